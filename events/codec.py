@@ -1,0 +1,57 @@
+"""Events and envelopes to bytes and back, as MessagePack."""
+
+from collections.abc import Iterable
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from .event import Event
+
+PROTOCOL_VERSION = 1
+MAX_MESSAGE_BYTES = 16 * 2**20
+
+# Deep nesting surfaces as RecursionError, and a bad string as UnicodeDecodeError.
+UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
+
+encode = msgspec.msgpack.Encoder().encode
+
+
+class Envelope(Struct, frozen=True, array_like=True, gc=False):
+    """One control message between nodes."""
+
+    version: int
+    sender: str
+    to: str
+    """A peer, or a bare address when any incarnation there will do."""
+    machine: str
+    key: str
+    event: Raw
+    cause_seq: int = 0
+    """The sender's record that led to this message; 0 for a heartbeat."""
+    unheard: bool = False
+    """The sender has not heard from us lately, so this message shows only half of a link."""
+
+
+decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
+
+
+class EventCodec:
+    """Reads one set of event types."""
+
+    def __init__(self, types: Iterable[type[Event]]) -> None:
+        union: Any = reduce(or_, types)
+        self.decode = msgspec.msgpack.Decoder[Event](union).decode
+
+    def read_back(self, event: Event) -> Event:
+        """The event as a replay would see it.
+
+        Encoding checks no types, so this is what keeps an unreadable event out of a log. Working on
+        the copy also means that live and replayed state cannot differ by a list for a tuple.
+        """
+        try:
+            return self.decode(encode(event))
+        except (*UNREADABLE, TypeError, OverflowError, UnicodeEncodeError) as error:
+            raise ValueError(f"{type(event).__name__} could not be read back from a log: {error}") from None

@@ -1,0 +1,37 @@
+"""Peer ids.
+
+A peer is one incarnation of a named node: `prefill-0#17`. An incarnation never changes its address,
+so the id that travels carries it as a hint, `prefill-0#17@tcp://127.0.0.1:7000`, and no node needs a
+directory. Whoever else comes to listen at that address is a different peer.
+"""
+
+import re
+
+_NAME = re.compile(r"[\w.-]{1,128}")
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise ValueError(f"a node's name is 1 to 128 letters, digits, '.', '_' or '-', not {name!r}")
+    return name
+
+
+def peer_id(name: str, incarnation: int, address: str) -> str:
+    return f"{name}#{incarnation}@{address}"
+
+
+def is_peer(peer_or_address: str) -> bool:
+    return "@" in peer_or_address
+
+
+def name_of(peer: str) -> str:
+    return peer.partition("#")[0]
+
+
+def incarnation_of(peer: str) -> str:
+    """`name#number`, as records name their writer."""
+    return peer.partition("@")[0]
+
+
+def address_of(peer_or_address: str) -> str:
+    return peer_or_address.rpartition("@")[2]
