@@ -1,0 +1,26 @@
+"""The machines that every node has."""
+
+from typing import Any
+
+from .machine import Machine
+from .peer.machine import PEER
+from .request.attempt import ATTEMPT
+from .request.request import REQUEST
+from .room.hold import HOLD
+from .room.receiver import RECEIVER
+from .room.sender import SENDER
+from .worker.assignment import ASSIGNMENT
+from .worker.registration import REGISTRATION
+from .worker.worker import WORKER
+
+BUILT_IN: tuple[Machine[Any], ...] = (
+    SENDER,
+    RECEIVER,
+    HOLD,
+    PEER,
+    REQUEST,
+    ATTEMPT,
+    WORKER,
+    REGISTRATION,
+    ASSIGNMENT,
+)

@@ -1,0 +1,37 @@
+"""What a reaction or a state asks for."""
+
+from typing import TYPE_CHECKING, Any
+
+from ..events.event import Event, Message, Value
+
+if TYPE_CHECKING:
+    from .machine import Machine
+
+
+class Effect(Value):
+    """Something to be done outside the entity that asks for it."""
+
+
+class Submit(Effect):
+    """An event for an entity on this node. It is stepped at once, in the same batch."""
+
+    machine: "Machine[Any] | str"
+    key: str
+    event: Event
+
+
+class Send(Effect):
+    """A message for an entity on another node. It may be lost, repeated or late."""
+
+    to: str
+    """A peer, or an address to reach whichever incarnation listens there."""
+    machine: "Machine[Any] | str"
+    key: str
+    message: Message
+
+
+class Work(Effect, kw_only=True):
+    """A job for one of the node's effect handlers. Subclass it and annotate its fields."""
+
+    id: str = ""
+    """Filled in by the node: the same on a re-send and after a restart, so a handler can tell a repeat."""

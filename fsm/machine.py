@@ -1,0 +1,75 @@
+"""A machine: the rules that all entities of one kind follow."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Generic
+
+from ..events.codec import EventCodec
+from .compiler import DefinitionError, compile_table, index_states, rank_states
+from .table import NEW, D, Data, Entity, Row, State
+
+if TYPE_CHECKING:
+    import transitions
+
+
+class Machine(Generic[D]):
+    """Checks and compiles a table. Raises `DefinitionError` if it breaks a rule.
+
+    An entity closes when it is in a final state and `keep_open`, if given, is false. It then stays as a
+    tombstone that answers repeats, for `tombstone_s` or until `max_tombstones` newer ones push it out.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        data: type[D] = Data,
+        states: Sequence[State[D]],
+        edges: Sequence[Row[D]],
+        can_fail: bool = True,
+        keep_open: Callable[[Entity[D]], bool] | None = None,
+        peers: Callable[[Entity[D]], Iterable[str]] | None = None,
+        survives_restart: bool = True,
+        tombstone_s: float = 86_400,
+        max_tombstones: int = 100_000,
+    ) -> None:
+        self.name = name
+        self.keep_open = keep_open
+        self.peers = peers
+        self.survives_restart = survives_restart
+        self.tombstone_s = tombstone_s
+        self.max_tombstones = max_tombstones
+        try:
+            self.blank = _blank(data)
+            self.states: dict[str, State[D]] = index_states(states, can_fail)
+            self.ranks = rank_states(self.states)
+            self.table = compile_table(self.states, self.ranks, edges)
+            self.events = tuple(self.table[NEW])
+            self.codec = EventCodec(self.events)
+        except (DefinitionError, TypeError, NameError) as error:
+            raise DefinitionError(f"machine {name}: {error}") from None
+
+    @cached_property
+    def graph(self) -> "transitions.Machine":
+        """The table as a `transitions` machine without models, to inspect or to draw."""
+        from .graph import to_transitions
+
+        return to_transitions(self)
+
+    def diagram(self) -> str:
+        """The graph as a Mermaid state diagram."""
+        from .graph import to_mermaid
+
+        return to_mermaid(self)
+
+    def __repr__(self) -> str:
+        return f"<Machine {self.name}>"
+
+
+def _blank(data: type[D]) -> D:
+    if Data not in data.__mro__:
+        raise DefinitionError(f"{data.__name__} must be a subclass of Data")
+    try:
+        return data()
+    except TypeError as error:
+        raise DefinitionError(f"every field of {data.__name__} needs a default ({error})") from None

@@ -1,0 +1,1 @@
+"""Which peers are alive, and telling the entities that depend on them."""

@@ -1,0 +1,99 @@
+"""Turns heartbeats, which are not records, into the events that they cause."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from ...events.event import Value
+from ..effects import Effect, Submit
+from ..engine import Engine
+from ..table import NEW, Entity
+from .machine import PEER, Heard, Notify, PeerGone, Silent
+
+_JUST_HEARD = -1
+_UNHEARD_BEATS = 2
+
+
+class Timeouts(Value, kw_only=True):
+    """A node's times, in seconds."""
+
+    heartbeat: float = 1.0
+    suspect: float = 5.0
+    """Silence after which a peer's unfinished rooms fail and it gets no new work."""
+    retire: float = 60.0
+    """Silence after which a peer is given up."""
+    resend: float = 1.0
+    """The first pause before an unanswered message goes again. It doubles, up to eight times this."""
+    drain: float = 5.0
+    """How long a failed room's blocks may lack proof before they count as quarantined."""
+
+    def __post_init__(self) -> None:
+        if not all(0 < seconds < math.inf for seconds in (self.heartbeat, self.resend, self.drain)):
+            raise ValueError("Timeouts: heartbeat, resend and drain must be positive numbers of seconds")
+        if not 2 * self.heartbeat <= self.suspect <= self.retire:
+            raise ValueError("Timeouts: suspect must be at least two heartbeats, and retire at least suspect")
+
+
+class Liveness:
+    """Silence is counted in our own beats, not in seconds, so our own stall never blames a peer."""
+
+    def __init__(self, engine: Engine, timeouts: Timeouts) -> None:
+        self.next_beat = math.inf
+        self._engine = engine
+        self._timeouts = timeouts
+        self._beats_to_suspect = math.ceil(round(timeouts.suspect / timeouts.heartbeat, 6))
+        self._missed: dict[str, int] = {}
+        self._troubled = engine.population(PEER)
+        self._dependants = [p for p in engine.populations.values() if p.machine.peers is not None]
+        self._watching = [p for p in self._dependants if PeerGone in p.machine.events]
+        engine.advise(Notify, self._notify)
+        for population in self._watching:
+            engine.watch(population.machine, self._start_beating)
+
+    def hear(self, peer: str, now: float) -> None:
+        if peer in self._missed:
+            self._missed[peer] = _JUST_HEARD
+            if peer in self._troubled.open:
+                self._engine.submit(PEER, peer, Heard(), now)
+
+    def is_unheard(self, peer: str) -> bool:
+        return self._missed.get(peer, 0) >= _UNHEARD_BEATS
+
+    def is_dead(self, peer: str) -> bool:
+        return peer in self._troubled.tombstones
+
+    def watched(self) -> dict[str, None]:
+        """The peers with which this node shares something, in a repeatable order."""
+        peers = dict.fromkeys(self._troubled.open)
+        for population in self._watching:
+            peers_of = population.machine.peers
+            assert peers_of is not None
+            for entity in population.open.values():
+                for peer in peers_of(entity):
+                    peers[peer] = None
+        return peers
+
+    def beat(self, now: float) -> list[str]:
+        """Counts one heartbeat interval, and returns the peers to ping: those not heard during it."""
+        timeouts, earlier = self._timeouts, self._missed
+        self._missed = {peer: earlier.get(peer, _JUST_HEARD) + 1 for peer in self.watched()}
+        for peer, beats in self._missed.items():
+            # Repeated while the silence lasts, for whatever has come to depend on the peer meanwhile.
+            if beats and beats % self._beats_to_suspect == 0:
+                silent = Silent(beats * timeouts.heartbeat, timeouts.retire - timeouts.suspect)
+                self._engine.submit(PEER, peer, silent, now)
+        busy = self._missed or any(population.open for population in self._watching)
+        self.next_beat = now + timeouts.heartbeat if busy else math.inf
+        return [peer for peer, beats in self._missed.items() if beats]
+
+    def _start_beating(self, before: Entity[Any], after: Entity[Any]) -> None:
+        if self.next_beat == math.inf:
+            self.next_beat = after.since + self._timeouts.heartbeat
+
+    def _notify(self, notify: Notify) -> Iterator[Effect]:
+        for population in self._dependants:
+            machine = population.machine
+            if machine.peers is not None and type(notify.event) in machine.table[NEW]:
+                for entity in population.open.values():
+                    if notify.peer in machine.peers(entity):
+                        yield Submit(machine, entity.key, notify.event)

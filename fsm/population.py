@@ -1,0 +1,113 @@
+"""All entities of one machine on one node. `step` is the fold that live runs and replays share."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any, Generic
+
+from ..events.event import Event, Failure
+from .machine import Machine
+from .table import FAILED, NEW, STAY, D, Entity, Restarted, Row
+
+
+class Population(Generic[D]):
+    def __init__(self, machine: Machine[D]) -> None:
+        self.machine = machine
+        self.open: dict[str, Entity[D]] = {}
+        self.tombstones: dict[str, Entity[D]] = {}
+        self.on_evict: Callable[[Entity[D]], None] | None = None
+        self._table = machine.table
+        self._evictions: deque[tuple[float, str]] = deque()
+        self._next_eviction = math.inf
+        self._gone: Counter[str] = Counter()
+
+    def get(self, key: str) -> Entity[D] | None:
+        return self.open.get(key) or self.tombstones.get(key)
+
+    def step(self, key: str, event: Event, now: float, seq: int) -> tuple[Row[D], Entity[D], Entity[D]]:
+        """The row that took the event, and the entity before and after.
+
+        If one of the machine's functions raises, so does this, with nothing changed.
+        """
+        machine = self.machine
+        before = self.open.get(key) or self.tombstones.get(key) or Entity(key, NEW, machine.blank)
+        data = before.data
+        rows = self._table[before.state][type(event)]
+        row = rows[0]
+        if row.when is not None:
+            for row in rows:
+                if row.when is None or row.when(data, event):
+                    break
+        if not row.targets:
+            return row, before, before
+
+        if row.apply is not None:
+            data = row.apply(data, event)
+            if type(data) is not type(before.data):
+                raise TypeError(f"apply must return the new {type(before.data).__name__}, not {data!r}")
+        target = row.targets[0] if row.choose is None else _choice(row, row.choose(data), before.state)
+        if target == STAY:
+            after = Entity(key, before.state, data, before.failure, before.since, before.seq)
+        elif target == FAILED:
+            after = Entity(key, FAILED, data, before.failure or _cause(row, data, event), now, seq)
+        else:
+            after = Entity(key, target, data, None, now, seq)
+
+        if type(event) is Restarted:
+            self._forget(after)
+        elif not machine.states[after.state].final:
+            self.open[key] = after
+        else:
+            self._keep_final(after, now)
+        if now >= self._next_eviction:
+            self._evict(now)
+        return row, before, after
+
+    def drop_tombstones(self) -> None:
+        self._evict(math.inf)
+
+    def outcomes(self) -> Counter[str]:
+        """How many entities are, or ended, in each state, evicted ones included."""
+        return self._gone + Counter(e.state for e in (*self.open.values(), *self.tombstones.values()))
+
+    def _keep_final(self, entity: Entity[D], now: float) -> None:
+        machine, key = self.machine, entity.key
+        if key in self.tombstones:
+            self.tombstones[key] = entity
+        elif machine.keep_open is not None and machine.keep_open(entity):
+            self.open[key] = entity
+        elif not machine.states[entity.state].tombstone:
+            self._forget(entity)
+        else:
+            self.open.pop(key, None)
+            self.tombstones[key] = entity
+            self._evictions.append((now + machine.tombstone_s, key))
+            self._next_eviction = self._evictions[0][0]
+            if len(self._evictions) > machine.max_tombstones:
+                self._evict(now)
+
+    def _forget(self, entity: Entity[D]) -> None:
+        self.open.pop(entity.key, None)
+        self._gone[entity.state] += 1
+
+    def _evict(self, now: float) -> None:
+        evictions = self._evictions
+        while evictions and (evictions[0][0] <= now or len(evictions) > self.machine.max_tombstones):
+            entity = self.tombstones.pop(evictions.popleft()[1])
+            self._gone[entity.state] += 1
+            if self.on_evict is not None:
+                self.on_evict(entity)
+        self._next_eviction = evictions[0][0] if evictions else math.inf
+
+
+def _choice(row: Row[Any], chosen: str, current: str) -> str:
+    if chosen in row.targets:
+        return chosen
+    if chosen == current and STAY in row.targets:
+        return STAY
+    raise ValueError(f"choose returned {chosen!r}, which is not one of {row.targets}")
+
+
+def _cause(row: Row[D], data: D, event: Event) -> Failure:
+    failure = getattr(event, "failure", None) if row.failure is None else row.failure(data, event)
+    return failure if isinstance(failure, Failure) else Failure(type(event).__name__, repr(event))

@@ -1,0 +1,243 @@
+"""The sending side of a room. It always does the writing."""
+
+from collections.abc import Iterator
+
+from ...events.event import Failure
+from ..effects import Effect, Send, Submit
+from ..machine import Machine
+from ..peer.machine import PeerGone, PeerSilent
+from ..table import FAILED, NEW, STAY, Entity, Expired, State, edge, ignore, reject
+from .hold import HOLD, Held, Recall, Release
+from .protocol import (
+    BOOTSTRAPPED,
+    BOOTSTRAPPING,
+    CLOSED_EARLY,
+    MAX_TOMBSTONES,
+    SUCCESS,
+    TELL_FAILURE_S,
+    TOMBSTONE_S,
+    TRANSFERRING,
+    WAITING_FOR_INPUT,
+    Abort,
+    AbortHeard,
+    Closed,
+    Drained,
+    Join,
+    Met,
+    OwnerAborted,
+    Received,
+    Sent,
+    Writing,
+    blame_sender,
+    deadlines_of,
+    hold_key,
+)
+from .sending import BETWEEN_CHUNKS, PARKED, SENT, Chunk, OpenSender, Sender, WriteFailed, Written
+
+_CLASH = Failure("id_clash", "another receiver already has this room id and attempt")
+
+
+def _tell_hold(room: Entity[Sender], event: Held | Release | Recall) -> Effect:
+    return Submit(HOLD, hold_key(room.key, room.data.ticket), event)
+
+
+def _met(room: Entity[Sender], join: Join) -> Effect:
+    return Send(join.sender, "receiver", room.key, Met(join.ticket, join.destination is not None))
+
+
+def _open(room: Entity[Sender], event: OpenSender) -> Iterator[Effect]:
+    yield _tell_hold(room, Held(room.key, event.ticket, "writes_ended", event.drain_s))
+    if room.state == FAILED:
+        yield _tell_hold(room, Release("it failed as it opened"))
+    else:
+        for seat in room.data.seats:
+            yield _met(room, seat.join)
+
+
+def _welcome(room: Entity[Sender], event: Join) -> Iterator[Effect]:
+    seat = room.data.seat_of(event)
+    if seat is not None and room.state not in (PARKED, FAILED):
+        yield _met(room, seat.join)
+
+
+def _refuse(room: Entity[Sender], event: Join) -> Iterator[Effect]:
+    yield Send(event.sender, "receiver", room.key, Abort(event.ticket, room.failure or _CLASH))
+
+
+def _announce_writing(room: Entity[Sender]) -> Iterator[Effect]:
+    if len(room.data.writes) == room.data.writes_issued:
+        for seat in room.data.seats:
+            yield Send(seat.join.sender, "receiver", room.key, Writing(seat.join.ticket))
+
+
+def _writes(room: Entity[Sender], _: object = None) -> tuple[Effect, ...]:
+    return room.data.writes
+
+
+def _release_source(room: Entity[Sender]) -> tuple[Effect]:
+    return (_tell_hold(room, Release("every write ended")),)
+
+
+def _tell_sent(room: Entity[Sender]) -> Iterator[Effect]:
+    for seat in room.data.seats:
+        if not seat.ended:
+            yield Send(seat.join.sender, "receiver", room.key, Sent(seat.join.ticket, room.data.metadata))
+
+
+def _tell_failure(room: Entity[Sender]) -> Iterator[Effect]:
+    for seat in room.data.seats:
+        if not seat.ended:
+            yield from _refuse(room, seat.join)
+
+
+def _stop_writing(room: Entity[Sender]) -> Iterator[Effect]:
+    if room.data.writes:
+        yield _tell_hold(room, Recall())
+    else:
+        yield from _release_if_drained(room)
+
+
+def _release_if_drained(room: Entity[Sender], _: object = None) -> Iterator[Effect]:
+    if not room.data.writes:
+        if room.data.ticket:
+            yield from _release_source(room)
+        for seat in room.data.seats:
+            yield from _tell_drained(room, seat.join)
+
+
+def _tell_drained(room: Entity[Sender], about: Join | Abort) -> Iterator[Effect]:
+    seat = room.data.seat_of(about)
+    if seat is None or not (room.data.writes or seat.in_doubt):
+        yield Send(about.sender, HOLD, hold_key(room.key, about.ticket), Drained())
+
+
+def _acknowledge(room: Entity[Sender], event: Abort) -> Iterator[Effect]:
+    yield Send(event.sender, "receiver", room.key, AbortHeard(event.ticket))
+
+
+def _acknowledge_and_drain(room: Entity[Sender], event: Abort) -> Iterator[Effect]:
+    yield from _acknowledge(room, event)
+    yield from _tell_drained(room, event)
+
+
+def _parked(room: Entity[Sender]) -> float:
+    return deadlines_of(room.data.seats[0].join.terms).meet
+
+
+def _meet(room: Entity[Sender]) -> float:
+    return deadlines_of(room.data.terms).meet
+
+
+def _queued(room: Entity[Sender]) -> float:
+    return deadlines_of(room.data.terms).queued
+
+
+def _progress(room: Entity[Sender]) -> float:
+    theirs = [deadlines_of(seat.join.terms).progress for seat in room.data.seats]
+    return min(deadlines_of(room.data.terms).progress, *theirs)
+
+
+def _problem(room: Sender, _: object) -> Failure:
+    assert room.problem is not None
+    return room.problem
+
+
+def _after_receipt(room: Sender) -> str:
+    return SUCCESS if all([seat.ended for seat in room.seats]) else STAY
+
+
+def _keep_open(room: Entity[Sender]) -> bool:
+    data = room.data
+    if data.writes or (data.ticket and not data.closed):
+        return True
+    return room.state == FAILED and not all(seat.ended for seat in data.seats)
+
+
+def _receivers(room: Entity[Sender]) -> list[str]:
+    return [s.join.sender for s in room.data.seats if not s.ended] if room.state in _UNFINISHED else []
+
+
+_TAKING_INPUT = (BOOTSTRAPPING, BOOTSTRAPPED, WAITING_FOR_INPUT, TRANSFERRING, BETWEEN_CHUNKS)
+_OWNED = (*_TAKING_INPUT, SENT)
+_UNFINISHED = (PARKED, *_OWNED)
+_FINAL = (SUCCESS, FAILED)
+_DESTINED = (WAITING_FOR_INPUT, TRANSFERRING, SENT, FAILED)
+_phase = Sender.phase
+
+# fmt: off
+SENDER: Machine[Sender] = Machine(
+    "sender",
+    data=Sender,
+    states=[
+        State(PARKED,            rank=0, deadline=_parked, waits_for="the sender to open the room"),
+        State(BOOTSTRAPPING,     rank=1, deadline=_meet,   waits_for="the receiver to open the room"),
+        State(BOOTSTRAPPED,      rank=2, deadline=_queued, waits_for="the receiver to name its blocks"),
+        State(WAITING_FOR_INPUT, rank=3, deadline=_queued, waits_for="its own engine's first chunk"),
+        State(TRANSFERRING,      rank=4, deadline=_progress, waits_for="a write to land",
+              owes=_writes, entered=_announce_writing),
+        State(BETWEEN_CHUNKS,    rank=4, deadline=_queued, waits_for="its own engine's next chunk"),
+        State(SENT,              rank=5, deadline=_queued, waits_for="the receiver's verdict",
+              owes=_tell_sent, entered=_release_source),
+        State(SUCCESS, final=True),
+        State(FAILED,  final=True, entered=_stop_writing, owes=_tell_failure, deadline=TELL_FAILURE_S),
+    ],
+    edges=[
+        # The owner
+        edge(NEW, OpenSender, BOOTSTRAPPING, apply=Sender.opened, react=_open),
+        edge(PARKED, OpenSender, (BOOTSTRAPPING, BOOTSTRAPPED, WAITING_FOR_INPUT, FAILED),
+             apply=Sender.opened, choose=_phase, failure=_problem, react=_open),
+        edge(FAILED, OpenSender, STAY, when=Sender.is_unopened, apply=Sender.opened_failed, react=_open),
+        reject((*_OWNED, *_FINAL), OpenSender, "the room exists"),
+        reject((*_OWNED, SUCCESS), Chunk, "the last chunk was already sent", when=Sender.has_ended_input),
+        edge((BOOTSTRAPPING, BOOTSTRAPPED), Chunk, STAY, apply=Sender.with_chunk),
+        edge(WAITING_FOR_INPUT, Chunk, (WAITING_FOR_INPUT, TRANSFERRING, SENT, FAILED),
+             apply=Sender.with_chunk, choose=_phase, failure=_problem),
+        edge(BETWEEN_CHUNKS, Chunk, (BETWEEN_CHUNKS, TRANSFERRING, SENT, FAILED),
+             apply=Sender.with_chunk, choose=_phase, failure=_problem),
+        # More input is not progress, so this edge leaves the deadline running.
+        edge(TRANSFERRING, Chunk, (STAY, FAILED),
+             apply=Sender.with_chunk, choose=_phase, failure=_problem, react=_writes),
+        edge((*_OWNED, SUCCESS), OwnerAborted, FAILED),
+        edge(_OWNED, Closed, FAILED, apply=Sender.closed_by_owner, failure=lambda *_: CLOSED_EARLY),
+        edge(_FINAL, Closed, STAY, apply=Sender.closed_by_owner),
+
+        # The transport
+        edge(TRANSFERRING, Written, (TRANSFERRING, BETWEEN_CHUNKS, SENT),
+             when=Sender.awaits, apply=Sender.written, choose=_phase),
+        edge(TRANSFERRING, WriteFailed, FAILED, when=Sender.awaits, apply=Sender.write_failed),
+        edge(FAILED, Written, STAY, when=Sender.awaits, apply=Sender.written, react=_release_if_drained),
+        edge(FAILED, WriteFailed, STAY, when=Sender.awaits, apply=Sender.write_failed, react=_release_if_drained),
+
+        # The receivers, on the way to success
+        edge(NEW, Join, PARKED, apply=Sender.joined),
+        edge(PARKED, Join, STAY, when=Sender.learns_from, apply=Sender.joined),
+        edge(BOOTSTRAPPING, Join, (STAY, BOOTSTRAPPED, *_DESTINED),
+             when=Sender.learns_from, apply=Sender.joined, choose=_phase, failure=_problem, react=_welcome),
+        edge(BOOTSTRAPPED, Join, (STAY, *_DESTINED),
+             when=Sender.learns_from, apply=Sender.joined, choose=_phase, failure=_problem, react=_welcome),
+        ignore((*_UNFINISHED, SUCCESS), Join, "repeated", when=Sender.is_seated, react=_welcome),
+        ignore(FAILED, Join, "already failed", when=Sender.is_seated, react=_refuse),
+        edge((*_UNFINISHED, *_FINAL), Join, STAY, apply=Sender.turning_away, react=_refuse),
+        edge(SENT, Received, (STAY, SUCCESS), when=Sender.is_seated, apply=Sender.heard_end, choose=_after_receipt),
+
+        # Failure. An abort that overtakes its Join opens the room, so that the Join finds it failed.
+        edge(_UNFINISHED, Abort, FAILED,
+             when=Sender.is_seated, apply=Sender.heard_end, failure=blame_sender, react=_acknowledge),
+        edge((NEW, PARKED, BOOTSTRAPPING), Abort, FAILED,
+             when=Sender.has_vacancy_for, apply=Sender.turning_away, failure=blame_sender,
+             react=_acknowledge_and_drain),
+        ignore(SUCCESS, Abort, "a peer cannot undo success", when=Sender.is_seated, react=_acknowledge_and_drain),
+        edge(FAILED, Abort, STAY, when=Sender.is_seated, apply=Sender.heard_end, react=_acknowledge_and_drain),
+        edge((*_UNFINISHED, *_FINAL), Abort, STAY, apply=Sender.turning_away, react=_acknowledge_and_drain),
+        edge(FAILED, AbortHeard, STAY, when=Sender.is_seated, apply=Sender.heard_end),
+        edge(FAILED, Expired, STAY, apply=Sender.given_up_telling),
+        edge(_UNFINISHED, PeerSilent, FAILED),
+        edge(_UNFINISHED, PeerGone, FAILED),
+    ],
+    keep_open=_keep_open,
+    peers=_receivers,
+    survives_restart=False,
+    tombstone_s=TOMBSTONE_S,
+    max_tombstones=MAX_TOMBSTONES,
+)
+# fmt: on

@@ -1,0 +1,1 @@
+"""Workers: as the coordinator sees one, and as it sees its own registration and assignments."""
