@@ -1,0 +1,40 @@
+"""The handles that changed since their owner last asked."""
+
+from typing import Generic, TypeVar
+
+from .host import Host
+
+UNREAD_LIMIT = 10_000
+"""Kept before the first read. A program that never asks must not grow for it."""
+
+T = TypeVar("T")
+
+
+class Changes(Generic[T]):
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._changed: dict[T, None] = {}
+        self._ever_read = False
+
+    def add(self, handle: T) -> None:
+        self._changed[handle] = None
+        if self._ever_read:
+            self._host.wake(self)
+        elif len(self._changed) > 2 * UNREAD_LIMIT:
+            self._changed = dict.fromkeys(list(self._changed)[-UNREAD_LIMIT:])
+
+    def discard(self, handle: T) -> None:
+        self._changed.pop(handle, None)
+
+    def take(self, timeout: float | None) -> list[T]:
+        self._ever_read = True
+        if not self._changed:
+            self._host.wait(self, self._has_any, timeout)
+        with self._host.lock:
+            changed, self._changed = self._changed, {}
+            if not changed and self._host.closed:
+                self._host.check_usable()
+        return list(changed)
+
+    def _has_any(self) -> bool:
+        return bool(self._changed)

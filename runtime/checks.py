@@ -1,0 +1,51 @@
+"""What users pass in, checked before anything changes."""
+
+from collections.abc import Iterable
+from operator import index
+from typing import Any
+
+from ..transports.pool import Pool
+
+MAX_ID_CHARACTERS = 1024
+MAX_ATTACHED_BYTES = 8 * 2**20
+
+
+def id_text(id: object, what: str) -> str:
+    try:
+        text = id if isinstance(id, str) else str(index(id))  # pyright: ignore[reportArgumentType]
+    except TypeError:
+        raise TypeError(f"{what} is an int or a str, not {type(id).__name__}") from None
+    if not 0 < len(text) <= MAX_ID_CHARACTERS:
+        raise ValueError(f"{what} has 1 to {MAX_ID_CHARACTERS} characters, not {len(text)}")
+    return str.__str__(text)
+
+
+def whole_number(value: Any, what: str, minimum: int = 0) -> int:
+    try:
+        number = index(value)
+    except TypeError:
+        raise TypeError(f"{what} is a whole number, not {value!r}") from None
+    if not minimum <= number < 2**53:
+        raise ValueError(f"{what} must be at least {minimum} and below 2**53, not {number}")
+    return number
+
+
+def block_indices(blocks: Iterable[int], pool: Pool) -> tuple[int, ...]:
+    as_list = getattr(blocks, "tolist", None)  # far quicker than iterating over a tensor
+    try:
+        indices = tuple(map(index, blocks if as_list is None else as_list()))
+    except TypeError as error:
+        raise TypeError(f"blocks are a sequence of whole numbers: {error}") from None
+    if indices and (min(indices) < 0 or max(indices) >= pool.blocks):
+        outside = next(block for block in indices if not 0 <= block < pool.blocks)
+        raise ValueError(f"block {outside} is outside pool {pool.name!r}, which has blocks 0 to {pool.blocks - 1}")
+    return indices
+
+
+def attached_bytes(value: object, what: str) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(f"{what} is bytes, not {type(value).__name__}")
+    data = bytes(value)  # pyright: ignore[reportUnknownArgumentType]
+    if len(data) > MAX_ATTACHED_BYTES:
+        raise ValueError(f"{what} has {len(data):,} bytes; the limit is {MAX_ATTACHED_BYTES:,}")
+    return data

@@ -1,0 +1,58 @@
+"""All that differs between a live node and a simulated one."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from ..events.log import LogStore
+from ..transports.plugin import Transport
+
+
+class Driven(Protocol):
+    def receive(self, message: bytes) -> None: ...
+
+    def tick(self) -> None:
+        """Called at the time last given to `wake_at`, after pending messages were received."""
+
+
+class Waiter(Protocol):
+    def wait(self, timeout: float | None) -> bool:
+        """False if the time ran out."""
+        ...
+
+    def wake(self) -> None: ...
+
+
+class Driver(Protocol):
+    incarnation: int
+    address: str
+    flush_s: float
+    """How long a record may wait in memory, on a node that is not durable."""
+
+    def now(self) -> float: ...
+
+    def sleep(self, seconds: float) -> None: ...
+
+    def waiter(self) -> Waiter: ...
+
+    def open_log(self, durable: bool) -> LogStore: ...
+
+    def load_transport(self, name: str) -> Transport: ...
+
+    def start(self, driven: Driven) -> None: ...
+
+    def wake_at(self, time: float) -> None:
+        """Replaces the time of the next `tick`."""
+
+    def send(self, to: str, message: bytes) -> None: ...
+
+    def run_storing(self, job: Callable[[], None]) -> None:
+        """Runs log writes later, in order, without the node's lock."""
+
+    def run_in_order(self, job: Callable[[], None]) -> None:
+        """Runs users' subscribers later, in order, without the node's lock."""
+
+    def run_work(self, job: Callable[[], None]) -> None:
+        """Runs a user's effect handler later, beside the others, without the node's lock."""
+
+    def stop(self) -> None:
+        """Sends what is queued, finishes the log writes, and then calls nothing any more."""

@@ -1,0 +1,241 @@
+"""The engine, made safe for threads and joined to a driver and a log. Live and simulated nodes share it."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import count
+from typing import Any, Protocol, TypeVar
+
+from ..events.event import Event
+from ..events.log import LogError
+from ..events.peers import incarnation_of, peer_id
+from ..events.record import Cause, Record
+from ..fsm.builtin import BUILT_IN
+from ..fsm.effects import Effect
+from ..fsm.engine import Asked, Engine, failure_from
+from ..fsm.machine import Machine
+from ..fsm.peer.liveness import Liveness, Timeouts
+from ..fsm.table import Crashed
+from ..fsm.worker.assignment import tie_to_registrations
+from .driver import Driver, Waiter
+from .journal import Journal
+
+_BATCH_RECORDS = 512
+_STALL_S = 1.0
+_RETRY_LOG_S = 0.5
+
+E = TypeVar("E", bound=Effect)
+
+
+class Stale(Protocol):
+    def _publish(self) -> None:
+        """Shows the user the state that a whole cascade arrived at."""
+
+
+class Host:
+    def __init__(
+        self, name: str, driver: Driver, machines: Iterable[Machine[Any]], durable: bool, timeouts: Timeouts
+    ) -> None:
+        self.driver = driver
+        self.timeouts = timeouts
+        self.durable = durable
+        self.peer = peer_id(name, driver.incarnation, driver.address)
+        self.engine = Engine(incarnation_of(self.peer), (*BUILT_IN, *machines), resend_s=timeouts.resend)
+        self.liveness = Liveness(self.engine, timeouts)
+        tie_to_registrations(self.engine)
+        self.lock = threading.RLock()
+        self.closed = False
+        self.stale: dict[Stale, None] = {}
+        self.subscribers: list[Callable[[list[Record[Event]]], None]] = []
+        self.on_beat: Callable[[list[str]], None] = lambda peers: None
+        self.on_close: list[Callable[[], None]] = []
+        self.serials = count(1)
+        self._performers: dict[type[Effect], Callable[[Any, Asked], None]] = {}
+        self._waiters: dict[object, list[Waiter]] = {}
+        self._awaiting_log: deque[tuple[int, list[Asked], list[Record[Event]]]] = deque()
+        self._cleared: deque[Asked] = deque() if durable else self.engine.effects
+        self._settling = False
+        self._tick_at = self._flush_at = math.inf
+        self.journal = Journal(driver.open_log(durable), name)
+        try:
+            self.journal.recover(self.engine)
+        except BaseException:
+            self.journal.log.close()
+            raise
+
+    def resume(self) -> None:
+        with self.lock:
+            now = self.now()
+            self.engine.resume(now)
+            self.liveness.beat(now)
+            self.settle(now)
+
+    def perform(self, kind: type[E], performer: Callable[[E, Asked], None]) -> None:
+        """Performers run under the lock, so they only queue things."""
+        self._performers[kind] = performer
+
+    def now(self) -> float:
+        """The time for a step, with the lock held."""
+        now = self.driver.now()
+        if now > self._tick_at + _STALL_S:
+            # We were frozen. That time was not our peers', so it does not count towards deadlines.
+            self.engine.timers.postpone_deadlines(now - self._tick_at)
+            self._tick_at = now
+        return now
+
+    def check_usable(self) -> None:
+        """Before new work. What is under way goes on whatever becomes of the log."""
+        if self.closed:
+            raise RuntimeError(f"node {self.engine.node} is closed")
+        if self.journal.error is not None:
+            raise LogError(*self.journal.error.args)
+
+    def submit(self, machine: Machine[Any] | str, key: str, event: Event, cause: Cause | None = None) -> Record[Event]:
+        with self.lock:
+            now = self.now()
+            record = self.engine.submit(machine, key, event, now, cause)
+            self.settle(now)
+            return record
+
+    def tick(self) -> None:
+        with self.lock:
+            now = self.now()
+            self._tick_at = math.inf
+            self.engine.fire_timers(now)
+            if now >= self.liveness.next_beat:
+                self.on_beat(self.liveness.beat(now))
+            if now >= self._flush_at:
+                self.flush()
+            self.settle(now)
+            if self._tick_at == math.inf:
+                self.driver.wake_at(math.inf)
+
+    def settle(self, now: float) -> None:
+        """After a step, with the lock held: carries out its effects, then logs, publishes and sets the timer."""
+        if self._settling:
+            return  # a plugin or a handle called back in; the loop below sees what it added
+        engine = self.engine
+        if self._cleared or self.stale:
+            self._carry_out()
+        if self.durable or self.subscribers:
+            if engine.records or engine.effects:
+                self.flush()
+        elif len(engine.records) >= _BATCH_RECORDS:
+            self.flush()
+        elif self._flush_at == math.inf and engine.records:
+            self._flush_at = now + self.driver.flush_s
+        tick_at = self._tick_at
+        if engine.timers.earliest < tick_at or self._flush_at < tick_at or self.liveness.next_beat < tick_at:
+            self._tick_at = min(engine.timers.earliest, self._flush_at, self.liveness.next_beat)
+            self.driver.wake_at(self._tick_at)
+
+    def flush(self) -> None:
+        engine = self.engine
+        records, engine.records = engine.records, []
+        self._flush_at = math.inf
+        if records:
+            self.journal.add(records)
+        if self.durable:
+            self._awaiting_log.append((engine.seq, list(engine.effects), records))
+            engine.effects.clear()
+        else:
+            self._tell_subscribers(records)
+        self.driver.run_storing(self._store)
+
+    def wait(self, topic: object, ready: Callable[[], object], timeout: float | None) -> bool:
+        """Until `ready()`, checked whenever `topic` is woken. False if time ran out or the node closed."""
+        end = None if timeout is None else self.driver.now() + timeout
+        while True:
+            with self.lock:
+                if ready():
+                    return True
+                remaining = None if end is None else end - self.driver.now()
+                if self.closed or (remaining is not None and remaining <= 0):
+                    return False
+                waiter = self.driver.waiter()
+                self._waiters.setdefault(topic, []).append(waiter)
+            woken = False
+            try:
+                woken = waiter.wait(remaining)
+            finally:
+                if not woken:
+                    self._forget(topic, waiter)
+            if not woken:
+                with self.lock:
+                    return bool(ready())
+
+    def wake(self, topic: object) -> None:
+        for waiter in self._waiters.pop(topic, ()):
+            waiter.wake()
+
+    def wait_stored(self, seq: int, timeout: float | None = None) -> None:
+        journal = self.journal
+        self.wait(journal, lambda: journal.stored_seq >= seq or journal.error, timeout)
+        if journal.stored_seq < seq:
+            raise LogError(f"{journal.error or 'the log did not answer'}; record {seq} is not stored yet")
+
+    def stop(self) -> None:
+        """Raises `LogError` if records are left that the log would not take."""
+        with self.lock:
+            self.closed = True
+            self.flush()
+        self.driver.stop()
+        with self.lock:
+            for topic in list(self._waiters):
+                self.wake(topic)
+        self.journal.log.close()
+        if self.journal.error is not None:
+            raise LogError(f"{self.journal.error}; records after {self.journal.stored_seq} are lost")
+
+    def _forget(self, topic: object, waiter: Waiter) -> None:
+        with self.lock:
+            if others := [other for other in self._waiters.pop(topic, ()) if other is not waiter]:
+                self._waiters[topic] = others
+
+    def _carry_out(self) -> None:
+        effects, stale = self._cleared, self.stale
+        self._settling = True
+        try:
+            while effects or stale:
+                while effects:
+                    asked = effects.popleft()
+                    try:
+                        self._performers.get(type(asked[0]), _no_handler)(asked[0], asked)
+                    except Exception as error:
+                        _, machine, key, seq = asked
+                        self._crash(machine, key, error, seq)
+                handles = list(stale)
+                stale.clear()
+                for handle in handles:
+                    handle._publish()  # pyright: ignore[reportPrivateUsage]
+        finally:
+            self._settling = False
+
+    def _crash(self, machine: str, key: str, error: Exception, seq: int) -> None:
+        self.engine.submit(machine, key, Crashed(failure_from(error)), self.now(), (self.engine.node, seq))
+
+    def _store(self) -> None:
+        self.journal.store()
+        if not (self.durable or self.journal.error):
+            return
+        with self.lock:
+            now = self.now()
+            while self._awaiting_log and self._awaiting_log[0][0] <= self.journal.stored_seq:
+                _, effects, records = self._awaiting_log.popleft()
+                self._cleared.extend(effects)
+                self._tell_subscribers(records)
+            if self.journal.error is not None:
+                self._flush_at = min(self._flush_at, now + _RETRY_LOG_S)
+            self.wake(self.journal)
+            if not self.closed:
+                self.settle(now)
+
+    def _tell_subscribers(self, records: list[Record[Event]]) -> None:
+        for subscriber in self.subscribers if records else ():
+            self.driver.run_in_order(partial(subscriber, records))
+
+
+def _no_handler(effect: Effect, _: Asked) -> None:
+    raise LookupError(f"no handler for {type(effect).__name__}: pass one in effects=")

@@ -1,0 +1,62 @@
+"""Takes a node's records to its log, and brings them back after a restart."""
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+
+from ..events.event import Event
+from ..events.log import Batch, LogError, LogStore
+from ..events.reading import UNDECODED_EVENTS, read_stream
+from ..events.record import Record
+from ..fsm.engine import Engine
+
+MAX_BACKLOG_RECORDS = 1_000_000
+
+_logger = logging.getLogger("kvratchet")
+
+
+class Journal:
+    """`add` runs under the node's lock and `store` on one other thread."""
+
+    def __init__(self, log: LogStore, stream: str) -> None:
+        self.log = log
+        self.stored_seq = 0
+        self.error: LogError | None = None
+        """Why new work is refused. Nothing is dropped meanwhile, and it clears once the log catches up."""
+        self._stream = stream
+        self._backlog: deque[Batch] = deque()
+
+    def recover(self, engine: Engine) -> None:
+        strangers: set[str] = set()
+        for _, records in read_stream(self.log, self._stream, UNDECODED_EVENTS):
+            for record in records:
+                if record.machine not in engine.populations:
+                    strangers.add(record.machine)
+                if mismatch := engine.replay(record):
+                    raise LogError(
+                        f"{self.log.name}: record {record.seq} of {self._stream} does not fit"
+                        f" machine {record.machine}, key {record.key!r}: {mismatch}"
+                    )
+        if strangers:
+            _logger.warning("%s: left alone, as not in machines=: %s", self.log.name, ", ".join(sorted(strangers)))
+        self.stored_seq = engine.seq
+
+    def add(self, records: Sequence[Record[Event]]) -> None:
+        self._backlog.append(Batch.of(self._stream, records))
+        if records[-1].seq - self.stored_seq > MAX_BACKLOG_RECORDS and self.error is None:
+            self.error = LogError(f"{self.log.name}: more than {MAX_BACKLOG_RECORDS:,} records wait to be written")
+
+    def store(self) -> None:
+        batches = list(self._backlog)
+        try:
+            if batches:
+                self.log.append(batches)
+        except LogError as error:
+            if self.error is None:
+                _logger.error("%s", error)
+            self.error = error
+            return
+        for _ in batches:
+            batch = self._backlog.popleft()
+            self.stored_seq = batch.first_seq + batch.count - 1
+        self.error = None

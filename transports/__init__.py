@@ -1,0 +1,1 @@
+"""What moves: the control channel and the plugins that carry blocks."""
