@@ -142,7 +142,10 @@ def _default_row(
             raise DefinitionError(f"state {source} has a deadline but cannot fail: add an edge for Expired")
         awaited = f"for {state.waits_for}" if state.waits_for else f"in {source}"
         return edge(
-            source, Expired, FAILED, failure=lambda _, e: Failure("deadline", f"waited {e.after_s:g} s {awaited}")
+            source,
+            Expired,
+            FAILED,
+            failure=lambda _, e: Failure("deadline", f"waited {e.after_s:g} s {awaited}"),
         )
     if event in (Fail, WorkFailed) and can_fail:
         return edge(source, event, FAILED)

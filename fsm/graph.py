@@ -38,7 +38,11 @@ def to_mermaid(machine: Machine[Any]) -> str:
     ids = {NEW: "[*]"} | {name: f"s{index}" for index, name in enumerate(machine.states)}
     order = list(ids)
     arrows = sorted(
-        {(order.index(t.source), order.index(t.dest), trigger) for trigger, t in _walk(machine.graph) if t.dest}
+        {
+            (order.index(t.source), order.index(t.dest), trigger)
+            for trigger, t in _walk(machine.graph)
+            if t.dest
+        }
     )
     lines = ["stateDiagram-v2"]
     lines += [f'    state "{_escaped(name)}" as {ids[name]}' for name in machine.states]

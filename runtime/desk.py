@@ -71,7 +71,9 @@ class RoomDesk:
                 self.transport.start(split_address(self.host.driver.address)[0], self)
                 self._started = True
             self.transport.register(pool)
-            self._layouts[pool] = Layout(pool.name, pool.layers, pool.dtype, pool.block_shape, self.transport.name)
+            self._layouts[pool] = Layout(
+                pool.name, pool.layers, pool.dtype, pool.block_shape, self.transport.name
+            )
         return pool
 
     def sender(
@@ -106,7 +108,9 @@ class RoomDesk:
             destination = None if indices is None else room._grant(indices, start)
             drain_s = self.host.timeouts.drain
             try:
-                return self._open(room, OpenReceiver(room._ticket, terms, proof, drain_s, address, sources, destination))
+                return self._open(
+                    room, OpenReceiver(room._ticket, terms, proof, drain_s, address, sources, destination)
+                )
             except ValueError:
                 self.transport.revoke(room._ticket)
                 raise
@@ -160,7 +164,9 @@ class RoomDesk:
     def _new_room(self, kind: type[R], id: int | str, attempt: int, pool: Pool) -> R:
         self.host.check_usable()
         attempt = whole_number(attempt, "attempt")
-        return kind(self, id, attempt, room_key(id_text(id, "a room's id"), attempt), pool, next(self._tickets))
+        return kind(
+            self, id, attempt, room_key(id_text(id, "a room's id"), attempt), pool, next(self._tickets)
+        )
 
     def _open(self, room: R, opening: Event) -> R:
         self.held[room._ticket] = self._unclosed[room._ticket] = room
@@ -196,7 +202,9 @@ class RoomDesk:
         if room is None or write.number <= self._writes_started.get(write.ticket, 0):
             return
         self._writes_started[write.ticket] = write.number
-        order = WriteOrder(write.ticket, write.number, write.peer, write.grant, write.offset, room._pool, write.blocks)
+        order = WriteOrder(
+            write.ticket, write.number, write.peer, write.grant, write.offset, room._pool, write.blocks
+        )
         try:
             self.transport.write(order)
         except Exception as error:

@@ -92,7 +92,9 @@ class Host:
         if self.journal.error is not None:
             raise LogError(*self.journal.error.args)
 
-    def submit(self, machine: Machine[Any] | str, key: str, event: Event, cause: Cause | None = None) -> Record[Event]:
+    def submit(
+        self, machine: Machine[Any] | str, key: str, event: Event, cause: Cause | None = None
+    ) -> Record[Event]:
         with self.lock:
             now = self.now()
             record = self.engine.submit(machine, key, event, now, cause)

@@ -81,7 +81,9 @@ class LiveDriver:
         return load_transport(name)
 
     def start(self, driven: Driven) -> None:
-        self._thread = threading.Thread(target=anyio.run, args=[self._run, driven], name="kvratchet", daemon=True)
+        self._thread = threading.Thread(
+            target=anyio.run, args=[self._run, driven], name="kvratchet", daemon=True
+        )
         self._thread.start()
 
     def wake_at(self, time: float) -> None:

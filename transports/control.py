@@ -24,7 +24,9 @@ class ControlChannel:
             self._inbox.bind(f"tcp://{ip}:{port or '*'}")
         except zmq.ZMQError as error:
             self._context.destroy(linger=0)
-            raise OSError(error.errno, f"cannot listen on tcp://{ip}:{port}: {zmq.strerror(error.errno or 0)}") from None
+            raise OSError(
+                error.errno, f"cannot listen on tcp://{ip}:{port}: {zmq.strerror(error.errno or 0)}"
+            ) from None
         self.address = self._inbox.get_string(zmq.LAST_ENDPOINT)
 
     def fileno(self) -> int:

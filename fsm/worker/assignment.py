@@ -62,7 +62,9 @@ class Duty(Data):
         return Duty(event.sender, event.attempt, event.role, event)
 
     def cancelled(self, event: Cancel) -> "Duty":
-        return replace(self, coordinator=event.sender, attempt=event.attempt, role=event.role, outcome_noted=True)
+        return replace(
+            self, coordinator=event.sender, attempt=event.attempt, role=event.role, outcome_noted=True
+        )
 
     def finished(self, event: Finish) -> "Duty":
         return replace(self, result=event.result)
@@ -106,7 +108,13 @@ ASSIGNMENT: Machine[Duty] = Machine(
     states=[
         # The attempt has the deadline, and cancels this when it passes.
         State(ASSIGNED, rank=0, deadline=NO_DEADLINE, waits_for="its engine to produce a token"),
-        State(PRODUCING, rank=1, deadline=NO_DEADLINE, owes=_report_first_token, waits_for="its engine to finish"),
+        State(
+            PRODUCING,
+            rank=1,
+            deadline=NO_DEADLINE,
+            owes=_report_first_token,
+            waits_for="its engine to finish",
+        ),
         State(FINISHED, final=True, owes=_report, deadline=TELL_OUTCOME_S),
         State(FAILED, final=True, owes=_report, deadline=TELL_OUTCOME_S),
     ],

@@ -1,0 +1,8 @@
+from argparse import Namespace
+
+from .machines import find_machine
+
+
+def run(arguments: Namespace) -> int:
+    print(find_machine(arguments.machine).diagram())
+    return 0

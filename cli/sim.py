@@ -1,0 +1,68 @@
+import json
+import os
+from argparse import Namespace
+from contextlib import nullcontext
+from typing import Any
+
+from ..sim.cluster import Cluster
+from ..sim.generator import generate_conversations
+from ..sim.inputs import InputError
+from ..sim.scenario import Scenario, read_scenario
+from ..sim.summary import request_rows, summarise
+from ..sim.trace import read_mooncake
+from .output import UsageError, complain, counts, print_json
+
+_SHOWN_VIOLATIONS = 10
+
+
+def run(arguments: Namespace) -> int:
+    files = [
+        os.path.realpath(f)
+        for f in (arguments.trace, arguments.config, arguments.log, arguments.requests)
+        if f
+    ]
+    if len(set(files)) < len(files):
+        raise UsageError("the trace, --config, --log and --requests must be different files")
+    try:
+        scenario = read_scenario(arguments.config) if arguments.config else Scenario()
+        trace = read_mooncake(arguments.trace) if arguments.trace else generate_conversations(arguments.seed)
+        cluster = Cluster(scenario, trace, arguments.seed, arguments.log)
+        # Opened first, so that a bad path costs no run.
+        with (
+            open(arguments.requests, "w", encoding="utf-8")
+            if arguments.requests
+            else nullcontext() as requests
+        ):
+            cluster.forget_history()
+            result = cluster.run()
+            if requests is not None:
+                requests.writelines(json.dumps(row) + "\n" for row in request_rows(result, trace))
+    except InputError as error:
+        raise UsageError(str(error)) from None
+    except OSError as error:
+        raise UsageError(f"{error.filename or arguments.requests}: {error.strerror}") from None
+    summary = summarise(result, scenario, trace)
+    for warning in summary["warnings"]:
+        complain(f"warning: {warning}")
+    for violation in result.violations[:_SHOWN_VIOLATIONS]:
+        complain(str(violation))
+    if arguments.json:
+        print_json(summary)
+    else:
+        print_summary(summary)
+    return 1 if result.violations else 0
+
+
+def print_summary(summary: dict[str, Any]) -> None:
+    print(
+        counts({name: summary[name] for name in ("requests", "completed", "failed", "retries", "violations")})
+    )
+    if summary["failures"]:
+        print(f"failures: {counts(summary['failures'])}")
+    print(f"{'ms':12}" + "".join(f"{name:>11}" for name in summary["ttft_ms"]))
+    for label, name in (("first token", "ttft_ms"), ("per token", "tpot_ms"), ("end to end", "e2e_ms")):
+        cells = ("-" if figure is None else f"{figure:,.1f}" for figure in summary[name].values())
+        print(f"{label:12}" + "".join(f"{cell:>11}" for cell in cells))
+    if summary["prefix_hit_ratio"] is not None:
+        print(f"prefix hit ratio {summary['prefix_hit_ratio']:.4f} ({summary['cached_tokens']:,} tokens)")
+    print(f"digest {summary['digest']}")

@@ -1,0 +1,20 @@
+"""The simulated world: users' own nodes and loops in virtual time, under faults, with invariants checked."""
+
+from .faults import Cancel, Crash, FailLog, FailWrites, FaultPlan, Partition, Pause, Skew, SlowWrites
+from .scheduler import StalledError
+from .world import InvariantError, World
+
+__all__ = [
+    "Cancel",
+    "Crash",
+    "FailLog",
+    "FailWrites",
+    "FaultPlan",
+    "InvariantError",
+    "Partition",
+    "Pause",
+    "Skew",
+    "SlowWrites",
+    "StalledError",
+    "World",
+]

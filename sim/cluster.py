@@ -1,0 +1,146 @@
+"""Replays a trace on a scenario's cluster: the real coordinator and workers, around modelled engines."""
+
+# pyright: reportPrivateUsage=false
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+
+from ..events.event import Failure
+from ..events.log import LogError
+from ..runtime import Assignment, Coordinator, Node, Request
+from .auditor import Violation
+from .decode import DecodeEngine
+from .faults import Crash
+from .modelled import ModelledEngine, Setup
+from .prefill import PrefillEngine
+from .replay import Outcomes, outcomes_of
+from .scenario import COORDINATOR, Scenario
+from .trace import Trace
+from .world import World
+
+_WAIT_FOR_WORKERS_S = 5
+_OVERTIME_S = 7 * 86_400
+
+
+class Served(Struct, gc=False):
+    """How one request of the trace fared."""
+
+    ttft_s: float | None = None
+    e2e_s: float | None = None
+    attempts: int = 0
+    cached_tokens: int = 0
+    failure: Failure | None = None
+
+
+@dataclass
+class Run:
+    served: list[Served]
+    """In the trace's order."""
+    violations: list[Violation]
+    digest: str
+    outcomes: Outcomes
+
+
+class Cluster:
+    def __init__(
+        self, scenario: Scenario, trace: Trace, seed: int, log: str | os.PathLike[str] | None = None
+    ) -> None:
+        network = scenario.network
+        self.world = World(
+            seed=seed,
+            faults=scenario.fault_plan(),
+            fences=network.fences,
+            latency_s=network.latency_us / 1e6,
+            bytes_per_s=network.gigabytes_per_second * 1e9,
+            log=log,
+            limit_s=max(arrival.time_s for arrival in trace.arrivals) + _OVERTIME_S,
+        )
+        self.served = [Served() for _ in trace.arrivals]
+        self.engines: dict[str, ModelledEngine] = {}
+        self._scenario = scenario
+        self._trace = trace
+        self._clients_done = False
+
+    def forget_history(self) -> None:
+        """Keeps memory flat, by keeping a whole log only where a restart will read it."""
+        crashing = {
+            node for fault in self._scenario.faults if isinstance(fault, Crash) for node in fault.nodes
+        }
+        self.world._disks.forgetful = {COORDINATOR, *self._scenario.worker_names()} - crashing
+
+    def run(self, **node_options: Any) -> Run:
+        world = self.world
+        try:
+            world.spawn(COORDINATOR, self._serve_clients, **node_options)
+            for role, pool in self._scenario.pools().items():
+                setup = Setup(self._scenario.model, pool, world.address(COORDINATOR), world.freed)
+                for index in range(pool.workers):
+                    world.spawn(f"{role}-{index}", partial(self._work, role, setup), **node_options)
+            world._run_until(lambda: self._clients_done)
+            world._drain()
+            self._check_returns()
+            outcomes = outcomes_of(node._host.engine for node in world._nodes.values())
+        finally:
+            world._shut_down()
+        return Run(self.served, world.violations, world._disks.digest.hex(), outcomes)
+
+    def _work(self, role: str, setup: Setup, node: Node) -> None:
+        engine = (
+            PrefillEngine(node, setup, self._note_cached) if role == "prefill" else DecodeEngine(node, setup)
+        )
+        self.engines[node.name] = engine
+        engine.run()
+
+    def _note_cached(self, job: Assignment, tokens: int) -> None:
+        self.served[int(job.request)].cached_tokens = tokens
+
+    def _serve_clients(self, node: Node) -> None:
+        scenario, trace = self._scenario, self._trace
+        self.coordinator = coordinator = Coordinator(node, policy=scenario.routing.policy)
+        workers, give_up = len(scenario.worker_names()), node.now() + _WAIT_FOR_WORKERS_S
+        while len(coordinator.workers()) < workers and node.now() < give_up:
+            node.sleep(0.001)
+        start = node.now()
+        under_way: set[Request] = set()
+        for index, arrival in sorted(enumerate(trace.arrivals), key=lambda pair: pair[1].time_s):
+            if (early := start + arrival.time_s - node.now()) > 1e-9:
+                node.sleep(early)
+                self._collect(coordinator.changes(), under_way, start)
+            try:
+                request = coordinator.submit(
+                    index,
+                    prompt_tokens=arrival.prompt_tokens,
+                    output_tokens=arrival.output_tokens,
+                    block_hashes=trace.hashes_for(arrival, scenario.model.block_tokens),
+                )
+                under_way.add(request)
+            except LogError as error:
+                self.served[index].failure = Failure("log_failed", str(error))
+        while under_way:
+            self._collect(coordinator.changes(None), under_way, start)
+        self._clients_done = True
+
+    def _collect(self, changed: list[Request], under_way: set[Request], start: float) -> None:
+        for request in changed:
+            if request.ended_at is not None:
+                under_way.discard(request)
+                index = int(request.id)
+                served, arrived = self.served[index], start + self._trace.arrivals[index].time_s
+                served.attempts, served.failure = request.attempts, request.failure
+                if request.failure is None and request.first_token_at is not None:
+                    served.ttft_s, served.e2e_s = request.first_token_at - arrived, request.ended_at - arrived
+
+    def _check_returns(self) -> None:
+        world = self.world
+        while world._scheduler.timed_waits and world.now < world._limit_s:
+            world.run(1)  # an engine in mid-step has yet to see its last changes
+        for name, engine in self.engines.items():
+            if lost := engine.blocks_unaccounted():
+                world._auditor.report("leak", name, name, f"{lost} blocks are neither free nor quarantined")
+        for load in self.coordinator.workers():
+            if load.tokens or load.kv:
+                world._auditor.report("load_drift", COORDINATOR, load.name, f"it is idle, but has {load}")

@@ -1,0 +1,77 @@
+"""Where simulated nodes keep their logs. A node's disk outlives its crashes."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from ..events.log import Batch, Digest, LogError, LogStore
+from ..events.memory_log import RING_BYTES, MemoryLog
+from ..events.reading import read_store
+from ..events.record import Record
+from ..events.sqlite_log import SqliteLog
+
+
+class Disk:
+    def __init__(self, node: str, store: LogStore, digest: Digest) -> None:
+        self.name = f"the log of {node}"
+        self.failures = 0
+        self._store = store
+        self._digest = digest
+
+    def append(self, batches: Sequence[Batch]) -> None:
+        if self.failures:
+            raise LogError(f"{self.name}: cannot write the log: the disk has failed")
+        self._store.append(batches)
+        for batch in batches:
+            self._digest.add(batch)
+
+    def streams(self) -> list[str]:
+        return self._store.streams()
+
+    def batches(self, stream: str) -> Iterator[Batch]:
+        return self._store.batches(stream)
+
+    def close(self) -> None:
+        pass
+
+
+class Disks:
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        self.digest = Digest()
+        self.forgetful: set[str] = set()
+        """Nodes that keep only a ring, since nobody will read their past."""
+        self._file = None if path is None else _create(path)
+        self._disks: dict[str, Disk] = {}
+
+    def of(self, node: str) -> Disk:
+        if node not in self._disks:
+            store = self._file or MemoryLog(RING_BYTES / 16 if node in self.forgetful else math.inf)
+            self._disks[node] = Disk(node, store, self.digest)
+        return self._disks[node]
+
+    def records(self) -> Iterator[Record[dict[str, Any]]]:
+        if self._file is None:
+            for node in sorted(self._disks.keys() - self.forgetful):
+                yield from read_store(self._disks[node])
+        else:
+            with closing(SqliteLog(self._file.name, "read")) as store:
+                yield from read_store(store)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+
+def _create(path: str | os.PathLike[str]) -> SqliteLog:
+    """Replaces an earlier simulation's log, which its seed can make again, and nothing else."""
+    if os.path.isfile(path) and os.path.getsize(path):
+        with closing(SqliteLog(path, "read")) as old:
+            incarnations = {int(record.node.partition("#")[2]) for record in read_store(old)}
+        if max(incarnations, default=0) > 10**9:  # a live incarnation is a time in microseconds
+            raise LogError(f"{os.fspath(path)}: it is the log of a live node; choose another file")
+        for suffix in ("", "-wal", "-shm"):
+            if os.path.exists(name := os.fspath(path) + suffix):
+                os.remove(name)
+    return SqliteLog(path, "write")

@@ -1,0 +1,133 @@
+"""The simulated driver, and the node that runs on it."""
+
+# pyright: reportPrivateUsage=false
+
+import math
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ..events.log import LogStore
+from ..runtime.desk import RoomDesk
+from ..runtime.driver import Driven, Driver
+from ..runtime.node import Node
+from ..runtime.room import Room, Status
+from ..transports.plugin import Transport
+from .audited_rooms import AuditedReceiver, AuditedSender
+from .scheduler import Process, VirtualWaiter
+from .wire import SimTransport
+
+if TYPE_CHECKING:
+    from .world import World
+
+_SYNC_S = 0.0005
+_TIMER_RANK = 1
+
+
+class SimDriver(Process):
+    flush_s = 30.0  # only speed depends on it: a crash decides for itself how much of the log survives
+
+    def __init__(self, world: "World", name: str, incarnation: int, address: str, skew_s: float) -> None:
+        super().__init__(name)
+        self.world = world
+        self.incarnation = incarnation
+        self.address = address
+        self._scheduler = world._scheduler
+        self._skew_s = skew_s
+        self._tick_at = math.inf
+        self._ticked_at = -math.inf
+        self._storing: Callable[[], None] | None = None
+
+    def now(self) -> float:
+        now = self._scheduler.now + self._skew_s
+        # Rounding in the skew must not make a timer look early, or it would be set again for ever.
+        return now if now > self._ticked_at else self._ticked_at
+
+    def sleep(self, seconds: float) -> None:
+        if seconds < 0:
+            raise ValueError("sleep length must be non-negative")
+        self.waiter().wait(max(seconds, 1e-6))  # as on a real clock, even sleep(0) lets time pass
+
+    def waiter(self) -> VirtualWaiter:
+        return VirtualWaiter(self._scheduler, self.world._run_until)
+
+    def open_log(self, durable: bool) -> LogStore:
+        return self.world._disks.of(self.name)
+
+    def load_transport(self, name: str) -> Transport:
+        return SimTransport(self.world._wire, self)
+
+    def start(self, driven: Driven) -> None:
+        self.receive = driven.receive
+        self._driven = driven
+        self.world._network.listening[self.address] = self
+
+    def wake_at(self, time: float) -> None:
+        self._tick_at = time
+        if time < math.inf:
+            self._scheduler.at(time - self._skew_s, self, self._tick, time, _TIMER_RANK)
+
+    def send(self, to: str, message: bytes) -> None:
+        if not self.dead:
+            self.world._network.send(self.name, to, message)
+
+    def run_storing(self, job: Callable[[], None]) -> None:
+        if self._storing is None:
+            self._scheduler.at(self._scheduler.now + _SYNC_S, self, self._store)
+        self._storing = job
+
+    def run_in_order(self, job: Callable[[], None]) -> None:
+        self._scheduler.at(self._scheduler.now, self, lambda _: job())
+
+    def run_work(self, job: Callable[[], None]) -> None:
+        if not self.dead:
+            self._scheduler.spawn(self, job)
+
+    def stop(self) -> None:
+        if not self.dead:
+            self._store(None)
+            self.unplug()
+
+    def unplug(self) -> None:
+        if self.world._network.listening.get(self.address) is self:
+            del self.world._network.listening[self.address]
+
+    def _tick(self, time: float) -> None:
+        if time == self._tick_at:
+            self._ticked_at = max(time, self._ticked_at)
+            self._driven.tick()
+
+    def _store(self, _: None) -> None:
+        job, self._storing = self._storing, None
+        if job is not None:
+            job()
+
+
+class _AuditedDesk(RoomDesk):
+    sender_type = AuditedSender
+    receiver_type = AuditedReceiver
+
+
+class SimNode(Node):
+    """The `Node` that users embed, with another driver, and with its rooms watched from outside."""
+
+    _desk_type = _AuditedDesk
+
+    def __init__(self, driver: SimDriver, **options: Any) -> None:
+        self.driver = driver
+        super().__init__(driver.name, transport="sim", **options)
+
+    def _make_driver(self, listen: str, insecure: bool, log: str | os.PathLike[str] | None) -> Driver:
+        return self.driver
+
+    def now(self) -> float:
+        self.driver._scheduler.count_poll()
+        return self.driver.now()
+
+    def status(self, id: int | str, attempt: int = 0) -> Status | None:
+        self.driver._scheduler.count_poll()
+        return super().status(id, attempt)
+
+    def changes(self, timeout: float | None = 0) -> list[Room]:
+        self.driver._scheduler.count_poll()
+        return super().changes(timeout)

@@ -1,0 +1,86 @@
+"""What can go wrong in a simulation, as plain values. Scenario files spell them the same way."""
+
+import math
+from typing import Literal
+
+from msgspec import Struct
+
+
+class _Fault(
+    Struct, frozen=True, kw_only=True, tag_field="kind", forbid_unknown_fields=True, repr_omit_defaults=True
+):
+    nodes: tuple[str, ...]
+    at_s: float = 0.0
+    for_s: float = math.inf
+    """By default, until the world heals."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.nodes, str) or not self.nodes:
+            raise ValueError(f"nodes must be a list of names, not {self.nodes!r}")
+        if not (0 <= self.at_s < math.inf and self.for_s >= 0):
+            raise ValueError("at_s and for_s must be seconds, not negative")
+
+
+class Crash(_Fault, frozen=True, kw_only=True, tag="crash"):
+    """The process dies. After `for_s` it comes back as a new incarnation, with its log and nothing else."""
+
+    lose_log_tail: bool = False
+    """Records that were not yet stored are lost, as in a power cut."""
+
+
+class Pause(_Fault, frozen=True, kw_only=True, tag="pause"):
+    """The process freezes, then goes on as if nothing had happened."""
+
+
+class Partition(_Fault, frozen=True, kw_only=True, tag="partition"):
+    """These nodes are cut off from all others. Messages are lost; writes stall until it heals."""
+
+    direction: Literal["both", "in", "out"] = "both"
+
+
+class Skew(_Fault, frozen=True, kw_only=True, tag="skew"):
+    """The clock of each incarnation that starts meanwhile is off by this much."""
+
+    by_s: float
+
+
+class SlowWrites(_Fault, frozen=True, kw_only=True, tag="slow_writes"):
+    """Writes that these nodes start take longer."""
+
+    by_s: float
+
+
+class FailWrites(_Fault, frozen=True, kw_only=True, tag="fail_writes"):
+    """Writes that these nodes start report an error."""
+
+    land_after_s: float | None = None
+    """If given, their bytes land all the same, this much later."""
+
+
+class FailLog(_Fault, frozen=True, kw_only=True, tag="fail_log"):
+    """The log refuses writes, so these nodes refuse new work with `LogError`."""
+
+
+class Cancel(_Fault, frozen=True, kw_only=True, tag="cancel"):
+    """At `at_s`, clients leave: this share of the nodes' unfinished requests and rooms is cancelled."""
+
+    share: float = 1.0
+
+
+Fault = Crash | Pause | Partition | Skew | SlowWrites | FailWrites | FailLog | Cancel
+
+
+class FaultPlan(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):
+    drop: float = 0.0
+    """The share of control messages that is lost."""
+    duplicate: float = 0.0
+    delay: float = 0.0
+    """The share that is held back, and so reordered, by up to `max_delay_s`."""
+    max_delay_s: float = 1.0
+    faults: tuple[Fault, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not all(0 <= share <= 1 for share in (self.drop, self.duplicate, self.delay)):
+            raise ValueError("drop, duplicate and delay are shares from 0 to 1")
+        if not 0 <= self.max_delay_s < math.inf:
+            raise ValueError("max_delay_s must be seconds, not negative")

@@ -1,0 +1,32 @@
+"""Made-up chat traffic, for when there is no trace."""
+
+import random
+from itertools import count
+
+from .trace import Arrival, Trace
+
+_BLOCK_TOKENS = 64
+_SYSTEM_PROMPTS = 4
+
+
+def generate_conversations(seed: int, conversations: int = 300, per_s: float = 2.0) -> Trace:
+    """Each turn's prompt is its conversation so far, which opens with one of a few system prompts."""
+    chance = random.Random(f"{seed}/trace")
+    fresh_hash = count()
+    system_prompts = [
+        [next(fresh_hash) for _ in range(chance.randint(8, 24))] for _ in range(_SYSTEM_PROMPTS)
+    ]
+    arrivals: list[Arrival] = []
+    begins_s = 0.0
+    for _ in range(conversations):
+        time_s = begins_s = begins_s + chance.expovariate(per_s)
+        hashes = list(chance.choice(system_prompts))
+        tokens = len(hashes) * _BLOCK_TOKENS
+        for _ in range(1 + int(chance.expovariate(1 / 3))):
+            tokens += 1 + int(chance.lognormvariate(6, 1))
+            hashes += [next(fresh_hash) for _ in range(tokens // _BLOCK_TOKENS - len(hashes))]
+            output = 1 + int(chance.lognormvariate(5, 0.7))
+            arrivals.append(Arrival(round(time_s, 3), tokens, output, tuple(hashes)))
+            tokens += output
+            time_s += 0.02 * output + chance.expovariate(1 / 15)  # the answer, then the user's thinking
+    return Trace(sorted(arrivals, key=lambda arrival: arrival.time_s), _BLOCK_TOKENS)

@@ -1,0 +1,168 @@
+"""Begins and ends faults."""
+
+# pyright: reportPrivateUsage=false
+
+import math
+import random
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from ..events.event import Failure
+from ..fsm.request.request import REQUEST
+from ..fsm.table import Fail
+from ..runtime.room import SETTLED
+from .faults import Cancel, Crash, FailLog, FailWrites, Fault, FaultPlan, Partition, Pause, Skew, SlowWrites
+
+if TYPE_CHECKING:
+    from .world import World
+
+Undo = Callable[[], None]
+T = TypeVar("T")
+
+
+class Injector:
+    def __init__(self, world: "World", seed: int, plan: FaultPlan) -> None:
+        self._world = world
+        self._random = random.Random(f"{seed}/faults")
+        self._skews: list[Skew] = []
+        self._pending: dict[object, Fault] = {}
+        self._active: dict[object, tuple[Fault, Undo]] = {}
+        self._down: Counter[str] = Counter()
+        self._paused: Counter[str] = Counter()
+        network = world._network
+        network.drop, network.duplicate = plan.drop, plan.duplicate
+        network.delay, network.max_delay_s = plan.delay, plan.max_delay_s
+        for fault in plan.faults:
+            self.schedule(fault)
+
+    def schedule(self, fault: Fault) -> None:
+        if isinstance(fault, Skew):
+            self._skews.append(fault)
+        else:
+            token = object()
+            self._pending[token] = fault
+            self._world._scheduler.at(fault.at_s, None, self._begin, token)
+
+    def begin_now(self, fault: Fault) -> None:
+        token = object()
+        self._pending[token] = fault
+        self._begin(token)
+
+    def has_more_to_do(self) -> bool:
+        return bool(self._pending) or any(fault.for_s < math.inf for fault, _ in self._active.values())
+
+    def skew_of(self, node: str) -> float:
+        now = self._world._scheduler.now
+        return sum(s.by_s for s in self._skews if node in s.nodes and s.at_s <= now < s.at_s + s.for_s)
+
+    def heal(self) -> None:
+        network = self._world._network
+        network.drop = network.duplicate = network.delay = 0.0
+        network.interceptor = None
+        self._pending.clear()
+        for token in list(self._active):
+            self._end(token)
+
+    def _begin(self, token: object) -> None:
+        fault = self._pending.pop(token, None)
+        if fault is None:
+            return
+        if unknown := [node for node in fault.nodes if node not in self._world._nodes]:
+            raise ValueError(f"{fault} names {unknown[0]!r}; the nodes are {', '.join(self._world._nodes)}")
+        if isinstance(fault, Cancel):
+            self._cancel(fault)
+            return
+        self._active[token] = (fault, self._apply(fault))
+        if fault.for_s < math.inf:
+            scheduler = self._world._scheduler
+            scheduler.at(scheduler.now + fault.for_s, None, self._end, token)
+
+    def _end(self, token: object) -> None:
+        if active := self._active.pop(token, None):
+            active[1]()
+            self._world._wire.retry_stalled()
+
+    def _apply(self, fault: Fault) -> Undo:
+        match fault:
+            case Crash():
+                return self._crash(fault)
+            case Pause():
+                return self._pause(fault)
+            case Partition():
+                return _listed(self._world._network.cuts, _cut(fault))
+            case SlowWrites():
+                return _listed(self._world._wire.slowed, (fault.nodes, fault.by_s))
+            case FailWrites():
+                return _listed(self._world._wire.failing, (fault.nodes, fault.land_after_s))
+            case FailLog():
+                return self._fail_log(fault)
+            case Skew() | Cancel():
+                raise AssertionError(f"{fault} has no duration")
+
+    def _crash(self, fault: Crash) -> Undo:
+        world = self._world
+        self._down.update(fault.nodes)
+        for name in fault.nodes:
+            world._kill(name, keep_log_tail=not fault.lose_log_tail)
+        world._wire.retry_stalled()
+
+        def restart() -> None:
+            self._down.subtract(fault.nodes)
+            for name in dict.fromkeys(fault.nodes):
+                if not self._down[name]:
+                    world._boot(name).driver.running = not self._paused[name]
+
+        return restart
+
+    def _pause(self, fault: Pause) -> Undo:
+        world = self._world
+        self._paused.update(fault.nodes)
+        for name in fault.nodes:
+            world._nodes[name].driver.running = False
+
+        def resume() -> None:
+            self._paused.subtract(fault.nodes)
+            for name in fault.nodes:
+                if not self._paused[name]:
+                    world._scheduler.resume(world._nodes[name].driver)
+
+        return resume
+
+    def _fail_log(self, fault: FailLog) -> Undo:
+        def change(by: int) -> None:
+            for name in fault.nodes:
+                self._world._disks.of(name).failures += by
+
+        change(1)
+        for name in fault.nodes:  # a live node would find out within its short flush interval
+            node = self._world._nodes[name]
+            self._world._scheduler.at(
+                self._world._scheduler.now, node.driver, lambda host: host.flush(), node._host
+            )
+        return lambda: change(-1)
+
+    def _cancel(self, fault: Cancel) -> None:
+        for name in fault.nodes:
+            node = self._world._nodes[name]
+            if not node.driver.running or node._host.closed:
+                continue
+            for key in list(node._host.engine.population(REQUEST).open):
+                if self._random.random() < fault.share:
+                    node._host.submit(REQUEST, key, Fail(Failure("cancelled", "the client left")))
+            for room in list(node._desk._unclosed.values()):
+                if room._status not in SETTLED and self._random.random() < fault.share:
+                    room.abort("the client left")
+
+
+def _listed(items: list[T], item: T) -> Undo:
+    items.append(item)
+    return lambda: items.remove(item)
+
+
+def _cut(fault: Partition) -> Callable[[str, str], bool]:
+    def is_cut(source: str, target: str) -> bool:
+        leaving, entering = source in fault.nodes, target in fault.nodes
+        return leaving != entering and fault.direction in ("both", "out" if leaving else "in")
+
+    return is_cut

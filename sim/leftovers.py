@@ -1,0 +1,75 @@
+"""The progress invariants: once faults stop, all work ends, and every block and all load comes back."""
+
+# pyright: reportPrivateUsage=false
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..events.peers import name_of
+from ..fsm.builtin import BUILT_IN
+from ..fsm.machine import Machine
+from ..fsm.room.hold import HOLD, QUARANTINED, Hold
+from ..fsm.table import Entity
+from ..fsm.worker.registration import REGISTERED, REGISTERING, REGISTRATION
+from ..fsm.worker.worker import NORMAL, WORKER
+from .driver import SimNode
+from .wire import Wire
+
+Leftover = tuple[SimNode, Machine[Any], Entity[Any]]
+
+
+def unfinished(nodes: Mapping[str, SimNode], wire: Wire, *, users_too: bool = False) -> Iterator[Leftover]:
+    """Entities that still wait for something that should come."""
+    for node in nodes.values():
+        if node.driver.dead or node._host.closed:
+            continue
+        for population in node._host.engine.populations.values():
+            machine = population.machine
+            for entity in population.open.values():
+                state = machine.states[entity.state]
+                if machine in BUILT_IN:
+                    if not state.final and not _may_rest(node, machine, entity, nodes, wire):
+                        yield node, machine, entity
+                elif users_too and not state.final and (state.deadline != math.inf or state.owes):
+                    yield node, machine, entity
+
+
+def describe(leftover: Leftover) -> str:
+    node, machine, entity = leftover
+    waits_for = machine.states[entity.state].waits_for or "its next event"
+    return f"{machine.name} {entity.key} on {node.name} is {entity.state}, and waits for {waits_for}"
+
+
+def _may_rest(
+    node: SimNode, machine: Machine[Any], entity: Entity[Any], nodes: Mapping[str, SimNode], wire: Wire
+) -> bool:
+    if machine is WORKER:
+        return entity.state == NORMAL and _is_alive(entity.data.peer, nodes)
+    if machine is REGISTRATION:
+        if entity.state == REGISTERING:
+            return not any(_coordinates_at(other, entity.data.address) for other in nodes.values())
+        return entity.state == REGISTERED and _is_known_to_coordinator(entity, nodes)
+    if machine is HOLD and entity.state == QUARANTINED:
+        hold: Hold = entity.data
+        # Without a fence, only a writer that is gone, or whose write failed, has no way to give proof.
+        in_doubt = (node.peer, hold.ticket) in wire.in_doubt
+        return hold.proof == "drain" and (in_doubt or not any(_is_alive(w, nodes) for w in hold.writers))
+    return False
+
+
+def _is_alive(peer: str, nodes: Mapping[str, SimNode]) -> bool:
+    node = nodes.get(name_of(peer))
+    return node is not None and node.peer == peer and not node.driver.dead and not node._host.closed
+
+
+def _coordinates_at(node: SimNode, address: str) -> bool:
+    return node.address == address and not node._host.closed and WORKER.name in node._switchboard.listening
+
+
+def _is_known_to_coordinator(registration: Entity[Any], nodes: Mapping[str, SimNode]) -> bool:
+    coordinator: str = registration.data.coordinator
+    if not _is_alive(coordinator, nodes):
+        return False
+    worker = nodes[name_of(coordinator)].get(WORKER, registration.key)
+    return worker is not None and worker.state == NORMAL

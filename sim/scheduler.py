@@ -1,0 +1,167 @@
+"""Virtual time, and the simulated processes that things are scheduled on."""
+
+import math
+import random
+from collections.abc import Callable
+from heapq import heappop, heappush
+from itertools import count
+from typing import Any
+
+from greenlet import GreenletExit, getcurrent, greenlet
+
+MAX_POLLS = 1_000_000
+
+Action = Callable[[Any], None]
+
+
+class StalledError(RuntimeError):
+    """Virtual time cannot bring about what a simulation waits for."""
+
+
+class Process:
+    """One incarnation of a node. What falls due while it is paused waits; once it is dead, nothing runs."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.running = True
+        self.dead = False
+        self.backlog: list[tuple[float, Action, Any]] = []
+
+
+class Scheduler:
+    def __init__(self, seed: int) -> None:
+        self.now = 0.0
+        self.polls = 0
+        self.loops: dict[greenlet, Process] = {}
+        self.timed_waits = 0
+        """Loops that will wake without anything else happening."""
+        self.interrupted = False
+        self._order = random.Random(f"{seed}/loops").random
+        self._queue: list[tuple[float, float, int, Process | None, Action, Any]] = []
+        self._serial = count()
+
+    def at(
+        self, time: float, process: Process | None, action: Action, argument: Any = None, rank: float = 0
+    ) -> None:
+        """Within one instant, lower ranks go first: messages, then timers, then loops."""
+        heappush(self._queue, (time, rank, next(self._serial), process, action, argument))
+
+    def loop_at(self, time: float, process: Process | None, action: Action, argument: Any = None) -> None:
+        heappush(self._queue, (time, 2 + self._order(), next(self._serial), process, action, argument))
+
+    def run(self, until: float) -> None:
+        """Runs to that time, unless something sets `interrupted` first."""
+        queue = self._queue
+        self.interrupted = False
+        while queue and queue[0][0] <= until:
+            time, rank, _, process, action, argument = heappop(queue)
+            if time > self.now:
+                self.now = time
+            self.polls = 0
+            if process is None or process.running:
+                action(argument)
+                if self.interrupted:
+                    return
+            elif not process.dead:
+                process.backlog.append((rank, action, argument))
+        if self.now < until < math.inf:
+            self.now = until
+
+    def is_empty(self) -> bool:
+        return not self._queue
+
+    def has_mail(self) -> bool:
+        """Whether anything is due at this very instant."""
+        return bool(self._queue) and self._queue[0][0] <= self.now
+
+    def is_inside_loop(self) -> bool:
+        return getcurrent() in self.loops
+
+    def resume(self, process: Process) -> None:
+        process.running = not process.dead
+        backlog, process.backlog = process.backlog, []
+        for rank, action, argument in backlog:
+            self.at(self.now, process, action, argument, rank)
+
+    def spawn(self, process: Process, function: Callable[[], object]) -> None:
+        def run() -> None:
+            try:
+                function()
+            finally:
+                del self.loops[loop]
+                self.interrupted = self.interrupted or not self.loops
+
+        def start(_: None) -> None:
+            self.timed_waits -= 1
+            loop.parent = getcurrent()
+            loop.switch()
+
+        loop = greenlet(run)
+        self.loops[loop] = process
+        self.timed_waits += 1
+        self.loop_at(self.now, process, start)
+
+    def kill(self, process: Process) -> None:
+        process.running, process.dead = False, True
+        for loop in [loop for loop, owner in self.loops.items() if owner is process]:
+            if not loop:
+                self.timed_waits -= 1
+                del self.loops[loop]
+                continue
+            loop.parent = getcurrent()
+            try:
+                loop.throw()
+            except Exception:  # a killed process has no say, whatever its `finally` blocks raise
+                continue
+
+    def count_poll(self) -> None:
+        self.polls += 1
+        if self.polls > MAX_POLLS:
+            self.polls = 0
+            raise StalledError(
+                "a loop polls without waiting, so virtual time stands still: call node.sleep()"
+            )
+
+
+class VirtualWaiter:
+    """A spawned loop switches away while it waits. The test's own code runs the world instead."""
+
+    __slots__ = ("_ended", "_loop", "_process", "_run_world", "_scheduler", "_woken")
+
+    def __init__(self, scheduler: Scheduler, run_world: Callable[[Callable[[], bool]], None]) -> None:
+        self._scheduler = scheduler
+        self._run_world = run_world
+        self._loop = getcurrent()
+        self._process = scheduler.loops.get(self._loop)
+        self._woken = self._ended = False
+
+    def wait(self, timeout: float | None) -> bool:
+        scheduler, process = self._scheduler, self._process
+        timed = timeout is not None and timeout < math.inf
+        if timed:
+            assert timeout is not None
+            scheduler.loop_at(scheduler.now + timeout, process, self._end)
+        if process is None:
+            self._run_world(lambda: self._ended)
+            return self._woken
+        if process.dead:
+            raise GreenletExit
+        assert self._loop.parent is not None
+        scheduler.timed_waits += timed
+        try:
+            self._loop.parent.switch()
+        finally:
+            scheduler.timed_waits -= timed
+        return self._woken
+
+    def wake(self) -> None:
+        self._woken = True
+        self._scheduler.loop_at(self._scheduler.now, self._process, self._end)
+
+    def _end(self, _: None) -> None:
+        if not self._ended:
+            self._ended = True
+            if self._process is None:
+                self._scheduler.interrupted = True
+            else:
+                self._loop.switch()

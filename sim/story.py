@@ -1,0 +1,159 @@
+"""What happened to one request, room or worker, told from the records of every node."""
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+from ..events.event import TAG_FIELD
+from ..events.peers import incarnation_of, name_of
+from ..events.record import APPLIED, Record
+from ..fsm.builtin import BUILT_IN
+
+Stored = Record[dict[str, Any]]
+
+_MACHINES = {machine.name: machine for machine in BUILT_IN}
+_ROOM_MACHINES = ("sender", "receiver", "hold", "attempt", "assignment")
+_NODE_MACHINES = ("worker", "registration", "peer")
+_PEER = re.compile(r"[\w.-]+#\d+@tcp://[\w.:-]+")
+_NOISE = {TAG_FIELD, "sender", "terms", "grant", "ticket", "drain_s", "patience", "block_hashes", "abort"}
+_LONGEST_VALUE = 160
+
+
+@dataclass
+class Story:
+    key: str
+    records: list[Stored]
+    """In causal order: after each record's cause, and after earlier records of its node."""
+    waiting: list[str]
+    missing_logs: list[str]
+
+    def __str__(self) -> str:
+        if not self.records:
+            return f"No record mentions {self.key!r}."
+        start = min(record.time for record in self.records)
+        keys = dict.fromkeys((r.machine, r.key) for r in self.records)
+        repeated = {machine for machine, _ in keys if sum(m == machine for m, _ in keys) > 1}
+        rows = [
+            (
+                f"+{(r.time - start) * 1000:.3f} ms",
+                name_of(r.node),
+                _subject(r, repeated),
+                _change(r),
+                _event(r),
+            )
+            for r in self.records
+        ]
+        widths = [max(len(row[column]) for row in rows) for column in range(4)]
+        lines = [
+            f"{time:>{widths[0]}}  {node:{widths[1]}}  {subject:{widths[2]}}  {change:{widths[3]}}  {event}"
+            for time, node, subject, change, event in rows
+        ]
+        lines += self.waiting
+        if self.missing_logs:
+            lines.append(f"Logs that are lacking: {', '.join(self.missing_logs)}")
+        return "\n".join(map(printable, lines))
+
+
+def printable(text: str) -> str:
+    """Users' text must not reach a terminal as control codes."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def tell(key: str, read: Callable[[], Iterable[Stored]]) -> Story:
+    """Reads twice: to learn which rooms and requests `key` stands for, then to collect their records."""
+    nodes: set[str] = set()
+    rooms: set[str] = set()
+    for record in read():
+        nodes.add(record.node)
+        if record.machine in _ROOM_MACHINES:
+            room = _room_of(record)
+            if key in (record.key, room, room.rpartition("@")[0]) or key == _label(record.event):
+                rooms.add(room)
+    records = [record for record in read() if _belongs(record, key, rooms)]
+    mentioned = {record.cause[0] for record in records if record.cause}
+    mentioned.update(incarnation_of(peer) for record in records for peer in _PEER.findall(str(record.event)))
+    missing = sorted({name_of(node) for node in mentioned - nodes})
+    return Story(key, list(_in_causal_order(records)), list(_still_waiting(records)), missing)
+
+
+def _room_of(record: Stored) -> str:
+    if record.machine == "hold":
+        return record.key.rpartition("#")[0]
+    return record.key.rpartition("/")[0] if record.machine == "assignment" else record.key
+
+
+def _label(event: dict[str, Any]) -> str | None:
+    return event.get("request") or event.get("terms", {}).get("request")
+
+
+def _belongs(record: Stored, key: str, rooms: set[str]) -> bool:
+    if record.machine in _ROOM_MACHINES:
+        return _room_of(record) in rooms
+    if record.machine in _NODE_MACHINES:
+        return key in (record.key, name_of(record.key))
+    return record.key == key or (record.machine == "request" and record.event.get("attempt") in rooms)
+
+
+def _in_causal_order(records: list[Stored]) -> Iterator[Stored]:
+    """Clocks only break ties, since two nodes' clocks may be hours apart."""
+    queues: defaultdict[str, deque[Stored]] = defaultdict(deque)
+    for record in sorted(records, key=lambda record: record.seq):
+        queues[record.node].append(record)
+
+    def awaits_cause(record: Stored) -> bool:
+        if record.cause is None or record.cause[0] == record.node:
+            return False
+        untold = queues.get(record.cause[0])
+        return bool(untold) and untold[0].seq <= record.cause[1]
+
+    while heads := [queue[0] for queue in queues.values() if queue]:
+        yield queues[min(heads, key=lambda r: (awaits_cause(r), r.time, r.node)).node].popleft()
+
+
+def _still_waiting(records: list[Stored]) -> Iterator[str]:
+    latest = {(name_of(r.node), r.machine, r.key): r for r in records if r.verdict == APPLIED}
+    for (node, machine, key), record in latest.items():
+        state = _MACHINES[machine].states.get(record.after) if machine in _MACHINES else None
+        if state is not None and not state.final and record.event[TAG_FIELD] != "Restarted":
+            yield f"{machine} {key} on {node} is still {state.name}, and waits for {state.waits_for}."
+
+
+def _subject(record: Stored, repeated: set[str]) -> str:
+    if record.machine not in repeated:
+        return record.machine
+    if record.machine in _ROOM_MACHINES:
+        return f"{record.machine}@{_room_of(record).rpartition('@')[2]}"
+    return f"{record.machine} {incarnation_of(record.key)}"
+
+
+def _change(record: Stored) -> str:
+    if record.verdict != APPLIED:
+        return f"({record.verdict})"
+    return record.after if record.before == record.after else f"-> {record.after}"
+
+
+def _event(record: Stored) -> str:
+    event = record.event
+    sender = f" from {name_of(event['sender'])}" if event.get("sender") else ""
+    hidden = _NOISE if record.machine in _MACHINES else {TAG_FIELD, "sender"}
+    fields = "".join(
+        f" {name}={_brief(value, hidden)}" for name, value in event.items() if name not in hidden
+    )
+    return f"{event[TAG_FIELD]}{sender}{fields}{f' [{record.reason}]' if record.reason else ''}"
+
+
+def _brief(value: object, hidden: set[str]) -> str:
+    if isinstance(value, dict):
+        fields = cast(dict[str, object], value)
+        return f"({' '.join(f'{k}={_brief(v, hidden)}' for k, v in fields.items() if k not in hidden)})"
+    if isinstance(value, list):
+        items = cast(list[object], value)
+        more = f", ... {len(items)} in all" if len(items) > 4 else ""
+        return f"[{', '.join(_brief(item, hidden) for item in items[:4])}{more}]"
+    if isinstance(value, bytes):
+        return f"<{len(value)} bytes>"
+    text = incarnation_of(value) if isinstance(value, str) and _PEER.fullmatch(value) else str(value)
+    text = text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
+    return f'"{text}"' if " " in text else text

@@ -1,0 +1,193 @@
+"""The `sim` transport. It moves blocks in virtual time, and shows the auditor every byte that lands."""
+
+# pyright: reportPrivateUsage=false
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+from ..runtime.desk import RoomDesk
+from ..transports.plugin import Listener, WriteOrder
+from ..transports.pool import Pool
+from .audited_rooms import AuditedReceiver, AuditedSender, bytes_of
+from .auditor import Auditor
+from .network import Network
+from .scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from .driver import SimDriver
+
+
+@dataclass(slots=True, eq=False)
+class _Flight:
+    order: WriteOrder
+    transport: "SimTransport"
+    source: AuditedSender
+    target: tuple[str, int]
+    starts_at: float
+    reported: bool = False
+    """Its end was reported early. The bytes have left their source, and travel on by themselves."""
+    contents: list[bytes] | None = None
+
+
+class Wire:
+    """With `fences`, the receiver copies, as over TCP. Without, writes are one-sided, as over RDMA."""
+
+    def __init__(
+        self, scheduler: Scheduler, network: Network, auditor: Auditor, bytes_per_s: float, fences: bool
+    ) -> None:
+        self.fences = fences
+        self.destinations: dict[tuple[str, int], AuditedReceiver] = {}
+        """By peer and ticket. An entry goes once no write can be aimed at it any more."""
+        self.in_doubt: set[tuple[str, int]] = set()
+        self.in_flight = 0
+        self.slowed: list[tuple[Sequence[str], float]] = []
+        self.failing: list[tuple[Sequence[str], float | None]] = []
+        self._scheduler = scheduler
+        self._network = network
+        self._auditor = auditor
+        self._bytes_per_s = bytes_per_s
+        self._sending_until: defaultdict[str, float] = defaultdict(float)
+        self._receiving_until: defaultdict[str, float] = defaultdict(float)
+        self._stalled: list[_Flight] = []
+
+    def launch(self, order: WriteOrder, transport: "SimTransport", source: AuditedSender) -> _Flight:
+        """Each node's link carries one write at a time in each direction."""
+        name, peer = transport.driver.name, order.peer.partition("#")[0]
+        start = max(self._scheduler.now, self._sending_until[name], self._receiving_until[peer])
+        end = start + len(order.blocks) * order.pool.block_bytes / self._bytes_per_s
+        self._sending_until[name] = self._receiving_until[peer] = end
+        flight = _Flight(order, transport, source, (order.peer, int(order.grant)), start)
+        end += self._network.latency_s + sum(delay for nodes, delay in self.slowed if name in nodes)
+        self.in_flight += 1
+        for nodes, lands_after_s in self.failing:
+            if name in nodes:
+                self._scheduler.at(start, None, self._break, flight)
+                if lands_after_s is None:
+                    self.in_flight -= 1
+                    return flight
+                end += lands_after_s
+                break
+        self._scheduler.at(end, None, self._arrive, flight)
+        return flight
+
+    def cancel(self, flight: _Flight) -> None:
+        if self.fences:
+            self._report_early(flight, "cancelled")
+        elif self._scheduler.now < flight.starts_at:
+            flight.reported, flight.contents = True, []
+            self._report(flight, "cancelled", in_doubt=False)
+
+    def retry_stalled(self) -> None:
+        stalled, self._stalled = self._stalled, []
+        for flight in stalled:
+            self._scheduler.at(self._scheduler.now, None, self._arrive, flight)
+
+    def _break(self, flight: _Flight) -> None:
+        self._report_early(flight, "the link failed")
+
+    def _report_early(self, flight: _Flight, why: str) -> None:
+        if not flight.reported and not flight.transport.driver.dead:
+            flight.contents = self._read(flight)
+            flight.reported = True
+            self._report(flight, why, in_doubt=True)
+
+    def _read(self, flight: _Flight) -> list[bytes]:
+        order = flight.order
+        self._auditor.source_read(flight.source)
+        if not order.pool.is_backed:
+            return [b""] * len(order.blocks)
+        return [bytes_of(order.pool, block) for block in order.blocks]
+
+    def _arrive(self, flight: _Flight) -> None:
+        writer, room = flight.transport.driver, self.destinations.get(flight.target)
+        if (
+            room is not None
+            and not room.driver.dead
+            and not writer.dead
+            and self._is_blocked(writer, room.driver)
+        ):
+            self._stalled.append(flight)
+            return
+        self.in_flight -= 1
+        if writer.dead and not self.fences:
+            return  # a dead process writes nothing; over TCP, what it had buffered still arrives
+        landed = room is not None and not room.driver.dead and self._accepts(room)
+        if room is not None and landed:
+            contents = self._read(flight) if flight.contents is None else flight.contents
+            self._auditor.land(flight.source, room, flight.order, contents)
+        if not flight.reported:
+            flight.reported = True
+            self._report(flight, None if landed else "the receiver refused the write", in_doubt=False)
+
+    def _is_blocked(self, writer: "SimDriver", reader: "SimDriver") -> bool:
+        if not writer.running or (self.fences and not reader.running):
+            return True
+        return bool(self._network.cuts) and self._network.is_cut(writer.name, reader.name)
+
+    def _accepts(self, room: AuditedReceiver) -> bool:
+        return not self.fences or room._ticket in cast(SimTransport, room._desk.transport).granted
+
+    def _report(self, flight: _Flight, error: str | None, *, in_doubt: bool) -> None:
+        if in_doubt:
+            self.in_doubt.add(flight.target)
+        scheduler, transport = self._scheduler, flight.transport
+        scheduler.at(
+            scheduler.now + self._network.latency_s,
+            transport.driver,
+            transport.end,
+            (flight, error, in_doubt),
+        )
+
+
+class SimTransport:
+    name = "sim"
+
+    def __init__(self, wire: Wire, driver: "SimDriver") -> None:
+        self.fences = wire.fences
+        self.driver = driver
+        self.granted: set[int] = set()
+        self._wire = wire
+        self._flights: dict[_Flight, None] = {}
+
+    def start(self, ip: str, listener: Listener) -> None:
+        self._desk = cast(RoomDesk, listener)
+
+    def register(self, pool: Pool) -> None:
+        pass
+
+    def grant(self, ticket: int, pool: Pool, blocks: Sequence[int]) -> bytes:
+        self.granted.add(ticket)
+        return b"%d" % ticket
+
+    def revoke(self, ticket: int) -> None:
+        self.granted.discard(ticket)
+        if self.fences:
+            self._wire.destinations.pop((self._desk.host.peer, ticket), None)
+            if ticket in self._desk.held:
+                # Not at once: a reading thread would first have to leave the blocks.
+                scheduler = self._wire._scheduler
+                scheduler.at(
+                    scheduler.now + self._wire._network.latency_s, self.driver, self._desk.fenced, ticket
+                )
+
+    def write(self, order: WriteOrder) -> None:
+        source = cast(AuditedSender, self._desk.held[order.ticket])
+        self._flights[self._wire.launch(order, self, source)] = None
+
+    def cancel(self, ticket: int) -> None:
+        for flight in self._flights:
+            if flight.order.ticket == ticket and not flight.reported:
+                self._wire.cancel(flight)
+
+    def close(self) -> None:
+        self.granted.clear()
+
+    def end(self, outcome: tuple[_Flight, str | None, bool]) -> None:
+        flight, error, in_doubt = outcome
+        del self._flights[flight]
+        if error is None:
+            self._desk.landed(flight.order)
+        else:
+            self._desk.failed(flight.order, error, in_doubt=in_doubt)

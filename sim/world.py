@@ -1,0 +1,231 @@
+"""A cluster in virtual time. The same seed and faults give the same run, record for record."""
+
+# pyright: reportPrivateUsage=false
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import islice
+from types import TracebackType
+from typing import Any, Self
+
+from ..events.peers import check_name
+from ..runtime.node import Node
+from ..transports.address import split_address
+from ..transports.pool import Pool
+from .auditor import Auditor, Violation
+from .disks import Disks
+from .driver import SimDriver, SimNode
+from .faults import Fault, FaultPlan, Skew
+from .injector import Injector
+from .leftovers import describe, unfinished
+from .network import Network
+from .scheduler import Scheduler, StalledError
+from .story import tell
+from .wire import Wire
+
+_DRAIN_S = 3 * 3600
+"""Past every default deadline."""
+_CHECK_EVERY_S = 1.0
+
+
+class InvariantError(AssertionError):
+    """A simulation broke an invariant. The message tells the story of the first entity at fault."""
+
+    def __init__(self, violations: list[Violation], story: str) -> None:
+        super().__init__(violations, story)
+        self.violations = violations
+        self.story = story
+
+    def __str__(self) -> str:
+        shown = [str(violation) for violation in self.violations[:5]]
+        more = [f"and {len(self.violations) - 5} more"] if len(self.violations) > 5 else []
+        return "\n".join([*shown, *more, "", self.story])
+
+
+class World:
+    """Leaving its `with` block heals every fault, lets all work end, and raises `InvariantError` if need be."""
+
+    def __init__(
+        self,
+        *,
+        seed: int = 0,
+        faults: FaultPlan | None = None,
+        fences: bool = True,
+        latency_s: float = 20e-6,
+        bytes_per_s: float = 50e9,
+        log: str | os.PathLike[str] | None = None,
+        limit_s: float = 86_400,
+    ) -> None:
+        if not (latency_s >= 0 and bytes_per_s > 0):
+            raise ValueError("latency_s must not be negative, and bytes_per_s must be positive")
+        self._limit_s = limit_s
+        self._scheduler = Scheduler(seed)
+        self._auditor = Auditor(self._scheduler)
+        self._network = Network(self._scheduler, seed, latency_s)
+        self._wire = Wire(self._scheduler, self._network, self._auditor, bytes_per_s, fences)
+        self._disks = Disks(log)
+        self._nodes: dict[str, SimNode] = {}
+        self._recipes: dict[str, tuple[str, Callable[[Node], object] | None, dict[str, Any]]] = {}
+        self._incarnations: Counter[str] = Counter()
+        self._on_boot: list[Callable[[SimNode], None]] = []
+        self._injector = Injector(self, seed, faults or FaultPlan())
+
+    @property
+    def now(self) -> float:
+        return self._scheduler.now
+
+    @property
+    def violations(self) -> list[Violation]:
+        return list(self._auditor.violations)
+
+    def address(self, name: str) -> str:
+        """Where that node listens, or will."""
+        return self._recipes[name][0] if name in self._recipes else f"tcp://{check_name(name)}:7000"
+
+    def spawn(
+        self, name: str, loop: Callable[[Node], object], *, listen: str | None = None, **options: Any
+    ) -> None:
+        """Calls `loop` with a new node, and again after each restart. `options` are those of `Node`."""
+        self._add(name, loop, listen, options)
+
+    def node(self, name: str, *, listen: str | None = None, **options: Any) -> Node:
+        """That node's current incarnation, made if need be. Waiting on it runs the world."""
+        if name in self._nodes and not (listen or options):
+            return self._nodes[name]
+        return self._add(name, None, listen, options)
+
+    def run(self, seconds: float | None = None) -> None:
+        """For that long, or else until every loop has returned or is idle and nothing is under way."""
+        self._check_outside_loops()
+        if seconds is None:
+            self._run_until(self._is_idle)
+        else:
+            end = self.now + seconds
+            self._scheduler.run(end)
+            while self._scheduler.interrupted:
+                self._scheduler.run(end)
+
+    def inject(self, fault: Fault) -> None:
+        """Begins a fault at its `at_s`, or now if that has passed."""
+        self._check_outside_loops()
+        if fault.at_s > self.now or isinstance(fault, Skew):
+            self._injector.schedule(fault)
+        else:
+            self._injector.begin_now(fault)
+
+    def heal(self) -> None:
+        """Ends every fault, and drops those that are yet to begin."""
+        self._injector.heal()
+
+    def freed(self, pool: Pool, blocks: Iterable[int]) -> None:
+        """Tell the world when your allocator takes blocks back, and it will catch one that went too early."""
+        for node in self._nodes.values():
+            if pool in node._desk._layouts and not node.driver.dead:
+                self._auditor.freed(node._desk.held.values(), pool, blocks)
+
+    def story(self, key: str) -> str:
+        """What happened to a request, room or worker, over all nodes."""
+        self._store_everything()
+        return str(tell(key, self._disks.records))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            if error is None:
+                self._drain()
+                if violations := self.violations:
+                    raise InvariantError(violations, self.story(violations[0].key))
+        finally:
+            self._shut_down()
+
+    def _add(
+        self, name: str, loop: Callable[[Node], object] | None, listen: str | None, options: dict[str, Any]
+    ) -> Node:
+        address = listen or self.address(name)
+        split_address(address)
+        if name in self._recipes or any(address == recipe[0] for recipe in self._recipes.values()):
+            raise ValueError(f"this world already has a node named {name!r} or listening on {address}")
+        self._recipes[name] = (address, loop, options)
+        return self._boot(name)
+
+    def _boot(self, name: str) -> SimNode:
+        address, loop, options = self._recipes[name]
+        self._incarnations[name] += 1
+        driver = SimDriver(self, name, self._incarnations[name], address, self._injector.skew_of(name))
+        node = self._nodes[name] = SimNode(driver, **options)
+        for watch in self._on_boot:
+            watch(node)
+        if loop is not None:
+            self._scheduler.spawn(driver, partial(loop, node))
+        return node
+
+    def _kill(self, name: str, keep_log_tail: bool) -> None:
+        node = self._nodes[name]
+        if not node.driver.dead:
+            if keep_log_tail:
+                self._store(node)
+            node.driver.unplug()
+            self._scheduler.kill(node.driver)
+
+    def _run_until(self, done: Callable[[], bool]) -> None:
+        scheduler = self._scheduler
+        while not done():
+            if scheduler.is_empty() or self.now > self._limit_s:
+                why = (
+                    "nothing more can happen"
+                    if scheduler.is_empty()
+                    else f"limit_s={self._limit_s:g} has passed"
+                )
+                waiting = [describe(leftover) for leftover in islice(unfinished(self._nodes, self._wire), 10)]
+                raise StalledError(
+                    "\n  ".join([f"the simulation stalled at {self.now:g} s: {why}", *waiting])
+                )
+            scheduler.run(self.now + _CHECK_EVERY_S)
+
+    def _is_idle(self) -> bool:
+        scheduler = self._scheduler
+        if scheduler.is_empty():
+            return True
+        if scheduler.timed_waits or scheduler.has_mail() or self._injector.has_more_to_do():
+            return False
+        if not scheduler.loops and any(loop for _, loop, _ in self._recipes.values()):
+            return True
+        return not any(unfinished(self._nodes, self._wire, users_too=True))
+
+    def _drain(self) -> None:
+        self.heal()
+        end = max(self.now, self._network.quiet_at) + _DRAIN_S
+        self.run(2 * self._network.latency_s)
+        while self.now < end and (
+            self._wire.in_flight
+            or self.now < self._network.quiet_at
+            or any(unfinished(self._nodes, self._wire))
+        ):
+            self.run(_CHECK_EVERY_S)
+        for leftover in unfinished(self._nodes, self._wire):
+            node, _, entity = leftover
+            self._auditor.report(
+                "leak", node.name, entity.key, f"{describe(leftover)}, long after all faults ended"
+            )
+
+    def _store(self, node: SimNode) -> None:
+        if not (node.driver.dead or node._host.closed):
+            node._host.flush()
+            node._host.journal.store()
+
+    def _store_everything(self) -> None:
+        for node in self._nodes.values():
+            self._store(node)
+
+    def _shut_down(self) -> None:
+        for name in self._nodes:
+            self._kill(name, keep_log_tail=True)
+        self._disks.close()
+
+    def _check_outside_loops(self) -> None:
+        if self._scheduler.is_inside_loop():
+            raise RuntimeError("a spawned loop cannot run the world or inject faults; it waits with its node")
