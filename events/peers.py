@@ -6,6 +6,7 @@ directory. Whoever else comes to listen at that address is a different peer.
 """
 
 import re
+from functools import lru_cache
 
 _NAME = re.compile(r"[\w.-]{1,128}")
 
@@ -28,10 +29,12 @@ def name_of(peer: str) -> str:
     return peer.partition("#")[0]
 
 
+@lru_cache(maxsize=4096)
 def incarnation_of(peer: str) -> str:
     """`name#number`, as records name their writer."""
     return peer.partition("@")[0]
 
 
+@lru_cache(maxsize=4096)
 def address_of(peer_or_address: str) -> str:
     return peer_or_address.rpartition("@")[2]

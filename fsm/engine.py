@@ -42,6 +42,7 @@ class Engine:
         for machine in machines:
             if self.populations.setdefault(machine.name, Population(machine)).machine is not machine:
                 raise ValueError(f"there already is a machine named {machine.name!r}")
+        self._by_machine: dict[object, Population[Any]] = {p.machine: p for p in self.populations.values()}
         self.timers = Timers(self.populations, resend_s)
         self._watchers: dict[str, list[Callable[[Entity[Any], Entity[Any]], None]]] = {
             name: [] for name in self.populations
@@ -82,8 +83,11 @@ class Engine:
         self, machine: Machine[Any] | str, key: str, event: Event, now: float, cause: Cause | None = None
     ) -> Record[Event]:
         """Steps an event and all that follows from it. Raises `ValueError` if a log could not hold it."""
-        population = self.population(machine)
-        return self.deliver(population, key, _checked(population, key, event), now, cause)
+        population = self._by_machine.get(machine) or self.population(machine)
+        record = self._step(population, key, _checked(population, key, event), now, cause)
+        if self._cascade or self._deferred:
+            self._run_cascade(now)
+        return record
 
     def deliver(
         self, population: Population[Any], key: str, event: Event, now: float, cause: Cause | None = None
@@ -229,7 +233,7 @@ class Engine:
             if type(effect) is Submit:
                 if self.seq + len(self._cascade) > self._cascade_end:
                     raise RecursionError(f"one event led to more than {MAX_CASCADE:,} others")
-                target = self.population(effect.machine)
+                target = self._by_machine.get(effect.machine) or self.population(effect.machine)
                 event = _checked(target, effect.key, effect.event)
                 self._cascade.append((target, effect.key, event, (self.node, seq)))
             elif type(effect) not in self._advisors:

@@ -117,7 +117,7 @@ class Host:
     def settle(self, now: float) -> None:
         """After a step, with the lock held: carries out its effects, then logs, publishes and sets the timer."""
         if self._settling:
-            return  # a plugin or a handle called back in; the loop below sees what it added
+            return  # a plugin or a handle called back in; the outer call sees what it added
         engine = self.engine
         if self._cleared or self.stale:
             self._carry_out()
@@ -208,10 +208,11 @@ class Host:
                     except Exception as error:
                         _, machine, key, seq = asked
                         self._crash(machine, key, error, seq)
-                handles = list(stale)
-                stale.clear()
-                for handle in handles:
-                    handle._publish()  # pyright: ignore[reportPrivateUsage]
+                if stale:
+                    handles = list(stale)
+                    stale.clear()
+                    for handle in handles:
+                        handle._publish()  # pyright: ignore[reportPrivateUsage]
         finally:
             self._settling = False
 

@@ -79,7 +79,7 @@ class Room:
         self._ticket = ticket
         self._status = Status.BOOTSTRAPPING
         self._released = self._releasable = self._closed = False
-        self._on_change: Callable[[], None] | None = None
+        self._on_change: Callable[[Room], None] | None = None
 
     def poll(self) -> Status:
         return self._status
@@ -144,7 +144,7 @@ class Room:
             self._desk.changes.add(self)
             self._host.wake(self)
             if self._on_change is not None:
-                self._on_change()
+                self._on_change(self)
 
 
 class Sender(Room):

@@ -97,10 +97,16 @@ class Assignment:
 
     def _adopt(self, room: R) -> R:
         self.room = room
-        room._on_change = self._publish
-        if not self.active or room._status is not Status.BOOTSTRAPPING:
+        room._on_change = self._room_changed
+        if self.active:
+            self._room_changed(room)
+        else:
             self._publish()
         return room
+
+    def _room_changed(self, room: Room) -> None:
+        if room._status in SETTLED or (room._status is Status.WAITING_FOR_INPUT and isinstance(room, Sender)):
+            self._publish()
 
     def _publish(self) -> None:
         self._worker._changes.add(self)
@@ -143,7 +149,11 @@ class Worker:
         return self._registration.state == REGISTERED
 
     def changes(self, timeout: float | None = 0) -> list[Assignment]:
-        """The assignments that are new, have ended, or whose room changed, waiting for one if asked."""
+        """The assignments that need attention, waiting for one if asked.
+
+        One is listed when it is new or has ended, and when its room can be sent into, has ended, or has
+        become releasable after that.
+        """
         return self._changes.take(timeout)
 
     def close(self) -> None:

@@ -1,0 +1,13 @@
+"""Hypothesis strategies and a ready-made stateful test, for users' own suites."""
+
+try:
+    import hypothesis as _hypothesis  # noqa: F401  # pyright: ignore[reportUnusedImport]
+except ImportError as error:
+    raise ImportError(
+        "kvratchet.sim.testing needs Hypothesis: install kvratchet's `testing` extra"
+    ) from error
+
+from .core_rules import core_rules_test
+from .strategies import events
+
+__all__ = ["core_rules_test", "events"]

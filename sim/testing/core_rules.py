@@ -1,0 +1,126 @@
+"""A stateful test of the rules that hold for every machine."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from hypothesis import note
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from ...events.event import Event
+from ...events.log import Batch
+from ...events.reading import UNDECODED_EVENTS
+from ...events.record import APPLIED
+from ...fsm.builtin import BUILT_IN
+from ...fsm.engine import Engine
+from ...fsm.machine import Machine
+from ...fsm.table import NEW, Crashed, Entity, Expired, Fail, Restarted, WorkFailed
+from ..ratchet import broken_rule
+from . import strategies
+
+_KEYS = st.sampled_from(["a", "b"])
+_NOT_PROGRESS = (Crashed, Expired, Fail, Restarted, WorkFailed)
+
+
+def core_rules_test(
+    machine: Machine[Any],
+    *,
+    others: Iterable[Machine[Any]] = (),
+    events: st.SearchStrategy[Event] | None = None,
+    allow_exceptions: bool = False,
+) -> type[RuleBasedStateMachine]:
+    """Use it as `TestJob = core_rules_test(JOB).TestCase`.
+
+    It submits events in any order, lets deadlines pass and restarts the node. It fails if a rank falls,
+    if Failed lifts or changes its cause, if an event gets no verdict, if a replay of the log differs from
+    the live state, or, unless that is allowed, if one of the machine's functions raises. `others` are the
+    machines that its reactions submit to.
+    """
+    machines = list({m.name: m for m in (*BUILT_IN, *others, machine)}.values())
+    any_event = strategies.events(machine) if events is None else events
+
+    class CoreRules(RuleBasedStateMachine):
+        def __init__(self) -> None:
+            super().__init__()
+            self.now = 0.0
+            self.restarts = 0
+            self.log: list[Batch] = []
+            self.live = self._watched(Engine("node#0", machines))
+            self.replayed = Engine("replay", machines)
+            self.broken: list[str] = []
+
+        @rule(key=_KEYS, event=any_event)
+        def submit(self, key: str, event: Event) -> None:
+            self.live.submit(machine, key, event, self.now)
+
+        @precondition(lambda _: events is None)
+        @rule(key=_KEYS, data=st.data())
+        def submit_what_the_state_expects(self, key: str, data: st.DataObject) -> None:
+            """Without this bias, few runs would get past the first states."""
+            for _ in range(3):
+                entity = self.live.get(machine, key)
+                table = machine.table[entity.state if entity else NEW]
+                if kinds := [
+                    k for k, rows in table.items() if k not in _NOT_PROGRESS and any(r.targets for r in rows)
+                ]:
+                    self.submit(
+                        key, data.draw(st.one_of([strategies.events_of_type(kind) for kind in kinds]))
+                    )
+
+        @rule(seconds=st.sampled_from([0.5, 5.0, 500.0, 100_000.0]))
+        def wait(self, seconds: float) -> None:
+            self.now += seconds
+            if self.live.timers.earliest < math.inf:
+                self.live.fire_timers(self.now)
+
+        @precondition(lambda self: self.restarts < 2 and self.log)
+        @rule()
+        def restart(self) -> None:
+            self.restarts += 1
+            self.live = Engine(f"node#{self.restarts}", machines)
+            for batch in self.log:
+                self._replay(batch, self.live)
+            self._watched(self.live).resume(self.now)
+
+        @invariant()
+        def rules_hold(self) -> None:
+            records, self.live.records = self.live.records, []
+            self.live.effects.clear()
+            for record in records:
+                note(f"  {record.machine} {record.key}: {record.event} {record.verdict}, now {record.after}")
+                assert (record.verdict == APPLIED) != bool(record.reason), f"{record} does not explain itself"
+                assert record.verdict == APPLIED or record.before == record.after, (
+                    f"{record} moved the entity"
+                )
+                assert allow_exceptions or not isinstance(record.event, Crashed), (
+                    f"a function of machine {record.machine} raised: {record.event}"
+                )
+            assert not self.broken, self.broken[0]
+            if records:
+                self.log.append(Batch.of("node", records))
+                self._replay(self.log[-1], self.replayed)
+                for name, live in self.live.populations.items():
+                    again = self.replayed.populations[name]
+                    assert (live.open, live.tombstones) == (again.open, again.tombstones), (
+                        f"replaying {name} gives {again.open | again.tombstones}, not the live"
+                        f" {live.open | live.tombstones}: is an apply impure?"
+                    )
+
+        def _watched(self, engine: Engine) -> Engine:
+            def check(before: Entity[Any], after: Entity[Any]) -> None:
+                if broken := broken_rule(machine, before, after):
+                    self.broken.append(broken)
+
+            engine.watch(machine, check)
+            return engine
+
+        def _replay(self, batch: Batch, engine: Engine) -> None:
+            for record in UNDECODED_EVENTS.decode(batch.payload):
+                mismatch = engine.replay(record)
+                assert mismatch is None, (
+                    f"record {record.seq} does not replay: {mismatch}; is a guard impure?"
+                )
+
+    CoreRules.__name__ = CoreRules.__qualname__ = f"CoreRules_{machine.name}"
+    return CoreRules

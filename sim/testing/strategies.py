@@ -1,0 +1,113 @@
+"""Strategies for what a simulation takes in. Each shrinks towards less happening."""
+
+from typing import Any
+
+from hypothesis import strategies as st
+from msgspec import inspect
+
+from ...events.event import Event
+from ...fsm.machine import Machine
+from ...fsm.table import Crashed, Expired, Restarted
+
+_ENGINE_ONLY = (Crashed, Expired, Restarted)
+
+
+def events(machine: Machine[Any]) -> st.SearchStrategy[Event]:
+    """Any event that can be submitted to the machine.
+
+    Fields draw from a few small values, so that two events often agree on an id and guards come true.
+    """
+    return st.one_of([events_of_type(kind) for kind in machine.events if kind not in _ENGINE_ONLY])
+
+
+def events_of_type(kind: type[Event]) -> st.SearchStrategy[Event]:
+    return _values(inspect.type_info(kind), ())
+
+
+def _values(info: inspect.Type, within: tuple[type, ...]) -> st.SearchStrategy[Any]:
+    match info:
+        case inspect.Metadata():
+            return _values(info.type, within)
+        case (
+            inspect.StructType()
+            | inspect.DataclassType()
+            | inspect.NamedTupleType()
+            | inspect.TypedDictType()
+        ):
+            if info.cls in within:
+                return st.nothing()
+            required = {f.name: _values(f.type, (*within, info.cls)) for f in info.fields if f.required}
+            optional = {f.name: _values(f.type, (*within, info.cls)) for f in info.fields if not f.required}
+            return st.fixed_dictionaries(required, optional=optional).flatmap(lambda kw: _built(info.cls, kw))
+        case inspect.UnionType():
+            return st.one_of([_values(member, within) for member in info.types])
+        case inspect.IntType() | inspect.FloatType():
+            return _numbers(info)
+        case inspect.StrType() if info.pattern is not None:
+            return st.from_regex(info.pattern)
+        case inspect.StrType():
+            return st.sampled_from("ab").map(lambda letter: letter * max(1, info.min_length or 0))
+        case inspect.BytesType():
+            return st.sampled_from([b"a", b"b"]).map(lambda byte: byte * max(1, info.min_length or 0))
+        case inspect.LiteralType():
+            return st.sampled_from(info.values)
+        case inspect.EnumType():
+            return st.sampled_from(info.cls)
+        case inspect.TupleType():
+            return st.tuples(*(_values(item, within) for item in info.item_types))
+        case inspect.CollectionType():
+            least = info.min_length or 0
+            items = st.lists(
+                _values(info.item_type, within), min_size=least, max_size=info.max_length or least + 2
+            )
+            return items.map(_COLLECTIONS[type(info)])
+        case inspect.DictType():
+            return st.dictionaries(
+                _values(info.key_type, within), _values(info.value_type, within), max_size=2
+            )
+        case _ if type(info) in _PLAIN:
+            return _PLAIN[type(info)]
+        case _:
+            raise TypeError(f"no strategy for a field of {info}: pass a strategy of your own as events=")
+
+
+_COLLECTIONS: dict[type, Any] = {
+    inspect.ListType: list,
+    inspect.VarTupleType: tuple,
+    inspect.SetType: set,
+    inspect.FrozenSetType: frozenset,
+}
+_PLAIN: dict[type, st.SearchStrategy[Any]] = {
+    inspect.NoneType: st.none(),
+    inspect.BoolType: st.booleans(),
+    inspect.AnyType: st.none() | st.integers(0, 2),
+    inspect.DateTimeType: st.datetimes(),
+    inspect.DateType: st.dates(),
+    inspect.UUIDType: st.uuids(),
+}
+
+
+def _built(kind: type, fields: dict[str, Any]) -> st.SearchStrategy[Any]:
+    try:
+        return st.just(kind(**fields))
+    except ValueError:  # its own __post_init__ refuses these values
+        return st.nothing()
+
+
+def _numbers(info: inspect.IntType | inspect.FloatType) -> st.SearchStrategy[Any]:
+    low = info.ge if info.ge is not None else info.gt
+    high = info.le if info.le is not None else info.lt
+    first = low if low is not None else min(0, 0 if high is None else high - 3)
+    candidates = [first + step for step in range(4)] + (
+        [(low + high) / 2] if low is not None and high else []
+    )
+    number = int if isinstance(info, inspect.IntType) else float
+    return st.sampled_from(
+        [
+            n
+            for n in map(number, candidates)
+            if (info.gt is None or n > info.gt)
+            and (info.lt is None or n < info.lt)
+            and (high is None or n <= high)
+        ]
+    )

@@ -1,0 +1,138 @@
+import json
+import os
+import shutil
+import sqlite3
+from contextlib import closing
+
+import msgspec
+import pytest
+from helpers import ROOT, kvratchet
+from lamp import LAMP, Installed
+
+from kvratchet.events.log import Batch
+from kvratchet.fsm.builtin import BUILT_IN
+from kvratchet.runtime import Node
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    result = kvratchet(
+        "sim", "--seed", 3, "--json", "--log", "run.db", "--requests", "rows.jsonl", cwd=folder
+    )
+    assert result.returncode == 0, result.stderr
+    return folder, result.stdout
+
+
+def test_the_demo_runs():
+    result = kvratchet("demo")
+    assert result.returncode == 0, result.stderr
+    for said in (
+        "33,554,432 bytes are right",
+        "still FAILED",
+        "0 mismatches",
+        "0 failed, 0 retries, 0 violations",
+    ):
+        assert said in result.stdout
+
+
+def test_a_simulation_is_the_same_in_any_process_and_differs_by_seed(run):
+    outputs = [
+        kvratchet("sim", "--seed", seed, "--json", env=os.environ | {"PYTHONHASHSEED": hash_seed}).stdout
+        for seed, hash_seed in [(3, "1"), (3, "2"), (4, "1")]
+    ]
+    assert run[1] == outputs[0] == outputs[1] != outputs[2]
+
+
+def test_request_rows_agree_with_the_summary_which_warns_of_default_timings(run):
+    summary, rows = (
+        json.loads(run[1]),
+        list(map(json.loads, (run[0] / "rows.jsonl").read_text().splitlines())),
+    )
+    assert [row["id"] for row in rows] == list(range(summary["completed"]))
+    assert sum(row["ttft_ms"] for row in rows) / len(rows) == pytest.approx(
+        summary["ttft_ms"]["mean"], abs=0.001
+    )
+    assert "default timings" in summary["warnings"][0]
+
+
+def test_replay_agrees_with_the_run(run):
+    result = kvratchet("replay", run[0] / "run.db", "--json")
+    replayed, summary = json.loads(result.stdout), json.loads(run[1])
+    assert (result.returncode, replayed["mismatches"]) == (0, 0)
+    assert (replayed["digest"], replayed["outcomes"]) == (summary["digest"], summary["outcomes"])
+    assert replayed["outcomes"]["request"] == {"done": summary["requests"]}
+
+
+@pytest.mark.parametrize(("mend_checksum", "complaint"), [(False, "checksum"), (True, "the machine says")])
+def test_replay_exits_1_for_an_altered_batch(run, tmp_path, mend_checksum, complaint):
+    path = shutil.copy(run[0] / "run.db", tmp_path)
+    with closing(sqlite3.connect(path)) as db, db:
+        row, *fields, checksum, payload = db.execute(
+            "SELECT rowid, * FROM batches LIMIT 1 OFFSET 5"
+        ).fetchone()
+        records = msgspec.msgpack.decode(payload)
+        records[0][7] = "elsewhere"
+        altered = Batch(*fields, msgspec.msgpack.encode(records))
+        checksum = altered.checksum() if mend_checksum else checksum
+        db.execute(
+            "UPDATE batches SET payload = ?, checksum = ? WHERE rowid = ?", (altered.payload, checksum, row)
+        )
+    result = kvratchet("replay", path, "--json")
+    assert (result.returncode, json.loads(result.stdout)["mismatches"]) == (
+        1,
+        1,
+    ) and complaint in result.stderr
+
+
+def test_a_story_crosses_three_nodes_in_causal_order(run):
+    story = json.loads(kvratchet("story", "17", run[0] / "run.db", "--json").stdout)
+    told = [(record["node"], record["seq"]) for record in story["records"]]
+    assert {node.split("-")[0].split("#")[0] for node, _ in told} == {"coordinator", "prefill", "decode"}
+    for position, record in enumerate(story["records"]):
+        assert record["key"].split("/")[0] == "17"
+        assert record["cause"] is None or tuple(record["cause"]) in told[:position]
+    assert story["waiting"] == story["missing_logs"] == []
+
+
+@pytest.mark.parametrize("name", [*(machine.name for machine in BUILT_IN[:2]), "job_runner:JOB"])
+def test_diagram_prints_mermaid(name):
+    assert kvratchet("diagram", name, cwd=ROOT / "examples").stdout.startswith("stateDiagram-v2\n    state ")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["sim", "absent.jsonl"], "absent.jsonl: No such file"),
+        (["sim", "notes.txt"], "notes.txt:1: not a row"),
+        (["sim", "--config", "notes.txt"], "notes.txt:1: not valid TOML"),
+        (["sim", "--log", "notes.txt"], "notes.txt: cannot open the log"),
+        (["sim", "--log", "live.db"], "the log of a live node"),
+        (["sim", "notes.txt", "--requests", "notes.txt"], "different files"),
+        (["replay", "absent.db"], "absent.db: no such file"),
+        (["story", "nobody", "live.db"], "named 'nobody'"),
+        (["diagram", "room"], "there are sender, receiver"),
+        (["diagram", "os:sep"], "not a Machine"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line_and_changes_no_file(tmp_path, arguments, complaint):
+    (tmp_path / "notes.txt").write_text("my notes\n" * 100)
+    with Node("n", machines=[LAMP], log=tmp_path / "live.db") as node:
+        node.submit(LAMP, "k", Installed())
+    before = [(tmp_path / name).read_bytes() for name in ("notes.txt", "live.db")]
+    result = kvratchet(*arguments, cwd=tmp_path)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (
+        2,
+        "",
+        1,
+    ) and complaint in result.stderr
+    assert before == [(tmp_path / name).read_bytes() for name in ("notes.txt", "live.db")]
+
+
+def test_the_mooncake_trace_agrees_with_aisimulate(data):
+    trace = data / "mooncake/conversation_trace.jsonl"
+    summary = json.loads(kvratchet("sim", trace, "--config", ROOT / "examples/4p4d.toml", "--json").stdout)
+    assert (summary["completed"], summary["violations"]) == (12_031, 0)
+    assert summary["ttft_ms"]["mean"] == pytest.approx(703.4, rel=0.05)
+    assert summary["e2e_ms"]["mean"] == pytest.approx(7535.8, rel=0.01)
+    assert summary["prefix_hit_ratio"] == pytest.approx(0.0832, abs=0.01)

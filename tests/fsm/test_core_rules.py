@@ -1,0 +1,51 @@
+"""The rules of the core, on every machine that we ship."""
+
+import itertools
+import runpy
+
+import pytest
+from helpers import ROOT
+from hypothesis import settings
+from hypothesis.stateful import run_state_machine_as_test
+from lamp import LAMP, Installed, Lamp
+
+from kvratchet.fsm import FAILED, NEW, STAY, Machine, State, edge
+from kvratchet.fsm.builtin import BUILT_IN
+from kvratchet.sim.testing import core_rules_test
+
+EXAMPLE = runpy.run_path(str(ROOT / "examples/job_runner.py"))
+MACHINES = pytest.mark.parametrize(
+    "machine", [*BUILT_IN, LAMP, EXAMPLE["JOB"], EXAMPLE["RUN"]], ids=lambda m: m.name
+)
+QUICK = settings(max_examples=25, stateful_step_count=20)
+
+
+@MACHINES
+def test_under_any_events_rank_never_falls_failed_never_lifts_and_replay_equals_the_live_state(machine):
+    # Made-up events include nonsense, such as an attempt with no legs, that may fail its entity.
+    run_state_machine_as_test(core_rules_test(machine, allow_exceptions=True), settings=QUICK)
+
+
+@MACHINES
+def test_every_pair_has_a_verdict_and_no_edge_leads_down(machine):
+    for state, event in itertools.product([NEW, *machine.states], machine.events):
+        rows = machine.table[state][event]
+        assert rows[-1].when is None
+        for row in rows:
+            assert (row.verdict == "applied") == bool(row.targets) != bool(row.reason)
+            for target in set(row.targets) - {STAY}:
+                assert machine.ranks[state] <= machine.ranks[target]
+                assert state != FAILED or target == FAILED
+
+
+def test_the_kit_catches_a_function_that_raises():
+    with pytest.raises(AssertionError, match="ZeroDivisionError"):
+        run_state_machine_as_test(core_rules_test(LAMP), settings=settings(max_examples=300))
+
+
+def test_the_kit_catches_an_impure_apply():
+    calls = itertools.count()
+    rows = [edge(NEW, Installed, "on", apply=lambda *_: Lamp(next(calls)))]
+    machine = Machine("impure", data=Lamp, states=[State("on", rank=0, deadline=1)], edges=rows)
+    with pytest.raises(AssertionError, match="is an apply impure"):
+        run_state_machine_as_test(core_rules_test(machine), settings=QUICK)

@@ -1,0 +1,94 @@
+import pytest
+import transitions
+from lamp import LAMP, Installed, Removed, SwitchedOn, Warm
+
+from kvratchet.events import Event
+from kvratchet.fsm import (
+    FAILED,
+    NEW,
+    NO_DEADLINE,
+    STAY,
+    Data,
+    DefinitionError,
+    Machine,
+    State,
+    edge,
+    from_transitions,
+)
+from kvratchet.fsm.engine import Engine
+
+A, B, END = State("a", rank=0, deadline=1), State("b", rank=1, deadline=1), State("end", final=True)
+EDGES = [edge(NEW, Installed, "a"), edge("a", Warm, "b"), edge("b", Removed, "end")]
+
+
+class Required(Data):
+    number: int
+
+
+class Twin(Event, tag="Warm"):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("complaint", "change"),
+    [
+        ("unknown state 'c'", {"edges": [*EDGES, edge("a", Removed, "c")]}),
+        ("nothing leads from NEW to b, end", {"edges": [EDGES[0], EDGES[2]]}),
+        ("goes backward, from b to a", {"edges": [*EDGES, edge("b", Warm, "a")]}),
+        ("goes backward, from failed to end", {"edges": [*EDGES, edge(FAILED, Warm, "end")]}),
+        ("Warm in a is ambiguous", {"edges": [*EDGES, edge("a", Warm, "end", when=lambda *_: True)]}),
+        ("b needs a deadline", {"states": [A, State("b", rank=1), END]}),
+        ("b needs a rank", {"states": [A, State("b", deadline=1), END]}),
+        ("deadline of -1", {"states": [A, State("b", rank=1, deadline=-1), END]}),
+        ("'a' is taken", {"states": [A, A, B, END]}),
+        ("a has a deadline but cannot fail", {"can_fail": False}),
+        ("needs choose=", {"edges": [*EDGES, edge("a", Removed, ("b", "end"))]}),
+        ("needs a state to go to", {"edges": [*EDGES, edge(NEW, Warm, STAY)]}),
+        ("'Warm' is not a subclass of Event", {"edges": [*EDGES, edge("b", "Warm", "end")]}),
+        ("every field of Required needs a default", {"data": Required}),
+        ("unique `tag`", {"edges": [*EDGES, edge("b", Twin, "end")]}),
+        (
+            "leaves the final state end",
+            {"states": [A, B, END, State("z", final=True)], "edges": [*EDGES, edge("end", Warm, "z")]},
+        ),
+    ],
+)
+def test_a_bad_table_fails_when_it_is_defined(complaint, change):
+    Machine("m", states=[A, B, END], edges=EDGES)
+    with pytest.raises(DefinitionError, match=f"machine m: .*{complaint}"):
+        Machine("m", **{"states": [A, B, END], "edges": EDGES, **change})
+
+
+def test_the_graph_can_be_inspected_and_drawn():
+    assert set(LAMP.graph.get_triggers("off")) == {"SwitchedOn", "Removed"}
+    lines = LAMP.diagram().splitlines()
+    assert {'    state "warming" as s1', "    [*] --> s0: Installed", "    s1 --> s5: Expired"} <= set(lines)
+
+
+def bring_in(*moves, **changes):
+    graph = transitions.Machine(None, ["off", "on", "gone"], "off", list(moves))
+    options = {
+        "opening": Installed,
+        "events": {"switch": SwitchedOn, "remove": Removed},
+        "ranks": {"off": 0, "on": 1},
+        "deadlines": {"off": NO_DEADLINE, "on": 5},
+    }
+    return from_transitions("old", graph, **{**options, **changes})
+
+
+def test_a_transitions_machine_can_be_brought_in():
+    machine = bring_in(["switch", "off", "on"], ["remove", "*", "gone"])
+    engine = Engine("n", [machine])
+    for key, event in [("a", Installed()), ("a", SwitchedOn()), ("b", Installed()), ("b", Removed())]:
+        engine.submit(machine, key, event, 0)
+    engine.fire_timers(5)
+    assert (engine.get(machine, "a").failure.code, engine.get(machine, "b").state) == ("deadline", "gone")
+
+
+def test_a_transitions_machine_is_held_to_the_same_rules():
+    with pytest.raises(DefinitionError, match="backward"):
+        bring_in(["switch", "off", "on"], ["switch", "on", "off"], ["remove", "on", "gone"])
+    with pytest.raises(DefinitionError, match="has a condition"):
+        bring_in({"trigger": "switch", "source": "off", "dest": "on", "conditions": "ready"})
+    with pytest.raises(DefinitionError, match="no type for the trigger 'kick'"):
+        bring_in(["kick", "off", "on"])

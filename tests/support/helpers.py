@@ -1,0 +1,32 @@
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+
+
+def eventually(condition, timeout=15):
+    end = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < end, "the condition never came true"
+        time.sleep(0.005)
+    return result
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"tcp://127.0.0.1:{server.getsockname()[1]}"
+
+
+def filled(blocks=16, width=32, seed=0):
+    """No byte is zero, so a block that was not written never looks right."""
+    return np.random.default_rng(seed).integers(1, 256, (blocks, width), dtype=np.uint8)
+
+
+def kvratchet(*arguments, **options):
+    command = [sys.executable, "-m", "kvratchet.cli", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)

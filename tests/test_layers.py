@@ -1,0 +1,37 @@
+import ast
+
+import pytest
+from helpers import ROOT
+
+LEVELS = {"events": 0, "fsm": 1, "transports": 1, "runtime": 2, "sim": 3, "cli": 4}
+OUTSIDE_WORLD = {"time", "datetime", "socket", "select", "threading", "asyncio", "random", "secrets", "os"}
+OUTSIDE_WORLD |= {"anyio", "zmq", "torch", "sqlite3", "greenlet"}
+LOG_STORES = {"events.log", "events.sqlite_log", "events.memory_log", "events.reading", "events"}
+
+
+def imports_of(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        package = path.relative_to(ROOT).parts[:-1]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = package[: len(package) + 1 - node.level] if node.level else ()
+                yield path, ".".join([*base, *filter(None, [node.module])])
+
+
+@pytest.mark.parametrize("folder", LEVELS)
+def test_imports_only_go_down(folder):
+    found = list(imports_of(folder))
+    assert found
+    for path, module in found:
+        top = module.split(".")[0]
+        assert top not in ("kvratchet", "pickle"), f"{path} imports {module}"
+        assert top == folder or LEVELS.get(top, -1) < LEVELS[folder], f"{path} imports {module}"
+
+
+def test_the_machines_import_nothing_from_the_outside_world():
+    for path, module in imports_of("fsm"):
+        assert module.split(".")[0] not in OUTSIDE_WORLD and module not in LOG_STORES, (
+            f"{path} imports {module}"
+        )
