@@ -14,9 +14,7 @@ def find_machine(name: str) -> Machine[Any]:
     built_in = {machine.name: machine for machine in BUILT_IN}
     if ":" not in name:
         if name not in built_in:
-            raise UsageError(
-                f"no machine {name!r}: there are {', '.join(built_in)}, and module:name for your own"
-            )
+            raise UsageError(f"no machine {name!r}: there are {', '.join(built_in)}, and module:name for your own")
         return built_in[name]
     sys.path.append(os.getcwd())
     try:

@@ -10,9 +10,7 @@ BAD_INPUT = 2
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="kvratchet", description="The control plane of disaggregated LLM serving."
-    )
+    parser = argparse.ArgumentParser(prog="kvratchet", description="The control plane of disaggregated LLM serving.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, about: str, *, json: bool = True) -> argparse.ArgumentParser:
@@ -24,25 +22,17 @@ def _parser() -> argparse.ArgumentParser:
     command("demo", "move blocks between two real processes, then replay and simulate", json=False)
 
     sim = command("sim", "replay a trace on a simulated cluster")
-    sim.add_argument(
-        "trace", nargs="?", metavar="TRACE", help="a Mooncake trace (default: generated chat traffic)"
-    )
+    sim.add_argument("trace", nargs="?", metavar="TRACE", help="a Mooncake trace (default: generated chat traffic)")
     sim.add_argument("--config", metavar="FILE", help="the cluster and its faults, in TOML")
     sim.add_argument("--seed", type=int, default=0, metavar="N")
     sim.add_argument("--log", metavar="FILE", help="write every node's records here")
-    sim.add_argument(
-        "--requests", metavar="FILE", help="write one JSON line for each request, in trace order"
-    )
+    sim.add_argument("--requests", metavar="FILE", help="write one JSON line for each request, in trace order")
 
     replay = command("replay", "rebuild state from logs, checking each record against its machine")
-    replay.add_argument(
-        "logs", nargs="+", metavar="LOG", help="a log, or module:name for a machine of your own"
-    )
+    replay.add_argument("logs", nargs="+", metavar="LOG", help="a log, or module:name for a machine of your own")
 
     story = command("story", "tell what happened to a request, a room or a worker")
-    story.add_argument(
-        "key", metavar="KEY", help="a request's or room's id, a node's name, or any entity's key"
-    )
+    story.add_argument("key", metavar="KEY", help="a request's or room's id, a node's name, or any entity's key")
     story.add_argument("logs", nargs="+", metavar="LOG")
 
     diagram = command("diagram", "print a machine as Mermaid", json=False)

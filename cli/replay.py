@@ -21,9 +21,7 @@ def run(arguments: Namespace) -> int:
     for mismatch in result.mismatches[:_SHOWN_MISMATCHES]:
         complain(mismatch)
     for machine, count in result.unchecked.items():
-        complain(
-            f"{count:,} records of machine {machine} were not checked: add its module:name to the arguments"
-        )
+        complain(f"{count:,} records of machine {machine} were not checked: add its module:name to the arguments")
     if arguments.json:
         print_json(
             {

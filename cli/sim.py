@@ -16,11 +16,7 @@ _SHOWN_VIOLATIONS = 10
 
 
 def run(arguments: Namespace) -> int:
-    files = [
-        os.path.realpath(f)
-        for f in (arguments.trace, arguments.config, arguments.log, arguments.requests)
-        if f
-    ]
+    files = [os.path.realpath(f) for f in (arguments.trace, arguments.config, arguments.log, arguments.requests) if f]
     if len(set(files)) < len(files):
         raise UsageError("the trace, --config, --log and --requests must be different files")
     try:
@@ -28,11 +24,7 @@ def run(arguments: Namespace) -> int:
         trace = read_mooncake(arguments.trace) if arguments.trace else generate_conversations(arguments.seed)
         cluster = Cluster(scenario, trace, arguments.seed, arguments.log)
         # Opened first, so that a bad path costs no run.
-        with (
-            open(arguments.requests, "w", encoding="utf-8")
-            if arguments.requests
-            else nullcontext() as requests
-        ):
+        with open(arguments.requests, "w", encoding="utf-8") if arguments.requests else nullcontext() as requests:
             cluster.forget_history()
             result = cluster.run()
             if requests is not None:
@@ -54,9 +46,7 @@ def run(arguments: Namespace) -> int:
 
 
 def print_summary(summary: dict[str, Any]) -> None:
-    print(
-        counts({name: summary[name] for name in ("requests", "completed", "failed", "retries", "violations")})
-    )
+    print(counts({name: summary[name] for name in ("requests", "completed", "failed", "retries", "violations")}))
     if summary["failures"]:
         print(f"failures: {counts(summary['failures'])}")
     print(f"{'ms':12}" + "".join(f"{name:>11}" for name in summary["ttft_ms"]))

@@ -1,9 +1,7 @@
 """Events and envelopes to bytes and back, as MessagePack."""
 
 from collections.abc import Iterable
-from functools import reduce
-from operator import or_
-from typing import Any
+from typing import Any, Union, cast
 
 import msgspec
 from msgspec import Raw, Struct
@@ -42,7 +40,7 @@ class EventCodec:
     """Reads one set of event types."""
 
     def __init__(self, types: Iterable[type[Event]]) -> None:
-        union: Any = reduce(or_, types)
+        union = cast(Any, Union)[*types]
         self.decode = msgspec.msgpack.Decoder[Event](union).decode
 
     def read_back(self, event: Event) -> Event:

@@ -26,9 +26,7 @@ def read_stream(
     next_seq = 1
     for batch in store.batches(stream):
         if batch.first_seq != next_seq:
-            raise DamagedLogError(
-                f"{store.name}: {stream} goes on at record {batch.first_seq} where {next_seq} is due"
-            )
+            raise DamagedLogError(f"{store.name}: {stream} goes on at record {batch.first_seq} where {next_seq} is due")
         try:
             records = decoder.decode(batch.payload)
         except UNREADABLE as error:

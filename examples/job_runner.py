@@ -65,9 +65,7 @@ class Job(Data):
 
 
 def ask_runner(job):
-    yield Send(
-        job.data.runner, "run", f"{job.key}/{job.data.tries}", Run(job.data.command, job.key, job.data.tries)
-    )
+    yield Send(job.data.runner, "run", f"{job.key}/{job.data.tries}", Run(job.data.command, job.key, job.data.tries))
 
 
 def out_of_tries(job, ran):
@@ -145,9 +143,7 @@ def execute(work):
 
 
 def runner(listen, log):
-    with Node(
-        "runner", listen=listen, log=log, durable=True, machines=[RUN], effects={Execute: execute}
-    ) as node:
+    with Node("runner", listen=listen, log=log, durable=True, machines=[RUN], effects={Execute: execute}) as node:
         while True:
             node.sleep(60)
 
@@ -156,9 +152,7 @@ def boss(listen, log, runner_address, *commands):
     with Node("boss", listen=listen, log=log, durable=True, machines=[JOB]) as node:
         keys = [f"job-{index}" for index in range(len(commands))]
         for key, command in zip(keys, commands, strict=True):
-            node.submit(
-                JOB, key, Ordered(command, runner_address)
-            )  # after a restart, a repeat that is ignored
+            node.submit(JOB, key, Ordered(command, runner_address))  # after a restart, a repeat that is ignored
         for key in keys:
             while (job := node.get(JOB, key)).state not in ("done", FAILED):
                 node.sleep(0.05)

@@ -61,9 +61,7 @@ def decode(node, coordinator):
 def client(node):
     coordinator = Coordinator(node)
     prompts = [f"hello {number}".encode() for number in range(20)]
-    requests = [
-        coordinator.submit(i, prompt_tokens=2, output_tokens=2, payload=p) for i, p in enumerate(prompts)
-    ]
+    requests = [coordinator.submit(i, prompt_tokens=2, output_tokens=2, payload=p) for i, p in enumerate(prompts)]
     answers = [request.wait(timeout=60) for request in requests]
     assert answers == [prompt.upper() for prompt in prompts]
     print(f"{len(answers)} answers, the last {answers[-1]}")

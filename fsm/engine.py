@@ -68,9 +68,7 @@ class Engine:
         """Calls `watcher(before, after)` for each applied event, so that an index can follow the state."""
         self._watchers[machine.name].append(watcher)
 
-    def advise(
-        self, question: type[Q], advisor: Callable[[Q], Iterable[Effect]], *, deferred: bool = False
-    ) -> None:
+    def advise(self, question: type[Q], advisor: Callable[[Q], Iterable[Effect]], *, deferred: bool = False) -> None:
         """Answers an effect within the cascade. This is how a choice looks beyond one entity.
 
         A deferred question waits until every event before it has been stepped.
@@ -109,9 +107,7 @@ class Engine:
             population = self.populations[wait.machine]
             entity = population.open[wait.key]
             if expired:
-                self._step(
-                    population, wait.key, Expired(float(wait.deadline_s)), now, (self.node, entity.seq)
-                )
+                self._step(population, wait.key, Expired(float(wait.deadline_s)), now, (self.node, entity.seq))
             else:
                 try:
                     owes = population.machine.states[entity.state].owes

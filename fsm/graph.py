@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..events.event import Event
 from .compiler import DefinitionError, moves
 from .machine import Machine
-from .table import FAILED, NEW, STAY, Crashed, Data, Entity, Fail, Restarted, State, WorkFailed, edge
+from .table import FAILED, NEW, STAY, Crashed, Data, Entity, Fail, Restarted, Row, State, WorkFailed, edge
 
 if TYPE_CHECKING:
     import transitions
@@ -38,11 +38,7 @@ def to_mermaid(machine: Machine[Any]) -> str:
     ids = {NEW: "[*]"} | {name: f"s{index}" for index, name in enumerate(machine.states)}
     order = list(ids)
     arrows = sorted(
-        {
-            (order.index(t.source), order.index(t.dest), trigger)
-            for trigger, t in _walk(machine.graph)
-            if t.dest
-        }
+        {(order.index(t.source), order.index(t.dest), trigger) for trigger, t in _walk(machine.graph) if t.dest}
     )
     lines = ["stateDiagram-v2"]
     lines += [f'    state "{_escaped(name)}" as {ids[name]}' for name in machine.states]
@@ -72,7 +68,7 @@ def from_transitions(
     a `transitions` model and are not brought in; a condition is refused, since dropping it would change
     which moves are allowed.
     """
-    rows = [edge(NEW, opening, str(graph.initial))]
+    rows: list[Row[Data]] = [edge(NEW, opening, str(graph.initial))]
     for trigger, transition in _walk(graph):
         if graph.auto_transitions and trigger == f"to_{transition.dest}" and trigger not in events:
             continue

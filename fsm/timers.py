@@ -47,9 +47,7 @@ class Timers:
             wait.resend_at = resend_at
             wait.resend_s = self._resend_s
         elif due < math.inf:
-            wait = waits[key] = Wait(
-                due, seq, machine, key, deadline_at, deadline_s, resend_at, self._resend_s
-            )
+            wait = waits[key] = Wait(due, seq, machine, key, deadline_at, deadline_s, resend_at, self._resend_s)
             heappush(self._heap, wait)
             if due < self.earliest:
                 self.earliest = due

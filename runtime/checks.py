@@ -38,9 +38,7 @@ def block_indices(blocks: Iterable[int], pool: Pool) -> tuple[int, ...]:
         raise TypeError(f"blocks are a sequence of whole numbers: {error}") from None
     if indices and (min(indices) < 0 or max(indices) >= pool.blocks):
         outside = next(block for block in indices if not 0 <= block < pool.blocks)
-        raise ValueError(
-            f"block {outside} is outside pool {pool.name!r}, which has blocks 0 to {pool.blocks - 1}"
-        )
+        raise ValueError(f"block {outside} is outside pool {pool.name!r}, which has blocks 0 to {pool.blocks - 1}")
     return indices
 
 

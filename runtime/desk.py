@@ -71,9 +71,7 @@ class RoomDesk:
                 self.transport.start(split_address(self.host.driver.address)[0], self)
                 self._started = True
             self.transport.register(pool)
-            self._layouts[pool] = Layout(
-                pool.name, pool.layers, pool.dtype, pool.block_shape, self.transport.name
-            )
+            self._layouts[pool] = Layout(pool.name, pool.layers, pool.dtype, pool.block_shape, self.transport.name)
         return pool
 
     def sender(
@@ -164,9 +162,7 @@ class RoomDesk:
     def _new_room(self, kind: type[R], id: int | str, attempt: int, pool: Pool) -> R:
         self.host.check_usable()
         attempt = whole_number(attempt, "attempt")
-        return kind(
-            self, id, attempt, room_key(id_text(id, "a room's id"), attempt), pool, next(self._tickets)
-        )
+        return kind(self, id, attempt, room_key(id_text(id, "a room's id"), attempt), pool, next(self._tickets))
 
     def _open(self, room: R, opening: Event) -> R:
         self.held[room._ticket] = self._unclosed[room._ticket] = room
@@ -202,9 +198,7 @@ class RoomDesk:
         if room is None or write.number <= self._writes_started.get(write.ticket, 0):
             return
         self._writes_started[write.ticket] = write.number
-        order = WriteOrder(
-            write.ticket, write.number, write.peer, write.grant, write.offset, room._pool, write.blocks
-        )
+        order = WriteOrder(write.ticket, write.number, write.peer, write.grant, write.offset, room._pool, write.blocks)
         try:
             self.transport.write(order)
         except Exception as error:

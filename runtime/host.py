@@ -22,6 +22,9 @@ from ..fsm.worker.assignment import tie_to_registrations
 from .driver import Driver, Waiter
 from .journal import Journal
 
+NODE = "node"
+"""In place of a machine's name: the message is for the node itself."""
+
 _BATCH_RECORDS = 512
 _STALL_S = 1.0
 _RETRY_LOG_S = 0.5
@@ -38,6 +41,9 @@ class Host:
     def __init__(
         self, name: str, driver: Driver, machines: Iterable[Machine[Any]], durable: bool, timeouts: Timeouts
     ) -> None:
+        machines = tuple(machines)
+        if any(machine.name == NODE for machine in machines):
+            raise ValueError(f"the machine name {NODE!r} is taken")
         self.driver = driver
         self.timeouts = timeouts
         self.durable = durable
@@ -92,9 +98,7 @@ class Host:
         if self.journal.error is not None:
             raise LogError(*self.journal.error.args)
 
-    def submit(
-        self, machine: Machine[Any] | str, key: str, event: Event, cause: Cause | None = None
-    ) -> Record[Event]:
+    def submit(self, machine: Machine[Any] | str, key: str, event: Event, cause: Cause | None = None) -> Record[Event]:
         with self.lock:
             now = self.now()
             record = self.engine.submit(machine, key, event, now, cause)

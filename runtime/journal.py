@@ -38,17 +38,13 @@ class Journal:
                         f" machine {record.machine}, key {record.key!r}: {mismatch}"
                     )
         if strangers:
-            _logger.warning(
-                "%s: left alone, as not in machines=: %s", self.log.name, ", ".join(sorted(strangers))
-            )
+            _logger.warning("%s: left alone, as not in machines=: %s", self.log.name, ", ".join(sorted(strangers)))
         self.stored_seq = engine.seq
 
     def add(self, records: Sequence[Record[Event]]) -> None:
         self._backlog.append(Batch.of(self._stream, records))
         if records[-1].seq - self.stored_seq > MAX_BACKLOG_RECORDS and self.error is None:
-            self.error = LogError(
-                f"{self.log.name}: more than {MAX_BACKLOG_RECORDS:,} records wait to be written"
-            )
+            self.error = LogError(f"{self.log.name}: more than {MAX_BACKLOG_RECORDS:,} records wait to be written")
 
     def store(self) -> None:
         batches = list(self._backlog)

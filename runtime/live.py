@@ -43,7 +43,6 @@ class _ThreadWaiter:
 
 class LiveDriver:
     flush_s = 0.05
-    sleep = staticmethod(time.sleep)
 
     def __init__(self, listen: str, insecure: bool, log: str | os.PathLike[str] | None) -> None:
         self._channel = ControlChannel(*resolve_listen(listen, insecure))
@@ -67,6 +66,9 @@ class LiveDriver:
         """Unix time as of the start, advancing steadily whatever happens to the system clock."""
         return self._epoch + time.monotonic()
 
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
     def waiter(self) -> _ThreadWaiter:
         return _ThreadWaiter()
 
@@ -81,9 +83,7 @@ class LiveDriver:
         return load_transport(name)
 
     def start(self, driven: Driven) -> None:
-        self._thread = threading.Thread(
-            target=anyio.run, args=[self._run, driven], name="kvratchet", daemon=True
-        )
+        self._thread = threading.Thread(target=anyio.run, args=[self._run, driven], name="kvratchet", daemon=True)
         self._thread.start()
 
     def wake_at(self, time: float) -> None:

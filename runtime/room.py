@@ -67,9 +67,7 @@ class Room:
     _machine: ClassVar[Machine[Any]]
     _entity: Entity[Any]
 
-    def __init__(
-        self, desk: "RoomDesk", id: int | str, attempt: int, key: str, pool: Pool, ticket: int
-    ) -> None:
+    def __init__(self, desk: "RoomDesk", id: int | str, attempt: int, key: str, pool: Pool, ticket: int) -> None:
         self.id = id
         self.attempt = attempt
         self._desk = desk
@@ -165,12 +163,8 @@ class Sender(Room):
 
     def _send(self, chunk: sending.Chunk) -> None:
         with self._host.lock:
-            if self._status is not Status.FAILED and (
-                self._closed or self._submit(chunk).verdict == REJECTED
-            ):
-                raise ValueError(
-                    f"room {self._key} has had its last chunk; pass last=False for all the others"
-                )
+            if self._status is not Status.FAILED and (self._closed or self._submit(chunk).verdict == REJECTED):
+                raise ValueError(f"room {self._key} has had its last chunk; pass last=False for all the others")
 
 
 class Receiver(Room):
@@ -186,9 +180,7 @@ class Receiver(Room):
                 self._submit(BlocksNamed(self._grant(indices, start)))
 
     def _grant(self, blocks: tuple[int, ...], start: int) -> protocol.Destination:
-        return protocol.Destination(
-            start, len(blocks), self._desk.transport.grant(self._ticket, self._pool, blocks)
-        )
+        return protocol.Destination(start, len(blocks), self._desk.transport.grant(self._ticket, self._pool, blocks))
 
 
 def destination_blocks(blocks: Iterable[int], pool: Pool) -> tuple[int, ...]:

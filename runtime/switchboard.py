@@ -24,10 +24,7 @@ from ..fsm.room.protocol import Abort, Find, Found, Join
 from ..fsm.room.sender import SENDER
 from ..fsm.worker.worker import WORKER
 from ..transports.address import split_address
-from .host import Host
-
-NODE = "node"
-"""In place of a machine's name: the message is for the node itself."""
+from .host import NODE, Host
 
 
 class Ping(Message):
@@ -70,9 +67,7 @@ class Switchboard:
         body = Raw(encode(message))
         data = encode(Envelope(PROTOCOL_VERSION, self._host.peer, to, machine, key, body, cause_seq, unheard))
         if len(data) > MAX_MESSAGE_BYTES:
-            raise ValueError(
-                f"{type(message).__name__} takes {len(data):,} bytes; the limit is {MAX_MESSAGE_BYTES:,}"
-            )
+            raise ValueError(f"{type(message).__name__} takes {len(data):,} bytes; the limit is {MAX_MESSAGE_BYTES:,}")
         self._host.driver.send(to, data)
 
     def say_goodbye(self, peer: str) -> None:
@@ -136,11 +131,7 @@ class Switchboard:
         force_setattr(event, "sender", sender)
         key, seq = envelope.key, envelope.cause_seq
         cause = (incarnation_of(sender), seq) if seq else None
-        if (
-            population.machine is SENDER
-            and isinstance(event, Join | Abort)
-            and self._gate.is_stale(key, event)
-        ):
+        if population.machine is SENDER and isinstance(event, Join | Abort) and self._gate.is_stale(key, event):
             self._engine.refuse(SENDER.name, key, event, "its ticket is below the floor", now, cause)
             for answer in self._gate.answer_stale(key, event):
                 self._engine.effects.append((answer, SENDER.name, key, self._engine.seq))
@@ -156,9 +147,7 @@ class Switchboard:
         elif isinstance(event, Goodbye):
             self._engine.submit(PEER, sender, Departed("closed"), now)
         elif isinstance(event, NotHere) and event.peer in self._liveness.watched():
-            self._engine.submit(
-                PEER, event.peer, Departed("was replaced by another node at its address"), now
-            )
+            self._engine.submit(PEER, event.peer, Departed("was replaced by another node at its address"), now)
 
 
 _PING_BYTES = Raw(encode(_PING))

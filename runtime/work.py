@@ -29,9 +29,7 @@ class WorkRunner:
 
     def _start(self, work: Work, asked: Asked) -> None:
         _, machine, key, seq = asked
-        work_id = (
-            f"{machine}/{key}/{seq}/{hashlib.sha256(encode((type(work).__name__, work))).hexdigest()[:12]}"
-        )
+        work_id = f"{machine}/{key}/{seq}/{hashlib.sha256(encode((type(work).__name__, work))).hexdigest()[:12]}"
         if work_id not in self._running:
             self._running.add(work_id)
             self._host.driver.run_work(partial(self._run, replace(work, id=work_id), machine, key, seq))

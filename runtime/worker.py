@@ -54,9 +54,7 @@ class Assignment:
     def sender(self, pool: Pool, *, deadlines: Deadlines | None = None) -> Sender:
         """Opens the sending side of this attempt's room."""
         with self._host.lock:
-            return self._adopt(
-                self._worker._desk.sender(self._room_id, pool, self.attempt, self.request, deadlines)
-            )
+            return self._adopt(self._worker._desk.sender(self._room_id, pool, self.attempt, self.request, deadlines))
 
     def receiver(
         self,
@@ -70,9 +68,7 @@ class Assignment:
         desk, source = self._worker._desk, self._source
         with self._host.lock:
             return self._adopt(
-                desk.receiver(
-                    self._room_id, pool, blocks, source, start, self.attempt, self.request, deadlines
-                )
+                desk.receiver(self._room_id, pool, blocks, source, start, self.attempt, self.request, deadlines)
             )
 
     def first_token(self) -> None:

@@ -41,15 +41,11 @@ class Auditor:
         if room._releasable and not room.driver.dead:
             self._blame("reuse", room, "was read after it was reported releasable")
 
-    def land(
-        self, source: AuditedSender, room: AuditedReceiver, order: WriteOrder, contents: list[bytes]
-    ) -> None:
+    def land(self, source: AuditedSender, room: AuditedReceiver, order: WriteOrder, contents: list[bytes]) -> None:
         if not contents:
             return
         if room._releasable:
-            self._blame(
-                "reuse", room, f"was written by {source.driver.name} after it was reported releasable"
-            )
+            self._blame("reuse", room, f"was written by {source.driver.name} after it was reported releasable")
         blocks = room.blocks[order.offset : order.offset + len(order.blocks)]
         self._stamps[room._pool].update(zip(blocks, zip(repeat(source), order.blocks), strict=False))
         if room._pool.is_backed:
@@ -64,19 +60,13 @@ class Auditor:
         for room in held:
             if isinstance(room, AuditedRoom) and room._pool is pool and not freed.isdisjoint(room.blocks):
                 early = sorted(freed.intersection(room.blocks))
-                self._blame(
-                    "reuse", room, f"is {room._status.name} and not releasable, but blocks {early} were freed"
-                )
+                self._blame("reuse", room, f"is {room._status.name} and not releasable, but blocks {early} were freed")
 
     def status_changed(self, room: AuditedRoom, before: Status) -> None:
         status = room._status
         if before is Status.FAILED or Status.FAILED < status < before:
             self._blame("stray_event", room, f"went back from {before.name} to {status.name}")
-        if (
-            status is Status.SUCCESS
-            and isinstance(room, AuditedReceiver)
-            and (wrong := self._wrong_block(room))
-        ):
+        if status is Status.SUCCESS and isinstance(room, AuditedReceiver) and (wrong := self._wrong_block(room)):
             self._blame("false_success", room, f"succeeded, but {wrong}")
 
     def _wrong_block(self, room: AuditedReceiver) -> str | None:

@@ -46,9 +46,7 @@ class Run:
 
 
 class Cluster:
-    def __init__(
-        self, scenario: Scenario, trace: Trace, seed: int, log: str | os.PathLike[str] | None = None
-    ) -> None:
+    def __init__(self, scenario: Scenario, trace: Trace, seed: int, log: str | os.PathLike[str] | None = None) -> None:
         network = scenario.network
         self.world = World(
             seed=seed,
@@ -67,9 +65,7 @@ class Cluster:
 
     def forget_history(self) -> None:
         """Keeps memory flat, by keeping a whole log only where a restart will read it."""
-        crashing = {
-            node for fault in self._scenario.faults if isinstance(fault, Crash) for node in fault.nodes
-        }
+        crashing = {node for fault in self._scenario.faults if isinstance(fault, Crash) for node in fault.nodes}
         self.world._disks.forgetful = {COORDINATOR, *self._scenario.worker_names()} - crashing
 
     def run(self, **node_options: Any) -> Run:
@@ -89,9 +85,7 @@ class Cluster:
         return Run(self.served, world.violations, world._disks.digest.hex(), outcomes)
 
     def _work(self, role: str, setup: Setup, node: Node) -> None:
-        engine = (
-            PrefillEngine(node, setup, self._note_cached) if role == "prefill" else DecodeEngine(node, setup)
-        )
+        engine = PrefillEngine(node, setup, self._note_cached) if role == "prefill" else DecodeEngine(node, setup)
         self.engines[node.name] = engine
         engine.run()
 

@@ -50,9 +50,7 @@ class DecodeEngine(ModelledEngine):
     def open_room(self, job: Assignment) -> None:
         blocks = None if self._needing_blocks else self.allocator.allocate(self.blocks_needed(job))
         try:
-            room = job.receiver(
-                self.kv, None if blocks is None else blocks[: self.blocks_for(job.prompt_tokens)]
-            )
+            room = job.receiver(self.kv, None if blocks is None else blocks[: self.blocks_for(job.prompt_tokens)])
         except Exception:
             self.allocator.free(blocks or ())
             raise

@@ -6,9 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 
-class _Fault(
-    Struct, frozen=True, kw_only=True, tag_field="kind", forbid_unknown_fields=True, repr_omit_defaults=True
-):
+class _Fault(Struct, frozen=True, kw_only=True, tag_field="kind", forbid_unknown_fields=True, repr_omit_defaults=True):
     nodes: tuple[str, ...]
     at_s: float = 0.0
     for_s: float = math.inf

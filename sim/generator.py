@@ -13,9 +13,7 @@ def generate_conversations(seed: int, conversations: int = 300, per_s: float = 2
     """Each turn's prompt is its conversation so far, which opens with one of a few system prompts."""
     chance = random.Random(f"{seed}/trace")
     fresh_hash = count()
-    system_prompts = [
-        [next(fresh_hash) for _ in range(chance.randint(8, 24))] for _ in range(_SYSTEM_PROMPTS)
-    ]
+    system_prompts = [[next(fresh_hash) for _ in range(chance.randint(8, 24))] for _ in range(_SYSTEM_PROMPTS)]
     arrivals: list[Arrival] = []
     begins_s = 0.0
     for _ in range(conversations):

@@ -137,9 +137,7 @@ class Injector:
         change(1)
         for name in fault.nodes:  # a live node would find out within its short flush interval
             node = self._world._nodes[name]
-            self._world._scheduler.at(
-                self._world._scheduler.now, node.driver, lambda host: host.flush(), node._host
-            )
+            self._world._scheduler.at(self._world._scheduler.now, node.driver, lambda host: host.flush(), node._host)
         return lambda: change(-1)
 
     def _cancel(self, fault: Cancel) -> None:

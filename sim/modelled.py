@@ -37,9 +37,7 @@ class ModelledEngine:
         self.limits = setup.pool
         self.timing = setup.pool.timing or DEFAULT_TIMING
         self.block_tokens = setup.model.block_tokens
-        self.kv = node.register(
-            "kv", Unbacked(setup.pool.blocks, self.block_tokens * setup.model.kv_bytes_per_token)
-        )
+        self.kv = node.register("kv", Unbacked(setup.pool.blocks, self.block_tokens * setup.model.kv_bytes_per_token))
         self.allocator = _ReportingAllocator(self.kv, setup.freed)
         self.worker = Worker(node, self.role, coordinator=setup.coordinator)
 
@@ -59,9 +57,7 @@ class ModelledEngine:
     def admit(self, job: Assignment) -> None:
         needed = self.blocks_needed(job)
         if needed > self.limits.blocks:
-            job.fail(
-                f"it needs {needed} blocks, and a {self.role} worker has {self.limits.blocks}", retry=False
-            )
+            job.fail(f"it needs {needed} blocks, and a {self.role} worker has {self.limits.blocks}", retry=False)
             return
         try:
             self.open_room(job)

@@ -18,9 +18,7 @@ class _Prompt:
 class PrefillEngine(ModelledEngine):
     role = "prefill"
 
-    def __init__(
-        self, node: Node, setup: Setup, note_cached_tokens: Callable[[Assignment, int], None]
-    ) -> None:
+    def __init__(self, node: Node, setup: Setup, note_cached_tokens: Callable[[Assignment, int], None]) -> None:
         super().__init__(node, setup)
         self._note_cached_tokens = note_cached_tokens
         self._cache = PrefixCache(self.allocator)
@@ -42,9 +40,7 @@ class PrefillEngine(ModelledEngine):
         self._prompts[job] = self._waiting[job] = _Prompt(job.sender(self.kv))
 
     def blocks_unaccounted(self) -> int:
-        held = {
-            b for p in self._prompts.values() if p.lease and not p.room.releasable for b in p.lease.blocks
-        }
+        held = {b for p in self._prompts.values() if p.lease and not p.room.releasable for b in p.lease.blocks}
         return self.limits.blocks - self._cache.available - len(held)
 
     def _follow(self, job: Assignment) -> None:

@@ -44,9 +44,7 @@ def replay(paths: Iterable[str | os.PathLike[str]], machines: Iterable[Machine[A
             with closing(SqliteLog(path, "read")) as store:
                 for stream in store.streams():
                     if stream in engines:
-                        raise LogError(
-                            f"{store.name}: an earlier log also holds {stream}; replay them one by one"
-                        )
+                        raise LogError(f"{store.name}: an earlier log also holds {stream}; replay them one by one")
                     engines[stream] = Engine(stream, known)
                     _replay_stream(store, stream, engines[stream], digest, result)
         except DamagedLogError as error:

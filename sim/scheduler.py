@@ -40,9 +40,7 @@ class Scheduler:
         self._queue: list[tuple[float, float, int, Process | None, Action, Any]] = []
         self._serial = count()
 
-    def at(
-        self, time: float, process: Process | None, action: Action, argument: Any = None, rank: float = 0
-    ) -> None:
+    def at(self, time: float, process: Process | None, action: Action, argument: Any = None, rank: float = 0) -> None:
         """Within one instant, lower ranks go first: messages, then timers, then loops."""
         heappush(self._queue, (time, rank, next(self._serial), process, action, argument))
 
@@ -118,9 +116,7 @@ class Scheduler:
         self.polls += 1
         if self.polls > MAX_POLLS:
             self.polls = 0
-            raise StalledError(
-                "a loop polls without waiting, so virtual time stands still: call node.sleep()"
-            )
+            raise StalledError("a loop polls without waiting, so virtual time stands still: call node.sleep()")
 
 
 class VirtualWaiter:

@@ -138,9 +138,7 @@ def _event(record: Stored) -> str:
     event = record.event
     sender = f" from {name_of(event['sender'])}" if event.get("sender") else ""
     hidden = _NOISE if record.machine in _MACHINES else {TAG_FIELD, "sender"}
-    fields = "".join(
-        f" {name}={_brief(value, hidden)}" for name, value in event.items() if name not in hidden
-    )
+    fields = "".join(f" {name}={_brief(value, hidden)}" for name, value in event.items() if name not in hidden)
     return f"{event[TAG_FIELD]}{sender}{fields}{f' [{record.reason}]' if record.reason else ''}"
 
 

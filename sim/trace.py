@@ -64,8 +64,7 @@ def read_mooncake(path: str | os.PathLike[str]) -> Trace:
         raise InputError(path, None, "it holds no requests")
     start = min(row.timestamp for row in rows)
     arrivals = [
-        Arrival((r.timestamp - start) / 1000, r.input_length, r.output_length, r.hash_ids or None)
-        for r in rows
+        Arrival((r.timestamp - start) / 1000, r.input_length, r.output_length, r.hash_ids or None) for r in rows
     ]
     return Trace(arrivals, MOONCAKE_BLOCK_TOKENS)
 

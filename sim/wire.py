@@ -102,12 +102,7 @@ class Wire:
 
     def _arrive(self, flight: _Flight) -> None:
         writer, room = flight.transport.driver, self.destinations.get(flight.target)
-        if (
-            room is not None
-            and not room.driver.dead
-            and not writer.dead
-            and self._is_blocked(writer, room.driver)
-        ):
+        if room is not None and not room.driver.dead and not writer.dead and self._is_blocked(writer, room.driver):
             self._stalled.append(flight)
             return
         self.in_flight -= 1
@@ -168,9 +163,7 @@ class SimTransport:
             if ticket in self._desk.held:
                 # Not at once: a reading thread would first have to leave the blocks.
                 scheduler = self._wire._scheduler
-                scheduler.at(
-                    scheduler.now + self._wire._network.latency_s, self.driver, self._desk.fenced, ticket
-                )
+                scheduler.at(scheduler.now + self._wire._network.latency_s, self.driver, self._desk.fenced, ticket)
 
     def write(self, order: WriteOrder) -> None:
         source = cast(AuditedSender, self._desk.held[order.ticket])

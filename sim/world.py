@@ -84,9 +84,7 @@ class World:
         """Where that node listens, or will."""
         return self._recipes[name][0] if name in self._recipes else f"tcp://{check_name(name)}:7000"
 
-    def spawn(
-        self, name: str, loop: Callable[[Node], object], *, listen: str | None = None, **options: Any
-    ) -> None:
+    def spawn(self, name: str, loop: Callable[[Node], object], *, listen: str | None = None, **options: Any) -> None:
         """Calls `loop` with a new node, and again after each restart. `options` are those of `Node`."""
         self._add(name, loop, listen, options)
 
@@ -175,15 +173,9 @@ class World:
         scheduler = self._scheduler
         while not done():
             if scheduler.is_empty() or self.now > self._limit_s:
-                why = (
-                    "nothing more can happen"
-                    if scheduler.is_empty()
-                    else f"limit_s={self._limit_s:g} has passed"
-                )
+                why = "nothing more can happen" if scheduler.is_empty() else f"limit_s={self._limit_s:g} has passed"
                 waiting = [describe(leftover) for leftover in islice(unfinished(self._nodes, self._wire), 10)]
-                raise StalledError(
-                    "\n  ".join([f"the simulation stalled at {self.now:g} s: {why}", *waiting])
-                )
+                raise StalledError("\n  ".join([f"the simulation stalled at {self.now:g} s: {why}", *waiting]))
             scheduler.run(self.now + _CHECK_EVERY_S)
 
     def _is_idle(self) -> bool:
@@ -201,16 +193,12 @@ class World:
         end = max(self.now, self._network.quiet_at) + _DRAIN_S
         self.run(2 * self._network.latency_s)
         while self.now < end and (
-            self._wire.in_flight
-            or self.now < self._network.quiet_at
-            or any(unfinished(self._nodes, self._wire))
+            self._wire.in_flight or self.now < self._network.quiet_at or any(unfinished(self._nodes, self._wire))
         ):
             self.run(_CHECK_EVERY_S)
         for leftover in unfinished(self._nodes, self._wire):
             node, _, entity = leftover
-            self._auditor.report(
-                "leak", node.name, entity.key, f"{describe(leftover)}, long after all faults ended"
-            )
+            self._auditor.report("leak", node.name, entity.key, f"{describe(leftover)}, long after all faults ended")
 
     def _store(self, node: SimNode) -> None:
         if not (node.driver.dead or node._host.closed):

@@ -22,7 +22,8 @@ def test_the_job_runner_carries_on_from_its_log_after_a_kill(victim, tmp_path):
     commands = [
         f"sh -c 'echo ran >> {quick}'",
         # Fails once; after that it waits for the test, so the kill comes in the middle of the second try.
-        f"sh -c 'echo ran >> {flaky}; test $(wc -l < {flaky}) -gt 1 || exit 1; until test -e {go}; do sleep 0.05; done'",
+        f"sh -c 'echo ran >> {flaky}; test $(wc -l < {flaky}) -gt 1 || exit 1;"
+        f" until test -e {go}; do sleep 0.05; done'",
         "false",
     ]
     boss_address, runner_address = free_address(), free_address()

@@ -32,6 +32,4 @@ def test_imports_only_go_down(folder):
 
 def test_the_machines_import_nothing_from_the_outside_world():
     for path, module in imports_of("fsm"):
-        assert module.split(".")[0] not in OUTSIDE_WORLD and module not in LOG_STORES, (
-            f"{path} imports {module}"
-        )
+        assert module.split(".")[0] not in OUTSIDE_WORLD and module not in LOG_STORES, f"{path} imports {module}"

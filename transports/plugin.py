@@ -68,7 +68,5 @@ class Transport(Protocol):
 def load_transport(name: str) -> Transport:
     installed = entry_points(group=ENTRY_POINT_GROUP)
     if name not in installed.names:
-        raise ValueError(
-            f"no transport named {name!r} is installed; there is {', '.join(sorted(installed.names))}"
-        )
+        raise ValueError(f"no transport named {name!r} is installed; there is {', '.join(sorted(installed.names))}")
     return installed[name].load()()

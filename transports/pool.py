@@ -64,24 +64,18 @@ def make_pool(name: str, layers: Any) -> Pool:
     kinds = [(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)) for tensor in tensors]
     for index, kind in enumerate(kinds):
         if kind != kinds[0]:
-            raise ValueError(
-                f"pool {name!r}: layer {index} is {kind} and layer 0 is {kinds[0]}; they must be alike"
-            )
+            raise ValueError(f"pool {name!r}: layer {index} is {kind} and layer 0 is {kinds[0]}; they must be alike")
     dtype, shape = kinds[0]
-    return Pool(
-        name, shape[0], len(rows), dtype, shape[1:], len(rows) * rows[0].shape[1], tuple(map(_span, rows))
-    )
+    return Pool(name, shape[0], len(rows), dtype, shape[1:], len(rows) * rows[0].shape[1], tuple(map(_span, rows)))
 
 
 def _as_byte_rows(tensor: Any, what: str) -> NDArray[np.uint8]:
-    torch: Any = sys.modules.get("torch")  # whoever has a tensor has imported torch
-    is_torch = torch is not None and isinstance(tensor, torch.Tensor)
+    # Whoever has a tensor has imported torch, so we never have to.
+    is_torch = "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor)
     if not is_torch and type(tensor) not in (np.ndarray, np.memmap):
         raise TypeError(f"{what} must be a torch tensor or a NumPy array, not {type(tensor).__name__}")
     if tensor.ndim == 0 or 0 in tensor.shape:
-        raise ValueError(
-            f"{what} has shape {tuple(tensor.shape)}; axis 0 must count blocks that are not empty"
-        )
+        raise ValueError(f"{what} has shape {tuple(tensor.shape)}; axis 0 must count blocks that are not empty")
     if is_torch and tensor.device.type != "cpu":
         raise ValueError(f"{what} is on {tensor.device}; only CPU tensors can be registered")
     if not is_torch and (tensor.dtype.hasobject or not tensor.flags.writeable):
@@ -90,7 +84,7 @@ def _as_byte_rows(tensor: Any, what: str) -> NDArray[np.uint8]:
         raise ValueError(f"{what}: each block must be contiguous in memory")
     # NumPy has no bfloat16 or float8, so a tensor becomes bytes while it is still a tensor.
     rows = (tensor.detach() if is_torch else tensor).reshape(len(tensor), -1)[..., None]
-    as_bytes = rows.view(torch.uint8).numpy() if is_torch else rows.view(np.uint8)
+    as_bytes = rows.view(sys.modules["torch"].uint8).numpy() if is_torch else rows.view(np.uint8)
     result: NDArray[np.uint8] = as_bytes.reshape(len(tensor), -1)
     if len(result) > 1 and result.strides[0] < result.shape[1]:
         raise ValueError(f"{what}: its blocks overlap or run backward in memory")

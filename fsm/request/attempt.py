@@ -84,9 +84,7 @@ class Attempt(Data):
     def reported(self, event: Report) -> "Attempt":
         stage = _STAGE_OF[type(event)]
         legs = [
-            Leg(leg.role, leg.worker, leg.peer, stage)
-            if leg.role == event.role and leg.stage < stage
-            else leg
+            Leg(leg.role, leg.worker, leg.peer, stage) if leg.role == event.role and leg.stage < stage else leg
             for leg in self.legs
         ]
         return replace(self, legs=tuple(legs))
@@ -103,7 +101,7 @@ class Attempt(Data):
         return event.role == self.legs[-1].role
 
     def is_unended(self) -> bool:
-        return any([leg.stage != ENDED for leg in self.legs])
+        return any(leg.stage != ENDED for leg in self.legs)
 
 
 def _assign(attempt: Entity[Attempt]) -> Iterator[Effect]:
@@ -141,9 +139,7 @@ def _complete(attempt: Entity[Attempt], event: Finished) -> tuple[Effect, ...]:
 
 def _tell_request(attempt: Entity[Attempt]) -> Iterator[Effect]:
     assert attempt.failure is not None
-    yield Submit(
-        "request", attempt.data.request, AttemptFailed(attempt.key, attempt.failure, attempt.data.retry)
-    )
+    yield Submit("request", attempt.data.request, AttemptFailed(attempt.key, attempt.failure, attempt.data.retry))
 
 
 def _blame(_: Attempt, event: GaveUp) -> Failure:

@@ -76,9 +76,7 @@ def _route(request: Entity[Request]) -> tuple[Effect]:
 
 def _begin(request: Entity[Request], event: Dispatched) -> tuple[Effect]:
     data = request.data
-    return (
-        Submit(ATTEMPT, event.attempt, Begin(request.key, data.task, event.legs, data.patience.attempt_s)),
-    )
+    return (Submit(ATTEMPT, event.attempt, Begin(request.key, data.task, event.legs, data.patience.attempt_s)),)
 
 
 def _end_attempt(request: Entity[Request]) -> Iterator[Effect]:

@@ -70,9 +70,7 @@ class Hold(Data):
         return Hold(event.room, event.ticket, event.proof, event.drain_s)
 
     def recalled(self, event: Recall) -> "Hold":
-        return replace(
-            self, writers=tuple(w for w in event.writers if w not in self.drained), abort=event.abort
-        )
+        return replace(self, writers=tuple(w for w in event.writers if w not in self.drained), abort=event.abort)
 
     def without_writer(self, event: Drained | PeerDied) -> "Hold":
         peer = event.sender if isinstance(event, Drained) else event.peer
@@ -123,18 +121,14 @@ HOLD: Machine[Hold] = Machine(
     data=Hold,
     states=[
         State(HELD, rank=0, deadline=NO_DEADLINE, waits_for="its room to end"),
-        State(
-            DRAINING, rank=1, deadline=lambda hold: hold.data.drain_s, owes=_ask_for_proof, waits_for=_PROOF
-        ),
+        State(DRAINING, rank=1, deadline=lambda hold: hold.data.drain_s, owes=_ask_for_proof, waits_for=_PROOF),
         State(QUARANTINED, rank=2, deadline=NO_DEADLINE, owes=_ask_for_proof, waits_for=_PROOF),
         State(RELEASED, final=True, tombstone=False, entered=_tidy_up),
     ],
     edges=[
         edge(NEW, Held, HELD, apply=Hold.opened),
         edge((HELD, *_RECALLED), Release, RELEASED),
-        edge(
-            HELD, Recall, (DRAINING, RELEASED), apply=Hold.recalled, choose=_after_recall, react=_check_deaths
-        ),
+        edge(HELD, Recall, (DRAINING, RELEASED), apply=Hold.recalled, choose=_after_recall, react=_check_deaths),
         edge(DRAINING, Expired, QUARANTINED),
         edge(_RECALLED, Fenced, RELEASED),
         ignore((HELD, *_RECALLED), Drained, _LOCAL_ONLY, when=Hold.needs_local_proof),

@@ -123,9 +123,6 @@ class Closed(Event):
     pass
 
 
-CLOSED_EARLY = Failure("aborted", "the room was closed before it finished")
-
-
 class Write(Effect):
     """Write `blocks` to the granted destination, starting at its `offset`th block."""
 
@@ -145,6 +142,10 @@ class Revoke(Effect):
     """Take back a grant. A transport that can fence reports when nothing more can land under it."""
 
     ticket: int
+
+
+def closed_early(_: object, closed: Closed) -> Failure:
+    return Failure("aborted", "the room was closed before it finished")
 
 
 def blame_sender(_: object, abort: Abort) -> Failure:

@@ -13,7 +13,6 @@ from .hold import HOLD, Held, Proof, Recall, Release
 from .protocol import (
     BOOTSTRAPPED,
     BOOTSTRAPPING,
-    CLOSED_EARLY,
     MAX_TOMBSTONES,
     SUCCESS,
     TELL_FAILURE_S,
@@ -34,6 +33,7 @@ from .protocol import (
     Terms,
     Writing,
     blame_sender,
+    closed_early,
     deadlines_of,
     hold_key,
 )
@@ -226,7 +226,7 @@ RECEIVER: Machine[Receiver] = Machine(
         edge(BOOTSTRAPPING, BlocksNamed, BOOTSTRAPPING, when=Receiver.lacks_blocks, apply=Receiver.with_blocks),
         edge(BOOTSTRAPPED, BlocksNamed, WAITING_FOR_INPUT, apply=Receiver.with_blocks),
         edge((*_UNFINISHED, SUCCESS), OwnerAborted, FAILED),
-        edge(_UNFINISHED, Closed, FAILED, apply=Receiver.closed_by_owner, failure=lambda *_: CLOSED_EARLY),
+        edge(_UNFINISHED, Closed, FAILED, apply=Receiver.closed_by_owner, failure=closed_early),
         edge((SUCCESS, FAILED), Closed, STAY, apply=Receiver.closed_by_owner),
 
         # The sources, on the way to success

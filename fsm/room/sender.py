@@ -11,7 +11,6 @@ from .hold import HOLD, Held, Recall, Release
 from .protocol import (
     BOOTSTRAPPED,
     BOOTSTRAPPING,
-    CLOSED_EARLY,
     MAX_TOMBSTONES,
     SUCCESS,
     TELL_FAILURE_S,
@@ -29,6 +28,7 @@ from .protocol import (
     Sent,
     Writing,
     blame_sender,
+    closed_early,
     deadlines_of,
     hold_key,
 )
@@ -143,7 +143,7 @@ def _problem(room: Sender, _: object) -> Failure:
 
 
 def _after_receipt(room: Sender) -> str:
-    return SUCCESS if all([seat.ended for seat in room.seats]) else STAY
+    return SUCCESS if all(seat.ended for seat in room.seats) else STAY
 
 
 def _keep_open(room: Entity[Sender]) -> bool:
@@ -198,7 +198,7 @@ SENDER: Machine[Sender] = Machine(
         edge(TRANSFERRING, Chunk, (STAY, FAILED),
              apply=Sender.with_chunk, choose=_phase, failure=_problem, react=_writes),
         edge((*_OWNED, SUCCESS), OwnerAborted, FAILED),
-        edge(_OWNED, Closed, FAILED, apply=Sender.closed_by_owner, failure=lambda *_: CLOSED_EARLY),
+        edge(_OWNED, Closed, FAILED, apply=Sender.closed_by_owner, failure=closed_early),
         edge(_FINAL, Closed, STAY, apply=Sender.closed_by_owner),
 
         # The transport

@@ -180,9 +180,7 @@ class Sender(Data):
         if not (self.blocks or self.last) or (wanted := self.wanted()) is None:
             return self
         if self.last and len(self.blocks) < wanted.stop:
-            message = (
-                f"the receiver wants the first {wanted.stop} blocks, and only {len(self.blocks)} were sent"
-            )
+            message = f"the receiver wants the first {wanted.stop} blocks, and only {len(self.blocks)} were sent"
             return replace(self, problem=Failure("too_few_blocks", message))
         writes, number = list(self.writes), self.writes_issued
         for seat in self.seats:
@@ -191,9 +189,7 @@ class Sender(Data):
             first = max(self.blocks_issued, to.start)
             if blocks := self.blocks[first : to.start + to.count]:
                 number += 1
-                writes.append(
-                    Write(self.ticket, number, seat.join.sender, to.grant, first - to.start, blocks)
-                )
+                writes.append(Write(self.ticket, number, seat.join.sender, to.grant, first - to.start, blocks))
         return replace(self, writes=tuple(writes), writes_issued=number, blocks_issued=len(self.blocks))
 
 
@@ -204,8 +200,6 @@ def _mismatch(ours: Terms, join: Join) -> Failure | None:
         return Failure("request_mismatch", message, join.sender)
     if ours.layout != theirs.layout:
         pairs = ((f, getattr(ours.layout, f), getattr(theirs.layout, f)) for f in Layout.__struct_fields__)
-        message = "; ".join(
-            f"{f} is {a!r} on the sender and {b!r} on the receiver" for f, a, b in pairs if a != b
-        )
+        message = "; ".join(f"{f} is {a!r} on the sender and {b!r} on the receiver" for f, a, b in pairs if a != b)
         return Failure("layout_mismatch", message, join.sender)
     return None

@@ -62,9 +62,7 @@ class Duty(Data):
         return Duty(event.sender, event.attempt, event.role, event)
 
     def cancelled(self, event: Cancel) -> "Duty":
-        return replace(
-            self, coordinator=event.sender, attempt=event.attempt, role=event.role, outcome_noted=True
-        )
+        return replace(self, coordinator=event.sender, attempt=event.attempt, role=event.role, outcome_noted=True)
 
     def finished(self, event: Finish) -> "Duty":
         return replace(self, result=event.result)

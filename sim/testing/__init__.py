@@ -3,9 +3,7 @@
 try:
     import hypothesis as _hypothesis  # noqa: F401  # pyright: ignore[reportUnusedImport]
 except ImportError as error:
-    raise ImportError(
-        "kvratchet.sim.testing needs Hypothesis: install kvratchet's `testing` extra"
-    ) from error
+    raise ImportError("kvratchet.sim.testing needs Hypothesis: install kvratchet's `testing` extra") from error
 
 from .core_rules import core_rules_test
 from .strategies import events

@@ -61,12 +61,8 @@ def core_rules_test(
             for _ in range(3):
                 entity = self.live.get(machine, key)
                 table = machine.table[entity.state if entity else NEW]
-                if kinds := [
-                    k for k, rows in table.items() if k not in _NOT_PROGRESS and any(r.targets for r in rows)
-                ]:
-                    self.submit(
-                        key, data.draw(st.one_of([strategies.events_of_type(kind) for kind in kinds]))
-                    )
+                if kinds := [k for k, rows in table.items() if k not in _NOT_PROGRESS and any(r.targets for r in rows)]:
+                    self.submit(key, data.draw(st.one_of([strategies.events_of_type(kind) for kind in kinds])))
 
         @rule(seconds=st.sampled_from([0.5, 5.0, 500.0, 100_000.0]))
         def wait(self, seconds: float) -> None:
@@ -90,9 +86,7 @@ def core_rules_test(
             for record in records:
                 note(f"  {record.machine} {record.key}: {record.event} {record.verdict}, now {record.after}")
                 assert (record.verdict == APPLIED) != bool(record.reason), f"{record} does not explain itself"
-                assert record.verdict == APPLIED or record.before == record.after, (
-                    f"{record} moved the entity"
-                )
+                assert record.verdict == APPLIED or record.before == record.after, f"{record} moved the entity"
                 assert allow_exceptions or not isinstance(record.event, Crashed), (
                     f"a function of machine {record.machine} raised: {record.event}"
                 )
@@ -118,9 +112,7 @@ def core_rules_test(
         def _replay(self, batch: Batch, engine: Engine) -> None:
             for record in UNDECODED_EVENTS.decode(batch.payload):
                 mismatch = engine.replay(record)
-                assert mismatch is None, (
-                    f"record {record.seq} does not replay: {mismatch}; is a guard impure?"
-                )
+                assert mismatch is None, f"record {record.seq} does not replay: {mismatch}; is a guard impure?"
 
     CoreRules.__name__ = CoreRules.__qualname__ = f"CoreRules_{machine.name}"
     return CoreRules

@@ -28,12 +28,7 @@ def _values(info: inspect.Type, within: tuple[type, ...]) -> st.SearchStrategy[A
     match info:
         case inspect.Metadata():
             return _values(info.type, within)
-        case (
-            inspect.StructType()
-            | inspect.DataclassType()
-            | inspect.NamedTupleType()
-            | inspect.TypedDictType()
-        ):
+        case inspect.StructType() | inspect.DataclassType() | inspect.NamedTupleType() | inspect.TypedDictType():
             if info.cls in within:
                 return st.nothing()
             required = {f.name: _values(f.type, (*within, info.cls)) for f in info.fields if f.required}
@@ -57,14 +52,10 @@ def _values(info: inspect.Type, within: tuple[type, ...]) -> st.SearchStrategy[A
             return st.tuples(*(_values(item, within) for item in info.item_types))
         case inspect.CollectionType():
             least = info.min_length or 0
-            items = st.lists(
-                _values(info.item_type, within), min_size=least, max_size=info.max_length or least + 2
-            )
+            items = st.lists(_values(info.item_type, within), min_size=least, max_size=info.max_length or least + 2)
             return items.map(_COLLECTIONS[type(info)])
         case inspect.DictType():
-            return st.dictionaries(
-                _values(info.key_type, within), _values(info.value_type, within), max_size=2
-            )
+            return st.dictionaries(_values(info.key_type, within), _values(info.value_type, within), max_size=2)
         case _ if type(info) in _PLAIN:
             return _PLAIN[type(info)]
         case _:
@@ -98,16 +89,12 @@ def _numbers(info: inspect.IntType | inspect.FloatType) -> st.SearchStrategy[Any
     low = info.ge if info.ge is not None else info.gt
     high = info.le if info.le is not None else info.lt
     first = low if low is not None else min(0, 0 if high is None else high - 3)
-    candidates = [first + step for step in range(4)] + (
-        [(low + high) / 2] if low is not None and high else []
-    )
+    candidates = [first + step for step in range(4)] + ([(low + high) / 2] if low is not None and high else [])
     number = int if isinstance(info, inspect.IntType) else float
     return st.sampled_from(
         [
             n
             for n in map(number, candidates)
-            if (info.gt is None or n > info.gt)
-            and (info.lt is None or n < info.lt)
-            and (high is None or n <= high)
+            if (info.gt is None or n > info.gt) and (info.lt is None or n < info.lt) and (high is None or n <= high)
         ]
     )

@@ -17,9 +17,7 @@ from kvratchet.runtime import Node
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    result = kvratchet(
-        "sim", "--seed", 3, "--json", "--log", "run.db", "--requests", "rows.jsonl", cwd=folder
-    )
+    result = kvratchet("sim", "--seed", 3, "--json", "--log", "run.db", "--requests", "rows.jsonl", cwd=folder)
     assert result.returncode == 0, result.stderr
     return folder, result.stdout
 
@@ -50,9 +48,7 @@ def test_request_rows_agree_with_the_summary_which_warns_of_default_timings(run)
         list(map(json.loads, (run[0] / "rows.jsonl").read_text().splitlines())),
     )
     assert [row["id"] for row in rows] == list(range(summary["completed"]))
-    assert sum(row["ttft_ms"] for row in rows) / len(rows) == pytest.approx(
-        summary["ttft_ms"]["mean"], abs=0.001
-    )
+    assert sum(row["ttft_ms"] for row in rows) / len(rows) == pytest.approx(summary["ttft_ms"]["mean"], abs=0.001)
     assert "default timings" in summary["warnings"][0]
 
 
@@ -68,16 +64,12 @@ def test_replay_agrees_with_the_run(run):
 def test_replay_exits_1_for_an_altered_batch(run, tmp_path, mend_checksum, complaint):
     path = shutil.copy(run[0] / "run.db", tmp_path)
     with closing(sqlite3.connect(path)) as db, db:
-        row, *fields, checksum, payload = db.execute(
-            "SELECT rowid, * FROM batches LIMIT 1 OFFSET 5"
-        ).fetchone()
+        row, *fields, checksum, payload = db.execute("SELECT rowid, * FROM batches LIMIT 1 OFFSET 5").fetchone()
         records = msgspec.msgpack.decode(payload)
         records[0][7] = "elsewhere"
         altered = Batch(*fields, msgspec.msgpack.encode(records))
         checksum = altered.checksum() if mend_checksum else checksum
-        db.execute(
-            "UPDATE batches SET payload = ?, checksum = ? WHERE rowid = ?", (altered.payload, checksum, row)
-        )
+        db.execute("UPDATE batches SET payload = ?, checksum = ? WHERE rowid = ?", (altered.payload, checksum, row))
     result = kvratchet("replay", path, "--json")
     assert (result.returncode, json.loads(result.stdout)["mismatches"]) == (
         1,

@@ -14,9 +14,7 @@ from kvratchet.events.sqlite_log import SqliteLog
 
 
 def batch(first, end, stream="a"):
-    records = [
-        Record("a#1", n, 0.0, "lamp", "k", Installed(n), "(new)", "off", "applied") for n in range(first, end)
-    ]
+    records = [Record("a#1", n, 0.0, "lamp", "k", Installed(n), "(new)", "off", "applied") for n in range(first, end)]
     return Batch.of(stream, records)
 
 
@@ -36,9 +34,7 @@ def change(path, statement):
 def test_reopening_appends_and_events_read_without_their_classes(path):
     with closing(SqliteLog(path, "write")) as log:
         log.append([batch(6, 7)])
-    assert [record.event for record in read_log(path)] == [
-        {"@": "Installed", "watts": n} for n in range(1, 7)
-    ]
+    assert [record.event for record in read_log(path)] == [{"@": "Installed", "watts": n} for n in range(1, 7)]
 
 
 @pytest.mark.parametrize(

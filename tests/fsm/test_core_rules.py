@@ -14,9 +14,7 @@ from kvratchet.fsm.builtin import BUILT_IN
 from kvratchet.sim.testing import core_rules_test
 
 EXAMPLE = runpy.run_path(str(ROOT / "examples/job_runner.py"))
-MACHINES = pytest.mark.parametrize(
-    "machine", [*BUILT_IN, LAMP, EXAMPLE["JOB"], EXAMPLE["RUN"]], ids=lambda m: m.name
-)
+MACHINES = pytest.mark.parametrize("machine", [*BUILT_IN, LAMP, EXAMPLE["JOB"], EXAMPLE["RUN"]], ids=lambda m: m.name)
 QUICK = settings(max_examples=25, stateful_step_count=20)
 
 

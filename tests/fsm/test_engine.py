@@ -81,9 +81,7 @@ def test_an_exception_fails_that_entity_alone_and_replays():
 
 
 def one_state(**options):
-    return Machine(
-        "m", states=[State("on", rank=0, deadline=NO_DEADLINE)], edges=[edge(NEW, Warm, "on", **options)]
-    )
+    return Machine("m", states=[State("on", rank=0, deadline=NO_DEADLINE)], edges=[edge(NEW, Warm, "on", **options)])
 
 
 @pytest.mark.parametrize(
@@ -108,10 +106,7 @@ def test_reactions_that_feed_each_other_are_stopped(monkeypatch):
         edge("on", Warm, STAY, react=lambda *_: [Submit("m", "k", Warm())] * 2),
     ]
     machine = Machine("m", states=[State("on", rank=0, deadline=NO_DEADLINE)], edges=rows)
-    assert (
-        "more than 100"
-        in engine_after(Installed(), Warm(), machine=machine).get(machine, "k").failure.message
-    )
+    assert "more than 100" in engine_after(Installed(), Warm(), machine=machine).get(machine, "k").failure.message
 
 
 @pytest.mark.parametrize("event", [Installed("many"), Installed(2**64), Installed(object()), Heat(1), Warm])

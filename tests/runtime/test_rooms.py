@@ -239,6 +239,4 @@ def test_a_sender_that_dies_or_freezes_fails_the_room_and_its_successor_serves(h
             assert p.status(1) is None
             p.sender(1, p.register("kv", filled()), attempt=1).send([1])
             d.receiver(1, kv, [1], source=address, attempt=1).wait(10)
-    assert ("sender", "failed") in [
-        (r.machine, r.after) for r in read_log(log) if r.event["@"] == "Restarted"
-    ]
+    assert ("sender", "failed") in [(r.machine, r.after) for r in read_log(log) if r.event["@"] == "Restarted"]

@@ -77,9 +77,7 @@ def test_least_load_goes_round_a_long_prompt_and_round_robin_does_not():
 def test_the_work_of_a_run_does_not_follow_generated_tokens():
     def steps(output_tokens):
         arrivals = [Arrival(index / 10, 100, output_tokens) for index in range(10)]
-        simulated = cluster(
-            arrivals, decode={"timing": Timing(step_ms=100 / output_tokens), "blocks": 20_000}
-        )
+        simulated = cluster(arrivals, decode={"timing": Timing(step_ms=100 / output_tokens), "blocks": 20_000})
         simulated.run()
         return next(simulated.world._scheduler._serial)
 

@@ -50,9 +50,7 @@ def test_generated_traffic_is_seeded_and_multi_turn():
 
 
 def test_a_timing_table_leaves_out_zeros(tmp_path):
-    scenario = read_scenario(
-        written(tmp_path, "\ufeff[prefill.timing]\r\nstep_ms = 3\r\n[decode]\r\nworkers = 5")
-    )
+    scenario = read_scenario(written(tmp_path, "\ufeff[prefill.timing]\r\nstep_ms = 3\r\n[decode]\r\nworkers = 5"))
     assert (scenario.prefill.timing, scenario.decode.workers) == (Timing(step_ms=3), 5)
 
 

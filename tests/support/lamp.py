@@ -48,9 +48,7 @@ def lamp_machine(**options):
         data=Lamp,
         states=[
             State("off", rank=0, deadline=NO_DEADLINE),
-            State(
-                "warming", rank=1, deadline=20, owes=lambda lamp: [Heat(lamp.data.watts)], waits_for="heat"
-            ),
+            State("warming", rank=1, deadline=20, owes=lambda lamp: [Heat(lamp.data.watts)], waits_for="heat"),
             State("lit", rank=2, deadline=lambda lamp: lamp.data.watts),
             State("resting", rank=2, deadline=NO_DEADLINE),
             State("removed", final=True),

@@ -56,22 +56,16 @@ def test_a_revocation_waits_for_the_reading_thread_and_the_rest_of_the_frame_goe
         assert tcp.heard.get(timeout=5) == ("fenced", 1)
         connection.sendall(b"b" * 600)
         assert connection.recv(1) == REFUSED and not target[0, 400:].any()
-        connection.sendall(
-            HEADER.pack(MAGIC, GRANT.unpack(tcp.grant(2, pool, [1]))[2], 0, 1, 1000) + b"c" * 1000
-        )
+        connection.sendall(HEADER.pack(MAGIC, GRANT.unpack(tcp.grant(2, pool, [1]))[2], 0, 1, 1000) + b"c" * 1000)
         assert connection.recv(1) == LANDED and target[1].tobytes() == b"c" * 1000
 
 
-@pytest.mark.parametrize(
-    ("right_token", "offset", "count", "size"), [(0, 0, 1, 8), (1, 1, 1, 8), (1, 0, 1, 16)]
-)
+@pytest.mark.parametrize(("right_token", "offset", "count", "size"), [(0, 0, 1, 8), (1, 1, 1, 8), (1, 0, 1, 16)])
 def test_a_frame_outside_its_grant_writes_nothing(tcp, right_token, offset, count, size):
     target = np.zeros((2, 8), np.uint8)
     connection, token = dial(tcp.grant(1, make_pool("kv", target), [0]))
     with connection:
-        connection.sendall(
-            HEADER.pack(MAGIC, token if right_token else bytes(16), offset, count, size) + b"x" * size
-        )
+        connection.sendall(HEADER.pack(MAGIC, token if right_token else bytes(16), offset, count, size) + b"x" * size)
         assert connection.recv(1) == REFUSED and not target.any()
 
 

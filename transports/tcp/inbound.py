@@ -79,9 +79,7 @@ class Inbound:
                 if len(self._readers) >= MAX_CONNECTIONS:
                     connection.close()
                     continue
-                reader = threading.Thread(
-                    target=self._read, args=[connection], name="kvratchet-tcp-read", daemon=True
-                )
+                reader = threading.Thread(target=self._read, args=[connection], name="kvratchet-tcp-read", daemon=True)
                 self._readers[connection] = reader
             reader.start()
 

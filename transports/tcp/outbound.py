@@ -172,9 +172,7 @@ class Outbound:
             link = self._links.get(order.peer)
             if link is None or link.broken:
                 self._sweep()
-                link = self._links[order.peer] = _Link(
-                    (socket.inet_ntoa(ip), port), self._lock, self._listener
-                )
+                link = self._links[order.peer] = _Link((socket.inet_ntoa(ip), port), self._lock, self._listener)
             link.add(write)
 
     def cancel(self, ticket: int) -> None:

@@ -37,9 +37,7 @@ def hang_up(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
-def pump(
-    move: Callable[[Sequence[memoryview]], int], views: list[memoryview], stop: Callable[[], bool]
-) -> int:
+def pump(move: Callable[[Sequence[memoryview]], int], views: list[memoryview], stop: Callable[[], bool]) -> int:
     """Calls `move` until all of `views` is through or `stop()` holds. Returns the bytes that are left."""
     index = 0
     while index < len(views) and not stop():

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint benchmarks
+
+demo: .venv/base
+	$(BIN)/kvratchet demo
+
+test: .venv/dev
+	$(BIN)/pytest -q
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright --pythonpath $(BIN)/python
+
+benchmarks: .venv/base .venv-aisimulate/ready
+	$(INSTALL) eventsourcing
+	$(BIN)/python benchmarks/engine.py
+	$(BIN)/python benchmarks/simulator.py .venv-aisimulate/bin/aisimulate
+
+.venv/base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/dev: .venv/base
+	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# The plain release is a stub that downloads its wheel from elsewhere.
+.venv-aisimulate/ready:
+	$(PYTHON) -m venv .venv-aisimulate
+	.venv-aisimulate/bin/pip install --quiet --only-binary :all: aisimulate==0.13.0.dev202610270000000085
+	touch $@
