@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..events.reading import read_log
 from ..runtime import Node, Status
-from ..sim.cluster import Cluster
+from ..sim.cluster import Cluster, make_world
 from ..sim.generator import generate_conversations
 from ..sim.replay import replay
 from ..sim.scenario import Scenario
@@ -104,6 +104,6 @@ def run(arguments: Namespace) -> int:
         print_replay(replayed := replay(logs))
     print("\n4. Generated chat traffic on a simulated cluster, with default timings (kvratchet sim)\n")
     trace = generate_conversations(seed=0)
-    simulated = Cluster(Scenario(), trace, seed=0).run()
+    simulated = Cluster(Scenario(), trace, make_world(Scenario(), trace, seed=0)).run()
     print_summary(summarise(simulated, Scenario(), trace))
     return 1 if replayed.mismatches or simulated.violations else 0

@@ -37,6 +37,12 @@ def _parser() -> argparse.ArgumentParser:
 
     diagram = command("diagram", "print a machine as Mermaid", json=False)
     diagram.add_argument("machine", metavar="MACHINE", help="a built-in machine's name, or module:name")
+
+    fuzz = command("fuzz", "run random clusters under random faults, and check every invariant")
+    fuzz.add_argument(
+        "--seeds", default="0:100", metavar="A:B", help="from A up to but not including B (default: 0:100)"
+    )
+    fuzz.add_argument("--jobs", type=int, default=1, metavar="N", help="processes to run them on")
     return parser
 
 

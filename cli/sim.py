@@ -4,7 +4,7 @@ from argparse import Namespace
 from contextlib import nullcontext
 from typing import Any
 
-from ..sim.cluster import Cluster
+from ..sim.cluster import Cluster, make_world
 from ..sim.generator import generate_conversations
 from ..sim.inputs import InputError
 from ..sim.scenario import Scenario, read_scenario
@@ -22,10 +22,9 @@ def run(arguments: Namespace) -> int:
     try:
         scenario = read_scenario(arguments.config) if arguments.config else Scenario()
         trace = read_mooncake(arguments.trace) if arguments.trace else generate_conversations(arguments.seed)
-        cluster = Cluster(scenario, trace, arguments.seed, arguments.log)
+        cluster = Cluster(scenario, trace, make_world(scenario, trace, arguments.seed, arguments.log))
         # Opened first, so that a bad path costs no run.
         with open(arguments.requests, "w", encoding="utf-8") if arguments.requests else nullcontext() as requests:
-            cluster.forget_history()
             result = cluster.run()
             if requests is not None:
                 requests.writelines(json.dumps(row) + "\n" for row in request_rows(result, trace))

@@ -112,9 +112,9 @@ class Coordinator:
         self._requests: dict[str, Request] = {}
         with host.lock:
             host.check_usable()
-            if WORKER.name in node._switchboard.listening:
+            if host.ledger is not None:
                 raise ValueError(f"node {node.name} already has a coordinator")
-            self._router = Router(host.engine, POLICIES[policy])
+            self._ledger = host.ledger = Router(host.engine, POLICIES[policy]).ledger
             host.engine.watch(REQUEST, self._request_changed)
             host.engine.watch(ATTEMPT, self._attempt_changed)
             host.on_close.append(self._cancel_all)
@@ -160,7 +160,7 @@ class Coordinator:
 
     def workers(self) -> list[WorkerLoad]:
         with self._host.lock:
-            accounts = sorted(self._router.ledger.accounts.values(), key=lambda account: account.worker)
+            accounts = sorted(self._ledger.accounts.values(), key=lambda account: account.worker)
             return [WorkerLoad(name_of(a.peer), a.role, a.state, a.tokens, a.kv) for a in accounts]
 
     def _cancel_all(self) -> None:

@@ -17,6 +17,7 @@ from ..fsm.effects import Effect
 from ..fsm.engine import Asked, Engine, failure_from
 from ..fsm.machine import Machine
 from ..fsm.peer.liveness import Liveness, Timeouts
+from ..fsm.request.ledger import Ledger
 from ..fsm.table import Crashed
 from ..fsm.worker.assignment import tie_to_registrations
 from .driver import Driver, Waiter
@@ -58,6 +59,8 @@ class Host:
         self.on_beat: Callable[[list[str]], None] = lambda peers: None
         self.on_close: list[Callable[[], None]] = []
         self.serials = count(1)
+        self.ledger: Ledger | None = None
+        """If this node has a coordinator."""
         self._performers: dict[type[Effect], Callable[[Any, Asked], None]] = {}
         self._waiters: dict[object, list[Waiter]] = {}
         self._awaiting_log: deque[tuple[int, list[Asked], list[Record[Event]]]] = deque()
@@ -134,7 +137,8 @@ class Host:
             self._flush_at = now + self.driver.flush_s
         tick_at = self._tick_at
         if engine.timers.earliest < tick_at or self._flush_at < tick_at or self.liveness.next_beat < tick_at:
-            self._tick_at = min(engine.timers.earliest, self._flush_at, self.liveness.next_beat)
+            # Never in the past, where it would look like a stall.
+            self._tick_at = max(now, min(engine.timers.earliest, self._flush_at, self.liveness.next_beat))
             self.driver.wake_at(self._tick_at)
 
     def flush(self) -> None:

@@ -20,7 +20,7 @@ from ..fsm.effects import Send
 from ..fsm.engine import Asked
 from ..fsm.peer.machine import PEER, Departed
 from ..fsm.room.gate import TicketGate
-from ..fsm.room.protocol import Abort, Find, Found, Join
+from ..fsm.room.protocol import Find, Found
 from ..fsm.room.sender import SENDER
 from ..fsm.worker.worker import WORKER
 from ..transports.address import split_address
@@ -131,11 +131,7 @@ class Switchboard:
         force_setattr(event, "sender", sender)
         key, seq = envelope.key, envelope.cause_seq
         cause = (incarnation_of(sender), seq) if seq else None
-        if population.machine is SENDER and isinstance(event, Join | Abort) and self._gate.is_stale(key, event):
-            self._engine.refuse(SENDER.name, key, event, "its ticket is below the floor", now, cause)
-            for answer in self._gate.answer_stale(key, event):
-                self._engine.effects.append((answer, SENDER.name, key, self._engine.seq))
-        else:
+        if population.machine is not SENDER or self._gate.admits(key, event, now, cause):
             self._engine.deliver(population, key, event, now, cause)
         return None
 

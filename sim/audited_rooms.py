@@ -22,6 +22,7 @@ class AuditedRoom(Room):
         super().__init__(*arguments)
         self.driver = cast("SimDriver", self._host.driver)
         self.blocks: tuple[int, ...] = ()
+        self.partner: AuditedRoom | None = None
 
     def poll(self) -> Status:
         self.driver._scheduler.count_poll()

@@ -16,7 +16,6 @@ from .scheduler import Scheduler
 
 class Violation(Value):
     kind: str
-    """`reuse`, `false_success`, `leak`, `load_drift`, `stale_peer` or `stray_event`."""
     time: float
     node: str
     key: str
@@ -46,6 +45,9 @@ class Auditor:
             return
         if room._releasable:
             self._blame("reuse", room, f"was written by {source.driver.name} after it was reported releasable")
+        if (source.partner or room) is not room or (room.partner or source) is not source:
+            self._blame("id_clash", room, "has more than one sender or receiver")
+        source.partner, room.partner = room, source
         blocks = room.blocks[order.offset : order.offset + len(order.blocks)]
         self._stamps[room._pool].update(zip(blocks, zip(repeat(source), order.blocks), strict=False))
         if room._pool.is_backed:

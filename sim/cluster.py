@@ -31,6 +31,8 @@ class Served(Struct, gc=False):
 
     ttft_s: float | None = None
     e2e_s: float | None = None
+    ended_at: float = 0.0
+    """In the world's time."""
     attempts: int = 0
     cached_tokens: int = 0
     failure: Failure | None = None
@@ -45,52 +47,66 @@ class Run:
     outcomes: Outcomes
 
 
+def make_world(scenario: Scenario, trace: Trace, seed: int, log: str | os.PathLike[str] | None = None) -> World:
+    network, plan = scenario.network, scenario.fault_plan()
+    world = World(
+        seed=seed,
+        faults=plan,
+        fences=network.fences,
+        latency_s=network.latency_us / 1e6,
+        bytes_per_s=network.gigabytes_per_second * 1e9,
+        log=log,
+        limit_s=max(arrival.time_s for arrival in trace.arrivals) + _OVERTIME_S,
+    )
+    # Memory stays flat: only a node that will restart needs its whole log.
+    crashing = {node for fault in plan.faults if isinstance(fault, Crash) for node in fault.nodes}
+    world._disks.forgetful = {COORDINATOR, *scenario.worker_names()} - crashing
+    # Without faults a run is for planning. The wire's audit and the checks at its end remain.
+    world._inspects_steps = bool(plan.faults or plan.drop or plan.duplicate or plan.delay)
+    return world
+
+
 class Cluster:
-    def __init__(self, scenario: Scenario, trace: Trace, seed: int, log: str | os.PathLike[str] | None = None) -> None:
-        network = scenario.network
-        self.world = World(
-            seed=seed,
-            faults=scenario.fault_plan(),
-            fences=network.fences,
-            latency_s=network.latency_us / 1e6,
-            bytes_per_s=network.gigabytes_per_second * 1e9,
-            log=log,
-            limit_s=max(arrival.time_s for arrival in trace.arrivals) + _OVERTIME_S,
-        )
+    def __init__(self, scenario: Scenario, trace: Trace, world: World) -> None:
+        self.world = world
         self.served = [Served() for _ in trace.arrivals]
-        self.engines: dict[str, ModelledEngine] = {}
+        self._engines: dict[str, ModelledEngine] = {}
         self._scenario = scenario
         self._trace = trace
+        self._cached_tokens: dict[str, int] = {}
         self._clients_done = False
 
-    def forget_history(self) -> None:
-        """Keeps memory flat, by keeping a whole log only where a restart will read it."""
-        crashing = {node for fault in self._scenario.faults if isinstance(fault, Crash) for node in fault.nodes}
-        self.world._disks.forgetful = {COORDINATOR, *self._scenario.worker_names()} - crashing
-
-    def run(self, **node_options: Any) -> Run:
+    def run(self) -> Run:
         world = self.world
         try:
-            world.spawn(COORDINATOR, self._serve_clients, **node_options)
-            for role, pool in self._scenario.pools().items():
-                setup = Setup(self._scenario.model, pool, world.address(COORDINATOR), world.freed)
-                for index in range(pool.workers):
-                    world.spawn(f"{role}-{index}", partial(self._work, role, setup), **node_options)
-            world._run_until(lambda: self._clients_done)
-            world._drain()
-            self._check_returns()
+            self.start()
+            self.finish()
             outcomes = outcomes_of(node._host.engine for node in world._nodes.values())
         finally:
             world._shut_down()
         return Run(self.served, world.violations, world._disks.digest.hex(), outcomes)
 
+    def start(self, **node_options: Any) -> None:
+        world = self.world
+        world.spawn(COORDINATOR, self._serve_clients, **node_options)
+        for role, pool in self._scenario.pools().items():
+            setup = Setup(self._scenario.model, pool, world.address(COORDINATOR), world.freed)
+            for index in range(pool.workers):
+                world.spawn(f"{role}-{index}", partial(self._work, role, setup), **node_options)
+
+    def finish(self) -> None:
+        """Serves the rest of the trace, heals, and checks that all blocks and load have come back."""
+        self.world._run_until(lambda: self._clients_done)
+        self.world._drain()
+        self._check_returns()
+
     def _work(self, role: str, setup: Setup, node: Node) -> None:
         engine = PrefillEngine(node, setup, self._note_cached) if role == "prefill" else DecodeEngine(node, setup)
-        self.engines[node.name] = engine
+        self._engines[node.name] = engine
         engine.run()
 
     def _note_cached(self, job: Assignment, tokens: int) -> None:
-        self.served[int(job.request)].cached_tokens = tokens
+        self._cached_tokens[job.request] = tokens
 
     def _serve_clients(self, node: Node) -> None:
         scenario, trace = self._scenario, self._trace
@@ -124,7 +140,8 @@ class Cluster:
                 under_way.discard(request)
                 index = int(request.id)
                 served, arrived = self.served[index], start + self._trace.arrivals[index].time_s
-                served.attempts, served.failure = request.attempts, request.failure
+                served.ended_at, served.attempts, served.failure = self.world.now, request.attempts, request.failure
+                served.cached_tokens = self._cached_tokens.pop(request.id, 0)
                 if request.failure is None and request.first_token_at is not None:
                     served.ttft_s, served.e2e_s = request.first_token_at - arrived, request.ended_at - arrived
 
@@ -132,7 +149,7 @@ class Cluster:
         world = self.world
         while world._scheduler.timed_waits and world.now < world._limit_s:
             world.run(1)  # an engine in mid-step has yet to see its last changes
-        for name, engine in self.engines.items():
+        for name, engine in self._engines.items():
             if lost := engine.blocks_unaccounted():
                 world._auditor.report("leak", name, name, f"{lost} blocks are neither free nor quarantined")
         for load in self.coordinator.workers():

@@ -64,7 +64,7 @@ def _is_alive(peer: str, nodes: Mapping[str, SimNode]) -> bool:
 
 
 def _coordinates_at(node: SimNode, address: str) -> bool:
-    return node.address == address and not node._host.closed and WORKER.name in node._switchboard.listening
+    return node.address == address and not node._host.closed and node._host.ledger is not None
 
 
 def _is_known_to_coordinator(registration: Entity[Any], nodes: Mapping[str, SimNode]) -> bool:

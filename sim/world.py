@@ -19,6 +19,7 @@ from .disks import Disks
 from .driver import SimDriver, SimNode
 from .faults import Fault, FaultPlan, Skew
 from .injector import Injector
+from .inspector import Inspector
 from .leftovers import describe, unfinished
 from .network import Network
 from .scheduler import Scheduler, StalledError
@@ -69,7 +70,7 @@ class World:
         self._nodes: dict[str, SimNode] = {}
         self._recipes: dict[str, tuple[str, Callable[[Node], object] | None, dict[str, Any]]] = {}
         self._incarnations: Counter[str] = Counter()
-        self._on_boot: list[Callable[[SimNode], None]] = []
+        self._inspects_steps = True
         self._injector = Injector(self, seed, faults or FaultPlan())
 
     @property
@@ -155,8 +156,8 @@ class World:
         self._incarnations[name] += 1
         driver = SimDriver(self, name, self._incarnations[name], address, self._injector.skew_of(name))
         node = self._nodes[name] = SimNode(driver, **options)
-        for watch in self._on_boot:
-            watch(node)
+        if self._inspects_steps:
+            Inspector(self._auditor, node)
         if loop is not None:
             self._scheduler.spawn(driver, partial(loop, node))
         return node
@@ -188,13 +189,17 @@ class World:
             return True
         return not any(unfinished(self._nodes, self._wire, users_too=True))
 
+    def _is_drained(self) -> bool:
+        if self._wire.in_flight or self.now < self._network.quiet_at:
+            return False
+        logs_recovered = all(node._host.closed or not node._host.journal.error for node in self._nodes.values())
+        return logs_recovered and not any(unfinished(self._nodes, self._wire))
+
     def _drain(self) -> None:
         self.heal()
         end = max(self.now, self._network.quiet_at) + _DRAIN_S
         self.run(2 * self._network.latency_s)
-        while self.now < end and (
-            self._wire.in_flight or self.now < self._network.quiet_at or any(unfinished(self._nodes, self._wire))
-        ):
+        while self.now < end and not self._is_drained():
             self.run(_CHECK_EVERY_S)
         for leftover in unfinished(self._nodes, self._wire):
             node, _, entity = leftover

@@ -87,7 +87,7 @@ class Liveness:
         return [peer for peer, beats in self._missed.items() if beats]
 
     def _start_beating(self, before: Entity[Any], after: Entity[Any]) -> None:
-        if self.next_beat == math.inf:
+        if self.next_beat == math.inf and before.state == NEW:
             self.next_beat = after.since + self._timeouts.heartbeat
 
     def _notify(self, notify: Notify) -> Iterator[Effect]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from ...events.event import Failure
+from ...events.event import Failure, Message
+from ...events.record import Cause
 from ..effects import Effect, Send, Submit
 from ..engine import Engine
 from ..peer.machine import DEAD, PEER, PeerDied
@@ -30,13 +31,21 @@ class TicketGate:
         self._senders.on_evict = self._raise_floors
         engine.advise(CheckDeaths, self._check_deaths)
 
-    def is_stale(self, key: str, message: Join | Abort) -> bool:
+    def admits(self, key: str, message: Message, now: float, cause: Cause | None) -> bool:
+        """Whether the sender machine may have this message. If not, it is recorded and answered here."""
+        if not isinstance(message, (Join, Abort)) or not self._is_stale(key, message):
+            return True
+        self._engine.refuse(SENDER.name, key, message, "its ticket is below the floor", now, cause)
+        self._engine.effects.extend((send, SENDER.name, key, self._engine.seq) for send in self._answer(key, message))
+        return False
+
+    def _is_stale(self, key: str, message: Join | Abort) -> bool:
         if message.ticket > self._floors.get(message.sender, 0):
             return False
         room = self._senders.get(key)
         return room is None or not room.data.is_seated(message)
 
-    def answer_stale(self, key: str, message: Join | Abort) -> Iterator[Send]:
+    def _answer(self, key: str, message: Join | Abort) -> Iterator[Send]:
         if isinstance(message, Join):
             yield Send(message.sender, "receiver", key, Abort(message.ticket, _STALE))
             return

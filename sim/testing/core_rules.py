@@ -17,7 +17,7 @@ from ...fsm.engine import Engine
 from ...fsm.machine import Machine
 from ...fsm.table import NEW, Crashed, Entity, Expired, Fail, Restarted, WorkFailed
 from ..ratchet import broken_rule
-from . import strategies
+from . import event_strategies
 
 _KEYS = st.sampled_from(["a", "b"])
 _NOT_PROGRESS = (Crashed, Expired, Fail, Restarted, WorkFailed)
@@ -38,7 +38,7 @@ def core_rules_test(
     machines that its reactions submit to.
     """
     machines = list({m.name: m for m in (*BUILT_IN, *others, machine)}.values())
-    any_event = strategies.events(machine) if events is None else events
+    any_event = event_strategies.events(machine) if events is None else events
 
     class CoreRules(RuleBasedStateMachine):
         def __init__(self) -> None:
@@ -62,7 +62,7 @@ def core_rules_test(
                 entity = self.live.get(machine, key)
                 table = machine.table[entity.state if entity else NEW]
                 if kinds := [k for k, rows in table.items() if k not in _NOT_PROGRESS and any(r.targets for r in rows)]:
-                    self.submit(key, data.draw(st.one_of([strategies.events_of_type(kind) for kind in kinds])))
+                    self.submit(key, data.draw(st.one_of([event_strategies.events_of_type(kind) for kind in kinds])))
 
         @rule(seconds=st.sampled_from([0.5, 5.0, 500.0, 100_000.0]))
         def wait(self, seconds: float) -> None:

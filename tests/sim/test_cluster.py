@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvratchet.sim.cluster import Cluster
+from kvratchet.sim.cluster import Cluster, make_world
 from kvratchet.sim.scenario import Model, Network, Routing, Scenario, Timing, WorkerPool
 from kvratchet.sim.trace import Arrival, Trace
 
@@ -15,7 +15,8 @@ def cluster(arrivals, prefill=(), decode=(), policy="round-robin"):
         prefill=WorkerPool(**{"workers": 1, "timing": Timing(step_ms=100), **dict(prefill)}),
         decode=WorkerPool(**{"workers": 1, "timing": Timing(step_ms=10), **dict(decode)}),
     )
-    return Cluster(scenario, Trace(arrivals, 100), seed=0)
+    trace = Trace(arrivals, 100)
+    return Cluster(scenario, trace, make_world(scenario, trace, seed=0))
 
 
 def serve(*arguments, **options):

@@ -1,4 +1,4 @@
-"""Strategies for what a simulation takes in. Each shrinks towards less happening."""
+"""Strategies for events, made from their annotations."""
 
 from typing import Any
 

@@ -1,0 +1,169 @@
+"""What a seed stands for. Each draws its own subset of the kinds of fault, so that rare mixes come up."""
+
+import random
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from ...fsm.peer.liveness import Timeouts
+from ...fsm.room.protocol import Deadlines
+from ..faults import Cancel, Crash, FailLog, FailWrites, Fault, FaultPlan, Partition, Pause, Skew, SlowWrites
+from ..scenario import COORDINATOR, Model, Network, Routing, Scenario, Timing, WorkerPool
+from ..trace import Arrival
+
+BLOCK_TOKENS = 16
+POOL_BLOCKS = 12
+_BUSY_S = 3.0
+
+
+class Transfer(Struct, frozen=True):
+    """One room between two nodes that have no coordinator. Times count from each incarnation's start."""
+
+    id: int
+    source: str
+    target: str
+    request: str | None
+    chunks: tuple[int, ...]
+    start: int
+    count: int
+    sender_at_s: float | None
+    receiver_at_s: float | None
+    pause_s: float
+    """Before each chunk, and before a queued receiver names its blocks."""
+    queues: bool
+    pins_source: bool
+    sender_aborts_after_s: float | None
+    receiver_aborts_after_s: float | None
+
+
+class Case(Struct, frozen=True):
+    seed: int
+    plan: FaultPlan
+    fences: bool
+    latency_s: float
+    timeouts: Timeouts
+    durable: bool
+    workload: tuple[Arrival, ...] | tuple[Transfer, ...]
+    scenario: Scenario | None = None
+    """The cluster that serves the arrivals. Without one, the workload is of transfers among `nodes`."""
+    nodes: tuple[str, ...] = ()
+    deadlines: Deadlines = Deadlines()
+    room_tombstones: int | None = None
+    """Few or none, so that late messages meet the ticket floors and ids come round again."""
+
+
+def case_of(seed: int) -> Case:
+    chance = random.Random(f"{seed}/case")
+    heartbeat = chance.choice([0.5, 1.0])
+    timeouts = Timeouts(
+        heartbeat=heartbeat,
+        suspect=heartbeat * chance.choice([2, 5]),
+        retire=chance.choice([6.0, 15.0]),
+        resend=chance.choice([0.3, 1.0]),
+        drain=chance.choice([0.5, 5.0]),
+    )
+    common = (chance.random() < 0.5, chance.choice([2e-5, 0.01, 0.1]), timeouts, chance.random() < 0.15)
+    if chance.random() < 0.5:
+        scenario = _scenario(chance)
+        names = scenario.worker_names()
+        return Case(seed, _plan(chance, names, [COORDINATOR]), *common, _arrivals(chance), scenario)
+    names = [f"node-{index}" for index in range(chance.randint(2, 3))]
+    deadlines = Deadlines(meet=chance.choice([3.0, 12.0]), queued=chance.choice([4.0, 20.0]), progress=2.0)
+    transfers = _transfers(chance, names)
+    tombstones = chance.choice([None, 0, 0, 1])
+    return Case(seed, _plan(chance, names, []), *common, transfers, None, tuple(names), deadlines, tombstones)
+
+
+def _scenario(chance: random.Random) -> Scenario:
+    def pool(step_ms: float) -> WorkerPool:
+        return WorkerPool(
+            workers=chance.randint(1, 2),
+            blocks=chance.choice([8, 12, 40]),
+            max_batch_tokens=chance.choice([32, 256]),
+            max_sequences=chance.choice([1, 8]),
+            timing=Timing(step_ms=step_ms),
+        )
+
+    return Scenario(
+        model=Model(block_tokens=BLOCK_TOKENS, kv_bytes_per_token=1000),
+        network=Network(gigabytes_per_second=chance.choice([1e-4, 1e-3, 1])),
+        routing=Routing(policy=chance.choice(["round-robin", "least-load"])),
+        prefill=pool(chance.choice([20, 200])),
+        decode=pool(chance.choice([5, 50])),
+    )
+
+
+def _arrivals(chance: random.Random) -> tuple[Arrival, ...]:
+    def arrival() -> Arrival:
+        tokens, family = chance.randint(0, 110), chance.randrange(3)
+        hashes = tuple(100 * family + block for block in range(tokens // BLOCK_TOKENS))
+        return Arrival(round(chance.uniform(0, _BUSY_S), 2), tokens, chance.choice([1, 5, 30]), hashes)
+
+    return tuple(arrival() for _ in range(chance.randint(2, 8)))
+
+
+def _transfers(chance: random.Random, names: list[str]) -> tuple[Transfer, ...]:
+    ids, aborts = chance.choice([1, 2, 100]), chance.choice([0, 0.3])
+    labelled, one_way = chance.random() < 0.5, chance.random() < 0.6
+
+    def maybe(share: float, low: float, high: float) -> float | None:
+        return round(chance.uniform(low, high), 3) if chance.random() < share else None
+
+    def transfer(index: int) -> Transfer:
+        source, target = names[:2] if one_way else chance.sample(names, 2)
+        chunks = tuple(chance.randint(0, 2) for _ in range(chance.randint(1, 3)))
+        start = chance.randint(0, sum(chunks)) if chance.random() < 0.3 else 0
+        at_s = chance.uniform(0, _BUSY_S)
+        return Transfer(
+            id=chance.randrange(ids),
+            source=source,
+            target=target,
+            request=f"request-{index}" if labelled else None,
+            chunks=chunks,
+            start=start,
+            count=max(0, sum(chunks) - start + chance.choice([0] * 8 + [-1, 1])),
+            sender_at_s=maybe(0.93, at_s, at_s + 0.4),
+            receiver_at_s=maybe(0.93, at_s, at_s + 0.4),
+            pause_s=chance.choice([0, 0, 0.1]),
+            queues=chance.random() < 0.3,
+            pins_source=chance.random() < 0.6,
+            sender_aborts_after_s=maybe(aborts / 2, 0, 0.5),
+            receiver_aborts_after_s=maybe(aborts, 0, 0.5),
+        )
+
+    return tuple(transfer(index) for index in range(chance.randint(3, 14)))
+
+
+def _plan(chance: random.Random, mortal: list[str], immortal: list[str]) -> FaultPlan:
+    def span(names: list[str]) -> dict[str, object]:
+        nodes = tuple(chance.sample(names, chance.choice([1, 1, 1, 2])))
+        return {
+            "nodes": nodes,
+            "at_s": round(chance.uniform(0.01, _BUSY_S), 3),
+            "for_s": chance.choice([0.2, 2, 8, 20]),
+        }
+
+    everyone = mortal + immortal
+    kinds: list[tuple[Callable[..., Fault], list[str], Callable[[], dict[str, object]]]] = [
+        (Crash, mortal, lambda: {"lose_log_tail": chance.random() < 0.5}),
+        (Pause, everyone, dict),
+        (Partition, everyone, lambda: {"direction": chance.choice(["both", "in", "out"])}),
+        (Skew, everyone, lambda: {"at_s": 0.0, "by_s": chance.uniform(-20_000, 20_000)}),
+        (SlowWrites, mortal, lambda: {"by_s": chance.choice([0.3, 3, 8])}),
+        (FailWrites, mortal, lambda: {"land_after_s": chance.choice([None, 0.5, 7])}),
+        (FailLog, everyone, dict),
+        (Cancel, everyone, lambda: {"share": chance.choice([0.5, 1])}),
+    ]
+    faults = [
+        kind(**span(names) | options())
+        for kind, names, options in kinds
+        if chance.random() < 0.3
+        for _ in range(chance.randint(1, 2))
+    ]
+    return FaultPlan(
+        drop=chance.choice([0, 0, 0.05, 0.25]),
+        duplicate=chance.choice([0, 0.1, 0.6]),
+        delay=chance.choice([0, 0.2, 0.6]),
+        max_delay_s=chance.choice([0.3, 3, 8]),
+        faults=tuple(faults),
+    )

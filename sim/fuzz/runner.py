@@ -1,0 +1,188 @@
+"""Runs one case: safety while its faults last, then progress once they are healed, then a replay of its logs."""
+
+# pyright: reportPrivateUsage=false
+
+import traceback
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import permutations
+
+from msgspec.structs import replace
+
+from ...events.reading import UNDECODED_EVENTS, read_stream
+from ...events.record import APPLIED
+from ...fsm.builtin import BUILT_IN
+from ...fsm.compiler import BUILT_IN_EVENTS, moves
+from ...fsm.engine import Engine
+from ...fsm.room.receiver import RECEIVER
+from ...fsm.room.sender import SENDER
+from ...fsm.table import STAY, Expired
+from ...runtime import Node, Status
+from ..auditor import Violation
+from ..cluster import Cluster
+from ..faults import FaultPlan
+from ..scenario import COORDINATOR
+from ..trace import Arrival, Trace
+from ..world import World
+from .cases import BLOCK_TOKENS, Case, Transfer, case_of
+from .transfers import BLOCK_BYTES, TransferLoop
+
+Edge = tuple[str, str, str, str]
+"""Machine, state before, event, state after."""
+
+_FAULTS_END_S = 25
+_PROMPT_S = 100
+_LIMIT_S = 50_000
+
+
+@dataclass
+class Outcome:
+    case: Case
+    violations: list[Violation] = field(default_factory=list[Violation])
+    story: str = ""
+    edges: set[Edge] = field(default_factory=set[Edge])
+
+
+def all_edges() -> set[Edge]:
+    """Those that our tables spell out, and their deadlines."""
+    return {
+        (machine.name, source, row.event.__name__, source if target == STAY else target)
+        for machine in BUILT_IN
+        for source, row, target in moves(machine.table)
+        if row.event is Expired or row.event not in BUILT_IN_EVENTS
+    }
+
+
+def run_seed(seed: int) -> Outcome:
+    outcome = run_case(case_of(seed))
+    return shrink(outcome) if outcome.violations else outcome
+
+
+def run_case(case: Case) -> Outcome:
+    outcome = Outcome(case)
+    bytes_per_s = case.scenario.network.gigabytes_per_second * 1e9 if case.scenario else BLOCK_BYTES * 10
+    world = World(
+        seed=case.seed,
+        faults=case.plan,
+        fences=case.fences,
+        latency_s=case.latency_s,
+        bytes_per_s=bytes_per_s,
+        limit_s=_LIMIT_S,
+    )
+    with _room_tombstones(case.room_tombstones):
+        try:
+            (_run_cluster if case.scenario else _run_transfers)(case, world)
+            _replay(world, outcome.edges)
+        except Exception:
+            world._auditor.report("exception", "", "", traceback.format_exc(limit=-3))
+        finally:
+            world._shut_down()
+    outcome.violations = world.violations
+    if outcome.violations and outcome.violations[0].key:
+        outcome.story = world.story(outcome.violations[0].key)
+    return outcome
+
+
+def shrink(outcome: Outcome) -> Outcome:
+    """Drops faults and work, one at a time, for as long as the same kind of violation comes first."""
+    for smaller in _smaller_cases(outcome.case):
+        again = run_case(smaller)
+        if again.violations and again.violations[0].kind == outcome.violations[0].kind:
+            again.edges |= outcome.edges
+            return shrink(again)
+    return outcome
+
+
+def _smaller_cases(case: Case) -> Iterator[Case]:
+    plan, workload = case.plan, case.workload
+    for share in ("drop", "duplicate", "delay"):
+        if getattr(plan, share):
+            yield replace(case, plan=replace(plan, **{share: 0.0}))
+    for index in range(len(plan.faults)):
+        yield replace(case, plan=replace(plan, faults=plan.faults[:index] + plan.faults[index + 1 :]))
+    for index in range(len(workload) if len(workload) > 1 else 0):
+        yield replace(case, workload=workload[:index] + workload[index + 1 :])
+
+
+def _end_of(plan: FaultPlan) -> float:
+    return min(_FAULTS_END_S, max([6.0, *(fault.at_s + fault.for_s for fault in plan.faults)]))
+
+
+def _run_cluster(case: Case, world: World) -> None:
+    assert case.scenario is not None
+    trace = Trace([item for item in case.workload if isinstance(item, Arrival)], BLOCK_TOKENS)
+    cluster = Cluster(case.scenario, trace, world)
+    cluster.start(timeouts=case.timeouts, durable=case.durable)
+    world.run(_end_of(case.plan))
+    world.heal()
+    healed_at = world.now
+    cluster.finish()
+    # A long deadline would hide a hang. Only blocks lost to quarantine may make a request wait for one.
+    if not any(node.quarantined() for node in world._nodes.values()):
+        for index, served in enumerate(cluster.served):
+            if (late_s := served.ended_at - healed_at) > _PROMPT_S:
+                world._auditor.report(
+                    "blocking",
+                    COORDINATOR,
+                    str(index),
+                    f"request {index} went on for {late_s:.0f} s after all was healed",
+                )
+    # With idle workers, either policy takes each in turn.
+    for probe in range(2):
+        request = cluster.coordinator.submit(f"probe-{probe}", prompt_tokens=0, output_tokens=0)
+        world._run_until(lambda request=request: request.ended_at is not None)
+        if request.failure or request.attempts > 1:
+            world._auditor.report("stale_peer", COORDINATOR, request.id, "a request failed after all was healed")
+
+
+def _run_transfers(case: Case, world: World) -> None:
+    transfers = [item for item in case.workload if isinstance(item, Transfer)]
+    loops: dict[str, TransferLoop] = {}
+
+    def play(node: Node) -> None:
+        loops[node.name] = TransferLoop(world, node, transfers, case.deadlines)
+        loops[node.name].run()
+
+    for name in case.nodes:
+        world.spawn(name, play, timeouts=case.timeouts, durable=case.durable)
+    world.run(_end_of(case.plan))
+    world.heal()
+    world.run(0)
+    world._run_until(lambda: not world._scheduler.timed_waits)
+    world._drain()
+    for source, target in permutations(case.nodes[:2]):
+        probe = f"probe-{source}"
+        world.node(source).sender(probe, loops[source].kv).send([])
+        room = world.node(target).receiver(probe, loops[target].kv, [], source=world.address(source))
+        world._run_until(lambda room=room: room.poll() in (Status.SUCCESS, Status.FAILED))
+        if room.failure:
+            world._auditor.report("stale_peer", target, probe, f"a room failed after all was healed: {room.failure}")
+
+
+def _replay(world: World, edges: set[Edge]) -> None:
+    world._store_everything()
+    for name, node in world._nodes.items():
+        engine = Engine(name, BUILT_IN)
+        for _, records in read_stream(world._disks.of(name), name, UNDECODED_EVENTS):
+            for record in records:
+                if mismatch := engine.replay(record):
+                    world._auditor.report("replay", name, record.key, f"record {record.seq}: {mismatch}")
+                if (record.reason or "").startswith("raised"):
+                    world._auditor.report("stray_event", name, record.key, f"record {record.seq} {record.reason}")
+                if record.verdict == APPLIED:
+                    event = engine.populations[record.machine].machine.codec.decode(record.event)
+                    edges.add((record.machine, record.before, type(event).__name__, record.after))
+        for machine, live in node._host.engine.populations.items():
+            if engine.populations[machine].open != live.open:
+                world._auditor.report("replay", name, name, f"replaying {machine} does not give the live state")
+
+
+@contextmanager
+def _room_tombstones(limit: int | None) -> Generator[None]:
+    usual = SENDER.max_tombstones
+    SENDER.max_tombstones = RECEIVER.max_tombstones = usual if limit is None else limit
+    try:
+        yield
+    finally:
+        SENDER.max_tombstones = RECEIVER.max_tombstones = usual

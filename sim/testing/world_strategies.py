@@ -1,0 +1,70 @@
+"""Strategies for what happens in a world. Each shrinks towards less happening."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hypothesis import strategies as st
+
+from ..faults import Cancel, Crash, FailLog, FailWrites, Fault, FaultPlan, Partition, Pause, Skew, SlowWrites
+from ..trace import Arrival
+
+_OPTIONS: dict[type[Fault], dict[str, st.SearchStrategy[Any]]] = {
+    SlowWrites: {"by_s": st.sampled_from([1.0, 10.0, 60.0])},
+    FailWrites: {"land_after_s": st.sampled_from([None, 1.0, 10.0])},
+    Cancel: {"share": st.sampled_from([1.0, 0.5])},
+    Partition: {"direction": st.sampled_from(["both", "in", "out"])},
+    Pause: {},
+    Crash: {"lose_log_tail": st.booleans()},
+    Skew: {"by_s": st.sampled_from([7200.0, -7200.0])},
+    FailLog: {},
+}
+
+
+def _instants(within_s: float) -> st.SearchStrategy[float]:
+    return st.integers(0, 20).map(lambda step: step * within_s / 20)
+
+
+def fault_plans(
+    nodes: Sequence[str], *, kinds: Iterable[type[Fault]] | None = None, within_s: float = 2.0, max_faults: int = 4
+) -> st.SearchStrategy[FaultPlan]:
+    """Lost, repeated and late messages, and faults on `nodes` that begin within the first `within_s` and end.
+
+    By default every kind but `FailLog`, under which a loop has to expect `LogError`.
+    """
+    if isinstance(nodes, str) or not nodes:
+        raise ValueError(f"nodes must be a list of names, not {nodes!r}")
+    span = {
+        "nodes": st.sampled_from(nodes).map(lambda node: (node,)),
+        "at_s": _instants(within_s),
+        "for_s": st.sampled_from([1.0, 10.0, 70.0]),
+    }
+    chosen = [kind for kind in _OPTIONS if kind is not FailLog] if kinds is None else list(kinds)
+    faults = st.one_of([st.builds(kind, **span, **_OPTIONS[kind]) for kind in chosen])
+    share = st.sampled_from([0.0, 0.05, 0.3])
+    return st.builds(
+        FaultPlan,
+        drop=share,
+        duplicate=share,
+        delay=share,
+        max_delay_s=st.sampled_from([1.0, 10.0]),
+        faults=st.lists(faults, max_size=max_faults if chosen else 0).map(tuple),
+    )
+
+
+def workloads(
+    *, max_requests: int = 6, max_tokens: int = 64, block_tokens: int = 16, within_s: float = 2.0
+) -> st.SearchStrategy[list[Arrival]]:
+    """Requests in order of time, with `time_s`, `prompt_tokens`, `output_tokens` and `block_hashes`.
+
+    Some share a prefix.
+    """
+
+    def arrival(time_s: float, prompt_tokens: int, output_tokens: int, family: int) -> Arrival:
+        hashes = range(family * max_tokens, family * max_tokens + prompt_tokens // block_tokens)
+        return Arrival(time_s, prompt_tokens, output_tokens, tuple(hashes))
+
+    tokens = st.integers(1, max_tokens)
+    arrivals = st.lists(
+        st.builds(arrival, _instants(within_s), tokens, tokens, st.integers(0, 2)), min_size=1, max_size=max_requests
+    )
+    return arrivals.map(lambda drawn: sorted(drawn, key=lambda one: one.time_s))

@@ -1,0 +1,34 @@
+import json
+
+import pytest
+from helpers import kvratchet
+from planted import BUGS
+
+from kvratchet.cli import main
+from kvratchet.sim.fuzz.cases import case_of
+from kvratchet.sim.fuzz.runner import run_case
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_caught_within_200_seeds(name, monkeypatch):
+    plant, kinds = BUGS[name]
+    plant(monkeypatch)
+    assert any(v.kind in kinds for seed in range(200) for v in run_case(case_of(seed)).violations)
+
+
+def test_a_failure_prints_a_command_that_repeats_it_a_smaller_case_and_a_story(monkeypatch, capsys):
+    BUGS["success_before_the_last_byte"][0](monkeypatch)
+    assert main(["fuzz", "--seeds", "0:6"]) == 1
+    first = capsys.readouterr().out
+    assert main(first.splitlines()[0].split()[1:]) == 1
+    report = capsys.readouterr().out.rsplit("\n", 2)[0]
+    assert first.startswith(report) and "Writing from" in report
+    assert report.count("Transfer(") + report.count("Arrival(") == 1
+
+
+def test_300_seeds_find_no_violation_and_say_what_they_did_not_reach():
+    result = kvratchet("fuzz", "--seeds", "0:300", "--json")
+    summary = json.loads(result.stdout)
+    assert (result.returncode, summary["seeds"], summary["violations"]) == (0, 300, 0), result.stderr
+    assert "draining -Expired-> quarantined" not in summary["unreached"]["hold"]
+    assert "parked -Join-> parked" not in summary["unreached"]["sender"] and summary["unreached"]["sender"]

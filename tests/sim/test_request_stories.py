@@ -1,0 +1,224 @@
+"""What must never happen to requests and workers. R, the router, is where the coordinator lives."""
+
+from contextlib import contextmanager
+
+import pytest
+from lamp import LAMP, Installed
+from stage import Post, Side
+
+from kvratchet.runtime import Coordinator, RequestError, Worker
+from kvratchet.sim import Crash, Partition, Pause, World
+from kvratchet.sim.decode import DecodeEngine
+from kvratchet.sim.modelled import Setup
+from kvratchet.sim.prefill import PrefillEngine
+from kvratchet.sim.scenario import Model, Timing, WorkerPool
+
+
+@contextmanager
+def cluster(prefills=1, decodes=1, blocks=100, prefill_ms=100, **options):
+    """A block is one token. Prefill takes a step of 100 ms, and decode 10 ms a token."""
+    with World(latency_s=0.001) as world:
+        coordinator = Coordinator(world.node("r"), **options)
+
+        def setup(step_ms):
+            pool = WorkerPool(blocks=blocks, timing=Timing(step_ms=step_ms))
+            return Setup(Model(block_tokens=1, kv_bytes_per_token=1), pool, world.address("r"), world.freed)
+
+        for index in range(prefills):
+            world.spawn(f"p{index}", lambda node: PrefillEngine(node, setup(prefill_ms), lambda *_: None).run())
+        for index in range(decodes):
+            world.spawn(f"d{index}", lambda node: DecodeEngine(node, setup(10)).run())
+        world.run(0.01)
+        yield world, coordinator
+    assert not any(loads(coordinator).values())
+
+
+def ask(coordinator, id="a", prompt=8, output=10):
+    return coordinator.submit(id, prompt_tokens=prompt, output_tokens=output)
+
+
+def loads(coordinator):
+    return {worker.name: worker.tokens + worker.kv for worker in coordinator.workers()}
+
+
+def states(coordinator):
+    return {worker.name: worker.state for worker in coordinator.workers()}
+
+
+def test_the_dispatch_to_d_fails_so_ps_room_is_cancelled_and_a_new_attempt_starts_elsewhere():
+    with cluster(decodes=2, backoff=1) as (world, coordinator):
+        world.inject(Crash(nodes=["d0"]))
+        request = ask(coordinator)
+        while request.state == "running":
+            world.run(0.1)
+        assert request.state == "backing_off" and not any(loads(coordinator).values())
+        request.wait()
+        assert request.attempts == 2 and "OwnerAborted" in world.story("a")
+
+
+@pytest.mark.parametrize("after_ms", [0, 0.5, 1.5, 2.5, 50, 102.5, 103.5, 104.5, 105.5, 110, 116.5, 150, 205.5])
+def test_the_client_leaves_at_each_point_in_turn(after_ms):
+    with cluster() as (world, coordinator):
+        request = ask(coordinator)
+        world.run(after_ms / 1000)
+        assert any(loads(coordinator).values())
+        request.cancel()
+        assert request.failure.code == "cancelled" and not any(loads(coordinator).values())
+
+
+def test_p_carries_no_load_once_the_first_token_has_arrived_even_if_its_own_report_is_lost():
+    with cluster() as (world, coordinator):
+        Post(world).lose("Finished", sender="p0")
+        request = ask(coordinator, output=50)
+        assert loads(coordinator) == {"p0": 16, "d0": 116}
+        assert coordinator.changes(1) == [request] and request.state == "running"
+        assert loads(coordinator) == {"p0": 0, "d0": 116}
+
+
+def test_a_report_whose_answer_is_lost_is_sent_again_much_later_and_releases_once():
+    with cluster(prefill_ms=10_000) as (world, coordinator):
+        post = Post(world)
+        post.lose("Noted", times=3)
+        post.delay("Finished", 0, 5, sender="d0")
+        ask(coordinator).wait()
+        ask(coordinator, "b")
+        world.run(8)
+        assert loads(coordinator) == {"p0": 16, "d0": 36}
+
+
+@pytest.mark.parametrize("tag", ["Assign", "Producing", "Finished", "Noted"])
+def test_one_message_is_lost_and_the_first_attempt_still_finishes(tag):
+    with cluster() as (world, coordinator):
+        post = Post(world)
+        post.lose(tag)
+        request = ask(coordinator)
+        request.wait(3)
+        assert request.attempts == 1 and post.caught == [tag]
+
+
+def test_a_cancellation_overtakes_its_assignment_and_no_work_starts():
+    with cluster() as (world, coordinator):
+        Post(world).delay("Assign", 0.5, times=2)
+        ask(coordinator).cancel()
+        world.run(2)
+        assert "Assign from r" in world.story("a") and "Open" not in world.story("a")
+
+
+def test_a_request_is_not_retried_once_its_output_has_begun():
+    with cluster(decodes=2) as (world, coordinator):
+        request = ask(coordinator, output=90)
+        coordinator.changes(1)
+        world.inject(Crash(nodes=["d0"]))
+        with pytest.raises(RequestError, match="d0 has been silent"):
+            request.wait()
+        assert request.attempts == 1
+
+
+def test_retries_back_off_and_end_with_the_last_cause():
+    with World() as world:
+        coordinator = Coordinator(world.node("r"), retries=2, backoff=1)
+        Worker(world.node("p"), "prefill", coordinator=world.address("r"))
+        decode = Worker(world.node("d"), "decode", coordinator=world.address("r"))
+        request, times = ask(coordinator), []
+        while request.ended_at is None:
+            for job in decode.changes(0.5):
+                times += [round(world.now)] * job.active
+                job.fail("out of memory")
+        assert times == [0, 1, 3] and request.failure.message == "out of memory (attempt 3)"
+
+
+def test_three_samples_and_a_retry_each_have_a_room_of_their_own():
+    with cluster(prefills=2, policy="round-robin") as (world, coordinator):
+        samples = [ask(coordinator, f"a/{sample}") for sample in range(3)]
+        world.run(0.05)
+        world.inject(Crash(nodes=["p1"], for_s=0.1))
+        for sample in samples:
+            sample.wait()
+        rooms = {r.key for r in (world._store_everything() or world._disks.records()) if r.machine == "receiver"}
+        assert [sample.attempts for sample in samples] == [1, 2, 1] and len(rooms) == 4
+
+
+@pytest.mark.parametrize("fault", [Pause, Partition, Crash])
+@pytest.mark.parametrize("for_s", [10, 100])
+def test_a_worker_gets_no_work_while_it_is_away_and_gets_work_again_when_it_is_back(fault, for_s):
+    with cluster(prefills=2, policy="round-robin") as (world, coordinator):
+        world.inject(fault(nodes=["p0"], for_s=for_s))
+        world.run(8)
+        assert states(coordinator)["p0"] == "abnormal"
+        for request in [ask(coordinator, id) for id in "ab"]:
+            request.wait(1)
+        world.run(for_s + 2)
+        assert [w.state for w in coordinator.workers()] == ["normal"] * 3
+        requests = [ask(coordinator, id) for id in "cd"]
+        assert loads(coordinator)["p0"] and [request.wait(1) for request in requests]
+
+
+def test_a_paused_router_blames_no_worker():
+    with cluster() as (world, coordinator):
+        request = ask(coordinator)
+        world.inject(Pause(nodes=["r"], for_s=20))
+        request.wait()
+        assert request.attempts == 1 and "abnormal" not in world.story("p0") + world.story("d0")
+
+
+def test_r_books_load_and_dies_and_its_delayed_assignment_starts_nothing_that_lasts():
+    with cluster() as (world, coordinator):
+        Post(world).delay("Assign", 10)
+        request = ask(coordinator)
+        world.run(0.5)
+        world.inject(Crash(nodes=["r"], for_s=0.1))
+        world.run(0.2)
+        successor = Coordinator(world.node("r"))
+        world.run(15)
+        assert "Restarted" in world.story("a") and "not_registered" in world.story("a")
+        ask(successor).wait(1)
+        assert not any(loads(successor).values())
+        request.cancel()  # the dead coordinator's books, which the end of `cluster` looks at
+
+
+def test_p_and_d_see_requests_in_opposite_orders_with_full_pools_and_a_ten_minute_queue():
+    with cluster(blocks=10, prefill_ms=600_000) as (world, coordinator):
+        post = Post(world)
+        post.delay("Assign", 0.5)  # a reaches P last
+        post.delay("Assign", 0, times=2)
+        post.delay("Assign", 0.5)  # b reaches D last
+        requests = [ask(coordinator, id, prompt=8, output=1) for id in "ab"]
+        for request in requests:
+            request.wait()
+        assert [request.attempts for request in requests] == [1, 1]
+        assert requests[1].ended_at > 1200 and "Expired" not in world.story("a") + world.story("b")
+
+
+def test_of_two_requests_for_8_of_10_blocks_one_runs_while_the_other_holds_nothing_and_one_for_11_is_refused():
+    with cluster(blocks=10) as (world, coordinator):
+        a, b, c = ask(coordinator, "a", 4, 4), ask(coordinator, "b", 4, 4), ask(coordinator, "c", 4, 7)
+        world.run(0.01)
+        assert c.failure.code == "refused" and "destination=(" not in world.story("b")
+        b.wait()
+        assert a.ended_at < b.first_token_at
+
+
+def test_a_worker_that_leaves_hands_its_work_to_another():
+    with cluster(decodes=1) as (world, coordinator):
+        leaving = Worker(Side(world, "a-decoder").node, "decode", coordinator=world.address("r"))
+        world.run(0.01)
+        request = ask(coordinator)
+        [job] = leaving.changes(1)
+        leaving.close()
+        request.wait(1)
+        assert not job.active and request.attempts == 2 and "a-decoder" not in states(coordinator)
+
+
+def test_a_request_with_no_worker_fails_in_time_and_says_so():
+    with cluster(decodes=0, queue_timeout=30) as (_, coordinator):  # noqa: SIM117
+        with pytest.raises(RequestError, match="waited 30 s for a prefill and a decode worker"):
+            ask(coordinator).wait()
+
+
+@pytest.mark.parametrize(("durable", "survives"), [(True, True), (False, False)])
+def test_a_power_cut_loses_only_what_was_not_acknowledged_as_stored(durable, survives):
+    with World() as world:
+        world.node("n", machines=[LAMP], durable=durable).submit(LAMP, "k", Installed())
+        world.inject(Crash(nodes=["n"], for_s=1, lose_log_tail=True))
+        world.run(2)
+        assert (world.node("n").get(LAMP, "k") is not None) == survives

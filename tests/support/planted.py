@@ -1,0 +1,161 @@
+"""Bugs to plant in the real machines, each with the kind of violation that should give it away."""
+
+import dataclasses
+
+from kvratchet.fsm import FAILED, NO_DEADLINE, STAY, Expired, Submit, edge, replace
+from kvratchet.fsm.peer.machine import PeerHeard
+from kvratchet.fsm.request import routing
+from kvratchet.fsm.request.attempt import UNFINISHED
+from kvratchet.fsm.request.ledger import Ledger
+from kvratchet.fsm.room import hold, sending
+from kvratchet.fsm.room.gate import TicketGate
+from kvratchet.fsm.room.hold import HOLD
+from kvratchet.fsm.room.protocol import Drained, Sent, Writing, hold_key
+from kvratchet.fsm.room.receiver import RECEIVER, Receiver
+from kvratchet.fsm.room.sender import SENDER
+from kvratchet.fsm.worker.assignment import ASSIGNMENT
+from kvratchet.fsm.worker.worker import WORKER
+from kvratchet.sim.decode import DecodeEngine
+
+BUGS = {}
+
+
+def bug(*kinds):
+    return lambda plant: BUGS.setdefault(plant.__name__, (plant, kinds))
+
+
+def set_edge(patch, machine, source, event, target, **options):
+    patch.setitem(machine.table[source], event, (edge(source, event, target, **options),))
+
+
+def change_state(patch, machine, name, **changes):
+    patch.setitem(machine.states, name, dataclasses.replace(machine.states[name], **changes))
+
+
+@bug("reuse")
+def free_on_timeout(patch):
+    set_edge(patch, HOLD, "draining", Expired, "released")
+
+
+@bug("reuse")
+def free_on_failure(patch):
+    set_edge(patch, HOLD, "held", hold.Recall, "released")
+
+
+@bug("reuse")
+def free_the_source_under_a_write(patch):
+    def release(room):
+        yield Submit(HOLD, hold_key(room.key, room.data.ticket), hold.Release("it failed"))
+
+    change_state(patch, SENDER, FAILED, entered=release)
+
+
+@bug("reuse")
+def a_failed_write_counts_as_drained(patch):
+    for source, target in (("transferring", FAILED), (FAILED, STAY)):
+        [row, *_] = SENDER.table[source][sending.WriteFailed]
+        set_edge(patch, SENDER, source, sending.WriteFailed, target, apply=sending.Sender.written, react=row.react)
+
+
+@bug("false_success")
+def success_before_the_last_byte(patch):
+    set_edge(patch, RECEIVER, "waiting_for_input", Writing, "success")
+
+
+@bug("reuse")
+def no_tombstone(patch):
+    change_state(patch, SENDER, FAILED, tombstone=False)
+
+
+@bug("reuse")
+def no_ticket_floor(patch):
+    patch.setattr(TicketGate, "_is_stale", lambda *_: False)
+
+
+@bug("false_success")
+def no_ticket(patch):
+    def is_stranger(room, event):
+        return event.sender not in room.sources
+
+    for by_event in RECEIVER.table.values():
+        rows = [
+            dataclasses.replace(r, when=is_stranger) if r.when is Receiver.is_stranger else r for r in by_event[Sent]
+        ]
+        patch.setitem(by_event, Sent, tuple(rows))
+
+
+@bug("false_success")
+def no_check_of_the_request(patch):
+    patch.setattr(sending, "_mismatch", lambda *_: None)
+
+
+@bug("false_success")
+def a_cached_prefix_is_not_skipped(patch):
+    joined = sending.Sender.joined
+
+    def from_the_start(room, join):
+        return joined(room, replace(join, destination=join.destination and replace(join.destination, start=0)))
+
+    for by_event in SENDER.table.values():
+        for event, rows in by_event.items():
+            patch.setitem(
+                by_event,
+                event,
+                tuple(dataclasses.replace(r, apply=from_the_start) if r.apply is joined else r for r in rows),
+            )
+
+
+@bug("load_drift")
+def double_release(patch):
+    follow = Ledger._attempt_changed
+
+    def release_twice(ledger, before, after):
+        follow(ledger, before, after)
+        if before.state in UNFINISHED and after.state == FAILED:
+            follow(ledger, before, after)
+
+    patch.setattr(Ledger, "_attempt_changed", release_twice)
+
+
+@bug("leak")
+def a_missing_deadline(patch):
+    change_state(patch, SENDER, "bootstrapping", deadline=NO_DEADLINE)
+
+
+@bug("leak")
+def a_drain_is_not_heard(patch):
+    for source in ("draining", "quarantined"):
+        set_edge(patch, HOLD, source, Drained, STAY)
+
+
+@bug("leak")
+def an_engine_forgets_the_blocks_of_a_cancelled_request(patch):
+    drop = DecodeEngine._drop
+
+    def forget(engine, job, sequence):
+        if job.failure:
+            sequence.blocks = None
+        drop(engine, job, sequence)
+
+    patch.setattr(DecodeEngine, "_drop", forget)
+
+
+@bug("leak")
+def a_healed_worker_stays_abnormal(patch):
+    set_edge(patch, WORKER, "abnormal", PeerHeard, STAY)
+
+
+@bug("stale_peer")
+def work_goes_to_a_suspect_worker(patch):
+    patch.setattr(routing, "NORMAL", type("Anything", (), {"__eq__": lambda *_: True})())
+
+
+@bug("stray_event")
+def a_late_success_lifts_failed(patch):
+    set_edge(patch, RECEIVER, FAILED, Sent, "success")
+
+
+@bug("blocking")
+def a_result_is_sent_only_once(patch):
+    owes = ASSIGNMENT.states["finished"].owes
+    change_state(patch, ASSIGNMENT, "finished", owes=None, entered=owes)
