@@ -1,7 +1,6 @@
 import json
 import os
 from argparse import Namespace
-from contextlib import nullcontext
 from typing import Any
 
 from ..sim.cluster import Cluster, make_world
@@ -22,11 +21,11 @@ def run(arguments: Namespace) -> int:
     try:
         scenario = read_scenario(arguments.config) if arguments.config else Scenario()
         trace = read_mooncake(arguments.trace) if arguments.trace else generate_conversations(arguments.seed)
-        cluster = Cluster(scenario, trace, make_world(scenario, trace, arguments.seed, arguments.log))
-        # Opened first, so that a bad path costs no run.
-        with open(arguments.requests, "w", encoding="utf-8") if arguments.requests else nullcontext() as requests:
-            result = cluster.run()
-            if requests is not None:
+        if arguments.requests:
+            open(arguments.requests, "a").close()  # so that a bad path costs neither a run nor the last one's log
+        result = Cluster(scenario, trace, make_world(scenario, trace, arguments.seed, arguments.log)).run()
+        if arguments.requests:
+            with open(arguments.requests, "w", encoding="utf-8") as requests:
                 requests.writelines(json.dumps(row) + "\n" for row in request_rows(result, trace))
     except InputError as error:
         raise UsageError(str(error)) from None

@@ -1,3 +1,4 @@
+import os
 from argparse import Namespace
 
 import msgspec
@@ -8,7 +9,7 @@ from .output import UsageError, print_json
 
 
 def run(arguments: Namespace) -> int:
-    paths: list[str] = list(dict.fromkeys(arguments.logs))
+    paths: list[str] = list({os.path.realpath(path): path for path in arguments.logs}.values())
     story = tell(arguments.key, lambda: (record for path in paths for record in read_log(path)))
     if not story.records:
         raise UsageError(f"{', '.join(paths)}: no request, room, worker or entity is named {arguments.key!r}")

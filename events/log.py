@@ -31,6 +31,10 @@ class Batch(Struct, frozen=True, gc=False):
     def of(stream: str, records: Sequence[Record[Any]]) -> "Batch":
         return Batch(stream, records[0].seq, len(records), encode(records))
 
+    @property
+    def last_seq(self) -> int:
+        return self.first_seq + self.count - 1
+
     def checksum(self) -> int:
         return zlib.crc32(self.payload, zlib.crc32(encode((self.stream, self.first_seq, self.count))))
 

@@ -111,6 +111,10 @@ def _check_row(row: Row[Any], states: dict[str, State[Any]], ranks: dict[str, in
             if target == STAY:
                 if source == NEW:
                     raise DefinitionError(f"the opening edge for {name} needs a state to go to")
+                if row.event is Expired and not states[source].final:
+                    raise DefinitionError(
+                        f"after Expired with STAY, {source} would wait for ever; name {source} to enter it afresh"
+                    )
             elif ranks[target] < ranks[source]:
                 raise DefinitionError(f"{name} goes backward, from {source} to {target}")
             elif source != NEW and states[source].final and target not in (source, FAILED):

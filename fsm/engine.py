@@ -23,6 +23,7 @@ from .timers import Timers
 MAX_CASCADE = 1_000_000
 """Events that one event may lead to. It stops reactions that feed each other for ever."""
 
+_LONGEST_MESSAGE = 4096
 _REFUSED = "refused: "
 _RAISED = "raised: "
 
@@ -36,6 +37,8 @@ class Engine:
     def __init__(self, node: str, machines: Iterable[Machine[Any]], *, resend_s: float = 1.0) -> None:
         self.node = node
         self.seq = 0
+        self.whole_seq = 0
+        """The last record of the last cascade that ran to its end. `seq` differs only inside one."""
         self.records: list[Record[Event]] = []
         self.effects: deque[Asked] = deque()
         self.populations: dict[str, Population[Any]] = {}
@@ -85,6 +88,7 @@ class Engine:
         record = self._step(population, key, _checked(population, key, event), now, cause)
         if self._cascade or self._deferred:
             self._run_cascade(now)
+        self.whole_seq = self.seq
         return record
 
     def deliver(
@@ -94,12 +98,15 @@ class Engine:
         record = self._step(population, key, event, now, cause)
         if self._cascade or self._deferred:
             self._run_cascade(now)
+        self.whole_seq = self.seq
         return record
 
     def refuse(self, machine: str, key: str, event: Event, why: str, now: float, cause: Cause | None) -> None:
         """Records that an event was kept from its machine, for a reason that lies outside the entity."""
         self.seq += 1
+        self.populations[machine].evict(now)
         self._record_rejection(self.populations[machine], key, event, _REFUSED + why, now, cause)
+        self.whole_seq = self.seq
 
     def fire_timers(self, now: float) -> None:
         while due := self.timers.pop_due(now):
@@ -122,11 +129,14 @@ class Engine:
         if record.seq != self.seq + 1:
             expected, self.seq = self.seq + 1, record.seq
             return f"it stands where record {expected} is due"
-        self.seq = record.seq
+        self.seq = self.whole_seq = record.seq
         if record.node != self._last_writer:
             self._begin_incarnation(record.node)
         population = self.populations.get(record.machine)
-        if population is None or (record.reason or "").startswith((_REFUSED, _RAISED)):
+        if population is None:
+            return None
+        if (record.reason or "").startswith((_REFUSED, _RAISED)):
+            population.evict(record.time)
             return None
         try:
             event = population.machine.codec.decode(record.event)
@@ -177,6 +187,7 @@ class Engine:
             except Exception as error:
                 self._crash(population, key, error, seq)
         self._cascade_end = math.inf
+        self.whole_seq = self.seq
 
     def _step(
         self, population: Population[Any], key: str, event: Event, now: float, cause: Cause | None
@@ -249,24 +260,24 @@ class Engine:
         entity = population.get(key)
         state = entity.state if entity else NEW
         name = population.machine.name
-        record = Record(self.node, self.seq, now, name, key, event, state, state, REJECTED, _text(why), cause)
+        record = Record(self.node, self.seq, now, name, key, event, state, state, REJECTED, loggable(why), cause)
         self.records.append(record)
         return record
 
 
 def failure_from(error: BaseException) -> Failure:
-    return Failure("exception", _text(f"{type(error).__name__}: {error}"))
+    return Failure("exception", loggable(f"{type(error).__name__}: {error}"))
 
 
-def _text(message: str) -> str:
-    """An error may quote a file name with lone surrogates, which a log cannot hold."""
-    return message.encode(errors="backslashreplace").decode()
+def loggable(message: object) -> str:
+    """Cut to length. An error may quote a file name with lone surrogates, which a log cannot hold."""
+    return str(message)[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
 
 
 def _checked(population: Population[Any], key: object, event: Event) -> Event:
     machine = population.machine
     if type(event) not in machine.table[NEW]:
         raise ValueError(f"machine {machine.name} has no row for {event!r}")
-    if type(key) is not str or not (key.isascii() or key == _text(key)):
+    if type(key) is not str or not (key.isascii() or key == key.encode(errors="replace").decode()):
         raise ValueError(f"a key is valid text, not {key!r}")
     return machine.codec.read_back(event)

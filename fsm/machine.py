@@ -17,6 +17,7 @@ class Machine(Generic[D]):
 
     An entity closes when it is in a final state and `keep_open`, if given, is false. It then stays as a
     tombstone that answers repeats, for `tombstone_s` or until `max_tombstones` newer ones push it out.
+    `shed` drops the data that a tombstone has no use for.
     """
 
     def __init__(
@@ -28,6 +29,7 @@ class Machine(Generic[D]):
         edges: Sequence[Row[D]],
         can_fail: bool = True,
         keep_open: Callable[[Entity[D]], bool] | None = None,
+        shed: Callable[[D], D] | None = None,
         peers: Callable[[Entity[D]], Iterable[str]] | None = None,
         survives_restart: bool = True,
         tombstone_s: float = 86_400,
@@ -35,6 +37,7 @@ class Machine(Generic[D]):
     ) -> None:
         self.name = name
         self.keep_open = keep_open
+        self.shed = shed
         self.peers = peers
         self.survives_restart = survives_restart
         self.tombstone_s = tombstone_s

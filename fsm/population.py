@@ -5,6 +5,8 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, Generic
 
+from msgspec.structs import replace
+
 from ..events.event import Event, Failure
 from .machine import Machine
 from .table import FAILED, NEW, STAY, D, Entity, Restarted, Row
@@ -29,6 +31,8 @@ class Population(Generic[D]):
 
         If one of the machine's functions raises, so does this, with nothing changed.
         """
+        if now >= self._next_eviction:
+            self.evict(now)
         machine = self.machine
         before = self.open.get(key) or self.tombstones.get(key) or Entity(key, NEW, machine.blank)
         data = before.data
@@ -59,12 +63,10 @@ class Population(Generic[D]):
             self.open[key] = after
         else:
             self._keep_final(after, now)
-        if now >= self._next_eviction:
-            self._evict(now)
         return row, before, after
 
     def drop_tombstones(self) -> None:
-        self._evict(math.inf)
+        self.evict(math.inf)
 
     def outcomes(self) -> Counter[str]:
         """How many entities are, or ended, in each state, evicted ones included."""
@@ -79,18 +81,18 @@ class Population(Generic[D]):
         elif not machine.states[entity.state].tombstone:
             self._forget(entity)
         else:
+            self.tombstones[key] = entity if machine.shed is None else replace(entity, data=machine.shed(entity.data))
             self.open.pop(key, None)
-            self.tombstones[key] = entity
             self._evictions.append((now + machine.tombstone_s, key))
             self._next_eviction = self._evictions[0][0]
             if len(self._evictions) > machine.max_tombstones:
-                self._evict(now)
+                self.evict(now)
 
     def _forget(self, entity: Entity[D]) -> None:
         self.open.pop(entity.key, None)
         self._gone[entity.state] += 1
 
-    def _evict(self, now: float) -> None:
+    def evict(self, now: float) -> None:
         evictions = self._evictions
         while evictions and (evictions[0][0] <= now or len(evictions) > self.machine.max_tombstones):
             entity = self.tombstones.pop(evictions.popleft()[1])

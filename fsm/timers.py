@@ -6,6 +6,8 @@ from heapq import heapify, heappop, heappush
 
 from msgspec import Struct
 
+MIN_DEADLINE_S = 0.001
+"""A state that expires at once into itself must not keep the engine in one instant for ever."""
 MAX_RESEND_BACKOFF = 8
 """The pause between re-sends doubles up to this multiple of the first."""
 
@@ -36,7 +38,7 @@ class Timers:
         self._compact_above = 1024
 
     def arm(self, machine: str, key: str, seq: int, now: float, deadline_s: float, resend: bool) -> None:
-        deadline_at = now + deadline_s
+        deadline_at = now + (deadline_s if deadline_s > MIN_DEADLINE_S else MIN_DEADLINE_S)
         resend_at = now + self._resend_s if resend else math.inf
         due = resend_at if resend_at < deadline_at else deadline_at
         waits = self._waits[machine]

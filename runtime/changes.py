@@ -28,8 +28,10 @@ class Changes(Generic[T]):
 
     def take(self, timeout: float | None) -> list[T]:
         self._ever_read = True
-        if not self._changed and timeout != 0:
-            self._host.wait(self, self._has_any, timeout)
+        if not self._changed:
+            self._host.driver.polled()
+            if timeout != 0:
+                self._host.wait(self, self._has_any, timeout)
         with self._host.lock:
             changed, self._changed = self._changed, {}
             if not changed and self._host.closed:

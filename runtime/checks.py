@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from operator import index
 from typing import Any
 
+from ..events.peers import address_of
+from ..transports.address import split_address
 from ..transports.pool import Pool
 
 MAX_ID_CHARACTERS = 1024
@@ -20,6 +22,12 @@ def id_text(id: object, what: str) -> str:
     return str.__str__(text)
 
 
+def check_address(address: object, what: str) -> None:
+    if not isinstance(address, str):
+        raise TypeError(f"{what} is an address, such as node.address, not {address!r}")
+    split_address(address_of(address))
+
+
 def whole_number(value: Any, what: str, minimum: int = 0) -> int:
     try:
         number = index(value)
@@ -33,7 +41,10 @@ def whole_number(value: Any, what: str, minimum: int = 0) -> int:
 def block_indices(blocks: Iterable[int], pool: Pool) -> tuple[int, ...]:
     as_list = getattr(blocks, "tolist", None)  # far quicker than iterating over a tensor
     try:
-        indices = tuple(map(index, blocks if as_list is None else as_list()))
+        given = tuple(blocks if as_list is None else as_list())
+        if given and type(given[0]) is bool:
+            raise TypeError("this is a mask")
+        indices = tuple(map(index, given))
     except TypeError as error:
         raise TypeError(f"blocks are a sequence of whole numbers: {error}") from None
     if indices and (min(indices) < 0 or max(indices) >= pool.blocks):

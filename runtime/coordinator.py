@@ -8,6 +8,7 @@ from operator import index
 from ..events.event import Failure, Value
 from ..events.peers import name_of
 from ..events.record import APPLIED
+from ..fsm.engine import loggable
 from ..fsm.request import request as requests
 from ..fsm.request.attempt import ATTEMPT, DECODING, Attempt
 from ..fsm.request.request import REQUEST, Patience, Submitted
@@ -57,6 +58,7 @@ class Request:
     @property
     def state(self) -> str:
         """`queued`, `running`, `backing_off`, `done` or `failed`."""
+        self._host.driver.polled()
         return self._entity.state
 
     @property
@@ -78,8 +80,8 @@ class Request:
     def cancel(self, reason: str = "cancelled by the client") -> None:
         """Fails the request, stops its workers and frees its load. Does nothing once it has ended."""
         with self._host.lock:
-            if self.ended_at is None:
-                self._host.submit(REQUEST, self.id, Fail(Failure("cancelled", str(reason)[:4096])))
+            if self.ended_at is None and self._host.is_running():
+                self._host.submit(REQUEST, self.id, Fail(Failure("cancelled", loggable(reason))))
 
     def __repr__(self) -> str:
         return f"<Request {self.id}: {self.state}>"
@@ -159,6 +161,7 @@ class Coordinator:
         return self._changes.take(timeout)
 
     def workers(self) -> list[WorkerLoad]:
+        self._host.driver.polled()
         with self._host.lock:
             accounts = sorted(self._ledger.accounts.values(), key=lambda account: account.worker)
             return [WorkerLoad(name_of(a.peer), a.role, a.state, a.tokens, a.kv) for a in accounts]

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any, TypeVar
 
 from ..events.event import Event, Failure, Value
-from ..events.peers import address_of, is_peer
+from ..events.peers import is_peer
 from ..events.record import APPLIED
 from ..fsm.engine import Asked
 from ..fsm.room import hold, protocol
@@ -21,7 +21,7 @@ from ..transports.address import split_address
 from ..transports.plugin import Transport, WriteOrder
 from ..transports.pool import Pool, make_pool
 from .changes import Changes
-from .checks import id_text, whole_number
+from .checks import check_address, id_text, whole_number
 from .host import Host
 from .room import STATUS_OF, Receiver, Room, RoomExistsError, Sender, Status, destination_blocks
 
@@ -94,7 +94,7 @@ class RoomDesk:
         deadlines: Deadlines | None,
     ) -> Receiver:
         terms = self._terms(pool, request, deadlines)
-        split_address(address_of(source))
+        check_address(source, "source")
         if blocks is None and start:
             raise ValueError("start= goes with the blocks: pass it to receive()")
         indices = None if blocks is None else destination_blocks(blocks, pool)
@@ -130,13 +130,26 @@ class RoomDesk:
             self.changes.discard(room)
         # A room that opened on a tombstone may have outlived it, and its key may be another room's by now.
         entity = self.host.engine.get(room._machine, room._key)
-        if entity is not None and entity.data.ticket == room._ticket and not self.host.closed:
+        if entity is not None and entity.data.ticket == room._ticket and self.host.is_running():
             room._submit(protocol.Closed())
-        del self._unclosed[room._ticket]
+        self._unclosed.pop(room._ticket, None)
 
     def close_all(self) -> None:
         for room in list(self._unclosed.values()):
             room.close()
+
+    def is_settled(self) -> bool:
+        return not (self.host.is_running() and self.host.engine.population(HOLD).open)
+
+    def release_after_stop(self) -> list[Room]:
+        """A closed transport touches nothing, so all that is left is what a peer can write directly."""
+        unproven: list[Room] = []
+        for room in self.held.values():
+            if isinstance(room, Receiver) and not self.transport.fences:
+                unproven.append(room)
+            else:
+                room._released = room._releasable = True
+        return unproven
 
     def stop_transport(self) -> None:
         if self._started:
@@ -151,12 +164,14 @@ class RoomDesk:
     def fenced(self, ticket: int) -> None:
         with self.host.lock:
             room = self.held.get(ticket)
-            if room is not None and not self.host.closed:
+            if room is not None and self.host.is_running():
                 self.host.submit(HOLD, hold_key(room._key, ticket), hold.Fenced())
 
     def _terms(self, pool: Pool, request: int | str | None, deadlines: Deadlines | None) -> Terms:
         if not isinstance(pool, Pool) or pool not in self._layouts:  # pyright: ignore[reportUnnecessaryIsInstance]
             raise ValueError("pool must be what this node's register() returned")
+        if not isinstance(deadlines, Deadlines | None):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise TypeError(f"deadlines must be a Deadlines(...), not {deadlines!r}")
         return Terms(self._layouts[pool], None if request is None else id_text(request, "request"), deadlines)
 
     def _new_room(self, kind: type[R], id: int | str, attempt: int, pool: Pool) -> R:
@@ -189,7 +204,7 @@ class RoomDesk:
             room._released = True
             self._writes_started.pop(room._ticket, None)
             self.host.stale[room] = None
-            if not self.held:
+            if self.host.closing:
                 self.host.wake(self)
 
     def _write(self, write: protocol.Write, _: Asked) -> None:
@@ -207,5 +222,5 @@ class RoomDesk:
     def _end_write(self, order: WriteOrder, event: Event) -> None:
         with self.host.lock:
             room = self.held.get(order.ticket)
-            if room is not None and not self.host.closed:
+            if room is not None and self.host.is_running():
                 room._submit(event)

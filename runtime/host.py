@@ -53,7 +53,7 @@ class Host:
         self.liveness = Liveness(self.engine, timeouts)
         tie_to_registrations(self.engine)
         self.lock = threading.RLock()
-        self.closed = False
+        self.closing = self.closed = False
         self.stale: dict[Stale, None] = {}
         self.subscribers: list[Callable[[list[Record[Event]]], None]] = []
         self.on_beat: Callable[[list[str]], None] = lambda peers: None
@@ -67,7 +67,7 @@ class Host:
         self._cleared: deque[Asked] = deque() if durable else self.engine.effects
         self._settling = False
         self._tick_at = self._flush_at = math.inf
-        self.journal = Journal(driver.open_log(durable), name)
+        self.journal = Journal(driver.open_log(name, durable), name)
         try:
             self.journal.recover(self.engine)
         except BaseException:
@@ -87,6 +87,8 @@ class Host:
 
     def now(self) -> float:
         """The time for a step, with the lock held."""
+        if self.engine.seq != self.engine.whole_seq:
+            self.check_usable()
         now = self.driver.now()
         if now > self._tick_at + _STALL_S:
             # We were frozen. That time was not our peers', so it does not count towards deadlines.
@@ -94,10 +96,19 @@ class Host:
             self._tick_at = now
         return now
 
+    def is_running(self) -> bool:
+        """If a KeyboardInterrupt cuts a cascade short, the node stops as if it had crashed just before it."""
+        return not self.closed and self.engine.seq == self.engine.whole_seq
+
     def check_usable(self) -> None:
         """Before new work. What is under way goes on whatever becomes of the log."""
-        if self.closed:
+        if self.closing:
             raise RuntimeError(f"node {self.engine.node} is closed")
+        if self.engine.seq != self.engine.whole_seq:
+            raise RuntimeError(
+                f"node {self.engine.node} is in the middle of a step: either a machine's function called it,"
+                " which none may, or an interrupt cut the step short, and the node can only be closed"
+            )
         if self.journal.error is not None:
             raise LogError(*self.journal.error.args)
 
@@ -110,6 +121,9 @@ class Host:
 
     def tick(self) -> None:
         with self.lock:
+            if not self.is_running():
+                self.driver.wake_at(math.inf)
+                return
             now = self.now()
             self._tick_at = math.inf
             self.engine.fire_timers(now)
@@ -143,10 +157,12 @@ class Host:
 
     def flush(self) -> None:
         engine = self.engine
-        records, engine.records = engine.records, []
+        records = engine.records
+        while records and records[-1].seq > engine.whole_seq:
+            records.pop()
+        self.journal.add(records)
+        engine.records = []
         self._flush_at = math.inf
-        if records:
-            self.journal.add(records)
         if self.durable:
             self._awaiting_log.append((engine.seq, list(engine.effects), records))
             engine.effects.clear()
@@ -189,12 +205,11 @@ class Host:
     def stop(self) -> None:
         """Raises `LogError` if records are left that the log would not take."""
         with self.lock:
-            self.closed = True
-            self.flush()
-        self.driver.stop()
-        with self.lock:
+            self.closing = self.closed = True
             for topic in list(self._waiters):
                 self.wake(topic)
+            self.flush()
+        self.driver.stop()
         self.journal.log.close()
         if self.journal.error is not None:
             raise LogError(f"{self.journal.error}; records after {self.journal.stored_seq} are lost")
@@ -232,6 +247,8 @@ class Host:
         if not (self.durable or self.journal.error):
             return
         with self.lock:
+            if self.engine.seq != self.engine.whole_seq:
+                return
             now = self.now()
             while self._awaiting_log and self._awaiting_log[0][0] <= self.journal.stored_seq:
                 _, effects, records = self._awaiting_log.popleft()

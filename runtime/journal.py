@@ -1,6 +1,7 @@
 """Takes a node's records to its log, and brings them back after a restart."""
 
 import logging
+import threading
 from collections import deque
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from ..events.record import Record
 from ..fsm.engine import Engine
 
 MAX_BACKLOG_RECORDS = 1_000_000
+_MAX_BATCH_BYTES = 256 * 2**20
 
 _logger = logging.getLogger("kvratchet")
 
@@ -24,6 +26,7 @@ class Journal:
         self.error: LogError | None = None
         """Why new work is refused. Nothing is dropped meanwhile, and it clears once the log catches up."""
         self._stream = stream
+        self._lock = threading.Lock()
         self._backlog: deque[Batch] = deque()
 
     def recover(self, engine: Engine) -> None:
@@ -42,7 +45,12 @@ class Journal:
         self.stored_seq = engine.seq
 
     def add(self, records: Sequence[Record[Event]]) -> None:
-        self._backlog.append(Batch.of(self._stream, records))
+        """Skips those that it has, since an interrupted caller may offer them again."""
+        with self._lock:
+            known = self._backlog[-1].last_seq if self._backlog else self.stored_seq
+        if not records or records[-1].seq <= known:
+            return
+        self._backlog.extend(self._batches(records[max(0, known + 1 - records[0].seq) :]))
         if records[-1].seq - self.stored_seq > MAX_BACKLOG_RECORDS and self.error is None:
             self.error = LogError(f"{self.log.name}: more than {MAX_BACKLOG_RECORDS:,} records wait to be written")
 
@@ -56,7 +64,15 @@ class Journal:
                 _logger.error("%s", error)
             self.error = error
             return
-        for _ in batches:
-            batch = self._backlog.popleft()
-            self.stored_seq = batch.first_seq + batch.count - 1
+        with self._lock:
+            for _ in batches:
+                self.stored_seq = self._backlog.popleft().last_seq
         self.error = None
+
+    def _batches(self, records: Sequence[Record[Event]]) -> list[Batch]:
+        """More than one only where a store could not hold it. They still go in one `append`."""
+        batch, half = Batch.of(self._stream, records), len(records) // 2
+        if len(batch.payload) <= _MAX_BATCH_BYTES or not half:
+            return [batch]
+        del batch
+        return self._batches(records[:half]) + self._batches(records[half:])

@@ -1,6 +1,5 @@
 """The live driver: one private anyio thread owns the control sockets and the timer."""
 
-import logging
 import math
 import os
 import socket
@@ -8,7 +7,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import anyio
@@ -21,13 +19,12 @@ from ..transports.address import resolve_listen
 from ..transports.control import ControlChannel
 from ..transports.plugin import Transport, load_transport
 from .driver import Driven
+from .threads import Threads, guarded
 
 WORK_THREADS = 32
 _IDLE_OUTBOX_S = 60
 _MESSAGES_PER_TURN = 256
 _MESSAGES_BEFORE_TIMERS = 20_000
-
-_logger = logging.getLogger("kvratchet")
 
 
 class _ThreadWaiter:
@@ -58,9 +55,9 @@ class LiveDriver:
         self._rung = False
         self._stopping = False
         self._thread: threading.Thread | None = None
-        self._storing = ThreadPoolExecutor(1, "kvratchet-log")
-        self._in_order = ThreadPoolExecutor(1, "kvratchet-subscribers")
-        self._working = ThreadPoolExecutor(WORK_THREADS, "kvratchet-work")
+        self._storing = Threads(1, "kvratchet-log")
+        self._in_order = Threads(1, "kvratchet-subscribers")
+        self._working = Threads(WORK_THREADS, "kvratchet-work")
 
     def now(self) -> float:
         """Unix time as of the start, advancing steadily whatever happens to the system clock."""
@@ -72,9 +69,12 @@ class LiveDriver:
     def waiter(self) -> _ThreadWaiter:
         return _ThreadWaiter()
 
-    def open_log(self, durable: bool) -> LogStore:
+    def polled(self) -> None:
+        pass
+
+    def open_log(self, stream: str, durable: bool) -> LogStore:
         if self._log is not None:
-            return SqliteLog(self._log, "durable" if durable else "write")
+            return SqliteLog(self._log, "durable" if durable else "write", claim=stream)
         if durable:
             raise ValueError("durable=True needs a file to be durable in: pass log=")
         return MemoryLog()
@@ -85,6 +85,7 @@ class LiveDriver:
     def start(self, driven: Driven) -> None:
         self._thread = threading.Thread(target=anyio.run, args=[self._run, driven], name="kvratchet", daemon=True)
         self._thread.start()
+        self._storing.run(lambda: None)  # starts its thread here, where no Ctrl-C in a step can start it twice
 
     def wake_at(self, time: float) -> None:
         self._tick_at = time
@@ -95,13 +96,13 @@ class LiveDriver:
         self._ring()
 
     def run_storing(self, job: Callable[[], None]) -> None:
-        _run_on(self._storing, job)
+        self._storing.run(job)
 
     def run_in_order(self, job: Callable[[], None]) -> None:
-        _run_on(self._in_order, job)
+        self._in_order.run(job)
 
     def run_work(self, job: Callable[[], None]) -> None:
-        _run_on(self._working, job)
+        self._working.run(job)
 
     def stop(self) -> None:
         self._stopping = True
@@ -112,9 +113,9 @@ class LiveDriver:
         self._channel.close()
         self._bell.close()
         self._clapper.close()
-        self._storing.shutdown()
-        self._in_order.shutdown(wait=not threading.current_thread().name.startswith("kvratchet-subscribers"))
-        self._working.shutdown(wait=False, cancel_futures=True)
+        self._storing.finish()
+        self._in_order.finish()
+        self._working.abandon()
 
     def _ring(self) -> None:
         if not self._rung:
@@ -136,7 +137,7 @@ class LiveDriver:
                     # The inbox signals only when it turns non-empty, so whoever starts reading must finish.
                     if not self._receive(driven, _MESSAGES_BEFORE_TIMERS):
                         tasks.start_soon(self._read_all, driven)
-                    _guarded(driven.tick)
+                    guarded(driven.tick)
                 self._rung = False
                 self._send_queued()
             tasks.cancel_scope.cancel()
@@ -156,7 +157,7 @@ class LiveDriver:
             message = self._channel.receive()
             if message is None:
                 return True
-            _guarded(driven.receive, message)
+            guarded(driven.receive, message)
             self._send_queued()
         return False
 
@@ -168,16 +169,3 @@ class LiveDriver:
         while True:
             await anyio.sleep(_IDLE_OUTBOX_S)
             self._channel.close_idle()
-
-
-def _run_on(executor: ThreadPoolExecutor, job: Callable[[], None]) -> None:
-    with suppress(RuntimeError):  # the interpreter is exiting around a node that was never closed
-        executor.submit(_guarded, job)
-
-
-def _guarded(job: Callable[..., None], *arguments: object) -> None:
-    """A bug in one step must not silence the node's heartbeats and timers."""
-    try:
-        job(*arguments)
-    except Exception:
-        _logger.exception("internal error")

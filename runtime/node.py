@@ -52,6 +52,8 @@ class Node:
         timeouts: Timeouts | None = None,
     ) -> None:
         self.name = check_name(name)
+        if not isinstance(timeouts, Timeouts | None):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise TypeError(f"timeouts must be a Timeouts(...), not {timeouts!r}")
         driver = self._make_driver(listen, insecure, log)
         try:
             plugin = driver.load_transport(transport) if isinstance(transport, str) else transport
@@ -66,7 +68,7 @@ class Node:
         """Where peers reach it, with the port that it got."""
         self.peer = host.peer
         """This incarnation's id. As a `source`, it means this incarnation and no successor."""
-        self._closing = False
+        self._closed = False
         host.resume()
         driver.start(self._switchboard)
 
@@ -109,6 +111,7 @@ class Node:
 
     def status(self, id: int | str, attempt: int = 0) -> Status | None:
         """None for a room that was not opened here, or is long closed."""
+        self._host.driver.polled()
         return self._desk.status(id, attempt)
 
     def changes(self, timeout: float | None = 0) -> list[Room]:
@@ -141,6 +144,7 @@ class Node:
         return record
 
     def get(self, machine: Machine[D], key: str) -> Entity[D] | None:
+        self._host.driver.polled()
         with self._host.lock:
             return self._host.engine.get(machine, key)
 
@@ -152,6 +156,7 @@ class Node:
 
     def now(self) -> float:
         """In seconds. Use this and `sleep`, and the same loop runs in the simulator."""
+        self._host.driver.polled()
         return self._host.driver.now()
 
     def sleep(self, seconds: float) -> None:
@@ -164,16 +169,17 @@ class Node:
         """
         host, desk = self._host, self._desk
         with host.lock:
-            if self._closing:
+            if self._closed:
                 return
-            self._closing = True
+            self._closed = host.closing = True
             peers = host.liveness.watched()
-            for close_role in host.on_close:
-                close_role()
-            desk.close_all()
-        host.wait(desk, lambda: not desk.held, timeout)
+            if host.is_running():
+                for close_role in host.on_close:
+                    close_role()
+                desk.close_all()
+        host.wait(desk, desk.is_settled, timeout)
         desk.stop_transport()
-        if host.durable:  # so that what the aborts owe goes out ahead of the goodbye
+        if host.durable and host.is_running():  # so that what the aborts owe goes out ahead of the goodbye
             with suppress(LogError):
                 host.wait_stored(host.engine.seq, timeout)
         with host.lock:
@@ -183,9 +189,8 @@ class Node:
         try:
             host.stop()
         finally:
-            if desk.held:
+            if rooms := desk.release_after_stop():
                 _pinned.append(desk)
-                rooms = desk.held.values()
                 pools = ", ".join(sorted({repr(room._pool.name) for room in rooms}))  # pyright: ignore[reportPrivateUsage]
                 raise QuarantineError(
                     f"{len(rooms)} room(s) of {self.name} closed without proof that their writers have stopped,"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from ..events.event import Event, Failure
 from ..events.record import REJECTED, Record
+from ..fsm.engine import loggable
 from ..fsm.machine import Machine
 from ..fsm.room import protocol, sending
 from ..fsm.room.receiver import RECEIVER, BlocksNamed
@@ -113,7 +114,7 @@ class Room:
         """Fails the room on both sides."""
         with self._host.lock:
             if not self._closed and self._status is not Status.FAILED:
-                self._submit(protocol.OwnerAborted(Failure("aborted", str(reason)[:4096])))
+                self._submit(protocol.OwnerAborted(Failure("aborted", loggable(reason))))
 
     def close(self) -> None:
         """Gives the room up, aborting it if it is unfinished. The handle goes on answering."""

@@ -1,5 +1,6 @@
 """Messages in and out: envelopes, heartbeats, and what never reaches a machine."""
 
+import logging
 from collections import Counter
 
 from msgspec import Raw
@@ -47,6 +48,10 @@ class NotHere(Message):
 
 _NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Find))
 _PING, _PONG = Ping(), Pong()
+_PING_BYTES = Raw(encode(_PING))
+_MISDELIVERED, _NO_COORDINATOR = _EXPECTED = "for another incarnation", "for a coordinator that has not started"
+
+_logger = logging.getLogger("kvratchet")
 
 
 class Switchboard:
@@ -74,17 +79,18 @@ class Switchboard:
         self.send(peer, NODE, "", Goodbye())
 
     def tick(self) -> None:
-        if not self._host.closed:
-            self._host.tick()
+        self._host.tick()
 
     def receive(self, message: bytes) -> None:
         host = self._host
         with host.lock:
-            if host.closed:
+            if not host.is_running():
                 return
             now = host.now()
             if why := self._dispatch(message, now):
                 self.dropped[why] += 1
+                if self.dropped[why] == 1 and why not in _EXPECTED:
+                    _logger.warning("%s dropped a message (said once for each reason): %s", host.peer, why)
             host.settle(now)
 
     def _perform_send(self, send: Send, asked: Asked) -> None:
@@ -110,12 +116,12 @@ class Switchboard:
         if envelope.to != self._host.peer and is_peer(envelope.to):
             if envelope.cause_seq or envelope.event == _PING_BYTES:
                 self.send(sender, NODE, "", NotHere(envelope.to))
-            return "for another incarnation"
+            return _MISDELIVERED
         if self._liveness.is_dead(sender):
             return "from a peer that was declared dead"
         population = self.listening.get(envelope.machine)
         if population is None and envelope.machine != NODE:
-            return "for a machine that is not here"
+            return _NO_COORDINATOR if envelope.machine == WORKER.name else "for a machine that is not here"
         try:
             event = (_NODE_CODEC if population is None else population.machine.codec).decode(envelope.event)
         except UNREADABLE:
@@ -144,6 +150,3 @@ class Switchboard:
             self._engine.submit(PEER, sender, Departed("closed"), now)
         elif isinstance(event, NotHere) and event.peer in self._liveness.watched():
             self._engine.submit(PEER, event.peer, Departed("was replaced by another node at its address"), now)
-
-
-_PING_BYTES = Raw(encode(_PING))

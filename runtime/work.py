@@ -42,7 +42,7 @@ class WorkRunner:
             outcome = WorkFailed(failure_from(error))
         with host.lock:
             self._running.discard(work.id)
-            if outcome is None or host.closed:
+            if outcome is None or not host.is_running():
                 return
             cause = (host.engine.node, seq)
             try:

@@ -7,15 +7,15 @@ from types import TracebackType
 from typing import Self, TypeVar
 
 from ..events.event import Event, Failure
+from ..fsm.engine import loggable
 from ..fsm.room.protocol import Deadlines
 from ..fsm.table import NEW, Entity
 from ..fsm.worker.assignment import ASSIGNMENT, UNFINISHED, Duty, Finish, FirstToken, GiveUp
 from ..fsm.worker.protocol import ROLES, Assign, Role
 from ..fsm.worker.registration import REGISTERED, REGISTRATION, Enlist, Registration, Stop, registration_key
-from ..transports.address import split_address
 from ..transports.pool import Pool
 from .changes import Changes
-from .checks import attached_bytes
+from .checks import attached_bytes, check_address
 from .node import Node
 from .room import SETTLED, Receiver, Room, Sender, Status
 
@@ -53,6 +53,7 @@ class Assignment:
 
     def sender(self, pool: Pool, *, deadlines: Deadlines | None = None) -> Sender:
         """Opens the sending side of this attempt's room."""
+        self._check_role("prefill", "sender")
         with self._host.lock:
             return self._adopt(self._worker._desk.sender(self._room_id, pool, self.attempt, self.request, deadlines))
 
@@ -65,6 +66,7 @@ class Assignment:
         deadlines: Deadlines | None = None,
     ) -> Receiver:
         """Opens the receiving side of this attempt's room."""
+        self._check_role("decode", "receiver")
         desk, source = self._worker._desk, self._source
         with self._host.lock:
             return self._adopt(
@@ -81,14 +83,18 @@ class Assignment:
 
     def fail(self, reason: str, *, retry: bool = True) -> None:
         """Pass `retry=False` if no other worker would do better."""
-        self._report(GiveUp(Failure("worker_error" if retry else "refused", str(reason)[:4096]), bool(retry)))
+        self._report(GiveUp(Failure("worker_error" if retry else "refused", loggable(reason)), bool(retry)))
 
     def __repr__(self) -> str:
         return f"<Assignment {self.request}, attempt {self.attempt}: {self._entity.state}>"
 
+    def _check_role(self, role: Role, side: str) -> None:
+        if self._worker.role != role:
+            raise ValueError(f"only a {role} worker opens the {side}, and this one's role is {self._worker.role}")
+
     def _report(self, event: Event) -> None:
         with self._host.lock:
-            if self.active and not self._host.closed:
+            if self.active and self._host.is_running():
                 self._host.submit(ASSIGNMENT, self._entity.key, event)
 
     def _adopt(self, room: R) -> R:
@@ -126,7 +132,7 @@ class Worker:
     def __init__(self, node: Node, role: Role, *, coordinator: str) -> None:
         if role not in ROLES:
             raise ValueError(f"a worker's role is {' or '.join(ROLES)}, not {role!r}")
-        split_address(coordinator)
+        check_address(coordinator, "coordinator")
         self.role = role
         self._host = host = node._host
         self._desk = node._desk
@@ -142,6 +148,7 @@ class Worker:
 
     @property
     def registered(self) -> bool:
+        self._host.driver.polled()
         return self._registration.state == REGISTERED
 
     def changes(self, timeout: float | None = 0) -> list[Assignment]:
@@ -155,7 +162,7 @@ class Worker:
     def close(self) -> None:
         """Leaves the cluster. Unfinished assignments fail, and are retried elsewhere."""
         with self._host.lock:
-            if not self._host.closed:
+            if self._host.is_running():
                 self._host.submit(REGISTRATION, self._registration.key, Stop())
 
     def __enter__(self) -> Self:

@@ -25,12 +25,12 @@ class AuditedRoom(Room):
         self.partner: AuditedRoom | None = None
 
     def poll(self) -> Status:
-        self.driver._scheduler.count_poll()
+        self.driver.polled()
         return self._status
 
     @property
     def releasable(self) -> bool:
-        self.driver._scheduler.count_poll()
+        self.driver.polled()
         return self._releasable
 
     def _publish(self) -> None:

@@ -11,7 +11,6 @@ from ..events.log import LogStore
 from ..runtime.desk import RoomDesk
 from ..runtime.driver import Driven, Driver
 from ..runtime.node import Node
-from ..runtime.room import Room, Status
 from ..transports.plugin import Transport
 from .audited_rooms import AuditedReceiver, AuditedSender
 from .scheduler import Process, VirtualWaiter
@@ -51,7 +50,10 @@ class SimDriver(Process):
     def waiter(self) -> VirtualWaiter:
         return VirtualWaiter(self._scheduler, self.world._run_until)
 
-    def open_log(self, durable: bool) -> LogStore:
+    def polled(self) -> None:
+        self._scheduler.count_poll()
+
+    def open_log(self, stream: str, durable: bool) -> LogStore:
         return self.world._disks.of(self.name)
 
     def load_transport(self, name: str) -> Transport:
@@ -119,15 +121,3 @@ class SimNode(Node):
 
     def _make_driver(self, listen: str, insecure: bool, log: str | os.PathLike[str] | None) -> Driver:
         return self.driver
-
-    def now(self) -> float:
-        self.driver._scheduler.count_poll()
-        return self.driver.now()
-
-    def status(self, id: int | str, attempt: int = 0) -> Status | None:
-        self.driver._scheduler.count_poll()
-        return super().status(id, attempt)
-
-    def changes(self, timeout: float | None = 0) -> list[Room]:
-        self.driver._scheduler.count_poll()
-        return super().changes(timeout)

@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated
 
 import msgspec
@@ -12,6 +13,8 @@ from .inputs import InputError, read_lines
 
 MOONCAKE_BLOCK_TOKENS = 512
 MAX_TOKENS = 100_000_000
+MAX_GAP_DAYS = 7
+"""Heartbeats go on through a gap, so a row on another clock would keep a run busy for days."""
 
 
 class Arrival(Struct, frozen=True, gc=False):
@@ -51,6 +54,7 @@ def read_mooncake(path: str | os.PathLike[str]) -> Trace:
     """JSON Lines with `timestamp` in milliseconds, `input_length`, `output_length` and `hash_ids`."""
     decode = msgspec.json.Decoder(_MooncakeRow, strict=False).decode
     rows: list[_MooncakeRow] = []
+    line_at: dict[float, int] = {}
     for number, line in enumerate(read_lines(path), 1):
         if line.isspace():
             continue
@@ -60,9 +64,15 @@ def read_mooncake(path: str | os.PathLike[str]) -> Trace:
             raise InputError(path, number, f"not a row of a Mooncake trace (JSON Lines): {error}") from None
         if problem := _problem(row):
             raise InputError(path, number, problem)
+        line_at.setdefault(row.timestamp, number)
     if not rows:
         raise InputError(path, None, "it holds no requests")
-    start = min(row.timestamp for row in rows)
+    times = sorted(line_at)
+    for earlier, later in pairwise(times):
+        if later - earlier > MAX_GAP_DAYS * 86_400_000:
+            cause = f"timestamp is over {MAX_GAP_DAYS} days after the one before it, on line {line_at[earlier]}"
+            raise InputError(path, line_at[later], cause)
+    start = times[0]
     arrivals = [
         Arrival((r.timestamp - start) / 1000, r.input_length, r.output_length, r.hash_ids or None) for r in rows
     ]

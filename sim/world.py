@@ -29,6 +29,7 @@ from .wire import Wire
 _DRAIN_S = 3 * 3600
 """Past every default deadline."""
 _CHECK_EVERY_S = 1.0
+_NODE_OPTIONS = ("machines", "effects", "durable", "timeouts")
 
 
 class InvariantError(AssertionError):
@@ -148,8 +149,14 @@ class World:
         split_address(address)
         if name in self._recipes or any(address == recipe[0] for recipe in self._recipes.values()):
             raise ValueError(f"this world already has a node named {name!r} or listening on {address}")
+        if unknown := options.keys() - _NODE_OPTIONS:
+            raise TypeError(f"a simulated node takes {', '.join(_NODE_OPTIONS)}, not {', '.join(sorted(unknown))}")
         self._recipes[name] = (address, loop, options)
-        return self._boot(name)
+        try:
+            return self._boot(name)
+        except Exception:
+            del self._recipes[name]
+            raise
 
     def _boot(self, name: str) -> SimNode:
         address, loop, options = self._recipes[name]

@@ -16,6 +16,14 @@ def test_the_same_serving_loops_run_live_and_simulated():
     assert process.returncode == 0
 
 
+def test_hypothesis_catches_the_early_free_and_shrinks_it_to_one_request_and_one_fault():
+    command = [sys.executable, ROOT / "examples/catch_early_free.py"]
+    buggy = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert buggy.returncode == 1 and "not releasable, but blocks [7] were freed" in buggy.stderr
+    assert (buggy.stderr.count("Arrival("), buggy.stderr.count("nodes=")) == (1, 1)
+    assert subprocess.check_output([*command, "--fixed"], text=True) == "no violation\n"
+
+
 @pytest.mark.parametrize("victim", ["boss", "runner"])
 def test_the_job_runner_carries_on_from_its_log_after_a_kill(victim, tmp_path):
     quick, flaky, go = tmp_path / "quick", tmp_path / "flaky", tmp_path / "go"

@@ -188,6 +188,7 @@ ATTEMPT: Machine[Attempt] = Machine(
         ignore(NEW, GaveUp, "the attempt is over", react=_note),
     ],
     keep_open=lambda attempt: attempt.data.is_unended(),
+    shed=lambda attempt: replace(attempt, task=Task()),
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,
     max_tombstones=MAX_TOMBSTONES,

@@ -119,6 +119,7 @@ REQUEST: Machine[Request] = Machine(
              when=Request.is_current, apply=Request.attempt_failed, failure=_last_cause),
         edge(BACKING_OFF, Expired, QUEUED),
     ],
+    shed=lambda request: replace(request, task=Task(), result=b""),
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,
     max_tombstones=MAX_TOMBSTONES,

@@ -33,7 +33,10 @@ class TicketGate:
 
     def admits(self, key: str, message: Message, now: float, cause: Cause | None) -> bool:
         """Whether the sender machine may have this message. If not, it is recorded and answered here."""
-        if not isinstance(message, (Join, Abort)) or not self._is_stale(key, message):
+        if not isinstance(message, (Join, Abort)):
+            return True
+        self._senders.evict(now)  # first, or the step could evict the very tombstone that vouched for the message
+        if not self._is_stale(key, message):
             return True
         self._engine.refuse(SENDER.name, key, message, "its ticket is below the floor", now, cause)
         self._engine.effects.extend((send, SENDER.name, key, self._engine.seq) for send in self._answer(key, message))

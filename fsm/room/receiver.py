@@ -201,6 +201,10 @@ def _queued(room: Entity[Receiver]) -> float:
     return deadlines_of(room.data.terms).queued
 
 
+def _next_chunk(room: Entity[Receiver]) -> float:
+    return _queued(room) + deadlines_of(room.data.terms).progress
+
+
 _UNFINISHED = (BOOTSTRAPPING, BOOTSTRAPPED, WAITING_FOR_INPUT, TRANSFERRING)
 _OPENED = (*_UNFINISHED, SUCCESS, FAILED)
 _STRANGER = "another ticket, or not one of its sources"
@@ -215,7 +219,7 @@ RECEIVER: Machine[Receiver] = Machine(
         State(BOOTSTRAPPED,      rank=2, deadline=_queued, waits_for="its own engine to name the blocks"),
         State(WAITING_FOR_INPUT, rank=3, deadline=_queued, owes=_join, waits_for="the sender's first chunk"),
         # Only the sender knows when bytes are outstanding, so it keeps the progress deadline for both.
-        State(TRANSFERRING,      rank=4, deadline=_queued, owes=_join, waits_for="the sender's last chunk"),
+        State(TRANSFERRING,      rank=4, deadline=_next_chunk, owes=_join, waits_for="the sender's next chunk"),
         State(SUCCESS, final=True, entered=_succeeded),
         State(FAILED,  final=True, entered=_recall_blocks, owes=_tell_failure, deadline=TELL_FAILURE_S),
     ],
@@ -244,7 +248,7 @@ RECEIVER: Machine[Receiver] = Machine(
         edge((WAITING_FOR_INPUT, TRANSFERRING), Met, STAY, apply=Receiver.met),
         edge((BOOTSTRAPPING, WAITING_FOR_INPUT), Writing, (STAY, TRANSFERRING),
              apply=Receiver.writing, choose=_phase),
-        edge(TRANSFERRING, Writing, STAY, apply=Receiver.writing),
+        edge(TRANSFERRING, Writing, TRANSFERRING, apply=Receiver.writing),
         edge((BOOTSTRAPPING, WAITING_FOR_INPUT), Sent, (STAY, TRANSFERRING, SUCCESS),
              apply=Receiver.sent, choose=_phase),
         edge(TRANSFERRING, Sent, (STAY, SUCCESS), apply=Receiver.sent, choose=_phase),
@@ -264,6 +268,7 @@ RECEIVER: Machine[Receiver] = Machine(
         edge(_UNFINISHED, PeerGone, FAILED),
     ],
     keep_open=lambda room: not room.data.closed or (room.state == FAILED and bool(room.data.untold())),
+    shed=lambda room: replace(room, metadata=None),
     peers=lambda room: room.data.sources if room.state in _UNFINISHED else (),
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from ...events.event import Failure
 from ..effects import Effect, Send, Submit
 from ..machine import Machine
@@ -64,8 +66,9 @@ def _refuse(room: Entity[Sender], event: Join) -> Iterator[Effect]:
     yield Send(event.sender, "receiver", room.key, Abort(event.ticket, room.failure or _CLASH))
 
 
-def _announce_writing(room: Entity[Sender]) -> Iterator[Effect]:
-    if len(room.data.writes) == room.data.writes_issued:
+def _announce_writing(room: Entity[Sender], landed: Written | None = None) -> Iterator[Effect]:
+    """At the start, and as each write but the last lands, so that the receivers' deadlines start afresh."""
+    if room.state != SENT and (landed is not None or len(room.data.writes) == room.data.writes_issued):
         for seat in room.data.seats:
             yield Send(seat.join.sender, "receiver", room.key, Writing(seat.join.ticket))
 
@@ -203,7 +206,7 @@ SENDER: Machine[Sender] = Machine(
 
         # The transport
         edge(TRANSFERRING, Written, (TRANSFERRING, BETWEEN_CHUNKS, SENT),
-             when=Sender.awaits, apply=Sender.written, choose=_phase),
+             when=Sender.awaits, apply=Sender.written, choose=_phase, react=_announce_writing),
         edge(TRANSFERRING, WriteFailed, FAILED, when=Sender.awaits, apply=Sender.write_failed),
         edge(FAILED, Written, STAY, when=Sender.awaits, apply=Sender.written, react=_release_if_drained),
         edge(FAILED, WriteFailed, STAY, when=Sender.awaits, apply=Sender.write_failed, react=_release_if_drained),
@@ -235,6 +238,7 @@ SENDER: Machine[Sender] = Machine(
         edge(_UNFINISHED, PeerGone, FAILED),
     ],
     keep_open=_keep_open,
+    shed=lambda room: replace(room, blocks=(), metadata=None),
     peers=_receivers,
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,

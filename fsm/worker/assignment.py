@@ -129,6 +129,7 @@ ASSIGNMENT: Machine[Duty] = Machine(
         edge(_FINAL, Expired, STAY, apply=Duty.given_up_telling),
     ],
     keep_open=lambda assignment: not assignment.data.outcome_noted,
+    shed=lambda duty: replace(duty, assign=None, result=b""),
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,
     max_tombstones=MAX_TOMBSTONES,

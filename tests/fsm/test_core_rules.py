@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 from helpers import ROOT
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 from lamp import LAMP, Installed, Lamp
 
@@ -38,7 +38,7 @@ def test_every_pair_has_a_verdict_and_no_edge_leads_down(machine):
 
 def test_the_kit_catches_a_function_that_raises():
     with pytest.raises(AssertionError, match="ZeroDivisionError"):
-        run_state_machine_as_test(core_rules_test(LAMP), settings=settings(max_examples=300))
+        run_state_machine_as_test(core_rules_test(LAMP), settings=settings(max_examples=300, phases=[Phase.generate]))
 
 
 def test_the_kit_catches_an_impure_apply():

@@ -4,7 +4,7 @@ from lamp import LAMP, Dimmed, Heat, Installed, Lamp, Removed, SwitchedOn, Warm,
 from kvratchet.events import Failure
 from kvratchet.events.log import Batch
 from kvratchet.events.reading import UNDECODED_EVENTS
-from kvratchet.fsm import FAILED, NEW, NO_DEADLINE, STAY, Fail, Machine, State, Submit, edge
+from kvratchet.fsm import FAILED, NEW, NO_DEADLINE, STAY, Expired, Fail, Machine, State, Submit, edge
 from kvratchet.fsm import engine as engine_module
 from kvratchet.fsm.engine import Engine
 
@@ -159,3 +159,17 @@ def test_cancelled_timers_do_not_pile_up():
         for event in (*LIT, Removed()):
             engine.submit(LAMP, key, event, 0.0)
     assert len(engine.timers._heap) < 1100
+
+
+def test_an_old_tombstone_goes_even_if_only_repeats_come():
+    machine = lamp_machine(tombstone_s=10)
+    engine = engine_after(Installed(), Removed(), machine=machine)
+    assert [engine.submit(machine, "k", Installed(), time).verdict for time in (9, 10)] == ["ignored", "applied"]
+    assert replayed(engine, machine)[1] == []
+
+
+def test_a_state_that_expires_at_once_into_itself_lets_time_pass():
+    rows = [edge(NEW, Warm, "on"), edge("on", Expired, "on")]
+    engine = engine_after(Warm(), machine=Machine("m", states=[State("on", rank=0, deadline=0)], edges=rows))
+    engine.fire_timers(5.0)
+    assert len(engine.records) == 2

@@ -116,3 +116,12 @@ def test_a_log_that_no_longer_fits_its_machine_is_refused(tmp_path):
     changed = Machine("lamp", states=[State("on", final=True)], edges=[edge(NEW, Installed, "on")])
     with pytest.raises(LogError, match="record 1 of n does not fit machine lamp"):
         Node("n", machines=[changed], log=tmp_path / "n.db")
+
+
+def test_a_reaction_that_calls_its_node_fails_its_entity_and_the_node_goes_on():
+    rows = [edge(NEW, Warm, "on", react=lambda *_: [node.submit(LAMP, "k", Installed())])]
+    machine = Machine("m", states=[State("on", rank=0, deadline=60)], edges=rows)
+    with Node("n", machines=[LAMP, machine]) as node:
+        node.submit(machine, "k", Warm())
+        assert "a machine's function called it" in node.get(machine, "k").failure.message
+        assert node.submit(LAMP, "k", Installed()).verdict == "applied"

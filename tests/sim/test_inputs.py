@@ -26,6 +26,7 @@ def test_a_trace_as_saved_on_windows_reads_like_a_clean_one(tmp_path):
         (ROW.replace("600", "-1"), "input_length"),
         (ROW.replace('"output_length": 7,', ""), "missing required field `output_length`"),
         (ROW.replace("600", "32000"), "63 blocks of 512, but there are 2 hash_ids"),
+        (ROW.replace("1500", "1.7e12"), "over 7 days after the one before it, on line 1"),
         (ROW.replace("5]", f"{2**70}]"), "64 bits"),
     ],
 )

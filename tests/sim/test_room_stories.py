@@ -378,6 +378,16 @@ def test_a_frozen_peer_delays_only_its_own_rooms(world, p, d):
     d.receives("b", [5], p).wait(0.001)
 
 
+@either
+def test_a_long_stream_of_chunks_outlasts_the_deadline_for_any_one_of_them(world, p, d):
+    deadlines = Deadlines(queued=10, progress=1)
+    sending, receiving = p.sends("a", [], last=False), d.receives("a", range(8), p, deadlines=deadlines)
+    for block in range(8):
+        world.run(4)
+        sending.send([block], last=block == 7)
+    receiving.wait(1)
+
+
 # The log
 
 

@@ -49,7 +49,10 @@ def test_a_loops_exception_reaches_the_test():
         world.run()
 
 
-@pytest.mark.parametrize("look", [lambda _, room: room.poll(), lambda _, room: room.releasable, lambda n, _: n.now()])
+@pytest.mark.parametrize(
+    "look",
+    [lambda _, room: room.poll(), lambda _, room: room.releasable, lambda n, _: n.now(), lambda n, _: n.changes()],
+)
 def test_polling_without_waiting_raises(monkeypatch, look):
     monkeypatch.setattr(scheduler_module, "MAX_POLLS", 1000)
 

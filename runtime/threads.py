@@ -1,0 +1,61 @@
+"""Background threads for a live node.
+
+`ThreadPoolExecutor` will not do: it refuses work once the main thread has returned, while a server's
+other threads, and so its nodes, may run on for months.
+"""
+
+import logging
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+_logger = logging.getLogger("kvratchet")
+
+
+def guarded(job: Callable[..., None], *arguments: object) -> None:
+    """A bug in one step must not silence the node's heartbeats, timers or log."""
+    try:
+        job(*arguments)
+    except Exception:
+        _logger.exception("internal error")
+
+
+class Threads:
+    """Up to `limit` threads, started as they are needed. One caller at a time."""
+
+    def __init__(self, limit: int, name: str) -> None:
+        self._limit = limit
+        self._name = name
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._threads: list[threading.Thread] = []
+        self._abandoned = False
+
+    def run(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+        if len(self._threads) < self._limit and not self._idle.acquire(blocking=False):
+            thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def finish(self) -> None:
+        """Returns when every job so far is done, unless it is one of them that calls."""
+        self._stop()
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def abandon(self) -> None:
+        """Drops the jobs that have not begun, and leaves the others to end by themselves."""
+        self._abandoned = True
+        self._stop()
+
+    def _stop(self) -> None:
+        for _ in self._threads:
+            self._jobs.put(None)
+
+    def _work(self) -> None:
+        while (job := self._jobs.get()) is not None and not self._abandoned:
+            guarded(job)
+            del job
+            self._idle.release()

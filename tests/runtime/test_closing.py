@@ -1,0 +1,115 @@
+"""The ways in which a live node's life ends."""
+
+import itertools
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+import pytest
+from helpers import eventually, filled
+from lamp import LAMP, Installed
+
+from kvratchet.events import LogError, read_log
+from kvratchet.runtime import Node
+from kvratchet.runtime import journal as journal_module
+from kvratchet.sim.replay import replay
+
+
+def interrupt_at_call(number):
+    """A KeyboardInterrupt as that call into the library begins, which is where Python would raise one."""
+    calls = itertools.count()
+
+    def trace(frame, kind, _):
+        if frame.f_globals.get("__name__", "").startswith("kvratchet") and next(calls) == number:
+            raise KeyboardInterrupt
+
+    sys.settrace(trace)
+
+
+def test_ctrl_c_at_any_point_leaves_a_log_that_reopens_and_no_false_quarantine(tmp_path):
+    for number in itertools.count(0, 2):
+        log, finished = tmp_path / f"{number}.db", False
+        with suppress(KeyboardInterrupt), Node("n", log=log) as node:
+            kv = node.register("kv", filled())
+            node.close = lambda close=node.close: close(timeout=0.05)
+            interrupt_at_call(number)
+            try:
+                node.sender(1, kv).close()
+                node._host.flush()
+                finished = True
+            finally:
+                sys.settrace(None)
+        assert not replay([log]).mismatches
+        Node("n", log=log).close()
+        if finished:
+            break
+    assert number > 50
+
+
+AFTER_MAIN = """
+import sys, threading
+from kvratchet.runtime import Node
+
+def serve():
+    threading.main_thread().join()
+    with Node("n", log=sys.argv[1], durable=True) as node:
+        node.declare_dead("p#1@tcp://127.0.0.1:1")
+
+threading.Thread(target=serve).start()
+"""
+
+
+def test_a_node_logs_after_the_main_thread_has_returned(tmp_path):
+    subprocess.run([sys.executable, "-c", AFTER_MAIN, tmp_path / "n.db"], check=True, timeout=30)
+    assert [record.after for record in read_log(tmp_path / "n.db")] == ["dead"]
+
+
+def test_a_closing_node_opens_no_more_rooms():
+    rooms = []
+
+    def keep_opening():
+        with suppress(RuntimeError):
+            rooms.extend(node.sender(id, kv) for id in itertools.count())
+
+    with Node("n") as node:
+        kv = node.register("kv", filled())
+        thread = threading.Thread(target=keep_opening)
+        thread.start()
+        eventually(lambda: rooms)
+    thread.join()
+    assert all(room.failure and room.releasable for room in rooms)
+
+
+def test_closing_wakes_a_subscriber_that_waits_on_the_node():
+    waiting, raised = threading.Event(), []
+
+    def subscriber(_):
+        waiting.set()
+        try:
+            node.changes(None)
+        except RuntimeError as error:
+            raised.append(error)
+
+    with Node("n", machines=[LAMP]) as node:
+        node.subscribe(subscriber)
+        node.submit(LAMP, "k", Installed())
+        waiting.wait(10)
+    assert raised
+
+
+def test_a_second_node_of_the_same_name_is_refused_the_log_and_the_first_goes_on(tmp_path):
+    options = {"machines": [LAMP], "log": tmp_path / "n.db", "durable": True}
+    with Node("n", **options) as first, Node("another", **options):
+        with pytest.raises(LogError, match="a running node named n already writes to it"):
+            Node("n", **options)
+        first.submit(LAMP, "k", Installed())
+    assert [path.name for path in tmp_path.iterdir()] == ["n.db"]
+
+
+def test_records_too_large_for_one_row_go_in_several(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal_module, "_MAX_BATCH_BYTES", 100)
+    with Node("n", machines=[LAMP], log=tmp_path / "n.db") as node:
+        for key in "abcde":
+            node.submit(LAMP, key, Installed())
+    assert [record.key for record in read_log(tmp_path / "n.db")] == list("abcde")
