@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 from argparse import Namespace
 from typing import Any
@@ -18,6 +19,7 @@ def run(arguments: Namespace) -> int:
     files = [os.path.realpath(f) for f in (arguments.trace, arguments.config, arguments.log, arguments.requests) if f]
     if len(set(files)) < len(files):
         raise UsageError("the trace, --config, --log and --requests must be different files")
+    logging.disable()  # nodes would report each simulated failure of their logs
     try:
         scenario = read_scenario(arguments.config) if arguments.config else Scenario()
         trace = read_mooncake(arguments.trace) if arguments.trace else generate_conversations(arguments.seed)

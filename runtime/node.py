@@ -58,7 +58,7 @@ class Node:
         try:
             plugin = driver.load_transport(transport) if isinstance(transport, str) else transport
             self._host = host = Host(name, driver, machines, durable, timeouts or Timeouts())
-            self._switchboard = Switchboard(host)
+            self._switchboard = Switchboard(host, fences=plugin.fences)
             self._desk = self._desk_type(host, plugin)
             WorkRunner(host, effects or {})
         except BaseException:

@@ -55,13 +55,13 @@ _logger = logging.getLogger("kvratchet")
 
 
 class Switchboard:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, *, fences: bool) -> None:
         self.dropped: Counter[str] = Counter()
         """Messages that changed nothing and left no record, by reason."""
         self._host = host
         self._engine = host.engine
         self._liveness = host.liveness
-        self._gate = TicketGate(host.engine)
+        self._gate = TicketGate(host.engine, fences=fences)
         self.listening = {name: p for name, p in host.engine.populations.items() if p.machine is not WORKER}
         host.perform(Send, self._perform_send)
         host.on_beat = self._ping

@@ -35,21 +35,22 @@ class Story:
         start = min(record.time for record in self.records)
         keys = dict.fromkeys((r.machine, r.key) for r in self.records)
         repeated = {machine for machine, _ in keys if sum(m == machine for m, _ in keys) > 1}
-        rows = [
-            (
-                f"+{(r.time - start) * 1000:.3f} ms",
-                name_of(r.node),
-                _subject(r, repeated),
-                _change(r),
-                _event(r),
-            )
-            for r in self.records
-        ]
+        rows: list[tuple[str, str, str, str, str]] = []
+        told: set[object] = set()
+        for r in self.records:
+            row = (f"+{(r.time - start) * 1000:.3f} ms", name_of(r.node), _subject(r, repeated), _change(r), _event(r))
+            # Re-sent messages would bury the rest. On a user's machine, a second copy may well count.
+            echo = r.before == r.after and "sender" in r.event and (r.machine in _MACHINES or r.verdict != APPLIED)
+            if not echo or (r.node, r.key, row[2:]) not in told:
+                told.add((r.node, r.key, row[2:]))
+                rows.append(row)
         widths = [max(len(row[column]) for row in rows) for column in range(4)]
         lines = [
             f"{time:>{widths[0]}}  {node:{widths[1]}}  {subject:{widths[2]}}  {change:{widths[3]}}  {event}"
             for time, node, subject, change, event in rows
         ]
+        if len(rows) < len(self.records):
+            lines.append(f"{len(self.records) - len(rows)} repeats of messages above are left out.")
         lines += self.waiting
         if self.missing_logs:
             lines.append(f"Logs that are lacking: {', '.join(self.missing_logs)}")

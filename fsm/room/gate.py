@@ -23,11 +23,13 @@ class TicketGate:
     answers the late copy. Evicting the tombstone raises the floor, which answers it from then on.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, fences: bool) -> None:
         self._engine = engine
         self._senders = engine.population(SENDER)
         self._floors: dict[str, int] = {}
-        self._highest_in_doubt: dict[str, int] = {}
+        self._fences = fences
+        self._in_doubt: set[tuple[str, int]] = set()
+        """Peers and tickets that we can never call drained. With a fence, nobody needs to hear that of any."""
         self._senders.on_evict = self._raise_floors
         engine.advise(CheckDeaths, self._check_deaths)
 
@@ -53,24 +55,18 @@ class TicketGate:
             yield Send(message.sender, "receiver", key, Abort(message.ticket, _STALE))
             return
         yield Send(message.sender, "receiver", key, AbortHeard(message.ticket))
-        if message.ticket > self._highest_in_doubt.get(message.sender, 0):
+        if not self._fences and (message.sender, message.ticket) not in self._in_doubt:
             yield Send(message.sender, HOLD, hold_key(key, message.ticket), Drained())
 
     def _raise_floors(self, room: Entity[Sender]) -> None:
-        for peer, ticket in room.data.turned_away:
-            _raise(self._floors, peer, ticket)
-        for seat in room.data.seats:
-            _raise(self._floors, seat.join.sender, seat.join.ticket)
-            if seat.in_doubt:
-                _raise(self._highest_in_doubt, seat.join.sender, seat.join.ticket)
+        seats = [(seat.join.sender, seat.join.ticket, seat.in_doubt) for seat in room.data.seats]
+        for peer, ticket, in_doubt in (*seats, *((*turned_away, False) for turned_away in room.data.turned_away)):
+            self._floors[peer] = max(ticket, self._floors.get(peer, 0))
+            if in_doubt and not self._fences:
+                self._in_doubt.add((peer, ticket))
 
     def _check_deaths(self, check: CheckDeaths) -> Iterator[Effect]:
         for writer in check.writers:
             peer = self._engine.get(PEER, writer)
             if peer is not None and peer.state == DEAD:
                 yield Submit(HOLD, check.hold, PeerDied(writer))
-
-
-def _raise(marks: dict[str, int], peer: str, ticket: int) -> None:
-    if ticket > marks.get(peer, 0):
-        marks[peer] = ticket

@@ -21,7 +21,6 @@ from ...fsm.table import STAY, Expired
 from ...runtime import Node, Status
 from ..auditor import Violation
 from ..cluster import Cluster
-from ..faults import FaultPlan
 from ..scenario import COORDINATOR
 from ..trace import Arrival, Trace
 from ..world import World
@@ -105,8 +104,10 @@ def _smaller_cases(case: Case) -> Iterator[Case]:
         yield replace(case, workload=workload[:index] + workload[index + 1 :])
 
 
-def _end_of(plan: FaultPlan) -> float:
-    return min(_FAULTS_END_S, max([6.0, *(fault.at_s + fault.for_s for fault in plan.faults)]))
+def _suffer_then_heal(case: Case, world: World) -> None:
+    world.run(min(_FAULTS_END_S, max([6.0, *(fault.at_s + fault.for_s for fault in case.plan.faults)])))
+    world.heal()
+    world.run(2 * case.timeouts.heartbeat)  # a silence that began before may still come to count
 
 
 def _run_cluster(case: Case, world: World) -> None:
@@ -114,8 +115,7 @@ def _run_cluster(case: Case, world: World) -> None:
     trace = Trace([item for item in case.workload if isinstance(item, Arrival)], BLOCK_TOKENS)
     cluster = Cluster(case.scenario, trace, world)
     cluster.start(timeouts=case.timeouts, durable=case.durable)
-    world.run(_end_of(case.plan))
-    world.heal()
+    _suffer_then_heal(case, world)
     healed_at = world.now
     cluster.finish()
     # A long deadline would hide a hang. Only blocks lost to quarantine may make a request wait for one.
@@ -146,9 +146,7 @@ def _run_transfers(case: Case, world: World) -> None:
 
     for name in case.nodes:
         world.spawn(name, play, timeouts=case.timeouts, durable=case.durable)
-    world.run(_end_of(case.plan))
-    world.heal()
-    world.run(0)
+    _suffer_then_heal(case, world)
     world._run_until(lambda: not world._scheduler.timed_waits)
     world._drain()
     for source, target in permutations(case.nodes[:2]):

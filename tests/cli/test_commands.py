@@ -9,6 +9,7 @@ import pytest
 from helpers import ROOT, kvratchet
 from lamp import LAMP, Installed
 
+from kvratchet.events import read_log
 from kvratchet.events.log import Batch
 from kvratchet.fsm.builtin import BUILT_IN
 from kvratchet.runtime import Node
@@ -103,6 +104,7 @@ def test_diagram_prints_mermaid(name):
         (["sim", "notes.txt", "--requests", "notes.txt"], "different files"),
         (["replay", "absent.db"], "absent.db: no such file"),
         (["story", "nobody", "live.db"], "named 'nobody'"),
+        (["fuzz", "--seeds", "9"], "FIRST:END"),
         (["diagram", "room"], "there are sender, receiver"),
         (["diagram", "os:sep"], "not a Machine"),
     ],
@@ -128,3 +130,42 @@ def test_the_mooncake_trace_agrees_with_aisimulate(data):
     assert summary["ttft_ms"]["mean"] == pytest.approx(703.4, rel=0.05)
     assert summary["e2e_ms"]["mean"] == pytest.approx(7535.8, rel=0.01)
     assert summary["prefix_hit_ratio"] == pytest.approx(0.0832, abs=0.01)
+
+
+def test_the_mooncake_trace_survives_a_bad_day_and_each_worker_serves_again(data, tmp_path):
+    trace, log = data / "mooncake/conversation_trace.jsonl", tmp_path / "run.db"
+    result = kvratchet("sim", trace, "--config", ROOT / "examples/4p4d-faults.toml", "--json", "--log", log)
+    summary = json.loads(result.stdout)
+    assert summary["completed"] >= 0.995 * 12_031 and summary["retries"] > 0 and summary["violations"] == 0
+    assert summary["completed"] + sum(summary["failures"].values()) == 12_031
+    last_served = {r.node.split("#")[0]: r.time for r in read_log(log) if r.event["@"] == "Finish"}
+    assert all(last_served[name] > 3000 for name in ("prefill-1", "decode-2", "prefill-0"))
+
+
+EVERY_FAULT = """
+network = { drop = 0.02, duplicate = 0.05, delay = 0.05, max_delay_s = 2, fences = false }
+faults = [
+  { kind = "crash", nodes = ["prefill-1"], at_s = 10, for_s = 10, lose_log_tail = true },
+  { kind = "partition", nodes = ["decode-0"], at_s = 30, for_s = 10, direction = "in" },
+  { kind = "pause", nodes = ["coordinator"], at_s = 50, for_s = 10 },
+  { kind = "skew", nodes = ["decode-1", "coordinator"], by_s = -7200 },
+  { kind = "slow_writes", nodes = ["prefill-0"], at_s = 70, for_s = 2, by_s = 40 },
+  { kind = "fail_writes", nodes = ["prefill-0"], at_s = 80, for_s = 2, land_after_s = 5 },
+  { kind = "fail_log", nodes = ["coordinator"], at_s = 90, for_s = 2 },
+  { kind = "cancel", nodes = ["coordinator"], at_s = 100, share = 0.5 },
+]
+"""
+
+
+def test_a_scenario_with_every_kind_of_fault_is_repeatable_and_replays(tmp_path):
+    (tmp_path / "faults.toml").write_text(EVERY_FAULT)
+    first, second = (
+        kvratchet(
+            "sim", "--config", "faults.toml", "--json", *log, cwd=tmp_path, env=os.environ | {"PYTHONHASHSEED": seed}
+        )
+        for seed, log in [("1", []), ("2", ["--log", "run.db"])]
+    )
+    summary, replayed = json.loads(first.stdout), json.loads(kvratchet("replay", tmp_path / "run.db", "--json").stdout)
+    assert first.stdout == second.stdout and summary["violations"] == replayed["mismatches"] == 0
+    assert (replayed["digest"], replayed["outcomes"]) == (summary["digest"], summary["outcomes"])
+    assert {"cancelled", "log_failed"} <= summary["failures"].keys() and summary["retries"] > 0

@@ -18,6 +18,7 @@ def test_a_planted_bug_is_caught_within_200_seeds(name, monkeypatch):
 
 def test_a_failure_prints_a_command_that_repeats_it_a_smaller_case_and_a_story(monkeypatch, capsys):
     BUGS["success_before_the_last_byte"][0](monkeypatch)
+    monkeypatch.setattr("logging.disable", lambda: None)
     assert main(["fuzz", "--seeds", "0:6"]) == 1
     first = capsys.readouterr().out
     assert main(first.splitlines()[0].split()[1:]) == 1

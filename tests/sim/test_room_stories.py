@@ -135,6 +135,21 @@ def test_a_write_that_failed_may_land_yet_so_p_never_claims_to_have_drained(worl
     assert sending.releasable and d.holds([5], p, [1]) and not receiving.releasable
 
 
+@one_sided
+def test_p_has_forgotten_two_rooms_and_still_knows_which_of_them_drained(world, p, d, monkeypatch):
+    monkeypatch.setattr(SENDER, "max_tombstones", 0)
+    Post(world).lose("Drained", times=3)
+    rooms = p.sends("clean", [1], last=False), d.receives("clean", [5, 6], p)
+    world.run(0.1)
+    world.inject(FailWrites(nodes=["p"]))
+    rooms += p.sends("doubted", [2]), d.receives("doubted", [7], p)
+    world.run(0.1)
+    for room in rooms:
+        room.close()
+    world.run(30)
+    assert rooms[1].releasable and [held.id for held in d.node.quarantined()] == ["doubted"]
+
+
 @either
 def test_an_exception_leaves_ds_with_block_in_mid_write_and_nothing_lands_after_it(world, p, d):
     begin_slow_write(world, p, d)
