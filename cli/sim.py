@@ -8,6 +8,7 @@ from ..sim.cluster import Cluster, make_world
 from ..sim.generator import generate_conversations
 from ..sim.inputs import InputError
 from ..sim.scenario import Scenario, read_scenario
+from ..sim.scheduler import StalledError
 from ..sim.summary import request_rows, summarise
 from ..sim.trace import read_mooncake
 from .output import UsageError, complain, counts, print_json
@@ -29,6 +30,9 @@ def run(arguments: Namespace) -> int:
         if arguments.requests:
             with open(arguments.requests, "w", encoding="utf-8") as requests:
                 requests.writelines(json.dumps(row) + "\n" for row in request_rows(result, trace))
+    except StalledError as error:
+        complain(str(error))
+        return 1
     except InputError as error:
         raise UsageError(str(error)) from None
     except OSError as error:

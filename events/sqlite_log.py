@@ -1,13 +1,13 @@
 """A log in one SQLite file: WAL mode, one checksummed row per batch."""
 
-import fcntl
 import os
 import sqlite3
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Literal
+from typing import Literal
 
+from .claim import StreamClaim
 from .log import Batch, DamagedLogError, LogError
 
 FORMAT_VERSION = 1
@@ -32,7 +32,7 @@ class SqliteLog:
     ) -> None:
         """`claim` names a stream that nobody else may claim until this is closed or its process ends."""
         self.name = os.fspath(path)
-        self._claim: IO[bytes] | None = None
+        self._claim: StreamClaim | None = None
         if mode == "read" and not os.path.isfile(path):
             raise LogError(f"{self.name}: no such file")
         uri = f"{Path(path).absolute().as_uri()}?mode={'ro' if mode == 'read' else 'rwc'}"
@@ -47,7 +47,7 @@ class SqliteLog:
                     self._db.execute("PRAGMA journal_mode = WAL")
                     self._db.execute(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
             if claim is not None:
-                self._claim = _claim(os.path.realpath(path), claim)
+                self._claim = StreamClaim(path, claim)
         except LogError:
             self._db.close()
             raise
@@ -82,8 +82,7 @@ class SqliteLog:
     def close(self) -> None:
         self._db.close()
         if self._claim is not None:
-            Path(self._claim.name).unlink(missing_ok=True)
-            self._claim.close()
+            self._claim.release()
 
     def _create_if_empty(self) -> None:
         with self._transaction():
@@ -113,17 +112,3 @@ class SqliteLog:
             damaged = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_CORRUPT
             kind = DamagedLogError if damaged else LogError
             raise kind(f"{self.name}: cannot {verb} the log: {error}") from None
-
-
-def _claim(path: str, stream: str) -> IO[bytes]:
-    """A lock on a file beside the log. One on the log itself would disturb SQLite's own."""
-    try:
-        file = open(f"{path}-{stream}.lock", "ab")  # noqa: SIM115
-    except OSError as error:
-        raise LogError(f"{error.filename}: {error.strerror}") from None
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise LogError(f"{path}: a running node named {stream} already writes to it") from None
-    return file

@@ -139,17 +139,15 @@ class RoomDesk:
             room.close()
 
     def is_settled(self) -> bool:
-        return not (self.host.is_running() and self.host.engine.population(HOLD).open)
+        return not self.host.engine.population(HOLD).open
 
     def release_after_stop(self) -> list[Room]:
-        """A closed transport touches nothing, so all that is left is what a peer can write directly."""
-        unproven: list[Room] = []
+        """Returns the rooms that are still unsafe. Closing a transport that fences has fenced them all."""
+        if not self.transport.fences:
+            return list(self.held.values())
         for room in self.held.values():
-            if isinstance(room, Receiver) and not self.transport.fences:
-                unproven.append(room)
-            else:
-                room._released = room._releasable = True
-        return unproven
+            room._released = room._releasable = True
+        return []
 
     def stop_transport(self) -> None:
         if self._started:

@@ -25,8 +25,11 @@ class Waiter(Protocol):
 class Driver(Protocol):
     incarnation: int
     address: str
-    flush_s: float
-    """How long a record may wait in memory, on a node that is not durable."""
+
+    @property
+    def flush_s(self) -> float:
+        """How long a record may wait in memory, on a node that is not durable."""
+        ...
 
     def now(self) -> float: ...
 

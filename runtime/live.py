@@ -84,8 +84,8 @@ class LiveDriver:
 
     def start(self, driven: Driven) -> None:
         self._thread = threading.Thread(target=anyio.run, args=[self._run, driven], name="kvratchet", daemon=True)
-        self._thread.start()
         self._storing.run(lambda: None)  # starts its thread here, where no Ctrl-C in a step can start it twice
+        self._thread.start()
 
     def wake_at(self, time: float) -> None:
         self._tick_at = time

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import Any, Self
 
@@ -55,22 +55,22 @@ class Node:
         if not isinstance(timeouts, Timeouts | None):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"timeouts must be a Timeouts(...), not {timeouts!r}")
         driver = self._make_driver(listen, insecure, log)
-        try:
+        with ExitStack() as on_error:
+            on_error.callback(driver.stop)
             plugin = driver.load_transport(transport) if isinstance(transport, str) else transport
             self._host = host = Host(name, driver, machines, durable, timeouts or Timeouts())
+            on_error.callback(host.journal.log.close)
             self._switchboard = Switchboard(host, fences=plugin.fences)
             self._desk = self._desk_type(host, plugin)
             WorkRunner(host, effects or {})
-        except BaseException:
-            driver.stop()
-            raise
+            on_error.pop_all()
         self.address = driver.address
         """Where peers reach it, with the port that it got."""
         self.peer = host.peer
         """This incarnation's id. As a `source`, it means this incarnation and no successor."""
-        self._closed = False
-        host.resume()
-        driver.start(self._switchboard)
+        with host.lock:  # so that nothing is received, and no thread is started twice, before recovery ends
+            driver.start(self._switchboard)
+            host.resume()
 
     def _make_driver(self, listen: str, insecure: bool, log: str | os.PathLike[str] | None) -> Driver:
         from .live import LiveDriver  # a simulation does without anyio and ZMQ
@@ -169,33 +169,46 @@ class Node:
         """
         host, desk = self._host, self._desk
         with host.lock:
-            if self._closed:
-                return
-            self._closed = host.closing = True
+            first, host.closing = not host.closing, True
             peers = host.liveness.watched()
-            if host.is_running():
-                for close_role in host.on_close:
-                    close_role()
-                desk.close_all()
+        if not first:
+            host.wait(host, lambda: host.closed, None)
+            return
+        try:
+            self._wind_down(peers, timeout)
+        finally:
+            desk.stop_transport()
+            try:
+                host.stop()
+            finally:
+                self._pin(desk.release_after_stop())
+
+    def _wind_down(self, peers: Iterable[str], timeout: float) -> None:
+        host, desk = self._host, self._desk
+        with host.lock:
+            if not host.is_running():
+                return
+            for close_role in host.on_close:
+                close_role()
+            desk.close_all()
+            aborts_end_at = host.engine.seq
         host.wait(desk, desk.is_settled, timeout)
-        desk.stop_transport()
-        if host.durable and host.is_running():  # so that what the aborts owe goes out ahead of the goodbye
+        if host.durable:  # so that what the aborts owe goes out ahead of the goodbye
             with suppress(LogError):
-                host.wait_stored(host.engine.seq, timeout)
+                host.wait_stored(aborts_end_at, timeout)
         with host.lock:
             for peer in peers:
                 if address_of(peer) != self.address:
                     self._switchboard.say_goodbye(peer)
-        try:
-            host.stop()
-        finally:
-            if rooms := desk.release_after_stop():
-                _pinned.append(desk)
-                pools = ", ".join(sorted({repr(room._pool.name) for room in rooms}))  # pyright: ignore[reportPrivateUsage]
-                raise QuarantineError(
-                    f"{len(rooms)} room(s) of {self.name} closed without proof that their writers have stopped,"
-                    f" so pool {pools} stays allocated; do not reuse it"
-                )
+
+    def _pin(self, unproven: list[Room]) -> None:
+        if unproven:
+            _pinned.append(self._desk)
+            pools = ", ".join(sorted({repr(room._pool.name) for room in unproven}))  # pyright: ignore[reportPrivateUsage]
+            raise QuarantineError(
+                f"{len(unproven)} room(s) of {self.name} closed without proof that their writes have stopped,"
+                f" so pool {pools} stays allocated; do not reuse it"
+            )
 
     def __enter__(self) -> Self:
         return self

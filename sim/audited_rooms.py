@@ -56,6 +56,8 @@ class AuditedReceiver(AuditedRoom, Receiver):
     start = 0
 
     def _grant(self, blocks: tuple[int, ...], start: int) -> Destination:
+        if self.driver.world._inspects_steps:
+            self.driver.world._auditor.freed(self._desk.held.values(), self._pool, blocks, f"given to {self._key}")
         self.blocks, self.start = blocks, start
         self.driver.world._wire.destinations[self._host.peer, self._ticket] = self
         return super()._grant(blocks, start)

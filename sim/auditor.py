@@ -57,12 +57,12 @@ class Auditor:
                     view[:] = content[position : position + len(view)].ljust(len(view), b"\0")
                     position += len(view)
 
-    def freed(self, held: Iterable[Room], pool: Pool, blocks: Iterable[int]) -> None:
+    def freed(self, held: Iterable[Room], pool: Pool, blocks: Iterable[int], how: str = "freed") -> None:
         freed = set(blocks)
         for room in held:
             if isinstance(room, AuditedRoom) and room._pool is pool and not freed.isdisjoint(room.blocks):
                 early = sorted(freed.intersection(room.blocks))
-                self._blame("reuse", room, f"is {room._status.name} and not releasable, but blocks {early} were freed")
+                self._blame("reuse", room, f"is {room._status.name} and not releasable, but blocks {early} were {how}")
 
     def status_changed(self, room: AuditedRoom, before: Status) -> None:
         status = room._status

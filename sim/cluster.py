@@ -14,7 +14,7 @@ from ..events.log import LogError
 from ..runtime import Assignment, Coordinator, Node, Request
 from .auditor import Violation
 from .decode import DecodeEngine
-from .faults import Crash
+from .faults import Crash, Shutdown
 from .modelled import ModelledEngine, Setup
 from .prefill import PrefillEngine
 from .replay import Outcomes, outcomes_of
@@ -59,7 +59,7 @@ def make_world(scenario: Scenario, trace: Trace, seed: int, log: str | os.PathLi
         limit_s=max(arrival.time_s for arrival in trace.arrivals) + _OVERTIME_S,
     )
     # Memory stays flat: only a node that will restart needs its whole log.
-    crashing = {node for fault in plan.faults if isinstance(fault, Crash) for node in fault.nodes}
+    crashing = {node for fault in plan.faults if isinstance(fault, Crash | Shutdown) for node in fault.nodes}
     world._disks.forgetful = {COORDINATOR, *scenario.worker_names()} - crashing
     # Without faults a run is for planning. The wire's audit and the checks at its end remain.
     world._inspects_steps = bool(plan.faults or plan.drop or plan.duplicate or plan.delay)

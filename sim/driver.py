@@ -4,7 +4,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any
 
 from ..events.log import LogStore
@@ -24,8 +24,6 @@ _TIMER_RANK = 1
 
 
 class SimDriver(Process):
-    flush_s = 30.0  # only speed depends on it: a crash decides for itself how much of the log survives
-
     def __init__(self, world: "World", name: str, incarnation: int, address: str, skew_s: float) -> None:
         super().__init__(name)
         self.world = world
@@ -36,6 +34,11 @@ class SimDriver(Process):
         self._tick_at = math.inf
         self._ticked_at = -math.inf
         self._storing: Callable[[], None] | None = None
+
+    @property
+    def flush_s(self) -> float:
+        """Large batches are quicker, but a node has to meet a failing disk as soon as a live one would."""
+        return 0.05 if self.world._disks.of(self.name).failures else 30.0
 
     def now(self) -> float:
         now = self._scheduler.now + self._skew_s
@@ -70,8 +73,10 @@ class SimDriver(Process):
             self._scheduler.at(time - self._skew_s, self, self._tick, time, _TIMER_RANK)
 
     def send(self, to: str, message: bytes) -> None:
-        if not self.dead:
+        if self.running:
             self.world._network.send(self.name, to, message)
+        else:  # the test itself called a frozen node
+            self._scheduler.at(self._scheduler.now, self, lambda _: self.send(to, message))
 
     def run_storing(self, job: Callable[[], None]) -> None:
         if self._storing is None:
@@ -117,7 +122,19 @@ class SimNode(Node):
 
     def __init__(self, driver: SimDriver, **options: Any) -> None:
         self.driver = driver
+        self.shutting_down = False
         super().__init__(driver.name, transport="sim", **options)
 
     def _make_driver(self, listen: str, insecure: bool, log: str | os.PathLike[str] | None) -> Driver:
         return self.driver
+
+    def run_loop(self, loop: Callable[[Node], object]) -> None:
+        try:
+            result = loop(self)
+        except RuntimeError:
+            if self.shutting_down:  # what a closed node raises is how its loop learns of it
+                return
+            raise
+        if isinstance(result, Coroutine | Generator):
+            result.close()
+            raise TypeError(f"the loop of {self.name} must be a plain function, with no async or yield")

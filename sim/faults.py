@@ -1,9 +1,12 @@
 """What can go wrong in a simulation, as plain values. Scenario files spell them the same way."""
 
 import math
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
+
+_Direction = Literal["both", "in", "out"]
+_RANGES = {"by_s": (0, 1e6), "land_after_s": (0, 1e6), "share": (0, 1)}
 
 
 class _Fault(Struct, frozen=True, kw_only=True, tag_field="kind", forbid_unknown_fields=True, repr_omit_defaults=True):
@@ -17,6 +20,13 @@ class _Fault(Struct, frozen=True, kw_only=True, tag_field="kind", forbid_unknown
             raise ValueError(f"nodes must be a list of names, not {self.nodes!r}")
         if not (0 <= self.at_s < math.inf and self.for_s >= 0):
             raise ValueError("at_s and for_s must be seconds, not negative")
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name, None)
+            low = -high if isinstance(self, Skew) else low
+            if value is not None and not low <= value <= high:
+                raise ValueError(f"{name} must be from {low:g} to {high:g}, not {value}")
+        if isinstance(self, Partition) and self.direction not in get_args(_Direction):
+            raise ValueError(f"direction is both, in or out, not {self.direction!r}")
 
 
 class Crash(_Fault, frozen=True, kw_only=True, tag="crash"):
@@ -26,6 +36,10 @@ class Crash(_Fault, frozen=True, kw_only=True, tag="crash"):
     """Records that were not yet stored are lost, as in a power cut."""
 
 
+class Shutdown(_Fault, frozen=True, kw_only=True, tag="shutdown"):
+    """The node is closed, as in a rolling restart, and its process exits. After `for_s` it comes back."""
+
+
 class Pause(_Fault, frozen=True, kw_only=True, tag="pause"):
     """The process freezes, then goes on as if nothing had happened."""
 
@@ -33,7 +47,7 @@ class Pause(_Fault, frozen=True, kw_only=True, tag="pause"):
 class Partition(_Fault, frozen=True, kw_only=True, tag="partition"):
     """These nodes are cut off from all others. Messages are lost; writes stall until it heals."""
 
-    direction: Literal["both", "in", "out"] = "both"
+    direction: _Direction = "both"
 
 
 class Skew(_Fault, frozen=True, kw_only=True, tag="skew"):
@@ -65,7 +79,7 @@ class Cancel(_Fault, frozen=True, kw_only=True, tag="cancel"):
     share: float = 1.0
 
 
-Fault = Crash | Pause | Partition | Skew | SlowWrites | FailWrites | FailLog | Cancel
+Fault = Crash | Shutdown | Pause | Partition | Skew | SlowWrites | FailWrites | FailLog | Cancel
 
 
 class FaultPlan(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):
@@ -80,5 +94,12 @@ class FaultPlan(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):
     def __post_init__(self) -> None:
         if not all(0 <= share <= 1 for share in (self.drop, self.duplicate, self.delay)):
             raise ValueError("drop, duplicate and delay are shares from 0 to 1")
-        if not 0 <= self.max_delay_s < math.inf:
-            raise ValueError("max_delay_s must be seconds, not negative")
+        if not 0 <= self.max_delay_s <= 1e6:
+            raise ValueError("max_delay_s must be from 0 to 1e6 seconds")
+        for fault in self.faults:
+            check_fault(fault)
+
+
+def check_fault(fault: object) -> None:
+    if not isinstance(fault, _Fault):
+        raise TypeError(f"a fault is a Crash(...), a Pause(...) or the like, not {fault!r}")

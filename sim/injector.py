@@ -12,7 +12,7 @@ from ..events.event import Failure
 from ..fsm.request.request import REQUEST
 from ..fsm.table import Fail
 from ..runtime.room import SETTLED
-from .faults import Cancel, Crash, FailLog, FailWrites, Fault, FaultPlan, Partition, Pause, Skew, SlowWrites
+from .faults import Cancel, Crash, FailLog, FailWrites, Fault, FaultPlan, Partition, Pause, Shutdown, Skew, SlowWrites
 
 if TYPE_CHECKING:
     from .world import World
@@ -61,15 +61,24 @@ class Injector:
         network.drop = network.duplicate = network.delay = 0.0
         network.interceptor = None
         self._pending.clear()
+        self._skews.clear()
         for token in list(self._active):
             self._end(token)
+
+    def check_skewed_names(self) -> None:
+        """Only now, since a skew has to be given before its node is made."""
+        for skew in self._skews:
+            self._check_names(skew)
+
+    def _check_names(self, fault: Fault) -> None:
+        if unknown := [node for node in fault.nodes if node not in self._world._nodes]:
+            raise ValueError(f"{fault} names {unknown[0]!r}; the nodes are {', '.join(self._world._nodes)}")
 
     def _begin(self, token: object) -> None:
         fault = self._pending.pop(token, None)
         if fault is None:
             return
-        if unknown := [node for node in fault.nodes if node not in self._world._nodes]:
-            raise ValueError(f"{fault} names {unknown[0]!r}; the nodes are {', '.join(self._world._nodes)}")
+        self._check_names(fault)
         if isinstance(fault, Cancel):
             self._cancel(fault)
             return
@@ -85,8 +94,8 @@ class Injector:
 
     def _apply(self, fault: Fault) -> Undo:
         match fault:
-            case Crash():
-                return self._crash(fault)
+            case Crash() | Shutdown():
+                return self._take_down(fault)
             case Pause():
                 return self._pause(fault)
             case Partition():
@@ -100,17 +109,21 @@ class Injector:
             case Skew() | Cancel():
                 raise AssertionError(f"{fault} has no duration")
 
-    def _crash(self, fault: Crash) -> Undo:
+    def _take_down(self, fault: Crash | Shutdown) -> Undo:
         world = self._world
         self._down.update(fault.nodes)
         for name in fault.nodes:
-            world._kill(name, keep_log_tail=not fault.lose_log_tail)
+            if isinstance(fault, Crash):
+                world._kill(name, keep_log_tail=not fault.lose_log_tail)
+            else:
+                world._shut_node_down(name)
         world._wire.retry_stalled()
 
         def restart() -> None:
             self._down.subtract(fault.nodes)
             for name in dict.fromkeys(fault.nodes):
                 if not self._down[name]:
+                    world._kill(name, keep_log_tail=True)  # if it is still closing
                     world._boot(name).driver.running = not self._paused[name]
 
         return restart
@@ -137,13 +150,15 @@ class Injector:
         change(1)
         for name in fault.nodes:  # a live node would find out within its short flush interval
             node = self._world._nodes[name]
-            self._world._scheduler.at(self._world._scheduler.now, node.driver, lambda host: host.flush(), node._host)
+            self._world._scheduler.at(
+                self._world._scheduler.now, node.driver, lambda host: host.closed or host.flush(), node._host
+            )
         return lambda: change(-1)
 
     def _cancel(self, fault: Cancel) -> None:
         for name in fault.nodes:
             node = self._world._nodes[name]
-            if not node.driver.running or node._host.closed:
+            if not node.driver.running or node._host.closing:
                 continue
             for key in list(node._host.engine.population(REQUEST).open):
                 if self._random.random() < fault.share:

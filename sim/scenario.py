@@ -1,6 +1,7 @@
 """A scenario: the cluster to simulate, and what goes wrong in it. Every key has a default."""
 
 import difflib
+import math
 import os
 import re
 import tomllib
@@ -9,7 +10,7 @@ from typing import Annotated, Any, Literal, cast
 import msgspec
 from msgspec import Meta, Struct
 
-from .faults import Crash, Fault, FaultPlan
+from .faults import Crash, Fault, FaultPlan, Pause, Shutdown
 from .inputs import InputError, read_lines
 
 COORDINATOR = "coordinator"
@@ -35,7 +36,7 @@ class Network(_Table, frozen=True, kw_only=True):
     drop: _Share = 0
     duplicate: _Share = 0
     delay: _Share = 0
-    max_delay_s: _Amount = 1
+    max_delay_s: Annotated[float, Meta(ge=0, le=1e6)] = 1
 
 
 class Routing(_Table, frozen=True, kw_only=True):
@@ -107,8 +108,10 @@ def read_scenario(path: str | os.PathLike[str]) -> Scenario:
     for index, fault in enumerate(scenario.faults):
         for node in fault.nodes:
             where = ["faults", str(index), "nodes"]
-            if node == COORDINATOR and isinstance(fault, Crash):
-                raise refuse(where, "the coordinator cannot crash here: the simulated clients live in it")
+            if node == COORDINATOR and isinstance(fault, Crash | Shutdown):
+                raise refuse(where, "the coordinator cannot stop here: the simulated clients live in it")
+            if node == COORDINATOR and isinstance(fault, Pause) and fault.for_s == math.inf:
+                raise refuse(where, "a pause of the coordinator needs for_s, or no request would ever end")
             if node != COORDINATOR and node not in names:
                 raise refuse(where, f"there is no node {node!r}{_suggestion(node, [*names, COORDINATOR])}")
     return scenario

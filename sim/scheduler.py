@@ -11,7 +11,7 @@ from greenlet import GreenletExit, getcurrent, greenlet
 
 MAX_POLLS = 1_000_000
 
-Action = Callable[[Any], None]
+Action = Callable[[Any], object]
 
 
 class StalledError(RuntimeError):
@@ -141,6 +141,7 @@ class VirtualWaiter:
             self._run_world(lambda: self._ended)
             return self._woken
         if process.dead:
+            scheduler.count_poll()  # it may be catching this and trying again
             raise GreenletExit
         assert self._loop.parent is not None
         scheduler.timed_waits += timed

@@ -42,6 +42,8 @@ class Wire:
         """By peer and ticket. An entry goes once no write can be aimed at it any more."""
         self.in_doubt: set[tuple[str, int]] = set()
         self.in_flight = 0
+        self.quiet_at = 0.0
+        """When the last write is due to land."""
         self.slowed: list[tuple[Sequence[str], float]] = []
         self.failing: list[tuple[Sequence[str], float | None]] = []
         self._scheduler = scheduler
@@ -69,6 +71,7 @@ class Wire:
                     return flight
                 end += lands_after_s
                 break
+        self.quiet_at = max(self.quiet_at, end)
         self._scheduler.at(end, None, self._arrive, flight)
         return flight
 
@@ -176,6 +179,8 @@ class SimTransport:
 
     def close(self) -> None:
         self.granted.clear()
+        for flight in self._flights if self.fences else ():
+            self._wire.cancel(flight)
 
     def end(self, outcome: tuple[_Flight, str | None, bool]) -> None:
         flight, error, in_doubt = outcome

@@ -5,19 +5,21 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from types import TracebackType
 from typing import Any, Self
 
+from ..events.log import LogError
 from ..events.peers import check_name
-from ..runtime.node import Node
+from ..runtime.node import Node, QuarantineError
 from ..transports.address import split_address
 from ..transports.pool import Pool
 from .auditor import Auditor, Violation
 from .disks import Disks
 from .driver import SimDriver, SimNode
-from .faults import Fault, FaultPlan, Skew
+from .faults import Fault, FaultPlan, Skew, check_fault
 from .injector import Injector
 from .inspector import Inspector
 from .leftovers import describe, unfinished
@@ -62,6 +64,8 @@ class World:
     ) -> None:
         if not (latency_s >= 0 and bytes_per_s > 0):
             raise ValueError("latency_s must not be negative, and bytes_per_s must be positive")
+        if not isinstance(faults, FaultPlan | None):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise TypeError(f"faults must be a FaultPlan(faults=[...]), not {faults!r}")
         self._limit_s = limit_s
         self._scheduler = Scheduler(seed)
         self._auditor = Auditor(self._scheduler)
@@ -110,6 +114,7 @@ class World:
     def inject(self, fault: Fault) -> None:
         """Begins a fault at its `at_s`, or now if that has passed."""
         self._check_outside_loops()
+        check_fault(fault)
         if fault.at_s > self.now or isinstance(fault, Skew):
             self._injector.schedule(fault)
         else:
@@ -121,14 +126,16 @@ class World:
 
     def freed(self, pool: Pool, blocks: Iterable[int]) -> None:
         """Tell the world when your allocator takes blocks back, and it will catch one that went too early."""
+        if not isinstance(pool, Pool):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise TypeError(f"pool must be what register() returned, not {pool!r}")
         for node in self._nodes.values():
             if pool in node._desk._layouts and not node.driver.dead:
                 self._auditor.freed(node._desk.held.values(), pool, blocks)
 
-    def story(self, key: str) -> str:
+    def story(self, key: int | str) -> str:
         """What happened to a request, room or worker, over all nodes."""
         self._store_everything()
-        return str(tell(key, self._disks.records))
+        return str(tell(str(key), self._disks.records))
 
     def __enter__(self) -> Self:
         return self
@@ -136,9 +143,17 @@ class World:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
             if error is None:
+                self._injector.check_skewed_names()
+                if (
+                    self.now == 0 and self._scheduler.loops
+                ):  # or loops that were never run would pass for want of reaching their asserts
+                    self.run()
                 self._drain()
-                if violations := self.violations:
-                    raise InvariantError(violations, self.story(violations[0].key))
+            if violations := self.violations:
+                broken = InvariantError(violations, self.story(violations[0].key))
+                if error is None:
+                    raise broken
+                error.add_note(f"Before this, the world had seen: {broken}")
         finally:
             self._shut_down()
 
@@ -166,8 +181,20 @@ class World:
         if self._inspects_steps:
             Inspector(self._auditor, node)
         if loop is not None:
-            self._scheduler.spawn(driver, partial(loop, node))
+            self._scheduler.spawn(driver, partial(node.run_loop, loop))
         return node
+
+    def _shut_node_down(self, name: str) -> None:
+        node = self._nodes[name]
+
+        def close() -> None:
+            with suppress(QuarantineError, LogError):  # the process exits all the same
+                node.close()
+            self._scheduler.at(self.now, node.driver, lambda _: self._kill(name, keep_log_tail=False))
+
+        if not node.driver.dead:
+            node.shutting_down = True
+            self._scheduler.spawn(node.driver, close)
 
     def _kill(self, name: str, keep_log_tail: bool) -> None:
         node = self._nodes[name]
@@ -183,6 +210,9 @@ class World:
             if scheduler.is_empty() or self.now > self._limit_s:
                 why = "nothing more can happen" if scheduler.is_empty() else f"limit_s={self._limit_s:g} has passed"
                 waiting = [describe(leftover) for leftover in islice(unfinished(self._nodes, self._wire), 10)]
+                if scheduler.timed_waits:
+                    loops = ", ".join(dict.fromkeys(process.name for process in scheduler.loops.values()))
+                    waiting.append(f"loops on {loops} have not returned; for one that never does, use run(seconds)")
                 raise StalledError("\n  ".join([f"the simulation stalled at {self.now:g} s: {why}", *waiting]))
             scheduler.run(self.now + _CHECK_EVERY_S)
 
@@ -204,7 +234,7 @@ class World:
 
     def _drain(self) -> None:
         self.heal()
-        end = max(self.now, self._network.quiet_at) + _DRAIN_S
+        end = max(self.now, self._network.quiet_at, self._wire.quiet_at) + _DRAIN_S
         self.run(2 * self._network.latency_s)
         while self.now < end and not self._is_drained():
             self.run(_CHECK_EVERY_S)

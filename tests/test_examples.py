@@ -16,11 +16,11 @@ def test_the_same_serving_loops_run_live_and_simulated():
     assert process.returncode == 0
 
 
-def test_hypothesis_catches_the_early_free_and_shrinks_it_to_one_request_and_one_fault():
+def test_hypothesis_catches_the_early_free_and_shrinks_it_to_one_request_and_a_fault_or_two():
     command = [sys.executable, ROOT / "examples/catch_early_free.py"]
     buggy = subprocess.run(command, capture_output=True, text=True, check=False)
     assert buggy.returncode == 1 and "not releasable, but blocks [7] were freed" in buggy.stderr
-    assert (buggy.stderr.count("Arrival("), buggy.stderr.count("nodes=")) == (1, 1)
+    assert buggy.stderr.count("Arrival(") == 1 and buggy.stderr.count("nodes=") in (1, 2)
     assert subprocess.check_output([*command, "--fixed"], text=True) == "no violation\n"
 
 

@@ -62,7 +62,8 @@ class Transport(Protocol):
     def cancel(self, ticket: int) -> None:
         """Ends the writes under this sending ticket as early as it safely can."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Once this returns, a plugin that fences never reads or writes a pool again."""
 
 
 def load_transport(name: str) -> Transport:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ...fsm.peer.liveness import Timeouts
 from ...fsm.room.protocol import Deadlines
-from ..faults import Cancel, Crash, FailLog, FailWrites, Fault, FaultPlan, Partition, Pause, Skew, SlowWrites
+from ..faults import Cancel, Crash, FailLog, FailWrites, Fault, FaultPlan, Partition, Pause, Shutdown, Skew, SlowWrites
 from ..scenario import COORDINATOR, Model, Network, Routing, Scenario, Timing, WorkerPool
 from ..trace import Arrival
 
@@ -124,7 +124,7 @@ def _transfers(chance: random.Random, names: list[str]) -> tuple[Transfer, ...]:
             count=max(0, sum(chunks) - start + chance.choice([0] * 8 + [-1, 1])),
             sender_at_s=maybe(0.93, at_s, at_s + 0.4),
             receiver_at_s=maybe(0.93, at_s, at_s + 0.4),
-            pause_s=chance.choice([0, 0, 0.1]),
+            pause_s=chance.choice([0, 0, 0.1, 0.5]),
             queues=chance.random() < 0.3,
             pins_source=chance.random() < 0.6,
             sender_aborts_after_s=maybe(aborts / 2, 0, 0.5),
@@ -146,6 +146,7 @@ def _plan(chance: random.Random, mortal: list[str], immortal: list[str]) -> Faul
     everyone = mortal + immortal
     kinds: list[tuple[Callable[..., Fault], list[str], Callable[[], dict[str, object]]]] = [
         (Crash, mortal, lambda: {"lose_log_tail": chance.random() < 0.5}),
+        (Shutdown, mortal, dict),
         (Pause, everyone, dict),
         (Partition, everyone, lambda: {"direction": chance.choice(["both", "in", "out"])}),
         (Skew, everyone, lambda: {"at_s": 0.0, "by_s": chance.uniform(-20_000, 20_000)}),

@@ -172,7 +172,8 @@ def _replay(world: World, edges: set[Edge]) -> None:
                     event = engine.populations[record.machine].machine.codec.decode(record.event)
                     edges.add((record.machine, record.before, type(event).__name__, record.after))
         for machine, live in node._host.engine.populations.items():
-            if engine.populations[machine].open != live.open:
+            again = engine.populations[machine]
+            if (again.open, again.tombstones) != (live.open, live.tombstones):
                 world._auditor.report("replay", name, name, f"replaying {machine} does not give the live state")
 
 

@@ -1,5 +1,6 @@
 """Strategies for events, made from their annotations."""
 
+import math
 from typing import Any
 
 from hypothesis import strategies as st
@@ -15,7 +16,7 @@ _ENGINE_ONLY = (Crashed, Expired, Restarted)
 def events(machine: Machine[Any]) -> st.SearchStrategy[Event]:
     """Any event that can be submitted to the machine.
 
-    Fields draw from a few small values, so that two events often agree on an id and guards come true.
+    Fields mostly draw from a few small values, so that two events often agree on an id and guards come true.
     """
     return st.one_of([events_of_type(kind) for kind in machine.events if kind not in _ENGINE_ONLY])
 
@@ -86,15 +87,17 @@ def _built(kind: type, fields: dict[str, Any]) -> st.SearchStrategy[Any]:
 
 
 def _numbers(info: inspect.IntType | inspect.FloatType) -> st.SearchStrategy[Any]:
+    """Mostly one of the four smallest whole multiples that are allowed; now and then any up to a million."""
+    step = info.multiple_of or 1
     low = info.ge if info.ge is not None else info.gt
     high = info.le if info.le is not None else info.lt
-    first = low if low is not None else min(0, 0 if high is None else high - 3)
-    candidates = [first + step for step in range(4)] + ([(low + high) / 2] if low is not None and high else [])
+    first = math.ceil((low if low is not None else min(0, (math.inf if high is None else high) - 3 * step)) / step)
+    first += first * step == info.gt
+    last = first + 1_000_000 if high is None else math.floor(high / step)
+    last -= last * step == info.lt
+    if first > last and low is not None and high is not None:
+        return st.just((low + high) / 2)
+    small = st.integers(first, min(last, first + 3))
     number = int if isinstance(info, inspect.IntType) else float
-    return st.sampled_from(
-        [
-            n
-            for n in map(number, candidates)
-            if (info.gt is None or n > info.gt) and (info.lt is None or n < info.lt) and (high is None or n <= high)
-        ]
-    )
+    picked = st.integers(0, 3).flatmap(lambda die: small if die < 3 else st.integers(first, last))
+    return picked.map(lambda multiple: number(multiple * step))

@@ -5,7 +5,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from ..faults import Cancel, Crash, FailLog, FailWrites, Fault, FaultPlan, Partition, Pause, Skew, SlowWrites
+from ..faults import Cancel, Crash, FailLog, FailWrites, Fault, FaultPlan, Partition, Pause, Shutdown, Skew, SlowWrites
 from ..trace import Arrival
 
 _OPTIONS: dict[type[Fault], dict[str, st.SearchStrategy[Any]]] = {
@@ -15,6 +15,7 @@ _OPTIONS: dict[type[Fault], dict[str, st.SearchStrategy[Any]]] = {
     Partition: {"direction": st.sampled_from(["both", "in", "out"])},
     Pause: {},
     Crash: {"lose_log_tail": st.booleans()},
+    Shutdown: {},
     Skew: {"by_s": st.sampled_from([7200.0, -7200.0])},
     FailLog: {},
 }
@@ -39,6 +40,8 @@ def fault_plans(
         "for_s": st.sampled_from([1.0, 10.0, 70.0]),
     }
     chosen = [kind for kind in _OPTIONS if kind is not FailLog] if kinds is None else list(kinds)
+    if unknown := [kind for kind in chosen if kind not in _OPTIONS]:
+        raise TypeError(f"kinds lists classes such as Crash, not {unknown[0]!r}")
     faults = st.one_of([st.builds(kind, **span, **_OPTIONS[kind]) for kind in chosen])
     share = st.sampled_from([0.0, 0.05, 0.3])
     return st.builds(
@@ -58,6 +61,8 @@ def workloads(
 
     Some share a prefix.
     """
+    if min(max_requests, max_tokens, block_tokens) < 1:
+        raise ValueError("max_requests, max_tokens and block_tokens must be at least 1")
 
     def arrival(time_s: float, prompt_tokens: int, output_tokens: int, family: int) -> Arrival:
         hashes = range(family * max_tokens, family * max_tokens + prompt_tokens // block_tokens)

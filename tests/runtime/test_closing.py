@@ -113,3 +113,43 @@ def test_records_too_large_for_one_row_go_in_several(tmp_path, monkeypatch):
         for key in "abcde":
             node.submit(LAMP, key, Installed())
     assert [record.key for record in read_log(tmp_path / "n.db")] == list("abcde")
+
+
+def test_ctrl_c_while_closing_still_stops_every_thread(monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    before = set(threading.enumerate())
+    with pytest.raises(KeyboardInterrupt), Node("n") as node:
+        node.register("kv", filled())
+        monkeypatch.setattr(node._desk, "is_settled", interrupt)
+    node.close()
+    assert set(threading.enumerate()) <= before
+
+
+FORKS_AND_DIES = """
+import os, sys
+from kvratchet.runtime import Node
+node = Node("n", log=sys.argv[1])
+if os.fork() == 0:
+    sys.stdin.read()
+else:
+    print(flush=True)
+    os.read(0, 1)
+os._exit(0)
+"""
+
+
+def test_a_log_is_held_by_its_nodes_process_and_not_by_a_fork_or_a_failed_start(tmp_path):
+    log = tmp_path / "n.db"
+    with subprocess.Popen(
+        [sys.executable, "-c", FORKS_AND_DIES, log], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as parent:
+        parent.stdout.readline()
+        with pytest.raises(LogError, match="already writes to it"):
+            Node("n", log=log)
+        parent.kill()
+        parent.wait()
+        with pytest.raises(TypeError, match="subclasses of Work"):
+            Node("n", log=log, effects={int: print})
+        Node("n", log=log).close()

@@ -2,9 +2,11 @@ import json
 
 import pytest
 from helpers import kvratchet
-from planted import BUGS
+from planted import BUGS, a_second_receiver_takes_the_seat
+from stage import Side
 
 from kvratchet.cli import main
+from kvratchet.sim import InvariantError, World
 from kvratchet.sim.fuzz.cases import case_of
 from kvratchet.sim.fuzz.runner import run_case
 
@@ -14,6 +16,17 @@ def test_a_planted_bug_is_caught_within_200_seeds(name, monkeypatch):
     plant, kinds = BUGS[name]
     plant(monkeypatch)
     assert any(v.kind in kinds for seed in range(200) for v in run_case(case_of(seed)).violations)
+
+
+def test_a_second_receiver_that_gets_bytes_is_caught(monkeypatch):
+    a_second_receiver_takes_the_seat(monkeypatch)
+    with pytest.raises(InvariantError, match="id_clash"), World() as world:
+        p = Side(world, "p")
+        sending = p.sends("a", [1], last=False)
+        for name in ("first", "second"):
+            Side(world, name).receives("a", [5, 6], p)
+            world.run(1)
+        sending.send([2])
 
 
 def test_a_failure_prints_a_command_that_repeats_it_a_smaller_case_and_a_story(monkeypatch, capsys):

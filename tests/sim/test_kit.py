@@ -1,13 +1,17 @@
 """A user's loops, unchanged, under whatever Hypothesis picks."""
 
 import runpy
+from typing import Annotated
 
 from helpers import ROOT
-from hypothesis import given
+from hypothesis import find, given
+from msgspec import Meta
 
+from kvratchet.events import Event
+from kvratchet.fsm import NEW, Machine, State, edge
 from kvratchet.runtime import Coordinator, RequestError
 from kvratchet.sim import Crash, Partition, Pause, SlowWrites, World
-from kvratchet.sim.testing import fault_plans, workloads
+from kvratchet.sim.testing import events, fault_plans, workloads
 
 LOOPS = runpy.run_path(str(ROOT / "examples/serving_loops.py"))
 
@@ -34,3 +38,22 @@ def test_the_example_loops_never_give_a_wrong_answer(requests, faults):
         world.spawn("d", lambda node: LOOPS["decode"](node, world.address("router")))
         world.run()
     assert outcomes == [True] * len(requests)
+
+
+class Constrained(Event):
+    tokens: Annotated[int, Meta(gt=0, multiple_of=16)]
+    share: Annotated[float, Meta(gt=-1, lt=0)]
+    debt: Annotated[int, Meta(le=0)]
+    tags: dict[str, list[bool]]
+
+
+CONSTRAINED = Machine("m", states=[State("on", final=True)], edges=[edge(NEW, Constrained, "on")])
+
+
+@given(events(CONSTRAINED))
+def test_drawn_events_respect_their_annotations(event):
+    assert CONSTRAINED.codec.read_back(event) == event
+
+
+def test_drawn_numbers_are_sometimes_large():
+    assert find(events(CONSTRAINED), lambda event: getattr(event, "tokens", 0) > 1000).tokens == 1008

@@ -7,7 +7,7 @@ from lamp import LAMP, Installed
 from stage import Post, Side
 
 from kvratchet.runtime import Coordinator, RequestError, Worker
-from kvratchet.sim import Crash, Partition, Pause, World
+from kvratchet.sim import Crash, Partition, Pause, Shutdown, World
 from kvratchet.sim.decode import DecodeEngine
 from kvratchet.sim.modelled import Setup
 from kvratchet.sim.prefill import PrefillEngine
@@ -138,13 +138,13 @@ def test_three_samples_and_a_retry_each_have_a_room_of_their_own():
         assert [sample.attempts for sample in samples] == [1, 2, 1] and len(rooms) == 4
 
 
-@pytest.mark.parametrize("fault", [Pause, Partition, Crash])
+@pytest.mark.parametrize("fault", [Pause, Partition, Crash, Shutdown])
 @pytest.mark.parametrize("for_s", [10, 100])
 def test_a_worker_gets_no_work_while_it_is_away_and_gets_work_again_when_it_is_back(fault, for_s):
     with cluster(prefills=2, policy="round-robin") as (world, coordinator):
         world.inject(fault(nodes=["p0"], for_s=for_s))
         world.run(8)
-        assert states(coordinator)["p0"] == "abnormal"
+        assert states(coordinator).get("p0") == (None if fault is Shutdown else "abnormal")
         for request in [ask(coordinator, id) for id in "ab"]:
             request.wait(1)
         world.run(for_s + 2)

@@ -1,5 +1,7 @@
 """What must never happen to rooms and peers. Every story ends with the world's own check of all invariants."""
 
+from contextlib import nullcontext
+
 import pytest
 from stage import Post, Side
 
@@ -118,6 +120,28 @@ def test_a_successor_at_the_same_address_is_no_proof_but_the_operators_word_is(w
 
 
 @one_sided
+def test_a_frozen_p_is_replaced_under_its_name_and_then_wakes(world, p, d):
+    _, receiving = begin_slow_write(world, p, d)
+    frozen, old_memory = p.node.driver, p.memory
+    frozen.running = False
+    world._boot("p")
+    world.run(100)
+    assert receiving.failure.code == "peer_gone" and not receiving.releasable
+    world._scheduler.resume(frozen)
+    world._wire.retry_stalled()
+    receiving.wait_releasable(30)
+    assert (d.memory[5] == old_memory[1]).all()
+
+
+@either
+def test_p_closes_in_mid_write_and_its_blocks_are_releasable_only_if_nothing_can_read_them(world, p, d):
+    sending, _ = begin_slow_write(world, p, d, seconds=10)
+    with nullcontext() if world._wire.fences else pytest.raises(QuarantineError):
+        p.node.close(timeout=1)
+    assert sending.releasable == world._wire.fences
+
+
+@one_sided
 def test_p_is_frozen_past_its_retirement_then_wakes_and_still_answers_for_its_write(world, p, d):
     _, receiving = begin_slow_write(world, p, d)
     world.inject(Pause(nodes=["p"], for_s=200))
@@ -195,6 +219,14 @@ def test_pools_that_differ_are_refused_before_any_write_and_other_peers_go_on(wo
     with pytest.raises(TransferError, match=r"block_shape is \(32,\) on the sender and \(64,\) on the receiver"):
         receiving.wait()
     assert sending.poll() is FAILED and "Written" not in world.story("a")
+
+
+@either
+def test_pools_of_equal_size_and_another_dtype_are_refused(world, p, d):
+    p.sends("a", [1])
+    signed = d.node.register("kv", p.memory.astype("int8"))
+    with pytest.raises(TransferError, match="dtype is 'uint8' on the sender and 'int8' on the receiver"):
+        d.node.receiver("a", signed, [5], source=p.node.address).wait()
 
 
 # Leak

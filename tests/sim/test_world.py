@@ -2,9 +2,23 @@ import numpy as np
 import pytest
 from helpers import filled
 from lamp import LAMP, Heat, Installed, SwitchedOn, Warm
+from stage import Side
 
+from kvratchet.events import LogError
 from kvratchet.runtime import Status
-from kvratchet.sim import StalledError, World
+from kvratchet.sim import (
+    Cancel,
+    Crash,
+    FailLog,
+    FaultPlan,
+    InvariantError,
+    Partition,
+    Pause,
+    Skew,
+    SlowWrites,
+    StalledError,
+    World,
+)
 from kvratchet.sim import scheduler as scheduler_module
 
 
@@ -85,3 +99,69 @@ def test_own_machines_and_their_handlers_run_in_virtual_time():
         world.run()
         lamp = node.get(LAMP, "k")
     assert lamp.state == "resting" and lamp.since == pytest.approx(3 + 40, abs=0.01)
+
+
+def test_a_block_given_to_a_second_room_under_a_write_is_caught_without_being_told():
+    with pytest.raises(InvariantError, match=r"blocks \[5\] were given to b@0"), World(fences=False) as world:
+        p, d = Side(world, "p"), Side(world, "d")
+        world.inject(SlowWrites(nodes=["p"], by_s=5))
+        p.sends("a", [1])
+        first = d.receives("a", [5], p)
+        world.run(1)
+        first.abort()
+        d.receives("b", [5], p)
+
+
+def test_a_quiet_node_meets_a_failing_log_at_once():
+    with World() as world:
+        node = world.node("n", machines=[LAMP])
+        world.inject(FailLog(nodes=["n"]))
+        world.run(1)
+        node.submit(LAMP, "a", Installed())
+        world.run(0.1)
+        with pytest.raises(LogError):
+            node.submit(LAMP, "b", Installed())
+
+
+def test_a_frozen_node_says_nothing_until_it_wakes_and_a_very_slow_write_is_no_leak():
+    with World(fences=False) as world:
+        p, d = Side(world, "p"), Side(world, "d")
+        world.inject(SlowWrites(nodes=["p"], by_s=20_000))
+        sending, receiving = p.sends("a", [1]), d.receives("a", [5], p)
+        world.run(0.1)
+        world.inject(Pause(nodes=["d"], for_s=2))
+        receiving.abort()
+        world.run(1)
+        assert sending.poll() is Status.TRANSFERRING
+    assert receiving.releasable
+
+
+async def awaiting(node):
+    raise AssertionError
+
+
+@pytest.mark.parametrize(("loop", "error"), [(lambda n: n.sleep(1) or 1 / 0, ZeroDivisionError), (awaiting, TypeError)])
+def test_a_loop_cannot_pass_by_never_being_run(loop, error):
+    with pytest.raises(error), World() as world:
+        world.spawn("a", loop)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "complaint"),
+    [
+        (lambda _: Partition(nodes=["a"], direction="inbound"), "both, in or out"),
+        (lambda _: SlowWrites(nodes=["a"], by_s=float("nan")), "by_s must be from 0"),
+        (lambda _: Cancel(nodes=["a"], share=50), "share must be from 0 to 1"),
+        (lambda _: Crash(nodes="a"), "a list of names"),
+        (lambda _: World(faults=[Crash(nodes=["a"])]), "must be a FaultPlan"),
+        (lambda world: world.inject(FaultPlan()), "a fault is a Crash"),
+        (lambda world: world.inject(Crash(nodes=["b"])), "names 'b'; the nodes are a"),
+        (lambda world: world.inject(Skew(nodes=["b"], by_s=-1)), "names 'b'; the nodes are a"),
+        (lambda world: world.freed("kv", [0]), "what register"),
+        (lambda world: world.node("b", log="b.db"), "not log"),
+    ],
+)
+def test_a_mistake_in_setting_up_is_named(mistake, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint), World() as world:
+        world.node("a")
+        mistake(world)

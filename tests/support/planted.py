@@ -1,6 +1,7 @@
 """Bugs to plant in the real machines, each with the kind of violation that should give it away."""
 
 import dataclasses
+import itertools
 
 from kvratchet.fsm import FAILED, NO_DEADLINE, STAY, Expired, Submit, edge, replace
 from kvratchet.fsm.peer.machine import PeerHeard
@@ -10,7 +11,7 @@ from kvratchet.fsm.request.ledger import Ledger
 from kvratchet.fsm.room import hold, sending
 from kvratchet.fsm.room.gate import TicketGate
 from kvratchet.fsm.room.hold import HOLD
-from kvratchet.fsm.room.protocol import Drained, Sent, Writing, hold_key
+from kvratchet.fsm.room.protocol import Closed, Drained, Join, Sent, Writing, hold_key
 from kvratchet.fsm.room.receiver import RECEIVER, Receiver
 from kvratchet.fsm.room.sender import SENDER
 from kvratchet.fsm.worker.assignment import ASSIGNMENT
@@ -159,3 +160,21 @@ def a_late_success_lifts_failed(patch):
 def a_result_is_sent_only_once(patch):
     owes = ASSIGNMENT.states["finished"].owes
     change_state(patch, ASSIGNMENT, "finished", owes=None, entered=owes)
+
+
+def a_second_receiver_takes_the_seat(patch):
+    """The fuzzer seldom brings two receivers to one room between its chunks, so a story plants this one."""
+
+    def take_seat(room, join):
+        return replace(room, seats=(sending.Seat(join),)) if join.destination else room
+
+    for state in ("transferring", "between_chunks"):
+        set_edge(patch, SENDER, state, Join, STAY, apply=take_seat)
+
+
+@bug("replay")
+def an_apply_reads_a_counter(patch):
+    calls = itertools.count()
+    set_edge(
+        patch, RECEIVER, "success", Closed, STAY, apply=lambda room, _: replace(room, closed=True, rank=next(calls))
+    )
