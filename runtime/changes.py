@@ -35,7 +35,7 @@ class Changes(Generic[T]):
         with self._host.lock:
             changed, self._changed = self._changed, {}
             if not changed and self._host.closed:
-                self._host.check_usable()
+                self._host.check_open()
         return list(changed)
 
     def _has_any(self) -> bool:

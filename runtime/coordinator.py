@@ -113,7 +113,7 @@ class Coordinator:
         self._changes: Changes[Request] = Changes(host)
         self._requests: dict[str, Request] = {}
         with host.lock:
-            host.check_usable()
+            host.check_open()
             if host.ledger is not None:
                 raise ValueError(f"node {node.name} already has a coordinator")
             self._ledger = host.ledger = Router(host.engine, POLICIES[policy]).ledger

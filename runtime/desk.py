@@ -64,7 +64,7 @@ class RoomDesk:
     def register(self, name: str, layers: Any) -> Pool:
         pool = make_pool(id_text(name, "a pool's name"), layers)
         with self.host.lock:
-            self.host.check_usable()
+            self.host.check_open()
             if any(other.name == pool.name for other in self._layouts):
                 raise ValueError(f"there already is a pool named {name!r}")
             if not self._started:

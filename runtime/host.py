@@ -88,7 +88,7 @@ class Host:
     def now(self) -> float:
         """The time for a step, with the lock held."""
         if self.engine.seq != self.engine.whole_seq:
-            self.check_usable()
+            self.check_open()
         now = self.driver.now()
         if now > self._tick_at + _STALL_S:
             # We were frozen. That time was not our peers', so it does not count towards deadlines.
@@ -100,8 +100,7 @@ class Host:
         """If a KeyboardInterrupt cuts a cascade short, the node stops as if it had crashed just before it."""
         return not self.closed and self.engine.seq == self.engine.whole_seq
 
-    def check_usable(self) -> None:
-        """Before new work. What is under way goes on whatever becomes of the log."""
+    def check_open(self) -> None:
         if self.closing:
             raise RuntimeError(f"node {self.engine.node} is closed")
         if self.engine.seq != self.engine.whole_seq:
@@ -109,6 +108,10 @@ class Host:
                 f"node {self.engine.node} is in the middle of a step: either a machine's function called it,"
                 " which none may, or an interrupt cut the step short, and the node can only be closed"
             )
+
+    def check_usable(self) -> None:
+        """Before new work. Setting up, and what is under way, go on whatever becomes of the log."""
+        self.check_open()
         if self.journal.error is not None:
             raise LogError(*self.journal.error.args)
 

@@ -139,7 +139,7 @@ class Worker:
         self._changes: Changes[Assignment] = Changes(host)
         self._assignments: dict[str, Assignment] = {}
         with host.lock:
-            host.check_usable()
+            host.check_open()
             self._id = f"{host.engine.node}/{next(host.serials)}"
             host.engine.watch(REGISTRATION, self._registration_changed)
             host.engine.watch(ASSIGNMENT, self._assignment_changed)

@@ -3,11 +3,12 @@
 from contextlib import contextmanager
 
 import pytest
+from helpers import filled
 from lamp import LAMP, Installed
 from stage import Post, Side
 
 from kvratchet.runtime import Coordinator, RequestError, Worker
-from kvratchet.sim import Crash, Partition, Pause, Shutdown, World
+from kvratchet.sim import Crash, FailLog, Partition, Pause, Shutdown, World
 from kvratchet.sim.decode import DecodeEngine
 from kvratchet.sim.modelled import Setup
 from kvratchet.sim.prefill import PrefillEngine
@@ -151,6 +152,17 @@ def test_a_worker_gets_no_work_while_it_is_away_and_gets_work_again_when_it_is_b
         assert [w.state for w in coordinator.workers()] == ["normal"] * 3
         requests = [ask(coordinator, id) for id in "cd"]
         assert loads(coordinator)["p0"] and [request.wait(1) for request in requests]
+
+
+def test_a_worker_that_restarts_onto_a_failing_disk_sets_up_and_serves_once_the_disk_is_back():
+    with cluster() as (world, coordinator):
+        world.inject(FailLog(nodes=["p0"], for_s=10))
+        world.inject(Crash(nodes=["p0"], for_s=1))
+        world.inject(Pause(nodes=["p0"], for_s=2))
+        world.run(3)
+        world.node("p0").register("more", filled())
+        world.run(10)
+        ask(coordinator).wait(1)
 
 
 def test_a_paused_router_blames_no_worker():
