@@ -62,7 +62,8 @@ class Timers:
     def pop_due(self, now: float) -> tuple[Wait, bool] | None:
         """The next wait that is due, and whether for its deadline or, if not, for a re-send."""
         heap = self._heap
-        while heap:
+        # Tidying a little ahead spares the driver empty wake-ups. Further out, entries may yet move again.
+        while heap and heap[0].queued_at <= now + self._resend_s:
             wait = heap[0]
             if self._waits[wait.machine].get(wait.key) is not wait:
                 heappop(heap)
