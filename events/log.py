@@ -10,6 +10,9 @@ from msgspec import Struct
 from .codec import encode
 from .record import Record
 
+_ARRAY_16, _ARRAY_32 = b"\xdc", b"\xdd"
+_HEADER_BYTES = {_ARRAY_16: 3, _ARRAY_32: 5}
+
 
 class LogError(Exception):
     """A log could not be opened, read or written."""
@@ -30,6 +33,16 @@ class Batch(Struct, frozen=True, gc=False):
     @staticmethod
     def of(stream: str, records: Sequence[Record[Any]]) -> "Batch":
         return Batch(stream, records[0].seq, len(records), encode(records))
+
+    @staticmethod
+    def joined(batches: Sequence["Batch"]) -> "Batch":
+        count = sum(batch.count for batch in batches)
+        payload = b"".join([_ARRAY_32, count.to_bytes(4), *(batch.body() for batch in batches)])
+        return Batch(batches[0].stream, batches[0].first_seq, count, payload)
+
+    def body(self) -> memoryview:
+        """The records, without the header of their MessagePack array."""
+        return memoryview(self.payload)[_HEADER_BYTES.get(self.payload[:1], 1) :]
 
     @property
     def last_seq(self) -> int:
@@ -62,8 +75,7 @@ class Digest:
     def add(self, batch: Batch) -> None:
         if batch.stream not in self._streams:
             self._streams[batch.stream] = hashlib.sha256()
-        array_header_bytes = 1 if batch.count < 2**4 else 3 if batch.count < 2**16 else 5
-        self._streams[batch.stream].update(memoryview(batch.payload)[array_header_bytes:])
+        self._streams[batch.stream].update(batch.body())
 
     def hex(self) -> str:
         return hashlib.sha256(b"".join(sorted(s.digest() for s in self._streams.values()))).hexdigest()

@@ -12,6 +12,7 @@ from ..events.record import Record
 from ..fsm.engine import Engine
 
 MAX_BACKLOG_RECORDS = 1_000_000
+_JOINED_BYTES = 2**20
 _MAX_BATCH_BYTES = 256 * 2**20
 
 _logger = logging.getLogger("kvratchet")
@@ -58,7 +59,7 @@ class Journal:
         batches = list(self._backlog)
         try:
             if batches:
-                self.log.append(batches)
+                self.log.append(_in_few_rows(batches))
         except LogError as error:
             if self.error is None:
                 _logger.error("%s", error)
@@ -76,3 +77,16 @@ class Journal:
             return [batch]
         del batch
         return self._batches(records[:half]) + self._batches(records[half:])
+
+
+def _in_few_rows(batches: list[Batch]) -> list[Batch]:
+    """Each row costs a few turns at the GIL, 5 ms apiece beside a busy thread, so a backlog could only grow."""
+    rows: list[list[Batch]] = []
+    room_bytes = 0
+    for batch in batches:
+        if len(batch.payload) > room_bytes:
+            rows.append([])
+            room_bytes = _JOINED_BYTES
+        rows[-1].append(batch)
+        room_bytes -= len(batch.payload)
+    return [row[0] if len(row) == 1 else Batch.joined(row) for row in rows]

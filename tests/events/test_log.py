@@ -11,6 +11,7 @@ from kvratchet.events.log import Batch, DamagedLogError, Digest
 from kvratchet.events.memory_log import MemoryLog
 from kvratchet.events.reading import read_store
 from kvratchet.events.sqlite_log import SqliteLog
+from kvratchet.runtime.journal import Journal
 
 
 def batch(first, end, stream="a"):
@@ -100,3 +101,12 @@ def test_a_digest_follows_the_records_and_not_their_batching(cut):
 
 def test_a_digest_holds_for_batches_with_the_longest_array_header():
     assert digest(batch(1, 70_000)) == digest(batch(1, 40_000), batch(40_000, 70_000))
+
+
+def test_a_backlog_is_stored_as_one_row_with_the_same_records():
+    journal = Journal(MemoryLog(), "a")
+    journal._backlog.extend([batch(1, 3), batch(3, 40), batch(40, 41)])
+    journal.store()
+    [row] = journal.log.batches("a")
+    assert digest(row) == digest(batch(1, 41)) and journal.stored_seq == 40
+    assert [record.seq for record in read_store(journal.log)] == list(range(1, 41))

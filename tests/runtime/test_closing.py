@@ -4,13 +4,14 @@ import itertools
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 from helpers import eventually, filled
 from lamp import LAMP, Installed
 
 from kvratchet.events import LogError, read_log
+from kvratchet.events.sqlite_log import SqliteLog
 from kvratchet.runtime import Node
 from kvratchet.runtime import journal as journal_module
 from kvratchet.sim.replay import replay
@@ -109,10 +110,13 @@ def test_a_second_node_of_the_same_name_is_refused_the_log_and_the_first_goes_on
 
 def test_records_too_large_for_one_row_go_in_several(tmp_path, monkeypatch):
     monkeypatch.setattr(journal_module, "_MAX_BATCH_BYTES", 100)
+    monkeypatch.setattr(journal_module, "_JOINED_BYTES", 100)
     with Node("n", machines=[LAMP], log=tmp_path / "n.db") as node:
         for key in "abcde":
             node.submit(LAMP, key, Installed())
     assert [record.key for record in read_log(tmp_path / "n.db")] == list("abcde")
+    with closing(SqliteLog(tmp_path / "n.db", "read")) as log:
+        assert [batch.count for batch in log.batches("n")] == [1] * 5
 
 
 def test_ctrl_c_while_closing_still_stops_every_thread(monkeypatch):
