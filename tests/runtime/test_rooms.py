@@ -202,7 +202,7 @@ def test_garbage_on_the_control_port_is_counted_and_the_node_goes_on(pair):
 
 
 def test_closing_fails_the_peers_rooms_at_once_and_leaves_no_thread_or_socket():
-    before = threading.active_count(), len(os.listdir("/dev/fd"))
+    threads, descriptors = set(threading.enumerate()), len(os.listdir("/dev/fd"))
     with Node("d") as d:
         with Node("p") as p:
             sender = p.sender(1, p.register("kv", filled()))
@@ -212,7 +212,7 @@ def test_closing_fails_the_peers_rooms_at_once_and_leaves_no_thread_or_socket():
         assert failure_of(receiver).code == "aborted" and sender.releasable
         with pytest.raises(RuntimeError, match="is closed"):
             p.register("more", filled())
-    eventually(lambda: (threading.active_count(), len(os.listdir("/dev/fd"))) <= before)
+    eventually(lambda: set(threading.enumerate()) <= threads and len(os.listdir("/dev/fd")) <= descriptors)
 
 
 HALF_A_SENDER = """
