@@ -63,7 +63,7 @@ def _decode(log: Path, prefill: Connection) -> None:
             room.wait(_PATIENCE_S)
             _check(np.array_equal(layers[:, _DESTINATION], _kv()[:, _SOURCE]), "the blocks differ")
             _check(not layers[:, : min(_DESTINATION)].any(), "other blocks were written")
-            size = len(_DESTINATION) * kv.block_bytes
+            size = len(_DESTINATION) * layers[:, 0].nbytes
             print(f"decode got {len(_DESTINATION)} blocks and {room.metadata} from {source}")
             print(f"all {size:,} bytes are right, and no other block was touched")
         with node.receiver("doomed", kv, [0, 1], source=source) as room:

@@ -33,7 +33,26 @@ class Envelope(Struct, frozen=True, array_like=True, gc=False):
     """The sender has not heard from us lately, so this message shows only half of a link."""
 
 
+class Preamble(Struct, frozen=True, array_like=True):
+    """How a message begins in every version of the protocol."""
+
+    version: int
+    sender: str
+    to: str
+
+
+class Refusal(Preamble, frozen=True):
+    """The same in every version, and never answered. `to` is as in the message that is refused."""
+
+    why: str
+
+
+REFUSAL = 0
+"""In place of a version."""
+
 decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
+decode_preamble = msgspec.msgpack.Decoder(Preamble).decode
+decode_refusal = msgspec.msgpack.Decoder(Refusal).decode
 
 
 class EventCodec:

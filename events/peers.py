@@ -2,7 +2,8 @@
 
 A peer is one incarnation of a named node: `prefill-0#17`. An incarnation never changes its address,
 so the id that travels carries it as a hint, `prefill-0#17@tcp://127.0.0.1:7000`, and no node needs a
-directory. Whoever else comes to listen at that address is a different peer.
+directory. Whoever else comes to listen at that address is a different peer. Where a node has several
+ranks, each is a peer, with its rank in its name: `prefill-0:1#17`.
 """
 
 import re
@@ -17,6 +18,10 @@ def check_name(name: str) -> str:
     return name
 
 
+def rank_name(name: str, rank: int, world_size: int) -> str:
+    return name if world_size == 1 else f"{name}:{rank}"
+
+
 def peer_id(name: str, incarnation: int, address: str) -> str:
     return f"{name}#{incarnation}@{address}"
 
@@ -27,6 +32,15 @@ def is_peer(peer_or_address: str) -> bool:
 
 def name_of(peer: str) -> str:
     return peer.partition("#")[0]
+
+
+def node_name_of(peer: str) -> str:
+    """Without the rank."""
+    return name_of(peer).partition(":")[0]
+
+
+def is_rank(peer: str) -> bool:
+    return ":" in name_of(peer)
 
 
 @lru_cache(maxsize=4096)

@@ -2,14 +2,19 @@
 
 from ..fsm.peer.liveness import Timeouts
 from ..fsm.room.protocol import Deadlines
-from ..transports.pool import Pool
+from ..fsm.room.status import Status
+from .agreement import Agreement
+from .allocator import BlockAllocator
 from .coordinator import Coordinator, Request, RequestError
-from .node import Node, QuarantineError
-from .room import Receiver, Room, RoomExistsError, Sender, Status, TransferError
+from .node import Node
+from .pool import Pool, QuarantineError, Shard
+from .room import Receiver, Room, RoomExistsError, Sender, TransferError
 from .worker import Assignment, Worker
 
 __all__ = [
+    "Agreement",
     "Assignment",
+    "BlockAllocator",
     "Coordinator",
     "Deadlines",
     "Node",
@@ -21,6 +26,7 @@ __all__ = [
     "Room",
     "RoomExistsError",
     "Sender",
+    "Shard",
     "Status",
     "Timeouts",
     "TransferError",

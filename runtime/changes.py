@@ -32,6 +32,14 @@ class Changes(Generic[T]):
             self._host.driver.polled()
             if timeout != 0:
                 self._host.wait(self, self._has_any, timeout)
+        return self._take_now()
+
+    async def take_async(self, timeout: float | None) -> list[T]:
+        self._ever_read = True
+        await self._host.wait_async(self, self._has_any, timeout)
+        return self._take_now()
+
+    def _take_now(self) -> list[T]:
         with self._host.lock:
             changed, self._changed = self._changed, {}
             if not changed and self._host.closed:

@@ -1,12 +1,12 @@
 """What users pass in, checked before anything changes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from operator import index
-from typing import Any
+from typing import Any, cast
 
 from ..events.peers import address_of
 from ..transports.address import split_address
-from ..transports.pool import Pool
 
 MAX_ID_CHARACTERS = 1024
 MAX_ATTACHED_BYTES = 8 * 2**20
@@ -38,19 +38,38 @@ def whole_number(value: Any, what: str, minimum: int = 0) -> int:
     return number
 
 
-def block_indices(blocks: Iterable[int], pool: Pool) -> tuple[int, ...]:
+def block_indices(blocks: Any, pool: str, total: int) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+    """The blocks, and, if they came as a list of ranges, the length of each."""
     as_list = getattr(blocks, "tolist", None)  # far quicker than iterating over a tensor
     try:
+        if type(blocks) is range:
+            _check_inside([*blocks[:1], *blocks[-1:]], pool, total)  # before it is spelled out
         given = tuple(blocks if as_list is None else as_list())
-        if given and type(given[0]) is bool:
+        kind = cast(object, type(given[0]) if given else int)
+        if kind is bool:
             raise TypeError("this is a mask")
+        if kind is range:
+            rows = [block_indices(some, pool, total)[0] for some in given]
+            return tuple(chain.from_iterable(rows)), tuple(map(len, rows))
         indices = tuple(map(index, given))
     except TypeError as error:
-        raise TypeError(f"blocks are a sequence of whole numbers: {error}") from None
-    if indices and (min(indices) < 0 or max(indices) >= pool.blocks):
-        outside = next(block for block in indices if not 0 <= block < pool.blocks)
-        raise ValueError(f"block {outside} is outside pool {pool.name!r}, which has blocks 0 to {pool.blocks - 1}")
-    return indices
+        raise TypeError(f"blocks are a sequence of whole numbers, or a list of ranges: {error}") from None
+    _check_inside(indices, pool, total)
+    return indices, None
+
+
+def _check_inside(indices: Sequence[int], pool: str, total: int) -> None:
+    if indices and (min(indices) < 0 or max(indices) >= total):
+        outside = next(block for block in indices if not 0 <= block < total)
+        raise ValueError(f"block {outside} is outside pool {pool!r}, which has blocks 0 to {total - 1}")
+
+
+def layer_indices(layers: Any, total: int) -> tuple[int, ...]:
+    given: Iterable[Any] = layers if hasattr(layers, "__iter__") else [layers]
+    indices = sorted({whole_number(layer, "a layer") for layer in given})
+    if not indices or indices[-1] >= total:
+        raise ValueError(f"layers must be some of this rank's own, 0 to {total - 1}, not {layers!r}")
+    return tuple(indices)
 
 
 def attached_bytes(value: object, what: str) -> bytes:

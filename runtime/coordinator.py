@@ -71,11 +71,10 @@ class Request:
 
     def wait(self, timeout: float | None = None) -> bytes:
         """The decode worker's result. Raises `RequestError`, or `TimeoutError`, which changes nothing."""
-        if not self._host.wait(self, lambda: self.ended_at is not None, timeout):
-            raise TimeoutError(f"request {self.id} is still {self.state} after {timeout} s")
-        if self.failure is not None:
-            raise RequestError(self.id, self.failure)
-        return self._entity.data.result
+        return self._result(self._host.wait(self, lambda: self.ended_at is not None, timeout), timeout)
+
+    async def wait_async(self, timeout: float | None = None) -> bytes:
+        return self._result(await self._host.wait_async(self, lambda: self.ended_at is not None, timeout), timeout)
 
     def cancel(self, reason: str = "cancelled by the client") -> None:
         """Fails the request, stops its workers and frees its load. Does nothing once it has ended."""
@@ -85,6 +84,13 @@ class Request:
 
     def __repr__(self) -> str:
         return f"<Request {self.id}: {self.state}>"
+
+    def _result(self, ended: bool, timeout: float | None) -> bytes:
+        if not ended:
+            raise TimeoutError(f"request {self.id} is still {self.state} after {timeout} s")
+        if self.failure is not None:
+            raise RequestError(self.id, self.failure)
+        return self._entity.data.result
 
     def _publish(self) -> None:
         self._coordinator._changes.add(self)
@@ -159,6 +165,9 @@ class Coordinator:
     def changes(self, timeout: float | None = 0) -> list[Request]:
         """The requests that got their first token or ended since the last call, waiting for one if asked."""
         return self._changes.take(timeout)
+
+    async def changes_async(self, timeout: float | None = 0) -> list[Request]:
+        return await self._changes.take_async(timeout)
 
     def workers(self) -> list[WorkerLoad]:
         self._host.driver.polled()

@@ -1,35 +1,39 @@
-"""Joins the room machines to users' handles on one side, and to the transport on the other."""
+"""Joins the room machines to users' pools and handles."""
 
 # pyright: reportPrivateUsage=false
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any, TypeVar
 
-from ..events.event import Event, Failure, Value
-from ..events.peers import is_peer
+from ..events.event import Event, Value
+from ..events.peers import is_peer, is_rank
 from ..events.record import APPLIED
-from ..fsm.engine import Asked
-from ..fsm.room import hold, protocol
+from ..fsm.room import hold
 from ..fsm.room.hold import HOLD
-from ..fsm.room.protocol import Deadlines, Layout, Terms, hold_key, room_key
-from ..fsm.room.receiver import RECEIVER, OpenReceiver
+from ..fsm.room.protocol import Closed, Deadlines, Terms, room_key
+from ..fsm.room.receiver import RECEIVER
+from ..fsm.room.receiving import OpenReceiver
 from ..fsm.room.sender import SENDER
-from ..fsm.room.sending import OpenSender, WriteFailed, Written
+from ..fsm.room.sending import OpenSender
+from ..fsm.room.sharding import Place
+from ..fsm.room.status import STATUS_OF, Status
 from ..fsm.table import Entity
-from ..transports.address import split_address
-from ..transports.plugin import Transport, WriteOrder
-from ..transports.pool import Pool, make_pool
+from ..transports.plugin import Transport
+from ..transports.tensors import memory_of
+from .agreement import Agreements
 from .changes import Changes
 from .checks import check_address, id_text, whole_number
+from .dock import Dock
 from .host import Host
-from .room import STATUS_OF, Receiver, Room, RoomExistsError, Sender, Status, destination_blocks
+from .pool import Pool, Shard, layout_of
+from .room import Blocks, Pools, Receiver, Room, RoomExistsError, Sender, Starts
 
 R = TypeVar("R", bound=Room)
 
 
 class Quarantined(Value):
-    """A failed room whose blocks are still held for lack of proof."""
+    """A failed room whose blocks in this pool are still held for lack of proof."""
 
     id: int | str
     attempt: int
@@ -43,75 +47,99 @@ class RoomDesk:
     sender_type: type[Sender] = Sender
     receiver_type: type[Receiver] = Receiver
 
-    def __init__(self, host: Host, transport: Transport) -> None:
+    def __init__(self, host: Host, place: Place, transport: Transport, drop: Callable[[str], None]) -> None:
         self.host = host
+        self.place = place
         self.transport = transport
+        self.pools: dict[str, Pool] = {}
         self.changes: Changes[Room] = Changes(host)
         self.held: dict[int, Room] = {}
         """By ticket, the rooms that are not yet releasable."""
-        self._unclosed: dict[int, Room] = {}
-        self._layouts: dict[Pool, Layout] = {}
-        self._started = False
+        self.unclosed: dict[int, Room] = {}
+        self.dock = Dock(host, transport, self.held, drop)
+        self.agreements: Agreements | None = None
+        """From the first call of `agree` on."""
+        self._whole_group = tuple(place.ranks_of(place.group))
         self._tickets = count(1)
-        self._writes_started: dict[int, int] = {}
         host.engine.watch(SENDER, self._room_changed)
         host.engine.watch(RECEIVER, self._room_changed)
         host.engine.watch(HOLD, self._hold_changed)
-        host.perform(protocol.Write, self._write)
-        host.perform(protocol.CancelWrites, lambda effect, _: transport.cancel(effect.ticket))
-        host.perform(protocol.Revoke, lambda effect, _: transport.revoke(effect.ticket))
 
-    def register(self, name: str, layers: Any) -> Pool:
-        pool = make_pool(id_text(name, "a pool's name"), layers)
+    # Pools
+
+    def register(self, name: str, layers: Any, shard: Shard | None) -> Pool:
+        memory = memory_of(id_text(name, "a pool's name"), layers)
+        pool = Pool(self, memory, layout_of(memory.name, memory.geometry, shard, self.place))
         with self.host.lock:
             self.host.check_open()
-            if any(other.name == pool.name for other in self._layouts):
+            if pool.name in self.pools:
                 raise ValueError(f"there already is a pool named {name!r}")
-            if not self._started:
-                self.transport.start(split_address(self.host.driver.address)[0], self)
-                self._started = True
-            self.transport.register(pool)
-            self._layouts[pool] = Layout(pool.name, pool.layers, pool.dtype, pool.block_shape, self.transport.name)
+            self.dock.register(memory)
+            self.pools[pool.name] = pool
         return pool
 
-    def sender(
-        self, id: int | str, pool: Pool, attempt: int, request: int | str | None, deadlines: Deadlines | None
-    ) -> Sender:
-        terms = self._terms(pool, request, deadlines)
+    def close_pool(self, pool: Pool) -> None:
         with self.host.lock:
-            room = self._new_room(self.sender_type, id, attempt, pool)
-            return self._open(room, OpenSender(room._ticket, terms, self.host.timeouts.drain))
+            pool._closing = True
+            self.host.wake(pool._allocator)
+            for room in [room for room in self.held.values() if pool in room._pools]:
+                room.abort(f"pool {pool.name!r} was closed")
+            self._let_go_if_unused(pool)
+
+    def _let_go_if_unused(self, pool: Pool) -> None:
+        if pool._closing and not pool._rooms_holding and pool._memory is not None:
+            if not self.host.closed:
+                self.transport.unregister(pool._memory)
+            pool._memory = None
+            del self.pools[pool.name]
+            self.host.wake(pool)
+
+    # Rooms
+
+    def sender(
+        self, id: int | str, pools: Pools, attempt: int, request: int | str | None, deadlines: Deadlines | None
+    ) -> Sender:
+        with self.host.lock:
+            room = self._new_room(self.sender_type, id, attempt, pools)
+            self._open(room, OpenSender(room._ticket, self._terms(room, request, deadlines), self.host.timeouts.drain))
+            return room
 
     def receiver(
         self,
         id: int | str,
-        pool: Pool,
-        blocks: Iterable[int] | None,
+        pools: Pools,
+        blocks: Blocks | None,
         source: str,
-        start: int,
+        start: Starts,
         attempt: int,
         request: int | str | None,
         deadlines: Deadlines | None,
+        ranks: Iterable[int] | None = None,
+        source_group: int | None = None,
     ) -> Receiver:
-        terms = self._terms(pool, request, deadlines)
         check_address(source, "source")
         if blocks is None and start:
             raise ValueError("start= goes with the blocks: pass it to receive()")
-        indices = None if blocks is None else destination_blocks(blocks, pool)
-        start = whole_number(start, "start")
-        address, sources = ("", (source,)) if is_peer(source) else (source, ())
+        group = None if source_group is None else whole_number(source_group, "source_group")
+        is_known = is_peer(source) and not is_rank(source) and not group
         proof = "fence" if self.transport.fences else "drain"
         with self.host.lock:
-            room = self._new_room(self.receiver_type, id, attempt, pool)
-            destination = None if indices is None else room._grant(indices, start)
-            drain_s = self.host.timeouts.drain
+            room = self._new_room(self.receiver_type, id, attempt, pools)
+            terms = self._terms(room, request, deadlines)
+            room._ranks = None if ranks is None else self._some_ranks(ranks)
+            named = None if blocks is None else room._read_destination(blocks, start)
+            if self.agreements is not None and self.agreements.has_failed(room):
+                named = None
+            opening = OpenReceiver(
+                room._ticket, terms, proof, self.host.timeouts.drain, *(("", source) if is_known else (source, "")),
+                None if named is None else room._grant(*named), room._ranks or self._whole_group, group,
+            )  # fmt: skip
             try:
-                return self._open(
-                    room, OpenReceiver(room._ticket, terms, proof, drain_s, address, sources, destination)
-                )
+                self._open(room, opening)
             except ValueError:
                 self.transport.revoke(room._ticket)
                 raise
+            return room
 
     def status(self, id: int | str, attempt: int) -> Status | None:
         key = room_key(id_text(id, "a room's id"), attempt)
@@ -123,7 +151,7 @@ class RoomDesk:
         with self.host.lock:
             holds = self.host.engine.population(HOLD).open.values()
             rooms = ((self.held[h.data.ticket], h) for h in holds if h.state == hold.QUARANTINED)
-            return [Quarantined(r.id, r.attempt, r._pool.name, h.data.writers, h.since) for r, h in rooms]
+            return [Quarantined(r.id, r.attempt, p.name, h.data.writers, h.since) for r, h in rooms for p in r._pools]
 
     def close_room(self, room: Room) -> None:
         if room._releasable:
@@ -131,66 +159,80 @@ class RoomDesk:
         # A room that opened on a tombstone may have outlived it, and its key may be another room's by now.
         entity = self.host.engine.get(room._machine, room._key)
         if entity is not None and entity.data.ticket == room._ticket and self.host.is_running():
-            room._submit(protocol.Closed())
-        self._unclosed.pop(room._ticket, None)
+            room._submit(Closed())
+        self.unclosed.pop(room._ticket, None)
 
     def close_all(self) -> None:
-        for room in list(self._unclosed.values()):
+        for room in list(self.unclosed.values()):
             room.close()
 
     def is_settled(self) -> bool:
         return not self.host.engine.population(HOLD).open
 
-    def release_after_stop(self) -> list[Room]:
-        """Returns the rooms that are still unsafe. Closing a transport that fences has fenced them all."""
-        if not self.transport.fences:
-            return list(self.held.values())
-        for room in self.held.values():
-            room._released = room._releasable = True
-        return []
-
-    def stop_transport(self) -> None:
-        if self._started:
-            self.transport.close()
-
-    def landed(self, order: WriteOrder) -> None:
-        self._end_write(order, Written(order.number))
-
-    def failed(self, order: WriteOrder, why: str, *, in_doubt: bool) -> None:
-        self._end_write(order, WriteFailed(order.number, Failure("write_failed", why, order.peer), in_doubt))
-
-    def fenced(self, ticket: int) -> None:
+    def release_after_stop(self) -> list[Pool]:
+        """Returns the pools that are still unsafe. Closing a transport that fences has fenced every room."""
         with self.host.lock:
-            room = self.held.get(ticket)
-            if room is not None and self.host.is_running():
-                self.host.submit(HOLD, hold_key(room._key, ticket), hold.Fenced())
+            for room in list(self.held.values()) if self.transport.fences else ():
+                self._release(room)
+                room._releasable = True
+            for pool in list(self.pools.values()):
+                pool._closing = True
+                self._let_go_if_unused(pool)
+            return list(self.pools.values())
 
-    def _terms(self, pool: Pool, request: int | str | None, deadlines: Deadlines | None) -> Terms:
-        if not isinstance(pool, Pool) or pool not in self._layouts:  # pyright: ignore[reportUnnecessaryIsInstance]
-            raise ValueError("pool must be what this node's register() returned")
-        if not isinstance(deadlines, Deadlines | None):  # pyright: ignore[reportUnnecessaryIsInstance]
+    def _terms(self, room: Room, request: int | str | None, deadlines: Deadlines | None) -> Terms:
+        if deadlines is not None and not isinstance(deadlines, Deadlines):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"deadlines must be a Deadlines(...), not {deadlines!r}")
-        return Terms(self._layouts[pool], None if request is None else id_text(request, "request"), deadlines)
+        label = None if request is None else id_text(request, "request")
+        return Terms(tuple([pool._layout for pool in room._pools]), self.transport.name, self.place, label, deadlines)
 
-    def _new_room(self, kind: type[R], id: int | str, attempt: int, pool: Pool) -> R:
+    def _some_ranks(self, ranks: Iterable[int]) -> tuple[int, ...]:
+        chosen = tuple(sorted({whole_number(rank, "each of ranks") for rank in ranks}))
+        if self.place.rank not in chosen or not set(chosen) <= set(self._whole_group):
+            raise ValueError(f"ranks={list(chosen)} must include rank {self.place.rank}, and only others of its group")
+        return chosen
+
+    def _own_pools(self, given: Pools) -> tuple[Pool, ...]:
+        pools: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+        if not pools or not all(isinstance(pool, Pool) and pool._desk is self for pool in pools):
+            raise ValueError("pool must be what this node's register() returned, or a list of such")
+        for pool in pools:
+            if pool._closing:
+                raise ValueError(f"pool {pool.name!r} is closed")
+        return tuple(pools if len(pools) == 1 else sorted(set(pools), key=lambda pool: pool.name))
+
+    def _new_room(self, kind: type[R], id: int | str, attempt: int, pools: Pools) -> R:
         self.host.check_usable()
         attempt = whole_number(attempt, "attempt")
-        return kind(self, id, attempt, room_key(id_text(id, "a room's id"), attempt), pool, next(self._tickets))
+        key = room_key(id_text(id, "a room's id"), attempt)
+        return kind(self, id, attempt, key, self._own_pools(pools), next(self._tickets))
 
-    def _open(self, room: R, opening: Event) -> R:
-        self.held[room._ticket] = self._unclosed[room._ticket] = room
+    def _open(self, room: Room, opening: Event) -> None:
+        self.held[room._ticket] = self.unclosed[room._ticket] = room
+        for pool in room._pools:
+            pool._rooms_holding += 1
         try:
-            if room._submit(opening).verdict != APPLIED:
+            if (self.agreements and self.agreements.is_undecided(room)) or room._submit(opening).verdict != APPLIED:
                 raise RoomExistsError(
                     f"room {room.id!r}, attempt {room.attempt}, is open or was closed lately; use a new id or attempt"
                 )
         except ValueError:
-            del self.held[room._ticket], self._unclosed[room._ticket]
+            del self.unclosed[room._ticket]
+            self._release(room)
             raise
-        return room
+        if self.agreements is not None:
+            self.agreements.opened(room)
+
+    def _release(self, room: Room) -> None:
+        del self.held[room._ticket]
+        room._released = True
+        room._unpin()
+        for pool in room._pools:
+            pool._rooms_holding -= 1
+            self._let_go_if_unused(pool)
 
     def _room_changed(self, before: Entity[Any], after: Entity[Any]) -> None:
-        room = self._unclosed.get(after.data.ticket)
+        room = self.unclosed.get(after.data.ticket)
         if room is not None:
             room._entity = after
             if before.state != after.state or not before.data.ticket:
@@ -198,27 +240,8 @@ class RoomDesk:
 
     def _hold_changed(self, _: Entity[hold.Hold], after: Entity[hold.Hold]) -> None:
         if after.state == hold.RELEASED:
-            room = self.held.pop(after.data.ticket)
-            room._released = True
-            self._writes_started.pop(room._ticket, None)
+            room = self.held[after.data.ticket]
+            self._release(room)
             self.host.stale[room] = None
             if self.host.closing:
                 self.host.wake(self)
-
-    def _write(self, write: protocol.Write, _: Asked) -> None:
-        room = self.held.get(write.ticket)
-        # Writes are owed, so they are asked for again until they end. Each is started only once.
-        if room is None or write.number <= self._writes_started.get(write.ticket, 0):
-            return
-        self._writes_started[write.ticket] = write.number
-        order = WriteOrder(write.ticket, write.number, write.peer, write.grant, write.offset, room._pool, write.blocks)
-        try:
-            self.transport.write(order)
-        except Exception as error:
-            self.failed(order, f"the transport refused the write: {error!r}", in_doubt=True)
-
-    def _end_write(self, order: WriteOrder, event: Event) -> None:
-        with self.host.lock:
-            room = self.held.get(order.ticket)
-            if room is not None and self.host.is_running():
-                room._submit(event)

@@ -1,10 +1,13 @@
 """All that differs between a live node and a simulated one."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from ..events.log import LogStore
+from ..transports.address import Site
 from ..transports.plugin import Transport
+
+T = TypeVar("T")
 
 
 class Driven(Protocol):
@@ -13,18 +16,31 @@ class Driven(Protocol):
     def tick(self) -> None:
         """Called at the time last given to `wake_at`, after pending messages were received."""
 
+    def refused(self, to: str, why: str) -> None:
+        """That peer or address cannot be talked to."""
 
-class Waiter(Protocol):
+    def turned_away(self, connections: int) -> None: ...
+
+
+class Wakeable(Protocol):
+    def wake(self) -> None:
+        """At most once, from any thread, with the node's lock held."""
+
+
+class Waiter(Wakeable, Protocol):
     def wait(self, timeout: float | None) -> bool:
         """False if the time ran out."""
         ...
 
-    def wake(self) -> None: ...
+
+class AsyncWaiter(Wakeable, Protocol):
+    async def wait(self, timeout: float | None) -> bool: ...
 
 
 class Driver(Protocol):
     incarnation: int
     address: str
+    site: Site
 
     @property
     def flush_s(self) -> float:
@@ -36,6 +52,16 @@ class Driver(Protocol):
     def sleep(self, seconds: float) -> None: ...
 
     def waiter(self) -> Waiter: ...
+
+    async def sleep_async(self, seconds: float) -> None: ...
+
+    def async_waiter(self) -> AsyncWaiter: ...
+
+    async def in_thread(self, call: Callable[[], T]) -> T:
+        """Runs it to its end, even if the task is cancelled."""
+        ...
+
+    def all_gather(self, group: Any, data: bytes) -> list[bytes]: ...
 
     def polled(self) -> None:
         """A user looked without waiting. Only a simulation cares: there, that can go on for ever."""

@@ -20,7 +20,7 @@ from ..fsm.peer.liveness import Liveness, Timeouts
 from ..fsm.request.ledger import Ledger
 from ..fsm.table import Crashed
 from ..fsm.worker.assignment import tie_to_registrations
-from .driver import Driver, Waiter
+from .driver import Driver, Wakeable
 from .journal import Journal
 
 NODE = "node"
@@ -31,6 +31,7 @@ _STALL_S = 1.0
 _RETRY_LOG_S = 0.5
 
 E = TypeVar("E", bound=Effect)
+W = TypeVar("W", bound=Wakeable)
 
 
 class Stale(Protocol):
@@ -62,7 +63,7 @@ class Host:
         self.ledger: Ledger | None = None
         """If this node has a coordinator."""
         self._performers: dict[type[Effect], Callable[[Any, Asked], None]] = {}
-        self._waiters: dict[object, list[Waiter]] = {}
+        self._waiters: dict[object, list[Wakeable]] = {}
         self._awaiting_log: deque[tuple[int, list[Asked], list[Record[Event]]]] = deque()
         self._cleared: deque[Asked] = deque() if durable else self.engine.effects
         self._settling = False
@@ -78,7 +79,7 @@ class Host:
         with self.lock:
             now = self.now()
             self.engine.resume(now)
-            self.liveness.beat(now)
+            self.on_beat(self.liveness.beat(now))
             self.settle(now)
 
     def perform(self, kind: type[E], performer: Callable[[E, Asked], None]) -> None:
@@ -176,34 +177,36 @@ class Host:
     def wait(self, topic: object, ready: Callable[[], object], timeout: float | None) -> bool:
         """Until `ready()`, checked whenever `topic` is woken. False if time ran out or the node closed."""
         end = None if timeout is None else self.driver.now() + timeout
-        while True:
-            with self.lock:
-                if ready():
-                    return True
-                remaining = None if end is None else end - self.driver.now()
-                if self.closed or (remaining is not None and remaining <= 0):
-                    return False
-                waiter = self.driver.waiter()
-                self._waiters.setdefault(topic, []).append(waiter)
-            woken = False
+        while not isinstance(turn := self._enlist(topic, ready, end, self.driver.waiter), bool):
+            waiter, remaining = turn
             try:
-                woken = waiter.wait(remaining)
+                end = end if waiter.wait(remaining) else -math.inf
             finally:
-                if not woken:
-                    self._forget(topic, waiter)
-            if not woken:
-                with self.lock:
-                    return bool(ready())
+                self._forget(topic, waiter)
+        return turn
+
+    async def wait_async(self, topic: object, ready: Callable[[], object], timeout: float | None) -> bool:
+        end = None if timeout is None else self.driver.now() + timeout
+        await self.driver.sleep_async(0)  # first, so that a loop of these cannot starve other tasks
+        while not isinstance(turn := self._enlist(topic, ready, end, self.driver.async_waiter), bool):
+            waiter, remaining = turn
+            try:
+                end = end if await waiter.wait(remaining) else -math.inf
+            finally:
+                self._forget(topic, waiter)
+        return turn
 
     def wake(self, topic: object) -> None:
         for waiter in self._waiters.pop(topic, ()):
             waiter.wake()
 
     def wait_stored(self, seq: int, timeout: float | None = None) -> None:
-        journal = self.journal
-        self.wait(journal, lambda: journal.stored_seq >= seq or journal.error, timeout)
-        if journal.stored_seq < seq:
-            raise LogError(f"{journal.error or 'the log did not answer'}; record {seq} is not stored yet")
+        self.wait(self.journal, partial(self._is_stored_or_failing, seq), timeout)
+        self._check_stored(seq)
+
+    async def wait_stored_async(self, seq: int) -> None:
+        await self.wait_async(self.journal, partial(self._is_stored_or_failing, seq), None)
+        self._check_stored(seq)
 
     def stop(self) -> None:
         """Raises `LogError` if records are left that the log would not take."""
@@ -217,10 +220,31 @@ class Host:
         if self.journal.error is not None:
             raise LogError(f"{self.journal.error}; records after {self.journal.stored_seq} are lost")
 
-    def _forget(self, topic: object, waiter: Waiter) -> None:
+    def _enlist(
+        self, topic: object, ready: Callable[[], object], end: float | None, new_waiter: Callable[[], W]
+    ) -> bool | tuple[W, float | None]:
+        """How the wait ends, or else a waiter and the time that is left."""
+        with self.lock:
+            if ready():
+                return True
+            remaining = None if end is None else end - self.driver.now()
+            if self.closed or (remaining is not None and remaining <= 0):
+                return False
+            waiter = new_waiter()
+            self._waiters.setdefault(topic, []).append(waiter)
+            return waiter, remaining
+
+    def _forget(self, topic: object, waiter: Wakeable) -> None:
         with self.lock:
             if others := [other for other in self._waiters.pop(topic, ()) if other is not waiter]:
                 self._waiters[topic] = others
+
+    def _is_stored_or_failing(self, seq: int) -> bool:
+        return self.journal.stored_seq >= seq or self.journal.error is not None
+
+    def _check_stored(self, seq: int) -> None:
+        if self.journal.stored_seq < seq:
+            raise LogError(f"{self.journal.error or 'the log did not answer'}; record {seq} is not stored yet")
 
     def _carry_out(self) -> None:
         effects, stale = self._cleared, self.stale

@@ -5,49 +5,51 @@ import os
 import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any, TypeVar
 
 import anyio
 import anyio.lowlevel
+import anyio.to_thread
 
 from ..events.log import LogStore
 from ..events.memory_log import MemoryLog
 from ..events.sqlite_log import SqliteLog
-from ..transports.address import resolve_listen
-from ..transports.control import ControlChannel
+from ..transports.address import Site
+from ..transports.control.handshake import new_context
+from ..transports.control.inbox import Inbox
+from ..transports.control.outboxes import Outboxes
 from ..transports.plugin import Transport, load_transport
 from .driver import Driven
 from .threads import Threads, guarded
+from .waiters import TaskWaiter, ThreadWaiter
+
+T = TypeVar("T")
 
 WORK_THREADS = 32
-_IDLE_OUTBOX_S = 60
+_MAX_SOCKETS = 49_152
+_TEND_EVERY_S = 0.25
 _MESSAGES_PER_TURN = 256
 _MESSAGES_BEFORE_TIMERS = 20_000
-
-
-class _ThreadWaiter:
-    def __init__(self) -> None:
-        self._woken = threading.Event()
-
-    def wait(self, timeout: float | None) -> bool:
-        return self._woken.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
-
-    def wake(self) -> None:
-        self._woken.set()
 
 
 class LiveDriver:
     flush_s = 0.05
 
-    def __init__(self, listen: str, insecure: bool, log: str | os.PathLike[str] | None) -> None:
-        self._channel = ControlChannel(*resolve_listen(listen, insecure))
-        self.address = self._channel.address
+    def __init__(self, site: Site, log: str | os.PathLike[str] | None, idle_s: float) -> None:
+        self._context = new_context(_MAX_SOCKETS)
+        try:
+            self._inbox = Inbox(self._context, site)
+        except OSError:
+            self._context.destroy()
+            raise
+        self._outboxes = Outboxes(self._context, site, idle_s)
+        self.site = site
+        self.address = self._inbox.address
         self.incarnation = time.time_ns() // 1000
         self._log = log
         self._epoch = time.time() - time.monotonic()
-        self._outbox: deque[tuple[str, bytes]] = deque()
         self._tick_at = math.inf
         self._bell, self._clapper = socket.socketpair()
         self._bell.setblocking(False)
@@ -66,8 +68,24 @@ class LiveDriver:
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
-    def waiter(self) -> _ThreadWaiter:
-        return _ThreadWaiter()
+    def waiter(self) -> ThreadWaiter:
+        return ThreadWaiter()
+
+    async def sleep_async(self, seconds: float) -> None:
+        await anyio.sleep(seconds)
+
+    def async_waiter(self) -> TaskWaiter:
+        return TaskWaiter()
+
+    async def in_thread(self, call: Callable[[], T]) -> T:
+        with anyio.CancelScope(shield=True):
+            return await anyio.to_thread.run_sync(call)
+        raise AssertionError("nothing cancels that scope")
+
+    def all_gather(self, group: Any, data: bytes) -> list[bytes]:
+        from ..transports.collective import all_gather  # imports torch
+
+        return all_gather(group, data)
 
     def polled(self) -> None:
         pass
@@ -92,8 +110,7 @@ class LiveDriver:
         self._ring()
 
     def send(self, to: str, message: bytes) -> None:
-        self._outbox.append((to, message))
-        self._ring()
+        self._outboxes.send(to, message)
 
     def run_storing(self, job: Callable[[], None]) -> None:
         self._storing.run(job)
@@ -109,8 +126,9 @@ class LiveDriver:
         self._ring()
         if self._thread is not None:
             self._thread.join()
-        self._send_queued()
-        self._channel.close()
+        self._inbox.close()
+        self._outboxes.close()
+        self._context.term()
         self._bell.close()
         self._clapper.close()
         self._storing.finish()
@@ -126,11 +144,13 @@ class LiveDriver:
     async def _run(self, driven: Driven) -> None:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._listen, driven)
-            tasks.start_soon(self._close_idle_outboxes)
+            tasks.start_soon(self._tend_outboxes, driven)
+            for descriptor in self._inbox.door_fds:
+                tasks.start_soon(self._keep_door, driven, descriptor)
             while not self._stopping:
                 with anyio.move_on_after(self._tick_at - self.now()):
                     await anyio.wait_readable(self._bell)
-                self._rung = True  # we are awake, so our own sends need not ring
+                self._rung = True  # we are awake, so our own timers need not ring
                 with suppress(BlockingIOError):
                     self._bell.recv(4096)
                 if self.now() >= self._tick_at:
@@ -139,13 +159,12 @@ class LiveDriver:
                         tasks.start_soon(self._read_all, driven)
                     guarded(driven.tick)
                 self._rung = False
-                self._send_queued()
             tasks.cancel_scope.cancel()
 
     async def _listen(self, driven: Driven) -> None:
         while True:
             await self._read_all(driven)
-            await anyio.wait_readable(self._channel.fileno())
+            await anyio.wait_readable(self._inbox.messages_fd)
 
     async def _read_all(self, driven: Driven) -> None:
         while not self._receive(driven, _MESSAGES_PER_TURN):
@@ -154,18 +173,20 @@ class LiveDriver:
     def _receive(self, driven: Driven, limit: int) -> bool:
         """Returns whether the inbox is now empty."""
         for _ in range(limit):
-            message = self._channel.receive()
+            message = self._inbox.receive()
             if message is None:
                 return True
             guarded(driven.receive, message)
-            self._send_queued()
         return False
 
-    def _send_queued(self) -> None:
-        while self._outbox:
-            self._channel.send(*self._outbox.popleft())
-
-    async def _close_idle_outboxes(self) -> None:
+    async def _keep_door(self, driven: Driven, descriptor: int) -> None:
         while True:
-            await anyio.sleep(_IDLE_OUTBOX_S)
-            self._channel.close_idle()
+            if turned_away := self._inbox.answer_door():
+                guarded(driven.turned_away, turned_away)
+            await anyio.wait_readable(descriptor)
+
+    async def _tend_outboxes(self, driven: Driven) -> None:
+        while True:
+            await anyio.sleep(_TEND_EVERY_S)
+            for to, why in self._outboxes.tend():
+                guarded(driven.refused, to, why)

@@ -3,34 +3,36 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from functools import partial
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from ..events.event import Event
 from ..events.log import LogError
-from ..events.peers import address_of, check_name, is_peer
+from ..events.peers import address_of, check_name, is_peer, rank_name
 from ..events.record import Record
 from ..fsm.machine import Machine
 from ..fsm.peer.liveness import Timeouts
 from ..fsm.peer.machine import PEER, DeclaredDead
 from ..fsm.room.protocol import Deadlines
+from ..fsm.room.sharding import Place
+from ..fsm.room.status import Status
 from ..fsm.table import D, Entity
+from ..transports.address import Site, make_site
 from ..transports.plugin import Transport
-from ..transports.pool import Pool
+from .agreement import Agreement, Agreements, AllGather
+from .checks import check_address, whole_number
 from .desk import Quarantined, RoomDesk
 from .driver import Driver
 from .host import Host
-from .room import Receiver, Room, Sender, Status
+from .pool import Pool, QuarantineError, Shard
+from .room import Blocks, Pools, Receiver, Room, Sender, Starts
 from .subscription import subscribe
 from .switchboard import Switchboard
 from .work import Handlers, WorkRunner
 
 _pinned: list[object] = []
 """Memory that a peer may still write to. Freeing it could corrupt whatever took its place."""
-
-
-class QuarantineError(RuntimeError):
-    """A node closed without proof that some of its blocks are safe from writes."""
 
 
 class Node:
@@ -43,7 +45,15 @@ class Node:
         name: str,
         *,
         listen: str = "tcp://127.0.0.1:0",
+        advertise: str | None = None,
+        data_port: int = 0,
+        secret: str | bytes | None = None,
         insecure: bool = False,
+        rank: int = 0,
+        world_size: int = 1,
+        leader: str | None = None,
+        stages: int = 1,
+        groups: int = 1,
         transport: str | Transport = "tcp",
         log: str | os.PathLike[str] | None = None,
         durable: bool = False,
@@ -54,14 +64,17 @@ class Node:
         self.name = check_name(name)
         if not isinstance(timeouts, Timeouts | None):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"timeouts must be a Timeouts(...), not {timeouts!r}")
-        driver = self._make_driver(listen, insecure, log)
+        timeouts = timeouts or Timeouts()
+        place = _place_of(rank, world_size, stages, groups, leader)
+        self.rank, self.world_size = place.rank, place.world_size
+        driver = self._make_driver(partial(make_site, listen, advertise, data_port, secret, insecure), log, timeouts)
         with ExitStack() as on_error:
             on_error.callback(driver.stop)
             plugin = driver.load_transport(transport) if isinstance(transport, str) else transport
-            self._host = host = Host(name, driver, machines, durable, timeouts or Timeouts())
+            self._host = host = Host(rank_name(name, place.rank, place.world_size), driver, machines, durable, timeouts)
             on_error.callback(host.journal.log.close)
-            self._switchboard = Switchboard(host, fences=plugin.fences)
-            self._desk = self._desk_type(host, plugin)
+            self._switchboard = Switchboard(host, place, leader if place.rank else None, fences=plugin.fences)
+            self._desk = self._desk_type(host, place, plugin, self._switchboard.drop)
             WorkRunner(host, effects or {})
             on_error.pop_all()
         self.address = driver.address
@@ -72,21 +85,21 @@ class Node:
             driver.start(self._switchboard)
             host.resume()
 
-    def _make_driver(self, listen: str, insecure: bool, log: str | os.PathLike[str] | None) -> Driver:
+    def _make_driver(self, site: Callable[[], Site], log: str | os.PathLike[str] | None, timeouts: Timeouts) -> Driver:
         from .live import LiveDriver  # a simulation does without anyio and ZMQ
 
-        return LiveDriver(listen, insecure, log)
+        return LiveDriver(site(), log, idle_s=timeouts.retire)
 
     # Rooms
 
-    def register(self, name: str, layers: Any) -> Pool:
+    def register(self, name: str, layers: Any, *, shard: Shard | None = None) -> Pool:
         """Makes tensors or arrays, with the block on axis 0, a pool. Pools on two nodes meet by name."""
-        return self._desk.register(name, layers)
+        return self._desk.register(name, layers, shard)
 
     def sender(
         self,
         id: int | str,
-        pool: Pool,
+        pool: Pools,
         *,
         attempt: int = 0,
         request: int | str | None = None,
@@ -97,17 +110,22 @@ class Node:
     def receiver(
         self,
         id: int | str,
-        pool: Pool,
-        blocks: Iterable[int] | None = None,
+        pool: Pools,
+        blocks: Blocks | None = None,
         *,
         source: str,
-        start: int = 0,
+        source_group: int | None = None,
+        ranks: Iterable[int] | None = None,
+        start: Starts = 0,
         attempt: int = 0,
         request: int | str | None = None,
         deadlines: Deadlines | None = None,
     ) -> Receiver:
-        """`blocks` takes the request's blocks from `start` on. Without them, call `receive` later."""
-        return self._desk.receiver(id, pool, blocks, source, start, attempt, request, deadlines)
+        """`blocks` takes the request's blocks from `start` on. Without them, call `receive` later.
+
+        `source` is the sending node's rank 0. `ranks` are those of ours that open this room, unless all do.
+        """
+        return self._desk.receiver(id, pool, blocks, source, start, attempt, request, deadlines, ranks, source_group)
 
     def status(self, id: int | str, attempt: int = 0) -> Status | None:
         """None for a room that was not opened here, or is long closed."""
@@ -117,6 +135,35 @@ class Node:
     def changes(self, timeout: float | None = 0) -> list[Room]:
         """The rooms whose status or releasability changed since the last call, waiting for one if asked."""
         return self._desk.changes.take(timeout)
+
+    async def changes_async(self, timeout: float | None = 0) -> list[Room]:
+        return await self._desk.changes.take_async(timeout)
+
+    def agree(self, group: Any = None) -> list[Agreement]:
+        """The rooms whose agreed status or releasability changed: the same list on every rank. All must call it.
+
+        `group` is a `torch.distributed` group, by default the whole one, or an all-gather from bytes to a list of them.
+        """
+        host, desk = self._host, self._desk
+        with host.lock:
+            agreements = desk.agreements = desk.agreements or Agreements(
+                host, desk.place, (desk.held | desk.unclosed).values()
+            )
+        host.driver.polled()
+        if callable(group):
+            return agreements.agree(cast(AllGather, group))
+        if group is None and self.world_size == 1:
+            return agreements.agree(lambda ballot: [ballot])
+        return agreements.agree(partial(host.driver.all_gather, group))
+
+    async def agree_async(self, group: Any = None) -> list[Agreement]:
+        """A collective cannot be called off, so this runs to its end even if its task is cancelled."""
+        return await self._host.driver.in_thread(partial(self.agree, group))
+
+    def dropped(self) -> dict[str, int]:
+        """How many messages, frames and connections were refused, by reason."""
+        with self._host.lock:
+            return dict(self._switchboard.dropped)
 
     def quarantined(self) -> list[Quarantined]:
         return self._desk.quarantined()
@@ -143,6 +190,14 @@ class Node:
             host.wait_stored(record.seq)
         return record
 
+    async def submit_async(self, machine: Machine[Any], key: str, event: Event) -> Record[Event]:
+        """The event is stepped even if the task is then cancelled."""
+        with self._host.lock:
+            self._host.check_usable()
+            record = self._host.submit(machine, key, event)
+        await self._host.wait_stored_async(record.seq if self._host.durable else 0)
+        return record
+
     def get(self, machine: Machine[D], key: str) -> Entity[D] | None:
         self._host.driver.polled()
         with self._host.lock:
@@ -162,6 +217,12 @@ class Node:
     def sleep(self, seconds: float) -> None:
         self._host.driver.sleep(seconds)
 
+    async def sleep_async(self, seconds: float) -> None:
+        await self._host.driver.sleep_async(seconds)
+
+    async def aclose(self, timeout: float = 5) -> None:
+        await self._host.driver.in_thread(partial(self.close, timeout))
+
     def close(self, timeout: float = 5) -> None:
         """Aborts what is unfinished, waits for its blocks, says goodbye and stops every thread.
 
@@ -177,7 +238,7 @@ class Node:
         try:
             self._wind_down(peers, timeout)
         finally:
-            desk.stop_transport()
+            desk.dock.close()
             try:
                 host.stop()
             finally:
@@ -201,12 +262,12 @@ class Node:
                 if address_of(peer) != self.address:
                     self._switchboard.say_goodbye(peer)
 
-    def _pin(self, unproven: list[Room]) -> None:
+    def _pin(self, unproven: list[Pool]) -> None:
         if unproven:
             _pinned.append(self._desk)
-            pools = ", ".join(sorted({repr(room._pool.name) for room in unproven}))  # pyright: ignore[reportPrivateUsage]
+            pools = ", ".join(sorted(repr(pool.name) for pool in unproven))
             raise QuarantineError(
-                f"{len(unproven)} room(s) of {self.name} closed without proof that their writes have stopped,"
+                f"{len(self._desk.held)} room(s) of {self.name} closed without proof that their writes have stopped,"
                 f" so pool {pools} stays allocated; do not reuse it"
             )
 
@@ -216,5 +277,19 @@ class Node:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        await self.aclose()
+
     def __repr__(self) -> str:
         return f"<Node {self.peer}>"
+
+
+def _place_of(rank: int, world_size: int, stages: int, groups: int, leader: str | None) -> Place:
+    numbers = {"rank": rank, "world_size": world_size, "stages": stages, "groups": groups}
+    place = Place(**{name: whole_number(value, name) for name, value in numbers.items()})
+    if place.rank:
+        check_address(leader, "leader, which every rank but 0 needs,")
+    return place

@@ -3,48 +3,34 @@
 # A handle and its desk are two halves of one thing; their shared members are private to users only.
 # pyright: reportPrivateUsage=false
 
-from collections.abc import Callable, Iterable
-from enum import IntEnum
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 
 from ..events.event import Event, Failure
 from ..events.record import REJECTED, Record
 from ..fsm.engine import loggable
 from ..fsm.machine import Machine
-from ..fsm.room import protocol, sending
-from ..fsm.room.receiver import RECEIVER, BlocksNamed
-from ..fsm.room.sender import SENDER
-from ..fsm.table import FAILED, Entity
-from ..transports.pool import Pool
-from .checks import attached_bytes, block_indices, whole_number
+from ..fsm.room.protocol import Destination, OwnerAborted, Want
+from ..fsm.room.receiver import RECEIVER
+from ..fsm.room.receiving import BlocksNamed
+from ..fsm.room.sender import OUT_OF_STEP, SENDER
+from ..fsm.room.sending import Chunk
+from ..fsm.room.status import SETTLED, STATUS_OF, Status
+from ..fsm.table import Entity
+from .checks import attached_bytes, block_indices, layer_indices, whole_number
+from .pool import Pool
 
 if TYPE_CHECKING:
     from .desk import RoomDesk
 
+T = TypeVar("T")
 
-class Status(IntEnum):
-    """`FAILED` is lowest, so that the minimum over ranks is the group's status."""
-
-    FAILED = 0
-    BOOTSTRAPPING = 1
-    BOOTSTRAPPED = 2
-    WAITING_FOR_INPUT = 3
-    TRANSFERRING = 4
-    SUCCESS = 5
-
-
-STATUS_OF = {
-    FAILED: Status.FAILED,
-    protocol.BOOTSTRAPPING: Status.BOOTSTRAPPING,
-    protocol.BOOTSTRAPPED: Status.BOOTSTRAPPED,
-    protocol.WAITING_FOR_INPUT: Status.WAITING_FOR_INPUT,
-    protocol.TRANSFERRING: Status.TRANSFERRING,
-    sending.BETWEEN_CHUNKS: Status.TRANSFERRING,
-    sending.SENT: Status.TRANSFERRING,
-    protocol.SUCCESS: Status.SUCCESS,
-}
-SETTLED = (Status.FAILED, Status.SUCCESS)
+Pools = Pool | Sequence[Pool]
+Blocks = Iterable[int] | Iterable[range] | Mapping[Pool, Iterable[int] | Iterable[range]]
+Starts = int | Mapping[Pool, int]
+Indices = tuple[tuple[int, ...], ...]
+"""Blocks, for each of a room's pools."""
 
 
 class TransferError(Exception):
@@ -67,14 +53,18 @@ class Room:
 
     _machine: ClassVar[Machine[Any]]
     _entity: Entity[Any]
+    _ranks: tuple[int, ...] | None = None
 
-    def __init__(self, desk: "RoomDesk", id: int | str, attempt: int, key: str, pool: Pool, ticket: int) -> None:
+    def __init__(
+        self, desk: "RoomDesk", id: int | str, attempt: int, key: str, pools: tuple[Pool, ...], ticket: int
+    ) -> None:
         self.id = id
         self.attempt = attempt
         self._desk = desk
         self._host = desk.host
         self._key = key
-        self._pool = pool
+        self._pools = pools
+        self._pinned: dict[Pool, set[int]] = {}
         self._ticket = ticket
         self._status = Status.BOOTSTRAPPING
         self._released = self._releasable = self._closed = False
@@ -100,21 +90,20 @@ class Room:
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns on success. Raises `TransferError` on failure, or `TimeoutError`, which changes nothing."""
-        if not self._host.wait(self, lambda: self._status in SETTLED, timeout):
-            raise TimeoutError(f"room {self._key} is still {self._status.name} after {timeout} s")
-        if self.failure is not None:
-            raise TransferError(self._key, self.failure)
+        self._check_success(self._host.wait(self, self._is_settled, timeout), timeout)
+
+    async def wait_async(self, timeout: float | None = None) -> None:
+        self._check_success(await self._host.wait_async(self, self._is_settled, timeout), timeout)
 
     def wait_releasable(self, timeout: float | None = None) -> None:
-        if not self._host.wait(self, lambda: self._releasable, timeout):
-            until = "when its node closed" if self._host.closed else f"after {timeout} s"
-            raise TimeoutError(f"the blocks of room {self._key} were still held {until}")
+        self._check_released(self._host.wait(self, lambda: self._releasable, timeout), timeout)
+
+    async def wait_releasable_async(self, timeout: float | None = None) -> None:
+        self._check_released(await self._host.wait_async(self, lambda: self._releasable, timeout), timeout)
 
     def abort(self, reason: str = "aborted by its owner") -> None:
         """Fails the room on both sides."""
-        with self._host.lock:
-            if not self._closed and self._status is not Status.FAILED:
-                self._submit(protocol.OwnerAborted(Failure("aborted", loggable(reason))))
+        self._fail(Failure("aborted", loggable(reason)))
 
     def close(self) -> None:
         """Gives the room up, aborting it if it is unfinished. The handle goes on answering."""
@@ -132,8 +121,62 @@ class Room:
     def __repr__(self) -> str:
         return f"<{self._machine.name} of room {self._key}: {self._status.name}>"
 
+    def _is_settled(self) -> bool:
+        return self._status in SETTLED
+
+    def _check_success(self, settled: bool, timeout: float | None) -> None:
+        if not settled:
+            raise TimeoutError(f"room {self._key} is still {self._status.name} after {timeout} s")
+        if self.failure is not None:
+            raise TransferError(self._key, self.failure)
+
+    def _check_released(self, released: bool, timeout: float | None) -> None:
+        if not released:
+            until = "when its node closed" if self._host.closed else f"after {timeout} s"
+            raise TimeoutError(f"the blocks of room {self._key} were still held {until}")
+
+    def _fail(self, failure: Failure) -> None:
+        with self._host.lock:
+            if not self._closed and self._status is not Status.FAILED:
+                self._submit(OwnerAborted(failure))
+
     def _submit(self, event: Event) -> Record[Event]:
         return self._host.submit(self._machine, self._key, event)
+
+    def _by_pool(self, given: T | Mapping[Pool, T], what: str, missing: T) -> list[T]:
+        if not isinstance(given, Mapping):
+            if len(self._pools) > 1:
+                raise TypeError(f"room {self._key} has several pools, so give {what} as {{pool: ...}}")
+            return [given]
+        by_pool = cast(Mapping[Pool, T], given)
+        for pool in by_pool:
+            if pool not in self._pools:
+                raise ValueError(f"{what} names {pool!r}, and the pools of room {self._key} are {list(self._pools)}")
+        return [by_pool.get(pool, missing) for pool in self._pools]
+
+    def _read_blocks(self, blocks: Blocks) -> list[tuple[tuple[int, ...], tuple[int, ...] | None]]:
+        """For each pool, its blocks, and the lengths of the row ranges that they came as."""
+        by_pool = zip(self._by_pool(cast(Any, blocks), "blocks", ()), self._pools, strict=True)
+        return [block_indices(some, pool.name, pool.blocks) for some, pool in by_pool]
+
+    def _check_allocated(self, indices: Indices) -> None:
+        for pool, blocks in zip(self._pools, indices, strict=True):
+            if pool._allocator is not None:
+                pool._allocator.check_taken(blocks)
+
+    def _pin(self, indices: Indices) -> None:
+        for pool, blocks in zip(self._pools, indices, strict=True):
+            if pool._allocator is not None and not self._released:
+                pinned = self._pinned.setdefault(pool, set())
+                pool._allocator.pin(fresh := set(blocks) - pinned)
+                pinned |= fresh
+
+    def _unpin(self) -> None:
+        while self._pinned:
+            pool, blocks = self._pinned.popitem()
+            assert pool._allocator is not None
+            pool._allocator.unpin(blocks)
+            self._host.wake(pool._allocator)
 
     def _publish(self) -> None:
         status = STATUS_OF[self._entity.state]
@@ -141,6 +184,8 @@ class Room:
             self._releasable = self._released  # first, for whoever sees SUCCESS without the lock
             self._status = status
             self._desk.changes.add(self)
+            if self._desk.agreements is not None:
+                self._desk.agreements.changed(self)
             self._host.wake(self)
             if self._on_change is not None:
                 self._on_change(self)
@@ -149,43 +194,90 @@ class Room:
 class Sender(Room):
     _machine = SENDER
 
-    @property
-    def wanted(self) -> range | None:
-        """The positions in the request that the receiver wants, from `WAITING_FOR_INPUT` on."""
-        return self._entity.data.wanted()
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._writes_started = 0
+        self._computed_by: dict[int, list[Any]] = {}
+        """By chunk, the events after which its blocks may be read."""
 
-    def send(self, blocks: Iterable[int], *, last: bool = True, metadata: bytes | None = None) -> None:
+    @property
+    def wanted(self) -> range | dict[Pool, range] | None:
+        """The positions in the request that the receivers want, from `WAITING_FOR_INPUT` on."""
+        wanted: list[range] | None = self._entity.data.wanted()
+        if wanted is None:
+            return None
+        return wanted[0] if len(self._pools) == 1 else dict(zip(self._pools, wanted, strict=False))
+
+    def send(
+        self,
+        blocks: Blocks,
+        *,
+        last: bool = True,
+        metadata: bytes | None = None,
+        layers: int | Iterable[int] | None = None,
+        after: Any = None,
+    ) -> None:
         """Adds the request's next blocks, counting from its first. Does nothing on a failed room.
 
-        Leave the blocks unchanged until the room is `releasable`.
+        With `layers`, they are the next blocks of those layers only. They are read once the CUDA event `after`
+        has completed: by default, once the current stream has done what is queued on it now.
+        Leave them unchanged until the room is `releasable`.
         """
         attached = None if metadata is None else attached_bytes(metadata, "metadata")
-        self._send(sending.Chunk(block_indices(blocks, self._pool), bool(last), attached))
+        if after is not None and not hasattr(after, "synchronize"):
+            raise TypeError(f"after is a torch.cuda.Event, not {type(after).__name__}")
+        read = self._read_blocks(blocks)
+        rows = tuple([lengths or () for _, lengths in read])
+        some_layers = None
+        if layers is not None:
+            counts = [pool.layers for pool, (indices, _) in zip(self._pools, read, strict=True) if indices]
+            some_layers = layer_indices(layers, min(counts, default=max(pool.layers for pool in self._pools)))
+        indices = tuple([indices for indices, _ in read])
+        self._send(Chunk(indices, bool(last), attached, some_layers, rows if any(rows) else None), after)
 
-    def _send(self, chunk: sending.Chunk) -> None:
+    def _send(self, chunk: Chunk, after: Any) -> None:
         with self._host.lock:
-            if self._status is not Status.FAILED and (self._closed or self._submit(chunk).verdict == REJECTED):
-                raise ValueError(f"room {self._key} has had its last chunk; pass last=False for all the others")
+            if self._status is Status.FAILED:
+                return None
+            self._check_allocated(chunk.blocks)
+            marks = [after] if after is not None else [p._memory.mark() for p in self._pools if p._memory]
+            number = self._entity.data.chunks + 1
+            self._computed_by[number] = [mark for mark in marks if mark is not None]
+            record = None if self._closed else self._submit(chunk)
+            if record is not None and record.verdict != REJECTED:
+                return self._pin(chunk.blocks)
+            if record is not None and record.reason == OUT_OF_STEP:
+                raise ValueError(f"room {self._key} cannot take this chunk: {OUT_OF_STEP}; name the others in layers=")
+            raise ValueError(f"room {self._key} has had its last chunk; pass last=False for all the others")
 
 
 class Receiver(Room):
     _machine = RECEIVER
 
-    def receive(self, blocks: Iterable[int], *, start: int = 0) -> None:
+    def receive(self, blocks: Blocks, *, start: Starts = 0) -> None:
         """Names the blocks of a room that was opened without. Does nothing on a failed room."""
-        indices, start = destination_blocks(blocks, self._pool), whole_number(start, "start")
         with self._host.lock:
+            named = self._read_destination(blocks, start)
             if self._entity.data.destination is not None:
                 raise ValueError(f"room {self._key} already has its blocks")
             if self._status is not Status.FAILED:
-                self._submit(BlocksNamed(self._grant(indices, start)))
+                self._submit(BlocksNamed(self._grant(*named)))
 
-    def _grant(self, blocks: tuple[int, ...], start: int) -> protocol.Destination:
-        return protocol.Destination(start, len(blocks), self._desk.transport.grant(self._ticket, self._pool, blocks))
+    def _read_destination(self, blocks: Blocks, start: Starts) -> tuple[Indices, tuple[Want, ...]]:
+        read, wants = self._read_blocks(blocks), list[Want]()
+        starts = [0] * len(read) if start == 0 else self._by_pool(start, "start", 0)
+        for (indices, rows), first in zip(read, starts, strict=True):
+            if len(set(indices)) < len(indices):
+                raise ValueError("a destination block is named twice, so one source block would overwrite another")
+            if rows is not None and first:
+                raise ValueError("start= does not go with row ranges: have the sender leave out those that you have")
+            wants.append(Want(whole_number(first, "start"), len(indices), rows))
+        all_indices = tuple([indices for indices, _ in read])
+        self._check_allocated(all_indices)
+        return all_indices, tuple(wants)
 
-
-def destination_blocks(blocks: Iterable[int], pool: Pool) -> tuple[int, ...]:
-    indices = block_indices(blocks, pool)
-    if len(set(indices)) < len(indices):
-        raise ValueError("a destination block is named twice, so one source block would overwrite another")
-    return indices
+    def _grant(self, indices: Indices, wants: tuple[Want, ...]) -> Destination:
+        targets = [(pool._memory, blocks) for pool, blocks in zip(self._pools, indices, strict=True) if pool._memory]
+        grant = self._desk.transport.grant(self._ticket, targets)
+        self._pin(indices)
+        return Destination(wants, grant)

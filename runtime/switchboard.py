@@ -9,22 +9,30 @@ from msgspec.structs import force_setattr
 from ..events.codec import (
     MAX_MESSAGE_BYTES,
     PROTOCOL_VERSION,
+    REFUSAL,
     UNREADABLE,
     Envelope,
     EventCodec,
+    Refusal,
     decode_envelope,
+    decode_preamble,
+    decode_refusal,
     encode,
 )
-from ..events.event import Event, Message
+from ..events.event import Event, Failure, Message
 from ..events.peers import address_of, incarnation_of, is_peer
 from ..fsm.effects import Send
-from ..fsm.engine import Asked
-from ..fsm.peer.machine import PEER, Departed
+from ..fsm.engine import Asked, loggable
+from ..fsm.peer.machine import PEER, Departed, PeerGone, Unreachable
 from ..fsm.room.gate import TicketGate
-from ..fsm.room.protocol import Find, Found
+from ..fsm.room.protocol import Find
+from ..fsm.room.receiver import RECEIVER
+from ..fsm.room.roster import Present, Roster
 from ..fsm.room.sender import SENDER
+from ..fsm.room.sharding import Place
 from ..fsm.worker.worker import WORKER
 from ..transports.address import split_address
+from ..transports.plugin import LATE_FRAME
 from .host import NODE, Host
 
 
@@ -46,16 +54,18 @@ class NotHere(Message):
     peer: str
 
 
-_NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Find))
+_NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Find, Present))
 _PING, _PONG = Ping(), Pong()
 _PING_BYTES = Raw(encode(_PING))
-_MISDELIVERED, _NO_COORDINATOR = _EXPECTED = "for another incarnation", "for a coordinator that has not started"
+_MISDELIVERED, _NO_COORDINATOR = "for another incarnation", "for a coordinator that has not started"
+_EXPECTED = (_MISDELIVERED, _NO_COORDINATOR, LATE_FRAME)
+_REFUSALS_REMEMBERED = 100
 
 _logger = logging.getLogger("kvratchet")
 
 
 class Switchboard:
-    def __init__(self, host: Host, *, fences: bool) -> None:
+    def __init__(self, host: Host, place: Place, leader: str | None, *, fences: bool) -> None:
         self.dropped: Counter[str] = Counter()
         """Messages that changed nothing and left no record, by reason."""
         self._host = host
@@ -63,6 +73,11 @@ class Switchboard:
         self._liveness = host.liveness
         self._gate = TicketGate(host.engine, fences=fences)
         self.listening = {name: p for name, p in host.engine.populations.items() if p.machine is not WORKER}
+        self._leader = leader
+        self._present = Present(place)
+        self._roster = Roster(host.peer, place, leader, host.timeouts.suspect)
+        self._refusals_logged: dict[str, str] = {}
+        host.liveness.always_beats = leader is not None
         host.perform(Send, self._perform_send)
         host.on_beat = self._ping
 
@@ -88,10 +103,33 @@ class Switchboard:
                 return
             now = host.now()
             if why := self._dispatch(message, now):
-                self.dropped[why] += 1
-                if self.dropped[why] == 1 and why not in _EXPECTED:
-                    _logger.warning("%s dropped a message (said once for each reason): %s", host.peer, why)
+                self.drop(why)
             host.settle(now)
+
+    def drop(self, why: str, times: int = 1) -> None:
+        if why not in self.dropped and why not in _EXPECTED:
+            _logger.warning("%s dropped input (said once for each reason): %s", self._host.peer, why)
+        self.dropped[why] += times
+
+    def turned_away(self, connections: int) -> None:
+        with self._host.lock:
+            self.drop("a control connection failed its handshake", connections)
+
+    def refused(self, to: str, why: str) -> None:
+        """Fails what waits for that peer or address now, rather than at its deadline."""
+        host = self._host
+        with host.lock:
+            if not host.is_running():
+                return
+            failure = Failure("unreachable", loggable(f"cannot talk to {to}: {why}"), to)
+            if self._refusals_logged.get(to) != why:
+                self._refusals_logged = dict(list(self._refusals_logged.items())[-_REFUSALS_REMEMBERED:]) | {to: why}
+                _logger.error("%s %s", host.peer, failure.message)
+            if to in self._liveness.watched():
+                host.submit(PEER, to, Unreachable(failure))
+            for room in list(self._engine.population(RECEIVER).open.values()):
+                if room.data.address == to and not room.data.sources:
+                    host.submit(RECEIVER, room.key, PeerGone(failure))
 
     def _perform_send(self, send: Send, asked: Asked) -> None:
         if not isinstance(send.message, Message):  # pyright: ignore[reportUnnecessaryIsInstance]
@@ -102,17 +140,41 @@ class Switchboard:
     def _ping(self, peers: list[str]) -> None:
         for peer in peers:
             self.send(peer, NODE, "", _PING)
+        if self._leader is not None:
+            self.send(self._leader, NODE, "", self._present)
+
+    def _refuse(self, sender: str, dialled: str, why: str) -> None:
+        self._host.driver.send(sender, encode(Refusal(REFUSAL, self._host.peer, dialled, why)))
+
+    def _dispatch_foreign(self, data: bytes) -> str | None:
+        """What is not an envelope of our version."""
+        try:
+            preamble = decode_preamble(data)
+            split_address(address_of(preamble.sender))
+            why = decode_refusal(data).why if preamble.version == REFUSAL else None
+        except (*UNREADABLE, ValueError):
+            return "unreadable"
+        if why is not None:
+            self.refused(preamble.to, why)
+            return None
+        if preamble.version == PROTOCOL_VERSION:
+            return "unreadable"
+        why = f"it speaks protocol {PROTOCOL_VERSION} and we speak {preamble.version}; upgrade the older kvratchet"
+        self._refuse(preamble.sender, preamble.to, why)
+        return "another protocol version"
 
     def _dispatch(self, data: bytes, now: float) -> str | None:
         """Returns why the message was dropped, if it was."""
+        if len(data) > MAX_MESSAGE_BYTES:
+            return "too large"
         try:
             envelope = decode_envelope(data)
             sender = envelope.sender
             split_address(address_of(sender))
         except (*UNREADABLE, ValueError):
-            return "unreadable"
+            return self._dispatch_foreign(data)
         if envelope.version != PROTOCOL_VERSION:
-            return "another protocol version"
+            return self._dispatch_foreign(data)
         if envelope.to != self._host.peer and is_peer(envelope.to):
             if envelope.cause_seq or envelope.event == _PING_BYTES:
                 self.send(sender, NODE, "", NotHere(envelope.to))
@@ -132,8 +194,7 @@ class Switchboard:
         if not envelope.unheard or type(event) is Pong:
             self._liveness.hear(sender, now)
         if population is None:
-            self._answer(sender, envelope, event, now)
-            return None
+            return self._answer(sender, envelope, event, now)
         force_setattr(event, "sender", sender)
         key, seq = envelope.key, envelope.cause_seq
         cause = (incarnation_of(sender), seq) if seq else None
@@ -141,12 +202,17 @@ class Switchboard:
             self._engine.deliver(population, key, event, now, cause)
         return None
 
-    def _answer(self, sender: str, envelope: Envelope, event: Event, now: float) -> None:
+    def _answer(self, sender: str, envelope: Envelope, event: Event, now: float) -> str | None:
         if isinstance(event, Ping):
             self.send(sender, NODE, "", _PONG)
         elif isinstance(event, Find):
-            self.send(sender, "receiver", envelope.key, Found(event.ticket, (self._host.peer,)))
+            self.send(sender, "receiver", envelope.key, self._roster.find(event))
+        elif isinstance(event, Present):
+            if why := self._roster.enter(sender, event.place, now):
+                self._refuse(sender, envelope.to, why)
+                return "from a rank of another node"
         elif isinstance(event, Goodbye):
             self._engine.submit(PEER, sender, Departed("closed"), now)
         elif isinstance(event, NotHere) and event.peer in self._liveness.watched():
             self._engine.submit(PEER, event.peer, Departed("was replaced by another node at its address"), now)
+        return None

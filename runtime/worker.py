@@ -2,22 +2,21 @@
 
 # pyright: reportPrivateUsage=false
 
-from collections.abc import Iterable
 from types import TracebackType
 from typing import Self, TypeVar
 
 from ..events.event import Event, Failure
 from ..fsm.engine import loggable
 from ..fsm.room.protocol import Deadlines
+from ..fsm.room.status import SETTLED, Status
 from ..fsm.table import NEW, Entity
 from ..fsm.worker.assignment import ASSIGNMENT, UNFINISHED, Duty, Finish, FirstToken, GiveUp
 from ..fsm.worker.protocol import ROLES, Assign, Role
 from ..fsm.worker.registration import REGISTERED, REGISTRATION, Enlist, Registration, Stop, registration_key
-from ..transports.pool import Pool
 from .changes import Changes
 from .checks import attached_bytes, check_address
 from .node import Node
-from .room import SETTLED, Receiver, Room, Sender, Status
+from .room import Blocks, Pools, Receiver, Room, Sender, Starts
 
 R = TypeVar("R", bound=Room)
 
@@ -51,7 +50,7 @@ class Assignment:
     def failure(self) -> Failure | None:
         return self._entity.failure
 
-    def sender(self, pool: Pool, *, deadlines: Deadlines | None = None) -> Sender:
+    def sender(self, pool: Pools, *, deadlines: Deadlines | None = None) -> Sender:
         """Opens the sending side of this attempt's room."""
         self._check_role("prefill", "sender")
         with self._host.lock:
@@ -59,10 +58,10 @@ class Assignment:
 
     def receiver(
         self,
-        pool: Pool,
-        blocks: Iterable[int] | None = None,
+        pool: Pools,
+        blocks: Blocks | None = None,
         *,
-        start: int = 0,
+        start: Starts = 0,
         deadlines: Deadlines | None = None,
     ) -> Receiver:
         """Opens the receiving side of this attempt's room."""
@@ -158,6 +157,9 @@ class Worker:
         become releasable after that.
         """
         return self._changes.take(timeout)
+
+    async def changes_async(self, timeout: float | None = 0) -> list[Assignment]:
+        return await self._changes.take_async(timeout)
 
     def close(self) -> None:
         """Leaves the cluster. Unfinished assignments fail, and are retried elsewhere."""

@@ -5,12 +5,18 @@
 import math
 import os
 from collections.abc import Callable, Coroutine, Generator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from msgspec.structs import asdict
 
 from ..events.log import LogStore
+from ..events.peers import node_name_of
+from ..fsm.peer.liveness import Timeouts
+from ..fsm.room.sharding import Place
 from ..runtime.desk import RoomDesk
 from ..runtime.driver import Driven, Driver
 from ..runtime.node import Node
+from ..transports.address import Site, split_address
 from ..transports.plugin import Transport
 from .audited_rooms import AuditedReceiver, AuditedSender
 from .scheduler import Process, VirtualWaiter
@@ -21,14 +27,17 @@ if TYPE_CHECKING:
 
 _SYNC_S = 0.0005
 _TIMER_RANK = 1
+_NO_ASYNC = "a simulated node has no awaitable calls; use their blocking twins, which wait in virtual time"
 
 
 class SimDriver(Process):
-    def __init__(self, world: "World", name: str, incarnation: int, address: str, skew_s: float) -> None:
+    def __init__(self, world: "World", name: str, incarnation: int, address: str, place: Place, skew_s: float) -> None:
         super().__init__(name)
         self.world = world
         self.incarnation = incarnation
         self.address = address
+        self.site = Site(*split_address(address))
+        self.place = place
         self._scheduler = world._scheduler
         self._skew_s = skew_s
         self._tick_at = math.inf
@@ -52,6 +61,18 @@ class SimDriver(Process):
 
     def waiter(self) -> VirtualWaiter:
         return VirtualWaiter(self._scheduler, self.world._run_until)
+
+    async def sleep_async(self, seconds: float) -> None:
+        raise TypeError(_NO_ASYNC)
+
+    def async_waiter(self) -> NoReturn:
+        raise TypeError(_NO_ASYNC)
+
+    async def in_thread(self, call: Callable[[], object]) -> NoReturn:
+        raise TypeError(_NO_ASYNC)
+
+    def all_gather(self, group: Any, data: bytes) -> list[bytes]:
+        return self.world._collectives.all_gather(self, data)
 
     def polled(self) -> None:
         self._scheduler.count_poll()
@@ -123,9 +144,10 @@ class SimNode(Node):
     def __init__(self, driver: SimDriver, **options: Any) -> None:
         self.driver = driver
         self.shutting_down = False
-        super().__init__(driver.name, transport="sim", **options)
+        name = node_name_of(driver.name)
+        super().__init__(name, transport="sim", leader=driver.world.address(name), **asdict(driver.place), **options)
 
-    def _make_driver(self, listen: str, insecure: bool, log: str | os.PathLike[str] | None) -> Driver:
+    def _make_driver(self, site: Callable[[], Site], log: str | os.PathLike[str] | None, timeouts: Timeouts) -> Driver:
         return self.driver
 
     def run_loop(self, loop: Callable[[Node], object]) -> None:
@@ -137,4 +159,4 @@ class SimNode(Node):
             raise
         if isinstance(result, Coroutine | Generator):
             result.close()
-            raise TypeError(f"the loop of {self.name} must be a plain function, with no async or yield")
+            raise TypeError(f"the loop of {self.driver.name} must be a plain function, with no async or yield")

@@ -8,10 +8,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
+from msgspec.structs import replace
+
 from ..events.event import Failure
 from ..fsm.request.request import REQUEST
+from ..fsm.room.status import SETTLED
 from ..fsm.table import Fail
-from ..runtime.room import SETTLED
 from .faults import Cancel, Crash, FailLog, FailWrites, Fault, FaultPlan, Partition, Pause, Shutdown, Skew, SlowWrites
 
 if TYPE_CHECKING:
@@ -54,7 +56,9 @@ class Injector:
 
     def skew_of(self, node: str) -> float:
         now = self._world._scheduler.now
-        return sum(s.by_s for s in self._skews if node in s.nodes and s.at_s <= now < s.at_s + s.for_s)
+        return sum(
+            s.by_s for s in self._skews if node in self._spelled_out(s).nodes and s.at_s <= now < s.at_s + s.for_s
+        )
 
     def heal(self) -> None:
         network = self._world._network
@@ -71,14 +75,20 @@ class Injector:
             self._check_names(skew)
 
     def _check_names(self, fault: Fault) -> None:
-        if unknown := [node for node in fault.nodes if node not in self._world._nodes]:
+        if unknown := [node for node in fault.nodes if not self._world._ranks_named(node)]:
             raise ValueError(f"{fault} names {unknown[0]!r}; the nodes are {', '.join(self._world._nodes)}")
+
+    def _spelled_out(self, fault: Fault) -> Fault:
+        """A node's name stands for all its ranks."""
+        ranks = tuple(rank for node in fault.nodes for rank in self._world._ranks_named(node) or [node])
+        return replace(fault, nodes=ranks)
 
     def _begin(self, token: object) -> None:
         fault = self._pending.pop(token, None)
         if fault is None:
             return
         self._check_names(fault)
+        fault = self._spelled_out(fault)
         if isinstance(fault, Cancel):
             self._cancel(fault)
             return
@@ -163,7 +173,7 @@ class Injector:
             for key in list(node._host.engine.population(REQUEST).open):
                 if self._random.random() < fault.share:
                     node._host.submit(REQUEST, key, Fail(Failure("cancelled", "the client left")))
-            for room in list(node._desk._unclosed.values()):
+            for room in list(node._desk.unclosed.values()):
                 if room._status not in SETTLED and self._random.random() < fault.share:
                     room.abort("the client left")
 

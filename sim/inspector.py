@@ -20,7 +20,7 @@ from .ratchet import broken_rule
 class Inspector:
     def __init__(self, auditor: Auditor, node: SimNode) -> None:
         self._report = auditor.report
-        self._name = node.name
+        self._name = node.driver.name
         self._host = node._host
         self._reserved: defaultdict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
         """By worker and attempt, the open reservations."""

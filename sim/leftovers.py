@@ -38,7 +38,7 @@ def unfinished(nodes: Mapping[str, SimNode], wire: Wire, *, users_too: bool = Fa
 def describe(leftover: Leftover) -> str:
     node, machine, entity = leftover
     waits_for = machine.states[entity.state].waits_for or "its next event"
-    return f"{machine.name} {entity.key} on {node.name} is {entity.state}, and waits for {waits_for}"
+    return f"{machine.name} {entity.key} on {node.driver.name} is {entity.state}, and waits for {waits_for}"
 
 
 def _may_rest(

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..events.log import LogError
-from ..fsm.cache.allocator import BlockAllocator
+from ..fsm.cache.allocator import Allocator
 from ..fsm.worker.protocol import Role
 from ..runtime import Assignment, Node, Pool, Worker
-from ..transports.pool import Unbacked
+from ..transports.memory import Unbacked
 from .scenario import DEFAULT_TIMING, Model, WorkerPool
 
 
@@ -19,7 +19,7 @@ class Setup:
     freed: Callable[[Pool, Sequence[int]], None]
 
 
-class _ReportingAllocator(BlockAllocator):
+class _ReportingAllocator(Allocator):
     def __init__(self, kv: Pool, freed: Callable[[Pool, Sequence[int]], None]) -> None:
         super().__init__(kv.blocks)
         self._kv, self._freed = kv, freed

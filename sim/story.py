@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from ..events.event import TAG_FIELD
-from ..events.peers import incarnation_of, name_of
+from ..events.peers import incarnation_of, name_of, node_name_of
 from ..events.record import APPLIED, Record
 from ..fsm.builtin import BUILT_IN
 
@@ -16,7 +16,7 @@ Stored = Record[dict[str, Any]]
 _MACHINES = {machine.name: machine for machine in BUILT_IN}
 _ROOM_MACHINES = ("sender", "receiver", "hold", "attempt", "assignment")
 _NODE_MACHINES = ("worker", "registration", "peer")
-_PEER = re.compile(r"[\w.-]+#\d+@tcp://[\w.:-]+")
+_PEER = re.compile(r"[\w.:-]+#\d+@tcp://[\w.:\[\]-]+")
 _NOISE = {TAG_FIELD, "sender", "terms", "grant", "ticket", "drain_s", "patience", "block_hashes", "abort"}
 _LONGEST_VALUE = 160
 
@@ -93,7 +93,7 @@ def _belongs(record: Stored, key: str, rooms: set[str]) -> bool:
     if record.machine in _ROOM_MACHINES:
         return _room_of(record) in rooms
     if record.machine in _NODE_MACHINES:
-        return key in (record.key, name_of(record.key))
+        return key in (record.key, name_of(record.key), node_name_of(record.key))
     return record.key == key or (record.machine == "request" and record.event.get("attempt") in rooms)
 
 

@@ -2,15 +2,20 @@
 
 # pyright: reportPrivateUsage=false
 
+import ctypes
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
-from ..runtime.desk import RoomDesk
-from ..transports.plugin import Listener, WriteOrder
-from ..transports.pool import Pool
-from .audited_rooms import AuditedReceiver, AuditedSender, bytes_of
+import numpy as np
+
+from ..events.peers import name_of
+from ..runtime.dock import Dock
+from ..transports.address import Site
+from ..transports.memory import Memory
+from ..transports.plugin import Listener, Target, WriteOrder
+from .audited_rooms import AuditedReceiver, AuditedSender
 from .auditor import Auditor
 from .network import Network
 from .scheduler import Scheduler
@@ -28,7 +33,9 @@ class _Flight:
     starts_at: float
     reported: bool = False
     """Its end was reported early. The bytes have left their source, and travel on by themselves."""
-    contents: list[bytes] | None = None
+    contents: bytes | None = None
+    withdrawn: bool = False
+    """It was cancelled before it began."""
 
 
 class Wire:
@@ -56,9 +63,9 @@ class Wire:
 
     def launch(self, order: WriteOrder, transport: "SimTransport", source: AuditedSender) -> _Flight:
         """Each node's link carries one write at a time in each direction."""
-        name, peer = transport.driver.name, order.peer.partition("#")[0]
+        name, peer = transport.driver.name, name_of(order.peer)
         start = max(self._scheduler.now, self._sending_until[name], self._receiving_until[peer])
-        end = start + len(order.blocks) * order.pool.block_bytes / self._bytes_per_s
+        end = start + len(order.blocks) * order.memory.geometry.bytes_per_block(order.source) / self._bytes_per_s
         self._sending_until[name] = self._receiving_until[peer] = end
         flight = _Flight(order, transport, source, (order.peer, int(order.grant)), start)
         end += self._network.latency_s + sum(delay for nodes, delay in self.slowed if name in nodes)
@@ -79,7 +86,7 @@ class Wire:
         if self.fences:
             self._report_early(flight, "cancelled")
         elif self._scheduler.now < flight.starts_at:
-            flight.reported, flight.contents = True, []
+            flight.reported = flight.withdrawn = True
             self._report(flight, "cancelled", in_doubt=False)
 
     def retry_stalled(self) -> None:
@@ -96,12 +103,24 @@ class Wire:
             flight.reported = True
             self._report(flight, why, in_doubt=True)
 
-    def _read(self, flight: _Flight) -> list[bytes]:
+    def _read(self, flight: _Flight) -> bytes:
         order = flight.order
         self._auditor.source_read(flight.source)
-        if not order.pool.is_backed:
-            return [b""] * len(order.blocks)
-        return [bytes_of(order.pool, block) for block in order.blocks]
+        if type(order.memory) is Memory:
+            return b""
+        with order.memory.reading(np.array(order.blocks), order.source) as runs:
+            return b"".join([ctypes.string_at(address, length) for address, length in runs.tolist()])
+
+    def _land(self, flight: _Flight, room: AuditedReceiver) -> None:
+        order, contents = flight.order, self._read(flight) if flight.contents is None else flight.contents
+        self._auditor.land(flight.source, room, order)
+        memory, blocks = room._pools[order.pool]._memory, room.blocks[order.pool][order.offset :][: len(order.blocks)]
+        if contents and blocks and memory is not None and type(memory) is not Memory:
+            with memory.writing(np.array(blocks), order.target) as runs:
+                position = 0
+                for address, length in runs.tolist():
+                    ctypes.memmove(address, contents[position : position + length].ljust(length, b"\0"), length)
+                    position += length
 
     def _arrive(self, flight: _Flight) -> None:
         writer, room = flight.transport.driver, self.destinations.get(flight.target)
@@ -112,9 +131,8 @@ class Wire:
         if writer.dead and not self.fences:
             return  # a dead process writes nothing; over TCP, what it had buffered still arrives
         landed = room is not None and not room.driver.dead and self._accepts(room)
-        if room is not None and landed:
-            contents = self._read(flight) if flight.contents is None else flight.contents
-            self._auditor.land(flight.source, room, flight.order, contents)
+        if room is not None and landed and not flight.withdrawn:
+            self._land(flight, room)
         if not flight.reported:
             flight.reported = True
             self._report(flight, None if landed else "the receiver refused the write", in_doubt=False)
@@ -149,27 +167,31 @@ class SimTransport:
         self._wire = wire
         self._flights: dict[_Flight, None] = {}
 
-    def start(self, ip: str, listener: Listener) -> None:
-        self._desk = cast(RoomDesk, listener)
+    def start(self, site: Site, listener: Listener) -> None:
+        self._dock = cast(Dock, listener)
 
-    def register(self, pool: Pool) -> None:
+    def register(self, memory: Memory) -> None:
         pass
 
-    def grant(self, ticket: int, pool: Pool, blocks: Sequence[int]) -> bytes:
+    def unregister(self, memory: Memory) -> None:
+        pass
+
+    def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
         self.granted.add(ticket)
         return b"%d" % ticket
 
     def revoke(self, ticket: int) -> None:
         self.granted.discard(ticket)
         if self.fences:
-            self._wire.destinations.pop((self._desk.host.peer, ticket), None)
-            if ticket in self._desk.held:
+            self._wire.destinations.pop((self._dock._host.peer, ticket), None)
+            if ticket in self._dock.held:
                 # Not at once: a reading thread would first have to leave the blocks.
                 scheduler = self._wire._scheduler
-                scheduler.at(scheduler.now + self._wire._network.latency_s, self.driver, self._desk.fenced, ticket)
+                scheduler.at(scheduler.now + self._wire._network.latency_s, self.driver, self._dock.fenced, ticket)
 
     def write(self, order: WriteOrder) -> None:
-        source = cast(AuditedSender, self._desk.held[order.ticket])
+        source = cast(AuditedSender, self._dock.held[order.ticket])
+        source.note_contents(order.pool, range(order.source.first_layer, order.source.end_layer), tuple(order.blocks))
         self._flights[self._wire.launch(order, self, source)] = None
 
     def cancel(self, ticket: int) -> None:
@@ -186,6 +208,6 @@ class SimTransport:
         flight, error, in_doubt = outcome
         del self._flights[flight]
         if error is None:
-            self._desk.landed(flight.order)
+            self._dock.landed(flight.order)
         else:
-            self._desk.failed(flight.order, error, in_doubt=in_doubt)
+            self._dock.failed(flight.order, error, in_doubt=in_doubt)

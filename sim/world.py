@@ -9,14 +9,15 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from ..events.log import LogError
-from ..events.peers import check_name
-from ..runtime.node import Node, QuarantineError
-from ..transports.address import split_address
-from ..transports.pool import Pool
+from ..events.peers import check_name, node_name_of, rank_name
+from ..fsm.room.sharding import Place
+from ..runtime import Node, Pool, QuarantineError
+from ..transports.address import join_address, split_address
 from .auditor import Auditor, Violation
+from .collective import Collectives
 from .disks import Disks
 from .driver import SimDriver, SimNode
 from .faults import Fault, FaultPlan, Skew, check_fault
@@ -32,6 +33,14 @@ _DRAIN_S = 3 * 3600
 """Past every default deadline."""
 _CHECK_EVERY_S = 1.0
 _NODE_OPTIONS = ("machines", "effects", "durable", "timeouts")
+_PLACE_OPTIONS = ("world_size", "stages", "groups")
+
+
+class _Recipe(NamedTuple):
+    address: str
+    place: Place
+    loop: Callable[[Node], object] | None
+    options: dict[str, Any]
 
 
 class InvariantError(AssertionError):
@@ -73,7 +82,8 @@ class World:
         self._wire = Wire(self._scheduler, self._network, self._auditor, bytes_per_s, fences)
         self._disks = Disks(log)
         self._nodes: dict[str, SimNode] = {}
-        self._recipes: dict[str, tuple[str, Callable[[Node], object] | None, dict[str, Any]]] = {}
+        self._recipes: dict[str, _Recipe] = {}
+        self._collectives = Collectives()
         self._incarnations: Counter[str] = Counter()
         self._inspects_steps = True
         self._injector = Injector(self, seed, faults or FaultPlan())
@@ -87,17 +97,18 @@ class World:
         return list(self._auditor.violations)
 
     def address(self, name: str) -> str:
-        """Where that node listens, or will."""
-        return self._recipes[name][0] if name in self._recipes else f"tcp://{check_name(name)}:7000"
+        """Where that node, or its rank 0, listens or will."""
+        ranks = self._ranks_named(name)
+        return self._recipes[ranks[0]].address if ranks else f"tcp://{check_name(name)}:7000"
 
     def spawn(self, name: str, loop: Callable[[Node], object], *, listen: str | None = None, **options: Any) -> None:
-        """Calls `loop` with a new node, and again after each restart. `options` are those of `Node`."""
+        """Calls `loop` with each rank of a new node, and again after each restart. `options` are those of `Node`."""
         self._add(name, loop, listen, options)
 
     def node(self, name: str, *, listen: str | None = None, **options: Any) -> Node:
-        """That node's current incarnation, made if need be. Waiting on it runs the world."""
-        if name in self._nodes and not (listen or options):
-            return self._nodes[name]
+        """That node's current incarnation, made if need be. `name:1` is its rank 1. Waiting on it runs the world."""
+        if not (listen or options) and (ranks := self._ranks_named(name)):
+            return self._nodes[ranks[0]]
         return self._add(name, None, listen, options)
 
     def run(self, seconds: float | None = None) -> None:
@@ -128,9 +139,8 @@ class World:
         """Tell the world when your allocator takes blocks back, and it will catch one that went too early."""
         if not isinstance(pool, Pool):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"pool must be what register() returned, not {pool!r}")
-        for node in self._nodes.values():
-            if pool in node._desk._layouts and not node.driver.dead:
-                self._auditor.freed(node._desk.held.values(), pool, blocks)
+        if isinstance(driver := pool._desk.host.driver, SimDriver) and not driver.dead:
+            self._auditor.freed(pool._desk.held.values(), pool, blocks)
 
     def story(self, key: int | str) -> str:
         """What happened to a request, room or worker, over all nodes."""
@@ -160,23 +170,32 @@ class World:
     def _add(
         self, name: str, loop: Callable[[Node], object] | None, listen: str | None, options: dict[str, Any]
     ) -> Node:
-        address = listen or self.address(name)
-        split_address(address)
-        if name in self._recipes or any(address == recipe[0] for recipe in self._recipes.values()):
-            raise ValueError(f"this world already has a node named {name!r} or listening on {address}")
-        if unknown := options.keys() - _NODE_OPTIONS:
-            raise TypeError(f"a simulated node takes {', '.join(_NODE_OPTIONS)}, not {', '.join(sorted(unknown))}")
-        self._recipes[name] = (address, loop, options)
+        if unknown := options.keys() - {*_NODE_OPTIONS, *_PLACE_OPTIONS}:
+            known = ", ".join(_NODE_OPTIONS + _PLACE_OPTIONS)
+            raise TypeError(f"a simulated node takes {known}, not {', '.join(sorted(unknown))}")
+        shape = {option: options.pop(option) for option in _PLACE_OPTIONS if option in options}
+        size, (host, port) = Place(**shape).world_size, split_address(listen or self.address(check_name(name)))
+        recipes = {
+            rank_name(name, rank, size): _Recipe(join_address(host, port + rank), Place(rank, **shape), loop, options)
+            for rank in range(size)
+        }
+        taken = {recipe.address for recipe in self._recipes.values()}
+        if self._ranks_named(name) or any(recipe.address in taken for recipe in recipes.values()):
+            raise ValueError(f"this world already has a node named {name!r} or listening on {join_address(host, port)}")
+        self._recipes |= recipes
         try:
-            return self._boot(name)
+            return next(iter([self._boot(rank) for rank in recipes]))
         except Exception:
-            del self._recipes[name]
+            self._recipes = {rank: recipe for rank, recipe in self._recipes.items() if rank not in recipes}
             raise
 
+    def _ranks_named(self, name: str) -> list[str]:
+        return [name] if name in self._recipes else [rank for rank in self._recipes if node_name_of(rank) == name]
+
     def _boot(self, name: str) -> SimNode:
-        address, loop, options = self._recipes[name]
+        address, place, loop, options = self._recipes[name]
         self._incarnations[name] += 1
-        driver = SimDriver(self, name, self._incarnations[name], address, self._injector.skew_of(name))
+        driver = SimDriver(self, name, self._incarnations[name], address, place, self._injector.skew_of(name))
         node = self._nodes[name] = SimNode(driver, **options)
         if self._inspects_steps:
             Inspector(self._auditor, node)
@@ -222,7 +241,7 @@ class World:
             return True
         if scheduler.timed_waits or scheduler.has_mail() or self._injector.has_more_to_do():
             return False
-        if not scheduler.loops and any(loop for _, loop, _ in self._recipes.values()):
+        if not scheduler.loops and any(recipe.loop for recipe in self._recipes.values()):
             return True
         return not any(unfinished(self._nodes, self._wire, users_too=True))
 
@@ -240,7 +259,9 @@ class World:
             self.run(_CHECK_EVERY_S)
         for leftover in unfinished(self._nodes, self._wire):
             node, _, entity = leftover
-            self._auditor.report("leak", node.name, entity.key, f"{describe(leftover)}, long after all faults ended")
+            self._auditor.report(
+                "leak", node.driver.name, entity.key, f"{describe(leftover)}, long after all faults ended"
+            )
 
     def _store(self, node: SimNode) -> None:
         if not (node.driver.dead or node._host.closed):

@@ -1,32 +1,124 @@
-"""Control addresses: `tcp://host:port`."""
+"""Addresses, `tcp://host:port`, and where a node listens."""
 
+import hashlib
 import ipaddress
+import os
 import re
 import socket
+from dataclasses import dataclass, field
 from functools import lru_cache
 
-_ADDRESS = re.compile(r"tcp://([\w.-]{1,253}):(\d{1,5})", re.ASCII)
+SECRET_VARIABLE = "KVRATCHET_SECRET"
+
+IP = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+_ADDRESS = re.compile(r"tcp://(?:([\w.-]{1,253})|\[([\da-fA-F:.]{2,45})\]):(\d{1,5})", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a node listens, and who may come in."""
+
+    ip: str
+    port: int = 0
+    data_port: int = 0
+    advertised: tuple[str, int] | None = None
+    """What peers dial, if not `ip` and `port`."""
+    key: bytes = field(default=b"", repr=False)
+    """Made from the secret, or empty."""
+
+    @property
+    def is_loopback(self) -> bool:
+        """Whether only this host can dial it."""
+        advertised = literal_ip(self.advertised[0] if self.advertised else self.ip)
+        return advertised is not None and advertised.is_loopback
 
 
 @lru_cache(maxsize=4096)
 def split_address(address: str) -> tuple[str, int]:
     match = _ADDRESS.fullmatch(address)
-    if match is None or int(match[2]) > 65535:
-        raise ValueError(f"an address looks like tcp://127.0.0.1:7000, not {address!r}")
-    return match[1], int(match[2])
+    if match is None or int(match[3]) > 65535 or (match[2] and literal_ip(match[2]) is None):
+        raise ValueError(f"an address looks like tcp://127.0.0.1:7000 or tcp://[::1]:7000, not {address!r}")
+    return match[1] or match[2], int(match[3])
 
 
-def resolve_listen(listen: str, insecure: bool) -> tuple[str, int]:
-    """The IP and port to bind, which is also what peers are told to dial."""
-    host, port = split_address(listen)
+def join_address(host: str, port: int) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+def literal_ip(host: str) -> IP | None:
     try:
-        ip = ipaddress.ip_address(socket.gethostbyname(host))
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def resolve(host: str) -> IP:
+    """A name with both kinds of address means the IPv4 one, to whoever listens and whoever dials."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise OSError(f"cannot resolve {host}: {error}") from None
+    return ipaddress.ip_address(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def family_of(ip: IP) -> socket.AddressFamily:
+    return socket.AF_INET if ip.version == 4 else socket.AF_INET6
+
+
+def is_this_host(ip: IP) -> bool:
+    try:
+        with socket.socket(family_of(ip), socket.SOCK_DGRAM) as probe:
+            probe.bind((str(ip), 0))
+    except OSError:
+        return False
+    return True
+
+
+def make_site(listen: str, advertise: str | None, data_port: int, secret: str | bytes | None, insecure: bool) -> Site:
+    host, port = _split_setting("listen", listen)
+    try:
+        ip = resolve(host)
     except OSError as error:
-        raise ValueError(f"listen={listen!r}: cannot resolve {host}: {error}") from None
-    if ip.is_unspecified:
-        raise ValueError(f"listen={listen!r}: peers cannot dial a wildcard; give this host's own address")
-    if not (ip.is_loopback or insecure):
+        raise ValueError(f"listen={listen!r}: {error}") from None
+    if data_port not in range(65536):
+        raise ValueError(f"data_port must be a port number, not {data_port!r}")
+    if advertise is None and ip.is_unspecified:
+        raise ValueError(f"listen={listen!r}: peers cannot dial a wildcard; pass advertise= with this host's address")
+    advertised = None if advertise is None else _advertised(advertise, ip)
+    key = _key_of(secret)
+    if not (ip.is_loopback or key or insecure):
         raise ValueError(
-            f"listen={listen!r}: anyone who reaches that address could open rooms; pass insecure=True to allow it"
+            f"listen={listen!r}: anyone who reaches that address could open rooms;"
+            f" pass secret=, set {SECRET_VARIABLE}, or pass insecure=True"
         )
-    return str(ip), port
+    return Site(str(ip), port, data_port, advertised, key)
+
+
+def _split_setting(name: str, address: object) -> tuple[str, int]:
+    try:
+        return split_address(str(address))
+    except ValueError as error:
+        raise ValueError(f"{name}=: {error}") from None
+
+
+def _advertised(advertise: str, listening_on: IP) -> tuple[str, int]:
+    host, port = _split_setting("advertise", advertise)
+    try:
+        ip = resolve(host)
+    except OSError:
+        return host, port  # peers may know a name that we do not, or not yet
+    if ip.is_unspecified:
+        raise ValueError(f"advertise={advertise!r}: peers cannot dial a wildcard; give this host's own address")
+    if ip.is_loopback and not listening_on.is_loopback:
+        raise ValueError(f"advertise={advertise!r} is loopback ({ip}), which peers on other hosts cannot dial")
+    return host, port
+
+
+def _key_of(secret: object) -> bytes:
+    if secret is None and not (secret := os.environ.get(SECRET_VARIABLE)):
+        return b""
+    if not isinstance(secret, str | bytes) or not secret:
+        raise ValueError("secret must be a str or bytes, and not empty")
+    # Slow on purpose: whoever has seen a handshake can test guesses against it.
+    return hashlib.scrypt(os.fsencode(secret), salt=b"kvratchet", n=2**14, r=8, p=1, dklen=32)

@@ -11,21 +11,32 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from .pool import Pool
+from ..events.window import Window
+from .address import Site
+from .memory import Memory
 
 ENTRY_POINT_GROUP = "kvratchet.transports"
 
+LATE_FRAME = "a data frame for no open room"
+"""For `dropped`. It is counted but not warned of, since any abort may lead to one."""
+
+Target = tuple[Memory, Sequence[int]]
+"""A pool, and the blocks of it that a room fills."""
+
 
 class WriteOrder(Struct, frozen=True, gc=False):
-    """Write `blocks` of `pool` to the granted destination, from its `offset`th block on."""
+    """Write `source` of `blocks` to `target` of the grant's `pool`th pool, from its `offset`th block on."""
 
     ticket: int
     number: int
     peer: str
     grant: bytes
-    offset: int
-    pool: Pool
+    memory: Memory
     blocks: Sequence[int]
+    source: Window
+    pool: int
+    offset: int
+    target: Window
 
 
 class Listener(Protocol):
@@ -40,17 +51,23 @@ class Listener(Protocol):
     def fenced(self, ticket: int) -> None:
         """Nothing can land under this revoked ticket any more."""
 
+    def dropped(self, why: str) -> None:
+        """A connection or a frame was refused. `why` is one of a few fixed phrases, by which they are counted."""
+
 
 class Transport(Protocol):
     name: str
     fences: bool
     """Whether `revoke` is proof. If not, a failed room's destination waits for its writers to drain."""
 
-    def start(self, ip: str, listener: Listener) -> None: ...
+    def start(self, site: Site, listener: Listener) -> None: ...
 
-    def register(self, pool: Pool) -> None: ...
+    def register(self, memory: Memory) -> None: ...
 
-    def grant(self, ticket: int, pool: Pool, blocks: Sequence[int]) -> bytes:
+    def unregister(self, memory: Memory) -> None:
+        """No grant and no write uses it any more."""
+
+    def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
         """Opens these blocks to writes. The result reaches the sender's plugin over the control channel."""
         ...
 

@@ -1,17 +1,26 @@
 """Hands out block indices."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 
 
-class BlockAllocator:
+class Allocator:
+    """A block comes back once its owner has freed it and nothing pins it."""
+
     def __init__(self, total: int) -> None:
         self.total = total
         self._free = list(range(total - 1, -1, -1))
         self._taken: set[int] = set()
+        self._pins: Counter[int] = Counter()
 
     @property
     def available(self) -> int:
         return len(self._free)
+
+    @property
+    def held(self) -> int:
+        """Freed, but still pinned."""
+        return self.total - len(self._free) - len(self._taken)
 
     def allocate(self, count: int) -> list[int] | None:
         """All of them or none, so that nobody holds part of what it needs while it waits for the rest."""
@@ -25,9 +34,26 @@ class BlockAllocator:
         self._taken.update(blocks)
         return blocks
 
+    def check_taken(self, blocks: Collection[int]) -> None:
+        if not self._taken.issuperset(blocks):
+            stray = next(block for block in blocks if block not in self._taken)
+            raise ValueError(f"block {stray} is not allocated: it never was, or it has been freed")
+
     def free(self, blocks: Sequence[int]) -> None:
         distinct = set(blocks)
-        if len(distinct) != len(blocks) or not distinct <= self._taken:
-            raise ValueError(f"blocks {list(blocks)} are not all taken: one was freed twice")
+        self.check_taken(distinct)
+        if len(distinct) != len(blocks):
+            raise ValueError("a block cannot be freed twice in one call")
         self._taken -= distinct
-        self._free.extend(reversed(blocks))
+        self._free.extend([b for b in reversed(blocks) if b not in self._pins] if self._pins else reversed(blocks))
+
+    def pin(self, blocks: Collection[int]) -> None:
+        self._pins.update(blocks)
+
+    def unpin(self, blocks: Collection[int]) -> None:
+        for block in sorted(blocks, reverse=True):
+            self._pins[block] -= 1
+            if not self._pins[block]:
+                del self._pins[block]
+                if block not in self._taken:
+                    self._free.append(block)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from .allocator import BlockAllocator
+from .allocator import Allocator
 
 
 class Lease(Struct, gc=False):
@@ -24,7 +24,7 @@ class PrefixCache:
     A cached block that no lease uses is evicted when room is needed, least recently used first.
     """
 
-    def __init__(self, allocator: BlockAllocator) -> None:
+    def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
         self._block_of: dict[int, int] = {}
         self._users: dict[int, int] = {}

@@ -39,6 +39,8 @@ class Liveness:
 
     def __init__(self, engine: Engine, timeouts: Timeouts) -> None:
         self.next_beat = math.inf
+        self.always_beats = False
+        """For a rank, which keeps telling its leader that it is there."""
         self._engine = engine
         self._timeouts = timeouts
         self._beats_to_suspect = math.ceil(round(timeouts.suspect / timeouts.heartbeat, 6))
@@ -82,7 +84,7 @@ class Liveness:
             if beats and beats % self._beats_to_suspect == 0:
                 silent = Silent(beats * timeouts.heartbeat, timeouts.retire - timeouts.suspect)
                 self._engine.submit(PEER, peer, silent, now)
-        busy = self._missed or any(population.open for population in self._watching)
+        busy = self.always_beats or self._missed or any(population.open for population in self._watching)
         self.next_beat = now + timeouts.heartbeat if busy else math.inf
         return [peer for peer, beats in self._missed.items() if beats]
 

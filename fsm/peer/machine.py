@@ -26,6 +26,12 @@ class Departed(Event):
     how: str
 
 
+class Unreachable(Event):
+    """A setting, ours or its own, keeps us from talking to it."""
+
+    failure: Failure
+
+
 class DeclaredDead(Event):
     pass
 
@@ -81,6 +87,10 @@ def _departed(peer: Entity[Peer], event: Departed) -> Iterator[Effect]:
     yield Notify(peer.key, PeerGone(Failure("peer_gone", f"{name_of(peer.key)} {event.how}", peer.key)))
 
 
+def _unreachable(peer: Entity[Peer], event: Unreachable) -> Iterator[Effect]:
+    yield Notify(peer.key, PeerGone(event.failure))
+
+
 def _died(peer: Entity[Peer]) -> Iterator[Effect]:
     yield Notify(peer.key, PeerGone(Failure("peer_gone", f"{name_of(peer.key)} was declared dead", peer.key)))
     yield Notify(peer.key, PeerDied(peer.key))
@@ -102,6 +112,7 @@ PEER: Machine[Peer] = Machine(
         edge(SUSPECT, Heard, RECOVERED),
         edge(SUSPECT, Expired, RETIRED, react=_timed_out),
         edge((NEW, SUSPECT), Departed, RETIRED, react=_departed),
+        edge((NEW, SUSPECT), Unreachable, RETIRED, react=_unreachable),
         edge((NEW, SUSPECT), DeclaredDead, DEAD),
     ],
     can_fail=False,

@@ -1,5 +1,6 @@
-"""What rooms need to know beyond their own entity: which tickets are stale, and which writers are dead."""
+"""What rooms need to know beyond their own entity: stale tickets, dead writers, and too many parked rooms."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from ...events.event import Failure, Message
@@ -11,8 +12,12 @@ from ..table import Entity
 from .hold import HOLD, CheckDeaths
 from .protocol import Abort, AbortHeard, Drained, Join, hold_key
 from .sender import SENDER
-from .sending import Sender
+from .sending import PARKED, Sender
 
+MAX_PARKED_ROOMS = 50_000
+"""For each peer."""
+
+_CROWDED = Failure("too_many_rooms", f"{MAX_PARKED_ROOMS:,} rooms already wait for the sender to open them")
 _STALE = Failure("stale", "the sender has finished with this ticket and no longer remembers the room")
 
 
@@ -30,6 +35,8 @@ class TicketGate:
         self._fences = fences
         self._in_doubt: set[tuple[str, int]] = set()
         """Peers and tickets that we can never call drained. With a fence, nobody needs to hear that of any."""
+        self._parked: Counter[str] = Counter()
+        engine.watch(SENDER, self._count_parked)
         self._senders.on_evict = self._raise_floors
         engine.advise(CheckDeaths, self._check_deaths)
 
@@ -38,11 +45,28 @@ class TicketGate:
         if not isinstance(message, (Join, Abort)):
             return True
         self._senders.evict(now)  # first, or the step could evict the very tombstone that vouched for the message
-        if not self._is_stale(key, message):
+        if self._is_stale(key, message):
+            why = _STALE
+        elif self._is_one_too_many(key, message):
+            why = _CROWDED
+        else:
             return True
-        self._engine.refuse(SENDER.name, key, message, "its ticket is below the floor", now, cause)
-        self._engine.effects.extend((send, SENDER.name, key, self._engine.seq) for send in self._answer(key, message))
+        self._engine.refuse(SENDER.name, key, message, why.message, now, cause)
+        answers = self._answer(key, message, why)
+        self._engine.effects.extend((send, SENDER.name, key, self._engine.seq) for send in answers)
         return False
+
+    def _is_one_too_many(self, key: str, message: Join | Abort) -> bool:
+        crowded = self._parked.get(message.sender, 0) >= MAX_PARKED_ROOMS
+        return crowded and isinstance(message, Join) and self._senders.get(key) is None
+
+    def _count_parked(self, before: Entity[Sender], after: Entity[Sender]) -> None:
+        if (before.state == PARKED) != (after.state == PARKED):
+            # Seats are replaced in place, so the first is that of the peer that parked it.
+            peer = after.data.seats[0].join.sender
+            self._parked[peer] += 1 if after.state == PARKED else -1
+            if not self._parked[peer]:
+                del self._parked[peer]
 
     def _is_stale(self, key: str, message: Join | Abort) -> bool:
         if message.ticket > self._floors.get(message.sender, 0):
@@ -50,9 +74,9 @@ class TicketGate:
         room = self._senders.get(key)
         return room is None or not room.data.is_seated(message)
 
-    def _answer(self, key: str, message: Join | Abort) -> Iterator[Send]:
+    def _answer(self, key: str, message: Join | Abort, why: Failure) -> Iterator[Send]:
         if isinstance(message, Join):
-            yield Send(message.sender, "receiver", key, Abort(message.ticket, _STALE))
+            yield Send(message.sender, "receiver", key, Abort(message.ticket, why))
             return
         yield Send(message.sender, "receiver", key, AbortHeard(message.ticket))
         if not self._fences and (message.sender, message.ticket) not in self._in_doubt:

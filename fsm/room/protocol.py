@@ -3,8 +3,16 @@
 Every message carries the ticket that the receiver minted when it opened.
 """
 
+from typing import Annotated
+
+from msgspec import Meta
+
 from ...events.event import Event, Failure, Message, Value
+from ...events.window import Window
 from ..effects import Effect
+from .sharding import ALONE, Layout, Place, Share
+
+Count = Annotated[int, Meta(ge=0)]
 
 BOOTSTRAPPING, BOOTSTRAPPED = "bootstrapping", "bootstrapped"
 WAITING_FOR_INPUT, TRANSFERRING, SUCCESS = "waiting_for_input", "transferring", "success"
@@ -38,49 +46,73 @@ class Deadlines(Value, kw_only=True):
             raise ValueError(f"every deadline must be a positive number of seconds: {self}")
 
 
-class Layout(Value):
-    """All that must be equal on both sides for bytes to mean the same."""
-
-    pool: str = ""
-    layers: int = 0
-    dtype: str = ""
-    block_shape: tuple[int, ...] = ()
-    transport: str = ""
-
-
 class Terms(Value):
     """How one side opened the room."""
 
-    layout: Layout = Layout()
+    layouts: tuple[Layout, ...] = ()
+    """By the pools' names. Whatever else comes once for each pool is in this order."""
+    transport: str = ""
+    place: Place = ALONE
     request: str | None = None
     deadlines: Deadlines | None = None
 
 
-class Destination(Value):
-    """The receiver wants `count` blocks from the request's block `start` on."""
+class Want(Value, array_like=True):
+    """Of one pool, the receiver wants `count` blocks from the request's block `start` on."""
 
-    start: int
-    count: int
+    start: Count
+    count: Count
+    rows: tuple[Count, ...] | None = None
+    """The length of each row range, if it named its blocks so."""
+
+
+class Destination(Value):
+    wants: tuple[Want, ...]
     grant: bytes
     """From the receiver's transport to the sender's: where the blocks go."""
 
 
+class Source(Value):
+    """A sending rank, as one of its receivers sees it."""
+
+    peer: str
+    ranks: tuple[int, ...] = (0,)
+    """All receiving ranks that join it."""
+
+
 class Find(Message):
     ticket: int
+    place: Place = ALONE
+    ranks: tuple[int, ...] = (0,)
+    """All receiving ranks of the room."""
+    heads: tuple[Annotated[int, Meta(ge=1)], ...] = (1,)
+    group: int | None = None
+    """The source's data-parallel group."""
 
 
 class Found(Message):
     ticket: int
-    sources: tuple[str, ...]
+    sources: tuple[Source, ...] = ()
+    """Lowest rank first."""
+    missing: tuple[int, ...] = ()
+    """In their place: the ranks that the leader has yet to hear from."""
+
+
+class NotFound(Message):
+    ticket: int
+    failure: Failure
 
 
 class Join(Message):
     ticket: int
     terms: Terms
     destination: Destination | None = None
-    rank: int = 0
     ranks: tuple[int, ...] = (0,)
     """All receiving ranks that join this sender."""
+
+    @property
+    def rank(self) -> int:
+        return self.terms.place.rank
 
 
 class Met(Message):
@@ -95,6 +127,8 @@ class Writing(Message):
 class Sent(Message):
     ticket: int
     metadata: bytes | None = None
+    shares: tuple[Share | None, ...] | None = None
+    """What it wrote of each pool. A node of one rank need not say: it has everything."""
 
 
 class Received(Message):
@@ -116,6 +150,8 @@ class Drained(Message):
 
 
 class OwnerAborted(Event):
+    """By the owner's `abort`, or by its ranks' agreement."""
+
     failure: Failure
 
 
@@ -124,14 +160,18 @@ class Closed(Event):
 
 
 class Write(Effect):
-    """Write `blocks` to the granted destination, starting at its `offset`th block."""
+    """Write `blocks` of the room's `pool`th pool to the granted destination, from its `offset`th block on."""
 
     ticket: int
     number: int
     peer: str
     grant: bytes
+    chunk: int
+    pool: int
     offset: int
     blocks: tuple[int, ...]
+    source: Window
+    target: Window
 
 
 class CancelWrites(Effect):

@@ -1,15 +1,15 @@
 """The receiving side of a room. It names its blocks, and it alone declares success."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from ...events.event import Event, Failure
+from ...events.event import Failure
 from ..effects import Effect, Send, Submit
 from ..machine import Machine
 from ..peer.machine import PeerGone, PeerSilent
-from ..table import FAILED, NEW, STAY, Data, Entity, Expired, State, edge, ignore, reject
-from .hold import HOLD, Held, Proof, Recall, Release
+from ..table import FAILED, NEW, STAY, Entity, Expired, State, edge, ignore, reject
+from .hold import HOLD, Held, Recall, Release
 from .protocol import (
     BOOTSTRAPPED,
     BOOTSTRAPPING,
@@ -22,119 +22,21 @@ from .protocol import (
     Abort,
     AbortHeard,
     Closed,
-    Destination,
     Find,
     Found,
     Join,
     Met,
+    NotFound,
     OwnerAborted,
     Received,
     Sent,
-    Terms,
     Writing,
     blame_sender,
     closed_early,
     deadlines_of,
     hold_key,
 )
-
-# How far one source has come. It only rises, so messages may arrive in any order.
-_UNMET, _MET, _HAS_DESTINATION, _WRITING, _SENT = range(5)
-
-FromSource = Met | Writing | Sent | Abort | AbortHeard
-
-
-class OpenReceiver(Event):
-    ticket: int
-    terms: Terms
-    proof: Proof
-    drain_s: float
-    address: str = ""
-    """Where to find the sources, if they are not known yet."""
-    sources: tuple[str, ...] = ()
-    """The sending ranks, lowest first."""
-    destination: Destination | None = None
-    rank: int = 0
-    ranks: tuple[int, ...] = (0,)
-
-
-class BlocksNamed(Event):
-    destination: Destination
-
-
-class Receiver(Data):
-    ticket: int = 0
-    terms: Terms = Terms()
-    address: str = ""
-    sources: tuple[str, ...] = ()
-    stages: tuple[int, ...] = ()
-    destination: Destination | None = None
-    rank: int = 0
-    ranks: tuple[int, ...] = (0,)
-    metadata: bytes | None = None
-    told: tuple[str, ...] = ()
-    """The sources, or the address, that know of the failure."""
-    closed: bool = False
-
-    def opened(self, event: OpenReceiver) -> "Receiver":
-        stages = (_UNMET,) * len(event.sources)
-        return Receiver(
-            event.ticket, event.terms, event.address, event.sources, stages, event.destination, event.rank, event.ranks
-        )  # fmt: skip
-
-    def found(self, event: Found) -> "Receiver":
-        return replace(self, sources=event.sources, stages=(_UNMET,) * len(event.sources))
-
-    def with_blocks(self, event: BlocksNamed) -> "Receiver":
-        return replace(self, destination=event.destination)
-
-    def met(self, event: Met) -> "Receiver":
-        return self._advanced(event.sender, _HAS_DESTINATION if event.has_destination else _MET)
-
-    def writing(self, event: Writing) -> "Receiver":
-        return self._advanced(event.sender, _WRITING)
-
-    def sent(self, event: Sent) -> "Receiver":
-        room = self._advanced(event.sender, _SENT)
-        return replace(room, metadata=event.metadata) if event.sender == self.sources[0] else room
-
-    def knows_of_failure(self, event: Abort | AbortHeard) -> "Receiver":
-        return replace(self, told=tuple(sorted({*self.told, event.sender if self.sources else self.address})))
-
-    def given_up_telling(self, _: Expired) -> "Receiver":
-        return replace(self, told=self.sources or (self.address,))
-
-    def closed_by_owner(self, _: Closed) -> "Receiver":
-        return replace(self, closed=True)
-
-    def is_looking_for(self, event: Found) -> bool:
-        return event.ticket == self.ticket and not self.sources and bool(event.sources)
-
-    def lacks_blocks(self, _: Event) -> bool:
-        return self.destination is None
-
-    def is_stranger(self, event: FromSource) -> bool:
-        return event.ticket != self.ticket or event.sender not in self.sources
-
-    def has_other_ticket(self, event: FromSource) -> bool:
-        return event.ticket != self.ticket
-
-    def untold(self) -> list[str]:
-        return [peer for peer in self.sources or (self.address,) if peer not in self.told]
-
-    def phase(self) -> str:
-        slowest = min(self.stages)
-        if slowest == _UNMET:
-            return BOOTSTRAPPING
-        if self.destination is None:
-            return BOOTSTRAPPED
-        if slowest == _SENT:
-            return SUCCESS
-        return TRANSFERRING if max(self.stages) >= _WRITING else WAITING_FOR_INPUT
-
-    def _advanced(self, source: str, stage: int) -> "Receiver":
-        index, stages = self.sources.index(source), self.stages
-        return replace(self, stages=(*stages[:index], max(stage, stages[index]), *stages[index + 1 :]))
+from .receiving import HAS_DESTINATION, MET, SENT, BlocksNamed, OpenReceiver, Receiver
 
 
 def _hold_blocks(room: Entity[Receiver], event: OpenReceiver) -> tuple[Effect]:
@@ -142,15 +44,27 @@ def _hold_blocks(room: Entity[Receiver], event: OpenReceiver) -> tuple[Effect]:
     return (Submit(HOLD, hold_key(room.key, event.ticket), held),)
 
 
+def _find(room: Entity[Receiver]) -> Effect:
+    data = room.data
+    heads = tuple([layout.heads for layout in data.terms.layouts])
+    return Send(data.address, "node", room.key, Find(data.ticket, data.terms.place, data.ranks, heads, data.group))
+
+
 def _join(room: Entity[Receiver]) -> Iterator[Effect]:
     data = room.data
     if not data.sources:
-        yield Send(data.address, "node", room.key, Find(data.ticket))
-    needed = _MET if data.destination is None else _HAS_DESTINATION
-    for source, stage in zip(data.sources, data.stages, strict=True):
+        yield _find(room)
+    needed = MET if data.destination is None else HAS_DESTINATION
+    for source, company, stage in zip(data.sources, data.companies, data.stages, strict=True):
         if stage < needed:
-            join = Join(data.ticket, data.terms, data.destination, data.rank, data.ranks)
-            yield Send(source, "sender", room.key, join)
+            yield Send(source, "sender", room.key, Join(data.ticket, data.terms, data.destination, company))
+
+
+def _gap(room: Receiver, _: Sent) -> Failure:
+    layout = room.unfilled_pool()
+    assert layout is not None
+    message = f"pool {layout.pool!r}: the sending ranks do not hold each layer and head once; check their Shard(...)"
+    return Failure("layout_mismatch", message)
 
 
 def _succeeded(room: Entity[Receiver]) -> Iterator[Effect]:
@@ -161,19 +75,29 @@ def _succeeded(room: Entity[Receiver]) -> Iterator[Effect]:
 
 def _abort_of(room: Entity[Receiver]) -> Abort:
     assert room.failure is not None
-    return Abort(room.data.ticket, room.failure, room.data.rank)
+    return Abort(room.data.ticket, room.failure, room.data.terms.place.rank)
 
 
 def _recall_blocks(room: Entity[Receiver]) -> Iterator[Effect]:
     data = room.data
-    writers = tuple(s for s, stage in zip(data.sources, data.stages, strict=True) if stage < _SENT)
+    writers = tuple(s for s, stage in zip(data.sources, data.stages, strict=True) if stage < SENT)
     event = Recall(writers, _abort_of(room)) if data.destination else Release("no blocks were named")
     yield Submit(HOLD, hold_key(room.key, data.ticket), event)
 
 
-def _tell_failure(room: Entity[Receiver]) -> Iterator[Effect]:
-    for peer in room.data.untold():
-        yield Send(peer, "sender", room.key, _abort_of(room))
+def _tell_failure(room: Entity[Receiver], _: object = None) -> Iterator[Effect]:
+    data = room.data
+    for peer in data.untold():
+        if not data.sources:
+            yield _find(room)
+        if data.sources or not data.group:  # the leader is in group 0
+            yield Send(peer, "sender", room.key, _abort_of(room))
+
+
+def _sources_awaited(room: Entity[Receiver]) -> Sequence[str]:
+    if room.state == FAILED:
+        return room.data.sources and room.data.untold()
+    return () if room.state == SUCCESS else room.data.sources
 
 
 def _acknowledge(room: Entity[Receiver], event: Abort) -> tuple[Effect]:
@@ -235,7 +159,7 @@ RECEIVER: Machine[Receiver] = Machine(
 
         # The sources, on the way to success
         edge(BOOTSTRAPPING, Found, BOOTSTRAPPING, when=Receiver.is_looking_for, apply=Receiver.found),
-        ignore(BOOTSTRAPPING, Found, "the sources are known"),
+        ignore(BOOTSTRAPPING, Found, "the sources are known, or some are still missing"),
         ignore(NEW, Met, "no such room", react=_disown),
         ignore(NEW, Sent, "no such room", react=_disown),
         ignore(_OPENED, Met, _STRANGER, when=Receiver.is_stranger, react=_disown),
@@ -249,13 +173,15 @@ RECEIVER: Machine[Receiver] = Machine(
         edge((BOOTSTRAPPING, WAITING_FOR_INPUT), Writing, (STAY, TRANSFERRING),
              apply=Receiver.writing, choose=_phase),
         edge(TRANSFERRING, Writing, TRANSFERRING, apply=Receiver.writing),
-        edge((BOOTSTRAPPING, WAITING_FOR_INPUT), Sent, (STAY, TRANSFERRING, SUCCESS),
-             apply=Receiver.sent, choose=_phase),
-        edge(TRANSFERRING, Sent, (STAY, SUCCESS), apply=Receiver.sent, choose=_phase),
+        edge((BOOTSTRAPPING, WAITING_FOR_INPUT), Sent, (STAY, TRANSFERRING, SUCCESS, FAILED),
+             apply=Receiver.sent, choose=_phase, failure=_gap),
+        edge(TRANSFERRING, Sent, (STAY, SUCCESS, FAILED), apply=Receiver.sent, choose=_phase, failure=_gap),
         ignore(SUCCESS, Sent, "already success", react=_repeat_success),
         ignore(FAILED, Sent, "already failed", react=_repeat_failure),
 
         # Failure
+        edge((BOOTSTRAPPING, FAILED), NotFound, FAILED, when=Receiver.is_looking_for, apply=Receiver.not_found),
+        edge(FAILED, Found, STAY, when=Receiver.is_looking_for, apply=Receiver.found, react=_tell_failure),
         ignore(NEW, Abort, "no such room", react=_acknowledge),
         ignore(_OPENED, Abort, _STRANGER, when=Receiver.is_stranger, react=_acknowledge),
         edge(_UNFINISHED, Abort, FAILED, apply=Receiver.knows_of_failure, failure=blame_sender, react=_acknowledge),
@@ -266,10 +192,11 @@ RECEIVER: Machine[Receiver] = Machine(
         edge(FAILED, Expired, STAY, apply=Receiver.given_up_telling),
         edge(_UNFINISHED, PeerSilent, FAILED),
         edge(_UNFINISHED, PeerGone, FAILED),
+        edge(FAILED, PeerGone, STAY, apply=Receiver.given_up_on),
     ],
     keep_open=lambda room: not room.data.closed or (room.state == FAILED and bool(room.data.untold())),
     shed=lambda room: replace(room, metadata=None),
-    peers=lambda room: room.data.sources if room.state in _UNFINISHED else (),
+    peers=_sources_awaited,
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,
     max_tombstones=MAX_TOMBSTONES,

@@ -36,6 +36,7 @@ from .protocol import (
 )
 from .sending import BETWEEN_CHUNKS, PARKED, SENT, Chunk, OpenSender, Sender, WriteFailed, Written
 
+OUT_OF_STEP = "its layers have not all come equally far"
 _CLASH = Failure("id_clash", "another receiver already has this room id and attempt")
 
 
@@ -84,7 +85,8 @@ def _release_source(room: Entity[Sender]) -> tuple[Effect]:
 def _tell_sent(room: Entity[Sender]) -> Iterator[Effect]:
     for seat in room.data.seats:
         if not seat.ended:
-            yield Send(seat.join.sender, "receiver", room.key, Sent(seat.join.ticket, room.data.metadata))
+            sent = Sent(seat.join.ticket, room.data.metadata, room.data.shares_for(seat.join))
+            yield Send(seat.join.sender, "receiver", room.key, sent)
 
 
 def _tell_failure(room: Entity[Sender]) -> Iterator[Effect]:
@@ -157,7 +159,7 @@ def _keep_open(room: Entity[Sender]) -> bool:
 
 
 def _receivers(room: Entity[Sender]) -> list[str]:
-    return [s.join.sender for s in room.data.seats if not s.ended] if room.state in _UNFINISHED else []
+    return [s.join.sender for s in room.data.seats if not s.ended]
 
 
 _TAKING_INPUT = (BOOTSTRAPPING, BOOTSTRAPPED, WAITING_FOR_INPUT, TRANSFERRING, BETWEEN_CHUNKS)
@@ -192,6 +194,7 @@ SENDER: Machine[Sender] = Machine(
         edge(FAILED, OpenSender, STAY, when=Sender.is_unopened, apply=Sender.opened_failed, react=_open),
         reject((*_OWNED, *_FINAL), OpenSender, "the room exists"),
         reject((*_OWNED, SUCCESS), Chunk, "the last chunk was already sent", when=Sender.has_ended_input),
+        reject(_TAKING_INPUT, Chunk, OUT_OF_STEP, when=Sender.is_out_of_step),
         edge((BOOTSTRAPPING, BOOTSTRAPPED), Chunk, STAY, apply=Sender.with_chunk),
         edge(WAITING_FOR_INPUT, Chunk, (WAITING_FOR_INPUT, TRANSFERRING, SENT, FAILED),
              apply=Sender.with_chunk, choose=_phase, failure=_problem),
@@ -234,11 +237,12 @@ SENDER: Machine[Sender] = Machine(
         edge((*_UNFINISHED, *_FINAL), Abort, STAY, apply=Sender.turning_away, react=_acknowledge_and_drain),
         edge(FAILED, AbortHeard, STAY, when=Sender.is_seated, apply=Sender.heard_end),
         edge(FAILED, Expired, STAY, apply=Sender.given_up_telling),
+        edge(FAILED, PeerGone, STAY, apply=Sender.given_up_on),
         edge(_UNFINISHED, PeerSilent, FAILED),
         edge(_UNFINISHED, PeerGone, FAILED),
     ],
     keep_open=_keep_open,
-    shed=lambda room: replace(room, blocks=(), metadata=None),
+    shed=lambda room: replace(room, sent=(), rows=(), unissued=(), metadata=None),
     peers=_receivers,
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,

@@ -1,10 +1,14 @@
 """What the sending side of a room remembers, and how each event changes that."""
 
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
 from ...events.event import Event, Failure, Value
-from ...events.peers import name_of
+from ...events.peers import node_name_of
+from ..peer.machine import PeerGone
 from ..table import FAILED, Data, Expired
+from .matching import mismatch, shortfall
 from .protocol import (
     BOOTSTRAPPED,
     BOOTSTRAPPING,
@@ -13,12 +17,13 @@ from .protocol import (
     Abort,
     AbortHeard,
     Closed,
+    Destination,
     Join,
-    Layout,
     Received,
     Terms,
     Write,
 )
+from .sharding import Share, share_of, windows
 
 PARKED, BETWEEN_CHUNKS, SENT = "parked", "between_chunks", "sent"
 
@@ -32,9 +37,14 @@ class OpenSender(Event):
 
 
 class Chunk(Event):
-    blocks: tuple[int, ...]
+    blocks: tuple[tuple[int, ...], ...]
+    """For each pool, the request's next blocks."""
     last: bool = True
     metadata: bytes | None = None
+    layers: tuple[int, ...] | None = None
+    """Only of these, in rising order. Each layer has its own place in the request."""
+    rows: tuple[tuple[int, ...], ...] | None = None
+    """For each pool, the length of each row range, if its blocks were given so."""
 
 
 class Written(Event):
@@ -58,6 +68,16 @@ class Seat(Value):
     """A write to it failed, so we can never tell it that we have drained."""
 
 
+class Piece(NamedTuple):
+    """A chunk's blocks of one pool and one run of layers."""
+
+    chunk: int
+    pool: int
+    position: int
+    blocks: tuple[int, ...]
+    layers: tuple[int, int]
+
+
 class Sender(Data):
     ticket: int = 0
     """Zero until the owner opens the room."""
@@ -65,10 +85,14 @@ class Sender(Data):
     seats: tuple[Seat, ...] = ()
     turned_away: tuple[tuple[str, int], ...] = ()
     """Peers and tickets under which this room will never write."""
-    blocks: tuple[int, ...] = ()
+    chunks: int = 0
+    sent: tuple[tuple[int, ...], ...] = ()
+    """For each pool and layer, how many of the request's blocks the owner has given."""
+    rows: tuple[tuple[int, ...], ...] = ()
     last: bool = False
     metadata: bytes | None = None
-    blocks_issued: int = 0
+    unissued: tuple[Piece, ...] = ()
+    """Waiting for the destinations."""
     writes_issued: int = 0
     writes: tuple[Write, ...] = ()
     """Those outstanding."""
@@ -79,15 +103,28 @@ class Sender(Data):
         return self.opened_failed(event)._checked()
 
     def opened_failed(self, event: OpenSender) -> "Sender":
-        return replace(self, ticket=event.ticket, terms=event.terms)
+        sent = tuple([(0,) * len(layout.held_layers()) for layout in event.terms.layouts])
+        return replace(self, ticket=event.ticket, terms=event.terms, sent=sent, rows=((),) * len(sent))
 
     def joined(self, event: Join) -> "Sender":
-        others = [seat for seat in self.seats if seat.join.rank != event.rank]
-        return replace(self, seats=(*others, Seat(event)))._checked()
+        seats = {seat.join.rank: seat for seat in self.seats} | {event.rank: Seat(event)}
+        return replace(self, seats=tuple(seats.values()))._checked()
 
     def with_chunk(self, event: Chunk) -> "Sender":
+        chunk, sent, rows, pieces = self.chunks + 1, list(self.sent), list(self.rows), list(self.unissued)
+        for pool, blocks in enumerate(event.blocks):
+            runs = [(0, len(sent[pool]))] if event.layers is None else _runs(event.layers)
+            for first, end in runs if blocks else ():
+                counts = sent[pool]
+                pieces.append(Piece(chunk, pool, counts[first], blocks, (first, end)))
+                sent[pool] = counts[:first] + (counts[first] + len(blocks),) * (end - first) + counts[end:]
+            if event.rows and runs[0][0] == 0:
+                rows[pool] += event.rows[pool]
         metadata = self.metadata if event.metadata is None else event.metadata
-        return replace(self, blocks=self.blocks + event.blocks, last=event.last, metadata=metadata)._issued()
+        return replace(
+            self, chunks=chunk, sent=tuple(sent), rows=tuple(rows), unissued=tuple(pieces), last=event.last,
+            metadata=metadata,
+        )._issued()  # fmt: skip
 
     def written(self, event: Written | WriteFailed) -> "Sender":
         return replace(self, writes=tuple([write for write in self.writes if write.number != event.number]))
@@ -106,6 +143,10 @@ class Sender(Data):
 
     def given_up_telling(self, _: Expired) -> "Sender":
         return replace(self, seats=tuple(replace(seat, ended=True) for seat in self.seats))
+
+    def given_up_on(self, event: PeerGone) -> "Sender":
+        gone = event.failure.peer
+        return replace(self, seats=tuple(replace(s, ended=True) if s.join.sender == gone else s for s in self.seats))
 
     def closed_by_owner(self, _: Closed) -> "Sender":
         return replace(self, closed=True)
@@ -126,7 +167,7 @@ class Sender(Data):
         first = self.seats[0].join
         return (
             event.rank in first.ranks
-            and name_of(event.sender) == name_of(first.sender)
+            and node_name_of(event.sender) == node_name_of(first.sender)
             and all(seat.join.rank != event.rank for seat in self.seats)
         )
 
@@ -145,12 +186,32 @@ class Sender(Data):
     def awaits(self, event: Written | WriteFailed) -> bool:
         return any(write.number == event.number for write in self.writes)
 
-    def wanted(self) -> range | None:
-        """The request's blocks that any receiver wants, once every receiver has said."""
+    def is_out_of_step(self, event: Chunk) -> bool:
+        """A chunk goes to one position in the request, so all its layers must have come equally far."""
+        if event.layers is None:
+            return any(blocks and min(sent) != max(sent) for blocks, sent in zip(event.blocks, self.sent, strict=True))
+        pools = zip(event.blocks, self.sent, strict=True)
+        return any(blocks and len({sent[layer] for layer in event.layers}) > 1 for blocks, sent in pools)
+
+    def destinations(self) -> list[Destination] | None:
+        """Each seat's, once every receiver has said."""
         destinations = [seat.join.destination for seat in self.seats if seat.join.destination is not None]
-        if not destinations or len(destinations) < len(self.seats[0].join.ranks):
+        return destinations if destinations and len(destinations) >= len(self.seats[0].join.ranks) else None
+
+    def wanted(self) -> list[range] | None:
+        """For each pool, the request's blocks that any receiver wants."""
+        destinations = self.destinations()
+        if destinations is None or self.problem is not None:
             return None
-        return range(min([d.start for d in destinations]), max([d.start + d.count for d in destinations]))
+        by_pool = zip(*[destination.wants for destination in destinations], strict=False)
+        return [range(min([w.start for w in wants]), max([w.start + w.count for w in wants])) for wants in by_pool]
+
+    def shares_for(self, join: Join) -> tuple[Share | None, ...] | None:
+        place = self.terms.place
+        if place.world_size == 1:
+            return None
+        pools = zip(self.terms.layouts, join.terms.layouts, strict=True)
+        return tuple(share_of(ours, place, theirs, join.terms.place) for ours, theirs in pools)
 
     def phase(self) -> str:
         if self.problem is not None:
@@ -171,35 +232,37 @@ class Sender(Data):
     def _checked(self) -> "Sender":
         if self.ticket:
             for seat in self.seats:
-                if problem := _mismatch(self.terms, seat.join):
+                if problem := mismatch(self.terms, seat.join, self.seats[0].join):
                     return replace(self, problem=problem)
         return self._issued()
 
     def _issued(self) -> "Sender":
-        """Turns the blocks sent so far into writes, once every destination is known."""
-        if not (self.blocks or self.last) or (wanted := self.wanted()) is None:
+        """Turns what was sent so far into writes, once every destination is known."""
+        if not self.chunks or (destinations := self.destinations()) is None:
             return self
-        if self.last and len(self.blocks) < wanted.stop:
-            message = f"the receiver wants the first {wanted.stop} blocks, and only {len(self.blocks)} were sent"
-            return replace(self, problem=Failure("too_few_blocks", message))
-        writes, number = list(self.writes), self.writes_issued
-        for seat in self.seats:
-            to = seat.join.destination
-            assert to is not None
-            first = max(self.blocks_issued, to.start)
-            if blocks := self.blocks[first : to.start + to.count]:
-                number += 1
-                writes.append(Write(self.ticket, number, seat.join.sender, to.grant, first - to.start, blocks))
-        return replace(self, writes=tuple(writes), writes_issued=number, blocks_issued=len(self.blocks))
+        ours, writes, number = self.terms, list(self.writes), self.writes_issued
+        for seat, to in zip(self.seats, destinations, strict=True):
+            for layout, want, sent, rows in zip(ours.layouts, to.wants, self.sent, self.rows, strict=True):
+                if problem := shortfall(layout, want, sent, rows, self.last):
+                    return replace(self, problem=problem)
+            theirs = seat.join.terms
+            for chunk, pool, position, blocks, layers in self.unissued:
+                want = to.wants[pool]
+                first = max(position, want.start)
+                blocks = blocks[first - position : max(0, want.start + want.count - position)]
+                both = windows(ours.layouts[pool], ours.place, theirs.layouts[pool], theirs.place, range(*layers))
+                if blocks and both:
+                    number += 1
+                    peer, offset = seat.join.sender, first - want.start
+                    writes.append(Write(self.ticket, number, peer, to.grant, chunk, pool, offset, blocks, *both))
+        return replace(self, unissued=(), writes=tuple(writes), writes_issued=number)
 
 
-def _mismatch(ours: Terms, join: Join) -> Failure | None:
-    theirs = join.terms
-    if ours.request != theirs.request and None not in (ours.request, theirs.request):
-        message = f"the sender opened it for request {ours.request!r}, the receiver for {theirs.request!r}"
-        return Failure("request_mismatch", message, join.sender)
-    if ours.layout != theirs.layout:
-        pairs = ((f, getattr(ours.layout, f), getattr(theirs.layout, f)) for f in Layout.__struct_fields__)
-        message = "; ".join(f"{f} is {a!r} on the sender and {b!r} on the receiver" for f, a, b in pairs if a != b)
-        return Failure("layout_mismatch", message, join.sender)
-    return None
+def _runs(layers: tuple[int, ...]) -> list[tuple[int, int]]:
+    runs: list[tuple[int, int]] = []
+    for layer in layers:
+        if runs and runs[-1][1] == layer:
+            runs[-1] = (runs[-1][0], layer + 1)
+        else:
+            runs.append((layer, layer + 1))
+    return runs

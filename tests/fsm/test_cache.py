@@ -2,16 +2,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvratchet.fsm.cache.allocator import BlockAllocator
+from kvratchet.fsm.cache.allocator import Allocator
 from kvratchet.fsm.cache.prefix import PrefixCache
 
 
 def test_the_allocator_gives_all_or_nothing_and_refuses_a_double_free():
-    allocator = BlockAllocator(10)
+    allocator = Allocator(10)
     blocks = allocator.allocate(8)
     assert (allocator.allocate(3), allocator.available) == (None, 2)
     allocator.free(blocks[:4])
-    with pytest.raises(ValueError, match="freed twice"):
+    with pytest.raises(ValueError, match="block 0 is not allocated"):
         allocator.free(blocks)
     assert allocator.available == 6
 
@@ -24,14 +24,14 @@ def hits_of(cache, hashes):
 
 
 def test_the_least_recently_used_chain_is_evicted_from_its_tail():
-    cache = PrefixCache(BlockAllocator(5))
+    cache = PrefixCache(Allocator(5))
     prompts = [[1, 2, 3], [7, 8], [7, 8], [9], [1, 2, 3]]
     assert [hits_of(cache, prompt) for prompt in prompts] == [0, 0, 2, 0, 2]
 
 
 @given(st.lists(st.text("ab", min_size=1, max_size=4) | st.integers(0, 3), max_size=40))
 def test_a_hit_holds_the_right_tokens_and_every_block_comes_back(steps):
-    cache, leases, contents = PrefixCache(BlockAllocator(7)), [], {}
+    cache, leases, contents = PrefixCache(Allocator(7)), [], {}
     for step in steps:
         if isinstance(step, int):
             if leases:

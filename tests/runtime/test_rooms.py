@@ -139,7 +139,7 @@ def test_misuse_raises_and_leaves_the_room_alone(pair):
         (TypeError, "metadata is bytes", lambda: sender.send([1], metadata="text")),
         (TypeError, "whole numbers", lambda: sender.send([1.5])),
         (TypeError, "this is a mask", lambda: sender.send(np.array([True, False]))),
-        (TypeError, "source is an address", lambda: pair.d.receiver(2, receiver._pool, source=pair.p)),
+        (TypeError, "source is an address", lambda: pair.d.receiver(2, receiver._pools, source=pair.p)),
         (TypeError, "must be a Deadlines", lambda: pair.sender(2, deadlines=5)),
         (TypeError, "an int or a str", lambda: pair.sender(1.0)),
         (ValueError, "register", lambda: pair.p.sender(2, pair.source)),

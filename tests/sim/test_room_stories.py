@@ -449,4 +449,4 @@ def test_rooms_under_way_finish_while_the_log_fails_and_new_ones_are_refused(wor
     receiving.wait(1)
     world.run(10)
     p.sends("b", [1])
-    assert "Chunk blocks=[2]" in world.story("a")
+    assert "Chunk blocks=[[2]]" in world.story("a")

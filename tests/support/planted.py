@@ -12,7 +12,8 @@ from kvratchet.fsm.room import hold, sending
 from kvratchet.fsm.room.gate import TicketGate
 from kvratchet.fsm.room.hold import HOLD
 from kvratchet.fsm.room.protocol import Closed, Drained, Join, Sent, Writing, hold_key
-from kvratchet.fsm.room.receiver import RECEIVER, Receiver
+from kvratchet.fsm.room.receiver import RECEIVER
+from kvratchet.fsm.room.receiving import Receiver
 from kvratchet.fsm.room.sender import SENDER
 from kvratchet.fsm.worker.assignment import ASSIGNMENT
 from kvratchet.fsm.worker.worker import WORKER
@@ -87,7 +88,7 @@ def no_ticket(patch):
 
 @bug("false_success")
 def no_check_of_the_request(patch):
-    patch.setattr(sending, "_mismatch", lambda *_: None)
+    patch.setattr(sending, "mismatch", lambda *_: None)
 
 
 @bug("false_success")
@@ -95,7 +96,8 @@ def a_cached_prefix_is_not_skipped(patch):
     joined = sending.Sender.joined
 
     def from_the_start(room, join):
-        return joined(room, replace(join, destination=join.destination and replace(join.destination, start=0)))
+        wants = join.destination and tuple(replace(want, start=0) for want in join.destination.wants)
+        return joined(room, replace(join, destination=wants and replace(join.destination, wants=wants)))
 
     for by_event in SENDER.table.values():
         for event, rows in by_event.items():
@@ -176,5 +178,5 @@ def a_second_receiver_takes_the_seat(patch):
 def an_apply_reads_a_counter(patch):
     calls = itertools.count()
     set_edge(
-        patch, RECEIVER, "success", Closed, STAY, apply=lambda room, _: replace(room, closed=True, rank=next(calls))
+        patch, RECEIVER, "success", Closed, STAY, apply=lambda room, _: replace(room, closed=True, group=next(calls))
     )

@@ -2,9 +2,11 @@
 
 The network is the set of all messages ever sent, any of which may be delivered at any time, again and
 again or never. So every order, loss and repetition is covered, without bound. What is bounded is the rest:
-one rank a side, `chunks` chunks of one block each, one opening of the receiver, and two of the sender, the
-second after its tombstone is gone. Each owner may abort or close at any point, every deadline may pass, each
-peer may be suspected, and each write may land, fail, or fail and land later.
+`chunks` chunks of one block each, one opening of each receiver, and two of each sender, the second after
+its tombstone is gone. Each owner may abort or close at any point, every deadline may pass, each peer may be
+suspected, and each write may land, fail, or fail and land later. `upsets` bounds how many of those happen.
+
+Two senders are pipeline stages and two receivers are tensor ranks, so each sender writes to each receiver.
 """
 
 import math
@@ -15,20 +17,24 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvratchet.events import Failure
+from kvratchet.events.peers import rank_name
 from kvratchet.fsm import FAILED, Expired, Send
 from kvratchet.fsm.engine import Engine
 from kvratchet.fsm.peer.machine import PEER, PeerSilent
-from kvratchet.fsm.room import hold, protocol, receiver, sending
+from kvratchet.fsm.room import hold, protocol, receiving, sending
 from kvratchet.fsm.room.gate import TicketGate
 from kvratchet.fsm.room.hold import HOLD
 from kvratchet.fsm.room.receiver import RECEIVER
+from kvratchet.fsm.room.roster import Roster
 from kvratchet.fsm.room.sender import SENDER
+from kvratchet.fsm.room.sharding import Layout, Place
 from kvratchet.fsm.table import Crashed
 from kvratchet.sim.ratchet import broken_rule
 
-P, D, KEY, WHY = "p", "d", "r@0", Failure("test", "")
+KEY, WHY, LEADER = "r@0", Failure("test", ""), "the leader's address"
 EVICT, RESEND = "evict", "resend"
 OUTSTANDING, MAY_LAND_YET = "outstanding", "may land yet"
+UPSETS = (protocol.OwnerAborted, protocol.Closed, Expired, PeerSilent)
 
 
 class Node(NamedTuple):
@@ -41,14 +47,14 @@ class Node(NamedTuple):
 
 
 class Room(NamedTuple):
-    p: int
-    d: int
+    nodes: tuple
     network: int = 0
     """A bit for each message."""
     writes: frozenset = frozenset()
     started: frozenset = frozenset()
     landed: frozenset = frozenset()
-    revoked: bool = False
+    revoked: frozenset = frozenset()
+    upsets: int = 0
 
 
 def _without_cause(value):
@@ -62,30 +68,50 @@ def _can_expire(machine, entity):
     return machine.states[entity.state].deadline not in (None, math.inf)
 
 
+def _is_upset(action):
+    event = action[-1]
+    return isinstance(event, UPSETS) or (isinstance(event, receiving.OpenReceiver) and event.destination is None)
+
+
 class Search:
-    def __init__(self, fences, chunks):
-        self.fences, self.chunks = fences, chunks
+    def __init__(self, fences, chunks, senders=1, receivers=1, upsets=None):
+        self.fences, self.chunks, self.upsets = fences, chunks, upsets
+        self.terms = {}
+        for rank in range(senders):
+            layout = Layout("kv", 2, block_shape=(2,), stage=(rank, rank + 1) if senders > 1 else None)
+            self.terms[f"{rank_name('p', rank, senders)}#1"] = protocol.Terms(
+                (layout,), "", Place(rank, senders, senders)
+            )
+        for rank in range(receivers):
+            layout = Layout("kv", 2, block_shape=(2,), heads=2, axis=1)
+            self.terms[f"{rank_name('d', rank, receivers)}#1"] = protocol.Terms((layout,), "", Place(rank, receivers))
+        self.names = list(self.terms)
+        self.senders, self.receivers = self.names[:senders], self.names[senders:]
+        self.index = {name: index for index, name in enumerate(self.names)} | {LEADER: 0}
+        self.roster = Roster(self.senders[0], self.terms[self.senders[0]].place, None, 1)
+        for name in self.senders[1:]:
+            self.roster.enter(name, self.terms[name].place, 0)
         self.nodes, self.node_numbers, self.messages, self.message_bits = [], {}, [], {}
         self.step, self.view, self.choices = cache(self._step), cache(self._view), cache(self._choices)
         self.inbox, self.echoes = cache(self._inbox), cache(self._echoes)
 
     def run(self):
         """Raises AssertionError, with the shortest path to it, if an invariant can be broken."""
-        start = Room(self._number(Node(P)), self._number(Node(D)))
+        start = Room(tuple(self._number(Node(name)) for name in self.names))
         came_from, queue, networks = {start: None}, deque([start]), defaultdict(list)
         settled = set()
         while queue:
             room = queue.popleft()
             try:
                 self._check(room)
-                if (silenced := room._replace(network=0)) not in settled:
+                if (silenced := room._replace(network=0, upsets=0)) not in settled:
                     settled.add(silenced)
                     self._check_that_it_ends(silenced)
                 for action, after in self._successors(room):
                     # More messages only allow more, so a state is covered by its like with a larger network.
-                    seen = networks[after[:2], after[3:]]
+                    seen = networks[after.nodes, after[2:]]
                     if not any(after.network | network == network for network in seen):
-                        after = after._replace(network=self.echoes(*after[:3]))
+                        after = after._replace(network=self.echoes(*after[:2]))
                         seen.append(after.network)
                         came_from.setdefault(after, (room, action))
                         queue.append(after)
@@ -120,6 +146,8 @@ class Search:
             for name, is_open, entity in node.entities:
                 owes = engine.population(name).machine.states[entity.state].owes
                 effects += owes(entity) if owes and is_open else ()
+        elif action[0] == "node":
+            effects.append(Send(action[2].sender, RECEIVER, KEY, self.roster.find(action[2])))
         elif action[0] != SENDER.name or gate.admits(action[1], action[2], 0.0, None):
             engine.submit(*action, 0.0)
         assert not any(broken), broken
@@ -132,10 +160,10 @@ class Search:
             for entity in kept.values()
         )
         floors = (tuple(gate._floors.items()), tuple(gate._in_doubt))
-        opened = isinstance(action[-1], sending.OpenSender | receiver.OpenReceiver)
+        opened = isinstance(action[-1], sending.OpenSender | receiving.OpenReceiver)
         effects += [effect for effect, *_ in engine.effects]
         sent = sum({self._bit(node.name, effect) for effect in effects if isinstance(effect, Send)})
-        writes = frozenset(effect for effect in effects if isinstance(effect, protocol.Write))
+        writes = frozenset((node.name, effect) for effect in effects if isinstance(effect, protocol.Write))
         revokes = any(isinstance(effect, protocol.Revoke) for effect in effects)
         return self._number(Node(node.name, entities, floors, node.openings + opened)), sent, writes, revokes
 
@@ -147,7 +175,7 @@ class Search:
 
     def _bit(self, sender, send):
         machine = getattr(send.machine, "name", send.machine)
-        letter = (send.to, (machine, send.key, _without_cause(replace(send.message, sender=sender))))
+        letter = (self.index[send.to], (machine, send.key, _without_cause(replace(send.message, sender=sender))))
         if letter not in self.message_bits:
             self.message_bits[letter] = 1 << len(self.messages)
             self.messages.append(letter)
@@ -156,14 +184,13 @@ class Search:
     def _inbox(self, network):
         return [letter for index, letter in enumerate(self.messages) if network >> index & 1]
 
-    def _echoes(self, p, d, network):
-        """The network, with all that the two nodes would send without changing: re-sends, and answers to repeats."""
+    def _echoes(self, nodes, network):
+        """The network, with all that the nodes would send without changing: re-sends, and answers to repeats."""
         louder = network
-        for name, action in [(P, RESEND), (D, RESEND), *self.inbox(network)]:
-            number = p if name == P else d
-            after, sent, _, _ = self.step(number, action)
-            louder |= sent if after == number else 0
-        return network if louder == network else self.echoes(p, d, louder)
+        for index, action in [*((index, RESEND) for index in range(len(nodes))), *self.inbox(network)]:
+            after, sent, _, _ = self.step(nodes[index], action)
+            louder |= sent if after == nodes[index] else 0
+        return network if louder == network else self.echoes(nodes, louder)
 
     def _view(self, number):
         """The node's room, whether that is still open, and its holds by ticket."""
@@ -175,102 +202,124 @@ class Search:
     def _choices(self, number):
         """What the node's owner, its timers and its heartbeats can do next."""
         node, (room, is_open, _) = self.nodes[number], self.view(number)
-        machine, events = (SENDER, []) if node.name == P else (RECEIVER, [])
-        destination = protocol.Destination(0, self.chunks, b"")
+        sends, terms = node.name in self.senders, self.terms[node.name]
+        machine, events = SENDER if sends else RECEIVER, []
+        destination = protocol.Destination((protocol.Want(0, self.chunks),), b"")
         if room is None or not room.data.ticket:
-            if node.name == P and node.openings < 2:
-                events.append(sending.OpenSender(node.openings + 1, protocol.Terms(), 1.0))
-            elif node.name == D and not node.openings:
-                proof = "fence" if self.fences else "drain"
-                opening = receiver.OpenReceiver(1, protocol.Terms(), proof, 1.0, sources=(P,))
+            if sends and node.openings < 2:
+                events.append(sending.OpenSender(node.openings + 1, terms, 1.0))
+            elif not sends and not node.openings:
+                where = {"source": self.senders[0]} if len(self.senders) == 1 else {"address": LEADER}
+                proof, ranks = "fence" if self.fences else "drain", tuple(range(len(self.receivers)))
+                opening = receiving.OpenReceiver(1, terms, proof, 1.0, ranks=ranks, **where)
                 events += [opening, replace(opening, destination=destination)]
         elif not room.data.closed:
             events += [protocol.OwnerAborted(WHY), protocol.Closed()]
-            if node.name == P and not room.data.last:
-                block = len(room.data.blocks)
-                events.append(sending.Chunk((block,), last=block == self.chunks - 1))
-            elif node.name == D and room.data.destination is None:
-                events.append(receiver.BlocksNamed(destination))
+            if sends and not room.data.last:
+                block = room.data.chunks
+                events.append(sending.Chunk(((block,),), last=block == self.chunks - 1))
+            elif not sends and room.data.destination is None:
+                events.append(receiving.BlocksNamed(destination))
         if is_open:
             events += [Expired(1.0)] * _can_expire(machine, room) + [PeerSilent(WHY)] * bool(machine.peers(room))
-        holds = [(HOLD.name, held.key, Expired(1.0)) for held in self.view(number)[2].values()]
-        return [(machine.name, KEY, event) for event in events] + holds + [RESEND, EVICT]
+        holds = [
+            (HOLD.name, held.key, Expired(1.0)) for held in self.view(number)[2].values() if _can_expire(HOLD, held)
+        ]
+        actions = [(machine.name, KEY, event) for event in events] + holds + [RESEND, EVICT]
+        return [(action, _is_upset(action)) for action in actions]
 
     # The room as a whole
 
-    def _act(self, room, name, action):
-        number, sent, writes, revokes = self.step(room.p if name == P else room.d, action)
-        if name == D:
-            return Room(
-                room.p, number, room.network | sent, room.writes, room.started, room.landed, room.revoked or revokes
-            )
-        room = Room(number, room.d, room.network | sent, *room[3:])
-        if fresh := writes - room.started:
-            room = room._replace(writes=room.writes | {(w, OUTSTANDING) for w in fresh}, started=room.started | fresh)
-        return room
+    def _act(self, room, index, action, upset=False):
+        number, sent, writes, revokes = self.step(room.nodes[index], action)
+        fresh = writes - room.started
+        return Room(
+            (*room.nodes[:index], number, *room.nodes[index + 1 :]),
+            room.network | sent,
+            room.writes | {(*write, OUTSTANDING) for write in fresh} if fresh else room.writes,
+            room.started | fresh if fresh else room.started,
+            room.landed,
+            room.revoked | {self.names[index]} if revokes and self.fences else room.revoked,
+            room.upsets + (upset and self.upsets is not None),
+        )
 
     def _successors(self, room):
-        for name, number in ((P, room.p), (D, room.d)):
-            for action in self.choices(number):
-                yield (name, action), self._act(room, name, action)
-        for letter in self.inbox(room.network):
-            yield letter, self._act(room, *letter)
-        yield from self._transport(room, may_fail=True)
+        may_upset = room.upsets != self.upsets
+        for index, number in enumerate(room.nodes):
+            for action, upset in self.choices(number):
+                if may_upset or not upset:
+                    yield (self.names[index], action), self._act(room, index, action, upset)
+        for index, action in self.inbox(room.network):
+            if self.step(room.nodes[index], action)[0] != room.nodes[index]:  # the others are echoes
+                yield (self.names[index], action), self._act(room, index, action)
+        yield from self._transport(room, may_upset)
 
     def _transport(self, room, may_fail):
-        if self.fences and room.revoked and (held := self.view(room.d)[2].get(1)):
-            yield "the fence completes", self._act(room, D, (HOLD.name, held.key, hold.Fenced()))
-        refused = self.fences and room.revoked
-        for write, stage in room.writes:
-            ended = room._replace(writes=room.writes - {(write, stage)})
-            landed = (
-                ended if refused else ended._replace(landed=room.landed | set(enumerate(write.blocks, write.offset)))
-            )
+        for name in room.revoked:
+            if held := self._view_of(room, name)[2].get(1):
+                yield "the fence completes", self._act(room, self.index[name], (HOLD.name, held.key, hold.Fenced()))
+        for name, write, stage in room.writes:
+            index, refused = self.index[name], write.peer in room.revoked
+            ended = room._replace(writes=room.writes - {(name, write, stage)})
+            blocks = {(name, write.peer, *placed) for placed in enumerate(write.blocks, write.offset)}
+            landed = ended if refused else ended._replace(landed=room.landed | blocks)
             failed = (SENDER.name, KEY, sending.WriteFailed(write.number, WHY))
             if stage == MAY_LAND_YET:
                 yield f"{write} lands late", landed
                 continue
-            yield (
-                f"{write} ends",
-                self._act(landed, P, failed if refused else (SENDER.name, KEY, sending.Written(write.number))),
-            )
+            written = (SENDER.name, KEY, sending.Written(write.number))
+            yield f"{write} ends", self._act(landed, index, failed if refused else written)
             if may_fail:
-                yield (
-                    f"{write} fails",
-                    self._act(ended._replace(writes=ended.writes | {(write, MAY_LAND_YET)}), P, failed),
-                )
+                doubted = ended._replace(writes=ended.writes | {(name, write, MAY_LAND_YET)})
+                yield f"{write} fails", self._act(doubted, index, failed, upset=True)
+
+    def _view_of(self, room, name):
+        return self.view(room.nodes[self.index[name]])
 
     def _check(self, room):
-        source_holds, (receiving, _, destination_holds) = self.view(room.p)[2], self.view(room.d)
-        for write, stage in room.writes:
+        for name, write, stage in room.writes:
+            source_holds, destination_holds = self._view_of(room, name)[2], self._view_of(room, write.peer)[2]
             assert stage != OUTSTANDING or write.ticket in source_holds, "reuse: a released source block is being read"
-            assert destination_holds or (self.fences and room.revoked), "reuse: a write can land in a released block"
-        if receiving is not None and receiving.state == protocol.SUCCESS:
-            assert room.landed == {(block, block) for block in range(self.chunks)}, "false success"
+            assert destination_holds or write.peer in room.revoked, "reuse: a write can land in a released block"
+        for name in self.receivers:
+            entity = self._view_of(room, name)[0]
+            if entity is not None and entity.state == protocol.SUCCESS:
+                due = {(source, name, block, block) for source in self.senders for block in range(self.chunks)}
+                assert {landed for landed in room.landed if landed[1] == name} == due, "false success"
 
     def _check_that_it_ends(self, room):
         """Every message so far is lost and the owners do nothing more. Re-sends and deadlines must end it all."""
-        for _ in range(8):
-            before = None
-            while room != before:
-                before = room
-                room = self._act(self._act(room, P, RESEND), D, RESEND)
-                for letter in self.inbox(room.network):
-                    room = self._act(room, *letter)
-                room = next((after for _, after in self._transport(room, may_fail=False)), room)
+        for _ in range(4 * len(self.names)):
+            room = self._quiet(room)
             waiting = [
-                (name, machine)
-                for name, number, machine in ((P, room.p, SENDER), (D, room.d, RECEIVER))
-                if (entity := self.view(number)[0]) and entity.state not in (protocol.SUCCESS, FAILED)
+                (name, SENDER if name in self.senders else RECEIVER, entity)
+                for name in self.names
+                if (entity := self._view_of(room, name)[0]) and entity.state not in (protocol.SUCCESS, FAILED)
             ]
             if not waiting:
                 break
-            for name, machine in waiting:
-                if _can_expire(machine, self.view(room.p if name == P else room.d)[0]):
-                    room = self._act(room, name, (machine.name, KEY, Expired(1.0)))
+            for name, machine, entity in waiting:
+                if _can_expire(machine, entity):
+                    room = self._act(room, self.index[name], (machine.name, KEY, Expired(1.0)))
                     break
-        assert not waiting, f"leak: {waiting} never ends"
-        sending_room, _, source_holds = self.view(room.p)
-        in_doubt = self.nodes[room.p].floors[1] or (sending_room and any(s.in_doubt for s in sending_room.data.seats))
-        assert not source_holds, "leak: the source blocks never come back"
-        assert not self.view(room.d)[2] or (in_doubt and not self.fences), "leak: the destination never comes back"
+        assert not waiting, f"leak: {[name for name, *_ in waiting]} never ends"
+        doubted = set()
+        for name in self.senders:
+            entity, _, holds = self._view_of(room, name)
+            assert not holds, "leak: the source blocks never come back"
+            doubted |= {peer for peer, _ in self.nodes[room.nodes[self.index[name]]].floors[1]}
+            doubted |= {seat.join.sender for seat in (entity.data.seats if entity else ()) if seat.in_doubt}
+        for name in self.receivers:
+            may_stay = name in doubted and not self.fences
+            assert may_stay or not self._view_of(room, name)[2], "leak: the destination never comes back"
+
+    def _quiet(self, room):
+        before = None
+        while room != before:
+            before = room
+            room = room._replace(network=self.echoes(room.nodes, room.network))
+            for index, action in self.inbox(room.network):
+                if self.step(room.nodes[index], action)[0] != room.nodes[index]:
+                    room = self._act(room, index, action)
+            room = next((after for _, after in self._transport(room, may_fail=False)), room)
+        return room

@@ -1,91 +1,177 @@
 import socket
+import threading
+from contextlib import ExitStack, closing
 from queue import Queue
 
 import numpy as np
 import pytest
 from helpers import eventually, filled
 
+from kvratchet.events.window import Window
+from kvratchet.transports.address import Site
 from kvratchet.transports.plugin import WriteOrder
-from kvratchet.transports.pool import make_pool
-from kvratchet.transports.tcp import TcpTransport
-from kvratchet.transports.tcp.wire import GRANT, HEADER, LANDED, MAGIC, REFUSED
+from kvratchet.transports.tcp import TcpTransport, inbound, wire
+from kvratchet.transports.tcp.wire import GRANT, LANDED, REFUSED, Header, greet_reader, greet_writer
+from kvratchet.transports.tensors import memory_of
+
+KEY, WHOLE = b"key", Window(0, 1)
 
 
 class Heard(Queue):
+    def __init__(self):
+        super().__init__()
+        self.drops = []
+
     def landed(self, order):
         self.put(("landed", order.ticket))
 
     def failed(self, order, why, *, in_doubt):
+        self.why = why
         self.put(("failed", order.ticket))
 
     def fenced(self, ticket):
         self.put(("fenced", ticket))
 
+    def dropped(self, why):
+        self.drops.append(why)
+
+
+def started(key=KEY):
+    transport = TcpTransport()
+    transport.heard = Heard()
+    transport.start(Site("127.0.0.1", key=key), transport.heard)
+    return closing(transport)
+
 
 @pytest.fixture
 def tcp():
-    transport = TcpTransport()
-    transport.heard = Heard()
-    transport.start("127.0.0.1", transport.heard)
-    yield transport
-    transport.close()
+    with started() as transport:
+        yield transport
+
+
+def order(ticket, grant, memory, blocks, peer="d", window=WHOLE):
+    return WriteOrder(ticket, 1, f"{peer}#1@tcp://127.0.0.1:1", grant, memory, blocks, window, 0, 0, window)
+
+
+def connect(grant):
+    return socket.create_connection(("127.0.0.1", GRANT.unpack(grant)[0]), timeout=10)
 
 
 def dial(grant):
-    ip, port, token = GRANT.unpack(grant)
-    return socket.create_connection((socket.inet_ntoa(ip), port), timeout=10), token
+    connection = connect(grant)
+    greet_reader(connection, KEY)
+    return connection, GRANT.unpack(grant)[1]
 
 
-def test_more_blocks_than_one_call_or_one_frame_takes(tcp):
-    source, target = filled(6000, 4096), np.zeros((6000, 4096), np.uint8)
-    here, there = (np.random.default_rng(seed).permutation(6000).tolist() for seed in (1, 2))
-    grant = tcp.grant(1, make_pool("kv", target), there)
-    tcp.write(WriteOrder(2, 1, "peer", grant, 0, make_pool("kv", source), here))
+@pytest.mark.parametrize("frame_bytes", [wire.FRAME_BYTES, 2**20, 5000, 100])
+def test_more_blocks_than_one_call_or_one_frame_takes(tcp, frame_bytes, monkeypatch):
+    monkeypatch.setattr(wire, "FRAME_BYTES", frame_bytes)
+    source, target = filled(6000, 4096).reshape(5, 1200, -1), np.zeros((5, 1200, 4096), np.uint8)
+    here, there = (np.random.default_rng(seed).permutation(1200).tolist() for seed in (1, 2))
+    grant = tcp.grant(1, [(memory_of("kv", list(target)), there)])
+    tcp.write(order(2, grant, memory_of("kv", list(source)), here, window=Window(0, 5)))
     assert tcp.heard.get(timeout=20) == ("landed", 2)
-    assert np.array_equal(target[there], source[here])
+    assert np.array_equal(target[:, there], source[:, here])
 
 
 def test_a_revocation_waits_for_the_reading_thread_and_the_rest_of_the_frame_goes_to_scratch(tcp):
     target = np.zeros((2, 1000), np.uint8)
-    pool = make_pool("kv", target)
-    connection, token = dial(tcp.grant(1, pool, [0]))
+    memory = memory_of("kv", target)
+    connection, token = dial(tcp.grant(1, [(memory, [0])]))
     with connection:
-        connection.sendall(HEADER.pack(MAGIC, token, 0, 1, 1000) + b"a" * 400)
+        connection.sendall(Header(token, 0, 0, 1, 1000, WHOLE).pack() + b"a" * 400)
         eventually(lambda: target[0, 399])
         tcp.revoke(1)
         assert tcp.heard.get(timeout=5) == ("fenced", 1)
         connection.sendall(b"b" * 600)
         assert connection.recv(1) == REFUSED and not target[0, 400:].any()
-        connection.sendall(HEADER.pack(MAGIC, GRANT.unpack(tcp.grant(2, pool, [1]))[2], 0, 1, 1000) + b"c" * 1000)
+        token = GRANT.unpack(tcp.grant(2, [(memory, [1])]))[1]
+        connection.sendall(Header(token, 0, 0, 1, 1000, WHOLE).pack() + b"c" * 1000)
         assert connection.recv(1) == LANDED and target[1].tobytes() == b"c" * 1000
 
 
-@pytest.mark.parametrize(("right_token", "offset", "count", "size"), [(0, 0, 1, 8), (1, 1, 1, 8), (1, 0, 1, 16)])
-def test_a_frame_outside_its_grant_writes_nothing(tcp, right_token, offset, count, size):
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"token": bytes(16)},
+        {"pool": 1},
+        {"offset": 1},
+        {"size": 16},
+        {"blocks": 2, "size": 16},
+        {"window": Window(1, 2)},
+        {"window": Window(0, 1, 1, 4, 12)},
+        {"window": Window(0, 1, 2, 0, 8)},
+    ],
+    ids=str,
+)
+def test_a_frame_outside_its_grant_writes_nothing_and_is_counted(tcp, wrong):
     target = np.zeros((2, 8), np.uint8)
-    connection, token = dial(tcp.grant(1, make_pool("kv", target), [0]))
+    connection, token = dial(tcp.grant(1, [(memory_of("kv", target), [0])]))
+    header = Header(token, 0, 0, 1, 8, WHOLE)._replace(**wrong)
     with connection:
-        connection.sendall(HEADER.pack(MAGIC, token if right_token else bytes(16), offset, count, size) + b"x" * size)
-        assert connection.recv(1) == REFUSED and not target.any()
+        connection.sendall(header.pack() + b"x" * header.size)
+        assert connection.recv(1) == REFUSED and not target.any() and len(tcp.heard.drops) == 1
 
 
-def test_a_write_to_a_clogged_peer_can_be_cancelled_and_delays_no_other_peer(tcp):
-    big, small = make_pool("kv", filled(64, 2**20)), make_pool("kv", filled())
-    with socket.create_server(("127.0.0.1", 0)) as clogged:
-        grant = GRANT.pack(socket.inet_aton("127.0.0.1"), clogged.getsockname()[1], bytes(16))
-        tcp.write(WriteOrder(1, 1, "clogged", grant, 0, big, range(64)))
-        tcp.write(WriteOrder(2, 1, "healthy", tcp.grant(3, small, [0]), 0, small, [1]))
+def test_a_frame_over_the_limit_ends_its_connection(tcp):
+    connection, token = dial(tcp.grant(1, [(memory_of("kv", filled()), [0])]))
+    with connection:
+        connection.sendall(Header(token, 0, 0, 1, 2**40, WHOLE).pack())
+        assert connection.recv(1) == b"" and tcp.heard.drops == ["a bad data frame"]
+
+
+def test_a_writer_with_the_grant_but_another_key_writes_nothing(tcp):
+    target = np.zeros((16, 32), np.uint8)
+    with started(b"another") as other:
+        other.write(order(2, tcp.grant(1, [(memory_of("kv", target), [0])]), memory_of("kv", filled()), [0]))
+        assert other.heard.get(timeout=5) == ("failed", 2) and "handshake" in other.heard.why
+    assert not target.any() and tcp.heard.drops == ["a data connection failed its handshake"]
+
+
+def test_a_reader_without_the_key_gets_no_blocks(tcp):
+    with socket.create_server(("127.0.0.1", 0)) as impostor:
+        tcp.write(order(1, GRANT.pack(impostor.getsockname()[1], bytes(16)), memory_of("kv", filled()), [0]))
+        with impostor.accept()[0] as connection:
+            connection.sendall(bytes(16 + 32))
+            assert tcp.heard.get(timeout=5) == ("failed", 1) and "secret" in tcp.heard.why
+
+
+def test_strangers_who_say_nothing_do_not_keep_a_peer_out(tcp, monkeypatch):
+    monkeypatch.setattr(inbound, "MAX_HANDSHAKES", 4)
+    memory = memory_of("kv", filled())
+    grant = tcp.grant(1, [(memory, [0])])
+    with ExitStack() as strangers:
+        for _ in range(20):
+            strangers.enter_context(connect(grant))
+        eventually(lambda: len(tcp.heard.drops) == 16)
+        tcp.write(order(2, grant, memory, [1]))
         assert tcp.heard.get(timeout=5) == ("landed", 2)
-        tcp.cancel(1)
-        assert tcp.heard.get(timeout=5) == ("failed", 1)
 
 
-def test_the_write_after_a_cancelled_one_lands_on_the_same_connection(tcp):
-    source, target = filled(65, 2**20), np.zeros((65, 2**20), np.uint8)
-    here, there = make_pool("kv", source), make_pool("kv", target)
-    tcp.write(WriteOrder(1, 1, "peer", tcp.grant(11, there, range(64)), 0, here, range(64)))
-    tcp.write(WriteOrder(2, 1, "peer", tcp.grant(12, there, [64]), 0, here, [64]))
+def test_a_write_to_a_clogged_peer_can_be_cancelled_delays_no_other_peer_and_leaves_no_thread(tcp):
+    big, small = memory_of("kv", filled(64, 2**20)), memory_of("kv", filled())
+    tcp.write(order(2, tcp.grant(3, [(small, [0])]), small, [1], "healthy"))
+    assert tcp.heard.get(timeout=5) == ("landed", 2)
+    threads = set(threading.enumerate())
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        tcp.write(order(1, GRANT.pack(server.getsockname()[1], bytes(16)), big, range(64), "clogged"))
+        with server.accept()[0] as clogged:
+            greet_writer(clogged, KEY)
+            clogged.recv(1)
+            tcp.write(order(4, tcp.grant(5, [(small, [0])]), small, [1], "healthy"))
+            assert tcp.heard.get(timeout=5) == ("landed", 4)
+            tcp.cancel(1)
+            assert tcp.heard.get(timeout=5) == ("failed", 1)
+            eventually(lambda: set(threading.enumerate()) <= threads)
+
+
+@pytest.mark.parametrize("how", ["cancel", "revoke"])
+def test_the_writes_before_and_after_an_abandoned_one_land(tcp, how):
+    source, target = filled(130, 2**20), np.zeros((130, 2**20), np.uint8)
+    here, there = memory_of("kv", source), memory_of("kv", target)
+    for ticket, blocks in ((1, [128]), (2, range(128)), (3, [129])):
+        tcp.write(order(ticket, tcp.grant(10 + ticket, [(there, blocks)]), here, blocks))
     eventually(lambda: target[0, 0])
-    tcp.cancel(1)
-    assert ("landed", 2) in {tcp.heard.get(timeout=10), tcp.heard.get(timeout=10)}
-    assert np.array_equal(target[64], source[64])
+    tcp.cancel(2) if how == "cancel" else tcp.revoke(12)
+    eventually(lambda: {("landed", 1), ("landed", 3)} <= set(tcp.heard.queue.copy()))
+    assert np.array_equal(target[128:], source[128:])

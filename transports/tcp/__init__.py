@@ -1,10 +1,10 @@
 """Blocks over TCP, gathered from and scattered into the pools with no copy in between."""
 
-import socket
 from collections.abc import Sequence
 
-from ..plugin import Listener, WriteOrder
-from ..pool import Pool
+from ..address import Site
+from ..memory import Memory
+from ..plugin import Listener, Target, WriteOrder
 from .inbound import Inbound
 from .outbound import Outbound
 
@@ -13,16 +13,19 @@ class TcpTransport:
     name = "tcp"
     fences = True
 
-    def start(self, ip: str, listener: Listener) -> None:
-        self._inbound = Inbound(socket.create_server((ip, 0)), listener)
-        self._outbound = Outbound(listener)
+    def start(self, site: Site, listener: Listener) -> None:
+        self._inbound = Inbound(site, listener)
+        self._outbound = Outbound(site.key, listener)
 
-    def register(self, pool: Pool) -> None:
-        if not pool.is_backed:
-            raise ValueError(f"pool {pool.name!r} has no memory, so it works only in a simulation")
+    def register(self, memory: Memory) -> None:
+        if type(memory) is Memory:
+            raise ValueError(f"pool {memory.name!r} has no memory, so it works only in a simulation")
 
-    def grant(self, ticket: int, pool: Pool, blocks: Sequence[int]) -> bytes:
-        return self._inbound.grant(ticket, pool, blocks)
+    def unregister(self, memory: Memory) -> None:
+        pass
+
+    def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
+        return self._inbound.grant(ticket, targets)
 
     def revoke(self, ticket: int) -> None:
         self._inbound.revoke(ticket)

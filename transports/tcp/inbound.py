@@ -1,5 +1,6 @@
 """The receiving half: one thread for each connection, reading straight into granted blocks."""
 
+import logging
 import secrets
 import select
 import socket
@@ -7,43 +8,63 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from ..plugin import Listener
-from ..pool import Pool
-from .wire import GRANT, HEADER, LANDED, MAGIC, REFUSED, SCRATCH_BYTES, configure, hang_up, pump, pump_scratch
+import numpy as np
+
+from ..address import Site, join_address
+from ..plugin import LATE_FRAME, Listener, Target
+from .sockets import Pump, Stopped, configure, hang_up
+from .wire import GRANT, HANDSHAKE_S, HEADER, LANDED, REFUSED, Header, greet_writer
 
 MAX_CONNECTIONS = 4096
+MAX_HANDSHAKES = 256
+"""Past this the oldest is cut off, so that strangers who say nothing cannot keep peers out."""
+SILENCE_S = 120
+"""How long a connection may be silent while it fills no room. A writer closes its own well before."""
+_SCRATCH_BYTES = 2**18
+
+_logger = logging.getLogger("kvratchet")
 
 
 @dataclass(slots=True)
 class _Grant:
     ticket: int
     token: bytes
-    pool: Pool
-    blocks: Sequence[int]
+    targets: Sequence[Target]
+    marks: list[Any]
     readers: int = 0
     revoked: bool = False
 
+    def fits(self, header: Header) -> bool:
+        try:
+            memory, blocks = self.targets[header.pool]
+            size = header.blocks * memory.geometry.bytes_per_block(header.window)
+        except (IndexError, ValueError):
+            return False
+        return header.offset + header.blocks <= len(blocks) and header.size == size
+
 
 class Inbound:
-    def __init__(self, server: socket.socket, listener: Listener) -> None:
-        self._server = server
-        ip, self._port = server.getsockname()
-        self._ip = socket.inet_aton(ip)
+    def __init__(self, site: Site, listener: Listener) -> None:
+        self._server = _listen(site)
+        self._port: int = self._server.getsockname()[1]
+        self._key = site.key
         self._listener = listener
         self._lock = threading.Lock()
         self._by_token: dict[bytes, _Grant] = {}
         self._by_ticket: dict[int, _Grant] = {}
         self._readers: dict[socket.socket, threading.Thread] = {}
+        self._greeting: dict[socket.socket, None] = {}
         self._closing = False
         self._acceptor = threading.Thread(target=self._accept, name="kvratchet-tcp-accept", daemon=True)
         self._acceptor.start()
 
-    def grant(self, ticket: int, pool: Pool, blocks: Sequence[int]) -> bytes:
-        grant = _Grant(ticket, secrets.token_bytes(16), pool, blocks)
+    def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
+        grant = _Grant(ticket, secrets.token_bytes(16), targets, [memory.mark() for memory, _ in targets])
         with self._lock:
             self._by_token[grant.token] = self._by_ticket[ticket] = grant
-        return GRANT.pack(self._ip, self._port, grant.token)
+        return GRANT.pack(self._port, grant.token)
 
     def revoke(self, ticket: int) -> None:
         with self._lock:
@@ -75,57 +96,112 @@ class Inbound:
             except OSError:
                 time.sleep(0 if self._closing else 0.05)  # out of descriptors, most likely
                 continue
+            reader = threading.Thread(target=self._serve, args=[connection], name="kvratchet-tcp-read", daemon=True)
             with self._lock:
-                if len(self._readers) >= MAX_CONNECTIONS:
-                    connection.close()
-                    continue
-                reader = threading.Thread(target=self._read, args=[connection], name="kvratchet-tcp-read", daemon=True)
-                self._readers[connection] = reader
-            reader.start()
+                if len(self._greeting) >= MAX_HANDSHAKES:
+                    oldest = next(iter(self._greeting))
+                    del self._greeting[oldest]
+                    hang_up(oldest)
+                if has_room := len(self._readers) < MAX_CONNECTIONS:
+                    self._readers[connection], self._greeting[connection] = reader, None
+            if has_room:
+                reader.start()
+            else:
+                connection.close()
+                self._listener.dropped("too many data connections")
 
-    def _read(self, connection: socket.socket) -> None:
-        def move(views: Sequence[memoryview]) -> int:
-            return connection.recvmsg_into(views, 0, socket.MSG_WAITALL)[0]
-
-        def closing() -> bool:
-            return self._closing
-
-        header, scratch = memoryview(bytearray(HEADER.size)), memoryview(bytearray(SCRATCH_BYTES))
-        readable = select.poll()
-        readable.register(connection, select.POLLIN)
+    def _serve(self, connection: socket.socket) -> None:
         try:
-            configure(connection, socket.SO_RCVTIMEO)
-            while readable.poll() and not pump(move, [header], closing):
-                magic, token, offset, count, size = HEADER.unpack(header)
-                if magic != MAGIC:
-                    return
-                grant = self._enter(token, offset, count, size)
-                unread = size
-                if grant is not None:
-                    try:
-                        views = grant.pool.views(grant.blocks[offset : offset + count])
-                        unread = pump(move, views, lambda grant=grant: grant.revoked or self._closing)
-                    finally:
-                        self._leave(grant)
-                pump_scratch(move, scratch, unread, closing)
-                connection.sendall(LANDED if grant is not None and not unread else REFUSED)
+            if self._greet(connection):
+                configure(connection, socket.SO_RCVTIMEO)
+                pump = Pump(connection, sends=False)
+                while not self._closing:
+                    self._read_frame(connection, pump)
         except OSError:
             pass  # the writer sees the same break, and fails its rooms
+        except Exception:
+            _logger.exception("a frame could not be put in its blocks")
         finally:
             with self._lock:
                 del self._readers[connection]
                 connection.close()
 
-    def _enter(self, token: bytes, offset: int, count: int, size: int) -> _Grant | None:
+    def _greet(self, connection: socket.socket) -> bool:
+        try:
+            connection.settimeout(HANDSHAKE_S)
+            greet_writer(connection, self._key)
+        except OSError:
+            self._listener.dropped("a data connection failed its handshake")
+            return False
+        finally:
+            with self._lock:
+                self._greeting.pop(connection, None)
+        return True
+
+    def _read_frame(self, connection: socket.socket, pump: Pump) -> None:
+        try:
+            header = Header.unpack(_receive(connection, HEADER.size))
+        except ValueError:
+            self._listener.dropped("a bad data frame")
+            raise ConnectionError from None
+        unread = header.size
+        if grant := self._enter(header):
+            try:
+                unread = self._fill(grant, header, pump)
+            finally:
+                self._leave(grant)
+        for skipped in range(0, unread, _SCRATCH_BYTES):
+            _receive(connection, min(_SCRATCH_BYTES, unread - skipped))
+        connection.sendall(REFUSED if unread else LANDED)
+
+    def _fill(self, grant: _Grant, header: Header, pump: Pump) -> int:
+        """Returns how many bytes are left, if the grant was revoked meanwhile."""
+        memory, blocks = grant.targets[header.pool]
+        indices = np.array(blocks[header.offset : header.offset + header.blocks], np.int64)
+        try:
+            with memory.writing(indices, header.window, grant.marks[header.pool]) as runs:
+                pump.run(runs, header.size, lambda: grant.revoked or self._closing)
+        except Stopped:
+            return header.size - pump.moved
+        return 0
+
+    def _enter(self, header: Header) -> _Grant | None:
         with self._lock:
-            grant = self._by_token.get(token)
-            if grant is None or offset + count > len(grant.blocks) or size != count * grant.pool.block_bytes:
-                return None
-            grant.readers += 1
-            return grant
+            grant = self._by_token.get(header.token)
+            if grant is not None and grant.fits(header):
+                grant.readers += 1
+                return grant
+        self._listener.dropped(LATE_FRAME if grant is None else "a bad data frame")
+        return None
 
     def _leave(self, grant: _Grant) -> None:
         with self._lock:
             grant.readers -= 1
         if grant.revoked:
             self.revoke(grant.ticket)
+
+
+def _listen(site: Site) -> socket.socket:
+    family = socket.AF_INET6 if ":" in site.ip else socket.AF_INET
+    try:
+        return socket.create_server((site.ip, site.data_port), family=family, dualstack_ipv6=site.ip == "::")
+    except OSError as error:
+        address = join_address(site.ip, site.data_port)
+        raise OSError(error.errno, f"data_port: cannot listen on {address}: {error.strerror}") from None
+
+
+def _receive(connection: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        try:
+            more = connection.recv(size - len(data), socket.MSG_WAITALL)
+        except BlockingIOError:  # rather than wake every 50 ms while idle
+            readable = select.poll()
+            readable.register(connection, select.POLLIN)
+            if readable.poll(SILENCE_S * 1000):
+                continue
+            raise TimeoutError from None
+        if not more:
+            raise ConnectionError
+        data += more
+    return data

@@ -1,59 +1,55 @@
 """The sending half: for each peer, one thread that writes frames and one that reads the answers."""
 
+import ctypes
 import socket
+import struct
 import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..plugin import Listener, WriteOrder
-from .wire import (
-    FRAME_BYTES,
-    GRANT,
-    HEADER,
-    LANDED,
-    MAGIC,
-    SCRATCH_BYTES,
-    configure,
-    hang_up,
-    pump,
-    pump_scratch,
-)
+import numpy as np
 
-_CONNECT_S = 5
-_IDLE_S = 30
-_ZEROS = memoryview(bytes(SCRATCH_BYTES))
+from ...events.peers import address_of
+from ..address import family_of, join_address, resolve, split_address
+from ..plugin import Listener, WriteOrder
+from .sockets import Pump, Stopped, configure, hang_up
+from .wire import GRANT, HANDSHAKE_S, HEADER, LANDED, frames, greet_reader
+
+IDLE_S = 30
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 @dataclass(slots=True, eq=False)
 class _Write:
     order: WriteOrder
-    token: bytes
-    frames_unanswered: int
     started: bool = False
     reading: bool = False
     """The writing thread is inside its source blocks, so its end cannot be reported yet."""
+    frames_unanswered: int = 0
     error: str | None = None
 
 
-def _blocks_per_frame(order: WriteOrder) -> int:
-    return max(1, FRAME_BYTES // order.pool.block_bytes)
-
-
 class _Link:
-    """One connection. When it breaks, all its writes fail and the next write makes a new one."""
+    """One connection. When it breaks, all its writes fail, and the next write makes a new one.
 
-    def __init__(self, address: tuple[str, int], lock: threading.Lock, listener: Listener) -> None:
-        self.broken = False
+    A write that is given up halfway retires it: half a frame cannot be taken back, and the link may be
+    clogged. It then ends once its earlier writes are answered, and those that had not begun move on.
+    """
+
+    def __init__(self, outbound: "Outbound", address: tuple[str, int]) -> None:
+        self.retired = False
         self.writes: dict[_Write, None] = {}
         """Those whose end has not been reported."""
+        self._outbound = outbound
         self._address = address
-        self._lock = lock
-        self._listener = listener
-        self._wanted = threading.Condition(lock)
+        self._lock = outbound.lock
+        self._changed = threading.Condition(self._lock)
         self._queue: deque[_Write] = deque()
         self._frames: deque[_Write] = deque()
-        self._socket = socket.socket()
+        self._socket: socket.socket | None = None
+        self._header = ctypes.create_string_buffer(HEADER.size)
+        self._header_run = np.array([[ctypes.addressof(self._header), HEADER.size]], np.int64)
         self.thread = threading.Thread(target=self._run, name="kvratchet-tcp-write", daemon=True)
         self.thread.start()
 
@@ -61,134 +57,179 @@ class _Link:
         """With the lock held."""
         self.writes[write] = None
         self._queue.append(write)
-        self._wanted.notify()
+        self._changed.notify()
 
-    def fail(self, why: str, which: Callable[[_Write], bool] = lambda _: True) -> None:
+    def fail(self, why: str, which: Callable[[_Write], bool]) -> None:
         with self._lock:
             failed = [write for write in self.writes if which(write)]
             for write in failed:
                 write.error = write.error or why
+            if any(write.started for write in failed):
+                self._retire()
         for write in failed:
             self._report_if_ended(write)
 
     def shut(self, why: str) -> None:
         with self._lock:
-            self.broken = True
-            self._wanted.notify()
-            hang_up(self._socket)
-        self.fail(why)
+            self.retired = True
+            self._queue.clear()
+            self._changed.notify()
+            if self._socket is not None:
+                hang_up(self._socket)
+        self.fail(why, lambda _: True)
+
+    def _retire(self) -> None:
+        self.retired = True
+        self._changed.notify()
+        while self._queue:
+            if (write := self._queue.popleft()).error is None:
+                del self.writes[write]
+                self._outbound.enqueue(write)
 
     def _report_if_ended(self, write: _Write) -> None:
         with self._lock:
             if write not in self.writes or write.reading or (write.frames_unanswered and write.error is None):
                 return
             del self.writes[write]
+            if self.retired:
+                self._changed.notify()
         if write.error is None:
-            self._listener.landed(write.order)
+            self._outbound.listener.landed(write.order)
         else:
-            self._listener.failed(write.order, write.error, in_doubt=write.started)
+            self._outbound.listener.failed(write.order, write.error, in_doubt=write.started)
 
     def _run(self) -> None:
         answers = threading.Thread(target=self._read_answers, name="kvratchet-tcp-answers", daemon=True)
         why = "the connection was closed"
         try:
-            self._socket.settimeout(_CONNECT_S)
-            self._socket.connect(self._address)
-            configure(self._socket, socket.SO_SNDTIMEO)
+            connection = self._connect()
             answers.start()
-            while write := self._next():
-                self._send(write)
-        except OSError as error:
-            why = f"{self._address[0]}:{self._address[1]}: {error}"
+            pump = Pump(connection, sends=True)
+            while self._send_next(pump):
+                pass
+            hang_up(connection, socket.SHUT_WR)
+            with self._changed:
+                self._changed.wait_for(lambda: not self.writes)
+        except Exception as error:
+            why = f"{join_address(*self._address)}: {error}"
         self.shut(why)
         if answers.ident is not None:
             answers.join()
+        self._frames.clear()  # or they would keep a closed pool's tensors alive
         with self._lock:
-            self._socket.close()
+            if self._socket is not None:
+                self._socket.close()
+
+    def _connect(self) -> socket.socket:
+        ip = resolve(self._address[0])
+        with self._lock:
+            if self.retired:
+                raise ConnectionError("the node closed")
+            connection = self._socket = socket.socket(family_of(ip))
+        # Nothing that is unsent at the close is wanted, and the kernel would go on trying for minutes.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        connection.settimeout(HANDSHAKE_S)
+        connection.connect((str(ip), self._address[1]))
+        greet_reader(connection, self._outbound.key)
+        configure(connection, socket.SO_SNDTIMEO)
+        return connection
 
     def _next(self) -> _Write | None:
-        with self._wanted:
-            while not self.broken:
+        with self._changed:
+            while not self.retired:
                 if self._queue:
-                    write = self._queue.popleft()
-                    if write.error is None:
-                        write.started = write.reading = True
-                        return write
-                elif not self._wanted.wait(_IDLE_S) and not self.writes:
-                    self.broken = True
+                    if self._queue[0].error is None:
+                        self._queue[0].started = self._queue[0].reading = True
+                        return self._queue.popleft()
+                    self._queue.popleft()
+                elif not self._changed.wait(IDLE_S) and not self.writes:
+                    self.retired = True
         return None
 
-    def _send(self, write: _Write) -> None:
-        order, step = write.order, _blocks_per_frame(write.order)
-        header, size, unsent = b"", 0, 0
+    def _send_next(self, pump: Pump) -> bool:
+        write = self._next()
+        if write is None:
+            return False
         try:
-            for first in range(0, len(order.blocks), step):
-                blocks = order.blocks[first : first + step]
-                size = len(blocks) * order.pool.block_bytes
-                header = HEADER.pack(MAGIC, write.token, order.offset + first, len(blocks), size)
-                self._frames.append(write)
-                views = [memoryview(header), *order.pool.views(blocks)]
-                unsent = pump(self._socket.sendmsg, views, lambda: write.error is not None)
-                if unsent:
-                    break
-        finally:
-            write.reading = False
+            self._send(write, pump)
+        except Stopped:
+            pass  # whoever gave it its error has retired the link
+        except Exception as error:
+            self.fail(f"{join_address(*self._address)}: {error}", lambda other: other is write)
+        write.reading = False
         self._report_if_ended(write)
-        if unsent:
-            self._finish_frame(header, size, unsent)
+        return True
 
-    def _finish_frame(self, header: bytes, size: int, unsent: int) -> None:
-        """Pads a cancelled frame. Its room has failed, so nobody will use what lands."""
-        if unsent > size:
-            pump(self._socket.sendmsg, [memoryview(header)[size - unsent :]], lambda: self.broken)
-        pump_scratch(self._socket.sendmsg, _ZEROS, min(unsent, size), lambda: self.broken)
+    def _send(self, write: _Write, pump: Pump) -> None:
+        order = write.order
+        blocks = np.array(order.blocks, np.int64)
+        for header, some, window in frames(order, GRANT.unpack(order.grant)[1]):
+            self._header.raw = header.pack()
+            with order.memory.reading(blocks[some], window) as runs:
+                with self._lock:
+                    write.frames_unanswered += 1
+                    self._frames.append(write)
+                runs = np.concatenate((self._header_run, runs))
+                pump.run(runs, HEADER.size + header.size, lambda: write.error is not None)
 
     def _read_answers(self) -> None:
+        assert self._socket is not None
         try:
             while answers := self._socket.recv(4096):
                 for answer in answers:
-                    write = self._frames.popleft()
-                    with self._lock:
-                        write.frames_unanswered -= 1
-                        if answer != LANDED[0]:
-                            write.error = write.error or "the receiver had revoked its blocks"
-                    self._report_if_ended(write)
+                    self._answered(self._frames.popleft(), answer == LANDED[0])
             self.shut("the receiver closed the connection")
         except (OSError, IndexError) as error:
             self.shut(f"the connection broke: {error}")
 
+    def _answered(self, write: _Write, landed: bool) -> None:
+        if not landed:
+            self.fail("the receiver had revoked its blocks", lambda other: other is write)
+        with self._lock:
+            write.frames_unanswered -= 1
+        self._report_if_ended(write)
+
 
 class Outbound:
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
-        self._lock = threading.Lock()
-        self._links: dict[str, _Link] = {}
-        self._ending: list[_Link] = []
+    def __init__(self, key: bytes, listener: Listener) -> None:
+        self.key = key
+        self.listener = listener
+        self.lock = threading.Lock()
+        self._current: dict[str, _Link] = {}
+        self._links: list[_Link] = []
+        """Retired ones too, until their threads have ended."""
 
     def write(self, order: WriteOrder) -> None:
-        ip, port, token = GRANT.unpack(order.grant)
-        write = _Write(order, token, frames_unanswered=-(-len(order.blocks) // _blocks_per_frame(order)))
-        with self._lock:
-            link = self._links.get(order.peer)
-            if link is None or link.broken:
-                self._sweep()
-                link = self._links[order.peer] = _Link((socket.inet_ntoa(ip), port), self._lock, self._listener)
-            link.add(write)
+        with self.lock:
+            self.enqueue(_Write(order))
+
+    def enqueue(self, write: _Write) -> None:
+        """With the lock held."""
+        peer = write.order.peer
+        link = self._current.get(peer)
+        if link is None or link.retired:
+            link = _Link(self, (split_address(address_of(peer))[0], GRANT.unpack(write.order.grant)[0]))
+            self._current = {other: kept for other, kept in self._current.items() if not kept.retired} | {peer: link}
+            self._links = [*(kept for kept in self._links if kept.thread.is_alive()), link]
+        link.add(write)
 
     def cancel(self, ticket: int) -> None:
-        with self._lock:
-            links = list(self._links.values())
-        for link in links:
-            link.fail("cancelled", lambda write: write.order.ticket == ticket)
+        # A link that retires meanwhile hands its writes on to a new one, so look until there is none.
+        seen: set[_Link] = set()
+        while links := self._links_but(seen):
+            for link in links:
+                link.fail("cancelled", lambda write: write.order.ticket == ticket)
 
     def close(self) -> None:
-        with self._lock:
-            links = [*self._links.values(), *self._ending]
-        for link in links:
-            link.shut("the node closed")
-        for link in links:
+        seen: set[_Link] = set()
+        while links := self._links_but(seen):
+            for link in links:
+                link.shut("the node closed")
+        for link in seen:
             link.thread.join()
 
-    def _sweep(self) -> None:
-        self._ending += [self._links.pop(peer) for peer, link in list(self._links.items()) if link.broken]
-        self._ending = [link for link in self._ending if link.thread.is_alive()]
+    def _links_but(self, seen: set[_Link]) -> list[_Link]:
+        with self.lock:
+            links = [link for link in self._links if link not in seen]
+        seen.update(links)
+        return links

@@ -1,68 +1,102 @@
-"""The data connection's format, and moving a list of buffers through a socket.
+"""The data connection's format.
 
-The writer sends frames: a header, then that many bytes. The reader answers each frame with one byte.
+Each end first proves that it has the key. Then the writer sends frames, each a header and that many
+bytes, and the reader answers each frame with one byte.
 """
 
-import os
+import hmac
+import secrets
 import socket
 import struct
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import astuple, replace
+
+from ...events.window import Window
+from ..memory import MAX_BLOCK_BYTES
+from ..plugin import WriteOrder
 
 MAGIC = b"KVR1"
-HEADER = struct.Struct("!4s16sQQQ")
-"""Magic, the grant's token, the offset and the number of blocks, and the bytes that follow."""
-GRANT = struct.Struct("!4sH16s")
-"""IPv4 address, port, and a token that nobody can guess or mint twice."""
+GRANT = struct.Struct("!H16s")
+"""The port, and a token that nobody can guess or mint twice. The host is the peer's own."""
+HEADER = struct.Struct("!16s9Q")
 LANDED, REFUSED = b"\x01", b"\x00"
 
-FRAME_BYTES = 8 * 2**20
-SCRATCH_BYTES = 2**18
-
-_MAX_BUFFERS = os.sysconf("SC_IOV_MAX")
-_PATIENCE = struct.pack("ll", 0, 50_000)
-
-
-def configure(connection: socket.socket, timed_direction: int) -> None:
-    """Blocking calls, which stay out of Python for long, but return every 50 ms to see if they should stop."""
-    connection.settimeout(None)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    connection.setsockopt(socket.SOL_SOCKET, timed_direction, _PATIENCE)
+FRAME_BYTES = 32 * 2**20
+"""Large, since each frame takes a few turns at the GIL. Only one block of one layer may be larger."""
+HANDSHAKE_S = 10
+_MAX_FRAME_ROWS = 2**18
+_NONCE_BYTES, _PROOF_BYTES = 16, 32
 
 
-def hang_up(connection: socket.socket) -> None:
-    """Wakes any thread that is blocked on it, which `close` would not."""
-    with suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+class Header(NamedTuple):
+    token: bytes
+    pool: int
+    offset: int
+    blocks: int
+    size: int
+    window: Window
+
+    def pack(self) -> bytes:
+        return HEADER.pack(*self[:5], *astuple(self.window))
+
+    @staticmethod
+    def unpack(data: bytes) -> "Header":
+        token, pool, offset, blocks, size, *window = HEADER.unpack(data)
+        if not 0 < size <= MAX_BLOCK_BYTES:
+            raise ValueError(f"a frame of {size:,} bytes")
+        return Header(token, pool, offset, blocks, size, Window(*window))
 
 
-def pump(move: Callable[[Sequence[memoryview]], int], views: list[memoryview], stop: Callable[[], bool]) -> int:
-    """Calls `move` until all of `views` is through or `stop()` holds. Returns the bytes that are left."""
-    index = 0
-    while index < len(views) and not stop():
-        batch = views[index : index + _MAX_BUFFERS]
-        try:
-            moved = move(batch)
-        except BlockingIOError:
-            continue
-        if moved == 0:
-            raise ConnectionError("the peer closed the connection")
-        if moved == sum(map(len, batch)):
-            index += len(batch)
-            continue
-        while moved >= len(views[index]):
-            moved -= len(views[index])
-            index += 1
-        views[index] = views[index][moved:]
-    return sum(map(len, views[index:]))
+def frames(order: WriteOrder, token: bytes) -> Iterator[tuple[Header, slice, Window]]:
+    """Each frame's header, which of the order's blocks it carries, and their window at the source."""
+    geometry, source, count = order.memory.geometry, order.source, len(order.blocks)
+    cut, layers = geometry.cut(source), source.end_layer - source.first_layer
+    cell_bytes = cut.size * geometry.tensors_per_layer
+    cells = max(1, min(FRAME_BYTES // cell_bytes, _MAX_FRAME_ROWS // cut.rows))
+    block_step, layer_step = min(count, cells), max(1, cells // count)
+    for layer in range(0, layers, layer_step):
+        end = min(layers, layer + layer_step)
+        here, there = _narrowed(source, layer, end), _narrowed(order.target, layer, end)
+        for first in range(0, count, block_step):
+            blocks = min(block_step, count - first)
+            header = Header(token, order.pool, order.offset + first, blocks, blocks * (end - layer) * cell_bytes, there)
+            yield header, slice(first, first + blocks), here
 
 
-def pump_scratch(
-    move: Callable[[Sequence[memoryview]], int], scratch: memoryview, count: int, stop: Callable[[], bool]
-) -> None:
-    """Moves the rest of an abandoned frame through `scratch`, so that the connection serves other rooms."""
-    while count and not stop():
-        piece = scratch[:count]
-        count -= len(piece)
-        pump(move, [piece], stop)
+def _narrowed(window: Window, first: int, end: int) -> Window:
+    return replace(window, first_layer=window.first_layer + first, end_layer=window.first_layer + end)
+
+
+def greet_reader(connection: socket.socket, key: bytes) -> None:
+    hello = MAGIC + secrets.token_bytes(_NONCE_BYTES)
+    connection.sendall(hello)
+    said = hello + _receive(connection, _NONCE_BYTES)
+    connection.sendall(_proof(key, b"writer", said))
+    if not hmac.compare_digest(_receive(connection, _PROOF_BYTES), _proof(key, b"reader", said)):
+        raise ConnectionError("it does not have our secret")
+
+
+def greet_writer(connection: socket.socket, key: bytes) -> None:
+    """The writer proves itself first, so a stranger gets nothing to test guesses against."""
+    hello, nonce = _receive(connection, len(MAGIC) + _NONCE_BYTES), secrets.token_bytes(_NONCE_BYTES)
+    if not hello.startswith(MAGIC):
+        raise ConnectionError("it does not speak our protocol")
+    connection.sendall(nonce)
+    if not hmac.compare_digest(_receive(connection, _PROOF_BYTES), _proof(key, b"writer", hello + nonce)):
+        raise ConnectionError("it does not have our secret")
+    connection.sendall(_proof(key, b"reader", hello + nonce))
+
+
+def _proof(key: bytes, role: bytes, said: bytes) -> bytes:
+    return hmac.digest(key, role + said, "sha256")
+
+
+def _receive(connection: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := connection.recv(size - len(data))):
+            raise ConnectionError("it hung up in the handshake")
+        data += more
+    return data

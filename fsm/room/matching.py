@@ -1,0 +1,54 @@
+"""Whether what a sender has is what a receiver asked for. Nothing is written unless it is."""
+
+from functools import lru_cache
+
+from ...events.event import Failure
+from .protocol import Join, Terms, Want
+from .sharding import Layout, Place, difference
+
+
+def mismatch(ours: Terms, join: Join, first_join: Join) -> Failure | None:
+    theirs = join.terms
+    for other, who in ((ours, "the sender"), (first_join.terms, "another receiving rank")):
+        if other.request != theirs.request and None not in (other.request, theirs.request):
+            message = f"{who} opened it for request {other.request!r}, the receiver for {theirs.request!r}"
+            return Failure("request_mismatch", message, join.sender)
+    if ours.transport != theirs.transport:
+        message = f"transport is {ours.transport!r} on the sender and {theirs.transport!r} on the receiver"
+    elif join.ranks != first_join.ranks:
+        message = f"the receiving ranks disagree on which of them take part: {first_join.ranks} or {join.ranks}"
+    else:
+        message = _pools_differ(ours.layouts, ours.place, theirs.layouts, theirs.place)
+    return Failure("layout_mismatch", message, join.sender) if message else None
+
+
+@lru_cache(maxsize=1024)
+def _pools_differ(ours: tuple[Layout, ...], our_place: Place, theirs: tuple[Layout, ...], their_place: Place) -> str:
+    our_names, their_names = [layout.pool for layout in ours], [layout.pool for layout in theirs]
+    if our_names != their_names:
+        return f"the pools are {our_names} on the sender and {their_names} on the receiver"
+    found = ((a.pool, difference(a, our_place, b, their_place)) for a, b in zip(ours, theirs, strict=True))
+    return "; ".join(f"pool {name!r}: {what}" for name, what in found if what)
+
+
+def shortfall(layout: Layout, want: Want, sent: tuple[int, ...], rows: tuple[int, ...], last: bool) -> Failure | None:
+    """`sent` counts the blocks given so far for each layer, and `rows` are the row ranges among them."""
+    if (rows or want.rows is not None) and not _rows_fit(want, sent[0], rows, last):
+        ours, theirs = list(rows) or sent[0], list(want.rows or ()) or want.start + want.count
+        message = f"pool {layout.pool!r}: the sender has {ours} rows, and the receiver expects {theirs}"
+        return Failure("shape_mismatch", message)
+    if last and want.count and min(sent) < want.start + want.count:
+        layer = "" if min(sent) == max(sent) else f" of layer {sent.index(min(sent))}"
+        message = (
+            f"pool {layout.pool!r}: the receiver wants the first {want.start + want.count} blocks,"
+            f" and only {min(sent)}{layer} were sent"
+        )
+        return Failure("too_few_blocks", message)
+    return None
+
+
+def _rows_fit(want: Want, total: int, rows: tuple[int, ...], last: bool) -> bool:
+    """Unlike KV, embeddings are of no use in part, so a row too many is as wrong as one too few."""
+    if rows and want.rows is not None and rows != (want.rows if last else want.rows[: len(rows)]):
+        return False
+    return total == want.start + want.count if last else total <= want.start + want.count

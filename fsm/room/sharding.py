@@ -1,0 +1,159 @@
+"""Who holds which heads and layers, and so who sends what to whom. Every rank can work this out alone."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import combinations
+
+from ...events.event import Value
+from ...events.window import Window
+
+MAX_RANKS = 4096
+
+
+class Place(Value):
+    """A rank among its node's. They are numbered by data-parallel group, then by stage, then by tensor rank."""
+
+    rank: int = 0
+    world_size: int = 1
+    stages: int = 1
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank < self.world_size <= MAX_RANKS:
+            raise ValueError(
+                f"rank must be below world_size, which is 1 to {MAX_RANKS}; they are {self.rank} and {self.world_size}"
+            )
+        if self.stages < 1 or self.groups < 1 or self.world_size % (self.stages * self.groups):
+            raise ValueError(
+                f"world_size={self.world_size} does not divide into groups={self.groups} of stages={self.stages}"
+            )
+
+    @property
+    def tensor_size(self) -> int:
+        return self.world_size // (self.stages * self.groups)
+
+    @property
+    def group(self) -> int:
+        return self.rank * self.groups // self.world_size
+
+    def ranks_of(self, group: int) -> range:
+        size = self.world_size // self.groups
+        return range(group * size, (group + 1) * size)
+
+
+ALONE = Place()
+
+
+class Layout(Value):
+    """One pool, described as the whole model would hold it, so that any two ranks can compare theirs."""
+
+    pool: str = ""
+    layers: int = 0
+    dtype: str = ""
+    block_shape: tuple[int, ...] = ()
+    tensors_per_layer: int = 1
+    heads: int = 1
+    """Ranks that outnumber the heads hold copies. So with one head, every rank holds everything."""
+    axis: int = 0
+    """The tensors' axis that runs over the heads, or 0 if none was given."""
+    stage: tuple[int, int] | None = None
+    """The first and the end layer that this rank holds, unless it holds them all."""
+
+    def held_layers(self) -> range:
+        return range(*self.stage) if self.stage else range(self.layers)
+
+
+class Share(Value, array_like=True):
+    """What one sending rank owes one receiving rank of a pool, in the whole model's numbering."""
+
+    first_layer: int
+    end_layer: int
+    first_head: int
+    end_head: int
+    heads: int
+
+
+def heads_held(heads: int, rank: int, tensor_size: int) -> range:
+    first = rank % tensor_size * heads // tensor_size
+    return range(first, first + max(1, heads // tensor_size))
+
+
+def heads_sent(heads: int, source: int, source_size: int, target: int, target_size: int) -> range:
+    """Where several ranks hold copies of a head, the receivers that want it are spread evenly over them."""
+    source_copies, target_copies = max(1, source_size // heads), max(1, target_size // heads)
+    if target % target_copies * source_copies // target_copies != source % source_copies:
+        return range(0)
+    return overlap(heads_held(heads, source, source_size), heads_held(heads, target, target_size))
+
+
+def overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
+@lru_cache(maxsize=256)
+def pairings(
+    senders: range, source_size: int, receivers: tuple[int, ...], target_size: int, heads: tuple[int, ...]
+) -> dict[int, tuple[int, ...]]:
+    """For each sending rank, the receiving ranks that join it. `heads` are those of the receivers' pools.
+
+    A receiver joins its tensor ranks in every stage, so it need not know where the stages divide, and
+    the last stage's metadata reaches it. A sender that nobody needs still gets one, or it could not finish.
+    """
+
+    def needs(target: int, source: int) -> bool:
+        return target_size == 1 or any(heads_sent(n, source, source_size, target, target_size) for n in heads)
+
+    return {
+        source: tuple(target for target in receivers if needs(target, source))
+        or (receivers[index * len(receivers) // len(senders)],)
+        for index, source in enumerate(senders)
+    }
+
+
+def difference(ours: Layout, our_place: Place, theirs: Layout, their_place: Place) -> str:
+    """Why the sender's pool cannot fill the receiver's, or nothing if it can."""
+    fields = ["layers", "dtype", "block_shape", "tensors_per_layer"]
+    # A side with one tensor rank has every head, so it need not say where they are.
+    if (ours.axis or our_place.tensor_size > 1) and (theirs.axis or their_place.tensor_size > 1):
+        fields += ["heads", "axis"]
+    pairs = ((field, getattr(ours, field), getattr(theirs, field)) for field in fields)
+    return "; ".join(f"{field} is {a!r} on the sender and {b!r} on the receiver" for field, a, b in pairs if a != b)
+
+
+def share_of(ours: Layout, our_place: Place, theirs: Layout, their_place: Place) -> Share | None:
+    heads, layers = max(ours.heads, theirs.heads), overlap(ours.held_layers(), theirs.held_layers())
+    sent = heads_sent(heads, our_place.rank, our_place.tensor_size, their_place.rank, their_place.tensor_size)
+    return Share(layers.start, layers.stop, sent.start, sent.stop, heads) if layers and sent else None
+
+
+@lru_cache(maxsize=4096)
+def windows(
+    ours: Layout, our_place: Place, theirs: Layout, their_place: Place, layers: range
+) -> tuple[Window, Window] | None:
+    """Where a write of the sender's own `layers` reads, and where it lands. None if the receiver gets none of it."""
+    share, base = share_of(ours, our_place, theirs, their_place), ours.held_layers().start
+    if share is None:
+        return None
+    due = overlap(range(base + layers.start, base + layers.stop), range(share.first_layer, share.end_layer))
+    axis = ours.axis or theirs.axis
+    return (_window(ours, our_place, share, due, axis), _window(theirs, their_place, share, due, axis)) if due else None
+
+
+def _window(layout: Layout, place: Place, share: Share, layers: range, axis: int) -> Window:
+    base, held = layout.held_layers().start, heads_held(share.heads, place.rank, place.tensor_size)
+    if len(held) == share.end_head - share.first_head:
+        return Window(layers.start - base, layers.stop - base)
+    width = layout.block_shape[axis - 1] // share.heads
+    start, stop = (share.first_head - held.start) * width, (share.end_head - held.start) * width
+    return Window(layers.start - base, layers.stop - base, axis, start, stop)
+
+
+def fill_exactly(shares: Sequence[Share], layout: Layout, place: Place) -> bool:
+    """Whether these shares give the receiver each of its heads in each of its layers once."""
+    if not shares or any(share.heads != shares[0].heads for share in shares):
+        return False
+    boxes = [(range(s.first_layer, s.end_layer), range(s.first_head, s.end_head)) for s in shares]
+    if any(overlap(a[0], b[0]) and overlap(a[1], b[1]) for a, b in combinations(boxes, 2)):
+        return False
+    wanted = len(layout.held_layers()) * len(heads_held(shares[0].heads, place.rank, place.tensor_size))
+    return sum(len(layers) * len(heads) for layers, heads in boxes) == wanted

@@ -1,0 +1,129 @@
+"""Joins the room machines to the transport: starts their writes, and brings back how those ended."""
+
+# pyright: reportPrivateUsage=false
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+from ..events.event import Event, Failure
+from ..fsm.engine import Asked, loggable
+from ..fsm.room import protocol
+from ..fsm.room.hold import HOLD, Fenced
+from ..fsm.room.sending import WriteFailed, Written
+from ..transports.memory import Memory
+from ..transports.plugin import Transport, WriteOrder
+from .host import Host
+from .room import Room, Sender
+
+
+class Dock:
+    def __init__(self, host: Host, transport: Transport, held: Mapping[int, Room], drop: Callable[[str], None]) -> None:
+        self.transport = transport
+        self.held = held
+        """By ticket, the rooms that are not yet releasable."""
+        self._host = host
+        self._drop = drop
+        self._started = False
+        self._awaiting: deque[tuple[list[Any], WriteOrder]] = deque()
+        """Writes whose blocks are still being computed, with the events that will say when they are."""
+        self._is_awaiting = False
+        host.perform(protocol.Write, self._write)
+        host.perform(protocol.CancelWrites, self._cancel)
+        host.perform(protocol.Revoke, lambda effect, _: transport.revoke(effect.ticket))
+
+    def register(self, memory: Memory) -> None:
+        if not self._started:
+            self.transport.start(self._host.driver.site, self)
+            self._started = True
+        self.transport.register(memory)
+
+    def close(self) -> None:
+        if self._started:
+            self.transport.close()
+
+    def landed(self, order: WriteOrder) -> None:
+        self._end_write(order, Written(order.number))
+
+    def failed(self, order: WriteOrder, why: str, *, in_doubt: bool) -> None:
+        failure = Failure("write_failed", loggable(why), order.peer)
+        self._end_write(order, WriteFailed(order.number, failure, in_doubt))
+
+    def fenced(self, ticket: int) -> None:
+        if ticket not in self.held:  # as after every success, so it is worth sparing the lock
+            return
+        with self._host.lock:
+            room = self.held.get(ticket)
+            if room is not None and self._host.is_running():
+                self._host.submit(HOLD, protocol.hold_key(room._key, ticket), Fenced())
+
+    def dropped(self, why: str) -> None:
+        with self._host.lock:
+            self._drop(why)
+
+    def _write(self, write: protocol.Write, _: Asked) -> None:
+        room = cast(Sender | None, self.held.get(write.ticket))
+        # Writes are owed, so they are asked for again until they end. Each is started only once.
+        if room is None or write.number <= room._writes_started:
+            return
+        room._writes_started = write.number
+        memory = room._pools[write.pool]._memory
+        assert memory is not None
+        order = WriteOrder(
+            write.ticket, write.number, write.peer, write.grant, memory, write.blocks, write.source,
+            write.pool, write.offset, write.target,
+        )  # fmt: skip
+        if events := room._computed_by.get(write.chunk):
+            self._awaiting.append((events, order))
+            if not self._is_awaiting:
+                self._is_awaiting = True
+                self._host.driver.run_work(self._await_events)
+        else:
+            self._start(order)
+
+    def _start(self, order: WriteOrder) -> None:
+        try:
+            self.transport.write(order)
+        except Exception as error:
+            self.failed(order, f"the transport refused the write: {error!r}", in_doubt=True)
+
+    def _await_events(self) -> None:
+        """On a thread of its own, so that no connection stands still for one room's computation."""
+        host = self._host
+        while True:
+            with host.lock:
+                self._is_awaiting = bool(self._awaiting) and not host.closing
+                if not self._is_awaiting:
+                    return
+                events, number = self._awaiting[0][0], self._awaiting[0][1].number
+            error = _synchronize(events)
+            with host.lock:
+                first = self._awaiting[0] if self._awaiting else None
+                if first and first[0] is events and first[1].number == number and not host.closing:
+                    order = self._awaiting.popleft()[1]
+                    if error is None:
+                        self._start(order)
+                    else:
+                        self.failed(order, f"waiting for its blocks to be computed: {error!r}", in_doubt=False)
+
+    def _cancel(self, cancel: protocol.CancelWrites, _: Asked) -> None:
+        unstarted = [order for _, order in self._awaiting if order.ticket == cancel.ticket]
+        self._awaiting = deque(entry for entry in self._awaiting if entry[1].ticket != cancel.ticket)
+        for order in unstarted:
+            self.failed(order, "cancelled", in_doubt=False)
+        self.transport.cancel(cancel.ticket)
+
+    def _end_write(self, order: WriteOrder, event: Event) -> None:
+        with self._host.lock:
+            room = self.held.get(order.ticket)
+            if room is not None and self._host.is_running():
+                room._submit(event)
+
+
+def _synchronize(events: list[Any]) -> Exception | None:
+    try:
+        for event in events:
+            event.synchronize()
+    except Exception as error:
+        return error
+    return None

@@ -1,0 +1,40 @@
+"""The simulated all-gather among the ranks of one data-parallel group."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .scheduler import VirtualWaiter
+
+if TYPE_CHECKING:
+    from .driver import SimDriver
+
+
+@dataclass
+class _Round:
+    arrived: dict[int, tuple["SimDriver", bytes, VirtualWaiter]] = field(default_factory=dict[int, Any])
+    gathered: list[bytes] | None = None
+
+
+class Collectives:
+    """It takes no time and loses nothing. A rank that is down holds the others up until its successor comes."""
+
+    def __init__(self) -> None:
+        self._rounds: defaultdict[tuple[str, int], _Round] = defaultdict(_Round)
+
+    def all_gather(self, driver: "SimDriver", data: bytes) -> list[bytes]:
+        place, waiter = driver.place, driver.waiter()
+        key = (driver.name.partition(":")[0], place.group)
+        this = self._rounds[key]
+        this.arrived = {rank: entry for rank, entry in this.arrived.items() if not entry[0].dead}
+        others = [entry[2] for entry in this.arrived.values()]
+        this.arrived[place.rank] = (driver, data, waiter)
+        if len(this.arrived) == len(place.ranks_of(place.group)):
+            del self._rounds[key]
+            this.gathered = [this.arrived[rank][1] for rank in sorted(this.arrived)]
+            for other in others:
+                other.wake()
+        else:
+            waiter.wait(None)
+        assert this.gathered is not None
+        return this.gathered

@@ -1,0 +1,78 @@
+import ctypes
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from helpers import filled
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvratchet.events.window import Window
+from kvratchet.transports.tensors import memory_of
+
+
+def runs_of(memory, blocks, window):
+    with memory.reading(np.array(blocks), window) as runs:
+        return runs.tolist()
+
+
+def read(runs):
+    return b"".join(ctypes.string_at(address, length) for address, length in runs)
+
+
+def test_a_plan_points_into_the_arrays_and_merges_neighbours():
+    layers = [filled(), filled(seed=1)]
+    runs = runs_of(memory_of("kv", layers), [2, 3, 7], Window(0, 2))
+    assert [length for _, length in runs] == [64, 32, 64, 32]
+    ctypes.memset(runs[3][0], 0, 32)
+    assert not layers[1][7].any() and layers[1][6].all()
+
+
+def test_a_whole_contiguous_cache_is_one_run():
+    cache = np.ones((3, 2, 16, 8), np.float16)
+    runs = runs_of(memory_of("kv", [tuple(layer) for layer in cache]), range(16), Window(0, 3))
+    assert runs == [[cache.ctypes.data, cache.nbytes]]
+
+
+@given(st.data())
+def test_a_plan_covers_what_slicing_does_and_no_two_of_its_runs_could_be_one(data):
+    cache = np.arange(3 * 6 * 2 * 4 * 3, dtype=np.int32).reshape(3, 6, 2, 4, 3)
+    blocks = data.draw(st.lists(st.integers(0, 5), min_size=1, max_size=8))
+    axis = data.draw(st.integers(1, 3))
+    first, end = sorted(data.draw(st.sets(st.integers(0, 3), min_size=2, max_size=2)))
+    start, stop = sorted(data.draw(st.sets(st.integers(0, cache.shape[axis + 1]), min_size=2, max_size=2)))
+    runs = runs_of(memory_of("kv", list(cache)), blocks, Window(first, end, axis, start, stop))
+    assert read(runs) == cache[first:end, blocks].take(range(start, stop), axis + 1).tobytes()
+    assert all(address + length != following for (address, length), (following, _) in pairwise(runs))
+
+
+@pytest.mark.parametrize("wrap", [lambda array: array, torch.from_numpy])
+@pytest.mark.parametrize("cut", [np.s_[:, 1], np.s_[::2], np.s_[:, 1, 2], np.s_[:1, 0]])
+def test_blocks_may_lie_apart(wrap, cut):
+    whole = np.arange(8 * 2 * 4, dtype=np.float32).reshape(8, 2, 4)
+    memory = memory_of("kv", wrap(whole)[cut])
+    assert read(runs_of(memory, range(memory.geometry.blocks), Window(0, 1))) == whole[cut].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("layers", "complaint"),
+    [
+        ([], "at least one layer"),
+        ([[1, 2]], "torch tensor or a NumPy array"),
+        (np.zeros((0, 4)), "has shape"),
+        (np.zeros((4, 4)).T, "contiguous"),
+        (torch.zeros(4, 4).T, "contiguous"),
+        (torch.zeros(1, 4).expand(4, 4), "overlap"),
+        (np.zeros((4, 4))[::-1], "backward"),
+        (np.zeros((4, 4), object), "plain numbers"),
+        (np.frombuffer(bytes(8)), "writable"),
+        (torch.zeros(4, 4, device="meta"), "only CPU"),
+        ([np.zeros((4, 4)), np.zeros((4, 2))], "layer 1"),
+        ([(np.zeros((4, 4)), np.zeros((4, 4))), np.zeros((4, 4))], "layer 1"),
+        (np.zeros((1, 2**30 + 1), np.uint8), "the limit is"),
+    ],
+)
+def test_memory_that_cannot_be_moved_is_refused(layers, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        memory_of("kv", layers)

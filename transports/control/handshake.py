@@ -1,0 +1,51 @@
+"""What both ends of a control connection need for its handshake: the keys, and news of how it went."""
+
+import hmac
+import struct
+from collections.abc import Iterator
+
+import zmq
+from zmq.utils import z85
+
+Socket = zmq.Socket[bytes]
+
+FAILED_EVENTS = (
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
+_EVENT = struct.Struct("=HI")
+_KEEPALIVE = {zmq.TCP_KEEPALIVE: 1, zmq.TCP_KEEPALIVE_IDLE: 10, zmq.TCP_KEEPALIVE_INTVL: 2, zmq.TCP_KEEPALIVE_CNT: 5}
+
+
+def key_pair(key: bytes) -> tuple[bytes, bytes]:
+    """Public and secret, as ZMQ takes them."""
+    secret = z85.encode(hmac.digest(key, b"control", "sha256"))
+    return zmq.curve_public(secret), secret
+
+
+def new_context(max_sockets: int) -> "zmq.Context[Socket]":
+    context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, max_sockets)
+    for option, value in {zmq.LINGER: 0, **_KEEPALIVE}.items():
+        context.setsockopt(option, value)
+    return context
+
+
+def watch(context: "zmq.Context[Socket]", socket: Socket, events: int, name: str) -> Socket:
+    """Its queue has no bound, since ZMQ would stop all traffic to wait for room in it."""
+    socket.monitor(f"inproc://{name}", events)
+    monitor = context.socket(zmq.PAIR)
+    monitor.set(zmq.RCVHWM, 0)
+    monitor.connect(f"inproc://{name}")
+    return monitor
+
+
+def is_readable(socket: Socket) -> bool:
+    events = socket.get(zmq.EVENTS)
+    assert isinstance(events, int)
+    return bool(events & zmq.POLLIN.value)
+
+
+def news(monitor: Socket) -> Iterator[tuple[int, int]]:
+    """Each event, and its detail."""
+    while is_readable(monitor):
+        yield _EVENT.unpack(monitor.recv_multipart()[0])

@@ -1,0 +1,53 @@
+"""Where control messages arrive. One thread owns it."""
+
+import zmq
+from zmq.utils import z85
+
+from ...events.codec import MAX_MESSAGE_BYTES
+from ..address import Site, join_address, split_address
+from .handshake import FAILED_EVENTS, Socket, is_readable, key_pair, news, watch
+
+_ZAP = "inproc://zeromq.zap.01"
+
+
+class Inbox:
+    """Every descriptor here is edge-triggered: wait on one only after its method has found nothing more."""
+
+    def __init__(self, context: "zmq.Context[Socket]", site: Site) -> None:
+        self._socket = context.socket(zmq.PULL)
+        # ZMQ hangs up on a larger frame and tells nobody, so those just over our limit get through, to be counted.
+        self._socket.set(zmq.MAXMSGSIZE, 2 * MAX_MESSAGE_BYTES)
+        self._socket.set(zmq.IPV6, ":" in site.ip)
+        self._monitor = watch(context, self._socket, FAILED_EVENTS, "inbox")
+        self._doorman = context.socket(zmq.REP)
+        if site.key:
+            public, secret = key_pair(site.key)
+            self._welcome_key = z85.decode(public)
+            self._doorman.bind(_ZAP)  # without it, CURVE takes any client's key
+            self._socket.set(zmq.CURVE_SECRETKEY, secret)
+            self._socket.set(zmq.CURVE_SERVER, 1)
+        listen = join_address(site.ip, site.port)
+        try:
+            self._socket.bind(listen)
+        except zmq.ZMQError as error:
+            raise OSError(error.errno, f"cannot listen on {listen}: {zmq.strerror(error.errno or 0)}") from None
+        host, port = site.advertised or (site.ip, 0)
+        self.address = join_address(host, port or split_address(self._socket.get_string(zmq.LAST_ENDPOINT))[1])
+        self.messages_fd = self._socket.fileno()
+        self.door_fds = (self._doorman.fileno(), self._monitor.fileno())
+
+    def receive(self) -> bytes | None:
+        return self._socket.recv() if is_readable(self._socket) else None
+
+    def answer_door(self) -> int:
+        """Lets in those who have the key. Returns how many connections were turned away since the last call."""
+        while is_readable(self._doorman):
+            version, request, *_, key = self._doorman.recv_multipart()
+            status = b"200" if key == self._welcome_key else b"400"
+            self._doorman.send_multipart([version, request, status, b"", b"", b""])  # pyright: ignore[reportUnknownMemberType]
+        return sum(1 for _ in news(self._monitor))
+
+    def close(self) -> None:
+        self._socket.monitor(None, 0)
+        for socket in (self._socket, self._monitor, self._doorman):
+            socket.close()

@@ -1,0 +1,146 @@
+"""Where control messages leave: a bounded queue for each peer, so that a frozen one delays nobody else."""
+
+import errno
+import threading
+import time
+from contextlib import suppress
+from itertools import count
+
+import zmq
+
+from ...events.peers import address_of
+from ..address import IP, Site, is_this_host, join_address, literal_ip, resolve, split_address
+from .handshake import FAILED_EVENTS, Socket, key_pair, news, watch
+
+OUTBOX_MESSAGES = 50_000
+
+_WATCHED = FAILED_EVENTS | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+_HANG_UPS = 3
+"""A wrong key shows only as a hang-up in the handshake. So does a peer that exits just then, but only once."""
+_RESOLVE_AGAIN_S = 5
+_UNACKNOWLEDGED_MS = 10_000
+"""After this a connection is made anew, since TCP's own retries would leave a healed link idle for minutes."""
+_GOODBYE_LINGER_MS = 500
+_NOBLOCK = zmq.NOBLOCK.value
+
+
+class _Outbox:
+    def __init__(self, socket: Socket, monitor: Socket, address: str) -> None:
+        self.socket = socket
+        self.monitor = monitor
+        self.host, self.port = split_address(address)
+        self.early: list[bytes] | None = []
+        """Messages from before its host was resolved."""
+        self.used_at = time.monotonic()
+        self.down_since: float | None = self.used_at
+        self.hang_ups = 0
+        self.refusal: str | None = None
+
+    def put(self, message: bytes) -> None:
+        """Drops the message if there is no room: whatever matters is sent again."""
+        if self.early is None:
+            with suppress(zmq.Again):
+                self.socket.send(message, _NOBLOCK)
+        elif len(self.early) < OUTBOX_MESSAGES:
+            self.early.append(message)
+
+    def close(self, linger_ms: int = 0) -> None:
+        self.socket.monitor(None, 0)
+        self.monitor.close()
+        self.socket.close(linger_ms)
+
+
+class Outboxes:
+    """Any thread may use it, and no call waits."""
+
+    def __init__(self, context: "zmq.Context[Socket]", site: Site, idle_s: float) -> None:
+        self._context = context
+        self._site = site
+        self._keys = key_pair(site.key) if site.key else None
+        self._idle_s = idle_s
+        self._lock = threading.Lock()
+        self._open: dict[str, _Outbox] = {}
+        self._serials = count()
+
+    def send(self, to: str, message: bytes) -> None:
+        with self._lock:
+            outbox = self._open.get(to)
+            if outbox is None:
+                try:
+                    outbox = self._open[to] = self._new_outbox(address_of(to))
+                except zmq.ZMQError:
+                    return  # out of descriptors, or closed
+            outbox.used_at = time.monotonic()
+            outbox.put(message)
+
+    def tend(self) -> list[tuple[str, str]]:
+        """Closes the outboxes that are idle or of no use. Returns each peer that will not have us, and why."""
+        refusals: list[tuple[str, str]] = []
+        now = time.monotonic()
+        with self._lock:
+            for to, outbox in list(self._open.items()):
+                self._read_news(outbox, now)
+                if outbox.refusal:
+                    refusals.append((to, outbox.refusal))
+                may_have_moved = now - (outbox.down_since or now) > _RESOLVE_AGAIN_S and not literal_ip(outbox.host)
+                if outbox.refusal or may_have_moved or now - outbox.used_at > self._idle_s:
+                    self._open.pop(to).close()
+        return refusals
+
+    def close(self) -> None:
+        with self._lock:
+            while self._open:
+                self._open.popitem()[1].close(_GOODBYE_LINGER_MS)
+
+    def _new_outbox(self, address: str) -> _Outbox:
+        socket = self._context.socket(zmq.PUSH)
+        socket.set(zmq.SNDHWM, OUTBOX_MESSAGES)
+        socket.set(zmq.TCP_MAXRT, _UNACKNOWLEDGED_MS)
+        socket.set(zmq.CONNECT_TIMEOUT, 2000)
+        if self._keys is not None:
+            socket.set(zmq.CURVE_SERVERKEY, self._keys[0])
+            socket.set(zmq.CURVE_PUBLICKEY, self._keys[0])
+            socket.set(zmq.CURVE_SECRETKEY, self._keys[1])
+        outbox = _Outbox(socket, watch(self._context, socket, _WATCHED, f"outbox-{next(self._serials)}"), address)
+        if ip := literal_ip(outbox.host):
+            self._connect(outbox, ip)
+        else:  # ZMQ would resolve it on the thread that serves every peer
+            threading.Thread(target=self._resolve, args=[outbox], name="kvratchet-resolve", daemon=True).start()
+        return outbox
+
+    def _resolve(self, outbox: _Outbox) -> None:
+        with suppress(OSError):  # it is tried again with the next outbox
+            ip = resolve(outbox.host)
+            with self._lock:
+                if not outbox.socket.closed:
+                    self._connect(outbox, ip)
+
+    def _connect(self, outbox: _Outbox, ip: IP) -> None:
+        if self._site.is_loopback and not (ip.is_loopback or is_this_host(ip)):
+            outbox.refusal = (
+                "it is on another host, and could not dial our loopback address;"
+                " set listen=, or advertise=, to an address that it can reach"
+            )
+            return
+        outbox.socket.set(zmq.IPV6, ip.version == 6)
+        outbox.socket.connect(join_address(str(ip), outbox.port))
+        early, outbox.early = outbox.early, None
+        for message in early or ():
+            outbox.put(message)
+
+    def _read_news(self, outbox: _Outbox, now: float) -> None:
+        for event, detail in news(outbox.monitor):
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                outbox.hang_ups, outbox.down_since = 0, None
+            elif event == zmq.EVENT_DISCONNECTED:
+                outbox.down_since = outbox.down_since or now
+            elif event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
+                outbox.hang_ups += detail != errno.EAGAIN  # a frozen peer lets the handshake time out
+                if self._keys and outbox.hang_ups >= _HANG_UPS:
+                    outbox.refusal = "it hangs up on our key: its secret= differs from ours"
+            elif detail == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH:
+                outbox.refusal = (
+                    "we have a secret= and it has none" if self._keys else "it needs a secret=, and we have none"
+                )
+            else:
+                outbox.refusal = "what listens there is not a kvratchet node"
