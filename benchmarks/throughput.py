@@ -73,7 +73,10 @@ class Mooncake:
         ours, theirs = (self.base + here * size).tolist(), (self.their_base + there * size).tolist()
         for first in range(0, len(ours), MOONCAKE_BATCH):
             some = slice(first, first + MOONCAKE_BATCH)
-            assert self.engine.batch_transfer_sync_write(self.peer, ours[some], theirs[some], [size] * len(ours[some])) == 0
+            assert (
+                self.engine.batch_transfer_sync_write(self.peer, ours[some], theirs[some], [size] * len(ours[some]))
+                == 0
+            )
 
     def read(self, size, there, turn):
         pass

@@ -7,7 +7,6 @@ from itertools import count
 from typing import Any, TypeVar
 
 from ..events.event import Event, Value
-from ..events.peers import is_peer, is_rank
 from ..events.record import APPLIED
 from ..fsm.room import hold
 from ..fsm.room.hold import HOLD
@@ -24,6 +23,7 @@ from ..transports.tensors import memory_of
 from .agreement import Agreements
 from .changes import Changes
 from .checks import check_address, id_text, whole_number
+from .directory import Directory
 from .dock import Dock
 from .host import Host
 from .pool import Pool, Shard, layout_of
@@ -60,6 +60,7 @@ class RoomDesk:
         self.agreements: Agreements | None = None
         """From the first call of `agree` on."""
         self._whole_group = tuple(place.ranks_of(place.group))
+        self._directory = Directory(host)
         self._tickets = count(1)
         host.engine.watch(SENDER, self._room_changed)
         host.engine.watch(RECEIVER, self._room_changed)
@@ -121,7 +122,6 @@ class RoomDesk:
         if blocks is None and start:
             raise ValueError("start= goes with the blocks: pass it to receive()")
         group = None if source_group is None else whole_number(source_group, "source_group")
-        is_known = is_peer(source) and not is_rank(source) and not group
         proof = "fence" if self.transport.fences else "drain"
         with self.host.lock:
             room = self._new_room(self.receiver_type, id, attempt, pools)
@@ -130,8 +130,9 @@ class RoomDesk:
             named = None if blocks is None else room._read_destination(blocks, start)
             if self.agreements is not None and self.agreements.has_failed(room):
                 named = None
+            known = "" if group else self._directory.lone_peer(source)
             opening = OpenReceiver(
-                room._ticket, terms, proof, self.host.timeouts.drain, *(("", source) if is_known else (source, "")),
+                room._ticket, terms, proof, self.host.timeouts.drain, "" if known else source, known,
                 None if named is None else room._grant(*named), room._ranks or self._whole_group, group,
             )  # fmt: skip
             try:

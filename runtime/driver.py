@@ -75,7 +75,14 @@ class Driver(Protocol):
     def wake_at(self, time: float) -> None:
         """Replaces the time of the next `tick`."""
 
-    def send(self, to: str, message: bytes) -> None: ...
+    def send(self, to: str, message: bytes) -> None:
+        """It may wait for `flush_sends`, so that the messages of one step travel together."""
+
+    def flush_sends(self) -> None: ...
+
+    def is_connected(self, peer: str) -> bool:
+        """Whether our first connection to it still stands, so that no successor has taken its address."""
+        ...
 
     def run_storing(self, job: Callable[[], None]) -> None:
         """Runs log writes later, in order, without the node's lock."""

@@ -146,6 +146,7 @@ class Host:
         engine = self.engine
         if self._cleared or self.stale:
             self._carry_out()
+        self.driver.flush_sends()
         if self.durable or self.subscribers:
             if engine.records or engine.effects:
                 self.flush()

@@ -1,16 +1,17 @@
-"""The live driver: one private anyio thread owns the control sockets and the timer."""
+"""The live driver: one private thread reads the control channel and keeps the timer."""
 
 import math
 import os
+import select
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import anyio
-import anyio.lowlevel
 import anyio.to_thread
 
 from ..events.log import LogStore
@@ -30,8 +31,8 @@ T = TypeVar("T")
 WORK_THREADS = 32
 _MAX_SOCKETS = 49_152
 _TEND_EVERY_S = 0.25
-_MESSAGES_PER_TURN = 256
-_MESSAGES_BEFORE_TIMERS = 20_000
+_FRAMES_PER_TURN = 32
+_TURNS_BEFORE_TIMERS = 500
 
 
 class LiveDriver:
@@ -50,6 +51,8 @@ class LiveDriver:
         self.incarnation = time.time_ns() // 1000
         self._log = log
         self._epoch = time.time() - time.monotonic()
+        self._unsent: deque[tuple[str, bytes]] = deque()
+        self._reading = False
         self._tick_at = math.inf
         self._bell, self._clapper = socket.socketpair()
         self._bell.setblocking(False)
@@ -101,7 +104,7 @@ class LiveDriver:
         return load_transport(name)
 
     def start(self, driven: Driven) -> None:
-        self._thread = threading.Thread(target=anyio.run, args=[self._run, driven], name="kvratchet", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=[driven], name="kvratchet", daemon=True)
         self._storing.run(lambda: None)  # starts its thread here, where no Ctrl-C in a step can start it twice
         self._thread.start()
 
@@ -110,7 +113,15 @@ class LiveDriver:
         self._ring()
 
     def send(self, to: str, message: bytes) -> None:
-        self._outboxes.send(to, message)
+        self._unsent.append((to, message))
+
+    def flush_sends(self) -> None:
+        """While our thread is reading, it sends for all, in few frames. Otherwise waking it would only add delay."""
+        if self._unsent and not self._reading:
+            self._outboxes.send_all(self._unsent)
+
+    def is_connected(self, peer: str) -> bool:
+        return self._outboxes.is_connected(peer)
 
     def run_storing(self, job: Callable[[], None]) -> None:
         self._storing.run(job)
@@ -126,6 +137,7 @@ class LiveDriver:
         self._ring()
         if self._thread is not None:
             self._thread.join()
+        self.flush_sends()
         self._inbox.close()
         self._outboxes.close()
         self._context.term()
@@ -141,52 +153,43 @@ class LiveDriver:
             with suppress(OSError):
                 self._clapper.send(b"\0")
 
-    async def _run(self, driven: Driven) -> None:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._listen, driven)
-            tasks.start_soon(self._tend_outboxes, driven)
-            for descriptor in self._inbox.door_fds:
-                tasks.start_soon(self._keep_door, driven, descriptor)
-            while not self._stopping:
-                with anyio.move_on_after(self._tick_at - self.now()):
-                    await anyio.wait_readable(self._bell)
-                self._rung = True  # we are awake, so our own timers need not ring
-                with suppress(BlockingIOError):
+    def _run(self, driven: Driven) -> None:
+        """A bare poll, since a turn of an event loop costs more than the message that it would wait for."""
+        poller, inbox, bell = select.poll(), self._inbox, self._bell.fileno()
+        for descriptor in (bell, inbox.messages_fd, *inbox.door_fds):
+            poller.register(descriptor, select.POLLIN)
+        tend_at, drained = 0.0, False
+        while not self._stopping:
+            sleep_s = max(0.0, min(self._tick_at, tend_at) - self.now()) if drained else 0
+            for descriptor, _ in poller.poll(sleep_s * 1000):
+                if descriptor == bell:
                     self._bell.recv(4096)
-                if self.now() >= self._tick_at:
-                    # The inbox signals only when it turns non-empty, so whoever starts reading must finish.
-                    if not self._receive(driven, _MESSAGES_BEFORE_TIMERS):
-                        tasks.start_soon(self._read_all, driven)
-                    guarded(driven.tick)
-                self._rung = False
-            tasks.cancel_scope.cancel()
+                    self._rung = False
+                elif descriptor != inbox.messages_fd:
+                    tend_at = 0.0
+            now = self.now()
+            drained = self._receive(driven)
+            if now >= self._tick_at:
+                guarded(driven.tick)
+            if now >= tend_at:
+                tend_at = now + _TEND_EVERY_S
+                guarded(self._tend, driven)
 
-    async def _listen(self, driven: Driven) -> None:
-        while True:
-            await self._read_all(driven)
-            await anyio.wait_readable(self._inbox.messages_fd)
-
-    async def _read_all(self, driven: Driven) -> None:
-        while not self._receive(driven, _MESSAGES_PER_TURN):
-            await anyio.lowlevel.checkpoint()
-
-    def _receive(self, driven: Driven, limit: int) -> bool:
+    def _receive(self, driven: Driven) -> bool:
         """Returns whether the inbox is now empty."""
-        for _ in range(limit):
-            message = self._inbox.receive()
-            if message is None:
+        for _ in range(_TURNS_BEFORE_TIMERS):
+            self._reading = True
+            messages = self._inbox.receive(_FRAMES_PER_TURN)
+            for message in messages:
+                guarded(driven.receive, message)
+            self._reading = False
+            guarded(self.flush_sends)
+            if not messages:
                 return True
-            guarded(driven.receive, message)
         return False
 
-    async def _keep_door(self, driven: Driven, descriptor: int) -> None:
-        while True:
-            if turned_away := self._inbox.answer_door():
-                guarded(driven.turned_away, turned_away)
-            await anyio.wait_readable(descriptor)
-
-    async def _tend_outboxes(self, driven: Driven) -> None:
-        while True:
-            await anyio.sleep(_TEND_EVERY_S)
-            for to, why in self._outboxes.tend():
-                guarded(driven.refused, to, why)
+    def _tend(self, driven: Driven) -> None:
+        if turned_away := self._inbox.answer_door():
+            driven.turned_away(turned_away)
+        for to, why in self._outboxes.tend():
+            driven.refused(to, why)

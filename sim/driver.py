@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from msgspec.structs import asdict
 
 from ..events.log import LogStore
-from ..events.peers import node_name_of
+from ..events.peers import address_of, node_name_of, peer_id
 from ..fsm.peer.liveness import Timeouts
 from ..fsm.room.sharding import Place
 from ..runtime.desk import RoomDesk
@@ -98,6 +98,13 @@ class SimDriver(Process):
             self.world._network.send(self.name, to, message)
         else:  # the test itself called a frozen node
             self._scheduler.at(self._scheduler.now, self, lambda _: self.send(to, message))
+
+    def flush_sends(self) -> None:
+        pass
+
+    def is_connected(self, peer: str) -> bool:
+        there = self.world._network.listening.get(address_of(peer))
+        return there is not None and peer == peer_id(there.name, there.incarnation, there.address)
 
     def run_storing(self, job: Callable[[], None]) -> None:
         if self._storing is None:

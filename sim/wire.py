@@ -3,12 +3,11 @@
 # pyright: reportPrivateUsage=false
 
 import ctypes
+import io
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
-
-import numpy as np
 
 from ..events.peers import name_of
 from ..runtime.dock import Dock
@@ -108,19 +107,18 @@ class Wire:
         self._auditor.source_read(flight.source)
         if type(order.memory) is Memory:
             return b""
-        with order.memory.reading(np.array(order.blocks), order.source) as runs:
-            return b"".join([ctypes.string_at(address, length) for address, length in runs.tolist()])
+        loan = order.memory.gather(order.blocks, order.source)
+        return b"".join(map(ctypes.string_at, loan[0][::2], loan[0][1::2]))
 
     def _land(self, flight: _Flight, room: AuditedReceiver) -> None:
         order, contents = flight.order, self._read(flight) if flight.contents is None else flight.contents
         self._auditor.land(flight.source, room, order)
         memory, blocks = room._pools[order.pool]._memory, room.blocks[order.pool][order.offset :][: len(order.blocks)]
         if contents and blocks and memory is not None and type(memory) is not Memory:
-            with memory.writing(np.array(blocks), order.target) as runs:
-                position = 0
-                for address, length in runs.tolist():
-                    ctypes.memmove(address, contents[position : position + length].ljust(length, b"\0"), length)
-                    position += length
+            loan, source = memory.prepare(blocks, order.target), io.BytesIO(contents)
+            for address, length in zip(loan[0][::2], loan[0][1::2], strict=True):
+                source.readinto((ctypes.c_char * length).from_address(address))
+            memory.scatter(loan, blocks, order.target)
 
     def _arrive(self, flight: _Flight) -> None:
         writer, room = flight.transport.driver, self.destinations.get(flight.target)

@@ -1,7 +1,6 @@
 """Registered memory, as a transport sees it: numbered blocks, in layers of one or more tensors."""
 
-from collections.abc import Generator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..events.window import Window
-from .plan import Cut, Indices, Runs, cut_of, plan
+from .plan import Cut, Runs, cut_of, plan
+
+Loan = tuple[Runs, Any]
+"""Runs of memory, and what keeps them valid."""
 
 MAX_BLOCK_BYTES = 2**30
 """In one layer."""
@@ -56,18 +58,16 @@ class Memory:
         """An event that completes when the work that the caller has queued so far does. None if it has no queue."""
         return None
 
-    @contextmanager
-    def reading(self, blocks: Indices, window: Window) -> Generator[Runs]:
-        """Where those bytes can be read, until the `with` block ends."""
-        yield self._runs(blocks, window)
-
-    @contextmanager
-    def writing(self, blocks: Indices, window: Window, mark: Any = None) -> Generator[Runs]:
-        """Where to put those bytes. They have landed once the `with` block ends without an exception."""
-        yield self._runs(blocks, window)
-
-    def _runs(self, blocks: Indices, window: Window) -> Runs:
+    def gather(self, blocks: Sequence[int], window: Window) -> Loan:
+        """Where those bytes can be read."""
         raise ValueError(f"pool {self.name!r} has no memory, so it works only in a simulation")
+
+    def prepare(self, blocks: Sequence[int], window: Window) -> Loan:
+        """Where to put those bytes, before `scatter`."""
+        return self.gather(blocks, window)
+
+    def scatter(self, loan: Loan, blocks: Sequence[int], window: Window, mark: Any = None) -> None:
+        """Once this returns, they have landed."""
 
 
 class HostMemory(Memory):
@@ -76,10 +76,8 @@ class HostMemory(Memory):
     def __init__(self, name: str, geometry: Geometry, rows: Sequence[NDArray[np.uint8]]) -> None:
         super().__init__(name, geometry)
         self.rows = rows
-        """For each tensor, a row of bytes for each block. They also keep the addresses below valid."""
-        self._bases = np.array([[tensor.ctypes.data] for tensor in rows], np.int64)
-        self._strides = np.array([[tensor.strides[0]] for tensor in rows], np.int64)
+        """For each tensor, a row of bytes for each block."""
+        self._tensors = [(tensor.ctypes.data, tensor.strides[0]) for tensor in rows]
 
-    def _runs(self, blocks: Indices, window: Window) -> Runs:
-        tensors = self.geometry.tensors(window)
-        return plan(self._bases[tensors], self._strides[tensors], blocks, self.geometry.cut(window))
+    def gather(self, blocks: Sequence[int], window: Window) -> Loan:
+        return plan(self._tensors[self.geometry.tensors(window)], blocks, self.geometry.cut(window)), self.rows

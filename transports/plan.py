@@ -1,16 +1,20 @@
 """Transfer plans: which bytes a window covers, as few runs as can be. Pure and vectorised."""
 
+from array import array
+from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..events.window import Window
 
-Indices = NDArray[np.int64]
-Runs = NDArray[np.int64]
-"""One row for each run: its address and its length. That is also how C lays out an array of `iovec`."""
+Runs: TypeAlias = "array[int]"
+"""Each run's address and then its length, as 64-bit numbers. That is how C lays out an array of `iovec`."""
+
+_FEW_PIECES = 32
+"""Up to here, a loop is done before NumPy has begun."""
 
 
 class Cut(NamedTuple):
@@ -36,21 +40,29 @@ def cut_of(block_shape: tuple[int, ...], block_bytes: int, window: Window) -> Cu
     return Cut(rows, block_bytes // rows, window.start * step, window.stop * step)
 
 
-def plan(bases: Indices, strides: Indices, blocks: Indices, cut: Cut) -> Runs:
-    """Tensor by tensor, then block by block. `bases` and `strides` are columns, with a row for each tensor."""
-    addresses = bases + strides * blocks
-    if cut.size < cut.rows * cut.row_bytes:
-        addresses = addresses[..., None] + np.arange(cut.start, cut.rows * cut.row_bytes, cut.row_bytes)
-        return merged(addresses.ravel(), cut.stop - cut.start)
-    return merged(addresses.ravel(), cut.size)
+def plan(tensors: Sequence[tuple[int, int]], blocks: Sequence[int], cut: Cut) -> Runs:
+    """Tensor by tensor, then block by block. Each tensor is an address, and the distance between its blocks."""
+    length, rows = cut.stop - cut.start, range(cut.start, cut.rows * cut.row_bytes, cut.row_bytes)
+    if len(tensors) * len(blocks) * cut.rows <= _FEW_PIECES:
+        pieces = [base + stride * block + row for base, stride in tensors for block in blocks for row in rows]
+        return _merge_few(pieces, length)
+    bases, strides = np.array(tensors, np.int64).T[..., None]
+    starts = bases + strides * np.fromiter(blocks, np.int64, len(blocks))
+    return _merge_many((starts[..., None] + np.arange(rows.start, rows.stop, rows.step)).ravel(), length)
 
 
-def merged(addresses: Indices, length: int) -> Runs:
-    """Pieces of one length, with each that begins where the last ended joined to it."""
+def _merge_few(addresses: list[int], length: int) -> Runs:
+    runs = array("q")
+    for address in addresses:
+        if runs and runs[-2] + runs[-1] == address:
+            runs[-1] += length
+        else:
+            runs.extend((address, length))
+    return runs
+
+
+def _merge_many(addresses: NDArray[np.int64], length: int) -> Runs:
     begins_run = np.ones(len(addresses) + 1, np.bool_)
     np.not_equal(addresses[1:], addresses[:-1] + length, out=begins_run[1:-1])
     edges = begins_run.nonzero()[0]
-    runs = np.empty((len(edges) - 1, 2), np.int64)
-    runs[:, 0] = addresses[edges[:-1]]
-    runs[:, 1] = (edges[1:] - edges[:-1]) * length
-    return runs
+    return array("q", np.column_stack((addresses[edges[:-1]], np.diff(edges) * length)).tobytes())

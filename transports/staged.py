@@ -1,15 +1,14 @@
 """CUDA tensors. A socket cannot reach them, so each frame passes through a pinned buffer on the host."""
 
+from array import array
 from collections.abc import Generator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..events.window import Window
-from .memory import Geometry, Memory
-from .plan import Indices, Runs
+from .memory import Geometry, Loan, Memory
 
 
 class StagedMemory(Memory):
@@ -26,24 +25,28 @@ class StagedMemory(Memory):
     def mark(self) -> Any:
         return self._event_on(self._backend.current_stream(self._device))
 
-    @contextmanager
-    def reading(self, blocks: Indices, window: Window) -> Generator[Runs]:
-        pinned = self._pinned(blocks, window)
+    def gather(self, blocks: Sequence[int], window: Window) -> Loan:
+        runs, pinned = self.prepare(blocks, window)
         with self._working_on(self._reads):
             index, gathered = self._index(blocks), torch.empty_like(pinned, device=self._device)
             for tensor, out in zip(self._parts(window), gathered, strict=True):
                 torch.index_select(tensor, 0, index, out=out)
             pinned.copy_(gathered, non_blocking=True)
-        yield _one_run(pinned)
+        return runs, pinned
 
-    @contextmanager
-    def writing(self, blocks: Indices, window: Window, mark: Any = None) -> Generator[Runs]:
-        pinned = self._pinned(blocks, window)
-        yield _one_run(pinned)
+    def prepare(self, blocks: Sequence[int], window: Window) -> Loan:
+        """Torch keeps freed pinned buffers, so this seldom allocates."""
+        cut, tensors = self.geometry.cut(window), self._rows[self.geometry.tensors(window)]
+        shape = (len(tensors), len(blocks), cut.rows, cut.stop - cut.start)
+        with self._backend.stream(self._reads):  # selects our device, or pinning would start a context on device 0
+            pinned = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=self._device.type == "cuda")
+        return array("q", (pinned.data_ptr(), pinned.numel())), pinned
+
+    def scatter(self, loan: Loan, blocks: Sequence[int], window: Window, mark: Any = None) -> None:
         with self._working_on(self._writes):
             if mark is not None:  # kernels that were queued before the blocks were named may still use them
                 mark.wait(self._writes)
-            index, arrived = self._index(blocks), pinned.to(self._device, non_blocking=True)
+            index, arrived = self._index(blocks), loan[1].to(self._device, non_blocking=True)
             for tensor, part in zip(self._parts(window), arrived, strict=True):
                 tensor.index_copy_(0, index, part)
 
@@ -61,20 +64,9 @@ class StagedMemory(Memory):
         event.record(stream)
         return event
 
-    def _pinned(self, blocks: Indices, window: Window) -> torch.Tensor:
-        """Torch keeps freed pinned buffers, so this seldom allocates."""
-        cut, tensors = self.geometry.cut(window), self._rows[self.geometry.tensors(window)]
-        shape = (len(tensors), len(blocks), cut.rows, cut.stop - cut.start)
-        with self._backend.stream(self._reads):  # selects our device, or pinning would start a context on device 0
-            return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=self._device.type == "cuda")
-
     def _parts(self, window: Window) -> list[torch.Tensor]:
         cut, tensors = self.geometry.cut(window), self._rows[self.geometry.tensors(window)]
         return [tensor.view(-1, cut.rows, cut.row_bytes)[:, :, cut.start : cut.stop] for tensor in tensors]
 
-    def _index(self, blocks: Indices) -> torch.Tensor:
-        return torch.as_tensor(blocks, device=self._device)
-
-
-def _one_run(buffer: torch.Tensor) -> Runs:
-    return np.array([[buffer.data_ptr(), buffer.numel()]], np.int64)
+    def _index(self, blocks: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(blocks, dtype=torch.int64, device=self._device)

@@ -1,6 +1,6 @@
 """The sending side of a room. It always does the writing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -61,6 +61,11 @@ def _welcome(room: Entity[Sender], event: Join) -> Iterator[Effect]:
     seat = room.data.seat_of(event)
     if seat is not None and room.state not in (PARKED, FAILED):
         yield _met(room, seat.join)
+
+
+def _welcome_unless_writing(room: Entity[Sender], event: Join) -> Iterable[Effect]:
+    """Entering those states has just told the receiver more than `Met` would."""
+    return () if room.state in (TRANSFERRING, SENT) else _welcome(room, event)
 
 
 def _refuse(room: Entity[Sender], event: Join) -> Iterator[Effect]:
@@ -218,9 +223,11 @@ SENDER: Machine[Sender] = Machine(
         edge(NEW, Join, PARKED, apply=Sender.joined),
         edge(PARKED, Join, STAY, when=Sender.learns_from, apply=Sender.joined),
         edge(BOOTSTRAPPING, Join, (STAY, BOOTSTRAPPED, *_DESTINED),
-             when=Sender.learns_from, apply=Sender.joined, choose=_phase, failure=_problem, react=_welcome),
+             when=Sender.learns_from, apply=Sender.joined, choose=_phase, failure=_problem,
+             react=_welcome_unless_writing),
         edge(BOOTSTRAPPED, Join, (STAY, *_DESTINED),
-             when=Sender.learns_from, apply=Sender.joined, choose=_phase, failure=_problem, react=_welcome),
+             when=Sender.learns_from, apply=Sender.joined, choose=_phase, failure=_problem,
+             react=_welcome_unless_writing),
         ignore((*_UNFINISHED, SUCCESS), Join, "repeated", when=Sender.is_seated, react=_welcome),
         ignore(FAILED, Join, "already failed", when=Sender.is_seated, react=_refuse),
         edge((*_UNFINISHED, *_FINAL), Join, STAY, apply=Sender.turning_away, react=_refuse),

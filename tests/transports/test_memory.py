@@ -13,8 +13,7 @@ from kvratchet.transports.tensors import memory_of
 
 
 def runs_of(memory, blocks, window):
-    with memory.reading(np.array(blocks), window) as runs:
-        return runs.tolist()
+    return np.array(memory.gather(blocks, window)[0]).reshape(-1, 2).tolist()
 
 
 def read(runs):

@@ -12,6 +12,7 @@ Socket = zmq.Socket[bytes]
 FAILED_EVENTS = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
+_EVENTS, _POLLIN = zmq.EVENTS, zmq.POLLIN.value
 _EVENT = struct.Struct("=HI")
 _KEEPALIVE = {zmq.TCP_KEEPALIVE: 1, zmq.TCP_KEEPALIVE_IDLE: 10, zmq.TCP_KEEPALIVE_INTVL: 2, zmq.TCP_KEEPALIVE_CNT: 5}
 
@@ -40,9 +41,9 @@ def watch(context: "zmq.Context[Socket]", socket: Socket, events: int, name: str
 
 
 def is_readable(socket: Socket) -> bool:
-    events = socket.get(zmq.EVENTS)
+    events = socket.get(_EVENTS)
     assert isinstance(events, int)
-    return bool(events & zmq.POLLIN.value)
+    return bool(events & _POLLIN)
 
 
 def news(monitor: Socket) -> Iterator[tuple[int, int]]:

@@ -1,13 +1,15 @@
 """Where control messages arrive. One thread owns it."""
 
+import msgspec
 import zmq
 from zmq.utils import z85
 
-from ...events.codec import MAX_MESSAGE_BYTES
+from ...events.codec import MAX_MESSAGE_BYTES, UNREADABLE
 from ..address import Site, join_address, split_address
 from .handshake import FAILED_EVENTS, Socket, is_readable, key_pair, news, watch
 
 _ZAP = "inproc://zeromq.zap.01"
+_unbundle = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
 class Inbox:
@@ -36,8 +38,17 @@ class Inbox:
         self.messages_fd = self._socket.fileno()
         self.door_fds = (self._doorman.fileno(), self._monitor.fileno())
 
-    def receive(self) -> bytes | None:
-        return self._socket.recv() if is_readable(self._socket) else None
+    def receive(self, frames: int) -> list[bytes]:
+        """The messages in up to that many frames. A frame that is not a bundle comes as it is, to be counted."""
+        messages: list[bytes] = []
+        while frames and is_readable(self._socket):
+            frames -= 1
+            frame = self._socket.recv()
+            try:
+                messages += _unbundle(frame) or [frame]
+            except UNREADABLE:
+                messages.append(frame)
+        return messages
 
     def answer_door(self) -> int:
         """Lets in those who have the key. Returns how many connections were turned away since the last call."""

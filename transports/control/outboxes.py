@@ -3,17 +3,20 @@
 import errno
 import threading
 import time
+from collections import defaultdict, deque
 from contextlib import suppress
 from itertools import count
 
 import zmq
 
+from ...events.codec import encode
 from ...events.peers import address_of
 from ..address import IP, Site, is_this_host, join_address, literal_ip, resolve, split_address
 from .handshake import FAILED_EVENTS, Socket, key_pair, news, watch
 
-OUTBOX_MESSAGES = 50_000
+OUTBOX_FRAMES = 50_000
 
+_BUNDLE_BYTES = 2**20
 _WATCHED = FAILED_EVENTS | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 _HANG_UPS = 3
 """A wrong key shows only as a hang-up in the handshake. So does a peer that exits just then, but only once."""
@@ -30,19 +33,20 @@ class _Outbox:
         self.monitor = monitor
         self.host, self.port = split_address(address)
         self.early: list[bytes] | None = []
-        """Messages from before its host was resolved."""
+        """Frames from before its host was resolved."""
         self.used_at = time.monotonic()
         self.down_since: float | None = self.used_at
+        self.was_disconnected = False
         self.hang_ups = 0
         self.refusal: str | None = None
 
-    def put(self, message: bytes) -> None:
-        """Drops the message if there is no room: whatever matters is sent again."""
+    def put(self, frame: bytes) -> None:
+        """Drops the frame if there is no room: whatever matters is sent again."""
         if self.early is None:
             with suppress(zmq.Again):
-                self.socket.send(message, _NOBLOCK)
-        elif len(self.early) < OUTBOX_MESSAGES:
-            self.early.append(message)
+                self.socket.send(frame, _NOBLOCK)
+        elif len(self.early) < OUTBOX_FRAMES:
+            self.early.append(frame)
 
     def close(self, linger_ms: int = 0) -> None:
         self.socket.monitor(None, 0)
@@ -62,16 +66,24 @@ class Outboxes:
         self._open: dict[str, _Outbox] = {}
         self._serials = count()
 
-    def send(self, to: str, message: bytes) -> None:
+    def send_all(self, unsent: deque[tuple[str, bytes]]) -> None:
+        """Empties `unsent`. Each frame is a bundle: a MessagePack list of the messages for one peer."""
+        with self._lock:
+            bundles: defaultdict[str, list[bytes]] = defaultdict(list)
+            while unsent:
+                to, message = unsent.popleft()
+                bundles[to].append(message)
+            for to, messages in bundles.items():
+                frame = encode(messages)
+                for each in [frame] if len(frame) <= _BUNDLE_BYTES else [encode([message]) for message in messages]:
+                    self._send(to, each)
+
+    def is_connected(self, to: str) -> bool:
         with self._lock:
             outbox = self._open.get(to)
-            if outbox is None:
-                try:
-                    outbox = self._open[to] = self._new_outbox(address_of(to))
-                except zmq.ZMQError:
-                    return  # out of descriptors, or closed
-            outbox.used_at = time.monotonic()
-            outbox.put(message)
+            if outbox is not None:
+                self._read_news(outbox, time.monotonic())
+            return outbox is not None and outbox.down_since is None and not outbox.was_disconnected
 
     def tend(self) -> list[tuple[str, str]]:
         """Closes the outboxes that are idle or of no use. Returns each peer that will not have us, and why."""
@@ -92,9 +104,19 @@ class Outboxes:
             while self._open:
                 self._open.popitem()[1].close(_GOODBYE_LINGER_MS)
 
+    def _send(self, to: str, frame: bytes) -> None:
+        outbox = self._open.get(to)
+        if outbox is None:
+            try:
+                outbox = self._open[to] = self._new_outbox(address_of(to))
+            except zmq.ZMQError:
+                return  # out of descriptors, or closed
+        outbox.used_at = time.monotonic()
+        outbox.put(frame)
+
     def _new_outbox(self, address: str) -> _Outbox:
         socket = self._context.socket(zmq.PUSH)
-        socket.set(zmq.SNDHWM, OUTBOX_MESSAGES)
+        socket.set(zmq.SNDHWM, OUTBOX_FRAMES)
         socket.set(zmq.TCP_MAXRT, _UNACKNOWLEDGED_MS)
         socket.set(zmq.CONNECT_TIMEOUT, 2000)
         if self._keys is not None:
@@ -125,15 +147,15 @@ class Outboxes:
         outbox.socket.set(zmq.IPV6, ip.version == 6)
         outbox.socket.connect(join_address(str(ip), outbox.port))
         early, outbox.early = outbox.early, None
-        for message in early or ():
-            outbox.put(message)
+        for frame in early or ():
+            outbox.put(frame)
 
     def _read_news(self, outbox: _Outbox, now: float) -> None:
         for event, detail in news(outbox.monitor):
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 outbox.hang_ups, outbox.down_since = 0, None
             elif event == zmq.EVENT_DISCONNECTED:
-                outbox.down_since = outbox.down_since or now
+                outbox.down_since, outbox.was_disconnected = outbox.down_since or now, True
             elif event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
                 outbox.hang_ups += detail != errno.EAGAIN  # a frozen peer lets the handshake time out
                 if self._keys and outbox.hang_ups >= _HANG_UPS:

@@ -10,11 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ..address import Site, join_address
 from ..plugin import LATE_FRAME, Listener, Target
-from .sockets import Pump, Stopped, configure, hang_up
+from .sockets import Pump, configure, hang_up
 from .wire import GRANT, HANDSHAKE_S, HEADER, LANDED, REFUSED, Header, greet_writer
 
 MAX_CONNECTIONS = 4096
@@ -23,6 +21,7 @@ MAX_HANDSHAKES = 256
 SILENCE_S = 120
 """How long a connection may be silent while it fills no room. A writer closes its own well before."""
 _SCRATCH_BYTES = 2**18
+_WAIT_ALL = int(socket.MSG_WAITALL)
 
 _logger = logging.getLogger("kvratchet")
 
@@ -114,9 +113,8 @@ class Inbound:
         try:
             if self._greet(connection):
                 configure(connection, socket.SO_RCVTIMEO)
-                pump = Pump(connection, sends=False)
                 while not self._closing:
-                    self._read_frame(connection, pump)
+                    self._read_frame(connection)
         except OSError:
             pass  # the writer sees the same break, and fails its rooms
         except Exception:
@@ -138,7 +136,7 @@ class Inbound:
                 self._greeting.pop(connection, None)
         return True
 
-    def _read_frame(self, connection: socket.socket, pump: Pump) -> None:
+    def _read_frame(self, connection: socket.socket) -> None:
         try:
             header = Header.unpack(_receive(connection, HEADER.size))
         except ValueError:
@@ -147,23 +145,23 @@ class Inbound:
         unread = header.size
         if grant := self._enter(header):
             try:
-                unread = self._fill(grant, header, pump)
+                unread = self._fill(connection, grant, header)
             finally:
                 self._leave(grant)
         for skipped in range(0, unread, _SCRATCH_BYTES):
             _receive(connection, min(_SCRATCH_BYTES, unread - skipped))
         connection.sendall(REFUSED if unread else LANDED)
 
-    def _fill(self, grant: _Grant, header: Header, pump: Pump) -> int:
+    def _fill(self, connection: socket.socket, grant: _Grant, header: Header) -> int:
         """Returns how many bytes are left, if the grant was revoked meanwhile."""
-        memory, blocks = grant.targets[header.pool]
-        indices = np.array(blocks[header.offset : header.offset + header.blocks], np.int64)
-        try:
-            with memory.writing(indices, header.window, grant.marks[header.pool]) as runs:
-                pump.run(runs, header.size, lambda: grant.revoked or self._closing)
-        except Stopped:
-            return header.size - pump.moved
-        return 0
+        memory, granted = grant.targets[header.pool]
+        blocks = granted[header.offset : header.offset + header.blocks]
+        loan = memory.prepare(blocks, header.window)
+        pump = Pump(connection.fileno(), loan, header.size)
+        pump.receive(lambda: grant.revoked or self._closing)
+        if not pump.left:
+            memory.scatter(loan, blocks, header.window, grant.marks[header.pool])
+        return pump.left
 
     def _enter(self, header: Header) -> _Grant | None:
         with self._lock:
@@ -194,7 +192,7 @@ def _receive(connection: socket.socket, size: int) -> bytes:
     data = b""
     while len(data) < size:
         try:
-            more = connection.recv(size - len(data), socket.MSG_WAITALL)
+            more = connection.recv(size - len(data), _WAIT_ALL)
         except BlockingIOError:  # rather than wake every 50 ms while idle
             readable = select.poll()
             readable.register(connection, select.POLLIN)

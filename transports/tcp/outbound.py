@@ -1,33 +1,41 @@
 """The sending half: for each peer, one thread that writes frames and one that reads the answers."""
 
-import ctypes
 import socket
 import struct
 import threading
+from array import array
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from ...events.peers import address_of
 from ..address import family_of, join_address, resolve, split_address
+from ..memory import HostMemory
 from ..plugin import Listener, WriteOrder
-from .sockets import Pump, Stopped, configure, hang_up
-from .wire import GRANT, HANDSHAKE_S, HEADER, LANDED, frames, greet_reader
+from .sockets import Pump, configure, hang_up
+from .wire import GRANT, HANDSHAKE_S, LANDED, Frame, frames, greet_reader
 
 IDLE_S = 30
+_SMALL_BYTES = 2**16
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 @dataclass(slots=True, eq=False)
 class _Write:
     order: WriteOrder
+    frames: list[Frame]
+    """Those not yet begun, last first."""
+    frames_unanswered: int
+    pump: Pump | None = None
     started: bool = False
     reading: bool = False
     """The writing thread is inside its source blocks, so its end cannot be reported yet."""
-    frames_unanswered: int = 0
     error: str | None = None
+
+
+def _is_small(write: _Write) -> bool:
+    in_place = isinstance(write.order.memory, HostMemory)
+    return in_place and len(write.frames) == 1 and write.frames[0][0].size <= _SMALL_BYTES
 
 
 class _Link:
@@ -48,15 +56,28 @@ class _Link:
         self._queue: deque[_Write] = deque()
         self._frames: deque[_Write] = deque()
         self._socket: socket.socket | None = None
-        self._header = ctypes.create_string_buffer(HEADER.size)
-        self._header_run = np.array([[ctypes.addressof(self._header), HEADER.size]], np.int64)
+        self._descriptor = -1
+        self._answered_frames = 0
+        self._is_idle = False
+        """Connected, with nothing to send."""
+        self._begun: _Write | None = None
+        """One that `add` could send only part of."""
         self.thread = threading.Thread(target=self._run, name="kvratchet-tcp-write", daemon=True)
         self.thread.start()
 
     def add(self, write: _Write) -> None:
         """With the lock held."""
         self.writes[write] = None
-        self._queue.append(write)
+        if self._is_idle and _is_small(write):  # waking the thread would take longer than sending it
+            write.started = True
+            pump = self._next_frame(write)
+            pump.send_what_fits()
+            if not pump.left:
+                return
+            write.reading, write.pump, self._begun = True, pump, write
+        else:
+            self._queue.append(write)
+        self._is_idle = False
         self._changed.notify()
 
     def fail(self, why: str, which: Callable[[_Write], bool]) -> None:
@@ -104,8 +125,7 @@ class _Link:
         try:
             connection = self._connect()
             answers.start()
-            pump = Pump(connection, sends=True)
-            while self._send_next(pump):
+            while self._send_next():
                 pass
             hang_up(connection, socket.SHUT_WR)
             with self._changed:
@@ -132,45 +152,45 @@ class _Link:
         connection.connect((str(ip), self._address[1]))
         greet_reader(connection, self._outbound.key)
         configure(connection, socket.SO_SNDTIMEO)
+        self._descriptor = connection.fileno()
         return connection
 
     def _next(self) -> _Write | None:
         with self._changed:
-            while not self.retired:
-                if self._queue:
-                    if self._queue[0].error is None:
-                        self._queue[0].started = self._queue[0].reading = True
-                        return self._queue.popleft()
+            while not (self.retired or self._begun):
+                self._is_idle = not self._queue
+                if self._is_idle:
+                    answered = self._answered_frames
+                    if not self._changed.wait(IDLE_S) and not self.writes and answered == self._answered_frames:
+                        self.retired = True
+                elif self._queue[0].error is None:
+                    self._queue[0].started = self._queue[0].reading = True
+                    return self._queue.popleft()
+                else:
                     self._queue.popleft()
-                elif not self._changed.wait(IDLE_S) and not self.writes:
-                    self.retired = True
-        return None
+            begun, self._begun = self._begun, None
+            return begun
 
-    def _send_next(self, pump: Pump) -> bool:
+    def _send_next(self) -> bool:
         write = self._next()
         if write is None:
             return False
         try:
-            self._send(write, pump)
-        except Stopped:
-            pass  # whoever gave it its error has retired the link
+            while write.error is None and (write.pump or write.frames):  # whoever sets an error retires the link
+                (write.pump or self._next_frame(write)).send(lambda: write.error is not None)
+                write.pump = None
         except Exception as error:
             self.fail(f"{join_address(*self._address)}: {error}", lambda other: other is write)
         write.reading = False
         self._report_if_ended(write)
         return True
 
-    def _send(self, write: _Write, pump: Pump) -> None:
-        order = write.order
-        blocks = np.array(order.blocks, np.int64)
-        for header, some, window in frames(order, GRANT.unpack(order.grant)[1]):
-            self._header.raw = header.pack()
-            with order.memory.reading(blocks[some], window) as runs:
-                with self._lock:
-                    write.frames_unanswered += 1
-                    self._frames.append(write)
-                runs = np.concatenate((self._header_run, runs))
-                pump.run(runs, HEADER.size + header.size, lambda: write.error is not None)
+    def _next_frame(self, write: _Write) -> Pump:
+        header, blocks, window = write.frames.pop()
+        loan, packed = write.order.memory.gather(blocks, window), array("B", header.pack())
+        self._frames.append(write)
+        runs = array("q", packed.buffer_info()) + loan[0]
+        return Pump(self._descriptor, (runs, (packed, loan)), len(packed) + header.size)
 
     def _read_answers(self) -> None:
         assert self._socket is not None
@@ -187,6 +207,7 @@ class _Link:
             self.fail("the receiver had revoked its blocks", lambda other: other is write)
         with self._lock:
             write.frames_unanswered -= 1
+            self._answered_frames += 1
         self._report_if_ended(write)
 
 
@@ -200,8 +221,9 @@ class Outbound:
         """Retired ones too, until their threads have ended."""
 
     def write(self, order: WriteOrder) -> None:
+        unsent = frames(order)[::-1]
         with self.lock:
-            self.enqueue(_Write(order))
+            self.enqueue(_Write(order, unsent, len(unsent)))
 
     def enqueue(self, write: _Write) -> None:
         """With the lock held."""

@@ -12,16 +12,14 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..plan import Indices, Runs
+import numpy as np
+from numpy.typing import NDArray
+
+from ..memory import Loan
 
 _MAX_RUNS = os.sysconf("SC_IOV_MAX")
 _PATIENCE = struct.pack("ll", 0, 50_000)
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5}
-_WAIT_ALL, _NO_SIGNAL = int(socket.MSG_WAITALL), int(socket.MSG_NOSIGNAL)
-
-
-class Stopped(Exception):
-    """The caller's `stop` came true before all was moved."""
 
 
 class _Message(ctypes.Structure):
@@ -36,9 +34,16 @@ class _Message(ctypes.Structure):
     )
 
 
-_libc = ctypes.CDLL(None, use_errno=True)
-for _call in (_libc.sendmsg, _libc.recvmsg):
-    _call.argtypes, _call.restype = (ctypes.c_int, ctypes.POINTER(_Message), ctypes.c_int), ctypes.c_ssize_t
+def _function(library: ctypes.CDLL, name: str) -> Callable[[int, _Message, int], int]:
+    function = library[name]
+    function.argtypes, function.restype = (ctypes.c_int, ctypes.POINTER(_Message), ctypes.c_int), ctypes.c_ssize_t
+    return function
+
+
+_SEND = _function(ctypes.CDLL(None, use_errno=True), "sendmsg"), int(socket.MSG_NOSIGNAL)
+_RECEIVE = _function(ctypes.CDLL(None, use_errno=True), "recvmsg"), int(socket.MSG_WAITALL)
+# It cannot wait, so it keeps the GIL: getting that back from a busy thread would take 5 ms.
+_SEND_NOW = _function(ctypes.PyDLL(None, use_errno=True), "sendmsg"), int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
 
 def configure(connection: socket.socket, timed_direction: int) -> None:
@@ -59,33 +64,46 @@ def hang_up(connection: socket.socket, how: int = socket.SHUT_RDWR) -> None:
 
 
 class Pump:
-    """Moves the bytes of `runs`, which it uses up. After an exception, `moved` says how far it came."""
+    """Moves `size` bytes between a socket and the runs of a loan, which it uses up."""
 
-    def __init__(self, connection: socket.socket, *, sends: bool) -> None:
-        self.moved = 0
-        self._descriptor = connection.fileno()
-        self._call, self._flags = (_libc.sendmsg, _NO_SIGNAL) if sends else (_libc.recvmsg, _WAIT_ALL)
-        self._message = _Message()
+    __slots__ = ("_descriptor", "_ends", "_index", "_keeper", "_runs", "_size", "left")
 
-    def run(self, runs: Runs, size: int, stop: Callable[[], bool]) -> None:
-        message, address, index = self._message, runs.ctypes.data, 0
-        ends: Indices | None = None
-        self.moved = 0
-        while True:
-            if stop():
-                raise Stopped
-            message.runs, message.run_count = address + index * runs.strides[0], min(len(runs) - index, _MAX_RUNS)
-            moved: int = self._call(self._descriptor, message, self._flags)
-            if moved == 0:
-                raise ConnectionError("the peer closed the connection")
-            if moved < 0:
-                if (code := ctypes.get_errno()) in (errno.EAGAIN, errno.EINTR):
-                    continue
+    def __init__(self, descriptor: int, loan: Loan, size: int) -> None:
+        self.left = self._size = size
+        self._descriptor = descriptor
+        self._runs, self._keeper = loan
+        self._index = 0
+        self._ends: NDArray[np.int64] | None = None
+
+    def send(self, stop: Callable[[], bool]) -> None:
+        while self.left and not stop():
+            self._step(*_SEND)
+
+    def receive(self, stop: Callable[[], bool]) -> None:
+        while self.left and not stop():
+            self._step(*_RECEIVE)
+
+    def send_what_fits(self) -> None:
+        with suppress(OSError):  # `send` meets it again
+            self._step(*_SEND_NOW)
+
+    def _step(self, call: Callable[[int, _Message, int], int], flags: int) -> None:
+        runs = self._runs
+        address, numbers = runs.buffer_info()
+        count = min(numbers // 2 - self._index, _MAX_RUNS)
+        moved = call(self._descriptor, _Message(None, 0, address + 2 * runs.itemsize * self._index, count), flags)
+        if moved == 0:
+            raise ConnectionError("the peer closed the connection")
+        if moved < 0:
+            if (code := ctypes.get_errno()) not in (errno.EAGAIN, errno.EINTR):
                 raise OSError(code, os.strerror(code))
-            self.moved += moved
-            if self.moved == size:
-                return
-            ends = runs[:, 1].cumsum() if ends is None else ends
-            index = int(ends.searchsorted(self.moved, "right"))
-            left = ends[index] - self.moved
-            runs[index] = runs[index, 0] + runs[index, 1] - left, left
+            return
+        self.left -= moved
+        if self.left:
+            if self._ends is None:
+                self._ends = np.frombuffer(runs, np.int64)[1::2].cumsum()
+            done = self._size - self.left
+            index = self._index = int(self._ends.searchsorted(done, "right"))
+            rest = int(self._ends[index]) - done
+            runs[2 * index] += runs[2 * index + 1] - rest
+            runs[2 * index + 1] = rest

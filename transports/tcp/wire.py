@@ -8,7 +8,7 @@ import hmac
 import secrets
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
@@ -49,20 +49,25 @@ class Header(NamedTuple):
         return Header(token, pool, offset, blocks, size, Window(*window))
 
 
-def frames(order: WriteOrder, token: bytes) -> Iterator[tuple[Header, slice, Window]]:
-    """Each frame's header, which of the order's blocks it carries, and their window at the source."""
+Frame = tuple[Header, Sequence[int], Window]
+"""A header, and the blocks and the window that its bytes come from."""
+
+
+def frames(order: WriteOrder) -> list[Frame]:
     geometry, source, count = order.memory.geometry, order.source, len(order.blocks)
-    cut, layers = geometry.cut(source), source.end_layer - source.first_layer
+    token, cut, layers = GRANT.unpack(order.grant)[1], geometry.cut(source), source.end_layer - source.first_layer
     cell_bytes = cut.size * geometry.tensors_per_layer
     cells = max(1, min(FRAME_BYTES // cell_bytes, _MAX_FRAME_ROWS // cut.rows))
     block_step, layer_step = min(count, cells), max(1, cells // count)
+    result: list[Frame] = []
     for layer in range(0, layers, layer_step):
         end = min(layers, layer + layer_step)
         here, there = _narrowed(source, layer, end), _narrowed(order.target, layer, end)
         for first in range(0, count, block_step):
-            blocks = min(block_step, count - first)
-            header = Header(token, order.pool, order.offset + first, blocks, blocks * (end - layer) * cell_bytes, there)
-            yield header, slice(first, first + blocks), here
+            blocks = order.blocks[first : first + block_step]
+            size = len(blocks) * (end - layer) * cell_bytes
+            result.append((Header(token, order.pool, order.offset + first, len(blocks), size, there), blocks, here))
+    return result
 
 
 def _narrowed(window: Window, first: int, end: int) -> Window:
