@@ -1,6 +1,6 @@
 """The vocabulary that every machine shares."""
 
-from typing import dataclass_transform
+from typing import ClassVar, dataclass_transform
 
 from msgspec import Struct, field
 
@@ -17,6 +17,9 @@ class Event(Value, tag=True, tag_field=TAG_FIELD):
 
     The class name is the tag under which it is stored; pass `tag="Old"` when renaming the class.
     """
+
+    _plain: ClassVar[bool] = False
+    """Only our own code makes it, from values that are known to read back, so that need not be tried."""
 
 
 class Message(Event, kw_only=True):

@@ -194,13 +194,15 @@ class RoomDesk:
         return chosen
 
     def _own_pools(self, given: Pools) -> tuple[Pool, ...]:
+        if type(given) is Pool and given._desk is self and not given._closing:
+            return (given,)
         pools: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
         if not pools or not all(isinstance(pool, Pool) and pool._desk is self for pool in pools):
             raise ValueError("pool must be what this node's register() returned, or a list of such")
         for pool in pools:
             if pool._closing:
                 raise ValueError(f"pool {pool.name!r} is closed")
-        return tuple(pools if len(pools) == 1 else sorted(set(pools), key=lambda pool: pool.name))
+        return tuple(sorted(set(pools), key=lambda pool: pool.name))
 
     def _new_room(self, kind: type[R], id: int | str, attempt: int, pools: Pools) -> R:
         self.host.check_usable()

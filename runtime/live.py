@@ -31,6 +31,7 @@ T = TypeVar("T")
 WORK_THREADS = 32
 _MAX_SOCKETS = 49_152
 _TEND_EVERY_S = 0.25
+_BURST_S = 0.0005
 _FRAMES_PER_TURN = 32
 _TURNS_BEFORE_TIMERS = 500
 
@@ -53,6 +54,7 @@ class LiveDriver:
         self._epoch = time.time() - time.monotonic()
         self._unsent: deque[tuple[str, bytes]] = deque()
         self._reading = False
+        self._flushed_at = -math.inf
         self._tick_at = math.inf
         self._bell, self._clapper = socket.socketpair()
         self._bell.setblocking(False)
@@ -116,9 +118,14 @@ class LiveDriver:
         self._unsent.append((to, message))
 
     def flush_sends(self) -> None:
-        """While our thread is reading, it sends for all, in few frames. Otherwise waking it would only add delay."""
+        """A lone message leaves from the caller's thread, at once. Those of a burst leave together, from ours."""
         if self._unsent and not self._reading:
-            self._outboxes.send_all(self._unsent)
+            now = time.monotonic()
+            if self._rung or now - self._flushed_at < _BURST_S:
+                self._ring()
+            else:
+                self._outboxes.send_all(self._unsent)
+            self._flushed_at = now
 
     def is_connected(self, peer: str) -> bool:
         return self._outboxes.is_connected(peer)
@@ -137,7 +144,7 @@ class LiveDriver:
         self._ring()
         if self._thread is not None:
             self._thread.join()
-        self.flush_sends()
+        self._outboxes.send_all(self._unsent)
         self._inbox.close()
         self._outboxes.close()
         self._context.term()
@@ -183,7 +190,8 @@ class LiveDriver:
             for message in messages:
                 guarded(driven.receive, message)
             self._reading = False
-            guarded(self.flush_sends)
+            if self._unsent:
+                guarded(self._outboxes.send_all, self._unsent)
             if not messages:
                 return True
         return False

@@ -15,7 +15,7 @@ from ..fsm.machine import Machine
 from ..fsm.peer.liveness import Timeouts
 from ..fsm.peer.machine import PEER, DeclaredDead
 from ..fsm.room.protocol import Deadlines
-from ..fsm.room.sharding import Place
+from ..fsm.room.sharding import ALONE, Place
 from ..fsm.room.status import Status
 from ..fsm.table import D, Entity
 from ..transports.address import Site, make_site
@@ -292,4 +292,4 @@ def _place_of(rank: int, world_size: int, stages: int, groups: int, leader: str 
     place = Place(**{name: whole_number(value, name) for name, value in numbers.items()})
     if place.rank:
         check_address(leader, "leader, which every rank but 0 needs,")
-    return place
+    return ALONE if place == ALONE else place  # a default is left out of every message

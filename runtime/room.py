@@ -3,7 +3,7 @@
 # A handle and its desk are two halves of one thing; their shared members are private to users only.
 # pyright: reportPrivateUsage=false
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 Pools = Pool | Sequence[Pool]
-Blocks = Iterable[int] | Iterable[range] | Mapping[Pool, Iterable[int] | Iterable[range]]
-Starts = int | Mapping[Pool, int]
+Blocks = Iterable[int] | Iterable[range] | dict[Pool, Any]
+Starts = int | dict[Pool, int]
 Indices = tuple[tuple[int, ...], ...]
 """Blocks, for each of a room's pools."""
 
@@ -143,12 +143,12 @@ class Room:
     def _submit(self, event: Event) -> Record[Event]:
         return self._host.submit(self._machine, self._key, event)
 
-    def _by_pool(self, given: T | Mapping[Pool, T], what: str, missing: T) -> list[T]:
-        if not isinstance(given, Mapping):
+    def _by_pool(self, given: T | dict[Pool, T], what: str, missing: T) -> list[T]:
+        if not isinstance(given, dict):
             if len(self._pools) > 1:
                 raise TypeError(f"room {self._key} has several pools, so give {what} as {{pool: ...}}")
             return [given]
-        by_pool = cast(Mapping[Pool, T], given)
+        by_pool = cast(dict[Pool, T], given)
         for pool in by_pool:
             if pool not in self._pools:
                 raise ValueError(f"{what} names {pool!r}, and the pools of room {self._key} are {list(self._pools)}")

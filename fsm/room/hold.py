@@ -25,6 +25,8 @@ Proof = Literal["writes_ended", "fence", "drain"]
 
 
 class Held(Event):
+    _plain = True
+
     room: str
     ticket: int
     proof: Proof
@@ -33,6 +35,8 @@ class Held(Event):
 
 class Release(Event):
     """The room itself knows that nothing will touch the blocks again."""
+
+    _plain = True
 
     because: str
 

@@ -156,7 +156,7 @@ class OwnerAborted(Event):
 
 
 class Closed(Event):
-    pass
+    _plain = True
 
 
 class Write(Effect):

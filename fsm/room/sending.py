@@ -37,6 +37,8 @@ class OpenSender(Event):
 
 
 class Chunk(Event):
+    _plain = True
+
     blocks: tuple[tuple[int, ...], ...]
     """For each pool, the request's next blocks."""
     last: bool = True
@@ -48,6 +50,8 @@ class Chunk(Event):
 
 
 class Written(Event):
+    _plain = True
+
     number: int
 
 
