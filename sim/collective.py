@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from .scheduler import VirtualWaiter
@@ -21,6 +22,9 @@ class Collectives:
 
     def __init__(self) -> None:
         self._rounds: defaultdict[tuple[str, int], _Round] = defaultdict(_Round)
+        self.last_round: dict[str, int] = {}
+        """By rank, a number that it shares with those that it last met."""
+        self._serials = count()
 
     def all_gather(self, driver: "SimDriver", data: bytes) -> list[bytes]:
         place, waiter = driver.place, driver.waiter()
@@ -32,6 +36,7 @@ class Collectives:
         if len(this.arrived) == len(place.ranks_of(place.group)):
             del self._rounds[key]
             this.gathered = [this.arrived[rank][1] for rank in sorted(this.arrived)]
+            self.last_round |= dict.fromkeys([entry[0].name for entry in this.arrived.values()], next(self._serials))
             for other in others:
                 other.wake()
         else:

@@ -16,6 +16,14 @@ def test_the_same_serving_loops_run_live_and_simulated():
     assert process.returncode == 0
 
 
+@pytest.mark.timeout(600)  # the first run downloads the model
+def test_a_real_model_decodes_from_the_kv_that_another_process_computed():
+    with start("generate.py") as process:
+        answers = process.communicate()[0].splitlines()
+    assert process.returncode == 0 and len(answers) == 2 and "Paris" in answers[0]
+    assert all("the same as from one process" in answer for answer in answers)
+
+
 def test_hypothesis_catches_the_early_free_and_shrinks_it_to_one_request_and_a_fault_or_two():
     command = [sys.executable, ROOT / "examples/catch_early_free.py"]
     buggy = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ...events.event import Failure, Message
+from ...events.peers import node_name_of
 from ...events.record import Cause
 from ..effects import Effect, Send, Submit
 from ..engine import Engine
@@ -15,7 +16,7 @@ from .sender import SENDER
 from .sending import PARKED, Sender
 
 MAX_PARKED_ROOMS = 50_000
-"""For each peer."""
+"""For each receiving node."""
 
 _CROWDED = Failure("too_many_rooms", f"{MAX_PARKED_ROOMS:,} rooms already wait for the sender to open them")
 _STALE = Failure("stale", "the sender has finished with this ticket and no longer remembers the room")
@@ -57,16 +58,15 @@ class TicketGate:
         return False
 
     def _is_one_too_many(self, key: str, message: Join | Abort) -> bool:
-        crowded = self._parked.get(message.sender, 0) >= MAX_PARKED_ROOMS
+        crowded = bool(self._parked) and self._parked[node_name_of(message.sender)] >= MAX_PARKED_ROOMS
         return crowded and isinstance(message, Join) and self._senders.get(key) is None
 
     def _count_parked(self, before: Entity[Sender], after: Entity[Sender]) -> None:
         if (before.state == PARKED) != (after.state == PARKED):
-            # Seats are replaced in place, so the first is that of the peer that parked it.
-            peer = after.data.seats[0].join.sender
-            self._parked[peer] += 1 if after.state == PARKED else -1
-            if not self._parked[peer]:
-                del self._parked[peer]
+            name = node_name_of(after.data.seats[0].join.sender)
+            self._parked[name] += 1 if after.state == PARKED else -1
+            if not self._parked[name]:
+                del self._parked[name]
 
     def _is_stale(self, key: str, message: Join | Abort) -> bool:
         if message.ticket > self._floors.get(message.sender, 0):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from ...events.event import Failure
+from ...events.peers import is_peer
 from ..effects import Effect, Send, Submit
 from ..machine import Machine
 from ..peer.machine import PeerGone, PeerSilent
@@ -95,9 +96,10 @@ def _tell_failure(room: Entity[Receiver], _: object = None) -> Iterator[Effect]:
 
 
 def _sources_awaited(room: Entity[Receiver]) -> Sequence[str]:
-    if room.state == FAILED:
-        return room.data.sources and room.data.untold()
-    return () if room.state == SUCCESS else room.data.sources
+    data = room.data
+    if room.state == SUCCESS or not (data.sources or is_peer(data.address)):
+        return ()
+    return data.untold() if room.state == FAILED else data.sources or (data.address,)
 
 
 def _acknowledge(room: Entity[Receiver], event: Abort) -> tuple[Effect]:

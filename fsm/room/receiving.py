@@ -61,7 +61,8 @@ class Receiver(Data):
     """Lowest rank first, as are the next two."""
     companies: tuple[tuple[int, ...], ...] = ()
     stages: tuple[int, ...] = ()
-    shares: tuple[tuple[Share | None, ...], ...] = ()
+    shares: tuple[tuple[int, tuple[Share | None, ...]], ...] = ()
+    """Each with its source's index."""
     destination: Destination | None = None
     metadata: bytes | None = None
     metadata_from: int = 0
@@ -97,7 +98,7 @@ class Receiver(Data):
             return self
         room = self._advanced(event.sender, SENT)
         if event.shares is not None:
-            room = replace(room, shares=(*room.shares, event.shares))
+            room = replace(room, shares=tuple(sorted((*room.shares, (index, event.shares)))))
         if event.metadata is not None and (room.metadata is None or index < room.metadata_from):
             room = replace(room, metadata=event.metadata, metadata_from=index)
         return room
@@ -143,8 +144,10 @@ class Receiver(Data):
 
     def unfilled_pool(self) -> Layout | None:
         """Each source knows only its own part, so only here can a gap between them be seen."""
-        for layout, shares in zip(self.terms.layouts, zip(*self.shares, strict=True), strict=True):
-            if not fill_exactly([share for share in shares if share], layout, self.terms.place):
+        for pool, layout in enumerate(self.terms.layouts):
+            if not fill_exactly(
+                [share for _, shares in self.shares if (share := shares[pool])], layout, self.terms.place
+            ):
                 return layout
         return None
 

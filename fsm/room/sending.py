@@ -111,8 +111,9 @@ class Sender(Data):
         return replace(self, ticket=event.ticket, terms=event.terms, sent=sent, rows=((),) * len(sent))
 
     def joined(self, event: Join) -> "Sender":
-        seats = {seat.join.rank: seat for seat in self.seats} | {event.rank: Seat(event)}
-        return replace(self, seats=tuple(seats.values()))._checked()
+        lower = [seat for seat in self.seats if seat.join.rank < event.rank]
+        higher = [seat for seat in self.seats if seat.join.rank > event.rank]
+        return replace(self, seats=(*lower, Seat(event), *higher))._checked()
 
     def with_chunk(self, event: Chunk) -> "Sender":
         chunk, sent, rows, pieces = self.chunks + 1, list(self.sent), list(self.rows), list(self.unissued)

@@ -3,8 +3,10 @@
 import random
 from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
+from ...events.peers import rank_name
 from ...fsm.peer.liveness import Timeouts
 from ...fsm.room.protocol import Deadlines
 from ..faults import Cancel, Crash, FailLog, FailWrites, Fault, FaultPlan, Partition, Pause, Shutdown, Skew, SlowWrites
@@ -34,6 +36,19 @@ class Transfer(Struct, frozen=True):
     pins_source: bool
     sender_aborts_after_s: float | None
     receiver_aborts_after_s: float | None
+    by_layer: bool = False
+    with_state: bool = False
+    """The room has a second pool."""
+    aborting_rank: int = 0
+    rank_lag_s: float = 0.0
+    """How much later than rank 0 each further rank does everything."""
+
+
+class Ranks(Struct, frozen=True):
+    """How a node's cache is split."""
+
+    world_size: int = 1
+    stages: int = 1
 
 
 class Case(Struct, frozen=True):
@@ -50,6 +65,10 @@ class Case(Struct, frozen=True):
     deadlines: Deadlines = Deadlines()
     room_tombstones: int | None = None
     """Few or none, so that late messages meet the ticket floors and ids come round again."""
+    ranks: dict[str, Ranks] = field(default_factory=dict[str, Ranks])
+    heads: int = 1
+    agrees: bool = False
+    """The ranks act on their agreement, not on `poll`."""
 
 
 def case_of(seed: int) -> Case:
@@ -71,7 +90,31 @@ def case_of(seed: int) -> Case:
     deadlines = Deadlines(meet=chance.choice([3.0, 12.0]), queued=chance.choice([4.0, 20.0]), progress=2.0)
     transfers = _transfers(chance, names)
     tombstones = chance.choice([None, 0, 0, 1])
-    return Case(seed, _plan(chance, names, []), *common, transfers, None, tuple(names), deadlines, tombstones)
+    case = Case(seed, _plan(chance, names, []), *common, transfers, None, tuple(names), deadlines, tombstones)
+    return _with_ranks(case, chance) if chance.random() < 0.4 else case
+
+
+def _with_ranks(case: Case, chance: random.Random) -> Case:
+    shapes = [Ranks(), Ranks(2), Ranks(2), Ranks(2, stages=2), Ranks(2, stages=2), Ranks(4, stages=2)]
+    ranks = {name: chance.choice(shapes) for name in case.nodes[:2]}
+    if chance.random() < 0.3:  # each rank then has a partner of its own, and may finish long before the other
+        ranks = dict.fromkeys(ranks, Ranks(2))
+    everyone = [rank_name(name, r, shape.world_size) for name, shape in ranks.items() for r in range(shape.world_size)]
+    transfers = tuple(
+        replace(
+            transfer,
+            by_layer=chance.random() < 0.3,
+            with_state=chance.random() < 0.3,
+            aborting_rank=chance.randrange(2),
+            rank_lag_s=chance.choice([0, 0, 0.2, 4]),
+        )
+        for transfer in case.workload
+        if isinstance(transfer, Transfer)
+    )
+    plan = _plan(chance, [*everyone, *case.nodes[2:]], [])
+    return replace(
+        case, plan=plan, workload=transfers, ranks=ranks, heads=chance.choice([1, 2]), agrees=chance.random() < 0.5
+    )
 
 
 def _scenario(chance: random.Random) -> Scenario:

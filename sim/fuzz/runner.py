@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import permutations
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
+from ...events.peers import name_of
 from ...events.reading import UNDECODED_EVENTS, read_stream
 from ...events.record import APPLIED
 from ...fsm.builtin import BUILT_IN
@@ -24,8 +25,8 @@ from ..cluster import Cluster
 from ..scenario import COORDINATOR
 from ..trace import Arrival, Trace
 from ..world import World
-from .cases import BLOCK_TOKENS, Case, Transfer, case_of
-from .transfers import BLOCK_BYTES, TransferLoop
+from .cases import BLOCK_TOKENS, Case, Ranks, case_of
+from .transfers import BLOCK_BYTES, Agreed, TransferLoop
 
 Edge = tuple[str, str, str, str]
 """Machine, state before, event, state after."""
@@ -137,25 +138,32 @@ def _run_cluster(case: Case, world: World) -> None:
 
 
 def _run_transfers(case: Case, world: World) -> None:
-    transfers = [item for item in case.workload if isinstance(item, Transfer)]
     loops: dict[str, TransferLoop] = {}
+    agreed: Agreed = {}
 
     def play(node: Node) -> None:
-        loops[node.name] = TransferLoop(world, node, transfers, case.deadlines)
-        loops[node.name].run()
+        loop = loops[name_of(node.peer)] = TransferLoop(world, node, case, agreed)
+        loop.run()
 
     for name in case.nodes:
-        world.spawn(name, play, timeouts=case.timeouts, durable=case.durable)
+        world.spawn(name, play, timeouts=case.timeouts, durable=case.durable, **asdict(case.ranks.get(name, Ranks())))
     _suffer_then_heal(case, world)
-    world._run_until(lambda: not world._scheduler.timed_waits)
+    world._run_until(lambda: not any(loop.has_plans() for loop in loops.values()))
     world._drain()
+    if case.agrees:
+        world.run(case.deadlines.meet + 2)
+    for loop in loops.values():
+        loop.check_blocks()
     for source, target in permutations(case.nodes[:2]):
         probe = f"probe-{source}"
-        world.node(source).sender(probe, loops[source].kv).send([])
-        room = world.node(target).receiver(probe, loops[target].kv, [], source=world.address(source))
-        world._run_until(lambda room=room: room.poll() in (Status.SUCCESS, Status.FAILED))
-        if room.failure:
-            world._auditor.report("stale_peer", target, probe, f"a room failed after all was healed: {room.failure}")
+        for rank in world._ranks_named(source):
+            world.node(rank).sender(probe, loops[rank].kv).send([])
+        ranks = world._ranks_named(target)
+        for room in [world.node(r).receiver(probe, loops[r].kv, [], source=world.address(source)) for r in ranks]:
+            world._run_until(lambda room=room: room.poll() in (Status.SUCCESS, Status.FAILED))
+            if room.failure:
+                why = f"a room failed after all was healed: {room.failure}"
+                world._auditor.report("stale_peer", target, probe, why)
 
 
 def _replay(world: World, edges: set[Edge]) -> None:

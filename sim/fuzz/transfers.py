@@ -1,49 +1,69 @@
 """An engine loop that plays a list of transfers with small real tensors, and reuses blocks as soon as it may."""
 
+# pyright: reportPrivateUsage=false
+
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from heapq import heappop, heappush
 from itertools import count
+from typing import cast
 
 import numpy as np
 
 from ...events.log import LogError
-from ...runtime import Deadlines, Node, Receiver, Room, RoomExistsError, Sender, Status
+from ...events.peers import name_of
+from ...fsm.room.status import SETTLED
+from ...runtime import Agreement, BlockAllocator, Node, Pool, Receiver, Room, RoomExistsError, Sender, Shard, Status
 from ..world import World
-from .cases import POOL_BLOCKS, Transfer
+from .cases import POOL_BLOCKS, Case, Ranks, Transfer
 
 BLOCK_BYTES = 8
+_LAYERS = 2
 _RETRY_S = 0.4
+_STEP_S = 0.25
+
+Agreed = dict[int, object]
+"""By round, what the first rank to return was told."""
 
 
 class TransferLoop:
-    def __init__(self, world: World, node: Node, transfers: Sequence[Transfer], deadlines: Deadlines) -> None:
-        self.memory = np.zeros((2, POOL_BLOCKS, BLOCK_BYTES // 2), np.uint8)
-        self.kv = node.register("kv", list(self.memory))
+    def __init__(self, world: World, node: Node, case: Case, agreed: Agreed) -> None:
         self._world = world
         self._node = node
-        self._deadlines = deadlines
+        self._case = case
+        self._agreed = agreed
         self._noise = random.Random(node.peer).randbytes
-        self._free = list(range(POOL_BLOCKS))
-        self._blocks: dict[Room, list[int]] = {}
+        ranks = case.ranks.get(node.name, Ranks())
+        tensor_size, layers = ranks.world_size // ranks.stages, _LAYERS // ranks.stages
+        stage = {"layers": _LAYERS, "first_layer": node.rank // tensor_size * layers}
+        width = BLOCK_BYTES // _LAYERS // 2 // min(case.heads, tensor_size)
+        self._memory = {
+            name: np.zeros((layers, POOL_BLOCKS, 2, held), np.uint8) for name, held in (("kv", width), ("state", 1))
+        }
+        self.kv = node.register("kv", list(self._memory["kv"]), shard=Shard(heads=case.heads, axis=2, **stage))
+        self._state = node.register("state", list(self._memory["state"]), shard=Shard(**stage))
+        self._allocators = {pool: BlockAllocator(pool) for pool in (self.kv, self._state)}
+        self._owned: dict[Room, list[tuple[Pool, list[int]]]] = {}
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
         self._serial = count()
         self._retries_left = 60
-        for transfer in transfers:
-            if transfer.source == node.name:
-                self._after(transfer.sender_at_s, partial(self._open_sender, transfer))
-            if transfer.target == node.name:
-                self._after(transfer.receiver_at_s, partial(self._open_receiver, transfer))
+        for transfer in cast(tuple[Transfer, ...], case.workload):
+            lag_s = node.rank * transfer.rank_lag_s
+            if transfer.source == node.name and transfer.sender_at_s is not None:
+                self._after(transfer.sender_at_s + lag_s, partial(self._open_sender, transfer))
+            if transfer.target == node.name and transfer.receiver_at_s is not None:
+                self._after(transfer.receiver_at_s + lag_s, partial(self._open_receiver, transfer))
 
     def run(self) -> None:
         while True:
-            timeout = max(0, self._agenda[0][0] - self._node.now()) if self._agenda else None
-            for room in self._node.changes(timeout):
-                if room.poll() in (Status.SUCCESS, Status.FAILED):
-                    room.close()
-                    if room.releasable:
-                        self._give_back(self._blocks.pop(room, []))
+            if self._case.agrees:
+                self._node.sleep(_STEP_S)
+                self._follow_agreement()
+            else:
+                for room in self._node.changes(max(0, self._agenda[0][0] - self._node.now()) if self._agenda else None):
+                    if room.poll() in SETTLED:
+                        self._finish(room)
             while self._agenda and self._agenda[0][0] <= self._node.now() + 1e-9:
                 action = heappop(self._agenda)[2]
                 try:
@@ -54,61 +74,117 @@ class TransferLoop:
                         self._retries_left -= 1
                         self._after(_RETRY_S, action)
 
+    def has_plans(self) -> bool:
+        return bool(self._agenda)
+
+    def check_blocks(self) -> None:
+        """Once all has ended, only a quarantine may hold any back."""
+        for pool, allocator in self._allocators.items():
+            if self._owned or (allocator.available < pool.blocks and not self._node.quarantined()):
+                key = next((room._key for room in self._owned), "")
+                self._report("leak", key, f"{pool.blocks - allocator.available} blocks of {pool.name} never came back")
+
+    def _follow_agreement(self) -> None:
+        agreements = self._node.agree()
+        told = [agreement[:-1] for agreement in agreements]
+        this_round = self._world._collectives.last_round.get(name_of(self._node.peer))
+        if this_round is not None and self._agreed.setdefault(this_round, told) != told:
+            self._report("rank_split", "", f"it was told {told}, and another rank {self._agreed[this_round]}")
+        for agreement in agreements:
+            self._check(agreement)
+            if agreement.room is not None and agreement.status in SETTLED:
+                self._finish(agreement.room)
+
+    def _check(self, agreement: Agreement) -> None:
+        room = agreement.room
+        if agreement.status is Status.SUCCESS and (room is None or not room.releasable):
+            self._report("rank_split", str(agreement.id), "the ranks agreed on a success that this one has not seen")
+        if agreement.releasable and room is not None and not room.releasable:
+            self._report("rank_split", room._key, "the ranks agreed to release blocks that this one still holds")
+
+    def _report(self, kind: str, key: str, message: str) -> None:
+        self._world._auditor.report(kind, name_of(self._node.peer), key, message)
+
     def _after(self, seconds: float | None, action: Callable[[], None]) -> None:
         if seconds is not None:
             heappush(self._agenda, (self._node.now() + seconds, next(self._serial), action))
 
-    def _take(self, wanted: int) -> list[int] | None:
-        if wanted > len(self._free):
+    def _take(self, room: Room | None, transfer: Transfer, wanted: int, state: bool) -> dict[Pool, list[int]] | None:
+        """The allocator alone keeps these from being blocks that an earlier room can still touch."""
+        counts = {self.kv: wanted} | ({self._state: int(state)} if transfer.with_state else {})
+        if any(self._allocators[pool].available < count for pool, count in counts.items()):
             return None
-        blocks = [self._free.pop() for _ in range(wanted)]
-        for block in blocks:
-            self.memory[:, block] = np.frombuffer(self._noise(BLOCK_BYTES), np.uint8).reshape(2, -1)
-        return blocks
+        taken = {pool: self._allocators[pool].allocate(count) or [] for pool, count in counts.items()}
+        for pool, blocks in taken.items():
+            self._world.freed(pool, blocks)
+            memory = self._memory[pool.name]
+            shape = memory[:, blocks].shape
+            memory[:, blocks] = np.frombuffer(self._noise(memory[:, blocks].size), np.uint8).reshape(shape)
+        if room is not None:
+            self._owned[room] += taken.items()
+        return taken
 
-    def _give_back(self, blocks: list[int]) -> None:
-        self._world.freed(self.kv, blocks)
-        self._free += blocks
+    def _finish(self, room: Room) -> None:
+        room.close()
+        self._free(self._owned.pop(room, []))
+
+    def _free(self, owned: list[tuple[Pool, list[int]]]) -> None:
+        for pool, blocks in owned:
+            self._allocators[pool].free(blocks)
+
+    def _pools(self, transfer: Transfer) -> list[Pool]:
+        return [self.kv, self._state] if transfer.with_state else [self.kv]
+
+    def _adopt(self, room: Room, transfer: Transfer, aborts_after_s: float | None) -> None:
+        self._owned[room] = []
+        if self._node.rank == transfer.aborting_rank % self._node.world_size:
+            self._after(aborts_after_s, room.abort)
 
     def _open_sender(self, transfer: Transfer) -> None:
-        room = self._node.sender(transfer.id, self.kv, request=transfer.request, deadlines=self._deadlines)
-        self._after(transfer.sender_aborts_after_s, room.abort)
+        deadlines = self._case.deadlines
+        room = self._node.sender(transfer.id, self._pools(transfer), request=transfer.request, deadlines=deadlines)
+        if room.poll() is Status.FAILED:
+            room.close()
+            return
+        self._adopt(room, transfer, transfer.sender_aborts_after_s)
         for number, size in enumerate(transfer.chunks, 1):
-            self._after(number * transfer.pause_s, partial(self._send, room, size, number == len(transfer.chunks)))
+            last = number == len(transfer.chunks)
+            self._after(number * transfer.pause_s, partial(self._send, room, transfer, size, last))
 
-    def _send(self, room: Sender, size: int, last: bool) -> None:
-        blocks = None if room.poll() is Status.FAILED else self._take(size)
+    def _send(self, room: Sender, transfer: Transfer, size: int, last: bool) -> None:
+        blocks = None if room.poll() is Status.FAILED else self._take(room, transfer, size, state=last)
         if blocks is None:
             room.abort("out of blocks")
+        elif transfer.by_layer:
+            for layer in reversed(range(self.kv.layers)):
+                room.send(blocks, layers=layer, last=last and not layer, metadata=b"token")
         else:
-            self._blocks.setdefault(room, []).extend(blocks)
             room.send(blocks, last=last, metadata=b"token")
 
     def _open_receiver(self, transfer: Transfer) -> None:
-        source = (
-            self._world.node(transfer.source).peer if transfer.pins_source else self._world.address(transfer.source)
-        )
-        blocks = None if transfer.queues else self._take(transfer.count)
+        source = self._world.node(transfer.source)
+        blocks = None if transfer.queues else self._take(None, transfer, transfer.count, state=True)
+        owned = list(blocks.items()) if blocks else []
         try:
             room = self._node.receiver(
                 transfer.id,
-                self.kv,
+                self._pools(transfer),
                 blocks,
-                source=source,
-                start=0 if blocks is None else transfer.start,
+                source=source.peer if transfer.pins_source else source.address,
+                start=0 if blocks is None else {self.kv: transfer.start},
                 request=transfer.request,
-                deadlines=self._deadlines,
+                deadlines=self._case.deadlines,
             )
         except Exception:
-            self._give_back(blocks or [])
+            self._free(owned)
             raise
-        self._after(transfer.receiver_aborts_after_s, room.abort)
-        if blocks is None:
+        self._adopt(room, transfer, transfer.receiver_aborts_after_s)
+        self._owned[room] += owned
+        if room.poll() is Status.FAILED:
+            self._finish(room)
+        elif blocks is None:
             self._after(2 * transfer.pause_s, partial(self._receive, room, transfer))
-        else:
-            self._blocks[room] = blocks
 
     def _receive(self, room: Receiver, transfer: Transfer) -> None:
-        if room.poll() is not Status.FAILED and (blocks := self._take(transfer.count)) is not None:
-            self._blocks[room] = blocks
-            room.receive(blocks, start=transfer.start)
+        if room.poll() is not Status.FAILED and (blocks := self._take(room, transfer, transfer.count, state=True)):
+            room.receive(blocks, start={self.kv: transfer.start})

@@ -12,6 +12,21 @@ def test_no_order_loss_or_repetition_of_messages_breaks_a_room(fences):
     assert ("hold", "quarantined") in reached and any(node.floors[0] and node.openings == 2 for node in search.nodes)
 
 
+@pytest.mark.parametrize(("senders", "receivers", "upsets"), [(2, 1, 1), (1, 2, 1), (2, 2, 0)])
+def test_nor_a_room_of_several_ranks(senders, receivers, upsets):
+    search = Search(fences=False, chunks=1, senders=senders, receivers=receivers, upsets=upsets)
+    search.run(owners_first=senders == receivers)
+    ended = {node.name for node in search.nodes for *_, entity in node.entities if entity.state == "success"}
+    assert len(ended) == senders + receivers
+
+
+def test_the_search_finds_a_bug_that_needs_two_ranks(monkeypatch):
+    BUGS["one_sending_rank_is_enough"][0](monkeypatch)
+    Search(fences=False, chunks=1, upsets=0).run()
+    with pytest.raises(AssertionError, match=r"reuse|false success"):
+        Search(fences=False, chunks=1, senders=2, receivers=2, upsets=0).run(owners_first=True)
+
+
 @pytest.mark.parametrize(
     ("name", "complaint"),
     [

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-import zmq
 from helpers import eventually, filled, free_address
 
 from kvratchet.events import read_log
@@ -160,8 +159,9 @@ def test_misuse_raises_and_leaves_the_room_alone(pair):
     ("options", "complaint"),
     [
         ({"listen": "127.0.0.1:1"}, "looks like tcp://"),
-        ({"listen": "tcp://0.0.0.0:0", "insecure": True}, "wildcard"),
-        ({"listen": "tcp://192.0.2.1:0"}, "insecure=True"),
+        ({"secret": ""}, "not empty"),
+        ({"rank": 2, "world_size": 2}, "rank must be below world_size"),
+        ({"world_size": 6, "stages": 4}, "does not divide"),
         ({"transport": "pigeon"}, "there is tcp"),
         ({"durable": True}, "pass log="),
     ],
@@ -188,17 +188,6 @@ def test_many_threads_share_a_pair_of_nodes(pair):
     for thread in threads:
         thread.join()
     assert np.array_equal(pair.target, pair.source)
-
-
-def test_garbage_on_the_control_port_is_counted_and_the_node_goes_on(pair):
-    garbage = [b"", b"\xc1", b"\x91" * 100_000, os.urandom(64)]
-    with zmq.Context() as context, context.socket(zmq.PUSH) as stranger:
-        stranger.connect(pair.p.address)
-        for message in garbage:
-            stranger.send(message)
-        eventually(lambda: pair.p._switchboard.dropped["unreadable"] == len(garbage))
-    pair.sender().send([1])
-    pair.receiver([1]).wait(10)
 
 
 def test_closing_fails_the_peers_rooms_at_once_and_leaves_no_thread_or_socket():

@@ -4,17 +4,19 @@ import dataclasses
 import itertools
 
 from kvratchet.fsm import FAILED, NO_DEADLINE, STAY, Expired, Submit, edge, replace
+from kvratchet.fsm.cache.allocator import Allocator
 from kvratchet.fsm.peer.machine import PeerHeard
 from kvratchet.fsm.request import routing
 from kvratchet.fsm.request.attempt import UNFINISHED
 from kvratchet.fsm.request.ledger import Ledger
-from kvratchet.fsm.room import hold, sending
+from kvratchet.fsm.room import hold, sending, sharding
 from kvratchet.fsm.room.gate import TicketGate
 from kvratchet.fsm.room.hold import HOLD
 from kvratchet.fsm.room.protocol import Closed, Drained, Join, Sent, Writing, hold_key
 from kvratchet.fsm.room.receiver import RECEIVER
 from kvratchet.fsm.room.receiving import Receiver
 from kvratchet.fsm.room.sender import SENDER
+from kvratchet.fsm.room.tally import Tally
 from kvratchet.fsm.worker.assignment import ASSIGNMENT
 from kvratchet.fsm.worker.worker import WORKER
 from kvratchet.sim.decode import DecodeEngine
@@ -106,6 +108,36 @@ def a_cached_prefix_is_not_skipped(patch):
                 event,
                 tuple(dataclasses.replace(r, apply=from_the_start) if r.apply is joined else r for r in rows),
             )
+
+
+@bug("false_success", "reuse")
+def one_sending_rank_is_enough(patch):
+    def all_advance(room, source, stage):
+        return replace(room, stages=tuple(max(stage, reached) for reached in room.stages))
+
+    patch.setattr(Receiver, "_advanced", all_advance)
+    patch.setattr(Receiver, "unfilled_pool", lambda _: None)
+
+
+@bug("false_success")
+def every_rank_sends_its_first_heads(patch):
+    def first_heads(*arguments):
+        both = sharding.windows(*arguments)
+        return both and (replace(both[0], start=0, stop=both[0].stop - both[0].start), both[1])
+
+    patch.setattr(sending, "windows", first_heads)
+
+
+@bug("rank_split")
+def a_rank_that_has_not_opened_is_not_waited_for(patch):
+    verdict = Tally._verdict
+    patch.setattr(Tally, "_verdict", lambda tally, subject, count, _: verdict(tally, subject, count, []))
+
+
+@bug("reuse")
+def the_allocator_does_not_wait_for_rooms(patch):
+    patch.setattr(Allocator, "pin", lambda *_: None)
+    patch.setattr(Allocator, "unpin", lambda *_: None)
 
 
 @bug("load_drift")

@@ -4,7 +4,8 @@ The network is the set of all messages ever sent, any of which may be delivered 
 again or never. So every order, loss and repetition is covered, without bound. What is bounded is the rest:
 `chunks` chunks of one block each, one opening of each receiver, and two of each sender, the second after
 its tombstone is gone. Each owner may abort or close at any point, every deadline may pass, each peer may be
-suspected, and each write may land, fail, or fail and land later. `upsets` bounds how many of those happen.
+suspected, and each write may land, fail, or fail and land later. `upsets` bounds how many of those happen,
+counting also each eviction, and each receiver that names its blocks late.
 
 Two senders are pipeline stages and two receivers are tensor ranks, so each sender writes to each receiver.
 """
@@ -70,12 +71,18 @@ def _can_expire(machine, entity):
 
 def _is_upset(action):
     event = action[-1]
-    return isinstance(event, UPSETS) or (isinstance(event, receiving.OpenReceiver) and event.destination is None)
+    queues = isinstance(event, receiving.OpenReceiver) and event.destination is None
+    return action == EVICT or isinstance(event, UPSETS) or queues
+
+
+def _sets_up(action):
+    opening = (sending.OpenSender, sending.Chunk, receiving.OpenReceiver, protocol.Found)
+    return isinstance(action[-1], opening) and not _is_upset(action)
 
 
 class Search:
-    def __init__(self, fences, chunks, senders=1, receivers=1, upsets=None):
-        self.fences, self.chunks, self.upsets = fences, chunks, upsets
+    def __init__(self, fences, chunks, senders=1, receivers=1, upsets=None, always_lost=()):
+        self.fences, self.chunks, self.upsets, self.always_lost = fences, chunks, upsets, always_lost
         self.terms = {}
         for rank in range(senders):
             layout = Layout("kv", 2, block_shape=(2,), stage=(rank, rank + 1) if senders > 1 else None)
@@ -95,9 +102,14 @@ class Search:
         self.step, self.view, self.choices = cache(self._step), cache(self._view), cache(self._choices)
         self.inbox, self.echoes = cache(self._inbox), cache(self._echoes)
 
-    def run(self):
-        """Raises AssertionError, with the shortest path to it, if an invariant can be broken."""
+    def run(self, owners_first=False):
+        """Raises AssertionError, with the shortest path to it, if an invariant can be broken.
+
+        With `owners_first`, every rank has opened, sent its blocks and found its sources before the search begins.
+        """
         start = Room(tuple(self._number(Node(name)) for name in self.names))
+        while owners_first and (due := [room for step, room in self._successors(start) if _sets_up(step[1])]):
+            start = due[0]._replace(network=self.echoes(*due[0][:2]))
         came_from, queue, networks = {start: None}, deque([start]), defaultdict(list)
         settled = set()
         while queue:
@@ -174,6 +186,8 @@ class Search:
         return self.node_numbers[node]
 
     def _bit(self, sender, send):
+        if isinstance(send.message, self.always_lost):
+            return 0
         machine = getattr(send.machine, "name", send.machine)
         letter = (self.index[send.to], (machine, send.key, _without_cause(replace(send.message, sender=sender))))
         if letter not in self.message_bits:

@@ -2,9 +2,17 @@
 
 import msgspec
 import numpy as np
+import pytest
 from helpers import filled
 
 from kvratchet.events.codec import decode_envelope
+from kvratchet.runtime import Shard, Status
+from kvratchet.sim import SlowWrites
+
+FAILED, SUCCESS = Status.FAILED, Status.SUCCESS
+one_sided = pytest.mark.parametrize("world", [False], ids=["one-sided"], indirect=True)
+fenced = pytest.mark.parametrize("world", [True], ids=["fenced"], indirect=True)
+either = pytest.mark.parametrize("world", [True, False], ids=["fenced", "one-sided"], indirect=True)
 
 
 class Side:
@@ -39,6 +47,44 @@ class Side:
         return np.array_equal(self.memory[blocks], source.memory[source_blocks])
 
 
+class Ranks:
+    """A node of several tensor ranks. Each has its share of two heads, or a copy of one."""
+
+    def __init__(self, world, name, size=2, **options):
+        world.node(name, world_size=size, **options)
+        self.world, self.name = world, name
+        self.nodes = [world.node(f"{name}:{rank}" if size > 1 else name) for rank in range(size)]
+        self.whole = filled(seed=list(name.encode())).reshape(16, 2, 16)
+        per_group = size // options.get("groups", 1)
+        self.memory = [
+            np.split(self.whole, min(2, per_group), 1)[rank % per_group * 2 // per_group].copy() for rank in range(size)
+        ]
+        shard = Shard(heads=2, axis=1)
+        self.kv = [
+            node.register("kv", memory, shard=shard) for node, memory in zip(self.nodes, self.memory, strict=True)
+        ]
+
+    def sends(self, id, blocks, last=True, on=None, **options):
+        rooms = [self.nodes[rank].sender(id, self.kv[rank], **options) for rank in on or range(len(self.nodes))]
+        for room in rooms:
+            room.send(blocks, last=last, metadata=b"token")
+        return rooms
+
+    def receives(self, id, blocks, sender, on=None, **options):
+        options = {"source": self.world.address(sender.name)} | options
+        return [self.nodes[r].receiver(id, self.kv[r], blocks, **options) for r in on or range(len(self.nodes))]
+
+    def agree(self):
+        """One round. What every rank was told, which must be the same."""
+        told = {}
+        for node in self.nodes:
+            self.world._scheduler.spawn(node.driver, lambda node=node: told.update({node: node.agree()}))
+        self.world.run(0)
+        first, *others = ([agreement[:-1] for agreement in told[node]] for node in self.nodes)
+        assert all(other == first for other in others)
+        return [(agreement.id, agreement.status, agreement.releasable) for agreement in told[self.nodes[0]]]
+
+
 class Post:
     """Decides the fate of chosen messages."""
 
@@ -49,16 +95,24 @@ class Post:
     def lose(self, tag, **which):
         self.delay(tag, **which)
 
-    def delay(self, tag, *seconds, sender="", times=1):
+    def delay(self, tag, *seconds, sender="", to="", times=1):
         """One copy arrives for each of `seconds`."""
-        self.rules += [(tag, sender, seconds)] * times
+        self.rules += [(tag, sender, seconds, to)] * times
 
     def _intercept(self, message):
         envelope = decode_envelope(message)
         tag = msgspec.msgpack.decode(envelope.event)["@"]
         for rule in self.rules:
-            if rule[0] == tag and envelope.sender.startswith(rule[1]):
+            if rule[0] == tag and envelope.sender.startswith(rule[1]) and envelope.to.startswith(rule[3]):
                 self.rules.remove(rule)
                 self.caught.append(tag)
                 return rule[2]
         return None
+
+
+def begin_slow_write(world, p, d, seconds=3):
+    world.inject(SlowWrites(nodes=["p"], by_s=seconds, for_s=0.1))
+    sending, receiving = p.sends("a", [1]), d.receives("a", [5], p)
+    world.run(0.2)
+    assert receiving.poll() is Status.TRANSFERRING
+    return sending, receiving

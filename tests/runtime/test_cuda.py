@@ -1,0 +1,70 @@
+"""Staging. Without a GPU, CPU tensors take the same path, which leaves only pinning and stream order untested."""
+
+import pytest
+import torch
+
+from kvratchet.runtime import Node, Shard
+from kvratchet.transports import tensors
+from kvratchet.transports.staged import StagedMemory
+from kvratchet.transports.tcp import wire
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+SLOW_KERNEL_CYCLES = 10**9
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        monkeypatch.setattr(tensors, "_memory_on", lambda _, *arguments: StagedMemory(*arguments))
+    return request.param
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_staged_blocks_arrive_bit_for_bit_over_several_frames_and_ranks(device, dtype, monkeypatch):
+    monkeypatch.setattr(wire, "FRAME_BYTES", 1000)
+    with torch.inference_mode():  # as engines make their caches
+        source = torch.randn(12, 3, 4, 2, 8, device=device).to(dtype)  # blocks, layers, tokens, heads, width
+        targets = [torch.zeros(10, 3, 4, 1, 8, device=device).to(dtype) for _ in range(2)]
+    here, there = [11, 0, 1, 2, 7, 5, 9, 3], [7, 3, 9, 0, 1, 2, 4, 5]
+    with Node("p") as p, Node("d", world_size=2) as d0, Node("d", rank=1, world_size=2, leader=d0.address) as d1:
+        p.sender(1, p.register("kv", source.unbind(1))).send(here)
+        pools = [
+            d.register("kv", t.unbind(1), shard=Shard(heads=2, axis=2)) for d, t in zip((d0, d1), targets, strict=True)
+        ]
+        for room in [d.receiver(1, kv, there, source=p.address) for d, kv in zip((d0, d1), pools, strict=True)]:
+            room.wait(20)
+    got = torch.cat([target.view(torch.uint8) for target in targets], 3)
+    assert torch.equal(got[there], source.view(torch.uint8)[here]) and not got[[6, 8]].any()
+
+
+@needs_gpu
+@pytest.mark.parametrize("explicit", [False, True], ids=["the current stream", "after="])
+def test_a_send_waits_for_the_kernels_that_compute_its_blocks(explicit):
+    source, target, stream = torch.zeros(4, 1024, device="cuda"), torch.zeros(4, 1024), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with Node("p") as p, Node("d") as d:
+        sender, receiver = (
+            p.sender(1, p.register("kv", source)),
+            d.receiver(1, d.register("kv", target), [2], source=p.address),
+        )
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(SLOW_KERNEL_CYCLES)
+            source.fill_(7)
+            if not explicit:
+                sender.send([1])
+        if explicit:
+            sender.send([1], after=stream.record_event())
+        receiver.wait(20)
+    assert (target[2] == 7).all()
+
+
+@needs_gpu
+def test_arriving_blocks_wait_for_the_kernels_that_still_used_them():
+    target = torch.zeros(4, 1024, device="cuda")
+    with Node("p") as p, Node("d") as d:
+        p.sender(1, p.register("kv", torch.ones(4, 1024))).send([1])
+        kv = d.register("kv", target)
+        torch.cuda._sleep(SLOW_KERNEL_CYCLES)
+        target.fill_(7)
+        d.receiver(1, kv, [2], source=p.address).wait(20)
+    assert (target[2] == 1).all()

@@ -1,0 +1,166 @@
+"""Stale peers, stray events, clashing ids, and what must not hold other rooms up."""
+
+import pytest
+from stage import FAILED, Post, Side, either, one_sided
+
+from kvratchet.events import LogError
+from kvratchet.runtime import Deadlines, Status, TransferError
+from kvratchet.sim import Crash, FailLog, FailWrites, Partition, Pause, SlowWrites
+
+# Stale peer
+
+
+@either
+def test_one_write_fails_and_only_that_room_does(world, p, d):
+    waiting = p.sends("b", [2], last=False), d.receives("b", [6, 7], p)
+    world.run(1)
+    world.inject(FailWrites(nodes=["p"], for_s=1))
+    p.sends("a", [1])
+    with pytest.raises(TransferError, match="write_failed"):
+        d.receives("a", [5], p).wait()
+    world.run(1)
+    waiting[0].send([3])
+    waiting[1].wait(1)
+
+
+@either
+def test_a_node_that_was_paused_blames_nobody_and_serves_again(world, p, d):
+    other = Side(world, "other")
+    lonely = p.sends("lonely", [1], deadlines=Deadlines(meet=10))
+    sending, receiving = p.sends("a", [1], last=False), d.receives("a", [5, 6], p)
+    world.run(1)
+    world.inject(Pause(nodes=["p"], for_s=30))
+    world.run(31)
+    assert receiving.failure.peer == p.node.peer and sending.failure.message.startswith("p has been silent")
+    assert "Silent" not in world.story("d") and lonely.poll() is Status.BOOTSTRAPPING
+    for peer, id in ((d, "b"), (other, "c")):
+        p.sends(id, [2])
+        peer.receives(id, [7], p).wait(3)
+
+
+@either
+@pytest.mark.parametrize("direction", ["in", "out"])
+def test_a_one_way_partition_is_noticed_on_both_sides(world, p, d, direction):
+    rooms = p.sends("a", [1], last=False), d.receives("a", [5, 6], p)
+    world.run(1)
+    world.inject(Partition(nodes=["p"], direction=direction))
+    world.run(10)
+    assert [room.poll() for room in rooms] == [FAILED, FAILED]
+
+
+# Stray event
+
+
+@one_sided
+@pytest.mark.parametrize(("send_s", "receive_s"), [(1, 3), (3, 1)])
+def test_a_node_aborts_a_send_and_a_receive_and_each_is_released_once_when_its_write_ends(
+    world, p, d, send_s, receive_s
+):
+    encoder = Side(world, "encoder")
+    world.inject(SlowWrites(nodes=["p"], by_s=send_s))
+    world.inject(SlowWrites(nodes=["encoder"], by_s=receive_s))
+    encoder.sends("in", [1])
+    d.receives("out", [5], p)
+    rooms = {receive_s: p.receives("in", [2], encoder), send_s: p.sends("out", [3])}
+    world.run(0.5)
+    for room in rooms.values():
+        room.abort()
+    p.node.changes()
+    assert [p.node.changes(5) for _ in range(3)] == [[rooms[1]], [rooms[3]], []]
+
+
+@either
+def test_a_truncated_message_is_counted_and_the_next_one_works(world, p, d):
+    world._network.interceptor = lambda message: p.node.driver.receive(message[:-9])
+    p.sends("a", [1])
+    d.receives("a", [5], p).wait(1)
+    assert p.node._switchboard.dropped["unreadable"] >= 1
+
+
+@either
+def test_a_late_success_does_not_revive_a_closed_room(world, p, d):
+    Post(world).delay("Sent", 0.5)
+    p.sends("a", [1])
+    receiving = d.receives("a", [5], p)
+    world.run(0.2)
+    receiving.close()
+    world.run(2)
+    assert "Sent from p [already failed]" in world.story("a")
+    assert receiving.poll() is d.node.status("a") is FAILED
+
+
+@one_sided
+def test_answers_about_a_quarantined_room_do_not_hold_back_its_deadlines(world, p, d):
+    """A heartbeat timed from an old tombstone would lie in the past, read as a stall, and put deadlines off."""
+    world.inject(FailWrites(nodes=["p"]))
+    sending, receiving = p.sends("a", [1]), d.receives("a", [5], p)
+    world.run(0.1)
+    sending.close()
+    receiving.close()
+    world.run(5)
+    assert d.node.quarantined()
+
+
+# Id clash
+
+
+@either
+def test_d_restarts_and_opens_a_waiting_rooms_id_for_another_request(world, p, d):
+    p.sends(1, [1], request="first")
+    world.inject(Crash(nodes=["d"], for_s=1))
+    world.run(2)
+    with pytest.raises(TransferError, match="for request 'first', the receiver for 'second'"):
+        d.receives(1, [5], p, request="second").wait()
+    assert not d.holds([5], p, [1])
+
+
+@either
+def test_a_second_receiver_is_turned_away_and_the_first_goes_on(world, p, d):
+    sending, first = p.sends("a", [1], last=False), d.receives("a", [5, 6], p)
+    world.run(1)
+    second = Side(world, "intruder").receives("a", [5, 6], p)
+    second.wait_releasable(1)
+    sending.send([2])
+    first.wait(1)
+    assert second.failure.code == "id_clash"
+
+
+# Blocking
+
+
+@either
+def test_a_frozen_peer_delays_only_its_own_rooms(world, p, d):
+    frozen = Side(world, "frozen")
+    p.sends("a", [1])
+    frozen.receives("a", [5], p)
+    world.run(50e-6)
+    world.inject(Pause(nodes=["frozen"]))
+    p.sends("b", [2])
+    d.receives("b", [5], p).wait(0.001)
+
+
+@either
+def test_a_long_stream_of_chunks_outlasts_the_deadline_for_any_one_of_them(world, p, d):
+    deadlines = Deadlines(queued=10, progress=1)
+    sending, receiving = p.sends("a", [], last=False), d.receives("a", range(8), p, deadlines=deadlines)
+    for block in range(8):
+        world.run(4)
+        sending.send([block], last=block == 7)
+    receiving.wait(1)
+
+
+# The log
+
+
+@either
+def test_rooms_under_way_finish_while_the_log_fails_and_new_ones_are_refused(world, p, d):
+    sending, receiving = p.sends("a", [1], last=False), d.receives("a", [5, 6], p)
+    world.inject(FailLog(nodes=["p"], for_s=10))
+    world.run(1)
+    with pytest.raises(LogError, match="the disk has failed"):
+        p.sends("b", [1])
+    sending.send([2])
+    receiving.wait(1)
+    world.run(10)
+    p.sends("b", [1])
+    assert "Chunk blocks=[[2]]" in world.story("a")
