@@ -15,9 +15,11 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
 
-benchmarks: .venv/base .venv-aisimulate/ready
+benchmarks: .venv/base .venv-aisimulate/ready .venv-peers/ready
 	$(INSTALL) eventsourcing
 	$(BIN)/python benchmarks/engine.py
+	$(BIN)/python benchmarks/latency.py
+	unshare --map-root-user --net .venv-peers/bin/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/simulator.py .venv-aisimulate/bin/aisimulate
 
 .venv/base: pyproject.toml constraints.txt
@@ -33,4 +35,10 @@ benchmarks: .venv/base .venv-aisimulate/ready
 .venv-aisimulate/ready:
 	$(PYTHON) -m venv .venv-aisimulate
 	.venv-aisimulate/bin/pip install --quiet --only-binary :all: aisimulate==0.13.0.dev202610270000000085
+	touch $@
+
+# Mooncake also needs the system's libibverbs, libnuma and libcurl.
+.venv-peers/ready:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --constraint constraints.txt --editable . mooncake-transfer-engine-non-cuda nixl-cu12
 	touch $@

@@ -25,7 +25,7 @@ from ..fsm.effects import Send
 from ..fsm.engine import Asked, loggable
 from ..fsm.peer.machine import PEER, Departed, PeerGone, Unreachable
 from ..fsm.room.gate import TicketGate
-from ..fsm.room.protocol import Find
+from ..fsm.room.protocol import Find, Found
 from ..fsm.room.receiver import RECEIVER
 from ..fsm.room.roster import Present, Roster
 from ..fsm.room.sender import SENDER
@@ -150,7 +150,7 @@ class Switchboard:
         """What is not an envelope of our version."""
         try:
             preamble = decode_preamble(data)
-            split_address(address_of(preamble.sender))
+            _check_peer(preamble.sender)
             why = decode_refusal(data).why if preamble.version == REFUSAL else None
         except (*UNREADABLE, ValueError):
             return "unreadable"
@@ -170,7 +170,7 @@ class Switchboard:
         try:
             envelope = decode_envelope(data)
             sender = envelope.sender
-            split_address(address_of(sender))
+            _check_peer(sender)
         except (*UNREADABLE, ValueError):
             return self._dispatch_foreign(data)
         if envelope.version != PROTOCOL_VERSION:
@@ -186,7 +186,9 @@ class Switchboard:
             return _NO_COORDINATOR if envelope.machine == WORKER.name else "for a machine that is not here"
         try:
             event = (_NODE_CODEC if population is None else population.machine.codec).decode(envelope.event)
-        except UNREADABLE:
+            for source in event.sources if type(event) is Found else ():
+                _check_peer(source.peer)
+        except (*UNREADABLE, ValueError):
             return "unreadable"
         if not isinstance(event, Message):
             return "not declared as a message"
@@ -216,3 +218,9 @@ class Switchboard:
         elif isinstance(event, NotHere) and event.peer in self._liveness.watched():
             self._engine.submit(PEER, event.peer, Departed("was replaced by another node at its address"), now)
         return None
+
+
+def _check_peer(peer: str) -> None:
+    split_address(address_of(peer))
+    if not is_peer(peer):
+        raise ValueError(f"{peer!r} is not a peer id")

@@ -1,10 +1,10 @@
 """The room protocol. A room moves a list of blocks from sending ranks to receiving ranks.
 
     receiver                                   sender
-    Find ------------------------------------> (the node; only when given a bare address)
-         <------------------------------------ Found
+    Find ------------------------------------> (rank 0 of the node, unless its one peer is known)
+         <------------------------------------ Found, with the ranks to join
     Join, with destinations now or later ----> may come before the sender is open: it is parked
-         <------------------------------------ Met
+         <------------------------------------ Met, unless it can write at once
          <==================================== Writing, and the bytes
          <------------------------------------ Sent, once every write has landed
     Received --------------------------------> success

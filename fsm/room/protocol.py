@@ -110,6 +110,10 @@ class Join(Message):
     ranks: tuple[int, ...] = (0,)
     """All receiving ranks that join this sender."""
 
+    def __post_init__(self) -> None:
+        if self.destination is not None and len(self.destination.wants) != len(self.terms.layouts):
+            raise ValueError("a destination names blocks for each pool")
+
     @property
     def rank(self) -> int:
         return self.terms.place.rank

@@ -146,7 +146,9 @@ class Receiver(Data):
         """Each source knows only its own part, so only here can a gap between them be seen."""
         for pool, layout in enumerate(self.terms.layouts):
             if not fill_exactly(
-                [share for _, shares in self.shares if (share := shares[pool])], layout, self.terms.place
+                [share for _, shares in self.shares for share in shares[pool : pool + 1] if share],
+                layout,
+                self.terms.place,
             ):
                 return layout
         return None

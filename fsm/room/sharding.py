@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import combinations
+from typing import Annotated
+
+from msgspec import Meta
 
 from ...events.event import Value
 from ...events.window import Window
@@ -59,6 +62,13 @@ class Layout(Value):
     stage: tuple[int, int] | None = None
     """The first and the end layer that this rank holds, unless it holds them all."""
 
+    def __post_init__(self) -> None:
+        first, end = self.stage or (0, self.layers)
+        has_axis = 0 < self.axis <= len(self.block_shape)
+        splits = self.heads > 0 and self.block_shape[self.axis - 1] % self.heads == 0 if has_axis else self.heads == 1
+        if not (splits and (has_axis or not self.axis) and 0 <= first <= end <= self.layers):
+            raise ValueError(f"{self} contradicts itself")
+
     def held_layers(self) -> range:
         return range(*self.stage) if self.stage else range(self.layers)
 
@@ -70,7 +80,7 @@ class Share(Value, array_like=True):
     end_layer: int
     first_head: int
     end_head: int
-    heads: int
+    heads: Annotated[int, Meta(ge=1)]
 
 
 def heads_held(heads: int, rank: int, tensor_size: int) -> range:

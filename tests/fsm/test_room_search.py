@@ -2,6 +2,8 @@ import pytest
 from planted import BUGS
 from room_search import Search
 
+from kvratchet.fsm.room.protocol import AbortHeard, Met, Received, Writing
+
 
 @pytest.mark.parametrize("fences", [True, False], ids=["fenced", "one-sided"])
 def test_no_order_loss_or_repetition_of_messages_breaks_a_room(fences):
@@ -18,6 +20,14 @@ def test_nor_a_room_of_several_ranks(senders, receivers, upsets):
     search.run(owners_first=senders == receivers)
     ended = {node.name for node in search.nodes for *_, entity in node.entities if entity.state == "success"}
     assert len(ended) == senders + receivers
+
+
+@pytest.mark.parametrize("aborter", ["p:0#1", "d:0#1"])
+def test_nor_an_abort_with_two_ranks_on_each_side(aborter):
+    """The messages that only spare a re-send, or report progress, would make this search too large."""
+    search = Search(False, 1, 2, 2, upsets=1, always_lost=(AbortHeard, Met, Writing, Received), aborter=aborter)
+    search.run(owners_first=True)
+    assert len({node.name for node in search.nodes for *_, entity in node.entities if entity.state == "failed"}) == 4
 
 
 def test_the_search_finds_a_bug_that_needs_two_ranks(monkeypatch):

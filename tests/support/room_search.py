@@ -81,9 +81,10 @@ def _sets_up(action):
 
 
 class Search:
-    def __init__(self, fences, chunks, senders=1, receivers=1, upsets=None, always_lost=()):
+    def __init__(self, fences, chunks, senders=1, receivers=1, upsets=None, always_lost=(), aborter=None):
+        """With an `aborter`, its abort is the only kind of upset."""
         self.fences, self.chunks, self.upsets, self.always_lost = fences, chunks, upsets, always_lost
-        self.terms = {}
+        self.aborter, self.terms = aborter, {}
         for rank in range(senders):
             layout = Layout("kv", 2, block_shape=(2,), stage=(rank, rank + 1) if senders > 1 else None)
             self.terms[f"{rank_name('p', rank, senders)}#1"] = protocol.Terms(
@@ -240,6 +241,9 @@ class Search:
             (HOLD.name, held.key, Expired(1.0)) for held in self.view(number)[2].values() if _can_expire(HOLD, held)
         ]
         actions = [(machine.name, KEY, event) for event in events] + holds + [RESEND, EVICT]
+        if self.aborter is not None:
+            abort = [(machine.name, KEY, protocol.OwnerAborted(WHY))] * (node.name == self.aborter)
+            actions = [action for action in actions if action in abort or not _is_upset(action)]
         return [(action, _is_upset(action)) for action in actions]
 
     # The room as a whole
@@ -266,7 +270,7 @@ class Search:
         for index, action in self.inbox(room.network):
             if self.step(room.nodes[index], action)[0] != room.nodes[index]:  # the others are echoes
                 yield (self.names[index], action), self._act(room, index, action)
-        yield from self._transport(room, may_upset)
+        yield from self._transport(room, may_upset and self.aborter is None)
 
     def _transport(self, room, may_fail):
         for name in room.revoked:

@@ -74,7 +74,27 @@ def test_a_truncated_message_is_counted_and_the_next_one_works(world, p, d):
     world._network.interceptor = lambda message: p.node.driver.receive(message[:-9])
     p.sends("a", [1])
     d.receives("a", [5], p).wait(1)
-    assert p.node._switchboard.dropped["unreadable"] >= 1
+    assert p.node.dropped()["unreadable"] >= 1
+
+
+@pytest.mark.parametrize(
+    ("right", "garbled"),
+    [
+        (b"peer\xb0p#1@tcp://", b"peer\xb0p#1@tcp:./"),
+        (b"layers\x01", b"layers\xff"),
+        (b"wants\x91\x93\x00\x01\xc0", b"wants\x90"),
+    ],
+    ids=["a source without an address", "negative layers", "no blocks for a pool"],
+)
+def test_a_message_that_decodes_but_makes_no_sense_changes_nothing(world, p, d, right, garbled):
+    def garble(message):
+        if right in message:
+            (d if b"Found" in message else p).node.driver.receive(message.replace(right, garbled))
+
+    world._network.interceptor = garble
+    p.sends("a", [1])
+    d.receives("a", [5], p).wait(1)
+    assert p.node.dropped().get("unreadable", 0) + d.node.dropped().get("unreadable", 0) == 1
 
 
 @either
