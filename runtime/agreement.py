@@ -20,7 +20,8 @@ from .room import Room
 AllGather = Callable[[bytes], Iterable[bytes]]
 
 _decode_ballot = msgspec.msgpack.Decoder(Ballot).decode
-_OUT_OF_STEP = Failure("aborted", "a rank was restarted, or missed a round of agreement")
+_decode_ballots = msgspec.msgpack.Decoder(list[Ballot]).decode
+_OUT_OF_STEP = Failure("aborted", "a rank was restarted")
 
 
 class Agreement(NamedTuple):
@@ -42,6 +43,8 @@ class Agreements:
         self._host = host
         self._place = place
         self._tally = Tally()
+        self._counted: list[Ballot] = []
+        self._reached: list[Agreement] = []
         self._rooms: dict[Subject, tuple[Room, float]] = {}
         """Until their last verdict, with the time by which every rank must have opened them."""
         self._unreported: dict[Subject, None] = {}
@@ -73,7 +76,11 @@ class Agreements:
         if subject in self._rooms and self._rooms[subject][0] is room:
             self._unreported[subject] = None
 
-    def agree(self, all_gather: AllGather) -> list[Agreement]:
+    def take(self) -> list[Agreement]:
+        reached, self._reached = self._reached, []
+        return reached
+
+    def hold_round(self, all_gather: AllGather) -> None:
         host, place = self._host, self._place
         with host.lock:
             host.check_open()
@@ -82,15 +89,31 @@ class Agreements:
             ours = Ballot(host.peer, place.rank, place.group, self._tally.round, list(map(self._vote, reported)))
         try:
             ballots = self._of_our_group(all_gather(encode(ours)))
-        except BaseException:
+            if all(ballot.round == ours.round for ballot in ballots):
+                with host.lock:
+                    reported = {}
+                    self._count(ballots)
+                return
+        finally:
             with host.lock:
                 self._unreported |= reported
-            raise
+        # A gather raised on only some ranks, or a rank is new. Whoever counted the last round still has its ballots.
+        earlier = [_decode_ballots(data) for data in all_gather(encode(self._counted))]
         with host.lock:
-            if any(ballot.round != ours.round for ballot in ballots):
-                self._start_afresh()
-                return []
-            return [self._accept(verdict) for verdict in self._tally.count(ballots)]
+            self._get_in_step(ballots, earlier)
+
+    def _count(self, ballots: list[Ballot]) -> None:
+        self._counted = ballots
+        self._reached += map(self._accept, self._tally.count(ballots))
+
+    def _get_in_step(self, ballots: list[Ballot], earlier: list[list[Ballot]]) -> None:
+        slowest = min(ballot.round for ballot in ballots)
+        wanted = [(ballot.peer, slowest) for ballot in ballots]
+        missed = next((counted for counted in earlier if [(b.peer, b.round) for b in counted] == wanted), None)
+        if missed is None:
+            self._start_afresh()
+        elif self._tally.round == slowest:
+            self._count(missed)
 
     def _of_our_group(self, gathered: Iterable[bytes]) -> list[Ballot]:
         name, group = node_name_of(self._host.peer), self._place.group
@@ -101,7 +124,7 @@ class Agreements:
                 f"the group holds ranks {ranks} of node {name}; it needs this one, and each once:"
                 " give every Node its rank= and world_size="
             )
-        return ballots
+        return sorted(ballots, key=lambda ballot: ballot.rank)
 
     def _vote(self, subject: Subject) -> Vote:
         veto = self._vetoes.get(subject)
@@ -124,7 +147,7 @@ class Agreements:
 
     def _start_afresh(self) -> None:
         """Ballots hold only changes, so a rank that lacks the earlier ones cannot judge the rooms under way."""
-        self._tally = Tally()
+        self._tally, self._counted = Tally(), []
         self._vetoes = dict.fromkeys(self._rooms, _OUT_OF_STEP)
         self._unreported = dict.fromkeys(self._rooms)
 

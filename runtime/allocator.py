@@ -51,7 +51,9 @@ class BlockAllocator:
 
     def free(self, blocks: Iterable[int] | Iterable[range]) -> None:
         """Safe at any time, even in the middle of a transfer."""
-        indices, _ = block_indices(blocks, self._pool.name, self._pool.blocks)
+        indices, _ = block_indices(
+            list(blocks) if isinstance(blocks, set) else blocks, self._pool.name, self._pool.blocks
+        )
         with self._host.lock:
             self._blocks.free(indices)
             self._host.wake(self._blocks)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from operator import index
-from typing import Any, cast
+from typing import Any
 
 from ..events.peers import address_of
 from ..transports.address import split_address
@@ -38,19 +38,28 @@ def whole_number(value: Any, what: str, minimum: int = 0) -> int:
     return number
 
 
+def whole_numbers(given: Any, what: str) -> tuple[int, ...]:
+    """One or several, in rising order."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    several: Iterable[Any] = given if hasattr(given, "__iter__") else [given]
+    return tuple(sorted({whole_number(number, f"each of {what}") for number in several}))
+
+
 def block_indices(blocks: Any, pool: str, total: int) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
     """The blocks, and, if they came as a list of ranges, the length of each."""
     as_list = getattr(blocks, "tolist", None)  # far quicker than iterating over a tensor
     try:
+        if isinstance(blocks, set | frozenset):
+            raise TypeError("a set has no order")
         if type(blocks) is range:
             _check_inside([*blocks[:1], *blocks[-1:]], pool, total)  # before it is spelled out
-        given = tuple(blocks if as_list is None else as_list())
-        kind = cast(object, type(given[0]) if given else int)
-        if kind is bool:
-            raise TypeError("this is a mask")
-        if kind is range:
-            rows = [block_indices(some, pool, total)[0] for some in given]
-            return tuple(chain.from_iterable(rows)), tuple(map(len, rows))
+        given: Any = tuple(blocks if as_list is None else as_list())
+        if given and type(given[0]) is not int:
+            if isinstance(given[0], bool) or "bool" in str(getattr(given[0], "dtype", "")):
+                raise TypeError("this is a mask")
+            if all(type(some) is range for some in given):
+                rows = [block_indices(some, pool, total)[0] for some in given]
+                return tuple(chain.from_iterable(rows)), tuple(map(len, rows))
         indices = tuple(map(index, given))
     except TypeError as error:
         raise TypeError(f"blocks are a sequence of whole numbers, or a list of ranges: {error}") from None
@@ -65,11 +74,10 @@ def _check_inside(indices: Sequence[int], pool: str, total: int) -> None:
 
 
 def layer_indices(layers: Any, total: int) -> tuple[int, ...]:
-    given: Iterable[Any] = layers if hasattr(layers, "__iter__") else [layers]
-    indices = sorted({whole_number(layer, "a layer") for layer in given})
+    indices = whole_numbers(layers, "layers")
     if not indices or indices[-1] >= total:
         raise ValueError(f"layers must be some of this rank's own, 0 to {total - 1}, not {layers!r}")
-    return tuple(indices)
+    return indices
 
 
 def attached_bytes(value: object, what: str) -> bytes:

@@ -22,7 +22,7 @@ from ..transports.plugin import Transport
 from ..transports.tensors import memory_of
 from .agreement import Agreements
 from .changes import Changes
-from .checks import check_address, id_text, whole_number
+from .checks import check_address, id_text, whole_number, whole_numbers
 from .directory import Directory
 from .dock import Dock
 from .host import Host
@@ -148,6 +148,12 @@ class RoomDesk:
             rooms: list[Entity[Any] | None] = [self.host.engine.get(m, key) for m in (SENDER, RECEIVER)]
         return min((STATUS_OF[room.state] for room in rooms if room and room.data.ticket), default=None)
 
+    def start_agreeing(self) -> Agreements:
+        with self.host.lock:
+            if self.agreements is None:
+                self.agreements = Agreements(self.host, self.place, (self.held | self.unclosed).values())
+            return self.agreements
+
     def quarantined(self) -> list[Quarantined]:
         with self.host.lock:
             holds = self.host.engine.population(HOLD).open.values()
@@ -188,7 +194,7 @@ class RoomDesk:
         return Terms(tuple([pool._layout for pool in room._pools]), self.transport.name, self.place, label, deadlines)
 
     def _some_ranks(self, ranks: Iterable[int]) -> tuple[int, ...]:
-        chosen = tuple(sorted({whole_number(rank, "each of ranks") for rank in ranks}))
+        chosen = whole_numbers(ranks, "ranks")
         if self.place.rank not in chosen or not set(chosen) <= set(self._whole_group):
             raise ValueError(f"ranks={list(chosen)} must include rank {self.place.rank}, and only others of its group")
         return chosen

@@ -12,7 +12,7 @@ from ..fsm.room import protocol
 from ..fsm.room.hold import HOLD, Fenced
 from ..fsm.room.sending import WriteFailed, Written
 from ..transports.memory import Memory
-from ..transports.plugin import Transport, WriteOrder
+from ..transports.plugin import EVENT_POLL_S, REVOKED, Transport, WriteOrder
 from .host import Host
 from .room import Room, Sender
 
@@ -25,8 +25,8 @@ class Dock:
         self._host = host
         self._drop = drop
         self._started = False
-        self._awaiting: deque[tuple[list[Any], WriteOrder]] = deque()
-        """Writes whose blocks are still being computed, with the events that will say when they are."""
+        self._awaiting: dict[int, deque[tuple[Any, WriteOrder]]] = {}
+        """By ticket, the writes whose blocks are still being computed, each with the event that will say when."""
         self._is_awaiting = False
         host.perform(protocol.Write, self._write)
         host.perform(protocol.CancelWrites, self._cancel)
@@ -46,7 +46,7 @@ class Dock:
         self._end_write(order, Written(order.number))
 
     def failed(self, order: WriteOrder, why: str, *, in_doubt: bool) -> None:
-        failure = Failure("write_failed", loggable(why), order.peer)
+        failure = Failure("aborted" if why == REVOKED else "write_failed", loggable(why), order.peer)
         self._end_write(order, WriteFailed(order.number, failure, in_doubt))
 
     def fenced(self, ticket: int) -> None:
@@ -73,8 +73,8 @@ class Dock:
             write.ticket, write.number, write.peer, write.grant, memory, write.blocks, write.source,
             write.pool, write.offset, write.target,
         )  # fmt: skip
-        if events := room._computed_by.get(write.chunk):
-            self._awaiting.append((events, order))
+        if (event := room._computed_by[write.chunk][write.pool]) is not None:
+            self._awaiting.setdefault(write.ticket, deque()).append((event, order))
             if not self._is_awaiting:
                 self._is_awaiting = True
                 self._host.driver.run_work(self._await_events)
@@ -89,27 +89,30 @@ class Dock:
 
     def _await_events(self) -> None:
         """On a thread of its own, so that no connection stands still for one room's computation."""
-        host = self._host
         while True:
-            with host.lock:
-                self._is_awaiting = bool(self._awaiting) and not host.closing
+            with self._host.lock:
+                self._is_awaiting = bool(self._awaiting) and self._host.is_running() and not self._host.closing
                 if not self._is_awaiting:
                     return
-                events, number = self._awaiting[0][0], self._awaiting[0][1].number
-            error = _synchronize(events)
-            with host.lock:
-                first = self._awaiting[0] if self._awaiting else None
-                if first and first[0] is events and first[1].number == number and not host.closing:
-                    order = self._awaiting.popleft()[1]
-                    if error is None:
-                        self._start(order)
-                    else:
-                        self.failed(order, f"waiting for its blocks to be computed: {error!r}", in_doubt=False)
+                for ticket in list(self._awaiting):
+                    self._start_computed(ticket)
+            self._host.driver.sleep(EVENT_POLL_S)
+
+    def _start_computed(self, ticket: int) -> None:
+        while writes := self._awaiting.get(ticket):
+            event, order = writes[0]
+            try:
+                if not order.memory.has_passed(event):
+                    return
+            except Exception as error:
+                writes.popleft()
+                self.failed(order, f"waiting for its blocks to be computed: {error!r}", in_doubt=False)
+            else:
+                self._start(writes.popleft()[1])
+        self._awaiting.pop(ticket, None)
 
     def _cancel(self, cancel: protocol.CancelWrites, _: Asked) -> None:
-        unstarted = [order for _, order in self._awaiting if order.ticket == cancel.ticket]
-        self._awaiting = deque(entry for entry in self._awaiting if entry[1].ticket != cancel.ticket)
-        for order in unstarted:
+        for _event, order in self._awaiting.pop(cancel.ticket, ()):
             self.failed(order, "cancelled", in_doubt=False)
         self.transport.cancel(cancel.ticket)
 
@@ -118,12 +121,3 @@ class Dock:
             room = self.held.get(order.ticket)
             if room is not None and self._host.is_running():
                 room._submit(event)
-
-
-def _synchronize(events: list[Any]) -> Exception | None:
-    try:
-        for event in events:
-            event.synchronize()
-    except Exception as error:
-        return error
-    return None

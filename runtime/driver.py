@@ -1,13 +1,11 @@
 """All that differs between a live node and a simulated one."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from ..events.log import LogStore
 from ..transports.address import Site
 from ..transports.plugin import Transport
-
-T = TypeVar("T")
 
 
 class Driven(Protocol):
@@ -57,9 +55,8 @@ class Driver(Protocol):
 
     def async_waiter(self) -> AsyncWaiter: ...
 
-    async def in_thread(self, call: Callable[[], T]) -> T:
+    async def in_thread(self, call: Callable[[], None]) -> None:
         """Runs it to its end, even if the task is cancelled."""
-        ...
 
     def all_gather(self, group: Any, data: bytes) -> list[bytes]: ...
 

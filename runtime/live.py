@@ -9,31 +9,28 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
-import anyio.to_thread
 
 from ..events.log import LogStore
 from ..events.memory_log import MemoryLog
 from ..events.sqlite_log import SqliteLog
 from ..transports.address import Site
-from ..transports.control.handshake import new_context
+from ..transports.control.connection import new_context
 from ..transports.control.inbox import Inbox
 from ..transports.control.outboxes import Outboxes
 from ..transports.plugin import Transport, load_transport
 from .driver import Driven
 from .threads import Threads, guarded
-from .waiters import TaskWaiter, ThreadWaiter
-
-T = TypeVar("T")
+from .waiters import TaskWaiter, ThreadWaiter, run_to_end
 
 WORK_THREADS = 32
 _MAX_SOCKETS = 49_152
 _TEND_EVERY_S = 0.25
 _BURST_S = 0.0005
-_FRAMES_PER_TURN = 32
-_TURNS_BEFORE_TIMERS = 500
+_MESSAGES_PER_TURN = 64
+_TURNS_BEFORE_TIMERS = 256
 
 
 class LiveDriver:
@@ -82,10 +79,8 @@ class LiveDriver:
     def async_waiter(self) -> TaskWaiter:
         return TaskWaiter()
 
-    async def in_thread(self, call: Callable[[], T]) -> T:
-        with anyio.CancelScope(shield=True):
-            return await anyio.to_thread.run_sync(call)
-        raise AssertionError("nothing cancels that scope")
+    async def in_thread(self, call: Callable[[], None]) -> None:
+        await run_to_end(call)
 
     def all_gather(self, group: Any, data: bytes) -> list[bytes]:
         from ..transports.collective import all_gather  # imports torch
@@ -186,7 +181,7 @@ class LiveDriver:
         """Returns whether the inbox is now empty."""
         for _ in range(_TURNS_BEFORE_TIMERS):
             self._reading = True
-            messages = self._inbox.receive(_FRAMES_PER_TURN)
+            messages = self._inbox.receive(_MESSAGES_PER_TURN)
             for message in messages:
                 guarded(driven.receive, message)
             self._reading = False

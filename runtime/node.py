@@ -20,7 +20,7 @@ from ..fsm.room.status import Status
 from ..fsm.table import D, Entity
 from ..transports.address import Site, make_site
 from ..transports.plugin import Transport
-from .agreement import Agreement, Agreements, AllGather
+from .agreement import Agreement, AllGather
 from .checks import check_address, whole_number
 from .desk import Quarantined, RoomDesk
 from .driver import Driver
@@ -144,21 +144,23 @@ class Node:
 
         `group` is a `torch.distributed` group, by default the whole one, or an all-gather from bytes to a list of them.
         """
-        host, desk = self._host, self._desk
-        with host.lock:
-            agreements = desk.agreements = desk.agreements or Agreements(
-                host, desk.place, (desk.held | desk.unclosed).values()
-            )
-        host.driver.polled()
-        if callable(group):
-            return agreements.agree(cast(AllGather, group))
-        if group is None and self.world_size == 1:
-            return agreements.agree(lambda ballot: [ballot])
-        return agreements.agree(partial(host.driver.all_gather, group))
+        agreements = self._desk.start_agreeing()
+        self._host.driver.polled()
+        agreements.hold_round(self._all_gather(group))
+        return agreements.take()
 
     async def agree_async(self, group: Any = None) -> list[Agreement]:
-        """A collective cannot be called off, so this runs to its end even if its task is cancelled."""
-        return await self._host.driver.in_thread(partial(self.agree, group))
+        """A collective cannot be called off. If this is cancelled, the next call returns its agreements too."""
+        agreements = self._desk.start_agreeing()
+        await self._host.driver.in_thread(partial(agreements.hold_round, self._all_gather(group)))
+        return agreements.take()
+
+    def _all_gather(self, group: Any) -> AllGather:
+        if callable(group):
+            return cast(AllGather, group)
+        if group is None and self.world_size == 1:
+            return lambda ballot: [ballot]
+        return partial(self._host.driver.all_gather, group)
 
     def dropped(self) -> dict[str, int]:
         """How many messages, frames and connections were refused, by reason."""

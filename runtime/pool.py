@@ -64,6 +64,12 @@ class Pool:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        await self.aclose()
+
     def __repr__(self) -> str:
         return f"<Pool {self.name}: {self.blocks} blocks, {self.layers} layers>"
 
@@ -96,9 +102,10 @@ def _whole_block(shard: Shard, shape: tuple[int, ...], place: Place) -> tuple[in
     if shard.heads is None or shard.axis is None:
         raise ValueError("a Shard needs both heads= and axis=, or neither")
     heads, ranks = whole_number(shard.heads, "heads", 1), place.tensor_size
-    axis = whole_number(shard.axis + len(shape) + 1 if shard.axis < 0 else shard.axis, "axis", 1)
-    if axis > len(shape):
-        raise ValueError(f"axis={axis} is not an axis of tensors that have {len(shape) + 1}")
+    axis = whole_number(shard.axis, "axis", -(2**53))
+    axis += len(shape) + 1 if axis < 0 else 0
+    if not 0 < axis <= len(shape):
+        raise ValueError(f"axis={shard.axis} is not an axis within a block: axis 0 counts them, and each is {shape}")
     if heads % ranks and ranks % heads:
         raise ValueError(f"heads={heads} cannot be split evenly over {ranks} tensor ranks")
     held = len(heads_held(heads, place.rank, ranks))

@@ -198,7 +198,7 @@ class Sender(Room):
         super().__init__(*arguments)
         self._writes_started = 0
         self._computed_by: dict[int, list[Any]] = {}
-        """By chunk, the events after which its blocks may be read."""
+        """By chunk and pool, the event after which its blocks may be read, if any."""
 
     @property
     def wanted(self) -> range | dict[Pool, range] | None:
@@ -224,7 +224,7 @@ class Sender(Room):
         Leave them unchanged until the room is `releasable`.
         """
         attached = None if metadata is None else attached_bytes(metadata, "metadata")
-        if after is not None and not hasattr(after, "synchronize"):
+        if after is not None and not hasattr(after, "query"):
             raise TypeError(f"after is a torch.cuda.Event, not {type(after).__name__}")
         read = self._read_blocks(blocks)
         rows = tuple([lengths or () for _, lengths in read])
@@ -240,9 +240,8 @@ class Sender(Room):
             if self._status is Status.FAILED:
                 return None
             self._check_allocated(chunk.blocks)
-            marks = [after] if after is not None else [p._memory.mark() for p in self._pools if p._memory]
-            number = self._entity.data.chunks + 1
-            self._computed_by[number] = [mark for mark in marks if mark is not None]
+            marks = [pool._memory and pool._memory.mark() if after is None else after for pool in self._pools]
+            self._computed_by[self._entity.data.chunks + 1] = marks
             record = None if self._closed else self._submit(chunk)
             if record is not None and record.verdict != REJECTED:
                 return self._pin(chunk.blocks)
@@ -257,11 +256,11 @@ class Receiver(Room):
     def receive(self, blocks: Blocks, *, start: Starts = 0) -> None:
         """Names the blocks of a room that was opened without. Does nothing on a failed room."""
         with self._host.lock:
-            named = self._read_destination(blocks, start)
+            if self._status is Status.FAILED:
+                return
             if self._entity.data.destination is not None:
                 raise ValueError(f"room {self._key} already has its blocks")
-            if self._status is not Status.FAILED:
-                self._submit(BlocksNamed(self._grant(*named)))
+            self._submit(BlocksNamed(self._grant(*self._read_destination(blocks, start))))
 
     def _read_destination(self, blocks: Blocks, start: Starts) -> tuple[Indices, tuple[Want, ...]]:
         read, wants = self._read_blocks(blocks), list[Want]()
@@ -274,6 +273,9 @@ class Receiver(Room):
             wants.append(Want(whole_number(first, "start"), len(indices), rows))
         all_indices = tuple([indices for indices, _ in read])
         self._check_allocated(all_indices)
+        for pool, indices in zip(self._pools, all_indices, strict=True):
+            if pool._allocator is not None and (block := pool._allocator.first_pinned(indices)) is not None:
+                raise ValueError(f"block {block} is still in a room that is not releasable; allocate others")
         return all_indices, tuple(wants)
 
     def _grant(self, indices: Indices, wants: tuple[Want, ...]) -> Destination:

@@ -208,7 +208,7 @@ class Switchboard:
         if isinstance(event, Ping):
             self.send(sender, NODE, "", _PONG)
         elif isinstance(event, Find):
-            self.send(sender, "receiver", envelope.key, self._roster.find(event))
+            self.send(sender, "receiver", envelope.key, self._roster.find(event, now))
         elif isinstance(event, Present):
             if why := self._roster.enter(sender, event.place, now):
                 self._refuse(sender, envelope.to, why)

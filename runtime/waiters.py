@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -36,3 +37,32 @@ class TaskWaiter:
     def wake(self) -> None:
         with suppress(RuntimeError):  # its loop has ended
             self._call_soon(self._woken.set)
+
+
+async def run_to_end(call: Callable[[], None]) -> None:
+    """On a thread, and puts off any cancellation until it has ended.
+
+    `anyio.to_thread` will not do: asyncio's own `Task.cancel` passes its shield, even before the call has begun.
+    """
+    outcome, waiter = Future[None](), TaskWaiter()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+        waiter.wake()
+
+    thread = threading.Thread(target=run, name="kvratchet-call")
+    thread.start()
+    cancellation: BaseException | None = None
+    with anyio.CancelScope(shield=True):
+        while not outcome.done():
+            try:
+                await waiter.wait(None)
+            except anyio.get_cancelled_exc_class() as error:
+                cancellation = error
+    thread.join()
+    outcome.result()
+    if cancellation is not None:
+        raise cancellation

@@ -1,6 +1,9 @@
 """The simulated all-gather among the ranks of one data-parallel group."""
 
+# pyright: reportPrivateUsage=false
+
 from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -25,6 +28,14 @@ class Collectives:
         self.last_round: dict[str, int] = {}
         """By rank, a number that it shares with those that it last met."""
         self._serials = count()
+
+    def stuck(self, running: Collection[object]) -> Iterator[str]:
+        """The ranks that wait for others on which no loop runs any more."""
+        for (name, _), this in self._rounds.items():
+            for driver, _, _ in this.arrived.values():
+                ranks = [rank for rank in driver.place.ranks_of(driver.place.group) if rank not in this.arrived]
+                if not driver.dead and any(driver.world._nodes[f"{name}:{r}"].driver not in running for r in ranks):
+                    yield driver.name
 
     def all_gather(self, driver: "SimDriver", data: bytes) -> list[bytes]:
         place, waiter = driver.place, driver.waiter()

@@ -262,6 +262,8 @@ class World:
             self._auditor.report(
                 "leak", node.driver.name, entity.key, f"{describe(leftover)}, long after all faults ended"
             )
+        for name in self._collectives.stuck(list(self._scheduler.loops.values())):
+            self._auditor.report("rank_split", name, name, "it waits in agree() for a rank whose loop has returned")
 
     def _store(self, node: SimNode) -> None:
         if not (node.driver.dead or node._host.closed):

@@ -58,6 +58,10 @@ class Memory:
         """An event that completes when the work that the caller has queued so far does. None if it has no queue."""
         return None
 
+    def has_passed(self, event: Any) -> bool:
+        """Never waits, and is not called on the engine's own thread."""
+        return event.query()
+
     def gather(self, blocks: Sequence[int], window: Window) -> Loan:
         """Where those bytes can be read."""
         raise ValueError(f"pool {self.name!r} has no memory, so it works only in a simulation")
@@ -66,18 +70,24 @@ class Memory:
         """Where to put those bytes, before `scatter`."""
         return self.gather(blocks, window)
 
-    def scatter(self, loan: Loan, blocks: Sequence[int], window: Window, mark: Any = None) -> None:
+    def scatter(self, loan: Loan, blocks: Sequence[int], window: Window) -> None:
         """Once this returns, they have landed."""
 
 
 class HostMemory(Memory):
     """Read and written in place."""
 
-    def __init__(self, name: str, geometry: Geometry, rows: Sequence[NDArray[np.uint8]]) -> None:
+    def __init__(self, name: str, geometry: Geometry, rows: Sequence[Any]) -> None:
         super().__init__(name, geometry)
-        self.rows = rows
+        self.rows: list[NDArray[np.uint8]] = [np.asarray(tensor) for tensor in rows]
         """For each tensor, a row of bytes for each block."""
-        self._tensors = [(tensor.ctypes.data, tensor.strides[0]) for tensor in rows]
+        self._tensors = [(tensor.ctypes.data, tensor.strides[0]) for tensor in self.rows]
+        # Torch can move a tensor's storage and free the old one, whatever views there are of it.
+        self._addresses_now = [getattr(tensor, "data_ptr", None) for tensor in rows]
 
     def gather(self, blocks: Sequence[int], window: Window) -> Loan:
-        return plan(self._tensors[self.geometry.tensors(window)], blocks, self.geometry.cut(window)), self.rows
+        some = self.geometry.tensors(window)
+        for address_now, (address, _) in zip(self._addresses_now[some], self._tensors[some], strict=True):
+            if address_now is not None and address_now() != address:
+                raise ValueError(f"pool {self.name!r} has moved in memory, as by share_memory_(); register it anew")
+        return plan(self._tensors[some], blocks, self.geometry.cut(window)), self.rows

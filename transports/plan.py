@@ -3,9 +3,10 @@
 from array import array
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from ..events.window import Window
@@ -17,7 +18,7 @@ _FEW_PIECES = 32
 """Up to here, a loop is done before NumPy has begun."""
 
 
-class Cut(NamedTuple):
+class Cut(Struct, frozen=True, gc=False):
     """One tensor's block as `rows` rows of `row_bytes` each. Of every row, the bytes `start:stop` are taken."""
 
     rows: int

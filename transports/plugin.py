@@ -20,6 +20,11 @@ ENTRY_POINT_GROUP = "kvratchet.transports"
 LATE_FRAME = "a data frame for no open room"
 """For `dropped`. It is counted but not warned of, since any abort may lead to one."""
 
+REVOKED = "the receiver gave the room up"
+"""For `failed`, when the write was refused. That news may overtake the receiver's abort, and means the same."""
+EVENT_POLL_S = 0.0005
+"""A CUDA event is polled, since a wait for one cannot be called off."""
+
 Target = tuple[Memory, Sequence[int]]
 """A pool, and the blocks of it that a room fills."""
 

@@ -12,18 +12,23 @@ from .memory import Geometry, Loan, Memory
 
 
 class StagedMemory(Memory):
-    """Copies run on streams of our own, and have ended by the time that a call returns."""
+    """Copies run on side streams, and have ended by the time that a call returns."""
 
     def __init__(self, name: str, geometry: Geometry, rows: Sequence[torch.Tensor]) -> None:
         super().__init__(name, geometry)
         self._rows = rows
         self._device = rows[0].device
+        self._is_cuda = self._device.type == "cuda"
         # `torch.cpu` has the same calls as `torch.cuda`, so all of this can also run without a GPU.
         self._backend: Any = getattr(torch, self._device.type)
         self._reads, self._writes = self._backend.Stream(self._device), self._backend.Stream(self._device)
 
     def mark(self) -> Any:
         return self._event_on(self._backend.current_stream(self._device))
+
+    def has_passed(self, event: Any) -> bool:
+        self._select_device()
+        return event.query()
 
     def gather(self, blocks: Sequence[int], window: Window) -> Loan:
         runs, pinned = self.prepare(blocks, window)
@@ -38,14 +43,12 @@ class StagedMemory(Memory):
         """Torch keeps freed pinned buffers, so this seldom allocates."""
         cut, tensors = self.geometry.cut(window), self._rows[self.geometry.tensors(window)]
         shape = (len(tensors), len(blocks), cut.rows, cut.stop - cut.start)
-        with self._backend.stream(self._reads):  # selects our device, or pinning would start a context on device 0
-            pinned = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=self._device.type == "cuda")
+        self._select_device()
+        pinned = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=self._is_cuda)
         return array("q", (pinned.data_ptr(), pinned.numel())), pinned
 
-    def scatter(self, loan: Loan, blocks: Sequence[int], window: Window, mark: Any = None) -> None:
+    def scatter(self, loan: Loan, blocks: Sequence[int], window: Window) -> None:
         with self._working_on(self._writes):
-            if mark is not None:  # kernels that were queued before the blocks were named may still use them
-                mark.wait(self._writes)
             index, arrived = self._index(blocks), loan[1].to(self._device, non_blocking=True)
             for tensor, part in zip(self._parts(window), arrived, strict=True):
                 tensor.index_copy_(0, index, part)
@@ -59,8 +62,12 @@ class StagedMemory(Memory):
             finally:
                 self._event_on(stream).synchronize()
 
+    def _select_device(self) -> None:
+        """A new thread starts on device 0, and would make a context there."""
+        self._backend.set_device(self._device)
+
     def _event_on(self, stream: Any) -> Any:
-        event = self._backend.Event()
+        event = self._backend.Event(blocking=True) if self._is_cuda else self._backend.Event()  # or a wait would spin
         event.record(stream)
         return event
 

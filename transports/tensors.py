@@ -12,6 +12,8 @@ def memory_of(name: str, layers: Any) -> Memory:
     """`layers` is one tensor, or a list in which each layer is a tensor or a tuple of them, such as (K, V)."""
     if isinstance(layers, Unbacked):
         return Memory(name, Geometry(layers.blocks, 1, 1, "uint8", (layers.block_bytes,), layers.block_bytes))
+    if not (hasattr(layers, "__iter__") or hasattr(layers, "shape")) or hasattr(layers, "keys"):
+        raise TypeError(f"pool {name!r} takes a tensor, or a list with one for each layer, not {type(layers).__name__}")
     listed: list[Any] = [layers] if hasattr(layers, "shape") else list(layers)
     grouped: list[tuple[Any, ...]] = [layer if isinstance(layer, tuple) else (layer,) for layer in listed]
     if not (grouped and grouped[0]):
@@ -24,6 +26,8 @@ def memory_of(name: str, layers: Any) -> Memory:
                 f"pool {name!r}: layer {index} is {kinds} and layer 0 has {len(grouped[0])} of {first};"
                 " all must be alike, so register the others as another pool"
             )
+    if len({t.data_ptr() if _is_torch(t) else t.ctypes.data for t in rows}) < len(rows):
+        raise ValueError(f"pool {name!r}: two of its tensors are the same memory; list a shared layer once")
     dtype, shape, device = first
     geometry = Geometry(shape[0], len(grouped), len(grouped[0]), dtype, shape[1:], rows[0].shape[1])
     if (size := geometry.block_bytes * geometry.tensors_per_layer) > MAX_BLOCK_BYTES:
@@ -33,7 +37,7 @@ def memory_of(name: str, layers: Any) -> Memory:
 
 def _memory_on(device: str, name: str, geometry: Geometry, rows: list[Any]) -> Memory:
     if device == "cpu":
-        return HostMemory(name, geometry, [tensor.numpy() if _is_torch(tensor) else tensor for tensor in rows])
+        return HostMemory(name, geometry, rows)
     from .staged import StagedMemory
 
     return StagedMemory(name, geometry, rows)

@@ -3,9 +3,11 @@
 Every message carries the ticket that the receiver minted when it opened.
 """
 
+from numbers import Real
 from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import force_setattr
 
 from ...events.event import Event, Failure, Message, Value
 from ...events.window import Window
@@ -42,8 +44,10 @@ class Deadlines(Value, kw_only=True):
     """For an outstanding write to land. The shorter of the two sides' values holds."""
 
     def __post_init__(self) -> None:
-        if not (self.meet > 0 and self.queued > 0 and self.progress > 0):
-            raise ValueError(f"every deadline must be a positive number of seconds: {self}")
+        for name in self.__struct_fields__:
+            if not (isinstance(seconds := getattr(self, name), Real) and float(seconds) > 0):
+                raise ValueError(f"every deadline must be a positive number of seconds: {self}")
+            force_setattr(self, name, float(seconds))
 
 
 class Terms(Value):

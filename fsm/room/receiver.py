@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from ...events.event import Failure
-from ...events.peers import is_peer
+from ...events.peers import is_peer, name_of
 from ..effects import Effect, Send, Submit
 from ..machine import Machine
 from ..peer.machine import PeerGone, PeerSilent
@@ -59,6 +59,17 @@ def _join(room: Entity[Receiver]) -> Iterator[Effect]:
     for source, company, stage in zip(data.sources, data.companies, data.stages, strict=True):
         if stage < needed:
             yield Send(source, "sender", room.key, Join(data.ticket, data.terms, data.destination, company))
+
+
+def _never_met(room: Receiver, event: Expired) -> Failure:
+    if room.sources:
+        unmet = [name_of(source) for source, stage in zip(room.sources, room.stages, strict=True) if stage < MET]
+        awaited = f"{', '.join(unmet)} to open the room"
+    elif room.missing:
+        awaited = f"ranks {list(room.missing)} to report to their leader at {room.address}"
+    else:
+        awaited = f"an answer from {room.address}; check source=, and that it can dial this node's address"
+    return Failure("deadline", f"waited {event.after_s:g} s for {awaited}")
 
 
 def _gap(room: Receiver, _: Sent) -> Failure:
@@ -161,7 +172,8 @@ RECEIVER: Machine[Receiver] = Machine(
 
         # The sources, on the way to success
         edge(BOOTSTRAPPING, Found, BOOTSTRAPPING, when=Receiver.is_looking_for, apply=Receiver.found),
-        ignore(BOOTSTRAPPING, Found, "the sources are known, or some are still missing"),
+        edge(BOOTSTRAPPING, Found, STAY, when=Receiver.learns_who_is_missing, apply=Receiver.found_missing),
+        ignore(BOOTSTRAPPING, Found, "repeated"),
         ignore(NEW, Met, "no such room", react=_disown),
         ignore(NEW, Sent, "no such room", react=_disown),
         ignore(_OPENED, Met, _STRANGER, when=Receiver.is_stranger, react=_disown),
@@ -191,6 +203,7 @@ RECEIVER: Machine[Receiver] = Machine(
         edge(FAILED, Abort, STAY, apply=Receiver.knows_of_failure, react=_acknowledge),
         ignore(FAILED, AbortHeard, _STRANGER, when=Receiver.has_other_ticket),
         edge(FAILED, AbortHeard, STAY, apply=Receiver.knows_of_failure),
+        edge(BOOTSTRAPPING, Expired, FAILED, failure=_never_met),
         edge(FAILED, Expired, STAY, apply=Receiver.given_up_telling),
         edge(_UNFINISHED, PeerSilent, FAILED),
         edge(_UNFINISHED, PeerGone, FAILED),

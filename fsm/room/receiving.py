@@ -57,6 +57,8 @@ class Receiver(Data):
     address: str = ""
     group: int | None = None
     ranks: tuple[int, ...] = (0,)
+    missing: tuple[int, ...] = ()
+    """The sending ranks that their leader had not heard from."""
     sources: tuple[str, ...] = ()
     """Lowest rank first, as are the next two."""
     companies: tuple[tuple[int, ...], ...] = ()
@@ -73,12 +75,15 @@ class Receiver(Data):
     def opened(self, event: OpenReceiver) -> "Receiver":
         known = ((event.source,), (event.ranks,), (UNMET,)) if event.source else ((), (), ())
         return Receiver(
-            event.ticket, event.terms, event.address, event.group, event.ranks, *known, (), event.destination
+            event.ticket, event.terms, event.address, event.group, event.ranks, (), *known, (), event.destination
         )
 
     def found(self, event: Found) -> "Receiver":
         sources, companies = tuple([s.peer for s in event.sources]), tuple([s.ranks for s in event.sources])
         return replace(self, sources=sources, companies=companies, stages=(UNMET,) * len(sources))
+
+    def found_missing(self, event: Found) -> "Receiver":
+        return replace(self, missing=event.missing)
 
     def not_found(self, _: NotFound) -> "Receiver":
         return replace(self, told=(self.address,))
@@ -119,6 +124,9 @@ class Receiver(Data):
 
     def is_looking_for(self, event: Found | NotFound) -> bool:
         return event.ticket == self.ticket and not self.sources and (isinstance(event, NotFound) or bool(event.sources))
+
+    def learns_who_is_missing(self, event: Found) -> bool:
+        return event.ticket == self.ticket and not self.sources and event.missing != self.missing
 
     def lacks_blocks(self, _: Event) -> bool:
         return self.destination is None

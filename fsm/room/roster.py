@@ -1,5 +1,7 @@
 """A leader's list of its node's ranks, by which a receiver finds them all from one address."""
 
+import math
+
 from ...events.event import Failure, Message
 from ...events.peers import incarnation_of, name_of, node_name_of
 from .protocol import Find, Found, NotFound, Source
@@ -20,7 +22,7 @@ class Roster:
         self._place = place
         self._leader = leader
         self._silence_s = silence_s
-        self._ranks: dict[int, tuple[str, float]] = {place.rank: (peer, 0.0)}
+        self._ranks: dict[int, tuple[str, float]] = {place.rank: (peer, math.inf)}
 
     def enter(self, peer: str, place: Place, now: float) -> str | None:
         """Returns why that rank does not belong here, if it does not."""
@@ -36,13 +38,14 @@ class Roster:
             self._ranks[place.rank] = (peer, now)
         return None
 
-    def find(self, find: Find) -> Found | NotFound:
+    def find(self, find: Find, now: float) -> Found | NotFound:
         if problem := self._problem(find):
             return NotFound(find.ticket, Failure("bad_source", problem, self._peer))
         senders = self._place.ranks_of(find.group or 0)
         pairs = pairings(senders, self._place.tensor_size, find.ranks, find.place.tensor_size, find.heads)
         needed = [rank for rank in senders if find.place.rank in pairs[rank]]
-        if missing := tuple([rank for rank in needed if rank not in self._ranks]):
+        heard = {rank for rank in needed if rank in self._ranks and now - self._ranks[rank][1] <= self._silence_s}
+        if missing := tuple([rank for rank in needed if rank not in heard]):
             return Found(find.ticket, missing=missing)
         return Found(find.ticket, tuple([Source(self._ranks[rank][0], pairs[rank]) for rank in needed]))
 

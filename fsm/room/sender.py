@@ -152,6 +152,12 @@ def _problem(room: Sender, _: object) -> Failure:
     return room.problem
 
 
+def _never_met(room: Sender, event: Expired) -> Failure:
+    absent = sorted(set(room.seats[0].join.ranks if room.seats else ()) - {seat.join.rank for seat in room.seats})
+    who = f"receiving ranks {absent}" if absent else "the receiver"
+    return Failure("deadline", f"waited {event.after_s:g} s for {who} to open the room")
+
+
 def _after_receipt(room: Sender) -> str:
     return SUCCESS if all(seat.ended for seat in room.seats) else STAY
 
@@ -243,6 +249,7 @@ SENDER: Machine[Sender] = Machine(
         edge(FAILED, Abort, STAY, when=Sender.is_seated, apply=Sender.heard_end, react=_acknowledge_and_drain),
         edge((*_UNFINISHED, *_FINAL), Abort, STAY, apply=Sender.turning_away, react=_acknowledge_and_drain),
         edge(FAILED, AbortHeard, STAY, when=Sender.is_seated, apply=Sender.heard_end),
+        edge(BOOTSTRAPPING, Expired, FAILED, failure=_never_met),
         edge(FAILED, Expired, STAY, apply=Sender.given_up_telling),
         edge(FAILED, PeerGone, STAY, apply=Sender.given_up_on),
         edge(_UNFINISHED, PeerSilent, FAILED),

@@ -1,6 +1,8 @@
 """The awaitable twins, on asyncio and on trio."""
 
+import asyncio
 import threading
+import time
 
 import anyio
 import pytest
@@ -86,3 +88,25 @@ async def test_a_request_is_served_by_tasks_and_a_durable_event_is_stored_on_ret
 async def test_a_simulated_node_says_that_it_has_none():
     with World() as world, pytest.raises(TypeError, match="blocking twins"):
         await world.node("p").changes_async()
+
+
+@pytest.mark.parametrize("after_s", [0, 0.02])
+def test_asyncios_own_cancel_loses_no_agreement_and_leaves_no_node_open(after_s):
+    def slow_gather(ballot):
+        time.sleep(0.1)
+        rounds.append(ballot)
+        return [ballot]
+
+    async def cancel(call):
+        task = asyncio.create_task(call)
+        await asyncio.sleep(after_s)
+        task.cancel()
+        await asyncio.wait([task])
+        return task.cancelled()
+
+    rounds, node = [], Node("p")
+    node.sender(1, node.register("kv", filled())).abort()
+    assert asyncio.run(cancel(node.agree_async(slow_gather))) and len(rounds) == 1
+    assert [(agreed.id, agreed.releasable) for agreed in node.agree()] == [(1, True)]
+    asyncio.run(cancel(node.aclose()))
+    assert node._host.closed

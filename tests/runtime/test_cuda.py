@@ -1,7 +1,8 @@
-"""Staging. Without a GPU, CPU tensors take the same path, which leaves only pinning and stream order untested."""
+"""Staging. Without a GPU, CPU tensors take the same path, and mock events show the order of its calls."""
 
 import pytest
 import torch
+from helpers import eventually
 
 from kvratchet.runtime import Node, Shard
 from kvratchet.transports import tensors
@@ -37,16 +38,66 @@ def test_staged_blocks_arrive_bit_for_bit_over_several_frames_and_ranks(device, 
     assert torch.equal(got[there], source.view(torch.uint8)[here]) and not got[[6, 8]].any()
 
 
+@pytest.fixture
+def events(monkeypatch):
+    """Those of the caller's stream pass when the test says, and those of the side streams when they are awaited."""
+
+    class Event:
+        passed = False
+
+        def record(self, stream):
+            recorded.append(self)
+
+        def query(self):
+            return self.passed
+
+        def synchronize(self):
+            self.passed = True
+
+    recorded = []
+    monkeypatch.setattr(tensors, "_memory_on", lambda _, *arguments: StagedMemory(*arguments))
+    monkeypatch.setattr(torch.cpu, "Event", Event)
+    return recorded
+
+
+@pytest.mark.parametrize("aborted", [False, True])
+def test_each_copy_waits_for_the_callers_stream_and_is_itself_awaited(events, aborted):
+    source, target = torch.zeros(4, 8), torch.zeros(4, 8)
+    with Node("p") as p, Node("d") as d:
+        p.sender(1, p.register("kv", source)).send([1])
+        receiver = d.receiver(1, d.register("kv", target), [2], source=p.address)
+        computed, vacated = events
+        d.sleep(0.1)
+        source[1], computed.passed = 7, True
+        eventually(lambda: len(events) == 3)
+        d.sleep(0.1)
+        assert not target.any()
+        if aborted:
+            receiver.abort()
+        vacated.passed = not aborted
+        receiver.wait_releasable(5)
+    copies = [event.passed for event in events[2:]]
+    assert (copies, target[2].tolist()) == (([True], [0] * 8) if aborted else ([True, True], [7] * 8))
+
+
+def warmed_up(p, d, source, target):
+    """The first allocation and the first launch of a kernel synchronize the device, which would hide a fault."""
+    pools = p.register("kv", source), d.register("kv", target)
+    p.sender(0, pools[0]).send([1])
+    d.receiver(0, pools[1], [0], source=p.address).wait(20)
+    torch.cuda._sleep(1)
+    torch.empty(4, 1024, device="cuda").fill_(7)
+    torch.cuda.synchronize()
+    return pools
+
+
 @needs_gpu
 @pytest.mark.parametrize("explicit", [False, True], ids=["the current stream", "after="])
 def test_a_send_waits_for_the_kernels_that_compute_its_blocks(explicit):
     source, target, stream = torch.zeros(4, 1024, device="cuda"), torch.zeros(4, 1024), torch.cuda.Stream()
-    torch.cuda.synchronize()
     with Node("p") as p, Node("d") as d:
-        sender, receiver = (
-            p.sender(1, p.register("kv", source)),
-            d.receiver(1, d.register("kv", target), [2], source=p.address),
-        )
+        here, there = warmed_up(p, d, source, target)
+        sender, receiver = p.sender(1, here), d.receiver(1, there, [2], source=p.address)
         with torch.cuda.stream(stream):
             torch.cuda._sleep(SLOW_KERNEL_CYCLES)
             source.fill_(7)
@@ -62,8 +113,8 @@ def test_a_send_waits_for_the_kernels_that_compute_its_blocks(explicit):
 def test_arriving_blocks_wait_for_the_kernels_that_still_used_them():
     target = torch.zeros(4, 1024, device="cuda")
     with Node("p") as p, Node("d") as d:
-        p.sender(1, p.register("kv", torch.ones(4, 1024))).send([1])
-        kv = d.register("kv", target)
+        here, kv = warmed_up(p, d, torch.ones(4, 1024), target)
+        p.sender(1, here).send([1])
         torch.cuda._sleep(SLOW_KERNEL_CYCLES)
         target.fill_(7)
         d.receiver(1, kv, [2], source=p.address).wait(20)

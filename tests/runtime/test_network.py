@@ -15,7 +15,7 @@ from kvratchet.events.codec import MAX_MESSAGE_BYTES
 from kvratchet.fsm.room import gate
 from kvratchet.runtime import Node, Status, TransferError, switchboard
 from kvratchet.transports.address import make_site, split_address
-from kvratchet.transports.control.handshake import key_pair
+from kvratchet.transports.control.connection import key_pair
 
 
 def transfer(p, d, id=1):
@@ -107,7 +107,7 @@ def test_the_secret_may_come_from_the_environment(monkeypatch):
 @pytest.mark.parametrize("pinned", [False, True], ids=["by address", "by peer id"])
 @pytest.mark.parametrize(
     ("ours", "theirs", "told"),
-    [("a", "b", "secret= differs"), (None, "b", "it needs a secret="), ("a", None, "it has none|secret= differs")],
+    [("a", "b", "secret= differs"), (None, "b", "it needs a secret="), ("a", None, "it has none")],
 )
 def test_a_peer_with_another_secret_is_refused_counted_and_told(ours, theirs, told, pinned):
     with Node("p", secret=theirs) as p, Node("d", secret=ours) as d:
@@ -157,7 +157,14 @@ def test_garbage_on_either_port_changes_nothing(secret):
 
 def test_bad_control_frames_are_counted_and_the_node_goes_on():
     bundle = msgspec.msgpack.encode
-    garbage = [b"", b"\xc1", b"\x91" * 100_000, bundle([b"\x91" * 100_000]), bundle([bundle([1, "p#1@nowhere", ""])])]
+    garbage = [
+        bundle([b""] * 1000),
+        b"",
+        b"\xc1",
+        b"\x91" * 100_000,
+        bundle([b"\x91" * 100_000]),
+        bundle([bundle([1, "p#1@nowhere", ""])]),
+    ]
     with Node("p") as p, Node("d") as d, zmq.Context() as context, context.socket(zmq.PUSH) as stranger:
         stranger.linger = 0
         stranger.connect(p.address)

@@ -59,16 +59,17 @@ def test_a_layer_that_was_left_out_fails_the_room(p, d):
 class Computed(threading.Event):
     """Has the one method of a CUDA event that a room calls."""
 
-    def synchronize(self):
+    def query(self):
         self.awaited = True
-        assert self.wait(10)
+        return self.is_set()
 
 
 def test_blocks_are_read_only_after_their_event_and_hold_up_no_other_room(p, d):
     source, target, sender, receiver = layered(p, d, [5])
     sender.send([1], after=(event := Computed()))
     eventually(lambda: hasattr(event, "awaited"))
-    p.sender(2, sender._pools).send([2])
+    (done := Computed()).set()
+    p.sender(2, sender._pools).send([2], after=done)
     d.receiver(2, receiver._pools, [6], source=p.address).wait(10)
     source[:, 1] = 7
     event.set()
@@ -84,6 +85,19 @@ def test_a_room_whose_event_never_comes_can_still_be_aborted(p, d):
     sender.wait_releasable(5)
     event.set()
     assert not target.any()
+
+
+@pytest.mark.parametrize("side", [0, 1], ids=["source", "destination"])
+def test_a_tensor_that_has_moved_fails_the_room_and_its_old_memory_is_left_alone(p, d, side, caplog):
+    tensors = torch.ones(4, 8), torch.zeros(4, 8)
+    source, target = p.register("kv", tensors[0]), d.register("kv", tensors[1])
+    p.sender(1, source).send([0])
+    d.receiver(1, target, [0], source=p.address).wait(10)
+    tensors[side].share_memory_()
+    p.sender(2, source).send([1])
+    with pytest.raises(TransferError, match="write_failed") as caught:
+        d.receiver(2, target, [1], source=p.address).wait(10)
+    assert "has moved in memory" in f"{caught.value} {caplog.text}"
 
 
 def test_kv_and_recurrent_state_share_a_room(p, d):
@@ -201,6 +215,7 @@ def test_a_block_stays_its_owners_after_its_room_and_the_allocator_refuses_misus
             ("block 9 is not allocated", lambda: room.send([9])),
             ("block 9 is not allocated", lambda: p.receiver(2, kv, [9], source=p.address)),
             ("block 9 is not allocated", lambda: blocks.free([mine, 9])),
+            ("still in a room", lambda: p.receiver(2, kv, [mine], source=p.address)),
             ("twice", lambda: blocks.free([mine, mine])),
             ("17 blocks can never be had", lambda: blocks.allocate(17, timeout=None)),
             ("already has an allocator", lambda: BlockAllocator(kv)),

@@ -144,7 +144,7 @@ def test_sides_that_shard_differently_are_refused(theirs, complaint):
     [
         (Shard(heads=4), 1, "both heads= and axis="),
         (Shard(heads=6, axis=1), 1, "cannot be split evenly over 4"),
-        (Shard(heads=8, axis=0), 1, "axis must be at least 1"),
+        (Shard(heads=8, axis=0), 1, "axis 0 counts them"),
         (Shard(heads=8, axis=3), 1, "not an axis"),
         (Shard(heads=16, axis=1), 1, "holds 4 of heads=16, but axis 1 has 2"),
         (Shard(layers=2), 1, "do not fit layers=2"),

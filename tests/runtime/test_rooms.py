@@ -111,7 +111,7 @@ def test_only_its_owner_can_fail_a_room_that_succeeded_and_only_until_it_closes(
 
 
 def test_a_timeout_changes_nothing_and_a_deadline_fails_the_room(pair):
-    sender = pair.sender(deadlines=Deadlines(meet=1))
+    sender = pair.sender(deadlines=Deadlines(meet=np.float32(1)))
     with pytest.raises(TimeoutError):
         sender.wait(0)
     assert failure_of(sender).message == "waited 1 s for the receiver to open the room"
@@ -138,6 +138,10 @@ def test_misuse_raises_and_leaves_the_room_alone(pair):
         (TypeError, "metadata is bytes", lambda: sender.send([1], metadata="text")),
         (TypeError, "whole numbers", lambda: sender.send([1.5])),
         (TypeError, "this is a mask", lambda: sender.send(np.array([True, False]))),
+        (TypeError, "this is a mask", lambda: sender.send(list(torch.tensor([True, False])))),
+        (TypeError, "a set has no order", lambda: sender.send({1, 2})),
+        (ValueError, "0 to 0", lambda: sender.send([1], layers=torch.tensor(1))),
+        (ValueError, "positive number", lambda: Deadlines(meet=None)),
         (TypeError, "source is an address", lambda: pair.d.receiver(2, receiver._pools, source=pair.p)),
         (TypeError, "must be a Deadlines", lambda: pair.sender(2, deadlines=5)),
         (TypeError, "an int or a str", lambda: pair.sender(1.0)),

@@ -160,7 +160,7 @@ class Search:
                 owes = engine.population(name).machine.states[entity.state].owes
                 effects += owes(entity) if owes and is_open else ()
         elif action[0] == "node":
-            effects.append(Send(action[2].sender, RECEIVER, KEY, self.roster.find(action[2])))
+            effects.append(Send(action[2].sender, RECEIVER, KEY, self.roster.find(action[2], 0)))
         elif action[0] != SENDER.name or gate.admits(action[1], action[2], 0.0, None):
             engine.submit(*action, 0.0)
         assert not any(broken), broken

@@ -57,6 +57,8 @@ def test_blocks_may_lie_apart(wrap, cut):
 @pytest.mark.parametrize(
     ("layers", "complaint"),
     [
+        (None, "takes a tensor"),
+        ([np.zeros((4, 4))] * 2, "the same memory"),
         ([], "at least one layer"),
         ([[1, 2]], "torch tensor or a NumPy array"),
         (np.zeros((0, 4)), "has shape"),

@@ -2,15 +2,17 @@ import socket
 import threading
 from contextlib import ExitStack, closing
 from queue import Queue
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from helpers import eventually, filled
+from msgspec.structs import replace
 
 from kvratchet.events.window import Window
 from kvratchet.transports.address import Site
 from kvratchet.transports.plugin import WriteOrder
-from kvratchet.transports.tcp import TcpTransport, inbound, wire
+from kvratchet.transports.tcp import TcpTransport, inbound, outbound, wire
 from kvratchet.transports.tcp.wire import GRANT, LANDED, REFUSED, Header, greet_reader, greet_writer
 from kvratchet.transports.tensors import memory_of
 
@@ -107,10 +109,50 @@ def test_a_revocation_waits_for_the_reading_thread_and_the_rest_of_the_frame_goe
 def test_a_frame_outside_its_grant_writes_nothing_and_is_counted(tcp, wrong):
     target = np.zeros((2, 8), np.uint8)
     connection, token = dial(tcp.grant(1, [(memory_of("kv", target), [0])]))
-    header = Header(token, 0, 0, 1, 8, WHOLE)._replace(**wrong)
+    header = replace(Header(token, 0, 0, 1, 8, WHOLE), **wrong)
     with connection:
         connection.sendall(header.pack() + b"x" * header.size)
         assert connection.recv(1) == REFUSED and not target.any() and len(tcp.heard.drops) == 1
+
+
+def test_a_cancelled_write_is_not_reported_while_its_source_is_still_being_read(tcp):
+    memory, reading, done = memory_of("kv", filled()), threading.Event(), threading.Event()
+    grant, gather = tcp.grant(1, [(memory_of("kv", filled()), [0])]), memory.gather
+    memory.gather = lambda *arguments: (reading.set(), done.wait(10), gather(*arguments))[-1]
+    tcp.write(order(2, grant, memory, [0]))
+    assert reading.wait(5)
+    tcp.cancel(2)
+    assert tcp.heard.empty()
+    done.set()
+    assert tcp.heard.get(timeout=5) == ("failed", 2)
+
+
+def test_a_small_write_that_the_socket_takes_only_part_of_is_finished(tcp, monkeypatch):
+    monkeypatch.setattr(outbound, "_SMALL_BYTES", 2**30)
+    source, target = filled(32, 2**20), np.zeros((32, 2**20), np.uint8)
+    here, there = memory_of("kv", source), memory_of("kv", target)
+    for ticket, blocks in ((1, [0]), (2, range(31, 0, -1))):
+        tcp.write(order(ticket, tcp.grant(10 + ticket, [(there, blocks)]), here, blocks))
+        assert tcp.heard.get(timeout=10) == ("landed", ticket)
+        eventually(lambda: tcp._outbound._links[0]._is_idle)
+    assert np.array_equal(target, source)
+
+
+def test_a_connection_that_gets_no_thread_is_turned_away_and_the_next_is_served(tcp, monkeypatch):
+    memory = memory_of("kv", filled())
+    grant = tcp.grant(1, [(memory, [0])])
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError("can't start new thread")))
+        with connect(grant) as connection:
+            assert connection.recv(1) == b""
+    tcp.write(order(2, grant, memory, [1]))
+    assert tcp.heard.get(timeout=5) == ("landed", 2) and tcp.heard.drops == ["too many data connections"]
+
+
+def test_a_frame_is_bounded_by_the_rows_that_its_reader_has_to_plan():
+    memory, cut = memory_of("kv", np.zeros((64, 2**14, 4), np.uint8)), Window(0, 1, 2, 0, 4)
+    narrow = replace(order(1, GRANT.pack(1, bytes(16)), memory, range(64)), target=cut)
+    assert [header.blocks for header, *_ in wire.frames(narrow)] == [16] * 4
 
 
 def test_a_frame_over_the_limit_ends_its_connection(tcp):

@@ -1,15 +1,19 @@
 """Where control messages arrive. One thread owns it."""
 
+from typing import Annotated
+
 import msgspec
 import zmq
 from zmq.utils import z85
 
 from ...events.codec import MAX_MESSAGE_BYTES, UNREADABLE
 from ..address import Site, join_address, split_address
-from .handshake import FAILED_EVENTS, Socket, is_readable, key_pair, news, watch
+from .connection import BUNDLE_MESSAGES, FAILED_EVENTS, Socket, is_readable, key_pair, news, watch
 
 _ZAP = "inproc://zeromq.zap.01"
-_unbundle = msgspec.msgpack.Decoder(list[bytes]).decode
+_unbundle = msgspec.msgpack.Decoder[list[bytes]](
+    Annotated[list[bytes], msgspec.Meta(max_length=BUNDLE_MESSAGES)]
+).decode
 
 
 class Inbox:
@@ -38,11 +42,10 @@ class Inbox:
         self.messages_fd = self._socket.fileno()
         self.door_fds = (self._doorman.fileno(), self._monitor.fileno())
 
-    def receive(self, frames: int) -> list[bytes]:
-        """The messages in up to that many frames. A frame that is not a bundle comes as it is, to be counted."""
+    def receive(self, enough: int) -> list[bytes]:
+        """Stops once it has that many messages. A frame that is not a bundle comes as it is, to be counted."""
         messages: list[bytes] = []
-        while frames and is_readable(self._socket):
-            frames -= 1
+        while len(messages) < enough and is_readable(self._socket):
             frame = self._socket.recv()
             try:
                 messages += _unbundle(frame) or [frame]

@@ -12,14 +12,15 @@ import zmq
 from ...events.codec import encode
 from ...events.peers import address_of
 from ..address import IP, Site, is_this_host, join_address, literal_ip, resolve, split_address
-from .handshake import FAILED_EVENTS, Socket, key_pair, news, watch
+from .connection import BUNDLE_MESSAGES, FAILED_EVENTS, Socket, key_pair, news, watch
 
 OUTBOX_FRAMES = 50_000
 
-_BUNDLE_BYTES = 2**20
+_BUNDLED_BYTES = 2**14
 _WATCHED = FAILED_EVENTS | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 _HANG_UPS = 3
-"""A wrong key shows only as a hang-up in the handshake. So does a peer that exits just then, but only once."""
+"""A wrong or missing key may show only as a hang-up in the handshake. So does a peer that exits, but only once."""
+_NEEDS_SECRET = "it needs a secret=, and we have none"
 _RESOLVE_AGAIN_S = 5
 _UNACKNOWLEDGED_MS = 10_000
 """After this a connection is made anew, since TCP's own retries would leave a healed link idle for minutes."""
@@ -67,16 +68,15 @@ class Outboxes:
         self._serials = count()
 
     def send_all(self, unsent: deque[tuple[str, bytes]]) -> None:
-        """Empties `unsent`. Each frame is a bundle: a MessagePack list of the messages for one peer."""
         with self._lock:
-            bundles: defaultdict[str, list[bytes]] = defaultdict(list)
+            by_peer: defaultdict[str, list[bytes]] = defaultdict(list)
             while unsent:
                 to, message = unsent.popleft()
-                bundles[to].append(message)
-            for to, messages in bundles.items():
-                frame = encode(messages)
-                for each in [frame] if len(frame) <= _BUNDLE_BYTES else [encode([message]) for message in messages]:
-                    self._send(to, each)
+                by_peer[to].append(message)
+            for to, messages in by_peer.items():
+                step = BUNDLE_MESSAGES if max(map(len, messages)) <= _BUNDLED_BYTES else 1
+                for first in range(0, len(messages), step):
+                    self._send(to, encode(messages[first : first + step]))
 
     def is_connected(self, to: str) -> bool:
         with self._lock:
@@ -158,11 +158,9 @@ class Outboxes:
                 outbox.down_since, outbox.was_disconnected = outbox.down_since or now, True
             elif event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
                 outbox.hang_ups += detail != errno.EAGAIN  # a frozen peer lets the handshake time out
-                if self._keys and outbox.hang_ups >= _HANG_UPS:
-                    outbox.refusal = "it hangs up on our key: its secret= differs from ours"
+                if outbox.hang_ups >= _HANG_UPS:
+                    outbox.refusal = "its secret= differs from ours, or it has none" if self._keys else _NEEDS_SECRET
             elif detail == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH:
-                outbox.refusal = (
-                    "we have a secret= and it has none" if self._keys else "it needs a secret=, and we have none"
-                )
+                outbox.refusal = "we have a secret= and it has none" if self._keys else _NEEDS_SECRET
             else:
                 outbox.refusal = "what listens there is not a kvratchet node"

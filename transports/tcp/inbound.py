@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..address import Site, join_address
-from ..plugin import LATE_FRAME, Listener, Target
+from ..plugin import EVENT_POLL_S, LATE_FRAME, Listener, Target
 from .sockets import Pump, configure, hang_up
 from .wire import GRANT, HANDSHAKE_S, HEADER, LANDED, REFUSED, Header, greet_writer
 
@@ -95,19 +95,27 @@ class Inbound:
             except OSError:
                 time.sleep(0 if self._closing else 0.05)  # out of descriptors, most likely
                 continue
-            reader = threading.Thread(target=self._serve, args=[connection], name="kvratchet-tcp-read", daemon=True)
-            with self._lock:
-                if len(self._greeting) >= MAX_HANDSHAKES:
-                    oldest = next(iter(self._greeting))
-                    del self._greeting[oldest]
-                    hang_up(oldest)
-                if has_room := len(self._readers) < MAX_CONNECTIONS:
-                    self._readers[connection], self._greeting[connection] = reader, None
-            if has_room:
-                reader.start()
-            else:
+            if not self._admit(connection):
                 connection.close()
                 self._listener.dropped("too many data connections")
+
+    def _admit(self, connection: socket.socket) -> bool:
+        reader = threading.Thread(target=self._serve, args=[connection], name="kvratchet-tcp-read", daemon=True)
+        with self._lock:
+            if len(self._greeting) >= MAX_HANDSHAKES:
+                oldest = next(iter(self._greeting))
+                del self._greeting[oldest]
+                hang_up(oldest)
+            if len(self._readers) >= MAX_CONNECTIONS:
+                return False
+            self._readers[connection], self._greeting[connection] = reader, None
+        try:
+            reader.start()
+        except RuntimeError:  # the system has no more threads for us
+            with self._lock:
+                del self._readers[connection], self._greeting[connection]
+            return False
+        return True
 
     def _serve(self, connection: socket.socket) -> None:
         try:
@@ -142,26 +150,34 @@ class Inbound:
         except ValueError:
             self._listener.dropped("a bad data frame")
             raise ConnectionError from None
-        unread = header.size
+        unread, landed = header.size, False
         if grant := self._enter(header):
             try:
-                unread = self._fill(connection, grant, header)
+                unread, landed = self._fill(connection, grant, header)
             finally:
                 self._leave(grant)
         for skipped in range(0, unread, _SCRATCH_BYTES):
             _receive(connection, min(_SCRATCH_BYTES, unread - skipped))
-        connection.sendall(REFUSED if unread else LANDED)
+        connection.sendall(LANDED if landed else REFUSED)
 
-    def _fill(self, connection: socket.socket, grant: _Grant, header: Header) -> int:
-        """Returns how many bytes are left, if the grant was revoked meanwhile."""
-        memory, granted = grant.targets[header.pool]
+    def _fill(self, connection: socket.socket, grant: _Grant, header: Header) -> tuple[int, bool]:
+        """Stops if the grant is revoked. Returns how many bytes are unread, and whether all have landed."""
+
+        def stop() -> bool:
+            return grant.revoked or self._closing
+
+        (memory, granted), mark = grant.targets[header.pool], grant.marks[header.pool]
         blocks = granted[header.offset : header.offset + header.blocks]
         loan = memory.prepare(blocks, header.window)
         pump = Pump(connection.fileno(), loan, header.size)
-        pump.receive(lambda: grant.revoked or self._closing)
-        if not pump.left:
-            memory.scatter(loan, blocks, header.window, grant.marks[header.pool])
-        return pump.left
+        pump.receive(stop)
+        # Kernels that were queued before the blocks were named may still use them.
+        while not (mark is None or stop() or memory.has_passed(mark)):
+            time.sleep(EVENT_POLL_S)
+        if stop():
+            return pump.left, False
+        memory.scatter(loan, blocks, header.window)
+        return 0, True
 
     def _enter(self, header: Header) -> _Grant | None:
         with self._lock:

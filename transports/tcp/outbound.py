@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ...events.peers import address_of
 from ..address import family_of, join_address, resolve, split_address
 from ..memory import HostMemory
-from ..plugin import Listener, WriteOrder
+from ..plugin import REVOKED, Listener, WriteOrder
 from .sockets import Pump, configure, hang_up
 from .wire import GRANT, HANDSHAKE_S, LANDED, Frame, frames, greet_reader
 
@@ -67,10 +67,11 @@ class _Link:
 
     def add(self, write: _Write) -> None:
         """With the lock held."""
+        # For a small one, waking the thread would take longer than sending it.
+        pump = self._next_frame(write) if self._is_idle and _is_small(write) else None
         self.writes[write] = None
-        if self._is_idle and _is_small(write):  # waking the thread would take longer than sending it
+        if pump is not None:
             write.started = True
-            pump = self._next_frame(write)
             pump.send_what_fits()
             if not pump.left:
                 return
@@ -87,6 +88,7 @@ class _Link:
                 write.error = write.error or why
             if any(write.started for write in failed):
                 self._retire()
+                failed = [write for write in self.writes if write.error is not None]
         for write in failed:
             self._report_if_ended(write)
 
@@ -104,8 +106,11 @@ class _Link:
         self._changed.notify()
         while self._queue:
             if (write := self._queue.popleft()).error is None:
-                del self.writes[write]
-                self._outbound.enqueue(write)
+                try:
+                    self._outbound.enqueue(write)
+                    del self.writes[write]
+                except RuntimeError as error:  # there is no thread for a new link
+                    write.error = str(error)
 
     def _report_if_ended(self, write: _Write) -> None:
         with self._lock:
@@ -204,7 +209,7 @@ class _Link:
 
     def _answered(self, write: _Write, landed: bool) -> None:
         if not landed:
-            self.fail("the receiver had revoked its blocks", lambda other: other is write)
+            self.fail(REVOKED, lambda other: other is write)
         with self._lock:
             write.frames_unanswered -= 1
             self._answered_frames += 1

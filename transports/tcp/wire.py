@@ -9,8 +9,9 @@ import secrets
 import socket
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from math import prod
 
+from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from ...events.window import Window
@@ -30,7 +31,7 @@ _MAX_FRAME_ROWS = 2**18
 _NONCE_BYTES, _PROOF_BYTES = 16, 32
 
 
-class Header(NamedTuple):
+class Header(Struct, frozen=True, gc=False):
     token: bytes
     pool: int
     offset: int
@@ -39,7 +40,7 @@ class Header(NamedTuple):
     window: Window
 
     def pack(self) -> bytes:
-        return HEADER.pack(*self[:5], *astuple(self.window))
+        return HEADER.pack(self.token, self.pool, self.offset, self.blocks, self.size, *astuple(self.window))
 
     @staticmethod
     def unpack(data: bytes) -> "Header":
@@ -57,7 +58,11 @@ def frames(order: WriteOrder) -> list[Frame]:
     geometry, source, count = order.memory.geometry, order.source, len(order.blocks)
     token, cut, layers = GRANT.unpack(order.grant)[1], geometry.cut(source), source.end_layer - source.first_layer
     cell_bytes = cut.size * geometry.tensors_per_layer
-    cells = max(1, min(FRAME_BYTES // cell_bytes, _MAX_FRAME_ROWS // cut.rows))
+    rows = prod(geometry.block_shape[: max(1, source.axis, order.target.axis) - 1])  # on whichever side is cut
+    cells = max(1, min(FRAME_BYTES // cell_bytes, _MAX_FRAME_ROWS // rows))
+    if count * layers <= cells:
+        header = Header(token, order.pool, order.offset, count, count * layers * cell_bytes, order.target)
+        return [(header, order.blocks, source)]
     block_step, layer_step = min(count, cells), max(1, cells // count)
     result: list[Frame] = []
     for layer in range(0, layers, layer_step):

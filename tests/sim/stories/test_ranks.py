@@ -5,7 +5,7 @@ import pytest
 from stage import FAILED, SUCCESS, Post, Ranks, either, one_sided
 
 from kvratchet.runtime import Deadlines, RoomExistsError, Shard, Status, TransferError
-from kvratchet.sim import Crash, FaultPlan, Pause, Skew, SlowWrites, World
+from kvratchet.sim import Crash, FaultPlan, InvariantError, Pause, Skew, SlowWrites, World
 
 
 @pytest.fixture
@@ -248,3 +248,56 @@ def test_ranks_that_open_one_id_for_two_requests_get_nothing(world, p, d):
     rooms = d.receives("a", [5], p, on=[0], request="one") + d.receives("a", [5], p, on=[1], request="another")
     world.run(1)
     assert [room.failure.code for room in rooms] == ["request_mismatch"] * 2
+
+
+def test_a_deadline_names_who_is_missing(world):
+    Post(world).lose("Present", sender="late", times=100)
+    p, d, late, soon = Ranks(world, "p", 2), Ranks(world, "d", 1), Ranks(world, "late", 2), Deadlines(meet=3)
+    p.sends("a", [1], on=[0])
+    rooms = {
+        "for p:1 to open the room": d.receives("a", [1], p, deadlines=soon),
+        "for ranks [1] to report to their leader": d.receives("b", [2], late, deadlines=soon),
+        "for an answer from tcp://nobody:1": d.receives("c", [3], p, source="tcp://nobody:1", deadlines=soon),
+        "for receiving ranks [1] to open the room": d.sends("d", [4], deadlines=soon),
+    }
+    p.receives("d", [4], d, on=[0])
+    world.run(4)
+    assert all(told in room.failure.message for told, [room] in rooms.items())
+
+
+def test_ranks_that_call_agree_unequally_often_are_caught():
+    with pytest.raises(InvariantError, match="p:1: it waits in agree"), World() as world:
+        world.spawn("p", lambda node: [node.agree() for _ in range(1 + node.rank)], world_size=2)
+
+
+def test_the_gather_raises_on_one_rank_in_the_deciding_round_and_that_rank_catches_up(world, p, d):
+    def gather_and_raise(ballot):
+        d.nodes[1].driver.all_gather(None, ballot)
+        raise TimeoutError
+
+    def rank_1():
+        with pytest.raises(TimeoutError):
+            d.nodes[1].agree(gather_and_raise)
+        told[1] += d.nodes[1].agree() + d.nodes[1].agree()
+
+    p.sends("a", [1])
+    d.receives("a", [5], p)
+    world.run(1)
+    told = [[], []]
+    world._scheduler.spawn(d.nodes[1].driver, rank_1)
+    for _ in range(3):
+        told[0] += d.nodes[0].agree()
+    world.run(1)
+    assert [[agreed.status for agreed in each] for each in told] == [[SUCCESS], [SUCCESS]] and d.agree() == []
+
+
+def test_a_receiver_waits_for_the_successor_of_a_rank_that_is_long_dead(world):
+    p, d = Ranks(world, "p", 2), Ranks(world, "d", 1)
+    world.inject(Crash(nodes=["p:1"], at_s=1, for_s=20))
+    world.run(20)
+    p.sends("a", [1], on=[0])
+    [room] = d.receives("a", [5], p)
+    world.run(2)
+    node = world.node("p:1")
+    node.sender("a", node.register("kv", p.memory[1], shard=Shard(heads=2, axis=1))).send([1])
+    room.wait(5)

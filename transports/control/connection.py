@@ -1,4 +1,4 @@
-"""What both ends of a control connection need for its handshake: the keys, and news of how it went."""
+"""What both ends of a control connection share: its keys, its settings, and news of its handshake."""
 
 import hmac
 import struct
@@ -9,6 +9,8 @@ from zmq.utils import z85
 
 Socket = zmq.Socket[bytes]
 
+BUNDLE_MESSAGES = 256
+"""Each frame is a bundle: a MessagePack list of up to this many messages for one peer."""
 FAILED_EVENTS = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
