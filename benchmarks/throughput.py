@@ -111,13 +111,16 @@ class Nixl:
         pass
 
 
+CONTENDERS = (Socket, Kvratchet, Mooncake, Nixl)
+
+
 def serve(contender, writes, partner, orders, folder):
     def swap(ours):
         partner.send(ours)
         return partner.recv()
 
     os.chdir(folder)
-    os.environ.update(GLOG_minloglevel="2", NIXL_LOG_LEVEL="ERROR")
+    os.environ.update(MC_LOG_LEVEL="ERROR", NIXL_LOG_LEVEL="ERROR")
     words = np.arange(TOTAL // 8, dtype=np.uint64)
     side = contender(words.view(np.uint8), writes, swap)
     while True:
@@ -165,26 +168,24 @@ def main():
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         sys.exit(f"run this in a network namespace of its own:\n{__doc__.splitlines()[2]}")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    contenders = [c for c in (Socket, Kvratchet, Mooncake, Nixl) if c.__name__.lower() not in sys.argv[1:]]
     with tempfile.TemporaryDirectory() as folder:
-        pairs = [Pair(contender, folder) for contender in contenders]
+        pairs = [Pair(contender, folder) for contender in CONTENDERS]
         try:
             turns = iter(range(1000))
             for pair in pairs:
                 pair.gib_per_s(SIZES[-1], next(turns))  # connects
             for size in SIZES:
-                report(size, contenders, [[pair.gib_per_s(size, next(turns)) for pair in pairs] for _ in range(ROUNDS)])
+                report(size, [[pair.gib_per_s(size, next(turns)) for pair in pairs] for _ in range(ROUNDS)])
         finally:
             for pair in pairs:
                 pair.signal(signal.SIGKILL)
 
 
-def report(size, contenders, rounds):
-    speeds = zip(contenders, zip(*rounds, strict=True), strict=True)
+def report(size, rounds):
+    speeds = zip(CONTENDERS, zip(*rounds, strict=True), strict=True)
     print(f"{size // 1024:3} KiB, GiB/s: " + ", ".join(f"{c.__name__} {median(s):.2f}" for c, s in speeds))
     print(f"  ours over one contiguous send       {median(r[1] / r[0] for r in rounds):5.2f}")
-    if len(contenders) > 2:
-        print(f"  ours over the faster of the others  {median(r[1] / max(r[2:]) for r in rounds):5.2f}", flush=True)
+    print(f"  ours over the faster of the others  {median(r[1] / max(r[2:]) for r in rounds):5.2f}", flush=True)
 
 
 if __name__ == "__main__":

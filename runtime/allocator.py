@@ -21,7 +21,7 @@ class BlockAllocator:
         self._pool = pool
         self._host = pool._desk.host
         with self._host.lock:
-            if pool._allocator is not None or pool._rooms_holding:
+            if pool._allocator is not None or pool._desk.rooms_holding(pool):
                 raise ValueError(f"pool {pool.name!r} already has an allocator, or rooms that hold blocks without one")
             self._blocks = pool._allocator = Allocator(pool.blocks)
 

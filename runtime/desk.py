@@ -83,12 +83,16 @@ class RoomDesk:
         with self.host.lock:
             pool._closing = True
             self.host.wake(pool._allocator)
-            for room in [room for room in self.held.values() if pool in room._pools]:
+            for room in self.rooms_holding(pool):
                 room.abort(f"pool {pool.name!r} was closed")
             self._let_go_if_unused(pool)
 
+    def rooms_holding(self, pool: Pool) -> list[Room]:
+        with self.host.lock:
+            return [room for room in self.held.values() if pool in room._pools]
+
     def _let_go_if_unused(self, pool: Pool) -> None:
-        if pool._closing and not pool._rooms_holding and pool._memory is not None:
+        if pool._closing and pool._memory is not None and not self.rooms_holding(pool):
             if not self.host.closed:
                 self.transport.unregister(pool._memory)
             pool._memory = None
@@ -218,8 +222,6 @@ class RoomDesk:
 
     def _open(self, room: Room, opening: Event) -> None:
         self.held[room._ticket] = self.unclosed[room._ticket] = room
-        for pool in room._pools:
-            pool._rooms_holding += 1
         try:
             if (self.agreements and self.agreements.is_undecided(room)) or room._submit(opening).verdict != APPLIED:
                 raise RoomExistsError(
@@ -237,7 +239,6 @@ class RoomDesk:
         room._released = True
         room._unpin()
         for pool in room._pools:
-            pool._rooms_holding -= 1
             self._let_go_if_unused(pool)
 
     def _room_changed(self, before: Entity[Any], after: Entity[Any]) -> None:

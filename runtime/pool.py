@@ -43,7 +43,6 @@ class Pool:
         self._layout = layout
         self._memory: Memory | None = memory
         self._allocator: Allocator | None = None
-        self._rooms_holding = 0
         self._closing = False
 
     def close(self, timeout: float | None = 5) -> None:
@@ -79,8 +78,8 @@ class Pool:
     def _check_closed(self, closed: bool) -> None:
         if not closed:
             raise QuarantineError(
-                f"{self._rooms_holding} room(s) of pool {self.name!r} lack proof that their writes have stopped,"
-                " so it stays allocated; do not reuse it"
+                f"{len(self._desk.rooms_holding(self))} room(s) of pool {self.name!r} lack proof that their writes"
+                " have stopped, so it stays allocated; do not reuse it"
             )
 
 

@@ -29,7 +29,7 @@ def interrupt_at_call(number):
 
 
 def test_ctrl_c_at_any_point_leaves_a_log_that_reopens_and_no_false_quarantine(tmp_path):
-    for number in itertools.count(0, 2):
+    for number in itertools.count():
         log, finished = tmp_path / f"{number}.db", False
         with suppress(KeyboardInterrupt), Node("n", log=log) as node:
             kv = node.register("kv", filled())
