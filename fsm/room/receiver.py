@@ -56,14 +56,14 @@ def _join(room: Entity[Receiver]) -> Iterator[Effect]:
     if not data.sources:
         yield _find(room)
     needed = MET if data.destination is None else HAS_DESTINATION
-    for source, company, stage in zip(data.sources, data.companies, data.stages, strict=True):
-        if stage < needed:
+    for source, company, step in zip(data.sources, data.companies, data.reached, strict=True):
+        if step < needed:
             yield Send(source, "sender", room.key, Join(data.ticket, data.terms, data.destination, company))
 
 
 def _never_met(room: Receiver, event: Expired) -> Failure:
     if room.sources:
-        unmet = [name_of(source) for source, stage in zip(room.sources, room.stages, strict=True) if stage < MET]
+        unmet = [name_of(source) for source, step in zip(room.sources, room.reached, strict=True) if step < MET]
         awaited = f"{', '.join(unmet)} to open the room"
     elif room.missing:
         awaited = f"ranks {list(room.missing)} to report to their leader at {room.address}"
@@ -92,7 +92,7 @@ def _abort_of(room: Entity[Receiver]) -> Abort:
 
 def _recall_blocks(room: Entity[Receiver]) -> Iterator[Effect]:
     data = room.data
-    writers = tuple(s for s, stage in zip(data.sources, data.stages, strict=True) if stage < SENT)
+    writers = tuple(s for s, step in zip(data.sources, data.reached, strict=True) if step < SENT)
     event = Recall(writers, _abort_of(room)) if data.destination else Release("no blocks were named")
     yield Submit(HOLD, hold_key(room.key, data.ticket), event)
 

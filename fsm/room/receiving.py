@@ -60,9 +60,10 @@ class Receiver(Data):
     missing: tuple[int, ...] = ()
     """The sending ranks that their leader had not heard from."""
     sources: tuple[str, ...] = ()
-    """Lowest rank first, as are the next two."""
+    """Lowest rank first, and the next two follow that order."""
     companies: tuple[tuple[int, ...], ...] = ()
-    stages: tuple[int, ...] = ()
+    """The receiving ranks that join each source."""
+    reached: tuple[int, ...] = ()
     shares: tuple[tuple[int, tuple[Share | None, ...]], ...] = ()
     """Each with its source's index."""
     destination: Destination | None = None
@@ -73,14 +74,16 @@ class Receiver(Data):
     closed: bool = False
 
     def opened(self, event: OpenReceiver) -> "Receiver":
-        known = ((event.source,), (event.ranks,), (UNMET,)) if event.source else ((), (), ())
-        return Receiver(
-            event.ticket, event.terms, event.address, event.group, event.ranks, (), *known, (), event.destination
+        room = Receiver(
+            event.ticket, event.terms, event.address, event.group, event.ranks, destination=event.destination
+        )
+        return (
+            replace(room, sources=(event.source,), companies=(event.ranks,), reached=(UNMET,)) if event.source else room
         )
 
     def found(self, event: Found) -> "Receiver":
         sources, companies = tuple([s.peer for s in event.sources]), tuple([s.ranks for s in event.sources])
-        return replace(self, sources=sources, companies=companies, stages=(UNMET,) * len(sources))
+        return replace(self, sources=sources, companies=companies, reached=(UNMET,) * len(sources))
 
     def found_missing(self, event: Found) -> "Receiver":
         return replace(self, missing=event.missing)
@@ -99,7 +102,7 @@ class Receiver(Data):
 
     def sent(self, event: Sent) -> "Receiver":
         index = self.sources.index(event.sender)
-        if self.stages[index] == SENT:
+        if self.reached[index] == SENT:
             return self
         room = self._advanced(event.sender, SENT)
         if event.shares is not None:
@@ -141,14 +144,14 @@ class Receiver(Data):
         return [peer for peer in self.sources or (self.address,) if peer not in self.told]
 
     def phase(self) -> str:
-        slowest = min(self.stages)
+        slowest = min(self.reached)
         if slowest == UNMET:
             return BOOTSTRAPPING
         if self.destination is None:
             return BOOTSTRAPPED
         if slowest == SENT:
             return FAILED if self.shares and self.unfilled_pool() else SUCCESS
-        return TRANSFERRING if max(self.stages) >= WRITING else WAITING_FOR_INPUT
+        return TRANSFERRING if max(self.reached) >= WRITING else WAITING_FOR_INPUT
 
     def unfilled_pool(self) -> Layout | None:
         """Each source knows only its own part, so only here can a gap between them be seen."""
@@ -161,6 +164,6 @@ class Receiver(Data):
                 return layout
         return None
 
-    def _advanced(self, source: str, stage: int) -> "Receiver":
-        index, stages = self.sources.index(source), self.stages
-        return replace(self, stages=(*stages[:index], max(stage, stages[index]), *stages[index + 1 :]))
+    def _advanced(self, source: str, step: int) -> "Receiver":
+        index, reached = self.sources.index(source), self.reached
+        return replace(self, reached=(*reached[:index], max(step, reached[index]), *reached[index + 1 :]))

@@ -112,8 +112,8 @@ def a_cached_prefix_is_not_skipped(patch):
 
 @bug("false_success", "reuse")
 def one_sending_rank_is_enough(patch):
-    def all_advance(room, source, stage):
-        return replace(room, stages=tuple(max(stage, reached) for reached in room.stages))
+    def all_advance(room, source, step):
+        return replace(room, reached=tuple(max(step, reached) for reached in room.reached))
 
     patch.setattr(Receiver, "_advanced", all_advance)
     patch.setattr(Receiver, "unfilled_pool", lambda _: None)
