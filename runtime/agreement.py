@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from ..events.codec import encode
 from ..events.event import Failure
@@ -20,7 +21,6 @@ from .room import Room
 AllGather = Callable[[bytes], Iterable[bytes]]
 
 _decode_ballot = msgspec.msgpack.Decoder(Ballot).decode
-_decode_ballots = msgspec.msgpack.Decoder(list[Ballot]).decode
 _OUT_OF_STEP = Failure("aborted", "a rank was restarted")
 
 
@@ -43,6 +43,7 @@ class Agreements:
         self._host = host
         self._place = place
         self._tally = Tally()
+        self._in_step = True
         self._counted: list[Ballot] = []
         self._reached: list[Agreement] = []
         self._rooms: dict[Subject, tuple[Room, float]] = {}
@@ -81,39 +82,42 @@ class Agreements:
         return reached
 
     def hold_round(self, all_gather: AllGather) -> None:
+        """Always exactly one gather of one ballot, so that a rank that has just restarted can join any round."""
         host, place = self._host, self._place
         with host.lock:
             host.check_open()
             self._veto_the_overdue()
             reported, self._unreported = self._unreported, {}
-            ours = Ballot(host.peer, place.rank, place.group, self._tally.round, list(map(self._vote, reported)))
+            votes, counted = list(map(self._vote, reported)), None if self._in_step else self._counted
+            ours = Ballot(host.peer, place.rank, place.group, self._tally.round, votes, counted)
         try:
             ballots = self._of_our_group(all_gather(encode(ours)))
-            if all(ballot.round == ours.round for ballot in ballots):
-                with host.lock:
-                    reported = {}
-                    self._count(ballots)
-                return
-        finally:
+        except BaseException:
             with host.lock:
                 self._unreported |= reported
-        # A gather raised on only some ranks, or a rank is new. Whoever counted the last round still has its ballots.
-        earlier = [_decode_ballots(data) for data in all_gather(encode(self._counted))]
+            raise
         with host.lock:
-            self._get_in_step(ballots, earlier)
+            self._in_step = all(ballot.round == ours.round for ballot in ballots)
+            if self._in_step:
+                self._count(ballots)
+            else:
+                self._unreported |= reported
+                self._get_in_step(ballots)
 
     def _count(self, ballots: list[Ballot]) -> None:
-        self._counted = ballots
+        self._counted = [replace(ballot, counted=None) for ballot in ballots]
         self._reached += map(self._accept, self._tally.count(ballots))
 
-    def _get_in_step(self, ballots: list[Ballot], earlier: list[list[Ballot]]) -> None:
+    def _get_in_step(self, ballots: list[Ballot]) -> None:
+        """A gather raised on only some ranks, which then count the round that they missed. Or a rank is new."""
         slowest = min(ballot.round for ballot in ballots)
-        wanted = [(ballot.peer, slowest) for ballot in ballots]
-        missed = next((counted for counted in earlier if [(b.peer, b.round) for b in counted] == wanted), None)
-        if missed is None:
+        counted = next(ballot.counted for ballot in ballots if ballot.round > slowest)
+        if counted is None:
+            return  # it comes with the next ballots
+        if [(ballot.peer, ballot.round) for ballot in counted] != [(ballot.peer, slowest) for ballot in ballots]:
             self._start_afresh()
         elif self._tally.round == slowest:
-            self._count(missed)
+            self._count(counted)
 
     def _of_our_group(self, gathered: Iterable[bytes]) -> list[Ballot]:
         name, group = node_name_of(self._host.peer), self._place.group

@@ -29,6 +29,8 @@ class Ballot(Value, array_like=True):
     group: int
     round: int
     votes: list[Vote]
+    counted: "list[Ballot] | None" = None
+    """After a round in which the ranks were out of step: the last ballots that this one counted."""
 
 
 @dataclass(slots=True)

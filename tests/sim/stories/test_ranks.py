@@ -159,9 +159,20 @@ def test_a_rank_restarts_and_the_rooms_under_way_fail_on_all(world, p, d):
     world.inject(Crash(nodes=["d:1"], for_s=1))
     world.run(2)
     d.nodes[1] = world.node("d:1")
-    assert [d.agree() for _ in range(2)] == [[], [("a", FAILED, False)]]
+    assert [d.agree() for _ in range(3)] == [[], [], [("a", FAILED, False)]]
     world.run(1)
     assert d.agree() == [("a", FAILED, True)]
+
+
+def test_a_rank_restarts_again_while_the_others_are_getting_in_step(world, p, d):
+    d.receives("a", [5], p)
+    d.agree()
+    for _ in range(2):
+        world.inject(Crash(nodes=["d:1"], for_s=1))
+        world.run(2)
+        d.nodes[1] = world.node("d:1")
+        assert d.agree() == []
+    assert d.agree() == [("a", FAILED, False)]
 
 
 def test_a_room_of_some_ranks_is_judged_by_those_alone(world, p):
@@ -278,14 +289,15 @@ def test_the_gather_raises_on_one_rank_in_the_deciding_round_and_that_rank_catch
     def rank_1():
         with pytest.raises(TimeoutError):
             d.nodes[1].agree(gather_and_raise)
-        told[1] += d.nodes[1].agree() + d.nodes[1].agree()
+        for _ in range(3):
+            told[1] += d.nodes[1].agree()
 
     p.sends("a", [1])
     d.receives("a", [5], p)
     world.run(1)
     told = [[], []]
     world._scheduler.spawn(d.nodes[1].driver, rank_1)
-    for _ in range(3):
+    for _ in range(4):
         told[0] += d.nodes[0].agree()
     world.run(1)
     assert [[agreed.status for agreed in each] for each in told] == [[SUCCESS], [SUCCESS]] and d.agree() == []
