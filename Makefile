@@ -19,6 +19,8 @@ benchmarks: .venv/base .venv-aisimulate/ready .venv-peers/ready
 	$(INSTALL) eventsourcing
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/latency.py
+	$(BIN)/python benchmarks/coordinator.py
+	$(BIN)/python benchmarks/routing.py
 	unshare --map-root-user --net .venv-peers/bin/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/simulator.py .venv-aisimulate/bin/aisimulate
 

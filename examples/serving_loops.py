@@ -21,19 +21,19 @@ def prefill(node, coordinator):
     free, jobs = list(range(BLOCKS)), {}
     while True:
         for job in worker.changes(timeout=None):
-            if job.active and job.room is None:
+            if job.active and job.outgoing is None:
                 job.sender(kv)
                 jobs[job] = None
         for job, block in list(jobs.items()):
-            if job.room.releasable and job.room.poll() in (Status.SUCCESS, Status.FAILED):
+            if job.outgoing.releasable and job.outgoing.poll() in (Status.SUCCESS, Status.FAILED):
                 job.finish()  # does nothing if the job has failed
                 del jobs[job]
                 free += [] if block is None else [block]
         for job, block in jobs.items():
-            if block is None and free and job.room.poll() is Status.WAITING_FOR_INPUT:
+            if block is None and free and job.outgoing.poll() is Status.WAITING_FOR_INPUT:
                 block = jobs[job] = free.pop()
                 memory[block] = list(job.payload.ljust(BLOCK_BYTES))
-                job.room.send([block])
+                job.outgoing.send([block])
 
 
 def decode(node, coordinator):
@@ -43,19 +43,19 @@ def decode(node, coordinator):
     free, jobs = list(range(BLOCKS)), {}
     while True:
         for job in worker.changes(timeout=None):
-            if job.active and job.room is None:
+            if job.active and job.incoming is None:
                 job.receiver(kv)
                 jobs[job] = None
         for job, block in list(jobs.items()):
-            if job.room.poll() is Status.SUCCESS:
+            if job.incoming.poll() is Status.SUCCESS:
                 job.finish(memory[block].tobytes().strip().upper())
-            if job.room.releasable:  # not merely failed: a write may still be under way
+            if job.incoming.releasable:  # not merely failed: a write may still be under way
                 del jobs[job]
                 free += [] if block is None else [block]
         for job, block in jobs.items():
             if block is None and free:
                 block = jobs[job] = free.pop()
-                job.room.receive([block])
+                job.incoming.receive([block])
 
 
 def client(node):

@@ -9,6 +9,9 @@ from .request.request import REQUEST
 from .room.hold import HOLD
 from .room.receiver import RECEIVER
 from .room.sender import SENDER
+from .router.booking import BOOKING
+from .router.call import CALL
+from .router.router import ROUTER
 from .worker.assignment import ASSIGNMENT
 from .worker.registration import REGISTRATION
 from .worker.worker import WORKER
@@ -23,4 +26,7 @@ BUILT_IN: tuple[Machine[Any], ...] = (
     WORKER,
     REGISTRATION,
     ASSIGNMENT,
+    ROUTER,
+    BOOKING,
+    CALL,
 )

@@ -71,6 +71,10 @@ class Engine:
         """Calls `watcher(before, after)` for each applied event, so that an index can follow the state."""
         self._watchers[machine.name].append(watcher)
 
+    def unwatch(self, machine: Machine[D], watcher: Callable[[Entity[D], Entity[D]], None]) -> None:
+        """Between cascades only."""
+        self._watchers[machine.name].remove(watcher)
+
     def advise(self, question: type[Q], advisor: Callable[[Q], Iterable[Effect]], *, deferred: bool = False) -> None:
         """Answers an effect within the cascade. This is how a choice looks beyond one entity.
 
@@ -79,6 +83,10 @@ class Engine:
         self._advisors[question] = advisor
         if deferred:
             self._deferred_types.add(question)
+
+    def defer(self, question: Effect, machine: Machine[Any], key: str) -> None:
+        """Lets a watcher or an advisor ask a deferred question, on behalf of that entity."""
+        self._deferred.append((question, self._by_machine[machine], key, self.seq))
 
     def submit(
         self, machine: Machine[Any] | str, key: str, event: Event, now: float, cause: Cause | None = None

@@ -6,19 +6,23 @@ from operator import index
 from typing import Any
 
 from ..events.peers import address_of
+from ..fsm.worker.protocol import ROLES, Role
 from ..transports.address import split_address
 
 MAX_ID_CHARACTERS = 1024
 MAX_ATTACHED_BYTES = 8 * 2**20
+MAX_BLOCK_HASHES = 500_000
 
 
-def id_text(id: object, what: str) -> str:
+def id_text(id: object, what: str, limit: int = MAX_ID_CHARACTERS) -> str:
     try:
         text = id if isinstance(id, str) else str(index(id))  # pyright: ignore[reportArgumentType]
     except TypeError:
         raise TypeError(f"{what} is an int or a str, not {type(id).__name__}") from None
-    if not 0 < len(text) <= MAX_ID_CHARACTERS:
-        raise ValueError(f"{what} has 1 to {MAX_ID_CHARACTERS} characters, not {len(text)}")
+    if not 0 < len(text) <= limit:
+        raise ValueError(f"{what} has 1 to {limit} characters, not {len(text)}")
+    if not (text.isascii() or text == text.encode(errors="replace").decode()):
+        raise ValueError(f"{what} is valid text, not {text!r}")
     return str.__str__(text)
 
 
@@ -36,6 +40,30 @@ def whole_number(value: Any, what: str, minimum: int = 0) -> int:
     if not minimum <= number < 2**53:
         raise ValueError(f"{what} must be at least {minimum} and below 2**53, not {number}")
     return number
+
+
+def seconds(value: Any, what: str) -> float:
+    if not (isinstance(value, int | float) and value > 0):
+        raise ValueError(f"{what} must be a positive number of seconds, not {value!r}")
+    return float(value)
+
+
+def check_role(role: Any) -> Role:
+    if role not in ROLES:
+        raise ValueError(f"a role is one of {', '.join(ROLES)}, not {role!r}")
+    return ROLES[ROLES.index(role)]
+
+
+def block_hashes_of(given: Any, what: str, limit: int) -> tuple[int, ...]:
+    try:
+        hashes = tuple(map(index, given))
+    except TypeError as error:
+        raise TypeError(f"{what} is a sequence of whole numbers: {error}") from None
+    if len(hashes) > limit:
+        raise ValueError(f"{what} has {len(hashes):,} entries; the limit is {limit:,}")
+    if hashes and (min(hashes) < -(2**63) or max(hashes) >= 2**64):
+        raise ValueError(f"each of {what} must fit in 64 bits")
+    return hashes
 
 
 def whole_numbers(given: Any, what: str) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 # pyright: reportPrivateUsage=false
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any, TypeVar
@@ -163,6 +164,13 @@ class RoomDesk:
             holds = self.host.engine.population(HOLD).open.values()
             rooms = ((self.held[h.data.ticket], h) for h in holds if h.state == hold.QUARANTINED)
             return [Quarantined(r.id, r.attempt, p.name, h.data.writers, h.since) for r, h in rooms for p in r._pools]
+
+    def pool_quarantined_beyond(self, share: float) -> Pool | None:
+        blocks: Counter[Pool] = Counter()
+        for entity in self.host.engine.population(HOLD).open.values():
+            if entity.state == hold.QUARANTINED:
+                blocks.update(self.held[entity.data.ticket]._granted)
+        return next((pool for pool, count in blocks.items() if count > share * pool.blocks), None)
 
     def close_room(self, room: Room) -> None:
         if room._releasable:

@@ -18,8 +18,9 @@ from ..fsm.engine import Asked, Engine, failure_from
 from ..fsm.machine import Machine
 from ..fsm.peer.liveness import Liveness, Timeouts
 from ..fsm.request.ledger import Ledger
+from ..fsm.router.booking import tie_bookings_to_registrations
 from ..fsm.table import Crashed
-from ..fsm.worker.assignment import tie_to_registrations
+from ..fsm.worker.assignment import tie_assignments_to_registrations
 from .driver import Driver, Wakeable
 from .journal import Journal
 
@@ -52,13 +53,15 @@ class Host:
         self.peer = peer_id(name, driver.incarnation, driver.address)
         self.engine = Engine(incarnation_of(self.peer), (*BUILT_IN, *machines), resend_s=timeouts.resend)
         self.liveness = Liveness(self.engine, timeouts)
-        tie_to_registrations(self.engine)
+        tie_assignments_to_registrations(self.engine)
+        tie_bookings_to_registrations(self.engine)
         self.lock = threading.RLock()
         self.closing = self.closed = False
         self.stale: dict[Stale, None] = {}
         self.subscribers: list[Callable[[list[Record[Event]]], None]] = []
         self.on_beat: Callable[[list[str]], None] = lambda peers: None
-        self.on_close: list[Callable[[], None]] = []
+        self.each_beat: dict[object, Callable[[], None]] = {}
+        self.on_close: dict[object, Callable[[], None]] = {}
         self.serials = count(1)
         self.ledger: Ledger | None = None
         """If this node has a coordinator."""
@@ -133,6 +136,8 @@ class Host:
             self.engine.fire_timers(now)
             if now >= self.liveness.next_beat:
                 self.on_beat(self.liveness.beat(now))
+                for chore in list(self.each_beat.values()):
+                    chore()
             if now >= self._flush_at:
                 self.flush()
             self.settle(now)

@@ -73,7 +73,8 @@ class Node:
             plugin = driver.load_transport(transport) if isinstance(transport, str) else transport
             self._host = host = Host(rank_name(name, place.rank, place.world_size), driver, machines, durable, timeouts)
             on_error.callback(host.journal.log.close)
-            self._switchboard = Switchboard(host, place, leader if place.rank else None, fences=plugin.fences)
+            self._leader = leader if place.rank else None
+            self._switchboard = Switchboard(host, place, self._leader, fences=plugin.fences)
             self._desk = self._desk_type(host, place, plugin, self._switchboard.drop)
             WorkRunner(host, effects or {})
             on_error.pop_all()
@@ -251,7 +252,7 @@ class Node:
         with host.lock:
             if not host.is_running():
                 return
-            for close_role in host.on_close:
+            for close_role in list(host.on_close.values()):
                 close_role()
             desk.close_all()
             aborts_end_at = host.engine.seq

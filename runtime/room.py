@@ -65,6 +65,8 @@ class Room:
         self._key = key
         self._pools = pools
         self._pinned: dict[Pool, set[int]] = {}
+        self._granted: dict[Pool, int] = {}
+        """How many blocks a peer may write to."""
         self._ticket = ticket
         self._status = Status.BOOTSTRAPPING
         self._released = self._releasable = self._closed = False
@@ -282,4 +284,5 @@ class Receiver(Room):
         targets = [(pool._memory, blocks) for pool, blocks in zip(self._pools, indices, strict=True) if pool._memory]
         grant = self._desk.transport.grant(self._ticket, targets)
         self._pin(indices)
+        self._granted = dict(zip(self._pools, map(len, indices), strict=True))
         return Destination(wants, grant)

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 
 from msgspec import Raw
 from msgspec.structs import force_setattr
@@ -24,12 +25,17 @@ from ..events.peers import address_of, incarnation_of, is_peer
 from ..fsm.effects import Send
 from ..fsm.engine import Asked, loggable
 from ..fsm.peer.machine import PEER, Departed, PeerGone, Unreachable
+from ..fsm.request.request import REQUEST
 from ..fsm.room.gate import TicketGate
 from ..fsm.room.protocol import Find, Found
 from ..fsm.room.receiver import RECEIVER
 from ..fsm.room.roster import Present, Roster
 from ..fsm.room.sender import SENDER
 from ..fsm.room.sharding import Place
+from ..fsm.router.router import ROUTER
+from ..fsm.worker.hints import COORDINATOR, HINTS, Probe
+from ..fsm.worker.protocol import Leave
+from ..fsm.worker.registration import REGISTRATION
 from ..fsm.worker.worker import WORKER
 from ..transports.address import split_address
 from ..transports.plugin import LATE_FRAME
@@ -54,7 +60,8 @@ class NotHere(Message):
     peer: str
 
 
-_NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Find, Present))
+_NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Find, Present, *HINTS))
+_COORDINATORS = (WORKER.name, ROUTER.name, REQUEST.name)
 _PING, _PONG = Ping(), Pong()
 _PING_BYTES = Raw(encode(_PING))
 _MISDELIVERED, _NO_COORDINATOR = "for another incarnation", "for a coordinator that has not started"
@@ -72,7 +79,9 @@ class Switchboard:
         self._engine = host.engine
         self._liveness = host.liveness
         self._gate = TicketGate(host.engine, fences=fences)
-        self.listening = {name: p for name, p in host.engine.populations.items() if p.machine is not WORKER}
+        self._listening = {name: p for name, p in host.engine.populations.items() if name not in _COORDINATORS}
+        self.listeners: dict[str, Callable[[Message, float], None]] = {}
+        """Who takes hints, by key."""
         self._leader = leader
         self._present = Present(place)
         self._roster = Roster(host.peer, place, leader, host.timeouts.suspect)
@@ -89,6 +98,13 @@ class Switchboard:
         if len(data) > MAX_MESSAGE_BYTES:
             raise ValueError(f"{type(message).__name__} takes {len(data):,} bytes; the limit is {MAX_MESSAGE_BYTES:,}")
         self._host.driver.send(to, data)
+
+    def hint(self, to: str, key: str, message: Message) -> None:
+        self.send(to, NODE, key, message)
+
+    def serve_as_coordinator(self, listener: Callable[[Message, float], None]) -> None:
+        self._listening = self._engine.populations
+        self.listeners[COORDINATOR] = listener
 
     def say_goodbye(self, peer: str) -> None:
         self.send(peer, NODE, "", Goodbye())
@@ -181,9 +197,9 @@ class Switchboard:
             return _MISDELIVERED
         if self._liveness.is_dead(sender):
             return "from a peer that was declared dead"
-        population = self.listening.get(envelope.machine)
+        population = self._listening.get(envelope.machine)
         if population is None and envelope.machine != NODE:
-            return _NO_COORDINATOR if envelope.machine == WORKER.name else "for a machine that is not here"
+            return _NO_COORDINATOR if envelope.machine in _COORDINATORS else "for a machine that is not here"
         try:
             event = (_NODE_CODEC if population is None else population.machine.codec).decode(envelope.event)
             for source in event.sources if type(event) is Found else ():
@@ -217,6 +233,11 @@ class Switchboard:
             self._engine.submit(PEER, sender, Departed("closed"), now)
         elif isinstance(event, NotHere) and event.peer in self._liveness.watched():
             self._engine.submit(PEER, event.peer, Departed("was replaced by another node at its address"), now)
+        elif isinstance(event, Probe) and event.registration not in self._engine.population(REGISTRATION).open:
+            self.send(sender, event.machine, event.registration, Leave())
+        elif isinstance(event, HINTS) and (listener := self.listeners.get(envelope.key)):
+            force_setattr(event, "sender", sender)
+            listener(event, now)
         return None
 
 

@@ -1,159 +1,96 @@
-"""An engine's side of the cluster: it registers, takes assignments and reports on them."""
+"""An engine's side of the cluster: it registers, says how it is, and takes assignments."""
 
 # pyright: reportPrivateUsage=false
 
-from types import TracebackType
-from typing import Self, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
-from ..events.event import Event, Failure
+from msgspec.structs import replace
+
+from ..events.event import Message
+from ..events.peers import check_name
 from ..fsm.engine import loggable
-from ..fsm.room.protocol import Deadlines
-from ..fsm.room.status import SETTLED, Status
+from ..fsm.router.protocol import Outcome
 from ..fsm.table import NEW, Entity
-from ..fsm.worker.assignment import ASSIGNMENT, UNFINISHED, Duty, Finish, FirstToken, GiveUp
-from ..fsm.worker.protocol import ROLES, Assign, Role
-from ..fsm.worker.registration import REGISTERED, REGISTRATION, Enlist, Registration, Stop, registration_key
+from ..fsm.worker.assignment import ASSIGNMENT, UNFINISHED, Duty
+from ..fsm.worker.hints import COORDINATOR, CacheNews, CacheWanted, Probe, Pulse
+from ..fsm.worker.protocol import Condition, Device, Endpoint, Origin, Role
+from ..fsm.worker.registration import ACTIVE, REGISTRATION, Change
+from ..transports.address import split_address
+from .assignment import Assignment
+from .cache_reports import MAX_REPORTED_BLOCKS, CacheReporter
 from .changes import Changes
-from .checks import attached_bytes, check_address
+from .checks import block_hashes_of, check_role, id_text, whole_number
+from .member import Member
 from .node import Node
-from .room import Blocks, Pools, Receiver, Room, Sender, Starts
 
-R = TypeVar("R", bound=Room)
+QUARANTINE_SHARE = 0.5
+"""Of a pool's blocks. With more than this in quarantine, a worker is abnormal."""
 
 
-class Assignment:
-    """This worker's part in one attempt at a request.
+class Worker(Member):
+    """One endpoint of an instance. It registers with the coordinator at that address, and again whenever needed.
 
-    Its room is tied to it: if either fails, so does the other, and the room is closed for you.
+    By default a node is an instance and its ranks are the endpoints: the first rank of each data-parallel group
+    takes requests, and the others are its headless followers.
     """
 
-    def __init__(self, worker: "Worker", entity: Entity[Duty], assign: Assign) -> None:
-        self.request = assign.request
-        self.prompt_tokens = assign.task.prompt_tokens
-        self.output_tokens = assign.task.output_tokens
-        self.block_hashes = assign.task.block_hashes
-        self.payload = assign.task.payload
-        self._room_id, _, attempt = assign.attempt.rpartition("@")
-        self.attempt = int(attempt)
-        self.room: Room | None = None
-        self._worker = worker
-        self._host = worker._host
-        self._entity = entity
-        self._source = assign.source
-
-    @property
-    def active(self) -> bool:
-        """False once it has finished, failed or been cancelled."""
-        return self._entity.state in UNFINISHED
-
-    @property
-    def failure(self) -> Failure | None:
-        return self._entity.failure
-
-    def sender(self, pool: Pools, *, deadlines: Deadlines | None = None) -> Sender:
-        """Opens the sending side of this attempt's room."""
-        self._check_role("prefill", "sender")
-        with self._host.lock:
-            return self._adopt(self._worker._desk.sender(self._room_id, pool, self.attempt, self.request, deadlines))
-
-    def receiver(
+    def __init__(
         self,
-        pool: Pools,
-        blocks: Blocks | None = None,
+        node: Node,
+        role: Role,
         *,
-        start: Starts = 0,
-        deadlines: Deadlines | None = None,
-    ) -> Receiver:
-        """Opens the receiving side of this attempt's room."""
-        self._check_role("decode", "receiver")
-        desk, source = self._worker._desk, self._source
-        with self._host.lock:
-            return self._adopt(
-                desk.receiver(self._room_id, pool, blocks, source, start, self.attempt, self.request, deadlines)
-            )
-
-    def first_token(self) -> None:
-        """From prefill, this frees the prompt's share of its load. From decode, it also ends retries."""
-        self._report(FirstToken())
-
-    def finish(self, result: bytes = b"") -> None:
-        """Decode's `result` becomes the request's. A room that is still transferring is left to finish."""
-        self._report(Finish(attached_bytes(result, "result")))
-
-    def fail(self, reason: str, *, retry: bool = True) -> None:
-        """Pass `retry=False` if no other worker would do better."""
-        self._report(GiveUp(Failure("worker_error" if retry else "refused", loggable(reason)), bool(retry)))
-
-    def __repr__(self) -> str:
-        return f"<Assignment {self.request}, attempt {self.attempt}: {self._entity.state}>"
-
-    def _check_role(self, role: Role, side: str) -> None:
-        if self._worker.role != role:
-            raise ValueError(f"only a {role} worker opens the {side}, and this one's role is {self._worker.role}")
-
-    def _report(self, event: Event) -> None:
-        with self._host.lock:
-            if self.active and self._host.is_running():
-                self._host.submit(ASSIGNMENT, self._entity.key, event)
-
-    def _adopt(self, room: R) -> R:
-        self.room = room
-        room._on_change = self._room_changed
-        if self.active:
-            self._room_changed(room)
-        else:
-            self._publish()
-        return room
-
-    def _room_changed(self, room: Room) -> None:
-        if room._status in SETTLED or (room._status is Status.WAITING_FOR_INPUT and isinstance(room, Sender)):
-            self._publish()
-
-    def _publish(self) -> None:
-        self._worker._changes.add(self)
-        room = self.room
-        if room is None:
-            return
-        if self.active:
-            if room._status is Status.FAILED and room.failure is not None:
-                self._report(GiveUp(room.failure))
-        elif self.failure is not None:
-            if room._status not in SETTLED:
-                room.abort(self.failure.message)
-            room.close()
-        elif room._status in SETTLED:
-            room.close()
-
-
-class Worker:
-    """Registers with the coordinator at that address, and again by itself whenever that is needed."""
-
-    def __init__(self, node: Node, role: Role, *, coordinator: str) -> None:
-        if role not in ROLES:
-            raise ValueError(f"a worker's role is {' or '.join(ROLES)}, not {role!r}")
-        check_address(coordinator, "coordinator")
-        self.role = role
-        self._host = host = node._host
+        coordinator: str,
+        started: bool = True,
+        max_requests: int | None = None,
+        block_tokens: int | None = None,
+        host: str | None = None,
+        port: int | None = None,
+        management_port: int | None = None,
+        devices: Iterable[Device] = (),
+        instance: str | None = None,
+        endpoint: int | None = None,
+        headless: bool | None = None,
+        followers: int | None = None,
+    ) -> None:
+        place = node._desk.place
+        instance = node.name if instance is None else check_name(instance)
+        id = place.rank if endpoint is None else whole_number(endpoint, "endpoint")
+        self.endpoint = Endpoint(
+            name=instance if endpoint is None and place.world_size == 1 else f"{instance}:{id}",
+            role=check_role(role),
+            instance=instance,
+            source=Origin(node._leader or node.peer, place.group if place.groups > 1 else None),
+            id=id,
+            headless=place.rank != place.ranks_of(place.group)[0] if headless is None else bool(headless),
+            followers=place.world_size - place.groups if followers is None else whole_number(followers, "followers"),
+            host=split_address(node.address)[0] if host is None else id_text(host, "host"),
+            port=_port(port, "port"),
+            management_port=_port(management_port, "management_port"),
+            max_requests=None if max_requests is None else whole_number(max_requests, "max_requests", 1),
+            block_tokens=None if block_tokens is None else whole_number(block_tokens, "block_tokens", 1),
+        )
+        self._host = node._host
         self._desk = node._desk
-        self._changes: Changes[Assignment] = Changes(host)
+        self._changes: Changes[Assignment] = Changes(self._host)
         self._assignments: dict[str, Assignment] = {}
-        with host.lock:
-            host.check_open()
-            self._id = f"{host.engine.node}/{next(host.serials)}"
-            host.engine.watch(REGISTRATION, self._registration_changed)
-            host.engine.watch(ASSIGNMENT, self._assignment_changed)
-            host.on_close.append(self.close)
-            host.submit(REGISTRATION, registration_key(self._id, 0), Enlist(self._id, coordinator, role))
+        self._cache = CacheReporter(self._tell_coordinator)
+        self._steps = 0
+        self._trouble: str | None = None
+        own_devices: tuple[Device, ...] = ()
+        for device in devices:
+            own_devices = _with_device(own_devices, device)
+        condition = Condition(1, bool(started), devices=own_devices)
+        with self._host.lock:
+            self._enlist(node, coordinator, self.endpoint, condition, {ASSIGNMENT: self._assignment_changed})
+            self._host.each_beat[self] = self._check_health
 
-    @property
-    def registered(self) -> bool:
-        self._host.driver.polled()
-        return self._registration.state == REGISTERED
+    # Work
 
     def changes(self, timeout: float | None = 0) -> list[Assignment]:
-        """The assignments that need attention, waiting for one if asked.
+        """The assignments that need attention, waiting for one if asked, or until the worker stops.
 
-        One is listed when it is new or has ended, and when its room can be sent into, has ended, or has
+        One is listed when it is new or has ended, and when a room of its can be sent into, has ended, or has
         become releasable after that.
         """
         return self._changes.take(timeout)
@@ -161,21 +98,106 @@ class Worker:
     async def changes_async(self, timeout: float | None = 0) -> list[Assignment]:
         return await self._changes.take_async(timeout)
 
-    def close(self) -> None:
-        """Leaves the cluster. Unfinished assignments fail, and are retried elsewhere."""
+    def progress(self) -> None:
+        """Call it on each step of the engine. A worker that has work and makes no progress turns abnormal."""
+        self._steps += 1
+
+    def report_cache(self, *, stored: Iterable[int] = (), evicted: Iterable[int] = ()) -> None:
+        """Tells routing which blocks have entered and left the prefix cache, by hash. `evicted` counts first."""
+        if self.endpoint.block_tokens is None:
+            raise ValueError("a worker that reports its cache needs block_tokens=")
+        stored = block_hashes_of(stored, "stored", MAX_REPORTED_BLOCKS)
+        evicted = block_hashes_of(evicted, "evicted", MAX_REPORTED_BLOCKS)
         with self._host.lock:
             if self._host.is_running():
-                self._host.submit(REGISTRATION, self._registration.key, Stop())
+                self._cache.report(stored, evicted)
+                self._host.driver.flush_sends()
 
-    def __enter__(self) -> Self:
-        return self
+    # Status
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.close()
+    @property
+    def stopped(self) -> bool:
+        """It has been closed, or has finished draining."""
+        self._host.driver.polled()
+        with self._host.lock:
+            return self._registration.state not in ACTIVE
 
-    def _registration_changed(self, _: Entity[Registration], after: Entity[Registration]) -> None:
-        if after.data.worker == self._id:
-            self._registration = after
+    def start(self) -> None:
+        """For a worker made with `started=False`, once its engine is ready."""
+        self._change(started=True)
+
+    def pause(self) -> None:
+        """No new work until `resume`. What it has goes on."""
+        self._change(paused=True)
+
+    def resume(self) -> None:
+        self._change(paused=False)
+
+    def drain(self) -> None:
+        """No new work, for good. It stops once nothing is reserved on it, so keep serving until `stopped`."""
+        self._change(draining=True)
+
+    def report_trouble(self, reason: object | None) -> None:
+        """Abnormal for that reason, until this is called with None. What it has goes on."""
+        self._trouble = None if reason is None else loggable(reason)
+        self._check_health()
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return self._registration.data.condition.devices
+
+    def add_device(self, device: Device) -> Outcome:
+        with self._host.lock:
+            return "applied" if self._change(devices=_with_device(self.devices, device)) else "repeat"
+
+    def remove_device(self, id: int) -> Outcome:
+        with self._host.lock:
+            return "applied" if self._change(devices=tuple(d for d in self.devices if d.id != id)) else "unknown"
+
+    def __repr__(self) -> str:
+        return f"<Worker {self.endpoint.name}, {self.endpoint.role}: {self._registration.state}>"
+
+    def _change(self, **changes: Any) -> bool:
+        with self._host.lock:
+            registration = self._registration
+            old = registration.data.condition
+            new = replace(old, **changes)
+            if new == old or registration.state not in ACTIVE or not self._host.is_running():
+                return False
+            self._host.submit(REGISTRATION, registration.key, Change(replace(new, serial=old.serial + 1)))
+            return True
+
+    def _check_health(self) -> None:
+        with self._host.lock:
+            trouble = self._trouble
+            if trouble is None and self._host.journal.error is not None:
+                trouble = "its log cannot be written"
+            if trouble is None and (pool := self._desk.pool_quarantined_beyond(QUARANTINE_SHARE)):
+                trouble = f"over {QUARANTINE_SHARE:.0%} of pool {pool.name!r} is in quarantine"
+            self._change(trouble=trouble)
+
+    def _publish(self) -> None:
+        super()._publish()
+        if self._cache.wanted_by != self._registration.key:
+            self._cache.wanted_by = None
+        if self._registration.state not in ACTIVE:
+            self._changes.interrupt()
+
+    def _tell_coordinator(self, hint: CacheNews | Pulse) -> None:
+        data = self._registration.data
+        self._switchboard.hint(data.coordinator or data.address, COORDINATOR, hint)
+
+    def _hear(self, hint: Message, now: float) -> None:
+        key = self._registration.key
+        if isinstance(hint, CacheWanted) and hint.worker == key:
+            self._cache.report_whole(key)
+        elif isinstance(hint, Probe):
+            # Those without blocks wait behind the others, so they count only where there are no others.
+            jobs = [job for job in self._assignments.values() if not job._waits_for_blocks()]
+            waiting = bool(jobs) and all(job._waits_for_peer() for job in jobs)
+            self._tell_coordinator(
+                Pulse(key, hint.beat, self._steps, waiting, self._changes.has_any(), self._cache.serial)
+            )
 
     def _assignment_changed(self, before: Entity[Duty], after: Entity[Duty]) -> None:
         if before.state == NEW:
@@ -188,3 +210,19 @@ class Worker:
             if after.state not in UNFINISHED:
                 del self._assignments[after.key]
                 self._host.stale[assignment] = None
+
+
+def _port(port: int | None, what: str) -> int | None:
+    if port is not None and whole_number(port, what, 1) > 65_535:
+        raise ValueError(f"{what} must be from 1 to 65535, not {port}")
+    return port and int(port)
+
+
+def _with_device(devices: tuple[Device, ...], device: object) -> tuple[Device, ...]:
+    if not isinstance(device, Device):
+        raise TypeError(f"a device is a Device(id, ...), not {device!r}")
+    if device in devices:
+        return devices
+    if taken := [other for other in devices if other.id == device.id]:
+        raise ValueError(f"device {device.id} is already there, as {taken[0]}; remove it first")
+    return (*devices, device)

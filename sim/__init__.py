@@ -1,6 +1,6 @@
 """The simulated world: users' own nodes and loops in virtual time, under faults, with invariants checked."""
 
-from .faults import Cancel, Crash, FailLog, FailWrites, FaultPlan, Partition, Pause, Shutdown, Skew, SlowWrites
+from .faults import Cancel, Crash, FailLog, FailWrites, FaultPlan, Hang, Partition, Pause, Shutdown, Skew, SlowWrites
 from .scheduler import StalledError
 from .world import InvariantError, World
 
@@ -10,6 +10,7 @@ __all__ = [
     "FailLog",
     "FailWrites",
     "FaultPlan",
+    "Hang",
     "InvariantError",
     "Partition",
     "Pause",

@@ -11,7 +11,8 @@ from msgspec import Struct
 
 from ..events.event import Failure
 from ..events.log import LogError
-from ..runtime import Assignment, Coordinator, Node, Request
+from ..fsm.request.policies import Policy
+from ..runtime import Assignment, Coordinator, Node, Request, kv_affinity
 from .auditor import Violation
 from .decode import DecodeEngine
 from .faults import Crash, Shutdown
@@ -23,6 +24,7 @@ from .trace import Trace
 from .world import World
 
 _WAIT_FOR_WORKERS_S = 5
+_STALL_S = 120
 _OVERTIME_S = 7 * 86_400
 
 
@@ -35,6 +37,8 @@ class Served(Struct, gc=False):
     """In the world's time."""
     attempts: int = 0
     cached_tokens: int = 0
+    workers: tuple[str, ...] = ()
+    """Those that served it."""
     failure: Failure | None = None
 
 
@@ -67,8 +71,9 @@ def make_world(scenario: Scenario, trace: Trace, seed: int, log: str | os.PathLi
 
 
 class Cluster:
-    def __init__(self, scenario: Scenario, trace: Trace, world: World) -> None:
+    def __init__(self, scenario: Scenario, trace: Trace, world: World, policy: Policy | None = None) -> None:
         self.world = world
+        self._policy = policy
         self.served = [Served() for _ in trace.arrivals]
         self._engines: dict[str, ModelledEngine] = {}
         self._scenario = scenario
@@ -110,9 +115,19 @@ class Cluster:
 
     def _serve_clients(self, node: Node) -> None:
         scenario, trace = self._scenario, self._trace
-        self.coordinator = coordinator = Coordinator(node, policy=scenario.routing.policy)
+        routing = scenario.routing
+        affinity = kv_affinity(credit=routing.cache_credit, contention=routing.contention)
+        named = affinity if routing.policy == "kv-affinity" else routing.policy
+        self.coordinator = coordinator = Coordinator(
+            node,
+            policy=self._policy or named,
+            kv_weights={"prefill": routing.prefill_kv_weight, "decode": routing.decode_kv_weight},
+            seed=self.world._seed % 2**53,
+            max_queue=len(trace.arrivals) + 1,
+            stall_timeout=_STALL_S + 2 * scenario.longest_step_s(),
+        )
         workers, give_up = len(scenario.worker_names()), node.now() + _WAIT_FOR_WORKERS_S
-        while len(coordinator.workers()) < workers and node.now() < give_up:
+        while sum(worker.serving for worker in coordinator.workers()) < workers and node.now() < give_up:
             node.sleep(0.001)
         start = node.now()
         under_way: set[Request] = set()
@@ -142,7 +157,8 @@ class Cluster:
                 served, arrived = self.served[index], start + self._trace.arrivals[index].time_s
                 served.ended_at, served.attempts, served.failure = self.world.now, request.attempts, request.failure
                 served.cached_tokens = self._cached_tokens.pop(request.id, 0)
-                if request.failure is None and request.first_token_at is not None:
+                if (attempt := request.attempt) and request.first_token_at is not None:
+                    served.workers = tuple([endpoint.name for endpoint in attempt.workers.values()])
                     served.ttft_s, served.e2e_s = request.first_token_at - arrived, request.ended_at - arrived
 
     def _check_returns(self) -> None:
@@ -153,5 +169,5 @@ class Cluster:
             if lost := engine.blocks_unaccounted():
                 world._auditor.report("leak", name, name, f"{lost} blocks are neither free nor quarantined")
         for load in self.coordinator.workers():
-            if load.tokens or load.kv:
+            if load.tokens or load.kv or load.requests:
                 world._auditor.report("load_drift", COORDINATOR, load.name, f"it is idle, but has {load}")

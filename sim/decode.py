@@ -7,6 +7,7 @@ from ..runtime import Assignment, Node, Receiver, Status
 from .modelled import ModelledEngine, Setup
 
 _ROUNDING_S = 1e-9
+_PROGRESS_EVERY_S = 20
 
 
 @dataclass(slots=True)
@@ -64,7 +65,7 @@ class DecodeEngine(ModelledEngine):
 
     def _follow(self, jobs: list[Assignment]) -> None:
         for job in jobs:
-            if job.room is None and job.active:
+            if job.incoming is None and job.active:
                 self.admit(job)
             sequence = self._sequences.get(job)
             if sequence is None:
@@ -111,7 +112,8 @@ class DecodeEngine(ModelledEngine):
         """Runs that many steps, or only to the end of the current one if the batch has to change."""
         start = self.node.now()
         while (left := start + self._duration_s(steps) - self.node.now()) > _ROUNDING_S:
-            if not (changed := self.worker.changes(left)):
+            self.worker.progress()
+            if not (changed := self.worker.changes(min(left, _PROGRESS_EVERY_S))) and left <= _PROGRESS_EVERY_S:
                 break
             self._follow(changed)
             if self._batch_must_change:

@@ -44,6 +44,10 @@ class Pause(_Fault, frozen=True, kw_only=True, tag="pause"):
     """The process freezes, then goes on as if nothing had happened."""
 
 
+class Hang(_Fault, frozen=True, kw_only=True, tag="hang"):
+    """The node's loops stand still, as in a stuck kernel, while the node goes on answering."""
+
+
 class Partition(_Fault, frozen=True, kw_only=True, tag="partition"):
     """These nodes are cut off from all others. Messages are lost; writes stall until it heals."""
 
@@ -79,7 +83,7 @@ class Cancel(_Fault, frozen=True, kw_only=True, tag="cancel"):
     share: float = 1.0
 
 
-Fault = Crash | Shutdown | Pause | Partition | Skew | SlowWrites | FailWrites | FailLog | Cancel
+Fault = Crash | Shutdown | Pause | Hang | Partition | Skew | SlowWrites | FailWrites | FailLog | Cancel
 
 
 class FaultPlan(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):

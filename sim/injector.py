@@ -13,8 +13,22 @@ from msgspec.structs import replace
 from ..events.event import Failure
 from ..fsm.request.request import REQUEST
 from ..fsm.room.status import SETTLED
+from ..fsm.router.booking import BOOKING
 from ..fsm.table import Fail
-from .faults import Cancel, Crash, FailLog, FailWrites, Fault, FaultPlan, Partition, Pause, Shutdown, Skew, SlowWrites
+from .faults import (
+    Cancel,
+    Crash,
+    FailLog,
+    FailWrites,
+    Fault,
+    FaultPlan,
+    Hang,
+    Partition,
+    Pause,
+    Shutdown,
+    Skew,
+    SlowWrites,
+)
 
 if TYPE_CHECKING:
     from .world import World
@@ -108,6 +122,8 @@ class Injector:
                 return self._take_down(fault)
             case Pause():
                 return self._pause(fault)
+            case Hang():
+                return self._hang(fault)
             case Partition():
                 return _listed(self._world._network.cuts, _cut(fault))
             case SlowWrites():
@@ -152,6 +168,18 @@ class Injector:
 
         return resume
 
+    def _hang(self, fault: Hang) -> Undo:
+        processes = [self._world._nodes[name].driver for name in fault.nodes]
+        for process in processes:
+            process.hangs += 1
+
+        def go_on() -> None:
+            for process in processes:
+                process.hangs -= 1
+                self._world._scheduler.offer_backlog(process)
+
+        return go_on
+
     def _fail_log(self, fault: FailLog) -> Undo:
         def change(by: int) -> None:
             for name in fault.nodes:
@@ -170,9 +198,10 @@ class Injector:
             node = self._world._nodes[name]
             if not node.driver.running or node._host.closing:
                 continue
-            for key in list(node._host.engine.population(REQUEST).open):
-                if self._random.random() < fault.share:
-                    node._host.submit(REQUEST, key, Fail(Failure("cancelled", "the client left")))
+            for machine in (REQUEST.name, BOOKING.name):
+                for key in list(node._host.engine.populations[machine].open):
+                    if self._random.random() < fault.share:
+                        node._host.submit(machine, key, Fail(Failure("cancelled", "the client left")))
             for room in list(node._desk.unclosed.values()):
                 if room._status not in SETTLED and self._random.random() < fault.share:
                     room.abort("the client left")

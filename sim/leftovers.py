@@ -10,9 +10,10 @@ from ..events.peers import name_of
 from ..fsm.builtin import BUILT_IN
 from ..fsm.machine import Machine
 from ..fsm.room.hold import HOLD, QUARANTINED, Hold
+from ..fsm.router.router import ROUTER
 from ..fsm.table import Entity
-from ..fsm.worker.registration import REGISTERED, REGISTERING, REGISTRATION
-from ..fsm.worker.worker import NORMAL, WORKER
+from ..fsm.worker.registration import REGISTERED, REGISTERING, REGISTRATION, Registration
+from ..fsm.worker.worker import DRAINING, INITIAL, WORKER, Worker
 from .driver import SimNode
 from .wire import Wire
 
@@ -45,7 +46,9 @@ def _may_rest(
     node: SimNode, machine: Machine[Any], entity: Entity[Any], nodes: Mapping[str, SimNode], wire: Wire
 ) -> bool:
     if machine is WORKER:
-        return entity.state == NORMAL and _is_alive(entity.data.peer, nodes)
+        return _is_as_it_says(entity, nodes)
+    if machine is ROUTER:
+        return _registration_of(entity, nodes) is not None
     if machine is REGISTRATION:
         if entity.state == REGISTERING:
             return not any(_coordinates_at(other, entity.data.address) for other in nodes.values())
@@ -54,11 +57,11 @@ def _may_rest(
         hold: Hold = entity.data
         # Without a fence, only a writer that is gone, or whose write failed, has no way to give proof.
         in_doubt = (node.peer, hold.ticket) in wire.in_doubt
-        return hold.proof == "drain" and (in_doubt or not any(_is_alive(w, nodes) for w in hold.writers))
+        return hold.proof == "drain" and (in_doubt or not any(is_alive(w, nodes) for w in hold.writers))
     return False
 
 
-def _is_alive(peer: str, nodes: Mapping[str, SimNode]) -> bool:
+def is_alive(peer: str, nodes: Mapping[str, SimNode]) -> bool:
     node = nodes.get(name_of(peer))
     return node is not None and node.peer == peer and not node.driver.dead and not node._host.closed
 
@@ -69,7 +72,23 @@ def _coordinates_at(node: SimNode, address: str) -> bool:
 
 def _is_known_to_coordinator(registration: Entity[Any], nodes: Mapping[str, SimNode]) -> bool:
     coordinator: str = registration.data.coordinator
-    if not _is_alive(coordinator, nodes):
+    if not is_alive(coordinator, nodes):
         return False
-    worker = nodes[name_of(coordinator)].get(WORKER, registration.key)
-    return worker is not None and worker.state == NORMAL
+    engine = nodes[name_of(coordinator)]._host.engine
+    member = engine.populations[WORKER.name if registration.data.endpoint else ROUTER.name].open.get(registration.key)
+    return member is not None and member.failure is None
+
+
+def _registration_of(member: Entity[Any], nodes: Mapping[str, SimNode]) -> Entity[Registration] | None:
+    if not is_alive(member.data.peer, nodes):
+        return None
+    registration = nodes[name_of(member.data.peer)]._host.engine.get(REGISTRATION, member.key)
+    return registration if registration and registration.state == REGISTERED else None
+
+
+def _is_as_it_says(worker: Entity[Worker], nodes: Mapping[str, SimNode]) -> bool:
+    """Only its own word keeps it from being normal. A stall may last: it can be the engine that a test leaves idle."""
+    registration = _registration_of(worker, nodes)
+    if registration is None or worker.state in (INITIAL, DRAINING) or worker.data.silence is not None:
+        return False
+    return worker.data.condition == registration.data.condition and worker.state == worker.data.status()

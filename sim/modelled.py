@@ -39,7 +39,7 @@ class ModelledEngine:
         self.block_tokens = setup.model.block_tokens
         self.kv = node.register("kv", Unbacked(setup.pool.blocks, self.block_tokens * setup.model.kv_bytes_per_token))
         self.allocator = _ReportingAllocator(self.kv, setup.freed)
-        self.worker = Worker(node, self.role, coordinator=setup.coordinator)
+        self.worker = Worker(node, self.role, coordinator=setup.coordinator, block_tokens=self.block_tokens)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_tokens)

@@ -44,7 +44,7 @@ class PrefillEngine(ModelledEngine):
         return self.limits.blocks - self._cache.available - len(held)
 
     def _follow(self, job: Assignment) -> None:
-        if job.room is None and job.active:
+        if job.outgoing is None and job.active:
             self.admit(job)
         prompt = self._prompts.get(job)
         if prompt is None:
@@ -75,6 +75,9 @@ class PrefillEngine(ModelledEngine):
         if not self._begun:
             return False
         tokens = self.limits.max_batch_tokens - budget
+        stored, evicted = self._cache.take_news()
+        self.worker.report_cache(stored=stored, evicted=evicted)
+        self.worker.progress()
         self.node.sleep((self.timing.step_ms + tokens * self.timing.prefill_token_ms) / 1000)
         for job, prompt in list(self._begun.items()):
             if prompt.lease is not None and prompt.computed_tokens == job.prompt_tokens:

@@ -10,7 +10,9 @@ from typing import Annotated, Any, Literal, cast
 import msgspec
 from msgspec import Meta, Struct
 
-from .faults import Crash, Fault, FaultPlan, Pause, Shutdown
+from ..fsm.request.ledger import KV_WEIGHTS
+from ..fsm.request.policies import CACHE_CREDIT, CONTENTION
+from .faults import Crash, Fault, FaultPlan, Hang, Pause, Shutdown
 from .inputs import InputError, read_lines
 
 COORDINATOR = "coordinator"
@@ -40,7 +42,11 @@ class Network(_Table, frozen=True, kw_only=True):
 
 
 class Routing(_Table, frozen=True, kw_only=True):
-    policy: Literal["round-robin", "least-load"] = "least-load"
+    policy: Literal["round-robin", "least-load", "kv-affinity"] = "least-load"
+    cache_credit: _Amount = CACHE_CREDIT
+    contention: _Amount = CONTENTION
+    prefill_kv_weight: _Amount = KV_WEIGHTS["prefill"]
+    decode_kv_weight: _Amount = KV_WEIGHTS["decode"]
 
 
 class Timing(_Table, frozen=True, kw_only=True):
@@ -69,6 +75,20 @@ class Scenario(_Table, frozen=True, kw_only=True):
     prefill: WorkerPool = WorkerPool()
     decode: WorkerPool = WorkerPool()
     faults: tuple[Fault, ...] = ()
+
+    def longest_step_s(self) -> float:
+        """An upper bound."""
+        return (
+            max(
+                timing.step_ms
+                + timing.prefill_token_ms * pool.max_batch_tokens
+                + timing.sequence_ms * pool.max_sequences
+                + timing.context_token_ms * pool.blocks * self.model.block_tokens
+                for pool in self.pools().values()
+                for timing in [pool.timing or DEFAULT_TIMING]
+            )
+            / 1000
+        )
 
     def pools(self) -> dict[Literal["prefill", "decode"], WorkerPool]:
         return {"prefill": self.prefill, "decode": self.decode}
@@ -110,8 +130,8 @@ def read_scenario(path: str | os.PathLike[str]) -> Scenario:
             where = ["faults", str(index), "nodes"]
             if node == COORDINATOR and isinstance(fault, Crash | Shutdown):
                 raise refuse(where, "the coordinator cannot stop here: the simulated clients live in it")
-            if node == COORDINATOR and isinstance(fault, Pause) and fault.for_s == math.inf:
-                raise refuse(where, "a pause of the coordinator needs for_s, or no request would ever end")
+            if node == COORDINATOR and isinstance(fault, Pause | Hang) and fault.for_s == math.inf:
+                raise refuse(where, "a pause or hang of the coordinator needs for_s, or no request would ever end")
             if node != COORDINATOR and node not in names:
                 raise refuse(where, f"there is no node {node!r}{_suggestion(node, [*names, COORDINATOR])}")
     return scenario
@@ -127,7 +147,7 @@ def _explain(error: str) -> tuple[list[str], str]:
         where.append(unknown[1])
         return where, f"unknown key {'.'.join(where)}{_suggestion(unknown[1], keys)}"
     if where == ["routing", "policy"]:
-        return where, 'routing.policy must be "round-robin" or "least-load"'
+        return where, 'routing.policy must be "round-robin", "least-load" or "kv-affinity"'
     return where, f"{'.'.join(where)}: {cause}"
 
 

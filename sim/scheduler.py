@@ -10,6 +10,7 @@ from typing import Any
 from greenlet import GreenletExit, getcurrent, greenlet
 
 MAX_POLLS = 1_000_000
+_LOOP_RANK = 2
 
 Action = Callable[[Any], object]
 
@@ -25,6 +26,8 @@ class Process:
         self.name = name
         self.running = True
         self.dead = False
+        self.hangs = 0
+        """While there are any, only its loops wait."""
         self.backlog: list[tuple[float, Action, Any]] = []
 
 
@@ -45,7 +48,7 @@ class Scheduler:
         heappush(self._queue, (time, rank, next(self._serial), process, action, argument))
 
     def loop_at(self, time: float, process: Process | None, action: Action, argument: Any = None) -> None:
-        heappush(self._queue, (time, 2 + self._order(), next(self._serial), process, action, argument))
+        heappush(self._queue, (time, _LOOP_RANK + self._order(), next(self._serial), process, action, argument))
 
     def run(self, until: float) -> None:
         """Runs to that time, unless something sets `interrupted` first."""
@@ -56,7 +59,7 @@ class Scheduler:
             if time > self.now:
                 self.now = time
             self.polls = 0
-            if process is None or process.running:
+            if process is None or (process.running and not (process.hangs and rank >= _LOOP_RANK)):
                 action(argument)
                 if self.interrupted:
                     return
@@ -77,6 +80,9 @@ class Scheduler:
 
     def resume(self, process: Process) -> None:
         process.running = not process.dead
+        self.offer_backlog(process)
+
+    def offer_backlog(self, process: Process) -> None:
         backlog, process.backlog = process.backlog, []
         for rank, action, argument in backlog:
             self.at(self.now, process, action, argument, rank)

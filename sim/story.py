@@ -14,10 +14,11 @@ from ..fsm.builtin import BUILT_IN
 Stored = Record[dict[str, Any]]
 
 _MACHINES = {machine.name: machine for machine in BUILT_IN}
-_ROOM_MACHINES = ("sender", "receiver", "hold", "attempt", "assignment")
-_NODE_MACHINES = ("worker", "registration", "peer")
+_ROOM_MACHINES = ("sender", "receiver", "hold", "attempt", "assignment", "call")
+_REQUEST_MACHINES = ("request", "booking")
+_NODE_MACHINES = ("worker", "registration", "router", "peer")
 _PEER = re.compile(r"[\w.:-]+#\d+@tcp://[\w.:\[\]-]+")
-_NOISE = {TAG_FIELD, "sender", "terms", "grant", "ticket", "drain_s", "patience", "block_hashes", "abort"}
+_NOISE = {TAG_FIELD, "sender", "terms", "grant", "ticket", "drain_s", "patience", "block_hashes", "abort", "endpoints"}
 _LONGEST_VALUE = 160
 
 
@@ -66,13 +67,16 @@ def tell(key: str, read: Callable[[], Iterable[Stored]]) -> Story:
     """Reads twice: to learn which rooms and requests `key` stands for, then to collect their records."""
     nodes: set[str] = set()
     rooms: set[str] = set()
+    requests = {key}
     for record in read():
         nodes.add(record.node)
-        if record.machine in _ROOM_MACHINES:
+        if record.machine in _REQUEST_MACHINES and key == _label(record.event):
+            requests.add(record.key)  # a remote router's requests have longer keys than their ids
+        elif record.machine in _ROOM_MACHINES:
             room = _room_of(record)
             if key in (record.key, room, room.rpartition("@")[0]) or key == _label(record.event):
                 rooms.add(room)
-    records = [record for record in read() if _belongs(record, key, rooms)]
+    records = [record for record in read() if _belongs(record, key, rooms, requests)]
     mentioned = {record.cause[0] for record in records if record.cause}
     mentioned.update(incarnation_of(peer) for record in records for peer in _PEER.findall(str(record.event)))
     missing = sorted({name_of(node) for node in mentioned - nodes})
@@ -82,19 +86,23 @@ def tell(key: str, read: Callable[[], Iterable[Stored]]) -> Story:
 def _room_of(record: Stored) -> str:
     if record.machine == "hold":
         return record.key.rpartition("#")[0]
-    return record.key.rpartition("/")[0] if record.machine == "assignment" else record.key
+    return record.key.rpartition("/")[0] if record.machine in ("assignment", "call") else record.key
 
 
 def _label(event: dict[str, Any]) -> str | None:
-    return event.get("request") or event.get("terms", {}).get("request")
+    return event.get("task", {}).get("id") or event.get("terms", {}).get("request")
 
 
-def _belongs(record: Stored, key: str, rooms: set[str]) -> bool:
+def _belongs(record: Stored, key: str, rooms: set[str], requests: set[str]) -> bool:
     if record.machine in _ROOM_MACHINES:
         return _room_of(record) in rooms
+    if record.machine == "router" and record.event.get("request") in requests:
+        return True
     if record.machine in _NODE_MACHINES:
         return key in (record.key, name_of(record.key), node_name_of(record.key))
-    return record.key == key or (record.machine == "request" and record.event.get("attempt") in rooms)
+    if record.machine in _REQUEST_MACHINES:
+        return record.key in requests or record.event.get("attempt") in rooms
+    return record.key == key
 
 
 def _in_causal_order(records: list[Stored]) -> Iterator[Stored]:
@@ -114,7 +122,8 @@ def _in_causal_order(records: list[Stored]) -> Iterator[Stored]:
 
 
 def _still_waiting(records: list[Stored]) -> Iterator[str]:
-    latest = {(name_of(r.node), r.machine, r.key): r for r in records if r.verdict == APPLIED}
+    own = (r for r in records if r.verdict == APPLIED and (r.machine, r.event[TAG_FIELD]) != ("router", "Book"))
+    latest = {(name_of(r.node), r.machine, r.key): r for r in own}
     for (node, machine, key), record in latest.items():
         state = _MACHINES[machine].states.get(record.after) if machine in _MACHINES else None
         if state is not None and not state.final and record.event[TAG_FIELD] != "Restarted":

@@ -18,6 +18,7 @@ def summarise(run: Run, scenario: Scenario, trace: Trace) -> dict[str, Any]:
     prompt_tokens = sum(arrival.prompt_tokens for arrival in trace.arrivals)
     has_hashes = any(arrival.block_hashes for arrival in trace.arrivals)
     causes = Counter(served.failure.code for served in run.served if served.failure)
+    served_by = Counter(worker for served in run.served for worker in served.workers)
     return {
         "requests": len(rows),
         "completed": len(done),
@@ -28,6 +29,7 @@ def summarise(run: Run, scenario: Scenario, trace: Trace) -> dict[str, Any]:
         "prefix_hit_ratio": round(cached_tokens / prompt_tokens, 6) if has_hashes and prompt_tokens else None,
         **{name: _distribution([row[name] for row in done]) for name in ("ttft_ms", "tpot_ms", "e2e_ms")},
         "failures": dict(sorted(causes.items())),
+        "served_by": {name: served_by[name] for name in scenario.worker_names()},
         "outcomes": run.outcomes,
         "digest": run.digest,
         "warnings": [
@@ -48,6 +50,7 @@ def request_rows(run: Run, trace: Trace) -> Iterator[dict[str, Any]]:
             "output_tokens": arrival.output_tokens,
             "cached_tokens": served.cached_tokens,
             "attempts": served.attempts,
+            "workers": served.workers,
             "ttft_ms": _ms(served.ttft_s),
             "tpot_ms": _ms(_time_per_token_s(arrival, served)),
             "e2e_ms": _ms(served.e2e_s),

@@ -75,6 +75,7 @@ class World:
             raise ValueError("latency_s must not be negative, and bytes_per_s must be positive")
         if not isinstance(faults, FaultPlan | None):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"faults must be a FaultPlan(faults=[...]), not {faults!r}")
+        self._seed = seed
         self._limit_s = limit_s
         self._scheduler = Scheduler(seed)
         self._auditor = Auditor(self._scheduler)

@@ -31,6 +31,8 @@ class PrefixCache:
         """For each cached block in use, the number of leases."""
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._hash_of: dict[int, int] = {}
+        self._news: dict[int, bool] = {}
+        """The hashes that came or went lately, and whether each is cached now."""
 
     @property
     def available(self) -> int:
@@ -53,7 +55,9 @@ class PrefixCache:
             users[block] = users.get(block, 0) + 1
         evicted = [idle.popitem(last=False)[0] for _ in range(needed - self._allocator.available)]
         for block in evicted:
-            del self._block_of[self._hash_of.pop(block)]
+            block_hash = self._hash_of.pop(block)
+            del self._block_of[block_hash]
+            self._news[block_hash] = False
         fresh = self._allocator.allocate(needed - len(evicted))
         assert fresh is not None
         return Lease(hits + fresh + evicted, hashes, len(hits), len(hits))
@@ -66,7 +70,13 @@ class PrefixCache:
                 self._block_of[block_hash] = block
                 self._hash_of[block] = block_hash
                 self._users[block] = 1
+                self._news[block_hash] = True
         lease.published = max(start, computed_blocks)
+
+    def take_news(self) -> tuple[list[int], list[int]]:
+        """The hashes that were stored, and those that were evicted, since the last call."""
+        news, self._news = self._news.items(), {}
+        return [block for block, cached in news if cached], [block for block, cached in news if not cached]
 
     def release(self, lease: Lease) -> None:
         users = self._users

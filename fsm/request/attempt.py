@@ -1,18 +1,23 @@
-"""One try at a request, on one worker for each role. A retry is a new attempt."""
+"""One try at a request, on one worker for each role. A retry is a new attempt.
 
-from collections.abc import Iterator
+Its workers report on it, if it was assigned to them, and so may its router.
+"""
+
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from ...events.event import Event, Failure, Value
+from ...events.event import Event, Failure
 from ..effects import Effect, Send, Submit
 from ..machine import Machine
-from ..table import FAILED, NEW, STAY, Data, Entity, Expired, Fail, State, edge, ignore
+from ..router.protocol import Abandon, Answer, Call, Complete, Delivered, Outcome, Release, call_id
+from ..table import FAILED, NEW, STAY, Data, Entity, Expired, Fail, State, edge, ignore, reject
 from ..worker.protocol import (
     MAX_TOMBSTONES,
     NOT_REGISTERED,
     TELL_OUTCOME_S,
     TOMBSTONE_S,
+    WORKER_ERROR,
     Accepted,
     Assign,
     Cancel,
@@ -24,25 +29,16 @@ from ..worker.protocol import (
     Task,
     assignment_key,
 )
+from .reservation import ACCEPTED, ENDED, OFFERED, PRODUCING, Leg
 
 DISPATCHED, DECODING, DONE = "dispatched", "decoding", "done"
 
-# How far one leg has come. It only rises, so reports may arrive in any order.
-OFFERED, ACCEPTED, PRODUCING, ENDED = range(4)
-
 _NOT_NEEDED = Failure("cancelled", "the request is done")
-
-
-class Leg(Value):
-    """One role of an attempt, bound to one registration of one worker."""
-
-    role: Role
-    worker: str
-    peer: str
-    stage: int = OFFERED
+_NO_TASK = Task()
 
 
 class Begin(Event):
+    _plain = True
     request: str
     task: Task
     legs: tuple[Leg, ...]
@@ -55,7 +51,13 @@ class WorkerLost(Event):
     failure: Failure
 
 
+class OutputBegan(Event):
+    _plain = True
+    attempt: str
+
+
 class AttemptDone(Event):
+    _plain = True
     attempt: str
     result: bytes = b""
 
@@ -64,6 +66,7 @@ class AttemptFailed(Event):
     attempt: str
     failure: Failure
     retry: bool
+    suspects: tuple[str, ...] = ()
 
 
 Report = Accepted | Producing | Finished | GaveUp
@@ -72,44 +75,71 @@ _STAGE_OF: dict[type[Event], int] = {Accepted: ACCEPTED, Producing: PRODUCING, F
 
 class Attempt(Data):
     request: str = ""
-    task: Task = Task()
+    task: Task = _NO_TASK
     legs: tuple[Leg, ...] = ()
     timeout_s: float = 0.0
     retry: bool = False
     """Whether its failure is worth another attempt."""
+    at_fault: Role | None = None
+    """None where it may be any of them, as when a room fails."""
 
     def begun(self, event: Begin) -> "Attempt":
         return Attempt(event.request, event.task, event.legs, event.timeout_s)
 
     def reported(self, event: Report) -> "Attempt":
         stage = _STAGE_OF[type(event)]
-        legs = [
-            Leg(leg.role, leg.worker, leg.peer, stage) if leg.role == event.role and leg.stage < stage else leg
-            for leg in self.legs
-        ]
+        return replace(self, legs=tuple([leg.reached(stage) if leg.role == event.role else leg for leg in self.legs]))
+
+    def output_began(self, _: Producing | Delivered) -> "Attempt":
+        return replace(self, legs=(*map(Leg.freed, self.legs[:-1]), self.legs[-1].reached(PRODUCING)))
+
+    def released(self, event: Release) -> "Attempt":
+        legs = list(self.legs)
+        for index, leg in enumerate(legs):
+            if leg.role == event.role:
+                tokens, kv = 0 if event.tokens else leg.tokens, 0 if event.kv else leg.kv
+                held = bool(tokens or kv) or leg is legs[-1]
+                legs[index] = Leg(leg.role, leg.worker, leg.peer, tokens, kv, held, leg.stage, leg.source)
         return replace(self, legs=tuple(legs))
 
-    def failed_early(self, event: GaveUp | WorkerLost) -> "Attempt":
-        if isinstance(event, WorkerLost):
-            return replace(self, retry=True)
-        return replace(self.reported(event), retry=event.retry)
+    def given_up(self, event: GaveUp) -> "Attempt":
+        its_own_fault = event.failure.code in (WORKER_ERROR, NOT_REGISTERED)
+        return replace(self.reported(event), retry=event.retry, at_fault=event.role if its_own_fault else None)
+
+    def lost(self, event: WorkerLost) -> "Attempt":
+        return replace(self, retry=True, at_fault=event.role)
+
+    def abandoned(self, event: Abandon) -> "Attempt":
+        return replace(self, retry=event.retry, at_fault=event.role)
 
     def given_up_telling(self, _: Expired) -> "Attempt":
-        return replace(self, legs=tuple(replace(leg, stage=ENDED) for leg in self.legs))
+        return replace(self, legs=tuple([leg.reached(ENDED) for leg in self.legs]))
 
     def is_last_leg(self, event: Report | WorkerLost) -> bool:
         return event.role == self.legs[-1].role
 
-    def is_unended(self) -> bool:
-        return any(leg.stage != ENDED for leg in self.legs)
+    def frees_any(self, event: Release) -> bool:
+        for leg in self.legs:
+            if leg.role == event.role:
+                if leg.tokens or leg.kv:
+                    return bool((event.tokens and leg.tokens) or (event.kv and leg.kv))
+                return leg.held and leg is not self.legs[-1]
+        return False
+
+    def lacks_role(self, event: Release) -> bool:
+        return all(leg.role != event.role for leg in self.legs)
+
+    def has_workers_to_stop(self) -> bool:
+        return self.task.assign and any(leg.stage != ENDED for leg in self.legs)
 
 
-def _assign(attempt: Entity[Attempt]) -> Iterator[Effect]:
-    data = attempt.data
-    for leg in data.legs:
-        if leg.stage == OFFERED:
-            assign = Assign(data.request, attempt.key, leg.role, leg.worker, data.task, data.legs[0].peer)
-            yield Send(leg.peer, "assignment", assignment_key(attempt.key, leg.role), assign)
+def _assign(attempt: Entity[Attempt]) -> list[Effect]:
+    key, task = attempt.key, attempt.data.task
+    return [
+        Send(leg.peer, "assignment", assignment_key(key, leg.role), Assign(key, leg.role, leg.worker, task, leg.source))
+        for leg in attempt.data.legs
+        if leg.stage == OFFERED
+    ] if task.assign else []  # fmt: skip
 
 
 def _cancel(attempt: Entity[Attempt]) -> Iterator[Effect]:
@@ -132,14 +162,30 @@ def _note_giving_up(attempt: Entity[Attempt], event: GaveUp) -> Iterator[Effect]
                 yield Submit("worker", leg.worker, Fail(event.failure))
 
 
-def _complete(attempt: Entity[Attempt], event: Finished) -> tuple[Effect, ...]:
-    done = AttemptDone(attempt.key, event.result)
-    return (*_note(attempt, event), Submit("request", attempt.data.request, done))
+def _answer(outcome: Outcome) -> Callable[[Entity[Attempt], Call], tuple[Effect, ...]]:
+    def answer(attempt: Entity[Attempt], call: Call) -> tuple[Effect, ...]:
+        return (Send(call.sender, "call", call_id(attempt.key, call), Answer(outcome)),) if call.sender else ()
+
+    return answer
 
 
-def _tell_request(attempt: Entity[Attempt]) -> Iterator[Effect]:
+_applied, _repeat, _unknown = _answer("applied"), _answer("repeat"), _answer("unknown")
+
+
+def _tell_output(attempt: Entity[Attempt]) -> tuple[Effect]:
+    return (Submit("request", attempt.data.request, OutputBegan(attempt.key)),)
+
+
+def _tell_done(attempt: Entity[Attempt], event: Finished | Complete) -> tuple[Effect, ...]:
+    answer = _note(attempt, event) if isinstance(event, Finished) else _applied(attempt, event)
+    return (*answer, Submit("request", attempt.data.request, AttemptDone(attempt.key, event.result)))
+
+
+def _tell_failure(attempt: Entity[Attempt]) -> Iterator[Effect]:
     assert attempt.failure is not None
-    yield Submit("request", attempt.data.request, AttemptFailed(attempt.key, attempt.failure, attempt.data.retry))
+    data = attempt.data
+    suspects = tuple([leg.worker for leg in data.legs if data.at_fault in (None, leg.role)])
+    yield Submit("request", data.request, AttemptFailed(attempt.key, attempt.failure, data.retry, suspects))
 
 
 def _blame(_: Attempt, event: GaveUp) -> Failure:
@@ -152,6 +198,7 @@ def _timeout(attempt: Entity[Attempt]) -> float:
 
 UNFINISHED = (DISPATCHED, DECODING)
 _FINAL = (DONE, FAILED)
+_CALLS = (Release, Delivered, Complete, Abandon)
 _last = Attempt.is_last_leg
 _reported = Attempt.reported
 
@@ -161,34 +208,46 @@ ATTEMPT: Machine[Attempt] = Machine(
     data=Attempt,
     states=[
         State(DISPATCHED, rank=0, deadline=_timeout, owes=_assign, waits_for="the first token"),
-        State(DECODING,   rank=1, deadline=_timeout, owes=_assign, waits_for="the last token"),
+        State(DECODING,   rank=1, deadline=_timeout, owes=_assign, entered=_tell_output, waits_for="the last token"),
         State(DONE,   final=True, owes=_cancel, deadline=TELL_OUTCOME_S),
-        State(FAILED, final=True, owes=_cancel, deadline=TELL_OUTCOME_S, entered=_tell_request),
+        State(FAILED, final=True, owes=_cancel, deadline=TELL_OUTCOME_S, entered=_tell_failure),
     ],
     edges=[
         edge(NEW, Begin, DISPATCHED, apply=Attempt.begun),
         edge(UNFINISHED, Accepted, STAY, apply=_reported),
-        edge(DISPATCHED, Producing, DECODING, when=_last, apply=_reported, react=_note),
+        edge(DISPATCHED, Producing, DECODING, when=_last, apply=Attempt.output_began, react=_note),
         edge(UNFINISHED, Producing, STAY, apply=_reported, react=_note),
-        edge(UNFINISHED, Finished, DONE, when=_last, apply=_reported, react=_complete),
+        edge(UNFINISHED, Finished, DONE, when=_last, apply=_reported, react=_tell_done),
         edge((*UNFINISHED, *_FINAL), Finished, STAY, apply=_reported, react=_note),
 
         # Before any output, any leg's failure may be retried. After it, only the last leg matters,
         # and its failure is never retried: the client would get the start of its answer twice.
-        edge(DISPATCHED, GaveUp, FAILED, apply=Attempt.failed_early, failure=_blame, react=_note_giving_up),
-        edge(DISPATCHED, WorkerLost, FAILED, apply=Attempt.failed_early),
+        edge(DISPATCHED, GaveUp, FAILED, apply=Attempt.given_up, failure=_blame, react=_note_giving_up),
+        edge(DISPATCHED, WorkerLost, FAILED, apply=Attempt.lost),
         edge(DECODING, GaveUp, FAILED, when=_last, apply=_reported, failure=_blame, react=_note),
         edge(DECODING, WorkerLost, FAILED, when=_last),
         ignore(DECODING, WorkerLost, "that worker's part is over"),
         edge((DECODING, *_FINAL), GaveUp, STAY, apply=_reported, react=_note),
+
+        # The router's calls.
+        edge(UNFINISHED, Release, STAY, when=Attempt.frees_any, apply=Attempt.released, react=_applied),
+        reject((*UNFINISHED, *_FINAL), Release, "no such reservation", when=Attempt.lacks_role, react=_unknown),
+        ignore(UNFINISHED, Release, "already released", react=_repeat),
+        edge(DISPATCHED, Delivered, DECODING, apply=Attempt.output_began, react=_applied),
+        ignore(DECODING, Delivered, "repeated", react=_repeat),
+        edge(UNFINISHED, Complete, DONE, react=_tell_done),
+        edge(DISPATCHED, Abandon, FAILED, apply=Attempt.abandoned, react=_applied),
+        edge(DECODING, Abandon, FAILED, react=_applied),
+        *(ignore(_FINAL, call, "the attempt is over", react=_repeat) for call in _CALLS),
+        *(reject(NEW, call, "no such attempt", react=_unknown) for call in _CALLS),
 
         edge(_FINAL, Expired, STAY, apply=Attempt.given_up_telling),
         ignore((NEW, *_FINAL), Producing, "the attempt is over", react=_note),
         ignore(NEW, Finished, "the attempt is over", react=_note),
         ignore(NEW, GaveUp, "the attempt is over", react=_note),
     ],
-    keep_open=lambda attempt: attempt.data.is_unended(),
-    shed=lambda attempt: replace(attempt, task=Task()),
+    keep_open=lambda attempt: attempt.data.has_workers_to_stop(),
+    shed=lambda attempt: replace(attempt, task=_NO_TASK),
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,
     max_tombstones=MAX_TOMBSTONES,

@@ -1,66 +1,93 @@
 """Each worker's load, which is the sum of its open reservations and nothing else."""
 
-from msgspec import Struct
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 
 from ..engine import Engine
 from ..table import Entity
-from ..worker.protocol import Role
-from ..worker.worker import WORKER, Member
-from .attempt import ATTEMPT, ENDED, PRODUCING, UNFINISHED, Attempt, Leg
+from ..worker.protocol import Endpoint, Role
+from ..worker.worker import REGISTERED, WORKER, Worker
+from .attempt import ATTEMPT, DISPATCHED, DONE, UNFINISHED, Attempt
+from .reservation import PRODUCING, Leg
 
-_KV_WEIGHT: dict[Role, float] = {"prefill": 0.3, "decode": 0.0}
-_NOTHING = (0, 0)
+KV_WEIGHTS: Mapping[Role, float] = MappingProxyType({"encode": 0.0, "prefill": 0.3, "decode": 0.0, "union": 0.15})
 
 
-class Account(Struct, gc=False):
-    worker: str
-    peer: str
-    role: Role
-    state: str
-    tokens: int = 0
-    kv: int = 0
+class Account:
+    __slots__ = ("advances", "arriving", "endpoint", "key", "kv", "kv_weight", "requests", "tokens", "worker")
+
+    def __init__(self, worker: Entity[Worker], endpoint: Endpoint, kv_weight: float) -> None:
+        self.key = worker.key
+        self.worker = worker
+        self.endpoint = endpoint
+        self.kv_weight = kv_weight
+        self.tokens = self.kv = self.requests = 0
+        self.arriving: dict[str, int] = {}
+        """By prefill worker, the prompt tokens of the attempts that it is to decode and has not begun to."""
+        self.advances = 0
+        """Rises whenever one of its legs gets further, as opposed to being called off."""
 
     def score(self) -> float:
-        return self.tokens + _KV_WEIGHT[self.role] * self.kv
-
-
-def reservation(attempt: Entity[Attempt], leg: Leg) -> tuple[int, int]:
-    """The tokens to compute and the tokens of KV that one leg holds.
-
-    It is a function of the attempt, so there is no release to lose, repeat or charge to the wrong worker.
-    """
-    if leg.stage == ENDED or attempt.state not in UNFINISHED:
-        return _NOTHING
-    task = attempt.data.task
-    if leg.role == "decode":
-        tokens = task.prompt_tokens + task.output_tokens
-        return tokens, tokens
-    if attempt.data.legs[-1].stage >= PRODUCING:
-        return _NOTHING
-    return (0 if leg.stage >= PRODUCING else task.prompt_tokens), task.prompt_tokens
+        return self.tokens + self.kv_weight * self.kv
 
 
 class Ledger:
-    def __init__(self, engine: Engine) -> None:
+    """Follows the attempts. Nothing else can change it."""
+
+    def __init__(self, engine: Engine, kv_weights: Mapping[Role, float]) -> None:
         self.accounts: dict[str, Account] = {}
         """One for each registered worker."""
+        self.changed: dict[Account, None] = {}
+        """Those whose load has changed since this was last cleared."""
+        self.on_worker: Callable[[Account], None] = lambda _: None
+        self.on_release: Callable[[Account], None] | None = None
+        self._kv_weights = kv_weights
         engine.watch(WORKER, self._worker_changed)
         engine.watch(ATTEMPT, self._attempt_changed)
 
-    def _worker_changed(self, _: Entity[Member], worker: Entity[Member]) -> None:
-        if WORKER.states[worker.state].final:
+    def _worker_changed(self, _: Entity[Worker], worker: Entity[Worker]) -> None:
+        account, endpoint = self.accounts.get(worker.key), worker.data.endpoint
+        if worker.state not in REGISTERED:
             self.accounts.pop(worker.key, None)
-        elif worker.key in self.accounts:
-            self.accounts[worker.key].state = worker.state
-        else:
-            self.accounts[worker.key] = Account(worker.key, worker.data.peer, worker.data.role, worker.state)
+        elif account is None and endpoint is not None:
+            account = self.accounts[worker.key] = Account(worker, endpoint, self._kv_weights[endpoint.role])
+        if account is not None:
+            account.worker = worker
+            self.on_worker(account)
 
     def _attempt_changed(self, before: Entity[Attempt], after: Entity[Attempt]) -> None:
-        for attempt, sign in ((before, -1), (after, 1)):
-            if attempt.state in UNFINISHED:
-                for leg in attempt.data.legs:
-                    account = self.accounts.get(leg.worker)
-                    if account is not None:
-                        tokens, kv = reservation(attempt, leg)
-                        account.tokens += sign * tokens
-                        account.kv += sign * kv
+        if (sign := (after.state == DISPATCHED) - (before.state == DISPATCHED)) and len(after.data.legs) > 1:
+            self._post_arrival(after.data.legs, sign * after.data.task.prompt_tokens)
+        if before.state not in UNFINISHED:
+            if after.state in UNFINISHED:
+                for leg in after.data.legs:
+                    self._post(leg.worker, leg.tokens, leg.kv, 1, False)
+        elif after.state not in UNFINISHED:
+            for leg in before.data.legs:
+                if leg.held:
+                    self._post(leg.worker, -leg.tokens, -leg.kv, -1, after.state == DONE)
+        else:
+            for old, new in zip(before.data.legs, after.data.legs, strict=True):
+                if old is not new and old.held:
+                    self._post(old.worker, new.tokens - old.tokens, new.kv - old.kv, new.held - 1, _got_on(old, new))
+
+    def _post(self, worker: str, tokens: int, kv: int, requests: int, advanced: bool) -> None:
+        account = self.accounts.get(worker)
+        if account is not None:
+            account.tokens += tokens
+            account.kv += kv
+            account.requests += requests
+            account.advances += advanced
+            self.changed[account] = None
+            if requests < 0 and self.on_release is not None:
+                self.on_release(account)
+
+    def _post_arrival(self, legs: tuple[Leg, ...], tokens: int) -> None:
+        if tokens and (account := self.accounts.get(legs[-1].worker)):
+            arriving, source = account.arriving, legs[-2].worker
+            if left := arriving.pop(source, 0) + tokens:
+                arriving[source] = left
+
+
+def _got_on(old: Leg, new: Leg) -> bool:
+    return new.stage >= PRODUCING or new.stage == old.stage

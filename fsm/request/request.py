@@ -1,17 +1,20 @@
 """A client's request: queued, then tried until an attempt is done or none is left."""
 
 from collections.abc import Iterator
+from typing import cast
 
 from msgspec.structs import replace
 
 from ...events.event import Event, Failure, Value
-from ..effects import Effect, Submit
+from ..effects import Effect, Send, Submit
 from ..machine import Machine
-from ..table import FAILED, NEW, NO_DEADLINE, Data, Entity, Expired, Fail, State, edge, reject
-from ..worker.protocol import MAX_TOMBSTONES, TOMBSTONE_S, Task
-from .attempt import ATTEMPT, AttemptDone, AttemptFailed, Begin, Leg
+from ..router.protocol import RequestState, Standing, StandingSeen, Withdraw
+from ..table import FAILED, NEW, NO_DEADLINE, STAY, Data, Entity, Expired, Fail, State, edge, ignore, reject
+from ..worker.protocol import MAX_TOMBSTONES, TELL_OUTCOME_S, TOMBSTONE_S, Endpoint, Task
+from .attempt import ATTEMPT, AttemptDone, AttemptFailed, Begin, OutputBegan
+from .reservation import Leg
 
-QUEUED, RUNNING, BACKING_OFF, DONE = "queued", "running", "backing_off", "done"
+QUEUED, RUNNING, BACKING_OFF, STREAMING, DONE = "queued", "running", "backing_off", "streaming", "done"
 
 
 class Patience(Value):
@@ -19,55 +22,104 @@ class Patience(Value):
     backoff_s: float = 0.2
     """Before the first retry. It doubles with each one."""
     queue_s: float = 120.0
-    """For a worker of each role to be available."""
+    """For workers to be available."""
     attempt_s: float = 3600.0
     """For the first token, and again for the last."""
 
 
 class Submitted(Event):
+    _plain = True
     task: Task
-    patience: Patience = Patience()
+    patience: Patience
+    router: str = ""
+    """The peer to keep informed, unless the router is embedded."""
+    registration: str = ""
 
 
 class Dispatched(Event):
-    """The router's choice, recorded so that a log replays under any policy."""
+    """The choice of workers, recorded so that a log replays under any policy."""
 
+    _plain = True
     attempt: str
     legs: tuple[Leg, ...]
+    endpoints: tuple[Endpoint, ...]
+
+
+class RouterLost(Event):
+    failure: Failure
 
 
 class Route(Effect):
     request: str
 
 
-class Request(Data):
+class Progress(Data):
+    """What a request and its booking at a remote router both know."""
+
     task: Task = Task()
-    patience: Patience = Patience()
     attempts: int = 0
     attempt: str | None = None
-    """The one under way."""
-    avoid: tuple[str, ...] = ()
-    """Peers that earlier attempts' failures point to."""
+    """The one under way, or that gave the result."""
+    endpoints: tuple[Endpoint, ...] = ()
     result: bytes = b""
 
+    def is_current(self, event: OutputBegan | AttemptDone | AttemptFailed) -> bool:
+        return event.attempt == self.attempt
+
+
+class Request(Progress):
+    patience: Patience = Patience()
+    router: str = ""
+    registration: str = ""
+    seen: int = 0
+    """The latest standing that the router is known to have."""
+    suspects: tuple[tuple[str, ...], ...] = ()
+    """For each attempt that failed, the workers that may be to blame."""
+
     def submitted(self, event: Submitted) -> "Request":
-        return Request(event.task, event.patience)
+        return Request(event.task, 0, None, (), b"", event.patience, event.router, event.registration)
 
     def dispatched(self, event: Dispatched) -> "Request":
-        return replace(self, attempts=self.attempts + 1, attempt=event.attempt)
+        return replace(self, attempts=self.attempts + 1, attempt=event.attempt, endpoints=event.endpoints)
 
     def done(self, event: AttemptDone) -> "Request":
-        return replace(self, attempt=None, result=event.result)
+        return replace(self, result=event.result) if event.result else self
 
     def attempt_failed(self, event: AttemptFailed) -> "Request":
-        peer = event.failure.peer
-        return replace(self, attempt=None, avoid=(*self.avoid, peer) if peer else self.avoid)
+        return replace(self, attempt=None, endpoints=(), suspects=(*self.suspects, event.suspects))
 
-    def is_current(self, event: AttemptDone | AttemptFailed) -> bool:
-        return event.attempt == self.attempt
+    def withdrawn(self, event: Withdraw) -> "Request":
+        return replace(self, router=event.sender)
+
+    def acknowledged(self, event: StandingSeen) -> "Request":
+        return replace(self, seen=max(self.seen, event.version))
+
+    def given_up_telling(self, _: Event) -> "Request":
+        return replace(self, router="")
 
     def may_retry(self, event: AttemptFailed) -> bool:
         return self.is_current(event) and event.retry and self.attempts <= self.patience.retries
+
+    def is_booked_again(self, event: Submitted) -> bool:
+        return bool(event.router)
+
+
+def _is_router_behind(request: Entity[Request]) -> bool:
+    return request.data.router != "" and request.data.seen < request.seq
+
+
+def _standing(request: Entity[Request], router: str) -> tuple[Effect]:
+    data, state = request.data, cast(RequestState, request.state)
+    standing = Standing(request.seq, state, data.attempts, data.attempt, data.endpoints, request.failure, data.result)
+    return (Send(router, "booking", request.key, standing),)
+
+
+def _inform(request: Entity[Request]) -> tuple[Effect, ...]:
+    return _standing(request, request.data.router) if request.data.router and _is_router_behind(request) else ()
+
+
+def _confirm_end(request: Entity[Request], event: Withdraw) -> tuple[Effect]:
+    return _standing(request, event.sender)
 
 
 def _route(request: Entity[Request]) -> tuple[Effect]:
@@ -90,6 +142,10 @@ def _last_cause(request: Request, event: AttemptFailed) -> Failure:
     return replace(event.failure, message=f"{event.failure.message} (attempt {request.attempts})")
 
 
+def no_second_answer(*_: object) -> Failure:
+    return Failure("output_began", "its attempt failed after output had reached the client")
+
+
 def _queue_time(request: Entity[Request]) -> float:
     return request.data.patience.queue_s
 
@@ -98,28 +154,49 @@ def _backoff(request: Entity[Request]) -> float:
     return request.data.patience.backoff_s * 2 ** min(request.data.attempts - 1, 8)
 
 
+TRYING = (QUEUED, RUNNING, BACKING_OFF)
+UNFINISHED = (*TRYING, STREAMING)
+_FINAL = (DONE, FAILED)
+_current = Request.is_current
+_CLOSED = Request()
+
 # fmt: off
 REQUEST: Machine[Request] = Machine(
     "request",
     data=Request,
     states=[
-        State(QUEUED,      rank=0, deadline=_queue_time, entered=_route, waits_for="a prefill and a decode worker"),
-        State(RUNNING,     rank=0, deadline=NO_DEADLINE, waits_for="its attempt, which has the deadline"),
-        State(BACKING_OFF, rank=0, deadline=_backoff, waits_for="the time to retry"),
-        State(DONE,   final=True),
-        State(FAILED, final=True, entered=_end_attempt),
+        State(QUEUED,      rank=0, deadline=_queue_time, owes=_inform, entered=_route,
+              waits_for="a prefill and a decode worker, or a union worker, with room for it"),
+        State(RUNNING,     rank=0, deadline=NO_DEADLINE, owes=_inform, waits_for="its attempt, which has the deadline"),
+        State(BACKING_OFF, rank=0, deadline=_backoff,    owes=_inform, waits_for="the time to retry"),
+        State(STREAMING,   rank=1, deadline=NO_DEADLINE, owes=_inform, waits_for="its attempt, which has the deadline"),
+        State(DONE,   final=True, deadline=TELL_OUTCOME_S, owes=_inform),
+        State(FAILED, final=True, deadline=TELL_OUTCOME_S, owes=_inform, entered=_end_attempt),
     ],
     edges=[
         edge(NEW, Submitted, QUEUED, apply=Request.submitted),
-        reject((QUEUED, RUNNING, BACKING_OFF, DONE, FAILED), Submitted, "the id is in use"),
+        ignore((*UNFINISHED, *_FINAL), Submitted, "repeated", when=Request.is_booked_again),
+        reject((*UNFINISHED, *_FINAL), Submitted, "the id is in use"),
         edge(QUEUED, Dispatched, RUNNING, apply=Request.dispatched, react=_begin),
-        edge(RUNNING, AttemptDone, DONE, when=Request.is_current, apply=Request.done),
+        edge(RUNNING, OutputBegan, STREAMING, when=_current),
+        ignore(STREAMING, OutputBegan, "repeated", when=_current),
+        edge(UNFINISHED, OutputBegan, FAILED, failure=no_second_answer),
+        edge((RUNNING, STREAMING), AttemptDone, DONE, when=_current, apply=Request.done),
         edge(RUNNING, AttemptFailed, BACKING_OFF, when=Request.may_retry, apply=Request.attempt_failed),
-        edge(RUNNING, AttemptFailed, FAILED,
-             when=Request.is_current, apply=Request.attempt_failed, failure=_last_cause),
+        edge((RUNNING, STREAMING), AttemptFailed, FAILED,
+             when=_current, apply=Request.attempt_failed, failure=_last_cause),
         edge(BACKING_OFF, Expired, QUEUED),
+
+        # With a remote router. A withdrawal that overtakes its booking opens the request, as failed.
+        edge((*UNFINISHED, *_FINAL), StandingSeen, STAY, apply=Request.acknowledged),
+        edge((NEW, *UNFINISHED), Withdraw, FAILED, apply=Request.withdrawn),
+        ignore(_FINAL, Withdraw, "it has ended", react=_confirm_end),
+        edge(UNFINISHED, RouterLost, FAILED, apply=Request.given_up_telling),
+        edge(_FINAL, RouterLost, STAY, apply=Request.given_up_telling),
+        edge(_FINAL, Expired, STAY, apply=Request.given_up_telling),
     ],
-    shed=lambda request: replace(request, task=Task(), result=b""),
+    keep_open=_is_router_behind,
+    shed=lambda _: _CLOSED,
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,
     max_tombstones=MAX_TOMBSTONES,

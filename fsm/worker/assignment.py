@@ -136,7 +136,7 @@ ASSIGNMENT: Machine[Duty] = Machine(
 )
 
 
-def tie_to_registrations(engine: Engine) -> None:
+def tie_assignments_to_registrations(engine: Engine) -> None:
     """An assignment lasts only as long as the registration that it was made to."""
     assignments, registrations = engine.population(ASSIGNMENT), engine.population(REGISTRATION)
 
@@ -149,7 +149,7 @@ def tie_to_registrations(engine: Engine) -> None:
     def drop(order: DropAssignments) -> Iterator[Effect]:
         for assignment in assignments.open.values():
             assign = assignment.data.assign
-            if assign is not None and assign.worker == order.worker and assignment.state in UNFINISHED:
+            if assign is not None and assign.worker == order.registration and assignment.state in UNFINISHED:
                 yield Submit(ASSIGNMENT, assignment.key, Fail(order.failure))
 
     engine.advise(CheckRegistration, check)

@@ -1,18 +1,23 @@
 """What a coordinator and its workers say to each other."""
 
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
+
+from msgspec import Meta
 
 from ...events.event import Failure, Message, Value
 
-Role = Literal["prefill", "decode"]
+Role = Literal["encode", "prefill", "decode", "union"]
 ROLES: tuple[Role, ...] = get_args(Role)
+
+Count = Annotated[int, Meta(ge=0)]
 
 TOMBSTONE_S = 600
 MAX_TOMBSTONES = 20_000
 TELL_OUTCOME_S = 600
-"""How long either side keeps telling the other how an assignment ended."""
+"""How long either side keeps telling the other how an assignment or a request ended."""
 
 NOT_REGISTERED = "not_registered"
+WORKER_ERROR = "worker_error"
 
 
 def assignment_key(attempt: str, role: Role) -> str:
@@ -22,20 +27,83 @@ def assignment_key(attempt: str, role: Role) -> str:
 class Task(Value):
     """What a request asks for."""
 
-    prompt_tokens: int = 0
-    output_tokens: int = 0
+    id: str = ""
+    prompt_tokens: Count = 0
+    output_tokens: Count = 0
     block_hashes: tuple[int, ...] = ()
     payload: bytes = b""
+    image_tokens: Count = 0
+    assign: bool = True
+    """False if its router takes it to the workers itself."""
+
+
+class Device(Value):
+    """An accelerator of an endpoint."""
+
+    id: int
+    rank: int | None = None
+    """Its global rank."""
+    ip: str | None = None
+    super_id: int | None = None
+
+
+class Origin(Value):
+    """What a receiver dials to reach a worker's rooms."""
+
+    address: str
+    group: int | None = None
+
+
+class Endpoint(Value):
+    """Who a worker is and where. None of it changes while the worker lives."""
+
+    name: str
+    role: Role
+    instance: str
+    source: Origin
+    id: Count = 0
+    headless: bool = False
+    followers: Count = 0
+    """How many headless endpoints its instance needs."""
+    host: str | None = None
+    port: int | None = None
+    management_port: int | None = None
+    max_requests: Count | None = None
+    block_tokens: Count | None = None
+
+
+class Condition(Value):
+    """All that a worker says of itself, so that only the latest one has to arrive."""
+
+    serial: int = 0
+    started: bool = False
+    paused: bool = False
+    draining: bool = False
+    trouble: str | None = None
+    devices: tuple[Device, ...] = ()
 
 
 class Register(Message):
-    role: Role
+    endpoint: Endpoint | None = None
+    """None from a router."""
     replaces: str | None = None
-    """This worker's registration before this one."""
+    """The sender's registration before this one."""
 
 
 class Welcome(Message):
     pass
+
+
+class Update(Message):
+    condition: Condition
+
+
+class UpdateSeen(Message):
+    serial: int
+
+
+class MayLeave(Message):
+    """To a draining worker: nothing is reserved on it any more."""
 
 
 class Leave(Message):
@@ -47,14 +115,13 @@ class Dismiss(Message):
 
 
 class Assign(Message):
-    request: str
     attempt: str
-    """The attempt's key, which is also the key of its room."""
+    """The attempt's key, from which those of its rooms follow."""
     role: Role
     worker: str
     task: Task
-    source: str
-    """The peer that sends the KV."""
+    source: Origin | None = None
+    """The worker before this one."""
 
 
 class Cancel(Message):

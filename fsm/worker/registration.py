@@ -1,26 +1,35 @@
-"""A worker's standing with its coordinator. When one fails, the next begins under a new key."""
+"""A worker's or a router's standing with its coordinator. When one fails, the next begins under a new key."""
 
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ...events.event import Event, Failure
+from ...events.event import Event, Failure, Message
 from ..effects import Effect, Send, Submit
 from ..machine import Machine
 from ..peer.machine import PeerGone
-from ..table import FAILED, NEW, NO_DEADLINE, Data, Entity, Expired, State, edge
-from .protocol import Dismiss, Leave, Register, Role, Welcome
+from ..table import FAILED, NEW, NO_DEADLINE, STAY, Data, Entity, Expired, State, edge
+from .membership import STOPPED
+from .protocol import Condition, Dismiss, Endpoint, Leave, MayLeave, Register, Update, UpdateSeen, Welcome
+from .worker import LEFT
 
-REGISTERING, REGISTERED, LEAVING, STOPPED = "registering", "registered", "leaving", "stopped"
+REGISTERING, REGISTERED, LEAVING = "registering", "registered", "leaving"
 
 _LEAVE_S = 60
+_ROUTER_CLOSED = Failure("cancelled", "the router closed")
 
 
 class Enlist(Event):
-    worker: str
+    member: str
     address: str
-    role: Role
+    endpoint: Endpoint | None = None
+    """None for a router."""
+    condition: Condition = Condition()
     generation: int = 0
+
+
+class Change(Event):
+    condition: Condition
 
 
 class Stop(Event):
@@ -28,68 +37,116 @@ class Stop(Event):
 
 
 class DropAssignments(Effect):
-    worker: str
+    registration: str
     failure: Failure
 
 
-def registration_key(worker: str, generation: int) -> str:
-    return f"{worker}.{generation}"
+class DropBookings(Effect):
+    registration: str
+    failure: Failure
+
+
+class SendBookings(Effect):
+    registration: str
+
+
+def registration_key(member: str, generation: int) -> str:
+    return f"{member}.{generation}"
+
+
+def member_of(registration: str) -> str:
+    return registration.rpartition(".")[0]
 
 
 class Registration(Data):
-    worker: str = ""
+    member: str = ""
     address: str = ""
-    role: Role = "prefill"
+    endpoint: Endpoint | None = None
+    condition: Condition = Condition()
     generation: int = 0
     coordinator: str | None = None
+    seen: int = 0
+    """The latest condition that the coordinator is known to have."""
 
     def enlisted(self, event: Enlist) -> "Registration":
-        return Registration(event.worker, event.address, event.role, event.generation)
+        return Registration(event.member, event.address, event.endpoint, event.condition, event.generation)
 
     def welcomed(self, event: Welcome) -> "Registration":
         return replace(self, coordinator=event.sender)
 
+    def changed(self, event: Change) -> "Registration":
+        return replace(self, condition=event.condition)
+
+    def acknowledged(self, event: UpdateSeen) -> "Registration":
+        return replace(self, seen=max(self.seen, event.serial))
+
+    def begins_draining(self, event: Change) -> bool:
+        return event.condition.draining
+
+
+def _to_coordinator(registration: Entity[Registration], message: Message) -> Effect:
+    data = registration.data
+    return Send(data.coordinator or data.address, "worker" if data.endpoint else "router", registration.key, message)
+
 
 def _register(registration: Entity[Registration]) -> Iterator[Effect]:
     data = registration.data
-    replaces = registration_key(data.worker, data.generation - 1) if data.generation else None
-    yield Send(data.address, "worker", registration.key, Register(data.role, replaces))
+    replaces = registration_key(data.member, data.generation - 1) if data.generation else None
+    yield _to_coordinator(registration, Register(data.endpoint, replaces))
+
+
+def _update(registration: Entity[Registration]) -> Iterator[Effect]:
+    if registration.data.seen < registration.data.condition.serial:
+        yield _to_coordinator(registration, Update(registration.data.condition))
 
 
 def _leave(registration: Entity[Registration]) -> Iterator[Effect]:
-    data = registration.data
-    yield Send(data.coordinator or data.address, "worker", registration.key, Leave())
+    yield _to_coordinator(registration, Leave())
+
+
+def _start_work(registration: Entity[Registration]) -> Iterator[Effect]:
+    if registration.data.endpoint is None:
+        yield SendBookings(registration.key)
 
 
 def _stop_work(registration: Entity[Registration]) -> Iterator[Effect]:
-    yield DropAssignments(registration.key, Failure("worker_stopped", "the worker stopped"))
+    if registration.data.endpoint is None:
+        yield DropBookings(registration.key, registration.failure or _ROUTER_CLOSED)
+    else:
+        yield DropAssignments(registration.key, registration.failure or LEFT)
 
 
 def _begin_again(registration: Entity[Registration]) -> Iterator[Effect]:
-    assert registration.failure is not None
-    yield DropAssignments(registration.key, registration.failure)
+    yield from _stop_work(registration)
     data = registration.data
-    enlist = Enlist(data.worker, data.address, data.role, data.generation + 1)
-    yield Submit(REGISTRATION, registration_key(data.worker, enlist.generation), enlist)
+    if not data.condition.draining:
+        enlist = Enlist(data.member, data.address, data.endpoint, data.condition, data.generation + 1)
+        yield Submit(REGISTRATION, registration_key(data.member, enlist.generation), enlist)
 
 
 ACTIVE = (REGISTERING, REGISTERED)
 
+# fmt: off
 REGISTRATION: Machine[Registration] = Machine(
     "registration",
     data=Registration,
     states=[
         State(REGISTERING, rank=0, deadline=NO_DEADLINE, owes=_register, waits_for="a coordinator to answer"),
-        State(REGISTERED, rank=1, deadline=NO_DEADLINE, waits_for="assignments"),
-        State(LEAVING, rank=2, deadline=_LEAVE_S, owes=_leave, entered=_stop_work, waits_for="its dismissal"),
+        State(REGISTERED,  rank=1, deadline=NO_DEADLINE, owes=_update, entered=_start_work, waits_for="work"),
+        State(LEAVING,     rank=2, deadline=_LEAVE_S, owes=_leave, entered=_stop_work, waits_for="its dismissal"),
         State(STOPPED, final=True),
-        State(FAILED, final=True, entered=_begin_again),
+        State(FAILED,  final=True, entered=_begin_again),
     ],
     edges=[
         edge(NEW, Enlist, REGISTERING, apply=Registration.enlisted),
         edge(REGISTERING, Welcome, REGISTERED, apply=Registration.welcomed),
+        edge(REGISTERING, Change, LEAVING, when=Registration.begins_draining, apply=Registration.changed),
+        edge(REGISTERING, Change, STAY, apply=Registration.changed),
+        edge(REGISTERED, Change, REGISTERED, apply=Registration.changed),
+        edge(REGISTERED, UpdateSeen, STAY, apply=Registration.acknowledged),
         edge(ACTIVE, Dismiss, FAILED),
         edge(REGISTERED, PeerGone, FAILED),
+        edge(REGISTERED, MayLeave, LEAVING),
         edge(ACTIVE, Stop, LEAVING),
         edge(LEAVING, Dismiss, STOPPED),
         edge(LEAVING, PeerGone, STOPPED),
@@ -98,3 +155,4 @@ REGISTRATION: Machine[Registration] = Machine(
     peers=lambda registration: [peer] if (peer := registration.data.coordinator) else [],
     survives_restart=False,
 )
+# fmt: on

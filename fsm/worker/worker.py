@@ -5,101 +5,163 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ...events.event import Event, Failure
-from ..effects import Effect, Send, Submit
+from ..effects import Effect, Send
 from ..machine import Machine
 from ..peer.machine import PeerGone, PeerHeard, PeerSilent
-from ..table import FAILED, NEW, NO_DEADLINE, STAY, Data, Entity, Expired, Fail, State, edge, ignore
-from .protocol import Dismiss, Leave, Register, Role, Welcome
+from ..table import FAILED, NEW, NO_DEADLINE, STAY, Entity, Expired, Fail, State, edge, ignore
+from .membership import STOPPED, TELL_DROPPED_S, Member, admit_to, dismiss, tell_dropped, welcome
+from .protocol import Condition, Endpoint, Leave, MayLeave, Register, Update, UpdateSeen
 
-NORMAL, ABNORMAL, STOPPED = "normal", "abnormal", "stopped"
+INITIAL, WAIT2START, NORMAL, ABNORMAL, PAUSED, DRAINING = (
+    "initial", "wait2start", "normal", "abnormal", "paused", "draining",
+)  # fmt: skip
 
-_TELL_RETIRED_S = 3600
-_LEFT = Failure("worker_stopped", "the worker stopped")
+LEFT = Failure("worker_stopped", "the worker stopped")
+
+_FIRST_UPDATE_S = 60
 
 
-class WorkerAvailable(Effect):
-    """Queued requests may now have somewhere to go."""
+class Stalled(Event):
+    """It answers, but its work stands still."""
+
+    failure: Failure
+
+
+class Moving(Event):
+    """The stalled worker's engine has shown life."""
+
+
+class Idle(Event):
+    """Nothing is reserved on the draining worker any more."""
 
 
 class WorkerUnavailable(Effect):
     """Attempts on this worker should not wait for it."""
 
     worker: str
+    endpoint: Endpoint
     failure: Failure
 
 
-class Member(Data):
-    peer: str = ""
-    role: Role = "prefill"
-    must_be_told: bool = False
-    """It was retired for silence, and may wake believing that it is still registered."""
+class Worker(Member):
+    endpoint: Endpoint | None = None
+    condition: Condition = Condition()
+    silence: Failure | None = None
+    stall: Failure | None = None
+    idle: bool = False
 
-    def registered(self, event: Register) -> "Member":
-        return Member(event.sender, event.role)
+    def registered(self, event: Register) -> "Worker":
+        return Worker(event.sender, endpoint=event.endpoint)
 
-    def gone(self, event: PeerGone) -> "Member":
-        return replace(self, must_be_told=event.failure.code == "peer_retired")
+    def updated(self, event: Update) -> "Worker":
+        started = self.condition.started or event.condition.started
+        return replace(self, condition=replace(event.condition, started=started))
 
-    def told(self, _: Event) -> "Member":
-        return replace(self, must_be_told=False)
+    def silent(self, event: PeerSilent) -> "Worker":
+        return replace(self, silence=event.failure)
+
+    def heard(self, _: PeerHeard) -> "Worker":
+        return replace(self, silence=None)
+
+    def stalled(self, event: Stalled) -> "Worker":
+        return replace(self, stall=event.failure)
+
+    def moving(self, _: Moving) -> "Worker":
+        return replace(self, stall=None)
+
+    def idled(self, _: Idle) -> "Worker":
+        return replace(self, idle=True)
+
+    def names_endpoint(self, event: Register) -> bool:
+        return event.endpoint is not None
+
+    def is_old_news(self, event: Update) -> bool:
+        return event.condition.serial <= self.condition.serial
+
+    def is_silent(self, _: PeerSilent) -> bool:
+        return self.silence is not None
+
+    def trouble(self) -> str | None:
+        failure = self.silence or self.stall
+        return failure.message if failure else self.condition.trouble
+
+    def status(self) -> str:
+        if self.condition.draining:
+            return DRAINING
+        if not self.condition.started:
+            return WAIT2START
+        if self.trouble() is not None:
+            return ABNORMAL
+        return PAUSED if self.condition.paused else NORMAL
 
 
-def _welcome(worker: Entity[Member], event: Register) -> Iterator[Effect]:
-    yield Send(event.sender, "registration", worker.key, Welcome())
+def _acknowledge(worker: Entity[Worker], event: Update) -> Iterator[Effect]:
+    yield Send(event.sender, "registration", worker.key, UpdateSeen(event.condition.serial))
 
 
-def _admit(worker: Entity[Member], event: Register) -> Iterator[Effect]:
-    yield from _welcome(worker, event)
-    if event.replaces is not None:
-        yield Submit(WORKER, event.replaces, Fail(Failure("replaced", "it registered anew", event.sender)))
+def _let_go(worker: Entity[Worker]) -> Iterator[Effect]:
+    if worker.data.idle:
+        yield Send(worker.data.peer, "registration", worker.key, MayLeave())
 
 
-def _dismiss(worker: Entity[Member], event: Register | Leave) -> Iterator[Effect]:
-    yield Send(event.sender, "registration", worker.key, Dismiss(worker.failure or _LEFT))
+def _unavailable(worker: Entity[Worker], event: PeerSilent | Stalled | None = None) -> Iterator[Effect]:
+    if worker.data.endpoint is not None:
+        yield WorkerUnavailable(worker.key, worker.data.endpoint, event.failure if event else worker.failure or LEFT)
 
 
-def _tell_retired(worker: Entity[Member]) -> Iterator[Effect]:
-    if worker.data.must_be_told and worker.failure is not None:
-        yield Send(worker.data.peer, "registration", worker.key, Dismiss(worker.failure))
+_STARTING = (INITIAL, WAIT2START)
+_UP = (NORMAL, ABNORMAL, PAUSED)
+REGISTERED = (*_STARTING, *_UP, DRAINING)
+_status = Worker.status
 
-
-def _available(_: Entity[Member]) -> Iterator[Effect]:
-    yield WorkerAvailable()
-
-
-def _suspected(worker: Entity[Member], event: PeerSilent) -> Iterator[Effect]:
-    yield WorkerUnavailable(worker.key, event.failure)
-
-
-def _ended(worker: Entity[Member]) -> Iterator[Effect]:
-    yield WorkerUnavailable(worker.key, worker.failure or _LEFT)
-
-
-_REGISTERED = (NORMAL, ABNORMAL)
-
-WORKER: Machine[Member] = Machine(
+# fmt: off
+WORKER: Machine[Worker] = Machine(
     "worker",
-    data=Member,
+    data=Worker,
     states=[
-        State(NORMAL, rank=0, deadline=NO_DEADLINE, entered=_available, waits_for="work"),
-        State(ABNORMAL, rank=0, deadline=NO_DEADLINE, waits_for="its node to be heard again, or retired"),
-        State(STOPPED, final=True, entered=_ended),
-        State(FAILED, final=True, entered=_ended, owes=_tell_retired, deadline=_TELL_RETIRED_S),
+        State(INITIAL,    rank=0, deadline=_FIRST_UPDATE_S, waits_for="word that it has heard its welcome"),
+        State(WAIT2START, rank=1, deadline=NO_DEADLINE, waits_for="its engine to start"),
+        State(NORMAL,     rank=2, deadline=NO_DEADLINE, waits_for="work"),
+        State(ABNORMAL,   rank=2, deadline=NO_DEADLINE, waits_for="its silence, stall or trouble to end"),
+        State(PAUSED,     rank=2, deadline=NO_DEADLINE, waits_for="its engine to resume"),
+        State(DRAINING,   rank=3, deadline=NO_DEADLINE, owes=_let_go, waits_for="its attempts, which have deadlines"),
+        State(STOPPED, final=True, entered=_unavailable),
+        State(FAILED,  final=True, entered=_unavailable, owes=tell_dropped, deadline=TELL_DROPPED_S),
     ],
     edges=[
-        edge(NEW, Register, NORMAL, apply=Member.registered, react=_admit),
-        ignore(_REGISTERED, Register, "repeated", react=_welcome),
-        ignore((STOPPED, FAILED), Register, "this registration has ended", react=_dismiss),
-        edge(NORMAL, PeerSilent, ABNORMAL, react=_suspected),
-        edge(ABNORMAL, PeerHeard, NORMAL),
-        edge(_REGISTERED, PeerGone, FAILED, apply=Member.gone),
-        edge((NEW, *_REGISTERED), Leave, STOPPED, react=_dismiss),
-        ignore(STOPPED, Leave, "repeated", react=_dismiss),
-        edge(FAILED, Leave, STAY, apply=Member.told, react=_dismiss),
-        edge(FAILED, Fail, STAY, apply=Member.told),
-        edge(FAILED, Expired, STAY, apply=Member.told),
+        edge(NEW, Register, INITIAL, when=Worker.names_endpoint, apply=Worker.registered, react=admit_to("worker")),
+        ignore(REGISTERED, Register, "repeated", react=welcome),
+        ignore((STOPPED, FAILED), Register, "this registration has ended", react=dismiss),
+
+        # What it says of itself.
+        ignore(REGISTERED, Update, "late or repeated", when=Worker.is_old_news, react=_acknowledge),
+        edge(_STARTING, Update, (WAIT2START, *_UP, DRAINING), apply=Worker.updated, choose=_status, react=_acknowledge),
+        edge(_UP, Update, (*_UP, DRAINING), apply=Worker.updated, choose=_status, react=_acknowledge),
+        edge(DRAINING, Update, STAY, apply=Worker.updated, react=_acknowledge),
+        ignore((NEW, STOPPED, FAILED), Update, "this registration has ended", react=dismiss),
+
+        # What we see of it.
+        ignore(REGISTERED, PeerSilent, "repeated", when=Worker.is_silent),
+        edge(_UP, PeerSilent, ABNORMAL, apply=Worker.silent, react=_unavailable),
+        edge((*_STARTING, DRAINING), PeerSilent, STAY, apply=Worker.silent, react=_unavailable),
+        edge(ABNORMAL, PeerHeard, _UP, apply=Worker.heard, choose=_status),
+        edge((*_STARTING, DRAINING), PeerHeard, STAY, apply=Worker.heard),
+        edge(_UP, Stalled, ABNORMAL, apply=Worker.stalled, react=_unavailable),
+        edge(DRAINING, Stalled, STAY, apply=Worker.stalled, react=_unavailable),
+        edge(ABNORMAL, Moving, _UP, apply=Worker.moving, choose=_status),
+        edge(DRAINING, Moving, STAY, apply=Worker.moving),
+
+        # The end.
+        edge(DRAINING, Idle, DRAINING, apply=Worker.idled),
+        edge(REGISTERED, PeerGone, FAILED, apply=Worker.dropped),
+        edge((NEW, *REGISTERED), Leave, STOPPED, react=dismiss),
+        ignore(STOPPED, Leave, "repeated", react=dismiss),
+        edge(FAILED, Leave, STAY, apply=Worker.told, react=dismiss),
+        edge(FAILED, Fail, STAY, apply=Worker.told),
+        edge(FAILED, Expired, STAY, apply=Worker.told),
     ],
     keep_open=lambda worker: worker.data.must_be_told,
-    peers=lambda worker: (worker.data.peer,) if worker.state in _REGISTERED else (),
+    peers=lambda worker: (worker.data.peer,) if worker.state in REGISTERED else (),
     survives_restart=False,
 )
+# fmt: on

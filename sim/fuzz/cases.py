@@ -9,13 +9,26 @@ from msgspec.structs import replace
 from ...events.peers import rank_name
 from ...fsm.peer.liveness import Timeouts
 from ...fsm.room.protocol import Deadlines
-from ..faults import Cancel, Crash, FailLog, FailWrites, Fault, FaultPlan, Partition, Pause, Shutdown, Skew, SlowWrites
+from ..faults import (
+    Cancel,
+    Crash,
+    FailLog,
+    FailWrites,
+    Fault,
+    FaultPlan,
+    Hang,
+    Partition,
+    Pause,
+    Shutdown,
+    Skew,
+    SlowWrites,
+)
 from ..scenario import COORDINATOR, Model, Network, Routing, Scenario, Timing, WorkerPool
 from ..trace import Arrival
+from .fleets import BUSY_S, Fleet, Order, draw_fleet, draw_orders
 
 BLOCK_TOKENS = 16
 POOL_BLOCKS = 12
-_BUSY_S = 3.0
 
 
 class Transfer(Struct, frozen=True):
@@ -58,9 +71,9 @@ class Case(Struct, frozen=True):
     latency_s: float
     timeouts: Timeouts
     durable: bool
-    workload: tuple[Arrival, ...] | tuple[Transfer, ...]
+    workload: tuple[Arrival, ...] | tuple[Transfer, ...] | tuple[Order, ...]
     scenario: Scenario | None = None
-    """The cluster that serves the arrivals. Without one, the workload is of transfers among `nodes`."""
+    """The cluster that serves the arrivals. Without one, or a fleet, the workload is of transfers among `nodes`."""
     nodes: tuple[str, ...] = ()
     deadlines: Deadlines = Deadlines()
     room_tombstones: int | None = None
@@ -69,6 +82,7 @@ class Case(Struct, frozen=True):
     heads: int = 1
     agrees: bool = False
     """The ranks act on their agreement, not on `poll`."""
+    fleet: Fleet | None = None
 
 
 def case_of(seed: int) -> Case:
@@ -82,7 +96,11 @@ def case_of(seed: int) -> Case:
         drain=chance.choice([0.5, 5.0]),
     )
     common = (chance.random() < 0.5, chance.choice([2e-5, 0.01, 0.1]), timeouts, chance.random() < 0.15)
-    if chance.random() < 0.5:
+    kind = chance.random()
+    if kind < 0.3:
+        fleet = draw_fleet(chance)
+        return Case(seed, _plan(chance, fleet.names(), []), *common, draw_orders(chance, fleet), fleet=fleet)
+    if kind < 0.5:
         scenario = _scenario(chance)
         names = scenario.worker_names()
         return Case(seed, _plan(chance, names, [COORDINATOR]), *common, _arrivals(chance), scenario)
@@ -130,7 +148,7 @@ def _scenario(chance: random.Random) -> Scenario:
     return Scenario(
         model=Model(block_tokens=BLOCK_TOKENS, kv_bytes_per_token=1000),
         network=Network(gigabytes_per_second=chance.choice([1e-4, 1e-3, 1])),
-        routing=Routing(policy=chance.choice(["round-robin", "least-load"])),
+        routing=Routing(policy=chance.choice(["round-robin", "least-load", "kv-affinity"])),
         prefill=pool(chance.choice([20, 200])),
         decode=pool(chance.choice([5, 50])),
     )
@@ -140,7 +158,7 @@ def _arrivals(chance: random.Random) -> tuple[Arrival, ...]:
     def arrival() -> Arrival:
         tokens, family = chance.randint(0, 110), chance.randrange(3)
         hashes = tuple(100 * family + block for block in range(tokens // BLOCK_TOKENS))
-        return Arrival(round(chance.uniform(0, _BUSY_S), 2), tokens, chance.choice([1, 5, 30]), hashes)
+        return Arrival(round(chance.uniform(0, BUSY_S), 2), tokens, chance.choice([1, 5, 30]), hashes)
 
     return tuple(arrival() for _ in range(chance.randint(2, 8)))
 
@@ -156,7 +174,7 @@ def _transfers(chance: random.Random, names: list[str]) -> tuple[Transfer, ...]:
         source, target = names[:2] if one_way else chance.sample(names, 2)
         chunks = tuple(chance.randint(0, 2) for _ in range(chance.randint(1, 3)))
         start = chance.randint(0, sum(chunks)) if chance.random() < 0.3 else 0
-        at_s = chance.uniform(0, _BUSY_S)
+        at_s = chance.uniform(0, BUSY_S)
         return Transfer(
             id=chance.randrange(ids),
             source=source,
@@ -182,7 +200,7 @@ def _plan(chance: random.Random, mortal: list[str], immortal: list[str]) -> Faul
         nodes = tuple(chance.sample(names, chance.choice([1, 1, 1, 2])))
         return {
             "nodes": nodes,
-            "at_s": round(chance.uniform(0.01, _BUSY_S), 3),
+            "at_s": round(chance.uniform(0.01, BUSY_S), 3),
             "for_s": chance.choice([0.2, 2, 8, 20]),
         }
 
@@ -197,6 +215,8 @@ def _plan(chance: random.Random, mortal: list[str], immortal: list[str]) -> Faul
         (FailWrites, mortal, lambda: {"land_after_s": chance.choice([None, 0.5, 7])}),
         (FailLog, everyone, dict),
         (Cancel, everyone, lambda: {"share": chance.choice([0.5, 1])}),
+        (FailWrites, mortal, lambda: {"at_s": 0.0, "for_s": BUSY_S / 2, "land_after_s": 7}),
+        (Hang, mortal, dict),
     ]
     faults = [
         kind(**span(names) | options())

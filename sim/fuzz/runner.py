@@ -26,13 +26,14 @@ from ..scenario import COORDINATOR
 from ..trace import Arrival, Trace
 from ..world import World
 from .cases import BLOCK_TOKENS, Case, Ranks, case_of
+from .fleet_run import PROMPT_S, FleetRun
+from .fleets import Order
 from .transfers import BLOCK_BYTES, Agreed, TransferLoop
 
 Edge = tuple[str, str, str, str]
 """Machine, state before, event, state after."""
 
 _FAULTS_END_S = 25
-_PROMPT_S = 100
 _LIMIT_S = 50_000
 
 
@@ -72,7 +73,7 @@ def run_case(case: Case) -> Outcome:
     )
     with _room_tombstones(case.room_tombstones):
         try:
-            (_run_cluster if case.scenario else _run_transfers)(case, world)
+            (_run_cluster if case.scenario else _run_fleet if case.fleet else _run_transfers)(case, world)
             _replay(world, outcome.edges)
         except Exception:
             world._auditor.report("exception", "", "", traceback.format_exc(limit=-3))
@@ -120,21 +121,32 @@ def _run_cluster(case: Case, world: World) -> None:
     healed_at = world.now
     cluster.finish()
     # A long deadline would hide a hang. Only blocks lost to quarantine may make a request wait for one.
-    if not any(node.quarantined() for node in world._nodes.values()):
+    held_back = any(node.quarantined() for node in world._nodes.values())
+    if not held_back:
         for index, served in enumerate(cluster.served):
-            if (late_s := served.ended_at - healed_at) > _PROMPT_S:
+            if (late_s := served.ended_at - healed_at) > PROMPT_S:
                 world._auditor.report(
                     "blocking",
                     COORDINATOR,
                     str(index),
                     f"request {index} went on for {late_s:.0f} s after all was healed",
                 )
-    # With idle workers, either policy takes each in turn.
+    if held_back and not all(worker.serving for worker in cluster.coordinator.workers()):
+        return
+    # With idle workers, every policy takes each in turn.
     for probe in range(2):
         request = cluster.coordinator.submit(f"probe-{probe}", prompt_tokens=0, output_tokens=0)
         world._run_until(lambda request=request: request.ended_at is not None)
         if request.failure or request.attempts > 1:
             world._auditor.report("stale_peer", COORDINATOR, request.id, "a request failed after all was healed")
+
+
+def _run_fleet(case: Case, world: World) -> None:
+    assert case.fleet is not None
+    orders = [item for item in case.workload if isinstance(item, Order)]
+    run = FleetRun(world, case.fleet, orders, timeouts=case.timeouts, durable=case.durable)
+    _suffer_then_heal(case, world)
+    run.check()
 
 
 def _run_transfers(case: Case, world: World) -> None:

@@ -5,7 +5,20 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from ..faults import Cancel, Crash, FailLog, FailWrites, Fault, FaultPlan, Partition, Pause, Shutdown, Skew, SlowWrites
+from ..faults import (
+    Cancel,
+    Crash,
+    FailLog,
+    FailWrites,
+    Fault,
+    FaultPlan,
+    Hang,
+    Partition,
+    Pause,
+    Shutdown,
+    Skew,
+    SlowWrites,
+)
 from ..trace import Arrival
 
 _OPTIONS: dict[type[Fault], dict[str, st.SearchStrategy[Any]]] = {
@@ -14,6 +27,7 @@ _OPTIONS: dict[type[Fault], dict[str, st.SearchStrategy[Any]]] = {
     Cancel: {"share": st.sampled_from([1.0, 0.5])},
     Partition: {"direction": st.sampled_from(["both", "in", "out"])},
     Pause: {},
+    Hang: {},
     Crash: {"lose_log_tail": st.booleans()},
     Shutdown: {},
     Skew: {"by_s": st.sampled_from([7200.0, -7200.0])},

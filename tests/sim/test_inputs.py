@@ -70,7 +70,7 @@ FAULT = '[[faults]]\nkind = "pause"\nnodes = ["{}"]\n'
         ("[union]", r":1: \[union\] pools"),
         ("\n[model", "not valid TOML"),
         ('[routing]\npolicy = "best"', ":2: routing.policy must be"),
-        (FAULT.format("coordinator"), ":3: a pause of the coordinator needs for_s"),
+        (FAULT.format("coordinator"), ":3: a pause or hang of the coordinator needs for_s"),
         (FAULT.format("decode-0") + FAULT.format("decode-9"), ":6: there is no node 'decode-9'"),
     ],
 )

@@ -3,12 +3,14 @@
 import dataclasses
 import itertools
 
-from kvratchet.fsm import FAILED, NO_DEADLINE, STAY, Expired, Submit, edge, replace
+from kvratchet.fsm import FAILED, NO_DEADLINE, STAY, Expired, Submit, edge, ignore, replace
 from kvratchet.fsm.cache.allocator import Allocator
 from kvratchet.fsm.peer.machine import PeerHeard
-from kvratchet.fsm.request import routing
-from kvratchet.fsm.request.attempt import UNFINISHED
+from kvratchet.fsm.request import lineup
+from kvratchet.fsm.request.attempt import UNFINISHED, OutputBegan
+from kvratchet.fsm.request.dispatcher import Dispatcher
 from kvratchet.fsm.request.ledger import Ledger
+from kvratchet.fsm.request.request import REQUEST
 from kvratchet.fsm.room import hold, sending, sharding
 from kvratchet.fsm.room.gate import TicketGate
 from kvratchet.fsm.room.hold import HOLD
@@ -17,8 +19,11 @@ from kvratchet.fsm.room.receiver import RECEIVER
 from kvratchet.fsm.room.receiving import Receiver
 from kvratchet.fsm.room.sender import SENDER
 from kvratchet.fsm.room.tally import Tally
+from kvratchet.fsm.router.booking import BOOKING
+from kvratchet.fsm.router.call import CALL
 from kvratchet.fsm.worker.assignment import ASSIGNMENT
-from kvratchet.fsm.worker.worker import WORKER
+from kvratchet.fsm.worker.worker import WORKER, Moving
+from kvratchet.runtime.cache_reports import CacheFollower
 from kvratchet.sim.decode import DecodeEngine
 
 BUGS = {}
@@ -182,7 +187,39 @@ def a_healed_worker_stays_abnormal(patch):
 
 @bug("stale_peer")
 def work_goes_to_a_suspect_worker(patch):
-    patch.setattr(routing, "NORMAL", type("Anything", (), {"__eq__": lambda *_: True})())
+    patch.setattr(lineup, "NORMAL", type("Anything", (), {"__eq__": lambda *_: True})())
+
+
+@bug("stale_peer")
+def a_missing_follower_is_overlooked(patch):
+    patch.setattr(lineup.Lineup, "_missing_followers", lambda *_: 0)
+
+
+@bug("load_drift", "leak")
+def a_dead_routers_reservations_stay(patch):
+    patch.setattr(Dispatcher, "_abandon_requests", lambda *_: ())
+
+
+@bug("blocking", "leak")
+def a_release_is_sent_only_once(patch):
+    change_state(patch, CALL, "pending", owes=None, entered=CALL.states["pending"].owes)
+
+
+@bug("false_success")
+def a_request_is_retried_after_its_output_began(patch):
+    for machine in (REQUEST, BOOKING):
+        for state in ("queued", "running", "backing_off"):
+            patch.setitem(machine.table[state], OutputBegan, (ignore(state, OutputBegan, "planted"),))
+
+
+@bug("stale_peer")
+def lost_cache_news_is_not_asked_for_again(patch):
+    patch.setattr(CacheFollower, "ask_again", lambda _: None)
+
+
+@bug("stale_peer")
+def a_stalled_worker_stays_abnormal(patch):
+    set_edge(patch, WORKER, "abnormal", Moving, STAY)
 
 
 @bug("stray_event")

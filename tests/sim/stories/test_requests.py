@@ -1,60 +1,24 @@
 """What must never happen to requests and workers. R, the router, is where the coordinator lives."""
 
-from contextlib import contextmanager
-
 import pytest
+from clusters import ask, cluster, loads, on, states
 from helpers import filled
 from lamp import LAMP, Installed
 from stage import Post, Side
 
 from kvratchet.runtime import Coordinator, RequestError, Worker
 from kvratchet.sim import Crash, FailLog, Partition, Pause, Shutdown, World
-from kvratchet.sim.decode import DecodeEngine
-from kvratchet.sim.modelled import Setup
-from kvratchet.sim.prefill import PrefillEngine
-from kvratchet.sim.scenario import Model, Timing, WorkerPool
-
-
-@contextmanager
-def cluster(prefills=1, decodes=1, blocks=100, prefill_ms=100, **options):
-    """A block is one token. Prefill takes a step of 100 ms, and decode 10 ms a token."""
-    with World(latency_s=0.001) as world:
-        coordinator = Coordinator(world.node("r"), **options)
-
-        def setup(step_ms):
-            pool = WorkerPool(blocks=blocks, timing=Timing(step_ms=step_ms))
-            return Setup(Model(block_tokens=1, kv_bytes_per_token=1), pool, world.address("r"), world.freed)
-
-        for index in range(prefills):
-            world.spawn(f"p{index}", lambda node: PrefillEngine(node, setup(prefill_ms), lambda *_: None).run())
-        for index in range(decodes):
-            world.spawn(f"d{index}", lambda node: DecodeEngine(node, setup(10)).run())
-        world.run(0.01)
-        yield world, coordinator
-    assert not any(loads(coordinator).values())
-
-
-def ask(coordinator, id="a", prompt=8, output=10):
-    return coordinator.submit(id, prompt_tokens=prompt, output_tokens=output)
-
-
-def loads(coordinator):
-    return {worker.name: worker.tokens + worker.kv for worker in coordinator.workers()}
-
-
-def states(coordinator):
-    return {worker.name: worker.state for worker in coordinator.workers()}
 
 
 def test_the_dispatch_to_d_fails_so_ps_room_is_cancelled_and_a_new_attempt_starts_elsewhere():
     with cluster(decodes=2, backoff=1) as (world, coordinator):
-        world.inject(Crash(nodes=["d0"]))
         request = ask(coordinator)
+        world.inject(Crash(nodes=[dead := on(request, "decode")]))
         while request.state == "running":
             world.run(0.1)
         assert request.state == "backing_off" and not any(loads(coordinator).values())
         request.wait()
-        assert request.attempts == 2 and "OwnerAborted" in world.story("a")
+        assert request.attempts == 2 and on(request, "decode") != dead and "OwnerAborted" in world.story("a")
 
 
 @pytest.mark.parametrize("after_ms", [0, 0.5, 1.5, 2.5, 50, 102.5, 103.5, 104.5, 105.5, 110, 116.5, 150, 205.5])
@@ -72,7 +36,7 @@ def test_p_carries_no_load_once_the_first_token_has_arrived_even_if_its_own_repo
         Post(world).lose("Finished", sender="p0")
         request = ask(coordinator, output=50)
         assert loads(coordinator) == {"p0": 16, "d0": 116}
-        assert coordinator.changes(1) == [request] and request.state == "running"
+        assert coordinator.changes(1) == [request] and request.state == "streaming"
         assert loads(coordinator) == {"p0": 0, "d0": 116}
 
 
@@ -109,8 +73,8 @@ def test_a_request_is_not_retried_once_its_output_has_begun():
     with cluster(decodes=2) as (world, coordinator):
         request = ask(coordinator, output=90)
         coordinator.changes(1)
-        world.inject(Crash(nodes=["d0"]))
-        with pytest.raises(RequestError, match="d0 has been silent"):
+        world.inject(Crash(nodes=[on(request, "decode")]))
+        with pytest.raises(RequestError, match=r"d\d has been silent"):
             request.wait()
         assert request.attempts == 1
 
@@ -132,7 +96,7 @@ def test_three_samples_and_a_retry_each_have_a_room_of_their_own():
     with cluster(prefills=2, policy="round-robin") as (world, coordinator):
         samples = [ask(coordinator, f"a/{sample}") for sample in range(3)]
         world.run(0.05)
-        world.inject(Crash(nodes=["p1"], for_s=0.1))
+        world.inject(Crash(nodes=[on(samples[1], "prefill")], for_s=0.1))
         for sample in samples:
             sample.wait()
         rooms = {r.key for r in (world._store_everything() or world._disks.records()) if r.machine == "receiver"}
@@ -189,7 +153,7 @@ def test_r_books_load_and_dies_and_its_delayed_assignment_starts_nothing_that_la
 
 
 def test_p_and_d_see_requests_in_opposite_orders_with_full_pools_and_a_ten_minute_queue():
-    with cluster(blocks=10, prefill_ms=600_000) as (world, coordinator):
+    with cluster(blocks=10, prefill_ms=600_000, stall_timeout=700) as (world, coordinator):
         post = Post(world)
         post.delay("Assign", 0.5)  # a reaches P last
         post.delay("Assign", 0, times=2)

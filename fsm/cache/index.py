@@ -1,0 +1,111 @@
+"""Which workers have which blocks cached, by their own reports. It only guides routing, so it may lag or forget."""
+
+from bisect import bisect_left
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
+
+from msgspec import Struct
+
+_RECENT_PROMPTS, _COMMON_AMONG = 16, 4
+
+
+class Match(Struct, frozen=True, gc=False):
+    """Who has how much of one prompt."""
+
+    bits: Mapping[str, int]
+    depths: Sequence[tuple[int, int]]
+    """Sets of workers, as bits, and how many leading blocks each of them has; the deepest first."""
+    most_tokens: int
+    common_tokens: int
+    """The leading part of those that a quarter of the latest prompts share."""
+
+    def blocks_on(self, worker: str) -> int:
+        bit = self.bits.get(worker, 0)
+        for workers, blocks in self.depths:
+            if workers & bit:
+                return blocks
+        return 0
+
+
+NO_MATCH = Match({}, (), 0, 0)
+
+
+class PrefixIndex:
+    """Holds up to `limit` pairs of worker and block, and forgets the blocks that were longest not asked for."""
+
+    def __init__(self, limit: int) -> None:
+        self.size = 0
+        self._limit = limit
+        self._holders: OrderedDict[int, int] = OrderedDict()
+        """By block hash, a bit for each worker that has it."""
+        self._bits: dict[str, int] = {}
+        self._blocks: dict[int, set[int]] = {}
+        """By a worker's bit."""
+        self._largest_block = 0
+        self._recent: deque[Sequence[int]] = deque(maxlen=_RECENT_PROMPTS)
+
+    def store(self, worker: str, hashes: Sequence[int], block_tokens: int) -> None:
+        if worker not in self._bits:
+            self._bits[worker] = next(1 << place for place in count() if 1 << place not in self._blocks)
+        bit, holders = self._bits[worker], self._holders
+        blocks = self._blocks.setdefault(bit, set())
+        self._largest_block = max(self._largest_block, block_tokens)
+        self.size -= len(blocks)
+        blocks.update(hashes)
+        self.size += len(blocks)
+        # Last block first, here and in `match`, so that a chain is forgotten from its tail.
+        for block in reversed(hashes):
+            holders[block] = holders.pop(block, 0) | bit
+        while self.size > self._limit:
+            self._forget_block(*holders.popitem(last=False))
+
+    def evict(self, worker: str, hashes: Iterable[int]) -> None:
+        if bit := self._bits.get(worker):
+            gone = self._blocks[bit].intersection(hashes)
+            self._blocks[bit] -= gone
+            self.size -= len(gone)
+            for block in gone:
+                if others := self._holders[block] ^ bit:
+                    self._holders[block] = others
+                else:
+                    del self._holders[block]
+
+    def forget(self, worker: str) -> None:
+        if bit := self._bits.get(worker):
+            self.evict(worker, self._blocks[bit])
+            del self._bits[worker], self._blocks[bit]
+
+    def blocks_of(self, worker: str) -> frozenset[int]:
+        return frozenset(self._blocks.get(self._bits.get(worker, 0), ()))
+
+    def match(self, hashes: Sequence[int]) -> Match:
+        holders, depths = self._holders, list[tuple[int, int]]()
+        still, depth = holders.get(hashes[0], 0) if hashes else 0, 0
+        if not still:
+            self._recent.append(hashes)
+            return NO_MATCH
+        for block in hashes:
+            further = still & holders.get(block, 0)
+            if not further:
+                break
+            if further != still:
+                depths.append((still, depth))
+            still, depth = further, depth + 1
+        depths.append((still, depth))
+        depths.reverse()
+        for block in hashes[depth - 1 :: -1]:
+            holders.move_to_end(block)
+        common = bisect_left(range(depth), True, key=lambda at: self._is_rare(hashes[at], at))
+        self._recent.append(hashes)
+        return Match(self._bits, depths, depth * self._largest_block, common * self._largest_block)
+
+    def _is_rare(self, block: int, at: int) -> bool:
+        return len([None for other in self._recent if at < len(other) and other[at] == block]) < _COMMON_AMONG
+
+    def _forget_block(self, block: int, workers: int) -> None:
+        while workers:
+            bit = workers & -workers
+            self._blocks[bit].remove(block)
+            self.size -= 1
+            workers ^= bit

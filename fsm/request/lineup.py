@@ -1,0 +1,105 @@
+"""Which workers can take a request now, in order of load, kept sorted so that a choice need not look at them all."""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from hashlib import sha256
+
+from ..worker.hints import WorkerInfo
+from ..worker.protocol import ROLES, Endpoint, Role
+from ..worker.worker import NORMAL, REGISTERED
+from .ledger import Account, Ledger
+from .policies import Candidate
+
+
+class Lineup:
+    def __init__(self, ledger: Ledger, seed: int) -> None:
+        self.serving: Counter[Role] = Counter()
+        """How many of each role get work, whether or not they have room for more."""
+        self._ledger = ledger
+        self._seed = seed
+        self._free: dict[Role, list[Candidate]] = {role: [] for role in ROLES}
+        self._listed: dict[Account, Candidate | None] = {}
+        """Each serving worker, and its entry unless it is full."""
+        self._turns: dict[Account, int] = {}
+        self._instances: dict[tuple[str, Role, bool], dict[Account, None]] = {}
+
+    def free(self) -> dict[Role, list[Candidate]]:
+        changed, listed = self._ledger.changed, self._listed
+        for account in changed:
+            if account in listed:
+                endpoint = account.endpoint
+                candidates, entry = self._free[endpoint.role], listed[account]
+                if entry is not None:
+                    del candidates[bisect_left(candidates, entry)]
+                if endpoint.max_requests is None or account.requests < endpoint.max_requests:
+                    entry = Candidate(
+                        account.score(), self._turns[account], account.key,
+                        account.tokens, account.kv, account.requests, endpoint, account.arriving,
+                    )  # fmt: skip
+                    insort(candidates, entry)
+                else:
+                    entry = None
+                listed[account] = entry
+        changed.clear()
+        return self._free
+
+    def has(self, candidate: Candidate) -> bool:
+        account = self._ledger.accounts.get(candidate.key)
+        return account is not None and self._listed.get(account) is candidate
+
+    def choose(self, candidate: Candidate, turn: int) -> Account:
+        account = self._ledger.accounts[candidate.key]
+        self._turns[account] = turn
+        return account
+
+    def follow(self, account: Account) -> None:
+        """After any change in a worker's state."""
+        endpoint = account.endpoint
+        instance = (endpoint.instance, endpoint.role, endpoint.headless)
+        members = self._instances.setdefault(instance, {})
+        if account.worker.state in REGISTERED:
+            members[account] = None
+            self._turns.setdefault(account, self._first_turn(endpoint))
+        else:
+            del members[account], self._turns[account]
+            self._ledger.changed.pop(account, None)
+            if not members:
+                del self._instances[instance]
+        for leader in self.leaders_of(endpoint) if endpoint.headless else [account]:
+            self._set_serving(leader, leader.worker.state == NORMAL and not self._missing_followers(leader.endpoint))
+
+    def leaders_of(self, endpoint: Endpoint) -> list[Account]:
+        return list(self._instances.get((endpoint.instance, endpoint.role, False), ()))
+
+    def followers_of(self, endpoint: Endpoint) -> list[Account]:
+        return list(self._instances.get((endpoint.instance, endpoint.role, True), ()))
+
+    def describe(self, account: Account) -> WorkerInfo:
+        endpoint, data = account.endpoint, account.worker.data
+        reason = data.trouble()
+        if reason is None and endpoint.headless:
+            reason = "it is headless"
+        elif reason is None and (missing := self._missing_followers(endpoint)):
+            reason = f"{missing} of its {endpoint.followers} followers are missing or not normal"
+        return WorkerInfo(
+            endpoint.name, endpoint.role, account.worker.state, account in self._listed, reason,
+            account.tokens, account.kv, account.requests, account.score(), data.condition.devices, endpoint,
+        )  # fmt: skip
+
+    def _missing_followers(self, endpoint: Endpoint) -> int:
+        normal = {follower.endpoint.id for follower in self.followers_of(endpoint) if follower.worker.state == NORMAL}
+        return max(0, endpoint.followers - len(normal))
+
+    def _set_serving(self, account: Account, serving: bool) -> None:
+        role = account.endpoint.role
+        if serving and account not in self._listed:
+            self._listed[account] = self._ledger.changed[account] = None
+            self.serving[role] += 1
+        elif not serving and account in self._listed:
+            if (entry := self._listed.pop(account)) is not None:
+                del self._free[role][bisect_left(self._free[role], entry)]
+            self.serving[role] -= 1
+
+    def _first_turn(self, endpoint: Endpoint) -> int:
+        """Before every real turn, and in an order that depends on the seed, not on who registered first."""
+        return -1 - int.from_bytes(sha256(f"{self._seed}/{endpoint.name}".encode()).digest()[:6])

@@ -1,0 +1,53 @@
+"""What an attempt holds on each of its workers. Reservations only ever shrink, so no release can count twice."""
+
+from msgspec.structs import replace
+
+from ...events.event import Value
+from ..worker.protocol import Origin, Role, Task
+
+# How far a leg has come. It only rises, so reports may arrive in any order.
+OFFERED, ACCEPTED, PRODUCING, ENDED = range(4)
+
+_IMAGE_PATCH = 32
+
+
+class Leg(Value):
+    """One role of an attempt, and its reservation, bound to one registration of one worker."""
+
+    role: Role
+    worker: str
+    peer: str
+    tokens: int = 0
+    """Still to compute."""
+    kv: int = 0
+    """Tokens of KV that it holds."""
+    held: bool = True
+    """Whether the attempt still needs this worker."""
+    stage: int = OFFERED
+    source: Origin | None = None
+    """Of the leg before it, in an attempt that is assigned."""
+
+    def freed(self) -> "Leg":
+        return Leg(self.role, self.worker, self.peer, 0, 0, False, self.stage, self.source) if self.held else self
+
+    def reached(self, stage: int) -> "Leg":
+        if stage <= self.stage:
+            return self
+        if stage == ENDED:
+            return Leg(self.role, self.worker, self.peer, 0, 0, False, ENDED)
+        prompt_is_computed = stage == PRODUCING and self.role != "decode"
+        return replace(self, stage=stage, tokens=0 if prompt_is_computed else self.tokens)
+
+
+def demand_of(role: Role, task: Task, cached_tokens: int) -> tuple[int, int]:
+    """The tokens and the KV to reserve."""
+    prompt = task.prompt_tokens
+    if role == "decode":
+        return prompt + task.output_tokens, prompt + task.output_tokens
+    if role == "encode":
+        return task.image_tokens, 0
+    return prompt - cached_tokens, prompt if role == "prefill" else prompt + task.output_tokens
+
+
+def image_tokens(height: int, width: int) -> int:
+    return -(-height // _IMAGE_PATCH) * -(-width // _IMAGE_PATCH)

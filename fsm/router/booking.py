@@ -1,0 +1,183 @@
+"""A request, as its router in another process sees it: sent until it is known, then following the coordinator."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from ...events.event import Event, Failure
+from ..effects import Effect, Send, Submit
+from ..engine import Engine
+from ..machine import Machine
+from ..request.attempt import OutputBegan
+from ..request.request import DONE, STREAMING, TRYING, UNFINISHED, Progress, no_second_answer
+from ..table import FAILED, NEW, NO_DEADLINE, STAY, Entity, Expired, Fail, State, edge, ignore
+from ..worker.protocol import MAX_TOMBSTONES, TELL_OUTCOME_S, TOMBSTONE_S, Task
+from ..worker.registration import REGISTRATION, DropBookings, SendBookings, member_of
+from .call import CALL
+from .protocol import Book, Standing, StandingSeen, Withdraw
+
+UNSENT, SENT = "unsent", "sent"
+
+_FORGOTTEN = Failure("cancelled", "its router no longer knows it")
+
+
+class Ask(Event):
+    _plain = True
+    member: str
+    task: Task
+    timeout_s: float
+
+
+class Attach(Event):
+    _plain = True
+    registration: str
+    coordinator: str
+
+
+class Detach(Event):
+    """Its registration has ended, and with that the request at the coordinator."""
+
+    failure: Failure
+
+
+class Booking(Progress):
+    member: str = ""
+    timeout_s: float = 0.0
+    registration: str = ""
+    coordinator: str = ""
+    """Empty while it cannot have the request: before that is sent, and after it has ended there."""
+    standing: str = ""
+    version: int = 0
+    delivering: str | None = None
+    """The attempt whose output has reached the client."""
+
+    def asked(self, event: Ask) -> "Booking":
+        return Booking(event.task, member=event.member, timeout_s=event.timeout_s)
+
+    def attached(self, event: Attach) -> "Booking":
+        return replace(self, registration=event.registration, coordinator=event.coordinator)
+
+    def detached(self, _: Event) -> "Booking":
+        return replace(self, coordinator="")
+
+    def informed(self, event: Standing) -> "Booking":
+        return replace(
+            self.noted(event),
+            standing=event.state,
+            version=event.version,
+            attempts=event.attempts,
+            attempt=event.attempt,
+            endpoints=event.endpoints,
+            result=event.result,
+        )
+
+    def noted(self, event: Standing) -> "Booking":
+        return self if event.state in UNFINISHED else self.detached(event)
+
+    def delivered(self, event: OutputBegan) -> "Booking":
+        return replace(self, delivering=event.attempt)
+
+    def is_old_news(self, event: Standing) -> bool:
+        return event.version <= self.version
+
+    def is_an_end(self, event: Standing) -> bool:
+        return event.state not in UNFINISHED
+
+    def is_second_answer(self, event: Standing) -> bool:
+        return self.delivering not in (None, event.attempt) and event.state != FAILED
+
+    def state(self) -> str:
+        return self.standing
+
+
+def _book(booking: Entity[Booking]) -> tuple[Effect]:
+    data = booking.data
+    return (Send(data.coordinator, "router", data.registration, Book(booking.key, data.task)),)
+
+
+def _withdraw(booking: Entity[Booking]) -> Iterator[Effect]:
+    if booking.data.coordinator and booking.failure is not None:
+        yield Send(booking.data.coordinator, "request", booking.key, Withdraw(booking.failure))
+
+
+def _acknowledge(booking: Entity[Booking], event: Standing) -> tuple[Effect]:
+    return (Send(event.sender, "request", booking.key, StandingSeen(event.version)),)
+
+
+def _disown(booking: Entity[Booking], event: Standing) -> tuple[Effect]:
+    """So a copy of a booking that comes after the coordinator has forgotten the original holds nothing for long."""
+    if event.state in UNFINISHED:
+        return (Send(event.sender, "request", booking.key, Withdraw(booking.failure or _FORGOTTEN)),)
+    return _acknowledge(booking, event)
+
+
+def _timeout(booking: Entity[Booking]) -> float:
+    return booking.data.timeout_s
+
+
+_KNOWN = (SENT, *UNFINISHED)
+_informed = Booking.informed
+
+# fmt: off
+BOOKING: Machine[Booking] = Machine(
+    "booking",
+    data=Booking,
+    states=[
+        State(UNSENT, rank=0, deadline=_timeout, waits_for="a coordinator"),
+        # From here on the coordinator has the deadlines, and its silence ends the registration.
+        State(SENT, rank=1, deadline=NO_DEADLINE, owes=_book, waits_for="the coordinator to take it"),
+        *(State(name, rank=2, deadline=NO_DEADLINE, waits_for="news from the coordinator") for name in TRYING),
+        State(STREAMING, rank=3, deadline=NO_DEADLINE, waits_for="news from the coordinator"),
+        State(DONE,   final=True),
+        State(FAILED, final=True, owes=_withdraw, deadline=TELL_OUTCOME_S),
+    ],
+    edges=[
+        edge(NEW, Ask, UNSENT, apply=Booking.asked),
+        edge(UNSENT, Attach, SENT, apply=Booking.attached),
+
+        ignore(_KNOWN, Standing, "late or repeated", when=Booking.is_old_news, react=_acknowledge),
+        edge(UNFINISHED, Standing, FAILED,
+             when=Booking.is_second_answer, apply=Booking.noted, failure=no_second_answer, react=_acknowledge),
+        edge((SENT, *TRYING), Standing, (*UNFINISHED, DONE, FAILED),
+             apply=_informed, choose=Booking.state, react=_acknowledge),
+        edge(STREAMING, Standing, (DONE, FAILED),
+             when=Booking.is_an_end, apply=_informed, choose=Booking.state, react=_acknowledge),
+        edge(FAILED, Standing, STAY, apply=Booking.noted, react=_disown),
+        ignore((NEW, DONE), Standing, "the request is over", react=_disown),
+
+        edge(UNFINISHED, OutputBegan, STAY, when=Booking.is_current, apply=Booking.delivered),
+        edge(UNFINISHED, OutputBegan, FAILED, failure=no_second_answer),
+
+        edge(_KNOWN, Detach, FAILED, apply=Booking.detached),
+        edge(FAILED, Detach, STAY, apply=Booking.detached),
+        edge(FAILED, Expired, STAY, apply=Booking.detached),
+    ],
+    keep_open=lambda booking: bool(booking.data.coordinator),
+    shed=lambda booking: Booking(attempts=booking.attempts),
+    survives_restart=False,
+    tombstone_s=TOMBSTONE_S,
+    max_tombstones=MAX_TOMBSTONES,
+)
+# fmt: on
+
+
+def tie_bookings_to_registrations(engine: Engine) -> None:
+    """Bookings wait for a registration. They and their calls then last only as long as it does."""
+    bookings, calls = engine.population(BOOKING), engine.population(CALL)
+
+    def send(order: SendBookings) -> Iterator[Effect]:
+        registration = engine.population(REGISTRATION).open[order.registration].data
+        for booking in bookings.open.values():
+            if booking.state == UNSENT and booking.data.member == member_of(order.registration):
+                yield Submit(BOOKING, booking.key, Attach(order.registration, registration.coordinator or ""))
+
+    def drop(order: DropBookings) -> Iterator[Effect]:
+        for booking in bookings.open.values():
+            if booking.data.registration == order.registration:
+                yield Submit(BOOKING, booking.key, Detach(order.failure))
+        for call in calls.open.values():
+            if call.data.made is not None and call.data.made.registration == order.registration:
+                yield Submit(CALL, call.key, Fail(order.failure))
+
+    engine.advise(SendBookings, send)
+    engine.advise(DropBookings, drop)

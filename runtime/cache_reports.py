@@ -1,0 +1,89 @@
+"""Keeps a coordinator's prefix index in step with its workers' caches, over messages that may be lost."""
+
+from collections.abc import Callable
+from itertools import islice
+
+from ..fsm.cache.index import PrefixIndex
+from ..fsm.engine import Engine
+from ..fsm.request.ledger import Account
+from ..fsm.table import NEW, Entity
+from ..fsm.worker.hints import CacheNews, CacheWanted, Pulse
+from ..fsm.worker.registration import member_of
+from ..fsm.worker.worker import REGISTERED, WORKER, Worker
+from .switchboard import Switchboard
+
+MAX_REPORTED_BLOCKS = 750_000
+"""Stored, and again evicted, in one message. A worker remembers as many: the newest."""
+
+
+class CacheReporter:
+    """The worker's side. It says nothing until a coordinator that has a use for it asks."""
+
+    def __init__(self, send: Callable[[CacheNews], None]) -> None:
+        self.serial = 0
+        self.wanted_by: str | None = None
+        """A registration."""
+        self._send = send
+        self._cached: dict[int, None] = {}
+
+    def report(self, stored: tuple[int, ...], evicted: tuple[int, ...]) -> None:
+        cached = self._cached
+        for block in evicted:
+            cached.pop(block, None)
+        cached.update(dict.fromkeys(stored))
+        if len(cached) > 2 * MAX_REPORTED_BLOCKS:
+            self._cached = dict.fromkeys(self._newest())
+        if self.wanted_by is not None and (stored or evicted):
+            self.serial += 1
+            self._send(CacheNews(self.wanted_by, self.serial, stored, evicted))
+
+    def report_whole(self, registration: str) -> None:
+        self.wanted_by = registration
+        self.serial += 1
+        self._send(CacheNews(registration, self.serial, self._newest(), whole=True))
+
+    def _newest(self) -> tuple[int, ...]:
+        return tuple(islice(self._cached, max(0, len(self._cached) - MAX_REPORTED_BLOCKS), None))
+
+
+class CacheFollower:
+    """The coordinator's side. A gap in a worker's serials shows a loss, and then it asks for everything."""
+
+    def __init__(self, engine: Engine, switchboard: Switchboard, index: PrefixIndex) -> None:
+        self._switchboard = switchboard
+        self._index = index
+        self._serials: dict[str, int] = {}
+        self._out_of_step: dict[str, str] = {}
+        """Workers, and their peers."""
+        engine.watch(WORKER, self._worker_changed)
+
+    def hear(self, account: Account, hint: CacheNews | Pulse) -> None:
+        worker, known = account.key, self._serials.get(account.key)
+        if known is None:
+            return
+        if isinstance(hint, Pulse):
+            if hint.cache_serial > known:
+                self._out_of_step[worker] = hint.sender
+        elif hint.serial > known:
+            if hint.whole:
+                self._index.forget(worker)
+                self._out_of_step.pop(worker, None)
+            elif hint.serial > known + 1:
+                self._out_of_step[worker] = hint.sender
+            self._serials[worker] = hint.serial
+            self._index.evict(worker, hint.evicted)
+            self._index.store(worker, hint.stored, account.endpoint.block_tokens or 0)
+
+    def ask_again(self) -> None:
+        for worker, peer in self._out_of_step.items():
+            self._switchboard.hint(peer, member_of(worker), CacheWanted(worker))
+
+    def _worker_changed(self, before: Entity[Worker], after: Entity[Worker]) -> None:
+        worker, data = after.key, after.data
+        if after.state not in REGISTERED:
+            self._index.forget(worker)
+            self._serials.pop(worker, None)
+            self._out_of_step.pop(worker, None)
+        elif before.state == NEW and data.endpoint is not None and data.endpoint.block_tokens:
+            self._serials[worker], self._out_of_step[worker] = 0, data.peer
+            self._switchboard.hint(data.peer, member_of(worker), CacheWanted(worker))

@@ -1,0 +1,110 @@
+"""Starts a fleet, and checks it once its faults have healed."""
+
+# pyright: reportPrivateUsage=false
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from ...runtime import Coordinator, Node, WorkerInfo
+from ..leftovers import is_alive
+from ..scenario import COORDINATOR
+from ..world import World
+from .fleets import Fleet, Order, Post
+from .serving import RouterLoop, WorkerLoop, payload_of
+
+PROMPT_S = 100
+"""After healing. A longer wait is a hang that one of the long deadlines would hide."""
+
+
+class FleetRun:
+    def __init__(self, world: World, fleet: Fleet, orders: Sequence[Order], **node_options: Any) -> None:
+        self._world = world
+        self._fleet = fleet
+        self._orders = orders
+        self._report = world._auditor.report
+        self._routers: dict[str, RouterLoop] = {}
+        self._workers: dict[str, WorkerLoop] = {}
+        for name in fleet.routers:
+            world.spawn(name, self._route, **node_options)
+        for post in fleet.posts:
+            world.spawn(post.name, partial(self._work, post), **node_options)
+
+    def check(self) -> None:
+        world, loops = self._world, [*self._routers.values(), *self._workers.values()]
+        self._await(lambda: not any(loop.has_plans() for loop in loops) and not self._under_way())
+        for name, request in self._under_way():
+            self._report("blocking", name, request, f"it is unfinished {PROMPT_S} s after all was healed")
+        self._check_load()
+        world._drain()
+        self._declare_the_dead()
+        if not any(node.quarantined() for node in world._nodes.values()):
+            self._check_workers()
+            self._check_routers()
+
+    def _route(self, node: Node) -> None:
+        orders = [order for order in self._orders if order.router == node.name]
+        loop = RouterLoop(node, self._fleet, self._world.address(COORDINATOR), orders, self._report)
+        self._routers[node.name] = loop
+        loop.run()
+
+    def _work(self, post: Post, node: Node) -> None:
+        orders = {payload_of(order): order for order in self._orders}
+        loop = self._workers[node.name] = WorkerLoop(node, post, self._world.address(COORDINATOR), orders)
+        loop.run()
+
+    def _await(self, condition: Callable[[], object]) -> None:
+        end = self._world.now + PROMPT_S
+        self._world._run_until(lambda: bool(condition()) or self._world.now > end)
+
+    def _under_way(self) -> list[tuple[str, str]]:
+        return [(name, request.id) for name, loop in self._routers.items() for request in loop.under_way]
+
+    def _coordinator(self) -> Coordinator:
+        coordinator = self._routers[COORDINATOR].intake
+        assert isinstance(coordinator, Coordinator)
+        return coordinator
+
+    def _check_load(self) -> None:
+        def loaded() -> list[WorkerInfo]:
+            return [w for w in self._coordinator().workers() if w.tokens or w.kv or w.requests]
+
+        self._await(lambda: not loaded())
+        for worker in loaded():
+            self._report("load_drift", COORDINATOR, worker.name, f"no router has a request, but there is {worker}")
+
+    def _declare_the_dead(self) -> None:
+        nodes = self._world._nodes
+        for node in nodes.values():
+            for writer in dict.fromkeys(writer for held in node.quarantined() for writer in held.writers):
+                if not is_alive(writer, nodes):
+                    node.declare_dead(writer)
+
+    def _check_workers(self) -> None:
+        coordinator = self._coordinator()
+
+        def amiss() -> list[tuple[str, str]]:
+            found: list[tuple[str, str]] = []
+            listed = {worker.endpoint: worker for worker in coordinator.workers()}
+            for name, loop in self._workers.items():
+                worker = listed.get(loop.worker.endpoint)
+                if worker is None or worker.state != "normal" or worker.serving == worker.endpoint.headless:
+                    found.append((name, f"all is healed, but the coordinator has it as {worker}"))
+                elif coordinator._caches:
+                    indexed = coordinator._caches._index.blocks_of(loop.worker._registration.key)
+                    if indexed != frozenset(loop.cached):
+                        found.append((name, f"it has {loop.cached} cached, and the index says {indexed}"))
+            return found
+
+        self._await(lambda: not amiss())
+        for name, message in amiss():
+            self._report("stale_peer", COORDINATOR, name, message)
+
+    def _check_routers(self) -> None:
+        for name, loop in self._routers.items():
+            if any(receipt.outcome is None for receipt in loop.receipts):
+                self._report("leak", name, name, "a call was never answered")
+            request = loop.intake.submit("probe", prompt_tokens=0, output_tokens=0, images=[(1, 1)])
+            self._await(lambda request=request: request.ended_at is not None)
+            if request.state != "done" or request.attempts > 1:
+                self._report("stale_peer", name, request.id, "a request failed after all was healed")

@@ -1,0 +1,224 @@
+"""The loops of a fleet's workers and routers. A request's answer is its payload, after it has passed every room."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from heapq import heappop, heappush
+from itertools import count
+from typing import TypeVar
+
+import numpy as np
+
+from ...events.log import LogError
+from ...fsm.worker.protocol import ROLES
+from ...runtime import (
+    Assignment,
+    Attempt,
+    BlockAllocator,
+    Coordinator,
+    Device,
+    Node,
+    Receipt,
+    Request,
+    Router,
+    Status,
+    Worker,
+)
+from ..scenario import COORDINATOR
+from .fleets import Fleet, Order, Post, Upset
+
+BLOCK_BYTES = 64
+_BLOCKS, _CACHED_BLOCKS = 64, 6
+_ROUTER_STEP_S = 0.15
+
+T = TypeVar("T")
+Report = Callable[[str, str, str, str], None]
+
+
+class _Loop:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self._agenda: list[tuple[float, int, Callable[[], object]]] = []
+        self._serials = count()
+
+    def has_plans(self) -> bool:
+        return bool(self._agenda)
+
+    def _later(self, seconds: float, action: Callable[[], object]) -> None:
+        heappush(self._agenda, (self.node.now() + seconds, next(self._serials), action))
+
+    def _serve(self, changes: Callable[[float | None], Iterable[T]], follow: Callable[[T], None]) -> None:
+        agenda = self._agenda
+        while True:
+            for changed in changes(max(1e-6, agenda[0][0] - self.node.now()) if agenda else None):
+                follow(changed)
+            while agenda and agenda[0][0] <= self.node.now():
+                heappop(agenda)[2]()
+
+
+class WorkerLoop(_Loop):
+    def __init__(self, node: Node, post: Post, coordinator: str, orders: Mapping[bytes, Order]) -> None:
+        super().__init__(node)
+        self.cached: list[int] = []
+        self._post = post
+        self._coordinator = coordinator
+        self._orders = orders
+        self._memory = np.zeros((_BLOCKS, BLOCK_BYTES), np.uint8)
+        self._pool = node.register("kv", self._memory)
+        self._allocator = BlockAllocator(self._pool)
+        self._blocks: dict[Assignment, list[int]] = {}
+        self._begun: set[Assignment] = set()
+        self._join(started=not post.starts_at_s)
+        self._later(post.starts_at_s, lambda: self.worker.start())
+        for upset, at_s, for_s in post.upsets:
+            self._later(at_s, partial(self._upset, upset, for_s))
+
+    def run(self) -> None:
+        self._serve(self._changes, self._follow)
+
+    def _join(self, started: bool = True) -> None:
+        post = self._post
+        self.worker = Worker(
+            self.node, post.role, coordinator=self._coordinator, started=started, max_requests=post.max_requests,
+            block_tokens=16, instance=post.follows, endpoint=1 if post.follows else None, headless=bool(post.follows),
+            followers=post.followers,
+        )  # fmt: skip
+        self.worker.report_cache(stored=self.cached)
+
+    def _changes(self, timeout: float | None) -> list[Assignment]:
+        if not self.worker.stopped:
+            return self.worker.changes(timeout)
+        last = self.worker.changes()
+        self._join()
+        return last
+
+    def _upset(self, upset: Upset, for_s: float) -> None:
+        worker = self.worker
+        begin, end = {
+            "pause": (worker.pause, worker.resume),
+            "trouble": (partial(worker.report_trouble, "it is unwell"), partial(worker.report_trouble, None)),
+            "device": (partial(worker.add_device, Device(0)), partial(worker.remove_device, 0)),
+            "drain": (worker.drain, worker.progress),
+            "close": (worker.close, worker.progress),
+        }[upset]
+        begin()
+        self._later(for_s, end)
+
+    def _follow(self, job: Assignment) -> None:
+        if job.active and job not in self._blocks:
+            self._admit(job)
+        if not job.active:
+            self._begun.discard(job)
+            self._allocator.free(self._blocks.pop(job, []))
+        elif job.outgoing and job.outgoing.poll() is Status.SUCCESS:
+            job.finish()
+        elif job not in self._begun and _can_begin(job):
+            self._begun.add(job)
+            self._later(self._post.step_s, partial(self._compute, job))
+
+    def _admit(self, job: Assignment) -> None:
+        blocks = self._blocks[job] = self._allocator.allocate(2) or []
+        try:
+            if not blocks:
+                job.fail("it has no blocks")
+            if blocks and job.receiver_args:
+                job.receiver(self._pool, blocks[:1])
+            if blocks and job.sender_args:
+                job.sender(self._pool)
+        except LogError as error:
+            job.fail(error)
+
+    def _compute(self, job: Assignment) -> None:
+        self.worker.progress()
+        if not job.active:
+            return None
+        received, computed = self._blocks[job]
+        answer = self._memory[received].tobytes().rstrip() if job.incoming else job.payload
+        self._remember(job.block_hashes)
+        fails_at = self._orders[job.payload].fails_at if job.payload and not job.attempt else None
+        if fails_at == ROLES.index(self._post.role):
+            return job.fail("it gave up")
+        job.first_token()
+        if job.outgoing:
+            self._memory[computed] = list(answer.ljust(BLOCK_BYTES))
+            return job.outgoing.send([computed])
+        return self._later(
+            self._post.step_s, partial(job.fail, "too late") if fails_at == 0 else partial(job.finish, answer)
+        )
+
+    def _remember(self, hashes: tuple[int, ...]) -> None:
+        known = list(dict.fromkeys([*hashes, *self.cached]))
+        self.cached = known[:_CACHED_BLOCKS]
+        self.worker.report_cache(stored=hashes, evicted=known[_CACHED_BLOCKS:])
+
+
+def _can_begin(job: Assignment) -> bool:
+    has_input = job.incoming is None or job.incoming.poll() is Status.SUCCESS
+    return has_input and (job.outgoing is None or job.outgoing.poll() is Status.WAITING_FOR_INPUT)
+
+
+class RouterLoop(_Loop):
+    def __init__(self, node: Node, fleet: Fleet, coordinator: str, orders: Iterable[Order], report: Report) -> None:
+        super().__init__(node)
+        self.under_way: dict[Request, Order] = {}
+        self.receipts: list[Receipt] = []
+        self.intake = (
+            Coordinator(node, policy=fleet.policy, max_queue=fleet.max_queue, stall_timeout=fleet.stall_s)
+            if node.name == COORDINATOR
+            else Router(node, coordinator=coordinator)
+        )
+        self._report = report
+        self._driven: dict[Request, int] = {}
+        self._answering: dict[Request, int] = {}
+        for order in orders:
+            self._later(order.at_s, partial(self._submit, order))
+
+    def run(self) -> None:
+        self._serve(self.intake.changes, self._follow)
+
+    def _submit(self, order: Order) -> None:
+        with suppress(LogError):
+            request = self.intake.submit(
+                order.id, prompt_tokens=order.prompt_tokens, output_tokens=4, block_hashes=order.block_hashes,
+                images=[(64, 40)] * order.has_image, payload=payload_of(order), assign=order.assign,
+            )  # fmt: skip
+            self.under_way[request] = order
+            if order.leaves_after_s is not None:
+                self._later(order.leaves_after_s, request.cancel)
+
+    def _follow(self, request: Request) -> None:
+        order, attempt = self.under_way.get(request), request.attempt
+        if order is None:
+            return
+        if attempt and self._answering.get(request, attempt.number) != attempt.number:
+            self._report("false_success", self.node.name, request.id, "it was retried after its output had begun")
+        if request.ended_at is not None:
+            del self.under_way[request]
+            if attempt and (answer := request.wait()) != payload_of(order):
+                self._report("false_success", self.node.name, request.id, f"its answer is {answer!r}")
+        elif attempt and not order.assign and self._driven.get(request) != attempt.number:
+            self._driven[request] = attempt.number
+            self._drive(request, attempt, order)
+
+    def _drive(self, request: Request, attempt: Attempt, order: Order) -> None:
+        """As a router that is slow to notice a failure: it goes on with an attempt whatever becomes of it."""
+        first = next(iter(attempt.workers))
+
+        def deliver() -> Receipt:
+            self._answering.setdefault(request, attempt.number)
+            return attempt.first_token()
+
+        calls: list[Callable[[], Receipt]] = [
+            partial(attempt.release, first, kv=False),
+            partial(attempt.release, "prefill"),
+            deliver,
+            partial(attempt.finish, payload_of(order)),
+        ]
+        if order.fails_at is not None and not attempt.number:
+            calls[order.fails_at :] = [partial(attempt.fail, "no answer", role=first)]
+        for step, call in enumerate([*calls, calls[0]], 1):
+            self._later(step * _ROUTER_STEP_S, lambda call=call: self.receipts.append(call()))
+
+
+def payload_of(order: Order) -> bytes:
+    return f"{order.router}/{order.id}".encode()

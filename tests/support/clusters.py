@@ -1,0 +1,66 @@
+"""Clusters for stories about requests. The coordinator lives on R; P and D are prefill and decode workers."""
+
+from contextlib import contextmanager
+
+from kvratchet.runtime import Coordinator, Worker
+from kvratchet.sim import World
+from kvratchet.sim.decode import DecodeEngine
+from kvratchet.sim.modelled import Setup
+from kvratchet.sim.prefill import PrefillEngine
+from kvratchet.sim.scenario import Model, Timing, WorkerPool
+
+
+@contextmanager
+def cluster(prefills=1, decodes=1, blocks=100, prefill_ms=100, **options):
+    """A block is one token. Prefill takes a step of 100 ms, and decode 10 ms a token."""
+    with World(latency_s=0.001) as world:
+        coordinator = Coordinator(world.node("r"), **options)
+
+        def setup(step_ms):
+            pool = WorkerPool(blocks=blocks, timing=Timing(step_ms=step_ms))
+            return Setup(Model(block_tokens=1, kv_bytes_per_token=1), pool, world.address("r"), world.freed)
+
+        for index in range(prefills):
+            world.spawn(f"p{index}", lambda node: PrefillEngine(node, setup(prefill_ms), lambda *_: None).run())
+        for index in range(decodes):
+            world.spawn(f"d{index}", lambda node: DecodeEngine(node, setup(10)).run())
+        world.run(0.01)
+        yield world, coordinator
+    assert not any(loads(coordinator).values())
+
+
+@contextmanager
+def staffed(*names, **options):
+    """Workers that do only what the test tells them to. A name's first letter gives the role."""
+    with World(latency_s=0.001) as world:
+        coordinator = Coordinator(world.node("r"), **options)
+        workers = {name: hire(world, name) for name in names}
+        yield world, coordinator, workers
+        for request in list(coordinator._requests.values()):
+            request.cancel()
+    assert not any(worker.tokens or worker.kv or worker.requests for worker in coordinator.workers())
+
+
+def hire(world, name, **options):
+    role = {"e": "encode", "p": "prefill", "d": "decode", "u": "union"}[name[0]]
+    worker = Worker(world.node(name), role, coordinator=world.address("r"), **options)
+    world.run(0.01)
+    return worker
+
+
+def ask(coordinator, id="a", prompt=8, output=10, **options):
+    return coordinator.submit(id, prompt_tokens=prompt, output_tokens=output, **options)
+
+
+def on(request, role=None):
+    """The name of that role's worker, or else of all."""
+    workers = request.attempt.workers
+    return workers[role].name if role else [endpoint.name for endpoint in workers.values()]
+
+
+def loads(coordinator):
+    return {worker.name: worker.tokens + worker.kv for worker in coordinator.workers()}
+
+
+def states(coordinator):
+    return {worker.name: worker.state for worker in coordinator.workers()}
