@@ -20,7 +20,7 @@ from statistics import median
 
 from kvratchet.runtime import Coordinator, Node, Worker
 
-REQUESTS, MANY, ROUNDS, IN_FLIGHT, BLOCK_TOKENS = 30_000, 1_000_000, 7, 256, 512
+REQUESTS, MANY, ROUNDS, IN_FLIGHT, BLOCK_TOKENS = 15_000, 1_000_000, 7, 256, 512
 CHANCE = random.Random(0)
 PROMPTS = [(0, *range(first, first + CHANCE.randrange(48))) for first in range(100, 400_000, 100)]
 IDS = count()
@@ -67,7 +67,7 @@ def submit(coordinator, assign):
     return coordinator.submit(id, prompt_tokens=tokens, output_tokens=300, block_hashes=hashes, assign=assign)
 
 
-def rate(coordinator, requests=REQUESTS, assign=False):
+def rate(coordinator, requests=REQUESTS, assign=False, stepwise=True):
     in_flight, start = deque(), time.perf_counter()
     for step in range(requests + IN_FLIGHT):
         if step < requests:
@@ -78,8 +78,9 @@ def rate(coordinator, requests=REQUESTS, assign=False):
                 request.wait(60)
             else:
                 attempt = request.attempt
-                attempt.release("prefill", kv=False)
-                attempt.first_token()
+                if stepwise:
+                    attempt.release("prefill", kv=False)
+                    attempt.first_token()
                 attempt.finish()
             assert request.state == "done" and request.attempts == 1
     return requests / (time.perf_counter() - start)
@@ -100,6 +101,9 @@ def main():
             f"{policy:12} {median(r[0] for r in rounds):7,.0f} a second with 16 workers (target: 10,000),"
             f" and {median(r[1] / r[0] for r in rounds):.2f} of that with 1,000 (target: 0.5)"
         )
+    with cluster(16) as coordinator:
+        rates = [rate(coordinator, stepwise=False) for _ in range(ROUNDS)]
+    print(f"no steps     {median(rates):7,.0f} a second with 16 workers, calling only submit and finish")
     with cluster(16, assigned=True) as coordinator:
         rates = [rate(coordinator, REQUESTS // 4, assign=True) for _ in range(ROUNDS)]
     print(f"assigned     {median(rates):7,.0f} a second with 16 workers")

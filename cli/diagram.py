@@ -1,6 +1,6 @@
 from argparse import Namespace
 
-from .machines import find_machine
+from .naming import find_machine
 
 
 def run(arguments: Namespace) -> int:

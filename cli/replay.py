@@ -2,7 +2,7 @@ import os
 from argparse import Namespace
 
 from ..sim.replay import Replay, replay
-from .machines import find_machine
+from .naming import find_machine
 from .output import UsageError, complain, counts, print_json
 
 _SHOWN_MISMATCHES = 10

@@ -11,6 +11,7 @@ from ..sim.scenario import Scenario, read_scenario
 from ..sim.scheduler import StalledError
 from ..sim.summary import request_rows, summarise
 from ..sim.trace import read_mooncake
+from .naming import find_policy
 from .output import UsageError, complain, counts, print_json
 
 _SHOWN_VIOLATIONS = 10
@@ -20,13 +21,14 @@ def run(arguments: Namespace) -> int:
     files = [os.path.realpath(f) for f in (arguments.trace, arguments.config, arguments.log, arguments.requests) if f]
     if len(set(files)) < len(files):
         raise UsageError("the trace, --config, --log and --requests must be different files")
+    policy = find_policy(arguments.policy) if arguments.policy else None
     logging.disable()  # nodes would report each simulated failure of their logs
     try:
         scenario = read_scenario(arguments.config) if arguments.config else Scenario()
         trace = read_mooncake(arguments.trace) if arguments.trace else generate_conversations(arguments.seed)
         if arguments.requests:
             open(arguments.requests, "a").close()  # so that a bad path costs neither a run nor the last one's log
-        result = Cluster(scenario, trace, make_world(scenario, trace, arguments.seed, arguments.log)).run()
+        result = Cluster(scenario, trace, make_world(scenario, trace, arguments.seed, arguments.log), policy).run()
         if arguments.requests:
             with open(arguments.requests, "w", encoding="utf-8") as requests:
                 requests.writelines(json.dumps(row) + "\n" for row in request_rows(result, trace))

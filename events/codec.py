@@ -68,8 +68,6 @@ class EventCodec:
         Encoding checks no types, so this is what keeps an unreadable event out of a log. Working on
         the copy also means that live and replayed state cannot differ by a list for a tuple.
         """
-        if event._plain:  # pyright: ignore[reportPrivateUsage]
-            return event
         try:
             return self.decode(encode(event))
         except (*UNREADABLE, TypeError, OverflowError, UnicodeEncodeError) as error:

@@ -19,7 +19,7 @@ class Event(Value, tag=True, tag_field=TAG_FIELD):
     """
 
     _plain: ClassVar[bool] = False
-    """Only our own code makes it, from values that are known to read back, so that need not be tried."""
+    """Only our own code makes it, for a valid key and from values that are known to read back, so it is not checked."""
 
 
 class Message(Event, kw_only=True):

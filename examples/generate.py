@@ -8,85 +8,39 @@ received, and never runs the model on the prompt. Its tokens are then compared w
 
 import multiprocessing
 import sys
-from functools import partial
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from model import MODEL, PATIENCE_S, PagedCache, blocks_for, load_model, next_token, prefill_into
+from transformers import AutoTokenizer
 
-from kvratchet.runtime import BlockAllocator, Node
+from kvratchet.runtime import Node
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["What is the capital of France?", "Explain in one sentence why the sky is blue, for a child of five."]
-BLOCKS, BLOCK_TOKENS, NEW_TOKENS, PATIENCE_S = 64, 16, 24, 120
+NEW_TOKENS = 24
 
 
-class PagedCache:
-    """For each layer, K and V as [block, token, head, width]."""
-
-    def __init__(self, node, config):
-        shape = (config.num_hidden_layers, 2, BLOCKS, BLOCK_TOKENS, config.num_key_value_heads, config.head_dim)
-        self.memory = torch.zeros(shape)
-        self.pool = node.register("kv", [(keys, values) for keys, values in self.memory])
-        self.blocks = BlockAllocator(self.pool)
-
-    def allocate(self, tokens):
-        return self.blocks.allocate(-(-tokens // BLOCK_TOKENS), timeout=PATIENCE_S)
-
-    def slots(self, blocks, tokens):
-        return (torch.tensor(blocks)[:, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)).flatten()[:tokens]
-
-    def store(self, layer, blocks, keys, values):
-        computed = torch.cat([keys, values]).transpose(1, 2)
-        self.memory[layer].flatten(1, 2)[:, self.slots(blocks, computed.shape[1])] = computed
-
-    def load(self, blocks, tokens):
-        cache = DynamicCache()
-        for layer, both in enumerate(self.memory.flatten(2, 3)[:, :, self.slots(blocks, tokens)]):
-            cache.update(*both.transpose(1, 2).split(1), layer)
-        return cache
-
-
-def load_model():
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-
-
-@torch.inference_mode()
 def prefill(prompts, decode):
-    def send_layer(room, blocks, computed, layer, *_):
-        cache.store(layer, blocks, computed.layers[layer].keys, computed.layers[layer].values)
-        room.send(blocks, layers=layer, last=False)
-
     model = load_model()
     with Node("prefill") as node:
         cache = PagedCache(node, model.config)
         decode.send(node.address)
         for id, prompt in enumerate(prompts):
-            blocks, computed = cache.allocate(len(prompt)), DynamicCache()
             with node.sender(id, cache.pool) as room:
-                hooks = [
-                    module.register_forward_hook(partial(send_layer, room, blocks, computed, layer))
-                    for layer, module in enumerate(model.model.layers)
-                ]
-                first_token = model(torch.tensor([prompt]), cache=computed).logits[0, -1].argmax()
-                room.send([], metadata=b"%d" % first_token)
-                cache.blocks.free(blocks)  # they are handed out again only once the room is releasable
-                for hook in hooks:
-                    hook.remove()
+                prefill_into(room, model, cache, prompt)
                 room.wait(PATIENCE_S)
 
 
-@torch.inference_mode()
 def decode(model, prompts, source):
     with Node("decode") as node:
         cache = PagedCache(node, model.config)
         for id, prompt in enumerate(prompts):
-            blocks = cache.allocate(len(prompt))[::-1]  # they need not be the blocks that prefill used
+            blocks = cache.blocks.allocate(blocks_for(len(prompt)))[::-1]  # they need not be those that prefill used
             with node.receiver(id, cache.pool, blocks, source=source) as room:
                 room.wait(PATIENCE_S)
                 tokens, past = [int(room.metadata)], cache.load(blocks, len(prompt))
             cache.blocks.free(blocks)
             while len(tokens) < NEW_TOKENS and tokens[-1] != model.config.eos_token_id:
-                tokens.append(int(model(torch.tensor([tokens[-1:]]), cache=past).logits[0, -1].argmax()))
+                tokens.append(next_token(model, past, tokens[-1]))
             yield tokens
 
 

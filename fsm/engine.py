@@ -46,10 +46,8 @@ class Engine:
             if self.populations.setdefault(machine.name, Population(machine)).machine is not machine:
                 raise ValueError(f"there already is a machine named {machine.name!r}")
         self._by_machine: dict[object, Population[Any]] = {p.machine: p for p in self.populations.values()}
+        self._by_machine.update(self.populations.items())
         self.timers = Timers(self.populations, resend_s)
-        self._watchers: dict[str, list[Callable[[Entity[Any], Entity[Any]], None]]] = {
-            name: [] for name in self.populations
-        }
         self._advisors: dict[type[Effect], Callable[[Any], Iterable[Effect]]] = {}
         self._cascade: deque[tuple[Population[Any], str, Event, Cause]] = deque()
         self._deferred_types: set[type[Effect]] = set()
@@ -69,11 +67,11 @@ class Engine:
 
     def watch(self, machine: Machine[D], watcher: Callable[[Entity[D], Entity[D]], None]) -> None:
         """Calls `watcher(before, after)` for each applied event, so that an index can follow the state."""
-        self._watchers[machine.name].append(watcher)
+        self.population(machine).watchers.append(watcher)
 
     def unwatch(self, machine: Machine[D], watcher: Callable[[Entity[D], Entity[D]], None]) -> None:
         """Between cascades only."""
-        self._watchers[machine.name].remove(watcher)
+        self.population(machine).watchers.remove(watcher)
 
     def advise(self, question: type[Q], advisor: Callable[[Q], Iterable[Effect]], *, deferred: bool = False) -> None:
         """Answers an effect within the cascade. This is how a choice looks beyond one entity.
@@ -93,7 +91,9 @@ class Engine:
     ) -> Record[Event]:
         """Steps an event and all that follows from it. Raises `ValueError` if a log could not hold it."""
         population = self._by_machine.get(machine) or self.population(machine)
-        record = self._step(population, key, _checked(population, key, event), now, cause)
+        if not getattr(event, "_plain", False):
+            event = _checked(population, key, event)
+        record = self._step(population, key, event, now, cause)
         if self._cascade or self._deferred:
             self._run_cascade(now)
         self.whole_seq = self.seq
@@ -207,39 +207,41 @@ class Engine:
             if type(event) is not Crashed:
                 self._crash(population, key, error, seq)
             return self._record_rejection(population, key, event, _RAISED + repr(error), now, cause)
-        name = population.machine.name
-        record = Record(
-            self.node, seq, now, name, key, event, before.state, after.state, row.verdict, row.reason, cause
-        )
+        name, verdict = population.name, row.verdict
+        record = Record(self.node, seq, now, name, key, event, before.state, after.state, verdict, row.reason, cause)
         self.records.append(record)
         try:
-            if row.verdict is APPLIED:
-                for watcher in self._watchers[name]:
+            if verdict is APPLIED:
+                for watcher in population.watchers:
                     watcher(before, after)
                 is_open = key in population.open
                 if not is_open:
                     self.timers.cancel(name, key)
                 if after.seq == seq and type(event) is not Restarted:
-                    state = population.machine.states[after.state]
+                    state = population.states[after.state]
                     if is_open:
                         self._await(population, after, state, now)
                     if state.entered is not None and before.state != after.state:
                         self._emit(state.entered(after), population, key, seq)
-            if row.react is not None:
-                self._emit(row.react(after, event), population, key, seq)
+            if row.react is not None and (effects := row.react(after, event)) != ():
+                self._emit(effects, population, key, seq)
         except Exception as error:
             if type(event) is not Crashed:
                 self._crash(population, key, error, seq)
         return record
 
     def _await(self, population: Population[Any], entity: Entity[D], state: State[D], now: float) -> None:
-        deadline = state.deadline
+        deadline, owes, owed = state.deadline, state.owes, False
         if deadline is None:
             deadline = math.inf
         elif callable(deadline) and not (deadline := deadline(entity)) >= 0:
             raise ValueError(f"the deadline of {state.name} must be seconds from now, not {deadline}")
-        owed = state.owes is not None and self._emit(state.owes(entity), population, entity.key, entity.seq)
-        self.timers.arm(population.machine.name, entity.key, entity.seq, now, deadline, owed)
+        if owes is not None and (effects := owes(entity)) != ():
+            owed = self._emit(effects, population, entity.key, entity.seq)
+        if owed or deadline != math.inf:
+            self.timers.arm(population.name, entity.key, entity.seq, now, deadline, owed)
+        else:
+            self.timers.cancel(population.name, entity.key)
 
     def _emit(self, effects: Iterable[Effect], origin: Population[Any], key: str, seq: int) -> bool:
         emitted = False
@@ -248,11 +250,12 @@ class Engine:
             if type(effect) is Submit:
                 if self.seq + len(self._cascade) > self._cascade_end:
                     raise RecursionError(f"one event led to more than {MAX_CASCADE:,} others")
-                target = self._by_machine.get(effect.machine) or self.population(effect.machine)
-                event = _checked(target, effect.key, effect.event)
+                target, event = self._by_machine.get(effect.machine) or self.population(effect.machine), effect.event
+                if not getattr(event, "_plain", False):
+                    event = _checked(target, effect.key, event)
                 self._cascade.append((target, effect.key, event, (self.node, seq)))
             elif type(effect) not in self._advisors:
-                self.effects.append((effect, origin.machine.name, key, seq))
+                self.effects.append((effect, origin.name, key, seq))
             elif type(effect) in self._deferred_types:
                 self._deferred.append((effect, origin, key, seq))
             else:

@@ -5,8 +5,6 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, Generic
 
-from msgspec.structs import replace
-
 from ..events.event import Event, Failure
 from .machine import Machine
 from .table import FAILED, NEW, STAY, D, Entity, Restarted, Row
@@ -15,6 +13,9 @@ from .table import FAILED, NEW, STAY, D, Entity, Restarted, Row
 class Population(Generic[D]):
     def __init__(self, machine: Machine[D]) -> None:
         self.machine = machine
+        self.name = machine.name
+        self.states = machine.states
+        self.watchers: list[Callable[[Entity[D], Entity[D]], None]] = []
         self.open: dict[str, Entity[D]] = {}
         self.tombstones: dict[str, Entity[D]] = {}
         self.on_evict: Callable[[Entity[D]], None] | None = None
@@ -33,8 +34,7 @@ class Population(Generic[D]):
         """
         if now >= self._next_eviction:
             self.evict(now)
-        machine = self.machine
-        before = self.open.get(key) or self.tombstones.get(key) or Entity(key, NEW, machine.blank)
+        before = self.open.get(key) or self.tombstones.get(key) or Entity(key, NEW, self.machine.blank)
         data = before.data
         rows = self._table[before.state][type(event)]
         row = rows[0]
@@ -59,7 +59,7 @@ class Population(Generic[D]):
 
         if type(event) is Restarted:
             self._forget(after)
-        elif not machine.states[after.state].final:
+        elif not self.states[after.state].final:
             self.open[key] = after
         else:
             self._keep_final(after, now)
@@ -81,7 +81,9 @@ class Population(Generic[D]):
         elif not machine.states[entity.state].tombstone:
             self._forget(entity)
         else:
-            self.tombstones[key] = entity if machine.shed is None else replace(entity, data=machine.shed(entity.data))
+            if machine.shed is not None:
+                entity = Entity(key, entity.state, machine.shed(entity.data), entity.failure, entity.since, entity.seq)
+            self.tombstones[key] = entity
             self.open.pop(key, None)
             self._evictions.append((now + machine.tombstone_s, key))
             self._next_eviction = self._evictions[0][0]

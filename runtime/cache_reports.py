@@ -5,7 +5,6 @@ from itertools import islice
 
 from ..fsm.cache.index import PrefixIndex
 from ..fsm.engine import Engine
-from ..fsm.request.ledger import Account
 from ..fsm.table import NEW, Entity
 from ..fsm.worker.hints import CacheNews, CacheWanted, Pulse
 from ..fsm.worker.registration import member_of
@@ -57,8 +56,8 @@ class CacheFollower:
         """Workers, and their peers."""
         engine.watch(WORKER, self._worker_changed)
 
-    def hear(self, account: Account, hint: CacheNews | Pulse) -> None:
-        worker, known = account.key, self._serials.get(account.key)
+    def hear(self, hint: CacheNews | Pulse) -> None:
+        worker, known = hint.worker, self._serials.get(hint.worker)
         if known is None:
             return
         if isinstance(hint, Pulse):
@@ -72,7 +71,7 @@ class CacheFollower:
                 self._out_of_step[worker] = hint.sender
             self._serials[worker] = hint.serial
             self._index.evict(worker, hint.evicted)
-            self._index.store(worker, hint.stored, account.endpoint.block_tokens or 0)
+            self._index.store(worker, hint.stored)
 
     def ask_again(self) -> None:
         for worker, peer in self._out_of_step.items():

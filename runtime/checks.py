@@ -109,7 +109,7 @@ def layer_indices(layers: Any, total: int) -> tuple[int, ...]:
 
 
 def attached_bytes(value: object, what: str) -> bytes:
-    if not isinstance(value, bytes | bytearray | memoryview):
+    if not isinstance(value, (bytes, bytearray, memoryview)):
         raise TypeError(f"{what} is bytes, not {type(value).__name__}")
     data = bytes(value)  # pyright: ignore[reportUnknownArgumentType]
     if len(data) > MAX_ATTACHED_BYTES:

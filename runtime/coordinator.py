@@ -94,7 +94,10 @@ class Coordinator(Intake):
         with host.lock:
             if not host.is_running():
                 return self._unknown
-            return self._receipts[host.submit(ATTEMPT, attempt, call).verdict]
+            now = host.now()
+            verdict = host.engine.submit(ATTEMPT, attempt, call, now).verdict
+            host.settle(now)
+            return self._receipts[verdict]
 
     def _deliver(self, request: Request, attempt: str, call: Delivered | Complete) -> Receipt:
         host = self._host
@@ -115,7 +118,7 @@ class Coordinator(Intake):
             self._switchboard.hint(hint.sender, hint.router, WorkerList(hint.serial, tuple(self.workers())))
         elif isinstance(hint, Pulse | CacheNews) and (account := self._ledger.accounts.get(hint.worker)):
             if self._caches is not None:
-                self._caches.hear(account, hint)
+                self._caches.hear(hint)
             if isinstance(hint, Pulse):
                 self._watchdog.hear(account, hint, now)
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 
 from msgspec import Struct
@@ -16,9 +16,10 @@ class Match(Struct, frozen=True, gc=False):
     bits: Mapping[str, int]
     depths: Sequence[tuple[int, int]]
     """Sets of workers, as bits, and how many leading blocks each of them has; the deepest first."""
-    most_tokens: int
-    common_tokens: int
-    """The leading part of those that a quarter of the latest prompts share."""
+    common_blocks: int
+    """The leading ones that a quarter of the latest prompts had too."""
+    holders: Collection[str]
+    """The workers that have more than those."""
 
     def blocks_on(self, worker: str) -> int:
         bit = self.bits.get(worker, 0)
@@ -28,7 +29,7 @@ class Match(Struct, frozen=True, gc=False):
         return 0
 
 
-NO_MATCH = Match({}, (), 0, 0)
+NO_MATCH = Match({}, (), 0, ())
 
 
 class PrefixIndex:
@@ -42,15 +43,15 @@ class PrefixIndex:
         self._bits: dict[str, int] = {}
         self._blocks: dict[int, set[int]] = {}
         """By a worker's bit."""
-        self._largest_block = 0
+        self._workers: dict[int, str] = {}
         self._recent: deque[Sequence[int]] = deque(maxlen=_RECENT_PROMPTS)
 
-    def store(self, worker: str, hashes: Sequence[int], block_tokens: int) -> None:
+    def store(self, worker: str, hashes: Sequence[int]) -> None:
         if worker not in self._bits:
-            self._bits[worker] = next(1 << place for place in count() if 1 << place not in self._blocks)
+            bit = self._bits[worker] = next(1 << place for place in count() if 1 << place not in self._workers)
+            self._workers[bit], self._blocks[bit] = worker, set()
         bit, holders = self._bits[worker], self._holders
-        blocks = self._blocks.setdefault(bit, set())
-        self._largest_block = max(self._largest_block, block_tokens)
+        blocks = self._blocks[bit]
         self.size -= len(blocks)
         blocks.update(hashes)
         self.size += len(blocks)
@@ -58,7 +59,10 @@ class PrefixIndex:
         for block in reversed(hashes):
             holders[block] = holders.pop(block, 0) | bit
         while self.size > self._limit:
-            self._forget_block(*holders.popitem(last=False))
+            block, workers = holders.popitem(last=False)
+            for holder in _each_bit(workers):
+                self._blocks[holder].remove(block)
+                self.size -= 1
 
     def evict(self, worker: str, hashes: Iterable[int]) -> None:
         if bit := self._bits.get(worker):
@@ -74,7 +78,7 @@ class PrefixIndex:
     def forget(self, worker: str) -> None:
         if bit := self._bits.get(worker):
             self.evict(worker, self._blocks[bit])
-            del self._bits[worker], self._blocks[bit]
+            del self._bits[worker], self._workers[bit], self._blocks[bit]
 
     def blocks_of(self, worker: str) -> frozenset[int]:
         return frozenset(self._blocks.get(self._bits.get(worker, 0), ()))
@@ -98,14 +102,14 @@ class PrefixIndex:
             holders.move_to_end(block)
         common = bisect_left(range(depth), True, key=lambda at: self._is_rare(hashes[at], at))
         self._recent.append(hashes)
-        return Match(self._bits, depths, depth * self._largest_block, common * self._largest_block)
+        beyond = next((workers for workers, blocks in reversed(depths) if blocks > common), 0)
+        return Match(self._bits, depths, common, {self._workers[bit] for bit in _each_bit(beyond)})
 
     def _is_rare(self, block: int, at: int) -> bool:
         return len([None for other in self._recent if at < len(other) and other[at] == block]) < _COMMON_AMONG
 
-    def _forget_block(self, block: int, workers: int) -> None:
-        while workers:
-            bit = workers & -workers
-            self._blocks[bit].remove(block)
-            self.size -= 1
-            workers ^= bit
+
+def _each_bit(bits: int) -> Iterator[int]:
+    while bits:
+        yield (lowest := bits & -bits)
+        bits ^= lowest

@@ -3,7 +3,7 @@
 Its workers report on it, if it was assigned to them, and so may its router.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -129,17 +129,20 @@ class Attempt(Data):
     def lacks_role(self, event: Release) -> bool:
         return all(leg.role != event.role for leg in self.legs)
 
-    def has_workers_to_stop(self) -> bool:
-        return self.task.assign and any(leg.stage != ENDED for leg in self.legs)
+
+def _has_workers_to_stop(attempt: Entity[Attempt]) -> bool:
+    return attempt.data.task.assign and any(leg.stage != ENDED for leg in attempt.data.legs)
 
 
-def _assign(attempt: Entity[Attempt]) -> list[Effect]:
+def _assign(attempt: Entity[Attempt]) -> Sequence[Effect]:
     key, task = attempt.key, attempt.data.task
+    if not task.assign:
+        return ()
     return [
         Send(leg.peer, "assignment", assignment_key(key, leg.role), Assign(key, leg.role, leg.worker, task, leg.source))
         for leg in attempt.data.legs
         if leg.stage == OFFERED
-    ] if task.assign else []  # fmt: skip
+    ]
 
 
 def _cancel(attempt: Entity[Attempt]) -> Iterator[Effect]:
@@ -246,7 +249,7 @@ ATTEMPT: Machine[Attempt] = Machine(
         ignore(NEW, Finished, "the attempt is over", react=_note),
         ignore(NEW, GaveUp, "the attempt is over", react=_note),
     ],
-    keep_open=lambda attempt: attempt.data.has_workers_to_stop(),
+    keep_open=_has_workers_to_stop,
     shed=lambda attempt: replace(attempt, task=_NO_TASK),
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,

@@ -54,7 +54,6 @@ class Dispatcher:
         """Without images, and with: a request that waits for an encode worker must not hold up the others."""
         self._draining: dict[Account, None] = {}
         self.ledger.on_worker = self._worker_changed
-        self.ledger.on_release = self._review_later
         engine.watch(REQUEST, self._request_changed)
         # Deferred, so that each choice sees the load of the one before it.
         engine.advise(Route, self._route, deferred=True)
@@ -118,6 +117,7 @@ class Dispatcher:
             why = f"no worker can take it, and the queue is full with {waiting:,} requests (max_queue)"
             return (Submit(REQUEST, request.key, Fail(Failure("queue_full", why))),)
         queue[request.key] = request
+        self.ledger.on_release = self._review_later
         return ()
 
     def _request_changed(self, before: Entity[Request], after: Entity[Request]) -> None:
@@ -135,6 +135,9 @@ class Dispatcher:
     def _review_later(self, account: Account) -> None:
         if self._queues[0] or self._queues[1] or self._draining:
             self._engine.defer(Review(), WORKER, account.key)
+            self.ledger.on_release = self._review_later
+        else:
+            self.ledger.on_release = None
 
     def _review(self, review: Review) -> Iterator[Effect]:
         for account in self._draining:

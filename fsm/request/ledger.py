@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 
 from ..engine import Engine
-from ..table import Entity
+from ..table import NEW, Entity
 from ..worker.protocol import Endpoint, Role
 from ..worker.worker import REGISTERED, WORKER, Worker
 from .attempt import ATTEMPT, DISPATCHED, DONE, UNFINISHED, Attempt
-from .reservation import PRODUCING, Leg
+from .reservation import ACCEPTED, Leg
 
 KV_WEIGHTS: Mapping[Role, float] = MappingProxyType({"encode": 0.0, "prefill": 0.3, "decode": 0.0, "union": 0.15})
 
@@ -41,6 +41,7 @@ class Ledger:
         """Those whose load has changed since this was last cleared."""
         self.on_worker: Callable[[Account], None] = lambda _: None
         self.on_release: Callable[[Account], None] | None = None
+        """Set only while something waits for a worker to have less."""
         self._kv_weights = kv_weights
         engine.watch(WORKER, self._worker_changed)
         engine.watch(ATTEMPT, self._attempt_changed)
@@ -56,38 +57,35 @@ class Ledger:
             self.on_worker(account)
 
     def _attempt_changed(self, before: Entity[Attempt], after: Entity[Attempt]) -> None:
-        if (sign := (after.state == DISPATCHED) - (before.state == DISPATCHED)) and len(after.data.legs) > 1:
-            self._post_arrival(after.data.legs, sign * after.data.task.prompt_tokens)
-        if before.state not in UNFINISHED:
-            if after.state in UNFINISHED:
-                for leg in after.data.legs:
-                    self._post(leg.worker, leg.tokens, leg.kv, 1, False)
-        elif after.state not in UNFINISHED:
-            for leg in before.data.legs:
-                if leg.held:
-                    self._post(leg.worker, -leg.tokens, -leg.kv, -1, after.state == DONE)
-        else:
-            for old, new in zip(before.data.legs, after.data.legs, strict=True):
-                if old is not new and old.held:
-                    self._post(old.worker, new.tokens - old.tokens, new.kv - old.kv, new.held - 1, _got_on(old, new))
+        legs, was, now = after.data.legs, before.state, after.state
+        if was == NEW and now == DISPATCHED:
+            for leg in legs:
+                self._post(leg.worker, leg.tokens, leg.kv, 1, False)
+            self._post_arrival(legs, after.data.task.prompt_tokens)
+        elif was in UNFINISHED:
+            for index, old in enumerate(before.data.legs):
+                if old.held and now not in UNFINISHED:
+                    self._post(old.worker, -old.tokens, -old.kv, -1, now == DONE)
+                elif old.held and (new := legs[index]) is not old:
+                    advanced = new.stage != ACCEPTED or old.stage == ACCEPTED
+                    self._post(old.worker, new.tokens - old.tokens, new.kv - old.kv, new.held - 1, advanced)
+            if was == DISPATCHED != now:
+                self._post_arrival(legs, -after.data.task.prompt_tokens)
 
     def _post(self, worker: str, tokens: int, kv: int, requests: int, advanced: bool) -> None:
         account = self.accounts.get(worker)
         if account is not None:
-            account.tokens += tokens
-            account.kv += kv
-            account.requests += requests
             account.advances += advanced
-            self.changed[account] = None
-            if requests < 0 and self.on_release is not None:
-                self.on_release(account)
+            if tokens or kv or requests:
+                account.tokens += tokens
+                account.kv += kv
+                account.requests += requests
+                self.changed[account] = None
+                if requests < 0 and self.on_release is not None:
+                    self.on_release(account)
 
     def _post_arrival(self, legs: tuple[Leg, ...], tokens: int) -> None:
-        if tokens and (account := self.accounts.get(legs[-1].worker)):
+        if len(legs) > 1 and (account := self.accounts.get(legs[-1].worker)):
             arriving, source = account.arriving, legs[-2].worker
             if left := arriving.pop(source, 0) + tokens:
                 arriving[source] = left
-
-
-def _got_on(old: Leg, new: Leg) -> bool:
-    return new.stage >= PRODUCING or new.stage == old.stage

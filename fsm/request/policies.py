@@ -40,25 +40,23 @@ class Demand(Struct, frozen=True, gc=False):
     """The worker that was chosen for the role before this one."""
     _match: Match
 
-    def cached(self, worker: Candidate) -> int:
-        """How many of the prompt's leading tokens that worker has reported as cached."""
-        blocks = self._match.blocks_on(worker.key)
-        return blocks and min(blocks * (worker.endpoint.block_tokens or 0), self.task.prompt_tokens)
+    def cached(self, worker: Candidate, *, common: bool = True) -> int:
+        """How many of the prompt's leading tokens that worker has reported as cached.
+
+        `common=False` leaves out a prefix that at least 4 of the last 16 prompts had too.
+        """
+        blocks = self._match.blocks_on(worker.key) - (0 if common else self._match.common_blocks)
+        return min(blocks * (worker.endpoint.block_tokens or 0), self.task.prompt_tokens) if blocks > 0 else 0
+
+    def holders(self, workers: Sequence[Candidate]) -> list[Candidate]:
+        """Those that have more of the prompt than a common prefix. It is quicker than asking of each."""
+        holders = self._match.holders
+        return [worker for worker in workers if worker.key in holders] if holders else []
 
     def contending(self, worker: Candidate) -> int:
         """Tokens of KV that other prefill workers are yet to send to that decode worker, over the same link."""
         arriving = worker._arriving  # pyright: ignore[reportPrivateUsage]
         return sum(arriving.values()) - arriving.get(self.source.key, 0) if arriving and self.source else 0
-
-    @property
-    def most_cached(self) -> int:
-        """No worker has more."""
-        return min(self._match.most_tokens, self.task.prompt_tokens)
-
-    @property
-    def common(self) -> int:
-        """How many of those are a prefix that at least 4 of the last 16 prompts had too."""
-        return min(self._match.common_tokens, self.task.prompt_tokens)
 
 
 Policy = Callable[[Sequence[Candidate], Demand], Candidate]
@@ -82,16 +80,16 @@ def kv_affinity(*, credit: float = CACHE_CREDIT, contention: float = CONTENTION)
         raise ValueError(f"credit and contention must be numbers from 0 up, not {credit} and {contention}")
 
     def choose(workers: Sequence[Candidate], demand: Demand) -> Candidate:
-        best, lowest, common = workers[0], math.inf, demand.common
-        most_credit = credit * (demand.most_cached - common)
-        for worker in workers:
-            if worker.score - most_credit >= lowest:
+        def cost(worker: Candidate) -> float:
+            return worker.score + contention * demand.contending(worker) - credit * demand.cached(worker, common=False)
+
+        best = min([workers[0], *demand.holders(workers)], key=cost)
+        lowest = cost(best)
+        for worker in workers:  # the rest cost at least their score, and come in that order
+            if worker.score >= lowest:
                 break
-            cost = worker.score + contention * demand.contending(worker)
-            if most_credit:
-                cost -= credit * max(0, demand.cached(worker) - common)
-            if cost < lowest:
-                best, lowest = worker, cost
+            if (own := cost(worker)) < lowest:
+                best, lowest = worker, own
         return best
 
     return choose

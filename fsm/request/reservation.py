@@ -1,7 +1,5 @@
 """What an attempt holds on each of its workers. Reservations only ever shrink, so no release can count twice."""
 
-from msgspec.structs import replace
-
 from ...events.event import Value
 from ..worker.protocol import Origin, Role, Task
 
@@ -35,8 +33,8 @@ class Leg(Value):
             return self
         if stage == ENDED:
             return Leg(self.role, self.worker, self.peer, 0, 0, False, ENDED)
-        prompt_is_computed = stage == PRODUCING and self.role != "decode"
-        return replace(self, stage=stage, tokens=0 if prompt_is_computed else self.tokens)
+        tokens = 0 if stage == PRODUCING and self.role != "decode" else self.tokens
+        return Leg(self.role, self.worker, self.peer, tokens, self.kv, self.held, stage, self.source)
 
 
 def demand_of(role: Role, task: Task, cached_tokens: int) -> tuple[int, int]:

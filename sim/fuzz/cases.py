@@ -109,7 +109,16 @@ def case_of(seed: int) -> Case:
     transfers = _transfers(chance, names)
     tombstones = chance.choice([None, 0, 0, 1])
     case = Case(seed, _plan(chance, names, []), *common, transfers, None, tuple(names), deadlines, tombstones)
+    if chance.random() < 0.15:
+        return _with_echoes(case, chance)
     return _with_ranks(case, chance) if chance.random() < 0.4 else case
+
+
+def _with_echoes(case: Case, chance: random.Random) -> Case:
+    """One id comes round again and again, while copies of its earlier rooms' messages are still about."""
+    transfers = tuple(replace(item, id=0, request=None) for item in case.workload if isinstance(item, Transfer))
+    plan = FaultPlan(duplicate=0.9, delay=0.4, max_delay_s=chance.choice([0.5, 1.5]))
+    return replace(case, plan=plan, workload=transfers, room_tombstones=0)
 
 
 def _with_ranks(case: Case, chance: random.Random) -> Case:

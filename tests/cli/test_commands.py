@@ -29,6 +29,7 @@ def test_the_demo_runs():
     for said in (
         "33,554,432 bytes are right",
         "still FAILED",
+        "went to prefill-0, retried on prefill-1",
         "0 mismatches",
         "0 failed, 0 retries, 0 violations",
     ):
@@ -132,6 +133,14 @@ def test_the_mooncake_trace_agrees_with_aisimulate(data):
     assert summary["prefix_hit_ratio"] == pytest.approx(0.0832, abs=0.01)
 
 
+def test_kv_affinity_matches_dynamos_router_on_the_mooncake_trace_and_spreads_its_requests(data):
+    arguments = data / "mooncake/conversation_trace.jsonl", "--config", ROOT / "examples/4p4d.toml"
+    summary = json.loads(kvratchet("sim", *arguments, "--policy", "kv-affinity", "--json").stdout)
+    assert (summary["completed"], summary["violations"]) == (12_031, 0)
+    assert summary["prefix_hit_ratio"] >= 0.166 and summary["ttft_ms"]["mean"] <= 572
+    assert max(summary["served_by"].values()) < 0.3 * 12_031
+
+
 def test_the_mooncake_trace_survives_a_bad_day_and_each_worker_serves_again(data, tmp_path):
     trace, log = data / "mooncake/conversation_trace.jsonl", tmp_path / "run.db"
     result = kvratchet("sim", trace, "--config", ROOT / "examples/4p4d-faults.toml", "--json", "--log", log)
@@ -153,7 +162,9 @@ faults = [
   { kind = "fail_writes", nodes = ["prefill-0"], at_s = 80, for_s = 2, land_after_s = 5 },
   { kind = "fail_log", nodes = ["coordinator"], at_s = 90, for_s = 2 },
   { kind = "cancel", nodes = ["coordinator"], at_s = 100, share = 0.5 },
+  { kind = "hang", nodes = ["decode-1"], at_s = 110, for_s = 5 },
 ]
+routing = { policy = "kv-affinity" }
 """
 
 

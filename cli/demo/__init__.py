@@ -1,0 +1,34 @@
+"""A tour: real processes, one of them killed, their logs told and replayed, and a simulation."""
+
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from ...events.reading import read_log
+from ...sim.cluster import Cluster, make_world
+from ...sim.generator import generate_conversations
+from ...sim.replay import replay
+from ...sim.scenario import Scenario
+from ...sim.story import tell
+from ...sim.summary import summarise
+from ..replay import print_replay
+from ..sim import print_summary
+from .rooms import move_blocks
+from .serving import serve_through_a_kill
+
+
+def run(arguments: Namespace) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        print("1. A prefill and a decode process move KV blocks over TCP\n", flush=True)
+        logs = move_blocks(Path(folder))
+        print("\n2. The aborted room, from both logs (kvratchet story)\n")
+        print(tell("doomed", lambda: (record for log in logs for record in read_log(log))))
+        print("\n3. A coordinator, two prefill processes and a decode process serve requests, and one is killed\n")
+        logs.append(serve_through_a_kill(Path(folder)))
+        print("\n4. The logs, replayed through the machines (kvratchet replay)\n")
+        print_replay(replayed := replay(logs))
+    print("\n5. Generated chat traffic on a simulated cluster, with default timings (kvratchet sim)\n")
+    trace = generate_conversations(seed=0)
+    simulated = Cluster(Scenario(), trace, make_world(Scenario(), trace, seed=0)).run()
+    print_summary(summarise(simulated, Scenario(), trace))
+    return 1 if replayed.mismatches or simulated.violations else 0

@@ -1,0 +1,42 @@
+"""Finding the machine or the policy that an argument names."""
+
+import os
+import sys
+from pkgutil import resolve_name
+from typing import Any, cast
+
+from ..fsm.builtin import BUILT_IN
+from ..fsm.machine import Machine
+from ..fsm.request.policies import POLICIES, Policy
+from .output import UsageError
+
+
+def find_machine(name: str) -> Machine[Any]:
+    built_in = {machine.name: machine for machine in BUILT_IN}
+    if ":" not in name:
+        if name not in built_in:
+            raise UsageError(f"no machine {name!r}: there are {', '.join(built_in)}, and module:name for your own")
+        return built_in[name]
+    found = _imported(name)
+    if not isinstance(found, Machine):
+        raise UsageError(f"{name} is a {type(found).__name__}, not a Machine")
+    return cast(Machine[Any], found)
+
+
+def find_policy(name: str) -> Policy:
+    if ":" not in name:
+        if name not in POLICIES:
+            raise UsageError(f"no policy {name!r}: there are {', '.join(POLICIES)}, and module:name for your own")
+        return POLICIES[name]
+    found = _imported(name)
+    if not callable(found):
+        raise UsageError(f"{name} is a {type(found).__name__}, not a function")
+    return cast(Policy, found)
+
+
+def _imported(name: str) -> object:
+    sys.path.append(os.getcwd())
+    try:
+        return resolve_name(name)
+    except Exception as error:
+        raise UsageError(f"{name}: {type(error).__name__}: {error}") from None

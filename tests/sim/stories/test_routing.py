@@ -1,0 +1,176 @@
+"""Which workers get a request, and which requests wait."""
+
+import json
+from collections import Counter
+
+import pytest
+from clusters import ask, hire, on, staffed
+from stage import Post, Side
+
+from kvratchet.runtime import RequestError, kv_affinity
+from kvratchet.sim import Crash, InvariantError, Partition
+
+
+def scores(coordinator):
+    return {worker.name: worker.score for worker in coordinator.workers()}
+
+
+def test_scores_are_motors_unless_weights_are_given():
+    with staffed("e", "p", "d") as (world, coordinator, workers):
+        ask(coordinator, prompt=100, output=20, images=[(33, 64), (1, 1)])
+        workers["d"].pause()
+        hire(world, "u")
+        ask(coordinator, "b", prompt=100, output=20)
+        assert scores(coordinator) == {"e": 2 * 2 + 1, "p": 130, "d": 120, "u": 118}
+    with staffed("p", "d", kv_weights={"decode": 0.5}) as (_, coordinator, _):
+        ask(coordinator, prompt=100, output=20)
+        assert scores(coordinator) == {"p": 130, "d": 180}
+
+
+def test_embeddings_go_from_encode_to_prefill_and_kv_from_there_to_decode():
+    with staffed("e", "p", "d") as (world, coordinator, workers):
+        e, p, d = (Side(world, name) for name in "epd")
+        assert on(ask(coordinator, "text", assign=False)) == ["p", "d"]
+        request = ask(coordinator, images=[(64, 64)])
+        encoding, prefilling, decoding = (workers[name].changes(1)[0] for name in "epd")
+        assert encoding.image_tokens == 4 and encoding.receiver_args is decoding.sender_args is None
+        assert json.loads(json.dumps(request.attempt.receiver_args("prefill"))) == prefilling.receiver_args
+        encoding.sender(e.kv).send([1])
+        prefilling.receiver(p.kv, [2]).wait(1)
+        prefilling.sender(p.kv).send([2])
+        decoding.receiver(d.kv, [3]).wait(1)
+        decoding.finish()
+        request.wait(1)
+        assert d.holds([3], e, [1]) and "embeddings" in world.story("a")
+
+
+def test_without_an_encode_worker_prefill_gets_the_images_and_nothing_to_receive():
+    with staffed("p", "d") as (world, coordinator, workers):
+        ask(coordinator, images=[(64, 64)])
+        with pytest.raises(ValueError, match="this prefill worker has nothing to receive"):
+            workers["p"].changes(1)[0].receiver(Side(world, "p").kv, [0])
+
+
+def test_union_takes_over_when_a_role_has_no_worker_or_only_one_that_has_failed_the_request():
+    with staffed("p", "d", "u") as (world, coordinator, _):
+        request = ask(coordinator, assign=False)
+        request.next_attempt().fail("no answer", role="decode")
+        assert list(request.next_attempt(1).workers) == ["union"]
+        assert on(ask(coordinator, "b", assign=False)) == ["p", "d"]
+        world.inject(Crash(nodes=["d"]))
+        world.run(7)
+        assert on(ask(coordinator, "c", assign=False)) == ["u"]
+
+
+def test_retries_go_to_every_other_worker_before_one_is_tried_again():
+    with staffed("u0", "u1", "u2", retries=3) as (_, coordinator, _):
+        request, tried = ask(coordinator, assign=False), []
+        with pytest.raises(RequestError, match=r"no answer \(attempt 4\)"):
+            while attempt := request.next_attempt():
+                tried += on(request)
+                attempt.fail("no answer")
+        assert len(set(tried[:3])) == 3 and tried[3] == tried[0]
+
+
+def test_the_queue_is_served_in_order_refuses_clearly_and_has_room_again_after_a_cancellation():
+    with staffed(max_queue=2) as (world, coordinator, _):
+        hire(world, "u", max_requests=1)
+        a, b, c, refused = (ask(coordinator, id, assign=False) for id in "abcd")
+        with pytest.raises(RequestError, match=r"queue_full: .* 2 requests \(max_queue\)"):
+            refused.wait(0)
+        b.cancel()
+        e = ask(coordinator, "e", assign=False)
+        a.attempt.finish()
+        assert [request.state for request in (c, e)] == ["running", "queued"]
+        hire(world, "u1")
+        assert on(e) == ["u1"]
+
+
+def test_a_request_that_waits_for_an_encode_worker_holds_up_no_text():
+    with staffed("d") as (world, coordinator, _):
+        hire(world, "e", max_requests=1)
+        requests = [ask(coordinator, id, images=[(1, 1)] * (id < 2), assign=False) for id in range(3)]
+        hire(world, "p")
+        assert [request.state for request in requests] == ["running", "queued", "running"]
+        requests[0].attempt.release("encode")
+        assert on(requests[1]) == ["e", "p", "d"]
+
+
+def test_ties_break_by_seed_and_not_by_who_registered_first():
+    def order(seed, names):
+        with staffed(*names, seed=seed) as (_, coordinator, _):
+            return tuple(on(ask(coordinator, id, assign=False), "union") for id in range(4))
+
+    names = ["u0", "u1", "u2", "u3"]
+    orders = [order(seed, names) for seed in range(12)]
+    assert orders == [order(seed, names[::-1]) for seed in range(12)]
+    assert {first for first, *_ in orders} == set(names) and all(len(set(each)) == 4 for each in orders)
+
+
+def test_a_policy_of_ones_own_chooses_and_one_that_misbehaves_fails_only_its_request():
+    def by_tenant(workers, demand):
+        return "u0" if demand.task.id == "bad" else {w.name.encode(): w for w in workers}[demand.task.payload]
+
+    with pytest.raises(InvariantError, match="a raised KeyError"), staffed(policy=by_tenant) as (world, coordinator, _):
+        raising, queued = ask(coordinator, "a", payload=b"nobody"), ask(coordinator, "b", payload=b"u0")
+        hire(world, "u0")
+        hire(world, "u1")
+        assert "KeyError" in raising.failure.message and on(queued) == ["u0"]
+        assert "one of the workers that it is given" in ask(coordinator, "bad").failure.message
+        assert on(ask(coordinator, "c", payload=b"u0")) == ["u0"]
+
+
+def caching(world, count=4):
+    return {f"u{index}": hire(world, f"u{index}", block_tokens=10) for index in range(count)}
+
+
+def route(coordinator, id, hashes):
+    with ask(coordinator, id, prompt=10 * len(hashes), block_hashes=hashes, assign=False) as request:
+        return on(request, "union")
+
+
+def test_affinity_follows_the_longest_prefix_until_it_is_evicted_or_its_worker_is_too_busy():
+    with staffed(policy=kv_affinity(credit=1)) as (world, coordinator, _):
+        workers = caching(world)
+        workers["u1"].report_cache(stored=[1, 2])
+        workers["u2"].report_cache(stored=[1, 2, 3, 4])
+        world.run(0.01)
+        assert route(coordinator, "a", [1, 2, 3, 4, 5]) == "u2"
+        workers["u2"].report_cache(evicted=[2])
+        world.run(0.01)
+        assert on(ask(coordinator, "b", prompt=50, block_hashes=[1, 2, 3, 4, 5], assign=False)) == ["u1"]
+        assert [worker.tokens for worker in coordinator.workers()] == [0, 30, 0, 0]
+        assert route(coordinator, "c", [1, 2, 3, 4, 5]) == "u2"
+
+
+@pytest.mark.parametrize("shared", [1, 50])
+def test_requests_that_come_one_at_a_time_and_all_begin_alike_do_not_pile_onto_one_worker(shared):
+    with staffed(policy="kv-affinity") as (world, coordinator, _):
+        workers, served = caching(world), {}
+        for id in range(100):
+            hashes = [*range(shared), 1000 + id]
+            served[id] = route(coordinator, id, hashes)
+            workers[served[id]].report_cache(stored=hashes)
+            world.run(0.01)
+        assert max(Counter(served.values()).values()) <= 28
+        assert all(route(coordinator, f"{id}-again", [*range(shared), 1000 + id, 7]) == served[id] for id in (3, 9, 50))
+
+
+def test_decode_workers_that_other_prefill_workers_are_sending_to_are_spared():
+    with staffed("p0", "p1", "d0", "d1", policy="kv-affinity") as (_, coordinator, _):
+        pairs = {tuple(on(ask(coordinator, id, prompt=p, assign=False))) for id, p in enumerate([90, 40, 30, 99, 9])}
+        assert len(pairs) == 2
+
+
+@pytest.mark.parametrize("upset", ["last report lost", "earlier report lost", "registered anew"])
+def test_the_index_catches_up_by_itself(upset):
+    with staffed(policy="kv-affinity") as (world, coordinator, _):
+        workers = caching(world)
+        Post(world).lose("CacheNews")
+        workers["u3"].report_cache(stored=[1, 2])
+        if upset == "earlier report lost":
+            workers["u3"].report_cache(stored=[9])
+        elif upset == "registered anew":
+            world.inject(Partition(nodes=["u3"], for_s=70))
+        world.run({"last report lost": 32, "earlier report lost": 1.1, "registered anew": 85}[upset])
+        assert [route(coordinator, id, [1, 2]) for id in range(3)] == ["u3"] * 3

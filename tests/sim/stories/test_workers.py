@@ -1,0 +1,222 @@
+"""Workers' statuses, instances and health."""
+
+import numpy as np
+import pytest
+from clusters import ask, cluster, hire, loads, on, staffed, states
+from stage import Post, Ranks, Side
+
+from kvratchet.runtime import Coordinator, Device, RequestError, Status, Worker
+from kvratchet.sim import Crash, FailLog, Hang, Partition, Pause, SlowWrites, World
+
+
+def info(coordinator, name):
+    return next(worker for worker in coordinator.workers() if worker.name == name)
+
+
+def test_a_worker_goes_through_every_status_and_gets_work_only_while_normal():
+    with staffed() as (world, coordinator, _):
+        seen = []
+
+        def look():
+            world.run(0.01)
+            with ask(coordinator, len(seen), assign=False) as request:
+                seen.append((states(coordinator).get("u"), request.state == "running"))
+
+        Post(world).lose("Update")
+        worker = hire(world, "u", started=False)
+        look()
+        world.run(1)
+        look()
+        for change in [worker.start, worker.pause, worker.resume, lambda: worker.report_trouble("it is hot")]:
+            change()
+            look()
+        assert info(coordinator, "u").reason == "it is hot"
+        worker.report_trouble(None)
+        world.run(0.01)
+        last = ask(coordinator, "last")
+        worker.drain()
+        look()
+        worker.changes()[-1].finish()
+        look()
+        assert last.state == "done" and worker.stopped
+        statuses = ["initial", "wait2start", "normal", "paused", "normal", "abnormal", "draining", None]
+        assert seen == [(status, status == "normal") for status in statuses]
+
+
+def test_a_worker_that_cannot_hear_its_coordinator_is_never_alive():
+    with staffed() as (world, coordinator, _):
+        world.node("u")
+        world.inject(Partition(nodes=["u"], direction="in"))
+        worker = hire(world, "u")
+        request = ask(coordinator)
+        world.run(30)
+        assert states(coordinator) == {"u": "initial"} and request.state == "queued" and not worker.registered
+
+
+def test_its_changes_may_arrive_in_any_order():
+    with staffed("u") as (world, coordinator, workers):
+        Post(world).delay("Update", 0.5)
+        workers["u"].pause()
+        workers["u"].resume()
+        world.run(2)
+        assert states(coordinator) == {"u": "normal"}
+
+
+def test_a_restart_is_a_new_incarnation_and_inherits_no_load():
+    with staffed("u", backoff=5) as (world, coordinator, _):
+        first = ask(coordinator, assign=False).attempt
+        world.inject(Crash(nodes=["u"], for_s=0.1))
+        world.run(0.2)
+        hire(world, "u")
+        world.run(2)
+        assert loads(coordinator) == {"u": 0} and not first.active
+        second = ask(coordinator, "b", assign=False)
+        assert first.release("union").outcome == "repeat" and loads(coordinator)["u"] and second.attempt.active
+
+
+def test_addresses_ports_and_devices_reach_the_coordinator_and_outlast_a_new_registration():
+    with staffed() as (world, coordinator, _):
+        worker = hire(world, "u", host="10.0.0.7", port=8000, management_port=8001, devices=[Device(0, rank=4)])
+        added = Device(1, rank=5, ip="10.1.0.7", super_id=9)
+        assert [worker.add_device(added), worker.add_device(added)] == ["applied", "repeat"]
+        assert [worker.remove_device(0), worker.remove_device(0)] == ["applied", "unknown"]
+        with pytest.raises(ValueError, match="device 1 is already there"):
+            worker.add_device(Device(1))
+        world.inject(Partition(nodes=["u"], for_s=100))
+        world.run(120)
+        endpoint = ask(coordinator).attempt.workers["union"]
+        assert (endpoint.host, endpoint.port, endpoint.management_port) == ("10.0.0.7", 8000, 8001)
+        assert info(coordinator, "u").devices == (added,)
+
+
+def test_an_instance_serves_only_with_its_followers_and_a_lost_one_takes_its_attempts():
+    with staffed(backoff=1) as (world, coordinator, _):
+        hire(world, "u", followers=1)
+        request = ask(coordinator, assign=False)
+        assert request.state == "queued" and "1 of its 1 followers" in info(coordinator, "u").reason
+        follower = hire(world, "u-helper", instance="u", endpoint=1, headless=True)
+        assert on(request) == ["u"] and not info(coordinator, "u:1").serving
+        follower.pause()
+        world.run(0.01)
+        assert request.state == "running" and not info(coordinator, "u").serving
+        world.inject(Crash(nodes=["u-helper"]))
+        world.run(7)
+        assert request.attempt is None and not any(loads(coordinator).values())
+
+
+def test_a_draining_follower_stays_until_its_instance_is_idle():
+    with staffed() as (world, coordinator, _):
+        hire(world, "u", followers=1)
+        follower = hire(world, "u-helper", instance="u", endpoint=1, headless=True)
+        request = ask(coordinator, assign=False)
+        follower.drain()
+        world.run(5)
+        assert not follower.stopped and request.attempt.finish().outcome == "applied"
+        assert follower.changes(timeout=None) == [] and follower.stopped
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_nodes_ranks_are_an_instance_and_followers_open_the_rooms_that_their_leader_names(groups):
+    with staffed(policy="round-robin") as (world, coordinator, _):
+        p, d = Ranks(world, "p", 2 * groups, groups=groups), Ranks(world, "d")
+        prefills = [Worker(node, "prefill", coordinator=world.address("r")) for node in p.nodes]
+        decodes = [Worker(node, "decode", coordinator=world.address("r")) for node in d.nodes]
+        world.run(1.1)
+        assert [w.name for w in coordinator.workers() if w.serving] == ["d:0", "p:0", "p:2"][: 1 + groups]
+        for block in range(groups):
+            request = ask(coordinator, block)
+            leader = request.attempt.workers["prefill"].id
+            sending, receiving = prefills[leader].changes(1)[-1], decodes[0].changes(1)[-1]
+            sending.sender(p.kv[leader]).send([3])
+            p.nodes[leader + 1].sender(pool=p.kv[leader + 1], **sending.sender_args).send([3])
+            receiving.receiver(d.kv[0], [block])
+            d.nodes[1].receiver(pool=d.kv[1], blocks=[block], **receiving.receiver_args).wait(1)
+            receiving.incoming.wait(1)
+            assert np.array_equal(np.concatenate([memory[block] for memory in d.memory]), p.whole[3])
+            receiving.finish()
+            request.wait(1)
+            world.run(1)
+            for worker in prefills + decodes:
+                worker.changes()
+
+
+def test_a_worker_whose_engine_hangs_turns_abnormal_hands_over_its_work_and_serves_again_when_it_moves():
+    with cluster(prefills=2, stall_timeout=8) as (world, coordinator):
+        request = ask(coordinator)
+        world.inject(Hang(nodes=[hung := on(request, "prefill")], for_s=60))
+        request.wait(15)
+        assert request.attempts == 2 and "no progress() for 8 s" in info(coordinator, hung).reason
+        world.run(40)
+        assert states(coordinator) == {"p0": "normal", "p1": "normal", "d0": "normal", hung: "abnormal"}
+        world.run(15)
+        assert states(coordinator)[hung] == "normal"
+
+
+def test_a_loop_that_takes_its_assignments_and_gets_nowhere_is_stalled_too():
+    with staffed("u", stall_timeout=8, retries=0) as (world, coordinator, workers):
+        request = ask(coordinator)
+        while request.ended_at is None:
+            workers["u"].changes(0.1)
+        assert request.failure.code == "stalled" and 8 <= world.now < 13
+        workers["u"].changes(1)
+        world.run(5)
+        assert states(coordinator) == {"u": "abnormal"}
+        workers["u"].progress()
+        world.run(1.1)
+        assert states(coordinator) == {"u": "normal"}
+
+
+@pytest.mark.parametrize("assign", [True, False])
+def test_a_worker_that_is_idle_slow_or_waiting_for_another_is_not_stalled(assign):
+    with staffed("p", "d", "u", stall_timeout=8) as (world, coordinator, workers):
+        request = ask(coordinator, assign=assign)
+        if assign:
+            workers["d"].changes(1)[0].receiver(Side(world, "d").kv, [0])
+        for _ in range(12):
+            workers["p"].progress()
+            world.run(7)
+        assert request.attempts == 1 and set(states(coordinator).values()) == {"normal"}
+
+
+def test_a_pause_of_the_coordinator_counts_as_nobodys_stall():
+    with staffed("u", stall_timeout=8) as (world, coordinator, _):
+        request = ask(coordinator)
+        world.run(3)
+        world.inject(Pause(nodes=["r"], for_s=30))
+        world.run(32)
+        assert request.attempts == 1 and states(coordinator) == {"u": "normal"}
+
+
+def test_a_worker_whose_log_fails_is_abnormal_until_it_is_written_again():
+    with staffed("u") as (world, coordinator, _):
+        world.inject(FailLog(nodes=["u"], for_s=10))
+        world.run(3)
+        assert (states(coordinator), info(coordinator, "u").reason) == ({"u": "abnormal"}, "its log cannot be written")
+        world.run(10)
+        assert states(coordinator) == {"u": "normal"}
+
+
+@pytest.mark.parametrize(("blocks", "state"), [(8, "normal"), (9, "abnormal")])
+def test_a_worker_with_over_half_of_a_pool_in_quarantine_is_abnormal_until_that_clears(blocks, state):
+    with World(fences=False) as world:
+        coordinator, p, d = Coordinator(world.node("r")), Side(world, "p"), Side(world, "d")
+        hire(world, "d")
+        world.inject(SlowWrites(nodes=["p"], by_s=100))
+        p.sends("a", range(blocks))
+        room, writer = d.receives("a", range(blocks), p), p.node.peer
+        world.inject(Crash(nodes=["p"], at_s=1))
+        world.run(20)
+        assert room.poll() is Status.FAILED and states(coordinator) == {"d": state}
+        d.node.declare_dead(writer)
+        world.run(2)
+        assert states(coordinator) == {"d": "normal"}
+
+
+def test_a_worker_that_left_unheard_is_found_out_though_its_node_still_answers():
+    with staffed("u", stall_timeout=1e6, retries=0) as (world, coordinator, workers):
+        request = ask(coordinator, assign=False)
+        Post(world).lose("Leave", times=11)
+        workers["u"].close()
+        with pytest.raises(RequestError, match="worker_stopped"):
+            request.wait(130)
+        assert world.now > 60 and not coordinator.workers()
