@@ -14,8 +14,8 @@ from ..fsm.builtin import BUILT_IN
 Stored = Record[dict[str, Any]]
 
 _MACHINES = {machine.name: machine for machine in BUILT_IN}
-_ROOM_MACHINES = ("sender", "receiver", "hold", "attempt", "assignment", "call")
-_REQUEST_MACHINES = ("request", "booking")
+_ROOM_MACHINES = ("sender", "receiver", "hold", "attempt", "assignment", "router_call")
+_REQUEST_MACHINES = ("request", "router_booking")
 _NODE_MACHINES = ("worker", "registration", "router", "peer")
 _PEER = re.compile(r"[\w.:-]+#\d+@tcp://[\w.:\[\]-]+")
 _NOISE = {TAG_FIELD, "sender", "terms", "grant", "ticket", "drain_s", "patience", "block_hashes", "abort", "endpoints"}
@@ -86,7 +86,7 @@ def tell(key: str, read: Callable[[], Iterable[Stored]]) -> Story:
 def _room_of(record: Stored) -> str:
     if record.machine == "hold":
         return record.key.rpartition("#")[0]
-    return record.key.rpartition("/")[0] if record.machine in ("assignment", "call") else record.key
+    return record.key.rpartition("/")[0] if record.machine in ("assignment", "router_call") else record.key
 
 
 def _label(event: dict[str, Any]) -> str | None:

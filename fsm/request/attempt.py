@@ -167,7 +167,7 @@ def _note_giving_up(attempt: Entity[Attempt], event: GaveUp) -> Iterator[Effect]
 
 def _answer(outcome: Outcome) -> Callable[[Entity[Attempt], Call], tuple[Effect, ...]]:
     def answer(attempt: Entity[Attempt], call: Call) -> tuple[Effect, ...]:
-        return (Send(call.sender, "call", call_id(attempt.key, call), Answer(outcome)),) if call.sender else ()
+        return (Send(call.sender, "router_call", call_id(attempt.key, call), Answer(outcome)),) if call.sender else ()
 
     return answer
 

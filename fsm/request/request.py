@@ -111,7 +111,7 @@ def _is_router_behind(request: Entity[Request]) -> bool:
 def _standing(request: Entity[Request], router: str) -> tuple[Effect]:
     data, state = request.data, cast(RequestState, request.state)
     standing = Standing(request.seq, state, data.attempts, data.attempt, data.endpoints, request.failure, data.result)
-    return (Send(router, "booking", request.key, standing),)
+    return (Send(router, "router_booking", request.key, standing),)
 
 
 def _inform(request: Entity[Request]) -> tuple[Effect, ...]:

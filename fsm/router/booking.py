@@ -120,7 +120,7 @@ _informed = Booking.informed
 
 # fmt: off
 BOOKING: Machine[Booking] = Machine(
-    "booking",
+    "router_booking",
     data=Booking,
     states=[
         State(UNSENT, rank=0, deadline=_timeout, waits_for="a coordinator"),

@@ -37,7 +37,7 @@ def _send(call: Entity[Pending]) -> tuple[Effect]:
 
 
 CALL: Machine[Pending] = Machine(
-    "call",
+    "router_call",
     data=Pending,
     states=[
         # It fails with its registration, which takes all of the router's reservations with it.
