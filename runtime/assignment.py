@@ -10,7 +10,7 @@ from ..fsm.request import hops
 from ..fsm.room.protocol import Deadlines
 from ..fsm.room.status import SETTLED, Status
 from ..fsm.table import Entity
-from ..fsm.worker.assignment import ASSIGNMENT, UNFINISHED, Duty, Finish, FirstToken, GiveUp
+from ..fsm.worker.assignment import ASSIGNED, ASSIGNMENT, UNFINISHED, Duty, Finish, FirstToken, GiveUp
 from ..fsm.worker.protocol import WORKER_ERROR, Assign
 from .checks import attached_bytes
 from .room import Blocks, Pools, Receiver, Room, Sender, Starts
@@ -42,6 +42,8 @@ class Assignment:
         self._host = worker._host
         self._entity = entity
         self._rooms: list[Room] = []
+        self._finish: Finish | None = None
+        """Held back while its room is unsettled, so that it can still be cancelled, and a drain waits for it."""
 
     @property
     def attempt(self) -> int:
@@ -50,7 +52,7 @@ class Assignment:
     @property
     def active(self) -> bool:
         """False once it has finished, failed or been cancelled."""
-        return self._entity.state in UNFINISHED
+        return self._entity.state in UNFINISHED and self._finish is None
 
     @property
     def failure(self) -> Failure | None:
@@ -91,7 +93,13 @@ class Assignment:
 
     def finish(self, result: bytes = b"") -> None:
         """The last worker's `result` becomes the request's. A room that is still transferring is left to finish."""
-        self._report(Finish(attached_bytes(result, "result")))
+        finish = Finish(attached_bytes(result, "result"))
+        with self._host.lock:
+            if self.active and self.outgoing is not None and self.outgoing._status not in SETTLED:
+                if self._entity.state == ASSIGNED:
+                    self._report(FirstToken())
+                self._finish = finish
+            self._report(finish)
 
     def fail(self, reason: object, *, retry: bool = True) -> None:
         """Pass `retry=False` if no other worker would do better."""
@@ -105,19 +113,23 @@ class Assignment:
             raise ValueError(f"this {self._assign.role} worker has nothing to {verb} for request {self.request}")
         return room
 
-    def _waits_for_blocks(self) -> bool:
-        return self.incoming is not None and not self.incoming._granted
-
-    def _waits_for_peer(self) -> bool:
-        if self.incoming is not None and self.incoming._status not in SETTLED:
+    def _waits_for_peer(self) -> bool | None:
+        """None if it waits for blocks, and so behind the others, whatever those wait for."""
+        if self.outgoing is not None and Status.FAILED < self.outgoing._status < Status.WAITING_FOR_INPUT:
             return True
-        return self.outgoing is not None and Status.FAILED < self.outgoing._status < Status.WAITING_FOR_INPUT
+        if self.incoming is not None and self.incoming._status not in SETTLED:
+            return True if self.incoming._granted else None
+        return False
 
     def _report(self, event: Event) -> None:
         with self._host.lock:
-            if self.active and self._host.is_running():
+            if self.active:
                 self._worker._steps += 1
-                self._host.submit(ASSIGNMENT, self._entity.key, event)
+                self._submit(event)
+
+    def _submit(self, event: Event) -> None:
+        if self._host.is_running():
+            self._host.submit(ASSIGNMENT, self._entity.key, event)
 
     def _adopt(self, room: R) -> R:
         self._rooms.append(room)
@@ -135,9 +147,11 @@ class Assignment:
     def _publish(self) -> None:
         self._worker._changes.add(self)
         for room in self._rooms:
-            if self.active:
-                if room._status is Status.FAILED and room.failure is not None and self._host.is_running():
-                    self._host.submit(ASSIGNMENT, self._entity.key, GiveUp(room.failure))
+            if self._entity.state in UNFINISHED:
+                if room._status is Status.FAILED and room.failure is not None:
+                    self._submit(GiveUp(room.failure))
+                elif room._status is Status.SUCCESS and room is self.outgoing and self._finish is not None:
+                    self._submit(self._finish)
             elif self.failure is not None:
                 if room._status not in SETTLED:
                     room.abort(self.failure.message)

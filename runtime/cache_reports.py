@@ -14,6 +14,8 @@ from .switchboard import Switchboard
 MAX_REPORTED_BLOCKS = 750_000
 """Stored, and again evicted, in one message. A worker remembers as many: the newest."""
 
+_REPEAT_WHOLE_S = 5
+
 
 class CacheReporter:
     """The worker's side. It says nothing until a coordinator that has a use for it asks."""
@@ -23,6 +25,7 @@ class CacheReporter:
         self.wanted_by: str | None = None
         """A registration."""
         self._send = send
+        self._last_whole = 0, 0.0
         self._cached: dict[int, None] = {}
 
     def report(self, stored: tuple[int, ...], evicted: tuple[int, ...]) -> None:
@@ -36,10 +39,14 @@ class CacheReporter:
             self.serial += 1
             self._send(CacheNews(self.wanted_by, self.serial, stored, evicted))
 
-    def report_whole(self, registration: str) -> None:
-        self.wanted_by = registration
-        self.serial += 1
-        self._send(CacheNews(registration, self.serial, self._newest(), whole=True))
+    def report_whole(self, wanted: CacheWanted, now: float) -> None:
+        """It is large, so a question that was asked before the last answer could have come gets none."""
+        serial, sent_at = self._last_whole
+        if wanted.worker != self.wanted_by or wanted.known >= serial or now - sent_at >= _REPEAT_WHOLE_S:
+            self.wanted_by = wanted.worker
+            self.serial += 1
+            self._last_whole = self.serial, now
+            self._send(CacheNews(wanted.worker, self.serial, self._newest(), whole=True))
 
     def _newest(self) -> tuple[int, ...]:
         return tuple(islice(self._cached, max(0, len(self._cached) - MAX_REPORTED_BLOCKS), None))
@@ -75,7 +82,7 @@ class CacheFollower:
 
     def ask_again(self) -> None:
         for worker, peer in self._out_of_step.items():
-            self._switchboard.hint(peer, member_of(worker), CacheWanted(worker))
+            self._switchboard.hint(peer, member_of(worker), CacheWanted(worker, self._serials[worker]))
 
     def _worker_changed(self, before: Entity[Worker], after: Entity[Worker]) -> None:
         worker, data = after.key, after.data
@@ -85,4 +92,4 @@ class CacheFollower:
             self._out_of_step.pop(worker, None)
         elif before.state == NEW and data.endpoint is not None and data.endpoint.block_tokens:
             self._serials[worker], self._out_of_step[worker] = 0, data.peer
-            self._switchboard.hint(data.peer, member_of(worker), CacheWanted(worker))
+            self._switchboard.hint(data.peer, member_of(worker), CacheWanted(worker, 0))

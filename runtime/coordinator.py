@@ -81,13 +81,15 @@ class Coordinator(Intake):
 
     def _open(self, task: Task) -> Request:
         host, key = self._host, task.id
-        if host.engine.get(REQUEST, key) is not None:
-            raise ValueError(f"request {key!r} is under way or ended lately; use a new id")
-        now = host.now()
-        request = self._requests[key] = Request(self, key, key, now)
-        host.engine.submit(REQUEST, key, Submitted(task, self._patience), now)
-        host.settle(now)
-        return request
+        if key not in self._requests:
+            now = host.now()
+            request = self._requests[key] = Request(self, key, key, now)
+            verdict = host.engine.submit(REQUEST, key, Submitted(task, self._patience), now).verdict
+            host.settle(now)
+            if verdict == APPLIED:
+                return request
+            del self._requests[key]
+        raise ValueError(f"request {key!r} is under way or ended lately; use a new id")
 
     def _call(self, request: Request, attempt: str, call: Call) -> Receipt:
         host = self._host

@@ -6,21 +6,23 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
+from msgspec.structs import replace
+
 from ..events.event import Failure
 from ..fsm.engine import loggable
 from ..fsm.request import hops
 from ..fsm.request.request import DONE, QUEUED, STREAMING, UNFINISHED, Progress
-from ..fsm.router.booking import SENT, UNSENT
+from ..fsm.router.booking import UNANSWERED
 from ..fsm.router.protocol import Abandon, Complete, Delivered, Outcome, Release
 from ..fsm.table import FAILED, Entity
-from ..fsm.worker.protocol import WORKER_ERROR, Endpoint, Role
+from ..fsm.worker.protocol import WORKER_ERROR, Endpoint, Role, Task
 from .checks import attached_bytes, check_role
 from .host import Host
 
 if TYPE_CHECKING:
     from .intake import Intake
 
-_DELIVERED = Delivered()
+_DELIVERED, _NO_TASK = Delivered(), Task()
 
 
 class RequestError(Exception):
@@ -146,7 +148,7 @@ class Request:
         """`queued`, `running`, `backing_off`, `streaming`, `done` or `failed`."""
         self._host.driver.polled()
         state = self._entity.state
-        return QUEUED if state in (UNSENT, SENT) else state
+        return QUEUED if state in UNANSWERED else state
 
     @property
     def attempts(self) -> int:
@@ -249,6 +251,8 @@ class Request:
         elif after.state in (DONE, FAILED):
             if after.failure is None and self.first_token_at is None:
                 self.first_token_at = after.since
+            if after.data.task.payload or after.data.task.block_hashes:  # the handle may be kept for long
+                self._entity = replace(after, data=replace(after.data, task=_NO_TASK))
             self.ended_at = after.since
         elif after.data.attempt in (None, before.data.attempt):
             return

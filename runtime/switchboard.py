@@ -32,6 +32,8 @@ from ..fsm.room.receiver import RECEIVER
 from ..fsm.room.roster import Present, Roster
 from ..fsm.room.sender import SENDER
 from ..fsm.room.sharding import Place
+from ..fsm.router.booking import BOOKING
+from ..fsm.router.protocol import Book, Standing
 from ..fsm.router.router import ROUTER
 from ..fsm.worker.hints import COORDINATOR, HINTS, Probe
 from ..fsm.worker.protocol import Leave
@@ -216,7 +218,11 @@ class Switchboard:
         force_setattr(event, "sender", sender)
         key, seq = envelope.key, envelope.cause_seq
         cause = (incarnation_of(sender), seq) if seq else None
-        if population.machine is not SENDER or self._gate.admits(key, event, now, cause):
+        if type(event) is Book and self._host.journal.error and not self._engine.get(REQUEST, event.request):
+            # Not a record, or what cannot be written would go on growing.
+            failure = Failure("log_failed", loggable(self._host.journal.error), self._host.peer)
+            self.send(sender, BOOKING.name, event.request, Standing(1, "failed", failure=failure))
+        elif population.machine is not SENDER or self._gate.admits(key, event, now, cause):
             self._engine.deliver(population, key, event, now, cause)
         return None
 

@@ -190,11 +190,9 @@ class Worker(Member):
     def _hear(self, hint: Message, now: float) -> None:
         key = self._registration.key
         if isinstance(hint, CacheWanted) and hint.worker == key:
-            self._cache.report_whole(key)
+            self._cache.report_whole(hint, now)
         elif isinstance(hint, Probe):
-            # Those without blocks wait behind the others, so they count only where there are no others.
-            jobs = [job for job in self._assignments.values() if not job._waits_for_blocks()]
-            waiting = bool(jobs) and all(job._waits_for_peer() for job in jobs)
+            waiting = {job._waits_for_peer() for job in self._assignments.values()} - {None} == {True}
             self._tell_coordinator(
                 Pulse(key, hint.beat, self._steps, waiting, self._changes.has_any(), self._cache.serial)
             )

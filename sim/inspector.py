@@ -80,6 +80,6 @@ class Inspector:
             account = self._host.ledger and self._host.ledger.accounts.get(worker)
             legs = self._reserved[worker].values()
             due = (sum(leg.tokens for leg in legs), sum(leg.kv for leg in legs), len(legs))
-            if account and (load := (account.tokens, account.kv, account.requests)) != due:
+            if account and (load := (account.tokens, account.kv, len(account.attempts))) != due:
                 message = f"{worker} has a load of {load}, but its reservations add up to {due}"
                 self._report("load_drift", self._name, attempt, message)

@@ -1,4 +1,4 @@
-"""The choices that look beyond one entity: who gets a request, who waits, and what a lost peer takes with it."""
+"""The choices that look beyond one entity: who gets a request, who waits, and who may leave."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,15 +8,15 @@ from ..cache.index import NO_MATCH, PrefixIndex
 from ..effects import Effect, Submit
 from ..engine import Engine
 from ..room.protocol import room_key
-from ..router.router import Admit, RouterUnavailable
+from ..router.router import Admit
 from ..table import Entity, Fail
 from ..worker.protocol import Endpoint, Role, Task
-from ..worker.worker import DRAINING, WORKER, Idle, WorkerUnavailable
-from .attempt import ATTEMPT, UNFINISHED, WorkerLost
+from ..worker.worker import DRAINING, WORKER, Idle
 from .ledger import Account, Ledger
 from .lineup import Lineup
+from .losses import Losses
 from .policies import Candidate, Demand, Policy
-from .request import QUEUED, REQUEST, Dispatched, Patience, Request, Route, RouterLost, Submitted
+from .request import QUEUED, REQUEST, Dispatched, Patience, Request, Route, Submitted
 from .reservation import OFFERED, Leg, demand_of
 
 Path = tuple[Role, ...]
@@ -53,14 +53,12 @@ class Dispatcher:
         self._queues = (OrderedDict[str, Entity[Request]](), OrderedDict[str, Entity[Request]]())
         """Without images, and with: a request that waits for an encode worker must not hold up the others."""
         self._draining: dict[Account, None] = {}
-        self.ledger.on_worker = self._worker_changed
+        self.ledger.on_worker += [self._worker_changed, Losses(engine, self.lineup).follow]
         engine.watch(REQUEST, self._request_changed)
         # Deferred, so that each choice sees the load of the one before it.
         engine.advise(Route, self._route, deferred=True)
         engine.advise(Review, self._review, deferred=True)
         engine.advise(Admit, self._admit)
-        engine.advise(WorkerUnavailable, self._abandon_attempts)
-        engine.advise(RouterUnavailable, self._abandon_requests)
 
     # Routing
 
@@ -142,7 +140,7 @@ class Dispatcher:
     def _review(self, review: Review) -> Iterator[Effect]:
         for account in self._draining:
             workers = self.lineup.leaders_of(account.endpoint) if account.endpoint.headless else [account]
-            if not any(worker.requests for worker in workers):
+            if not any(worker.attempts for worker in workers):
                 yield Submit(WORKER, account.key, Idle())
         free = self.lineup.free()
         heads = [next(iter(queue.values())) for queue in self._queues if queue]
@@ -150,27 +148,6 @@ class Dispatcher:
             oldest = min(ready, key=lambda request: request.seq).key
             self._engine.defer(Route(oldest), REQUEST, oldest)
             self._engine.defer(review, REQUEST, oldest)
-
-    # Lost peers
-
-    def _abandon_attempts(self, lost: WorkerUnavailable) -> Iterator[Effect]:
-        workers = {lost.worker}
-        if lost.endpoint.headless and not self._has_successor(lost):
-            workers = {leader.key for leader in self.lineup.leaders_of(lost.endpoint)}
-        for attempt in self._engine.population(ATTEMPT).open.values():
-            if attempt.state in UNFINISHED:
-                for leg in attempt.data.legs:
-                    if leg.held and leg.worker in workers:
-                        yield Submit(ATTEMPT, attempt.key, WorkerLost(leg.role, lost.failure))
-
-    def _has_successor(self, lost: WorkerUnavailable) -> bool:
-        others = (account for account in self.lineup.followers_of(lost.endpoint) if account.key != lost.worker)
-        return any(other.endpoint.id == lost.endpoint.id and other.worker.data.silence is None for other in others)
-
-    def _abandon_requests(self, lost: RouterUnavailable) -> Iterator[Effect]:
-        for request in self._requests.open.values():
-            if request.data.registration == lost.registration:
-                yield Submit(REQUEST, request.key, RouterLost(lost.failure))
 
 
 def _unsuspected(candidates: Sequence[Candidate], suspects: Sequence[Sequence[str]]) -> tuple[Candidate, ...]:

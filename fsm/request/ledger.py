@@ -12,16 +12,20 @@ from .reservation import ACCEPTED, Leg
 
 KV_WEIGHTS: Mapping[Role, float] = MappingProxyType({"encode": 0.0, "prefill": 0.3, "decode": 0.0, "union": 0.15})
 
+_NOTHING = Leg("union", "", "", held=False)
+
 
 class Account:
-    __slots__ = ("advances", "arriving", "endpoint", "key", "kv", "kv_weight", "requests", "tokens", "worker")
+    __slots__ = ("advances", "arriving", "attempts", "endpoint", "key", "kv", "kv_weight", "tokens", "worker")
 
     def __init__(self, worker: Entity[Worker], endpoint: Endpoint, kv_weight: float) -> None:
         self.key = worker.key
         self.worker = worker
         self.endpoint = endpoint
         self.kv_weight = kv_weight
-        self.tokens = self.kv = self.requests = 0
+        self.tokens = self.kv = 0
+        self.attempts: dict[str, int] = {}
+        """Those that hold a reservation on it, and the record by which each began."""
         self.arriving: dict[str, int] = {}
         """By prefill worker, the prompt tokens of the attempts that it is to decode and has not begun to."""
         self.advances = 0
@@ -39,7 +43,7 @@ class Ledger:
         """One for each registered worker."""
         self.changed: dict[Account, None] = {}
         """Those whose load has changed since this was last cleared."""
-        self.on_worker: Callable[[Account], None] = lambda _: None
+        self.on_worker: list[Callable[[Account], None]] = []
         self.on_release: Callable[[Account], None] | None = None
         """Set only while something waits for a worker to have less."""
         self._kv_weights = kv_weights
@@ -54,34 +58,37 @@ class Ledger:
             account = self.accounts[worker.key] = Account(worker, endpoint, self._kv_weights[endpoint.role])
         if account is not None:
             account.worker = worker
-            self.on_worker(account)
+            for follow in self.on_worker:
+                follow(account)
 
     def _attempt_changed(self, before: Entity[Attempt], after: Entity[Attempt]) -> None:
         legs, was, now = after.data.legs, before.state, after.state
         if was == NEW and now == DISPATCHED:
             for leg in legs:
-                self._post(leg.worker, leg.tokens, leg.kv, 1, False)
+                if account := self.accounts.get(leg.worker):
+                    account.tokens += leg.tokens
+                    account.kv += leg.kv
+                    account.attempts[after.key] = after.seq
+                    self.changed[account] = None
             self._post_arrival(legs, after.data.task.prompt_tokens)
         elif was in UNFINISHED:
             for index, old in enumerate(before.data.legs):
                 if old.held and now not in UNFINISHED:
-                    self._post(old.worker, -old.tokens, -old.kv, -1, now == DONE)
+                    self._release(after.key, old, _NOTHING, advanced=now == DONE)
                 elif old.held and (new := legs[index]) is not old:
-                    advanced = new.stage != ACCEPTED or old.stage == ACCEPTED
-                    self._post(old.worker, new.tokens - old.tokens, new.kv - old.kv, new.held - 1, advanced)
+                    self._release(after.key, old, new, advanced=new.stage != ACCEPTED or old.stage == ACCEPTED)
             if was == DISPATCHED != now:
                 self._post_arrival(legs, -after.data.task.prompt_tokens)
 
-    def _post(self, worker: str, tokens: int, kv: int, requests: int, advanced: bool) -> None:
-        account = self.accounts.get(worker)
-        if account is not None:
+    def _release(self, attempt: str, old: Leg, new: Leg, advanced: bool) -> None:
+        if account := self.accounts.get(old.worker):
             account.advances += advanced
-            if tokens or kv or requests:
-                account.tokens += tokens
-                account.kv += kv
-                account.requests += requests
-                self.changed[account] = None
-                if requests < 0 and self.on_release is not None:
+            account.tokens -= old.tokens - new.tokens
+            account.kv -= old.kv - new.kv
+            self.changed[account] = None
+            if not new.held:
+                account.attempts.pop(attempt, None)
+                if self.on_release is not None:
                     self.on_release(account)
 
     def _post_arrival(self, legs: tuple[Leg, ...], tokens: int) -> None:

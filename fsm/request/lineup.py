@@ -31,10 +31,10 @@ class Lineup:
                 candidates, entry = self._free[endpoint.role], listed[account]
                 if entry is not None:
                     del candidates[bisect_left(candidates, entry)]
-                if endpoint.max_requests is None or account.requests < endpoint.max_requests:
+                if endpoint.max_requests is None or len(account.attempts) < endpoint.max_requests:
                     entry = Candidate(
                         account.score(), self._turns[account], account.key,
-                        account.tokens, account.kv, account.requests, endpoint, account.arriving,
+                        account.tokens, account.kv, len(account.attempts), endpoint, account.arriving,
                     )  # fmt: skip
                     insort(candidates, entry)
                 else:
@@ -83,7 +83,7 @@ class Lineup:
             reason = f"{missing} of its {endpoint.followers} followers are missing or not normal"
         return WorkerInfo(
             endpoint.name, endpoint.role, account.worker.state, account in self._listed, reason,
-            account.tokens, account.kv, account.requests, account.score(), data.condition.devices, endpoint,
+            account.tokens, account.kv, len(account.attempts), account.score(), data.condition.devices, endpoint,
         )  # fmt: skip
 
     def _missing_followers(self, endpoint: Endpoint) -> int:

@@ -54,7 +54,7 @@ class Watchdog:
             mark = self._still[account]
             if mark is None or progress > mark[1] or pulse.waiting:
                 self._still[account] = (self.beats, progress)
-            elif progress == mark[1] and pulse.beat - mark[0] >= self._beats_to_stall and account.requests:
+            elif progress == mark[1] and pulse.beat - mark[0] >= self._beats_to_stall and account.attempts:
                 del self._still[account]
                 self._stalled[account] = (self.beats, progress)
                 why = f"{account.endpoint.name} has work, but has reported no progress() for {self._stall_s:g} s"

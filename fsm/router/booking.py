@@ -16,7 +16,7 @@ from ..worker.registration import REGISTRATION, DropBookings, SendBookings, memb
 from .call import CALL
 from .protocol import Book, Standing, StandingSeen, Withdraw
 
-UNSENT, SENT = "unsent", "sent"
+UNSENT, SENT = UNANSWERED = "unsent", "sent"
 
 _FORGOTTEN = Failure("cancelled", "its router no longer knows it")
 
@@ -124,8 +124,8 @@ BOOKING: Machine[Booking] = Machine(
     data=Booking,
     states=[
         State(UNSENT, rank=0, deadline=_timeout, waits_for="a coordinator"),
+        State(SENT,   rank=1, deadline=_timeout, owes=_book, waits_for="the coordinator to take it"),
         # From here on the coordinator has the deadlines, and its silence ends the registration.
-        State(SENT, rank=1, deadline=NO_DEADLINE, owes=_book, waits_for="the coordinator to take it"),
         *(State(name, rank=2, deadline=NO_DEADLINE, waits_for="news from the coordinator") for name in TRYING),
         State(STREAMING, rank=3, deadline=NO_DEADLINE, waits_for="news from the coordinator"),
         State(DONE,   final=True),

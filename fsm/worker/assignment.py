@@ -64,11 +64,15 @@ class Duty(Data):
     def cancelled(self, event: Cancel) -> "Duty":
         return replace(self, coordinator=event.sender, attempt=event.attempt, role=event.role, outcome_noted=True)
 
+    def produced(self, _: FirstToken) -> "Duty":
+        """In case the report of a failure arrives and that of the first token does not."""
+        return replace(self, retry=self.role not in ("decode", "union"))
+
     def finished(self, event: Finish) -> "Duty":
         return replace(self, result=event.result)
 
     def given_up(self, event: GiveUp) -> "Duty":
-        return replace(self, retry=event.retry)
+        return replace(self, retry=self.retry and event.retry)
 
     def noted(self, event: Noted) -> "Duty":
         return replace(self, first_token_noted=True, outcome_noted=self.outcome_noted or event.outcome)
@@ -119,7 +123,7 @@ ASSIGNMENT: Machine[Duty] = Machine(
     edges=[
         edge(NEW, Assign, ASSIGNED, apply=Duty.assigned, react=_check_registration),
         ignore((*UNFINISHED, *_FINAL), Assign, "repeated", react=_report),
-        edge(ASSIGNED, FirstToken, PRODUCING),
+        edge(ASSIGNED, FirstToken, PRODUCING, apply=Duty.produced),
         edge(UNFINISHED, Finish, FINISHED, apply=Duty.finished),
         edge(UNFINISHED, GiveUp, FAILED, apply=Duty.given_up),
         # A cancellation that overtakes its assignment opens it, as failed.

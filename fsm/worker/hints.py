@@ -55,6 +55,8 @@ class CacheWanted(Message):
     """Asks for all that a worker has cached, and for each change from then on."""
 
     worker: str
+    known: int
+    """The serial of the latest news that has arrived."""
 
 
 class CacheNews(Message):

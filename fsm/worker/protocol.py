@@ -9,7 +9,7 @@ from ...events.event import Failure, Message, Value
 Role = Literal["encode", "prefill", "decode", "union"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
-Count = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=0, lt=2**53)]
 
 TOMBSTONE_S = 600
 MAX_TOMBSTONES = 20_000

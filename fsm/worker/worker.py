@@ -39,7 +39,6 @@ class WorkerUnavailable(Effect):
     """Attempts on this worker should not wait for it."""
 
     worker: str
-    endpoint: Endpoint
     failure: Failure
 
 
@@ -105,8 +104,7 @@ def _let_go(worker: Entity[Worker]) -> Iterator[Effect]:
 
 
 def _unavailable(worker: Entity[Worker], event: PeerSilent | Stalled | None = None) -> Iterator[Effect]:
-    if worker.data.endpoint is not None:
-        yield WorkerUnavailable(worker.key, worker.data.endpoint, event.failure if event else worker.failure or LEFT)
+    yield WorkerUnavailable(worker.key, event.failure if event else worker.failure or LEFT)
 
 
 _STARTING = (INITIAL, WAIT2START)

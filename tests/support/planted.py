@@ -8,8 +8,8 @@ from kvratchet.fsm.cache.allocator import Allocator
 from kvratchet.fsm.peer.machine import PeerHeard
 from kvratchet.fsm.request import lineup
 from kvratchet.fsm.request.attempt import UNFINISHED, OutputBegan
-from kvratchet.fsm.request.dispatcher import Dispatcher
 from kvratchet.fsm.request.ledger import Ledger
+from kvratchet.fsm.request.losses import Losses
 from kvratchet.fsm.request.request import REQUEST
 from kvratchet.fsm.room import hold, sending, sharding
 from kvratchet.fsm.room.gate import TicketGate
@@ -197,7 +197,7 @@ def a_missing_follower_is_overlooked(patch):
 
 @bug("load_drift", "leak")
 def a_dead_routers_reservations_stay(patch):
-    patch.setattr(Dispatcher, "_abandon_requests", lambda *_: ())
+    patch.setattr(Losses, "_abandon_requests", lambda *_: ())
 
 
 @bug("blocking", "leak")

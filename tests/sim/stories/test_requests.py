@@ -202,8 +202,8 @@ def test_a_power_cut_loses_only_what_was_not_acknowledged_as_stored(durable, sur
 
 def test_nothing_keeps_a_payload_once_its_request_has_ended():
     with cluster() as (world, coordinator):
-        coordinator.submit("a", prompt_tokens=1, output_tokens=1, payload=b"the prompt").wait()
+        (request := ask(coordinator, payload=b"the prompt")).wait()
         world.run(1)
         populations = [p for node in world._nodes.values() for p in node._host.engine.populations.values()]
-        kept = repr([(population.open, population.tombstones) for population in populations])
+        kept = repr([(population.open, population.tombstones) for population in populations]) + repr(vars(request))
         assert "'a'" in kept and "the prompt" not in kept

@@ -8,8 +8,10 @@ from stage import Post
 
 from kvratchet.fsm.request.attempt import ATTEMPT
 from kvratchet.fsm.request.request import REQUEST
+from kvratchet.fsm.router.protocol import Book
+from kvratchet.fsm.worker.protocol import Task
 from kvratchet.runtime import Coordinator, RequestError, Router
-from kvratchet.sim import Crash, Partition, Pause, Shutdown, World
+from kvratchet.sim import Crash, FailLog, Partition, Pause, Shutdown, World
 
 either = pytest.mark.parametrize("remote", [False, True], ids=["embedded", "remote"])
 
@@ -211,3 +213,63 @@ def test_a_failure_that_overtakes_the_first_token_is_not_retried():
         attempt.fail("the stream broke")
         with pytest.raises(RequestError, match="the stream broke"):
             request.next_attempt(5)
+
+
+def test_a_call_that_is_made_again_before_its_answer_shares_its_fate():
+    with dispatching() as (world, _, _, request):
+        attempt = request.next_attempt(1)
+        twice = [attempt.first_token(), attempt.first_token()]
+        assert twice[1].outcome is None and [receipt.wait(1) for receipt in twice] == ["applied", "repeat"]
+        world.inject(Partition(nodes=["f"], for_s=10))
+        twice = [attempt.finish(), attempt.finish()]
+        assert [receipt.wait(30) for receipt in twice] == ["unknown", "unknown"]
+
+
+def test_a_silent_coordinator_bounds_what_waits_as_a_missing_one_does():
+    with staffed("u") as (world, coordinator, _):
+        router = router_on(world, max_queue=1, connect_timeout=5)
+        world.inject(Pause(nodes=["r"], for_s=20))
+        waiting, refused = ask(router, assign=False), ask(router, "b")
+        world.run(6)
+        assert (waiting.failure.code, refused.failure.code) == ("deadline", "queue_full")
+        world.run(15)
+        assert not any(loads(coordinator).values())
+
+
+def test_a_coordinator_whose_log_fails_takes_no_new_remote_requests_and_says_why():
+    with dispatching() as (world, _, router, earlier):
+        attempt = earlier.next_attempt(1)
+        world.inject(FailLog(nodes=["r"], for_s=5))
+        world.run(0.1)
+        with pytest.raises(RequestError, match="log_failed"):
+            ask(router, "b").wait(1)
+        assert attempt.finish().wait(1) == "applied"
+
+
+def test_closing_a_router_ends_the_waits_on_it():
+    with World() as world:
+        router, ended = router_on(world), []
+        world.spawn("a", lambda _: ended.append(router.changes(None)))
+        world.spawn("b", lambda _: ended.append(str(pytest.raises(RuntimeError, router.workers, None).value)))
+        world.run(1)
+        router.close()
+        world.run(1)
+        assert sorted(ended, key=bool) == [[], "this router is closed"]
+
+
+def test_an_id_is_free_again_after_ten_minutes():
+    with staffed("u") as (world, coordinator, _):
+        ask(coordinator).cancel()
+        with pytest.raises(ValueError, match="ended lately"):
+            ask(coordinator)
+        world.run(3000)
+        assert ask(coordinator).state == "running"
+
+
+def test_a_booking_with_counts_that_no_log_could_hold_is_dropped():
+    with staffed("u") as (world, coordinator, _):
+        router = router_on(world)
+        book = Book("key", Task("a", prompt_tokens=2**63, output_tokens=2**63))
+        router._switchboard.send(world.address("r"), "router", router._registration.key, book)
+        world.run(1)
+        assert world.node("r").dropped() == {"unreadable": 1} and loads(coordinator) == {"u": 0}

@@ -8,7 +8,7 @@ from clusters import ask, hire, on, staffed
 from stage import Post, Side
 
 from kvratchet.runtime import RequestError, kv_affinity
-from kvratchet.sim import Crash, InvariantError, Partition
+from kvratchet.sim import Crash, InvariantError, Partition, Pause
 
 
 def scores(coordinator):
@@ -174,3 +174,15 @@ def test_the_index_catches_up_by_itself(upset):
             world.inject(Partition(nodes=["u3"], for_s=70))
         world.run({"last report lost": 32, "earlier report lost": 1.1, "registered anew": 85}[upset])
         assert [route(coordinator, id, [1, 2]) for id in range(3)] == ["u3"] * 3
+
+
+def test_a_worker_that_wakes_to_many_questions_about_its_cache_sends_it_once():
+    with staffed(policy="kv-affinity") as (world, _, _):
+        worker, post = caching(world, 1)["u0"], Post(world)
+        post.lose("CacheNews")
+        for block in (1, 2):
+            worker.report_cache(stored=[block])
+        world.inject(Pause(nodes=["u0"], for_s=30))
+        post.delay("CacheNews", 0, times=50)
+        world.run(40)
+        assert post.caught == ["CacheNews"] * 2

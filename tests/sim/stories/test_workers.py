@@ -220,3 +220,52 @@ def test_a_worker_that_left_unheard_is_found_out_though_its_node_still_answers()
         with pytest.raises(RequestError, match="worker_stopped"):
             request.wait(130)
         assert world.now > 60 and not coordinator.workers()
+
+
+def test_a_failure_after_the_first_token_is_not_retried_even_if_the_report_of_that_token_is_lost():
+    with staffed("u0", "u1") as (world, coordinator, workers):
+        request = ask(coordinator)
+        [job] = workers[on(request, "union")].changes(1)
+        Post(world).lose("Producing")
+        job.first_token()
+        job.fail("out of memory")
+        with pytest.raises(RequestError, match="out of memory"):
+            request.wait(5)
+
+
+def test_a_follower_that_is_back_before_it_is_missed_takes_the_old_attempts_and_spares_the_new():
+    with staffed(retries=0) as (world, coordinator, _):
+        hire(world, "u", followers=1)
+        hire(world, "u-first", instance="u", endpoint=1, headless=True)
+        old = ask(coordinator, assign=False)
+        world.inject(Crash(nodes=["u-first"]))
+        hire(world, "u-second", instance="u", endpoint=1, headless=True)
+        new = ask(coordinator, "b", assign=False)
+        hire(world, "u-spare", instance="u", endpoint=2, headless=True, started=False).close()
+        world.run(70)
+        assert (old.failure.code, new.state) == ("peer_silent", "running")
+
+
+def test_p_has_sent_and_finished_and_d_refuses_so_p_frees_its_blocks_at_once():
+    with staffed("p", "d") as (world, coordinator, workers):
+        ask(coordinator)
+        [sending], [receiving] = workers["p"].changes(1), workers["d"].changes(1)
+        sending.sender(Side(world, "p").kv).send([0])
+        sending.finish()
+        world.run(0.01)
+        assert not sending.active and loads(coordinator)["p"] == 8
+        receiving.fail("too long", retry=False)
+        sending.outgoing.wait_releasable(0.003)
+
+
+def test_a_prefill_worker_that_takes_no_embeddings_until_decode_has_blocks_is_not_stalled():
+    with staffed("e", "p", "d", stall_timeout=8) as (world, coordinator, workers):
+        request, (e, p, d) = ask(coordinator, images=[(1, 1)]), (Side(world, name) for name in "epd")
+        workers["e"].changes(1)[0].sender(e.kv)
+        [job] = workers["p"].changes(1)
+        job.receiver(p.kv), job.sender(p.kv)
+        workers["d"].changes(1)[0].receiver(d.kv)
+        for _ in range(5):
+            workers["d"].progress()
+            world.run(7)
+        assert request.attempts == 1 and set(states(coordinator).values()) == {"normal"}

@@ -1,0 +1,50 @@
+"""What a lost worker or router takes with it."""
+
+import math
+from collections.abc import Iterator
+
+from ..effects import Effect, Submit
+from ..engine import Engine
+from ..router.router import RouterUnavailable
+from ..worker.worker import NORMAL, WorkerUnavailable
+from .attempt import ATTEMPT, WorkerLost
+from .ledger import Account
+from .lineup import Lineup
+from .request import REQUEST, RouterLost
+
+
+class Losses:
+    def __init__(self, engine: Engine, lineup: Lineup) -> None:
+        self._engine = engine
+        self._lineup = lineup
+        self._needed: dict[str, tuple[Account, int]] = {}
+        """The workers that attempts may depend on, and the record from which that has been so."""
+        engine.advise(WorkerUnavailable, self._abandon_attempts)
+        engine.advise(RouterUnavailable, self._abandon_requests)
+
+    def follow(self, account: Account) -> None:
+        if account.worker.state == NORMAL:
+            self._needed.setdefault(account.key, (account, self._engine.seq))
+
+    def _abandon_attempts(self, lost: WorkerUnavailable) -> Iterator[Effect]:
+        if lost.worker not in self._needed:
+            return
+        account, since = self._needed.pop(lost.worker)
+        leaders, until = [account], math.inf
+        if account.endpoint.headless:
+            leaders, until = self._lineup.leaders_of(account.endpoint), self._succeeded_at(account, since)
+        for leader in leaders:
+            for attempt, began in leader.attempts.items():
+                if since < began < until:
+                    yield Submit(ATTEMPT, attempt, WorkerLost(account.endpoint.role, lost.failure))
+
+    def _succeeded_at(self, follower: Account, since: int) -> float:
+        """A restarted follower may be back before it is missed. Attempts from then on are on the new one."""
+        same = (a for a in self._lineup.followers_of(follower.endpoint) if a.endpoint.id == follower.endpoint.id)
+        times = (self._needed[account.key][1] for account in same if account.key in self._needed)
+        return min((time for time in times if time > since), default=math.inf)
+
+    def _abandon_requests(self, lost: RouterUnavailable) -> Iterator[Effect]:
+        for request in self._engine.population(REQUEST).open.values():
+            if request.data.registration == lost.registration:
+                yield Submit(REQUEST, request.key, RouterLost(lost.failure))
