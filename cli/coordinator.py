@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> int:
     with node:
         try:
             coordinator = Coordinator(node, policy=policy, kv_weights=weights, **options)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise UsageError(str(error)) from None
         print(node.address, flush=True)
         known: dict[str, str] = {}
@@ -66,5 +66,5 @@ def _tell_changes(coordinator: Coordinator, known: dict[str, str]) -> dict[str, 
     now = {f"{w.name} ({w.role})": w.state + f": {w.reason}" * bool(w.reason) for w in workers}
     for worker in known | now:
         if known.get(worker) != now.get(worker):
-            print(printable(f"{worker} is {now.get(worker, 'gone')}"), file=sys.stderr, flush=True)
+            print(printable(f"{worker} is {now.get(worker, 'stopped or failed')}"), file=sys.stderr, flush=True)
     return now

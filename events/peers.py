@@ -12,9 +12,9 @@ from functools import lru_cache
 _NAME = re.compile(r"[\w.-]{1,128}")
 
 
-def check_name(name: str) -> str:
-    if not _NAME.fullmatch(name):
-        raise ValueError(f"a node's name is 1 to 128 letters, digits, '.', '_' or '-', not {name!r}")
+def check_name(name: object, whose: str = "a node") -> str:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise ValueError(f"{whose}'s name is 1 to 128 letters, digits, '.', '_' or '-', not {name!r}")
     return name
 
 

@@ -85,4 +85,5 @@ def chunk_of(request, text, token_ids, finish_reason):
 
 
 def error_of(error):
-    return {"error": {"message": str(error)}}
+    lost = isinstance(error, aiohttp.ClientError)
+    return {"error": {"message": "the decode worker was lost" if lost else str(error)}}

@@ -4,6 +4,7 @@
 
 import math
 from collections.abc import Mapping
+from inspect import signature
 
 from ..events.event import Message
 from ..events.record import APPLIED, IGNORED, REJECTED
@@ -73,11 +74,15 @@ class Coordinator(Intake):
             host.on_close[self] = lambda: self._fail_all("the coordinator closed")
             self._switchboard.serve_as_coordinator(self._hear)
 
-    def workers(self) -> list[WorkerInfo]:
-        """The registered ones, by name."""
+    def workers(self, timeout: float | None = 10) -> list[WorkerInfo]:
+        """The registered ones, by name. It never waits: `timeout` lets it stand in for a `Router`."""
         self._host.driver.polled()
         with self._host.lock:
             return sorted(map(self._lineup.describe, self._ledger.accounts.values()), key=lambda worker: worker.name)
+
+    async def workers_async(self, timeout: float | None = 10) -> list[WorkerInfo]:
+        await self._host.driver.sleep_async(0)
+        return self.workers()
 
     def _open(self, task: Task) -> Request:
         host, key = self._host, task.id
@@ -127,6 +132,10 @@ class Coordinator(Intake):
 
 def _policy_of(policy: str | Policy) -> Policy:
     if callable(policy):
+        try:
+            signature(policy).bind([], None)
+        except TypeError:
+            raise TypeError(f"a policy takes workers and demand; if {policy!r} makes one, call it") from None
         return policy
     if policy not in POLICIES:
         raise ValueError(f"policy is {', '.join(POLICIES)} or a function, not {policy!r}")

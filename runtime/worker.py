@@ -5,7 +5,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec import ValidationError, convert
+from msgspec.structs import asdict, replace
 
 from ..events.event import Message
 from ..events.peers import check_name
@@ -54,7 +55,7 @@ class Worker(Member):
         followers: int | None = None,
     ) -> None:
         place = node._desk.place
-        instance = node.name if instance is None else check_name(instance)
+        instance = node.name if instance is None else check_name(instance, "an instance")
         id = place.rank if endpoint is None else whole_number(endpoint, "endpoint")
         self.endpoint = Endpoint(
             name=instance if endpoint is None and place.world_size == 1 else f"{instance}:{id}",
@@ -82,6 +83,9 @@ class Worker(Member):
             own_devices = _with_device(own_devices, device)
         condition = Condition(1, bool(started), devices=own_devices)
         with self._host.lock:
+            others = (other.endpoint for other in self._host.on_close if isinstance(other, Worker))
+            if any(other.name == self.endpoint.name and other.role == role for other in others):
+                raise ValueError(f"{node.name} has a {role} worker {self.endpoint.name}; set instance= or endpoint=")
             self._enlist(node, coordinator, self.endpoint, condition, {ASSIGNMENT: self._assignment_changed})
             self._host.each_beat[self] = self._check_health
 
@@ -139,7 +143,7 @@ class Worker(Member):
 
     def report_trouble(self, reason: object | None) -> None:
         """Abnormal for that reason, until this is called with None. What it has goes on."""
-        self._trouble = None if reason is None else loggable(reason)
+        self._trouble = None if reason is None else loggable(reason) or "it gave no reason"
         self._check_health()
 
     @property
@@ -151,6 +155,7 @@ class Worker(Member):
             return "applied" if self._change(devices=_with_device(self.devices, device)) else "repeat"
 
     def remove_device(self, id: int) -> Outcome:
+        id = whole_number(id, "a device's id")
         with self._host.lock:
             return "applied" if self._change(devices=tuple(d for d in self.devices if d.id != id)) else "unknown"
 
@@ -219,6 +224,10 @@ def _port(port: int | None, what: str) -> int | None:
 def _with_device(devices: tuple[Device, ...], device: object) -> tuple[Device, ...]:
     if not isinstance(device, Device):
         raise TypeError(f"a device is a Device(id, ...), not {device!r}")
+    try:
+        device = convert(asdict(device), Device)
+    except ValidationError as error:
+        raise TypeError(f"{device!r} has a field of the wrong type: {error}") from None
     if device in devices:
         return devices
     if taken := [other for other in devices if other.id == device.id]:

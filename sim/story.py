@@ -67,16 +67,18 @@ def tell(key: str, read: Callable[[], Iterable[Stored]]) -> Story:
     """Reads twice: to learn which rooms and requests `key` stands for, then to collect their records."""
     nodes: set[str] = set()
     rooms: set[str] = set()
-    requests = {key}
+    requests, workers = {key}, set[str]()
     for record in read():
         nodes.add(record.node)
         if record.machine in _REQUEST_MACHINES and key == _label(record.event):
             requests.add(record.key)  # a remote router's requests have longer keys than their ids
+        elif record.machine in _NODE_MACHINES and (endpoint := record.event.get("endpoint")):
+            workers.update([record.key] * (key in (endpoint["name"], endpoint["instance"])))
         elif record.machine in _ROOM_MACHINES:
             room = _room_of(record)
             if key in (record.key, room, room.rpartition("@")[0]) or key == _label(record.event):
                 rooms.add(room)
-    records = [record for record in read() if _belongs(record, key, rooms, requests)]
+    records = [record for record in read() if record.key in workers or _belongs(record, key, rooms, requests)]
     mentioned = {record.cause[0] for record in records if record.cause}
     mentioned.update(incarnation_of(peer) for record in records for peer in _PEER.findall(str(record.event)))
     missing = sorted({name_of(node) for node in mentioned - nodes})

@@ -110,7 +110,7 @@ class Attempt(Data):
         return replace(self, retry=True, at_fault=event.role)
 
     def abandoned(self, event: Abandon) -> "Attempt":
-        return replace(self, retry=event.retry, at_fault=event.role)
+        return replace(self, retry=event.retry, at_fault=None if self.lacks_role(event) else event.role)
 
     def given_up_telling(self, _: Expired) -> "Attempt":
         return replace(self, legs=tuple([leg.reached(ENDED) for leg in self.legs]))
@@ -126,7 +126,7 @@ class Attempt(Data):
                 return leg.held and leg is not self.legs[-1]
         return False
 
-    def lacks_role(self, event: Release) -> bool:
+    def lacks_role(self, event: Release | Abandon) -> bool:
         return all(leg.role != event.role for leg in self.legs)
 
 

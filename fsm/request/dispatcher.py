@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 from ...events.event import Failure
 from ..cache.index import NO_MATCH, PrefixIndex
@@ -10,7 +11,7 @@ from ..engine import Engine
 from ..room.protocol import room_key
 from ..router.router import Admit
 from ..table import Entity, Fail
-from ..worker.protocol import Endpoint, Role, Task
+from ..worker.protocol import Endpoint, Role
 from ..worker.worker import DRAINING, WORKER, Idle
 from .ledger import Account, Ledger
 from .lineup import Lineup
@@ -20,6 +21,9 @@ from .request import QUEUED, REQUEST, Dispatched, Patience, Request, Route, Subm
 from .reservation import OFFERED, Leg, demand_of
 
 Path = tuple[Role, ...]
+Free = Mapping[Role, Sequence[Candidate]]
+
+_RETRIES, _RETRIES_LOOKED_AT = 2, 32
 _WITH_ENCODE: Path = ("encode", "prefill", "decode")
 _SPLIT: Path = ("prefill", "decode")
 _UNION: Path = ("union",)
@@ -50,8 +54,8 @@ class Dispatcher:
         self._max_queue = max_queue
         self._requests = engine.population(REQUEST)
         self._turn = 0
-        self._queues = (OrderedDict[str, Entity[Request]](), OrderedDict[str, Entity[Request]]())
-        """Without images, and with: a request that waits for an encode worker must not hold up the others."""
+        self._queues = [OrderedDict[str, Entity[Request]]() for _ in range(3)]
+        """Without images, with images, and retries: each waits for other workers, and must not hold up the rest."""
         self._draining: dict[Account, None] = {}
         self.ledger.on_worker += [self._worker_changed, Losses(engine, self.lineup).follow]
         engine.watch(REQUEST, self._request_changed)
@@ -68,11 +72,9 @@ class Dispatcher:
             return ()
         data, free = request.data, self.lineup.free()
         task, suspects = data.task, data.suspects
-        path = self._path(task, free)
+        path = self._path(data, free)
         if path is None:
             return self._enqueue(request)
-        if suspects and _is_spent(path, free, suspects) and not _is_spent(_UNION, free, suspects):
-            path = _UNION
         match = self._index.match(task.block_hashes) if self._index.size else NO_MATCH
         self._turn += 1
         legs: list[Leg] = []
@@ -94,13 +96,25 @@ class Dispatcher:
         attempt = room_key(f"{task.id}/{self._engine.node}.{self._turn}", data.attempts)
         return (Submit(REQUEST, request.key, Dispatched(attempt, tuple(legs), tuple(endpoints))),)
 
-    def _path(self, task: Task, free: Mapping[Role, Sequence[Candidate]]) -> Path | None:
-        if free["prefill"] and free["decode"]:
-            if not (task.image_tokens and self.lineup.serving["encode"]):
-                return _SPLIT
-            if free["encode"]:
-                return _WITH_ENCODE
+    def _path(self, request: Request, free: Free) -> Path | None:
+        split = _WITH_ENCODE if request.task.image_tokens and self.lineup.serving["encode"] else _SPLIT
+        if request.suspects:
+            return self._path_for_retry((split, _UNION), set[str]().union(*request.suspects), free)
+        if free["prefill"] and free["decode"] and free[split[0]]:
+            return split
         return _UNION if free["union"] else None
+
+    def _path_for_retry(self, paths: Sequence[Path], suspects: set[str], free: Free) -> Path | None:
+        """It waits for another worker rather than go back: one that fails at once is always free."""
+
+        def has_others(role: Role) -> bool:
+            return not self.lineup.serving[role] <= suspects
+
+        def is_open(role: Role) -> bool:
+            return any(worker.key not in suspects for worker in free[role]) if has_others(role) else bool(free[role])
+
+        untried = [path for path in paths if all(map(has_others, path))]
+        return next((path for path in untried or paths if all(map(is_open, path))), None)
 
     # The queue
 
@@ -109,7 +123,7 @@ class Dispatcher:
         return (Submit(REQUEST, book.request, Submitted(book.task, self._patience, book.sender, admit.registration)),)
 
     def _enqueue(self, request: Entity[Request]) -> tuple[Effect, ...]:
-        queue, waiting = self._queues[request.data.task.image_tokens > 0], sum(map(len, self._queues))
+        queue, waiting = self._queues[_queue_of(request.data)], sum(map(len, self._queues))
         # A retry was accepted once, so it is not refused now.
         if waiting >= self._max_queue and not request.data.attempts and request.key not in queue:
             why = f"no worker can take it, and the queue is full with {waiting:,} requests (max_queue)"
@@ -120,7 +134,7 @@ class Dispatcher:
 
     def _request_changed(self, before: Entity[Request], after: Entity[Request]) -> None:
         if before.state == QUEUED != after.state:
-            self._queues[before.data.task.image_tokens > 0].pop(before.key, None)
+            self._queues[_queue_of(before.data)].pop(before.key, None)
 
     def _worker_changed(self, account: Account) -> None:
         self.lineup.follow(account)
@@ -131,7 +145,7 @@ class Dispatcher:
         self._review_later(account)
 
     def _review_later(self, account: Account) -> None:
-        if self._queues[0] or self._queues[1] or self._draining:
+        if any(self._queues) or self._draining:
             self._engine.defer(Review(), WORKER, account.key)
             self.ledger.on_release = self._review_later
         else:
@@ -143,8 +157,11 @@ class Dispatcher:
             if not any(worker.attempts for worker in workers):
                 yield Submit(WORKER, account.key, Idle())
         free = self.lineup.free()
-        heads = [next(iter(queue.values())) for queue in self._queues if queue]
-        if ready := [request for request in heads if self._path(request.data.task, free)]:
+        heads = (
+            next((request for request in islice(queue.values(), depth) if self._path(request.data, free)), None)
+            for queue, depth in zip(self._queues, (1, 1, _RETRIES_LOOKED_AT), strict=True)
+        )
+        if ready := [request for request in heads if request is not None]:
             oldest = min(ready, key=lambda request: request.seq).key
             self._engine.defer(Route(oldest), REQUEST, oldest)
             self._engine.defer(review, REQUEST, oldest)
@@ -157,7 +174,5 @@ def _unsuspected(candidates: Sequence[Candidate], suspects: Sequence[Sequence[st
     return tuple(candidates)
 
 
-def _is_spent(path: Path, free: Mapping[Role, Sequence[Candidate]], suspects: Sequence[Sequence[str]]) -> bool:
-    """Whether it has a role for which only suspects are left."""
-    everyone = {worker for workers in suspects for worker in workers}
-    return any(all(candidate.key in everyone for candidate in free[role]) for role in path)
+def _queue_of(request: Request) -> int:
+    return _RETRIES if request.attempts else int(request.task.image_tokens > 0)

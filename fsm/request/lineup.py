@@ -1,7 +1,6 @@
 """Which workers can take a request now, in order of load, kept sorted so that a choice need not look at them all."""
 
 from bisect import bisect_left, insort
-from collections import Counter
 from hashlib import sha256
 
 from ..worker.hints import WorkerInfo
@@ -13,8 +12,8 @@ from .policies import Candidate
 
 class Lineup:
     def __init__(self, ledger: Ledger, seed: int) -> None:
-        self.serving: Counter[Role] = Counter()
-        """How many of each role get work, whether or not they have room for more."""
+        self.serving: dict[Role, set[str]] = {role: set() for role in ROLES}
+        """The workers that get work, whether or not they have room for more."""
         self._ledger = ledger
         self._seed = seed
         self._free: dict[Role, list[Candidate]] = {role: [] for role in ROLES}
@@ -94,11 +93,11 @@ class Lineup:
         role = account.endpoint.role
         if serving and account not in self._listed:
             self._listed[account] = self._ledger.changed[account] = None
-            self.serving[role] += 1
+            self.serving[role].add(account.key)
         elif not serving and account in self._listed:
             if (entry := self._listed.pop(account)) is not None:
                 del self._free[role][bisect_left(self._free[role], entry)]
-            self.serving[role] -= 1
+            self.serving[role].remove(account.key)
 
     def _first_turn(self, endpoint: Endpoint) -> int:
         """Before every real turn, and in an order that depends on the seed, not on who registered first."""

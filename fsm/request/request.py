@@ -166,7 +166,7 @@ REQUEST: Machine[Request] = Machine(
     data=Request,
     states=[
         State(QUEUED,      rank=0, deadline=_queue_time, owes=_inform, entered=_route,
-              waits_for="a prefill and a decode worker, or a union worker, with room for it"),
+              waits_for="a prefill and a decode worker, or a union worker, to be serving and not full"),
         State(RUNNING,     rank=0, deadline=NO_DEADLINE, owes=_inform, waits_for="its attempt, which has the deadline"),
         State(BACKING_OFF, rank=0, deadline=_backoff,    owes=_inform, waits_for="the time to retry"),
         State(STREAMING,   rank=1, deadline=NO_DEADLINE, owes=_inform, waits_for="its attempt, which has the deadline"),

@@ -58,7 +58,7 @@ class Booking(Progress):
         return replace(self, registration=event.registration, coordinator=event.coordinator)
 
     def detached(self, _: Event) -> "Booking":
-        return replace(self, coordinator="")
+        return replace(self, registration="", coordinator="")
 
     def informed(self, event: Standing) -> "Booking":
         return replace(
@@ -72,10 +72,17 @@ class Booking(Progress):
         )
 
     def noted(self, event: Standing) -> "Booking":
-        return self if event.state in UNFINISHED else self.detached(event)
+        return self if event.state in UNFINISHED else replace(self, coordinator="")
 
     def delivered(self, event: OutputBegan) -> "Booking":
         return replace(self, delivering=event.attempt)
+
+    def outlives_coordinator(self, event: Detach) -> bool:
+        """No attempt of it is known here, so the next coordinator may as well have it."""
+        return event.failure.code == "peer_gone"
+
+    def is_from_earlier_coordinator(self, event: Standing) -> bool:
+        return event.sender != self.coordinator
 
     def is_old_news(self, event: Standing) -> bool:
         return event.version <= self.version
@@ -124,10 +131,10 @@ BOOKING: Machine[Booking] = Machine(
     data=Booking,
     states=[
         State(UNSENT, rank=0, deadline=_timeout, waits_for="a coordinator"),
-        State(SENT,   rank=1, deadline=_timeout, owes=_book, waits_for="the coordinator to take it"),
+        State(SENT,   rank=0, deadline=_timeout, owes=_book, waits_for="the coordinator to take it"),
         # From here on the coordinator has the deadlines, and its silence ends the registration.
-        *(State(name, rank=2, deadline=NO_DEADLINE, waits_for="news from the coordinator") for name in TRYING),
-        State(STREAMING, rank=3, deadline=NO_DEADLINE, waits_for="news from the coordinator"),
+        *(State(name, rank=1, deadline=NO_DEADLINE, waits_for="news from the coordinator") for name in TRYING),
+        State(STREAMING, rank=2, deadline=NO_DEADLINE, waits_for="news from the coordinator"),
         State(DONE,   final=True),
         State(FAILED, final=True, owes=_withdraw, deadline=TELL_OUTCOME_S),
     ],
@@ -135,6 +142,8 @@ BOOKING: Machine[Booking] = Machine(
         edge(NEW, Ask, UNSENT, apply=Booking.asked),
         edge(UNSENT, Attach, SENT, apply=Booking.attached),
 
+        ignore((UNSENT, *_KNOWN, FAILED), Standing, "that coordinator no longer has it",
+               when=Booking.is_from_earlier_coordinator, react=_disown),
         ignore(_KNOWN, Standing, "late or repeated", when=Booking.is_old_news, react=_acknowledge),
         edge(UNFINISHED, Standing, FAILED,
              when=Booking.is_second_answer, apply=Booking.noted, failure=no_second_answer, react=_acknowledge),
@@ -148,6 +157,7 @@ BOOKING: Machine[Booking] = Machine(
         edge(UNFINISHED, OutputBegan, STAY, when=Booking.is_current, apply=Booking.delivered),
         edge(UNFINISHED, OutputBegan, FAILED, failure=no_second_answer),
 
+        edge(SENT, Detach, UNSENT, when=Booking.outlives_coordinator, apply=Booking.detached),
         edge(_KNOWN, Detach, FAILED, apply=Booking.detached),
         edge(FAILED, Detach, STAY, apply=Booking.detached),
         edge(FAILED, Expired, STAY, apply=Booking.detached),

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 import pytest
-from clusters import ask, cluster, loads, on, staffed
+from clusters import ask, cluster, hire, loads, on, staffed
 from stage import Post
 
 from kvratchet.fsm.request.attempt import ATTEMPT
@@ -250,11 +250,11 @@ def test_closing_a_router_ends_the_waits_on_it():
     with World() as world:
         router, ended = router_on(world), []
         world.spawn("a", lambda _: ended.append(router.changes(None)))
-        world.spawn("b", lambda _: ended.append(str(pytest.raises(RuntimeError, router.workers, None).value)))
+        world.spawn("b", lambda node: (node.sleep(1), router.close()))
+        with pytest.raises(RuntimeError, match="this router is closed"):
+            router.workers(None)
         world.run(1)
-        router.close()
-        world.run(1)
-        assert sorted(ended, key=bool) == [[], "this router is closed"]
+        assert ended == [[]]
 
 
 def test_an_id_is_free_again_after_ten_minutes():
@@ -273,3 +273,15 @@ def test_a_booking_with_counts_that_no_log_could_hold_is_dropped():
         router._switchboard.send(world.address("r"), "router", router._registration.key, book)
         world.run(1)
         assert world.node("r").dropped() == {"unreadable": 1} and loads(coordinator) == {"u": 0}
+
+
+def test_a_request_that_is_submitted_while_the_coordinator_is_down_goes_to_its_successor():
+    with World() as world:
+        Coordinator(world.node("r"))
+        router = router_on(world)
+        world.inject(Crash(nodes=["r"], for_s=5))
+        request = ask(router, assign=False)
+        world.run(6)
+        Coordinator(world.node("r"))
+        hire(world, "u")
+        assert request.next_attempt(5).finish().wait(1) == "applied"

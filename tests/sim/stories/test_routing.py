@@ -186,3 +186,17 @@ def test_a_worker_that_wakes_to_many_questions_about_its_cache_sends_it_once():
         post.delay("CacheNews", 0, times=50)
         world.run(40)
         assert post.caught == ["CacheNews"] * 2
+
+
+def test_a_retry_waits_for_a_worker_that_is_only_full_and_holds_up_nobody():
+    with staffed() as (world, coordinator, _):
+        hire(world, "u-good", max_requests=1)
+        busy = ask(coordinator, "busy", assign=False)
+        hire(world, "u-bad", max_requests=1)
+        unlucky, behind = ask(coordinator, assign=False), ask(coordinator, "b", assign=False)
+        unlucky.attempt.fail("out of memory")
+        behind.attempt.finish()
+        world.run(30)
+        assert unlucky.state == "queued" and on(ask(coordinator, "c", assign=False)) == ["u-bad"]
+        busy.attempt.finish()
+        assert on(unlucky) == ["u-good"] and unlucky.attempts == 2

@@ -269,3 +269,30 @@ def test_a_prefill_worker_that_takes_no_embeddings_until_decode_has_blocks_is_no
             workers["d"].progress()
             world.run(7)
         assert request.attempts == 1 and set(states(coordinator).values()) == {"normal"}
+
+
+def test_clients_that_give_up_first_do_not_hide_a_stall():
+    with staffed("u") as (world, coordinator, _):
+        for id in range(4):
+            with ask(coordinator, id):
+                world.run(50)
+            world.run(20)
+        assert states(coordinator) == {"u": "abnormal"}
+
+
+def test_a_worker_that_cannot_show_progress_gets_ever_rarer_chances():
+    with staffed("u", stall_timeout=8, retries=100, backoff=0, queue_timeout=1000) as (world, coordinator, _):
+        request, times = ask(coordinator, assign=False), []
+        for _ in range(4):
+            request.next_attempt()
+            times.append(world.now)
+        assert [round(pause) for pause in np.diff(times)] == [10 + 8, 10 + 16, 10 + 32]
+
+
+def test_a_story_finds_a_worker_by_its_own_name():
+    with staffed() as (world, _, _):
+        hire(world, "u", instance="first")
+        hire(world, "u", instance="second").pause()
+        world.run(1)
+        assert "paused" in world.story("second") and "normal" in (first := world.story("first"))
+        assert "paused" not in first
