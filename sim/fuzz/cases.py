@@ -123,9 +123,11 @@ def _with_echoes(case: Case, chance: random.Random) -> Case:
 
 def _with_ranks(case: Case, chance: random.Random) -> Case:
     shapes = [Ranks(), Ranks(2), Ranks(2), Ranks(2, stages=2), Ranks(2, stages=2), Ranks(4, stages=2)]
-    ranks = {name: chance.choice(shapes) for name in case.nodes[:2]}
+    ranks, heads = {name: chance.choice(shapes) for name in case.nodes[:2]}, chance.choice([1, 2])
     if chance.random() < 0.3:  # each rank then has a partner of its own, and may finish long before the other
         ranks = dict.fromkeys(ranks, Ranks(2))
+    elif chance.random() < 0.3:  # one rank's heads are split between two
+        ranks, heads = dict(zip(ranks, [Ranks(), Ranks(2)], strict=True)), 2
     everyone = [rank_name(name, r, shape.world_size) for name, shape in ranks.items() for r in range(shape.world_size)]
     transfers = tuple(
         replace(
@@ -139,9 +141,7 @@ def _with_ranks(case: Case, chance: random.Random) -> Case:
         if isinstance(transfer, Transfer)
     )
     plan = _plan(chance, [*everyone, *case.nodes[2:]], [])
-    return replace(
-        case, plan=plan, workload=transfers, ranks=ranks, heads=chance.choice([1, 2]), agrees=chance.random() < 0.5
-    )
+    return replace(case, plan=plan, workload=transfers, ranks=ranks, heads=heads, agrees=chance.random() < 0.5)
 
 
 def _scenario(chance: random.Random) -> Scenario:
