@@ -2,6 +2,11 @@
 
 from typing import Any
 
+from .barrier.leader import BARRIER
+from .barrier.member import ATTENDANCE
+from .group.command import COMMAND
+from .group.group import GROUP
+from .group.rank import RANK
 from .machine import Machine
 from .peer.machine import PEER
 from .request.attempt import ATTEMPT
@@ -29,4 +34,9 @@ BUILT_IN: tuple[Machine[Any], ...] = (
     ROUTER,
     BOOKING,
     CALL,
+    BARRIER,
+    ATTENDANCE,
+    GROUP,
+    COMMAND,
+    RANK,
 )

@@ -1,5 +1,6 @@
-"""What users hold: nodes and their rooms, workers, routers and the coordinator."""
+"""What users hold: nodes and their rooms, workers, routers, the coordinator, barriers and groups."""
 
+from ..fsm.group.protocol import RankFailure
 from ..fsm.peer.liveness import Timeouts
 from ..fsm.request.policies import Candidate, Demand, kv_affinity
 from ..fsm.room.protocol import Deadlines
@@ -9,9 +10,13 @@ from ..fsm.worker.protocol import Device, Endpoint
 from .agreement import Agreement
 from .allocator import BlockAllocator
 from .assignment import Assignment
+from .barrier import BarrierError, BarrierLeader, BarrierMember
+from .commander import WorkerError
 from .coordinator import Coordinator
+from .group import WorkerGroup
 from .node import Node
 from .pool import Pool, QuarantineError, Shard
+from .rank import serve_commands
 from .request import Attempt, Receipt, Request, RequestError
 from .room import Receiver, Room, RoomExistsError, Sender, TransferError
 from .router import Router
@@ -21,6 +26,9 @@ __all__ = [
     "Agreement",
     "Assignment",
     "Attempt",
+    "BarrierError",
+    "BarrierLeader",
+    "BarrierMember",
     "BlockAllocator",
     "Candidate",
     "Coordinator",
@@ -31,6 +39,7 @@ __all__ = [
     "Node",
     "Pool",
     "QuarantineError",
+    "RankFailure",
     "Receipt",
     "Receiver",
     "Request",
@@ -44,6 +53,9 @@ __all__ = [
     "Timeouts",
     "TransferError",
     "Worker",
+    "WorkerError",
+    "WorkerGroup",
     "WorkerInfo",
     "kv_affinity",
+    "serve_commands",
 ]

@@ -17,6 +17,9 @@ class Driven(Protocol):
     def refused(self, to: str, why: str) -> None:
         """That peer or address cannot be talked to."""
 
+    def hung_up(self, peers: list[str]) -> None:
+        """Their connections have closed, and could not be made again."""
+
     def turned_away(self, connections: int) -> None: ...
 
 

@@ -196,3 +196,5 @@ class LiveDriver:
             driven.turned_away(turned_away)
         for to, why in self._outboxes.tend():
             driven.refused(to, why)
+        if peers := self._outboxes.take_lost():
+            driven.hung_up(peers)

@@ -22,6 +22,8 @@ from ..events.codec import (
 )
 from ..events.event import Event, Failure, Message
 from ..events.peers import address_of, incarnation_of, is_peer
+from ..fsm.barrier.member import ATTENDANCE, KNOCKING
+from ..fsm.barrier.protocol import Knock
 from ..fsm.effects import Send
 from ..fsm.engine import Asked, loggable
 from ..fsm.peer.machine import PEER, Departed, PeerGone, Unreachable
@@ -41,6 +43,7 @@ from ..fsm.worker.registration import REGISTRATION
 from ..fsm.worker.worker import WORKER
 from ..transports.address import split_address
 from ..transports.plugin import LATE_FRAME
+from .doors import Doors
 from .host import NODE, Host
 
 
@@ -62,7 +65,7 @@ class NotHere(Message):
     peer: str
 
 
-_NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Find, Present, *HINTS))
+_NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Find, Present, Knock, *HINTS))
 _COORDINATORS = (WORKER.name, ROUTER.name, REQUEST.name)
 _PING, _PONG = Ping(), Pong()
 _PING_BYTES = Raw(encode(_PING))
@@ -84,6 +87,7 @@ class Switchboard:
         self._listening = {name: p for name, p in host.engine.populations.items() if name not in _COORDINATORS}
         self.listeners: dict[str, Callable[[Message, float], None]] = {}
         """Who takes hints, by key."""
+        self.doors = Doors(host.engine, self.send)
         self._leader = leader
         self._present = Present(place)
         self._roster = Roster(host.peer, place, leader, host.timeouts.suspect)
@@ -148,6 +152,17 @@ class Switchboard:
             for room in list(self._engine.population(RECEIVER).open.values()):
                 if room.data.address == to and not room.data.sources:
                     host.submit(RECEIVER, room.key, PeerGone(failure))
+            for seat in list(self._engine.population(ATTENDANCE).open.values()):
+                if seat.data.address == to and seat.state == KNOCKING:
+                    host.submit(ATTENDANCE, seat.key, PeerGone(failure))
+
+    def hung_up(self, peers: list[str]) -> None:
+        host = self._host
+        with host.lock:
+            if host.is_running():
+                now = host.now()
+                self._liveness.hang_up(peers, now)
+                host.settle(now)
 
     def _perform_send(self, send: Send, asked: Asked) -> None:
         if not isinstance(send.message, Message):  # pyright: ignore[reportUnnecessaryIsInstance]
@@ -231,6 +246,8 @@ class Switchboard:
             self.send(sender, NODE, "", _PONG)
         elif isinstance(event, Find):
             self.send(sender, "receiver", envelope.key, self._roster.find(event, now))
+        elif isinstance(event, Knock):
+            self.doors.knock(envelope.key, sender, event.seat)
         elif isinstance(event, Present):
             if why := self._roster.enter(sender, event.place, now):
                 self._refuse(sender, envelope.to, why)

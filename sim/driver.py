@@ -127,6 +127,9 @@ class SimDriver(Process):
         if self.world._network.listening.get(self.address) is self:
             del self.world._network.listening[self.address]
 
+    def hear_hang_up(self, peer: str) -> None:
+        self._driven.hung_up([peer])
+
     def _tick(self, time: float) -> None:
         if time == self._tick_at:
             self._ticked_at = max(time, self._ticked_at)

@@ -141,6 +141,8 @@ class Injector:
         for name in fault.nodes:
             if isinstance(fault, Crash):
                 world._kill(name, keep_log_tail=not fault.lose_log_tail)
+                if not fault.lose_log_tail:  # a machine that loses power closes no connection
+                    world._network.hang_up(name, world._nodes[name].peer)
             else:
                 world._shut_node_down(name)
         world._wire.retry_stalled()

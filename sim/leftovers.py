@@ -8,6 +8,8 @@ from typing import Any
 
 from ..events.peers import name_of
 from ..fsm.builtin import BUILT_IN
+from ..fsm.group.group import GROUP
+from ..fsm.group.rank import IDLE, RANK
 from ..fsm.machine import Machine
 from ..fsm.room.hold import HOLD, QUARANTINED, Hold
 from ..fsm.router.router import ROUTER
@@ -53,6 +55,10 @@ def _may_rest(
         if entity.state == REGISTERING:
             return not any(_coordinates_at(other, entity.data.address) for other in nodes.values())
         return entity.state == REGISTERED and _is_known_to_coordinator(entity, nodes)
+    if machine is GROUP:
+        return all(_is_open_at(peer, RANK, entity.key, nodes) for peer in entity.data.peers)
+    if machine is RANK:
+        return entity.state == IDLE and _is_open_at(entity.data.leader, GROUP, entity.key, nodes)
     if machine is HOLD and entity.state == QUARANTINED:
         hold: Hold = entity.data
         # Without a fence, only a writer that is gone, or whose write failed, has no way to give proof.
@@ -64,6 +70,11 @@ def _may_rest(
 def is_alive(peer: str, nodes: Mapping[str, SimNode]) -> bool:
     node = nodes.get(name_of(peer))
     return node is not None and node.peer == peer and not node.driver.dead and not node._host.closed
+
+
+def _is_open_at(peer: str, machine: Machine[Any], key: str, nodes: Mapping[str, SimNode]) -> bool:
+    entity = nodes[name_of(peer)]._host.engine.get(machine, key) if is_alive(peer, nodes) else None
+    return entity is not None and not machine.states[entity.state].final
 
 
 def _coordinates_at(node: SimNode, address: str) -> bool:

@@ -10,6 +10,9 @@ from .scheduler import Scheduler
 if TYPE_CHECKING:
     from .driver import SimDriver
 
+_HANG_UP_S = 0.6
+"""About what a live node takes to be sure of a closed connection."""
+
 Interceptor = Callable[[bytes], Sequence[float] | None]
 """Given a message, the extra delay of each copy to deliver, or None to leave it to the network."""
 
@@ -42,6 +45,11 @@ class Network:
             arrival = scheduler.now + self.latency_s + delay
             self.quiet_at = max(self.quiet_at, arrival) if delay else self.quiet_at
             scheduler.at(arrival, None, self._arrive, (address, message))
+
+    def hang_up(self, source: str, peer: str) -> None:
+        for target in self.listening.values():
+            if not self.is_cut(source, target.name):
+                self._scheduler.at(self._scheduler.now + _HANG_UP_S, target, target.hear_hang_up, peer)
 
     def _fate(self) -> list[float]:
         chance = self._random

@@ -17,8 +17,13 @@ _MACHINES = {machine.name: machine for machine in BUILT_IN}
 _ROOM_MACHINES = ("sender", "receiver", "hold", "attempt", "assignment", "router_call")
 _REQUEST_MACHINES = ("request", "router_booking")
 _NODE_MACHINES = ("worker", "registration", "router", "peer")
+_NAMED_MACHINES = ("barrier_leader", "barrier_member", "worker_group", "group_command", "group_rank")
+"""Their keys begin with a name and a generation."""
 _PEER = re.compile(r"[\w.:-]+#\d+@tcp://[\w.:\[\]-]+")
-_NOISE = {TAG_FIELD, "sender", "terms", "grant", "ticket", "drain_s", "patience", "block_hashes", "abort", "endpoints"}
+_NOISE = {
+    *(TAG_FIELD, "sender", "terms", "grant", "ticket", "drain_s", "patience", "block_hashes", "abort", "endpoints"),
+    *("seat", "due_at", "grace_s", "traceback"),
+}
 _LONGEST_VALUE = 160
 
 
@@ -74,6 +79,8 @@ def tell(key: str, read: Callable[[], Iterable[Stored]]) -> Story:
             requests.add(record.key)  # a remote router's requests have longer keys than their ids
         elif record.machine in _NODE_MACHINES and (endpoint := record.event.get("endpoint")):
             workers.update([record.key] * (key in (endpoint["name"], endpoint["instance"])))
+        elif record.machine == "group_command" and key == record.event.get("request"):
+            requests.add(record.key)
         elif record.machine in _ROOM_MACHINES:
             room = _room_of(record)
             if key in (record.key, room, room.rpartition("@")[0]) or key == _label(record.event):
@@ -104,6 +111,9 @@ def _belongs(record: Stored, key: str, rooms: set[str], requests: set[str]) -> b
         return key in (record.key, name_of(record.key), node_name_of(record.key))
     if record.machine in _REQUEST_MACHINES:
         return record.key in requests or record.event.get("attempt") in rooms
+    if record.machine in _NAMED_MACHINES:
+        id = record.key.partition("/")[0]
+        return key in (id, id.partition("@")[0]) or not requests.isdisjoint((record.key, record.event.get("command")))
     return record.key == key
 
 
@@ -137,6 +147,8 @@ def _subject(record: Stored, repeated: set[str]) -> str:
         return record.machine
     if record.machine in _ROOM_MACHINES:
         return f"{record.machine}@{_room_of(record).rpartition('@')[2]}"
+    if record.machine in _NAMED_MACHINES:
+        return f"{record.machine}/{record.key.rpartition('/')[2]}"
     return f"{record.machine} {incarnation_of(record.key)}"
 
 

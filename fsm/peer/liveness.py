@@ -1,14 +1,15 @@
 """Turns heartbeats, which are not records, into the events that they cause."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...events.event import Value
+from ...events.event import Failure, Value
+from ...events.peers import name_of
 from ..effects import Effect, Submit
 from ..engine import Engine
 from ..table import NEW, Entity
-from .machine import PEER, Heard, Notify, PeerGone, Silent
+from .machine import PEER, Heard, Notify, PeerGone, PeersHungUp, Silent
 
 _JUST_HEARD = -1
 _UNHEARD_BEATS = 2
@@ -57,6 +58,17 @@ class Liveness:
             self._missed[peer] = _JUST_HEARD
             if peer in self._troubled.open:
                 self._engine.submit(PEER, peer, Heard(), now)
+
+    def hang_up(self, peers: Sequence[str], now: float) -> None:
+        """Together, so that a failure can name them all."""
+        for population in self._dependants:
+            machine = population.machine
+            if machine.peers is not None and PeersHungUp in machine.events:
+                for entity in list(population.open.values()):
+                    if lost := tuple(peer for peer in machine.peers(entity) if peer in peers):
+                        names = ", ".join(dict.fromkeys(map(name_of, lost)))
+                        failure = Failure("peer_gone", f"the connection to {names} has closed", lost[0])
+                        self._engine.submit(machine, entity.key, PeersHungUp(lost, failure), now)
 
     def is_unheard(self, peer: str) -> bool:
         return self._missed.get(peer, 0) >= _UNHEARD_BEATS

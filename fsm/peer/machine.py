@@ -52,6 +52,13 @@ class PeerGone(Event):
     failure: Failure
 
 
+class PeersHungUp(Event):
+    """To dependants: their connections have closed and stay so. It is the first sign of a death, but no proof."""
+
+    peers: tuple[str, ...]
+    failure: Failure
+
+
 class PeerDied(Event):
     """To dependants: the peer's process no longer exists, so it cannot write."""
 

@@ -22,6 +22,8 @@ _HANG_UPS = 3
 """A wrong or missing key may show only as a hang-up in the handshake. So does a peer that exits, but only once."""
 _NEEDS_SECRET = "it needs a secret=, and we have none"
 _RESOLVE_AGAIN_S = 5
+_RECONNECT_S = 0.4
+"""Twice what ZMQ may pause before it dials again."""
 _UNACKNOWLEDGED_MS = 10_000
 """After this a connection is made anew, since TCP's own retries would leave a healed link idle for minutes."""
 _GOODBYE_LINGER_MS = 500
@@ -38,6 +40,8 @@ class _Outbox:
         self.used_at = time.monotonic()
         self.down_since: float | None = self.used_at
         self.was_disconnected = False
+        self.lost_at: float | None = None
+        """When a working connection closed, until it is made again or reported."""
         self.hang_ups = 0
         self.refusal: str | None = None
 
@@ -99,6 +103,15 @@ class Outboxes:
                     self._open.pop(to).close()
         return refusals
 
+    def take_lost(self) -> list[str]:
+        """Each peer whose connection has closed and stays so, once. Call it after `tend`."""
+        now = time.monotonic()
+        with self._lock:
+            lost = [to for to, outbox in self._open.items() if now - (outbox.lost_at or now) > _RECONNECT_S]
+            for to in lost:
+                self._open[to].lost_at = None
+            return lost
+
     def close(self) -> None:
         with self._lock:
             while self._open:
@@ -153,8 +166,9 @@ class Outboxes:
     def _read_news(self, outbox: _Outbox, now: float) -> None:
         for event, detail in news(outbox.monitor):
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                outbox.hang_ups, outbox.down_since = 0, None
+                outbox.hang_ups, outbox.down_since, outbox.lost_at = 0, None, None
             elif event == zmq.EVENT_DISCONNECTED:
+                outbox.lost_at = outbox.lost_at if outbox.down_since else now
                 outbox.down_since, outbox.was_disconnected = outbox.down_since or now, True
             elif event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
                 outbox.hang_ups += detail != errno.EAGAIN  # a frozen peer lets the handshake time out

@@ -1,0 +1,106 @@
+"""A group, on its leader. Losing any rank ends it."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from ...events.event import Event, Failure
+from ..effects import Effect, Send
+from ..machine import Machine
+from ..peer.machine import PeerGone, PeersHungUp
+from ..table import FAILED, NEW, NO_DEADLINE, STAY, Data, Entity, Expired, State, edge
+from .protocol import GROUP_MACHINE, RANK_MACHINE, Blame, Disband, Left, RankFailure
+
+FORMED, CLOSED = "formed", "closed"
+
+_TELL_S = 600
+
+
+class Form(Event):
+    peers: tuple[str, ...]
+    """By rank."""
+
+
+class Exited(Event):
+    """The leader has seen the rank's process end."""
+
+    rank: int
+    why: str
+
+
+class Close(Event):
+    pass
+
+
+class Group(Data):
+    peers: tuple[str, ...] = ()
+    untold: tuple[int, ...] = ()
+    """The ranks that may still be waiting for commands."""
+    lost: Blame = ()
+
+    def formed(self, event: Form) -> "Group":
+        return Group(event.peers, tuple(range(len(event.peers))))
+
+    def deserted(self, event: Left | Exited) -> "Group":
+        return self._bereft([event.rank], event.why).told(event)
+
+    def cut_off(self, event: PeerGone) -> "Group":
+        return self._bereft(self._ranks_at([event.failure.peer]), event.failure.message)
+
+    def hung_up(self, event: PeersHungUp) -> "Group":
+        return self._bereft(self._ranks_at(event.peers), "its process has closed its connection")
+
+    def told(self, event: Left | Exited) -> "Group":
+        return replace(self, untold=tuple(rank for rank in self.untold if rank != event.rank))
+
+    def given_up(self, _: Expired) -> "Group":
+        return replace(self, untold=())
+
+    def has(self, event: Left | Exited) -> bool:
+        return event.rank in self.untold
+
+    def cause(self, _: Event) -> Failure:
+        message = "; ".join(f"rank {rank} was lost: {failure.message}" for rank, failure in self.lost)
+        return Failure("rank_lost", message, self.lost[0][1].peer if self.lost else None)
+
+    def _ranks_at(self, peers: Iterable[str | None]) -> list[int]:
+        return [rank for rank, peer in enumerate(self.peers) if peer in peers]
+
+    def _bereft(self, ranks: list[int], why: str) -> "Group":
+        return replace(self, lost=tuple((rank, RankFailure("lost", why, self.peers[rank])) for rank in ranks))
+
+
+def _disband(group: Entity[Group]) -> Iterator[Effect]:
+    for rank in group.data.untold:
+        yield Send(group.data.peers[rank], RANK_MACHINE, group.key, Disband(rank, group.failure))
+
+
+_ENDED = (CLOSED, FAILED)
+
+# fmt: off
+GROUP: Machine[Group] = Machine(
+    GROUP_MACHINE,
+    data=Group,
+    states=[
+        State(FORMED, rank=0, deadline=NO_DEADLINE, waits_for="commands"),
+        State(CLOSED, final=True, deadline=_TELL_S, owes=_disband),
+        State(FAILED, final=True, deadline=_TELL_S, owes=_disband),
+    ],
+    edges=[
+        edge(NEW, Form, FORMED, apply=Group.formed),
+        edge(FORMED, Close, CLOSED),
+        edge(FORMED, Left, FAILED, when=Group.has, apply=Group.deserted, failure=Group.cause),
+        edge(FORMED, Exited, FAILED, when=Group.has, apply=Group.deserted, failure=Group.cause),
+        edge(FORMED, PeerGone, FAILED, apply=Group.cut_off, failure=Group.cause),
+        edge(FORMED, PeersHungUp, FAILED, apply=Group.hung_up, failure=Group.cause),
+        edge(_ENDED, Left, STAY, apply=Group.told),
+        edge(_ENDED, Exited, STAY, apply=Group.told),
+        edge(_ENDED, Expired, STAY, apply=Group.given_up),
+    ],
+    keep_open=lambda group: bool(group.data.untold),
+    # Silence alone ends nothing until the peer is retired: a long C call that holds the GIL stops heartbeats too.
+    peers=lambda group: group.data.peers if group.state == FORMED else (),
+    survives_restart=False,
+    max_tombstones=1000,
+)
+# fmt: on
