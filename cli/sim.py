@@ -61,4 +61,6 @@ def print_summary(summary: dict[str, Any]) -> None:
         print(f"{label:12}" + "".join(f"{cell:>11}" for cell in cells))
     if summary["prefix_hit_ratio"] is not None:
         print(f"prefix hit ratio {summary['prefix_hit_ratio']:.4f} ({summary['cached_tokens']:,} tokens)")
+    if summary["cached_tokens"] > summary["cached_tokens_by_tier"]["device"]:
+        print(f"by tier: {counts(summary['cached_tokens_by_tier'])}")
     print(f"digest {summary['digest']}")

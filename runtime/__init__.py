@@ -1,4 +1,4 @@
-"""What users hold: nodes and their rooms, workers, routers, the coordinator, barriers and groups."""
+"""What users hold: nodes and their rooms, workers, routers, the coordinator, barriers, groups and caches."""
 
 from ..fsm.group.protocol import RankFailure
 from ..fsm.peer.liveness import Timeouts
@@ -11,15 +11,19 @@ from .agreement import Agreement
 from .allocator import BlockAllocator
 from .assignment import Assignment
 from .barrier import BarrierError, BarrierLeader, BarrierMember
+from .cache_worker import CacheWorker
 from .commander import WorkerError
 from .coordinator import Coordinator
 from .group import WorkerGroup
+from .hashing import block_hashes
+from .lease import Lease
 from .node import Node
 from .pool import Pool, QuarantineError, Shard
 from .rank import serve_commands
 from .request import Attempt, Receipt, Request, RequestError
 from .room import Receiver, Room, RoomExistsError, Sender, TransferError
 from .router import Router
+from .tiered_cache import TieredCache
 from .worker import Worker
 
 __all__ = [
@@ -30,12 +34,14 @@ __all__ = [
     "BarrierLeader",
     "BarrierMember",
     "BlockAllocator",
+    "CacheWorker",
     "Candidate",
     "Coordinator",
     "Deadlines",
     "Demand",
     "Device",
     "Endpoint",
+    "Lease",
     "Node",
     "Pool",
     "QuarantineError",
@@ -50,12 +56,14 @@ __all__ = [
     "Sender",
     "Shard",
     "Status",
+    "TieredCache",
     "Timeouts",
     "TransferError",
     "Worker",
     "WorkerError",
     "WorkerGroup",
     "WorkerInfo",
+    "block_hashes",
     "kv_affinity",
     "serve_commands",
 ]

@@ -21,8 +21,8 @@ class BlockAllocator:
         self._pool = pool
         self._host = pool._desk.host
         with self._host.lock:
-            if pool._allocator is not None or pool._desk.rooms_holding(pool):
-                raise ValueError(f"pool {pool.name!r} already has an allocator, or rooms that hold blocks without one")
+            if pool._allocator is not None or pool._stop_copier or pool._desk.rooms_holding(pool):
+                raise ValueError(f"pool {pool.name!r} already has an allocator, a cache, or rooms that hold its blocks")
             self._blocks = pool._allocator = Allocator(pool.blocks)
 
     @property

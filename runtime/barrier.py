@@ -136,7 +136,7 @@ class BarrierLeader(_Side[Barrier, dict[str, Any]]):
         lead = Lead(_member_names(members), seconds(timeout, "timeout"))
         self._doors = node._switchboard.doors
         with self._host.lock:
-            self._host.check_usable()
+            self._host.check_open()
             if self._doors.is_taken(self._id):
                 raise ValueError(f"barrier {self._id} is already open on this node")
             self._opened = Opened(self._new_key(), lead.patience_s)
@@ -198,7 +198,7 @@ class BarrierMember(_Side[Attendance, Any]):
         attend = Attend(self._id, member, leader, seconds(timeout, "timeout"))
         self._arrived = False
         with self._host.lock:
-            self._host.check_usable()
+            self._host.check_open()
             self._begin(self._new_key(), attend)
 
     def arrive(self, data: object = None) -> None:

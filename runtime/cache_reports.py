@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from itertools import islice
 
+from ..events.tiers import TIERS, Tier
 from ..fsm.cache.index import PrefixIndex
 from ..fsm.engine import Engine
 from ..fsm.table import NEW, Entity
@@ -12,7 +13,7 @@ from ..fsm.worker.worker import REGISTERED, WORKER, Worker
 from .switchboard import Switchboard
 
 MAX_REPORTED_BLOCKS = 750_000
-"""Stored, and again evicted, in one message. A worker remembers as many: the newest."""
+"""Stored, and again evicted, in one message. A worker remembers as many of each tier: the newest."""
 
 _REPEAT_WHOLE_S = 5
 
@@ -26,30 +27,33 @@ class CacheReporter:
         """A registration."""
         self._send = send
         self._last_whole = 0, 0.0
-        self._cached: dict[int, None] = {}
+        self._cached: dict[Tier, dict[int, None]] = {tier: {} for tier in TIERS}
 
-    def report(self, stored: tuple[int, ...], evicted: tuple[int, ...]) -> None:
-        cached = self._cached
+    def report(self, tier: Tier, stored: tuple[int, ...], evicted: tuple[int, ...]) -> None:
+        cached = self._cached[tier]
         for block in evicted:
             cached.pop(block, None)
         cached.update(dict.fromkeys(stored))
         if len(cached) > 2 * MAX_REPORTED_BLOCKS:
-            self._cached = dict.fromkeys(self._newest())
+            self._cached[tier] = dict.fromkeys(_newest(cached))
         if self.wanted_by is not None and (stored or evicted):
             self.serial += 1
-            self._send(CacheNews(self.wanted_by, self.serial, stored, evicted))
+            self._send(CacheNews(self.wanted_by, self.serial, stored, evicted, tier=tier))
 
     def report_whole(self, wanted: CacheWanted, now: float) -> None:
         """It is large, so a question that was asked before the last answer could have come gets none."""
         serial, sent_at = self._last_whole
         if wanted.worker != self.wanted_by or wanted.known >= serial or now - sent_at >= _REPEAT_WHOLE_S:
             self.wanted_by = wanted.worker
-            self.serial += 1
+            for tier, cached in self._cached.items():
+                if cached or tier == "device":
+                    self.serial += 1
+                    self._send(CacheNews(wanted.worker, self.serial, _newest(cached), (), tier == "device", tier))
             self._last_whole = self.serial, now
-            self._send(CacheNews(wanted.worker, self.serial, self._newest(), whole=True))
 
-    def _newest(self) -> tuple[int, ...]:
-        return tuple(islice(self._cached, max(0, len(self._cached) - MAX_REPORTED_BLOCKS), None))
+
+def _newest(cached: dict[int, None]) -> tuple[int, ...]:
+    return tuple(islice(cached, max(0, len(cached) - MAX_REPORTED_BLOCKS), None))
 
 
 class CacheFollower:
@@ -77,8 +81,8 @@ class CacheFollower:
             elif hint.serial > known + 1:
                 self._out_of_step[worker] = hint.sender
             self._serials[worker] = hint.serial
-            self._index.evict(worker, hint.evicted)
-            self._index.store(worker, hint.stored)
+            self._index.evict(worker, hint.evicted, hint.tier)
+            self._index.store(worker, hint.stored, hint.tier)
 
     def ask_again(self) -> None:
         for worker, peer in self._out_of_step.items():

@@ -11,6 +11,7 @@ from ..fsm.group.protocol import CLOSED_FAILURE, RankFailure, seat_name
 from ..fsm.table import FAILED, Entity, Fail
 from .barrier import BarrierLeader
 from .handle import Handle
+from .host import Stale
 from .node import Node
 
 
@@ -60,6 +61,8 @@ class Pending:
 class Commander(Handle[Group]):
     def __init__(self, node: Node, name: str, generation: int, world_size: int, timeout: float, grace_s: float) -> None:
         super().__init__(node._host, GROUP)
+        self.watcher: Stale | None = None
+        """It is published after each change of the group or of a command."""
         self._grace_s = grace_s
         self._formed = False
         self._lost_early: dict[int, RankFailure] = {}
@@ -89,12 +92,19 @@ class Commander(Handle[Group]):
             }
             raise WorkerError(what, failure, self._lost_early or absent)
 
+    def check_alive(self, what: str) -> None:
+        if self._has_ended():
+            raise WorkerError(what, self._entity.failure or CLOSED_FAILURE, dict(self._entity.data.lost))
+
+    def is_settled(self, pending: Pending) -> bool:
+        """Whether no rank can still be running it."""
+        return pending.key not in self._commands and not (self._has_ended() and type(pending.outcome) is WorkerError)
+
     def issue(self, name: str, arguments: bytes, timeout: float, request: str | None, what: str) -> Pending:
         host = self._host
         with host.lock:
-            if self._has_ended():
-                raise WorkerError(what, self._entity.failure or CLOSED_FAILURE, dict(self._entity.data.lost))
-            host.check_usable()
+            self.check_alive(what)
+            host.check_open()
             key = f"{self._key}/{next(host.serials)}"
             pending = self._pending[key] = Pending(key, what)
             start = None if self._commands else self._start(key)
@@ -129,7 +139,7 @@ class Commander(Handle[Group]):
             return busy
 
     def wait_disbanded(self, timeout: float) -> None:
-        self._host.wait(self, lambda: not (self._formed and self._entity.data.untold), timeout)
+        self._host.wait(self, lambda: not (self._formed and self._entity.data.awaited()), timeout)
 
     def _form(self) -> None:
         barrier = self.barrier._entity
@@ -170,6 +180,8 @@ class Commander(Handle[Group]):
         if self._commands and self._running not in self._commands:
             key = next(iter(self._commands))
             host.submit(COMMAND, key, self._start(key))
+        if self.watcher is not None:
+            host.stale[self.watcher] = None
         was_followed = self in host.on_close
         super()._publish()
         if was_followed and self not in host.on_close:

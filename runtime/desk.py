@@ -86,14 +86,21 @@ class RoomDesk:
             self.host.wake(pool._allocator)
             for room in self.rooms_holding(pool):
                 room.abort(f"pool {pool.name!r} was closed")
+            if pool._stop_copier is not None:
+                pool._stop_copier()
             self._let_go_if_unused(pool)
+
+    def copier_stopped(self, pool: Pool) -> None:
+        pool._stop_copier = None
+        self._let_go_if_unused(pool)
+        self.host.wake(self)
 
     def rooms_holding(self, pool: Pool) -> list[Room]:
         with self.host.lock:
             return [room for room in self.held.values() if pool in room._pools]
 
     def _let_go_if_unused(self, pool: Pool) -> None:
-        if pool._closing and pool._memory is not None and not self.rooms_holding(pool):
+        if pool._closing and pool._memory is not None and not (pool._stop_copier or self.rooms_holding(pool)):
             if not self.host.closed:
                 self.transport.unregister(pool._memory)
             pool._memory = None
@@ -186,7 +193,7 @@ class RoomDesk:
             room.close()
 
     def is_settled(self) -> bool:
-        return not self.host.engine.population(HOLD).open
+        return not (self.host.engine.population(HOLD).open or any(p._stop_copier for p in self.pools.values()))
 
     def release_after_stop(self) -> list[Pool]:
         """Returns the pools that are still unsafe. Closing a transport that fences has fenced every room."""

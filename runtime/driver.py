@@ -5,7 +5,9 @@ from typing import Any, Protocol
 
 from ..events.log import LogStore
 from ..transports.address import Site
+from ..transports.memory import Memory
 from ..transports.plugin import Transport
+from ..transports.tiers import TierStore
 
 
 class Driven(Protocol):
@@ -69,6 +71,8 @@ class Driver(Protocol):
     def open_log(self, stream: str, durable: bool) -> LogStore: ...
 
     def load_transport(self, name: str) -> Transport: ...
+
+    def open_tiers(self, pool: Memory, directory: str | None) -> TierStore: ...
 
     def start(self, driven: Driven) -> None: ...
 

@@ -58,7 +58,7 @@ class WorkerGroup:
 
         if not (isinstance(create, str) and all(create.partition(":"))):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f'create names a function that the ranks can import, as "module:function", not {create!r}')
-        size, packed = _check_start(world_size, arguments, timeout, grace)
+        size = _check_start(world_size, arguments, timeout, grace)
         name, secret = f"group-{secrets.token_hex(4)}", secrets.token_hex()
         with ExitStack() as on_error:
             node = on_error.enter_context(Node(name, secret=secret, log=log, timeouts=LAUNCHED_TIMEOUTS))
@@ -67,7 +67,7 @@ class WorkerGroup:
             on_error.callback(group.close)
             log_path = None if log is None else os.path.abspath(log)
             group._launcher.start(Briefing(create, name, node.peer, secret, log_path, timeout))
-            group._create(packed, timeout)
+            group._create(arguments, timeout)
             on_error.pop_all()
         return group
 
@@ -84,11 +84,11 @@ class WorkerGroup:
         grace: float = GRACE_S,
     ) -> Self:
         """As `launch`, for ranks that something else started, and that call `serve_commands`."""
-        size, packed = _check_start(world_size, arguments, timeout, grace)
+        size = _check_start(world_size, arguments, timeout, grace)
         group = cls(node, Commander(node, name, generation, size, timeout, grace), size)
         with ExitStack() as on_error:
             on_error.callback(group.close)
-            group._create(packed, timeout)
+            group._create(arguments, timeout)
             on_error.pop_all()
         return group
 
@@ -144,16 +144,20 @@ class WorkerGroup:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         await self.aclose()
 
-    def _create(self, arguments: bytes, timeout: float) -> None:
+    def _create(self, arguments: Arguments, timeout: float) -> None:
         due_at = self._node.now() + timeout
         self._commander.wait_formed(_START)
-        pending = self._commander.issue(CREATE, arguments, due_at - self._node.now(), None, _START)
         try:
-            self._results(self._wait(pending), Any)
+            self._set_up(CREATE, arguments, _START, due_at)
         except WorkerError as error:
             if self._launcher is None:  # so that their processes fail too
                 self._commander.disband(error.failure)
             raise
+
+    def _set_up(self, command: str, arguments: Arguments, what: str, due_at: float, type: Any = Any) -> list[Any]:
+        left_s = max(0.0, due_at - self._node.now())
+        pending = self._commander.issue(command, _pack_arguments(arguments), left_s, None, what)
+        return self._results(self._wait(pending), type)
 
     def _issue(self, command: str, arguments: Arguments, timeout: float, request: object, type: Any) -> Pending:
         name = id_text(command, "a command's name")
@@ -161,7 +165,11 @@ class WorkerGroup:
         if type is not Any:
             check_type(type)
         packed = _pack_arguments(arguments)
-        return self._commander.issue(name, packed, seconds(timeout, "timeout"), label, f"command {name!r}")
+        what = f"command {name!r}"
+        with self._node._host.lock:
+            self._commander.check_alive(what)
+            self._node._host.check_usable()
+            return self._commander.issue(name, packed, seconds(timeout, "timeout"), label, what)
 
     def _wait(self, pending: Pending) -> Pending:
         try:
@@ -178,12 +186,17 @@ class WorkerGroup:
         return [unpack(result, type, f"rank {rank}'s result") for rank, result in enumerate(pending.outcome)]
 
 
-def _check_start(world_size: int, arguments: Arguments, timeout: float, grace: float) -> tuple[int, bytes]:
+def _check_start(world_size: int, arguments: Arguments, timeout: float, grace: float) -> int:
     seconds(timeout, "timeout")
     seconds(grace, "grace")
+    _pack_arguments(arguments)
+    return check_world_size(world_size)
+
+
+def check_world_size(world_size: int) -> int:
     if (size := whole_number(world_size, "world_size", minimum=1)) > MAX_MEMBERS:
         raise ValueError(f"world_size is at most {MAX_MEMBERS:,}, not {size:,}")
-    return size, _pack_arguments(arguments)
+    return size
 
 
 def _pack_arguments(arguments: Any) -> bytes:

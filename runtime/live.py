@@ -20,7 +20,9 @@ from ..transports.address import Site
 from ..transports.control.connection import new_context
 from ..transports.control.inbox import Inbox
 from ..transports.control.outboxes import Outboxes
+from ..transports.memory import Memory
 from ..transports.plugin import Transport, load_transport
+from ..transports.tiers import RealTiers, TierStore
 from .driver import Driven
 from .threads import Threads, guarded
 from .waiters import TaskWaiter, ThreadWaiter, run_to_end
@@ -99,6 +101,9 @@ class LiveDriver:
 
     def load_transport(self, name: str) -> Transport:
         return load_transport(name)
+
+    def open_tiers(self, pool: Memory, directory: str | None) -> TierStore:
+        return RealTiers(pool, directory)
 
     def start(self, driven: Driven) -> None:
         self._thread = threading.Thread(target=self._run, args=[driven], name="kvratchet", daemon=True)

@@ -269,8 +269,9 @@ class Node:
         if unproven:
             _pinned.append(self._desk)
             pools = ", ".join(sorted(repr(pool.name) for pool in unproven))
+            what = f"{len(self._desk.held)} room(s)" if self._desk.held else "the tier copies"
             raise QuarantineError(
-                f"{len(self._desk.held)} room(s) of {self.name} closed without proof that their writes have stopped,"
+                f"{what} of {self.name} closed without proof that their writes have stopped,"
                 f" so pool {pools} stays allocated; do not reuse it"
             )
 

@@ -2,6 +2,7 @@
 
 # pyright: reportPrivateUsage=false
 
+from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
@@ -43,6 +44,8 @@ class Pool:
         self._layout = layout
         self._memory: Memory | None = memory
         self._allocator: Allocator | None = None
+        self._stop_copier: Callable[[], None] | None = None
+        """While a `CacheWorker` may touch its blocks."""
         self._closing = False
 
     def close(self, timeout: float | None = 5) -> None:
@@ -76,6 +79,8 @@ class Pool:
         return self._memory is None
 
     def _check_closed(self, closed: bool) -> None:
+        if not closed and self._stop_copier is not None:
+            raise QuarantineError(f"a tier copy of pool {self.name!r} has not ended, so it stays allocated")
         if not closed:
             raise QuarantineError(
                 f"{len(self._desk.rooms_holding(self))} room(s) of pool {self.name!r} lack proof that their writes"

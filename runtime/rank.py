@@ -69,13 +69,19 @@ def serve_commands(
         raise TypeError(f"create is a function, not {create!r}")
     owns_process = rank is None
     rank, world_size = _number(rank, "RANK"), _number(world_size, "WORLD_SIZE")
-    if rank >= world_size:
-        raise ValueError(f"rank must be below world_size, which is {world_size}, not {rank}")
     with ExitStack() as stack:
         node = node or stack.enter_context(Node(f"{name}-{rank}", timeouts=_ADOPTED_TIMEOUTS))
-        seat = seat_name(rank, world_size)
-        member = BarrierMember(node, name, leader=leader, member=seat, generation=generation, type=str, timeout=timeout)
-        Follower(stack.enter_context(member), create, rank, world_size, owns_process).serve()
+        member = stack.enter_context(take_seat(node, leader, name, generation, rank, world_size, timeout))
+        Follower(member, create, rank, world_size, owns_process).serve()
+
+
+def take_seat(
+    node: Node, leader: str, name: str, generation: int, rank: int, world_size: int, timeout: float
+) -> BarrierMember:
+    if whole_number(rank, "rank") >= whole_number(world_size, "world_size"):
+        raise ValueError(f"rank must be below world_size, which is {world_size}, not {rank}")
+    seat = seat_name(rank, world_size)
+    return BarrierMember(node, name, leader=leader, member=seat, generation=generation, type=str, timeout=timeout)
 
 
 def run_launched() -> None:
@@ -101,10 +107,16 @@ class Follower(Handle[Rank]):
         self._world_size = world_size
         self._owns_process = owns_process
         self._commands: Commands = {}
-        self._in_command = False
+        self._in_command = self._enrolled = False
+        member._then = self._enrol  # at once, since the first command follows the release closely
+
+    def leave(self, failure: Failure) -> None:
+        with self._host.lock:
+            self._member._give_up(failure)
+            if self._enrolled:
+                self._fail(failure)
 
     def serve(self) -> None:
-        self._member._then = self._enrol  # at once, since the first command follows the release closely
         self._member.arrive()
         self._member.wait()
         try:
@@ -123,7 +135,7 @@ class Follower(Handle[Rank]):
         seat = self._member._entity
         if seat.failure is None and seat.data.leader is not None:
             with suppress(BarrierError):  # `wait` raises it
-                key = self._member._data()
+                key, self._enrolled = self._member._data(), True
                 if dismissed := self._host.engine.get(RANK, key):
                     self._key, self._entity = key, dismissed
                 else:

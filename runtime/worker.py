@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 
 from ..events.event import Message
 from ..events.peers import check_name
+from ..events.tiers import TIERS, Tier
 from ..fsm.engine import loggable
 from ..fsm.router.protocol import Outcome
 from ..fsm.table import NEW, Entity
@@ -106,15 +107,17 @@ class Worker(Member):
         """Call it on each step of the engine. A worker that has work and makes no progress turns abnormal."""
         self._steps += 1
 
-    def report_cache(self, *, stored: Iterable[int] = (), evicted: Iterable[int] = ()) -> None:
-        """Tells routing which blocks have entered and left the prefix cache, by hash. `evicted` counts first."""
+    def report_cache(self, *, stored: Iterable[int] = (), evicted: Iterable[int] = (), tier: Tier = "device") -> None:
+        """Tells routing which blocks have entered and left that tier, by hash. `evicted` counts first."""
+        if tier not in TIERS:
+            raise ValueError(f"tier is one of {', '.join(TIERS)}, not {tier!r}")
         if self.endpoint.block_tokens is None:
             raise ValueError("a worker that reports its cache needs block_tokens=")
         stored = block_hashes_of(stored, "stored", MAX_REPORTED_BLOCKS)
         evicted = block_hashes_of(evicted, "evicted", MAX_REPORTED_BLOCKS)
         with self._host.lock:
             if self._host.is_running():
-                self._cache.report(stored, evicted)
+                self._cache.report(tier, stored, evicted)
                 self._host.driver.flush_sends()
 
     # Status

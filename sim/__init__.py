@@ -1,12 +1,26 @@
 """The simulated world: users' own nodes and loops in virtual time, under faults, with invariants checked."""
 
-from .faults import Cancel, Crash, FailLog, FailWrites, FaultPlan, Hang, Partition, Pause, Shutdown, Skew, SlowWrites
+from .faults import (
+    Cancel,
+    Crash,
+    DamageDisk,
+    FailLog,
+    FailWrites,
+    FaultPlan,
+    Hang,
+    Partition,
+    Pause,
+    Shutdown,
+    Skew,
+    SlowWrites,
+)
 from .scheduler import StalledError
 from .world import InvariantError, World
 
 __all__ = [
     "Cancel",
     "Crash",
+    "DamageDisk",
     "FailLog",
     "FailWrites",
     "FaultPlan",

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from ..events.event import Failure
 from ..events.log import LogError
+from ..events.tiers import Tier
 from ..fsm.request.policies import Policy
 from ..runtime import Assignment, Coordinator, Node, Request, kv_affinity
 from .auditor import Violation
@@ -19,7 +20,7 @@ from .faults import Crash, Shutdown
 from .modelled import ModelledEngine, Setup
 from .prefill import PrefillEngine
 from .replay import Outcomes, outcomes_of
-from .scenario import COORDINATOR, Scenario
+from .scenario import COORDINATOR, Cache, Scenario
 from .trace import Trace
 from .world import World
 
@@ -36,10 +37,15 @@ class Served(Struct, gc=False):
     ended_at: float = 0.0
     """In the world's time."""
     attempts: int = 0
-    cached_tokens: int = 0
+    cached: dict[Tier, int] = {}
+    """Prompt tokens, by the tier that they came from."""
     workers: tuple[str, ...] = ()
     """Those that served it."""
     failure: Failure | None = None
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self.cached.values())
 
 
 @dataclass
@@ -52,13 +58,15 @@ class Run:
 
 
 def make_world(scenario: Scenario, trace: Trace, seed: int, log: str | os.PathLike[str] | None = None) -> World:
-    network, plan = scenario.network, scenario.fault_plan()
+    network, cache, plan = scenario.network, scenario.cache or Cache(), scenario.fault_plan()
     world = World(
         seed=seed,
         faults=plan,
         fences=network.fences,
         latency_s=network.latency_us / 1e6,
         bytes_per_s=network.gigabytes_per_second * 1e9,
+        host_bytes_per_s=cache.host_gigabytes_per_second * 1e9,
+        disk_bytes_per_s=cache.disk_gigabytes_per_second * 1e9,
         log=log,
         limit_s=max(arrival.time_s for arrival in trace.arrivals) + _OVERTIME_S,
     )
@@ -78,7 +86,7 @@ class Cluster:
         self._engines: dict[str, ModelledEngine] = {}
         self._scenario = scenario
         self._trace = trace
-        self._cached_tokens: dict[str, int] = {}
+        self._cached_tokens: dict[str, dict[Tier, int]] = {}
         self._clients_done = False
 
     def run(self) -> Run:
@@ -95,7 +103,7 @@ class Cluster:
         world = self.world
         world.spawn(COORDINATOR, self._serve_clients, **node_options)
         for role, pool in self._scenario.pools().items():
-            setup = Setup(self._scenario.model, pool, world.address(COORDINATOR), world.freed)
+            setup = Setup(self._scenario.model, pool, world.address(COORDINATOR), world.freed, self._scenario.cache)
             for index in range(pool.workers):
                 world.spawn(f"{role}-{index}", partial(self._work, role, setup), **node_options)
 
@@ -110,13 +118,15 @@ class Cluster:
         self._engines[node.name] = engine
         engine.run()
 
-    def _note_cached(self, job: Assignment, tokens: int) -> None:
+    def _note_cached(self, job: Assignment, tokens: dict[Tier, int]) -> None:
         self._cached_tokens[job.request] = tokens
 
     def _serve_clients(self, node: Node) -> None:
         scenario, trace = self._scenario, self._trace
         routing = scenario.routing
-        affinity = kv_affinity(credit=routing.cache_credit, contention=routing.contention)
+        affinity = kv_affinity(
+            credit=routing.cache_credit, host=routing.host_share, disk=routing.disk_share, contention=routing.contention
+        )
         named = affinity if routing.policy == "kv-affinity" else routing.policy
         self.coordinator = coordinator = Coordinator(
             node,
@@ -156,7 +166,7 @@ class Cluster:
                 index = int(request.id)
                 served, arrived = self.served[index], start + self._trace.arrivals[index].time_s
                 served.ended_at, served.attempts, served.failure = self.world.now, request.attempts, request.failure
-                served.cached_tokens = self._cached_tokens.pop(request.id, 0)
+                served.cached = self._cached_tokens.pop(request.id, {})
                 if (attempt := request.attempt) and request.first_token_at is not None:
                     served.workers = tuple([endpoint.name for endpoint in attempt.workers.values()])
                     served.ttft_s, served.e2e_s = request.first_token_at - arrived, request.ended_at - arrived

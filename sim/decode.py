@@ -1,9 +1,11 @@
 """A modelled decode engine. It skips over steps in which the batch does not change."""
 
 from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..runtime import Assignment, Node, Receiver, Status
+from ..fsm.cache.allocator import Allocator
+from ..runtime import Assignment, Node, Pool, Receiver, Status
 from .modelled import ModelledEngine, Setup
 
 _ROUNDING_S = 1e-9
@@ -17,11 +19,22 @@ class _Sequence:
     has_kv: bool = False
 
 
+class _ReportingAllocator(Allocator):
+    def __init__(self, kv: Pool, freed: Callable[[Pool, Sequence[int]], None]) -> None:
+        super().__init__(kv.blocks)
+        self._kv, self._freed = kv, freed
+
+    def free(self, blocks: Sequence[int]) -> None:
+        self._freed(self._kv, blocks)
+        super().free(blocks)
+
+
 class DecodeEngine(ModelledEngine):
     role = "decode"
 
     def __init__(self, node: Node, setup: Setup) -> None:
         super().__init__(node, setup)
+        self.allocator = _ReportingAllocator(self.kv, setup.freed)
         self._sequences: dict[Assignment, _Sequence] = {}
         self._needing_blocks: dict[Assignment, _Sequence] = {}
         self._ready: dict[Assignment, None] = {}

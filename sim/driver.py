@@ -17,9 +17,11 @@ from ..runtime.desk import RoomDesk
 from ..runtime.driver import Driven, Driver
 from ..runtime.node import Node
 from ..transports.address import Site, split_address
+from ..transports.memory import Memory
 from ..transports.plugin import Transport
 from .audited_rooms import AuditedReceiver, AuditedSender
 from .scheduler import Process, VirtualWaiter
+from .tiers import SimTiers
 from .wire import SimTransport
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ class SimDriver(Process):
         self.address = address
         self.site = Site(*split_address(address))
         self.place = place
+        self.tiers: list[SimTiers] = []
         self._scheduler = world._scheduler
         self._skew_s = skew_s
         self._tick_at = math.inf
@@ -82,6 +85,10 @@ class SimDriver(Process):
 
     def load_transport(self, name: str) -> Transport:
         return SimTransport(self.world._wire, self)
+
+    def open_tiers(self, pool: Memory, directory: str | None) -> SimTiers:
+        self.tiers.append(SimTiers(self, pool, directory))
+        return self.tiers[-1]
 
     def start(self, driven: Driven) -> None:
         self.receive = driven.receive

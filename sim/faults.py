@@ -61,16 +61,16 @@ class Skew(_Fault, frozen=True, kw_only=True, tag="skew"):
 
 
 class SlowWrites(_Fault, frozen=True, kw_only=True, tag="slow_writes"):
-    """Writes that these nodes start take longer."""
+    """Writes and tier copies that these nodes start take longer."""
 
     by_s: float
 
 
 class FailWrites(_Fault, frozen=True, kw_only=True, tag="fail_writes"):
-    """Writes that these nodes start report an error."""
+    """Writes and tier copies that these nodes start report an error."""
 
     land_after_s: float | None = None
-    """If given, their bytes land all the same, this much later."""
+    """If given, a write's bytes land all the same, this much later."""
 
 
 class FailLog(_Fault, frozen=True, kw_only=True, tag="fail_log"):
@@ -83,7 +83,13 @@ class Cancel(_Fault, frozen=True, kw_only=True, tag="cancel"):
     share: float = 1.0
 
 
-Fault = Crash | Shutdown | Pause | Hang | Partition | Skew | SlowWrites | FailWrites | FailLog | Cancel
+class DamageDisk(_Fault, frozen=True, kw_only=True, tag="damage_disk"):
+    """At `at_s`, a bit flips in this share of the blocks in the nodes' disk tiers."""
+
+    share: float = 1.0
+
+
+Fault = Crash | Shutdown | Pause | Hang | Partition | Skew | SlowWrites | FailWrites | FailLog | Cancel | DamageDisk
 
 
 class FaultPlan(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):

@@ -18,6 +18,7 @@ from ..fsm.table import Fail
 from .faults import (
     Cancel,
     Crash,
+    DamageDisk,
     FailLog,
     FailWrites,
     Fault,
@@ -106,6 +107,10 @@ class Injector:
         if isinstance(fault, Cancel):
             self._cancel(fault)
             return
+        if isinstance(fault, DamageDisk):
+            for tiers in [tiers for name in fault.nodes for tiers in self._world._nodes[name].driver.tiers]:
+                tiers.damage(fault.share, self._random)
+            return
         self._active[token] = (fault, self._apply(fault))
         if fault.for_s < math.inf:
             scheduler = self._world._scheduler
@@ -132,7 +137,7 @@ class Injector:
                 return _listed(self._world._wire.failing, (fault.nodes, fault.land_after_s))
             case FailLog():
                 return self._fail_log(fault)
-            case Skew() | Cancel():
+            case Skew() | Cancel() | DamageDisk():
                 raise AssertionError(f"{fault} has no duration")
 
     def _take_down(self, fault: Crash | Shutdown) -> Undo:

@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..events.log import LogError
-from ..fsm.cache.allocator import Allocator
 from ..fsm.worker.protocol import Role
 from ..runtime import Assignment, Node, Pool, Worker
 from ..transports.memory import Unbacked
-from .scenario import DEFAULT_TIMING, Model, WorkerPool
+from .scenario import DEFAULT_TIMING, Cache, Model, WorkerPool
 
 
 @dataclass(frozen=True)
@@ -17,16 +16,7 @@ class Setup:
     pool: WorkerPool
     coordinator: str
     freed: Callable[[Pool, Sequence[int]], None]
-
-
-class _ReportingAllocator(Allocator):
-    def __init__(self, kv: Pool, freed: Callable[[Pool, Sequence[int]], None]) -> None:
-        super().__init__(kv.blocks)
-        self._kv, self._freed = kv, freed
-
-    def free(self, blocks: Sequence[int]) -> None:
-        self._freed(self._kv, blocks)
-        super().free(blocks)
+    cache: Cache | None = None
 
 
 class ModelledEngine:
@@ -37,8 +27,7 @@ class ModelledEngine:
         self.limits = setup.pool
         self.timing = setup.pool.timing or DEFAULT_TIMING
         self.block_tokens = setup.model.block_tokens
-        self.kv = node.register("kv", Unbacked(setup.pool.blocks, self.block_tokens * setup.model.kv_bytes_per_token))
-        self.allocator = _ReportingAllocator(self.kv, setup.freed)
+        self.kv = node.register("kv", Unbacked(setup.pool.blocks, setup.model.block_bytes))
         self.worker = Worker(node, self.role, coordinator=setup.coordinator, block_tokens=self.block_tokens)
 
     def blocks_for(self, tokens: int) -> int:

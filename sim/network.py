@@ -37,7 +37,8 @@ class Network:
         target = self.listening.get(address)
         if target is None or (self.cuts and self.is_cut(source, target.name)):
             return
-        if not (self.drop or self.duplicate or self.delay or self.interceptor):
+        unreliable = (self.drop or self.duplicate or self.delay) and source != target.name
+        if not (unreliable or self.interceptor):
             scheduler.at(scheduler.now + self.latency_s, target, target.receive, message)
             return
         delays = self.interceptor(message) if self.interceptor else None

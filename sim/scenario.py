@@ -10,10 +10,12 @@ from typing import Annotated, Any, Literal, cast
 import msgspec
 from msgspec import Meta, Struct
 
+from ..fsm.cache.sizing import RankPool, Sizes
 from ..fsm.request.ledger import KV_WEIGHTS
-from ..fsm.request.policies import CACHE_CREDIT, CONTENTION
+from ..fsm.request.policies import CACHE_CREDIT, CONTENTION, DISK_SHARE, HOST_SHARE
 from .faults import Crash, Fault, FaultPlan, Hang, Pause, Shutdown
 from .inputs import InputError, read_lines
+from .tiers import DISK_BYTES_PER_S, HOST_BYTES_PER_S
 
 COORDINATOR = "coordinator"
 
@@ -30,6 +32,10 @@ class Model(_Table, frozen=True, kw_only=True):
     block_tokens: _Count = 512
     kv_bytes_per_token: _Count = 131_072
 
+    @property
+    def block_bytes(self) -> int:
+        return self.block_tokens * self.kv_bytes_per_token
+
 
 class Network(_Table, frozen=True, kw_only=True):
     gigabytes_per_second: Annotated[float, Meta(gt=0)] = 50
@@ -44,6 +50,8 @@ class Network(_Table, frozen=True, kw_only=True):
 class Routing(_Table, frozen=True, kw_only=True):
     policy: Literal["round-robin", "least-load", "kv-affinity"] = "least-load"
     cache_credit: _Amount = CACHE_CREDIT
+    host_share: _Share = HOST_SHARE
+    disk_share: _Share = DISK_SHARE
     contention: _Amount = CONTENTION
     prefill_kv_weight: _Amount = KV_WEIGHTS["prefill"]
     decode_kv_weight: _Amount = KV_WEIGHTS["decode"]
@@ -68,12 +76,27 @@ class WorkerPool(_Table, frozen=True, kw_only=True):
     timing: Timing | None = None
 
 
+class Cache(_Table, frozen=True, kw_only=True):
+    """The slower tiers of each prefill worker."""
+
+    host_gb: float | None = None
+    host_blocks: int | None = None
+    disk_gb: float | None = None
+    disk_blocks: int | None = None
+    host_gigabytes_per_second: Annotated[float, Meta(ge=0.001)] = HOST_BYTES_PER_S / 1e9
+    disk_gigabytes_per_second: Annotated[float, Meta(ge=0.001)] = DISK_BYTES_PER_S / 1e9
+
+    def sizes(self) -> Sizes:
+        return Sizes(self.host_gb, self.host_blocks, self.disk_gb, self.disk_blocks)
+
+
 class Scenario(_Table, frozen=True, kw_only=True):
     model: Model = Model()
     network: Network = Network()
     routing: Routing = Routing()
     prefill: WorkerPool = WorkerPool()
     decode: WorkerPool = WorkerPool()
+    cache: Cache | None = None
     faults: tuple[Fault, ...] = ()
 
     def longest_step_s(self) -> float:
@@ -124,6 +147,11 @@ def read_scenario(path: str | os.PathLike[str]) -> Scenario:
         scenario = msgspec.convert(tables, Scenario)
     except msgspec.ValidationError as error:
         raise refuse(*_explain(str(error))) from None
+    if scenario.cache is not None:
+        try:
+            scenario.cache.sizes().plan([RankPool(scenario.prefill.blocks, scenario.model.block_bytes)])
+        except ValueError as error:
+            raise refuse(["cache", *re.findall(r"^(?:host|disk)_\w+", str(error))], f"[cache]: {error}") from None
     names = scenario.worker_names()
     for index, fault in enumerate(scenario.faults):
         for node in fault.nodes:

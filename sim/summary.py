@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..events.tiers import TIERS
 from .cluster import Run, Served
 from .scenario import Scenario
 from .trace import Arrival, Trace
@@ -26,6 +27,7 @@ def summarise(run: Run, scenario: Scenario, trace: Trace) -> dict[str, Any]:
         "retries": sum(max(0, served.attempts - 1) for served in run.served),
         "violations": len(run.violations),
         "cached_tokens": cached_tokens,
+        "cached_tokens_by_tier": {tier: sum(served.cached.get(tier, 0) for served in run.served) for tier in TIERS},
         "prefix_hit_ratio": round(cached_tokens / prompt_tokens, 6) if has_hashes and prompt_tokens else None,
         **{name: _distribution([row[name] for row in done]) for name in ("ttft_ms", "tpot_ms", "e2e_ms")},
         "failures": dict(sorted(causes.items())),

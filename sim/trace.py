@@ -34,6 +34,9 @@ class Trace:
     def hashes_for(self, arrival: Arrival, block_tokens: int) -> tuple[int, ...]:
         """One hash for each full block of that size. A block is known by the trace's block that it ends in."""
         hashes, ours = arrival.block_hashes or (), self.block_tokens
+        if len(set(hashes)) < len(hashes):  # equal tokens at two places in a prompt have different KV
+            first_at: dict[int, int] = {}
+            hashes = tuple(h if first_at.setdefault(h, at) == at else hash((h, at)) for at, h in enumerate(hashes))
         if block_tokens == ours:
             return hashes[: arrival.prompt_tokens // ours]
         ends = range(block_tokens - 1, min(arrival.prompt_tokens, len(hashes) * ours), block_tokens)

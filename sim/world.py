@@ -27,6 +27,7 @@ from .leftovers import describe, unfinished
 from .network import Network
 from .scheduler import Scheduler, StalledError
 from .story import tell
+from .tiers import DISK_BYTES_PER_S, HOST_BYTES_PER_S
 from .wire import Wire
 
 _DRAIN_S = 3 * 3600
@@ -68,11 +69,13 @@ class World:
         fences: bool = True,
         latency_s: float = 20e-6,
         bytes_per_s: float = 50e9,
+        host_bytes_per_s: float = HOST_BYTES_PER_S,
+        disk_bytes_per_s: float = DISK_BYTES_PER_S,
         log: str | os.PathLike[str] | None = None,
         limit_s: float = 86_400,
     ) -> None:
-        if not (latency_s >= 0 and bytes_per_s > 0):
-            raise ValueError("latency_s must not be negative, and bytes_per_s must be positive")
+        if not (latency_s >= 0 and bytes_per_s > 0 and host_bytes_per_s > 0 and disk_bytes_per_s > 0):
+            raise ValueError("latency_s must not be negative, and each bytes_per_s must be positive")
         if not isinstance(faults, FaultPlan | None):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"faults must be a FaultPlan(faults=[...]), not {faults!r}")
         self._seed = seed
@@ -81,6 +84,7 @@ class World:
         self._auditor = Auditor(self._scheduler)
         self._network = Network(self._scheduler, seed, latency_s)
         self._wire = Wire(self._scheduler, self._network, self._auditor, bytes_per_s, fences)
+        self._tier_bytes_per_s = {"host": host_bytes_per_s, "disk": disk_bytes_per_s}
         self._disks = Disks(log)
         self._nodes: dict[str, SimNode] = {}
         self._recipes: dict[str, _Recipe] = {}

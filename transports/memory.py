@@ -1,6 +1,7 @@
 """Registered memory, as a transport sees it: numbered blocks, in layers of one or more tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from .plan import Cut, Runs, cut_of, plan
 
 Loan = tuple[Runs, Any]
 """Runs of memory, and what keeps them valid."""
+Bytes = NDArray[np.uint8]
 
 MAX_BLOCK_BYTES = 2**30
 """In one layer."""
@@ -33,6 +35,10 @@ class Geometry(NamedTuple):
     block_shape: tuple[int, ...]
     block_bytes: int
     """In one tensor."""
+
+    @property
+    def whole_block_bytes(self) -> int:
+        return self.layers * self.tensors_per_layer * self.block_bytes
 
     def cut(self, window: Window) -> Cut:
         """Raises `ValueError` if the window lies outside the blocks."""
@@ -73,13 +79,28 @@ class Memory:
     def scatter(self, loan: Loan, blocks: Sequence[int], window: Window) -> None:
         """Once this returns, they have landed."""
 
+    def read(self, blocks: Sequence[int]) -> Sequence[Sequence[Bytes]]:
+        """For each block, its bytes in each tensor."""
+        return self._arrays(self.gather(blocks, Window(0, self.geometry.layers)), blocks)
+
+    @contextmanager
+    def writing(self, blocks: Sequence[int]) -> Generator[Sequence[Sequence[Bytes]]]:
+        """As `read`, to be filled. They have landed when the `with` block ends."""
+        whole = Window(0, self.geometry.layers)
+        loan = self.prepare(blocks, whole)
+        yield self._arrays(loan, blocks)
+        self.scatter(loan, blocks, whole)
+
+    def _arrays(self, loan: Loan, blocks: Sequence[int]) -> Sequence[Sequence[Bytes]]:
+        raise NotImplementedError
+
 
 class HostMemory(Memory):
     """Read and written in place."""
 
     def __init__(self, name: str, geometry: Geometry, rows: Sequence[Any]) -> None:
         super().__init__(name, geometry)
-        self.rows: list[NDArray[np.uint8]] = [np.asarray(tensor) for tensor in rows]
+        self.rows: list[Bytes] = [np.asarray(tensor) for tensor in rows]
         """For each tensor, a row of bytes for each block."""
         self._tensors = [(tensor.ctypes.data, tensor.strides[0]) for tensor in self.rows]
         # Torch can move a tensor's storage and free the old one, whatever views there are of it.
@@ -91,3 +112,6 @@ class HostMemory(Memory):
             if address_now is not None and address_now() != address:
                 raise ValueError(f"pool {self.name!r} has moved in memory, as by share_memory_(); register it anew")
         return plan(self._tensors[some], blocks, self.geometry.cut(window)), self.rows
+
+    def _arrays(self, loan: Loan, blocks: Sequence[int]) -> Sequence[Sequence[Bytes]]:
+        return [[tensor[block] for tensor in self.rows] for block in blocks]

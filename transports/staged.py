@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..events.window import Window
-from .memory import Geometry, Loan, Memory
+from .memory import Bytes, Geometry, Loan, Memory
 
 
 class StagedMemory(Memory):
@@ -52,6 +52,9 @@ class StagedMemory(Memory):
             index, arrived = self._index(blocks), loan[1].to(self._device, non_blocking=True)
             for tensor, part in zip(self._parts(window), arrived, strict=True):
                 tensor.index_copy_(0, index, part)
+
+    def _arrays(self, loan: Loan, blocks: Sequence[int]) -> Sequence[Sequence[Bytes]]:
+        return [list(block) for block in loan[1].numpy().reshape(len(self._rows), len(blocks), -1).swapaxes(0, 1)]
 
     @contextmanager
     def _working_on(self, stream: Any) -> Generator[None]:

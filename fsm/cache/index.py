@@ -7,50 +7,53 @@ from itertools import count
 
 from msgspec import Struct
 
+from ...events.tiers import TIERS, Tier
+
 _RECENT_PROMPTS, _COMMON_AMONG = 16, 4
 
 
 class Match(Struct, frozen=True, gc=False):
     """Who has how much of one prompt."""
 
-    bits: Mapping[str, int]
+    bits: Mapping[Tier, Mapping[str, int]]
     depths: Sequence[tuple[int, int]]
-    """Sets of workers, as bits, and how many leading blocks each of them has; the deepest first."""
+    """Sets of workers' tiers, as bits, and how many leading blocks each of them has; the deepest first."""
     common_blocks: int
     """The leading ones that a quarter of the latest prompts had too."""
     holders: Collection[str]
     """The workers that have more than those."""
 
-    def blocks_on(self, worker: str) -> int:
-        bit = self.bits.get(worker, 0)
+    def blocks_on(self, worker: str, tier: Tier = "device") -> int:
+        bit = self.bits[tier].get(worker, 0)
         for workers, blocks in self.depths:
             if workers & bit:
                 return blocks
         return 0
 
 
-NO_MATCH = Match({}, (), 0, ())
+NO_MATCH = Match({tier: {} for tier in TIERS}, (), 0, ())
 
 
 class PrefixIndex:
-    """Holds up to `limit` pairs of worker and block, and forgets the blocks that were longest not asked for."""
+    """Holds up to `limit` pairs of a worker's tier and a block, and forgets those that were longest not asked for."""
 
     def __init__(self, limit: int) -> None:
         self.size = 0
         self._limit = limit
         self._holders: OrderedDict[int, int] = OrderedDict()
-        """By block hash, a bit for each worker that has it."""
-        self._bits: dict[str, int] = {}
+        """By block hash, a bit for each worker and tier that has it."""
+        self._bits: dict[Tier, dict[str, int]] = {tier: {} for tier in TIERS}
         self._blocks: dict[int, set[int]] = {}
-        """By a worker's bit."""
+        """By bit."""
         self._workers: dict[int, str] = {}
         self._recent: deque[Sequence[int]] = deque(maxlen=_RECENT_PROMPTS)
 
-    def store(self, worker: str, hashes: Sequence[int]) -> None:
-        if worker not in self._bits:
-            bit = self._bits[worker] = next(1 << place for place in count() if 1 << place not in self._workers)
+    def store(self, worker: str, hashes: Sequence[int], tier: Tier = "device") -> None:
+        bits = self._bits[tier]
+        if worker not in bits:
+            bit = bits[worker] = next(1 << place for place in count() if 1 << place not in self._workers)
             self._workers[bit], self._blocks[bit] = worker, set()
-        bit, holders = self._bits[worker], self._holders
+        bit, holders = bits[worker], self._holders
         blocks = self._blocks[bit]
         self.size -= len(blocks)
         blocks.update(hashes)
@@ -64,8 +67,8 @@ class PrefixIndex:
                 self._blocks[holder].remove(block)
                 self.size -= 1
 
-    def evict(self, worker: str, hashes: Iterable[int]) -> None:
-        if bit := self._bits.get(worker):
+    def evict(self, worker: str, hashes: Iterable[int], tier: Tier = "device") -> None:
+        if bit := self._bits[tier].get(worker):
             gone = self._blocks[bit].intersection(hashes)
             self._blocks[bit] -= gone
             self.size -= len(gone)
@@ -76,12 +79,13 @@ class PrefixIndex:
                     del self._holders[block]
 
     def forget(self, worker: str) -> None:
-        if bit := self._bits.get(worker):
-            self.evict(worker, self._blocks[bit])
-            del self._bits[worker], self._workers[bit], self._blocks[bit]
+        for tier, bits in self._bits.items():
+            if bit := bits.get(worker):
+                self.evict(worker, self._blocks[bit], tier)
+                del bits[worker], self._workers[bit], self._blocks[bit]
 
-    def blocks_of(self, worker: str) -> frozenset[int]:
-        return frozenset(self._blocks.get(self._bits.get(worker, 0), ()))
+    def blocks_of(self, worker: str, tier: Tier = "device") -> frozenset[int]:
+        return frozenset(self._blocks.get(self._bits[tier].get(worker, 0), ()))
 
     def match(self, hashes: Sequence[int]) -> Match:
         holders, depths = self._holders, list[tuple[int, int]]()

@@ -1,94 +1,91 @@
 """Keeps computed blocks for later prompts that begin alike."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
-
-from msgspec import Struct
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from .allocator import Allocator
 
 
-class Lease(Struct, gc=False):
-    """One prompt's blocks, in order."""
-
-    blocks: list[int]
-    hashes: Sequence[int]
-    hits: int
-    """How many leading blocks were already computed."""
-    published: int
-
-
 class PrefixCache:
-    """Blocks are known by chained hashes: equal hashes mean equal tokens from the prompt's start.
+    """One tier. Blocks are known by chained hashes: equal hashes mean equal tokens from the prompt's start.
 
-    A cached block that no lease uses is evicted when room is needed, least recently used first.
+    A cached block that nothing uses is evicted when room is needed, least recently used first.
     """
 
-    def __init__(self, allocator: Allocator) -> None:
-        self._allocator = allocator
-        self._block_of: dict[int, int] = {}
-        self._users: dict[int, int] = {}
-        """For each cached block in use, the number of leases."""
-        self._idle: OrderedDict[int, None] = OrderedDict()
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.block_of: dict[int, int] = {}
+        """By hash, the cached blocks."""
         self._hash_of: dict[int, int] = {}
-        self._news: dict[int, bool] = {}
-        """The hashes that came or went lately, and whether each is cached now."""
+        self._allocator = Allocator(total)
+        self._users: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._changed: dict[int, None] = {}
+        """The hashes that have come or gone since the last news, but not both."""
 
     @property
     def available(self) -> int:
         return self._allocator.available + len(self._idle)
 
-    def acquire(self, count: int, hashes: Sequence[int], max_hits: int) -> Lease | None:
-        """`count` blocks, or None if they do not fit now. `hashes` names the leading full ones."""
-        hits: list[int] = []
-        for block_hash in hashes[:max_hits]:
-            block = self._block_of.get(block_hash)
-            if block is None:
-                break
-            hits.append(block)
-        idle, users = self._idle, self._users
-        needed = count - len(hits)
-        if needed > self.available - len([block for block in hits if block in idle]):
-            return None
-        for block in hits:
-            idle.pop(block, None)
-            users[block] = users.get(block, 0) + 1
-        evicted = [idle.popitem(last=False)[0] for _ in range(needed - self._allocator.available)]
+    def available_beside(self, cached: Sequence[int]) -> int:
+        """What could be taken if those blocks were in use."""
+        return self.available - len(self._idle.keys() & cached)
+
+    def leading_blocks(self, hashes: Iterable[int]) -> list[int]:
+        return [self.block_of[block_hash] for block_hash in takewhile(self.block_of.__contains__, hashes)]
+
+    def take(self, count: int) -> list[int]:
+        """Blocks to write, of which there must be that many available. They are in use until released."""
+        evicted = [self._idle.popitem(last=False)[0] for _ in range(count - self._allocator.available)]
         for block in evicted:
-            block_hash = self._hash_of.pop(block)
-            del self._block_of[block_hash]
-            self._news[block_hash] = False
-        fresh = self._allocator.allocate(needed - len(evicted))
-        assert fresh is not None
-        return Lease(hits + fresh + evicted, hashes, len(hits), len(hits))
+            self.forget(block)
+        blocks = (self._allocator.allocate(count - len(evicted)) or []) + evicted
+        self._users.update(dict.fromkeys(blocks, 1))
+        return blocks
 
-    def publish(self, lease: Lease, computed_blocks: int) -> None:
-        """Lets other prompts use the lease's first `computed_blocks`."""
-        start = lease.published
-        for block, block_hash in zip(lease.blocks[start:computed_blocks], lease.hashes[start:], strict=False):
-            if block_hash not in self._block_of:
-                self._block_of[block_hash] = block
-                self._hash_of[block] = block_hash
-                self._users[block] = 1
-                self._news[block_hash] = True
-        lease.published = max(start, computed_blocks)
+    def use(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._users[block] = self._users.get(block, 0) + 1
 
-    def take_news(self) -> tuple[list[int], list[int]]:
-        """The hashes that were stored, and those that were evicted, since the last call."""
-        news, self._news = self._news.items(), {}
-        return [block for block, cached in news if cached], [block for block, cached in news if not cached]
+    def publish(self, blocks: Iterable[int], hashes: Iterable[int]) -> None:
+        """Those blocks, which are in use, now hold what those hashes stand for."""
+        for block, block_hash in zip(blocks, hashes, strict=False):
+            if block_hash not in self.block_of:
+                self.block_of[block_hash], self._hash_of[block] = block, block_hash
+                self._note_change(block_hash)
 
-    def release(self, lease: Lease) -> None:
-        users = self._users
-        uncached: list[int] = []
-        # Last block first, so that a chain is evicted from its tail and what is left of it stays usable.
-        for block in reversed(lease.blocks):
-            count = users.pop(block, 0)
-            if count == 1:
-                self._idle[block] = None
-            elif count:
+    def forget(self, block: int) -> None:
+        """What that block, which is in use, holds."""
+        if (block_hash := self._hash_of.pop(block, None)) is not None:
+            del self.block_of[block_hash]
+            self._note_change(block_hash)
+
+    def release(self, blocks: Sequence[int]) -> None:
+        """Last block first, here and in `touch`, so that a chain is evicted from its tail and the rest stays usable."""
+        users, uncached = self._users, list[int]()
+        for block in reversed(blocks):
+            if (count := users.pop(block)) > 1:
                 users[block] = count - 1
+            elif block in self._hash_of:
+                self._idle[block] = None
             else:
                 uncached.append(block)
         self._allocator.free(uncached)
-        lease.blocks = []
+
+    def touch(self, hashes: Sequence[int]) -> None:
+        for block in map(self.block_of.get, reversed(hashes)):
+            if block is not None and block in self._idle:
+                self._idle.move_to_end(block)
+
+    def take_news(self) -> tuple[list[int], list[int]]:
+        """The hashes that were stored, and those that were evicted, since the last call."""
+        changed, self._changed = self._changed, {}
+        return [h for h in changed if h in self.block_of], [h for h in changed if h not in self.block_of]
+
+    def _note_change(self, block_hash: int) -> None:
+        if block_hash in self._changed:
+            del self._changed[block_hash]
+        else:
+            self._changed[block_hash] = None

@@ -37,6 +37,7 @@ class Group(Data):
     untold: tuple[int, ...] = ()
     """The ranks that may still be waiting for commands."""
     lost: Blame = ()
+    """Those that could no longer be reached. They are still told, since they may only have been cut off."""
 
     def formed(self, event: Form) -> "Group":
         return Group(event.peers, tuple(range(len(event.peers))))
@@ -59,6 +60,10 @@ class Group(Data):
     def has(self, event: Left | Exited) -> bool:
         return event.rank in self.untold
 
+    def awaited(self) -> list[int]:
+        lost = dict(self.lost)
+        return [rank for rank in self.untold if rank not in lost]
+
     def cause(self, _: Event) -> Failure:
         message = "; ".join(f"rank {rank} was lost: {failure.message}" for rank, failure in self.lost)
         return Failure("rank_lost", message, self.lost[0][1].peer if self.lost else None)
@@ -67,7 +72,9 @@ class Group(Data):
         return [rank for rank, peer in enumerate(self.peers) if peer in peers]
 
     def _bereft(self, ranks: list[int], why: str) -> "Group":
-        return replace(self, lost=tuple((rank, RankFailure("lost", why, self.peers[rank])) for rank in ranks))
+        return replace(
+            self, lost=self.lost + tuple((rank, RankFailure("lost", why, self.peers[rank])) for rank in ranks)
+        )
 
 
 def _disband(group: Entity[Group]) -> Iterator[Effect]:
@@ -95,11 +102,13 @@ GROUP: Machine[Group] = Machine(
         edge(FORMED, PeersHungUp, FAILED, apply=Group.hung_up, failure=Group.cause),
         edge(_ENDED, Left, STAY, apply=Group.told),
         edge(_ENDED, Exited, STAY, apply=Group.told),
+        edge(_ENDED, PeerGone, STAY, apply=Group.cut_off),
+        edge(_ENDED, PeersHungUp, STAY, apply=Group.hung_up),
         edge(_ENDED, Expired, STAY, apply=Group.given_up),
     ],
     keep_open=lambda group: bool(group.data.untold),
     # Silence alone ends nothing until the peer is retired: a long C call that holds the GIL stops heartbeats too.
-    peers=lambda group: group.data.peers if group.state == FORMED else (),
+    peers=lambda group: [group.data.peers[rank] for rank in group.data.awaited()],
     survives_restart=False,
     max_tombstones=1000,
 )

@@ -6,11 +6,13 @@ from operator import attrgetter
 
 from msgspec import Struct
 
+from ...events.tiers import Tier
 from ..cache.index import Match
 from ..worker.protocol import Endpoint, Role, Task
 
 CACHE_CREDIT = 4.0
 CONTENTION = 4.0
+HOST_SHARE, DISK_SHARE = 0.75, 0.25
 
 
 class Candidate(Struct, frozen=True, order=True, gc=False):
@@ -40,12 +42,12 @@ class Demand(Struct, frozen=True, gc=False):
     """The worker that was chosen for the role before this one."""
     _match: Match
 
-    def cached(self, worker: Candidate, *, common: bool = True) -> int:
-        """How many of the prompt's leading tokens that worker has reported as cached.
+    def cached(self, worker: Candidate, *, tier: Tier = "device", common: bool = True) -> int:
+        """How many of the prompt's leading tokens that worker has reported as cached in that tier.
 
         `common=False` leaves out a prefix that at least 4 of the last 16 prompts had too.
         """
-        blocks = self._match.blocks_on(worker.key) - (0 if common else self._match.common_blocks)
+        blocks = self._match.blocks_on(worker.key, tier) - (0 if common else self._match.common_blocks)
         return min(blocks * (worker.endpoint.block_tokens or 0), self.task.prompt_tokens) if blocks > 0 else 0
 
     def holders(self, workers: Sequence[Candidate]) -> list[Candidate]:
@@ -70,8 +72,10 @@ def least_load(workers: Sequence[Candidate], demand: Demand) -> Candidate:
     return workers[0]
 
 
-def kv_affinity(*, credit: float = CACHE_CREDIT, contention: float = CONTENTION) -> Policy:
-    """Takes the lowest score less `credit` for each cached token.
+def kv_affinity(
+    *, credit: float = CACHE_CREDIT, host: float = HOST_SHARE, disk: float = DISK_SHARE, contention: float = CONTENTION
+) -> Policy:
+    """Takes the lowest score less `credit` for each cached token. One in a slower tier earns that tier's share of it.
 
     A common prefix earns nothing: it is worth computing once on every worker, or the first to have it would get it all.
     A decode worker also costs `contention` for each token that this request's KV may have to wait behind.
@@ -79,9 +83,19 @@ def kv_affinity(*, credit: float = CACHE_CREDIT, contention: float = CONTENTION)
     if not (0 <= credit < math.inf and 0 <= contention < math.inf):
         raise ValueError(f"credit and contention must be numbers from 0 up, not {credit} and {contention}")
 
+    if not (0 <= host <= 1 and 0 <= disk <= 1):
+        raise ValueError(f"host and disk must be shares from 0 to 1, not {host} and {disk}")
+    shares: dict[Tier, float] = {"device": 1, "host": host, "disk": disk}
+
     def choose(workers: Sequence[Candidate], demand: Demand) -> Candidate:
+        tiers: list[Tier] = [tier for tier, bits in demand._match.bits.items() if bits]  # pyright: ignore[reportPrivateUsage]
+
         def cost(worker: Candidate) -> float:
-            return worker.score + contention * demand.contending(worker) - credit * demand.cached(worker, common=False)
+            saved = reach = 0
+            for tier in tiers:
+                if (tokens := demand.cached(worker, tier=tier, common=False)) > reach:
+                    saved, reach = saved + shares[tier] * (tokens - reach), tokens
+            return worker.score + contention * demand.contending(worker) - credit * saved
 
         best = min([workers[0], *demand.holders(workers)], key=cost)
         lowest = cost(best)

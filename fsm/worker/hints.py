@@ -3,6 +3,7 @@
 from typing import Literal
 
 from ...events.event import Message, Value
+from ...events.tiers import Tier
 from .protocol import Device, Endpoint, Role
 
 COORDINATOR = "coordinator"
@@ -65,6 +66,8 @@ class CacheNews(Message):
     stored: tuple[int, ...] = ()
     evicted: tuple[int, ...] = ()
     whole: bool = False
+    """All that was said before, of any tier, is void."""
+    tier: Tier = "device"
 
 
 class ListWorkers(Message):

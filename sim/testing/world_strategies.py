@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from ..faults import (
     Cancel,
     Crash,
+    DamageDisk,
     FailLog,
     FailWrites,
     Fault,
@@ -32,6 +33,7 @@ _OPTIONS: dict[type[Fault], dict[str, st.SearchStrategy[Any]]] = {
     Shutdown: {},
     Skew: {"by_s": st.sampled_from([7200.0, -7200.0])},
     FailLog: {},
+    DamageDisk: {"share": st.sampled_from([1.0, 0.5])},
 }
 
 

@@ -141,6 +141,24 @@ def test_kv_affinity_matches_dynamos_router_on_the_mooncake_trace_and_spreads_it
     assert max(summary["served_by"].values()) < 0.3 * 12_031
 
 
+def test_a_host_tier_raises_the_hit_ratio_of_the_mooncake_trace_towards_its_reusable_share(data, tmp_path):
+    rows = (data / "mooncake/conversation_trace.jsonl").read_text().splitlines()[:1500]
+    (tmp_path / "trace.jsonl").write_text("\n".join(rows))
+    seen, reusable = set(), 0
+    for row in map(json.loads, rows):
+        full = row["hash_ids"][: row["input_length"] // 512]
+        reusable += 512 * len(seen.intersection(full))
+        seen.update(full)
+    cached = []
+    for cache in ("", "cache.host_gb = 250", "cache.host_gb = 5000"):
+        (tmp_path / "tiers.toml").write_text((ROOT / "examples/4p4d.toml").read_text() + cache)
+        arguments = tmp_path / "trace.jsonl", "--config", tmp_path / "tiers.toml", "--policy", "kv-affinity"
+        summary = json.loads(kvratchet("sim", *arguments, "--json").stdout)
+        assert (summary["completed"], summary["violations"]) == (1500, 0)
+        cached.append(summary["cached_tokens"])
+    assert cached[0] < cached[1] < cached[2] <= reusable < 1.05 * cached[2]
+
+
 def test_the_mooncake_trace_survives_a_bad_day_and_each_worker_serves_again(data, tmp_path):
     trace, log = data / "mooncake/conversation_trace.jsonl", tmp_path / "run.db"
     result = kvratchet("sim", trace, "--config", ROOT / "examples/4p4d-faults.toml", "--json", "--log", log)

@@ -1,9 +1,10 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvratchet.fsm.cache.allocator import Allocator
-from kvratchet.fsm.cache.prefix import PrefixCache
+from kvratchet.fsm.cache.sizing import RankPool, Sizes
+from kvratchet.fsm.cache.tiers import Tiers
 
 
 def test_the_allocator_gives_all_or_nothing_and_refuses_a_double_free():
@@ -16,34 +17,127 @@ def test_the_allocator_gives_all_or_nothing_and_refuses_a_double_free():
     assert allocator.available == 6
 
 
-def hits_of(cache, hashes):
-    lease = cache.acquire(len(hashes), hashes, len(hashes))
-    cache.publish(lease, len(hashes))
-    cache.release(lease)
-    return lease.hits
+def serve(tiers, hashes, batch=100):
+    """Returns the tiers that its hits came from."""
+    holding, transfer = tiers.acquire(len(hashes), hashes, onboard=True)
+    if transfer:
+        tiers.settle(transfer, ())
+    tiers.publish(holding, hashes[len(holding.computed) :])
+    tiers.release(holding)
+    while transfer := tiers.next_offload(batch):
+        tiers.settle(transfer, ())
+    return dict(holding.hits)
 
 
 def test_the_least_recently_used_chain_is_evicted_from_its_tail():
-    cache = PrefixCache(Allocator(5))
+    tiers = Tiers({"device": 5})
     prompts = [[1, 2, 3], [7, 8], [7, 8], [9], [1, 2, 3]]
-    assert [hits_of(cache, prompt) for prompt in prompts] == [0, 0, 2, 0, 2]
+    assert [serve(tiers, prompt).get("device", 0) for prompt in prompts] == [0, 0, 2, 0, 2]
 
 
-@given(st.lists(st.text("ab", min_size=1, max_size=4) | st.integers(0, 3), max_size=40))
-def test_a_hit_holds_the_right_tokens_and_every_block_comes_back(steps):
-    cache, leases, contents = PrefixCache(Allocator(7)), [], {}
+@pytest.mark.parametrize("batch", [1, 100])
+def test_so_it_is_in_every_tier_however_it_was_batched(batch):
+    tiers = Tiers({"device": 3, "host": 4, "disk": 5})
+    for prompt in ([1, 2, 3], [7, 8], [9]):
+        serve(tiers, prompt, batch)
+    assert tiers.lookup([1, 2, 3]) == ["host", "disk"]
+    assert serve(tiers, [1, 2, 3]) == {"host": 1, "disk": 1}
+
+
+def test_a_hit_on_the_device_keeps_its_block_fresh_in_the_host():
+    tiers = Tiers({"device": 2, "host": 3})
+    for prompt in ([1], [2], [1], [3], [1], [4], [5]):
+        serve(tiers, prompt)
+    assert (tiers.lookup([1]), tiers.lookup([2])) == (["host"], [])
+
+
+def test_a_prompt_passes_through_a_small_host_to_disk_and_a_small_tier_keeps_its_start():
+    prompt = list(range(10))
+    for sizes, found in [({"host": 2, "disk": 20}, 10), ({"host": 4}, 4)]:
+        tiers = Tiers({"device": 10} | sizes)
+        serve(tiers, prompt)
+        tiers.acquire(10, (), onboard=True)
+        assert len(tiers.lookup(prompt)) == found
+
+
+STEPS = st.text("ab", min_size=1, max_size=4) | st.tuples(
+    st.sampled_from(["release", "release", "settle", "settle", "settle", "fail", "damage"]), st.integers(0, 3)
+)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(STEPS, min_size=20, max_size=80), st.sampled_from([{}, {"host": 9}, {"disk": 9}, {"host": 2, "disk": 9}])
+)
+def test_a_hit_holds_the_right_tokens_and_every_block_comes_back(steps, sizes):
+    tiers, holdings, transfers, contents = Tiers({"device": 5} | sizes), {}, [], {}
+
+    def compute(holding):
+        hashes, hits = holdings[holding], holding.hits.total()
+        assert [contents["device", block] for block in holding.blocks[:hits]] == hashes[:hits]
+        assert not {b for other in holdings if other is not holding for b in other.blocks} & set(holding.blocks[hits:])
+        contents.update({("device", block): h for block, h in zip(holding.blocks, hashes, strict=True)})
+        tiers.publish(holding, hashes[hits:])
+
+    def end(transfer, fails):
+        damaged = set()
+        for copy in transfer.copies:
+            for source, target in zip(copy.sources, copy.targets, strict=True):
+                contents[copy.target, target] = "torn" if fails else contents[copy.source, source]
+                damaged.update([source] * (contents[copy.source, source] == "damaged"))
+        tiers.settle(transfer, None if fails else damaged)
+        if transfer.is_onboarding() and transfer.owners[0] in holdings:
+            compute(transfer.owners[0])
+
+    def offload():
+        if all(t.is_onboarding() for t in transfers) and (transfer := tiers.next_offload(2)):
+            transfers.append(transfer)
+
     for step in steps:
-        if isinstance(step, int):
-            if leases:
-                cache.release(leases.pop(step % len(leases)))
-            continue
-        hashes = [int.from_bytes(step[: end + 1].encode()) for end in range(len(step))]
-        if lease := cache.acquire(len(step), hashes, len(step)):
-            assert [contents[block] for block in lease.blocks[: lease.hits]] == hashes[: lease.hits]
-            assert not {b for other in leases for b in other.blocks} & set(lease.blocks[lease.hits :])
-            contents.update(zip(lease.blocks, hashes, strict=True))
-            cache.publish(lease, len(step))
-            leases.append(lease)
-    for lease in leases:
-        cache.release(lease)
-    assert cache.available == 7
+        if isinstance(step, str):
+            hashes = [int.from_bytes(step[: end + 1].encode()) for end in range(len(step))]
+            if acquired := tiers.acquire(len(step), hashes, onboard=True):
+                holdings[acquired[0]] = hashes
+                transfers.append(acquired[1]) if acquired[1] else compute(acquired[0])
+        elif step[0] == "damage":
+            contents["disk", step[1]] = "damaged"
+        elif step[0] == "release" and holdings:
+            holding = list(holdings)[step[1] % len(holdings)]
+            del holdings[holding]
+            tiers.release(holding)
+        elif transfers:
+            end(transfers.pop(0), step[0] == "fail")
+        offload()
+    while transfers:
+        end(transfers.pop(0), False)
+        offload()
+    for holding in holdings:
+        tiers.release(holding)
+    assert all(cache.available == cache.total for cache in tiers.caches.values())
+
+
+def plan(pools=((8, 600_000), (6, 400_000)), **sizes):
+    unset = dict.fromkeys(Sizes.__struct_fields__)
+    return Sizes(**unset | sizes).plan([RankPool(*pool) for pool in pools]).blocks
+
+
+def test_device_blocks_are_the_least_over_ranks_and_bytes_their_sum_and_a_count_wins():
+    assert plan(host_gb=4.1, disk_gb=0.0129) == {"device": 6, "host": 4100, "disk": 12}
+    assert plan(disk_gb=1, disk_blocks=7) == {"device": 6, "disk": 7}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "error"),
+    [
+        ({}, "needs a tier: set host_gb, host_blocks, disk_gb or disk_blocks"),
+        ({"host_blocks": 9, "disk_gb": 0.0009}, "disk_gb=0.0009 comes to 0 blocks of 1,000,000 bytes"),
+        ({"host_gb": 1e9}, "host_gb=1000000000.0 comes to"),
+        ({"host_gb": 0}, "host_gb must be a positive number"),
+        ({"host_gb": float("nan")}, "host_gb must be"),
+        ({"disk_blocks": 1.5}, "disk_blocks must be a positive whole number"),
+        ({"host_blocks": 1, "pools": [(8, 1), (8, 0)]}, "the pool of rank 1 has 8 blocks of 0 bytes"),
+    ],
+)
+def test_a_bad_size_is_named(sizes, error):
+    with pytest.raises(ValueError, match=error):
+        plan(**sizes)

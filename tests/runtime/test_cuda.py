@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import eventually
 
-from kvratchet.runtime import Node, Shard
+from kvratchet.runtime import CacheWorker, Node, Shard, TieredCache
 from kvratchet.transports import tensors
 from kvratchet.transports.staged import StagedMemory
 from kvratchet.transports.tcp import wire
@@ -36,6 +36,22 @@ def test_staged_blocks_arrive_bit_for_bit_over_several_frames_and_ranks(device, 
             room.wait(20)
     got = torch.cat([target.view(torch.uint8) for target in targets], 3)
     assert torch.equal(got[there], source.view(torch.uint8)[here]) and not got[[6, 8]].any()
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_staged_blocks_come_back_from_a_tier_bit_for_bit(device, tier, tmp_path):
+    with torch.inference_mode(), Node("engine") as node, TieredCache(node, **{f"{tier}_blocks": 9}) as cache:
+        layers = torch.randn(5, 3, 4, 8, device=device).to(torch.bfloat16)
+        CacheWorker(node, node.register("kv", layers.unbind(1)), leader=node.address, directory=tmp_path)
+        cache.wait(30)
+        with cache.acquire(3) as lease:
+            computed = layers[lease.blocks].cpu()
+            lease.publish([7, 8, 9])
+        cache.flush(30)
+        with cache.acquire(5):
+            assert not layers.zero_().any()
+        with cache.acquire(3, [7, 8, 9]) as lease:
+            assert lease.wait(30) == 3 and torch.equal(layers[lease.blocks].cpu(), computed)
 
 
 @pytest.fixture

@@ -3,17 +3,18 @@
 import pytest
 
 from kvratchet.sim.cluster import Cluster, make_world
-from kvratchet.sim.scenario import Model, Network, Routing, Scenario, Timing, WorkerPool
+from kvratchet.sim.scenario import Cache, Model, Network, Routing, Scenario, Timing, WorkerPool
 from kvratchet.sim.trace import Arrival, Trace
 
 
-def cluster(arrivals, prefill=(), decode=(), policy="round-robin"):
+def cluster(arrivals, prefill=(), decode=(), policy="round-robin", cache=None):
     scenario = Scenario(
         model=Model(block_tokens=100, kv_bytes_per_token=1000),
         network=Network(latency_us=0, gigabytes_per_second=1),
         routing=Routing(policy=policy),
         prefill=WorkerPool(**{"workers": 1, "timing": Timing(step_ms=100), **dict(prefill)}),
         decode=WorkerPool(**{"workers": 1, "timing": Timing(step_ms=10), **dict(decode)}),
+        cache=cache,
     )
     trace = Trace(arrivals, 100)
     return Cluster(scenario, trace, make_world(scenario, trace, seed=0))
@@ -55,6 +56,19 @@ def test_a_repeated_prefix_is_not_computed_again_except_for_its_last_token():
         Arrival(2, 300, 1, (1, 2, 3)),
     ]
     assert [served.cached_tokens for served in serve(arrivals)] == [0, 300, 200]
+
+
+@pytest.mark.parametrize(("tier", "onboarding_ms"), [("host", 30), ("disk", 300)])
+def test_an_evicted_prefix_comes_back_from_a_tier_at_that_tiers_speed(tier, onboarding_ms):
+    cache = Cache(**{f"{tier}_blocks": 20}, host_gigabytes_per_second=0.01, disk_gigabytes_per_second=0.001)
+    arrivals = [Arrival(0, 350, 1, (1, 2, 3)), Arrival(1, 400, 1, (5, 6, 7, 8)), Arrival(2, 350, 1, (1, 2, 3))]
+    first, _, again = serve(arrivals, prefill={"blocks": 4}, cache=cache)
+    assert again.cached == {tier: 300}
+    assert again.ttft_s - first.ttft_s == pytest.approx(onboarding_ms / 1000, abs=0.0011)
+
+
+def test_a_trace_whose_ids_repeat_within_a_prompt_is_served():
+    assert [s.cached_tokens for s in serve([Arrival(at, 350, 1, (4, 4, 4)) for at in (0, 1)])] == [0, 300]
 
 
 @pytest.mark.parametrize("limit", [{"blocks": 10}, {"max_sequences": 1}])

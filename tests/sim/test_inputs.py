@@ -68,6 +68,8 @@ FAULT = '[[faults]]\nkind = "pause"\nnodes = ["{}"]\n'
         ("[prefill]\nworkers = 1\n[decode]\nworkers = 0", ":4: decode.workers: Expected `int` >= 1"),
         ("\n[prefill]", r":2: .*add \[decode\]"),
         ("[union]", r":1: \[union\] pools"),
+        ("[cache]\nhost_gb = 9\ndisk_gb = 0.01", r":3: \[cache\]: disk_gb=0.01 comes to 0 blocks"),
+        ("\n[cache]", ":2: .*needs a tier"),
         ("\n[model", "not valid TOML"),
         ('[routing]\npolicy = "best"', ":2: routing.policy must be"),
         (FAULT.format("coordinator"), ":3: a pause or hang of the coordinator needs for_s"),

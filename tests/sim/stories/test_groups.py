@@ -114,8 +114,15 @@ def test_a_dead_rank_is_reported_at_once_and_ends_the_group(world, ranks):
         error = error_of(group, takes=dict.fromkeys(range(3), 30))
         assert (codes(error), error.unfinished) == ({1: "lost"}, (0, 2)) and world.now < 2
         assert codes(error_of(group)) == {1: "lost"}
+    assert world.now < 2
     world.run(30)
     assert ranks.ends == {0: "rank_lost", 2: "rank_lost"}
+
+
+def test_closing_does_not_wait_for_a_rank_that_has_just_died(world, ranks):
+    with ranks.adopt():
+        world.inject(Crash(nodes=["rank-1"]))
+    assert world.now < 1
 
 
 def test_a_rank_that_is_frozen_for_a_while_is_not_lost(world, ranks):

@@ -176,6 +176,18 @@ def test_the_index_catches_up_by_itself(upset):
         assert [route(coordinator, id, [1, 2]) for id in range(3)] == ["u3"] * 3
 
 
+@pytest.mark.parametrize("lost", [False, True])
+@pytest.mark.parametrize(("device", "host", "disk", "chosen"), [(4, 5, 8, 0), (2, 4, 8, 1), (1, 2, 8, 2)])
+def test_a_cached_block_counts_for_less_in_a_slower_tier(device, host, disk, chosen, lost):
+    with staffed(policy="kv-affinity") as (world, coordinator, _):
+        workers = caching(world)
+        Post(world).lose("CacheNews", times=3 * lost)
+        for name, tier, blocks in [("u0", "device", device), ("u1", "host", host), ("u2", "disk", disk)]:
+            workers[name].report_cache(stored=range(blocks), tier=tier)
+        world.run(32)
+        assert route(coordinator, "a", list(range(8))) == f"u{chosen}"
+
+
 def test_a_worker_that_wakes_to_many_questions_about_its_cache_sends_it_once():
     with staffed(policy="kv-affinity") as (world, _, _):
         worker, post = caching(world, 1)["u0"], Post(world)

@@ -1,0 +1,58 @@
+"""A rank's tiers in virtual time. A pool that has bytes gets the real tiers, so that a test can check those bytes."""
+
+# pyright: reportPrivateUsage=false
+
+import errno
+import os
+import random
+import tempfile
+from typing import TYPE_CHECKING
+
+from ..events.tiers import Copy, Tier
+from ..transports.memory import Memory
+from ..transports.tiers import RealTiers
+
+if TYPE_CHECKING:
+    from .driver import SimDriver
+
+HOST_BYTES_PER_S, DISK_BYTES_PER_S = 25e9, 3e9
+"""Guesses: a PCIe 4 link, and one NVMe drive."""
+
+
+class SimTiers:
+    def __init__(self, driver: "SimDriver", pool: Memory, directory: str | None) -> None:
+        self._driver = driver
+        self._block_bytes = pool.geometry.whole_block_bytes
+        self._real = None if type(pool) is Memory else RealTiers(pool, directory and tempfile.gettempdir())
+        self._sound_on_disk: dict[int, None] = {}
+
+    def add(self, tier: Tier, blocks: int) -> None:
+        if self._real is not None:
+            self._real.add(tier, blocks)
+
+    def copy(self, copy: Copy) -> list[int]:
+        """The bytes move at its very end, when a block that was given up too early is likeliest to be another's."""
+        world, name = self._driver.world, self._driver.name
+        bytes_per_s = world._tier_bytes_per_s["disk" if "disk" in (copy.source, copy.target) else "host"]
+        delay_s = sum(delay for nodes, delay in world._wire.slowed if name in nodes)
+        fails = any(name in nodes for nodes, _ in world._wire.failing)
+        self._driver.sleep(len(copy.sources) * self._block_bytes / bytes_per_s + delay_s)
+        if fails:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        if copy.target == "disk":
+            self._sound_on_disk.update(dict.fromkeys(copy.targets))
+        if self._real is not None:
+            return self._real.copy(copy)
+        return [block for block in copy.sources if copy.source == "disk" and block not in self._sound_on_disk]
+
+    def damage(self, share: float, chance: random.Random) -> None:
+        for block in [block for block in self._sound_on_disk if chance.random() < share]:
+            del self._sound_on_disk[block]
+            if self._real is not None and (file := self._real.disk_descriptor()) is not None:
+                at = block * self._block_bytes + chance.randrange(self._block_bytes)
+                os.pwrite(file, bytes([os.pread(file, 1, at)[0] ^ 1]), at)
+
+    def close(self) -> None:
+        self._sound_on_disk.clear()
+        if self._real is not None:
+            self._real.close()
