@@ -47,6 +47,8 @@ def main():
     ):
         fan_out()
         rounds = [(seconds_per_call(lambda: group.call("nothing")), seconds_per_call(fan_out)) for _ in range(ROUNDS)]
+    for ours, _ in pipes:
+        ours.send(None)
     print(f"a command: {median(ours for ours, _ in rounds) * 1e3:.2f} ms (target: under 2)")
     print(f"a pipe fan-out: {median(bare for _, bare in rounds) * 1e3:.3f} ms")
     print(f"ratio: {median(ours / bare for ours, bare in rounds):.1f} (target: under 5)")

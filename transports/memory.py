@@ -1,6 +1,6 @@
 """Registered memory, as a transport sees it: numbered blocks, in layers of one or more tensors."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -79,19 +79,19 @@ class Memory:
     def scatter(self, loan: Loan, blocks: Sequence[int], window: Window) -> None:
         """Once this returns, they have landed."""
 
-    def read(self, blocks: Sequence[int]) -> Sequence[Sequence[Bytes]]:
+    def read(self, blocks: Sequence[int]) -> Iterable[Sequence[Bytes]]:
         """For each block, its bytes in each tensor."""
         return self._arrays(self.gather(blocks, Window(0, self.geometry.layers)), blocks)
 
     @contextmanager
-    def writing(self, blocks: Sequence[int]) -> Generator[Sequence[Sequence[Bytes]]]:
+    def writing(self, blocks: Sequence[int]) -> Generator[Iterable[Sequence[Bytes]]]:
         """As `read`, to be filled. They have landed when the `with` block ends."""
         whole = Window(0, self.geometry.layers)
         loan = self.prepare(blocks, whole)
         yield self._arrays(loan, blocks)
         self.scatter(loan, blocks, whole)
 
-    def _arrays(self, loan: Loan, blocks: Sequence[int]) -> Sequence[Sequence[Bytes]]:
+    def _arrays(self, loan: Loan, blocks: Sequence[int]) -> Iterable[Sequence[Bytes]]:
         raise NotImplementedError
 
 
@@ -113,5 +113,5 @@ class HostMemory(Memory):
                 raise ValueError(f"pool {self.name!r} has moved in memory, as by share_memory_(); register it anew")
         return plan(self._tensors[some], blocks, self.geometry.cut(window)), self.rows
 
-    def _arrays(self, loan: Loan, blocks: Sequence[int]) -> Sequence[Sequence[Bytes]]:
-        return [[tensor[block] for tensor in self.rows] for block in blocks]
+    def _arrays(self, loan: Loan, blocks: Sequence[int]) -> Iterable[Sequence[Bytes]]:
+        return ([tensor[block] for tensor in self.rows] for block in blocks)

@@ -2,9 +2,7 @@
 
 import os
 import tempfile
-from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Protocol
 
 import numpy as np
@@ -66,21 +64,20 @@ class _Disk:
         return _checksum(parts) == int(self._checksums[block])
 
     def _move(self, call: Callable[..., int], block: int, parts: Sequence[Bytes]) -> None:
-        left, offset = deque(parts), block * self._block_bytes
-        while left:
-            if not (moved := call(self.file.fileno(), list(islice(left, _MAX_PARTS_PER_CALL)), offset)):
+        """The parts are of one size."""
+        done = 0
+        while done < self._block_bytes:
+            first, skip = divmod(done, len(parts[0]))
+            rest = [parts[first][skip:], *parts[first + 1 : first + _MAX_PARTS_PER_CALL]]
+            if not (moved := call(self.file.fileno(), rest, block * self._block_bytes + done)):
                 raise OSError("the file has been cut short")
-            offset += moved
-            while left and moved >= len(left[0]):
-                moved -= len(left.popleft())
-            if moved:
-                left[0] = left[0][moved:]
+            done += moved
 
 
 def _checksum(parts: Sequence[Bytes]) -> int:
     digest = xxh3_64()
     for part in parts:
-        digest.update(part.data)
+        digest.update(part)  # pyright: ignore[reportArgumentType]
     return digest.intdigest()
 
 
