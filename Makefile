@@ -21,6 +21,8 @@ benchmarks: .venv/base .venv-aisimulate/ready .venv-peers/ready
 	$(BIN)/python benchmarks/latency.py
 	$(BIN)/python benchmarks/coordinator.py
 	$(BIN)/python benchmarks/routing.py
+	$(BIN)/python benchmarks/commands.py
+	$(BIN)/python benchmarks/tiers.py
 	unshare --map-root-user --net .venv-peers/bin/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/simulator.py .venv-aisimulate/bin/aisimulate
 

@@ -4,6 +4,7 @@
 
 It tries kv-affinity's two weights on the trace's first half alone, and then measures the defaults on all of it.
 Each default is the smallest weight whose mean time to first token on that half is within 0.5% of the best.
+Last, it gives the prefill workers host and disk tiers.
 """
 
 import os
@@ -13,21 +14,22 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kvratchet.sim.cluster import Cluster, make_world
-from kvratchet.sim.scenario import Routing, read_scenario
+from kvratchet.sim.scenario import Cache, Routing, read_scenario
 from kvratchet.sim.summary import summarise
 from kvratchet.sim.trace import Trace, read_mooncake
 
 WEIGHTS = [0, 1, 2, 4, 8, 16]
+TIERS = [*({"host_gb": size} for size in (250, 500, 1000, 4000)), {"host_gb": 500, "disk_gb": 4000}]
 SCENARIO = read_scenario(Path(__file__).parents[1] / "examples/4p4d.toml")
 WHOLE = read_mooncake(Path(os.environ["KVRATCHET_DATA"], "mooncake/conversation_trace.jsonl"))
 MIDDLE = len(WHOLE.arrivals) // 2
 PARTS = {"first half": slice(MIDDLE), "second half": slice(MIDDLE, None), "whole": slice(None)}
 
 
-def measure(part, routing, seed):
+def measure(part, routing, seed, sizes):
     arrivals = WHOLE.arrivals[PARTS[part]]
     trace = Trace([replace(a, time_s=a.time_s - arrivals[0].time_s) for a in arrivals], WHOLE.block_tokens)
-    scenario = replace(SCENARIO, routing=routing)
+    scenario = replace(SCENARIO, routing=routing, cache=Cache(**sizes) if sizes else None)
     summary = summarise(Cluster(scenario, trace, make_world(scenario, trace, seed)).run(), scenario, trace)
     assert (summary["failed"], summary["violations"]) == (0, 0)
     busiest = max(count for name, count in summary["served_by"].items() if name.startswith("prefill"))
@@ -36,6 +38,7 @@ def measure(part, routing, seed):
         f"{part:12} {routing.policy:12} {weights:25} seed {seed}  hit ratio {summary['prefix_hit_ratio']:.4f}"
         f"  TTFT mean {summary['ttft_ms']['mean']:.1f} ms, p99 {summary['ttft_ms']['p99']:.0f} ms"
         f"  busiest prefill worker {busiest / len(arrivals):.1%}"
+        + (f"  {sizes}, host share {routing.host_share:g}" if sizes else "")
     )
 
 
@@ -48,10 +51,16 @@ def main():
         *(("whole", Routing(policy=policy), 0) for policy in ("round-robin", "least-load")),
         *(("whole", affinity, seed) for seed in range(4)),
     ]
+    runs = [
+        *((*run, {}) for run in runs),
+        *(("whole", affinity, 0, sizes) for sizes in TIERS),
+        ("whole", replace(affinity, host_share=0), 0, TIERS[1]),
+    ]
     with ProcessPoolExecutor() as pool:
         for line in pool.map(measure, *zip(*runs, strict=True)):
             print(line, flush=True)
     print("targets on the whole trace: a hit ratio of 0.166 or more, and a mean TTFT of 572 ms or less")
+    print("no cache can pass the trace's reusable share, which is 0.3734")
 
 
 if __name__ == "__main__":
