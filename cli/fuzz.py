@@ -53,6 +53,7 @@ def _report(outcome: Outcome, in_full: bool) -> str:
     case = outcome.case
     lines = [f"kvratchet fuzz --seeds {case.seed}:{case.seed + 1}", f"  {outcome.violations[0]}"]
     if in_full:
-        lines += [f"  shrunk to fences={case.fences}, {case.plan}", *(f"  {item}" for item in case.workload)]
+        items = [case.led, *case.workload] if case.led else case.workload
+        lines += [f"  shrunk to fences={case.fences}, {case.plan}", *(f"  {item}" for item in items)]
         lines += ["", outcome.story, ""]
     return "\n".join(lines)

@@ -1,7 +1,8 @@
 """What a seed stands for. Each draws its own subset of the kinds of fault, so that rare mixes come up."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from ...fsm.room.protocol import Deadlines
 from ..faults import (
     Cancel,
     Crash,
+    DamageDisk,
     FailLog,
     FailWrites,
     Fault,
@@ -23,12 +25,16 @@ from ..faults import (
     Skew,
     SlowWrites,
 )
-from ..scenario import COORDINATOR, Model, Network, Routing, Scenario, Timing, WorkerPool
+from ..scenario import COORDINATOR, Cache, Model, Network, Routing, Scenario, Timing, WorkerPool
 from ..trace import Arrival
+from .barriers import BarrierSetup, Visit, draw_barrier
 from .fleets import BUSY_S, Fleet, Order, draw_fleet, draw_orders
+from .groups import Call, GroupSetup, draw_group
+from .tiers import Prompt, TierSetup, draw_tiers
 
 BLOCK_TOKENS = 16
 POOL_BLOCKS = 12
+LEADER = "leader"
 
 
 class Transfer(Struct, frozen=True):
@@ -71,9 +77,9 @@ class Case(Struct, frozen=True):
     latency_s: float
     timeouts: Timeouts
     durable: bool
-    workload: tuple[Arrival, ...] | tuple[Transfer, ...] | tuple[Order, ...]
+    workload: tuple[Arrival | Transfer | Order | Visit | Call | Prompt, ...]
     scenario: Scenario | None = None
-    """The cluster that serves the arrivals. Without one, or a fleet, the workload is of transfers among `nodes`."""
+    """The cluster that serves the arrivals. Transfers are among `nodes` instead."""
     nodes: tuple[str, ...] = ()
     deadlines: Deadlines = Deadlines()
     room_tombstones: int | None = None
@@ -83,6 +89,8 @@ class Case(Struct, frozen=True):
     agrees: bool = False
     """The ranks act on their agreement, not on `poll`."""
     fleet: Fleet | None = None
+    led: BarrierSetup | GroupSetup | TierSetup | None = None
+    """What a leader does with its followers."""
 
 
 def case_of(seed: int) -> Case:
@@ -96,6 +104,16 @@ def case_of(seed: int) -> Case:
         drain=chance.choice([0.5, 5.0]),
     )
     common = (chance.random() < 0.5, chance.choice([2e-5, 0.01, 0.1]), timeouts, chance.random() < 0.15)
+    if draw := random.Random(f"{seed}/led").choice([draw_barrier, draw_group, draw_tiers, *[None] * 6]):
+        led, workload = draw(chance)
+        # Losing any node ends these, so some cases have few faults.
+        plan = _plan(chance, [LEADER, *led.nodes], [], odds=chance.choice([0.08, 0.3]))
+        if isinstance(led, TierSetup):
+            plan = _with_tier_faults(plan, chance, led.nodes)
+        elif isinstance(led, BarrierSetup) and chance.random() < 0.5:  # a member may die unnoticed after its arrival
+            cut = Crash(nodes=led.nodes[:1], at_s=round(chance.uniform(0.1, 2), 3), for_s=2, lose_log_tail=True)
+            plan = replace(plan, faults=(*plan.faults, cut))
+        return Case(seed, plan, *common, workload, led=led)
     kind = chance.random()
     if kind < 0.3:
         fleet = draw_fleet(chance)
@@ -103,7 +121,8 @@ def case_of(seed: int) -> Case:
     if kind < 0.5:
         scenario = _scenario(chance)
         names = scenario.worker_names()
-        return Case(seed, _plan(chance, names, [COORDINATOR]), *common, _arrivals(chance), scenario)
+        case = Case(seed, _plan(chance, names, [COORDINATOR]), *common, _arrivals(chance), scenario)
+        return _with_cache(case, scenario, chance) if chance.random() < 0.4 else case
     names = [f"node-{index}" for index in range(chance.randint(2, 3))]
     deadlines = Deadlines(meet=chance.choice([3.0, 12.0]), queued=chance.choice([4.0, 20.0]), progress=2.0)
     transfers = _transfers(chance, names)
@@ -112,6 +131,27 @@ def case_of(seed: int) -> Case:
     if chance.random() < 0.15:
         return _with_echoes(case, chance)
     return _with_ranks(case, chance) if chance.random() < 0.4 else case
+
+
+def _with_cache(case: Case, scenario: Scenario, chance: random.Random) -> Case:
+    """With few device blocks, and more requests later on, so that some find their prefix in a slower tier."""
+    host, disk = chance.choice([(12, None), (None, 20), (3, 20)])
+    prefill = replace(scenario.prefill, blocks=8)
+    scenario = replace(scenario, prefill=prefill, cache=Cache(host_blocks=host, disk_blocks=disk))
+    later = (replace(arrival, time_s=arrival.time_s + BUSY_S) for arrival in _arrivals(chance))
+    plan = _with_tier_faults(case.plan, chance, scenario.worker_names()[: prefill.workers])
+    return replace(case, plan=plan, workload=(*case.workload, *later), scenario=scenario)
+
+
+def _with_tier_faults(plan: FaultPlan, chance: random.Random, names: Sequence[str]) -> FaultPlan:
+    """They come later than the others, once the tiers have filled."""
+    kinds = [partial(DamageDisk, share=0.5), DamageDisk, partial(SlowWrites, by_s=2), FailWrites]
+    faults = [
+        kind(nodes=(chance.choice(names),), at_s=round(chance.uniform(BUSY_S, 3 * BUSY_S), 3), for_s=2)
+        for kind in kinds
+        if chance.random() < 0.6
+    ]
+    return replace(plan, faults=(*plan.faults, *faults))
 
 
 def _with_echoes(case: Case, chance: random.Random) -> Case:
@@ -126,7 +166,7 @@ def _with_ranks(case: Case, chance: random.Random) -> Case:
     ranks, heads = {name: chance.choice(shapes) for name in case.nodes[:2]}, chance.choice([1, 2])
     if chance.random() < 0.3:  # each rank then has a partner of its own, and may finish long before the other
         ranks = dict.fromkeys(ranks, Ranks(2))
-    elif chance.random() < 0.3:  # one rank's heads are split between two
+    elif chance.random() < 0.5:  # one rank's heads are split between two
         ranks, heads = dict(zip(ranks, [Ranks(), Ranks(2)], strict=True)), 2
     everyone = [rank_name(name, r, shape.world_size) for name, shape in ranks.items() for r in range(shape.world_size)]
     transfers = tuple(
@@ -204,7 +244,7 @@ def _transfers(chance: random.Random, names: list[str]) -> tuple[Transfer, ...]:
     return tuple(transfer(index) for index in range(chance.randint(3, 14)))
 
 
-def _plan(chance: random.Random, mortal: list[str], immortal: list[str]) -> FaultPlan:
+def _plan(chance: random.Random, mortal: list[str], immortal: list[str], odds: float = 0.3) -> FaultPlan:
     def span(names: list[str]) -> dict[str, object]:
         nodes = tuple(chance.sample(names, chance.choice([1, 1, 1, 2])))
         return {
@@ -230,7 +270,7 @@ def _plan(chance: random.Random, mortal: list[str], immortal: list[str]) -> Faul
     faults = [
         kind(**span(names) | options())
         for kind, names, options in kinds
-        if chance.random() < 0.3
+        if chance.random() < odds
         for _ in range(chance.randint(1, 2))
     ]
     return FaultPlan(

@@ -2,7 +2,7 @@
 
 # pyright: reportPrivateUsage=false
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,8 @@ from ..leftovers import is_alive
 from ..scenario import COORDINATOR
 from ..world import World
 from .fleets import Fleet, Order, Post
+from .patience import PROMPT_S, run_patiently
 from .serving import RouterLoop, WorkerLoop, payload_of
-
-PROMPT_S = 100
-"""After healing. A longer wait is a hang that one of the long deadlines would hide."""
 
 
 class FleetRun:
@@ -23,6 +21,7 @@ class FleetRun:
         self._fleet = fleet
         self._orders = orders
         self._report = world._auditor.report
+        self._await = partial(run_patiently, world)
         self._routers: dict[str, RouterLoop] = {}
         self._workers: dict[str, WorkerLoop] = {}
         for name in fleet.routers:
@@ -52,10 +51,6 @@ class FleetRun:
         orders = {payload_of(order): order for order in self._orders}
         loop = self._workers[node.name] = WorkerLoop(node, post, self._world.address(COORDINATOR), orders)
         loop.run()
-
-    def _await(self, condition: Callable[[], object]) -> None:
-        end = self._world.now + PROMPT_S
-        self._world._run_until(lambda: bool(condition()) or self._world.now > end)
 
     def _under_way(self) -> list[tuple[str, str]]:
         return [(name, request.id) for name, loop in self._routers.items() for request in loop.under_way]

@@ -25,9 +25,16 @@ from ..cluster import Cluster
 from ..scenario import COORDINATOR
 from ..trace import Arrival, Trace
 from ..world import World
+from .barrier_run import BarrierRun
+from .barriers import BarrierSetup
 from .cases import BLOCK_TOKENS, Case, Ranks, case_of
-from .fleet_run import PROMPT_S, FleetRun
+from .fleet_run import FleetRun
 from .fleets import Order
+from .group_run import GroupRun
+from .groups import GroupSetup
+from .patience import PROMPT_S
+from .tier_run import TierRun
+from .tiers import TierSetup
 from .transfers import BLOCK_BYTES, Agreed, TransferLoop
 
 Edge = tuple[str, str, str, str]
@@ -69,11 +76,14 @@ def run_case(case: Case) -> Outcome:
         fences=case.fences,
         latency_s=case.latency_s,
         bytes_per_s=bytes_per_s,
+        host_bytes_per_s=4 * bytes_per_s,
+        disk_bytes_per_s=bytes_per_s,
         limit_s=_LIMIT_S,
     )
     with _room_tombstones(case.room_tombstones):
         try:
-            (_run_cluster if case.scenario else _run_fleet if case.fleet else _run_transfers)(case, world)
+            run = _run_cluster if case.scenario else _run_transfers if case.nodes else _run_and_check
+            run(case, world)
             _replay(world, outcome.edges)
         except Exception:
             world._auditor.report("exception", "", "", traceback.format_exc(limit=-3))
@@ -141,10 +151,18 @@ def _run_cluster(case: Case, world: World) -> None:
             world._auditor.report("stale_peer", COORDINATOR, request.id, "a request failed after all was healed")
 
 
-def _run_fleet(case: Case, world: World) -> None:
-    assert case.fleet is not None
-    orders = [item for item in case.workload if isinstance(item, Order)]
-    run = FleetRun(world, case.fleet, orders, timeouts=case.timeouts, durable=case.durable)
+def _run_and_check(case: Case, world: World) -> None:
+    match case.led:
+        case BarrierSetup():
+            run = BarrierRun(world, case, case.led)
+        case GroupSetup():
+            run = GroupRun(world, case, case.led)
+        case TierSetup():
+            run = TierRun(world, case, case.led)
+        case None:
+            assert case.fleet is not None
+            orders = [item for item in case.workload if isinstance(item, Order)]
+            run = FleetRun(world, case.fleet, orders, timeouts=case.timeouts, durable=case.durable)
     _suffer_then_heal(case, world)
     run.check()
 

@@ -4,7 +4,13 @@ import dataclasses
 import itertools
 
 from kvratchet.fsm import FAILED, NO_DEADLINE, STAY, Expired, Submit, edge, ignore, replace
+from kvratchet.fsm.barrier.leader import BARRIER, CONFIRMING, Barrier
+from kvratchet.fsm.barrier.protocol import Here
 from kvratchet.fsm.cache.allocator import Allocator
+from kvratchet.fsm.cache.tiers import Tiers
+from kvratchet.fsm.group.command import Command
+from kvratchet.fsm.group.protocol import Run
+from kvratchet.fsm.group.rank import BUSY, IDLE, RANK, Rank
 from kvratchet.fsm.peer.machine import PeerHeard
 from kvratchet.fsm.request import lineup
 from kvratchet.fsm.request.attempt import UNFINISHED, OutputBegan
@@ -23,7 +29,9 @@ from kvratchet.fsm.router.booking import BOOKING
 from kvratchet.fsm.router.call import CALL
 from kvratchet.fsm.worker.assignment import ASSIGNMENT
 from kvratchet.fsm.worker.worker import WORKER, Moving
+from kvratchet.runtime import barrier
 from kvratchet.runtime.cache_reports import CacheFollower
+from kvratchet.runtime.commander import Commander
 from kvratchet.sim.decode import DecodeEngine
 
 BUGS = {}
@@ -231,6 +239,55 @@ def a_late_success_lifts_failed(patch):
 def a_result_is_sent_only_once(patch):
     owes = ASSIGNMENT.states["finished"].owes
     change_state(patch, ASSIGNMENT, "finished", owes=None, entered=owes)
+
+
+@bug("barrier")
+def any_generation_counts(patch):
+    patch.setattr(barrier, "barrier_id", lambda name, _: name)
+
+
+@bug("barrier")
+def no_roll_call(patch):
+    def answer_for_them(entity):
+        for seat in entity.data.seats:
+            yield Submit(BARRIER, entity.key, Here(seat.member, seat.key, sender=seat.peer))
+
+    change_state(patch, BARRIER, CONFIRMING, owes=None, entered=answer_for_them)
+
+
+@bug("barrier")
+def only_the_lost_are_missing(patch):
+    patch.setattr(Barrier, "missing", lambda barrier: barrier.lost)
+
+
+@bug("rank_split")
+def a_repeated_command_runs_again(patch):
+    def is_not_old(rank, run):
+        return run.serial >= rank.serial and bool(run.arguments)
+
+    set_edge(patch, RANK, IDLE, Run, BUSY, when=is_not_old, apply=Rank.begun)
+
+
+@bug("rank_split")
+def a_failed_command_does_not_hold_up_the_next(patch):
+    patch.setattr(Command, "is_settled", lambda _: True)
+
+
+@bug("false_success")
+def a_damaged_block_is_a_hit(patch):
+    onboarded = Tiers._onboarded
+    patch.setattr(Tiers, "_onboarded", lambda tiers, transfer, _: onboarded(tiers, transfer, ()))
+
+
+@bug("reuse")
+def a_late_transfer_gives_up_its_blocks(patch):
+    patch.setattr(Commander, "is_settled", lambda *_: True)
+
+
+@bug("leak")
+def a_failed_transfer_keeps_its_blocks(patch):
+    settle = Tiers.settle
+    patch.setattr(Tiers, "settle", lambda tiers, transfer, damaged: damaged is None or settle(tiers, transfer, damaged))
 
 
 def a_second_receiver_takes_the_seat(patch):

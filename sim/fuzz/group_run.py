@@ -1,0 +1,155 @@
+"""Plays a group's leader and ranks. Each rank notes what it runs, and answers with whose answer it is."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from ...events.log import LogError
+from ...runtime import BarrierError, Node, WorkerError, WorkerGroup, serve_commands
+from ...runtime.rank import Commands
+from ..faults import Hang, Pause
+from ..world import World
+from .cases import LEADER, Case
+from .groups import Call, GroupSetup
+from .led_run import START_S, STARTS, LedRun
+
+_PROBE = -1
+_PROBE_S = 60
+_ROUNDING_S = 1e-3
+
+
+@dataclass
+class _History:
+    """Of one group. The lists are by rank, and hold the ids of calls."""
+
+    number: int
+    begun: list[list[int]]
+    ended: list[list[int]]
+    refused: set[int]
+    """Their callers were told that no rank runs them."""
+
+    def label(self, id: int) -> str:
+        return f"call-{self.number}-{id}"
+
+
+class GroupRun(LedRun[GroupSetup, Call]):
+    _kind = "rank_split"
+
+    def __init__(self, world: World, case: Case, setup: GroupSetup) -> None:
+        super().__init__(world, case, setup)
+        self._probe = Call(_PROBE, 0, _PROBE_S, (0,) * len(setup.nodes))
+        self._calls = {call.id: call for call in (*self._workload, self._probe)}
+        self._histories: list[_History] = []
+        self._open_groups: dict[Node, tuple[WorkerGroup, _History]] = {}
+
+    def check(self) -> None:
+        if self._await_loops([LEADER]):
+            self._play(partial(self._probe_and_close, may_be_lost=not self._is_spared(LEADER, *self._setup.nodes)))
+        if self._await_loops():
+            self._world._drain()
+            self._play(self._probe_a_new_group, self._serve)
+            self._await_loops()
+        for history in self._histories:
+            for id in history.refused.intersection(id for begun in history.begun for id in begun):
+                self._report(LEADER, history.label(id), f"call {id} ran, but its caller was told that it would not")
+
+    def _lead(self, node: Node) -> None:
+        if not any(self._adopt(node) for _ in range(STARTS)):
+            return
+        for call in self._workload:
+            self._fork(node, partial(self._call, call, *self._open_groups[node]))
+        if self._setup.closes_at_s is not None:
+            node.sleep(self._setup.closes_at_s)
+            self._open_groups.pop(node)[0].close()
+
+    def _adopt(self, node: Node) -> bool:
+        ranks = self._setup.nodes
+        self._histories.append(
+            history := _History(len(self._histories), [[] for _ in ranks], [[] for _ in ranks], set())
+        )
+        with suppress(WorkerError):
+            options = {"number": history.number}
+            group = WorkerGroup.adopt(
+                node, world_size=len(ranks), arguments=options, timeout=START_S, grace=self._setup.grace_s
+            )
+            self._open_groups[node] = group, history
+        return node in self._open_groups
+
+    def _call(self, call: Call, group: WorkerGroup, history: _History, node: Node) -> WorkerError | None:
+        node.sleep(call.at_s)
+        label, due_at = history.label(call.id), self._awake_at(self._world.now + call.timeout_s)
+        try:
+            results = group.call("work", {"id": call.id}, timeout=call.timeout_s, request=label)
+        except LogError:
+            history.refused.add(call.id)
+        except WorkerError as error:
+            if error.failure.code == "not_started":
+                history.refused.add(call.id)
+            for rank, failure in error.failures.items():
+                if failure.code == "raised" and _answer(label, rank) not in failure.message:
+                    self._report(LEADER, label, f"rank {rank}'s exception is another's: {failure.message}")
+            return error
+        else:
+            if call.raising_ranks or results != [_answer(label, rank) for rank in range(group.world_size)]:
+                self._report(LEADER, label, f"{call} returned {results}")
+        finally:
+            if (late_s := self._world.now - due_at) > _ROUNDING_S:
+                self._report(LEADER, label, f"{call} went on for {late_s:.3f} s after its deadline")
+        return None
+
+    def _awake_at(self, time: float) -> float:
+        """When the leader's loops can first act on what happens at `time`."""
+        for fault in sorted(self._plan.faults, key=lambda fault: fault.at_s):
+            if isinstance(fault, Pause | Hang) and LEADER in fault.nodes and fault.at_s <= time + _ROUNDING_S:
+                time = max(time, fault.at_s + fault.for_s)
+        return time
+
+    def _probe_and_close(self, node: Node, may_be_lost: bool) -> None:
+        if node not in self._open_groups:
+            return
+        group, history = self._open_groups.pop(node)
+        with group:
+            error = self._call(self._probe, group, history, node)
+        if error is None and any(ended != history.begun[0] for ended in history.ended):
+            self._report(LEADER, history.label(_PROBE), f"the group has survived, but its ranks ran {history.ended}")
+        if error is not None and not (may_be_lost and error.failure.code == "rank_lost"):
+            self._report(LEADER, history.label(_PROBE), f"after all was healed, {error}")
+
+    def _probe_a_new_group(self, node: Node) -> None:
+        if not self._adopt(node):
+            self._report(LEADER, "", "a new group did not start after all was healed")
+        self._probe_and_close(node, may_be_lost=False)
+
+    def _follow(self, node: Node) -> None:
+        for _ in range(STARTS):
+            self._serve(node)
+
+    def _serve(self, node: Node) -> None:
+        def create(rank: int, _: int, number: int) -> Commands:
+            return {"work": partial(self._work, node, self._histories[number], rank)}
+
+        ranks = self._setup.nodes
+        with suppress(BarrierError, WorkerError):
+            serve_commands(
+                create, leader=self._leader_address, node=node, rank=ranks.index(node.name), world_size=len(ranks),
+                timeout=START_S,
+            )  # fmt: skip
+
+    def _work(self, node: Node, history: _History, rank: int, id: int) -> str:
+        call, label, ours = self._calls[id], history.label(id), history.begun[rank]
+        if id in ours:
+            self._report(node.name, label, f"it runs call {id} again")
+        if any(ended[: len(ours)] != ours for ended in history.ended):
+            self._report(node.name, label, f"it begins call {id} after {ours}, but the ranks have run {history.ended}")
+        if any(begun[len(ours) :] not in ([], [id]) for begun in history.begun):
+            self._report(node.name, label, f"it begins call {id}, but the ranks have begun {history.begun}")
+        ours.append(id)
+        node.sleep(call.takes_s[rank])
+        history.ended[rank].append(id)
+        if rank in call.raising_ranks:
+            raise ValueError(_answer(label, rank))
+        return _answer(label, rank)
+
+
+def _answer(label: str, rank: int) -> str:
+    return f"{label} on rank {rank}"
