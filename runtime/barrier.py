@@ -5,6 +5,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import islice
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
@@ -135,6 +136,10 @@ class BarrierLeader(_Side[Barrier, dict[str, Any]]):
         super().__init__(node, BARRIER, name, generation, type)
         lead = Lead(_member_names(members), seconds(timeout, "timeout"))
         self._doors = node._switchboard.doors
+        self._released = False
+        self._checked = type is Any
+        self._withheld: Release | None = None
+        """An early release, until the members' data has been read as `type`."""
         with self._host.lock:
             self._host.check_open()
             if self._doors.is_taken(self._id):
@@ -149,9 +154,15 @@ class BarrierLeader(_Side[Barrier, dict[str, Any]]):
         release = Release(pack(data, "the leader's data"))
         with self._host.lock:
             self._check()
-            if self._entity.data.answer is not None:
+            if self._released:
                 raise RuntimeError(f"barrier {self._id} has already been released")
-            self._submit(release)
+            self._released = True
+            if self._checked:
+                self._submit(release)
+                return
+            self._withheld, met = release, self._entity.state == MET
+        if met:
+            self._data()
 
     def close(self) -> None:
         """Members that come from now on wait for the next opening."""
@@ -160,16 +171,32 @@ class BarrierLeader(_Side[Barrier, dict[str, Any]]):
             self._doors.shut(self._id, self._opened)
 
     def _is_ready(self) -> bool:
-        return self._entity.state in (MET, RELEASED)
+        return self._entity.state in (MET, RELEASED) and self._withheld is None
+
+    def _publish(self) -> None:
+        if self._entity.state == RELEASED:  # whoever comes now belongs to the next start
+            self._doors.shut(self._id, self._opened)
+        elif self._entity.state == MET and self._withheld is not None:
+            self._host.driver.run_work(self._check_and_release)  # reading may run the user's code
+        super()._publish()
+
+    def _check_and_release(self) -> None:
+        with suppress(BarrierError):  # `wait` raises it
+            self._data()
 
     def _data(self) -> dict[str, Any]:
         seats = self._entity.data.seats
         try:
-            return {seat.member: unpack(seat.data or b"", self._type, f"{seat.member}'s data") for seat in seats}
+            data = {seat.member: unpack(seat.data or b"", self._type, f"{seat.member}'s data") for seat in seats}
         except ValueError as error:
             failure = Failure("bad_data", loggable(error))
             self._fail(failure)
             raise BarrierError(self._id, failure) from None
+        with self._host.lock:
+            release, self._withheld, self._checked = self._withheld, None, True
+            if release is not None:
+                self._submit(release)
+        return data
 
     def _missing(self) -> tuple[str, ...]:
         return self._entity.data.missing()

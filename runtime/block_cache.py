@@ -5,9 +5,9 @@ from functools import partial
 
 from ..events.event import Value
 from ..events.tiers import Tier
-from ..fsm.cache.tiers import Tiers, Transfer
+from ..fsm.cache.tiers import Holding, Tiers, Transfer
 from .cache_reports import MAX_REPORTED_BLOCKS
-from .checks import MAX_BLOCK_HASHES, block_hashes_of, whole_number
+from .checks import MAX_BLOCK_HASHES, block_hashes_of, chained_hashes, whole_number
 from .commander import Pending
 from .host import Host
 from .lease import Lease
@@ -34,6 +34,7 @@ class BlockCache:
         self._tiers = Tiers({"device": device_blocks})
         self._under_way: dict[Pending, tuple[Transfer, Lease | None]] = {}
         self._failed_transfers = 0
+        self._reported_to: Worker | None = None
 
     def lookup(self, hashes: Sequence[int]) -> list[Tier]:
         """For each block of the longest cached prefix, the fastest tier that has it. It changes nothing."""
@@ -41,7 +42,7 @@ class BlockCache:
         self._host.driver.polled()
         with self._host.lock:
             self._check_usable()
-            return self._tiers.lookup(checked)
+            return self._tiers.lookup(checked, self._can_transfer())
 
     def acquire(self, count: int, hashes: Sequence[int] = (), *, timeout: float | None = 0) -> Lease | None:
         """`count` device blocks that begin with as much of `hashes` as is cached. None if they do not fit in time."""
@@ -57,8 +58,14 @@ class BlockCache:
 
     def report_to(self, worker: Worker) -> None:
         """Tells routing what has entered and left each tier since the last call."""
+        if not isinstance(worker, Worker):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise TypeError(f"worker must be a Worker, not {worker!r}")
+        news: list[tuple[Tier, list[int], list[int]]] = []
         with self._host.lock:
-            news: list[tuple[Tier, list[int], list[int]]] = [(t, *c.take_news()) for t, c in self._tiers.caches.items()]
+            for tier, cache in self._tiers.caches.items():
+                stored, evicted = cache.take_news()
+                news.append((tier, stored if worker is self._reported_to else list(cache.block_of), evicted))
+            self._reported_to = worker
         for tier, stored, evicted in news:
             for start in range(0, max(len(stored), len(evicted)), MAX_REPORTED_BLOCKS):
                 some = slice(start, start + MAX_REPORTED_BLOCKS)
@@ -84,11 +91,15 @@ class BlockCache:
             raise ValueError(f"{count} blocks can never be had from a device tier of {self._tiers.device.total}")
         if acquired := self._tiers.acquire(count, hashes, self._can_transfer()):
             holding, onboarding = acquired
-            taken.append(Lease(self._host, self._tiers, holding, self._changed))
+            taken.append(Lease(self, holding))
             if onboarding is not None:
                 self._onboard(onboarding, taken[0])
             self._changed()
         return bool(taken)
+
+    def _release(self, holding: Holding) -> None:
+        self._tiers.release(holding)
+        self._changed()
 
     def _check_usable(self) -> None:
         self._host.check_open()
@@ -104,9 +115,7 @@ class BlockCache:
 
 
 def _request(count: int, hashes: Sequence[int]) -> tuple[int, tuple[int, ...]]:
-    count, checked = whole_number(count, "count"), block_hashes_of(hashes, "hashes", MAX_BLOCK_HASHES)
+    count, checked = whole_number(count, "count"), chained_hashes(hashes)
     if len(checked) > count:
         raise ValueError(f"there are {len(checked)} hashes for {count} blocks")
-    if len(set(checked)) < len(checked):
-        raise ValueError("hashes has a repeat, so they are not chained: make them with block_hashes()")
     return count, checked

@@ -47,6 +47,8 @@ class CacheWorker:
         self._announced = self._stopped = False
         rank = node.rank if rank is None else rank
         world_size = node.world_size if world_size is None else world_size
+        if not isinstance(pool, Pool):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise TypeError(f"pool must be one pool that register() returned, not {pool!r}")
         with self._host.lock:
             [pool] = node._desk._own_pools([pool])
             if pool._allocator is not None or pool._stop_copier is not None:
@@ -62,10 +64,10 @@ class CacheWorker:
             self._host.driver.run_work(self._serve)
 
     def ready(self) -> bool:
-        """Whether the leader has announced that every rank has its tiers. Raises `WorkerError` once it has stopped."""
+        """Whether the leader has announced that every rank has its tiers. Raises `WorkerError` once it has ended."""
         self._host.driver.polled()
         with self._host.lock:
-            if self.failure is not None or (self._stopped and not self._announced):
+            if self._stopped:
                 raise WorkerError("the cache", self.failure or CLOSED_FAILURE)
             return self._announced
 

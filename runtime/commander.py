@@ -69,7 +69,10 @@ class Commander(Handle[Group]):
         self._pending: dict[str, Pending] = {}
         self._commands: dict[str, Entity[Command]] = {}
         """In the order of their issue, until no rank can still be running them."""
+        self._ended: dict[str, None] = {}
+        """Those of them that are done or have failed."""
         self._running: str | None = None
+        self._busy_at_end: tuple[int, ...] = ()
         self._started = 0
         with self._host.lock:
             seats = [seat_name(rank, world_size) for rank in range(world_size)]
@@ -107,7 +110,7 @@ class Commander(Handle[Group]):
             host.check_open()
             key = f"{self._key}/{next(host.serials)}"
             pending = self._pending[key] = Pending(key, what)
-            start = None if self._commands else self._start(key)
+            start = None if self._commands else self._next_start()
             due_at = host.now() + timeout
             host.submit(COMMAND, key, Issue(self._key, name, arguments, due_at, self._grace_s, start, request))
             return pending
@@ -138,7 +141,7 @@ class Commander(Handle[Group]):
             self._submit(Close() if failure is None else Fail(failure))
             return busy
 
-    def wait_disbanded(self, timeout: float) -> None:
+    def wait_disbanded(self, timeout: float | None) -> None:
         self._host.wait(self, lambda: not (self._formed and self._entity.data.awaited()), timeout)
 
     def _form(self) -> None:
@@ -149,37 +152,39 @@ class Commander(Handle[Group]):
             self._begin(self._key, Form(tuple(seat.peer for seat in barrier.data.seats)))
             self._host.on_close[self] = lambda: self._submit(Close())
 
-    def _start(self, key: str) -> Start:
-        self._running = key
-        self._started += 1
-        return Start(self._started, self._entity.data.peers)
+    def _next_start(self) -> Start:
+        return Start(self._started + 1, self._entity.data.peers)
 
     def _busy_ranks(self) -> tuple[int, ...]:
         running = self._commands.get(self._running or "")
-        return running.data.awaited if running else ()
+        return running.data.awaited if running else self._busy_at_end
 
     def _command_changed(self, _: Entity[Command], after: Entity[Command]) -> None:
         if after.key in self._commands or after.key in self._pending:
             self._commands[after.key] = after
+            # Only once it is recorded, since ranks would wait for ever for a serial that an interrupt had skipped.
+            if after.data.start is not None and after.data.start.serial > self._started:
+                self._running, self._started = after.key, after.data.start.serial
             if after.state in (DONE, FAILED):
+                self._ended[after.key] = None
                 self._host.stale[self] = None
 
     def _publish(self) -> None:
         host, group = self._host, self._entity
         if self._has_ended():
+            self._busy_at_end = self._busy_ranks()
             abandon = Abandon(group.failure or CLOSED_FAILURE, group.data.lost)
             for key, command in list(self._commands.items()):
                 if command.state == QUEUED or not command.data.is_settled():
                     host.submit(COMMAND, key, abandon)
-        for command in [command for command in self._commands.values() if command.state in (DONE, FAILED)]:
+        for command in [self._commands[key] for key in self._ended]:
             if pending := self._pending.pop(command.key, None):
                 pending.outcome = self._outcome(command, pending.what)
                 host.wake(pending)
             if command.data.is_settled():
-                del self._commands[command.key]
+                del self._commands[command.key], self._ended[command.key]
         if self._commands and self._running not in self._commands:
-            key = next(iter(self._commands))
-            host.submit(COMMAND, key, self._start(key))
+            host.submit(COMMAND, next(iter(self._commands)), self._next_start())
         if self.watcher is not None:
             host.stale[self.watcher] = None
         was_followed = self in host.on_close
@@ -192,7 +197,8 @@ class Commander(Handle[Group]):
             return [result for _, result in sorted(command.data.results)]
         failures = dict(command.data.failures)
         if command.failure.code == "not_started":
-            why, peers = "it is still running an earlier command", self._entity.data.peers
+            why = "it is still running an earlier command; if that cannot end, close the group and start another"
+            peers = self._entity.data.peers
             failures = {rank: RankFailure("busy", why, peers[rank]) for rank in self._busy_ranks()}
         unfinished = tuple(rank for rank in command.data.awaited if rank not in failures)
         return WorkerError(what, command.failure, failures, unfinished)

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ..fsm.group.protocol import CREATE
 from .barrier import MAX_MEMBERS
-from .checks import id_text, seconds, whole_number
+from .checks import id_text, seconds, wait_limit, whole_number
 from .commander import Commander, Pending, WorkerError
 from .node import Node
-from .rank import LAUNCHED_TIMEOUTS, Briefing
+from .rank import Briefing, launched_node
 from .values import check_type, pack, unpack
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class WorkerGroup:
         size = _check_start(world_size, arguments, timeout, grace)
         name, secret = f"group-{secrets.token_hex(4)}", secrets.token_hex()
         with ExitStack() as on_error:
-            node = on_error.enter_context(Node(name, secret=secret, log=log, timeouts=LAUNCHED_TIMEOUTS))
+            node = on_error.enter_context(launched_node(name, secret, log))
             group = cls(node, Commander(node, name, 0, size, timeout, grace), size)
             group._launcher = Launcher(size, env or {}, group._commander.exited)
             on_error.callback(group.close)
@@ -120,16 +120,16 @@ class WorkerGroup:
             self._commander.forsake(pending)
         return self._results(pending, type)
 
-    def close(self, timeout: float = 5) -> None:
+    def close(self, timeout: float | None = 5) -> None:
         """Fails the calls under way and dismisses the ranks. Launched ones are gone when it returns."""
-        busy = self._commander.disband()
+        limit_s, busy = wait_limit(timeout), self._commander.disband()
         if self._launcher is None:
             self._commander.wait_disbanded(timeout)
         else:
-            self._launcher.stop(at_once=busy, timeout=timeout)
+            self._launcher.stop(at_once=busy, timeout=limit_s)
             self._node.close()
 
-    async def aclose(self, timeout: float = 5) -> None:
+    async def aclose(self, timeout: float | None = 5) -> None:
         await self._node._host.driver.in_thread(partial(self.close, timeout))
 
     def __enter__(self) -> Self:

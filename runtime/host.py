@@ -21,6 +21,7 @@ from ..fsm.request.ledger import Ledger
 from ..fsm.router.booking import tie_bookings_to_registrations
 from ..fsm.table import Crashed
 from ..fsm.worker.assignment import tie_assignments_to_registrations
+from .checks import wait_limit
 from .driver import Driver, Wakeable
 from .journal import Journal
 
@@ -129,6 +130,7 @@ class Host:
     def tick(self) -> None:
         with self.lock:
             if not self.is_running():
+                self._wake_all()
                 self.driver.wake_at(math.inf)
                 return
             now = self.now()
@@ -181,8 +183,8 @@ class Host:
         self.driver.run_storing(self._store)
 
     def wait(self, topic: object, ready: Callable[[], object], timeout: float | None) -> bool:
-        """Until `ready()`, checked whenever `topic` is woken. False if time ran out or the node closed."""
-        end = None if timeout is None else self.driver.now() + timeout
+        """Until `ready()`, checked whenever `topic` is woken. False if time ran out or the node stopped."""
+        end = None if timeout is None else self.driver.now() + wait_limit(timeout)
         while not isinstance(turn := self._enlist(topic, ready, end, self.driver.waiter), bool):
             waiter, remaining = turn
             try:
@@ -192,7 +194,7 @@ class Host:
         return turn
 
     async def wait_async(self, topic: object, ready: Callable[[], object], timeout: float | None) -> bool:
-        end = None if timeout is None else self.driver.now() + timeout
+        end = None if timeout is None else self.driver.now() + wait_limit(timeout)
         await self.driver.sleep_async(0)  # first, so that a loop of these cannot starve other tasks
         while not isinstance(turn := self._enlist(topic, ready, end, self.driver.async_waiter), bool):
             waiter, remaining = turn
@@ -218,13 +220,16 @@ class Host:
         """Raises `LogError` if records are left that the log would not take."""
         with self.lock:
             self.closing = self.closed = True
-            for topic in list(self._waiters):
-                self.wake(topic)
+            self._wake_all()
             self.flush()
         self.driver.stop()
         self.journal.log.close()
         if self.journal.error is not None:
             raise LogError(f"{self.journal.error}; records after {self.journal.stored_seq} are lost")
+
+    def _wake_all(self) -> None:
+        for topic in list(self._waiters):
+            self.wake(topic)
 
     def _enlist(
         self, topic: object, ready: Callable[[], object], end: float | None, new_waiter: Callable[[], W]
@@ -234,7 +239,8 @@ class Host:
             if ready():
                 return True
             remaining = None if end is None else end - self.driver.now()
-            if self.closed or (remaining is not None and remaining <= 0):
+            stopped = self.closed or not (self.closing or self.is_running())
+            if stopped or (remaining is not None and remaining <= 0):
                 return False
             waiter = new_waiter()
             self._waiters.setdefault(topic, []).append(waiter)

@@ -1,24 +1,27 @@
 """One prompt's blocks, as an engine holds them."""
 
-from collections.abc import Callable, Sequence
+# pyright: reportPrivateUsage=false
+
+from collections.abc import Sequence, Sized
 from types import TracebackType
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from ..events.tiers import Tier
-from ..fsm.cache.tiers import Holding, Tiers
-from .checks import MAX_BLOCK_HASHES, block_hashes_of, whole_number
+from ..fsm.cache.tiers import Holding
+from .checks import chained_hashes, whole_number
 from .commander import WorkerError
-from .host import Host
+
+if TYPE_CHECKING:
+    from .block_cache import BlockCache
 
 
 class Lease:
     """Made by `acquire`. Until it is closed, its blocks are neither evicted nor given to another to write."""
 
-    def __init__(self, host: Host, tiers: Tiers, holding: Holding, changed: Callable[[], None]) -> None:
-        self._host = host
-        self._tiers = tiers
+    def __init__(self, cache: "BlockCache", holding: Holding) -> None:
+        self._cache = cache
+        self._host = cache._host
         self._holding = holding
-        self._changed = changed
         self._onboarding = False
         self._error: WorkerError | None = None
 
@@ -54,6 +57,8 @@ class Lease:
 
     def publish(self, hashes: Sequence[int]) -> None:
         """Says that, on every rank, its leading blocks now hold what `hashes` stand for, and will not change."""
+        if not isinstance(hashes, Sized):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise TypeError(f"hashes is a sequence of whole numbers, not {type(hashes).__name__}")
         with self._host.lock:
             self._check_usable()
             blocks, computed = self._holding.blocks, self._holding.computed
@@ -62,22 +67,21 @@ class Lease:
             known = min(len(hashes), len(computed))
             if known and int(hashes[known - 1]) != computed[known - 1]:  # they are chained, so one vouches for all
                 raise ValueError("hashes must start at the prompt's first block, and agree with the lease's so far")
-            self._tiers.publish(self._holding, block_hashes_of(hashes[known:], "hashes", MAX_BLOCK_HASHES))
-            self._changed()
+            self._cache._tiers.publish(self._holding, chained_hashes(hashes[known:]))
+            self._cache._changed()
 
     def grow(self, count: int = 1) -> bool:
         """Adds that many blocks, or none if they do not fit now."""
         self._host.driver.polled()
         with self._host.lock:
             self._check_usable()
-            return self._tiers.grow(self._holding, whole_number(count, "count"))
+            return self._cache._tiers.grow(self._holding, whole_number(count, "count"))
 
     def close(self) -> None:
-        """Safe in the middle of onboarding. The blocks of a room are safe to give up only once it is releasable."""
+        """Safe in the middle of onboarding, or of a room on this node. Another node's must be releasable first."""
         with self._host.lock:
             if not self._holding.released:
-                self._tiers.release(self._holding)
-                self._changed()
+                self._cache._release(self._holding)
 
     def __enter__(self) -> Self:
         return self
@@ -106,4 +110,5 @@ class Lease:
     def _check_usable(self) -> None:
         if self._holding.released:
             raise RuntimeError("the lease is closed")
+        self._cache._check_usable()
         self._check_ready()

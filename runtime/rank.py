@@ -2,6 +2,7 @@
 
 # pyright: reportPrivateUsage=false
 
+import inspect
 import logging
 import os
 import pkgutil
@@ -30,8 +31,6 @@ Commands = Mapping[str, Callable[..., object]]
 Create = Callable[..., Commands]
 
 _YEAR_S = 365 * 86_400.0
-LAUNCHED_TIMEOUTS = Timeouts(suspect=_YEAR_S, retire=_YEAR_S)
-"""The kernel tells each side of the other's death, so silence need mean nothing."""
 _ADOPTED_TIMEOUTS = Timeouts(suspect=60.0, retire=60.0)
 _STUCK_S = 1.0
 _TRACEBACK_CHARACTERS = 2**16
@@ -84,6 +83,13 @@ def take_seat(
     return BarrierMember(node, name, leader=leader, member=seat, generation=generation, type=str, timeout=timeout)
 
 
+def launched_node(name: str, secret: str, log: str | os.PathLike[str] | None) -> Node:
+    """The kernel tells each side of the other's death, so nothing else need mean it."""
+    node = Node(name, secret=secret, log=log, timeouts=Timeouts(suspect=_YEAR_S, retire=_YEAR_S))
+    node._host.liveness.heeds_hang_ups = False
+    return node
+
+
 def run_launched() -> None:
     briefing = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Briefing)
 
@@ -92,7 +98,7 @@ def run_launched() -> None:
 
     name = f"{briefing.group}-{os.environ['RANK']}"
     with (
-        Node(name, secret=briefing.secret, log=briefing.log, timeouts=LAUNCHED_TIMEOUTS) as node,
+        launched_node(name, briefing.secret, briefing.log) as node,
         suppress(WorkerError, BarrierError),  # the leader reports it
     ):
         serve_commands(create, leader=briefing.leader, name=briefing.group, node=node, timeout=briefing.timeout)
@@ -118,7 +124,13 @@ class Follower(Handle[Rank]):
 
     def serve(self) -> None:
         self._member.arrive()
-        self._member.wait()
+        try:
+            self._member.wait()
+        except BarrierError as error:
+            if error.failure.code != "not_a_member":
+                raise
+            why = f"{error.failure.message}: its world_size differs from this rank's"
+            raise BarrierError(error.args[0], Failure(error.failure.code, why)) from None
         try:
             while run := self._next():
                 conclusion = self._conclude(run)
@@ -161,6 +173,8 @@ class Follower(Handle[Rank]):
         commands: Any = self._create(self._rank, self._world_size, **arguments)
         if not (hasattr(commands, "items") and all(isinstance(n, str) and callable(c) for n, c in commands.items())):
             raise TypeError(f"create must return a mapping from names to functions, not {commands!r:.100}")
+        if awaitable := [name for name, command in commands.items() if inspect.iscoroutinefunction(command)]:
+            raise TypeError(f"command {awaitable[0]!r} is an async def, and a rank only calls plain functions")
         self._commands = commands
 
     def _publish(self) -> None:

@@ -65,6 +65,8 @@ class Room:
         self._key = key
         self._pools = pools
         self._pinned: dict[Pool, set[int]] = {}
+        """Its blocks in the pools that have an allocator or a cache."""
+        self._on_unpin: list[Callable[[], None]] = []
         self._granted: dict[Pool, int] = {}
         """How many blocks a peer may write to."""
         self._ticket = ticket
@@ -168,17 +170,20 @@ class Room:
 
     def _pin(self, indices: Indices) -> None:
         for pool, blocks in zip(self._pools, indices, strict=True):
-            if pool._allocator is not None and not self._released:
+            if (pool._allocator is not None or pool._stop_copier) and not self._released:
                 pinned = self._pinned.setdefault(pool, set())
-                pool._allocator.pin(fresh := set(blocks) - pinned)
-                pinned |= fresh
+                if pool._allocator is not None:
+                    pool._allocator.pin(set(blocks) - pinned)
+                pinned.update(blocks)
 
     def _unpin(self) -> None:
         while self._pinned:
             pool, blocks = self._pinned.popitem()
-            assert pool._allocator is not None
-            pool._allocator.unpin(blocks)
-            self._host.wake(pool._allocator)
+            if pool._allocator is not None:
+                pool._allocator.unpin(blocks)
+                self._host.wake(pool._allocator)
+        while self._on_unpin:
+            self._on_unpin.pop()()
 
     def _publish(self) -> None:
         status = STATUS_OF[self._entity.state]

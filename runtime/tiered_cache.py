@@ -9,7 +9,7 @@ from typing import Self
 
 from ..events.event import Failure
 from ..fsm.cache.sizing import RankPool, Sizes
-from ..fsm.cache.tiers import Tiers, Transfer
+from ..fsm.cache.tiers import Holding, Tiers, Transfer
 from ..fsm.engine import loggable
 from ..fsm.group.protocol import CREATE
 from .block_cache import BlockCache
@@ -51,6 +51,7 @@ class TieredCache(BlockCache):
         sizes = Sizes(host_gb, host_blocks, disk_gb, disk_blocks)
         size = node.world_size if world_size is None else check_world_size(world_size)
         self._transfer_s = seconds(transfer_timeout, "transfer_timeout")
+        self._rooms = node._desk.held
         self._offload_blocks = 0
         self._started = False
         self._start_error: Exception | None = None
@@ -91,11 +92,11 @@ class TieredCache(BlockCache):
     async def flush_async(self, timeout: float | None = None) -> None:
         self._flushed(await self._host.wait_async(self, self._is_flushed, timeout), timeout)
 
-    def close(self, timeout: float = 5) -> None:
+    def close(self, timeout: float | None = 5) -> None:
         """Dismisses the ranks, which drop their host and disk tiers."""
         self._group.close(timeout)
 
-    async def aclose(self, timeout: float = 5) -> None:
+    async def aclose(self, timeout: float | None = 5) -> None:
         await self._group.aclose(timeout)
 
     def __enter__(self) -> Self:
@@ -143,6 +144,19 @@ class TieredCache(BlockCache):
         if not self.ready():
             raise RuntimeError("the cache is not ready: call wait() or ready() first")
         super()._check_usable()
+
+    def _release(self, holding: Holding) -> None:
+        """Blocks that a room on this node may still touch stay in use until it is releasable."""
+        for room in self._rooms.values():
+            for pool, pinned in room._pinned.items():
+                if pool._stop_copier and (blocks := [block for block in holding.blocks if block in pinned]):
+                    self._tiers.device.use(blocks)
+                    room._on_unpin.append(partial(self._room_let_go, blocks))
+        super()._release(holding)
+
+    def _room_let_go(self, blocks: list[int]) -> None:
+        self._tiers.device.release(blocks)
+        self._host.wake(self)
 
     # Transfers
 
@@ -200,7 +214,7 @@ class TieredCache(BlockCache):
     def _is_flushed(self) -> bool:
         self._check_usable()
         self._offload()  # if a failing log had held it up
-        return self._offload_error is not None or not self._under_way
+        return not self._under_way or bool(self._overdue and self._offload_error)
 
     def _flushed(self, in_time: bool, timeout: float | None) -> None:
         with self._host.lock:

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from ..fsm.cache.sizing import RankPool, Sizes
 from ..fsm.request.ledger import KV_WEIGHTS
 from ..fsm.request.policies import CACHE_CREDIT, CONTENTION, DISK_SHARE, HOST_SHARE
-from .faults import Crash, Fault, FaultPlan, Hang, Pause, Shutdown
+from .faults import Crash, DamageDisk, Fault, FaultPlan, Hang, Pause, Shutdown
 from .inputs import InputError, read_lines
 from .tiers import DISK_BYTES_PER_S, HOST_BYTES_PER_S
 
@@ -147,13 +147,15 @@ def read_scenario(path: str | os.PathLike[str]) -> Scenario:
         scenario = msgspec.convert(tables, Scenario)
     except msgspec.ValidationError as error:
         raise refuse(*_explain(str(error))) from None
-    if scenario.cache is not None:
+    if (cache := scenario.cache) is not None:
         try:
-            scenario.cache.sizes().plan([RankPool(scenario.prefill.blocks, scenario.model.block_bytes)])
+            cache.sizes().plan([RankPool(scenario.prefill.blocks, scenario.model.block_bytes)])
         except ValueError as error:
             raise refuse(["cache", *re.findall(r"^(?:host|disk)_\w+", str(error))], f"[cache]: {error}") from None
     names = scenario.worker_names()
     for index, fault in enumerate(scenario.faults):
+        if isinstance(fault, DamageDisk) and not (cache and (cache.disk_gb or cache.disk_blocks)):
+            raise refuse(["faults", str(index), "kind"], "damage_disk needs a disk tier: set disk_gb in [cache]")
         for node in fault.nodes:
             where = ["faults", str(index), "nodes"]
             if node == COORDINATOR and isinstance(fault, Crash | Shutdown):
@@ -172,8 +174,9 @@ def _explain(error: str) -> tuple[list[str], str]:
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", cause):
         schema = cast(dict[str, dict[str, Any]], msgspec.json.schema(Scenario)["$defs"])
         keys = sorted({key for table in schema.values() for key in table["properties"]} - {unknown[1]})
+        own = sorted(schema.get("".join(where).title(), {}).get("properties", ()))
         where.append(unknown[1])
-        return where, f"unknown key {'.'.join(where)}{_suggestion(unknown[1], keys)}"
+        return where, f"unknown key {'.'.join(where)}{_suggestion(unknown[1], own or keys)}"
     if where == ["routing", "policy"]:
         return where, 'routing.policy must be "round-robin", "least-load" or "kv-affinity"'
     return where, f"{'.'.join(where)}: {cause}"

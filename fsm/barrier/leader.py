@@ -196,6 +196,7 @@ BARRIER: Machine[Barrier] = Machine(
         edge(CONFIRMING, Here, (STAY, MET, RELEASED), apply=Barrier.confirmed, choose=_stage),
         edge((JOINING, GATHERING, CONFIRMING), Release, STAY, when=Barrier.has_no_answer, apply=Barrier.answered),
         edge(MET, Release, RELEASED, apply=Barrier.answered),
+        edge(JOINING, Progress, JOINING),
         edge(MET, Progress, MET),
 
         edge(JOINING, Expired, FAILED, failure=_absent),

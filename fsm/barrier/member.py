@@ -135,7 +135,7 @@ def _no_leader(seat: Attendance, event: Expired) -> Failure:
 
 def _stuck(seat: Attendance, event: Expired) -> Failure:
     since = f" after {seat.note!r}" if seat.note else ""
-    return Failure("deadline", f"it made no progress for {event.after_s:g} s{since}")
+    return Failure("deadline", f"it made no progress for {event.after_s:g} s{since}: call arrive() or progress()")
 
 
 def _patience(seat: Entity[Attendance]) -> float:

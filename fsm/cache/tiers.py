@@ -51,10 +51,16 @@ class Tiers:
 
         A host block is in use meanwhile. A device block is not, since new prompts matter more than old ones.
         """
+        self._offloading: set[int] = set()
+        self._most_due_to_disk = max(self.device.total, blocks.get("host", 0) // 2)
+        """So that a slow disk holds up only a host that is too small to add hits of its own."""
+        self._longest_kept = max((blocks[tier] for tier in self._below.values()), default=0)
+        """What lies beyond the size of every slower tier would only push out the start of its own prompt."""
+        self._most_offloaded = max(1, self.device.total // 4)
 
-    def lookup(self, hashes: Iterable[int]) -> list[Tier]:
+    def lookup(self, hashes: Iterable[int], onboard: bool = True) -> list[Tier]:
         """For each block of the longest cached prefix, the fastest tier that has it."""
-        return self._find(hashes, self.caches)
+        return self._find(hashes, self.caches if onboard else ["device"])
 
     def acquire(self, count: int, hashes: Sequence[int], onboard: bool) -> tuple[Holding, Transfer | None] | None:
         """None if `count` blocks do not fit now. `hashes` are those to look for."""
@@ -80,22 +86,25 @@ class Tiers:
         start = len(holding.computed)
         holding.computed += further
         self.device.publish(holding.blocks[start : start + len(further)], further)
-        if self._below:
-            # What lies beyond the size of every slower tier would only push out the start of its own prompt.
-            room = max(self.caches[tier].total for tier in self._below.values()) - start
-            for tier in self._below:
-                self._queue(tier, zip(further[: max(0, room)], repeat(holding)))
+        for tier in self._below:
+            self._queue(tier, zip(further[: max(0, self._longest_kept - start)], repeat(holding)))
 
     def release(self, holding: Holding) -> None:
         holding.released = True
         self.device.release(holding.blocks)
         self._touch(holding.computed, self._below.values())
+        if self._below:  # while it was held, the slower tiers may have evicted it
+            kept = [self._offloading, *(self.caches[tier].block_of for tier in self._below.values())]
+            lost = (h for h in holding.computed[: self._longest_kept] if not any(h in some for some in kept))
+            self._queue("device", zip(lost, repeat(holding)))
 
     def next_offload(self, most_blocks: int) -> Transfer | None:
         """Only once the one before is settled."""
         for tier, due in self._due.items():
             source, target = self.caches[tier], self.caches[self._below[tier]]
             transfer, room = Transfer([], [], []), min(most_blocks, target.available)
+            if tier == "device":  # they cannot be had for a new prompt meanwhile
+                room = min(room, self._most_offloaded)
             while due and len(transfer.hashes) < room:
                 block_hash, holding = due.popitem(last=False)
                 if block_hash in source.block_of and block_hash not in target.block_of:
@@ -107,11 +116,14 @@ class Tiers:
             if transfer.hashes:
                 sources = source.leading_blocks(transfer.hashes)
                 transfer.copies.append(Copy(tier, self._below[tier], sources, target.take(len(sources))))
+                self._offloading = set(transfer.hashes)
                 return transfer
         return None
 
     def settle(self, transfer: Transfer, damaged: Collection[int] | None) -> None:
         """Once no rank can still be copying. `damaged` are disk blocks, and None means that some rank failed."""
+        if not transfer.is_onboarding():
+            self._offloading.clear()
         if damaged is not None and transfer.is_onboarding():
             self._onboarded(transfer, damaged)
         elif damaged is not None:
@@ -163,6 +175,8 @@ class Tiers:
     def _queue(self, tier: Tier, blocks: Iterable[tuple[int, Holding]]) -> None:
         source, target, due = self.caches[tier], self.caches[self._below[tier]], self._due[tier]
         for block_hash, holding in blocks:
+            if tier != "device" and len(due) >= self._most_due_to_disk:
+                break
             if block_hash in source.block_of and block_hash not in target.block_of and block_hash not in due:
                 due[block_hash] = holding
                 if tier != "device":

@@ -6,7 +6,7 @@ GROUP_MACHINE, COMMAND_MACHINE, RANK_MACHINE = "worker_group", "group_command", 
 
 CREATE = ""
 """The name of the first command, which makes the others."""
-CLOSED_FAILURE = Failure("closed", "the group was closed")
+CLOSED_FAILURE = Failure("closed", "close() has dismissed its ranks")
 
 
 def seat_name(rank: int, world_size: int) -> str:

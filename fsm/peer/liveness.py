@@ -42,6 +42,8 @@ class Liveness:
         self.next_beat = math.inf
         self.always_beats = False
         """For a rank, which keeps telling its leader that it is there."""
+        self.heeds_hang_ups = True
+        """Unless the kernel reports each death: a connection to a frozen peer closes too, once its buffers are full."""
         self._engine = engine
         self._timeouts = timeouts
         self._beats_to_suspect = math.ceil(round(timeouts.suspect / timeouts.heartbeat, 6))
@@ -61,7 +63,7 @@ class Liveness:
 
     def hang_up(self, peers: Sequence[str], now: float) -> None:
         """Together, so that a failure can name them all."""
-        for population in self._dependants:
+        for population in self._dependants if self.heeds_hang_ups else ():
             machine = population.machine
             if machine.peers is not None and PeersHungUp in machine.events:
                 for entity in list(population.open.values()):

@@ -116,7 +116,7 @@ class BarrierRun(LedRun[BarrierSetup, Visit]):
                 node.sleep(visit.step_s)
                 attendance.gave_up = True
                 member.fail("it cannot go on")
-            meeting = self._meetings[member.wait()]
+            meeting = self._meetings[int(member.wait())]
             if meeting.passed.setdefault(visit.member, index) != index:
                 self._report(node.name, meeting.key, f"{visit.member} passed twice")
         except BarrierError as error:

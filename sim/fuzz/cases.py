@@ -110,9 +110,8 @@ def case_of(seed: int) -> Case:
         plan = _plan(chance, [LEADER, *led.nodes], [], odds=chance.choice([0.08, 0.3]))
         if isinstance(led, TierSetup):
             plan = _with_tier_faults(plan, chance, led.nodes)
-        elif isinstance(led, BarrierSetup) and chance.random() < 0.5:  # a member may die unnoticed after its arrival
-            cut = Crash(nodes=led.nodes[:1], at_s=round(chance.uniform(0.1, 2), 3), for_s=2, lose_log_tail=True)
-            plan = replace(plan, faults=(*plan.faults, cut))
+        elif isinstance(led, BarrierSetup) and chance.random() < 0.5:
+            plan = _with_unnoticed_death(plan, [item for item in workload if isinstance(item, Visit)])
         return Case(seed, plan, *common, workload, led=led)
     kind = chance.random()
     if kind < 0.3:
@@ -152,6 +151,13 @@ def _with_tier_faults(plan: FaultPlan, chance: random.Random, names: Sequence[st
         if chance.random() < 0.6
     ]
     return replace(plan, faults=(*plan.faults, *faults))
+
+
+def _with_unnoticed_death(plan: FaultPlan, visits: Sequence[Visit]) -> FaultPlan:
+    """The first to arrive loses its power just before the last arrives."""
+    arrivals = sorted((visit.at_s + visit.steps * visit.step_s, visit.node) for visit in visits)
+    cut = Crash(nodes=(arrivals[0][1],), at_s=round(max(0.1, arrivals[-1][0] - 0.05), 3), for_s=2, lose_log_tail=True)
+    return replace(plan, faults=(*plan.faults, cut))
 
 
 def _with_echoes(case: Case, chance: random.Random) -> Case:

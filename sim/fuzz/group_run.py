@@ -1,5 +1,7 @@
 """Plays a group's leader and ranks. Each rank notes what it runs, and answers with whose answer it is."""
 
+# pyright: reportPrivateUsage=false
+
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial

@@ -60,6 +60,37 @@ def test_a_prompt_passes_through_a_small_host_to_disk_and_a_small_tier_keeps_its
         assert len(tiers.lookup(prompt)) == found
 
 
+def test_a_prefix_that_was_held_while_the_host_turned_over_is_offloaded_again():
+    tiers = Tiers({"device": 4, "host": 5})
+    serve(tiers, [1, 2])
+    holding, _ = tiers.acquire(2, [1, 2], onboard=True)
+    for other in range(10, 20):
+        serve(tiers, [other])
+    tiers.release(holding)
+    serve(tiers, [30])
+    tiers.acquire(4, (), onboard=True)
+    assert tiers.lookup([1, 2]) == ["host"] * 2
+
+
+def test_a_disk_that_never_gets_its_turn_does_not_keep_new_blocks_from_the_host():
+    tiers = Tiers({"device": 2, "host": 8, "disk": 100})
+    for block_hash in range(30):
+        holding, _ = tiers.acquire(1, (), onboard=True)
+        tiers.publish(holding, [block_hash])
+        tiers.release(holding)
+        transfer = tiers.next_offload(1)
+        assert transfer.copies[0].target == "host"
+        tiers.settle(transfer, ())
+
+
+def test_an_offload_leaves_most_of_the_device_to_new_prompts():
+    tiers = Tiers({"device": 8, "host": 99})
+    holding, _ = tiers.acquire(8, (), onboard=True)
+    tiers.publish(holding, range(8))
+    tiers.release(holding)
+    assert tiers.next_offload(100) and tiers.device.available == 6
+
+
 STEPS = st.text("ab", min_size=1, max_size=4) | st.tuples(
     st.sampled_from(["release", "release", "settle", "settle", "settle", "fail", "damage"]), st.integers(0, 3)
 )
@@ -108,11 +139,9 @@ def test_a_hit_holds_the_right_tokens_and_every_block_comes_back(steps, sizes):
         elif transfers:
             end(transfers.pop(0), step[0] == "fail")
         offload()
-    while transfers:
-        end(transfers.pop(0), False)
+    while transfers or holdings:
+        end(transfers.pop(0), False) if transfers else tiers.release(holdings.popitem()[0])
         offload()
-    for holding in holdings:
-        tiers.release(holding)
     assert all(cache.available == cache.total for cache in tiers.caches.values())
 
 

@@ -5,9 +5,11 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import anyio
 import group_ranks
@@ -99,6 +101,7 @@ def test_a_hung_rank_misses_the_deadline_and_does_not_hold_up_closing(start):
     [
         ("group_ranks:plain", {"broken": [0, 2]}, [0, 2], "FileNotFoundError: no weights"),
         ("group_ranks:plain", {"dies": [1]}, [1], "its process exited with status 3"),
+        ("group_ranks:awaitable", {}, [0, 1, 2], "command 'sleep' is an async def"),
         ("no_such_module:create", {}, [0, 1, 2], "No module named 'no_such_module'"),
     ],
 )
@@ -152,3 +155,39 @@ def test_calls_and_barriers_can_be_awaited_and_a_cancelled_call_that_has_not_sta
             assert await member.wait_async(30) == 2
 
     anyio.run(main, backend=backend)
+
+
+def test_closing_after_a_loss_kills_the_busy_ranks_at_once():
+    with WorkerGroup.launch("group_ranks:plain", world_size=2) as group:
+        pids = group.call("pid")
+        with pytest.raises(WorkerError, match="in time"):
+            group.call("hold_the_gil", timeout=0.5)
+        os.kill(pids[0], signal.SIGKILL)
+        with pytest.raises(WorkerError, match="rank 0 was lost"):
+            group.call("pid")
+        group.close(timeout=None)
+        assert are_gone(pids)
+
+
+def test_a_launched_rank_is_not_lost_with_its_connection():
+    with WorkerGroup.launch("group_ranks:plain", world_size=1) as group:
+        group._node._switchboard.hung_up(list(group._commander._entity.data.peers))
+        assert group.call("getenv", {"key": "RANK"}) == ["0"]
+
+
+def test_an_interrupt_just_before_a_command_is_recorded_does_not_hold_up_the_next(monkeypatch):
+    with WorkerGroup.launch("group_ranks:plain", world_size=1) as group:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(group._node._host, "submit", Mock(side_effect=KeyboardInterrupt))
+            group.call("pid")
+        assert group.call("getenv", {"key": "RANK"}, timeout=30) == ["0"]
+
+
+def test_an_interrupt_that_stops_the_node_ends_other_threads_calls():
+    with WorkerGroup.launch("group_ranks:plain", world_size=1) as group, ThreadPoolExecutor() as threads:
+        waiting, host = threads.submit(group.call, "sleep", {"seconds": 100}), group._node._host
+        eventually(lambda: group._commander._commands)
+        with host.lock:
+            host.engine.seq += 1  # as a cascade that was cut short leaves it
+        with pytest.raises(RuntimeError, match="cut short"):
+            waiting.result(30)

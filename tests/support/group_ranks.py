@@ -1,5 +1,7 @@
 """Commands for real ranks. As a program, it is a rank that torchrun starts."""
 
+import asyncio
+import ctypes
 import os
 import signal
 import subprocess
@@ -18,8 +20,13 @@ def plain(rank, world_size, broken=(), dies=()):
         "pid": os.getpid,
         "getenv": os.getenv,
         "sleep": lambda seconds: time.sleep(seconds),
+        "hold_the_gil": lambda: ctypes.PyDLL(None).sleep(1000),
         "spawn": lambda: subprocess.Popen(["sleep", "100"]).pid,
     }
+
+
+def awaitable(rank, world_size):
+    return {"sleep": asyncio.sleep}
 
 
 def with_gloo(rank, world_size):

@@ -142,8 +142,12 @@ def test_an_exception_in_one_member_reaches_the_others_and_a_latecomer(world):
     assert failure_of(arrive(world, "c"))[0] == "aborted"
 
 
-def test_data_of_the_wrong_type_fails_it_for_all_and_names_the_member(world):
+@pytest.mark.parametrize("released_early", [False, True])
+def test_data_of_the_wrong_type_fails_it_for_all_and_names_the_member(world, released_early):
     leader, a = lead(world, "a", type=Shape), arrive(world, "a", {"blocks": "many"})
+    if released_early:
+        leader.release()
+        world.run(1)
     for side in (leader, a):
         with pytest.raises(BarrierError, match="a's data is not of the expected type"):
             side.wait()
@@ -177,3 +181,22 @@ def test_a_leader_can_be_a_member_too(world):
 def test_bad_settings_are_named(world, members, options, error):
     with pytest.raises(ValueError, match=error):
         lead(world, members, **options)
+
+
+def test_a_member_that_comes_after_the_release_waits_for_the_next_opening(world):
+    lead(world, "a", type=Shape).release(1)
+    assert arrive(world, "a", Shape(1)).wait() == 1
+    successor = arrive(world, "b", member="a")
+    world.run(10)
+    lead(world, "a").release(2)
+    assert successor.wait() == 2
+
+
+def test_a_leaders_progress_gives_members_longer_to_join(world):
+    leader = lead(world, "a", timeout=10)
+    world.run(8)
+    leader.progress()
+    world.run(8)
+    arrive(world, "a", 1)
+    assert leader.wait() == {"a": 1}
+    leader.release()

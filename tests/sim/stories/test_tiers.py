@@ -1,10 +1,12 @@
 """A tiered cache of two ranks, each with four device blocks of real bytes."""
 
+from unittest.mock import Mock, call
+
 import numpy as np
 import pytest
-from stage import Post
+from stage import Post, Side, one_sided
 
-from kvratchet.runtime import BlockAllocator, CacheWorker, QuarantineError, TieredCache, WorkerError
+from kvratchet.runtime import BlockAllocator, CacheWorker, QuarantineError, TieredCache, Worker, WorkerError
 from kvratchet.sim import Crash, DamageDisk, FailLog, FailWrites, SlowWrites
 
 A, B = [1, 2, 3], [11, 12, 13]
@@ -74,7 +76,7 @@ def test_a_block_is_visible_only_when_every_rank_holds_it(world):
     engine.serve(A)
     world.run(9)
     assert engine.cache.stats().cached["host"] == 0
-    assert engine.cache.acquire(2) is None  # they are being read
+    assert engine.cache.acquire(4) is None  # one is being read
     engine.cache.flush()
     assert engine.cache.stats().cached["host"] == 3
 
@@ -111,7 +113,7 @@ def test_a_late_onboarding_fails_its_lease_and_keeps_its_blocks_from_others_unti
     world.inject(SlowWrites(nodes=["r:0"], by_s=20, for_s=1))
     with engine.cache.acquire(3, A) as lease, pytest.raises(WorkerError, match="rank 0 did not answer in time"):
         lease.wait()
-    assert engine.cache.stats().available == 1
+    assert engine.cache.stats().available == 1 and engine.cache.lookup(A) == []
     assert engine.serve(A[:1]) == {} and world.now < 6  # it does not queue behind the stuck rank
     engine.serve(B)
     assert world.now > 20 and engine.serve(B) == {"device": 3}
@@ -150,13 +152,45 @@ def test_a_rank_that_dies_in_a_transfer_ends_the_cache_everywhere(world):
     engine = offloaded(world, host_blocks=8)
     world.inject(SlowWrites(nodes=["r"], by_s=3))
     world.inject(Crash(nodes=["r:1"], at_s=1))
-    lease = engine.cache.acquire(3, A)
-    for call in (lease.wait, lambda: engine.cache.acquire(1), engine.cache.flush):
+    lease, other = engine.cache.acquire(3, A), engine.cache.acquire(1)
+    for use in (lease.wait, lambda: engine.cache.acquire(1), engine.cache.flush, other.grow):
         with pytest.raises(WorkerError, match="rank 1 was lost"):
-            call()
+            use()
     lease.close()
     world.run(3)
     assert engine.workers[0].failure.code == "rank_lost"
+
+
+def test_a_rank_learns_that_its_cache_was_closed(world):
+    engine = offloaded(world, host_blocks=8)
+    engine.cache.close()
+    world.run(1)
+    with pytest.raises(WorkerError, match="dismissed its ranks"):
+        engine.workers[0].ready()
+
+
+@one_sided
+def test_blocks_that_a_room_may_still_write_to_go_to_no_other_lease(world):
+    p, d = Side(world, "p"), Side(world, "d")
+    cache = TieredCache(d.node, host_blocks=8)
+    CacheWorker(d.node, d.kv, leader=d.node.address)
+    cache.wait()
+    world.inject(SlowWrites(nodes=["p"], by_s=3))
+    p.sends("a", [1])
+    with cache.acquire(2) as lease, d.receives("a", lease.blocks[:1], p) as room:
+        world.run(1)
+    assert cache.stats().available == 15 and not room.releasable
+    assert cache.acquire(16, timeout=10) and room.releasable
+
+
+def test_a_new_worker_is_told_all_that_is_cached(world):
+    engine, told = offloaded(world, host_blocks=8), []
+    for _ in range(2):
+        worker = Mock(Worker)
+        engine.cache.report_to(worker)
+        engine.cache.report_to(worker)
+        told.append(worker.report_cache.call_args_list)
+    assert told == [[call(stored=A, evicted=[], tier="host")]] * 2
 
 
 def test_a_failing_log_stops_transfers_and_not_the_device_tier(world):
@@ -212,13 +246,15 @@ def test_misuse_is_named(world):
     engine = offloaded(world, host_blocks=8)
     lease = engine.cache.acquire(2, B[:2])
     lease.publish(B[:1])
-    for error, call in [
+    for error, misuse in [
         ("5 blocks can never be had", lambda: engine.cache.acquire(5)),
         ("3 hashes for 2 blocks", lambda: engine.cache.acquire(2, A)),
         ("hashes has a repeat", lambda: engine.cache.acquire(2, [1, 1])),
+        ("hashes has a repeat", lambda: engine.cache.acquire(2).publish([1, 1])),
+        ("timeout is a number of seconds", lambda: engine.cache.acquire(1, timeout="1")),
         ("3 hashes for a lease of 2", lambda: lease.publish(B)),
         ("must start at the prompt's first block", lambda: lease.publish(B[1:])),
         ("already has an allocator, a cache", lambda: BlockAllocator(engine.pools[0])),
     ]:
         with pytest.raises(ValueError, match=error):
-            call()
+            misuse()
