@@ -4,8 +4,7 @@
 
 import os
 from functools import partial
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
@@ -14,6 +13,7 @@ from ..events.tiers import Copy
 from ..fsm.cache.sizing import Plan, RankPool
 from ..fsm.group.protocol import CLOSED_FAILURE
 from .barrier import BarrierError
+from .closing import Closable
 from .commander import WorkerError
 from .group import TIMEOUT_S
 from .node import Node
@@ -25,7 +25,7 @@ _CHUNK_BYTES = 64 * 2**20
 _CLOSED = Failure("closed", "its CacheWorker was closed")
 
 
-class CacheWorker:
+class CacheWorker(Closable):
     """Gives `pool` to the `TieredCache` at `leader`, and serves it in the background until either is closed."""
 
     def __init__(
@@ -86,18 +86,6 @@ class CacheWorker:
 
     async def aclose(self, timeout: float | None = 5) -> None:
         await self._host.driver.in_thread(partial(self.close, timeout))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        await self.aclose()
 
     def _check_in_time(self, in_time: bool, timeout: float | None) -> None:
         if not in_time:

@@ -7,12 +7,12 @@ import secrets
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from ..fsm.group.protocol import CREATE
 from .barrier import MAX_MEMBERS
 from .checks import id_text, seconds, wait_limit, whole_number
+from .closing import Closable
 from .commander import Commander, Pending, WorkerError
 from .node import Node
 from .rank import Briefing, launched_node
@@ -28,7 +28,7 @@ _START = "the group's start"
 Arguments = Mapping[str, Any] | None
 
 
-class WorkerGroup:
+class WorkerGroup(Closable):
     """Made by `launch` or `adopt`. Any thread may use it."""
 
     _launcher: "Launcher | None" = None
@@ -131,18 +131,6 @@ class WorkerGroup:
 
     async def aclose(self, timeout: float | None = 5) -> None:
         await self._node._host.driver.in_thread(partial(self.close, timeout))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        await self.aclose()
 
     def _create(self, arguments: Arguments, timeout: float) -> None:
         due_at = self._node.now() + timeout

@@ -4,8 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
-from types import TracebackType
-from typing import Any, Self, cast
+from typing import Any, cast
 
 from ..events.event import Event
 from ..events.log import LogError
@@ -22,6 +21,7 @@ from ..transports.address import Site, make_site
 from ..transports.plugin import Transport
 from .agreement import Agreement, AllGather
 from .checks import check_address, whole_number
+from .closing import Closable
 from .desk import Quarantined, RoomDesk
 from .driver import Driver
 from .host import Host
@@ -35,7 +35,7 @@ _pinned: list[object] = []
 """Memory that a peer may still write to. Freeing it could corrupt whatever took its place."""
 
 
-class Node:
+class Node(Closable):
     """One process's endpoint: its rooms, its own machines, and its log. Any thread may use it."""
 
     _desk_type: type[RoomDesk] = RoomDesk
@@ -274,18 +274,6 @@ class Node:
                 f"{what} of {self.name} closed without proof that their writes have stopped,"
                 f" so pool {pools} stays allocated; do not reuse it"
             )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        await self.aclose()
 
     def __repr__(self) -> str:
         return f"<Node {self.peer}>"

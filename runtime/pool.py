@@ -3,14 +3,14 @@
 # pyright: reportPrivateUsage=false
 
 from collections.abc import Callable
-from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from ..events.event import Value
 from ..fsm.cache.allocator import Allocator
 from ..fsm.room.sharding import Layout, Place, heads_held
 from ..transports.memory import Geometry, Memory
 from .checks import whole_number
+from .closing import Closable
 
 if TYPE_CHECKING:
     from .desk import RoomDesk
@@ -33,7 +33,7 @@ class Shard(Value, kw_only=True):
     """Where this stage's begin."""
 
 
-class Pool:
+class Pool(Closable):
     """Made by `Node.register`. Block `i` is row `i` of every layer."""
 
     def __init__(self, desk: "RoomDesk", memory: Memory, layout: Layout) -> None:
@@ -59,18 +59,6 @@ class Pool:
     async def aclose(self, timeout: float | None = 5) -> None:
         self._desk.close_pool(self)
         self._check_closed(await self._desk.host.wait_async(self, self._is_closed, timeout))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        await self.aclose()
 
     def __repr__(self) -> str:
         return f"<Pool {self.name}: {self.blocks} blocks, {self.layers} layers>"

@@ -4,8 +4,6 @@
 
 import logging
 from functools import partial
-from types import TracebackType
-from typing import Self
 
 from ..events.event import Failure
 from ..fsm.cache.sizing import RankPool, Sizes
@@ -14,6 +12,7 @@ from ..fsm.engine import loggable
 from ..fsm.group.protocol import CREATE
 from .block_cache import BlockCache
 from .checks import seconds
+from .closing import Closable
 from .commander import Commander, Pending, WorkerError
 from .group import TIMEOUT_S, WorkerGroup, check_world_size
 from .lease import Lease
@@ -27,7 +26,7 @@ _START = "the cache's start"
 _logger = logging.getLogger("kvratchet")
 
 
-class TieredCache(BlockCache):
+class TieredCache(BlockCache, Closable):
     """Hands out the device blocks of its ranks' pools, and keeps computed ones in host memory and on disk.
 
     Each rank runs a `CacheWorker`. Sizes are for all ranks together, and a count wins over gigabytes.
@@ -98,18 +97,6 @@ class TieredCache(BlockCache):
 
     async def aclose(self, timeout: float | None = 5) -> None:
         await self._group.aclose(timeout)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        await self.aclose()
 
     # The start
 
