@@ -1,14 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
+GUEST_PACKAGES := busybox-static ibverbs-providers iproute2 kmod libcurl4 libnuma1 python3-pyverbs python3-venv qemu-system-x86
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test test-rdma lint benchmarks
 
 demo: .venv/base
 	$(BIN)/kvratchet demo
 
 test: .venv/dev
 	$(BIN)/pytest -q
+
+test-rdma: .venv-rdma/ready
+	.venv-rdma/bin/python -m compileall -q cli events fsm runtime sim transports
+	.venv-rdma/bin/python tests/guest/boot.py pytest -q -p no:cacheprovider tests/guest
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -45,4 +51,13 @@ benchmarks: .venv/base .venv-aisimulate/ready .venv-peers/ready
 .venv-peers/ready:
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --constraint constraints.txt --editable . mooncake-transfer-engine-non-cuda nixl-cu12
+	touch $@
+
+# Debian's pyverbs is built for Debian's Python.
+.venv-rdma/ready: pyproject.toml constraints.txt
+	dpkg-query --show --showformat='$${db:Status-Status}\n' $(GUEST_PACKAGES) | grep -cx installed | grep -qx $(words $(GUEST_PACKAGES)) \
+	  && apt-cache show linux-image-amd64 >/dev/null \
+	  || ($(APT) update && $(APT) install --yes --no-install-recommends $(GUEST_PACKAGES))
+	/usr/bin/python3 -m venv --system-site-packages .venv-rdma
+	.venv-rdma/bin/pip install --quiet --constraint constraints.txt --editable '.[mooncake]' pytest pytest-timeout
 	touch $@

@@ -54,6 +54,6 @@ def _report(outcome: Outcome, in_full: bool) -> str:
     lines = [f"kvratchet fuzz --seeds {case.seed}:{case.seed + 1}", f"  {outcome.violations[0]}"]
     if in_full:
         items = [case.led, *case.workload] if case.led else case.workload
-        lines += [f"  shrunk to fences={case.fences}, {case.plan}", *(f"  {item}" for item in items)]
+        lines += [f"  shrunk to fences={case.fences!r}, {case.plan}", *(f"  {item}" for item in items)]
         lines += ["", outcome.story, ""]
     return "\n".join(lines)

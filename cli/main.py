@@ -46,6 +46,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     fuzz.add_argument("--jobs", type=int, default=1, metavar="N", help="processes to run them on")
 
+    doctor = command("doctor", "move blocks with each transport, and say why those that fail cannot work here")
+    doctor.add_argument("transports", nargs="*", metavar="TRANSPORT", help="only these, with status 1 if one fails")
+    doctor.add_argument("--insecure", action="store_true", help="also start those that listen on every address")
+
     _add_coordinator(command("coordinator", "serve a coordinator, and print its address", json=False).add_argument)
     return parser
 

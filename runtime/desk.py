@@ -2,8 +2,9 @@
 
 # pyright: reportPrivateUsage=false
 
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import count
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from ..fsm.room.sending import OpenSender
 from ..fsm.room.sharding import Place
 from ..fsm.room.status import STATUS_OF, Status
 from ..fsm.table import Entity
-from ..transports.plugin import Transport
+from ..transports.plugin import Fences, Transport
 from ..transports.tensors import memory_of
 from .agreement import Agreements
 from .changes import Changes
@@ -29,8 +30,11 @@ from .dock import Dock
 from .host import Host
 from .pool import Pool, Shard, layout_of
 from .room import Blocks, Pools, Receiver, Room, RoomExistsError, Sender, Starts
+from .switchboard import Switchboard
 
 R = TypeVar("R", bound=Room)
+
+_PROOFS: dict[Fences, hold.Proof] = {True: "fence", "peer": "drain_or_fence", False: "drain"}
 
 
 class Quarantined(Value):
@@ -48,7 +52,7 @@ class RoomDesk:
     sender_type: type[Sender] = Sender
     receiver_type: type[Receiver] = Receiver
 
-    def __init__(self, host: Host, place: Place, transport: Transport, drop: Callable[[str], None]) -> None:
+    def __init__(self, host: Host, place: Place, transport: Transport, switchboard: Switchboard) -> None:
         self.host = host
         self.place = place
         self.transport = transport
@@ -57,12 +61,15 @@ class RoomDesk:
         self.held: dict[int, Room] = {}
         """By ticket, the rooms that are not yet releasable."""
         self.unclosed: dict[int, Room] = {}
-        self.dock = Dock(host, transport, self.held, drop)
+        self.dock = Dock(host, transport, self.held, switchboard)
         self.agreements: Agreements | None = None
         """From the first call of `agree` on."""
         self._whole_group = tuple(place.ranks_of(place.group))
         self._directory = Directory(host)
         self._tickets = count(1)
+        self._proof = _PROOFS[transport.fences]
+        self._registering = threading.Lock()
+        """Pinning memory takes long, so that is not done under the node's lock. This one is taken first."""
         host.engine.watch(SENDER, self._room_changed)
         host.engine.watch(RECEIVER, self._room_changed)
         host.engine.watch(HOLD, self._hold_changed)
@@ -72,13 +79,25 @@ class RoomDesk:
     def register(self, name: str, layers: Any, shard: Shard | None) -> Pool:
         memory = memory_of(id_text(name, "a pool's name"), layers)
         pool = Pool(self, memory, layout_of(memory.name, memory.geometry, shard, self.place))
-        with self.host.lock:
-            self.host.check_open()
-            if pool.name in self.pools:
-                raise ValueError(f"there already is a pool named {name!r}")
-            self.dock.register(memory)
-            self.pools[pool.name] = pool
+        with self._registering:
+            with self.host.lock:
+                self.host.check_open()
+                if pool.name in self.pools:
+                    raise ValueError(f"there already is a pool named {name!r}")
+            self.transport.register(memory)
+            with self.host.lock:
+                self.pools[pool.name] = pool
         return pool
+
+    def close_transport(self) -> None:
+        with self._registering:
+            self.dock.close()
+
+    def await_kernels(self, pools: Iterable[Pool]) -> None:
+        """Before blocks are granted, and without the lock: work that is queued on a GPU may still use them."""
+        for pool in () if self.transport._awaits_kernels else pools:
+            if (memory := pool._memory) is not None:
+                memory.synchronize()
 
     def close_pool(self, pool: Pool) -> None:
         with self.host.lock:
@@ -101,7 +120,7 @@ class RoomDesk:
 
     def _let_go_if_unused(self, pool: Pool) -> None:
         if pool._closing and pool._memory is not None and not (pool._stop_copier or self.rooms_holding(pool)):
-            if not self.host.closed:
+            if not self.host.closing:
                 self.transport.unregister(pool._memory)
             pool._memory = None
             del self.pools[pool.name]
@@ -134,7 +153,8 @@ class RoomDesk:
         if blocks is None and start:
             raise ValueError("start= goes with the blocks: pass it to receive()")
         group = None if source_group is None else whole_number(source_group, "source_group")
-        proof = "fence" if self.transport.fences else "drain"
+        if blocks is not None:
+            self.await_kernels(self._own_pools(pools))
         with self.host.lock:
             room = self._new_room(self.receiver_type, id, attempt, pools)
             terms = self._terms(room, request, deadlines)
@@ -144,7 +164,7 @@ class RoomDesk:
                 named = None
             known = "" if group else self._directory.lone_peer(source)
             opening = OpenReceiver(
-                room._ticket, terms, proof, self.host.timeouts.drain, "" if known else source, known,
+                room._ticket, terms, self._proof, self.host.timeouts.drain, "" if known else source, known,
                 None if named is None else room._grant(*named), room._ranks or self._whole_group, group,
             )  # fmt: skip
             try:

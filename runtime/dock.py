@@ -3,44 +3,52 @@
 # pyright: reportPrivateUsage=false
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
-from ..events.event import Event, Failure
+from ..events.event import Event, Failure, Message
 from ..fsm.engine import Asked, loggable
 from ..fsm.room import protocol
 from ..fsm.room.hold import HOLD, Fenced
 from ..fsm.room.sending import WriteFailed, Written
-from ..transports.memory import Memory
 from ..transports.plugin import EVENT_POLL_S, REVOKED, Transport, WriteOrder
 from .host import Host
 from .room import Room, Sender
+from .switchboard import Handshake, Switchboard
+
+_LISTENER = "transport"
 
 
 class Dock:
-    def __init__(self, host: Host, transport: Transport, held: Mapping[int, Room], drop: Callable[[str], None]) -> None:
+    def __init__(self, host: Host, transport: Transport, held: Mapping[int, Room], switchboard: Switchboard) -> None:
         self.transport = transport
         self.held = held
         """By ticket, the rooms that are not yet releasable."""
         self._host = host
-        self._drop = drop
-        self._started = False
+        self._switchboard = switchboard
         self._awaiting: dict[int, deque[tuple[Any, WriteOrder]]] = {}
         """By ticket, the writes whose blocks are still being computed, each with the event that will say when."""
         self._is_awaiting = False
         host.perform(protocol.Write, self._write)
         host.perform(protocol.CancelWrites, self._cancel)
         host.perform(protocol.Revoke, lambda effect, _: transport.revoke(effect.ticket))
-
-    def register(self, memory: Memory) -> None:
-        if not self._started:
-            self.transport.start(self._host.driver.site, self)
-            self._started = True
-        self.transport.register(memory)
+        host.perform(protocol.Fence, lambda effect, _: transport.fence(effect.ticket, effect.writers))
+        switchboard.listeners[_LISTENER] = self._hear
 
     def close(self) -> None:
-        if self._started:
-            self.transport.close()
+        """The transport gets no call after this one."""
+        with self._host.lock:
+            for effect in (protocol.Write, protocol.CancelWrites, protocol.Revoke, protocol.Fence):
+                self._host.perform(effect, lambda *_: None)
+            del self._switchboard.listeners[_LISTENER]
+        self.transport.close()
+
+    def tell(self, peer: str, message: bytes) -> None:
+        host = self._host
+        with host.lock:
+            if not host.closed:
+                self._switchboard.hint(peer, _LISTENER, Handshake(message))
+                host.driver.flush_sends()
 
     def landed(self, order: WriteOrder) -> None:
         self._end_write(order, Written(order.number))
@@ -59,7 +67,13 @@ class Dock:
 
     def dropped(self, why: str) -> None:
         with self._host.lock:
-            self._drop(why)
+            self._switchboard.drop(why)
+
+    def _hear(self, message: Message, _: float) -> None:
+        try:
+            self.transport.hear(message.sender, cast(Handshake, message).data)
+        except Exception:
+            self._switchboard.drop("a message that the transport could not read")
 
     def _write(self, write: protocol.Write, _: Asked) -> None:
         room = cast(Sender | None, self.held.get(write.ticket))

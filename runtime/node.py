@@ -18,7 +18,7 @@ from ..fsm.room.sharding import ALONE, Place
 from ..fsm.room.status import Status
 from ..fsm.table import D, Entity
 from ..transports.address import Site, make_site
-from ..transports.plugin import Transport
+from ..transports.plugin import Transport, check_transport
 from .agreement import Agreement, AllGather
 from .checks import check_address, whole_number
 from .closing import Closable
@@ -71,12 +71,15 @@ class Node(Closable):
         with ExitStack() as on_error:
             on_error.callback(driver.stop)
             plugin = driver.load_transport(transport) if isinstance(transport, str) else transport
+            check_transport(plugin)
             self._host = host = Host(rank_name(name, place.rank, place.world_size), driver, machines, durable, timeouts)
             on_error.callback(host.journal.log.close)
             self._leader = leader if place.rank else None
-            self._switchboard = Switchboard(host, place, self._leader, fences=plugin.fences)
-            self._desk = self._desk_type(host, place, plugin, self._switchboard.drop)
+            self._switchboard = Switchboard(host, place, self._leader, drains=plugin.fences is not True)
+            self._desk = self._desk_type(host, place, plugin, self._switchboard)
             WorkRunner(host, effects or {})
+            plugin.start(driver.site, self._desk.dock)
+            plugin._is_taken = True  # pyright: ignore[reportPrivateUsage]
             on_error.pop_all()
         self.address = driver.address
         """Where peers reach it, with the port that it got."""
@@ -241,7 +244,7 @@ class Node(Closable):
         try:
             self._wind_down(peers, timeout)
         finally:
-            desk.dock.close()
+            desk.close_transport()
             try:
                 host.stop()
             finally:

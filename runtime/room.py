@@ -262,6 +262,7 @@ class Receiver(Room):
 
     def receive(self, blocks: Blocks, *, start: Starts = 0) -> None:
         """Names the blocks of a room that was opened without. Does nothing on a failed room."""
+        self._desk.await_kernels(self._pools)
         with self._host.lock:
             if self._status is Status.FAILED:
                 return

@@ -65,7 +65,14 @@ class NotHere(Message):
     peer: str
 
 
-_NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Find, Present, Knock, *HINTS))
+class Handshake(Message):
+    """From one transport to another."""
+
+    data: bytes
+
+
+_FOR_LISTENERS = (Handshake, *HINTS)
+_NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Find, Present, Knock, *_FOR_LISTENERS))
 _COORDINATORS = (WORKER.name, ROUTER.name, REQUEST.name)
 _PING, _PONG = Ping(), Pong()
 _PING_BYTES = Raw(encode(_PING))
@@ -77,13 +84,13 @@ _logger = logging.getLogger("kvratchet")
 
 
 class Switchboard:
-    def __init__(self, host: Host, place: Place, leader: str | None, *, fences: bool) -> None:
+    def __init__(self, host: Host, place: Place, leader: str | None, *, drains: bool) -> None:
         self.dropped: Counter[str] = Counter()
         """Messages that changed nothing and left no record, by reason."""
         self._host = host
         self._engine = host.engine
         self._liveness = host.liveness
-        self._gate = TicketGate(host.engine, fences=fences)
+        self._gate = TicketGate(host.engine, drains=drains)
         self._listening = {name: p for name, p in host.engine.populations.items() if name not in _COORDINATORS}
         self.listeners: dict[str, Callable[[Message, float], None]] = {}
         """Who takes hints, by key."""
@@ -258,7 +265,7 @@ class Switchboard:
             self._engine.submit(PEER, event.peer, Departed("was replaced by another node at its address"), now)
         elif isinstance(event, Probe) and event.registration not in self._engine.population(REGISTRATION).open:
             self.send(sender, event.machine, event.registration, Leave())
-        elif isinstance(event, HINTS) and (listener := self.listeners.get(envelope.key)):
+        elif isinstance(event, _FOR_LISTENERS) and (listener := self.listeners.get(envelope.key)):
             force_setattr(event, "sender", sender)
             listener(event, now)
         return None

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from ..fsm.cache.sizing import RankPool, Sizes
 from ..fsm.request.ledger import KV_WEIGHTS
 from ..fsm.request.policies import CACHE_CREDIT, CONTENTION, DISK_SHARE, HOST_SHARE
+from ..transports.plugin import Fences
 from .faults import Crash, DamageDisk, Fault, FaultPlan, Hang, Pause, Shutdown
 from .inputs import InputError, read_lines
 from .tiers import DISK_BYTES_PER_S, HOST_BYTES_PER_S
@@ -40,7 +41,7 @@ class Model(_Table, frozen=True, kw_only=True):
 class Network(_Table, frozen=True, kw_only=True):
     gigabytes_per_second: Annotated[float, Meta(gt=0)] = 50
     latency_us: _Amount = 20
-    fences: bool = True
+    fences: Fences = True
     drop: _Share = 0
     duplicate: _Share = 0
     delay: _Share = 0

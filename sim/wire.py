@@ -2,8 +2,6 @@
 
 # pyright: reportPrivateUsage=false
 
-import ctypes
-import io
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +10,9 @@ from typing import TYPE_CHECKING, cast
 from ..events.peers import name_of
 from ..runtime.dock import Dock
 from ..transports.address import Site
+from ..transports.copying import land_bytes, read_bytes
 from ..transports.memory import Memory
-from ..transports.plugin import Listener, Target, WriteOrder
+from ..transports.plugin import Fences, Listener, Target, Transport, WriteOrder
 from .audited_rooms import AuditedReceiver, AuditedSender
 from .auditor import Auditor
 from .network import Network
@@ -38,12 +37,13 @@ class _Flight:
 
 
 class Wire:
-    """With `fences`, the receiver copies, as over TCP. Without, writes are one-sided, as over RDMA."""
+    """Where `fences` is True the receiver copies, as over TCP. Otherwise writes are one-sided, as over RDMA."""
 
     def __init__(
-        self, scheduler: Scheduler, network: Network, auditor: Auditor, bytes_per_s: float, fences: bool
+        self, scheduler: Scheduler, network: Network, auditor: Auditor, bytes_per_s: float, fences: Fences
     ) -> None:
-        self.fences = fences
+        self.fences: Fences = fences
+        self.copies = fences is True
         self.destinations: dict[tuple[str, int], AuditedReceiver] = {}
         """By peer and ticket. An entry goes once no write can be aimed at it any more."""
         self.in_doubt: set[tuple[str, int]] = set()
@@ -81,8 +81,8 @@ class Wire:
         self._scheduler.at(end, None, self._arrive, flight)
         return flight
 
-    def cancel(self, flight: _Flight) -> None:
-        if self.fences:
+    def cancel(self, flight: _Flight, *, for_good: bool = False) -> None:
+        if self.copies or for_good:
             self._report_early(flight, "cancelled")
         elif self._scheduler.now < flight.starts_at:
             flight.reported = flight.withdrawn = True
@@ -105,20 +105,14 @@ class Wire:
     def _read(self, flight: _Flight) -> bytes:
         order = flight.order
         self._auditor.source_read(flight.source)
-        if type(order.memory) is Memory:
-            return b""
-        loan = order.memory.gather(order.blocks, order.source)
-        return b"".join(map(ctypes.string_at, loan[0][::2], loan[0][1::2]))
+        return b"" if type(order.memory) is Memory else read_bytes(order)
 
     def _land(self, flight: _Flight, room: AuditedReceiver) -> None:
         order, contents = flight.order, self._read(flight) if flight.contents is None else flight.contents
         self._auditor.land(flight.source, room, order)
         memory, blocks = room._pools[order.pool]._memory, room.blocks[order.pool][order.offset :][: len(order.blocks)]
         if contents and blocks and memory is not None and type(memory) is not Memory:
-            loan, source = memory.prepare(blocks, order.target), io.BytesIO(contents)
-            for address, length in zip(loan[0][::2], loan[0][1::2], strict=True):
-                source.readinto((ctypes.c_char * length).from_address(address))
-            memory.scatter(loan, blocks, order.target)
+            land_bytes(memory, blocks, order.target, contents)
 
     def _arrive(self, flight: _Flight) -> None:
         writer, room = flight.transport.driver, self.destinations.get(flight.target)
@@ -126,9 +120,9 @@ class Wire:
             self._stalled.append(flight)
             return
         self.in_flight -= 1
-        if writer.dead and not self.fences:
+        if writer.dead and not self.copies:
             return  # a dead process writes nothing; over TCP, what it had buffered still arrives
-        landed = room is not None and not room.driver.dead and self._accepts(room)
+        landed = room is not None and not room.driver.dead and self._accepts(room, flight)
         if room is not None and landed and not flight.withdrawn:
             self._land(flight, room)
         if not flight.reported:
@@ -136,12 +130,17 @@ class Wire:
             self._report(flight, None if landed else "the receiver refused the write", in_doubt=False)
 
     def _is_blocked(self, writer: "SimDriver", reader: "SimDriver") -> bool:
-        if not writer.running or (self.fences and not reader.running):
+        if not writer.running or (self.copies and not reader.running):
             return True
         return bool(self._network.cuts) and self._network.is_cut(writer.name, reader.name)
 
-    def _accepts(self, room: AuditedReceiver) -> bool:
-        return not self.fences or room._ticket in cast(SimTransport, room._desk.transport).granted
+    def _accepts(self, room: AuditedReceiver, flight: _Flight) -> bool:
+        order, theirs = flight.order, cast(SimTransport, room._desk.transport)
+        if order.offset + len(order.blocks) > len(room.blocks[order.pool]):
+            return False
+        if self.fences == "peer":
+            return not (theirs.closed or (room._ticket, flight.transport.peer) in theirs.cut_off)
+        return not self.copies or room._ticket in theirs.granted
 
     def _report(self, flight: _Flight, error: str | None, *, in_doubt: bool) -> None:
         if in_doubt:
@@ -155,24 +154,23 @@ class Wire:
         )
 
 
-class SimTransport:
+class SimTransport(Transport):
     name = "sim"
+    _awaits_kernels = True
 
     def __init__(self, wire: Wire, driver: "SimDriver") -> None:
         self.fences = wire.fences
         self.driver = driver
         self.granted: set[int] = set()
+        self.cut_off: set[tuple[int, str]] = set()
+        """Tickets and their writers. A real fence also makes those send their other rooms' writes again."""
+        self.closed = False
         self._wire = wire
         self._flights: dict[_Flight, None] = {}
 
     def start(self, site: Site, listener: Listener) -> None:
         self._dock = cast(Dock, listener)
-
-    def register(self, memory: Memory) -> None:
-        pass
-
-    def unregister(self, memory: Memory) -> None:
-        pass
+        self.peer = self._dock._host.peer
 
     def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
         self.granted.add(ticket)
@@ -180,12 +178,19 @@ class SimTransport:
 
     def revoke(self, ticket: int) -> None:
         self.granted.discard(ticket)
-        if self.fences:
-            self._wire.destinations.pop((self._dock._host.peer, ticket), None)
-            if ticket in self._dock.held:
-                # Not at once: a reading thread would first have to leave the blocks.
-                scheduler = self._wire._scheduler
-                scheduler.at(scheduler.now + self._wire._network.latency_s, self.driver, self._dock.fenced, ticket)
+        if self._wire.copies:
+            self._wire.destinations.pop((self.peer, ticket), None)
+            self._report_fence(ticket)
+
+    def fence(self, ticket: int, writers: Sequence[str]) -> None:
+        self.cut_off.update((ticket, writer) for writer in writers)
+        self._report_fence(ticket)
+
+    def _report_fence(self, ticket: int) -> None:
+        """Not at once: a thread would first have to leave the blocks, or to cut the writers off."""
+        if ticket in self._dock.held:
+            scheduler = self._wire._scheduler
+            scheduler.at(scheduler.now + self._wire._network.latency_s, self.driver, self._dock.fenced, ticket)
 
     def write(self, order: WriteOrder) -> None:
         source = cast(AuditedSender, self._dock.held[order.ticket])
@@ -199,8 +204,9 @@ class SimTransport:
 
     def close(self) -> None:
         self.granted.clear()
+        self.closed = True
         for flight in self._flights if self.fences else ():
-            self._wire.cancel(flight)
+            self._wire.cancel(flight, for_good=True)
 
     def end(self, outcome: tuple[_Flight, str | None, bool]) -> None:
         flight, error, in_doubt = outcome

@@ -16,6 +16,7 @@ from ..events.peers import check_name, node_name_of, rank_name
 from ..fsm.room.sharding import Place
 from ..runtime import Node, Pool, QuarantineError
 from ..transports.address import join_address, split_address
+from ..transports.plugin import Fences, check_fences
 from .auditor import Auditor, Violation
 from .collective import Collectives
 from .disks import Disks
@@ -66,7 +67,7 @@ class World:
         *,
         seed: int = 0,
         faults: FaultPlan | None = None,
-        fences: bool = True,
+        fences: Fences = True,
         latency_s: float = 20e-6,
         bytes_per_s: float = 50e9,
         host_bytes_per_s: float = HOST_BYTES_PER_S,
@@ -83,7 +84,7 @@ class World:
         self._scheduler = Scheduler(seed)
         self._auditor = Auditor(self._scheduler)
         self._network = Network(self._scheduler, seed, latency_s)
-        self._wire = Wire(self._scheduler, self._network, self._auditor, bytes_per_s, fences)
+        self._wire = Wire(self._scheduler, self._network, self._auditor, bytes_per_s, check_fences(fences))
         self._tier_bytes_per_s = {"host": host_bytes_per_s, "disk": disk_bytes_per_s}
         self._disks = Disks(log)
         self._nodes: dict[str, SimNode] = {}

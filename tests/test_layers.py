@@ -1,4 +1,5 @@
 import ast
+import re
 
 import pytest
 from helpers import ROOT
@@ -33,3 +34,8 @@ def test_imports_only_go_down(folder):
 def test_the_machines_import_nothing_from_the_outside_world():
     for path, module in imports_of("fsm"):
         assert module.split(".")[0] not in OUTSIDE_WORLD and module not in LOG_STORES, f"{path} imports {module}"
+
+
+def test_the_machines_name_no_transport():
+    for path in (ROOT / "fsm").rglob("*.py"):
+        assert not re.search(r"tcp|rdma|verbs|mooncake|queue.pair|socket", path.read_text(), re.IGNORECASE), path

@@ -26,11 +26,18 @@ class Site:
     """What peers dial, if not `ip` and `port`."""
     key: bytes = field(default=b"", repr=False)
     """Made from the secret, or empty."""
+    insecure: bool = False
+    """The user has allowed listening where strangers can come in."""
+
+    @property
+    def host(self) -> str:
+        """What peers dial."""
+        return self.advertised[0] if self.advertised else self.ip
 
     @property
     def is_loopback(self) -> bool:
         """Whether only this host can dial it."""
-        advertised = literal_ip(self.advertised[0] if self.advertised else self.ip)
+        advertised = literal_ip(self.host)
         return advertised is not None and advertised.is_loopback
 
 
@@ -92,7 +99,7 @@ def make_site(listen: str, advertise: str | None, data_port: int, secret: str | 
             f"listen={listen!r}: anyone who reaches that address could open rooms;"
             f" pass secret=, set {SECRET_VARIABLE}, or pass insecure=True"
         )
-    return Site(str(ip), port, data_port, advertised, key)
+    return Site(str(ip), port, data_port, advertised, key, bool(insecure))
 
 
 def _split_setting(name: str, address: object) -> tuple[str, int]:

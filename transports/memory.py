@@ -68,9 +68,27 @@ class Memory:
         """Never waits, and is not called on the engine's own thread."""
         return event.query()
 
-    def gather(self, blocks: Sequence[int], window: Window) -> Loan:
-        """Where those bytes can be read."""
+    def synchronize(self) -> None:
+        """Waits for the work that the caller has queued so far."""
+
+    def tensors(self) -> list[tuple[int, int]]:
+        """Each one's address, and the distance between its blocks."""
         raise ValueError(f"pool {self.name!r} has no memory, so it works only in a simulation")
+
+    def regions(self) -> list[tuple[int, int]]:
+        """The address and length of each stretch of memory that its tensors lie in: rising, and apart."""
+        last, spans = self.geometry.blocks - 1, list[tuple[int, int]]()
+        for start, stride in sorted(self.tensors()):
+            end = start + last * stride + self.geometry.block_bytes
+            if spans and start < spans[-1][1]:
+                spans[-1] = spans[-1][0], max(end, spans[-1][1])
+            else:
+                spans.append((start, end))
+        return [(start, end - start) for start, end in spans]
+
+    def gather(self, blocks: Sequence[int], window: Window) -> Loan:
+        """Where those bytes can be read by the host."""
+        return plan(self.tensors()[self.geometry.tensors(window)], blocks, self.geometry.cut(window)), self
 
     def prepare(self, blocks: Sequence[int], window: Window) -> Loan:
         """Where to put those bytes, before `scatter`."""
@@ -106,12 +124,11 @@ class HostMemory(Memory):
         # Torch can move a tensor's storage and free the old one, whatever views there are of it.
         self._addresses_now = [getattr(tensor, "data_ptr", None) for tensor in rows]
 
-    def gather(self, blocks: Sequence[int], window: Window) -> Loan:
-        some = self.geometry.tensors(window)
-        for address_now, (address, _) in zip(self._addresses_now[some], self._tensors[some], strict=True):
+    def tensors(self) -> list[tuple[int, int]]:
+        for address_now, (address, _) in zip(self._addresses_now, self._tensors, strict=True):
             if address_now is not None and address_now() != address:
                 raise ValueError(f"pool {self.name!r} has moved in memory, as by share_memory_(); register it anew")
-        return plan(self._tensors[some], blocks, self.geometry.cut(window)), self.rows
+        return self._tensors
 
     def _arrays(self, loan: Loan, blocks: Sequence[int]) -> Iterable[Sequence[Bytes]]:
         return ([tensor[block] for tensor in self.rows] for block in blocks)

@@ -30,6 +30,12 @@ class StagedMemory(Memory):
         self._select_device()
         return event.query()
 
+    def synchronize(self) -> None:
+        self.mark().synchronize()
+
+    def tensors(self) -> list[tuple[int, int]]:
+        return [(tensor.data_ptr(), tensor.stride(0)) for tensor in self._rows]
+
     def gather(self, blocks: Sequence[int], window: Window) -> Loan:
         runs, pinned = self.prepare(blocks, window)
         with self._working_on(self._reads):

@@ -29,13 +29,13 @@ class TicketGate:
     answers the late copy. Evicting the tombstone raises the floor, which answers it from then on.
     """
 
-    def __init__(self, engine: Engine, *, fences: bool) -> None:
+    def __init__(self, engine: Engine, *, drains: bool) -> None:
         self._engine = engine
         self._senders = engine.population(SENDER)
         self._floors: dict[str, int] = {}
-        self._fences = fences
+        self._drains = drains
         self._in_doubt: set[tuple[str, int]] = set()
-        """Peers and tickets that we can never call drained. With a fence, nobody needs to hear that of any."""
+        """Peers and tickets that we can never call drained. Where receivers copy, nobody needs to hear that of any."""
         self._parked: Counter[str] = Counter()
         engine.watch(SENDER, self._count_parked)
         self._senders.on_evict = self._raise_floors
@@ -79,14 +79,14 @@ class TicketGate:
             yield Send(message.sender, "receiver", key, Abort(message.ticket, why))
             return
         yield Send(message.sender, "receiver", key, AbortHeard(message.ticket))
-        if not self._fences and (message.sender, message.ticket) not in self._in_doubt:
+        if self._drains and (message.sender, message.ticket) not in self._in_doubt:
             yield Send(message.sender, HOLD, hold_key(key, message.ticket), Drained())
 
     def _raise_floors(self, room: Entity[Sender]) -> None:
         seats = [(seat.join.sender, seat.join.ticket, seat.in_doubt) for seat in room.data.seats]
         for peer, ticket, in_doubt in (*seats, *((*turned_away, False) for turned_away in room.data.turned_away)):
             self._floors[peer] = max(ticket, self._floors.get(peer, 0))
-            if in_doubt and not self._fences:
+            if in_doubt and self._drains:
                 self._in_doubt.add((peer, ticket))
 
     def _check_deaths(self, check: CheckDeaths) -> Iterator[Effect]:

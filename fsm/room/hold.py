@@ -10,17 +10,19 @@ from ..effects import Effect, Send
 from ..machine import Machine
 from ..peer.machine import PeerDied
 from ..table import NEW, NO_DEADLINE, STAY, Data, Entity, Expired, State, edge, ignore
-from .protocol import Abort, CancelWrites, Drained, Revoke
+from .protocol import Abort, CancelWrites, Drained, Fence, Revoke
 
-HELD, DRAINING, QUARANTINED, RELEASED = "held", "draining", "quarantined", "released"
+HELD, DRAINING, FENCING, QUARANTINED, RELEASED = "held", "draining", "fencing", "quarantined", "released"
 
-Proof = Literal["writes_ended", "fence", "drain"]
+Proof = Literal["writes_ended", "fence", "drain", "drain_or_fence"]
 """What frees the blocks of a failed room.
 
 - `writes_ended`: source blocks, once our own transport has reported every write.
 - `fence`: destination blocks, once our own transport has revoked their ticket. Where the receiver
   copies, bytes may sit in a buffer after the writer has drained or died, so nothing else counts.
 - `drain`: destination blocks that a peer writes directly, once each writer has drained or is dead.
+- `drain_or_fence`: the same, or once our own transport has cut those writers off. That disturbs their other
+  rooms, so it comes only after a drain has gone unanswered.
 """
 
 
@@ -82,7 +84,10 @@ class Hold(Data):
         return replace(self, writers=tuple(w for w in self.writers if w != peer), drained=drained)
 
     def needs_local_proof(self, _: object = None) -> bool:
-        return self.proof != "drain"
+        return self.proof in ("writes_ended", "fence")
+
+    def can_cut_off(self, _: Expired) -> bool:
+        return self.proof == "drain_or_fence"
 
     def lacks_proof(self) -> bool:
         return self.needs_local_proof() or bool(self.writers)
@@ -94,13 +99,15 @@ def _ask_for_proof(hold: Entity[Hold]) -> Iterator[Effect]:
         yield CancelWrites(data.ticket)
     elif data.proof == "fence":
         yield Revoke(data.ticket)
+    elif data.proof == "drain_or_fence" and hold.state != DRAINING:
+        yield Fence(data.ticket, data.writers)
     elif data.abort is not None:
         for writer in data.writers:
             yield Send(writer, "sender", data.room, data.abort)
 
 
 def _check_deaths(hold: Entity[Hold], _: Recall) -> Iterator[Effect]:
-    if hold.data.writers and hold.data.proof == "drain":
+    if hold.data.writers and not hold.data.needs_local_proof():
         yield CheckDeaths(hold.key, hold.data.writers)
 
 
@@ -116,7 +123,11 @@ def _after_proof(hold: Hold) -> str:
     return STAY if hold.lacks_proof() else RELEASED
 
 
-_RECALLED = (DRAINING, QUARANTINED)
+def _patience(hold: Entity[Hold]) -> float:
+    return hold.data.drain_s
+
+
+_RECALLED = (DRAINING, FENCING, QUARANTINED)
 _PROOF = "proof that nothing can still touch its blocks"
 _LOCAL_ONLY = "only our own transport can give proof"
 
@@ -125,15 +136,17 @@ HOLD: Machine[Hold] = Machine(
     data=Hold,
     states=[
         State(HELD, rank=0, deadline=NO_DEADLINE, waits_for="its room to end"),
-        State(DRAINING, rank=1, deadline=lambda hold: hold.data.drain_s, owes=_ask_for_proof, waits_for=_PROOF),
-        State(QUARANTINED, rank=2, deadline=NO_DEADLINE, owes=_ask_for_proof, waits_for=_PROOF),
+        State(DRAINING, rank=1, deadline=_patience, owes=_ask_for_proof, waits_for=_PROOF),
+        State(FENCING, rank=2, deadline=_patience, owes=_ask_for_proof, waits_for="its writers to be cut off"),
+        State(QUARANTINED, rank=3, deadline=NO_DEADLINE, owes=_ask_for_proof, waits_for=_PROOF),
         State(RELEASED, final=True, tombstone=False, entered=_tidy_up),
     ],
     edges=[
         edge(NEW, Held, HELD, apply=Hold.opened),
         edge((HELD, *_RECALLED), Release, RELEASED),
         edge(HELD, Recall, (DRAINING, RELEASED), apply=Hold.recalled, choose=_after_recall, react=_check_deaths),
-        edge(DRAINING, Expired, QUARANTINED),
+        edge(DRAINING, Expired, FENCING, when=Hold.can_cut_off),
+        edge((DRAINING, FENCING), Expired, QUARANTINED),
         edge(_RECALLED, Fenced, RELEASED),
         ignore((HELD, *_RECALLED), Drained, _LOCAL_ONLY, when=Hold.needs_local_proof),
         ignore(_RECALLED, PeerDied, _LOCAL_ONLY, when=Hold.needs_local_proof),

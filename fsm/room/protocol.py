@@ -187,9 +187,16 @@ class CancelWrites(Effect):
 
 
 class Revoke(Effect):
-    """Take back a grant. A transport that can fence reports when nothing more can land under it."""
+    """Take back a grant. A transport whose receiver copies reports when nothing more can land under it."""
 
     ticket: int
+
+
+class Fence(Effect):
+    """Take back a grant, and cut off those who write directly under it. The transport reports when it has."""
+
+    ticket: int
+    writers: tuple[str, ...]
 
 
 def closed_early(_: object, closed: Closed) -> Failure:

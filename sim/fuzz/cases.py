@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from ...events.peers import rank_name
 from ...fsm.peer.liveness import Timeouts
 from ...fsm.room.protocol import Deadlines
+from ...transports.plugin import Fences
 from ..faults import (
     Cancel,
     Crash,
@@ -35,6 +36,7 @@ from .tiers import Prompt, TierSetup, draw_tiers
 BLOCK_TOKENS = 16
 POOL_BLOCKS = 12
 LEADER = "leader"
+_FENCES: list[Fences] = [True, "peer", False]
 
 
 class Transfer(Struct, frozen=True):
@@ -73,7 +75,7 @@ class Ranks(Struct, frozen=True):
 class Case(Struct, frozen=True):
     seed: int
     plan: FaultPlan
-    fences: bool
+    fences: Fences
     latency_s: float
     timeouts: Timeouts
     durable: bool
@@ -103,7 +105,8 @@ def case_of(seed: int) -> Case:
         resend=chance.choice([0.3, 1.0]),
         drain=chance.choice([0.5, 5.0]),
     )
-    common = (chance.random() < 0.5, chance.choice([2e-5, 0.01, 0.1]), timeouts, chance.random() < 0.15)
+    fences = chance.choices(_FENCES, [4, 2, 4])[0]
+    common = (fences, chance.choice([2e-5, 0.01, 0.1]), timeouts, chance.random() < 0.15)
     if draw := random.Random(f"{seed}/led").choice([draw_barrier, draw_group, draw_tiers, *[None] * 6]):
         led, workload = draw(chance)
         # Losing any node ends these, so some cases have few faults.

@@ -30,6 +30,7 @@ from kvratchet.fsm.room.roster import Roster
 from kvratchet.fsm.room.sender import SENDER
 from kvratchet.fsm.room.sharding import Layout, Place
 from kvratchet.fsm.table import Crashed
+from kvratchet.runtime.desk import _PROOFS
 from kvratchet.sim.ratchet import broken_rule
 
 KEY, WHY, LEADER = "r@0", Failure("test", ""), "the leader's address"
@@ -55,6 +56,7 @@ class Room(NamedTuple):
     started: frozenset = frozenset()
     landed: frozenset = frozenset()
     revoked: frozenset = frozenset()
+    """Each writer that can no longer reach a receiver, with that receiver."""
     upsets: int = 0
 
 
@@ -141,7 +143,7 @@ class Search:
     def _step(self, number, action):
         node = self.nodes[number]
         engine = Engine(node.name, [SENDER, RECEIVER, HOLD, PEER])
-        gate = TicketGate(engine, fences=self.fences)
+        gate = TicketGate(engine, drains=self.fences is not True)
         gate._floors, gate._in_doubt = dict(node.floors[0]), set(node.floors[1])
         for machine, is_open, entity in node.entities:
             population = engine.population(machine)
@@ -177,8 +179,14 @@ class Search:
         effects += [effect for effect, *_ in engine.effects]
         sent = sum({self._bit(node.name, effect) for effect in effects if isinstance(effect, Send)})
         writes = frozenset((node.name, effect) for effect in effects if isinstance(effect, protocol.Write))
-        revokes = any(isinstance(effect, protocol.Revoke) for effect in effects)
+        revokes = frozenset(pair for effect in effects for pair in self._cut_off_by(node.name, effect))
         return self._number(Node(node.name, entities, floors, node.openings + opened)), sent, writes, revokes
+
+    def _cut_off_by(self, name, effect):
+        if isinstance(effect, protocol.Fence):
+            return [(writer, name) for writer in effect.writers]
+        copies = self.fences is True and isinstance(effect, protocol.Revoke)
+        return [(writer, name) for writer in self.senders if copies]
 
     def _number(self, node):
         if node not in self.node_numbers:
@@ -225,7 +233,7 @@ class Search:
                 events.append(sending.OpenSender(node.openings + 1, terms, 1.0))
             elif not sends and not node.openings:
                 where = {"source": self.senders[0]} if len(self.senders) == 1 else {"address": LEADER}
-                proof, ranks = "fence" if self.fences else "drain", tuple(range(len(self.receivers)))
+                proof, ranks = _PROOFS[self.fences], tuple(range(len(self.receivers)))
                 opening = receiving.OpenReceiver(1, terms, proof, 1.0, ranks=ranks, **where)
                 events += [opening, replace(opening, destination=destination)]
         elif not room.data.closed:
@@ -257,7 +265,7 @@ class Search:
             room.writes | {(*write, OUTSTANDING) for write in fresh} if fresh else room.writes,
             room.started | fresh if fresh else room.started,
             room.landed,
-            room.revoked | {self.names[index]} if revokes and self.fences else room.revoked,
+            room.revoked | revokes if revokes else room.revoked,
             room.upsets + (upset and self.upsets is not None),
         )
 
@@ -273,11 +281,11 @@ class Search:
         yield from self._transport(room, may_upset and self.aborter is None)
 
     def _transport(self, room, may_fail):
-        for name in room.revoked:
+        for name in {name for _, name in room.revoked}:
             if held := self._view_of(room, name)[2].get(1):
                 yield "the fence completes", self._act(room, self.index[name], (HOLD.name, held.key, hold.Fenced()))
         for name, write, stage in room.writes:
-            index, refused = self.index[name], write.peer in room.revoked
+            index, refused = self.index[name], (name, write.peer) in room.revoked
             ended = room._replace(writes=room.writes - {(name, write, stage)})
             blocks = {(name, write.peer, *placed) for placed in enumerate(write.blocks, write.offset)}
             landed = ended if refused else ended._replace(landed=room.landed | blocks)
@@ -298,7 +306,8 @@ class Search:
         for name, write, stage in room.writes:
             source_holds, destination_holds = self._view_of(room, name)[2], self._view_of(room, write.peer)[2]
             assert stage != OUTSTANDING or write.ticket in source_holds, "reuse: a released source block is being read"
-            assert destination_holds or write.peer in room.revoked, "reuse: a write can land in a released block"
+            is_cut_off = (name, write.peer) in room.revoked
+            assert destination_holds or is_cut_off, "reuse: a write can land in a released block"
         for name in self.receivers:
             entity = self._view_of(room, name)[0]
             if entity is not None and entity.state == protocol.SUCCESS:
@@ -328,6 +337,8 @@ class Search:
             doubted |= {peer for peer, _ in self.nodes[room.nodes[self.index[name]]].floors[1]}
             doubted |= {seat.join.sender for seat in (entity.data.seats if entity else ()) if seat.in_doubt}
         for name in self.receivers:
+            for held in self._view_of(room, name)[2].values() if self.fences == "peer" and name in doubted else ():
+                room = self._quiet(self._act(room, self.index[name], (HOLD.name, held.key, Expired(1.0))))
             may_stay = name in doubted and not self.fences
             assert may_stay or not self._view_of(room, name)[2], "leak: the destination never comes back"
 

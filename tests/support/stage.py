@@ -12,7 +12,10 @@ from kvratchet.sim import SlowWrites
 FAILED, SUCCESS = Status.FAILED, Status.SUCCESS
 one_sided = pytest.mark.parametrize("world", [False], ids=["one-sided"], indirect=True)
 fenced = pytest.mark.parametrize("world", [True], ids=["fenced"], indirect=True)
-either = pytest.mark.parametrize("world", [True, False], ids=["fenced", "one-sided"], indirect=True)
+peer_fenced = pytest.mark.parametrize("world", ["peer"], ids=["peer-fenced"], indirect=True)
+either = pytest.mark.parametrize(
+    "world", [True, False, "peer"], ids=["fenced", "one-sided", "peer-fenced"], indirect=True
+)
 
 
 class Side:

@@ -42,6 +42,7 @@ def started(key=KEY):
     transport = TcpTransport()
     transport.heard = Heard()
     transport.start(Site("127.0.0.1", key=key), transport.heard)
+    transport._inbound.listen()
     return closing(transport)
 
 

@@ -4,25 +4,23 @@ from collections.abc import Sequence
 
 from ..address import Site
 from ..memory import Memory
-from ..plugin import Listener, Target, WriteOrder
+from ..plugin import Listener, Target, Transport, WriteOrder
 from .inbound import Inbound
 from .outbound import Outbound
 
 
-class TcpTransport:
+class TcpTransport(Transport):
     name = "tcp"
     fences = True
+    _awaits_kernels = True
 
     def start(self, site: Site, listener: Listener) -> None:
         self._inbound = Inbound(site, listener)
         self._outbound = Outbound(site.key, listener)
 
     def register(self, memory: Memory) -> None:
-        if type(memory) is Memory:
-            raise ValueError(f"pool {memory.name!r} has no memory, so it works only in a simulation")
-
-    def unregister(self, memory: Memory) -> None:
-        pass
+        memory.tensors()  # raises if it has none
+        self._inbound.listen()
 
     def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
         return self._inbound.grant(ticket, targets)

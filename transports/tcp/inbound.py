@@ -46,9 +46,8 @@ class _Grant:
 
 class Inbound:
     def __init__(self, site: Site, listener: Listener) -> None:
-        self._server = _listen(site)
-        self._port: int = self._server.getsockname()[1]
-        self._key = site.key
+        self._site = site
+        self._server: socket.socket | None = None
         self._listener = listener
         self._lock = threading.Lock()
         self._by_token: dict[bytes, _Grant] = {}
@@ -56,8 +55,16 @@ class Inbound:
         self._readers: dict[socket.socket, threading.Thread] = {}
         self._greeting: dict[socket.socket, None] = {}
         self._closing = False
-        self._acceptor = threading.Thread(target=self._accept, name="kvratchet-tcp-accept", daemon=True)
-        self._acceptor.start()
+
+    def listen(self) -> None:
+        """Only from the first pool on, so that a node without any has no data port."""
+        if self._server is None:
+            self._server = server = _listen(self._site)
+            self._port: int = server.getsockname()[1]
+            self._acceptor = threading.Thread(
+                target=self._accept, args=[server], name="kvratchet-tcp-accept", daemon=True
+            )
+            self._acceptor.start()
 
     def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
         grant = _Grant(ticket, secrets.token_bytes(16), targets, [memory.mark() for memory, _ in targets])
@@ -78,6 +85,8 @@ class Inbound:
 
     def close(self) -> None:
         self._closing = True
+        if self._server is None:
+            return
         hang_up(self._server)
         self._acceptor.join()
         self._server.close()
@@ -88,10 +97,10 @@ class Inbound:
         for reader in readers:
             reader.join()
 
-    def _accept(self) -> None:
+    def _accept(self, server: socket.socket) -> None:
         while not self._closing:
             try:
-                connection, _ = self._server.accept()
+                connection, _ = server.accept()
             except OSError:
                 time.sleep(0 if self._closing else 0.05)  # out of descriptors, most likely
                 continue
@@ -135,7 +144,7 @@ class Inbound:
     def _greet(self, connection: socket.socket) -> bool:
         try:
             connection.settimeout(HANDSHAKE_S)
-            greet_writer(connection, self._key)
+            greet_writer(connection, self._site.key)
         except OSError:
             self._listener.dropped("a data connection failed its handshake")
             return False

@@ -1,0 +1,5 @@
+from kvratchet.sim.conformance import TransportSuite
+
+
+class TestUnix(TransportSuite):
+    transport = "unix"

@@ -1,0 +1,197 @@
+"""Where the suite's nodes run: each in a process of its own, or all in a simulated world."""
+
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from msgspec.msgpack import decode, encode
+
+from ...events.peers import rank_name
+from ...runtime import Node, Timeouts
+from ...transports import Transport
+from ..faults import Crash, Pause
+from ..world import World
+from .agent import Agent, Look
+
+_POLL_S = 0.0005
+
+
+class Side:
+    """A node, whose other methods are those of `Agent`."""
+
+    def __init__(self, name: str, call: Callable[..., Any]) -> None:
+        self.name = name
+        self._call = call
+        self.address, self.peer, self.fences = call("introduce")
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._call, method)
+
+    def look(self, id: str) -> Look:
+        return Look(*self._call("look", id))
+
+
+class Stage(ABC):
+    def __init__(self, patience_s: float) -> None:
+        self._patience_s = patience_s
+
+    @abstractmethod
+    def start(self, name: str, tensors: Mapping[str, Any], timeouts: Timeouts, rank: int, ranks: int) -> Side: ...
+
+    @abstractmethod
+    def freeze(self, side: Side) -> None: ...
+
+    @abstractmethod
+    def thaw(self, side: Side) -> None: ...
+
+    @abstractmethod
+    def kill(self, side: Side) -> None: ...
+
+    @abstractmethod
+    def now(self) -> float: ...
+
+    @abstractmethod
+    def sleep(self, seconds: float) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def wait_for(self, what: str, condition: Callable[[], object], *, keenly: bool = False) -> None:
+        start = self.now()
+        while not condition():
+            waited_s = self.now() - start
+            if waited_s > self._patience_s:
+                raise AssertionError(f"waited {self._patience_s:g} s for {what}")
+            self.sleep(_POLL_S if keenly else _POLL_S + waited_s / 10)
+
+
+class LiveStage(Stage):
+    """The processes are forked, so they share the test's tensors, and a transport need not be importable."""
+
+    def __init__(self, transport: str | Callable[[], Transport], options: Mapping[str, Any], patience_s: float) -> None:
+        super().__init__(patience_s)
+        self._transport = transport
+        self._options = options
+        self._processes: dict[str, BaseProcess] = {}
+        self._pipes: list[Connection] = []
+        self._leaders: dict[str, str] = {}
+
+    def start(self, name: str, tensors: Mapping[str, Any], timeouts: Timeouts, rank: int, ranks: int) -> Side:
+        def make_agent() -> Agent:
+            transport = self._transport if isinstance(self._transport, str) else self._transport()
+            place: dict[str, Any] = {"rank": rank, "world_size": ranks, "leader": self._leaders.get(name)}
+            return Agent(Node(name, transport=transport, timeouts=timeouts, **place, **self._options), tensors)
+
+        context, full_name = multiprocessing.get_context("fork"), rank_name(name, rank, ranks)
+        ours, theirs = context.Pipe()
+        self._pipes.append(ours)
+        self._processes[full_name] = context.Process(target=self._serve, args=[theirs, make_agent], daemon=True)
+        with theirs:
+            self._processes[full_name].start()
+        side = Side(full_name, partial(self._call, full_name, ours))
+        self._leaders.setdefault(name, side.address)
+        return side
+
+    def freeze(self, side: Side) -> None:
+        os.kill(pid := self._pid(side), signal.SIGSTOP)
+        os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
+    def thaw(self, side: Side) -> None:
+        os.kill(self._pid(side), signal.SIGCONT)
+
+    def kill(self, side: Side) -> None:
+        self._end(side.name)
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def close(self) -> None:
+        for name in list(self._processes):
+            self._end(name)
+        for pipe in self._pipes:
+            pipe.close()
+
+    def _pid(self, side: Side) -> int:
+        pid = self._processes[side.name].pid
+        assert pid is not None
+        return pid
+
+    def _end(self, name: str) -> None:
+        process = self._processes.pop(name)
+        process.kill()
+        process.join()
+
+    def _call(self, name: str, pipe: Connection, method: str, *arguments: object, **options: object) -> Any:
+        try:
+            pipe.send_bytes(encode((method, arguments, options)))
+            if not pipe.poll(self._patience_s):
+                raise AssertionError(f"{name}'s {method} has blocked for {self._patience_s:g} s")
+            result, error = decode(pipe.recv_bytes())
+        except (EOFError, OSError):
+            raise AssertionError(f"{name}'s process has died in {method}") from None
+        if error:
+            raise AssertionError(f"{name} raised in {method}:\n{error}")
+        return result
+
+    def _serve(self, pipe: Connection, make_agent: Callable[[], Agent]) -> None:
+        for inherited in self._pipes:  # or the test's death would not end this loop
+            inherited.close()
+        agent = None
+        with suppress(EOFError, OSError):
+            while True:
+                method, arguments, options = decode(pipe.recv_bytes())
+                try:
+                    agent = agent or make_agent()
+                    answer = getattr(agent, method)(*arguments, **options), None
+                except Exception:
+                    answer = None, traceback.format_exc()
+                pipe.send_bytes(encode(answer))
+        os._exit(0)
+
+
+class SimStage(Stage):
+    def __init__(self, options: Mapping[str, Any], bytes_per_s: float, patience_s: float) -> None:
+        super().__init__(patience_s)
+        self._world = World(bytes_per_s=bytes_per_s, **options)
+
+    def start(self, name: str, tensors: Mapping[str, Any], timeouts: Timeouts, rank: int, ranks: int) -> Side:
+        if rank == 0:
+            self._world.node(name, timeouts=timeouts, world_size=ranks)
+        name = rank_name(name, rank, ranks)
+        agent = Agent(self._world.node(name), tensors)
+
+        def call(method: str, *arguments: object, **options: object) -> Any:
+            return getattr(agent, method)(*arguments, **options)
+
+        return Side(name, call)
+
+    def freeze(self, side: Side) -> None:
+        self._world.inject(Pause(nodes=(side.name,)))
+
+    def thaw(self, side: Side) -> None:
+        self._world.heal()
+
+    def kill(self, side: Side) -> None:
+        self._world.inject(Crash(nodes=(side.name,)))
+
+    def now(self) -> float:
+        return self._world.now
+
+    def sleep(self, seconds: float) -> None:
+        self._world.run(seconds)
+
+    def close(self) -> None:
+        """The world's own invariants must hold too."""
+        self._world.__exit__(None, None, None)

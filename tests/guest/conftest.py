@@ -1,0 +1,6 @@
+import os
+
+import pytest
+
+if "KVRATCHET_GUEST" not in os.environ:
+    pytest.exit("Mooncake listens on every address, so these tests run only in the guest: use make test-rdma")

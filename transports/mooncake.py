@@ -1,0 +1,184 @@
+"""One-sided writes by the Mooncake transfer engine, which spreads them over several cards."""
+
+import json
+import os
+import threading
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import msgspec
+
+from ..events.codec import encode
+from .address import Site, resolve
+from .devices import active_ports, lockable_advice
+from .direct import describe_targets, plan_write
+from .memory import Memory
+from .plugin import Listener, Target, Transport, UnavailableError, WriteOrder
+
+_BATCH = 1024
+"""Pieces in one call, which cannot be cut short."""
+_INSECURE = (
+    "Mooncake listens on every address, and whoever reaches it can read and write the pools, whatever the secret:"
+    " pass insecure=True to the node, on a network that you trust"
+)
+_NO_LIBRARY = (
+    "Mooncake cannot be imported ({}): install kvratchet's mooncake extra, or mooncake-transfer-engine for CUDA,"
+    " and the system's libibverbs1, ibverbs-providers, libnuma1 and libcurl4"
+)
+
+
+class _Grant(msgspec.Struct, array_like=True):
+    segment: str
+    targets: bytes
+
+
+@dataclass(slots=True, eq=False)
+class _Write:
+    order: WriteOrder
+    cancelled: bool = False
+
+
+class MooncakeTransport(Transport):
+    """Over `devices`, by default all that are active. It cannot fence, so a failed room may quarantine its blocks."""
+
+    name = "mooncake"
+    fences = False
+
+    def __init__(self, *, devices: Sequence[str] | str | None = None) -> None:
+        self._devices = devices.split(",") if isinstance(devices, str) else list(devices or ())
+        self._engine: Any = None
+        self._lock = threading.Lock()
+        self._queues: dict[str, deque[_Write]] = {}
+        """By peer, while it has a thread. The first is under way."""
+        self._registering = threading.Lock()
+        self._addresses: dict[Memory, Sequence[int]] = {}
+        self._unregistered: deque[Memory] = deque()
+        """They stay allocated until Mooncake has let go, since it would take a new pool there for the old one."""
+
+    def start(self, site: Site, listener: Listener) -> None:
+        module, engine_ip = self._check_all_is_there(site), resolve(site.host)
+        engine = module.TransferEngine()
+        host = f"[{engine_ip}]" if engine_ip.version == 6 else str(engine_ip)
+        status = engine.initialize(host, "P2PHANDSHAKE", "rdma", ",".join(self._devices))
+        # Where it finds no card that it can open, it reports success and uses TCP.
+        topology: dict[str, list[list[str]]] = {} if status else json.loads(engine.get_local_topology()) or {}
+        if unused := set(self._devices) - {name for cards in topology.values() for some in cards for name in some}:
+            raise UnavailableError(
+                f"Mooncake cannot use {', '.join(sorted(unused))}, and says why on standard error;"
+                f" {lockable_advice() or 'check that ibverbs-providers is installed and /dev/infiniband readable'}"
+            )
+        self._engine, self._listener, self._segment = engine, listener, f"{host}:{engine.get_rpc_port()}"
+
+    def register(self, memory: Memory) -> None:
+        addresses, lengths = zip(*memory.regions(), strict=True)
+        with self._registering:
+            self._let_go()
+            for done, region in enumerate(zip(addresses, lengths, strict=True)):
+                if self._engine.register_memory(*region):
+                    for address in addresses[:done]:
+                        self._engine.unregister_memory(address)
+                    why = lockable_advice() or "it takes no pool that lies in between another's blocks"
+                    raise UnavailableError(f"Mooncake cannot pin the {sum(lengths):,} bytes of {memory.name!r}: {why}")
+            self._addresses[memory] = addresses
+
+    def unregister(self, memory: Memory) -> None:
+        self._unregistered.append(memory)
+        threading.Thread(target=self._unregister, name="kvratchet-mooncake", daemon=True).start()
+
+    def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
+        return encode(_Grant(self._segment, describe_targets(targets)))
+
+    def write(self, order: WriteOrder) -> None:
+        with self._lock:
+            if order.peer not in self._queues:  # a thread for each, so that a dead one delays nobody else
+                serve = threading.Thread(target=self._serve, args=[order.peer], name="kvratchet-mooncake", daemon=True)
+                serve.start()
+            self._queues.setdefault(order.peer, deque()).append(_Write(order))
+
+    def cancel(self, ticket: int) -> None:
+        unstarted: list[_Write] = []
+        with self._lock:
+            for queue in self._queues.values():
+                for write in [write for write in queue if write.order.ticket == ticket]:
+                    write.cancelled = True
+                    if write is not queue[0]:
+                        queue.remove(write)
+                        unstarted.append(write)
+        for write in unstarted:
+            self._listener.failed(write.order, "cancelled", in_doubt=False)
+
+    def close(self) -> None:
+        """The engine stops with its last reference, which a call that is under way keeps."""
+        with self._registering:
+            self._engine = None
+            self._addresses.clear()
+
+    def __str__(self) -> str:
+        return ", ".join(self._devices) or self.name
+
+    def _check_all_is_there(self, site: Site) -> Any:
+        """Before anything listens."""
+        lacks, module = [] if site.insecure else [_INSECURE], None
+        try:
+            active = list(dict.fromkeys(port.device for port in active_ports()))
+            self._devices = self._devices or active
+            if unknown := [device for device in self._devices if device not in active]:
+                lacks.append(f"{unknown[0]!r} is not an active RDMA device; there is {', '.join(active)}")
+        except UnavailableError as error:
+            lacks.append(str(error))
+        try:
+            module = import_module("mooncake.engine")
+        except ImportError as error:
+            lacks.append(_NO_LIBRARY.format(error))
+        if "MC_FORCE_TCP" in os.environ:
+            lacks.append('MC_FORCE_TCP would turn RDMA off: unset it, or use transport="tcp"')
+        if lacks:
+            raise UnavailableError("; and ".join(lacks))
+        return module
+
+    def _unregister(self) -> None:
+        with self._registering:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        while self._unregistered and self._engine is not None:
+            memory = self._unregistered.popleft()
+            for address in self._addresses.pop(memory):
+                self._engine.unregister_memory(address)
+
+    def _serve(self, peer: str) -> None:
+        with self._lock:
+            queue = self._queues[peer]
+        is_last = False
+        while not is_last:
+            write = queue[0]
+            why, in_doubt = self._transfer(write)
+            with self._lock:
+                queue.popleft()
+                if is_last := not queue:
+                    del self._queues[peer]
+            if why is None:
+                self._listener.landed(write.order)
+            else:
+                self._listener.failed(write.order, why, in_doubt=in_doubt)
+
+    def _transfer(self, write: _Write) -> tuple[str | None, bool]:
+        """Why it failed, if it did, and whether it is in doubt. An error does not stop what Mooncake has begun."""
+        try:
+            grant = msgspec.msgpack.decode(write.order.grant, type=_Grant)
+            pieces = plan_write(write.order, grant.targets)
+        except Exception as error:
+            return str(error), False
+        for first in range(0, len(pieces), _BATCH):
+            if write.cancelled or (engine := self._engine) is None:
+                return "cancelled", False
+            try:
+                status = engine.batch_transfer_sync_write(grant.segment, *pieces[first : first + _BATCH].T.tolist())
+            except Exception as error:
+                status = error
+            if status:
+                return f"Mooncake's write to {grant.segment} failed with {status!r}; see its standard error", True
+        return None, False

@@ -1,0 +1,221 @@
+"""The sending half: for each peer, a link that posts its writes in order, and outlives its queue pairs."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...events.codec import encode
+from ..direct import plan_write
+from ..plugin import REVOKED, Listener, WriteOrder
+from .loop import Loop
+from .protocol import Hello, Keys, Refusal, Welcome, decode_grant
+from .verbs import DEPTH, Card, QueuePair
+
+IDLE_S = 60
+_BATCH = 128
+_HELLO_AGAIN_S = 0.5
+_MAX_BREAKS = 4
+"""In a row, under one write. Fewer could all be fences for other rooms."""
+
+
+@dataclass(slots=True, eq=False)
+class _Write:
+    order: WriteOrder
+    serial: int
+    pieces: NDArray[np.int64]
+    posted: int = 0
+    landed: int = 0
+    breaks: int = 0
+    in_doubt: bool = False
+    """It had pieces on a queue pair that broke, and the receiver is not yet known to have closed its end."""
+    error: str | None = None
+
+
+class _Batch(NamedTuple):
+    write: _Write
+    pieces: int
+
+
+class _Link:
+    def __init__(self, peer: str, card: Card, loop: Loop, listener: Listener, epochs: Iterator[int]) -> None:
+        self.writes: dict[_Write, None] = {}
+        """In order, those whose end has not been reported."""
+        self.used_at = time.monotonic()
+        self._peer, self._card, self._loop, self._listener, self._epochs = peer, card, loop, listener, epochs
+        self._pair: QueuePair | None = None
+        self._epoch = 0
+        self._greeted_at = 0.0
+        self._welcome: Welcome | None = None
+        self._unposted: deque[_Write] = deque()
+        self._batches: deque[_Batch] = deque()
+        self._outstanding = 0
+
+    def add(self, write: _Write) -> None:
+        self.writes[write] = None
+        self._unposted.append(write)
+        self._advance()
+
+    def cancel(self, ticket: int) -> None:
+        for write in [write for write in self.writes if write.order.ticket == ticket]:
+            self._fail(write, "cancelled")
+
+    def hear(self, answer: Welcome | Refusal) -> None:
+        if self._pair is None or self._welcome is not None or answer.epoch != self._epoch:
+            return
+        if isinstance(answer, Refusal):
+            self._give_up(f"the receiver could not connect: {answer.why}")
+            return
+        try:
+            self._pair.connect(answer.end)
+        except OSError as error:
+            self._give_up(f"{self._card.port} cannot connect to {answer.end.gid}: {error}")
+            return
+        self._welcome = answer
+        for write in self.writes:
+            write.in_doubt = False
+        self._advance()
+
+    def greet_again(self) -> None:
+        if self.writes and self._welcome is None and time.monotonic() > self._greeted_at + _HELLO_AGAIN_S:
+            self._greet()
+
+    def disconnect(self) -> None:
+        """Nothing reads a source block from here on. What was unconfirmed is to be posted again."""
+        if self._pair is not None:
+            self._loop.unwatch(self._pair.descriptor)
+            self._pair.close()
+        self._pair, self._welcome, self._outstanding = None, None, 0
+        while self._batches:
+            write = self._batches.pop().write
+            write.posted, write.in_doubt = write.landed, True
+        self._unposted = deque(self.writes)
+
+    def _advance(self) -> None:
+        self.used_at = time.monotonic()
+        try:
+            if self._pair is None and self.writes:
+                self._pair, self._epoch = QueuePair(self._card), next(self._epochs)
+                self._loop.watch(self._pair.descriptor, self._take_completions)
+                self._greet()
+            elif self._pair is not None and self._welcome is not None:
+                self._post(self._pair, self._welcome)
+        except OSError as error:
+            self._give_up(f"{self._card.port}: {error}")
+
+    def _greet(self) -> None:
+        assert self._pair is not None
+        self._greeted_at = time.monotonic()
+        self._listener.tell(self._peer, encode(Hello(self._epoch, self._pair.end)))
+
+    def _post(self, pair: QueuePair, welcome: Welcome) -> None:
+        while self._unposted and self._outstanding + _BATCH <= DEPTH:
+            write = self._unposted[0]
+            if not welcome.admits(write.serial):
+                self._fail(write, REVOKED)
+            if write.error is not None or write.posted == len(write.pieces):
+                self._unposted.popleft()
+                continue
+            pieces = write.pieces[write.posted : write.posted + _BATCH].tolist()
+            self._batches.append(_Batch(write, len(pieces)))  # first, since a post that fails may have begun
+            write.posted += len(pieces)
+            self._outstanding += len(pieces)
+            pair.post(pieces)
+
+    def _take_completions(self) -> None:
+        assert self._pair is not None
+        try:
+            completions = self._pair.take_completions()
+        except OSError as error:
+            completions = [str(error)]
+        for problem in completions:
+            if problem is not None:
+                self._broke(problem)
+                break
+            write, pieces = self._batches.popleft()
+            write.landed, write.breaks = write.landed + pieces, 0
+            self._outstanding -= pieces
+            self._report_if_ended(write)
+        self._advance()
+
+    def _broke(self, problem: str) -> None:
+        if self._batches:
+            oldest = self._batches[0].write
+            oldest.breaks += 1
+            if oldest.breaks >= _MAX_BREAKS:
+                oldest.error = oldest.error or f"{problem}, {_MAX_BREAKS} times in a row, from {self._card.port}"
+        self.disconnect()
+        for write in list(self.writes):
+            self._report_if_ended(write)
+
+    def _give_up(self, why: str) -> None:
+        self.disconnect()
+        for write in list(self.writes):
+            self._fail(write, why)
+
+    def _fail(self, write: _Write, why: str) -> None:
+        write.error = write.error or why
+        self._report_if_ended(write)
+
+    def _report_if_ended(self, write: _Write) -> None:
+        if write not in self.writes or write.posted > write.landed:
+            return
+        if write.landed == len(write.pieces):
+            del self.writes[write]
+            self._listener.landed(write.order)
+        elif write.error is not None:
+            del self.writes[write]
+            self._listener.failed(write.order, write.error, in_doubt=write.in_doubt)
+
+
+class Outbound:
+    """For the loop's thread only, until `close`."""
+
+    def __init__(self, card: Card, listener: Listener) -> None:
+        self._card = card
+        self._listener = listener
+        self._links: dict[str, _Link] = {}
+        self._epochs = count(1)
+        self.loop = Loop(self._tend)
+
+    def write(self, order: WriteOrder, local_keys: Keys) -> None:
+        try:
+            grant = decode_grant(order.grant)
+            pieces = plan_write(order, grant.targets)
+            keys = _keys_at(pieces[:, 0], local_keys), _keys_at(pieces[:, 1], grant.keys[order.pool])
+        except Exception as error:
+            self._listener.failed(order, str(error), in_doubt=False)
+            return
+        if order.peer not in self._links:
+            self._links[order.peer] = _Link(order.peer, self._card, self.loop, self._listener, self._epochs)
+        self._links[order.peer].add(_Write(order, grant.serial, np.column_stack([pieces, *keys])))
+
+    def cancel(self, ticket: int) -> None:
+        for link in self._links.values():
+            link.cancel(ticket)
+
+    def hear(self, peer: str, answer: Welcome | Refusal) -> None:
+        if link := self._links.get(peer):
+            link.hear(answer)
+
+    def close(self) -> None:
+        self.loop.stop()
+        while self._links:
+            self._links.popitem()[1].disconnect()
+        self.loop.close()
+
+    def _tend(self) -> None:
+        for peer, link in list(self._links.items()):
+            link.greet_again()
+            if not link.writes and time.monotonic() > link.used_at + IDLE_S:
+                self._links.pop(peer).disconnect()
+
+
+def _keys_at(addresses: NDArray[np.int64], regions: Keys) -> NDArray[np.int64]:
+    starts, keys = np.array(regions, np.int64).T
+    return keys[np.searchsorted(starts, addresses, "right") - 1]
