@@ -67,7 +67,7 @@ class RoomDesk:
         self._whole_group = tuple(place.ranks_of(place.group))
         self._directory = Directory(host)
         self._tickets = count(1)
-        self._proof = _PROOFS[transport.fences]
+        self._proof: hold.Proof = _PROOFS[transport.fences]
         self._registering = threading.Lock()
         """Pinning memory takes long, so that is not done under the node's lock. This one is taken first."""
         host.engine.watch(SENDER, self._room_changed)

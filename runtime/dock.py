@@ -39,7 +39,7 @@ class Dock:
         """The transport gets no call after this one."""
         with self._host.lock:
             for effect in (protocol.Write, protocol.CancelWrites, protocol.Revoke, protocol.Fence):
-                self._host.perform(effect, lambda *_: None)
+                self._host.perform(effect, lambda _effect, _asked: None)
             del self._switchboard.listeners[_LISTENER]
         self.transport.close()
 

@@ -121,7 +121,7 @@ class Rig:
 
     def _settle(self, target: Bytes) -> None:
         """Until nothing more lands."""
-        before = None
+        before = -1
         while before != (before := np.count_nonzero(target[:, -1])):
             self._stage.sleep(self.settle_s)
 

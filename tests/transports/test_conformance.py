@@ -70,7 +70,7 @@ class OnlyClaimsToFencePeers(UnixTransport):
         self._listener.fenced(ticket)
 
 
-class StaysOpen(UnixTransport):
+class StaysOpen(OnlyClaimsToFence):
     def close(self):
         pass
 

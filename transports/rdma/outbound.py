@@ -105,7 +105,7 @@ class _Link:
                 self._greet()
             elif self._pair is not None and self._welcome is not None:
                 self._post(self._pair, self._welcome)
-        except OSError as error:
+        except Exception as error:  # whatever it is, these writes must end
             self._give_up(f"{self._card.port}: {error}")
 
     def _greet(self) -> None:

@@ -132,7 +132,7 @@ class QueuePair:
         """Each is a source, a target, a length, a local and a remote key. Only the last reports, unless one fails."""
         chain, flags = [], _SIGNALLED
         for source, target, length, local_key, remote_key in reversed(pieces):
-            request = SendWR(0, _WRITE, 1, [SGE(source, length, local_key)], flags)
+            request = SendWR(opcode=_WRITE, num_sge=1, sg=[SGE(source, length, local_key)], send_flags=flags)
             request.set_wr_rdma(remote_key, target)
             if chain:
                 request.next_wr = chain[-1]
