@@ -14,7 +14,7 @@ test: .venv/dev
 
 test-rdma: .venv-rdma/ready
 	.venv-rdma/bin/python -m compileall -q cli events fsm runtime sim transports
-	.venv-rdma/bin/python tests/guest/boot.py pytest -q -p no:cacheprovider --confcutdir tests/guest tests/guest
+	.venv-rdma/bin/python tests/guest/boot.py pytest -q --color=no --timeout 600 -p no:cacheprovider --confcutdir tests/guest tests/guest
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -4,11 +4,10 @@ import pytest
 
 from kvratchet.sim.conformance import TransportSuite
 from kvratchet.sim.conformance.rig import blank, filled
+from kvratchet.transports.rdma.verbs import QueuePair
 
 COUNTERS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters")
 MAX_PACKET_BYTES = 4096
-
-pytestmark = pytest.mark.timeout(600)
 
 
 def counts():
@@ -31,6 +30,11 @@ class Emulated(TransportSuite):
 
 class TestRdma(Emulated):
     transport = "rdma"
+
+    def test_without_its_fence_it_would_fail(self, monkeypatch):
+        monkeypatch.setattr(QueuePair, "fence", lambda _: None)
+        with pytest.raises(AssertionError, match="were releasable"):
+            self.test_nothing_lands_in_the_released_blocks_of_a_write_that_was_queued()
 
 
 class TestMooncake(Emulated):

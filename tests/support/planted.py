@@ -20,7 +20,7 @@ from kvratchet.fsm.request.request import REQUEST
 from kvratchet.fsm.room import hold, sending, sharding
 from kvratchet.fsm.room.gate import TicketGate
 from kvratchet.fsm.room.hold import HOLD
-from kvratchet.fsm.room.protocol import Closed, Drained, Join, Sent, Writing, hold_key
+from kvratchet.fsm.room.protocol import Closed, Drained, Fence, Join, Sent, Writing, hold_key
 from kvratchet.fsm.room.receiver import RECEIVER
 from kvratchet.fsm.room.receiving import Receiver
 from kvratchet.fsm.room.sender import SENDER
@@ -52,6 +52,11 @@ def change_state(patch, machine, name, **changes):
 @bug("reuse")
 def free_on_timeout(patch):
     set_edge(patch, HOLD, "draining", Expired, "released")
+
+
+@bug("reuse")
+def a_fence_misses_its_writers(patch):
+    patch.setattr(hold, "Fence", lambda ticket, _: Fence(ticket, ()))
 
 
 @bug("reuse")

@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 
 import pytest
-from stage import FAILED, Post, Side, begin_slow_write, either, fenced, one_sided
+from stage import FAILED, Post, Side, begin_slow_write, either, fenced, one_sided, peer_fenced
 
 from kvratchet.fsm.room.sender import SENDER
 from kvratchet.runtime import Deadlines, QuarantineError, TransferError
@@ -31,6 +31,28 @@ def test_d_aborts_during_a_slow_write_and_the_next_room_keeps_what_it_put_in_tho
     d.receives("b", [5], p).wait()
     world.run(5)
     assert d.holds([5], p, [2])
+
+
+@peer_fenced
+def test_a_writer_that_drains_is_not_cut_off(world, p, d):
+    _, receiving = begin_slow_write(world, p, d)
+    receiving.abort()
+    receiving.wait_releasable(4)
+    assert "fencing" not in world.story("a") and d.holds([5], p, [1])
+
+
+@peer_fenced
+@pytest.mark.parametrize("fault", [Pause(nodes=["p"], for_s=8), Crash(nodes=["p"], lose_log_tail=True)], ids=repr)
+def test_a_writer_that_does_not_answer_is_cut_off_and_nothing_is_quarantined(world, p, d, fault):
+    _, receiving = begin_slow_write(world, p, d)
+    unwritten = d.memory[5].copy()
+    world.inject(fault)
+    receiving.abort()
+    world.run(4.9)
+    assert not receiving.releasable
+    receiving.wait_releasable(0.2)
+    world.run(20)
+    assert (d.memory[5] == unwritten).all() and "quarantined" not in world.story("a")
 
 
 @pytest.mark.parametrize("skew_s", [0, 5 * 3600, -5 * 3600])

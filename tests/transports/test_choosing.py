@@ -1,0 +1,87 @@
+"""Choosing a transport and its port, and being told why one cannot work."""
+
+import json
+import sys
+from ipaddress import IPv6Address
+
+import pytest
+
+from kvratchet.cli import main
+from kvratchet.runtime import Node
+from kvratchet.transports import MooncakeTransport, RdmaTransport, UnavailableError, devices
+from kvratchet.transports.tcp import TcpTransport
+
+ROCE = [("IB/RoCE v1", "fe80::1"), ("RoCE v2", "fe80::1"), ("IB/RoCE v1", "::ffff:10.0.0.1")]
+
+
+@pytest.fixture(autouse=True)
+def add_port(tmp_path, monkeypatch):
+    """A host with no RDMA library, and with only the ports that a test adds."""
+
+    def add(device, gids, link="Ethernet", state="4: ACTIVE"):
+        files = {"state": state, "link_layer": link, f"gids/{len(gids)}": IPv6Address("fe80::").exploded}
+        for index, (kind, gid) in enumerate(gids):
+            files |= {f"gids/{index}": IPv6Address(gid).exploded, f"gid_attrs/types/{index}": kind}
+        for name, text in files.items():
+            (path := tmp_path / device / "ports/1" / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"{text}\n")
+
+    monkeypatch.setattr(devices, "SYSFS", tmp_path)
+    for library in ("pyverbs", "mooncake"):
+        monkeypatch.setitem(sys.modules, library, None)
+    return add
+
+
+def test_the_port_with_the_nodes_address_is_chosen_and_else_the_most_routable(add_port):
+    add_port("mlx5_0", [*ROCE, ("RoCE v2", "::ffff:10.0.0.1")])
+    add_port("mlx5_1", [*ROCE, ("RoCE v2", "::ffff:10.0.1.1")])
+    add_port("mlx5_2", [("RoCE v2", "::ffff:10.0.2.1")], state="1: DOWN")
+    assert str(devices.choose_port("10.0.1.1")) == "mlx5_1 port 1, GID 3 (RoCE v2, 10.0.1.1)"
+    assert devices.choose_port("10.0.2.1")[:3] == ("mlx5_0", 1, 3)
+    add_port("mlx5_3", [("IB/RoCE v1", "fe80::7")], link="InfiniBand")
+    assert str(devices.choose_port("127.0.0.1")) == "mlx5_3 port 1, GID 0 (InfiniBand, fe80::7)"
+    assert devices.choose_port("10.0.1.1", "mlx5_0", gid_index=0)[:3] == ("mlx5_0", 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("transport", "complaint"),
+    [
+        (RdmaTransport(device="mlx5_9"), r"no active RDMA port has device='mlx5_9'; there is mlx5_0 port 1, GID 0 \("),
+        (RdmaTransport(gid_index=3), "no active RDMA port has gid_index=3"),
+        (RdmaTransport(), "^pyverbs cannot be imported.*python3-pyverbs"),
+        (MooncakeTransport(devices=["mlx5_9"]), "'mlx5_9' is not an active RDMA device; there is mlx5_0"),
+        (MooncakeTransport(), "pass insecure=True.*; and Mooncake cannot be imported.*mooncake extra"),
+    ],
+)
+def test_a_node_says_what_its_transport_lacks(add_port, transport, complaint):
+    add_port("mlx5_0", ROCE)
+    with pytest.raises(UnavailableError, match=complaint):
+        Node("p", transport=transport)
+
+
+@pytest.mark.parametrize("name", ["rdma", "mooncake"])
+def test_nothing_falls_back_to_tcp_without_an_active_port(add_port, name):
+    with pytest.raises(UnavailableError, match="has no RDMA device: load its card's driver"):
+        Node("p", transport=name, insecure=True)
+    add_port("mlx5_0", ROCE, state="1: DOWN")
+    with pytest.raises(UnavailableError, match="mlx5_0 port 1 is DOWN"):
+        Node("p", transport=name, insecure=True)
+
+
+def test_what_is_no_transport_is_refused():
+    with pytest.raises(ValueError, match="no transport named 'roce' is installed; there is mooncake, rdma, tcp"):
+        Node("p", transport="roce")
+    with pytest.raises(TypeError, match="an instance of a subclass of Transport"):
+        Node("p", transport=TcpTransport)
+    with Node("p", transport=(shared := TcpTransport())), pytest.raises(ValueError, match="make one for each"):
+        Node("d", transport=shared)
+
+
+def test_doctor_says_what_works_and_fails_only_for_a_transport_that_was_named(capsys):
+    assert main(["doctor"]) == 0
+    mooncake, rdma, tcp = capsys.readouterr().out.splitlines()
+    assert "--insecure" in mooncake and "does not work: this host has no RDMA device" in rdma
+    assert tcp.split() == ["tcp", "works"]
+    assert main(["doctor", "tcp", "rdma", "--json"]) == 1
+    found = json.loads(capsys.readouterr().out)["transports"]
+    assert {name: finding["works"] for name, finding in found.items()} == {"tcp": True, "rdma": False}
