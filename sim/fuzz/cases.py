@@ -132,6 +132,9 @@ def case_of(seed: int) -> Case:
     case = Case(seed, _plan(chance, names, []), *common, transfers, None, tuple(names), deadlines, tombstones)
     if chance.random() < 0.15:
         return _with_echoes(case, chance)
+    if fences == "peer" and chance.random() < 0.4:
+        late = FailWrites(nodes=(transfers[0].source,), for_s=BUSY_S, land_after_s=2 * timeouts.drain)
+        return replace(case, plan=replace(case.plan, faults=(*case.plan.faults, late)))
     return _with_ranks(case, chance) if chance.random() < 0.4 else case
 
 

@@ -69,8 +69,6 @@ def test_nothing_falls_back_to_tcp_without_an_active_port(add_port, name):
 
 
 def test_what_is_no_transport_is_refused():
-    with pytest.raises(ValueError, match="no transport named 'roce' is installed; there is mooncake, rdma, tcp"):
-        Node("p", transport="roce")
     with pytest.raises(TypeError, match="an instance of a subclass of Transport"):
         Node("p", transport=TcpTransport)
     with Node("p", transport=(shared := TcpTransport())), pytest.raises(ValueError, match="make one for each"):

@@ -127,7 +127,7 @@ def test_p_closes_in_mid_write_and_its_blocks_are_releasable_only_if_nothing_can
     sending, _ = begin_slow_write(world, p, d, seconds=10)
     with nullcontext() if world._wire.fences else pytest.raises(QuarantineError):
         p.node.close(timeout=1)
-    assert sending.releasable == world._wire.fences
+    assert sending.releasable == bool(world._wire.fences)
 
 
 @one_sided
