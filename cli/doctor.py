@@ -1,11 +1,12 @@
 from argparse import Namespace
-from contextlib import ExitStack
+from collections.abc import Generator
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 
-from ..runtime import Deadlines, Node
+from ..runtime import Deadlines, Node, QuarantineError
 from ..sim.story import printable
-from ..transports import UnavailableError
+from ..transports import Transport, UnavailableError
 from ..transports.plugin import installed_transports, load_transport
 from .output import UsageError, print_json
 
@@ -36,12 +37,22 @@ def _examine(name: str, insecure: bool) -> tuple[bool, str]:
         return False, f"{type(error).__name__}: {error}"
 
 
+@contextmanager
+def _node(transport: Transport, insecure: bool) -> Generator[Node]:
+    node = Node("doctor", transport=transport, insecure=insecure)
+    try:
+        yield node
+    finally:
+        with suppress(QuarantineError):  # it would hide why the write failed
+            node.close(timeout=0)
+
+
 def _move_blocks(name: str, insecure: bool) -> str:
     """Between two nodes in this process. Returns what the transport says that it used."""
     source = np.random.default_rng().integers(1, 256, (_BLOCKS, _BLOCK_BYTES), np.uint8)
     target, transports = np.zeros_like(source), [load_transport(name) for _ in range(2)]
     with ExitStack() as stack:
-        here, there = (stack.enter_context(Node("doctor", transport=t, insecure=insecure)) for t in transports)
+        here, there = (stack.enter_context(_node(transport, insecure)) for transport in transports)
         sender = here.sender(1, here.register("kv", source), deadlines=_DEADLINES)
         sender.send(range(_BLOCKS))
         pool, backward = there.register("kv", target), range(_BLOCKS)[::-1]

@@ -68,6 +68,7 @@ class RoomDesk:
         self._directory = Directory(host)
         self._tickets = count(1)
         self._proof: hold.Proof = _PROOFS[transport.fences]
+        self._has_fenced_all = False
         self._registering = threading.Lock()
         """Pinning memory takes long, so that is not done under the node's lock. This one is taken first."""
         host.engine.watch(SENDER, self._room_changed)
@@ -92,6 +93,7 @@ class RoomDesk:
     def close_transport(self) -> None:
         with self._registering:
             self.dock.close()
+            self._has_fenced_all = bool(self.transport.fences)
 
     def await_kernels(self, pools: Iterable[Pool]) -> None:
         """Before blocks are granted, and without the lock: work that is queued on a GPU may still use them."""
@@ -216,9 +218,9 @@ class RoomDesk:
         return not (self.host.engine.population(HOLD).open or any(p._stop_copier for p in self.pools.values()))
 
     def release_after_stop(self) -> list[Pool]:
-        """Returns the pools that are still unsafe. Closing a transport that fences has fenced every room."""
+        """Returns the pools that are still unsafe."""
         with self.host.lock:
-            for room in list(self.held.values()) if self.transport.fences else ():
+            for room in list(self.held.values()) if self._has_fenced_all else ():
                 self._release(room)
                 room._releasable = True
             for pool in list(self.pools.values()):

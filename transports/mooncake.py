@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from importlib import import_module
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from ..events.codec import encode
 from .address import Site, resolve
@@ -20,6 +22,8 @@ from .plugin import Listener, Target, Transport, UnavailableError, WriteOrder
 
 _BATCH = 1024
 """Pieces in one call, which cannot be cut short."""
+_MAX_PEERS = 1024
+"""That are written to at one time."""
 _INSECURE = (
     "Mooncake listens on every address, and whoever reaches it can read and write the pools, whatever the secret:"
     " pass insecure=True to the node, on a network that you trust"
@@ -33,6 +37,8 @@ _NO_LIBRARY = (
 class _Grant(msgspec.Struct, array_like=True):
     segment: str
     targets: bytes
+    mark: int
+    mark_address: int
 
 
 @dataclass(slots=True, eq=False)
@@ -53,6 +59,9 @@ class MooncakeTransport(Transport):
         self._lock = threading.Lock()
         self._queues: dict[str, deque[_Write]] = {}
         """By peer, while it has a thread. The first is under way."""
+        self._marks = np.full(1 + _MAX_PEERS, secrets.randbits(63) | 1, np.int64)
+        """Ours, and places to read others' into. A successor may get our port and addresses, but not our mark."""
+        self._free_marks = list(range(1, len(self._marks)))
         self._registering = threading.Lock()
         self._addresses: dict[Memory, Sequence[int]] = {}
         self._unregistered: deque[Memory] = deque()
@@ -65,9 +74,10 @@ class MooncakeTransport(Transport):
         status = engine.initialize(host, "P2PHANDSHAKE", "rdma", ",".join(self._devices))
         # Where it finds no card that it can open, it reports success and uses TCP.
         topology: dict[str, list[list[str]]] = {} if status else json.loads(engine.get_local_topology()) or {}
-        if unused := set(self._devices) - {name for cards in topology.values() for some in cards for name in some}:
+        unused = set(self._devices) - {name for cards in topology.values() for some in cards for name in some}
+        if unused or engine.register_memory(self._marks.ctypes.data, self._marks.nbytes):
             raise UnavailableError(
-                f"Mooncake cannot use {', '.join(sorted(unused))}, and says why on standard error;"
+                f"Mooncake cannot use {', '.join(sorted(unused or self._devices))}, and says why on standard error;"
                 f" {lockable_advice() or 'check that ibverbs-providers is installed and /dev/infiniband readable'}"
             )
         self._engine, self._listener, self._segment = engine, listener, f"{host}:{engine.get_rpc_port()}"
@@ -89,7 +99,7 @@ class MooncakeTransport(Transport):
         threading.Thread(target=self._unregister, name="kvratchet-mooncake", daemon=True).start()
 
     def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
-        return encode(_Grant(self._segment, describe_targets(targets)))
+        return encode(_Grant(self._segment, describe_targets(targets), self._marks.item(0), self._marks.ctypes.data))
 
     def write(self, order: WriteOrder) -> None:
         with self._lock:
@@ -176,9 +186,21 @@ class MooncakeTransport(Transport):
             if write.cancelled or (engine := self._engine) is None:
                 return "cancelled", False
             try:
-                status = engine.batch_transfer_sync_write(grant.segment, *pieces[first : first + _BATCH].T.tolist())
+                if not self._is_its_grantor(engine, grant):
+                    return f"whoever granted these blocks does not answer at {grant.segment}", False
+                # The synchronous call submits again after an error, and can succeed with the first try still under way.
+                batch = engine.batch_transfer_async_write(grant.segment, *pieces[first : first + _BATCH].T.tolist())
+                status = engine.get_batch_transfer_status([batch]) if batch else -1
             except Exception as error:
                 status = error
             if status:
                 return f"Mooncake's write to {grant.segment} failed with {status!r}; see its standard error", True
         return None, False
+
+    def _is_its_grantor(self, engine: Any, grant: _Grant) -> bool:
+        place = self._marks[(slot := self._free_marks.pop()) :][:1]
+        place[0] = 0
+        status = engine.transfer_sync_read(grant.segment, place.ctypes.data, grant.mark_address, place.nbytes)
+        is_same = not status and place.item() == grant.mark
+        self._free_marks.append(slot)
+        return is_same

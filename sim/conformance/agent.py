@@ -71,6 +71,10 @@ class Agent:
         write = transport.write
         transport.write = lambda order: write(replace(order, offset=order.offset + 1))
 
+    def ignore_cancels(self) -> None:
+        """As if each abort reached it late."""
+        self._node._desk.transport.cancel = lambda ticket: None
+
     def close(self) -> bool:
         """Whether it vouches for its blocks."""
         try:

@@ -125,13 +125,16 @@ class Rig:
         while before != (before := np.count_nonzero(target[:, -1])):
             self._stage.sleep(self.settle_s)
 
-    def _freeze_mid_write(self, timeouts: Timeouts = _TRUSTING) -> Scene:
+    def _freeze_mid_write(self, timeouts: Timeouts = _TRUSTING, *, stubborn: bool = False) -> Scene:
+        """A fence needs no help from the writer, so a `stubborn` one goes on with its writes."""
         source, target = self._big_pools()
         everything = shuffled(SPARE, len(source))
         blocks = {"first": everything[::2], "second": everything[1::2]}
         for _ in range(_TRIES):
             p, d = self._start("p", source, timeouts), self._start("d", target, timeouts)
             self._check_serves(p, d, source, target)
+            if stubborn and d.fences:
+                p.ignore_cancels()
             for id, some in blocks.items():
                 for index, chunk in enumerate(np.array_split(some, _CHUNKS), 1):
                     p.send(id, {"kv": chunk.tolist()}, last=index == _CHUNKS)

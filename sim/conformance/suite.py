@@ -162,10 +162,10 @@ class TransportSuite(Rig):
     # Fences and drains
 
     def test_nothing_lands_in_the_released_blocks_of_a_write_that_was_under_way(self) -> None:
-        self._abort_then_resume(self._freeze_mid_write(), doomed="first", healthy="second")
+        self._abort_then_resume(self._freeze_mid_write(stubborn=True), doomed="first", healthy="second")
 
     def test_nothing_lands_in_the_released_blocks_of_a_write_that_was_queued(self) -> None:
-        self._abort_then_resume(self._freeze_mid_write(), doomed="second", healthy="first")
+        self._abort_then_resume(self._freeze_mid_write(stubborn=True), doomed="second", healthy="first")
 
     def test_nothing_lands_after_an_abort_by_the_sender(self) -> None:
         p, d, source, target, blocks = self._freeze_mid_write()
@@ -179,8 +179,22 @@ class TransportSuite(Rig):
         assert not target[blocks["second"]].any(), "bytes landed in blocks that were releasable"
         assert np.array_equal(target[blocks["first"]], source[blocks["first"]]), "the other room's bytes are wrong"
 
+    def test_a_cancelled_write_has_stopped_once_its_blocks_are_releasable(self) -> None:
+        source, target = self._big_pools()
+        p, d, blocks = self._start("p", source), self._start("d", target), shuffled(0, len(source))
+        for id, aborter in (("by the sender", p), ("by the receiver", d)):
+            target[:] = 0
+            self._await_grant(p, d, id, blocks)
+            p.send(id, {"kv": blocks})
+            self._stage.wait_for("the first bytes to land", target[::16, 0].any, keenly=True)
+            aborter.abort(id)
+            self._stage.wait_for("the blocks to be releasable", lambda id=id: d.look(id).releasable, keenly=True)
+            landed = np.count_nonzero(target[:, -1])
+            self._settle(target)
+            assert np.count_nonzero(target[:, -1]) == landed, "bytes landed in blocks that were releasable"
+
     def test_nothing_lands_after_a_close_that_vouches_for_its_blocks(self) -> None:
-        p, d, _, target, blocks = self._freeze_mid_write()
+        p, d, _, target, blocks = self._freeze_mid_write(stubborn=True)
         assert d.close() == d.fences, "only a transport that fences can close safely under a write"
         target[:] = 0
         self._stage.thaw(p)

@@ -28,6 +28,7 @@ trap 'echo "guest exit status: $?"; /busybox poweroff -f' EXIT
 /busybox mount -t proc none /proc
 /busybox mount -t sysfs none /sys
 /busybox mount -t devtmpfs none /dev
+/busybox mkdir /dev/shm
 for module in {modules}; do /busybox insmod /$module; done
 {mounts}
 for folder in bin sbin lib lib64; do /busybox ln -s usr/$folder /$folder; done

@@ -2,7 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from kvratchet.runtime import Timeouts
 from kvratchet.sim.conformance import TransportSuite
+from kvratchet.sim.conformance.agent import Agent
 from kvratchet.sim.conformance.rig import blank, filled
 from kvratchet.transports.rdma.verbs import QueuePair
 
@@ -13,6 +15,10 @@ MAX_PACKET_BYTES = 4096
 def counts():
     loopback_bytes = int(Path("/sys/class/net/lo/statistics/rx_bytes").read_text())
     return int((COUNTERS / "rcvd_pkts").read_text()), loopback_bytes
+
+
+def break_pair(agent, writer):
+    agent._node._desk.transport._inbound._writers[writer].pair.fence()
 
 
 class Emulated(TransportSuite):
@@ -31,6 +37,18 @@ class Emulated(TransportSuite):
 class TestRdma(Emulated):
     transport = "rdma"
 
+    def test_a_write_that_is_cancelled_while_its_pair_is_broken_drains_without_another_fence(self, monkeypatch):
+        monkeypatch.setattr(Agent, "break_pair", break_pair, raising=False)
+        source, target = filled(4, 4096), blank(4, 4096)
+        p, d = self._start("p", source), self._start("d", target, Timeouts(suspect=3600, retire=3600, drain=3600))
+        self._check_serves(p, d, source, target)
+        self._await_grant(p, d, "room", [3])
+        d.break_pair(p.peer)
+        p.send("room", {"kv": [3]})
+        p.abort("room")
+        self._await_release(d, "room")
+        assert not target[3].any()
+
     def test_without_its_fence_it_would_fail(self, monkeypatch):
         monkeypatch.setattr(QueuePair, "fence", lambda _: None)
         with pytest.raises(AssertionError, match="were releasable"):
@@ -40,3 +58,21 @@ class TestRdma(Emulated):
 class TestMooncake(Emulated):
     transport = "mooncake"
     options = {"insecure": True}  # noqa: RUF012
+
+    def test_a_successor_with_the_same_port_and_addresses_gets_no_bytes(self, monkeypatch):
+        source, target = filled(4, 4096), blank(4, 4096)
+        p = self._start("p", source)
+        for bound, port in (("MIN", "16000"), ("MAX", "16001")):
+            for spelling in ("RPC", "PRC"):
+                monkeypatch.setenv(f"MC_{bound}_{spelling}_PORT", port)
+        monkeypatch.setattr(Agent, "segment", lambda agent: agent._node._desk.transport._segment, raising=False)
+        d = self._start("d", target)
+        self._await_grant(p, d, "room", [3])
+        segment = d.segment()
+        for _ in range(20):
+            self._stage.kill(d)
+            if (d := self._start("d", target)).segment() == segment:
+                break
+        p.send("room", {"kv": [3]})
+        assert "whoever granted these blocks does not answer" in self._await_end(p, "room")
+        assert d.segment() == segment and not target.any()

@@ -1,3 +1,4 @@
+import gc
 import os
 import resource
 import threading
@@ -48,6 +49,7 @@ def test_a_gid_that_the_device_lacks_is_named():
 
 def test_a_connected_plugin_sleeps_and_a_closed_one_leaves_nothing():
     def owned():
+        gc.collect()
         pinned = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmPin" in line)
         return len(os.listdir("/proc/self/fd")), threading.active_count(), pinned
 

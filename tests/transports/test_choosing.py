@@ -4,11 +4,12 @@ import json
 import sys
 from ipaddress import IPv6Address
 
+import numpy as np
 import pytest
 
 from kvratchet.cli import main
-from kvratchet.runtime import Node
-from kvratchet.transports import MooncakeTransport, RdmaTransport, UnavailableError, devices
+from kvratchet.runtime import Node, QuarantineError
+from kvratchet.transports import MooncakeTransport, RdmaTransport, Transport, UnavailableError, devices
 from kvratchet.transports.tcp import TcpTransport
 
 ROCE = [("IB/RoCE v1", "fe80::1"), ("RoCE v2", "fe80::1"), ("IB/RoCE v1", "::ffff:10.0.0.1")]
@@ -83,3 +84,36 @@ def test_doctor_says_what_works_and_fails_only_for_a_transport_that_was_named(ca
     assert main(["doctor", "tcp", "rdma", "--json"]) == 1
     found = json.loads(capsys.readouterr().out)["transports"]
     assert {name: finding["works"] for name, finding in found.items()} == {"tcp": True, "rdma": False}
+
+
+class Broken(Transport):
+    name = "broken"
+
+    def start(self, site, listener):
+        self.listener = listener
+
+    def grant(self, ticket, targets):
+        return b""
+
+    def write(self, order):
+        self.listener.failed(order, "no carrier", in_doubt=True)
+
+    def close(self):
+        pass
+
+
+def test_doctor_tells_why_a_write_failed(monkeypatch, capsys):
+    monkeypatch.setattr("kvratchet.cli.doctor.load_transport", lambda _: Broken())
+    assert main(["doctor", "tcp"]) == 1 and "no carrier" in capsys.readouterr().out
+
+
+def test_a_plugin_that_cannot_close_stops_its_node_and_proves_nothing(monkeypatch):
+    monkeypatch.setattr(Broken, "fences", True)
+    monkeypatch.setattr(Broken, "close", lambda _: 1 / 0)
+    node = Node("d", transport=Broken())
+    node.sender(1, pool := node.register("kv", np.zeros((4, 4))))
+    room = node.receiver(1, pool, [1], source=node.address)
+    with pytest.raises(QuarantineError) as raised:
+        node.close(timeout=0)
+    node.close()
+    assert isinstance(raised.value.__context__, ZeroDivisionError) and not room.releasable

@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 from helpers import ROOT
@@ -70,6 +71,27 @@ class OnlyClaimsToFencePeers(UnixTransport):
         self._listener.fenced(ticket)
 
 
+class OnlyClaimsToDrain(UnixTransport):
+    fences = False
+
+    def revoke(self, ticket):
+        pass
+
+    def write(self, order):
+        super().write(order)
+        self.latest = order
+
+    def cancel(self, ticket):
+        self._listener.failed(self.latest, "cancelled", in_doubt=False)
+
+    def _land(self, token, packed):
+        [(memory, blocks)] = self._grants[token]
+        for block in blocks:  # slowly
+            memory.rows[0][block] = 1
+            time.sleep(0)
+        return "landed"
+
+
 class StaysOpen(OnlyClaimsToFence):
     def close(self):
         pass
@@ -98,6 +120,7 @@ class CutsLongWritesShort(UnixTransport):
         (CallsSentLanded, "completion_means_landed_and_not_sent", "before its bytes had landed"),
         (OnlyClaimsToFence, "nothing_lands_in_the_released_blocks_of_a_write_that_was_under_way", "were releasable"),
         (OnlyClaimsToFencePeers, "nothing_lands_in_the_released_blocks_of_a_write_that_was_queued", "were releasable"),
+        (OnlyClaimsToDrain, "a_cancelled_write_has_stopped_once_its_blocks_are_releasable", "were releasable"),
         (StaysOpen, "nothing_lands_after_a_close_that_vouches_for_its_blocks", "after the node had closed"),
         (BlocksItsNode, "a_clogged_peer_delays_no_call_and_no_other_peer", "send has blocked"),
         (IgnoresBounds, "a_write_outside_its_grant_fails", "did not fit its grant"),

@@ -20,6 +20,8 @@ from .verbs import DEPTH, Card, QueuePair
 IDLE_S = 60
 _BATCH = 128
 _HELLO_AGAIN_S = 0.5
+_DOUBT_S = 2
+"""How long a failed write waits for the next welcome, which ends its doubt. Reported, it would bring another fence."""
 _MAX_BREAKS = 4
 """In a row, under one write. Fewer could all be fences for other rooms."""
 
@@ -35,6 +37,7 @@ class _Write:
     in_doubt: bool = False
     """It had pieces on a queue pair that broke, and the receiver is not yet known to have closed its end."""
     error: str | None = None
+    report_by: float | None = None
 
 
 class _Batch(NamedTuple):
@@ -77,13 +80,17 @@ class _Link:
             self._give_up(f"{self._card.port} cannot connect to {answer.end.gid}: {error}")
             return
         self._welcome = answer
-        for write in self.writes:
+        for write in list(self.writes):
             write.in_doubt = False
+            self._report_if_ended(write)
         self._advance()
 
-    def greet_again(self) -> None:
-        if self.writes and self._welcome is None and time.monotonic() > self._greeted_at + _HELLO_AGAIN_S:
-            self._greet()
+    def tend(self) -> None:
+        if self._welcome is None:
+            for write in list(self.writes):
+                self._report_if_ended(write)
+            if self.writes and self._pair is not None and time.monotonic() > self._greeted_at + _HELLO_AGAIN_S:
+                self._greet()
 
     def disconnect(self) -> None:
         """Nothing reads a source block from here on. What was unconfirmed is to be posted again."""
@@ -156,6 +163,7 @@ class _Link:
     def _give_up(self, why: str) -> None:
         self.disconnect()
         for write in list(self.writes):
+            write.report_by = 0
             self._fail(write, why)
 
     def _fail(self, write: _Write, why: str) -> None:
@@ -169,8 +177,10 @@ class _Link:
             del self.writes[write]
             self._listener.landed(write.order)
         elif write.error is not None:
-            del self.writes[write]
-            self._listener.failed(write.order, write.error, in_doubt=write.in_doubt)
+            write.report_by = time.monotonic() + _DOUBT_S if write.report_by is None else write.report_by
+            if not write.in_doubt or time.monotonic() >= write.report_by:
+                del self.writes[write]
+                self._listener.failed(write.order, write.error, in_doubt=write.in_doubt)
 
 
 class Outbound:
@@ -211,7 +221,7 @@ class Outbound:
 
     def _tend(self) -> None:
         for peer, link in list(self._links.items()):
-            link.greet_again()
+            link.tend()
             if not link.writes and time.monotonic() > link.used_at + IDLE_S:
                 self._links.pop(peer).disconnect()
 
