@@ -241,11 +241,16 @@ class Node(Closable):
         if not first:
             host.wait(host, lambda: host.closed, None)
             return
-        with ExitStack() as last_first:
-            last_first.callback(lambda: self._pin(desk.release_after_stop()))
-            last_first.callback(host.stop)
-            last_first.callback(desk.close_transport)
-            self._wind_down(peers, timeout)
+        try:
+            try:
+                self._wind_down(peers, timeout)
+            finally:
+                desk.close_transport()
+        finally:
+            try:
+                host.stop()
+            finally:
+                self._pin(desk.release_after_stop())
 
     def _wind_down(self, peers: Iterable[str], timeout: float) -> None:
         host, desk = self._host, self._desk
