@@ -25,6 +25,7 @@ class Agent:
     def __init__(self, node: Node, tensors: Mapping[str, Any]) -> None:
         self._node = node
         self._tensors = tensors
+        self._ignored: list[int] = []
         self._pools: dict[str, Pool] = {}
         self._senders: dict[str, Sender] = {}
         self._rooms: dict[str, Sender | Receiver] = {}
@@ -73,7 +74,14 @@ class Agent:
 
     def ignore_cancels(self) -> None:
         """As if each abort reached it late."""
-        self._node._desk.transport.cancel = lambda ticket: None
+        self._node._desk.transport.cancel = lambda ticket: self._ignored.append(ticket)
+
+    def heed_cancels(self) -> None:
+        transport = self._node._desk.transport
+        with self._node._host.lock:
+            vars(transport).pop("cancel", None)
+            while self._ignored:
+                transport.cancel(self._ignored.pop())
 
     def close(self) -> bool:
         """Whether it vouches for its blocks."""

@@ -198,6 +198,8 @@ class TransportSuite(Rig):
         assert d.close() == d.fences, "only a transport that fences can close safely under a write"
         target[:] = 0
         self._stage.thaw(p)
+        self._settle(target)
+        p.heed_cancels()
         for id in blocks:
             self._await_release(p, id)
         self._settle(target)
