@@ -13,31 +13,28 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from kvratchet.sim.cluster import Cluster, make_world
-from kvratchet.sim.scenario import Cache, Routing, read_scenario
-from kvratchet.sim.summary import summarise
-from kvratchet.sim.trace import Trace, read_mooncake
+from kvratchet.sim.planning import read_scenario, read_trace, simulate
+from kvratchet.sim.planning.scenario import Cache, Routing
 
 WEIGHTS = [0, 1, 2, 4, 8, 16]
 TIERS = [*({"host_gb": size} for size in (250, 500, 1000, 4000)), {"host_gb": 500, "disk_gb": 4000}]
 SCENARIO = read_scenario(Path(__file__).parents[1] / "examples/4p4d.toml")
-WHOLE = read_mooncake(Path(os.environ["KVRATCHET_DATA"], "mooncake/conversation_trace.jsonl"))
-MIDDLE = len(WHOLE.arrivals) // 2
+WHOLE = read_trace(Path(os.environ["KVRATCHET_DATA"], "mooncake/conversation_trace.jsonl"))
+MIDDLE = len(WHOLE) // 2
 PARTS = {"first half": slice(MIDDLE), "second half": slice(MIDDLE, None), "whole": slice(None)}
 
 
 def measure(part, routing, seed, sizes):
-    arrivals = WHOLE.arrivals[PARTS[part]]
-    trace = Trace([replace(a, time_s=a.time_s - arrivals[0].time_s) for a in arrivals], WHOLE.block_tokens)
+    trace = WHOLE.part(PARTS[part])
     scenario = replace(SCENARIO, routing=routing, cache=Cache(**sizes) if sizes else None)
-    summary = summarise(Cluster(scenario, trace, make_world(scenario, trace, seed)).run(), scenario, trace)
+    summary = simulate(trace, scenario, seed=seed)
     assert (summary["failed"], summary["violations"]) == (0, 0)
     busiest = max(count for name, count in summary["served_by"].items() if name.startswith("prefill"))
     weights = f"credit {routing.cache_credit:g}, contention {routing.contention:g}" * (routing.policy == "kv-affinity")
     return (
         f"{part:12} {routing.policy:12} {weights:25} seed {seed}  hit ratio {summary['prefix_hit_ratio']:.4f}"
         f"  TTFT mean {summary['ttft_ms']['mean']:.1f} ms, p99 {summary['ttft_ms']['p99']:.0f} ms"
-        f"  busiest prefill worker {busiest / len(arrivals):.1%}"
+        f"  busiest prefill worker {busiest / len(trace):.1%}"
         + (f"  {sizes}, host share {routing.host_share:g}" if sizes else "")
     )
 

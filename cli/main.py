@@ -8,6 +8,9 @@ from importlib import import_module
 
 BAD_INPUT = 2
 _POLICIES = "least-load, round-robin, kv-affinity, or module:name for your own"
+_TRACES = "CSV or JSON Lines, plain or .gz, or a coordinator's log"
+
+_Add = Callable[..., object]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -22,13 +25,10 @@ def _parser() -> argparse.ArgumentParser:
 
     command("demo", "move blocks and serve requests with real processes, then replay and simulate", json=False)
 
-    sim = command("sim", "replay a trace on a simulated cluster")
-    sim.add_argument("trace", nargs="?", metavar="TRACE", help="a Mooncake trace (default: generated chat traffic)")
-    sim.add_argument("--config", metavar="FILE", help="the cluster and its faults, in TOML")
-    sim.add_argument("--policy", metavar="NAME", help=f"in place of the scenario's: {_POLICIES}")
-    sim.add_argument("--seed", type=int, default=0, metavar="N")
-    sim.add_argument("--log", metavar="FILE", help="write every node's records here")
-    sim.add_argument("--requests", metavar="FILE", help="write one JSON line for each request, in trace order")
+    _add_sim(command("sim", "replay a trace on a simulated cluster").add_argument)
+    _add_trace(command("trace", "describe a trace").add_argument)
+    _add_sweep(command("sweep", "find the smallest cluster that meets your latency targets").add_argument)
+    _add_calibrate(command("calibrate", "fit a scenario's timings to a measured run").add_argument)
 
     replay = command("replay", "rebuild state from logs, checking each record against its machine")
     replay.add_argument("logs", nargs="+", metavar="LOG", help="a log, or module:name for a machine of your own")
@@ -54,7 +54,68 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_coordinator(add: Callable[..., object]) -> None:
+def _add_reading(add: _Add) -> None:
+    add("--map", metavar="FIELDS", help="for any other format, as in time=created_at:ms,input=prompt,output=completion")
+    add("--window", metavar="FROM:TO", help="only the requests of these seconds, counted from the first")
+    add("--trace-block-tokens", type=_count, metavar="N", help="that each of the trace's hashes stands for")
+    add("--image-tokens", type=_count, default=576, metavar="N", help="for each image (default: %(default)s)")
+
+
+def _add_run(add: _Add) -> None:
+    add("trace", nargs="?", metavar="TRACE", help=f"{_TRACES} (default: generated chat traffic)")
+    add("--config", metavar="FILE", help="the cluster and its faults, in TOML")
+    for flag, what in {"ttft": "the first token", "tpot": "each further token", "e2e": "the whole answer"}.items():
+        add(f"--{flag}-ms", action="append", default=[], metavar="p99=MS", help=f"a target for {what}; or mean=, p50=")
+    add("--concurrency", type=_count, metavar="N", help="keep this many requests under way, whatever their times")
+    add("--seed", type=int, default=0, metavar="N")
+    add("--report", metavar="FILE", help="write an HTML page with charts")
+    _add_reading(add)
+
+
+def _add_executor(add: _Add) -> None:
+    add("--jobs", type=_count, metavar="N", help="processes to run on (default: one for each core)")
+    add("--executor", metavar="MODULE:NAME", help="in place of those, a concurrent.futures executor or what makes one")
+
+
+def _add_sim(add: _Add) -> None:
+    _add_run(add)
+    add("--policy", metavar="NAME", help=f"in place of the scenario's: {_POLICIES}")
+    add("--rate", type=float, default=1, metavar="TIMES", help="multiplies the rate of arrivals")
+    add("--log", metavar="FILE", help="write every node's records here")
+    add("--requests", metavar="FILE", help="write one JSON line for each request, in trace order")
+
+
+def _add_trace(add: _Add) -> None:
+    add("trace", metavar="TRACE", help=_TRACES)
+    add("--rate", type=float, default=1, metavar="TIMES", help="multiplies the rate of arrivals")
+    _add_reading(add)
+
+
+def _add_sweep(add: _Add) -> None:
+    _add_run(add)
+    for role in ("prefill", "decode", "union", "encode"):
+        add(f"--{role}", action="append", default=[], metavar="COUNTS", help="of workers to try, as in 1-4 or 2,4,8")
+    add("--policy", action="append", default=[], metavar="NAMES", help=f"to try, with commas: {_POLICIES}")
+    add("--rate", action="append", default=[], metavar="TIMES", help="multipliers of the rate to try, as in 1,1.5,2")
+    add("--one-down", action="store_true", help="the targets must also hold without any one worker")
+    _add_executor(add)
+
+
+def _add_calibrate(add: _Add) -> None:
+    add("trace", metavar="RUN", help="a measured run, or what vllm bench serve --save-detailed wrote")
+    add("--config", required=True, metavar="FILE", help="the cluster that it ran on, in TOML")
+    add("--out", required=True, metavar="FILE", help="write that scenario here, with the timings")
+    _add_reading(add)
+    _add_executor(add)
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"it is a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def _add_coordinator(add: _Add) -> None:
     add("--listen", default="tcp://127.0.0.1:7100", metavar="ADDRESS", help="default: %(default)s")
     add("--advertise", metavar="ADDRESS", help="what peers dial, if that differs")
     add("--data-port", type=int, default=0, metavar="PORT", help="the node's second port (default: any)")
@@ -85,6 +146,7 @@ def _add_coordinator(add: Callable[..., object]) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     from ..events.log import DamagedLogError, LogError
+    from ..sim.scheduler import StalledError
     from .output import UsageError, complain
 
     try:
@@ -93,9 +155,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`; Python would complain again while it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (UsageError, LogError) as error:
+    except (UsageError, LogError, StalledError) as error:
         complain(str(error))
-        return 1 if isinstance(error, DamagedLogError) else BAD_INPUT
+        return 1 if isinstance(error, DamagedLogError | StalledError) else BAD_INPUT
     except KeyboardInterrupt:
         return 130
     return status

@@ -17,7 +17,7 @@ def find_machine(name: str) -> Machine[Any]:
         if name not in built_in:
             raise UsageError(f"no machine {name!r}: there are {', '.join(built_in)}, and module:name for your own")
         return built_in[name]
-    found = _imported(name)
+    found = imported(name)
     if not isinstance(found, Machine):
         raise UsageError(f"{name} is a {type(found).__name__}, not a Machine")
     return cast(Machine[Any], found)
@@ -28,13 +28,18 @@ def find_policy(name: str) -> Policy:
         if name not in POLICIES:
             raise UsageError(f"no policy {name!r}: there are {', '.join(POLICIES)}, and module:name for your own")
         return POLICIES[name]
-    found = _imported(name)
+    found = imported(name)
     if not callable(found):
         raise UsageError(f"{name} is a {type(found).__name__}, not a function")
     return cast(Policy, found)
 
 
-def _imported(name: str) -> object:
+def policy_or_name(name: str) -> Policy | str:
+    """A built-in one stays a name, so that it gets a scenario's weights."""
+    return name if name in POLICIES else find_policy(name)
+
+
+def imported(name: str) -> object:
     sys.path.append(os.getcwd())
     try:
         return resolve_name(name)

@@ -2,8 +2,10 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 
+from ..sim.figures import figure_text
 from ..sim.story import printable
 
 
@@ -21,3 +23,11 @@ def print_json(result: Mapping[str, object]) -> None:
 
 def counts(by_name: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {printable(name)}" for name, count in by_name.items())
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], notes: Sequence[str] = ()) -> None:
+    """The first column is set to the left, and the others to the right. A note follows its row."""
+    lines = [header, *([printable(figure_text(cell)) for cell in row] for row in rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    for (label, *cells), note in zip_longest(lines, ["", *notes], fillvalue=""):
+        print("  ".join([label.ljust(first), *map(str.rjust, cells, widths), note]).rstrip())

@@ -1,66 +1,60 @@
 import json
-import logging
-import os
+import tempfile
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
-from ..sim.cluster import Cluster, make_world
-from ..sim.generator import generate_conversations
-from ..sim.inputs import InputError
-from ..sim.scenario import Scenario, read_scenario
-from ..sim.scheduler import StalledError
-from ..sim.summary import request_rows, summarise
-from ..sim.trace import read_mooncake
-from .naming import find_policy
-from .output import UsageError, complain, counts, print_json
+from ..sim.planning.cluster import Cluster, make_world
+from ..sim.planning.summary import request_rows, summarise
+from ..sim.planning.sweeping import with_policy
+from ..sim.planning.targets import LATENCIES
+from ..sim.planning.timeline import Timeline
+from .naming import policy_or_name
+from .output import complain, counts, print_json, print_table
+from .planning import checking_input, from_the_extra, scenario_of, targets_of, trace_of, warn
 
 _SHOWN_VIOLATIONS = 10
 
 
 def run(arguments: Namespace) -> int:
-    files = [os.path.realpath(f) for f in (arguments.trace, arguments.config, arguments.log, arguments.requests) if f]
-    if len(set(files)) < len(files):
-        raise UsageError("the trace, --config, --log and --requests must be different files")
-    policy = find_policy(arguments.policy) if arguments.policy else None
-    logging.disable()  # nodes would report each simulated failure of their logs
-    try:
-        scenario = read_scenario(arguments.config) if arguments.config else Scenario()
-        trace = read_mooncake(arguments.trace) if arguments.trace else generate_conversations(arguments.seed)
-        if arguments.requests:
-            open(arguments.requests, "a").close()  # so that a bad path costs neither a run nor the last one's log
-        result = Cluster(scenario, trace, make_world(scenario, trace, arguments.seed, arguments.log), policy).run()
+    with checking_input(arguments), tempfile.TemporaryDirectory() as folder:
+        report = arguments.report and from_the_extra("report", "--report")
+        scenario, policy = with_policy(scenario_of(arguments), arguments.policy and policy_or_name(arguments.policy))
+        targets, trace = targets_of(arguments), trace_of(arguments).faster(arguments.rate)
+        log = arguments.log or (report and Path(folder, "run.db"))  # a report tells stories from it
+        world = make_world(scenario, trace, arguments.seed, log)
+        cluster = Cluster(scenario, trace, world, policy=policy, concurrency=arguments.concurrency)
+        timeline = report and Timeline(cluster)
+        result = cluster.run()
+        summary = summarise(result, targets)
         if arguments.requests:
             with open(arguments.requests, "w", encoding="utf-8") as requests:
-                requests.writelines(json.dumps(row) + "\n" for row in request_rows(result, trace))
-    except StalledError as error:
-        complain(str(error))
-        return 1
-    except InputError as error:
-        raise UsageError(str(error)) from None
-    except OSError as error:
-        raise UsageError(f"{error.filename or arguments.requests}: {error.strerror}") from None
-    summary = summarise(result, scenario, trace)
-    for warning in summary["warnings"]:
-        complain(f"warning: {warning}")
+                requests.writelines(json.dumps(row) + "\n" for row in request_rows(result))
+        if report:
+            page = report.run_page(result, summary, targets, timeline, log)
+            Path(arguments.report).write_text(page, encoding="utf-8", errors="replace")
+    warn(summary["warnings"])
     for violation in result.violations[:_SHOWN_VIOLATIONS]:
         complain(str(violation))
     if arguments.json:
         print_json(summary)
     else:
-        print_summary(summary)
+        print_summary(summary, has_targets=bool(targets))
     return 1 if result.violations else 0
 
 
-def print_summary(summary: dict[str, Any]) -> None:
+def print_summary(summary: dict[str, Any], *, has_targets: bool = False) -> None:
     print(counts({name: summary[name] for name in ("requests", "completed", "failed", "retries", "violations")}))
     if summary["failures"]:
         print(f"failures: {counts(summary['failures'])}")
-    print(f"{'ms':12}" + "".join(f"{name:>11}" for name in summary["ttft_ms"]))
-    for label, name in (("first token", "ttft_ms"), ("per token", "tpot_ms"), ("end to end", "e2e_ms")):
-        cells = ("-" if figure is None else f"{figure:,.1f}" for figure in summary[name].values())
-        print(f"{label:12}" + "".join(f"{cell:>11}" for cell in cells))
+    print_table(["ms", *summary["ttft_ms"]], [[label, *summary[name].values()] for name, label in LATENCIES.items()])
+    if summary["preemptions"]:
+        print(f"{summary['preemptions']:,} preemptions, for lack of KV blocks")
     if summary["prefix_hit_ratio"] is not None:
         print(f"prefix hit ratio {summary['prefix_hit_ratio']:.4f} ({summary['cached_tokens']:,} tokens)")
     if summary["cached_tokens"] > summary["cached_tokens_by_tier"]["device"]:
         print(f"by tier: {counts(summary['cached_tokens_by_tier'])}")
+    if has_targets:
+        verdict = "; ".join(summary["misses"]) or "every target is met"
+        print(f"goodput {summary['goodput_per_s']:,.2f} requests a second; {verdict}")
     print(f"digest {summary['digest']}")

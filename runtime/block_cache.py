@@ -85,6 +85,10 @@ class BlockCache:
                 failed_transfers=self._failed_transfers,
             )
 
+    @property
+    def _available(self) -> int:
+        return self._tiers.device.available
+
     def _take(self, count: int, hashes: Sequence[int], taken: list[Lease]) -> bool:
         self._check_usable()
         if count > self._tiers.device.total:

@@ -4,7 +4,7 @@
 
 import math
 from collections.abc import Mapping
-from inspect import signature
+from inspect import signature, unwrap
 
 from ..events.event import Message
 from ..events.record import APPLIED, IGNORED, REJECTED
@@ -68,7 +68,9 @@ class Coordinator(Intake):
             self._lineup = dispatcher.lineup
             self._ledger = host.ledger = dispatcher.ledger
             self._watchdog = Watchdog(engine, self._ledger, stall_s, host.timeouts.heartbeat)
-            self._caches = None if choose in BLIND_TO_CACHES else CacheFollower(engine, self._switchboard, index)
+            self._caches = (
+                None if unwrap(choose) in BLIND_TO_CACHES else CacheFollower(engine, self._switchboard, index)
+            )
             engine.watch(REQUEST, self._request_changed)
             host.each_beat[self] = self._beat
             host.on_close[self] = lambda: self._fail_all("the coordinator closed")

@@ -57,6 +57,10 @@ class SimDriver(Process):
         # Rounding in the skew must not make a timer look early, or it would be set again for ever.
         return now if now > self._ticked_at else self._ticked_at
 
+    def working_time(self) -> float:
+        """A clock for its loops that stops while they are paused or hung."""
+        return self._scheduler.now - self.still_s
+
     def sleep(self, seconds: float) -> None:
         if seconds < 0:
             raise ValueError("sleep length must be non-negative")

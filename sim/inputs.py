@@ -1,19 +1,42 @@
 """Opening the files that users bring, and saying what is wrong with them."""
 
+import difflib
+import gzip
+import io
 import os
-from collections.abc import Iterator
+import zlib
+from collections.abc import Generator, Iterable
+from contextlib import contextmanager
+from typing import TextIO
+
+File = str | os.PathLike[str]
 
 
 class InputError(ValueError):
-    def __init__(self, path: str | os.PathLike[str], line: int | None, cause: str) -> None:
-        super().__init__(f"{os.fspath(path)}{'' if line is None else f':{line}'}: {cause}")
+    """A file cannot be used. The message names it, the line if there is one, and the cause."""
+
+    def __init__(self, path: File, line: int | None, cause: str) -> None:
+        super().__init__(os.fspath(path), line, cause)
+
+    def __str__(self) -> str:
+        path, line, cause = self.args
+        return f"{path}{'' if line is None else f':{line}'}: {cause}"
 
 
-def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
+@contextmanager
+def open_text(path: File) -> Generator[TextIO]:
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            yield from file
-    except OSError as error:
-        raise InputError(path, None, error.strerror or str(error)) from None
+        with (gzip.open if os.fspath(path).lower().endswith(".gz") else open)(path, "rb") as file:
+            yield io.TextIOWrapper(file, encoding="utf-8-sig")
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(path, None, getattr(error, "strerror", None) or str(error)) from None
     except UnicodeDecodeError:
-        raise InputError(path, None, "it is not UTF-8 text; save it as that") from None
+        raise InputError(
+            path, None, "it is not UTF-8 text; save it as that, or end its name in .gz if gzipped"
+        ) from None
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f"; did you mean {by_lower_case[nearest[0]]}?" if nearest else ""

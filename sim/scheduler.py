@@ -29,6 +29,14 @@ class Process:
         self.hangs = 0
         """While there are any, only its loops wait."""
         self.backlog: list[tuple[float, Action, Any]] = []
+        self.still_s = 0.0
+        """How long its loops have stood still, up to the last time that they went on."""
+        self._still_since: float | None = None
+
+    def note_motion(self, now: float) -> None:
+        """After each change of `running` or `hangs`."""
+        self.still_s += 0 if self._still_since is None else now - self._still_since
+        self._still_since = None if self.running and not self.hangs else now
 
 
 class Scheduler:

@@ -2,7 +2,6 @@
 
 # pyright: reportPrivateUsage=false
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
@@ -15,6 +14,7 @@ from ..transports.memory import Memory
 from ..transports.plugin import Fences, Listener, Target, Transport, WriteOrder
 from .audited_rooms import AuditedReceiver, AuditedSender
 from .auditor import Auditor
+from .links import Links
 from .network import Network
 from .scheduler import Scheduler
 
@@ -28,7 +28,10 @@ class _Flight:
     transport: "SimTransport"
     source: AuditedSender
     target: tuple[str, int]
-    starts_at: float
+    delay_s: float | None = None
+    """From leaving the link to landing. None if it never does."""
+    breaks: bool = False
+    has_begun: bool = False
     reported: bool = False
     """Its end was reported early. The bytes have left their source, and travel on by themselves."""
     contents: bytes | None = None
@@ -52,39 +55,30 @@ class Wire:
         """When the last write is due to land."""
         self.slowed: list[tuple[Sequence[str], float]] = []
         self.failing: list[tuple[Sequence[str], float | None]] = []
+        self.links = Links(scheduler, bytes_per_s, self._begin, self._leave_link)
         self._scheduler = scheduler
         self._network = network
         self._auditor = auditor
-        self._bytes_per_s = bytes_per_s
-        self._sending_until: defaultdict[str, float] = defaultdict(float)
-        self._receiving_until: defaultdict[str, float] = defaultdict(float)
         self._stalled: list[_Flight] = []
 
     def launch(self, order: WriteOrder, transport: "SimTransport", source: AuditedSender) -> _Flight:
-        """Each node's link carries one write at a time in each direction."""
-        name, peer = transport.driver.name, name_of(order.peer)
-        start = max(self._scheduler.now, self._sending_until[name], self._receiving_until[peer])
-        end = start + len(order.blocks) * order.memory.geometry.bytes_per_block(order.source) / self._bytes_per_s
-        self._sending_until[name] = self._receiving_until[peer] = end
-        flight = _Flight(order, transport, source, (order.peer, int(order.grant)), start)
-        end += self._network.latency_s + sum(delay for nodes, delay in self.slowed if name in nodes)
-        self.in_flight += 1
+        name = transport.driver.name
+        flight = _Flight(order, transport, source, (order.peer, int(order.grant)))
+        flight.delay_s = self._network.latency_s + sum(delay for nodes, delay in self.slowed if name in nodes)
         for nodes, lands_after_s in self.failing:
             if name in nodes:
-                self._scheduler.at(start, None, self._break, flight)
-                if lands_after_s is None:
-                    self.in_flight -= 1
-                    return flight
-                end += lands_after_s
+                flight.breaks = True
+                flight.delay_s = None if lands_after_s is None else flight.delay_s + lands_after_s
                 break
-        self.quiet_at = max(self.quiet_at, end)
-        self._scheduler.at(end, None, self._arrive, flight)
+        self.in_flight += 1
+        size = len(order.blocks) * order.memory.geometry.bytes_per_block(order.source)
+        self.links.carry(name, name_of(order.peer), flight, size)
         return flight
 
     def cancel(self, flight: _Flight, *, for_good: bool = False) -> None:
         if self.copies or for_good:
             self._report_early(flight, "cancelled")
-        elif self._scheduler.now < flight.starts_at:
+        elif not flight.has_begun:
             flight.reported = flight.withdrawn = True
             self._report(flight, "cancelled", in_doubt=False)
 
@@ -92,6 +86,18 @@ class Wire:
         stalled, self._stalled = self._stalled, []
         for flight in stalled:
             self._scheduler.at(self._scheduler.now, None, self._arrive, flight)
+
+    def _begin(self, flight: _Flight) -> None:
+        flight.has_begun = True
+        if flight.breaks:
+            self._scheduler.at(self._scheduler.now, None, self._break, flight)
+
+    def _leave_link(self, flight: _Flight) -> None:
+        if flight.delay_s is None:
+            self.in_flight -= 1
+        else:
+            self.quiet_at = max(self.quiet_at, end := self._scheduler.now + flight.delay_s)
+            self._scheduler.at(end, None, self._arrive, flight)
 
     def _break(self, flight: _Flight) -> None:
         self._report_early(flight, "the link failed")

@@ -5,7 +5,8 @@ import sys
 import pytest
 from helpers import ROOT
 
-from kvratchet.sim.scenario import Scenario, read_scenario
+from kvratchet.sim.planning import read_scenario
+from kvratchet.sim.planning.scenario import Scenario
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -23,8 +24,11 @@ def test_a_sample_runs(code, tmp_path):
 
 
 def test_the_scenario_shown_as_the_default_is_the_default(tmp_path):
-    (tmp_path / "shown.toml").write_text(samples(ROOT / "docs/simulator.md", "toml")[0])
-    assert read_scenario(tmp_path / "shown.toml") == Scenario()
+    (tmp_path / "shown.toml").write_text(samples(ROOT / "docs/scenarios.md", "toml")[0])
+    assert read_scenario(tmp_path / "shown.toml").with_groups(Scenario().groups()) == Scenario().with_groups(
+        Scenario().groups()
+    )
+    assert read_scenario(tmp_path / "shown.toml").groups() == Scenario().groups()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

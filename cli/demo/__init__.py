@@ -5,12 +5,11 @@ from argparse import Namespace
 from pathlib import Path
 
 from ...events.reading import read_log
-from ...sim.cluster import Cluster, make_world
-from ...sim.generator import generate_conversations
+from ...sim.planning import simulate
+from ...sim.planning.scenario import Scenario
 from ...sim.replay import replay
-from ...sim.scenario import Scenario
 from ...sim.story import tell
-from ...sim.summary import summarise
+from ...sim.traces.generator import generate_conversations
 from ..replay import print_replay
 from ..sim import print_summary
 from .rooms import move_blocks
@@ -28,7 +27,5 @@ def run(arguments: Namespace) -> int:
         print("\n4. The logs, replayed through the machines (kvratchet replay)\n")
         print_replay(replayed := replay(logs))
     print("\n5. Generated chat traffic on a simulated cluster, with default timings (kvratchet sim)\n")
-    trace = generate_conversations(seed=0)
-    simulated = Cluster(Scenario(), trace, make_world(Scenario(), trace, seed=0)).run()
-    print_summary(summarise(simulated, Scenario(), trace))
-    return 1 if replayed.mismatches or simulated.violations else 0
+    print_summary(simulated := simulate(generate_conversations(seed=0), Scenario()))
+    return 1 if replayed.mismatches or simulated["violations"] else 0

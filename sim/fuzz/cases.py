@@ -10,7 +10,9 @@ from msgspec.structs import replace
 from ...events.peers import rank_name
 from ...fsm.peer.liveness import Timeouts
 from ...fsm.room.protocol import Deadlines
+from ...fsm.worker.protocol import Role
 from ...transports.plugin import Fences
+from ..engines import Timing
 from ..faults import (
     Cancel,
     Crash,
@@ -26,8 +28,8 @@ from ..faults import (
     Skew,
     SlowWrites,
 )
-from ..scenario import COORDINATOR, Cache, Model, Network, Routing, Scenario, Timing, WorkerPool
-from ..trace import Arrival
+from ..planning.scenario import COORDINATOR, Cache, Group, Model, Network, Routing, Scenario, WorkerPool
+from ..traces.trace import Arrival
 from .barriers import BarrierSetup, Visit, draw_barrier
 from .fleets import BUSY_S, Fleet, Order, draw_fleet, draw_orders
 from .groups import Call, GroupSetup, draw_group
@@ -36,6 +38,7 @@ from .tiers import Prompt, TierSetup, draw_tiers
 BLOCK_TOKENS = 16
 POOL_BLOCKS = 12
 LEADER = "leader"
+_STEPS_MS: dict[Role, list[int]] = {"encode": [20], "prefill": [20, 200], "decode": [5, 50], "union": [5, 50]}
 _FENCES: list[Fences] = [True, "peer", False]
 
 
@@ -122,7 +125,7 @@ def case_of(seed: int) -> Case:
         return Case(seed, _plan(chance, fleet.names(), []), *common, draw_orders(chance, fleet), fleet=fleet)
     if kind < 0.5:
         scenario = _scenario(chance)
-        names = scenario.worker_names()
+        names = list(scenario.workers())
         case = Case(seed, _plan(chance, names, [COORDINATOR]), *common, _arrivals(chance), scenario)
         return _with_cache(case, scenario, chance) if chance.random() < 0.4 else case
     names = [f"node-{index}" for index in range(chance.randint(2, 3))]
@@ -141,10 +144,11 @@ def case_of(seed: int) -> Case:
 def _with_cache(case: Case, scenario: Scenario, chance: random.Random) -> Case:
     """With few device blocks, and more requests later on, so that some find their prefix in a slower tier."""
     host, disk = chance.choice([(12, None), (None, 20), (3, 20)])
-    prefill = replace(scenario.prefill, blocks=8)
-    scenario = replace(scenario, prefill=prefill, cache=Cache(host_blocks=host, disk_blocks=disk))
+    caching = [name for name, group in scenario.workers().items() if group.role in ("prefill", "union")]
+    groups = (group.changed(blocks=8) if group.role in ("prefill", "union") else group for group in scenario.groups())
+    scenario = replace(scenario.with_groups(groups), cache=Cache(host_blocks=host, disk_blocks=disk))
     later = (replace(arrival, time_s=arrival.time_s + BUSY_S) for arrival in _arrivals(chance))
-    plan = _with_tier_faults(case.plan, chance, scenario.worker_names()[: prefill.workers])
+    plan = _with_tier_faults(case.plan, chance, caching)
     return replace(case, plan=plan, workload=(*case.workload, *later), scenario=scenario)
 
 
@@ -206,20 +210,20 @@ def _scenario(chance: random.Random) -> Scenario:
             timing=Timing(step_ms=step_ms),
         )
 
+    roles = chance.choice([*["prefill decode"] * 3, "encode prefill decode", "union", "prefill decode union"]).split()
     return Scenario(
-        model=Model(block_tokens=BLOCK_TOKENS, kv_bytes_per_token=1000),
+        model=Model(block_tokens=BLOCK_TOKENS, kv_bytes_per_token=1000, embedding_bytes_per_token=500),
         network=Network(gigabytes_per_second=chance.choice([1e-4, 1e-3, 1])),
         routing=Routing(policy=chance.choice(["round-robin", "least-load", "kv-affinity"])),
-        prefill=pool(chance.choice([20, 200])),
-        decode=pool(chance.choice([5, 50])),
-    )
+    ).with_groups(Group(role, pool(chance.choice(_STEPS_MS[role]))) for role in _STEPS_MS if role in roles)
 
 
 def _arrivals(chance: random.Random) -> tuple[Arrival, ...]:
     def arrival() -> Arrival:
         tokens, family = chance.randint(0, 110), chance.randrange(3)
         hashes = tuple(100 * family + block for block in range(tokens // BLOCK_TOKENS))
-        return Arrival(round(chance.uniform(0, BUSY_S), 2), tokens, chance.choice([1, 5, 30]), hashes)
+        at_s = round(chance.uniform(0, BUSY_S), 2)
+        return Arrival(at_s, tokens, chance.choice([1, 5, 30]), hashes, chance.choice([0, tokens // 2]))
 
     return tuple(arrival() for _ in range(chance.randint(2, 8)))
 

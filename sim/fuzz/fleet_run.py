@@ -8,7 +8,7 @@ from typing import Any
 
 from ...runtime import Coordinator, Node, WorkerInfo
 from ..leftovers import is_alive
-from ..scenario import COORDINATOR
+from ..planning.scenario import COORDINATOR
 from ..world import World
 from .fleets import Fleet, Order, Post
 from .patience import PROMPT_S, run_patiently

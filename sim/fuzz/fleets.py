@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ...fsm.request.policies import POLICIES
 from ...fsm.worker.protocol import Role
-from ..scenario import COORDINATOR
+from ..planning.scenario import COORDINATOR
 
 BUSY_S = 3.0
 

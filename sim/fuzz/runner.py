@@ -21,9 +21,9 @@ from ...fsm.room.sender import SENDER
 from ...fsm.table import STAY, Expired
 from ...runtime import Node, Status
 from ..auditor import Violation
-from ..cluster import Cluster
-from ..scenario import COORDINATOR
-from ..trace import Arrival, Trace
+from ..planning.cluster import Cluster
+from ..planning.scenario import COORDINATOR
+from ..traces.trace import Arrival, Trace
 from ..world import World
 from .barrier_run import BarrierRun
 from .barriers import BarrierSetup
@@ -124,7 +124,7 @@ def _suffer_then_heal(case: Case, world: World) -> None:
 
 def _run_cluster(case: Case, world: World) -> None:
     assert case.scenario is not None
-    trace = Trace([item for item in case.workload if isinstance(item, Arrival)], BLOCK_TOKENS)
+    trace = Trace.of([item for item in case.workload if isinstance(item, Arrival)], BLOCK_TOKENS)
     cluster = Cluster(case.scenario, trace, world)
     cluster.start(timeouts=case.timeouts, durable=case.durable)
     _suffer_then_heal(case, world)
@@ -133,8 +133,8 @@ def _run_cluster(case: Case, world: World) -> None:
     # A long deadline would hide a hang. Only blocks lost to quarantine may make a request wait for one.
     held_back = any(node.quarantined() for node in world._nodes.values())
     if not held_back:
-        for index, served in enumerate(cluster.served):
-            if (late_s := served.ended_at - healed_at) > PROMPT_S:
+        for index, ended_at in enumerate(cluster.clients.served.ended_at.tolist()):
+            if (late_s := ended_at - healed_at) > PROMPT_S:
                 world._auditor.report(
                     "blocking",
                     COORDINATOR,

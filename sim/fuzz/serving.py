@@ -24,7 +24,7 @@ from ...runtime import (
     Status,
     Worker,
 )
-from ..scenario import COORDINATOR
+from ..planning.scenario import COORDINATOR
 from .fleets import Fleet, Order, Post, Upset
 
 BLOCK_BYTES = 64

@@ -20,7 +20,7 @@ from ..faults import (
     Skew,
     SlowWrites,
 )
-from ..trace import Arrival
+from ..traces.trace import Arrival
 
 _OPTIONS: dict[type[Fault], dict[str, st.SearchStrategy[Any]]] = {
     SlowWrites: {"by_s": st.sampled_from([1.0, 10.0, 60.0])},

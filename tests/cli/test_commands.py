@@ -98,7 +98,7 @@ def test_diagram_prints_mermaid(name):
     ("arguments", "complaint"),
     [
         (["sim", "absent.jsonl"], "absent.jsonl: No such file"),
-        (["sim", "notes.txt"], "notes.txt:1: not a row"),
+        (["sim", "notes.txt"], "notes.txt:1: it is not CSV"),
         (["sim", "--config", "notes.txt"], "notes.txt:1: not valid TOML"),
         (["sim", "--log", "notes.txt"], "notes.txt: cannot open the log"),
         (["sim", "--log", "live.db"], "the log of a live node"),

@@ -4,10 +4,7 @@ from contextlib import contextmanager
 
 from kvratchet.runtime import Coordinator, Worker
 from kvratchet.sim import World
-from kvratchet.sim.decode import DecodeEngine
-from kvratchet.sim.modelled import Setup
-from kvratchet.sim.prefill import PrefillEngine
-from kvratchet.sim.scenario import Model, Timing, WorkerPool
+from kvratchet.sim.engines import ENGINES, Limits, Setup, Timing
 
 
 @contextmanager
@@ -17,13 +14,12 @@ def cluster(prefills=1, decodes=1, blocks=100, prefill_ms=100, **options):
         coordinator = Coordinator(world.node("r"), **options)
 
         def setup(step_ms):
-            pool = WorkerPool(blocks=blocks, timing=Timing(step_ms=step_ms))
-            return Setup(Model(block_tokens=1, kv_bytes_per_token=1), pool, world.address("r"), world.freed)
+            return Setup(world.address("r"), Limits(blocks, 1, 8192, 256), Timing(step_ms=step_ms), 1)
 
         for index in range(prefills):
-            world.spawn(f"p{index}", lambda node: PrefillEngine(node, setup(prefill_ms), lambda *_: None).run())
+            world.spawn(f"p{index}", lambda node: ENGINES["prefill"](node, setup(prefill_ms)).run())
         for index in range(decodes):
-            world.spawn(f"d{index}", lambda node: DecodeEngine(node, setup(10)).run())
+            world.spawn(f"d{index}", lambda node: ENGINES["decode"](node, setup(10)).run())
         world.run(0.01)
         yield world, coordinator
     assert not any(loads(coordinator).values())

@@ -32,7 +32,7 @@ from kvratchet.fsm.worker.worker import WORKER, Moving
 from kvratchet.runtime import barrier
 from kvratchet.runtime.cache_reports import CacheFollower
 from kvratchet.runtime.commander import Commander
-from kvratchet.sim.decode import DecodeEngine
+from kvratchet.sim.engines import ModelledEngine
 
 BUGS = {}
 
@@ -183,14 +183,8 @@ def a_drain_is_not_heard(patch):
 
 @bug("leak")
 def an_engine_forgets_the_blocks_of_a_cancelled_request(patch):
-    drop = DecodeEngine._drop
-
-    def forget(engine, job, sequence):
-        if job.failure:
-            sequence.blocks = None
-        drop(engine, job, sequence)
-
-    patch.setattr(DecodeEngine, "_drop", forget)
+    release = ModelledEngine._release
+    patch.setattr(ModelledEngine, "_release", lambda engine, s: s.job.failure or release(engine, s))
 
 
 @bug("leak")

@@ -167,7 +167,7 @@ def test_p_and_d_see_requests_in_opposite_orders_with_full_pools_and_a_ten_minut
 
 def test_of_two_requests_for_8_of_10_blocks_one_runs_while_the_other_holds_nothing_and_one_for_11_is_refused():
     with cluster(blocks=10) as (world, coordinator):
-        a, b, c = ask(coordinator, "a", 4, 4), ask(coordinator, "b", 4, 4), ask(coordinator, "c", 4, 7)
+        a, b, c = ask(coordinator, "a", 8, 1), ask(coordinator, "b", 8, 1), ask(coordinator, "c", 4, 8)
         world.run(0.01)
         assert c.failure.code == "refused" and "destination=(" not in world.story("b")
         b.wait()

@@ -27,4 +27,4 @@ def generate_conversations(seed: int, conversations: int = 300, per_s: float = 2
             arrivals.append(Arrival(round(time_s, 3), tokens, output, tuple(hashes)))
             tokens += output
             time_s += 0.02 * output + chance.expovariate(1 / 15)  # the answer, then the user's thinking
-    return Trace(sorted(arrivals, key=lambda arrival: arrival.time_s), _BLOCK_TOKENS)
+    return Trace.of(sorted(arrivals, key=lambda arrival: arrival.time_s), _BLOCK_TOKENS)

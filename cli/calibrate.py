@@ -1,0 +1,31 @@
+from argparse import Namespace
+from pathlib import Path
+
+from ..sim.inputs import open_text
+from ..sim.planning.scenario_file import read_scenario
+from ..sim.planning.targets import LATENCIES
+from .output import UsageError, print_json, print_table
+from .planning import checking_input, executor_of, from_the_extra, trace_of, warn
+
+
+def run(arguments: Namespace) -> int:
+    with checking_input(arguments):
+        calibration = from_the_extra("planning.calibration", "calibrate")
+        trace, scenario = trace_of(arguments), read_scenario(arguments.config)
+        if not (scenario.union or scenario.prefill):
+            raise UsageError(f"{arguments.config}: describe the run's workers in [union], or [prefill] and [decode]")
+        with open_text(arguments.config) as file:
+            text = file.read()
+        with executor_of(arguments) as executor:
+            result = calibration.calibrate(trace, scenario, executor)
+        text = calibration.with_timing(text, result["timing"], Path(arguments.config), Path(arguments.out))
+        Path(arguments.out).write_text(text, encoding="utf-8")
+    warn(result["warnings"])
+    if arguments.json:
+        print_json(result)
+    else:
+        print(", ".join(f"{term} = {ms:g}" for term, ms in result["timing"].items()))
+        rows = [[label, *result[name].values()] for name, label in LATENCIES.items()]
+        rows = [[*row, None if error is None else f"{error:+.1%}"] for *row, error in rows]
+        print_table([f"mean ms of {result['measured_requests']:,} requests", "measured", "simulated", "error"], rows)
+    return 0

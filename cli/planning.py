@@ -1,0 +1,106 @@
+"""What the commands that plan have in common."""
+
+import logging
+import math
+import os
+from argparse import Namespace
+from collections.abc import Generator, Iterable
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import contextmanager
+from importlib import import_module
+from types import ModuleType
+
+from ..sim.planning.scenario import Scenario
+from ..sim.planning.scenario_file import read_scenario
+from ..sim.planning.targets import LATENCIES, Targets, check_targets
+from ..sim.traces.generator import generate_conversations
+from ..sim.traces.reader import read_trace, within
+from ..sim.traces.trace import Trace
+from .naming import imported
+from .output import UsageError, complain
+
+_OUTPUTS = ("log", "requests", "report", "out")
+
+
+@contextmanager
+def checking_input(arguments: Namespace) -> Generator[None]:
+    """Also sees, before any work, that the results can be written and replace no input."""
+    given = {name: path for name in ("trace", "config", *_OUTPUTS) if (path := getattr(arguments, name, None))}
+    if len(set(map(os.path.realpath, given.values()))) < len(given):
+        names = ", ".join("the trace" if name == "trace" else f"--{name}" for name in given)
+        raise UsageError(f"{names} must be different files")
+    for path in (path for name, path in given.items() if name in _OUTPUTS):
+        where = path if os.path.exists(path) else os.path.dirname(path) or "."
+        if os.path.isdir(path) or not os.access(where, os.W_OK):
+            raise UsageError(f"{path}: it is a folder, or its folder is missing or cannot be written")
+    logging.disable()  # nodes would report each simulated failure of their logs
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    except OSError as error:
+        raise UsageError(f"{error.filename or 'writing the result'}: {error.strerror}") from None
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def trace_of(arguments: Namespace) -> Trace:
+    if arguments.trace:
+        options = {"block_tokens": arguments.trace_block_tokens, "image_tokens": arguments.image_tokens}
+        trace = read_trace(arguments.trace, map=arguments.map, **options)
+    else:
+        trace = generate_conversations(arguments.seed)
+    if arguments.window is None:
+        return trace
+    try:
+        start, end = arguments.window.split(":")
+        window = float(start or 0), float(end or math.inf)
+    except ValueError:
+        raise UsageError(f"--window is FROM:TO in seconds, as in 600:1200 or 600:, not {arguments.window!r}") from None
+    return within(trace, *window)
+
+
+def scenario_of(arguments: Namespace) -> Scenario:
+    return read_scenario(arguments.config) if arguments.config else Scenario()
+
+
+def targets_of(arguments: Namespace) -> Targets:
+    targets: dict[str, dict[str, float]] = {}
+    for latency in LATENCIES:
+        for text in items(getattr(arguments, latency)):
+            name, _, limit = text.partition("=")
+            try:
+                targets.setdefault(latency, {})[name.strip().lower()] = float(limit)
+            except ValueError:
+                raise UsageError(f"--{latency.replace('_', '-')} takes p99=500 or mean=200, not {text!r}") from None
+    check_targets(targets)
+    return targets
+
+
+def executor_of(arguments: Namespace) -> Executor:
+    if arguments.executor is None:
+        return ProcessPoolExecutor(arguments.jobs or len(os.sched_getaffinity(0)))
+    found = imported(arguments.executor)
+    executor = found() if callable(found) else found
+    if not isinstance(executor, Executor):
+        raise UsageError(f"{arguments.executor} gives a {type(executor).__name__}, not a concurrent.futures.Executor")
+    return executor
+
+
+def items(options: Iterable[str]) -> list[str]:
+    """Of an option that may be repeated, or hold several with commas."""
+    return [item.strip() for option in options for item in option.split(",")]
+
+
+def from_the_extra(module: str, feature: str) -> ModuleType:
+    try:
+        return import_module(f"..sim.{module}", __package__)
+    except ModuleNotFoundError as error:
+        raise UsageError(f"{feature} needs {error.name}: run pip install '.[plan]' in a clone of kvratchet") from None
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        complain(f"warning: {warning}")

@@ -1,0 +1,68 @@
+import re
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from ..fsm.worker.protocol import ROLES
+from ..sim.planning.sweeping import shape_of, sweep, verdicts
+from ..sim.planning.targets import LATENCIES
+from .naming import policy_or_name
+from .output import UsageError, complain, print_json, print_table
+from .planning import checking_input, executor_of, from_the_extra, items, scenario_of, targets_of, trace_of, warn
+
+
+def run(arguments: Namespace) -> int:
+    with checking_input(arguments):
+        report = arguments.report and from_the_extra("report", "--report")
+        trace, scenario = trace_of(arguments), scenario_of(arguments)
+        with executor_of(arguments) as executor:
+            result = sweep(
+                trace,
+                scenario,
+                targets=targets_of(arguments),
+                workers={role: _counts(role, given) for role in ROLES if (given := items(getattr(arguments, role)))},
+                policies=map(policy_or_name, items(arguments.policy)),
+                rates=list(map(_rate, items(arguments.rate))) or [1.0],
+                one_down=arguments.one_down,
+                concurrency=arguments.concurrency,
+                seed=arguments.seed,
+                executor=executor,
+            )
+        if report:
+            Path(arguments.report).write_text(report.sweep_page(result, trace), encoding="utf-8", errors="replace")
+    warn(result["warnings"])
+    if result["violations"]:
+        complain(f"{result['violations']:,} invariants were broken; kvratchet sim on such a cluster tells which")
+    if arguments.json:
+        print_json(result)
+    else:
+        _print(result)
+    return 1 if result["violations"] else 0
+
+
+def _counts(role: str, given: list[str]) -> list[int]:
+    spans = [re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", item) for item in given]
+    if not all(span and int(span[1]) <= int(span[2] or span[1]) for span in spans):
+        raise UsageError(f"--{role} takes counts of workers, as in 1-4 or 2,4,8, not {','.join(given)!r}")
+    return [count for span in spans if span for count in range(int(span[1]), int(span[2] or span[1]) + 1)]
+
+
+def _rate(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise UsageError(f"--rate takes multipliers, as in 1,1.5,2, not {text!r}") from None
+
+
+def _print(result: dict[str, Any]) -> None:
+    header = ["workers", "policy", "rate", "cost", "goodput/s", *(f"{name[:-3]} p99" for name in LATENCIES), "failed"]
+    rows = [
+        [
+            shape_of(row), row["policy"], f"{row['rate']:g}", f"{row['cost']:g}", f"{row['goodput_per_s']:,.2f}",
+            *(row[name]["p99"] for name in LATENCIES), row["failed"],
+        ]
+        for row in result["clusters"]
+    ]  # fmt: skip
+    notes = [next(iter(row["misses"]), "meets") if result["targets"] else "" for row in result["clusters"]]
+    print_table(header, rows, notes)
+    print("", *verdicts(result), sep="\n")

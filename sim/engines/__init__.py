@@ -1,0 +1,8 @@
+"""Modelled engines. They add batching and timing to the node, worker and cache that users embed."""
+
+from .batch import Limits
+from .modelled import ModelledEngine, Setup, Witness
+from .roles import ENGINES
+from .timing import Timing, Work
+
+__all__ = ["ENGINES", "Limits", "ModelledEngine", "Setup", "Timing", "Witness", "Work"]

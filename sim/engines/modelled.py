@@ -1,0 +1,207 @@
+"""The loop of every modelled engine. Steps in which the batch does not change are skipped in closed form."""
+
+# pyright: reportPrivateUsage=false
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import NamedTuple, cast
+
+from msgspec.structs import asdict
+
+from ...events.log import LogError
+from ...events.tiers import Tier
+from ...fsm.cache.sizing import Sizes
+from ...fsm.worker.protocol import Role, Task
+from ...runtime import Assignment, CacheWorker, Lease, Node, TieredCache, Worker
+from ...runtime.block_cache import BlockCache
+from ...transports.memory import Unbacked
+from ..driver import SimNode
+from .batch import Batch, Limits, Sequence
+from .timing import Timing, Work
+
+_ROUNDING_S = 1e-9
+_PROGRESS_EVERY_S = 20
+_POLL_CACHE_S = 0.001
+_PATIENT_S = 1e9
+"""A cache starts however long a fault holds it up."""
+
+
+class Witness:
+    """Hears what only an engine knows about a request."""
+
+    def began(self, job: Assignment, cached_tokens: dict[Tier, int]) -> None:
+        """Its prompt has entered a batch."""
+
+    def preempted(self, job: Assignment) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Setup:
+    coordinator: str
+    limits: Limits
+    timing: Timing
+    kv_bytes_per_token: int
+    embedding_bytes_per_token: int | None = None
+    """If there are encode workers."""
+    tiers: Sizes | None = None
+    witness: Witness = Witness()  # noqa: RUF009
+
+
+class Gauges(NamedTuple):
+    waiting: int
+    running: int
+    used_blocks: int
+
+
+class ModelledEngine:
+    """On its own, one that computes whole requests."""
+
+    role: Role = "union"
+    caches_prompts = True
+
+    def __init__(self, node: Node, setup: Setup) -> None:
+        self.node, self.limits, self._setup = node, setup.limits, setup
+        self.pool = node.register(*self._pool_to_register())
+        self.worker = Worker(node, self.role, coordinator=setup.coordinator, block_tokens=self.limits.block_tokens)
+        self._has_tiers = setup.tiers is not None and self.caches_prompts
+        self.cache = self._tiered_cache() if self._has_tiers else BlockCache(node._host, self.limits.blocks)
+        self.batch = Batch(self.limits, self.cache, self._began, self._preempted)
+        self.sequences: dict[Assignment, Sequence] = {}
+        """Until their blocks are back."""
+        self._serials = count()
+        self._clock = cast(SimNode, node).driver.working_time
+        self._freed = partial(cast(SimNode, node).driver.world.freed, self.pool)
+
+    @staticmethod
+    def tokens_held(task: Task | Assignment) -> int:
+        """At most. No step reads the last token of an answer."""
+        return task.prompt_tokens + max(0, task.output_tokens - 1)
+
+    def run(self) -> None:
+        while True:
+            self._follow(self.worker.changes(0))
+            work = self.batch.plan()
+            self._hand_out_blocks()
+            if self.batch.running:
+                self._run_steps(work, 1 if self._awaits_cache() else self.batch.repeats())
+            else:
+                self._follow(self.worker.changes(_POLL_CACHE_S if self._awaits_cache() else None))
+
+    def gauges(self) -> Gauges:
+        waiting = sum(self._waits_here(s) for s in self.sequences.values() if not s.is_dropped)
+        return Gauges(waiting, len(self.batch.running), self.limits.blocks - self.cache._available)
+
+    def blocks_unaccounted(self) -> int:
+        """Neither free, nor cached, nor waiting for their room to become releasable."""
+        leases = [s.lease for job, s in self.sequences.items() if s.lease and not self._is_releasable(job)]
+        return self.limits.blocks - self.cache._available - len({block for lease in leases for block in lease.blocks})
+
+    # What differs by role
+
+    def _pool_to_register(self) -> tuple[str, Unbacked]:
+        return "kv", Unbacked(self.limits.blocks, self.limits.block_tokens * self._setup.kv_bytes_per_token)
+
+    def _waits_here(self, sequence: Sequence) -> bool:
+        """For blocks or a seat, and not for another worker."""
+        return sequence.lease is None or sequence in self.batch.placed
+
+    def _open(self, sequence: Sequence) -> None:
+        self.batch.enqueue(sequence)
+
+    def _rooms_changed(self, sequence: Sequence) -> None:
+        """While its assignment is active."""
+
+    def _hand_out_blocks(self) -> None:
+        """To the rooms that wait for some."""
+
+    def _is_releasable(self, job: Assignment) -> bool:
+        return True
+
+    def _produced(self, sequence: Sequence) -> None:
+        if not sequence.has_output:
+            sequence.has_output = True
+            sequence.job.first_token()
+        if sequence.tokens >= sequence.last_token:
+            sequence.job.finish()
+
+    # Assignments
+
+    def _follow(self, jobs: list[Assignment]) -> None:
+        for job in jobs:
+            sequence = self.sequences.get(job) or (self._admit(job) if job.active else None)
+            if sequence is not None and job.active:
+                self._rooms_changed(sequence)
+            elif sequence is not None:
+                self.batch.drop(sequence)
+                if self._is_releasable(job):
+                    self._release(self.sequences.pop(job))
+        self._hand_out_blocks()
+
+    def _admit(self, job: Assignment) -> Sequence | None:
+        if (needed := self.limits.blocks_for(self.tokens_held(job))) > self.limits.blocks:
+            job.fail(f"it needs {needed} blocks, and its {self.role} worker has {self.limits.blocks}", retry=False)
+            return None
+        prompt, hashes = job.prompt_tokens, job.block_hashes if self.caches_prompts else ()
+        sequence = self.sequences[job] = Sequence(job, next(self._serials), prompt, prompt + job.output_tokens, hashes)
+        try:
+            self._open(sequence)
+        except LogError as error:
+            job.fail(str(error))
+        return sequence
+
+    def _release(self, sequence: Sequence) -> None:
+        if sequence.lease is not None:
+            self._freed(sequence.lease.blocks[len(sequence.hashes) :])  # the others may be shared
+            sequence.lease.close()
+
+    def _began(self, sequence: Sequence, lease: Lease) -> None:
+        if not sequence.is_decoding:
+            self._freed(lease.blocks[lease.hits :])  # they are about to be written
+        if self.caches_prompts and not sequence.has_run:
+            size = self.limits.block_tokens
+            self._setup.witness.began(sequence.job, {tier: hits * size for tier, hits in lease.hits_by_tier.items()})
+
+    def _preempted(self, sequence: Sequence, lease: Lease) -> None:
+        self._freed(lease.blocks[len(sequence.job.block_hashes) * self.caches_prompts :])
+        self._setup.witness.preempted(sequence.job)
+
+    # Steps
+
+    def _run_steps(self, work: Work, steps: int) -> None:
+        """That many, or only to the end of the one in which something changes."""
+        if work.prompt_tokens and self.caches_prompts:
+            self.cache.report_to(self.worker)
+        seconds, start = partial(self._setup.timing.seconds, work), self._clock()
+        end = start + seconds(steps)
+        self.worker.progress()
+        while (left := end - self._clock()) > _ROUNDING_S:
+            if changed := self.worker.changes(min(left, _PROGRESS_EVERY_S)):
+                if steps > 1:
+                    done = bisect_left(range(1, steps), self._clock() - start - _ROUNDING_S, key=seconds)
+                    self.batch.advance(done)
+                    self.batch.make_room()
+                    steps, end = 1, start + seconds(done + 1)
+                self._follow(changed)
+            self.worker.progress()
+        if steps > 1:  # the last step's blocks were taken before any of the sequences gave theirs back
+            self.batch.advance(steps - 1)
+            self.batch.make_room()
+        for sequence in self.batch.advance(1):
+            self._produced(sequence)
+
+    def _awaits_cache(self) -> bool:
+        """The end of a tier's transfer is no change of an assignment, so it has to be looked for."""
+        batch = self.batch
+        return self._has_tiers and bool(
+            batch.placed or ((batch.running or batch.next_waiting()) and self.cache.stats().transfers)
+        )
+
+    def _tiered_cache(self) -> BlockCache:
+        assert self._setup.tiers is not None
+        cache = TieredCache(self.node, **asdict(self._setup.tiers), timeout=_PATIENT_S)
+        CacheWorker(self.node, self.pool, leader=self.node.address, timeout=_PATIENT_S)
+        cache.wait()
+        return cache

@@ -1,0 +1,166 @@
+"""Fits a scenario's timings to a measured run, by replaying that run on it."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import scipy.optimize  # pyright: ignore[reportMissingTypeStubs]
+import tomlkit
+from msgspec.structs import asdict
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from ..engines.timing import DEFAULT_TIMING, Timing
+from ..figures import statistic
+from ..inputs import InputError
+from ..traces.trace import Trace
+from .cluster import Cluster
+from .scenario import Scenario
+from .scenario_file import pool_tables
+from .summary import latencies_of
+from .targets import Latencies, latencies
+
+Vector = NDArray[np.float64]
+
+MIN_MEASURED = 5
+_TERMS = ("step_ms", "prefill_token_ms", "sequence_ms", "context_token_ms")
+_LONG_PROMPT_TOKENS = 16_384
+"""From here on, attention takes enough of a prompt's time to be fitted."""
+_PAIR_PER_TOKEN = 3e-5
+"""For a start: the cost of an attention pair over that of a token, in an 8B model."""
+_RADII = (0.3, 0.3, 0.2, 0.2, 0.15, 0.1, 0.1, 0.05, 0.05)
+"""Each round fits a plane to runs this far around: nearer ones differ only in who is routed where or preempted."""
+_TRUST = 2.5
+"""How far a plane is followed, in radii."""
+_OUTLIER = 0.02
+"""Errors above this share count in proportion, and not squared."""
+_PULL = 0.05
+"""To move a term by its own size, the error has to fall by this share. In a run whose KV is always full, little else
+tells a step's cost from its context's."""
+_FLOOR = 0.05
+"""A request's error is relative, so that those that did not queue count too, down to this share of the mean."""
+_POOR_FIT = 0.1
+
+
+def calibrate(trace: Trace, scenario: Scenario, executor: Executor) -> dict[str, Any]:
+    """One timing for every pool but encode, and how well the run then matches."""
+    _check(trace, scenario)
+    # What arrives after the last measured token changes none of them.
+    trace = trace.part(slice(np.searchsorted(trace.time_s, np.nanmax(trace.time_s + trace.e2e_s), "right")))
+    measured = latencies(trace.ttft_s.astype(float), trace.e2e_s.astype(float), trace.output_tokens)
+    start = asdict(next(group.timing for group in scenario.groups() if group.role != "encode"))
+    guess = {term: start[term] or getattr(DEFAULT_TIMING, term) for term in _TERMS}
+    if trace.prompt_tokens.max() >= _LONG_PROMPT_TOKENS:
+        guess["attention_pair_ms"] = start["attention_pair_ms"] or guess["prefill_token_ms"] * _PAIR_PER_TOKEN
+    start["image_token_ms"] *= bool(trace.image_tokens.any())
+
+    def timing_at(factors: Vector) -> Timing:
+        return Timing(**start | {t: float(f"{ms * f:.5g}") for (t, ms), f in zip(guess.items(), factors, strict=True)})
+
+    with tqdm(unit="run", leave=False, disable=None) as progress:
+
+        def replay(points: list[Vector]) -> list[Latencies]:
+            progress.update(len(points))
+            return list(executor.map(partial(_replay, trace, scenario), map(timing_at, points)))
+
+        factors = _fit(replay, measured, len(guess))
+        [simulated] = replay([factors])
+    timing = {term: ms for term, ms in asdict(timing_at(factors)).items() if ms or term in _TERMS}
+    return {"timing": timing, **_comparison(measured, simulated)}
+
+
+def with_timing(scenario_text: str, timing: dict[str, float], source: Path, target: Path) -> str:
+    """The text of `source`, with its comments and order, to be saved as `target`."""
+    document: Any = tomlkit.parse(scenario_text)
+    if (config := document.get("model", {}).get("config")) and not Path(config).expanduser().is_absolute():
+        document["model"]["config"] = os.path.relpath(source.parent / config, target.parent)
+    for (role, *_), pool in list(pool_tables(document)):
+        if role != "encode":
+            pool.pop("timing", None)
+            (table := tomlkit.inline_table()).update(timing)  # pyright: ignore[reportUnknownMemberType]
+            pool["timing"] = table
+    return cast(str, document.as_string())
+
+
+def _check(trace: Trace, scenario: Scenario) -> None:
+    if (count := int((trace.e2e_s >= trace.ttft_s).sum())) < MIN_MEASURED:
+        formats = "a measured run, or what vllm bench serve --save-detailed writes"
+        raise InputError(
+            trace.source, None, f"{count} requests have token times, and {MIN_MEASURED} must: give {formats}"
+        )
+    roles = [group.role for group in scenario.groups()]
+    if len(set(roles)) < len(roles):
+        raise ValueError("one run cannot tell unlike workers apart: calibrate each kind on a run of its own")
+    if scenario.faults:
+        raise ValueError("a scenario to calibrate has no faults: add them afterwards")
+
+
+def _replay(trace: Trace, scenario: Scenario, timing: Timing) -> Latencies:
+    groups = (group if group.role == "encode" else group.changed(timing=timing) for group in scenario.groups())
+    run = Cluster(scenario.with_groups(groups), trace).run()
+    for row in np.flatnonzero(np.isnan(run.served.e2e_s) & ~np.isnan(trace.e2e_s)):
+        if run.served.failure[row].code == "refused":
+            cause = f"it was measured, but in the scenario {run.served.failure[row].message}"
+            raise InputError(trace.source, trace.line.item(row), cause)
+    return latencies_of(run)
+
+
+def _fit(replay: Callable[[list[Vector]], list[Latencies]], measured: Latencies, terms: int) -> Vector:
+    """The factor of each term. A common one comes first, since the schedule has to be roughly right."""
+    scale = np.ones(terms)
+    for _ in range(5):
+        ratio = np.nanmedian(measured["e2e_ms"] / replay([scale])[0]["e2e_ms"])
+        scale *= np.clip(np.nan_to_num(ratio, nan=0.1), 0.01, 100) ** 0.6  # queues make more of a change
+    point = np.ones(terms)
+    for radius in _RADII:
+        reach = np.diag(radius * np.maximum(point, 0.3))
+        around = [point, *(point + reach), *np.maximum(point - reach, 0)]
+        errors = np.array([_errors(measured, simulated) for simulated in replay([scale * near for near in around])])
+        plane = np.linalg.lstsq(np.column_stack([np.ones(len(around)), around]), errors, rcond=None)[0]
+        point = _lowest_on(plane, point, _TRUST * reach.diagonal())
+    return scale * point.round(5)
+
+
+def _lowest_on(plane: Vector, point: Vector, reach: Vector) -> Vector:
+    pull = _PULL * np.abs(plane[0] + point @ plane[1:]).sum()
+
+    def errors(near: Vector) -> Vector:
+        return np.append(plane[0] + near @ plane[1:], pull * (near - 1))
+
+    bounds = np.maximum(point - reach, 0), point + reach
+    return cast(Any, scipy.optimize).least_squares(errors, point, bounds=bounds, loss="soft_l1", f_scale=_OUTLIER).x
+
+
+def _errors(measured: Latencies, simulated: Latencies) -> Vector:
+    """Of each request; and of each rank in sorted order, which holds even if requests went to other workers."""
+    errors: list[Vector] = []
+    for name, all_theirs in measured.items():
+        known = all_theirs > 0
+        if known.any():
+            theirs = all_theirs[known]
+            ours = np.nan_to_num(simulated[name][known], nan=10 * theirs.max())
+            floor = _FLOOR * theirs.mean()
+            errors += [np.log((ours + floor) / (theirs + floor)), (np.sort(ours) - np.sort(theirs)) / theirs.mean()]
+    return np.concatenate(errors)
+
+
+def _comparison(measured: Latencies, simulated: Latencies) -> dict[str, Any]:
+    means: dict[str, dict[str, float | None]] = {}
+    for name, theirs in measured.items():
+        real, ours = statistic("mean", theirs), statistic("mean", simulated[name][~np.isnan(theirs)])
+        means[name] = {
+            "measured": real,
+            "simulated": ours,
+            "error": round(ours / real - 1, 4) if real and ours else None,
+        }
+    poor = [name for name, mean in means.items() if abs(mean["error"] or 0) > _POOR_FIT]
+    advice = "check the scenario's workers, blocks, max_batch_tokens and max_sequences against the run's"
+    return {
+        "measured_requests": int((~np.isnan(measured["e2e_ms"])).sum()),
+        **means,
+        "warnings": [f"the mean of {name} is still off by over {_POOR_FIT:.0%}: {advice}" for name in poor],
+    }

@@ -1,0 +1,99 @@
+"""The simulated clients: they submit a trace to the real coordinator, and note how each request fares."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...events.event import Failure
+from ...events.log import LogError
+from ...events.tiers import TIERS, Tier
+from ...runtime import Assignment, Coordinator, Node, Request
+from ..engines import Witness
+from ..traces.trace import Trace
+
+_PATCH_PIXELS = 32
+
+Served = np.recarray[Any, Any]
+"""A row for each request of a trace, with the columns of `_UNSERVED`."""
+
+_UNSERVED: dict[str, Any] = {
+    "arrival_s": math.nan,
+    "began_s": math.nan,  # this and the next two count from its arrival
+    "ttft_s": math.nan,
+    "e2e_s": math.nan,
+    "ended_at": 0.0,  # in the world's time
+    "attempts": np.int32(),
+    "preemptions": np.int32(),
+    **dict.fromkeys(TIERS, np.int32()),  # cached prompt tokens
+    "workers": None,
+    "failure": None,
+}
+
+
+class Clients(Witness):
+    def __init__(self, trace: Trace, block_tokens: int, concurrency: int | None, clock: Callable[[], float]) -> None:
+        columns = [(name, np.array(value).dtype) for name, value in _UNSERVED.items()]
+        self._rows = np.array([tuple(_UNSERVED.values())], columns).repeat(len(trace))
+        self.served: Served = self._rows.view(np.recarray)
+        self.is_done = False
+        self.started_at = math.inf
+        self.under_way: set[Request] = set()
+        self._trace, self._block_tokens, self._concurrency, self._clock = trace, block_tokens, concurrency, clock
+        self._teams: dict[tuple[str, ...], tuple[str, ...]] = {}
+        """So that requests with the same workers share one tuple."""
+
+    def run(self, node: Node, coordinator: Coordinator) -> None:
+        """At the trace's times; or, with a concurrency, each as soon as there are fewer than that."""
+        self.started_at, start, arrivals = self._clock(), node.now(), self._rows["arrival_s"]
+        for row in range(len(self._trace)):
+            if self._concurrency is None:
+                arrivals[row] = time_s = self._trace.time_s.item(row)
+                if (early := start + time_s - node.now()) > 1e-9:
+                    node.sleep(early)
+                    self._collect(coordinator.changes(), start)
+            else:
+                while len(self.under_way) >= self._concurrency:
+                    self._collect(coordinator.changes(None), start)
+                arrivals[row] = node.now() - start
+            try:
+                self.under_way.add(self._submit(coordinator, row))
+            except (LogError, ValueError) as error:
+                code = "log_failed" if isinstance(error, LogError) else "refused"
+                self.served.failure[row], self.served.ended_at[row] = Failure(code, str(error)), self._clock()
+        while self.under_way:
+            self._collect(coordinator.changes(None), start)
+        self.is_done = True
+
+    def began(self, job: Assignment, cached_tokens: dict[Tier, int]) -> None:
+        if job.request.isdecimal():
+            row = self._rows[int(job.request)]
+            row["began_s"] = self._clock() - self.started_at - row["arrival_s"]
+            for tier in TIERS if job.attempt else cached_tokens:
+                row[tier] = cached_tokens.get(tier, 0)
+
+    def preempted(self, job: Assignment) -> None:
+        self._rows["preemptions"][int(job.request)] += 1
+
+    def _submit(self, coordinator: Coordinator, row: int) -> Request:
+        trace, image_tokens = self._trace, self._trace.image_tokens.item(row)
+        return coordinator.submit(
+            row,
+            prompt_tokens=trace.prompt_tokens.item(row),
+            output_tokens=trace.output_tokens.item(row),
+            block_hashes=trace.hashes_for(row, self._block_tokens),
+            images=[(_PATCH_PIXELS, _PATCH_PIXELS * image_tokens)] if image_tokens else (),
+        )
+
+    def _collect(self, changed: list[Request], start: float) -> None:
+        for request in changed:
+            if request.ended_at is not None and request in self.under_way:
+                self.under_way.remove(request)
+                row = self._rows[int(request.id)]
+                row["attempts"], row["failure"] = request.attempts, request.failure
+                row["ended_at"] = request.ended_at - start + self.started_at
+                if (attempt := request.attempt) and request.first_token_at is not None and not request.failure:
+                    team = tuple([endpoint.name for endpoint in attempt.workers.values()])
+                    row["workers"], arrived = self._teams.setdefault(team, team), start + row["arrival_s"]
+                    row["ttft_s"], row["e2e_s"] = request.first_token_at - arrived, request.ended_at - arrived

@@ -1,0 +1,175 @@
+"""Replays a trace on a scenario's cluster: the real coordinator and workers, around modelled engines."""
+
+# pyright: reportPrivateUsage=false
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any
+
+from ...fsm.request.policies import POLICIES, Candidate, Demand, Policy
+from ...runtime import Coordinator, Node, kv_affinity
+from ..auditor import Violation
+from ..engines import ENGINES, Limits, ModelledEngine, Setup, Work
+from ..faults import Crash, Shutdown
+from ..inputs import File
+from ..replay import Outcomes, outcomes_of
+from ..traces.reader import obstacles
+from ..traces.trace import Trace
+from ..world import World
+from .clients import Clients, Served
+from .scenario import COORDINATOR, Cache, Group, Scenario
+
+_WAIT_FOR_WORKERS_S = 5
+_STALL_S = 120
+_OVERTIME_S = 7 * 86_400
+
+
+@dataclass
+class Run:
+    scenario: Scenario
+    trace: Trace
+    served: Served
+    started_at: float
+    """In the world's time, as faults are."""
+    violations: list[Violation]
+    digest: str
+    outcomes: Outcomes
+
+
+def make_world(scenario: Scenario, trace: Trace, seed: int = 0, log: File | None = None) -> World:
+    """Raises `InputError` for a trace that cannot be simulated."""
+    for error in obstacles(trace):
+        raise error
+    network, cache, plan = scenario.network, scenario.cache or Cache(), scenario.fault_plan()
+    world = World(
+        seed=seed,
+        faults=plan,
+        fences=network.fences,
+        latency_s=network.latency_us / 1e6,
+        bytes_per_s=network.gigabytes_per_second * 1e9,
+        host_bytes_per_s=cache.host_gigabytes_per_second * 1e9,
+        disk_bytes_per_s=cache.disk_gigabytes_per_second * 1e9,
+        log=log,
+        limit_s=trace.duration_s + _OVERTIME_S,
+    )
+    # Memory stays flat: only a node that will restart needs its whole log.
+    crashing = {node for fault in plan.faults if isinstance(fault, Crash | Shutdown) for node in fault.nodes}
+    world._disks.forgetful = {COORDINATOR, *scenario.workers()} - crashing
+    # Without faults a run is for planning. The wire's audit and the checks at its end remain.
+    world._inspects_steps = bool(plan.faults or plan.drop or plan.duplicate or plan.delay)
+    return world
+
+
+class Cluster:
+    def __init__(
+        self,
+        scenario: Scenario,
+        trace: Trace,
+        world: World | None = None,
+        *,
+        policy: Policy | None = None,
+        concurrency: int | None = None,
+    ) -> None:
+        if concurrency is not None and concurrency < 1:
+            raise ValueError(f"a concurrency is at least 1, not {concurrency}")
+        self.world = world = world or make_world(scenario, trace)
+        self.clients = Clients(trace, scenario.model.block_tokens, concurrency, lambda: world.now)
+        self.engines: dict[str, ModelledEngine] = {}
+        """Each worker's latest."""
+        self._scenario, self._trace, self._policy = scenario, trace, policy
+        self._setups = {name: self._setup_of(group) for name, group in scenario.workers().items()}
+        if concurrency is not None:  # the trace's times say nothing of how long it takes
+            world._limit_s += _OVERTIME_S * len(trace)
+
+    def run(self) -> Run:
+        world, clients = self.world, self.clients
+        try:
+            self.start()
+            self.finish()
+            outcomes = outcomes_of(node._host.engine for node in world._nodes.values())
+        finally:
+            world._shut_down()
+        digest = world._disks.digest.hex()
+        return Run(self._scenario, self._trace, clients.served, clients.started_at, world.violations, digest, outcomes)
+
+    def start(self, **node_options: Any) -> None:
+        self.world.spawn(COORDINATOR, self._coordinate, **node_options)
+        for name, (role, pool) in self._scenario.workers().items():
+            self.world.spawn(name, partial(self._work, ENGINES[role]), **node_options)
+            if pool.gigabytes_per_second is not None:
+                self.world._wire.links.bytes_per_s[name] = pool.gigabytes_per_second * 1e9
+
+    def finish(self) -> None:
+        """Serves the rest of the trace, heals, and checks that all blocks and load have come back."""
+        self.world._run_until(lambda: self.clients.is_done)
+        self.world._drain()
+        self._check_returns()
+
+    def _setup_of(self, group: Group) -> Setup:
+        scenario, model, pool = self._scenario, self._scenario.model, group.pool
+        return Setup(
+            self.world.address(COORDINATOR),
+            Limits(pool.blocks, model.block_tokens, pool.max_batch_tokens, pool.max_sequences),
+            group.timing,
+            model.kv_bytes_per_token,
+            model.embedding_bytes_per_token if scenario.encode else None,
+            scenario.cache and scenario.cache.sizes(),
+            self.clients,
+        )
+
+    def _work(self, kind: type[ModelledEngine], node: Node) -> None:
+        engine = self.engines[node.name] = kind(node, self._setups[node.name])
+        engine.run()
+
+    def _coordinate(self, node: Node) -> None:
+        routing, setups = self._scenario.routing, self._setups
+        self.coordinator = coordinator = Coordinator(
+            node,
+            policy=self._among_those_that_fit(self._policy or self._scenarios_policy()),
+            kv_weights={role: getattr(routing, f"{role}_kv_weight") for role in ("prefill", "decode", "union")},
+            seed=self.world._seed % 2**53,
+            max_queue=len(self._trace) + 1,
+            stall_timeout=_STALL_S + 2 * max(map(_longest_step_s, setups.values())),
+        )
+        give_up = node.now() + _WAIT_FOR_WORKERS_S
+        while sum(worker.serving for worker in coordinator.workers()) < len(setups) and node.now() < give_up:
+            node.sleep(0.001)
+        self.clients.run(node, coordinator)
+
+    def _scenarios_policy(self) -> Policy:
+        r = self._scenario.routing
+        affinity = kv_affinity(credit=r.cache_credit, host=r.host_share, disk=r.disk_share, contention=r.contention)
+        return affinity if r.policy == "kv-affinity" else POLICIES[r.policy]
+
+    def _among_those_that_fit(self, policy: Policy) -> Policy:
+        """Where a role's workers differ in size. If none fits, the one that is chosen says so."""
+        sizes = {(role, pool.blocks) for role, pool in self._scenario.groups()}
+        if len(sizes) == len(dict(sizes)):
+            return policy
+        room = {name: setup.limits.blocks * setup.limits.block_tokens for name, setup in self._setups.items()}
+
+        @wraps(policy)
+        def choose(workers: Sequence[Candidate], demand: Demand) -> Candidate:
+            tokens = min(ENGINES[demand.role].tokens_held(demand.task), max(room[worker.name] for worker in workers))
+            return policy([worker for worker in workers if tokens <= room[worker.name]], demand)
+
+        return choose
+
+    def _check_returns(self) -> None:
+        world = self.world
+        while world._scheduler.timed_waits and world.now < world._limit_s:
+            world.run(1)  # an engine in mid-step has yet to see its last changes
+        for name, engine in self.engines.items():
+            if lost := engine.blocks_unaccounted():
+                world._auditor.report("leak", name, name, f"{lost} blocks are neither free nor quarantined")
+        for load in self.coordinator.workers():
+            if load.tokens or load.kv or load.requests:
+                world._auditor.report("load_drift", COORDINATOR, load.name, f"it is idle, but has {load}")
+
+
+def _longest_step_s(setup: Setup) -> float:
+    """An upper bound."""
+    limits = setup.limits
+    batch, context = limits.max_batch_tokens, limits.blocks * limits.block_tokens
+    return setup.timing.seconds(Work(batch, batch * context, batch, limits.max_sequences, context))

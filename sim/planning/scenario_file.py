@@ -1,0 +1,151 @@
+"""Reads a scenario, and says where it is wrong."""
+
+import math
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import msgspec
+from msgspec import inspect
+from msgspec.structs import replace
+
+from ...fsm.cache.sizing import RankPool
+from ...fsm.worker.protocol import ROLES
+from ..faults import Crash, DamageDisk, Hang, Pause, Shutdown
+from ..inputs import File, InputError, open_text, suggestion
+from .roofline import GPUS, blocks_that_fit, estimate_timing, read_architecture
+from .scenario import COORDINATOR, Scenario
+
+Keys = list[str | int]
+"""The way from the top of the file to a value."""
+
+
+class _MistakeError(Exception):
+    def __init__(self, where: Keys, cause: str) -> None:
+        self.where, self.cause = where, cause
+
+
+def read_scenario(path: File) -> Scenario:
+    """Raises `InputError`."""
+    with open_text(path) as file:
+        lines = list(file)
+    try:
+        tables = tomllib.loads("".join(lines))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        line = re.search(r"at line (\d+)", str(error))
+        raise InputError(path, int(line[1]) if line else None, f"not valid TOML: {error}") from None
+    try:
+        scenario = _with_hardware(_converted(tables), tables, Path(path).parent)
+        for where, cause in _contradictions(scenario):
+            raise _MistakeError(where, cause)
+    except _MistakeError as mistake:
+        raise InputError(path, _line_of(lines, mistake.where), mistake.cause) from None
+    return scenario
+
+
+def pool_tables(tables: dict[str, Any]) -> Iterator[tuple[Keys, dict[str, Any]]]:
+    """In the order of the scenario's groups."""
+    for role in filter(tables.__contains__, ROLES):
+        if isinstance(pools := tables[role], list):
+            yield from (([role, index], pool) for index, pool in enumerate(cast(list[Any], pools)))
+        else:
+            yield [role], pools
+
+
+def _converted(tables: dict[str, Any]) -> Scenario:
+    try:
+        return msgspec.convert(tables, Scenario, strict=False)  # so that 4.0 is 4
+    except msgspec.ValidationError as error:
+        cause, _, at = str(error).partition(" - at `$")
+    where: Keys = [int(key) if key.isdigit() else key for key in re.findall(r"\w+", at)]
+    name, expected = ".".join(map(str, where)), list(_types_at(where))
+    structs = [kind for kind in expected if isinstance(kind, inspect.StructType)]
+    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", cause, re.DOTALL):
+        keys = sorted({field.name for struct in structs for field in struct.fields} - {unknown[1]})
+        advice = suggestion(unknown[1], keys) or f"; here there is {', '.join(keys)}"
+        raise _MistakeError([*where, unknown[1]], f"unknown key {f'{name}.' * bool(name)}{unknown[1]}{advice}")
+    choices = [str(value) for kind in expected if isinstance(kind, inspect.LiteralType) for value in kind.values]
+    if where[-1:] == ["kind"]:
+        choices = [str(kind.tag) for kind in _types_at(where[:-1]) if isinstance(kind, inspect.StructType)]
+    if choices and (given := re.search(r"value '(.*)'", cause)):
+        cause += suggestion(given[1], choices) or f"; there is {', '.join(choices)}"
+    raise _MistakeError(where, f"{name}: {cause}")
+
+
+def _types_at(where: Keys, kind: inspect.Type | None = None) -> Iterator[inspect.Type]:
+    kind = kind or inspect.type_info(Scenario)
+    if isinstance(kind, inspect.UnionType):
+        for each in kind.types:
+            yield from _types_at(where, each)
+    elif not where:
+        yield kind
+    elif isinstance(kind, inspect.VarTupleType) and isinstance(where[0], int):
+        yield from _types_at(where[1:], kind.item_type)
+    elif isinstance(kind, inspect.StructType):
+        for field in kind.fields:
+            yield from _types_at(where[1:], field.type) if field.name == where[0] else ()
+
+
+def _with_hardware(scenario: Scenario, tables: dict[str, Any], folder: Path) -> Scenario:
+    """Fills in what the file leaves out and the model's config and the GPUs imply."""
+    config = scenario.model.config
+    architecture = None if config is None else read_architecture(folder / Path(config).expanduser())
+    if architecture is not None and "kv_bytes_per_token" not in tables["model"]:
+        scenario = replace(scenario, model=replace(scenario.model, kv_bytes_per_token=architecture.kv_bytes_per_token))
+    groups = scenario.groups()
+    for index, (where, table) in enumerate(pool_tables(tables)):
+        role, pool = groups[index]
+        if pool.gpu is None:
+            continue
+        if architecture is None or role == "encode":
+            cause = "an encoder has no roofline" if architecture else 'it needs config = "config.json" in [model]'
+            raise _MistakeError([*where, "gpu"], f"gpu: {cause}")
+        gpu = GPUS.get(re.sub("[ _]", "-", pool.gpu.upper())) if isinstance(pool.gpu, str) else pool.gpu
+        if gpu is None:
+            known = f"there is {', '.join(GPUS)}, or give its figures as a table"
+            raise _MistakeError([*where, "gpu"], f"no GPU is called {pool.gpu!r}: {known}")
+        try:
+            blocks = pool.blocks if "blocks" in table else blocks_that_fit(architecture, gpu, pool.gpus, scenario.model)
+        except ValueError as error:
+            raise _MistakeError([*where, "gpu"], str(error)) from None
+        timing = pool.timing or estimate_timing(architecture, gpu, pool.gpus)
+        groups[index] = groups[index].changed(blocks=blocks, timing=timing)
+    return scenario if groups == scenario.groups() else replace(scenario.with_groups(groups), faults=scenario.faults)
+
+
+def _contradictions(scenario: Scenario) -> Iterator[tuple[Keys, str]]:
+    groups, cache, names = scenario.groups(), scenario.cache, scenario.workers()
+    roles = {group.role for group in groups}
+    for named, other in (("prefill", "decode"), ("decode", "prefill"), ("encode", "prefill")):
+        if named in roles and other not in roles:
+            yield [named], f"a file that names a pool has only those that it names, so add [{other}]"
+    if cache is not None:
+        try:
+            cache.sizes().plan([RankPool(groups[0].pool.blocks, scenario.model.block_bytes)])
+        except ValueError as error:
+            yield ["cache", *re.findall(r"^(?:host|disk)_\w+", str(error))], f"[cache]: {error}"
+    for index, fault in enumerate(scenario.faults):
+        if isinstance(fault, DamageDisk) and not (cache and (cache.disk_gb or cache.disk_blocks)):
+            yield ["faults", index, "kind"], "damage_disk needs a disk tier: set disk_gb in [cache]"
+        for node in fault.nodes:
+            where: Keys = ["faults", index, "nodes"]
+            if node == COORDINATOR and isinstance(fault, Crash | Shutdown):
+                yield where, "the coordinator cannot stop here: the simulated clients live in it"
+            if node == COORDINATOR and isinstance(fault, Pause | Hang) and fault.for_s == math.inf:
+                yield where, "a pause or hang of the coordinator needs for_s, or no request would ever end"
+            if node != COORDINATOR and node not in names:
+                yield where, f"there is no node {node!r}{suggestion(node, [*names, COORDINATOR])}"
+
+
+def _line_of(lines: list[str], where: Keys) -> int | None:
+    """TOML parsers keep no positions, so this follows the keys down the file."""
+    line, previous = None, ""
+    for key in where:
+        # An entry of an array is found by its header, and not by those of the tables within it.
+        word, follows, skip = (previous, r"\]\]", key) if isinstance(key, int) else (key, r"[=.\]]", 0)
+        pattern = re.compile(rf"[^#]*(?<![\w-]){re.escape(word)}\W*{follows}")
+        matches = [n for n, text in enumerate(lines, 1) if n >= (line or 1) and pattern.match(text)]
+        line, previous = (matches[skip] if skip < len(matches) else line), word
+    return line

@@ -1,0 +1,191 @@
+"""Runs a trace on one cluster, or on many to find the smallest that meets its targets."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
+from contextlib import ExitStack
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+from tqdm import tqdm
+
+from ...fsm.request.policies import POLICIES, Policy
+from ...fsm.worker.protocol import ROLES
+from ..traces.profile import trace_warnings
+from ..traces.trace import Trace
+from .cluster import Cluster, make_world
+from .scenario import MAX_WORKERS, Group, Scenario
+from .summary import summarise, timing_warnings
+from .targets import LATENCIES, Targets, check_targets
+
+MAX_CLUSTERS = 100_000
+_FIGURES = ("completed", "failed", "violations", "goodput_per_s", "prefix_hit_ratio", *LATENCIES, "misses")
+
+
+class _Point(NamedTuple):
+    rate: float
+    counts: tuple[int, ...]
+    """Of the workers in each of the scenario's groups."""
+    policy: str | Policy
+
+
+class _Study(NamedTuple):
+    trace: Trace
+    scenario: Scenario
+    targets: Targets
+    concurrency: int | None
+    seed: int
+
+    def groups_at(self, point: _Point) -> list[Group]:
+        sized = zip(self.scenario.groups(), point.counts, strict=True)
+        return [group.changed(workers=count) for group, count in sized if count]
+
+    def measure(self, point: _Point) -> dict[str, Any]:
+        summary = simulate(
+            self.trace, self.scenario.with_groups(self.groups_at(point)), targets=self.targets,
+            policy=point.policy, rate=point.rate, concurrency=self.concurrency, seed=self.seed,
+        )  # fmt: skip
+        return {name: summary[name] for name in _FIGURES}
+
+    def without_one(self, point: _Point) -> Iterator[tuple[str, _Point | None]]:
+        """For each group, its role, and the cluster less one of it, or None if that cannot serve."""
+        for at, (role, _) in enumerate(self.scenario.groups()):
+            smaller = point._replace(counts=(*point.counts[:at], point.counts[at] - 1, *point.counts[at + 1 :]))
+            roles = {group.role for group in self.groups_at(smaller)}
+            yield role, smaller if "union" in roles or {"prefill", "decode"} <= roles else None
+
+
+def with_policy(scenario: Scenario, policy: str | Policy | None) -> tuple[Scenario, Policy | None]:
+    """A built-in one keeps the scenario's weights."""
+    if not isinstance(policy, str):
+        return scenario, policy
+    if policy not in POLICIES:
+        raise ValueError(f"no policy {policy!r}: there are {', '.join(POLICIES)}")
+    return replace(scenario, routing=replace(scenario.routing, policy=policy)), None
+
+
+def simulate(
+    trace: Trace,
+    scenario: Scenario,
+    *,
+    targets: Targets | None = None,
+    policy: str | Policy | None = None,
+    rate: float = 1,
+    concurrency: int | None = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """What `kvratchet sim --json` prints."""
+    check_targets(targets or {})
+    (scenario, own), trace = with_policy(scenario, policy), trace.faster(rate)
+    cluster = Cluster(scenario, trace, make_world(scenario, trace, seed), policy=own, concurrency=concurrency)
+    return summarise(cluster.run(), targets)
+
+
+def sweep(
+    trace: Trace,
+    scenario: Scenario,
+    *,
+    targets: Targets | None = None,
+    workers: Mapping[str, Iterable[int]] | None = None,
+    policies: Iterable[str | Policy] = (),
+    rates: Iterable[float] = (1,),
+    one_down: bool = False,
+    concurrency: int | None = None,
+    seed: int = 0,
+    executor: Executor | None = None,
+) -> dict[str, Any]:
+    """What `kvratchet sweep --json` prints. `workers` has the counts to try, by role."""
+    check_targets(targets := targets or {})
+    study, rates = _Study(trace, scenario, targets, concurrency, seed), list(dict.fromkeys(rates))
+    policies = list(dict.fromkeys(policies)) or [scenario.routing.policy]
+    for rate, policy in product(rates, policies):  # so that a mistake costs no run
+        make_world(with_policy(scenario, policy)[0], trace.faster(rate))
+    counts = _counts_to_try(scenario, workers)
+    if (total := len(rates) * len(policies) * prod(map(len, counts))) > MAX_CLUSTERS:
+        raise ValueError(f"that makes {total:,} runs, and the limit is {MAX_CLUSTERS:,}")
+    points = [_Point(*point) for point in product(rates, product(*counts), policies)]
+    with ExitStack() as stack:
+        executor = executor or stack.enter_context(ProcessPoolExecutor())
+        found = _measure_all(study, points, executor)
+        if one_down:
+            fallbacks = (less for point in points if not found[point]["misses"] for _, less in study.without_one(point))
+            found |= _measure_all(study, [less for less in fallbacks if less and less not in found], executor)
+    rows = [_row(study, point, found, one_down) for point in points]
+    rows.sort(
+        key=lambda row: (rates.index(row["rate"]), row["cost"], -row["goodput_per_s"], row["e2e_ms"]["mean"] or 0)
+    )
+    meeting = [row for row in rows if not row["misses"]]
+    return {
+        "targets": {latency: dict(limits) for latency, limits in targets.items()},
+        "one_down": one_down,
+        "smallest": [
+            {"rate": rate, "cluster": next((row for row in meeting if row["rate"] == rate), None)}
+            for rate in (rates if targets else ())
+        ],
+        "clusters": rows,
+        "violations": sum(figures["violations"] for figures in found.values()),
+        "warnings": [*timing_warnings(scenario), *trace_warnings(trace)],
+    }
+
+
+def shape_of(row: Mapping[str, Any]) -> str:
+    return " + ".join(f"{count} {role}" for role, count in row["workers"].items())
+
+
+def verdicts(result: Mapping[str, Any]) -> Iterator[str]:
+    goal = f"meets the targets{' with any one worker down' * result['one_down']}"
+    for rate, row in (smallest.values() for smallest in result["smallest"]):
+        opening = "Of those tried," if rate == 1 else f"At {rate:g} times the trace's rate,"
+        if row is None:
+            yield f"{opening} no cluster {goal}."
+        else:
+            yield f"{opening} the smallest cluster that {goal} is {shape_of(row)}, under {row['policy']}."
+
+
+def _counts_to_try(scenario: Scenario, wanted: Mapping[str, Iterable[int]] | None) -> list[list[int]]:
+    """A role that is not named stays as it is. If none is, each goes from 1 to twice its size, or to 4."""
+    groups = scenario.groups()
+    roles: list[str] = [group.role for group in groups]
+    wanted = wanted or {
+        role: range(1, min(MAX_WORKERS, max(4, 2 * pool.workers)) + 1)
+        for role, pool in groups
+        if roles.count(role) == 1
+    }
+    counts = {role: sorted(set(some)) for role, some in wanted.items()}
+    for role, some in counts.items():
+        if roles.count(role) != 1:
+            raise ValueError(
+                f"only a role with one pool can be swept, and the scenario has {roles.count(role)} [{role}]"
+            )
+        if not some or some[0] < 1 or some[-1] > MAX_WORKERS:
+            raise ValueError(
+                f"a pool has 1 to {MAX_WORKERS:,} workers, so {role} cannot have {some[:1] + some[1:][-1:]}"
+            )
+    return [counts.get(role, [pool.workers]) for role, pool in groups]
+
+
+def _measure_all(study: _Study, points: list[_Point], executor: Executor) -> dict[_Point, dict[str, Any]]:
+    futures = {executor.submit(study.measure, point): point for point in dict.fromkeys(points)}
+    try:
+        done = tqdm(as_completed(futures), total=len(futures), unit="run", leave=False, disable=None)
+        return {futures[future]: future.result() for future in done}
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _row(study: _Study, point: _Point, found: Mapping[_Point, dict[str, Any]], one_down: bool) -> dict[str, Any]:
+    groups, misses = study.groups_at(point), list(found[point]["misses"])
+    for role, less in study.without_one(point) if one_down and not misses else ():
+        misses += [
+            f"with one {role} down, {miss}" for miss in (found[less]["misses"] if less else ["nothing is served"])
+        ]
+    return {
+        "workers": {r: count for r in ROLES if (count := sum(pool.workers for role, pool in groups if role == r))},
+        "policy": point.policy if isinstance(point.policy, str) else getattr(point.policy, "__name__", "custom"),
+        "rate": point.rate,
+        "cost": round(sum(group.cost for group in groups), 6),
+        **found[point],
+        "misses": misses,
+    }

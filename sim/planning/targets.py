@@ -1,0 +1,53 @@
+"""Latency targets, and how a run does against them. A failed request misses every one."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..figures import is_statistic, statistic
+
+LATENCIES = {"ttft_ms": "first token", "tpot_ms": "per token", "e2e_ms": "end to end"}
+
+Latencies = dict[str, NDArray[np.float64]]
+"""For each request. NaN where it failed, or has too few tokens for a time between them."""
+Targets = Mapping[str, Mapping[str, float]]
+"""By latency and statistic, such as `{"ttft_ms": {"p99": 500}}`."""
+
+
+def latencies(ttft_s: NDArray[Any], e2e_s: NDArray[Any], output_tokens: NDArray[Any]) -> Latencies:
+    gaps = np.where(output_tokens > 1, output_tokens - 1.0, math.nan)
+    return {"ttft_ms": 1000.0 * ttft_s, "tpot_ms": 1000.0 * (e2e_s - ttft_s) / gaps, "e2e_ms": 1000.0 * e2e_s}
+
+
+def check_targets(targets: Targets) -> None:
+    for latency, limits in targets.items():
+        if latency not in LATENCIES:
+            raise ValueError(f"a target is for {', '.join(LATENCIES)}, not {latency!r}")
+        for name, limit in limits.items():
+            if not (is_statistic(name) and 0 < limit < math.inf):
+                raise ValueError(
+                    f"a target is mean or a percentile, and milliseconds, as in p99=500; not {name}={limit}"
+                )
+
+
+def misses(targets: Targets, measured: Latencies) -> list[str]:
+    failed, found = np.isnan(measured["e2e_ms"]), list[str]()
+    for latency, limits in targets.items():
+        values = np.where(failed, math.inf, measured[latency])
+        for name, limit in limits.items() if not np.isnan(values).all() else ():
+            if (figure := statistic(name, values)) is None:
+                found.append(f"{latency} {name}: {failed.sum():,} requests failed")
+            elif figure > limit:
+                found.append(f"{latency} {name} is {figure:,.1f}, over {limit:g}")
+    return found
+
+
+def good_requests(targets: Targets, measured: Latencies) -> NDArray[np.bool]:
+    """Those that completed, each within the loosest limit on each of its latencies."""
+    good = ~np.isnan(measured["e2e_ms"])
+    for latency, limits in targets.items():
+        good &= ~(measured[latency] > max(limits.values(), default=math.inf))
+    return good

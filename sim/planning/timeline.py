@@ -1,0 +1,48 @@
+"""Looks at a cluster at even intervals while it runs, which changes nothing in it."""
+
+# pyright: reportPrivateUsage=false
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from .cluster import Cluster
+
+_MAX_SAMPLES = 2000
+
+
+class Sample(NamedTuple):
+    """Of the living workers of one role, together."""
+
+    time_s: float
+    waiting: int
+    running: int
+    used_blocks: int
+    blocks: int
+
+
+class Timeline:
+    def __init__(self, cluster: Cluster) -> None:
+        self.samples: defaultdict[str, list[Sample]] = defaultdict(list)
+        """By role. The coordinator's count the requests that have no worker."""
+        self._cluster = cluster
+        self._roles = {name: group.role for name, group in cluster._scenario.workers().items()}
+        self._every_s = 0.01
+        cluster.world._scheduler.at(0, None, self._sample)
+
+    def _sample(self, _: None) -> None:
+        cluster, world = self._cluster, self._cluster.world
+        if cluster.clients.is_done:
+            return
+        unrouted = sum(request.state in ("queued", "backing_off") for request in cluster.clients.under_way)
+        totals = {role: [0, 0, 0, 0] for role in self._roles.values()} | {"coordinator": [unrouted, 0, 0, 0]}
+        for name, engine in cluster.engines.items():
+            if not world._nodes[name].driver.dead:
+                total = totals[self._roles[name]]
+                total[:] = map(sum, zip(total, (*engine.gauges(), engine.limits.blocks), strict=True))
+        for role, total in totals.items():
+            self.samples[role].append(Sample(world.now, *total))
+        if len(self.samples["coordinator"]) > _MAX_SAMPLES:
+            self._every_s *= 2
+            for samples in self.samples.values():
+                del samples[1::2]
+        world._scheduler.at(world.now + self._every_s, None, self._sample)

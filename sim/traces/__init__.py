@@ -1,0 +1,1 @@
+"""Traces: when requests arrive and what they ask for, from any file that says so."""

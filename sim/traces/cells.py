@@ -1,0 +1,99 @@
+"""From what a cell holds to what it means. Each raises `ValueError` with the rest of a sentence about its field."""
+
+import math
+import re
+from datetime import datetime
+from typing import Any, cast
+
+from xxhash import xxh3_64_intdigest
+
+from .formats import UNITS_PER_S
+from .trace import MAX_TOKENS
+
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.'\s])\d{3}(?:(?P=mark)\d{3})*(?!(?P=mark))(?:[.,]\d+)?")
+_EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
+_AMBIGUOUS = "which may have a decimal mark or a thousands separator: save the file without the latter"
+_NOTHING = (None, "", "null", "none", "nan", "n/a", "na")
+
+
+def is_missing(value: Any) -> bool:
+    return (value.strip().lower() if isinstance(value, str) else value) in _NOTHING
+
+
+class Cells:
+    """Of one file. Its delimiter says which marks in a number are safe to read, and its first time is the origin."""
+
+    def __init__(self, delimiter: str, unit: str | None) -> None:
+        self._delimiter = delimiter
+        self._unit = unit
+        self._origin: Any = None
+
+    def count(self, value: Any) -> int:
+        number = int(value) if type(value) is str and value.isdecimal() else value
+        if type(number) is not int:
+            if self._delimiter == ";" and _EITHER_WAY.fullmatch(str(value).strip()):
+                raise ValueError(_AMBIGUOUS)
+            number = self._number(value)
+        if not 0 <= number <= MAX_TOKENS or number % 1:
+            raise ValueError(f"not a whole number from 0 to {MAX_TOKENS:,}")
+        return int(number)
+
+    def time_s(self, value: Any) -> float:
+        is_date = type(value) is str and _DATE.match(value.lstrip())
+        time = _date(value) if is_date else self._number(value, "a number or a date like 2024-05-12 13:00:00.5")
+        if not (is_date or self._unit):
+            raise ValueError("a number, so give its unit (s, ms, us or ns), as in --map time=FIELD:ms")
+        self._origin = time if self._origin is None else self._origin
+        try:
+            since = time - self._origin
+        except TypeError:
+            raise ValueError("unlike the first time: all are numbers, dates with a zone, or dates without") from None
+        return since.total_seconds() if is_date else since / UNITS_PER_S[self._unit or "s"]
+
+    def hashes(self, value: Any) -> list[int]:
+        if type(value) is not list:
+            if is_missing(value):
+                return []
+            if type(value) is not str:
+                raise ValueError("not a list of ids")
+            value = re.findall(r"[^\s,;|\[\]'\"]+", value)
+        return [each if type(each) is int else _id(each) for each in cast(list[Any], value)]
+
+    def _number(self, value: Any, kind: str = "a number") -> float:
+        number = _parse(self._without_marks(value.strip())) if type(value) is str else value
+        if type(number) not in (int, float) or not abs(cast(float, number)) < 1e30:
+            raise ValueError(f"not {kind}")
+        return cast(float, number)
+
+    def _without_marks(self, text: str) -> str:
+        if _EITHER_WAY.fullmatch(text):
+            if "," in text and self._delimiter not in ",;":
+                raise ValueError(_AMBIGUOUS)
+            return text.replace(",", "." if self._delimiter == ";" else "")
+        if grouped := _GROUPED.fullmatch(text):
+            text = text.replace(grouped["mark"], "")
+        return text.replace(",", ".")
+
+
+def _parse(text: str) -> float:
+    """Exact for whole numbers, since nanoseconds from 1970 do not fit a float."""
+    try:
+        return int(text) if text.isdecimal() else float(text)
+    except ValueError:
+        return math.nan
+
+
+def _date(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text.strip().replace("/", "-").replace(" UTC", "Z"))
+    except ValueError:
+        raise ValueError("not a date like 2024-05-12 13:00:00.5") from None
+
+
+def _id(value: Any) -> int:
+    if type(value) is float and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    if type(value) is not str:
+        raise ValueError(f"which has {value!r:.40} where an id is a whole number or text")
+    return int(value) if value.isdecimal() else xxh3_64_intdigest(value)

@@ -1,0 +1,85 @@
+"""The formats that are recognised from their fields, and the one that a user spells out."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from ..inputs import suggestion
+
+UNITS_PER_S = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+REQUIRED = ("time", "input", "output")
+MEANINGS = (*REQUIRED, "hashes", "images", "first_token", "last_token")
+MAP_EXAMPLE = "--map time=created_at:ms,input=prompt,output=completion"
+
+
+class Format(NamedTuple):
+    name: str
+    fields: Mapping[str, str]
+    """By meaning."""
+    unit: str | None
+    """Of a time that is a number."""
+    block_tokens: int = 512
+    optional: tuple[str, ...] = ("hashes", "images")
+    """The meanings whose fields may be missing."""
+    telltales: tuple[str, ...] = ()
+    """Fields that only set it apart from another format."""
+
+    def needs(self) -> list[str]:
+        return [field for meaning, field in self.fields.items() if meaning not in self.optional] + [*self.telltales]
+
+
+def _fields(time: str, input: str, output: str, **others: str) -> dict[str, str]:
+    return {"time": time, "input": input, "output": output, **others}
+
+
+_MOONCAKE = _fields("timestamp", "input_length", "output_length", hashes="hash_ids")
+_MEASURED = _fields("queued_ts", "input_toks", "output_toks", first_token="first_token_ts", last_token="last_token_ts")
+FORMATS = (
+    Format("qwen-bailian", _MOONCAKE, "s", block_tokens=16, telltales=("chat_id",)),
+    Format("mooncake", _MOONCAKE, "ms"),
+    Format("azure", _fields("TIMESTAMP", "ContextTokens", "GeneratedTokens", images="NumImages"), None),
+    Format("burstgpt", _fields("Timestamp", "Request tokens", "Response tokens"), "s"),
+    Format("vidur", _fields("arrived_at", "num_prefill_tokens", "num_decode_tokens"), "s"),
+    Format("measured-run", _MEASURED, "s", optional=("first_token", "last_token")),
+)
+
+
+def plain(field: str) -> str:
+    """What stays the same however a name is typed."""
+    return re.sub(r"[\s_\ufeff-]", "", field).casefold()
+
+
+def recognise(fields: Iterable[str], formats: Iterable[Format]) -> Format | None:
+    there = set(map(plain, fields))
+    return next((format for format in formats if there.issuperset(map(plain, format.needs()))), None)
+
+
+def why_unrecognised(fields: list[str], formats: Iterable[Format]) -> str:
+    there = set(map(plain, fields))
+    nearest = max(formats, key=lambda format: sum(1 if plain(f) in there else -0.1 for f in format.needs()))
+    missing = next(field for field in nearest.needs() if plain(field) not in there)
+    shown = ", ".join(repr(field[:40]) for field in fields[:20])
+    if nearest.name == "mapped":
+        return f"--map names {missing!r}, and the fields are {shown}{suggestion(missing, fields)}"
+    if len(there & set(map(plain, nearest.needs()))) > 1:
+        return (
+            f"it looks like the {nearest.name} format, but lacks {missing!r}; or name its fields, as in {MAP_EXAMPLE}"
+        )
+    return f"no known format has the fields {shown}: name yours, as in {MAP_EXAMPLE}"
+
+
+def mapped_format(text: str) -> Format:
+    fields: dict[str, str] = {}
+    for part in text.split(","):
+        meaning, _, field = (word.strip() for word in part.partition("="))
+        if meaning not in MEANINGS or not field or meaning in fields:
+            raise ValueError(f"--map gives a field to each of {', '.join(MEANINGS)} at most once, so not {part!r}")
+        fields[meaning] = field
+    if missing := [meaning for meaning in REQUIRED if meaning not in fields]:
+        raise ValueError(f"--map needs {missing[0]}=, as in {MAP_EXAMPLE}")
+    if ("first_token" in fields) != ("last_token" in fields):
+        raise ValueError("--map takes first_token= and last_token= together")
+    time, has_unit, unit = fields["time"].partition(":")
+    if has_unit and unit not in UNITS_PER_S:
+        raise ValueError(f"--map: the unit of time is one of {', '.join(UNITS_PER_S)}, not {unit!r}")
+    return Format("mapped", fields | {"time": time}, unit or None, optional=())

@@ -1,0 +1,133 @@
+"""From a user's file to a trace."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, dropwhile, islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..inputs import File, InputError, open_text
+from .cells import Cells, is_missing
+from .formats import FORMATS, REQUIRED, Format, mapped_format
+from .recordings import is_bench_result, is_log, trace_of_bench_result, trace_of_log
+from .tables import MAX_TITLE_LINES, Table, csv_table, json_objects, json_table
+from .trace import MAX_TOKENS, Arrival, Trace
+
+MAX_GAP_DAYS = 7
+"""Heartbeats go on through a gap, so a row on another clock would keep a run busy for days."""
+_BLOCK_SIZES = [2**power for power in range(17)]
+
+
+def read_trace(
+    path: File,
+    *,
+    map: str | None = None,
+    window: tuple[float, float] | None = None,
+    block_tokens: int | None = None,
+    image_tokens: int = 576,
+) -> Trace:
+    """The options are those of the command line. Raises `InputError` for the file, and `ValueError` for an option."""
+    if not (0 < (1 if block_tokens is None else block_tokens) <= MAX_TOKENS and 0 < image_tokens <= MAX_TOKENS):
+        raise ValueError(f"a block and an image each have 1 to {MAX_TOKENS:,} tokens")
+    formats = FORMATS if map is None else [mapped_format(map)]
+    trace = trace_of_log(path) if is_log(path) else _read_text(path, formats, image_tokens)
+    if not len(trace):
+        raise InputError(path, None, "it holds no requests")
+    trace = _with_block_size(replace(trace, source=os.fspath(path)), block_tokens)
+    return trace if window is None else within(trace, *window)
+
+
+def within(trace: Trace, start_s: float, end_s: float) -> Trace:
+    part = trace.part(slice(*np.searchsorted(trace.time_s, [start_s, end_s]).tolist()))
+    if not len(part):
+        cause = f"no request arrives from {start_s:g} to {end_s:g} s; the last does at {trace.duration_s:g} s"
+        raise InputError(trace.source, None, cause)
+    return part
+
+
+def obstacles(trace: Trace) -> Iterator[InputError]:
+    """To simulating it. It can be described all the same."""
+    if trace.misfit is not None:
+        yield InputError(trace.source, *trace.misfit)
+    for before in np.flatnonzero(np.diff(trace.time_s) > MAX_GAP_DAYS * 86_400)[:1]:
+        cause = f"it comes over {MAX_GAP_DAYS} days after the one before it, on line {trace.line[before]}"
+        yield InputError(trace.source, trace.line.item(before + 1), f"{cause}: check its time, or give --window")
+
+
+def _read_text(path: File, formats: Sequence[Format], image_tokens: int) -> Trace:
+    with open_text(path) as file:
+        lines = dropwhile(lambda line: line[1].isspace(), enumerate(file, 1))
+        head = list(islice(lines, MAX_TITLE_LINES))
+        if not head:
+            raise InputError(path, None, "it holds no requests")
+        if (start := _start_of_json([line.strip() for _, line in head])) is None:
+            table = csv_table(path, head, lines, formats)
+        else:
+            objects = json_objects(path, chain(head[start:], lines))
+            first = list(islice(objects, 1))
+            if first and is_bench_result(first[0][1]):
+                for number, _ in objects:
+                    raise InputError(path, number, "a second result begins here: keep one in each file")
+                return trace_of_bench_result(path, first[0][1])
+            table = json_table(path, chain(first, objects), formats)
+        trace = Trace.of_lines(_arrivals(path, table, image_tokens), table.format.block_tokens)
+        return replace(trace, format=table.format.name)
+
+
+def _start_of_json(lines: list[str]) -> int | None:
+    """Below any title. One with two delimiters is a header, and one with a quote and a colon a damaged row."""
+    for at, line in enumerate(lines):
+        if line.startswith(("{", "[{")) or line == "[" or ('":' in line and line.endswith("}")):
+            return at
+        if not line.startswith("#") and max(map(line.count, ",;\t|")) > 1:
+            break
+    return None
+
+
+def _arrivals(path: File, table: Table, image_tokens: int) -> Iterator[tuple[int, Arrival]]:
+    cells, fields = Cells(table.delimiter, table.format.unit), table.format.fields
+    others: dict[str, Callable[[Any], Any]] = {"hashes": cells.hashes}
+    others |= dict.fromkeys(("time", "first_token", "last_token"), cells.time_s)
+    readers = [(meaning, others.get(meaning, cells.count), meaning in REQUIRED) for meaning in fields]
+    for number, values in table.rows:
+        row: dict[str, Any] = {}
+        for (meaning, read, is_required), value in zip(readers, values, strict=True):
+            try:
+                if is_required or not is_missing(value):
+                    row[meaning] = read(value)
+            except ValueError as error:
+                cause = "is missing" if value is None or value == "" else f"is {value!r:.60}, {error}"
+                raise InputError(path, number, f"{fields[meaning]} {cause}") from None
+        time_s, images = row["time"], row.get("images", 0) * image_tokens
+        ttft_s, e2e_s = row.get("first_token", math.nan) - time_s, row.get("last_token", math.nan) - time_s
+        if ttft_s < 0 or e2e_s < 0 or e2e_s < ttft_s:
+            order = ", ".join(fields[meaning] for meaning in ("time", "first_token", "last_token"))
+            raise InputError(path, number, f"{order} must be on one clock, and in that order")
+        if images > MAX_TOKENS:
+            raise InputError(path, number, f"its images come to over {MAX_TOKENS:,} tokens")
+        yield number, Arrival(time_s, row["input"], row["output"], row.get("hashes", ()), images, ttft_s, e2e_s)
+
+
+def _with_block_size(trace: Trace, given: int | None) -> Trace:
+    size, rows = given or trace.block_tokens, np.flatnonzero(trace.hash_count)
+    tokens, counts = trace.prompt_tokens[rows].astype(np.int64), trace.hash_count[rows]
+
+    def misfits(size: int) -> NDArray[np.int64]:
+        return rows[(counts < tokens // size) | (counts > -(-tokens // size))]
+
+    if not len(wrong := misfits(size)):
+        return replace(trace, block_tokens=size)
+    fitting = [other for other in _BLOCK_SIZES if not len(misfits(other))]
+    if given is None and len(fitting) == 1:
+        warning = f"a block size of {size} does not fit its hashes; {fitting[0]} does, and is used"
+        return replace(trace, block_tokens=fitting[0], warnings=[warning])
+    row = wrong[0]
+    cause = (
+        f"a block size of {size} does not fit its {trace.prompt_tokens[row]} tokens and {trace.hash_count[row]} hashes"
+    )
+    advice = f"--trace-block-tokens {fitting[0]} fits every row" if fitting else "give --trace-block-tokens"
+    return replace(trace, block_tokens=size, misfit=(trace.line.item(row), f"{cause}; {advice}"))

@@ -1,0 +1,133 @@
+"""The rows of a CSV or JSON file, one at a time, with the format that its fields show."""
+
+import csv
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, islice
+from typing import Any, NamedTuple, cast
+
+import msgspec
+
+from ..inputs import File, InputError
+from .formats import Format, plain, recognise, why_unrecognised
+
+MAX_TITLE_LINES = 100
+_MAX_CELL_CHARACTERS = 2**28
+_DELIMITERS = ",;\t|"
+
+Lines = Iterator[tuple[int, str]]
+Row = tuple[int, Sequence[Any]]
+"""A line, and a value or None for each of the format's fields."""
+
+
+class Table(NamedTuple):
+    format: Format
+    delimiter: str
+    rows: Iterator[Row]
+
+
+def csv_table(path: File, head: list[tuple[int, str]], rest: Lines, formats: Sequence[Format]) -> Table:
+    """`head` is its first lines, which hold the header. What stands above that is a title."""
+    csv.field_size_limit(max(_MAX_CELL_CHARACTERS, csv.field_size_limit()))  # a column may hold whole prompts
+    headers = [(at, d, _split(line, d)) for at, (_, line) in enumerate(head) for d in _DELIMITERS if d in line]
+    for at, delimiter, fields in headers:
+        if format := recognise(fields, formats):
+            for number, line in head[:at]:
+                if sum(cell.strip()[:1].isdecimal() for cell in _split(line, delimiter)) >= 3:
+                    raise InputError(path, number, f"this row stands above the header, which is on line {head[at][0]}")
+            columns = _columns(path, head[at][0], fields, format)
+            lines = (line for _, line in chain(head[at + 1 :], rest))
+            return Table(format, delimiter, _csv_rows(path, lines, head[at][0], delimiter, fields, columns))
+    if not headers:
+        raise InputError(path, head[0][0], "it is not CSV with a header, JSON Lines or a kvratchet log")
+    at, _, fields = max(headers, key=lambda header: sum(bool(cell.strip()) for cell in header[2]))
+    raise InputError(path, head[at][0], why_unrecognised([field.strip() for field in fields], formats))
+
+
+def json_table(path: File, objects: Iterator[tuple[int, dict[str, Any]]], formats: Sequence[Format]) -> Table:
+    """A nested field is named with dots."""
+    head = list(islice(objects, 1))
+    if not head:
+        raise InputError(path, None, "it holds no requests")
+    fields = list(_flattened(head[0][1]))
+    if not (format := recognise(fields, formats)):
+        raise InputError(path, head[0][0], why_unrecognised(fields, formats))
+    return Table(format, ",", _json_rows(path, chain(head, objects), format))
+
+
+def json_objects(path: File, lines: Lines) -> Iterator[tuple[int, dict[str, Any]]]:
+    """One on each line; or else the whole file is one, or an array of them, whose entries then count as lines."""
+    first_number, first = next(lines)
+    if first.strip() == "{" or first.lstrip().startswith("["):
+        whole = _decoded(path, None, first + "".join(line for _, line in lines))
+        values = enumerate(cast(list[Any], whole) if isinstance(whole, list) else [whole], 1)
+    else:
+        rows = ((number, line.strip("\ufeff \t\n")) for number, line in chain([(first_number, first)], lines))
+        values = ((number, _decoded(path, number, line)) for number, line in rows if line and line[0] != "#")
+    for number, value in values:
+        if not isinstance(value, dict):
+            raise InputError(path, number, f"a row is a JSON object, not {value!r:.40}")
+        yield number, value
+
+
+def _decoded(path: File, line: int | None, text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(path, line, str(error)) from None
+
+
+def _json_rows(path: File, objects: Iterable[tuple[int, dict[str, Any]]], format: Format) -> Iterator[Row]:
+    @lru_cache(maxsize=64)
+    def keys_among(fields: tuple[str, ...]) -> list[Any]:
+        return [None if at is None else fields[at] for at in _columns(path, number, fields, format)]
+
+    is_nested = any("." in field for field in format.fields.values())
+    for number, row in objects:
+        flat = _flattened(row) if is_nested else row
+        yield number, [flat.get(key) for key in keys_among(tuple(flat))]
+
+
+def _flattened(row: dict[str, Any], depth: int = 8) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in row.items():
+        if isinstance(value, dict) and depth:
+            flat |= {f"{key}.{inner}": each for inner, each in _flattened(cast(Any, value), depth - 1).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
+def _columns(path: File, line: int, fields: Sequence[str], format: Format) -> list[int | None]:
+    names, columns = list(map(plain, fields)), list[int | None]()
+    for field in format.fields.values():
+        if names.count(plain(field)) > 1:
+            raise InputError(path, line, f"there are several fields named {field!r}")
+        columns.append(names.index(plain(field)) if plain(field) in names else None)
+    return columns
+
+
+def _csv_rows(
+    path: File, lines: Iterable[str], header_line: int, delimiter: str, header: list[str], columns: list[int | None]
+) -> Iterator[Row]:
+    # Strict, or a quote that is never closed would take the rest of the file into one cell.
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number, width = header_line + 1, len(header)
+    try:
+        for cells in reader:
+            first = cells[0].lstrip("\ufeff ") if cells else ""
+            is_header = first == header[0].strip() and cells[1:] == header[1:]  # as where files were joined
+            is_comment = first.startswith("#") and (len(cells) != width or columns[0] == 0)
+            if (first or "".join(cells).strip()) and not (is_header or is_comment):
+                if len(cells) != width:
+                    if "".join(cells[width:]).strip() or (len(cells) < width and header[len(cells)].strip()):
+                        raise InputError(path, number, f"it has {len(cells)} cells, and the header has {width}")
+                    cells += [""] * (width - len(cells))
+                yield number, [None if at is None else cells[at] for at in columns]
+            number = header_line + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(path, number, f"its quotes do not pair up: {error}") from None

@@ -1,0 +1,122 @@
+"""A trace in memory. It is kept as columns, since one may have tens of millions of rows."""
+
+import math
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, islice
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+MAX_TOKENS = 100_000_000
+
+_COLUMNS = {
+    "line": "I",
+    "time_s": "d",
+    "prompt_tokens": "I",
+    "output_tokens": "I",
+    "image_tokens": "I",
+    "hash_count": "I",
+    "ttft_s": "f",
+    "e2e_s": "f",
+}
+
+
+class Arrival(Struct, frozen=True, gc=False):
+    time_s: float
+    prompt_tokens: int
+    output_tokens: int
+    block_hashes: Sequence[int] = ()
+    """One for each block of the prompt, if the trace says."""
+    image_tokens: int = 0
+    ttft_s: float = math.nan
+    """As measured, in a trace that is a measured run."""
+    e2e_s: float = math.nan
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trace:
+    """Requests in order of time, from 0. Those of one instant are in the order in which they were given."""
+
+    line: NDArray[np.uint32]
+    time_s: NDArray[np.float64]
+    prompt_tokens: NDArray[np.uint32]
+    output_tokens: NDArray[np.uint32]
+    image_tokens: NDArray[np.uint32]
+    hash_count: NDArray[np.uint32]
+    ttft_s: NDArray[np.float32]
+    e2e_s: NDArray[np.float32]
+    first_hash: NDArray[np.int64]
+    hashes: NDArray[np.int64]
+    """Chained: each stands for the prompt up to the end of its block."""
+    block_tokens: int
+    source: str = "generated traffic"
+    format: str = "generated"
+    warnings: list[str] = field(default_factory=list[str])
+    misfit: tuple[int, str] | None = None
+    """A line whose hashes do not fit the block size, and how."""
+
+    @staticmethod
+    def of(arrivals: Iterable[Arrival], block_tokens: int) -> "Trace":
+        return Trace.of_lines(enumerate(arrivals, 1), block_tokens)
+
+    @staticmethod
+    def of_lines(arrivals: Iterable[tuple[int, Arrival]], block_tokens: int) -> "Trace":
+        columns, hashes = {name: array(code) for name, code in _COLUMNS.items()}, array("q")
+        line, time_s, prompt, output, image, hash_count, ttft_s, e2e_s = (c.append for c in columns.values())
+        for number, arrival in arrivals:
+            line(number)
+            time_s(arrival.time_s)
+            prompt(arrival.prompt_tokens)
+            output(arrival.output_tokens)
+            image(arrival.image_tokens)
+            hash_count(len(arrival.block_hashes))
+            ttft_s(arrival.ttft_s)
+            e2e_s(arrival.e2e_s)
+            # Some formats hash each block alone. Ids that are chained already lose nothing by it.
+            hashes.extend(islice(accumulate(arrival.block_hashes, _chain, initial=0), 1, None))
+        arrays = {name: np.asarray(column) for name, column in columns.items()}
+        first_hash = np.cumsum(arrays["hash_count"], dtype=np.int64) - arrays["hash_count"]
+        trace = Trace(**arrays, first_hash=first_hash, hashes=np.asarray(hashes), block_tokens=block_tokens)
+        is_sorted = (np.diff(trace.time_s) >= 0).all()
+        return trace.part(slice(None) if is_sorted else np.argsort(trace.time_s, kind="stable"))
+
+    def __len__(self) -> int:
+        return len(self.time_s)
+
+    def __repr__(self) -> str:
+        return f"<Trace of {len(self):,} requests from {self.source}>"
+
+    @property
+    def duration_s(self) -> float:
+        return float(self.time_s[-1])
+
+    @property
+    def has_hashes(self) -> bool:
+        return bool(self.hash_count.any())
+
+    def part(self, rows: slice | NDArray[np.int64]) -> "Trace":
+        columns = {name: getattr(self, name)[rows] for name in (*_COLUMNS, "first_hash")}
+        # To the microsecond, so that the same times in another unit or from another origin are the same.
+        columns["time_s"] = (columns["time_s"] - columns["time_s"][:1]).round(6)
+        return replace(self, **columns)
+
+    def faster(self, rate: float) -> "Trace":
+        if not 0 < rate < math.inf:
+            raise ValueError(f"a rate multiplies the trace's own, so it is above 0, not {rate}")
+        return replace(self, time_s=self.time_s / rate)
+
+    def hashes_for(self, row: int, block_tokens: int) -> list[int]:
+        """One hash for each full block of that size. A block is known by the trace's block that it ends in."""
+        first, ours, tokens = self.first_hash.item(row), self.block_tokens, self.prompt_tokens.item(row)
+        hashes = self.hashes[first : first + self.hash_count.item(row)]
+        if block_tokens == ours or not len(hashes):
+            return hashes[: tokens // ours].tolist()
+        ends = np.arange(block_tokens - 1, min(tokens, len(hashes) * ours), block_tokens)
+        return (hashes[ends // ours] ^ (ends % ours)).tolist()
+
+
+def _chain(before: int, block: int) -> int:
+    return hash((before, block))
