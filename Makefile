@@ -21,12 +21,13 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
 
-benchmarks: .venv/base .venv-aisimulate/ready .venv-peers/ready
+benchmarks: .venv/dev .venv-aisimulate/ready .venv-peers/ready
 	$(INSTALL) eventsourcing
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/latency.py
 	$(BIN)/python benchmarks/coordinator.py
 	$(BIN)/python benchmarks/routing.py
+	$(BIN)/python benchmarks/accuracy.py
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/tiers.py
 	unshare --map-root-user --net .venv-peers/bin/python benchmarks/throughput.py

@@ -19,5 +19,5 @@ settings.load_profile("ci")
 def data():
     folder = os.environ.get("KVRATCHET_DATA")
     if not folder:
-        pytest.skip("KVRATCHET_DATA does not name the folder of public traces (see docs/simulator.md)")
+        pytest.skip("KVRATCHET_DATA does not name the folder of public traces (see docs/traces.md)")
     return Path(folder).resolve()

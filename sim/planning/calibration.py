@@ -1,7 +1,7 @@
 """Fits a scenario's timings to a measured run, by replaying that run on it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from msgspec.structs import asdict
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from ...fsm.request.policies import Candidate, Demand
 from ..engines.timing import DEFAULT_TIMING, Timing
 from ..figures import statistic
 from ..inputs import InputError
@@ -25,6 +26,8 @@ from .summary import latencies_of
 from .targets import Latencies, latencies
 
 Vector = NDArray[np.float64]
+_Teams = list[tuple[str, ...] | None]
+"""The workers of each request."""
 
 MIN_MEASURED = 5
 _TERMS = ("step_ms", "prefill_token_ms", "sequence_ms", "context_token_ms")
@@ -33,7 +36,7 @@ _LONG_PROMPT_TOKENS = 16_384
 _PAIR_PER_TOKEN = 3e-5
 """For a start: the cost of an attention pair over that of a token, in an 8B model."""
 _RADII = (0.3, 0.3, 0.2, 0.2, 0.15, 0.1, 0.1, 0.05, 0.05)
-"""Each round fits a plane to runs this far around: nearer ones differ only in who is routed where or preempted."""
+"""Each round fits a plane to runs this far around: nearer ones differ only in who joins which step or is preempted."""
 _TRUST = 2.5
 """How far a plane is followed, in radii."""
 _OUTLIER = 0.02
@@ -64,8 +67,11 @@ def calibrate(trace: Trace, scenario: Scenario, executor: Executor) -> dict[str,
     with tqdm(unit="run", leave=False, disable=None) as progress:
 
         def replay(points: list[Vector]) -> list[Latencies]:
+            """All route as the first does, so that they differ by their timings and not by luck."""
             progress.update(len(points))
-            return list(executor.map(partial(_replay, trace, scenario), map(timing_at, points)))
+            first, teams = _replay(trace, scenario, None, timing_at(points[0]))
+            others = executor.map(partial(_replay, trace, scenario, teams), map(timing_at, points[1:]))
+            return [first, *(simulated for simulated, _ in others)]
 
         factors = _fit(replay, measured, len(guess))
         [simulated] = replay([factors])
@@ -99,14 +105,18 @@ def _check(trace: Trace, scenario: Scenario) -> None:
         raise ValueError("a scenario to calibrate has no faults: add them afterwards")
 
 
-def _replay(trace: Trace, scenario: Scenario, timing: Timing) -> Latencies:
+def _replay(trace: Trace, scenario: Scenario, teams: _Teams | None, timing: Timing) -> tuple[Latencies, _Teams]:
+    def as_before(workers: Sequence[Candidate], demand: Demand) -> Candidate:
+        team = teams and teams[int(demand.task.id)]
+        return next((worker for worker in workers if worker.name in (team or ())), workers[0])
+
     groups = (group if group.role == "encode" else group.changed(timing=timing) for group in scenario.groups())
-    run = Cluster(scenario.with_groups(groups), trace).run()
+    run = Cluster(scenario.with_groups(groups), trace, policy=as_before if teams else None).run()
     for row in np.flatnonzero(np.isnan(run.served.e2e_s) & ~np.isnan(trace.e2e_s)):
         if run.served.failure[row].code == "refused":
             cause = f"it was measured, but in the scenario {run.served.failure[row].message}"
             raise InputError(trace.source, trace.line.item(row), cause)
-    return latencies_of(run)
+    return latencies_of(run), run.served.workers.tolist()
 
 
 def _fit(replay: Callable[[list[Vector]], list[Latencies]], measured: Latencies, terms: int) -> Vector:

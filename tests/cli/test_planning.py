@@ -1,0 +1,120 @@
+"""A request comes every 50 ms and takes a worker 120 ms, so three workers keep up and two do not."""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from html.parser import HTMLParser
+
+import pytest
+from helpers import kvratchet
+
+from kvratchet.cli.main import main
+from kvratchet.sim.planning import read_scenario, read_trace, sweep
+
+NAME = "<script>alert(1)<img src=x>.csv"
+RUN = (NAME, "--config", "cluster.toml")
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    rows = "".join(f"{at / 20},100,1\n" for at in range(40))
+    (tmp_path / NAME).write_text("arrived_at,num_prefill_tokens,num_decode_tokens\n" + rows)
+    (tmp_path / "cluster.toml").write_text("[union]\nworkers = 3\nmax_sequences = 1\ntiming = { step_ms = 120 }\n")
+    monkeypatch.chdir(tmp_path)
+
+    def command(*arguments, status=0):
+        assert main(arguments) == status
+        printed = capsys.readouterr()
+        return printed.err if status else json.loads(printed.out) if "--json" in arguments else printed.out
+
+    return command
+
+
+def smallest(result):
+    return [each["cluster"] and each["cluster"]["workers"]["union"] for each in result["smallest"]]
+
+
+def test_a_sweep_names_the_smallest_cluster_for_each_rate_or_says_that_there_is_none(command):
+    targets = ("--ttft-ms", "p99=130", "--union", "1-5")
+    assert smallest(command("sweep", *RUN, *targets, "--rate", "0.5,1,2,3", "--json")) == [2, 3, 5, None]
+    printed = kvratchet("sweep", *RUN, *targets, "--rate", "1,3", "--policy", "round-robin").stdout
+    assert "meets the targets is 3 union, under round-robin" in printed and "rate, no cluster meets" in printed
+
+
+def test_with_one_worker_down_a_cluster_needs_one_more(command):
+    result = command("sweep", *RUN, "--ttft-ms", "p99=130", "--union", "3,4", "--one-down", "--json")
+    assert smallest(result) == [4] and result["clusters"][0]["misses"][0].startswith("with one union down, ttft_ms")
+
+
+def test_any_executor_gives_the_same_result(command):
+    with ThreadPoolExecutor(3) as executor:
+        result = sweep(read_trace(NAME), read_scenario("cluster.toml"), executor=executor)
+    assert len(result["clusters"]) == 6 and result == command("sweep", *RUN, "--json")
+    assert result == command("sweep", *RUN, "--json", "--executor", "concurrent.futures:ThreadPoolExecutor")
+
+
+def test_a_failed_request_misses_every_target(command, tmp_path):
+    with open(tmp_path / NAME, "a") as trace:
+        trace.write("3,9000000,1\n")
+    result = command("sim", *RUN, "--ttft-ms", "p50=130,p99=130", "--json")
+    assert result["misses"] == ["ttft_ms p99: 1 requests failed"] and "on line 42, it needs" in result["warnings"][0]
+
+
+def test_a_trace_is_described_within_a_window(command):
+    assert command("trace", NAME, "--window", "1:", "--rate", "2", "--json")["duration_s"] == 0.475
+    assert command("trace", NAME).startswith("vidur: 40 requests in 1.950 s")
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, text):
+        self.text += text
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("sim", ["crash union-0 at 1", "Where the time went", "Request 39, on line 41"]), ("sweep", ["no cluster meets"])],
+)
+def test_a_report_stands_alone_and_a_traces_text_stays_text(command, tmp_path, name, said):
+    with open(tmp_path / "cluster.toml", "a") as scenario:
+        scenario.write('[[faults]]\nkind = "crash"\nnodes = ["union-0"]\nat_s = 1\nfor_s = 0.2\n')
+    arguments = (name, *RUN, "--ttft-ms", "p99=100", "--json")
+    assert command(*arguments, "--report", "page.html") == command(*arguments)
+    page = Page(tmp_path / "page.html")
+    assert page.sources and all(source.startswith("data:") for source in page.sources) and "script" not in page.tags
+    assert [text for text in (NAME, *said) if text not in page.text] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (("sim", *RUN, "--ttft-ms", "500"), "takes p99=500"),
+        (("sim", *RUN, "--rate", "0"), "above 0"),
+        (("sim", *RUN, "--window", "5"), "FROM:TO"),
+        (("sim", *RUN, "--report", NAME), "must be different files"),
+        (("sim", *RUN, "--report", "missing/page.html"), "its folder is missing"),
+        (("sweep", *RUN, "--union", "4-1"), "as in 1-4"),
+        (("sweep", *RUN, "--prefill", "2"), "the scenario has 0 [prefill]"),
+        (("sweep", *RUN, "--executor", "builtins:dict"), "not a concurrent.futures.Executor"),
+        (("calibrate", *RUN, "--out", "out.toml"), "0 requests have token times"),
+        (("trace", "missing.csv"), "missing.csv: No such file"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(command, arguments, complaint):
+    [line] = command(*arguments, status=2).splitlines()
+    assert complaint in line
+
+
+def test_without_the_extra_a_report_says_what_to_install(command, monkeypatch):
+    for module in [name for name in sys.modules if name.startswith("kvratchet.sim.report")]:
+        monkeypatch.delitem(sys.modules, module)
+    monkeypatch.setitem(sys.modules, "jinja2", None)
+    assert "--report needs jinja2" in command("sim", *RUN, "--report", "page.html", status=2)

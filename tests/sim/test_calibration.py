@@ -1,0 +1,63 @@
+import json
+import runpy
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import ROOT, kvratchet
+
+from kvratchet.sim.engines import Timing
+from kvratchet.sim.planning import read_scenario, read_trace, simulate
+from kvratchet.sim.planning.calibration import calibrate
+from kvratchet.sim.planning.cluster import Cluster
+from kvratchet.sim.planning.scenario import Scenario, WorkerPool
+from kvratchet.sim.traces.trace import Arrival, Trace
+
+ACCURACY = runpy.run_path(ROOT / "benchmarks/accuracy.py")
+TRUE = Timing(step_ms=21, prefill_token_ms=0.11, sequence_ms=0.4, context_token_ms=0.0002)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("run", ACCURACY["RUNS"])
+def test_the_first_half_of_a_measured_run_predicts_the_second(data, tmp_path, run):
+    errors = ACCURACY["measure"](run, data, tmp_path)["calibrated"]
+    assert abs(errors["ttft_ms"]) < 0.05 and abs(errors["tpot_ms"]) < 0.03 and abs(errors["e2e_ms"]) < 0.03
+
+
+def measured_run(workers):
+    chance = np.random.default_rng(0)
+    columns = chance.exponential(0.4, 40).cumsum(), chance.integers(50, 3000, 40), chance.integers(20, 300, 40)
+    trace = Trace.of(map(Arrival, *columns), 16)
+    served = Cluster(Scenario(union=WorkerPool(workers=workers, timing=TRUE)), trace).run().served
+    return replace(trace, ttft_s=served.ttft_s, e2e_s=served.e2e_s)
+
+
+def test_known_timings_are_found_again_on_two_replicas():
+    with ProcessPoolExecutor(2) as executor:
+        found = calibrate(measured_run(2), Scenario(union=WorkerPool(workers=2)), executor)
+    assert found["timing"]["step_ms"] == pytest.approx(TRUE.step_ms, rel=0.05)
+    assert found["timing"]["prefill_token_ms"] == pytest.approx(TRUE.prefill_token_ms, rel=0.05)
+    assert abs(found["e2e_ms"]["error"]) < 0.01 and not found["warnings"]
+
+
+def test_a_result_of_vllm_bench_gives_a_scenario_that_keeps_its_comments(tmp_path):
+    run = measured_run(1)
+    lists = {"start_times": run.time_s + 9, "input_lens": run.prompt_tokens, "output_lens": run.output_tokens}
+    lists |= {"ttfts": run.ttft_s, "itls": (run.e2e_s - run.ttft_s)[:, None], "errors": np.full(len(run), "")}
+    (tmp_path / "run.json").write_text(json.dumps({name: column.tolist() for name, column in lists.items()}))
+    (tmp_path / "in.toml").write_text("[union]  # one card\nworkers = 1\n[union.timing]\nstep_ms = 5\n")
+    result = kvratchet("calibrate", "run.json", "--config", "in.toml", "--out", "out.toml", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "# one card" in (tmp_path / "out.toml").read_text()
+    summary = simulate(read_trace(tmp_path / "run.json"), read_scenario(tmp_path / "out.toml"))
+    assert summary["e2e_ms"]["mean"] == pytest.approx(1000 * run.e2e_s.mean(), rel=0.01) and not summary["warnings"]
+
+
+def test_a_run_that_the_scenario_cannot_hold_or_that_has_no_token_times_is_refused():
+    run = measured_run(1)
+    with ProcessPoolExecutor(1) as executor:
+        with pytest.raises(ValueError, match="it was measured, but in the scenario it needs"):
+            calibrate(run, Scenario(union=WorkerPool(blocks=2)), executor)
+        with pytest.raises(ValueError, match="0 requests have token times"):
+            calibrate(replace(run, e2e_s=run.e2e_s * np.nan), Scenario(union=WorkerPool()), executor)
