@@ -130,7 +130,7 @@ def _fit(replay: Callable[[list[Vector]], list[Latencies]], measured: Latencies,
         reach = np.diag(radius * np.maximum(point, 0.3))
         around = [point, *(point + reach), *np.maximum(point - reach, 0)]
         errors = np.array([_errors(measured, simulated) for simulated in replay([scale * near for near in around])])
-        plane = np.linalg.lstsq(np.column_stack([np.ones(len(around)), around]), errors, rcond=None)[0]
+        plane = np.linalg.lstsq(np.column_stack([np.ones(len(around)), around]), errors, rcond=None)[0].astype(float)
         point = _lowest_on(plane, point, _TRUST * reach.diagonal())
     return scale * point.round(5)
 

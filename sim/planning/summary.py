@@ -68,7 +68,7 @@ def request_rows(run: Run) -> Iterator[dict[str, Any]]:
     """In the order of the trace's file."""
     trace, measured = run.trace, latencies_of(run)
     for id in np.argsort(trace.line, kind="stable").tolist():
-        served = dict(zip(run.served.dtype.names or (), run.served.item(id), strict=True))
+        served = dict[str, Any](zip(run.served.dtype.names or (), run.served.item(id), strict=True))
         yield {
             "id": id,
             "line": trace.line.item(id),

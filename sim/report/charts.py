@@ -25,8 +25,16 @@ Series = Mapping[str, tuple[Values, Values]]
 """By label: times, and values at them."""
 
 _RED, _GREY = "#c0392b", "#9aa3ad"
-_COLOURS = {"prefill": "#2563eb", "decode": "#e08a00", "union": "#0f8a6b", "encode": "#8b5cf6"}
-_COLOURS |= {"coordinator": "#4b5563", "arrived": _GREY, "good": "#0f8a6b", "failed": _RED}
+_COLOURS = {
+    "prefill": "#2563eb",
+    "decode": "#e08a00",
+    "union": "#0f8a6b",
+    "encode": "#8b5cf6",
+    "coordinator": "#4b5563",
+    "arrived": _GREY,
+    "good": "#0f8a6b",
+    "failed": _RED,
+}
 _NAMED_FAULTS = 12
 _NAMED_CLUSTERS = 24
 _STYLE: dict[Any, Any] = {

@@ -14,11 +14,11 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.'\s])\d{3}(?:(?P=mark)\d{3})*(?!
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
 _AMBIGUOUS = "which may have a decimal mark or a thousands separator: save the file without the latter"
-_NOTHING = (None, "", "null", "none", "nan", "n/a", "na")
+_NOTHING = ("", "null", "none", "nan", "n/a", "na")
 
 
 def is_missing(value: Any) -> bool:
-    return (value.strip().lower() if isinstance(value, str) else value) in _NOTHING
+    return not isinstance(value, list) and str(value).strip().lower() in _NOTHING
 
 
 class Cells:
@@ -96,4 +96,4 @@ def _id(value: Any) -> int:
         return int(value)
     if type(value) is not str:
         raise ValueError(f"which has {value!r:.40} where an id is a whole number or text")
-    return int(value) if value.isdecimal() else xxh3_64_intdigest(value)
+    return int(value) if value.isdecimal() else xxh3_64_intdigest(value.encode())

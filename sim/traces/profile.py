@@ -65,7 +65,8 @@ def _oddities(trace: Trace, rates: list[float]) -> Iterator[str]:
 def _reuse(trace: Trace) -> tuple[int, int]:
     """The tokens that a cache without a limit would hit, and the blocks that it would hold."""
     full = np.minimum(trace.hash_count, trace.prompt_tokens // trace.block_tokens).astype(np.int64)
-    places = np.repeat(trace.first_hash - (np.cumsum(full) - full), full) + np.arange(full.sum())
+    places = np.arange(int(full.sum()))
+    places += np.repeat(trace.first_hash - (np.cumsum(full) - full), full)
     distinct = len(np.unique(trace.hashes[places]))
     return (len(places) - distinct) * trace.block_tokens, distinct
 

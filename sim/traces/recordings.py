@@ -17,14 +17,15 @@ from .trace import MAX_TOKENS, Arrival, Trace
 
 _SQLITE_HEADER = b"SQLite format 3\0"
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
+_Seconds = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 
 
 class _BenchResult(msgspec.Struct):
-    start_times: list[float]
+    start_times: list[_Seconds]
     input_lens: list[_Tokens]
     output_lens: list[_Tokens]
-    ttfts: list[float]
-    itls: list[list[float]]
+    ttfts: list[_Seconds]
+    itls: list[list[_Seconds]]
     errors: list[str | None]
 
 

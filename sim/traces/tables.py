@@ -1,12 +1,12 @@
 """The rows of a CSV or JSON file, one at a time, with the format that its fields show."""
 
 import csv
+import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, NamedTuple, cast
-
-import msgspec
 
 from ..inputs import File, InputError
 from .formats import Format, plain, recognise, why_unrecognised
@@ -14,6 +14,7 @@ from .formats import Format, plain, recognise, why_unrecognised
 MAX_TITLE_LINES = 100
 _MAX_CELL_CHARACTERS = 2**28
 _DELIMITERS = ",;\t|"
+_NUMBER = re.compile(r"\s*\d[\d.,\s]*")
 
 Lines = Iterator[tuple[int, str]]
 Row = tuple[int, Sequence[Any]]
@@ -59,7 +60,7 @@ def json_objects(path: File, lines: Lines) -> Iterator[tuple[int, dict[str, Any]
     """One on each line; or else the whole file is one, or an array of them, whose entries then count as lines."""
     first_number, first = next(lines)
     if first.strip() == "{" or first.lstrip().startswith("["):
-        whole = _decoded(path, None, first + "".join(line for _, line in lines))
+        whole = _decoded(path, first_number, first + "".join(line for _, line in lines))
         values = enumerate(cast(list[Any], whole) if isinstance(whole, list) else [whole], 1)
     else:
         rows = ((number, line.strip("\ufeff \t\n")) for number, line in chain([(first_number, first)], lines))
@@ -70,11 +71,14 @@ def json_objects(path: File, lines: Lines) -> Iterator[tuple[int, dict[str, Any]
         yield number, value
 
 
-def _decoded(path: File, line: int | None, text: str) -> Any:
+def _decoded(path: File, line: int, text: str) -> Any:
     try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InputError(path, line, str(error)) from None
+        return json.loads(text)  # which, unlike msgspec, takes the NaN and the half emoji that Python writes
+    except json.JSONDecodeError as error:
+        cause = f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}"
+        raise InputError(path, line + error.lineno - 1, cause) from None
+    except (ValueError, RecursionError):
+        raise InputError(path, line, "its JSON is nested too deeply, or has too long a number") from None
 
 
 def _json_rows(path: File, objects: Iterable[tuple[int, dict[str, Any]]], format: Format) -> Iterator[Row]:
@@ -121,7 +125,8 @@ def _csv_rows(
         for cells in reader:
             first = cells[0].lstrip("\ufeff ") if cells else ""
             is_header = first == header[0].strip() and cells[1:] == header[1:]  # as where files were joined
-            is_comment = first.startswith("#") and (len(cells) != width or columns[0] == 0)
+            # A row may begin with # too, as a spreadsheet's #N/A does.
+            is_comment = first.startswith("#") and not any(_NUMBER.fullmatch(cell) for cell in cells)
             if (first or "".join(cells).strip()) and not (is_header or is_comment):
                 if len(cells) != width:
                     if "".join(cells[width:]).strip() or (len(cells) < width and header[len(cells)].strip()):

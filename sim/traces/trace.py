@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -64,7 +65,8 @@ class Trace:
 
     @staticmethod
     def of_lines(arrivals: Iterable[tuple[int, Arrival]], block_tokens: int) -> "Trace":
-        columns, hashes = {name: array(code) for name, code in _COLUMNS.items()}, array("q")
+        columns: dict[str, array[Any]] = {name: array(code) for name, code in _COLUMNS.items()}
+        hashes = array("q")
         line, time_s, prompt, output, image, hash_count, ttft_s, e2e_s = (c.append for c in columns.values())
         for number, arrival in arrivals:
             line(number)
@@ -77,7 +79,7 @@ class Trace:
             e2e_s(arrival.e2e_s)
             # Some formats hash each block alone. Ids that are chained already lose nothing by it.
             hashes.extend(islice(accumulate(arrival.block_hashes, _chain, initial=0), 1, None))
-        arrays = {name: np.asarray(column) for name, column in columns.items()}
+        arrays: dict[str, Any] = {name: np.asarray(column) for name, column in columns.items()}
         first_hash = np.cumsum(arrays["hash_count"], dtype=np.int64) - arrays["hash_count"]
         trace = Trace(**arrays, first_hash=first_hash, hashes=np.asarray(hashes), block_tokens=block_tokens)
         is_sorted = (np.diff(trace.time_s) >= 0).all()

@@ -67,6 +67,10 @@ SAVED = {
     "case and spaces": VIDUR.upper().replace("_", " ").replace(",", " , "),
     "empty rows": VIDUR.replace("\n", "\n\n,,\n"),
     "title": "Traffic, week 12\nexported by hand,,\n\n" + VIDUR,
+    "comments": VIDUR.replace("4,30", "# after lunch, more, or less\n4,30"),
+    "json as python writes it": json_lines(
+        "queued_ts", "input_toks", "output_toks", last_token_ts=math.nan, text="\ud83d"
+    ),
     "out of order": VIDUR.replace("0,600,7\n", "") + "0,600,7",
     "whole floats": VIDUR.replace("12\n", "12.0\n").replace("1200", "1.2E+03"),
     "thousands": VIDUR.replace("1200", '"1,200"'),
@@ -96,6 +100,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, how):
         (VIDUR.replace("1.5", "nan"), ":3: arrived_at is 'nan', not a number"),
         (VIDUR.replace("1200", "1,200"), ":3: it has 4 cells, and the header has 3"),
         (VIDUR.replace(",", ";").replace("1200", "1.200"), ":3: .*decimal mark or a thousands separator"),
+        (VIDUR.replace("1.5", "#DIV/0!"), ":3: arrived_at is '#DIV/0!'"),
+        ("[\n{},\n{,}]", ":3: not valid JSON at column 2"),
         (VIDUR.replace("1200", '"1200'), ":3: its quotes do not pair up"),
         ("9,9,9\n" + VIDUR, ":1: this row stands above the header"),
         (VIDUR.replace("arrived_at", "arrived"), ":1: it looks like the vidur format, but lacks 'arrived_at'"),
@@ -169,6 +175,11 @@ def test_ids_that_hash_a_block_alone_are_chained(read):
         for ids in ([1, 2, 3], [9, 2, 3], [1, 2, 7])
     ]
     assert profile(read("\n".join(map(json.dumps, rows))))["reusable_tokens"] == 32
+
+
+def test_ids_may_be_text_in_a_cell(read):
+    trace = read('t,i,o,h\n0,8,1,"[a1, 7]"\n1,8,1,a1|8', map="time=t:s,input=i,output=o,hashes=h", block_tokens=4)
+    assert profile(trace)["reusable_tokens"] == 4
 
 
 def test_a_block_size_that_does_not_fit_is_told_and_stops_a_simulation(read):
