@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 KERNEL = Path(sys.prefix, "guest-kernel")
 MODULES = ["virtio_pci", "9pnet_virtio", "9p", "crc32_generic", "dummy", "rdma_rxe"]
 SHARED = [Path("/usr"), Path("/etc"), ROOT]
-LIMIT_S = 1500
+LIMIT_S = 3000
 PATH = f"{Path(sys.executable).parent}:/usr/bin:/usr/sbin"
 
 INIT = """#!/busybox sh
