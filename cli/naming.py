@@ -2,12 +2,13 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pkgutil import resolve_name
 from typing import Any, cast
 
 from ..fsm.builtin import BUILT_IN
 from ..fsm.machine import Machine
-from ..fsm.request.policies import POLICIES, Policy
+from ..fsm.request.policies import POLICIES, Candidate, Demand, Policy
 from .output import UsageError
 
 
@@ -34,9 +35,22 @@ def find_policy(name: str) -> Policy:
     return cast(Policy, found)
 
 
+class _Named:
+    """A policy that reaches other processes by its name, since a closure cannot be pickled."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__, self.__wrapped__ = name, find_policy(name)
+
+    def __call__(self, workers: Sequence[Candidate], demand: Demand) -> Candidate:
+        return self.__wrapped__(workers, demand)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Named, (self.__name__,)
+
+
 def policy_or_name(name: str) -> Policy | str:
     """A built-in one stays a name, so that it gets a scenario's weights."""
-    return name if name in POLICIES else find_policy(name)
+    return name if name in POLICIES else _Named(name)
 
 
 def imported(name: str) -> object:

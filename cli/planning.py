@@ -72,7 +72,8 @@ def targets_of(arguments: Namespace) -> Targets:
         for text in items(getattr(arguments, latency)):
             name, _, limit = text.partition("=")
             try:
-                targets.setdefault(latency, {})[name.strip().lower()] = float(limit)
+                limits, name = targets.setdefault(latency, {}), name.strip().lower()
+                limits[name] = min(float(limit), limits.get(name, math.inf))
             except ValueError:
                 raise UsageError(f"--{latency.replace('_', '-')} takes p99=500 or mean=200, not {text!r}") from None
     check_targets(targets)
@@ -83,7 +84,10 @@ def executor_of(arguments: Namespace) -> Executor:
     if arguments.executor is None:
         return ProcessPoolExecutor(arguments.jobs or len(os.sched_getaffinity(0)))
     found = imported(arguments.executor)
-    executor = found() if callable(found) else found
+    try:
+        executor = found() if callable(found) else found
+    except Exception as error:
+        raise UsageError(f"{arguments.executor}(): {type(error).__name__}: {error}") from None
     if not isinstance(executor, Executor):
         raise UsageError(f"{arguments.executor} gives a {type(executor).__name__}, not a concurrent.futures.Executor")
     return executor

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..sim.planning.cluster import Cluster, make_world
 from ..sim.planning.summary import request_rows, summarise
-from ..sim.planning.sweeping import with_policy
+from ..sim.planning.sweeping import paced, with_policy
 from ..sim.planning.targets import LATENCIES
 from ..sim.planning.timeline import Timeline
 from .naming import policy_or_name
@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> int:
     with checking_input(arguments), tempfile.TemporaryDirectory() as folder:
         report = arguments.report and from_the_extra("report", "--report")
         scenario, policy = with_policy(scenario_of(arguments), arguments.policy and policy_or_name(arguments.policy))
-        targets, trace = targets_of(arguments), trace_of(arguments).faster(arguments.rate)
+        targets, trace = targets_of(arguments), paced(trace_of(arguments), arguments.rate, arguments.concurrency)
         log = arguments.log or (report and Path(folder, "run.db"))  # a report tells stories from it
         world = make_world(scenario, trace, arguments.seed, log)
         cluster = Cluster(scenario, trace, world, policy=policy, concurrency=arguments.concurrency)

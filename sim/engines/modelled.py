@@ -44,8 +44,8 @@ class Setup:
     limits: Limits
     timing: Timing
     kv_bytes_per_token: int
-    embedding_bytes_per_token: int | None = None
-    """If there are encode workers."""
+    embeddings: Unbacked | None = None
+    """If there are encode workers: a pool as large as the largest of theirs."""
     tiers: Sizes | None = None
     witness: Witness = Witness()  # noqa: RUF009
 

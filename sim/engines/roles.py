@@ -9,11 +9,6 @@ from .batch import Sequence
 from .modelled import ModelledEngine, Setup
 
 
-def _embeddings(setup: Setup) -> tuple[str, Unbacked]:
-    block_bytes = setup.limits.block_tokens * (setup.embedding_bytes_per_token or 0)
-    return "embeddings", Unbacked(setup.limits.blocks, block_bytes)
-
-
 class _SendingEngine(ModelledEngine):
     """It waits until its receiver has blocks. Taking its own first could leave each waiting for the other."""
 
@@ -64,7 +59,8 @@ class EncodeEngine(_SendingEngine):
         return task.image_tokens
 
     def _pool_to_register(self) -> tuple[str, Unbacked]:
-        return _embeddings(self._setup)
+        assert self._setup.embeddings is not None
+        return "embeddings", self._setup.embeddings
 
 
 class PrefillEngine(_SendingEngine):
@@ -76,17 +72,16 @@ class PrefillEngine(_SendingEngine):
         self._embedding_blocks: dict[Sequence, list[int]] = {}
         self._embedding: set[Sequence] = set()
         """Those whose embeddings are on their way."""
-        if setup.embedding_bytes_per_token is not None:
-            self._embeddings = node.register(*_embeddings(setup))
+        if setup.embeddings is not None:
+            self._embeddings = node.register("embeddings", setup.embeddings)
             self._allocator = BlockAllocator(self._embeddings)
 
     @staticmethod
     def tokens_held(task: Task | Assignment) -> int:
-        return max(task.prompt_tokens, task.image_tokens)
+        return task.prompt_tokens
 
     def _open(self, sequence: Sequence) -> None:
         super()._open(sequence)
-        sequence.last_token = sequence.tokens = sequence.job.prompt_tokens
         if sequence.job.receiver_args is not None:
             sequence.job.receiver(self._embeddings)
 

@@ -55,14 +55,18 @@ def calibrate(trace: Trace, scenario: Scenario, executor: Executor) -> dict[str,
     # What arrives after the last measured token changes none of them.
     trace = trace.part(slice(np.searchsorted(trace.time_s, np.nanmax(trace.time_s + trace.e2e_s), "right")))
     measured = latencies(trace.ttft_s.astype(float), trace.e2e_s.astype(float), trace.output_tokens)
-    start = asdict(next(group.timing for group in scenario.groups() if group.role != "encode"))
+    group = next(group for group in scenario.groups() if group.role != "encode")
+    start = asdict(group.timing)
     guess = {term: start[term] or getattr(DEFAULT_TIMING, term) for term in _TERMS}
     if trace.prompt_tokens.max() >= _LONG_PROMPT_TOKENS:
         guess["attention_pair_ms"] = start["attention_pair_ms"] or guess["prefill_token_ms"] * _PAIR_PER_TOKEN
-    start["image_token_ms"] *= bool(trace.image_tokens.any())
+    start["image_token_ms"] *= group.pool.timing is not None or bool(trace.image_tokens.any())
 
     def timing_at(factors: Vector) -> Timing:
-        return Timing(**start | {t: float(f"{ms * f:.5g}") for (t, ms), f in zip(guess.items(), factors, strict=True)})
+        factor = dict(zip(guess, factors, strict=True))
+        fitted = {"attention_pair_ms": start["attention_pair_ms"] * factor["prefill_token_ms"]}  # unless it has its own
+        fitted |= {term: ms * factor[term] for term, ms in guess.items()}
+        return Timing(**start | {term: float(f"{ms:.5g}") for term, ms in fitted.items()})
 
     with tqdm(unit="run", leave=False, disable=None) as progress:
 
@@ -86,9 +90,9 @@ def with_timing(scenario_text: str, timing: dict[str, float], source: Path, targ
         document["model"]["config"] = os.path.relpath(source.parent / config, target.parent)
     for (role, *_), pool in list(pool_tables(document)):
         if role != "encode":
-            pool.pop("timing", None)
-            (table := tomlkit.inline_table()).update(timing)  # pyright: ignore[reportUnknownMemberType]
-            pool["timing"] = table
+            if "timing" not in pool:
+                pool["timing"] = tomlkit.inline_table()
+            pool["timing"].update(dict.fromkeys(pool["timing"], 0) | timing)
     return cast(str, document.as_string())
 
 

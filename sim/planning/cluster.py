@@ -9,6 +9,7 @@ from typing import Any
 
 from ...fsm.request.policies import POLICIES, Candidate, Demand, Policy
 from ...runtime import Coordinator, Node, kv_affinity
+from ...transports.memory import Unbacked
 from ..auditor import Violation
 from ..engines import ENGINES, Limits, ModelledEngine, Setup, Work
 from ..faults import Crash, Shutdown
@@ -108,12 +109,14 @@ class Cluster:
 
     def _setup_of(self, group: Group) -> Setup:
         scenario, model, pool = self._scenario, self._scenario.model, group.pool
+        embedding_blocks = max((other.pool.blocks for other in scenario.groups() if other.role == "encode"), default=0)
+        embedding_bytes = model.block_tokens * model.embedding_bytes_per_token
         return Setup(
             self.world.address(COORDINATOR),
             Limits(pool.blocks, model.block_tokens, pool.max_batch_tokens, pool.max_sequences),
             group.timing,
             model.kv_bytes_per_token,
-            model.embedding_bytes_per_token if scenario.encode else None,
+            Unbacked(embedding_blocks, embedding_bytes) if embedding_blocks else None,
             scenario.cache and scenario.cache.sizes(),
             self.clients,
         )

@@ -144,11 +144,16 @@ class Scenario(_Table, frozen=True, kw_only=True):
         ] or [Group("prefill", WorkerPool()), Group("decode", WorkerPool())]
 
     def with_groups(self, groups: Iterable[Group]) -> "Scenario":
-        """A fault keeps the nodes that are still there."""
+        """A fault on a worker that is no longer there falls on another of its role, so that no cluster is spared."""
         groups = list(groups)
         pools = {role: tuple(group.pool for group in groups if group.role == role) or None for role in ROLES}
-        names = {COORDINATOR, *replace(self, **pools).workers()}
-        kept = ((fault, tuple(node for node in fault.nodes if node in names)) for fault in self.faults)
+        counts = Counter[str](group.role for group in replace(self, **pools).workers().values())
+        stand_ins = {COORDINATOR: COORDINATOR} | {
+            name: f"{role}-{int(name.removeprefix(f'{role}-')) % counts[role]}"
+            for name, (role, _) in self.workers().items()
+            if counts[role]
+        }
+        kept = ((f, tuple(dict.fromkeys(filter(None, map(stand_ins.get, f.nodes))))) for f in self.faults)
         return replace(self, **pools, faults=tuple(replace(fault, nodes=nodes) for fault, nodes in kept if nodes))
 
     def workers(self) -> dict[str, Group]:

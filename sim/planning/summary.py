@@ -49,7 +49,7 @@ def summarise(run: Run, targets: Targets | None = None) -> dict[str, Any]:
         ],
         "outcomes": run.outcomes,
         "digest": run.digest,
-        "warnings": [*timing_warnings(run.scenario), *trace_warnings(run.trace), *_refusals(run)],
+        "warnings": [*timing_warnings(run.scenario), *trace_warnings(run.trace), *_run_warnings(run)],
     }
 
 
@@ -86,11 +86,15 @@ def request_rows(run: Run) -> Iterator[dict[str, Any]]:
         }
 
 
-def _refusals(run: Run) -> Iterator[str]:
-    refused = [id for id, failure in enumerate(run.served.failure) if failure and failure.code == "refused"]
-    if refused:
-        first = f"on line {run.trace.line[refused[0]]}, {run.served.failure[refused[0]].message}"
-        yield f"{len(refused):,} requests can never fit a worker; {first}"
+def _run_warnings(run: Run) -> Iterator[str]:
+    failed = [(id, failure) for id, failure in enumerate(run.served.failure) if failure]
+    first_with = {failure.code: (id, failure) for id, failure in reversed(failed)}
+    for code, count in Counter(failure.code for _, failure in failed).items():
+        id, failure = first_with[code]
+        yield f"{count:,} requests failed with {code}; for the first, on line {run.trace.line[id]}, {failure.message}"
+    end_s = run.served.ended_at.max()
+    if late := [fault.at_s for fault in run.scenario.faults if fault.at_s > end_s]:
+        yield f"the last request ends at {end_s:,.0f} s, so the faults from {min(late):g} s on touch none"
 
 
 def _rounded(ms: float) -> float | None:

@@ -12,15 +12,14 @@ from tqdm import tqdm
 
 from ...fsm.request.policies import POLICIES, Policy
 from ...fsm.worker.protocol import ROLES
-from ..traces.profile import trace_warnings
 from ..traces.trace import Trace
 from .cluster import Cluster, make_world
 from .scenario import MAX_WORKERS, Group, Scenario
-from .summary import summarise, timing_warnings
+from .summary import summarise
 from .targets import LATENCIES, Targets, check_targets
 
 MAX_CLUSTERS = 100_000
-_FIGURES = ("completed", "failed", "violations", "goodput_per_s", "prefix_hit_ratio", *LATENCIES, "misses")
+_FIGURES = ("completed", "failed", "violations", "goodput_per_s", "prefix_hit_ratio", *LATENCIES, "misses", "warnings")
 
 
 class _Point(NamedTuple):
@@ -65,6 +64,12 @@ def with_policy(scenario: Scenario, policy: str | Policy | None) -> tuple[Scenar
     return replace(scenario, routing=replace(scenario.routing, policy=policy)), None
 
 
+def paced(trace: Trace, rate: float, concurrency: int | None) -> Trace:
+    if concurrency is not None and rate != 1:
+        raise ValueError("a fixed concurrency ignores the trace's times, so it takes no rate")
+    return trace.faster(rate)
+
+
 def simulate(
     trace: Trace,
     scenario: Scenario,
@@ -77,7 +82,7 @@ def simulate(
 ) -> dict[str, Any]:
     """What `kvratchet sim --json` prints."""
     check_targets(targets or {})
-    (scenario, own), trace = with_policy(scenario, policy), trace.faster(rate)
+    (scenario, own), trace = with_policy(scenario, policy), paced(trace, rate, concurrency)
     cluster = Cluster(scenario, trace, make_world(scenario, trace, seed), policy=own, concurrency=concurrency)
     return summarise(cluster.run(), targets)
 
@@ -100,7 +105,7 @@ def sweep(
     study, rates = _Study(trace, scenario, targets, concurrency, seed), list(dict.fromkeys(rates))
     policies = list(dict.fromkeys(policies)) or [scenario.routing.policy]
     for rate, policy in product(rates, policies):  # so that a mistake costs no run
-        make_world(with_policy(scenario, policy)[0], trace.faster(rate))
+        make_world(with_policy(scenario, policy)[0], paced(trace, rate, concurrency))
     counts = _counts_to_try(scenario, workers)
     if (total := len(rates) * len(policies) * prod(map(len, counts))) > MAX_CLUSTERS:
         raise ValueError(f"that makes {total:,} runs, and the limit is {MAX_CLUSTERS:,}")
@@ -115,6 +120,7 @@ def sweep(
     rows.sort(
         key=lambda row: (rates.index(row["rate"]), row["cost"], -row["goodput_per_s"], row["e2e_ms"]["mean"] or 0)
     )
+    largest = [point for point in points if point.counts == points[-1].counts]  # what ails them, no size cures
     meeting = [row for row in rows if not row["misses"]]
     return {
         "targets": {latency: dict(limits) for latency, limits in targets.items()},
@@ -125,7 +131,7 @@ def sweep(
         ],
         "clusters": rows,
         "violations": sum(figures["violations"] for figures in found.values()),
-        "warnings": [*timing_warnings(scenario), *trace_warnings(trace)],
+        "warnings": list(dict.fromkeys(warning for point in largest for warning in found[point]["warnings"])),
     }
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, cast
 
@@ -13,7 +14,7 @@ from .trace import MAX_TOKENS
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.'\s])\d{3}(?:(?P=mark)\d{3})*(?!(?P=mark))(?:[.,]\d+)?")
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
-_AMBIGUOUS = "which may have a decimal mark or a thousands separator: save the file without the latter"
+AMBIGUOUS = "which may have a decimal mark or a thousands separator: save the file without the latter"
 _NOTHING = ("", "null", "none", "nan", "n/a", "na")
 
 
@@ -28,12 +29,18 @@ class Cells:
         self._delimiter = delimiter
         self._unit = unit
         self._origin: Any = None
+        self.line = 0
+        self._shown: set[tuple[str, bool]] = set()
+        """Marks, and whether they are decimal, from numbers that leave no doubt."""
+        self._assumed: dict[tuple[str, bool], tuple[int, str]] = {}
 
     def count(self, value: Any) -> int:
         number = int(value) if type(value) is str and value.isdecimal() else value
         if type(number) is not int:
-            if self._delimiter == ";" and _EITHER_WAY.fullmatch(str(value).strip()):
-                raise ValueError(_AMBIGUOUS)
+            if type(value) is str and _EITHER_WAY.fullmatch(value.strip()):
+                if not ("," in value and self._delimiter == ","):
+                    raise ValueError(AMBIGUOUS)
+                value = value.replace(",", "")
             number = self._number(value)
         if not 0 <= number <= MAX_TOKENS or number % 1:
             raise ValueError(f"not a whole number from 0 to {MAX_TOKENS:,}")
@@ -60,6 +67,13 @@ class Cells:
             value = re.findall(r"[^\s,;|\[\]'\"]+", value)
         return [each if type(each) is int else _id(each) for each in cast(list[Any], value)]
 
+    def doubts(self) -> Iterator[tuple[int, str]]:
+        """After the last row: the lines and numbers whose reading the others contradict, or were needed to confirm."""
+        for (mark, is_decimal), where in self._assumed.items():
+            is_usual = self._delimiter == "," or (mark == ",") == (self._delimiter == ";")
+            if (mark, not is_decimal) in self._shown or not (is_usual or (mark, is_decimal) in self._shown):
+                yield where
+
     def _number(self, value: Any, kind: str = "a number") -> float:
         number = _parse(self._without_marks(value.strip())) if type(value) is str else value
         if type(number) not in (int, float) or not abs(cast(float, number)) < 1e30:
@@ -68,11 +82,14 @@ class Cells:
 
     def _without_marks(self, text: str) -> str:
         if _EITHER_WAY.fullmatch(text):
-            if "," in text and self._delimiter not in ",;":
-                raise ValueError(_AMBIGUOUS)
-            return text.replace(",", "." if self._delimiter == ";" else "")
+            is_decimal = not (text[-4] == self._delimiter == ",")
+            self._assumed.setdefault((text[-4], is_decimal), (self.line, text))
+            return text.replace(",", "." if is_decimal else "")
         if grouped := _GROUPED.fullmatch(text):
+            self._shown.add((grouped["mark"], False))
             text = text.replace(grouped["mark"], "")
+        if "." in text or "," in text:
+            self._shown.add(("." if "." in text else ",", True))
         return text.replace(",", ".")
 
 

@@ -20,7 +20,7 @@ def profile(trace: Trace) -> dict[str, Any]:
     input_tokens, duration_s = int(trace.prompt_tokens.sum()), trace.duration_s
     counts, edges = np.histogram(trace.time_s, _PERIODS) if duration_s else (np.zeros(0), np.zeros(1))
     rates: list[float] = (counts / np.diff(edges)).tolist()
-    has_prefixes = trace.has_hashes and trace.misfit is None and input_tokens > 0
+    has_prefixes = trace.has_hashes and not len(trace.misfits(trace.block_tokens)) and input_tokens > 0
     reusable, distinct = _reuse(trace) if has_prefixes else (None, 0)
     return {
         "format": trace.format,

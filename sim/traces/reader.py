@@ -2,16 +2,16 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, dropwhile, islice
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..inputs import File, InputError, open_text
-from .cells import Cells, is_missing
+from .cells import AMBIGUOUS, Cells, is_missing
 from .formats import FORMATS, REQUIRED, Format, mapped_format
 from .recordings import is_bench_result, is_log, trace_of_bench_result, trace_of_log
 from .tables import MAX_TITLE_LINES, Table, csv_table, json_objects, json_table
@@ -19,6 +19,8 @@ from .trace import MAX_TOKENS, Arrival, Trace
 
 MAX_GAP_DAYS = 7
 """Heartbeats go on through a gap, so a row on another clock would keep a run busy for days."""
+_JSON = re.compile(r'\{|\[\s*(\{|$)|(?!#|.*"").*\w":')
+"""How a row or an array begins, or what is left of a damaged row. A cell of CSV has its quotes doubled."""
 _BLOCK_SIZES = [2**power for power in range(17)]
 
 
@@ -51,8 +53,12 @@ def within(trace: Trace, start_s: float, end_s: float) -> Trace:
 
 def obstacles(trace: Trace) -> Iterator[InputError]:
     """To simulating it. It can be described all the same."""
-    if trace.misfit is not None:
-        yield InputError(trace.source, *trace.misfit)
+    for row in trace.misfits(trace.block_tokens)[:1]:
+        has = f"its {trace.prompt_tokens[row]} tokens and {trace.hash_count[row]} hashes"
+        fitting = _fitting_block_sizes(trace)
+        advice = f"--trace-block-tokens {fitting[0]} fits every row" if fitting else "give --trace-block-tokens"
+        cause = f"a block size of {trace.block_tokens} does not fit {has}; {advice}"
+        yield InputError(trace.source, trace.line.item(row), cause)
     for before in np.flatnonzero(np.diff(trace.time_s) > MAX_GAP_DAYS * 86_400)[:1]:
         cause = f"it comes over {MAX_GAP_DAYS} days after the one before it, on line {trace.line[before]}"
         yield InputError(trace.source, trace.line.item(before + 1), f"{cause}: check its time, or give --window")
@@ -79,11 +85,13 @@ def _read_text(path: File, formats: Sequence[Format], image_tokens: int) -> Trac
 
 
 def _start_of_json(lines: list[str]) -> int | None:
-    """Below any title. One with two delimiters is a header, and one with a quote and a colon a damaged row."""
+    """Below any title. Two delimiters make a line a header, unless JSON comes next."""
+    lines_are_json = [bool(_JSON.match(line)) for line in lines]
     for at, line in enumerate(lines):
-        if line.startswith(("{", "[{")) or line == "[" or ('":' in line and line.endswith("}")):
+        if lines_are_json[at]:
             return at
-        if not line.startswith("#") and max(map(line.count, ",;\t|")) > 1:
+        following = next((later for later in range(at + 1, len(lines)) if lines[later]), at)
+        if not line.startswith("#") and max(map(line.count, ",;\t|")) > 1 and not lines_are_json[following]:
             break
     return None
 
@@ -95,6 +103,7 @@ def _arrivals(path: File, table: Table, image_tokens: int) -> Iterator[tuple[int
     readers = [(meaning, others.get(meaning, cells.count), meaning in REQUIRED) for meaning in fields]
     for number, values in table.rows:
         row: dict[str, Any] = {}
+        cells.line = number
         for (meaning, read, is_required), value in zip(readers, values, strict=True):
             try:
                 if is_required or not is_missing(value):
@@ -110,24 +119,17 @@ def _arrivals(path: File, table: Table, image_tokens: int) -> Iterator[tuple[int
         if images > MAX_TOKENS:
             raise InputError(path, number, f"its images come to over {MAX_TOKENS:,} tokens")
         yield number, Arrival(time_s, row["input"], row["output"], row.get("hashes", ()), images, ttft_s, e2e_s)
+    for number, text in cells.doubts():
+        raise InputError(path, number, f"it has {text!r}, {AMBIGUOUS}")
 
 
 def _with_block_size(trace: Trace, given: int | None) -> Trace:
-    size, rows = given or trace.block_tokens, np.flatnonzero(trace.hash_count)
-    tokens, counts = trace.prompt_tokens[rows].astype(np.int64), trace.hash_count[rows]
-
-    def misfits(size: int) -> NDArray[np.int64]:
-        return rows[(counts < tokens // size) | (counts > -(-tokens // size))]
-
-    if not len(wrong := misfits(size)):
-        return replace(trace, block_tokens=size)
-    fitting = [other for other in _BLOCK_SIZES if not len(misfits(other))]
-    if given is None and len(fitting) == 1:
+    size = trace.block_tokens
+    if given is None and len(trace.misfits(size)) and len(fitting := _fitting_block_sizes(trace)) == 1:
         warning = f"a block size of {size} does not fit its hashes; {fitting[0]} does, and is used"
         return replace(trace, block_tokens=fitting[0], warnings=[warning])
-    row = wrong[0]
-    cause = (
-        f"a block size of {size} does not fit its {trace.prompt_tokens[row]} tokens and {trace.hash_count[row]} hashes"
-    )
-    advice = f"--trace-block-tokens {fitting[0]} fits every row" if fitting else "give --trace-block-tokens"
-    return replace(trace, block_tokens=size, misfit=(trace.line.item(row), f"{cause}; {advice}"))
+    return replace(trace, block_tokens=given or size)
+
+
+def _fitting_block_sizes(trace: Trace) -> list[int]:
+    return [size for size in _BLOCK_SIZES if not len(trace.misfits(size))]

@@ -34,7 +34,7 @@ def csv_table(path: File, head: list[tuple[int, str]], rest: Lines, formats: Seq
     for at, delimiter, fields in headers:
         if format := recognise(fields, formats):
             for number, line in head[:at]:
-                if sum(cell.strip()[:1].isdecimal() for cell in _split(line, delimiter)) >= 3:
+                if sum(bool(_NUMBER.fullmatch(cell)) for cell in _split(line, delimiter)) >= 2:
                     raise InputError(path, number, f"this row stands above the header, which is on line {head[at][0]}")
             columns = _columns(path, head[at][0], fields, format)
             lines = (line for _, line in chain(head[at + 1 :], rest))
@@ -119,14 +119,18 @@ def _csv_rows(
     path: File, lines: Iterable[str], header_line: int, delimiter: str, header: list[str], columns: list[int | None]
 ) -> Iterator[Row]:
     # Strict, or a quote that is never closed would take the rest of the file into one cell.
+    padded = re.compile(rf'" +(?={re.escape(delimiter)}|$)')
+    lines = (padded.sub('"', line) if '" ' in line else line for line in lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    number, width = header_line + 1, len(header)
+    number, width, names = header_line + 1, len(header), list(map(plain, header))
     try:
         for cells in reader:
             first = cells[0].lstrip("\ufeff ") if cells else ""
-            is_header = first == header[0].strip() and cells[1:] == header[1:]  # as where files were joined
+            is_header = not first[:1].isdecimal() and list(map(plain, cells)) == names  # as where files were joined
             # A row may begin with # too, as a spreadsheet's #N/A does.
             is_comment = first.startswith("#") and not any(_NUMBER.fullmatch(cell) for cell in cells)
+            if is_comment and header_line + reader.line_num > number:
+                raise csv.Error("this comment would take in the lines below it")
             if (first or "".join(cells).strip()) and not (is_header or is_comment):
                 if len(cells) != width:
                     if "".join(cells[width:]).strip() or (len(cells) < width and header[len(cells)].strip()):

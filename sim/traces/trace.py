@@ -56,8 +56,6 @@ class Trace:
     source: str = "generated traffic"
     format: str = "generated"
     warnings: list[str] = field(default_factory=list[str])
-    misfit: tuple[int, str] | None = None
-    """A line whose hashes do not fit the block size, and how."""
 
     @staticmethod
     def of(arrivals: Iterable[Arrival], block_tokens: int) -> "Trace":
@@ -98,6 +96,13 @@ class Trace:
     @property
     def has_hashes(self) -> bool:
         return bool(self.hash_count.any())
+
+    def misfits(self, block_tokens: int) -> NDArray[np.int64]:
+        """The rows with too few or too many hashes for blocks of that size."""
+        tokens, counts = self.prompt_tokens.astype(np.int64), self.hash_count
+        return np.flatnonzero(
+            (counts > 0) & ((counts < tokens // block_tokens) | (counts > -(-tokens // block_tokens)))
+        )
 
     def part(self, rows: slice | NDArray[np.int64]) -> "Trace":
         columns = {name: getattr(self, name)[rows] for name in (*_COLUMNS, "first_hash")}
