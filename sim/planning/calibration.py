@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any, cast
 
@@ -46,6 +47,10 @@ _PULL = 0.05
 tells a step's cost from its context's."""
 _FLOOR = 0.05
 """A request's error is relative, so that those that did not queue count too, down to this share of the mean."""
+_LUCKY_STEPS = 20
+"""Where in a step a request arrives is luck, so a first token's error is relative to no less than this many steps."""
+_PINNED = 6
+"""A term is known if doubling it, whatever the others do, makes this many times the error that is left."""
 _POOR_FIT = 0.1
 
 
@@ -77,10 +82,14 @@ def calibrate(trace: Trace, scenario: Scenario, executor: Executor) -> dict[str,
             others = executor.map(partial(_replay, trace, scenario, teams), map(timing_at, points[1:]))
             return [first, *(simulated for simulated, _ in others)]
 
-        factors = _fit(replay, measured, len(guess))
+        factors, is_loose = _fit(replay, measured, len(guess))
         [simulated] = replay([factors])
     timing = {term: ms for term, ms in asdict(timing_at(factors)).items() if ms or term in _TERMS}
-    return {"timing": timing, **_comparison(measured, simulated)}
+    comparison = _comparison(measured, simulated)
+    if loose := ", ".join(compress(guess, is_loose)):
+        advice = "trust the timings for loads like its own, or measure batches of more varied sizes and lengths"
+        comparison["warnings"].append(f"this run does not pin down {loose}: {advice}")
+    return {"timing": timing, **comparison}
 
 
 def with_timing(scenario_text: str, timing: dict[str, float], source: Path, target: Path) -> str:
@@ -90,9 +99,8 @@ def with_timing(scenario_text: str, timing: dict[str, float], source: Path, targ
         document["model"]["config"] = os.path.relpath(source.parent / config, target.parent)
     for (role, *_), pool in list(pool_tables(document)):
         if role != "encode":
-            if "timing" not in pool:
-                pool["timing"] = tomlkit.inline_table()
-            pool["timing"].update(dict.fromkeys(pool["timing"], 0) | timing)
+            table = pool.setdefault("timing", tomlkit.inline_table())
+            table.update(dict.fromkeys(table, 0) | timing)
     return cast(str, document.as_string())
 
 
@@ -123,20 +131,31 @@ def _replay(trace: Trace, scenario: Scenario, teams: _Teams | None, timing: Timi
     return latencies_of(run), run.served.workers.tolist()
 
 
-def _fit(replay: Callable[[list[Vector]], list[Latencies]], measured: Latencies, terms: int) -> Vector:
-    """The factor of each term. A common one comes first, since the schedule has to be roughly right."""
+def _fit(
+    replay: Callable[[list[Vector]], list[Latencies]], measured: Latencies, terms: int
+) -> tuple[Vector, list[bool]]:
+    """The factor of each term, and whether it is loose. A common one comes first, for a roughly right schedule."""
     scale = np.ones(terms)
     for _ in range(5):
         ratio = np.nanmedian(measured["e2e_ms"] / replay([scale])[0]["e2e_ms"])
         scale *= np.clip(np.nan_to_num(ratio, nan=0.1), 0.01, 100) ** 0.6  # queues make more of a change
-    point = np.ones(terms)
+    point, planes = np.ones(terms), list[Vector]()
     for radius in _RADII:
         reach = np.diag(radius * np.maximum(point, 0.3))
         around = [point, *(point + reach), *np.maximum(point - reach, 0)]
         errors = np.array([_errors(measured, simulated) for simulated in replay([scale * near for near in around])])
         plane = np.linalg.lstsq(np.column_stack([np.ones(len(around)), around]), errors, rcond=None)[0].astype(float)
         point = _lowest_on(plane, point, _TRUST * reach.diagonal())
-    return scale * point.round(5)
+        planes.append(plane)
+    slopes = np.average(planes, 0, np.square(_RADII))[1:] * np.maximum(point, 0.3)[:, None]
+    noise = np.abs(_errors(measured, replay([scale * point])[0])).mean()
+    return scale * point.round(5), [_own_effect(slopes, term) < _PINNED * noise for term in range(terms)]
+
+
+def _own_effect(slopes: Vector, term: int) -> float:
+    """What no change of the other terms can mimic."""
+    others = np.delete(slopes, term, 0)
+    return float(np.abs(slopes[term] - slopes[term] @ np.linalg.pinv(others) @ others).mean())
 
 
 def _lowest_on(plane: Vector, point: Vector, reach: Vector) -> Vector:
@@ -157,8 +176,9 @@ def _errors(measured: Latencies, simulated: Latencies) -> Vector:
         if known.any():
             theirs = all_theirs[known]
             ours = np.nan_to_num(simulated[name][known], nan=10 * theirs.max())
-            floor = _FLOOR * theirs.mean()
-            errors += [np.log((ours + floor) / (theirs + floor)), (np.sort(ours) - np.sort(theirs)) / theirs.mean()]
+            least = _LUCKY_STEPS * (statistic("mean", measured["tpot_ms"]) or 0) if name == "ttft_ms" else 0
+            floor, unit = max(least, _FLOOR * theirs.mean()), max(least, theirs.mean())
+            errors += [np.log((ours + floor) / (theirs + floor)), (np.sort(ours) - np.sort(theirs)) / unit]
     return np.concatenate(errors)
 
 

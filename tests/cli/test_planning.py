@@ -58,6 +58,30 @@ def test_a_failed_request_misses_every_target(command, tmp_path):
         trace.write("3,9000000,1\n")
     result = command("sim", *RUN, "--ttft-ms", "p50=130,p99=130", "--json")
     assert result["misses"] == ["ttft_ms p99: 1 requests failed"] and "on line 42, it needs" in result["warnings"][0]
+    assert command("sweep", *RUN, "--union", "3", "--json")["warnings"] == result["warnings"]
+
+
+def test_no_cluster_escapes_a_fault_and_one_that_comes_too_late_is_told(command, tmp_path):
+    with open(tmp_path / "cluster.toml", "a") as scenario:
+        scenario.writelines(
+            f'[[faults]]\nkind = "pause"\nnodes = ["union-2"]\nat_s = {at}\nfor_s = 2\n' for at in (1, 600)
+        )
+    result = command("sweep", *RUN, "--rate", "0.2", "--ttft-ms", "p99=1000", "--union", "1-3", "--json")
+    assert smallest(result) == [None] and "the faults from 600 s on touch none" in result["warnings"][0]
+
+
+def test_with_one_down_each_role_needs_a_spare(command, tmp_path):
+    (tmp_path / "cluster.toml").write_text("[prefill]\n[decode]\n")
+    result = command(
+        "sweep", *RUN, "--ttft-ms", "p99=900", "--prefill", "1,2", "--decode", "1,2", "--one-down", "--json"
+    )
+    assert result["smallest"][0]["cluster"]["workers"] == {"prefill": 2, "decode": 2}
+
+
+def test_a_policy_of_ones_own_reaches_the_other_processes(command, tmp_path):
+    (tmp_path / "own_policy.py").write_text("always = lambda workers, demand: min(workers, key=lambda w: w.name)")
+    [row] = command("sweep", *RUN, "--union", "3", "--policy", "own_policy:always", "--json")["clusters"]
+    assert row["policy"] == "own_policy:always" and row["ttft_ms"]["p99"] > 2000
 
 
 def test_a_trace_is_described_within_a_window(command):
@@ -98,6 +122,8 @@ def test_a_report_stands_alone_and_a_traces_text_stays_text(command, tmp_path, n
     [
         (("sim", *RUN, "--ttft-ms", "500"), "takes p99=500"),
         (("sim", *RUN, "--rate", "0"), "above 0"),
+        (("sweep", *RUN, "--rate", "1,2", "--concurrency", "2"), "takes no rate"),
+        (("sweep", *RUN, "--executor", "os:getenv"), "TypeError"),
         (("sim", *RUN, "--window", "5"), "FROM:TO"),
         (("sim", *RUN, "--report", NAME), "must be different files"),
         (("sim", *RUN, "--report", "missing/page.html"), "its folder is missing"),

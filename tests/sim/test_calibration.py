@@ -36,9 +36,11 @@ def measured_run(workers):
 def test_known_timings_are_found_again_on_two_replicas():
     with ProcessPoolExecutor(2) as executor:
         found = calibrate(measured_run(2), Scenario(union=WorkerPool(workers=2)), executor)
-    assert found["timing"]["step_ms"] == pytest.approx(TRUE.step_ms, rel=0.05)
+    assert found["timing"]["step_ms"] == pytest.approx(TRUE.step_ms, rel=0.1)  # it makes up for the loose terms
     assert found["timing"]["prefill_token_ms"] == pytest.approx(TRUE.prefill_token_ms, rel=0.05)
-    assert abs(found["e2e_ms"]["error"]) < 0.01 and not found["warnings"]
+    assert abs(found["e2e_ms"]["error"]) < 0.01
+    [warning] = found["warnings"]  # its batches are all small
+    assert "does not pin down" in warning and "context_token_ms" in warning and "prefill_token_ms" not in warning
 
 
 def test_a_result_of_vllm_bench_gives_a_scenario_that_keeps_its_comments(tmp_path):
@@ -46,10 +48,12 @@ def test_a_result_of_vllm_bench_gives_a_scenario_that_keeps_its_comments(tmp_pat
     lists = {"start_times": run.time_s + 9, "input_lens": run.prompt_tokens, "output_lens": run.output_tokens}
     lists |= {"ttfts": run.ttft_s, "itls": (run.e2e_s - run.ttft_s)[:, None], "errors": np.full(len(run), "")}
     (tmp_path / "run.json").write_text(json.dumps({name: column.tolist() for name, column in lists.items()}))
-    (tmp_path / "in.toml").write_text("[union]  # one card\nworkers = 1\n[union.timing]\nstep_ms = 5\n")
+    (tmp_path / "in.toml").write_text(
+        "[union]\nworkers = 1\n[union.timing]\nstep_ms = 5  # a guess\nimage_token_ms = 0.5\n"
+    )
     result = kvratchet("calibrate", "run.json", "--config", "in.toml", "--out", "out.toml", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert "# one card" in (tmp_path / "out.toml").read_text()
+    assert "# a guess\nimage_token_ms = 0.5\n" in (tmp_path / "out.toml").read_text()
     summary = simulate(read_trace(tmp_path / "run.json"), read_scenario(tmp_path / "out.toml"))
     assert summary["e2e_ms"]["mean"] == pytest.approx(1000 * run.e2e_s.mean(), rel=0.01) and not summary["warnings"]
 

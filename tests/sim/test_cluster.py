@@ -147,6 +147,11 @@ def test_images_go_through_an_encode_worker_or_else_cost_the_prefill_worker():
     assert ms(with_images.ttft_s - without.ttft_s) == 40
 
 
+@pytest.mark.parametrize("encode", [None, pool(5)])
+def test_images_take_no_more_kv_than_their_prompt(encode):
+    assert serve([Arrival(0, 100, 1, image_tokens=5000)], {"blocks": 2}, encode=encode).failure[0] is None
+
+
 def test_small_pools_with_images_do_not_wait_for_each_other_in_a_circle():
     arrivals = [Arrival(at / 100, 300, 20, image_tokens=250) for at in range(40)]
     small = {"blocks": 4, "workers": 2}

@@ -2,6 +2,7 @@ import json
 
 import pytest
 from helpers import ROOT
+from msgspec.structs import asdict
 
 from kvratchet.sim.engines import Timing
 from kvratchet.sim.planning import InputError, read_scenario
@@ -86,3 +87,25 @@ def test_a_roofline_is_labelled_and_gives_way_to_what_the_file_says(read):
     assert (decode.blocks, decode.timing) == (9, Timing(step_ms=1))
     [warning] = timing_warnings(scenario)
     assert warning.startswith("[prefill] runs on a roofline estimate")
+
+
+def test_a_roofline_on_paper(read, tmp_path):
+    """Two layers of width 100, with 8-bit weights and latent attention, on two GPUs with round effective figures."""
+    config = {"hidden_size": 100, "intermediate_size": 200, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config |= {"vocab_size": 1000, "kv_lora_rank": 30, "qk_rope_head_dim": 10, "quantization_config": {"bits": 8}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    gpu = f"teraflops = {1 / 0.7}, memory_gigabytes_per_second = 1.25, memory_gib = 8, link_gigabytes_per_second = 2"
+    scenario = read(f"[model]\nconfig = 'config.json'\n[union]\ngpus = 2\ngpu = {{ {gpu} }}")
+    parameters, head, kv_bytes = 2 * (100 * (200 + 40) + 3 * 100 * 200), 100 * 1000, 2 * 40 * 2
+    operation_ms, byte_ms = 1e-9 / 2, 1e-6
+    token_ms = 2 * parameters * operation_ms + 2 * 2 * 100 * 2 * byte_ms
+    assert asdict(scenario.groups()[0].timing) == pytest.approx(
+        {
+            "step_ms": (parameters + 2 * head) / 2 * byte_ms,
+            "prefill_token_ms": token_ms,
+            "sequence_ms": token_ms + 2 * head * operation_ms,
+            "context_token_ms": kv_bytes * byte_ms,  # each GPU holds the whole latent
+            "attention_pair_ms": 2 * 4 * 100 * operation_ms,
+            "image_token_ms": 0,
+        }
+    )

@@ -71,10 +71,19 @@ SAVED = {
     "json as python writes it": json_lines(
         "queued_ts", "input_toks", "output_toks", last_token_ts=math.nan, text="\ud83d"
     ),
+    "a title with numbers": "Export 2024-05-12, 14:00, 3 nodes, 500 requests\n" + VIDUR,
+    "a title above json": "Monday, May 12, 2024\n\n" + json_lines("queued_ts", "input_toks", "output_toks"),
+    "an array as jackson writes it": "[ "
+    + json_lines("queued_ts", "input_toks", "output_toks").replace("\n", ",\n")
+    + " ]",
+    "spaces after quotes": VIDUR.replace("1200", ' "1200" '),
+    "a point that another row shows to be decimal": VIDUR.replace(",", ";")
+    .replace("1.5", "1.500")
+    .replace("4;", "4.0;"),
     "out of order": VIDUR.replace("0,600,7\n", "") + "0,600,7",
     "whole floats": VIDUR.replace("12\n", "12.0\n").replace("1200", "1.2E+03"),
     "thousands": VIDUR.replace("1200", '"1,200"'),
-    "joined files": VIDUR.replace("4,30", VIDUR.splitlines()[0] + "\n4,30"),
+    "joined files": VIDUR.replace("4,30", VIDUR.splitlines()[0].upper() + "\n4,30"),
     "trailing delimiters": VIDUR.replace("\n", ",\n"),
     "a text column": VIDUR.replace("\n", ',"two\nlines, ""quoted"""\n').replace('"two\nlines, ""quoted"""', "note", 1),
     "json as windows saves it": "\ufeff"
@@ -103,6 +112,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, how):
         (VIDUR.replace("1.5", "#DIV/0!"), ":3: arrived_at is '#DIV/0!'"),
         ("[\n{},\n{,}]", ":3: not valid JSON at column 2"),
         (VIDUR.replace("1200", '"1200'), ":3: its quotes do not pair up"),
+        (VIDUR.replace("1200", "12.000"), ":3: .*decimal mark or a thousands separator"),
+        (VIDUR.replace(",", ";").replace("1.5", "1.500"), ":3: it has '1.500', which may have a decimal mark"),
+        (VIDUR.replace("1.5", '"1,500"').replace("4,", '"4,5",'), ":3: it has '1,500', which may"),
+        (VIDUR.replace("1.5", '# a,"b\n1.5').replace("4,", '# 5"\n4,'), ":3: .*would take in the lines below"),
+        (f'gth":5,"hash_ids":[1\n{ROW}', ":1: not valid JSON"),
         ("9,9,9\n" + VIDUR, ":1: this row stands above the header"),
         (VIDUR.replace("arrived_at", "arrived"), ":1: it looks like the vidur format, but lacks 'arrived_at'"),
         ("a,b,c\n1,2,3", ":1: no known format has the fields 'a', 'b', 'c': name yours"),
@@ -189,6 +203,8 @@ def test_a_block_size_that_does_not_fit_is_told_and_stops_a_simulation(read):
     assert profile(trace)["reusable_tokens"] is None
     with pytest.raises(InputError, match=r"file:1: a block size of 16 does not fit .* 256 fits every row"):
         simulate(trace, Scenario())
+    late_misfit = ROW.replace("1500", "9000").replace("600", "6000")
+    assert simulate(read(f"{ROW}\n{late_misfit}", window=(0, 5)), Scenario())["completed"] == 1
 
 
 def test_a_row_on_another_clock_stops_a_simulation(read):
