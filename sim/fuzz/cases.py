@@ -262,7 +262,7 @@ def _transfers(chance: random.Random, names: list[str]) -> tuple[Transfer, ...]:
 
 def _plan(chance: random.Random, mortal: list[str], immortal: list[str], odds: float = 0.3) -> FaultPlan:
     def span(names: list[str]) -> dict[str, object]:
-        nodes = tuple(chance.sample(names, chance.choice([1, 1, 1, 2])))
+        nodes = tuple(chance.sample(names, min(len(names), chance.choice([1, 1, 1, 2]))))
         return {
             "nodes": nodes,
             "at_s": round(chance.uniform(0.01, BUSY_S), 3),

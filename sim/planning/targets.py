@@ -41,7 +41,8 @@ def misses(targets: Targets, measured: Latencies) -> list[str]:
             if (figure := statistic(name, values)) is None:
                 found.append(f"{latency} {name}: {failed.sum():,} requests failed")
             elif figure > limit:
-                found.append(f"{latency} {name} is {figure:,.1f}, over {limit:g}")
+                counting = f", counting {failed.sum():,} that failed" if failed.any() else ""
+                found.append(f"{latency} {name} is {figure:,.1f}, over {limit:g}{counting}")
     return found
 
 
