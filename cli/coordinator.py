@@ -6,8 +6,9 @@ import time
 from argparse import Namespace
 from typing import Any
 
-from ..runtime import Coordinator, Node, Timeouts
+from ..runtime import Coordinator, Metrics, Node, Timeouts
 from ..sim.story import printable
+from ..transports.address import split_address
 from .naming import find_policy
 from .output import UsageError
 
@@ -35,14 +36,17 @@ def run(arguments: Namespace) -> int:
         timeouts = Timeouts(**{name: given[name] for name in ("heartbeat", "suspect", "retire") if name in given})
         node = Node(
             arguments.name, listen=arguments.listen, advertise=arguments.advertise, insecure=arguments.insecure,
-            data_port=arguments.data_port, log=arguments.log, timeouts=timeouts,
+            data_port=arguments.data_port, log=arguments.log, log_gb=arguments.log_gb, durable=arguments.durable,
+            timeouts=timeouts,
         )  # fmt: skip
     except (ValueError, OSError) as error:
         raise UsageError(getattr(error, "strerror", None) or str(error)) from None
     with node:
         try:
             coordinator = Coordinator(node, policy=policy, kv_weights=weights, **options)
-        except (ValueError, TypeError) as error:
+            if arguments.metrics_port:
+                _serve_metrics(node, split_address(arguments.listen)[0], arguments.metrics_port)
+        except (ValueError, TypeError, ModuleNotFoundError) as error:
             raise UsageError(str(error)) from None
         print(node.address, flush=True)
         known: dict[str, str] = {}
@@ -50,6 +54,17 @@ def run(arguments: Namespace) -> int:
             known = _tell_changes(coordinator, known)
             time.sleep(_LOOK_EVERY_S)
     return 0
+
+
+def _serve_metrics(node: Node, host: str, port: int) -> None:
+    metrics = Metrics(node)
+    from prometheus_client import REGISTRY, start_http_server
+
+    REGISTRY.register(metrics)
+    try:
+        start_http_server(port, host)
+    except (OSError, OverflowError) as error:
+        raise UsageError(f"--metrics-port {port}: {error}") from None
 
 
 def _weight(text: str) -> tuple[Any, float]:

@@ -10,6 +10,8 @@ BAD_INPUT = 2
 _POLICIES = "least-load, round-robin, kv-affinity, or module:name for your own"
 _TRACES = "CSV or JSON Lines, plain or .gz, or a coordinator's log"
 
+_LOGS = "a log, or a folder of them"
+
 _Add = Callable[..., object]
 
 
@@ -35,7 +37,12 @@ def _parser() -> argparse.ArgumentParser:
 
     story = command("story", "tell what happened to a request, a room or a worker")
     story.add_argument("key", metavar="KEY", help="a request's or room's id, a node's name, or any entity's key")
-    story.add_argument("logs", nargs="+", metavar="LOG")
+    story.add_argument("logs", nargs="+", metavar="LOG", help=_LOGS)
+
+    _add_stuck(command("stuck", "list what has waited too long or is quarantined").add_argument)
+    _add_state(command("state", "show every unfinished entity, as of any record").add_argument)
+    _add_records(command("records", "filter, export or follow the records of logs", json=False).add_argument)
+    _add_report(command("report", "write the simulator's HTML page for a live run", json=False).add_argument)
 
     diagram = command("diagram", "print a machine as Mermaid", json=False)
     diagram.add_argument("machine", metavar="MACHINE", help="a built-in machine's name, or module:name")
@@ -54,6 +61,43 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_stuck(add: _Add) -> None:
+    add("logs", nargs="+", metavar="LOG", help=_LOGS)
+    add("--after", type=float, default=60, metavar="SECONDS", help="in one state is too long (default: %(default)s)")
+    add("--node", metavar="NAME", help="only this one")
+
+
+def _add_state(add: _Add) -> None:
+    add("logs", nargs="+", metavar="LOG", help=f"{_LOGS}; or module:name, for the data of a machine of your own")
+    add("--node", metavar="NAME", help="only this one")
+    add("--at", type=_count, metavar="SEQ", help="as of this record (default: the last)")
+    add("--all", action="store_true", help="also those that have ended")
+
+
+def _add_records(add: _Add) -> None:
+    add("logs", nargs="+", metavar="LOG", help=_LOGS)
+    add("--json", action="store_true", help="print JSON Lines")
+    add("--follow", action="store_true", help="then go on with new ones, until interrupted")
+    add("--new", action="store_true", help="follow, without the records so far")
+    add("--node", metavar="NAME")
+    add("--machine", metavar="NAME")
+    add("--key", metavar="PATTERN", help="with * and ? as in a shell")
+    add("--event", metavar="TAG")
+    add("--state", metavar="NAME", help="after the event")
+    add("--verdict", choices=["applied", "ignored", "rejected"])
+
+
+def _add_report(add: _Add) -> None:
+    add("logs", nargs="+", metavar="LOG", help=_LOGS)
+    add("--out", required=True, metavar="FILE")
+    _add_targets(add)
+
+
+def _add_targets(add: _Add) -> None:
+    for flag, what in {"ttft": "the first token", "tpot": "each further token", "e2e": "the whole answer"}.items():
+        add(f"--{flag}-ms", action="append", default=[], metavar="p99=MS", help=f"a target for {what}; or mean=, p50=")
+
+
 def _add_reading(add: _Add) -> None:
     add("--map", metavar="FIELDS", help="for any other format, as in time=created_at:ms,input=prompt,output=completion")
     add("--window", metavar="FROM:TO", help="only the requests of these seconds, counted from the first")
@@ -64,8 +108,7 @@ def _add_reading(add: _Add) -> None:
 def _add_run(add: _Add) -> None:
     add("trace", nargs="?", metavar="TRACE", help=f"{_TRACES} (default: generated chat traffic)")
     add("--config", metavar="FILE", help="the cluster and its faults, in TOML")
-    for flag, what in {"ttft": "the first token", "tpot": "each further token", "e2e": "the whole answer"}.items():
-        add(f"--{flag}-ms", action="append", default=[], metavar="p99=MS", help=f"a target for {what}; or mean=, p50=")
+    _add_targets(add)
     add("--concurrency", type=_count, metavar="N", help="keep this many requests under way, whatever their times")
     add("--seed", type=int, default=0, metavar="N")
     add("--report", metavar="FILE", help="write an HTML page with charts")
@@ -122,6 +165,9 @@ def _add_coordinator(add: _Add) -> None:
     add("--insecure", action="store_true", help="listen beyond loopback without KVRATCHET_SECRET")
     add("--name", default="coordinator", help="of its node")
     add("--log", metavar="FILE", help="write its records here")
+    add("--log-gb", type=float, default=1, metavar="GB", help="of history to keep (default: %(default)s)")
+    add("--durable", action="store_true", help="sync the log before each effect, and resume from it after a restart")
+    add("--metrics-port", type=_count, metavar="PORT", help="serve Prometheus there, on the host of --listen")
     add("--policy", default="least-load", metavar="NAME", help=f"{_POLICIES} (default: %(default)s)")
     add("--kv-weight", action="append", default=[], metavar="ROLE=WEIGHT", help="of KV in that role's score")
     for flag, about in {

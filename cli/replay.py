@@ -1,31 +1,29 @@
-import os
 from argparse import Namespace
 
 from ..sim.replay import Replay, replay
-from .naming import find_machine
+from .logs import files_in, logs_and_machines
 from .output import UsageError, complain, counts, print_json
 
 _SHOWN_MISMATCHES = 10
 
 
 def run(arguments: Namespace) -> int:
-    names: list[str] = arguments.logs
-    machines = [name for name in names if ":" in name and not os.path.exists(name)]
-    paths = [name for name in names if name not in machines]
-    if not paths:
-        raise UsageError(f"no such file: {names[0]}")
+    paths, machines = logs_and_machines(arguments.logs)
     try:
-        result = replay(paths, map(find_machine, machines))
+        result = replay([file for path in paths for file in files_in(path)], machines)
     except ValueError as error:
         raise UsageError(str(error)) from None
     for mismatch in result.mismatches[:_SHOWN_MISMATCHES]:
         complain(mismatch)
     for machine, count in result.unchecked.items():
         complain(f"{count:,} records of machine {machine} were not checked: add its module:name to the arguments")
+    if result.skipped:
+        complain(f"{result.skipped:,} records lie before the oldest snapshot, where the replay began")
     if arguments.json:
         print_json(
             {
                 "records": result.records,
+                "skipped": result.skipped,
                 "mismatches": len(result.mismatches),
                 "unchecked": result.unchecked.total(),
                 "digest": result.digest,

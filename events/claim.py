@@ -10,11 +10,16 @@ _claimed_here: dict[tuple[int, str], "StreamClaim"] = {}
 """By process and lock file. A POSIX lock is not inherited by a fork, but neither does it bar its own process."""
 
 
+def lock_file(log: str | os.PathLike[str], stream: str) -> str:
+    """It is there while that node runs, and after it was killed."""
+    return f"{os.path.realpath(log)}-{stream}.lock"
+
+
 class StreamClaim:
     """A lock on a file beside the log. One on the log itself would disturb SQLite's own."""
 
     def __init__(self, log: str | os.PathLike[str], stream: str) -> None:
-        self._path = f"{os.path.realpath(log)}-{stream}.lock"
+        self._path = lock_file(log, stream)
         self._key = (os.getpid(), self._path)
         taken = LogError(f"{os.fspath(log)}: a running node named {stream} already writes to it")
         if _claimed_here.setdefault(self._key, self) is not self:

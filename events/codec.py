@@ -31,6 +31,8 @@ class Envelope(Struct, frozen=True, array_like=True, gc=False):
     """The sender's record that led to this message; 0 for a heartbeat."""
     unheard: bool = False
     """The sender has not heard from us lately, so this message shows only half of a link."""
+    office: str = ""
+    """The peer that the sender speaks as, if it does so as a durable coordinator."""
 
 
 class Preamble(Struct, frozen=True, array_like=True):

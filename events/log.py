@@ -2,14 +2,19 @@
 
 import hashlib
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Protocol
 
 from msgspec import Struct
 
 from .codec import encode
 from .record import Record
+from .topics import topics_of
 
+SNAPSHOT_EVERY_BYTES = 8 * 2**20
+
+_ROW_BYTES = 64
+"""About what a store spends on a batch, beside its contents."""
 _ARRAY_16, _ARRAY_32 = b"\xdc", b"\xdd"
 _HEADER_BYTES = {_ARRAY_16: 3, _ARRAY_32: 5}
 
@@ -29,16 +34,20 @@ class Batch(Struct, frozen=True, gc=False):
     first_seq: int
     count: int
     payload: bytes
+    topics: bytes = b""
+    """Empty if it is not indexed, and so may be about anything."""
 
     @staticmethod
-    def of(stream: str, records: Sequence[Record[Any]]) -> "Batch":
-        return Batch(stream, records[0].seq, len(records), encode(records))
+    def of(stream: str, records: Sequence[Record[Any]], *, indexed: bool = False) -> "Batch":
+        return Batch(stream, records[0].seq, len(records), encode(records), topics_of(records) if indexed else b"")
 
     @staticmethod
     def joined(batches: Sequence["Batch"]) -> "Batch":
         count = sum(batch.count for batch in batches)
         payload = b"".join([_ARRAY_32, count.to_bytes(4), *(batch.body() for batch in batches)])
-        return Batch(batches[0].stream, batches[0].first_seq, count, payload)
+        return Batch(
+            batches[0].stream, batches[0].first_seq, count, payload, b"".join([batch.topics for batch in batches])
+        )
 
     def body(self) -> memoryview:
         """The records, without the header of their MessagePack array."""
@@ -48,20 +57,46 @@ class Batch(Struct, frozen=True, gc=False):
     def last_seq(self) -> int:
         return self.first_seq + self.count - 1
 
+    @property
+    def stored_bytes(self) -> int:
+        return len(self.payload) + len(self.topics) + _ROW_BYTES
+
     def checksum(self) -> int:
-        return zlib.crc32(self.payload, zlib.crc32(encode((self.stream, self.first_seq, self.count))))
+        return checksum_of(self.payload, self.stream, self.first_seq, self.count, self.topics)
+
+
+def checksum_of(payload: bytes, *other_columns: object) -> int:
+    return zlib.crc32(payload, zlib.crc32(encode(other_columns)))
 
 
 class LogStore(Protocol):
     name: str
     """What to call it in an error."""
+    is_indexed: bool
+    """Whether it has a use for a batch's topics."""
+    snapshot_every_bytes: float
 
     def append(self, batches: Sequence[Batch]) -> None:
         """Stores all of them or, raising `LogError`, none."""
 
+    def add_snapshot(self, stream: str, seq: int, payload: bytes, span_bytes: int) -> None:
+        """`span_bytes` were stored since the one before. It may then drop what lies before any snapshot."""
+
     def streams(self) -> list[str]: ...
 
-    def batches(self, stream: str) -> Iterator[Batch]: ...
+    def forgotten(self, stream: str) -> int:
+        """The last record that it no longer keeps, or 0."""
+        ...
+
+    def batches(self, stream: str, after: int = 0, topics: Collection[bytes] | None = None) -> Iterator[Batch]:
+        """Those that begin after that record; with topics, at least those that have one of them."""
+        ...
+
+    def snapshots(self, stream: str) -> list[int]:
+        """The records after which there is one, in order."""
+        ...
+
+    def snapshot(self, stream: str, seq: int) -> bytes: ...
 
     def close(self) -> None: ...
 

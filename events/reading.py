@@ -1,7 +1,8 @@
 """Batches back into records."""
 
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from typing import Any, TypeVar
 
@@ -9,41 +10,64 @@ from msgspec import Raw
 from msgspec.msgpack import Decoder
 
 from .codec import UNREADABLE
-from .log import Batch, DamagedLogError, LogStore
+from .log import Batch, DamagedLogError, LogError, LogStore
 from .record import Record
 from .sqlite_log import SqliteLog
+from .topics import topic_of
 
 T = TypeVar("T")
 
+Stored = Record[dict[str, Any]]
+
 UNDECODED_EVENTS = Decoder(list[Record[Raw]])
-EVENTS_AS_DICTS = Decoder(list[Record[dict[str, Any]]])
+EVENTS_AS_DICTS = Decoder(list[Stored])
+
+_logger = logging.getLogger("kvratchet")
 
 
 def read_stream(
-    store: LogStore, stream: str, decoder: Decoder[list[Record[T]]]
+    store: LogStore, stream: str, decoder: Decoder[list[Record[T]]], after: int = 0, *, may_skip: bool = False
 ) -> Iterator[tuple[Batch, list[Record[T]]]]:
-    """A stream from its first record on. Raises `DamagedLogError` at a gap or an unreadable batch."""
-    next_seq = 1
-    for batch in store.batches(stream):
-        if batch.first_seq != next_seq:
-            raise DamagedLogError(f"{store.name}: {stream} goes on at record {batch.first_seq} where {next_seq} is due")
-        try:
-            records = decoder.decode(batch.payload)
-        except UNREADABLE as error:
-            raise DamagedLogError(
-                f"{store.name}: the batch of {stream} that starts at record {next_seq} is unreadable: {error}"
-            ) from None
-        next_seq += len(records)
-        yield batch, records
+    """From the end of one batch on. Raises `DamagedLogError` at a gap or an unreadable batch."""
+    for batch in store.batches(stream, after):
+        if batch.first_seq != after + 1:
+            gap = f"{store.name}: {stream} goes on at record {batch.first_seq} where {after + 1} is due"
+            if store.forgotten(stream) < batch.first_seq - 1:
+                raise DamagedLogError(gap)
+            if not may_skip:
+                raise LogError(f"{gap}, since its writer has dropped those meanwhile; try again")
+            _logger.warning("%s, since its writer has dropped those meanwhile", gap)
+        after = batch.last_seq
+        yield batch, _decoded(store, batch, decoder)
 
 
-def read_store(store: LogStore) -> Iterator[Record[dict[str, Any]]]:
+def read_store(store: LogStore, names: Collection[str] | None = None) -> Iterator[Stored]:
+    """All that is kept, or at least the records that have to do with those names. Damage ends only its own stream."""
+    damage: list[str] = []
     for stream in store.streams():
-        for _, records in read_stream(store, stream, EVENTS_AS_DICTS):
-            yield from records
+        try:
+            if names is None:
+                for _, records in read_stream(store, stream, EVENTS_AS_DICTS, store.forgotten(stream), may_skip=True):
+                    yield from records
+            else:
+                for batch in store.batches(stream, topics=set(map(topic_of, names))):
+                    yield from _decoded(store, batch, EVENTS_AS_DICTS)
+        except DamagedLogError as error:
+            damage.append(str(error))
+    if damage:
+        raise DamagedLogError("; ".join(damage))
 
 
-def read_log(path: str | os.PathLike[str]) -> Iterator[Record[dict[str, Any]]]:
-    """Every record of a log, node by node. An event comes as a dict, with its tag under `"@"`."""
+def read_log(path: str | os.PathLike[str]) -> Iterator[Stored]:
+    """Every record that a log keeps, node by node. An event comes as a dict, with its tag under `"@"`."""
     with closing(SqliteLog(path, "read")) as store:
         yield from read_store(store)
+
+
+def _decoded(store: LogStore, batch: Batch, decoder: Decoder[list[Record[T]]]) -> list[Record[T]]:
+    try:
+        return decoder.decode(batch.payload)
+    except UNREADABLE as error:
+        raise DamagedLogError(
+            f"{store.name}: the batch of {batch.stream} that starts at record {batch.first_seq} is unreadable: {error}"
+        ) from None

@@ -10,6 +10,7 @@ from .group.rank import RANK
 from .machine import Machine
 from .peer.machine import PEER
 from .request.attempt import ATTEMPT
+from .request.office import OFFICE
 from .request.request import REQUEST
 from .room.hold import HOLD
 from .room.receiver import RECEIVER
@@ -26,6 +27,7 @@ BUILT_IN: tuple[Machine[Any], ...] = (
     RECEIVER,
     HOLD,
     PEER,
+    OFFICE,
     REQUEST,
     ATTEMPT,
     WORKER,

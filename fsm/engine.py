@@ -143,7 +143,7 @@ class Engine:
         population = self.populations.get(record.machine)
         if population is None:
             return None
-        if (record.reason or "").startswith((_REFUSED, _RAISED)):
+        if record.reason and record.reason.startswith((_REFUSED, _RAISED)):
             population.evict(record.time)
             return None
         try:
@@ -154,31 +154,53 @@ class Engine:
             row, before, after = population.step(record.key, event, record.time, record.seq)
         except Exception as error:
             return f"the machine raises {error!r}"
-        if (row.verdict, before.state, after.state) == (record.verdict, record.before, record.after):
+        if after.state == record.after and before.state == record.before and row.verdict == record.verdict:
             return None
         return (
             f"the log says {record.verdict}, {record.before} -> {record.after};"
             f" the machine says {row.verdict}, {before.state} -> {after.state}"
         )
 
-    def resume(self, now: float) -> None:
+    def go_on_from(self, writer: str, seq: int) -> None:
+        """Once the populations hold a snapshot."""
+        self.seq = self.whole_seq = seq
+        self._last_writer = writer
+
+    def resume(self, now: float, *, may_lie_dormant: bool = False) -> None:
         """After a replay: ends what does not survive a restart, and re-arms and re-emits for the rest."""
         self._begin_incarnation(self.node)
         for population in self.populations.values():
-            for entity in list(population.open.values()):
-                if not population.machine.survives_restart:
-                    self._step(population, entity.key, Restarted(), now, None)
-                    continue
-                try:
-                    self._await(population, entity, population.machine.states[entity.state], now)
-                except Exception as error:
-                    self._crash(population, entity.key, error, entity.seq)
+            survives = population.machine.survives_restart
+            if isinstance(survives, str) and may_lie_dormant:
+                population.is_dormant = True
+            elif survives is True:
+                self._await_all(population, now)
+            else:
+                for key in list(population.open):
+                    self._step(population, key, Restarted(), now, None)
         self._run_cascade(now)
+
+    def wake_dormant(self, now: float) -> None:
+        for population in self.populations.values():
+            if population.is_dormant:
+                population.is_dormant = False
+                self._await_all(population, now)
+        self._run_cascade(now)
+
+    def _await_all(self, population: Population[Any], now: float) -> None:
+        for entity in list(population.open.values()):
+            try:
+                self._await(population, entity, population.states[entity.state], now)
+            except Exception as error:
+                self._crash(population, entity.key, error, entity.seq)
 
     def _begin_incarnation(self, node: str) -> None:
         self._last_writer = node
         for population in self.populations.values():
-            if not population.machine.survives_restart:
+            survives = population.machine.survives_restart
+            if isinstance(survives, str):
+                survives = survives in self.populations and self.populations[survives].open
+            if not survives:
                 population.drop_tombstones()
 
     def _run_cascade(self, now: float) -> None:

@@ -17,7 +17,8 @@ class Machine(Generic[D]):
 
     An entity closes when it is in a final state and `keep_open`, if given, is false. It then stays as a
     tombstone that answers repeats, for `tombstone_s` or until `max_tombstones` newer ones push it out.
-    `shed` drops the data that a tombstone has no use for.
+    `shed` drops the data that a tombstone has no use for. `accepts` are the fingerprints of earlier code whose
+    snapshots still hold. As a machine's name, `survives_restart` means while that one has an open entity.
     """
 
     def __init__(
@@ -31,9 +32,10 @@ class Machine(Generic[D]):
         keep_open: Callable[[Entity[D]], bool] | None = None,
         shed: Callable[[D], D] | None = None,
         peers: Callable[[Entity[D]], Iterable[str]] | None = None,
-        survives_restart: bool = True,
+        survives_restart: bool | str = True,
         tombstone_s: float = 86_400,
         max_tombstones: int = 100_000,
+        accepts: Sequence[str] = (),
     ) -> None:
         self.name = name
         self.keep_open = keep_open
@@ -42,6 +44,7 @@ class Machine(Generic[D]):
         self.survives_restart = survives_restart
         self.tombstone_s = tombstone_s
         self.max_tombstones = max_tombstones
+        self.accepts = (accepts,) if isinstance(accepts, str) else tuple(accepts)
         try:
             self.blank = _blank(data)
             self.states: dict[str, State[D]] = index_states(states, can_fail)

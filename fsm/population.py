@@ -5,9 +5,18 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, Generic
 
+from msgspec import Struct
+
 from ..events.event import Event, Failure
 from .machine import Machine
 from .table import FAILED, NEW, STAY, D, Entity, Restarted, Row
+
+
+class Contents(Struct, Generic[D]):
+    open: list[Entity[D]]
+    tombstones: list[Entity[D]]
+    evictions: list[tuple[float, str]]
+    gone: dict[str, int]
 
 
 class Population(Generic[D]):
@@ -19,6 +28,9 @@ class Population(Generic[D]):
         self.open: dict[str, Entity[D]] = {}
         self.tombstones: dict[str, Entity[D]] = {}
         self.on_evict: Callable[[Entity[D]], None] | None = None
+        self.on_fail: Callable[[Entity[D]], None] | None = None
+        self.is_dormant = False
+        """It has survived a restart, and nothing may happen to it until its owner is back."""
         self._table = machine.table
         self._evictions: deque[tuple[float, str]] = deque()
         self._next_eviction = math.inf
@@ -54,6 +66,8 @@ class Population(Generic[D]):
             after = Entity(key, before.state, data, before.failure, before.since, before.seq)
         elif target == FAILED:
             after = Entity(key, FAILED, data, before.failure or _cause(row, data, event), now, seq)
+            if self.on_fail is not None and before.failure is None:
+                self.on_fail(after)
         else:
             after = Entity(key, target, data, None, now, seq)
 
@@ -64,6 +78,17 @@ class Population(Generic[D]):
         else:
             self._keep_final(after, now)
         return row, before, after
+
+    def contents(self) -> Contents[D]:
+        return Contents([*self.open.values()], [*self.tombstones.values()], [*self._evictions], dict(self._gone))
+
+    def fill(self, contents: Contents[D]) -> None:
+        """While it is still empty."""
+        self.open.update({entity.key: entity for entity in contents.open})
+        self.tombstones.update({entity.key: entity for entity in contents.tombstones})
+        self._evictions.extend(contents.evictions)
+        self._gone.update(contents.gone)
+        self.evict(-math.inf)
 
     def drop_tombstones(self) -> None:
         self.evict(math.inf)

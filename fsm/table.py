@@ -29,8 +29,8 @@ D = TypeVar("D", bound=Data)
 E = TypeVar("E", bound=Event)
 
 
-class Entity(Struct, Generic[D], frozen=True, gc=False):
-    """One instance of a machine at one moment."""
+class Entity(Struct, Generic[D], frozen=True, array_like=True, gc=False):
+    """One instance of a machine at one moment. A snapshot stores it by position."""
 
     key: str
     state: str

@@ -17,6 +17,7 @@ from .coordinator import Coordinator
 from .group import WorkerGroup
 from .hashing import block_hashes
 from .lease import Lease
+from .metrics import Metrics
 from .node import Node
 from .pool import Pool, QuarantineError, Shard
 from .rank import serve_commands
@@ -42,6 +43,7 @@ __all__ = [
     "Device",
     "Endpoint",
     "Lease",
+    "Metrics",
     "Node",
     "Pool",
     "QuarantineError",

@@ -66,6 +66,8 @@ class CacheFollower:
         self._out_of_step: dict[str, str] = {}
         """Workers, and their peers."""
         engine.watch(WORKER, self._worker_changed)
+        for worker in engine.population(WORKER).open.values():  # from before a restart
+            self._worker_changed(Entity(worker.key, NEW, Worker()), worker)
 
     def hear(self, hint: CacheNews | Pulse) -> None:
         worker, known = hint.worker, self._serials.get(hint.worker)

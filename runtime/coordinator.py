@@ -6,24 +6,30 @@ import math
 from collections.abc import Mapping
 from inspect import signature, unwrap
 
-from ..events.event import Message
+from ..events.event import Failure, Message
 from ..events.record import APPLIED, IGNORED, REJECTED
 from ..fsm.cache.index import PrefixIndex
 from ..fsm.request.attempt import ATTEMPT, OutputBegan
 from ..fsm.request.dispatcher import Dispatcher
 from ..fsm.request.ledger import KV_WEIGHTS
+from ..fsm.request.office import OFFICE, Founded, office_of
 from ..fsm.request.policies import BLIND_TO_CACHES, POLICIES, Policy
-from ..fsm.request.request import REQUEST, Patience, Submitted
+from ..fsm.request.request import REQUEST, UNFINISHED, Patience, Submitted
 from ..fsm.request.watchdog import Watchdog
 from ..fsm.router.protocol import Call, Complete, Delivered
+from ..fsm.table import Fail
 from ..fsm.worker.hints import CacheNews, ListWorkers, Pulse, WorkerInfo, WorkerList
 from ..fsm.worker.protocol import Role, Task
 from ..fsm.worker.registration import member_of
+from ..fsm.worker.worker import WORKER, Moving
 from .cache_reports import CacheFollower
 from .checks import check_role, seconds, whole_number
+from .host import Host
 from .intake import Intake
 from .node import Node
 from .request import Receipt, Request
+
+_ORPHANED = Failure("restarted", "the coordinator restarted, and whoever submitted it there is gone")
 
 
 class Coordinator(Intake):
@@ -75,6 +81,11 @@ class Coordinator(Intake):
             host.each_beat[self] = self._beat
             host.on_close[self] = lambda: self._fail_all("the coordinator closed")
             self._switchboard.serve_as_coordinator(self._hear)
+            if host.office:
+                _resume(host, dispatcher)
+            elif host.durable:
+                host.office = office_of(host.peer)
+                host.submit(OFFICE, host.office, Founded())
 
     def workers(self, timeout: float | None = 10) -> list[WorkerInfo]:
         """The registered ones, by name. It never waits: `timeout` lets it stand in for a `Router`."""
@@ -130,6 +141,23 @@ class Coordinator(Intake):
                 self._caches.hear(hint)
             if isinstance(hint, Pulse):
                 self._watchdog.hear(account, hint, now)
+
+
+def _resume(host: Host, dispatcher: Dispatcher) -> None:
+    """What is owed goes out again, and the answers bring the ledger up to date. Every silence is counted afresh."""
+    engine, now = host.engine, host.now()
+    dispatcher.take_over()
+    engine.wake_dormant(now)
+    for request in list(engine.population(REQUEST).open.values()):
+        if request.state in UNFINISHED and not request.data.router:
+            engine.submit(REQUEST, request.key, Fail(_ORPHANED), now)
+    host.on_beat(host.liveness.beat(now))
+    for account in list(dispatcher.ledger.accounts.values()):
+        if account.worker.data.silence is not None:
+            host.liveness.suspect(account.worker.data.peer, now)
+        if account.worker.data.stall is not None:
+            engine.submit(WORKER, account.key, Moving(), now)
+    host.settle(now)
 
 
 def _policy_of(policy: str | Policy) -> Policy:

@@ -194,12 +194,15 @@ class RoomDesk:
             rooms = ((self.held[h.data.ticket], h) for h in holds if h.state == hold.QUARANTINED)
             return [Quarantined(r.id, r.attempt, p.name, h.data.writers, h.since) for r, h in rooms for p in r._pools]
 
-    def pool_quarantined_beyond(self, share: float) -> Pool | None:
+    def quarantined_blocks(self) -> Counter[Pool]:
         blocks: Counter[Pool] = Counter()
         for entity in self.host.engine.population(HOLD).open.values():
             if entity.state == hold.QUARANTINED:
                 blocks.update(self.held[entity.data.ticket]._granted)
-        return next((pool for pool, count in blocks.items() if count > share * pool.blocks), None)
+        return blocks
+
+    def pool_quarantined_beyond(self, share: float) -> Pool | None:
+        return next((pool for pool, count in self.quarantined_blocks().items() if count > share * pool.blocks), None)
 
     def close_room(self, room: Room) -> None:
         if room._releasable:

@@ -2,7 +2,7 @@
 
 # pyright: reportPrivateUsage=false
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -24,6 +24,8 @@ class Dock:
         self.transport = transport
         self.held = held
         """By ticket, the rooms that are not yet releasable."""
+        self.sent_bytes: Counter[str] = Counter()
+        """By pool."""
         self._host = host
         self._switchboard = switchboard
         self._awaiting: dict[int, deque[tuple[Any, WriteOrder]]] = {}
@@ -51,7 +53,11 @@ class Dock:
                 host.driver.flush_sends()
 
     def landed(self, order: WriteOrder) -> None:
-        self._end_write(order, Written(order.number))
+        with self._host.lock:
+            self.sent_bytes[order.memory.name] += len(order.blocks) * order.memory.geometry.bytes_per_block(
+                order.source
+            )
+            self._end_write(order, Written(order.number))
 
     def failed(self, order: WriteOrder, why: str, *, in_doubt: bool) -> None:
         failure = Failure("aborted" if why == REVOKED else "write_failed", loggable(why), order.peer)

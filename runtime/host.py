@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from ..events.event import Event
 from ..events.log import LogError
-from ..events.peers import incarnation_of, peer_id
+from ..events.peers import address_of, incarnation_of, peer_id
 from ..events.record import Cause, Record
 from ..fsm.builtin import BUILT_IN
 from ..fsm.effects import Effect
@@ -18,11 +18,13 @@ from ..fsm.engine import Asked, Engine, failure_from
 from ..fsm.machine import Machine
 from ..fsm.peer.liveness import Liveness, Timeouts
 from ..fsm.request.ledger import Ledger
+from ..fsm.request.office import OFFICE
 from ..fsm.router.booking import tie_bookings_to_registrations
 from ..fsm.table import Crashed
 from ..fsm.worker.assignment import tie_assignments_to_registrations
 from .checks import wait_limit
 from .driver import Driver, Wakeable
+from .fingerprint import fingerprint
 from .journal import Journal
 
 NODE = "node"
@@ -48,6 +50,8 @@ class Host:
         machines = tuple(machines)
         if any(machine.name == NODE for machine in machines):
             raise ValueError(f"the machine name {NODE!r} is taken")
+        for machine in machines:
+            fingerprint(machine)  # now, while its source on disk is still the one that runs
         self.driver = driver
         self.timeouts = timeouts
         self.durable = durable
@@ -60,12 +64,16 @@ class Host:
         self.closing = self.closed = False
         self.stale: dict[Stale, None] = {}
         self.subscribers: list[Callable[[list[Record[Event]]], None]] = []
+        self.observers: list[Callable[[list[Record[Event]]], None]] = []
+        """Like subscribers, but quick: they run under the lock, whenever records leave for the log."""
         self.on_beat: Callable[[list[str]], None] = lambda peers: None
         self.each_beat: dict[object, Callable[[], None]] = {}
         self.on_close: dict[object, Callable[[], None]] = {}
         self.serials = count(1)
         self.ledger: Ledger | None = None
         """If this node has a coordinator."""
+        self.office = ""
+        """The peer id under which that one works, if it is durable."""
         self._performers: dict[type[Effect], Callable[[Any, Asked], None]] = {}
         self._waiters: dict[object, list[Wakeable]] = {}
         self._awaiting_log: deque[tuple[int, list[Asked], list[Record[Event]]]] = deque()
@@ -82,8 +90,12 @@ class Host:
     def resume(self) -> None:
         with self.lock:
             now = self.now()
-            self.engine.resume(now)
+            offices = self.engine.population(OFFICE).open
+            self.office = next((key for key in offices if self.durable and address_of(key) == self.driver.address), "")
+            self.engine.resume(now, may_lie_dormant=bool(self.office))
             self.on_beat(self.liveness.beat(now))
+            if self.journal.wants_snapshot():
+                self.flush()
             self.settle(now)
 
     def perform(self, kind: type[E], performer: Callable[[E, Asked], None]) -> None:
@@ -173,6 +185,10 @@ class Host:
         while records and records[-1].seq > engine.whole_seq:
             records.pop()
         self.journal.add(records)
+        if engine.seq == engine.whole_seq and self.journal.wants_snapshot(is_closing=self.closed):
+            self.journal.take_snapshot(engine, self.driver.now())
+        for observe in self.observers:
+            observe(records)
         engine.records = []
         self._flush_at = math.inf
         if self.durable:
@@ -283,8 +299,11 @@ class Host:
 
     def _store(self) -> None:
         self.journal.store()
-        if not (self.durable or self.journal.error):
-            return
+        if self.durable or self.journal.error:
+            self._go_on_from_stored()
+        self.journal.store_snapshot()
+
+    def _go_on_from_stored(self) -> None:
         with self.lock:
             if self.engine.seq != self.engine.whole_seq:
                 return

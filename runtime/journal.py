@@ -1,19 +1,23 @@
 """Takes a node's records to its log, and brings them back after a restart."""
 
 import logging
+import math
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..events.event import Event
 from ..events.log import Batch, LogError, LogStore
-from ..events.reading import UNDECODED_EVENTS, read_stream
 from ..events.record import Record
 from ..fsm.engine import Engine
+from .snapshots import Rebuilt, capture
 
 MAX_BACKLOG_RECORDS = 1_000_000
 _JOINED_BYTES = 2**20
 _MAX_BATCH_BYTES = 256 * 2**20
+_RECORDS_PER_SNAPSHOT = 3
+"""In bytes, so that snapshots cost a bounded share of the writing, however much state there is."""
+_EARLIER_AT_CLOSE = 8
 
 _logger = logging.getLogger("kvratchet")
 
@@ -29,21 +33,32 @@ class Journal:
         self._stream = stream
         self._lock = threading.Lock()
         self._backlog: deque[Batch] = deque()
+        self._snapshot: tuple[int, Callable[[], bytes], int] | None = None
+        self._span_bytes = 0
+        """Added since the last snapshot."""
+        self._snapshot_at_bytes = log.snapshot_every_bytes
 
     def recover(self, engine: Engine) -> None:
-        strangers: set[str] = set()
-        for _, records in read_stream(self.log, self._stream, UNDECODED_EVENTS):
-            for record in records:
-                if record.machine not in engine.populations:
-                    strangers.add(record.machine)
-                if mismatch := engine.replay(record):
-                    raise LogError(
-                        f"{self.log.name}: record {record.seq} of {self._stream} does not fit"
-                        f" machine {record.machine}, key {record.key!r}: {mismatch}"
-                    )
-        if strangers:
-            _logger.warning("%s: left alone, as not in machines=: %s", self.log.name, ", ".join(sorted(strangers)))
-        self.stored_seq = engine.seq
+        rebuilt = Rebuilt()
+        rebuilt.begin(engine, self.log, self._stream)
+        rebuilt.go_on(engine, self.log, self._stream)
+        self.stored_seq, self._span_bytes = engine.seq, rebuilt.tail_bytes
+        if rebuilt.strangers:
+            strangers = ", ".join(sorted(rebuilt.strangers))
+            _logger.warning(
+                "%s: left alone, as not in machines=, so no record is dropped: %s", self.log.name, strangers
+            )
+            self._snapshot_at_bytes = math.inf
+        elif self._snapshot_at_bytes < math.inf and not rebuilt.is_by_this_code(engine):
+            self._snapshot_at_bytes = 0  # it also tells readers what users' states mean
+
+    def wants_snapshot(self, *, is_closing: bool = False) -> bool:
+        due_bytes = self._snapshot_at_bytes / (_EARLIER_AT_CLOSE if is_closing else 1)
+        return self._span_bytes >= due_bytes and self._snapshot is None
+
+    def take_snapshot(self, engine: Engine, now: float) -> None:
+        """Between cascades, once all of the engine's records are added."""
+        self._snapshot, self._span_bytes = (engine.seq, capture(engine, now), self._span_bytes), 0
 
     def add(self, records: Sequence[Record[Event]]) -> None:
         """Skips those that it has, since an interrupted caller may offer them again."""
@@ -51,15 +66,21 @@ class Journal:
             known = self._backlog[-1].last_seq if self._backlog else self.stored_seq
         if not records or records[-1].seq <= known:
             return
-        self._backlog.extend(self._batches(records[max(0, known + 1 - records[0].seq) :]))
+        batches = self._batches(records[max(0, known + 1 - records[0].seq) :])
+        self._backlog.extend(batches)
+        self._span_bytes += sum([batch.stored_bytes for batch in batches])
         if records[-1].seq - self.stored_seq > MAX_BACKLOG_RECORDS and self.error is None:
             self.error = LogError(f"{self.log.name}: more than {MAX_BACKLOG_RECORDS:,} records wait to be written")
 
+    def backlog(self) -> list[Batch]:
+        return list(self._backlog)
+
     def store(self) -> None:
-        batches = list(self._backlog)
+        batches = self.backlog()
+        snapshot = self._snapshot  # after those, or it could fall within them unseen
         try:
             if batches:
-                self.log.append(_in_few_rows(batches))
+                self.log.append(_in_few_rows(batches, snapshot[0] if snapshot else 0))
         except LogError as error:
             if self.error is None:
                 _logger.error("%s", error)
@@ -68,23 +89,39 @@ class Journal:
         with self._lock:
             for _ in batches:
                 self.stored_seq = self._backlog.popleft().last_seq
+        if self.error is not None:
+            _logger.warning("%s: the log has caught up", self.log.name)
         self.error = None
+
+    def store_snapshot(self) -> None:
+        """Without one, nothing is lost: the log only grows."""
+        if self._snapshot is not None and self._snapshot[0] <= self.stored_seq:
+            seq, encode, span_bytes = self._snapshot
+            try:
+                self.log.add_snapshot(self._stream, seq, payload := encode(), span_bytes)
+                self._snapshot_at_bytes = max(self.log.snapshot_every_bytes, _RECORDS_PER_SNAPSHOT * len(payload))
+            except LogError as error:
+                _logger.error("%s takes no snapshot, and so drops no record: %s", self._stream, error)
+                self._snapshot_at_bytes = 2 * max(span_bytes, self.log.snapshot_every_bytes)
+                self._span_bytes += span_bytes
+            finally:
+                self._snapshot = None
 
     def _batches(self, records: Sequence[Record[Event]]) -> list[Batch]:
         """More than one only where a store could not hold it. They still go in one `append`."""
-        batch, half = Batch.of(self._stream, records), len(records) // 2
+        batch, half = Batch.of(self._stream, records, indexed=self.log.is_indexed), len(records) // 2
         if len(batch.payload) <= _MAX_BATCH_BYTES or not half:
             return [batch]
         del batch
         return self._batches(records[:half]) + self._batches(records[half:])
 
 
-def _in_few_rows(batches: list[Batch]) -> list[Batch]:
+def _in_few_rows(batches: list[Batch], snapshot_seq: int) -> list[Batch]:
     """Each row costs a few turns at the GIL, 5 ms apiece beside a busy thread, so a backlog could only grow."""
     rows: list[list[Batch]] = []
     room_bytes = 0
     for batch in batches:
-        if len(batch.payload) > room_bytes:
+        if len(batch.payload) > room_bytes or batch.first_seq == snapshot_seq + 1:
             rows.append([])
             room_bytes = _JOINED_BYTES
         rows[-1].append(batch)

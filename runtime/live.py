@@ -1,7 +1,6 @@
 """The live driver: one private thread reads the control channel and keeps the timer."""
 
 import math
-import os
 import select
 import socket
 import threading
@@ -14,8 +13,6 @@ from typing import Any
 import anyio
 
 from ..events.log import LogStore
-from ..events.memory_log import MemoryLog
-from ..events.sqlite_log import SqliteLog
 from ..transports.address import Site
 from ..transports.control.connection import new_context
 from ..transports.control.inbox import Inbox
@@ -24,6 +21,7 @@ from ..transports.memory import Memory
 from ..transports.plugin import Transport, load_transport
 from ..transports.tiers import RealTiers, TierStore
 from .driver import Driven
+from .log_files import LogChoice
 from .threads import Threads, guarded
 from .waiters import TaskWaiter, ThreadWaiter, run_to_end
 
@@ -38,7 +36,7 @@ _TURNS_BEFORE_TIMERS = 256
 class LiveDriver:
     flush_s = 0.05
 
-    def __init__(self, site: Site, log: str | os.PathLike[str] | None, idle_s: float) -> None:
+    def __init__(self, site: Site, log: LogChoice, idle_s: float) -> None:
         self._context = new_context(_MAX_SOCKETS)
         try:
             self._inbox = Inbox(self._context, site)
@@ -93,11 +91,7 @@ class LiveDriver:
         pass
 
     def open_log(self, stream: str, durable: bool) -> LogStore:
-        if self._log is not None:
-            return SqliteLog(self._log, "durable" if durable else "write", claim=stream)
-        if durable:
-            raise ValueError("durable=True needs a file to be durable in: pass log=")
-        return MemoryLog()
+        return self._log.open(stream, self.incarnation, durable)
 
     def load_transport(self, name: str) -> Transport:
         return load_transport(name)

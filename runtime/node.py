@@ -24,7 +24,9 @@ from .checks import check_address, whole_number
 from .closing import Closable
 from .desk import Quarantined, RoomDesk
 from .driver import Driver
+from .failure_log import FailureLog
 from .host import Host
+from .log_files import LogChoice, dump
 from .pool import Pool, QuarantineError, Shard
 from .room import Blocks, Pools, Receiver, Room, Sender, Starts
 from .subscription import subscribe
@@ -39,6 +41,7 @@ class Node(Closable):
     """One process's endpoint: its rooms, its own machines, and its log. Any thread may use it."""
 
     _desk_type: type[RoomDesk] = RoomDesk
+    _logs_failures = True
 
     def __init__(
         self,
@@ -56,6 +59,7 @@ class Node(Closable):
         groups: int = 1,
         transport: str | Transport = "tcp",
         log: str | os.PathLike[str] | None = None,
+        log_gb: float = 1,
         durable: bool = False,
         machines: Iterable[Machine[Any]] = (),
         effects: Handlers | None = None,
@@ -67,7 +71,8 @@ class Node(Closable):
         timeouts = timeouts or Timeouts()
         place = _place_of(rank, world_size, stages, groups, leader)
         self.rank, self.world_size = place.rank, place.world_size
-        driver = self._make_driver(partial(make_site, listen, advertise, data_port, secret, insecure), log, timeouts)
+        site = partial(make_site, listen, advertise, data_port, secret, insecure)
+        driver = self._make_driver(site, LogChoice(log, log_gb), timeouts)
         with ExitStack() as on_error:
             on_error.callback(driver.stop)
             plugin = driver.load_transport(transport) if isinstance(transport, str) else transport
@@ -78,6 +83,8 @@ class Node(Closable):
             self._switchboard = Switchboard(host, place, self._leader, drains=plugin.fences is not True)
             self._desk = self._desk_type(host, place, plugin, self._switchboard)
             WorkRunner(host, effects or {})
+            if self._logs_failures:
+                FailureLog(host)
             plugin.start(driver.site, self._desk.dock)
             plugin._is_taken = True  # pyright: ignore[reportPrivateUsage]
             on_error.pop_all()
@@ -89,7 +96,7 @@ class Node(Closable):
             driver.start(self._switchboard)
             host.resume()
 
-    def _make_driver(self, site: Callable[[], Site], log: str | os.PathLike[str] | None, timeouts: Timeouts) -> Driver:
+    def _make_driver(self, site: Callable[[], Site], log: LogChoice, timeouts: Timeouts) -> Driver:
         from .live import LiveDriver  # a simulation does without anyio and ZMQ
 
         return LiveDriver(site(), log, idle_s=timeouts.retire)
@@ -212,6 +219,10 @@ class Node(Closable):
     def subscribe(self, subscriber: Callable[[Record[Event]], object]) -> Callable[[], None]:
         """Calls it with each new record, in order, on another thread. Returns a function that ends this."""
         return subscribe(self._host, subscriber)
+
+    def dump_log(self, path: str | os.PathLike[str]) -> None:
+        """Writes the records that it has in memory, and its state, to a new log. Also after `close()`."""
+        dump(self._host, path)
 
     # Time, and the end
 

@@ -27,6 +27,7 @@ from ..fsm.barrier.protocol import Knock
 from ..fsm.effects import Send
 from ..fsm.engine import Asked, loggable
 from ..fsm.peer.machine import PEER, Departed, PeerGone, Unreachable
+from ..fsm.request.attempt import ATTEMPT
 from ..fsm.request.request import REQUEST
 from ..fsm.room.gate import TicketGate
 from ..fsm.room.protocol import Find, Found
@@ -35,8 +36,10 @@ from ..fsm.room.roster import Present, Roster
 from ..fsm.room.sender import SENDER
 from ..fsm.room.sharding import Place
 from ..fsm.router.booking import BOOKING
+from ..fsm.router.call import CALL
 from ..fsm.router.protocol import Book, Standing
 from ..fsm.router.router import ROUTER
+from ..fsm.worker.assignment import ASSIGNMENT
 from ..fsm.worker.hints import COORDINATOR, HINTS, Probe
 from ..fsm.worker.protocol import Leave
 from ..fsm.worker.registration import REGISTRATION
@@ -73,7 +76,9 @@ class Handshake(Message):
 
 _FOR_LISTENERS = (Handshake, *HINTS)
 _NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Find, Present, Knock, *_FOR_LISTENERS))
-_COORDINATORS = (WORKER.name, ROUTER.name, REQUEST.name)
+_COORDINATORS = (WORKER.name, ROUTER.name, REQUEST.name, ATTEMPT.name)
+_MEMBERS = (REGISTRATION.name, ASSIGNMENT.name, BOOKING.name, CALL.name)
+"""Only a coordinator writes to these."""
 _PING, _PONG = Ping(), Pong()
 _PING_BYTES = Raw(encode(_PING))
 _MISDELIVERED, _NO_COORDINATOR = "for another incarnation", "for a coordinator that has not started"
@@ -103,11 +108,12 @@ class Switchboard:
         host.perform(Send, self._perform_send)
         host.on_beat = self._ping
 
-    def send(self, to: str, machine: str, key: str, message: Message, cause_seq: int = 0) -> None:
+    def send(self, to: str, machine: str, key: str, message: Message, cause_seq: int = 0, office: str = "") -> None:
         split_address(address_of(to))
         unheard = self._liveness.is_unheard(to)
         body = Raw(encode(message))
-        data = encode(Envelope(PROTOCOL_VERSION, self._host.peer, to, machine, key, body, cause_seq, unheard))
+        office = self._host.office if machine in _MEMBERS else office
+        data = encode(Envelope(PROTOCOL_VERSION, self._host.peer, to, machine, key, body, cause_seq, unheard, office))
         if len(data) > MAX_MESSAGE_BYTES:
             raise ValueError(f"{type(message).__name__} takes {len(data):,} bytes; the limit is {MAX_MESSAGE_BYTES:,}")
         self._host.driver.send(to, data)
@@ -209,13 +215,16 @@ class Switchboard:
             return "too large"
         try:
             envelope = decode_envelope(data)
-            sender = envelope.sender
+            sender = envelope.office or envelope.sender
             _check_peer(sender)
         except (*UNREADABLE, ValueError):
             return self._dispatch_foreign(data)
         if envelope.version != PROTOCOL_VERSION:
             return self._dispatch_foreign(data)
-        if envelope.to != self._host.peer and is_peer(envelope.to):
+        if envelope.to == self._host.office:
+            if self._host.ledger is None:  # so that one that is never started is retired
+                return _NO_COORDINATOR
+        elif envelope.to != self._host.peer and is_peer(envelope.to):
             if envelope.cause_seq or envelope.event == _PING_BYTES:
                 self.send(sender, NODE, "", NotHere(envelope.to))
             return _MISDELIVERED
@@ -239,7 +248,7 @@ class Switchboard:
             return self._answer(sender, envelope, event, now)
         force_setattr(event, "sender", sender)
         key, seq = envelope.key, envelope.cause_seq
-        cause = (incarnation_of(sender), seq) if seq else None
+        cause = (incarnation_of(envelope.sender), seq) if seq else None
         if type(event) is Book and self._host.journal.error and not self._engine.get(REQUEST, event.request):
             # Not a record, or what cannot be written would go on growing.
             failure = Failure("log_failed", loggable(self._host.journal.error), self._host.peer)
@@ -250,7 +259,7 @@ class Switchboard:
 
     def _answer(self, sender: str, envelope: Envelope, event: Event, now: float) -> str | None:
         if isinstance(event, Ping):
-            self.send(sender, NODE, "", _PONG)
+            self.send(sender, NODE, "", _PONG, office=envelope.to if envelope.to == self._host.office else "")
         elif isinstance(event, Find):
             self.send(sender, "receiver", envelope.key, self._roster.find(event, now))
         elif isinstance(event, Knock):

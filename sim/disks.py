@@ -2,39 +2,54 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from typing import Any
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 
-from ..events.log import Batch, Digest, LogError, LogStore
+from ..events.log import SNAPSHOT_EVERY_BYTES, Batch, Digest, LogError, LogStore
 from ..events.memory_log import RING_BYTES, MemoryLog
 from ..events.reading import read_store
-from ..events.record import Record
 from ..events.sqlite_log import SqliteLog
 
 
 class Disk:
     def __init__(self, node: str, store: LogStore, digest: Digest) -> None:
         self.name = f"the log of {node}"
+        self.is_indexed, self.snapshot_every_bytes = store.is_indexed, store.snapshot_every_bytes
         self.failures = 0
         self._store = store
         self._digest = digest
 
     def append(self, batches: Sequence[Batch]) -> None:
-        if self.failures:
-            raise LogError(f"{self.name}: cannot write the log: the disk has failed")
+        self._check_works()
         self._store.append(batches)
         for batch in batches:
             self._digest.add(batch)
 
+    def add_snapshot(self, stream: str, seq: int, payload: bytes, span_bytes: int) -> None:
+        self._check_works()
+        self._store.add_snapshot(stream, seq, payload, span_bytes)
+
     def streams(self) -> list[str]:
         return self._store.streams()
 
-    def batches(self, stream: str) -> Iterator[Batch]:
-        return self._store.batches(stream)
+    def forgotten(self, stream: str) -> int:
+        return self._store.forgotten(stream)
+
+    def batches(self, stream: str, after: int = 0, topics: Collection[bytes] | None = None) -> Iterator[Batch]:
+        return self._store.batches(stream, after, topics)
+
+    def snapshots(self, stream: str) -> list[int]:
+        return self._store.snapshots(stream)
+
+    def snapshot(self, stream: str, seq: int) -> bytes:
+        return self._store.snapshot(stream, seq)
 
     def close(self) -> None:
         pass
+
+    def _check_works(self) -> None:
+        if self.failures:
+            raise LogError(f"{self.name}: cannot write the log: the disk has failed")
 
 
 class Disks:
@@ -42,22 +57,24 @@ class Disks:
         self.digest = Digest()
         self.forgetful: set[str] = set()
         """Nodes that keep only a ring, since nobody will read their past."""
+        self.snapshot_every_bytes = SNAPSHOT_EVERY_BYTES
         self._file = None if path is None else _create(path)
         self._disks: dict[str, Disk] = {}
 
     def of(self, node: str) -> Disk:
         if node not in self._disks:
-            store = self._file or MemoryLog(RING_BYTES / 16 if node in self.forgetful else math.inf)
+            limit_bytes = RING_BYTES / 16 if node in self.forgetful else math.inf
+            store = self._file or MemoryLog(limit_bytes, self.snapshot_every_bytes)
             self._disks[node] = Disk(node, store, self.digest)
         return self._disks[node]
 
-    def records(self) -> Iterator[Record[dict[str, Any]]]:
+    @contextmanager
+    def readable(self) -> Generator[list[LogStore]]:
         if self._file is None:
-            for node in sorted(self._disks.keys() - self.forgetful):
-                yield from read_store(self._disks[node])
+            yield [self._disks[node] for node in sorted(self._disks.keys() - self.forgetful)]
         else:
             with closing(SqliteLog(self._file.name, "read")) as store:
-                yield from read_store(store)
+                yield [store]
 
     def close(self) -> None:
         if self._file is not None:

@@ -3,7 +3,6 @@
 # pyright: reportPrivateUsage=false
 
 import math
-import os
 from collections.abc import Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -15,6 +14,7 @@ from ..fsm.peer.liveness import Timeouts
 from ..fsm.room.sharding import Place
 from ..runtime.desk import RoomDesk
 from ..runtime.driver import Driven, Driver
+from ..runtime.log_files import LogChoice
 from ..runtime.node import Node
 from ..transports.address import Site, split_address
 from ..transports.memory import Memory
@@ -161,6 +161,7 @@ class SimNode(Node):
     """The `Node` that users embed, with another driver, and with its rooms watched from outside."""
 
     _desk_type = _AuditedDesk
+    _logs_failures = False
 
     def __init__(self, driver: SimDriver, **options: Any) -> None:
         self.driver = driver
@@ -168,7 +169,7 @@ class SimNode(Node):
         name = node_name_of(driver.name)
         super().__init__(name, transport="sim", leader=driver.world.address(name), **asdict(driver.place), **options)
 
-    def _make_driver(self, site: Callable[[], Site], log: str | os.PathLike[str] | None, timeouts: Timeouts) -> Driver:
+    def _make_driver(self, site: Callable[[], Site], log: LogChoice, timeouts: Timeouts) -> Driver:
         return self.driver
 
     def run_loop(self, loop: Callable[[Node], object]) -> None:

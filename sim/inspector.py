@@ -32,6 +32,8 @@ class Inspector:
             self._host.engine.watch(population.machine, partial(self._check_step, population.machine))
         self._host.engine.watch(ATTEMPT, self._attempt_changed)
         self._host.engine.watch(ROUTER, self._router_changed)
+        for attempt in self._host.engine.population(ATTEMPT).open.values():  # from before a restart
+            self._attempt_changed(attempt, attempt)
 
     def _check_step(self, machine: Machine[Any], before: Entity[Any], after: Entity[Any]) -> None:
         if broken := broken_rule(machine, before, after):

@@ -11,6 +11,7 @@ from ..fsm.builtin import BUILT_IN
 from ..fsm.group.group import GROUP
 from ..fsm.group.rank import IDLE, RANK
 from ..fsm.machine import Machine
+from ..fsm.request.office import OFFICE
 from ..fsm.room.hold import HOLD, QUARANTINED, Hold
 from ..fsm.router.router import ROUTER
 from ..fsm.table import Entity
@@ -47,6 +48,8 @@ def describe(leftover: Leftover) -> str:
 def _may_rest(
     node: SimNode, machine: Machine[Any], entity: Entity[Any], nodes: Mapping[str, SimNode], wire: Wire
 ) -> bool:
+    if machine is OFFICE:
+        return True
     if machine is WORKER:
         return _is_as_it_says(entity, nodes)
     if machine is ROUTER:
@@ -69,7 +72,9 @@ def _may_rest(
 
 def is_alive(peer: str, nodes: Mapping[str, SimNode]) -> bool:
     node = nodes.get(name_of(peer))
-    return node is not None and node.peer == peer and not node.driver.dead and not node._host.closed
+    return (
+        node is not None and peer in (node.peer, node._host.office) and not node.driver.dead and not node._host.closed
+    )
 
 
 def _is_open_at(peer: str, machine: Machine[Any], key: str, nodes: Mapping[str, SimNode]) -> bool:

@@ -9,10 +9,12 @@ from typing import Any
 
 from ..events.log import DamagedLogError, Digest, LogError
 from ..events.reading import UNDECODED_EVENTS, read_stream
+from ..events.snapshot import read_snapshot
 from ..events.sqlite_log import SqliteLog
 from ..fsm.builtin import BUILT_IN
 from ..fsm.engine import Engine
 from ..fsm.machine import Machine
+from ..runtime.snapshots import Rebuilt
 
 Outcomes = dict[str, dict[str, int]]
 
@@ -20,6 +22,8 @@ Outcomes = dict[str, dict[str, int]]
 @dataclass
 class Replay:
     records: int = 0
+    skipped: int = 0
+    """Records before the snapshots that it began from."""
     digest: str = ""
     outcomes: Outcomes = field(default_factory=Outcomes)
     mismatches: list[str] = field(default_factory=list[str])
@@ -55,7 +59,11 @@ def replay(paths: Iterable[str | os.PathLike[str]], machines: Iterable[Machine[A
 
 def _replay_stream(store: SqliteLog, stream: str, engine: Engine, digest: Digest, result: Replay) -> None:
     try:
-        for batch, records in read_stream(store, stream, UNDECODED_EVENTS):
+        snapshots, forgotten = store.snapshots(stream), store.forgotten(stream)
+        if forgotten:
+            Rebuilt().begin(engine, store, stream, until=min(snapshots, default=0))
+            result.skipped += engine.seq
+        for batch, records in read_stream(store, stream, UNDECODED_EVENTS, engine.seq):
             digest.add(batch)
             result.records += len(records)
             for record in records:
@@ -64,5 +72,7 @@ def _replay_stream(store: SqliteLog, stream: str, engine: Engine, digest: Digest
                 if mismatch := engine.replay(record):
                     where = f"{store.name}: {stream}, record {record.seq}, {record.machine} {record.key}"
                     result.mismatches.append(f"{where}: {mismatch}")
+        for seq in store.snapshots(stream):
+            read_snapshot(store, stream, seq)
     except DamagedLogError as error:
         result.mismatches.append(str(error))

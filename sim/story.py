@@ -2,18 +2,20 @@
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 from ..events.event import TAG_FIELD
+from ..events.log import DamagedLogError, LogStore
 from ..events.peers import incarnation_of, name_of, node_name_of
-from ..events.record import APPLIED, Record
+from ..events.reading import Stored, read_store
+from ..events.record import APPLIED
+from ..events.snapshot import described
 from ..fsm.builtin import BUILT_IN
 
-Stored = Record[dict[str, Any]]
-
 _MACHINES = {machine.name: machine for machine in BUILT_IN}
+_WAITS = {m.name: {s.name: s.waits_for for s in m.states.values() if not s.final} for m in BUILT_IN}
 _ROOM_MACHINES = ("sender", "receiver", "hold", "attempt", "assignment", "router_call")
 _REQUEST_MACHINES = ("request", "router_booking")
 _NODE_MACHINES = ("worker", "registration", "router", "peer")
@@ -34,6 +36,8 @@ class Story:
     """In causal order: after each record's cause, and after earlier records of its node."""
     waiting: list[str]
     missing_logs: list[str]
+    gaps: list[str]
+    damage: list[str]
 
     def __str__(self) -> str:
         if not self.records:
@@ -44,7 +48,13 @@ class Story:
         rows: list[tuple[str, str, str, str, str]] = []
         told: set[object] = set()
         for r in self.records:
-            row = (f"+{(r.time - start) * 1000:.3f} ms", name_of(r.node), _subject(r, repeated), _change(r), _event(r))
+            row = (
+                f"+{(r.time - start) * 1000:.3f} ms",
+                name_of(r.node),
+                _subject(r, repeated),
+                change_text(r),
+                event_text(r),
+            )
             # Re-sent messages would bury the rest. On a user's machine, a second copy may well count.
             echo = r.before == r.after and "sender" in r.event and (r.machine in _MACHINES or r.verdict != APPLIED)
             if not echo or (r.node, r.key, row[2:]) not in told:
@@ -57,7 +67,7 @@ class Story:
         ]
         if len(rows) < len(self.records):
             lines.append(f"{len(self.records) - len(rows)} repeats of messages above are left out.")
-        lines += self.waiting
+        lines += self.waiting + self.gaps
         if self.missing_logs:
             lines.append(f"Logs that are lacking: {', '.join(self.missing_logs)}")
         return "\n".join(map(printable, lines))
@@ -68,13 +78,40 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def tell(key: str, read: Callable[[], Iterable[Stored]]) -> Story:
+def tell(key: str, stores: Sequence[LogStore]) -> Story:
     """Reads twice: to learn which rooms and requests `key` stands for, then to collect their records."""
-    nodes: set[str] = set()
-    rooms: set[str] = set()
-    requests, workers = {key}, set[str]()
-    for record in read():
-        nodes.add(record.node)
+    damage: dict[str, None] = {}
+
+    def read(*names: str) -> Iterator[Stored]:
+        for store in stores:
+            try:
+                yield from read_store(store, names)
+            except DamagedLogError as error:
+                damage[str(error)] = None
+
+    rooms, requests, workers = _meanings(key, read(key))
+    records = [
+        r for r in read(key, *rooms, *requests, *workers) if r.key in workers or _belongs(r, key, rooms, requests)
+    ]
+    streams = {stream: store for store in stores for stream in store.streams()}
+    mentioned = {name_of(record.cause[0]) for record in records if record.cause}
+    mentioned.update(name_of(peer) for record in records for peer in _PEER.findall(str(record.event)))
+    waits = dict(_WAITS)
+    for stream in {name_of(record.node) for record in records if record.machine not in _MACHINES}:
+        waits |= {name: section.waits_for for name, section in described(streams[stream], stream).items()}
+    gaps = [
+        f"{stream} no longer keeps its records up to {forgotten}."
+        for stream in sorted({name_of(record.node) for record in records} or streams)
+        if (forgotten := streams[stream].forgotten(stream))
+    ]
+    waiting, missing = list(_still_waiting(records, waits)), sorted(mentioned - streams.keys())
+    return Story(key, list(_in_causal_order(records)), waiting, missing, gaps, list(damage))
+
+
+def _meanings(key: str, records: Iterable[Stored]) -> tuple[set[str], set[str], set[str]]:
+    """The keys of the rooms, requests and workers that it stands for."""
+    rooms, requests, workers = set[str](), {key}, set[str]()
+    for record in records:
         if record.machine in _REQUEST_MACHINES and key == _label(record.event):
             requests.add(record.key)  # a remote router's requests have longer keys than their ids
         elif record.machine in _NODE_MACHINES and (endpoint := record.event.get("endpoint")):
@@ -85,11 +122,7 @@ def tell(key: str, read: Callable[[], Iterable[Stored]]) -> Story:
             room = _room_of(record)
             if key in (record.key, room, room.rpartition("@")[0]) or key == _label(record.event):
                 rooms.add(room)
-    records = [record for record in read() if record.key in workers or _belongs(record, key, rooms, requests)]
-    mentioned = {record.cause[0] for record in records if record.cause}
-    mentioned.update(incarnation_of(peer) for record in records for peer in _PEER.findall(str(record.event)))
-    missing = sorted({name_of(node) for node in mentioned - nodes})
-    return Story(key, list(_in_causal_order(records)), list(_still_waiting(records)), missing)
+    return rooms, requests, workers
 
 
 def _room_of(record: Stored) -> str:
@@ -133,13 +166,13 @@ def _in_causal_order(records: list[Stored]) -> Iterator[Stored]:
         yield queues[min(heads, key=lambda r: (awaits_cause(r), r.time, r.node)).node].popleft()
 
 
-def _still_waiting(records: list[Stored]) -> Iterator[str]:
+def _still_waiting(records: list[Stored], waits: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
     own = (r for r in records if r.verdict == APPLIED and (r.machine, r.event[TAG_FIELD]) != ("router", "Book"))
     latest = {(name_of(r.node), r.machine, r.key): r for r in own}
     for (node, machine, key), record in latest.items():
-        state = _MACHINES[machine].states.get(record.after) if machine in _MACHINES else None
-        if state is not None and not state.final and record.event[TAG_FIELD] != "Restarted":
-            yield f"{machine} {key} on {node} is still {state.name}, and waits for {state.waits_for}."
+        if record.after in waits.get(machine, ()) and record.event[TAG_FIELD] != "Restarted":
+            what = waits[machine][record.after] or "its next event"
+            yield f"{machine} {key} on {node} is still {record.after}, and waits for {what}."
 
 
 def _subject(record: Stored, repeated: set[str]) -> str:
@@ -152,13 +185,13 @@ def _subject(record: Stored, repeated: set[str]) -> str:
     return f"{record.machine} {incarnation_of(record.key)}"
 
 
-def _change(record: Stored) -> str:
+def change_text(record: Stored) -> str:
     if record.verdict != APPLIED:
         return f"({record.verdict})"
     return record.after if record.before == record.after else f"-> {record.after}"
 
 
-def _event(record: Stored) -> str:
+def event_text(record: Stored) -> str:
     event = record.event
     sender = f" from {name_of(event['sender'])}" if event.get("sender") else ""
     hidden = _NOISE if record.machine in _MACHINES else {TAG_FIELD, "sender"}

@@ -151,7 +151,8 @@ class World:
     def story(self, key: int | str) -> str:
         """What happened to a request, room or worker, over all nodes."""
         self._store_everything()
-        return str(tell(str(key), self._disks.records))
+        with self._disks.readable() as stores:
+            return str(tell(str(key), stores))
 
     def __enter__(self) -> Self:
         return self
@@ -275,6 +276,7 @@ class World:
         if not (node.driver.dead or node._host.closed):
             node._host.flush()
             node._host.journal.store()
+            node._host.journal.store_snapshot()
 
     def _store_everything(self) -> None:
         for node in self._nodes.values():

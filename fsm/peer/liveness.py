@@ -72,6 +72,12 @@ class Liveness:
                         failure = Failure("peer_gone", f"the connection to {names} has closed", lost[0])
                         self._engine.submit(machine, entity.key, PeersHungUp(lost, failure), now)
 
+    def suspect(self, peer: str, now: float) -> None:
+        """One that was silent before our restart stays so until it is heard."""
+        self._missed[peer] = self._beats_to_suspect
+        timeouts = self._timeouts
+        self._engine.submit(PEER, peer, Silent(timeouts.suspect, timeouts.retire - timeouts.suspect), now)
+
     def is_unheard(self, peer: str) -> bool:
         return self._missed.get(peer, 0) >= _UNHEARD_BEATS
 
@@ -84,7 +90,7 @@ class Liveness:
         for population in self._watching:
             peers_of = population.machine.peers
             assert peers_of is not None
-            for entity in population.open.values():
+            for entity in () if population.is_dormant else population.open.values():
                 for peer in peers_of(entity):
                     peers[peer] = None
         return peers
@@ -109,7 +115,7 @@ class Liveness:
     def _notify(self, notify: Notify) -> Iterator[Effect]:
         for population in self._dependants:
             machine = population.machine
-            if machine.peers is not None and type(notify.event) in machine.table[NEW]:
+            if machine.peers is not None and type(notify.event) in machine.table[NEW] and not population.is_dormant:
                 for entity in population.open.values():
                     if notify.peer in machine.peers(entity):
                         yield Submit(machine, entity.key, notify.event)

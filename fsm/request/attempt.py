@@ -251,7 +251,7 @@ ATTEMPT: Machine[Attempt] = Machine(
     ],
     keep_open=_has_workers_to_stop,
     shed=lambda attempt: replace(attempt, task=_NO_TASK),
-    survives_restart=False,
+    survives_restart="coordinator",
     tombstone_s=TOMBSTONE_S,
     max_tombstones=MAX_TOMBSTONES,
 )

@@ -13,6 +13,7 @@ from ..router.router import Admit
 from ..table import Entity, Fail
 from ..worker.protocol import Endpoint, Role
 from ..worker.worker import DRAINING, WORKER, Idle
+from .attempt import ATTEMPT
 from .ledger import Account, Ledger
 from .lineup import Lineup
 from .losses import Losses
@@ -57,12 +58,23 @@ class Dispatcher:
         self._queues = [OrderedDict[str, Entity[Request]]() for _ in range(3)]
         """Without images, with images, and retries: each waits for other workers, and must not hold up the rest."""
         self._draining: dict[Account, None] = {}
-        self.ledger.on_worker += [self._worker_changed, Losses(engine, self.lineup).follow]
+        self._losses = Losses(engine, self.lineup)
+        self.ledger.on_worker += [self._worker_changed, self._losses.follow]
         engine.watch(REQUEST, self._request_changed)
         # Deferred, so that each choice sees the load of the one before it.
         engine.advise(Route, self._route, deferred=True)
         engine.advise(Review, self._review, deferred=True)
         engine.advise(Admit, self._admit)
+
+    def take_over(self) -> None:
+        """The workers, the load and the queue that a coordinator had before its restart."""
+        workers, attempts = self._engine.population(WORKER).open, self._engine.population(ATTEMPT).open
+        self.ledger.take_over(workers.values(), attempts.values())
+        self._losses.take_over(self.ledger.accounts.values())
+        for request in sorted(self._requests.open.values(), key=lambda request: request.seq):
+            if request.state == QUEUED and request.data.router:
+                self._queues[_queue_of(request.data)][request.key] = request
+                self._engine.defer(Review(), REQUEST, request.key)
 
     # Routing
 

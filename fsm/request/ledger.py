@@ -1,6 +1,6 @@
 """Each worker's load, which is the sum of its open reservations and nothing else."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 
 from ..engine import Engine
@@ -50,6 +50,14 @@ class Ledger:
         engine.watch(WORKER, self._worker_changed)
         engine.watch(ATTEMPT, self._attempt_changed)
 
+    def take_over(self, workers: Iterable[Entity[Worker]], attempts: Iterable[Entity[Attempt]]) -> None:
+        """Those that a coordinator had before its restart."""
+        for worker in workers:
+            self._worker_changed(worker, worker)
+        for attempt in attempts:
+            if attempt.state in UNFINISHED:
+                self._reserve(attempt)
+
     def _worker_changed(self, _: Entity[Worker], worker: Entity[Worker]) -> None:
         account, endpoint = self.accounts.get(worker.key), worker.data.endpoint
         if worker.state not in REGISTERED:
@@ -64,13 +72,7 @@ class Ledger:
     def _attempt_changed(self, before: Entity[Attempt], after: Entity[Attempt]) -> None:
         legs, was, now = after.data.legs, before.state, after.state
         if was == NEW and now == DISPATCHED:
-            for leg in legs:
-                if account := self.accounts.get(leg.worker):
-                    account.tokens += leg.tokens
-                    account.kv += leg.kv
-                    account.attempts[after.key] = after.seq
-                    self.changed[account] = None
-            self._post_arrival(legs, after.data.task.prompt_tokens)
+            self._reserve(after)
         elif was in UNFINISHED:
             for index, old in enumerate(before.data.legs):
                 if old.held and now not in UNFINISHED:
@@ -79,6 +81,16 @@ class Ledger:
                     self._release(after.key, old, new, advanced=new.stage != ACCEPTED or old.stage == ACCEPTED)
             if was == DISPATCHED != now:
                 self._post_arrival(legs, -after.data.task.prompt_tokens)
+
+    def _reserve(self, attempt: Entity[Attempt]) -> None:
+        for leg in attempt.data.legs:
+            if leg.held and (account := self.accounts.get(leg.worker)):
+                account.tokens += leg.tokens
+                account.kv += leg.kv
+                account.attempts[attempt.key] = attempt.seq
+                self.changed[account] = None
+        if attempt.state == DISPATCHED:
+            self._post_arrival(attempt.data.legs, attempt.data.task.prompt_tokens)
 
     def _release(self, attempt: str, old: Leg, new: Leg, advanced: bool) -> None:
         if account := self.accounts.get(old.worker):

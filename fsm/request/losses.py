@@ -1,7 +1,7 @@
 """What a lost worker or router takes with it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ..effects import Effect, Submit
 from ..engine import Engine
@@ -21,6 +21,10 @@ class Losses:
         """The workers that attempts may depend on, and the record from which that has been so."""
         engine.advise(WorkerUnavailable, self._abandon_attempts)
         engine.advise(RouterUnavailable, self._abandon_requests)
+
+    def take_over(self, accounts: Iterable[Account]) -> None:
+        """Since when they have been needed is not stored, so any attempt on them may depend on them."""
+        self._needed = {account.key: (account, 0) for account in accounts}
 
     def follow(self, account: Account) -> None:
         if account.worker.state == NORMAL:

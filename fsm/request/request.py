@@ -197,7 +197,7 @@ REQUEST: Machine[Request] = Machine(
     ],
     keep_open=_is_router_behind,
     shed=lambda _: _CLOSED,
-    survives_restart=False,
+    survives_restart="coordinator",
     tombstone_s=TOMBSTONE_S,
     max_tombstones=MAX_TOMBSTONES,
 )

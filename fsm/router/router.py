@@ -66,6 +66,6 @@ ROUTER: Machine[Member] = Machine(
     ],
     keep_open=lambda router: router.data.must_be_told,
     peers=lambda router: (router.data.peer,) if router.state == LIVE else (),
-    survives_restart=False,
+    survives_restart="coordinator",
 )
 # fmt: on

@@ -160,6 +160,6 @@ WORKER: Machine[Worker] = Machine(
     ],
     keep_open=lambda worker: worker.data.must_be_told,
     peers=lambda worker: (worker.data.peer,) if worker.state in REGISTERED else (),
-    survives_restart=False,
+    survives_restart="coordinator",
 )
 # fmt: on

@@ -122,7 +122,8 @@ def case_of(seed: int) -> Case:
     kind = chance.random()
     if kind < 0.3:
         fleet = draw_fleet(chance)
-        return Case(seed, _plan(chance, fleet.names(), []), *common, draw_orders(chance, fleet), fleet=fleet)
+        case = Case(seed, _plan(chance, fleet.names(), []), *common, draw_orders(chance, fleet), fleet=fleet)
+        return _with_resuming_coordinator(case, chance) if chance.random() < 0.4 else case
     if kind < 0.5:
         scenario = _scenario(chance)
         names = list(scenario.workers())
@@ -139,6 +140,17 @@ def case_of(seed: int) -> Case:
         late = FailWrites(nodes=(transfers[0].source,), for_s=BUSY_S, land_after_s=2 * timeouts.drain)
         return replace(case, plan=replace(case.plan, faults=(*case.plan.faults, late)))
     return _with_ranks(case, chance) if chance.random() < 0.4 else case
+
+
+def _with_resuming_coordinator(case: Case, chance: random.Random) -> Case:
+    def restart() -> Fault:
+        kind = chance.choice([Shutdown, Crash, partial(Crash, lose_log_tail=True)])
+        return kind(
+            nodes=(COORDINATOR,), at_s=round(chance.uniform(0.3, BUSY_S), 3), for_s=chance.choice([0.01, 0.3, 3])
+        )
+
+    faults = (*case.plan.faults, *(restart() for _ in range(chance.randint(1, 3))))
+    return replace(case, durable=True, plan=replace(case.plan, faults=faults))
 
 
 def _with_cache(case: Case, scenario: Scenario, chance: random.Random) -> Case:

@@ -20,6 +20,7 @@ from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.sender import SENDER
 from ...fsm.table import STAY, Expired
 from ...runtime import Node, Status
+from ...runtime.snapshots import Rebuilt
 from ..auditor import Violation
 from ..planning.cluster import Cluster
 from ..planning.scenario import COORDINATOR
@@ -41,6 +42,7 @@ Edge = tuple[str, str, str, str]
 """Machine, state before, event, state after."""
 
 _FAULTS_END_S = 25
+_SNAPSHOT_BYTES = (300, 3000, 10**9)
 _LIMIT_S = 50_000
 
 
@@ -80,6 +82,7 @@ def run_case(case: Case) -> Outcome:
         disk_bytes_per_s=bytes_per_s,
         limit_s=_LIMIT_S,
     )
+    world._disks.snapshot_every_bytes = _SNAPSHOT_BYTES[case.seed % len(_SNAPSHOT_BYTES)]
     with _room_tombstones(case.room_tombstones):
         try:
             run = _run_cluster if case.scenario else _run_transfers if case.nodes else _run_and_check
@@ -213,6 +216,16 @@ def _replay(world: World, edges: set[Edge]) -> None:
             again = engine.populations[machine]
             if (again.open, again.tombstones) != (live.open, live.tombstones):
                 world._auditor.report("replay", name, name, f"replaying {machine} does not give the live state")
+        for seq in (disk := world._disks.of(name)).snapshots(name):
+            rebuilt, resumed = Rebuilt(), Engine(name, BUILT_IN)
+            rebuilt.begin(resumed, disk, name, until=seq)
+            rebuilt.go_on(resumed, disk, name)
+            if rebuilt.snapshot is None or rebuilt.snapshot.seq != seq or _contents(resumed) != _contents(engine):
+                world._auditor.report("replay", name, name, f"the snapshot at {seq} and its tail differ from a replay")
+
+
+def _contents(engine: Engine) -> list[object]:
+    return [population.contents() for population in engine.populations.values()]
 
 
 @contextmanager

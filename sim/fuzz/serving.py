@@ -177,9 +177,11 @@ class RouterLoop(_Loop):
         self._serve(self.intake.changes, self._follow)
 
     def _submit(self, order: Order) -> None:
+        # A coordinator that resumes remembers the ids that it has had.
+        id = f"{order.id}.{self.node.now()}" if self.node.name == COORDINATOR else order.id
         with suppress(LogError):
             request = self.intake.submit(
-                order.id, prompt_tokens=order.prompt_tokens, output_tokens=4, block_hashes=order.block_hashes,
+                id, prompt_tokens=order.prompt_tokens, output_tokens=4, block_hashes=order.block_hashes,
                 images=[(64, 40)] * order.has_image, payload=payload_of(order), assign=order.assign,
             )  # fmt: skip
             self.under_way[request] = order

@@ -8,7 +8,7 @@ import io
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from itertools import groupby
-from typing import Any, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 import matplotlib.style
 import numpy as np
@@ -16,7 +16,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 from numpy.typing import NDArray
 
-from ..faults import Fault
 from ..planning.targets import LATENCIES, Latencies, Targets
 
 P = ParamSpec("P")
@@ -32,6 +31,7 @@ _COLOURS = {
     "encode": "#8b5cf6",
     "coordinator": "#4b5563",
     "arrived": _GREY,
+    "held": "#2563eb",
     "good": "#0f8a6b",
     "failed": _RED,
 }
@@ -52,6 +52,14 @@ _STYLE: dict[Any, Any] = {
     "lines.linewidth": 1.3,
     "figure.constrained_layout.use": True,
 }
+
+
+class Mark(NamedTuple):
+    """A fault."""
+
+    at_s: float
+    for_s: float
+    name: str
 
 
 def _as_image(draw: Callable[P, Figure]) -> Callable[P, str]:
@@ -86,10 +94,10 @@ def distributions(measured: Latencies, targets: Targets) -> Figure:
 
 
 @_as_image
-def over_time(panels: Mapping[str, Series], faults: Sequence[Fault], end_s: float) -> Figure:
-    figure = Figure((11, 1.45 * len(panels)))
+def over_time(panels: Mapping[str, Series], faults: Sequence[Mark], end_s: float) -> Figure:
+    figure = Figure((11, 0.4 + 1.35 * len(panels)))
     faults = sorted((fault for fault in faults if fault.at_s <= end_s), key=lambda fault: fault.at_s)
-    rows = figure.subplots(len(panels), sharex=True)
+    rows = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
     for axes, (title, series) in zip(rows, panels.items(), strict=True):
         for label, (times, values) in series.items():
             axes.plot(times, values, label=label, color=_COLOURS[label])
@@ -100,7 +108,7 @@ def over_time(panels: Mapping[str, Series], faults: Sequence[Fault], end_s: floa
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     for at, fault in enumerate(faults[:_NAMED_FAULTS]):
         where = {"xycoords": ("data", "axes fraction"), "ha": "right" if fault.at_s > 0.8 * end_s else "left"}
-        rows[0].annotate(f" {fault_name(fault)[:40]} ", (fault.at_s, 0.05 + at % 3 * 0.15), color=_RED, **where)
+        rows[0].annotate(f" {fault.name[:40]} ", (fault.at_s, 0.05 + at % 3 * 0.15), color=_RED, **where)
     rows[-1].set_xlabel("seconds")
     return figure
 
@@ -127,7 +135,3 @@ def cost_against_goodput(clusters: Sequence[Mapping[str, Any]], smallest: Sequen
     axes.set(xlabel="cost", ylabel="good requests a second", ylim=(0, None))
     axes.legend(loc="lower right")
     return figure
-
-
-def fault_name(fault: Fault) -> str:
-    return f"{fault.__struct_config__.tag} {', '.join(fault.nodes)}"

@@ -1,0 +1,66 @@
+import heapq
+import json
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+
+from ..events.event import TAG_FIELD
+from ..events.log import DamagedLogError
+from ..events.peers import name_of
+from ..events.reading import EVENTS_AS_DICTS, Stored, read_stream
+from ..events.sqlite_log import SqliteLog
+from ..sim.story import change_text, event_text, printable
+from .logs import as_json, is_of, opened, status_after, streams_of
+
+_LOOK_EVERY_S = 0.1
+_FIRST_LIVE_TIME = 1e9
+"""A simulation's clock begins at 0."""
+
+
+def run(arguments: Namespace) -> int:
+    read_up_to: dict[tuple[str, str], int] = {}
+    damage: dict[tuple[str, str], str] = {}
+
+    def news(store: SqliteLog, stream: str) -> Iterator[Stored]:
+        after = read_up_to.get(place := (store.name, stream), store.forgotten(stream))
+        try:
+            for batch, records in read_stream(store, stream, EVENTS_AS_DICTS, after, may_skip=True):
+                read_up_to[place] = batch.last_seq
+                yield from (record for record in records if _is_wanted(record, arguments))
+        except DamagedLogError as error:
+            damage[place] = str(error)
+
+    with opened(arguments.logs) as stores:
+        for store, stream in streams_of(stores, arguments.node) if arguments.new or not arguments.follow else ():
+            read_up_to[store.name, stream] = store.end(stream) if arguments.new else store.forgotten(stream)
+    while True:
+        with opened(arguments.logs) as stores:  # anew, since a folder gains files
+            streams = (
+                news(store, stream) for store, stream in streams_of(stores, None) if is_of(stream, arguments.node)
+            )
+            for record in heapq.merge(*streams, key=lambda record: record.time):
+                print(json.dumps(as_json(record)) if arguments.json else _line(record))
+        if damage or not (arguments.follow or arguments.new):
+            return status_after(damage.values())
+        sys.stdout.flush()
+        time.sleep(_LOOK_EVERY_S)
+
+
+def _is_wanted(record: Stored, wanted: Namespace) -> bool:
+    return (
+        wanted.machine in (None, record.machine)
+        and wanted.event in (None, record.event[TAG_FIELD])
+        and wanted.state in (None, record.after)
+        and wanted.verdict in (None, record.verdict)
+        and (wanted.key is None or wanted.key == record.key or fnmatchcase(record.key, wanted.key))
+    )
+
+
+def _line(record: Stored) -> str:
+    is_live = record.time >= _FIRST_LIVE_TIME
+    when = datetime.fromtimestamp(record.time, UTC).strftime("%FT%T.%fZ") if is_live else f"{record.time:.6f}"
+    what = f"{record.machine} {record.key}  {change_text(record)}  {event_text(record)}"
+    return printable(f"{when}  {name_of(record.node)} {record.seq}  {what}")

@@ -1,0 +1,25 @@
+"""A durable coordinator's identity. Workers and routers deal with that, so they need not notice its node's restarts."""
+
+from ...events.event import Event
+from ...events.peers import address_of, name_of
+from ..machine import Machine
+from ..table import NEW, NO_DEADLINE, Data, State, edge
+
+HELD = "held"
+
+
+class Founded(Event):
+    pass
+
+
+def office_of(founder: str) -> str:
+    """A peer id that no node has, since no incarnation begins with 0. It is the entity's key."""
+    return f"{name_of(founder)}#0{founder.partition('#')[2].partition('@')[0]}@{address_of(founder)}"
+
+
+OFFICE: Machine[Data] = Machine(
+    "coordinator",
+    states=[State(HELD, rank=0, deadline=NO_DEADLINE, waits_for="requests")],
+    edges=[edge(NEW, Founded, HELD)],
+    survives_restart="coordinator",
+)

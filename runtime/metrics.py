@@ -1,0 +1,125 @@
+"""A node's figures for Prometheus. They are read when it scrapes, so a step pays only for a few additions."""
+
+# pyright: reportPrivateUsage=false
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from ..events.event import Event
+from ..events.peers import name_of
+from ..events.record import Record
+from ..fsm.table import NEW, Entity
+from .node import Node
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+_BUCKETS_S = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
+_FAMILIES = {
+    "entities": ("gauge", "Unfinished entities"),
+    "records": ("counter", "Events, by verdict"),
+    "failures": ("counter", "Entities that failed, by code"),
+    "state_seconds": ("histogram", "Time in a state, counted on leaving it"),
+    "sent_bytes": ("counter", "Bytes of blocks that have landed at a peer"),
+    "quarantined_blocks": ("gauge", "Destination blocks that are held for lack of proof"),
+    "quarantined_rooms": ("gauge", "Failed rooms whose blocks are held for lack of proof"),
+    "dropped": ("counter", "Messages, frames and connections that were refused"),
+    "log_lag_records": ("gauge", "Records that are not yet stored"),
+    "log_failing": ("gauge", "1 while the log stops new work"),
+}
+_MAX_CODES = 100
+"""Users choose the codes of their own failures, and each is a time series."""
+
+Sample = tuple[str, str, dict[str, str], float]
+"""Its family, its suffix, its labels and its value."""
+
+
+class Metrics:
+    """A collector for `prometheus_client`: `REGISTRY.register(Metrics(node))`. It counts from when it is made."""
+
+    def __init__(self, *nodes: Node) -> None:
+        try:
+            from prometheus_client import Metric
+        except ModuleNotFoundError:
+            raise ModuleNotFoundError("Metrics needs prometheus_client: install kvratchet's extra, metrics") from None
+        self._metric = Metric
+        self._tallies = {name_of(node.peer): _Tally(node) for node in nodes}
+        if len(self._tallies) < len(nodes):
+            raise ValueError("nodes that share a Metrics need different names")
+
+    def collect(self) -> "list[Metric]":
+        families = {name: self._metric(f"kvratchet_{name}", about, kind) for name, (kind, about) in _FAMILIES.items()}
+        for node, tally in self._tallies.items():
+            for name, suffix, labels, value in tally.samples():
+                families[name].add_sample(f"kvratchet_{name}{suffix}", {"node": node, **labels}, value)
+        return list(families.values())
+
+
+class _Tally:
+    def __init__(self, node: Node) -> None:
+        self._node, self._host = node, node._host
+        self._unfinished = Counter[tuple[str, str]]()
+        self._verdicts = Counter[tuple[str, str]]()
+        self._failures = Counter[tuple[str, str]]()
+        self._stays = defaultdict[tuple[str, str], list[float]](lambda: [0.0] * (len(_BUCKETS_S) + 2))
+        """A count for each bucket and one for beyond them, then the sum."""
+        with self._host.lock:
+            self._first_seq = self._host.engine.seq + 1
+            self._host.observers.append(self._count_verdicts)
+            for name, population in self._host.engine.populations.items():
+                self._unfinished.update({(name, s.name): 0 for s in population.states.values() if not s.final})
+                self._unfinished.update(
+                    (name, e.state) for e in population.open.values() if (name, e.state) in self._unfinished
+                )
+                self._host.engine.watch(population.machine, partial(self._follow, name))
+
+    def samples(self) -> list[Sample]:
+        with self._host.lock:
+            return [*self._of_machines(), *self._of_node()]
+
+    def _count_verdicts(self, records: list[Record[Event]]) -> None:
+        self._verdicts.update([(record.machine, record.verdict) for record in records if record.seq >= self._first_seq])
+
+    def _follow(self, machine: str, before: Entity[Any], after: Entity[Any]) -> None:
+        if before.state == after.state:
+            return
+        if (machine, after.state) in self._unfinished:
+            self._unfinished[machine, after.state] += 1
+        if before.state != NEW and (machine, before.state) in self._unfinished:
+            self._unfinished[machine, before.state] -= 1
+            stay, seconds = self._stays[machine, before.state], max(0, after.since - before.since)
+            stay[bisect_left(_BUCKETS_S, seconds)] += 1
+            stay[-1] += seconds
+        if after.failure is not None:
+            has_room = (machine, after.failure.code) in self._failures or len(self._failures) < _MAX_CODES
+            self._failures[machine, after.failure.code if has_room else "other"] += 1
+
+    def _of_machines(self) -> Iterator[Sample]:
+        for (machine, state), count in self._unfinished.items():
+            yield "entities", "", {"machine": machine, "state": state}, count
+        for (machine, verdict), count in self._verdicts.items():
+            yield "records", "_total", {"machine": machine, "verdict": verdict}, count
+        for (machine, code), count in self._failures.items():
+            yield "failures", "_total", {"machine": machine, "code": code}, count
+        for (machine, state), (*counts, total_s) in self._stays.items():
+            labels = {"machine": machine, "state": state}
+            for limit, count in zip((*map(str, _BUCKETS_S), "+Inf"), accumulate(counts), strict=True):
+                yield "state_seconds", "_bucket", labels | {"le": limit}, count
+            yield "state_seconds", "_count", labels, sum(counts)
+            yield "state_seconds", "_sum", labels, total_s
+
+    def _of_node(self) -> Iterator[Sample]:
+        desk, journal = self._node._desk, self._host.journal
+        blocks, rooms = desk.quarantined_blocks(), Counter(room.pool for room in desk.quarantined())
+        for name, pool in desk.pools.items():
+            yield "sent_bytes", "_total", {"pool": name}, desk.dock.sent_bytes[name]
+            yield "quarantined_blocks", "", {"pool": name}, blocks[pool]
+            yield "quarantined_rooms", "", {"pool": name}, rooms[name]
+        for reason, count in self._node.dropped().items():
+            yield "dropped", "_total", {"reason": reason}, count
+        yield "log_lag_records", "", {}, self._host.engine.seq - journal.stored_seq
+        yield "log_failing", "", {}, journal.error is not None

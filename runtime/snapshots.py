@@ -1,0 +1,154 @@
+"""An engine's state into a snapshot and back, and from there through the rest of its log."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from math import inf
+from typing import Any, cast
+
+from msgspec import Raw
+from msgspec.msgpack import Decoder
+
+from ..events.codec import UNREADABLE, encode
+from ..events.log import DamagedLogError, LogError, LogStore
+from ..events.reading import UNDECODED_EVENTS, read_stream
+from ..events.record import Record
+from ..events.snapshot import Section, Snapshot, read_snapshot
+from ..fsm.builtin import BUILT_IN
+from ..fsm.engine import Engine
+from ..fsm.machine import Machine
+from ..fsm.population import Contents
+from ..fsm.table import NO_DEADLINE, Entity
+from .fingerprint import fingerprint
+
+_ENTITIES_AT_ONCE = 4096
+"""So that other threads get the GIL in between."""
+
+_logger = logging.getLogger("kvratchet")
+
+
+def capture(engine: Engine, time: float) -> Callable[[], bytes]:
+    """Quick, for under the lock. What it returns does the rest, and raises `LogError` for unfit data."""
+    node, seq, contents = engine.node, engine.seq, {p.machine: p.contents() for p in engine.populations.values()}
+    return lambda: encode(Snapshot(node, seq, time, {m.name: _section(m, each) for m, each in contents.items()}))
+
+
+def restore(engine: Engine, snapshot: Snapshot) -> None:
+    """All of it, or, raising `ValueError`, none. Machines that the engine lacks are passed over."""
+    known = {p: snapshot.machines[name] for name, p in engine.populations.items() if name in snapshot.machines}
+    for population, contents in [(p, _contents(p.machine, section)) for p, section in known.items()]:
+        population.fill(contents)
+    engine.go_on_from(snapshot.node, snapshot.seq)
+
+
+@dataclass
+class Rebuilt:
+    snapshot: Snapshot | None = None
+    """That it began from."""
+    tail_bytes: int = 0
+    time: float = 0.0
+    """Of the last record."""
+    strangers: set[str] = field(default_factory=set[str])
+    """Machines with entities or records that the engine lacks."""
+
+    def begin(self, engine: Engine, store: LogStore, stream: str, until: float = inf) -> None:
+        """From the newest snapshot that fits, or else from nothing, if the log still reaches that far."""
+        forgotten, unfit = store.forgotten(stream), list[LogError]()
+        for seq in (seq for seq in reversed(store.snapshots(stream)) if forgotten <= seq <= until):
+            try:
+                restore(engine, snapshot := read_snapshot(store, stream, seq))
+            except (ValueError, DamagedLogError) as error:
+                why = LogError(f"{store.name}: the snapshot of {stream} at record {seq} {error}")
+                unfit.append(why if isinstance(error, ValueError) else error)
+                continue
+            self.snapshot, self.time = snapshot, snapshot.time
+            self.strangers = {n for n, s in snapshot.machines.items() if s.open or s.tombstones} - {*engine.populations}
+            break
+        if self.snapshot is None and forgotten:
+            why = unfit[0] if unfit else LogError(f"{store.name}: {stream} has no snapshot that early")
+            raise type(why)(f"{why}; and the records up to {forgotten} are no longer kept to rebuild from")
+        if unfit:
+            _logger.warning("%s; rebuilding from record %d", unfit[0], engine.seq + 1)
+
+    def go_on(
+        self,
+        engine: Engine,
+        store: LogStore,
+        stream: str,
+        until: float = inf,
+        foreign: Callable[[Record[Raw]], None] | None = None,
+    ) -> None:
+        """Folds in the records that follow. `foreign` gets those of strangers."""
+        for batch, records in read_stream(store, stream, UNDECODED_EVENTS, engine.seq):
+            self.tail_bytes += batch.stored_bytes
+            for record in records:
+                if record.seq > until:
+                    return
+                if record.machine not in engine.populations:
+                    self.strangers.add(record.machine)
+                    if foreign is not None:
+                        foreign(record)
+                if mismatch := engine.replay(record):
+                    raise LogError(
+                        f"{store.name}: record {record.seq} of {stream} does not fit"
+                        f" machine {record.machine}, key {record.key!r}: {mismatch}"
+                    )
+                self.time = record.time
+
+    def is_by_this_code(self, engine: Engine) -> bool:
+        sections = self.snapshot.machines if self.snapshot else {}
+        own = (p.machine for p in engine.populations.values() if p.machine not in BUILT_IN)
+        return all(m.name in sections and sections[m.name].fingerprint == fingerprint(m) for m in own)
+
+
+@cache
+def _decoder(data: type) -> Decoder[list[Entity[Any]]]:
+    return Decoder(cast(Any, list)[cast(Any, Entity)[data]])
+
+
+def _section(machine: Machine[Any], contents: Contents[Any]) -> Section:
+    def chunks(entities: list[Entity[Any]]) -> list[Raw]:
+        starts = range(0, len(entities), _ENTITIES_AT_ONCE)
+        return [_encoded(machine, entities[start : start + _ENTITIES_AT_ONCE]) for start in starts]
+
+    unfinished = [state for state in machine.states.values() if not state.final]
+    return Section(
+        fingerprint(machine),
+        {state.name: state.waits_for for state in unfinished},
+        [state.name for state in unfinished if state.deadline == NO_DEADLINE],
+        chunks(contents.open),
+        chunks(contents.tombstones),
+        [time for time, _ in contents.evictions],
+        contents.gone,
+    )
+
+
+def _encoded(machine: Machine[Any], entities: list[Entity[Any]]) -> Raw:
+    """Encoding checks no types, and the records behind a snapshot will be dropped, so users' data is read back."""
+    try:
+        data = encode(entities)
+        again = entities if machine in BUILT_IN else _decoder(type(machine.blank)).decode(data)
+        for ours, theirs in zip(entities, again, strict=True) if again != entities else ():
+            if ours != theirs and repr(ours) != repr(theirs):  # NaN is not equal to itself
+                raise TypeError(f"{ours.data!r:.200} would come back as {theirs.data!r:.200}")
+    except (*UNREADABLE, TypeError, OverflowError, UnicodeEncodeError) as error:
+        raise LogError(f"the data of machine {machine.name} does not fit its annotations: {error}") from None
+    return Raw(data)
+
+
+def _contents(machine: Machine[Any], section: Section) -> Contents[Any]:
+    made_by = f"was made by other code of machine {machine.name}"
+    if (section.open or section.tombstones) and section.fingerprint not in (fingerprint(machine), *machine.accepts):
+        raise ValueError(f"{made_by} (to take its entities as they are, pass accepts=[{section.fingerprint!r}])")
+    try:
+        open, tombstones = (
+            [entity for chunk in chunks for entity in _decoder(type(machine.blank)).decode(chunk)]
+            for chunks in (section.open, section.tombstones)
+        )
+    except (*UNREADABLE, TypeError) as error:
+        raise ValueError(f"{made_by}, whose data no longer reads: {error}") from None
+    if lacking := {entity.state for entity in (*open, *tombstones)} - machine.states.keys():
+        raise ValueError(f"{made_by}, which had the state {min(lacking)}")
+    evictions = [(time, entity.key) for time, entity in zip(section.evicted_at, tombstones, strict=True)]
+    return Contents(open, tombstones, evictions, section.gone)

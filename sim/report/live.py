@@ -1,0 +1,141 @@
+"""The page of a run that is known only from its logs."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ...events.event import TAG_FIELD
+from ...events.log import LogStore
+from ...events.peers import name_of
+from ...events.reading import Stored
+from ...fsm.peer.machine import PEER, SUSPECT
+from ...fsm.request.request import BACKING_OFF, DONE, QUEUED, REQUEST, RUNNING, STREAMING
+from ...fsm.room.hold import DRAINING, FENCING, HELD, HOLD, QUARANTINED
+from ...fsm.table import FAILED
+from ..figures import distribution
+from ..planning.targets import Targets, good_requests, latencies, misses
+from .charts import Mark, Series, Values
+from .history import History
+from .pages import MAX_BINS, goodput_panel, page_of_run, worth_telling
+
+
+@dataclass(slots=True)
+class _Request:
+    id: str
+    arrived_at: float
+    tokens: tuple[int, int]
+    retries: int = -1
+    first_token_at: float = math.nan
+    ended_at: float = math.nan
+    failure: str | None = None
+
+
+class _LiveHistory(History):
+    def __init__(self) -> None:
+        super().__init__()
+        self.requests: list[_Request] = []
+        self.marks: list[Mark] = []
+        self._open: dict[tuple[str, str], _Request] = {}
+        self._suspects: dict[tuple[str, str], int] = {}
+        self._writers: dict[str, str] = {}
+
+    def _follow(self, record: Stored) -> None:
+        super()._follow(record)
+        entity = (node := name_of(record.node)), record.key
+        if self._writers.setdefault(node, record.node) != record.node:
+            self._writers[node] = record.node
+            self.marks.append(Mark(record.time, 0, f"{node} restarted"))
+        if record.machine == PEER.name and record.after == SUSPECT != record.before:
+            self._suspects[entity] = len(self.marks)
+            self.marks.append(Mark(record.time - record.event["for_s"], math.inf, f"{name_of(record.key)} silent"))
+        elif record.machine == PEER.name and record.after != SUSPECT and entity in self._suspects:
+            mark = self.marks[at := self._suspects.pop(entity)]
+            self.marks[at] = mark._replace(for_s=record.time - mark.at_s)
+        elif record.machine == REQUEST.name and record.event[TAG_FIELD] == "Submitted":
+            task = record.event["task"]
+            tokens = task.get("prompt_tokens", 0), task.get("output_tokens", 0)
+            self._open[entity] = _Request(task.get("id", ""), record.time, tokens)
+        elif record.machine == REQUEST.name and record.before != record.after and entity in self._open:
+            self._advance(entity, record)
+
+    def _advance(self, entity: tuple[str, str], record: Stored) -> None:
+        request = self._open[entity]
+        request.retries += record.after == RUNNING
+        if record.after in (STREAMING, DONE) and math.isnan(request.first_token_at):
+            request.first_token_at = record.time
+        if record.after == FAILED:
+            request.failure = record.event.get("failure", {}).get("code", record.event[TAG_FIELD].lower())
+        if record.after in (DONE, FAILED):
+            request.ended_at = record.time
+            self.requests.append(self._open.pop(entity))
+
+
+def live_page(stores: Sequence[LogStore], targets: Targets) -> tuple[str, list[str]]:
+    """Of the requests that began and ended within the logs. Also returns the damage that it met."""
+    history = _LiveHistory()
+    history.read(stores)
+    if history.first_at == math.inf:
+        raise ValueError(history.damage[0] if history.damage else f"{stores[0].name}: it holds no records")
+    requests, start, end_s = history.requests, history.first_at, max(0.001, history.last_at - history.first_at)
+    times = np.array([(r.arrived_at, r.first_token_at, r.ended_at) for r in requests]).reshape(-1, 3) - start
+    tokens = np.array([r.tokens for r in requests]).reshape(-1, 2)
+    waited = np.where(np.array([r.failure is None for r in requests])[:, None], times - times[:, :1], math.nan)
+    measured, failures = latencies(waited[:, 1], waited[:, 2], tokens[:, 1]), Counter(r.failure for r in requests)
+
+    def level(machine: str, *states: str) -> tuple[Values, Values]:
+        return _level(spans := history.spans(machine, *states) - start, np.ones(len(spans)), end_s)
+
+    panels: dict[str, Series] = {}
+    if requests:
+        panels |= goodput_panel(times[:, 0], measured, targets, end_s) | {
+            "Queues: requests that wait": {"coordinator": level(REQUEST.name, QUEUED, BACKING_OFF)},
+            "Load: requests before and after their first token": {
+                "prefill": level(REQUEST.name, RUNNING),
+                "decode": level(REQUEST.name, STREAMING),
+            },
+            "KV: tokens of the requests under way": {"coordinator": _level(times[:, ::2], tokens.sum(1), end_s)},
+        }
+    panels["Rooms that hold blocks"] = {
+        "held": level(HOLD.name, HELD),
+        "failed": level(HOLD.name, DRAINING, FENCING, QUARANTINED),
+    }
+    summary = {
+        "requests": len(requests),
+        "completed": (completed := failures.pop(None, 0)),
+        "failed": len(requests) - completed,
+        "failures": failures,
+        "retries": sum(max(0, request.retries) for request in requests),
+        "goodput_per_s": good_requests(targets, measured).sum() / end_s,
+        "misses": misses(targets, measured),
+        "warnings": [
+            *history.damage,
+            *["no request began and ended in these logs: add the coordinator's"] * (not requests),
+        ],
+        **dict.fromkeys(("violations", "preemptions", "prefix_hit_ratio")),
+        **{name: distribution(values) for name, values in measured.items()},
+    }
+    told = {
+        at: {"id": (r := requests[at]).id, "line": None, "failure": r.failure, "tokens": r.tokens}
+        for at in worth_telling(measured)
+    }
+    marks = {(round(m.at_s), m.name): m._replace(at_s=max(0, m.at_s - start)) for m in history.marks}
+    source = Path(stores[0].name).name + f" and {len(stores) - 1} more" * (len(stores) > 1)
+    page = page_of_run(source, summary, targets, measured, panels, [*marks.values()], end_s, history, told, stores)
+    return page, history.damage
+
+
+def _level(spans: Values, weights: Values, end_s: float) -> tuple[Values, Values]:
+    """The mean weight of the spans that are open, in each bin."""
+    edges = np.linspace(0, end_s, MAX_BINS + 1)
+
+    def area_since(times: Values) -> Values:
+        order = np.argsort(times)
+        before = np.searchsorted(times[order], edges)
+        total, moment = (np.append(0, np.cumsum(each[order]))[before] for each in (weights, weights * times))
+        return edges * total - moment
+
+    return (edges[1:] + edges[:-1]) / 2, np.diff(area_since(spans[:, 0]) - area_since(spans[:, 1])) / edges[1]
