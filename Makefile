@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
-GUEST_PACKAGES := busybox-static ibverbs-providers iproute2 kmod libcurl4 libnuma1 python3-pyverbs python3-venv qemu-system-x86
+GUEST_PACKAGES := busybox-static ibverbs-providers iproute2 kmod libcurl4 libnuma1 python3-pyverbs python3-venv qemu-system-x86 strace
 
 .PHONY: demo test test-rdma lint benchmarks
 
@@ -24,6 +24,7 @@ lint: .venv/dev
 benchmarks: .venv/dev .venv-aisimulate/ready .venv-peers/ready
 	$(INSTALL) eventsourcing
 	$(BIN)/python benchmarks/engine.py
+	$(BIN)/python benchmarks/log.py
 	$(BIN)/python benchmarks/latency.py
 	$(BIN)/python benchmarks/coordinator.py
 	$(BIN)/python benchmarks/routing.py

@@ -21,7 +21,7 @@ def topic_of(name: str) -> bytes:
 def topics_of(records: Sequence[Record[Any]]) -> bytes:
     names = {record.key for record in records}
     for record in records:
-        for read in _readers(type(record.event)):
+        for read in _readers(record.event.__struct_fields__):
             if type(name := read(record.event)) is str:
                 names.add(name)
     roots = {name if name.isalnum() else _ROOT.findall(name)[0] for name in names}
@@ -29,9 +29,9 @@ def topics_of(records: Sequence[Record[Any]]) -> bytes:
 
 
 @cache
-def _readers(event: Any) -> Iterable[Callable[[Any], object]]:
+def _readers(all_fields: tuple[str, ...]) -> Iterable[Callable[[Any], object]]:
     def reader(outer: str, inner: str) -> Callable[[Any], object]:
         return lambda event: getattr(getattr(event, outer), inner, None) if inner else getattr(event, outer)
 
-    fields = (field for field in event.__struct_fields__ if field in _NAMING)
+    fields = (field for field in all_fields if field in _NAMING)
     return [reader(outer, inner) for outer in fields for inner in _NAMING[outer].split(" ")]

@@ -38,6 +38,7 @@ class Machine(Generic[D]):
         accepts: Sequence[str] = (),
     ) -> None:
         self.name = name
+        self.edges = tuple(edges)
         self.keep_open = keep_open
         self.shed = shed
         self.peers = peers
@@ -49,7 +50,7 @@ class Machine(Generic[D]):
             self.blank = _blank(data)
             self.states: dict[str, State[D]] = index_states(states, can_fail)
             self.ranks = rank_states(self.states)
-            self.table = compile_table(self.states, self.ranks, edges)
+            self.table = compile_table(self.states, self.ranks, self.edges)
             self.events = tuple(self.table[NEW])
             self.codec = EventCodec(self.events)
         except (DefinitionError, TypeError, NameError) as error:

@@ -16,14 +16,14 @@ _known = WeakKeyDictionary[Machine[Any], str](dict.fromkeys(BUILT_IN, "built-in"
 
 
 def fingerprint(machine: Machine[Any]) -> str:
-    """Of its table, its data's fields, and the text of the functions that run again on replay."""
+    """Of its table, its data's fields, and the text of the functions that run again on replay.
+
+    Users' snapshots hold it, so it may never change for the same machine.
+    """
     if machine not in _known:
         rows = [
-            (state, event.__struct_config__.tag, row.verdict, row.targets, row.when, row.apply, row.choose, row.failure)
-            for state, by_event in sorted(machine.table.items())
-            for event, rows in sorted(by_event.items(), key=lambda item: str(item[0].__struct_config__.tag))
-            for row in rows
-            if row.targets or row.when
+            (r.sources, r.event.__struct_config__.tag, r.verdict, r.targets, r.when, r.apply, r.choose, r.failure)
+            for r in machine.edges
         ]
         states = sorted((state.name, state.final, state.tombstone) for state in machine.states.values())
         fields = [field.encode_name for field in msgspec.structs.fields(machine.blank)]

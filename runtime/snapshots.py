@@ -128,7 +128,7 @@ def _encoded(machine: Machine[Any], entities: list[Entity[Any]]) -> Raw:
     """Encoding checks no types, and the records behind a snapshot will be dropped, so users' data is read back."""
     try:
         data = encode(entities)
-        again = entities if machine in BUILT_IN else _decoder(type(machine.blank)).decode(data)
+        again = entities if machine in BUILT_IN else _decoder(machine.blank.__class__).decode(data)
         for ours, theirs in zip(entities, again, strict=True) if again != entities else ():
             if ours != theirs and repr(ours) != repr(theirs):  # NaN is not equal to itself
                 raise TypeError(f"{ours.data!r:.200} would come back as {theirs.data!r:.200}")
@@ -143,7 +143,7 @@ def _contents(machine: Machine[Any], section: Section) -> Contents[Any]:
         raise ValueError(f"{made_by} (to take its entities as they are, pass accepts=[{section.fingerprint!r}])")
     try:
         open, tombstones = (
-            [entity for chunk in chunks for entity in _decoder(type(machine.blank)).decode(chunk)]
+            [entity for chunk in chunks for entity in _decoder(machine.blank.__class__).decode(chunk)]
             for chunks in (section.open, section.tombstones)
         )
     except (*UNREADABLE, TypeError) as error:

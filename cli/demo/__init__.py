@@ -4,12 +4,12 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from ...events.reading import read_log
 from ...sim.planning import simulate
 from ...sim.planning.scenario import Scenario
 from ...sim.replay import replay
 from ...sim.story import tell
 from ...sim.traces.generator import generate_conversations
+from ..logs import opened
 from ..replay import print_replay
 from ..sim import print_summary
 from .rooms import move_blocks
@@ -21,7 +21,8 @@ def run(arguments: Namespace) -> int:
         print("1. A prefill and a decode process move KV blocks over TCP\n", flush=True)
         logs = move_blocks(Path(folder))
         print("\n2. The aborted room, from both logs (kvratchet story)\n")
-        print(tell("doomed", lambda: (record for log in logs for record in read_log(log))))
+        with opened(map(str, logs)) as stores:
+            print(tell("doomed", stores))
         print("\n3. A coordinator, two prefill processes and a decode process serve requests, and one is killed\n")
         logs.append(serve_through_a_kill(Path(folder)))
         print("\n4. The logs, replayed through the machines (kvratchet replay)\n")

@@ -68,13 +68,12 @@ class Dispatcher:
 
     def take_over(self) -> None:
         """The workers, the load and the queue that a coordinator had before its restart."""
-        workers, attempts = self._engine.population(WORKER).open, self._engine.population(ATTEMPT).open
-        self.ledger.take_over(workers.values(), attempts.values())
-        self._losses.take_over(self.ledger.accounts.values())
         for request in sorted(self._requests.open.values(), key=lambda request: request.seq):
             if request.state == QUEUED and request.data.router:
                 self._queues[_queue_of(request.data)][request.key] = request
-                self._engine.defer(Review(), REQUEST, request.key)
+        workers, attempts = self._engine.population(WORKER).open, self._engine.population(ATTEMPT).open
+        self.ledger.take_over(workers.values(), attempts.values())  # each worker has the queue reviewed
+        self._losses.take_over(self.ledger.accounts.values())
 
     # Routing
 

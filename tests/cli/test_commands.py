@@ -66,10 +66,10 @@ def test_replay_agrees_with_the_run(run):
 def test_replay_exits_1_for_an_altered_batch(run, tmp_path, mend_checksum, complaint):
     path = shutil.copy(run[0] / "run.db", tmp_path)
     with closing(sqlite3.connect(path)) as db, db:
-        row, *fields, checksum, payload = db.execute("SELECT rowid, * FROM batches LIMIT 1 OFFSET 5").fetchone()
+        row, *fields, checksum, topics, payload = db.execute("SELECT rowid, * FROM batches LIMIT 1 OFFSET 5").fetchone()
         records = msgspec.msgpack.decode(payload)
         records[0][7] = "elsewhere"
-        altered = Batch(*fields, msgspec.msgpack.encode(records))
+        altered = Batch(*fields, msgspec.msgpack.encode(records), topics)
         checksum = altered.checksum() if mend_checksum else checksum
         db.execute("UPDATE batches SET payload = ?, checksum = ? WHERE rowid = ?", (altered.payload, checksum, row))
     result = kvratchet("replay", path, "--json")

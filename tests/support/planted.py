@@ -12,6 +12,7 @@ from kvratchet.fsm.group.command import Command
 from kvratchet.fsm.group.protocol import Run
 from kvratchet.fsm.group.rank import BUSY, IDLE, RANK, Rank
 from kvratchet.fsm.peer.machine import PeerHeard
+from kvratchet.fsm.population import Population
 from kvratchet.fsm.request import lineup
 from kvratchet.fsm.request.attempt import UNFINISHED, OutputBegan
 from kvratchet.fsm.request.ledger import Ledger
@@ -287,6 +288,17 @@ def a_late_transfer_gives_up_its_blocks(patch):
 def a_failed_transfer_keeps_its_blocks(patch):
     settle = Tiers.settle
     patch.setattr(Tiers, "settle", lambda tiers, transfer, damaged: damaged is None or settle(tiers, transfer, damaged))
+
+
+@bug("load_drift")
+def a_resumed_ledger_forgets_its_attempts(patch):
+    take_over = Ledger.take_over
+    patch.setattr(Ledger, "take_over", lambda ledger, workers, _: take_over(ledger, workers, ()))
+
+
+@bug("replay")
+def a_snapshot_leaves_out_tombstones(patch):
+    patch.setattr(Population, "fill", lambda into, full: into.open.update({e.key: e for e in full.open}))
 
 
 def a_second_receiver_takes_the_seat(patch):

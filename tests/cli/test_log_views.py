@@ -1,0 +1,179 @@
+import json
+import os
+import shutil
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+from urllib.error import URLError
+from urllib.request import urlopen
+
+import pytest
+from clusters import ask
+from helpers import eventually, free_address
+from lamp import LAMP, Heat, Installed, Removed, SwitchedOn
+from stage import Side
+
+from kvratchet.cli.main import main
+from kvratchet.events import read_log
+from kvratchet.events.sqlite_log import SqliteLog
+from kvratchet.runtime import Coordinator, Node, Router, Worker
+from kvratchet.sim import Crash, World
+from kvratchet.sim.story import tell
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def command(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        printed = capsys.readouterr()
+        command.err = printed.err
+        return json.loads(printed.out) if "--json" in arguments and arguments[0] != "records" else printed.out
+
+    return command
+
+
+@contextmanager
+def started(*arguments):
+    line = [sys.executable, "-m", "kvratchet.cli", *map(str, arguments)]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def lamps(path="n.db"):
+    """Records 1 to 5: one lamp rests, one warms up for ever, and one has ended."""
+    with Node("n", machines=[LAMP], effects={Heat: lambda _: None}, log=path, durable=True) as node:
+        for key in ("resting", "warm\x1b", "gone"):
+            node.submit(LAMP, key, Installed())
+        node.submit(LAMP, "warm\x1b", SwitchedOn())
+        node.submit(LAMP, "gone", Removed())
+        yield node
+
+
+def test_stuck_and_story_know_a_users_states_without_their_code_while_the_node_runs(command):
+    with lamps() as node:
+        assert command("stuck", "n.db", "--json") == {"stuck": []}
+        node.sleep(0.3)
+        assert command("stuck", "n.db", "--after", 0.2).endswith("lamp warm\\x1b on n is warming, and waits for heat\n")
+        assert command("story", "warm\x1b", "n.db").endswith("is still warming, and waits for heat.\n")
+
+
+def test_stuck_lists_a_quarantine_at_once_with_the_peer_to_declare_dead(command):
+    with World(fences=False, log="run.db") as world:
+        p, d = Side(world, "p"), Side(world, "d")
+        p.sends("a", [1], last=False)
+        d.receives("a", [5, 6], p)
+        world.run(1)
+        world.inject(Crash(nodes=("p",)))
+        world.run(20)
+    [row] = command("stuck", "run.db", "--node", "d", "--after", 1e6, "--json")["stuck"]
+    assert (row["machine"], row["state"], row["writers"]) == ("hold", "quarantined", ["p#1@tcp://p:7000"])
+
+
+def test_state_as_of_any_record(command):
+    def states(*options):
+        [node] = command("state", "n.db", *options, "--json")["nodes"]
+        return [(entity["state"], entity["data"]) for entity in node["entities"]]
+
+    with lamps():
+        assert states("--at", 2) == [("off", None)] * 2
+        assert states() == [("off", None), ("warming", None)]
+        assert states("lamp:LAMP", "--all")[-1] == ("removed", {"watts": 40})
+        assert command("state", "n.db", "--at", 6, status=2) == "" and "ends at record 5" in command.err
+
+
+def test_records_are_filtered_and_exported(command):
+    with lamps():
+        rows = command("records", "n.db", "--key", "*n*", "--event", "Installed", "--json").splitlines()
+        assert [json.loads(row)["key"] for row in rows] == ["resting", "gone"]
+        assert command("records", ".", "--state", "removed").endswith("n 5  lamp gone  -> removed  Removed\n")
+
+
+def test_a_live_log_is_followed(command):
+    with lamps() as node, started("records", "n.db", "--follow", "--json") as process:
+        assert [json.loads(process.stdout.readline())["seq"] for _ in range(5)] == [1, 2, 3, 4, 5]
+        node.submit(LAMP, "new", Installed())
+        assert json.loads(process.stdout.readline())["key"] == "new"
+
+
+@pytest.mark.parametrize("view", ["story resting", "stuck --after 0", "state", "records", "replay", "report --out o"])
+def test_a_view_names_damage_shows_what_precedes_it_and_changes_nothing(command, tmp_path, view):
+    with lamps():
+        pass
+    with closing(sqlite3.connect("n.db")) as db, db:
+        db.execute("UPDATE batches SET topics = x'' WHERE first_seq = 5")
+    before = (tmp_path / "n.db").read_bytes()
+    shown = command(*view.split(), "n.db", status=1)
+    assert "the batch of n that starts at record 5" in command.err and (tmp_path / "n.db").read_bytes() == before
+    assert "lamp" in shown or view.startswith(("replay", "report"))
+
+
+def test_a_log_is_read_from_a_folder_that_cannot_be_written(command, tmp_path, monkeypatch):
+    with lamps():
+        pass
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    assert len(list(read_log("n.db"))) == 5 and os.listdir(tmp_path) == ["n.db"]
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """Three requests from a remote router, in small batches. One fails, under a name that is markup."""
+    path = tmp_path_factory.mktemp("served") / "all.db"
+    options = {"log": path, "durable": True}
+    with Node("r", **options) as r, Node("u", **options) as u, Node("f", **options) as f:
+        Coordinator(r)
+        worker, router = Worker(u, "union", coordinator=r.address, instance="gpu"), Router(f, coordinator=r.address)
+        for id in ("a", "b/c", "<script>"):
+            request = ask(router, id)
+            [job] = eventually(lambda: [job for job in worker.changes() if job.active])
+            job.first_token()
+            job.fail("<b>no</b>") if id == "<script>" else job.finish()
+            eventually(lambda request=request: request.ended_at)
+    return path
+
+
+@pytest.mark.parametrize("key", ["a", "b/c", "<script>", "u", "gpu", "f"])
+def test_the_index_leaves_nothing_out_of_a_story(served, key, monkeypatch):
+    with closing(SqliteLog(served, "read")) as store:
+        indexed = tell(key, [store]).records
+        monkeypatch.setattr("kvratchet.events.sqlite_log._MAX_TOPICS", 0)
+        assert indexed and indexed == tell(key, [store]).records
+
+
+def test_a_live_run_has_a_report(command, served, tmp_path):
+    command("report", shutil.copy(served, tmp_path), "--out", "page.html", "--ttft-ms", "p50=60000")
+    page = (tmp_path / "page.html").read_text()
+    assert "<b>2</b> of 3 completed" in page and "1 failed with worker_error" in page
+    assert "Request &lt;script&gt;" in page and "<script" not in page and "<b>no" not in page
+    assert command("report", "all.db", "--out", "all.db", status=2) == "" and "one of the logs" in command.err
+
+
+def test_a_served_coordinator_resumes_after_a_kill_and_has_metrics(tmp_path):
+    def scraped():
+        try:
+            with urlopen(f"http://127.0.0.1:{port}/metrics", timeout=5) as response:
+                return response.read().decode()
+        except URLError:
+            return ""
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address, port = free_address(), server.getsockname()[1]
+    serve = ("coordinator", "--listen", address, "--log", tmp_path / "r.db", "--durable", "--metrics-port", port)
+    with Node("u") as u, Node("f") as f:
+        worker, router = Worker(u, "union", coordinator=address), Router(f, coordinator=address)
+        with started(*serve) as first:
+            request = ask(router)
+            [job] = worker.changes(30)
+            first.send_signal(signal.SIGKILL)
+        with started(*serve):
+            eventually(lambda: 'entities{machine="request",node="coordinator",state="running"} 1.0' in scraped(), 30)
+            job.finish(b"answer")
+            assert (request.wait(30), request.attempts) == (b"answer", 1)

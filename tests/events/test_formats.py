@@ -1,0 +1,82 @@
+"""What any version has stored opens in this one. Nothing under tests/logs/format-* is ever changed or removed."""
+
+import gzip
+import json
+from contextlib import closing
+
+import msgspec
+import pytest
+from helpers import ROOT
+from lamp import LAMP, Lamp
+from stored_shapes import REQUIRED, stored_shapes
+
+from kvratchet.events import Event, read_log
+from kvratchet.events.sqlite_log import FORMAT_VERSION, SqliteLog
+from kvratchet.fsm import NEW, NO_DEADLINE, Data, Machine, State, edge
+from kvratchet.fsm.builtin import BUILT_IN
+from kvratchet.fsm.engine import Engine
+from kvratchet.runtime import Node
+from kvratchet.runtime.snapshots import Rebuilt
+from kvratchet.sim.replay import outcomes_of, replay
+from kvratchet.sim.story import tell
+
+FORMATS = [ROOT / f"tests/logs/format-{version}" for version in range(1, FORMAT_VERSION + 1)]
+LOGS = [(folder, *log) for folder in FORMATS for log in json.loads((folder / "expected.json").read_text()).items()]
+
+
+def unpacked(folder, name, tmp_path):
+    (tmp_path / name).write_bytes(gzip.decompress((folder / f"{name}.gz").read_bytes()))
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(("folder", "name", "expected"), LOGS, ids=[f"{log[0].name}/{log[1]}" for log in LOGS])
+def test_an_old_log_replays_and_its_snapshots_and_index_hold(folder, name, expected, tmp_path):
+    result = replay([path := unpacked(folder, name, tmp_path)], [LAMP])
+    assert (result.mismatches, {"records": result.records, "outcomes": result.outcomes}) == ([], expected)
+    with closing(SqliteLog(path, "read")) as store:
+        engines = [Engine(stream, (*BUILT_IN, LAMP)) for stream in store.streams()]
+        for engine in engines:
+            (rebuilt := Rebuilt()).begin(engine, store, engine.node)
+            rebuilt.go_on(engine, store, engine.node)
+            assert (rebuilt.snapshot is None) == (not store.snapshots(engine.node))
+        assert outcomes_of(engines) == expected["outcomes"]
+        last = list(read_log(path))[-1]
+        assert name != "lamps.db" or last in tell(last.key, [store]).records
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_a_node_goes_on_from_an_old_snapshot_of_a_users_machine(folder, tmp_path):
+    with Node("n", machines=[LAMP], log=unpacked(folder, "lamps.db", tmp_path)) as node:
+        assert node._host.journal.log.forgotten("n") > 0
+        assert (node.get(LAMP, "first").data, node.get(LAMP, "gone").state) == (Lamp(7), "removed")
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_a_stored_struct_keeps_its_tag_its_fields_order_and_their_defaults_and_only_gains_optional_ones(folder):
+    now = stored_shapes()
+    for name, fields in json.loads((folder / "shapes.json").read_text()).items():
+        assert now.get(name, [])[: len(fields)] == fields, name
+        assert all(default != REQUIRED for _, default in now[name][len(fields) :]), name
+
+
+def test_a_user_may_rename_an_event_and_its_fields_and_add_more(tmp_path):
+    def machine(event, data, apply):
+        states = [State("open", rank=0, deadline=NO_DEADLINE)]
+        return Machine("order", data=data, states=states, edges=[edge(NEW, event, "open", apply=apply)])
+
+    class Placed(Event):
+        price: int
+
+    class Ordered(Event, tag="Placed"):
+        cents: int = msgspec.field(name="price")
+        currency: str = "EUR"
+
+    class Order(Data):
+        due: str = ""
+
+    old = machine(Placed, Order, lambda _, event: Order(f"{event.price}"))
+    new = machine(Ordered, Order, lambda _, event: Order(f"{event.cents} {event.currency}"))
+    with Node("n", machines=[old], log=tmp_path / "n.db") as node:
+        node.submit(old, "a", Placed(30))
+    with Node("n", machines=[new], log=tmp_path / "n.db") as node:
+        assert node.get(new, "a").data == Order("30 EUR")

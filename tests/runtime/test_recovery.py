@@ -1,0 +1,193 @@
+import json
+import logging
+import math
+import re
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import anyio
+import pytest
+from helpers import ROOT, eventually
+from lamp import LAMP, Dimmed, Installed, Lamp, Removed, lamp_machine
+
+from kvratchet.events import LogError, read_log
+from kvratchet.events.sqlite_log import SqliteLog
+from kvratchet.fsm import NEW, NO_DEADLINE, Machine, State, edge
+from kvratchet.runtime import Node
+from kvratchet.sim import Crash, FaultPlan, World
+from kvratchet.sim.replay import replay
+
+PROCESS = [sys.executable, ROOT / "tests/support/durable_process.py"]
+SHORT = 0.0001
+
+
+def output_of(*command):
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_200_kills_at_random_instants_lose_no_acknowledged_event(tmp_path):
+    result = json.loads(output_of(*PROCESS, "kills", tmp_path / "n.db", "200"))
+    assert result["lost"] == 0 and result["checks"] >= 150 and result["acknowledged"] > 500
+    replayed = replay([tmp_path / "n.db"], [LAMP])
+    assert replayed.skipped and not replayed.mismatches
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="it needs strace")
+def test_a_record_is_written_and_then_synced_before_it_is_acknowledged(tmp_path):
+    traced = ["strace", "-f", "-y", "-s", "5000", "-e", "write,pwrite64,fsync,fdatasync", "-o", tmp_path / "calls"]
+    output_of(*traced, *PROCESS, "acknowledge", tmp_path / "n.db")
+    written, synced, acknowledged = set(), set(), []
+    for call in (tmp_path / "calls").read_text().splitlines():
+        lamps = set(re.findall(r"lamp-\d+-", call))
+        if "acknowledged" in call:
+            acknowledged.append(lamps <= synced)
+        elif re.search(r"sync(\(\d+<.*-wal>\)| resumed>\)) += 0", call):
+            synced |= written
+        elif "n.db-wal" in call:
+            written |= lamps
+    assert acknowledged == [True] * 20
+
+
+@pytest.mark.parametrize("durable", [True, False])
+def test_a_loss_of_unsynced_writes_loses_acknowledged_events_only_on_a_node_that_is_not_durable(durable):
+    acknowledged, lost = [], set()
+
+    def install(node):
+        lost.update(key for key in acknowledged if node.get(LAMP, key) is None)
+        while node.now() < 3:
+            acknowledged.append(node.submit(LAMP, f"{node.peer}{node.now()}", Installed()).key)
+            node.sleep(0.0007)
+
+    crashes = [Crash(nodes=("n",), at_s=0.01371 * n, for_s=0.001, lose_log_tail=True) for n in range(1, 60)]
+    with World(faults=FaultPlan(faults=crashes)) as world:
+        world.spawn("n", install, machines=[LAMP], durable=durable)
+    assert len(acknowledged) > 1000 and bool(lost) != durable
+
+
+def test_a_full_disk_stops_new_work_with_its_cause_and_the_node_recovers(tmp_path):
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    mount = 'mount -t tmpfs -o size=1500k none "$0"'
+    if subprocess.run([*private, mount, tmp_path], capture_output=True, check=False).returncode:
+        pytest.skip("this machine does not let a test mount a small disk of its own")
+    result = json.loads(output_of(*private, mount + ' && exec "$@"', tmp_path, *PROCESS, "fill", tmp_path))
+    assert result["stored"] > 5 and "cannot write the log: database or disk is full" in result["error"]
+    assert result["refused"] and not result["missing"]
+
+
+def test_submissions_from_many_tasks_share_their_syncs(tmp_path):
+    async def submit_all():
+        async with anyio.create_task_group() as tasks:
+            for number in range(500):
+                tasks.start_soon(node.submit_async, LAMP, str(number), Installed())
+
+    with Node("n", machines=[LAMP], log=tmp_path / "n.db", durable=True) as node:
+        anyio.run(submit_all)
+        with closing(SqliteLog(tmp_path / "n.db", "read")) as store:
+            assert store.end("n") == 500 and len(list(store.batches("n"))) < 250
+
+
+def chatter(path, machine=LAMP, records=2000, **options):
+    """One lamp that matters, then records that change nothing."""
+    with Node("n", machines=[machine], log=path, **{"log_gb": SHORT, **options}) as node:
+        node.submit(machine, "k", Installed(8))
+        for number in range(records):
+            node.submit(machine, "nobody", Removed())
+            if number % 100 == 0:
+                with node._host.lock:
+                    node._host.flush()
+                eventually(lambda: not (node._host.journal.backlog() or node._host.journal._snapshot))
+    return path
+
+
+def reopened(path, machine):
+    with Node("n", machines=[machine], log=path) as node:
+        return node.get(machine, "k").data
+
+
+def doubling(**options):
+    rows = [edge(NEW, Installed, "off", apply=lambda _, e: Lamp(2 * e.watts)), edge("off", Removed, "removed")]
+    states = [State("off", rank=0, deadline=NO_DEADLINE), State("removed", final=True)]
+    return Machine("lamp", data=Lamp, states=states, edges=rows, **options)
+
+
+def test_the_file_follows_live_state_and_not_history(tmp_path):
+    path = chatter(tmp_path / "n.db", records=20_000)
+    seqs = [record.seq for record in read_log(path)]
+    assert path.stat().st_size < 500_000 and 500 < len(seqs) < 3000 and seqs == list(range(seqs[0], 20_002))
+    assert reopened(path, LAMP) == Lamp(8)
+
+
+def test_a_snapshot_of_other_code_is_rebuilt_from_the_log_if_that_reaches(tmp_path, caplog):
+    path = chatter(tmp_path / "n.db", records=12_000, log_gb=math.inf)
+    assert reopened(path, lamp_machine()) == Lamp(8) and not caplog.text
+    assert reopened(path, doubling()) == Lamp(16) and "made by other code of machine lamp" in caplog.text
+    caplog.clear()
+    assert reopened(path, doubling()) == Lamp(16) and not caplog.text
+
+
+def test_or_else_it_is_refused_until_the_machine_accepts_it(tmp_path):
+    path = chatter(tmp_path / "n.db")
+    with pytest.raises(LogError, match=r"made by other code of machine lamp .*no longer kept") as refusal:
+        reopened(path, doubling())
+    accepts = re.findall(r"accepts=\['(\w+)'\]", str(refusal.value))
+    assert reopened(path, doubling(accepts=accepts)) == Lamp(8) == reopened(path, doubling())
+
+
+def test_a_damaged_snapshot_gives_way_to_an_older_one(tmp_path, caplog):
+    path = chatter(tmp_path / "n.db")
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute("UPDATE snapshots SET payload = payload || x'00' WHERE seq = (SELECT max(seq) FROM snapshots)")
+    assert "snapshot of n" in replay([path], [LAMP]).mismatches[0]
+    assert reopened(path, LAMP) == Lamp(8) and "does not match its checksum" in caplog.text
+
+
+def test_no_record_is_dropped_while_a_machine_is_left_out(tmp_path):
+    other = Machine(
+        "other", states=[State("on", final=True)], edges=[edge(NEW, Installed, "on"), edge("on", Removed, "on")]
+    )
+    path = chatter(tmp_path / "n.db")
+    first = next(read_log(path)).seq
+    assert next(read_log(chatter(path, other))).seq == first and reopened(path, LAMP) == Lamp(8)
+
+
+def test_data_that_a_snapshot_would_alter_keeps_the_whole_log(tmp_path, caplog):
+    rows = [edge(NEW, Installed, "off", apply=lambda _, e: Lamp("eight")), edge("off", Removed, "off")]
+    untyped = Machine("lamp", data=Lamp, states=[State("off", rank=0, deadline=NO_DEADLINE)], edges=rows)
+    path = chatter(tmp_path / "n.db", untyped)
+    assert "does not fit its annotations" in caplog.text and reopened(path, untyped) == Lamp("eight")
+
+
+def test_a_reader_that_is_overtaken_is_told_and_goes_on(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("kvratchet.events.sqlite_log._PAGE_BYTES", 1)
+    records = read_log(path := chatter(tmp_path / "n.db"))
+    next(records)
+    with closing(SqliteLog(path, "write", keep_bytes=30_000)) as log:
+        log.add_snapshot("n", newest := log.snapshots("n")[-1], log.snapshot("n", newest), 0)
+    with caplog.at_level(logging.WARNING):
+        assert list(records)[-1].seq == 2001 and "its writer has dropped those" in caplog.text
+
+
+def test_a_ring_is_dumped_with_the_state_that_its_records_no_longer_show(tmp_path):
+    with Node("n", machines=[LAMP]) as node:
+        node.submit(LAMP, "k", Installed(8))
+        for _ in range(600):
+            node.submit(LAMP, "nobody", Dimmed(1, ("x" * 20_000,)))
+        node.dump_log(tmp_path / "live.db")
+        with pytest.raises(LogError, match="it exists"):
+            node.dump_log(tmp_path / "live.db")
+    node.dump_log(path := tmp_path / "closed.db")
+    assert [list(read_log(tmp_path / name))[-1].seq for name in ("live.db", "closed.db")] == [601, 601]
+    assert next(read_log(path)).seq > 1 and reopened(path, LAMP) == Lamp(8)
+
+
+def test_a_variable_turns_logs_on_and_changes_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVRATCHET_LOG_DIR", str(tmp_path / "logs"))
+    for _ in range(2):
+        with Node("n", machines=[LAMP]) as node, Node("n"):
+            assert node.submit(LAMP, "k", Installed()).verdict == "applied"
+    assert sorted(len(list(read_log(path))) for path in (tmp_path / "logs").glob("*.db")) == [0, 0, 1, 1]

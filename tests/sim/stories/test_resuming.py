@@ -1,0 +1,96 @@
+"""A durable coordinator on R restarts. F is a remote router, and U a worker that does only what the test says."""
+
+from contextlib import contextmanager
+
+import pytest
+from clusters import ask, hire, loads, on, states
+
+from kvratchet.runtime import Coordinator, Router
+from kvratchet.sim import Crash, Partition, Shutdown, World
+
+
+@contextmanager
+def resumable(*names, durable=True, **options):
+    with World(latency_s=0.001) as world:
+        Coordinator(world.node("r", durable=durable))
+        workers = [hire(world, name, **options) for name in names]
+        router = Router(world.node("f"), coordinator=world.address("r"))
+        world.run(0.1)
+        yield world, router, *workers
+        router.close()
+
+
+def restart(world, kind=Crash, down_s=3, **options):
+    world.inject(kind(nodes=("r",), for_s=down_s))
+    world.run(down_s + 2)  # its node is up for a while before the coordinator is
+    return Coordinator(world.node("r"), **options)
+
+
+@pytest.mark.parametrize("kind", [Crash, Shutdown])
+def test_a_request_goes_on_through_a_restart_with_its_load(kind):
+    with resumable("u") as (world, router, worker):
+        request = ask(router, prompt=100, output=20)
+        [job] = worker.changes(1)
+        job.first_token()
+        world.run(0.1)
+        coordinator = restart(world, kind)
+        assert loads(coordinator) == {"u": 120} and job.active
+        job.finish(b"answer")
+        assert (request.wait(1), request.attempts, loads(coordinator)) == (b"answer", 1, {"u": 0})
+
+
+def test_without_durability_it_fails_and_the_worker_registers_anew():
+    with resumable("u", durable=False) as (world, router, worker):
+        request = ask(router)
+        [job] = worker.changes(1)
+        coordinator = restart(world)
+        world.run(10)
+        assert (request.state, job.active, states(coordinator)) == ("failed", False, {"u": "normal"})
+
+
+def test_what_happened_meanwhile_is_reconciled_and_the_queue_keeps_its_order():
+    with resumable("u", max_requests=1) as (world, router, worker):
+        first, second, third = (ask(router, id) for id in "abc")
+        [job] = worker.changes(1)
+        world.run(0.1)
+        world.inject(Crash(nodes=("r",), for_s=3))
+        job.finish(b"done meanwhile")
+        second.cancel()
+        late = ask(router, "d")
+        world.run(3.1)
+        Coordinator(world.node("r"))
+        assert first.wait(10) == b"done meanwhile"
+        world.run(10)
+        assert [r.state for r in (second, third, late)] == ["failed", "running", "queued"]
+
+
+def test_a_worker_that_died_meanwhile_loses_its_attempt_to_another():
+    with resumable("u0", "u1") as (world, router, *_):
+        request = ask(router)
+        world.run(0.1)
+        world.inject(Crash(nodes=(dead := on(request, "union"),)))
+        restart(world)
+        world.run(7)
+        assert request.attempts == 2 and on(request, "union") != dead
+
+
+def test_a_worker_that_was_silent_gets_no_work_until_it_is_heard():
+    with resumable("u") as (world, *_):
+        world.inject(Partition(nodes=("u",), for_s=20))
+        world.run(7)
+        coordinator = restart(world)
+        world.run(1)
+        assert states(coordinator) == {"u": "abnormal"}
+        world.run(10)
+        assert states(coordinator) == {"u": "normal"}
+
+
+def test_a_request_of_the_coordinators_own_process_ends_with_it():
+    with World(latency_s=0.001) as world:
+        coordinator = Coordinator(world.node("r", durable=True))
+        worker = hire(world, "u")
+        ask(coordinator)
+        [job] = worker.changes(1)
+        coordinator = restart(world)
+        world.run(0.1)
+        assert not job.active and loads(coordinator) == {"u": 0} and "restarted" in world.story("a")

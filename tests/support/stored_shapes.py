@@ -1,0 +1,35 @@
+"""Every struct that a log can hold, by the way that leads to it: its fields in order, and their defaults."""
+
+import msgspec
+from msgspec import inspect
+
+from kvratchet.events import Record
+from kvratchet.events.snapshot import Snapshot
+from kvratchet.fsm.builtin import BUILT_IN
+from kvratchet.fsm.table import Entity
+
+REQUIRED = "(required)"
+
+
+def stored_shapes():
+    roots = {"record": Record, "snapshot": Snapshot, "entity": Entity}
+    for machine in BUILT_IN:
+        roots[f"{machine.name} data"] = type(machine.blank)
+        roots |= {f"{machine.name} {event.__struct_config__.tag}": event for event in machine.events}
+    return dict(shape for name, root in sorted(roots.items()) for shape in _shapes(name, inspect.type_info(root)))
+
+
+def _shapes(path, kind):
+    if isinstance(kind, inspect.StructType):
+        path += f" {kind.tag}" if kind.tag and not path.endswith(f" {kind.tag}") else ""
+        yield path, [[field.encode_name, _default(field)] for field in kind.fields]
+        for field in kind.fields:
+            yield from _shapes(f"{path}.{field.encode_name}", field.type)
+    for attribute in ("types", "item_types", "item_type", "value_type"):
+        inner = getattr(kind, attribute, ())
+        for each in inner if isinstance(inner, tuple) else [inner]:
+            yield from _shapes(path, each)
+
+
+def _default(field):
+    return REQUIRED if field.required else msgspec.json.decode(msgspec.json.encode(field.default))
