@@ -6,12 +6,11 @@ calls `fire_timers` at `timers.earliest`.
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from msgspec import Raw
 
-from ..events.codec import UNREADABLE
 from ..events.event import Event, Failure
 from ..events.record import APPLIED, REJECTED, Cause, Record
 from .effects import Effect, Submit
@@ -132,34 +131,41 @@ class Engine:
                     self._crash(population, entity.key, error, entity.seq)
             self._run_cascade(now)
 
-    def replay(self, record: Record[Raw]) -> str | None:
-        """Folds a stored record into the state, without reactions. Says how it disagrees, if it does."""
-        if record.seq != self.seq + 1:
-            expected, self.seq = self.seq + 1, record.seq
-            return f"it stands where record {expected} is due"
-        self.seq = self.whole_seq = record.seq
-        if record.node != self._last_writer:
-            self._begin_incarnation(record.node)
-        population = self.populations.get(record.machine)
-        if population is None:
-            return None
-        if record.reason and record.reason.startswith((_REFUSED, _RAISED)):
-            population.evict(record.time)
-            return None
+    def replay(self, records: Iterable[Record[Raw]]) -> Iterator[tuple[Record[Raw], str | None]]:
+        """Folds stored records into the state, without reactions.
+
+        Yields each that disagrees, with how, and each of a machine that is not here, with None.
+        """
+        populations, seq = self.populations, self.seq
         try:
-            event = population.machine.codec.decode(record.event)
-        except UNREADABLE as error:
-            return f"its event is unreadable: {error}"
-        try:
-            row, before, after = population.step(record.key, event, record.time, record.seq)
-        except Exception as error:
-            return f"the machine raises {error!r}"
-        if after.state == record.after and before.state == record.before and row.verdict == record.verdict:
-            return None
-        return (
-            f"the log says {record.verdict}, {record.before} -> {record.after};"
-            f" the machine says {row.verdict}, {before.state} -> {after.state}"
-        )
+            for record in records:
+                if record.seq != (seq := seq + 1):
+                    expected, seq = seq, record.seq
+                    yield record, f"it stands where record {expected} is due"
+                    continue
+                if record.node != self._last_writer:
+                    self._begin_incarnation(record.node)
+                if (population := populations.get(record.machine)) is None:
+                    yield record, None
+                    continue
+                if record.reason and record.reason.startswith((_REFUSED, _RAISED)):
+                    population.evict(record.time)
+                    continue
+                event = None
+                try:
+                    event = population.decode(record.event)
+                    row, before, after = population.step(record.key, event, record.time, seq)
+                except Exception as error:
+                    yield (
+                        record,
+                        f"its event is unreadable: {error}" if event is None else f"the machine raises {error!r}",
+                    )
+                    continue
+                if after.state != record.after or before.state != record.before or row.verdict != record.verdict:
+                    said = f"the log says {record.verdict}, {record.before} -> {record.after}"
+                    yield record, f"{said}; the machine says {row.verdict}, {before.state} -> {after.state}"
+        finally:
+            self.seq = self.whole_seq = seq
 
     def go_on_from(self, writer: str, seq: int) -> None:
         """Once the populations hold a snapshot."""

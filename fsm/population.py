@@ -24,6 +24,7 @@ class Population(Generic[D]):
         self.machine = machine
         self.name = machine.name
         self.states = machine.states
+        self.decode = machine.codec.decode
         self.watchers: list[Callable[[Entity[D], Entity[D]], None]] = []
         self.open: dict[str, Entity[D]] = {}
         self.tombstones: dict[str, Entity[D]] = {}

@@ -82,19 +82,20 @@ class Rebuilt:
         """Folds in the records that follow. `foreign` gets those of strangers."""
         for batch, records in read_stream(store, stream, UNDECODED_EVENTS, engine.seq):
             self.tail_bytes += batch.stored_bytes
-            for record in records:
-                if record.seq > until:
-                    return
-                if record.machine not in engine.populations:
-                    self.strangers.add(record.machine)
-                    if foreign is not None:
-                        foreign(record)
-                if mismatch := engine.replay(record):
+            if not (wanted := records if batch.last_seq <= until else [r for r in records if r.seq <= until]):
+                return
+            for record, mismatch in engine.replay(wanted):
+                if mismatch is not None:
                     raise LogError(
                         f"{store.name}: record {record.seq} of {stream} does not fit"
                         f" machine {record.machine}, key {record.key!r}: {mismatch}"
                     )
-                self.time = record.time
+                self.strangers.add(record.machine)
+                if foreign is not None:
+                    foreign(record)
+            self.time = wanted[-1].time
+            if engine.seq >= until:
+                return
 
     def is_by_this_code(self, engine: Engine) -> bool:
         sections = self.snapshot.machines if self.snapshot else {}

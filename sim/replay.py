@@ -66,10 +66,10 @@ def _replay_stream(store: SqliteLog, stream: str, engine: Engine, digest: Digest
         for batch, records in read_stream(store, stream, UNDECODED_EVENTS, engine.seq):
             digest.add(batch)
             result.records += len(records)
-            for record in records:
-                if record.machine not in engine.populations:
+            for record, mismatch in engine.replay(records):
+                if mismatch is None:
                     result.unchecked[record.machine] += 1
-                if mismatch := engine.replay(record):
+                else:
                     where = f"{store.name}: {stream}, record {record.seq}, {record.machine} {record.key}"
                     result.mismatches.append(f"{where}: {mismatch}")
         for seq in store.snapshots(stream):

@@ -204,9 +204,9 @@ def _replay(world: World, edges: set[Edge]) -> None:
     for name, node in world._nodes.items():
         engine = Engine(name, BUILT_IN)
         for _, records in read_stream(world._disks.of(name), name, UNDECODED_EVENTS):
+            for record, mismatch in engine.replay(records):
+                world._auditor.report("replay", name, record.key, f"record {record.seq}: {mismatch}")
             for record in records:
-                if mismatch := engine.replay(record):
-                    world._auditor.report("replay", name, record.key, f"record {record.seq}: {mismatch}")
                 if (record.reason or "").startswith("raised"):
                     world._auditor.report("stray_event", name, record.key, f"record {record.seq} {record.reason}")
                 if record.verdict == APPLIED:

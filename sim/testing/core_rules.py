@@ -110,8 +110,7 @@ def core_rules_test(
             return engine
 
         def _replay(self, batch: Batch, engine: Engine) -> None:
-            for record in UNDECODED_EVENTS.decode(batch.payload):
-                mismatch = engine.replay(record)
+            for record, mismatch in engine.replay(UNDECODED_EVENTS.decode(batch.payload)):
                 assert mismatch is None, f"record {record.seq} does not replay: {mismatch}; is a guard impure?"
 
     CoreRules.__name__ = CoreRules.__qualname__ = f"CoreRules_{machine.name}"

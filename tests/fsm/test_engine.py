@@ -20,8 +20,8 @@ def engine_after(*events, machine=LAMP):
 
 def replayed(engine, machine=LAMP):
     again = Engine("n#2", [machine])
-    mismatches = [again.replay(r) for r in UNDECODED_EVENTS.decode(Batch.of("n", engine.records).payload)]
-    return again, [mismatch for mismatch in mismatches if mismatch]
+    mismatches = again.replay(UNDECODED_EVENTS.decode(Batch.of("n", engine.records).payload))
+    return again, [mismatch for _, mismatch in mismatches]
 
 
 @pytest.mark.parametrize(
