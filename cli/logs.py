@@ -3,6 +3,7 @@
 import os
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -31,7 +32,8 @@ def opened(paths: Iterable[str]) -> Generator[list[SqliteLog]]:
 def files_in(path: str) -> list[str]:
     if not os.path.isdir(path):
         return [path]
-    if not (files := sorted(os.path.join(path, name) for name in os.listdir(path) if name.endswith(".db"))):
+    # One that is empty is being made, or its node was killed at that.
+    if not (files := sorted(str(file) for file in Path(path).glob("*.db") if file.is_file() and file.stat().st_size)):
         raise UsageError(f"{path}: this folder has no .db file")
     return files
 

@@ -28,13 +28,7 @@ def fingerprint(machine: Machine[Any]) -> str:
         states = sorted((state.name, state.final, state.tombstone) for state in machine.states.values())
         fields = [field.encode_name for field in msgspec.structs.fields(machine.blank)]
         defaults = [_text(value) for value in msgspec.structs.astuple(machine.blank)]
-        closing = (
-            machine.keep_open,
-            machine.shed,
-            machine.survives_restart,
-            machine.tombstone_s,
-            machine.max_tombstones,
-        )
+        closing = (machine.keep_open, machine.shed)
         parts = (states, fields, defaults, [list(map(_text, row)) for row in (*rows, closing)])
         _known[machine] = hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
     return _known[machine]
@@ -43,12 +37,21 @@ def fingerprint(machine: Machine[Any]) -> str:
 def _text(part: object) -> str:
     """The same in any process and any version of Python."""
     if isinstance(part, partial):
-        return _text(cast(Any, part).func)
+        bound = cast(Any, part)
+        return repr([*map(_text, (bound.func, *bound.args, *bound.keywords.values())), *bound.keywords])
     if isinstance(part, set | frozenset):
         return repr(sorted(map(repr, cast(Any, part))))
     if not callable(part):
         return repr(part).partition(" at 0x")[0]
     try:
-        return "".join(inspect.getsource(part).split())
+        return "".join(_source(part).split())
     except (OSError, TypeError):  # typed at a prompt, or written in C
         return getattr(part, "__name__", type(part).__name__)
+
+
+def _source(function: Any) -> str:
+    if getattr(function, "__name__", None) != "<lambda>":
+        return inspect.getsource(function)
+    code = function.__code__  # of a lambda, inspect may give only the first line
+    last_line = max(end or 0 for _, end, _, _ in code.co_positions())
+    return "".join(inspect.findsource(function)[0][code.co_firstlineno - 1 : last_line])

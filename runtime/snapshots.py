@@ -7,8 +7,9 @@ from functools import cache
 from math import inf
 from typing import Any, cast
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 from msgspec.msgpack import Decoder
+from msgspec.structs import astuple
 
 from ..events.codec import UNREADABLE, encode
 from ..events.log import DamagedLogError, LogError, LogStore
@@ -24,6 +25,7 @@ from .fingerprint import fingerprint
 
 _ENTITIES_AT_ONCE = 4096
 """So that other threads get the GIL in between."""
+_SCALARS = {int, float, str, bytes, bool, type(None)}
 
 _logger = logging.getLogger("kvratchet")
 
@@ -47,6 +49,7 @@ class Rebuilt:
     snapshot: Snapshot | None = None
     """That it began from."""
     tail_bytes: int = 0
+    """After the newest snapshot, whether or not that fits."""
     time: float = 0.0
     """Of the last record."""
     strangers: set[str] = field(default_factory=set[str])
@@ -63,7 +66,8 @@ class Rebuilt:
                 unfit.append(why if isinstance(error, ValueError) else error)
                 continue
             self.snapshot, self.time = snapshot, snapshot.time
-            self.strangers = {n for n, s in snapshot.machines.items() if s.open or s.tombstones} - {*engine.populations}
+            living = (n for n, s in snapshot.machines.items() if s.open or max(s.evicted_at, default=-inf) > self.time)
+            self.strangers = set(living) - engine.populations.keys()
             break
         if self.snapshot is None and forgotten:
             why = unfit[0] if unfit else LogError(f"{store.name}: {stream} has no snapshot that early")
@@ -80,8 +84,9 @@ class Rebuilt:
         foreign: Callable[[Record[Raw]], None] | None = None,
     ) -> None:
         """Folds in the records that follow. `foreign` gets those of strangers."""
+        newest = max(store.snapshots(stream), default=0)
         for batch, records in read_stream(store, stream, UNDECODED_EVENTS, engine.seq):
-            self.tail_bytes += batch.stored_bytes
+            self.tail_bytes += batch.stored_bytes * (batch.first_seq > newest)
             if not (wanted := records if batch.last_seq <= until else [r for r in records if r.seq <= until]):
                 return
             for record, mismatch in engine.replay(wanted):
@@ -129,13 +134,32 @@ def _encoded(machine: Machine[Any], entities: list[Entity[Any]]) -> Raw:
     """Encoding checks no types, and the records behind a snapshot will be dropped, so users' data is read back."""
     try:
         data = encode(entities)
-        again = entities if machine in BUILT_IN else _decoder(machine.blank.__class__).decode(data)
-        for ours, theirs in zip(entities, again, strict=True) if again != entities else ():
-            if ours != theirs and repr(ours) != repr(theirs):  # NaN is not equal to itself
-                raise TypeError(f"{ours.data!r:.200} would come back as {theirs.data!r:.200}")
+        if machine not in BUILT_IN:
+            for ours, theirs in zip(entities, _decoder(machine.blank.__class__).decode(data), strict=True):
+                if not _is_same(ours.data, theirs.data):
+                    raise TypeError(f"{ours.data!r:.200} would come back as {theirs.data!r:.200}")
     except (*UNREADABLE, TypeError, OverflowError, UnicodeEncodeError) as error:
         raise LogError(f"the data of machine {machine.name} does not fit its annotations: {error}") from None
     return Raw(data)
+
+
+def _is_same(ours: Any, theirs: Any) -> bool:
+    """Equal is not enough: a Counter equals the dict that it comes back as."""
+    kind: type = ours.__class__
+    if kind is not theirs.__class__:
+        return kind is int and ours == theirs
+    if kind in _SCALARS:
+        return True
+    if issubclass(kind, Struct):
+        return all(map(_is_same, astuple(ours), astuple(theirs)))
+    if issubclass(kind, dict):
+        return _is_same([*ours.items()], [*theirs.items()])
+    if issubclass(kind, list | tuple):
+        return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
+    if issubclass(kind, set | frozenset):
+        return ours == theirs and {*map(type, ours)} == {*map(type, theirs)}
+    names = getattr(ours, "__dataclass_fields__", ())
+    return all(_is_same(getattr(ours, name), getattr(theirs, name)) for name in names) if names else ours == theirs
 
 
 def _contents(machine: Machine[Any], section: Section) -> Contents[Any]:

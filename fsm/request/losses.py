@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from ..effects import Effect, Submit
 from ..engine import Engine
@@ -13,30 +14,38 @@ from .lineup import Lineup
 from .request import REQUEST, RouterLost
 
 
+class _Need(NamedTuple):
+    """A worker that attempts may depend on, and the record from which that has been so: at the earliest and latest."""
+
+    account: Account
+    earliest: int
+    latest: int
+
+
 class Losses:
     def __init__(self, engine: Engine, lineup: Lineup) -> None:
         self._engine = engine
         self._lineup = lineup
-        self._needed: dict[str, tuple[Account, int]] = {}
-        """The workers that attempts may depend on, and the record from which that has been so."""
+        self._needed: dict[str, _Need] = {}
         engine.advise(WorkerUnavailable, self._abandon_attempts)
         engine.advise(RouterUnavailable, self._abandon_requests)
 
     def take_over(self, accounts: Iterable[Account]) -> None:
-        """Since when they have been needed is not stored, so any attempt on them may depend on them."""
-        self._needed = {account.key: (account, 0) for account in accounts}
+        """Those of before a restart, except the ones that were lost by then."""
+        sound = (a for a in accounts if a.worker.data.silence is None and a.worker.data.stall is None)
+        self._needed = {account.key: _Need(account, 0, account.worker.seq) for account in sound}
 
     def follow(self, account: Account) -> None:
         if account.worker.state == NORMAL:
-            self._needed.setdefault(account.key, (account, self._engine.seq))
+            self._needed.setdefault(account.key, _Need(account, self._engine.seq, self._engine.seq))
 
     def _abandon_attempts(self, lost: WorkerUnavailable) -> Iterator[Effect]:
         if lost.worker not in self._needed:
             return
-        account, since = self._needed.pop(lost.worker)
+        account, since, latest = self._needed.pop(lost.worker)
         leaders, until = [account], math.inf
         if account.endpoint.headless:
-            leaders, until = self._lineup.leaders_of(account.endpoint), self._succeeded_at(account, since)
+            leaders, until = self._lineup.leaders_of(account.endpoint), self._succeeded_at(account, latest)
         for leader in leaders:
             for attempt, began in leader.attempts.items():
                 if since < began < until:
@@ -45,7 +54,7 @@ class Losses:
     def _succeeded_at(self, follower: Account, since: int) -> float:
         """A restarted follower may be back before it is missed. Attempts from then on are on the new one."""
         same = (a for a in self._lineup.followers_of(follower.endpoint) if a.endpoint.id == follower.endpoint.id)
-        times = (self._needed[account.key][1] for account in same if account.key in self._needed)
+        times = (self._needed[account.key].latest for account in same if account.key in self._needed)
         return min((time for time in times if time > since), default=math.inf)
 
     def _abandon_requests(self, lost: RouterUnavailable) -> Iterator[Effect]:

@@ -94,6 +94,7 @@ def test_records_are_filtered_and_exported(command):
     with lamps():
         rows = command("records", "n.db", "--key", "*n*", "--event", "Installed", "--json").splitlines()
         assert [json.loads(row)["key"] for row in rows] == ["resting", "gone"]
+        open("empty.db", "w").close()
         assert command("records", ".", "--state", "removed").endswith("n 5  lamp gone  -> removed  Removed\n")
 
 

@@ -6,7 +6,9 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+from collections import OrderedDict
 from contextlib import closing
+from functools import partial
 
 import anyio
 import pytest
@@ -15,8 +17,9 @@ from lamp import LAMP, Dimmed, Installed, Lamp, Removed, lamp_machine
 
 from kvratchet.events import LogError, read_log
 from kvratchet.events.sqlite_log import SqliteLog
-from kvratchet.fsm import NEW, NO_DEADLINE, Machine, State, edge
+from kvratchet.fsm import NEW, NO_DEADLINE, Data, Machine, State, edge
 from kvratchet.runtime import Node
+from kvratchet.runtime.fingerprint import fingerprint
 from kvratchet.sim import Crash, FaultPlan, World
 from kvratchet.sim.replay import replay
 
@@ -155,11 +158,51 @@ def test_no_record_is_dropped_while_a_machine_is_left_out(tmp_path):
     assert next(read_log(chatter(path, other))).seq == first and reopened(path, LAMP) == Lamp(8)
 
 
-def test_data_that_a_snapshot_would_alter_keeps_the_whole_log(tmp_path, caplog):
-    rows = [edge(NEW, Installed, "off", apply=lambda _, e: Lamp("eight")), edge("off", Removed, "off")]
-    untyped = Machine("lamp", data=Lamp, states=[State("off", rank=0, deadline=NO_DEADLINE)], edges=rows)
-    path = chatter(tmp_path / "n.db", untyped)
-    assert "does not fit its annotations" in caplog.text and reopened(path, untyped) == Lamp("eight")
+class Tally(Data):
+    counts: dict[str, tuple[float, ...]] | None = None
+
+
+@pytest.mark.parametrize(
+    ("counts", "is_kept"),
+    [({"a": (1, math.nan)}, True), ("eight", False), ({"a": [1.0]}, False), (OrderedDict(a=(1.0,)), False)],
+)
+def test_data_that_a_snapshot_would_alter_keeps_the_whole_log(tmp_path, caplog, counts, is_kept):
+    rows = [edge(NEW, Installed, "off", apply=lambda *_: Tally(counts)), edge("off", Removed, "off")]
+    machine = Machine("lamp", data=Tally, states=[State("off", rank=0, deadline=NO_DEADLINE)], edges=rows)
+    path = chatter(tmp_path / "n.db", machine)
+    assert (next(read_log(path)).seq > 1) == is_kept == ("does not fit its annotations" not in caplog.text)
+    assert is_kept or reopened(path, machine).counts is counts
+
+
+def test_a_rebuild_does_not_count_the_history_twice(tmp_path):
+    path = chatter(tmp_path / "n.db", records=8000, log_gb=0.001)
+    for machine in (doubling(), LAMP, doubling()):
+        chatter(path, machine, records=1, log_gb=0.001)
+    assert next(read_log(path)).seq == 1
+
+
+def test_a_machine_whose_tombstones_have_expired_can_be_left_out(tmp_path):
+    old = Machine("old", states=[State("on", final=True)], edges=[edge(NEW, Installed, "on")], tombstone_s=0)
+    with Node("n", machines=[old], log=(path := tmp_path / "n.db")) as node:
+        node.submit(old, "k", Installed())
+    Node("n", machines=[old, LAMP], log=path).close()
+    assert next(read_log(chatter(path))).seq > 1
+
+
+def test_a_fingerprint_covers_a_lambdas_later_lines_and_a_partials_arguments():
+    # fmt: off
+    functions = [
+        lambda lamp, event: lamp if event.watts
+        else Lamp(1),
+        lambda lamp, event: lamp if event.watts
+        else Lamp(2),
+        partial(max, 1),
+        partial(max, 2),
+    ]
+    # fmt: on
+    states = [State("on", final=True)]
+    machines = [Machine("m", states=states, edges=[edge(NEW, Installed, "on", apply=apply)]) for apply in functions]
+    assert len(set(map(fingerprint, machines))) == 4
 
 
 def test_a_reader_that_is_overtaken_is_told_and_goes_on(tmp_path, caplog, monkeypatch):

@@ -99,7 +99,7 @@ def test_three_samples_and_a_retry_each_have_a_room_of_their_own():
         world.inject(Crash(nodes=[on(samples[1], "prefill")], for_s=0.1))
         for sample in samples:
             sample.wait()
-        rooms = {r.key for r in (world._store_everything() or world._disks.records()) if r.machine == "receiver"}
+        rooms = {key for node in world._nodes.values() for key in node._host.engine.population("receiver").tombstones}
         assert [sample.attempts for sample in samples] == [1, 2, 1] and len(rooms) == 4
 
 

@@ -94,3 +94,20 @@ def test_a_request_of_the_coordinators_own_process_ends_with_it():
         coordinator = restart(world)
         world.run(0.1)
         assert not job.active and loads(coordinator) == {"u": 0} and "restarted" in world.story("a")
+
+
+@pytest.mark.parametrize("replaced_after_s", [1, 8], ids=["before it is missed", "after"])
+def test_a_follower_that_was_replaced_takes_nothing_with_it_when_it_retires(replaced_after_s):
+    with resumable("u", followers=1) as (world, router, leader):
+        follower = {"instance": "u", "endpoint": 1, "headless": True}
+        hire(world, "u-old", **follower)
+        world.inject(Crash(nodes=("u-old",)))
+        world.run(replaced_after_s)
+        hire(world, "u-new", **follower)
+        request = ask(router)
+        [job] = leader.changes(1)
+        job.first_token()
+        world.run(0.1)
+        restart(world, down_s=1)
+        world.run(70)
+        assert request.state == "streaming"
