@@ -1,35 +1,36 @@
 """What a batch is about, so that a story need not read every one."""
 
 import re
+import struct
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 from .record import Record
 
-_ROOT = re.compile(r"[^/@#:]*")
+_ROOTS = re.compile(rb"^[^/@#:\n]*", re.MULTILINE)
 _NAMING = {"request": "", "attempt": "", "command": "", "task": "id", "terms": "request", "endpoint": "name instance"}
 """The fields by which an event names something, or else the fields within them that do."""
 
 
 def topic_of(name: str) -> bytes:
     """The same for all keys that begin alike: a request, its attempts, their rooms and their holds."""
-    return zlib.crc32(_ROOT.findall(name)[0].encode(errors="replace")).to_bytes(4)
+    return zlib.crc32(_ROOTS.findall(name.encode(errors="replace"))[0]).to_bytes(4)
 
 
 def topics_of(records: Sequence[Record[Any]]) -> bytes:
-    names = {record.key for record in records}
-    for record in records:
-        for read in _readers(record.event.__struct_fields__):
-            if type(name := read(record.event)) is str:
-                names.add(name)
-    roots = {name if name.isalnum() else _ROOT.findall(name)[0] for name in names}
-    return b"".join(sorted([zlib.crc32(root.encode()).to_bytes(4) for root in roots]))
+    names, events = [record.key for record in records], [record.event for record in records]
+    kinds: set[Any] = set(map(type, events))
+    if readers := {kind: some for kind in kinds if (some := _readers(kind.__struct_fields__))}:
+        found = [read(event) for event in events if type(event) in readers for read in readers[type(event)]]
+        names += [name for name in found if type(name) is str]
+    roots = dict.fromkeys(_ROOTS.findall("\n".join(dict.fromkeys(names)).encode()))
+    return struct.pack(f">{len(roots)}I", *map(zlib.crc32, roots))
 
 
 @cache
-def _readers(all_fields: tuple[str, ...]) -> Iterable[Callable[[Any], object]]:
+def _readers(all_fields: tuple[str, ...]) -> list[Callable[[Any], object]]:
     def reader(outer: str, inner: str) -> Callable[[Any], object]:
         return lambda event: getattr(getattr(event, outer), inner, None) if inner else getattr(event, outer)
 

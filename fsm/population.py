@@ -33,6 +33,7 @@ class Population(Generic[D]):
         self.is_dormant = False
         """It has survived a restart, and nothing may happen to it until its owner is back."""
         self._table = machine.table
+        self._unfinished = {name for name, state in machine.states.items() if not state.final}
         self._evictions: deque[tuple[float, str]] = deque()
         self._next_eviction = math.inf
         self._gone: Counter[str] = Counter()
@@ -74,7 +75,7 @@ class Population(Generic[D]):
 
         if type(event) is Restarted:
             self._forget(after)
-        elif not self.states[after.state].final:
+        elif after.state in self._unfinished:
             self.open[key] = after
         else:
             self._keep_final(after, now)
