@@ -128,7 +128,8 @@ class Coordinator(Intake):
             return receipt
 
     def _beat(self) -> None:
-        for peer, probe in self._watchdog.beat():
+        is_holding_back = self._host.durable and self._host.journal.error  # so a worker may never have got its work
+        for peer, probe in () if is_holding_back else self._watchdog.beat():
             self._switchboard.hint(peer, member_of(probe.registration), probe)
         if self._caches is not None:
             self._caches.ask_again()

@@ -37,7 +37,8 @@ class FailureLog:
             self._tell(logging.WARNING, HOLD.name, after, QUARANTINED, f"its blocks lack proof from {writers}")
 
     def _tell(self, level: int, machine: str, entity: Entity[Any], code: str, why: str) -> None:
-        if not _logger.isEnabledFor(level):
+        is_heard = len(_logger.handlers) > 1 or logging.getLogger("kvratchet").hasHandlers()
+        if not (is_heard and _logger.isEnabledFor(level)):  # then it is not worth a thread
             return
         if entity.since >= self._second_began + 1:
             self._second_began, self._lines = entity.since, 0

@@ -6,7 +6,7 @@ import pytest
 from clusters import ask, hire, loads, on, states
 
 from kvratchet.runtime import Coordinator, Router
-from kvratchet.sim import Crash, Partition, Shutdown, World
+from kvratchet.sim import Crash, FailLog, Partition, Shutdown, World
 
 
 @contextmanager
@@ -111,3 +111,14 @@ def test_a_follower_that_was_replaced_takes_nothing_with_it_when_it_retires(repl
         restart(world, down_s=1)
         world.run(70)
         assert request.state == "streaming"
+
+
+def test_work_that_a_failing_log_holds_back_is_no_workers_stall():
+    with World(latency_s=0.001) as world:
+        coordinator = Coordinator(world.node("r", durable=True), stall_timeout=4)
+        worker = hire(world, "u")
+        world.inject(FailLog(nodes=("r",), for_s=20))
+        request = ask(coordinator)
+        [job] = worker.changes(30)
+        job.finish()
+        assert (request.wait(1), request.attempts) == (b"", 1)
