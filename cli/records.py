@@ -34,8 +34,9 @@ def run(arguments: Namespace) -> int:
             damage[place] = str(error)
 
     with opened(arguments.logs) as stores:
-        for store, stream in streams_of(stores, arguments.node) if arguments.new or not arguments.follow else ():
-            read_up_to[store.name, stream] = store.end(stream) if arguments.new else store.forgotten(stream)
+        chosen = streams_of(stores, arguments.node)  # which refuses a name that no log has
+        if arguments.new:
+            read_up_to.update({(store.name, stream): store.end(stream) for store, stream in chosen})
     while True:
         with opened(arguments.logs) as stores:  # anew, since a folder gains files
             streams = (

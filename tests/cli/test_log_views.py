@@ -98,6 +98,13 @@ def test_records_are_filtered_and_exported(command):
         assert command("records", ".", "--state", "removed").endswith("n 5  lamp gone  -> removed  Removed\n")
 
 
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("mode", ["--json", "--follow", "--new"])
+def test_records_of_a_misspelt_node_are_refused_and_not_waited_for(command, mode):
+    with lamps():
+        assert command("records", "n.db", "--node", "m", mode, status=2) == "" and "there is n" in command.err
+
+
 def test_a_live_log_is_followed(command):
     with lamps() as node, started("records", "n.db", "--follow", "--json") as process:
         assert [json.loads(process.stdout.readline())["seq"] for _ in range(5)] == [1, 2, 3, 4, 5]
