@@ -4,13 +4,20 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 GUEST_PACKAGES := busybox-static ibverbs-providers iproute2 kmod libcurl4 libnuma1 python3-pyverbs python3-venv qemu-system-x86 strace
 
-.PHONY: demo test test-rdma lint benchmarks
+CLUSTER_PACKAGES := etcd-server iproute2 openssl postgresql
+have = dpkg-query --show --showformat='$${db:Status-Status}\n' $(1) 2>/dev/null | grep -cx installed | grep -qx $(words $(1))
+
+.PHONY: demo test test-cluster test-rdma lint benchmarks
 
 demo: .venv/base
 	$(BIN)/kvratchet demo
 
 test: .venv/dev
 	$(BIN)/pytest -q
+
+test-cluster: .venv/dev
+	$(call have,$(CLUSTER_PACKAGES)) || ($(APT) update && $(APT) install --yes --no-install-recommends $(CLUSTER_PACKAGES))
+	$(BIN)/pytest -q --timeout 300 tests/cluster
 
 test-rdma: .venv-rdma/ready
 	.venv-rdma/bin/python -m compileall -q cli events fsm runtime sim transports
@@ -27,6 +34,7 @@ benchmarks: .venv/dev .venv-aisimulate/ready .venv-peers/ready
 	$(BIN)/python benchmarks/log.py
 	$(BIN)/python benchmarks/latency.py
 	$(BIN)/python benchmarks/coordinator.py
+	$(BIN)/python benchmarks/many_workers.py
 	$(BIN)/python benchmarks/routing.py
 	$(BIN)/python benchmarks/accuracy.py
 	$(BIN)/python benchmarks/commands.py
@@ -57,8 +65,7 @@ benchmarks: .venv/dev .venv-aisimulate/ready .venv-peers/ready
 
 # Debian's pyverbs is built for Debian's Python.
 .venv-rdma/ready: pyproject.toml constraints.txt
-	dpkg-query --show --showformat='$${db:Status-Status}\n' $(GUEST_PACKAGES) | grep -cx installed | grep -qx $(words $(GUEST_PACKAGES)) \
-	  && apt-cache show linux-image-amd64 >/dev/null \
+	$(call have,$(GUEST_PACKAGES)) && apt-cache show linux-image-amd64 >/dev/null \
 	  || ($(APT) update && $(APT) install --yes --no-install-recommends $(GUEST_PACKAGES))
 	/usr/bin/python3 -m venv --system-site-packages .venv-rdma
 	.venv-rdma/bin/pip install --quiet --constraint constraints.txt --editable '.[mooncake]' pytest pytest-timeout

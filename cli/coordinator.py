@@ -4,11 +4,16 @@ import signal
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Callable, Generator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
+from ..events import LogError
 from ..runtime import Coordinator, Metrics, Node, Timeouts
+from ..sim import World
 from ..sim.story import printable
-from ..transports.address import split_address
+from ..transports.address import make_site
 from .naming import find_policy
 from .output import UsageError
 
@@ -22,6 +27,8 @@ _PASSED_ON = (
     "stall_timeout",
     "index_blocks",
 )
+_OF_NODE = ("listen", "advertise", "insecure", "data_port", "discovery", "log", "log_gb", "durable", "standby")
+_TIMEOUTS = ("heartbeat", "suspect", "retire", "lease")
 _LOOK_EVERY_S = 0.25
 
 
@@ -29,42 +36,103 @@ def run(arguments: Namespace) -> int:
     given: dict[str, Any] = {name: value for name, value in vars(arguments).items() if value is not None}
     options = {name: given[name] for name in _PASSED_ON if name in given}
     policy, weights = find_policy(arguments.policy), dict(map(_weight, arguments.kv_weight))
+    coordinate = partial(Coordinator, policy=policy, kv_weights=weights, **options)
     stops: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):  # an exception could cut a step short
         signal.signal(number, lambda number, _: stops.append(number))
-    try:
-        timeouts = Timeouts(**{name: given[name] for name in ("heartbeat", "suspect", "retire") if name in given})
-        node = Node(
-            arguments.name, listen=arguments.listen, advertise=arguments.advertise, insecure=arguments.insecure,
-            data_port=arguments.data_port, log=arguments.log, log_gb=arguments.log_gb, durable=arguments.durable,
-            timeouts=timeouts,
-        )  # fmt: skip
-    except (ValueError, OSError) as error:
-        raise UsageError(getattr(error, "strerror", None) or str(error)) from None
-    with node:
-        try:
-            coordinator = Coordinator(node, policy=policy, kv_weights=weights, **options)
+    with _usage_errors():
+        with World() as world:  # a standby must not find a bad option only on the day that it takes over
+            coordinate(trial := world.node("rehearsal"))
             if arguments.metrics_port:
-                _serve_metrics(node, split_address(arguments.listen)[0], arguments.metrics_port)
-        except (ValueError, TypeError, ModuleNotFoundError) as error:
-            raise UsageError(str(error)) from None
-        print(node.address, flush=True)
-        known: dict[str, str] = {}
-        while not stops:
-            known = _tell_changes(coordinator, known)
-            time.sleep(_LOOK_EVERY_S)
+                Metrics(trial)
+        timeouts = Timeouts(**{name: given[name] for name in _TIMEOUTS if name in given})
+        open_node = partial(Node, arguments.name, timeouts=timeouts, **{n: given[n] for n in _OF_NODE if n in given})
+        if arguments.metrics_port:
+            _serve_metrics(
+                make_site(arguments.listen, arguments.advertise, 0, None, arguments.insecure).ip, arguments.metrics_port
+            )
+        node = open_node()
+    while node is not None:
+        with node:
+            is_deposed = _serve(node, coordinate, arguments, stops)
+        if is_deposed and not arguments.standby:
+            raise UsageError(f"another node named {arguments.name} has taken its log over")
+        node = _reopened(open_node, stops)
     return 0
 
 
-def _serve_metrics(node: Node, host: str, port: int) -> None:
-    metrics = Metrics(node)
-    from prometheus_client import REGISTRY, start_http_server
+def _serve(node: Node, coordinate: Callable[[Node], Coordinator], arguments: Namespace, stops: list[int]) -> bool:
+    """Until it is stopped, or returns True."""
+    if arguments.standby:
+        print(node.address, flush=True)
+        _tell(f"{node.name} stands by")
+        if not _has_taken_over(node, stops):
+            return False
+        _tell(f"{node.name} leads")
+    try:
+        coordinator = coordinate(node)
+    except RuntimeError:
+        if node.wait_deposed(0):
+            return True
+        raise
+    with _collected(node) if arguments.metrics_port else nullcontext():
+        if not arguments.standby:
+            print(node.address, flush=True)
+        known: dict[str, str] = {}
+        while not (stops or node.wait_deposed(_LOOK_EVERY_S)):
+            known = _tell_changes(coordinator, known)
+    return not stops
 
-    REGISTRY.register(metrics)
+
+def _has_taken_over(node: Node, stops: list[int]) -> bool:
+    while not stops:
+        with suppress(TimeoutError):
+            node.wait_leading(_LOOK_EVERY_S)
+            return True
+    return False
+
+
+def _reopened(open_node: Callable[[], Node], stops: list[int]) -> Node | None:
+    """What cost it the lease may still keep it from the log."""
+    trouble = ""
+    while not stops:
+        try:
+            return open_node()
+        except (LogError, OSError) as error:
+            if trouble != (trouble := str(error)):
+                _tell(f"going on trying: {trouble}")
+            time.sleep(_LOOK_EVERY_S)
+    return None
+
+
+@contextmanager
+def _usage_errors() -> Generator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, OSError, ModuleNotFoundError) as error:
+        raise UsageError(getattr(error, "strerror", None) or str(error)) from None
+
+
+def _serve_metrics(host: str, port: int) -> None:
+    from prometheus_client import start_http_server
+
     try:
         start_http_server(port, host)
     except (OSError, OverflowError) as error:
         raise UsageError(f"--metrics-port {port}: {error}") from None
+
+
+@contextmanager
+def _collected(node: Node) -> Generator[None]:
+    from prometheus_client import REGISTRY
+
+    REGISTRY.register(metrics := Metrics(node))
+    yield
+    REGISTRY.unregister(metrics)
+
+
+def _tell(news: str) -> None:
+    print(printable(news), file=sys.stderr, flush=True)
 
 
 def _weight(text: str) -> tuple[Any, float]:
@@ -81,5 +149,5 @@ def _tell_changes(coordinator: Coordinator, known: dict[str, str]) -> dict[str, 
     now = {f"{w.name} ({w.role})": w.state + f": {w.reason}" * bool(w.reason) for w in workers}
     for worker in known | now:
         if known.get(worker) != now.get(worker):
-            print(printable(f"{worker} is {now.get(worker, 'stopped or failed')}"), file=sys.stderr, flush=True)
+            _tell(f"{worker} is {now.get(worker, 'stopped or failed')}")
     return now

@@ -8,25 +8,26 @@ from typing import Any
 
 import msgspec
 
-from ..events.sqlite_log import SqliteLog
+from ..events.sql_log import SqlLog
+from ..events.stores import is_url, open_log
 from ..fsm.machine import Machine
 from .naming import find_machine
 from .output import UsageError, complain
 
 
 def logs_and_machines(names: Sequence[str]) -> tuple[list[str], list[Machine[Any]]]:
-    machines = [name for name in names if ":" in name and not os.path.exists(name)]
+    machines = [name for name in names if ":" in name and not (is_url(name) or os.path.exists(name))]
     if len(machines) == len(names):
         raise UsageError(f"no such file: {names[0]}")
     return [name for name in names if name not in machines], list(map(find_machine, machines))
 
 
 @contextmanager
-def opened(paths: Iterable[str]) -> Generator[list[SqliteLog]]:
+def opened(paths: Iterable[str]) -> Generator[list[SqlLog]]:
     """Each file once. A folder stands for the logs in it."""
     files = {os.path.realpath(file): file for path in paths for file in files_in(path)}
     with ExitStack() as stack:
-        yield [stack.enter_context(closing(SqliteLog(file, "read"))) for file in files.values()]
+        yield [stack.enter_context(closing(open_log(file, "read"))) for file in files.values()]
 
 
 def files_in(path: str) -> list[str]:
@@ -38,7 +39,7 @@ def files_in(path: str) -> list[str]:
     return files
 
 
-def streams_of(stores: Sequence[SqliteLog], node: str | None) -> list[tuple[SqliteLog, str]]:
+def streams_of(stores: Sequence[SqlLog], node: str | None) -> list[tuple[SqlLog, str]]:
     streams = [(store, stream) for store in stores for stream in store.streams()]
     chosen = [(store, stream) for store, stream in streams if is_of(stream, node)]
     if node is not None and not chosen:

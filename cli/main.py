@@ -10,7 +10,7 @@ BAD_INPUT = 2
 _POLICIES = "least-load, round-robin, kv-affinity, or module:name for your own"
 _TRACES = "CSV or JSON Lines, plain or .gz, or a coordinator's log"
 
-_LOGS = "a log, or a folder of them"
+_LOGS = "a log's file or postgresql:// URL, or a folder of files"
 
 _Add = Callable[..., object]
 
@@ -164,7 +164,9 @@ def _add_coordinator(add: _Add) -> None:
     add("--data-port", type=int, default=0, metavar="PORT", help="the node's second port (default: any)")
     add("--insecure", action="store_true", help="listen beyond loopback without KVRATCHET_SECRET")
     add("--name", default="coordinator", help="of its node")
-    add("--log", metavar="FILE", help="write its records here")
+    add("--discovery", metavar="URL", help="publish it under that name, as in etcd://10.0.0.1:2379,10.0.0.2:2379")
+    add("--log", metavar="LOG", help="write its records to this file or postgresql:// URL")
+    add("--standby", action="store_true", help="follow a shared log, and lead whenever no other of this name does")
     add("--log-gb", type=float, default=1, metavar="GB", help="of history to keep (default: %(default)s)")
     add("--durable", action="store_true", help="sync the log before each effect, and resume from it after a restart")
     add("--metrics-port", type=_count, metavar="PORT", help="serve Prometheus there, on the host of --listen")
@@ -185,6 +187,7 @@ def _add_coordinator(add: _Add) -> None:
         "--heartbeat": "between heartbeats",
         "--suspect": "of silence, after which a worker is abnormal and a router's requests end",
         "--retire": "of silence, after which a worker is dropped",
+        "--lease": "of a leader's silence, after which a standby takes over",
     }.items():
         add(flag, type=float, metavar="SECONDS", help=about)
 

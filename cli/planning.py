@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
+from ..events.stores import is_url
 from ..sim.planning.scenario import Scenario
 from ..sim.planning.scenario_file import read_scenario
 from ..sim.planning.targets import LATENCIES, Targets, check_targets
@@ -29,7 +30,7 @@ def checking_input(arguments: Namespace) -> Generator[None]:
     if len(set(map(os.path.realpath, given.values()))) < len(given):
         names = ", ".join("the trace" if name == "trace" else f"--{name}" for name in given)
         raise UsageError(f"{names} must be different files")
-    for path in (path for name, path in given.items() if name in _OUTPUTS):
+    for path in (path for name, path in given.items() if name in _OUTPUTS and not (name == "log" and is_url(path))):
         where = path if os.path.exists(path) else os.path.dirname(path) or "."
         if os.path.isdir(path) or not os.access(where, os.W_OK):
             raise UsageError(f"{path}: it is a folder, or its folder is missing or cannot be written")

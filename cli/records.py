@@ -11,7 +11,7 @@ from ..events.event import TAG_FIELD
 from ..events.log import DamagedLogError
 from ..events.peers import name_of
 from ..events.reading import EVENTS_AS_DICTS, Stored, read_stream
-from ..events.sqlite_log import SqliteLog
+from ..events.sql_log import SqlLog
 from ..sim.story import change_text, event_text, printable
 from .logs import as_json, is_of, opened, status_after, streams_of
 
@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> int:
     read_up_to: dict[tuple[str, str], int] = {}
     damage: dict[tuple[str, str], str] = {}
 
-    def news(store: SqliteLog, stream: str) -> Iterator[Stored]:
+    def news(store: SqlLog, stream: str) -> Iterator[Stored]:
         after = read_up_to.get(place := (store.name, stream), store.forgotten(stream))
         try:
             for batch, records in read_stream(store, stream, EVENTS_AS_DICTS, after, may_skip=True):

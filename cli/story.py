@@ -1,5 +1,6 @@
 from argparse import Namespace
 
+from ..events.stores import shown
 from ..sim.story import tell
 from .logs import as_json, opened, status_after
 from .output import UsageError, print_json
@@ -9,7 +10,9 @@ def run(arguments: Namespace) -> int:
     with opened(arguments.logs) as stores:
         story = tell(arguments.key, stores)
     if not (story.records or story.damage):
-        nobody = f"{', '.join(arguments.logs)}: no request, room, worker or entity is named {arguments.key!r}."
+        nobody = (
+            f"{', '.join(map(shown, arguments.logs))}: no request, room, worker or entity is named {arguments.key!r}."
+        )
         raise UsageError(" ".join([nobody, *story.gaps[:3]]))
     if arguments.json:
         records = list(map(as_json, story.records))

@@ -23,7 +23,7 @@ class Envelope(Struct, frozen=True, array_like=True, gc=False):
     version: int
     sender: str
     to: str
-    """A peer, or a bare address when any incarnation there will do."""
+    """A peer; or a bare address or a name, when any incarnation will do."""
     machine: str
     key: str
     event: Raw
@@ -33,6 +33,8 @@ class Envelope(Struct, frozen=True, array_like=True, gc=False):
     """The sender has not heard from us lately, so this message shows only half of a link."""
     office: str = ""
     """The peer that the sender speaks as, if it does so as a durable coordinator."""
+    epoch: int = 0
+    """Of its lease on that office, where the log is shared."""
 
 
 class Preamble(Struct, frozen=True, array_like=True):

@@ -3,7 +3,7 @@
 import hashlib
 import zlib
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -12,6 +12,8 @@ from .record import Record
 from .topics import topics_of
 
 SNAPSHOT_EVERY_BYTES = 8 * 2**20
+
+Mode = Literal["read", "write", "durable"]
 
 _ROW_BYTES = 64
 """About what a store spends on a batch, beside its contents."""
@@ -25,6 +27,10 @@ class LogError(Exception):
 
 class DamagedLogError(LogError):
     """A log opens, but what it holds does not verify."""
+
+
+class DeposedError(LogError):
+    """Another node has taken the stream over, so this one will never write to it again."""
 
 
 class Batch(Struct, frozen=True, gc=False):
@@ -77,7 +83,7 @@ class LogStore(Protocol):
     snapshot_every_bytes: float
 
     def append(self, batches: Sequence[Batch]) -> None:
-        """Stores all of them or, raising `LogError`, none."""
+        """Stores all of them or none. After a `LogError` it may be either, so the same ones are offered again."""
 
     def add_snapshot(self, stream: str, seq: int, payload: bytes, span_bytes: int) -> None:
         """`span_bytes` were stored since the one before. It may then drop what lies before any snapshot."""
@@ -99,6 +105,21 @@ class LogStore(Protocol):
     def snapshot(self, stream: str, seq: int) -> bytes: ...
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Leased(Protocol):
+    """A log that several hosts reach. Time only elects a stream's writer; it is the epoch that fences the last one."""
+
+    epoch: int
+    """Of our lease, or 0 before we have it."""
+
+    def acquire(self, stream: str, holder: str, lease_s: float) -> float:
+        """Takes the lease if it is free, and returns 0. Or else returns the seconds that it has left."""
+        ...
+
+    def renew(self) -> None:
+        """Raises `DeposedError`, as any write does, once another has the lease."""
 
 
 class Digest:

@@ -30,6 +30,11 @@ def is_peer(peer_or_address: str) -> bool:
     return "@" in peer_or_address
 
 
+def is_name(target: str) -> bool:
+    """Where an address or a peer could stand, too."""
+    return "/" not in target and _NAME.fullmatch(target) is not None
+
+
 def name_of(peer: str) -> str:
     return peer.partition("#")[0]
 

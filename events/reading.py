@@ -12,7 +12,7 @@ from msgspec.msgpack import Decoder
 from .codec import UNREADABLE
 from .log import Batch, DamagedLogError, LogError, LogStore
 from .record import Record
-from .sqlite_log import SqliteLog
+from .stores import open_log
 from .topics import topic_of
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ def read_store(store: LogStore, names: Collection[str] | None = None) -> Iterato
 
 def read_log(path: str | os.PathLike[str]) -> Iterator[Stored]:
     """Every record that a log keeps, node by node. An event comes as a dict, with its tag under `"@"`."""
-    with closing(SqliteLog(path, "read")) as store:
+    with closing(open_log(path, "read")) as store:
         yield from read_store(store)
 
 

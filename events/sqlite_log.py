@@ -1,17 +1,16 @@
-"""A log in one SQLite file: WAL mode, one checksummed row for each batch and snapshot."""
+"""A log in one SQLite file, in WAL mode."""
 
 import math
 import os
 import sqlite3
-from collections.abc import Collection, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Collection, Generator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
 
-from .claim import StreamClaim
-from .log import SNAPSHOT_EVERY_BYTES, Batch, DamagedLogError, LogError, checksum_of
+from .claim import StreamClaim, lock_file
+from .log import Batch, DamagedLogError, LogError, Mode
+from .sql_log import FORMAT_VERSION, Row, SqlLog
 
-FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"kvra")
 _SCHEMA = (
     "CREATE TABLE streams (stream TEXT PRIMARY KEY, forgotten INTEGER NOT NULL)",
@@ -33,30 +32,23 @@ _SCHEMA = (
         PRIMARY KEY (stream, seq)
     )""",
 )
-_PAGE_BYTES = 2**20
-"""Read at a time. A reader that paused within a query would keep the writer from emptying its WAL."""
-_MAX_TOPICS = 200
 _IDLE_WAL_BYTES = 8 * 2**20
 
 
-class SqliteLog:
-    """One thread at a time may use it. In `"durable"` mode, `append` returns only after a sync."""
-
-    is_indexed = True
+class SqliteLog(SqlLog):
+    """In `"durable"` mode, `append` returns only after a sync."""
 
     def __init__(
         self,
         path: str | os.PathLike[str],
-        mode: Literal["read", "write", "durable"],
+        mode: Mode,
         *,
         claim: str | None = None,
         keep_bytes: float = math.inf,
     ) -> None:
         """`claim` names a stream that nobody else may claim until this is closed or its process ends."""
-        self.snapshot_every_bytes = min(SNAPSHOT_EVERY_BYTES, keep_bytes / 4)
-        self._keep_bytes = keep_bytes
+        super().__init__(os.fspath(path), keep_bytes)
         self._named: set[str] = set()
-        self.name = os.fspath(path)
         self._claim: StreamClaim | None = None
         if mode == "read" and not os.path.isfile(path):
             raise LogError(f"{self.name}: no such file")
@@ -83,100 +75,43 @@ class SqliteLog:
 
     def append(self, batches: Sequence[Batch]) -> None:
         rows = [(b.stream, b.first_seq, b.count, b.checksum(), b.topics, b.payload) for b in batches]
-        with self._explained("write"), self._transaction():
-            if (first := batches[0]).stream not in self._named:
+        with self._writing((first := batches[0]).stream):
+            if first.stream not in self._named:
                 self._db.execute("INSERT OR IGNORE INTO streams VALUES (?, ?)", (first.stream, first.first_seq - 1))
             try:
                 self._db.executemany("INSERT INTO batches VALUES (?, ?, ?, ?, ?, ?)", rows)
             except sqlite3.IntegrityError:
-                raise LogError(f"{self.name}: another node named {first.stream} writes to it") from None
+                raise LogError(self._second_writer(first.stream)) from None
         self._named.add(first.stream)
 
-    def add_snapshot(self, stream: str, seq: int, payload: bytes, span_bytes: int) -> None:
-        with self._explained("write"), self._transaction():
-            self._db.execute(
-                "INSERT INTO snapshots VALUES (?, ?, ?, ?, ?) ON CONFLICT (stream, seq)"
-                " DO UPDATE SET checksum = excluded.checksum, payload = excluded.payload",
-                (stream, seq, span_bytes + len(payload), checksum_of(payload, stream, seq), payload),
-            )
-            kept_bytes = 0
-            query = "SELECT seq, span_bytes FROM snapshots WHERE stream = ? ORDER BY seq DESC"
-            for oldest, span in self._db.execute(query, (stream,)).fetchall():
-                if kept_bytes >= self._keep_bytes:
-                    self._db.execute("DELETE FROM batches WHERE stream = ? AND first_seq <= ?", (stream, oldest))
-                    self._db.execute("DELETE FROM snapshots WHERE stream = ? AND seq < ?", (stream, oldest))
-                    self._db.execute("UPDATE streams SET forgotten = ? WHERE stream = ?", (oldest, stream))
-                    break
-                kept_bytes += span
+    def is_written(self, stream: str) -> bool:
+        return os.path.exists(lock_file(self.name, stream))
 
-    def streams(self) -> list[str]:
-        return self._column("SELECT stream FROM streams ORDER BY 1")
-
-    def forgotten(self, stream: str) -> int:
-        return sum(self._column("SELECT forgotten FROM streams WHERE stream = ?", stream))
-
-    def end(self, stream: str) -> int:
-        """Its last record."""
-        query = "SELECT first_seq + count - 1 FROM batches WHERE stream = ? ORDER BY first_seq DESC LIMIT 1"
-        return sum(self._column(query, stream)) or self.forgotten(stream)
-
-    def batches(self, stream: str, after: int = 0, topics: Collection[bytes] | None = None) -> Iterator[Batch]:
-        wanted, end = [b""] if topics is None or len(topics) > _MAX_TOPICS else topics, self.end(stream)
-        query = f"""
-            SELECT first_seq, count, CAST(payload AS BLOB), CAST(topics AS BLOB), checksum FROM batches
-            WHERE stream = ? AND first_seq > ? AND first_seq <= ?
-            AND (topics = x'' {"OR instr(topics, ?) " * len(wanted)}) ORDER BY first_seq
-        """
-        while True:
-            page, error = self._page(query, stream, after, end, *wanted)
-            yield from page
-            if error is not None:
-                raise error
-            if not page:
-                return
-            after = page[-1].first_seq
-
-    def snapshots(self, stream: str) -> list[int]:
-        return self._column("SELECT seq FROM snapshots WHERE stream = ? ORDER BY seq", stream)
-
-    def snapshot(self, stream: str, seq: int) -> bytes:
-        query = "SELECT checksum, CAST(payload AS BLOB) FROM snapshots WHERE stream = ? AND seq = ?"
-        with self._explained("read"):
-            rows = self._db.execute(query, (stream, seq)).fetchall()
-        where = f"{self.name}: the snapshot of {stream} at record {seq}"
-        if not rows:
-            raise LogError(f"{where} was dropped by its writer meanwhile; try again")
-        if rows[0][0] != checksum_of(rows[0][1], stream, seq):
-            raise DamagedLogError(f"{where} does not match its checksum")
-        return rows[0][1]
+    def erase(self) -> None:
+        self._db.close()
+        for suffix in ("", "-wal", "-shm"):
+            with suppress(FileNotFoundError):
+                os.remove(self.name + suffix)
 
     def close(self) -> None:
         self._db.close()
         if self._claim is not None:
             self._claim.release()
 
-    def _column(self, query: str, *values: object) -> list[Any]:
-        with self._explained("read"):
-            return [row[0] for row in self._db.execute(query, values)]
+    def _rows(self, query: str, *values: object) -> list[Row]:
+        return self._db.execute(query, values).fetchall()
 
-    def _page(self, query: str, stream: str, after: int, *values: object) -> tuple[list[Batch], LogError | None]:
-        """The next batches, and the damage that ended them early."""
-        page, room_bytes = list[Batch](), _PAGE_BYTES
-        try:
-            with self._explained("read"), closing(self._db.execute(query, (stream, after, *values))) as rows:
-                for *columns, checksum in rows:
-                    if (batch := Batch(stream, *columns)).checksum() != checksum:
-                        raise DamagedLogError(
-                            f"{self.name}: the batch of {stream} that starts at record {batch.first_seq}"
-                            " does not match its checksum"
-                        )
-                    page.append(batch)
-                    if (room_bytes := room_bytes - batch.stored_bytes) < 0:
-                        break
-        except LogError as error:
-            last = page[-1].last_seq if page else after
-            return page, error if "checksum" in str(error) else type(error)(f"{error}, after record {last} of {stream}")
-        return page, None
+    def _batch_rows(self, stream: str, after: int, end: int, topics: Collection[bytes]) -> Generator[Row]:
+        query = f"""
+            SELECT first_seq, count, {self._as_bytes("payload")}, {self._as_bytes("topics")}, checksum FROM batches
+            WHERE stream = ? AND first_seq > ? AND first_seq <= ?
+            AND ({"topics = x''" if topics else "TRUE"} {"OR instr(topics, ?) " * len(topics)}) ORDER BY first_seq
+        """
+        with closing(self._db.execute(query, (stream, after, end, *topics))) as rows:
+            yield from rows
+
+    def _as_bytes(self, column: str) -> str:
+        return f"CAST({column} AS BLOB)"  # damage can leave any type in any column
 
     def _create_if_empty(self) -> None:
         with self._transaction():
@@ -189,9 +124,12 @@ class SqliteLog:
     def _check_format(self) -> None:
         if self._db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
             raise LogError(f"{self.name}: not a kvratchet log")
-        version = self._db.execute("PRAGMA user_version").fetchone()[0]
-        if version > FORMAT_VERSION:
-            raise LogError(f"{self.name}: log format {version} is newer than this kvratchet; upgrade it")
+        self._check_version(self._db.execute("PRAGMA user_version").fetchone()[0])
+
+    @contextmanager
+    def _writing(self, stream: str) -> Generator[None]:
+        with self._explained("write"), self._transaction():
+            yield
 
     @contextmanager
     def _transaction(self) -> Generator[None]:

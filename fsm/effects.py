@@ -24,7 +24,7 @@ class Send(Effect):
     """A message for an entity on another node. It may be lost, repeated or late."""
 
     to: str
-    """A peer, or an address to reach whichever incarnation listens there."""
+    """A peer; or an address or a name, to reach whichever incarnation has it."""
     machine: "Machine[Any] | str"
     key: str
     message: Message

@@ -85,11 +85,12 @@ class Population(Generic[D]):
         return Contents([*self.open.values()], [*self.tombstones.values()], [*self._evictions], dict(self._gone))
 
     def fill(self, contents: Contents[D]) -> None:
-        """While it is still empty."""
+        """In place of what it has, and before anything is live."""
+        self.open.clear()
+        self.tombstones.clear()
         self.open.update({entity.key: entity for entity in contents.open})
         self.tombstones.update({entity.key: entity for entity in contents.tombstones})
-        self._evictions.extend(contents.evictions)
-        self._gone.update(contents.gone)
+        self._evictions, self._gone = deque(contents.evictions), Counter(contents.gone)
         self.evict(-math.inf)
 
     def drop_tombstones(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from heapq import heapify, heappop, heappush
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 MIN_DEADLINE_S = 0.001
 """A state that expires at once into itself must not keep the engine in one instant for ever."""
@@ -82,6 +83,16 @@ class Timers:
                 return wait, False
         self.earliest = heap[0].queued_at if heap else math.inf
         return None
+
+    def hurry(self, machines: Iterable[str], now: float) -> None:
+        """What their entities owe goes again at once, and its pauses start afresh."""
+        for waits in (self._waits[machine] for machine in machines):
+            for key, wait in waits.items():
+                if wait.resend_at < math.inf:
+                    due = min(now, wait.deadline_at)
+                    waits[key] = replace(wait, queued_at=due, resend_at=now, resend_s=self._resend_s / 2)
+                    heappush(self._heap, waits[key])
+                    self.earliest = min(self.earliest, due)
 
     def postpone_deadlines(self, seconds: float) -> None:
         for wait in self._heap:

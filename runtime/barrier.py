@@ -18,7 +18,7 @@ from ..fsm.barrier.protocol import Opened, Progress, barrier_id
 from ..fsm.engine import failure_from, loggable
 from ..fsm.machine import Machine
 from ..fsm.table import D
-from .checks import check_address, id_text, seconds, whole_number
+from .checks import id_text, seconds, whole_number
 from .handle import Handle
 from .node import Node
 from .values import check_type, pack, unpack
@@ -220,7 +220,7 @@ class BarrierMember(_Side[Attendance, Any]):
         timeout: float = TIMEOUT_S,
     ) -> None:
         super().__init__(node, ATTENDANCE, name, generation, type)
-        check_address(leader, "leader")
+        node._switchboard.finder.check(leader, "leader")
         member = name_of(node.peer) if member is None else id_text(member, "a member's name")
         attend = Attend(self._id, member, leader, seconds(timeout, "timeout"))
         self._arrived = False

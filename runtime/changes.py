@@ -47,7 +47,7 @@ class Changes(Generic[T]):
     def _take_now(self) -> list[T]:
         with self._host.lock:
             changed, self._changed, self._interrupted = self._changed, {}, False
-            if not changed and self._host.closed:
+            if not changed and (self._host.closed or (self._host.deposed and self._host.durable)):
                 self._host.check_open()
         return list(changed)
 

@@ -6,9 +6,7 @@ from itertools import chain
 from operator import index
 from typing import Any
 
-from ..events.peers import address_of
 from ..fsm.worker.protocol import ROLES, Role
-from ..transports.address import split_address
 
 MAX_ID_CHARACTERS = 1024
 MAX_ATTACHED_BYTES = 8 * 2**20
@@ -25,12 +23,6 @@ def id_text(id: object, what: str, limit: int = MAX_ID_CHARACTERS) -> str:
     if not (text.isascii() or text == text.encode(errors="replace").decode()):
         raise ValueError(f"{what} is valid text, not {text!r}")
     return str.__str__(text)
-
-
-def check_address(address: object, what: str) -> None:
-    if not isinstance(address, str):
-        raise TypeError(f"{what} is an address, such as node.address, not {address!r}")
-    split_address(address_of(address))
 
 
 def whole_number(value: Any, what: str, minimum: int = 0) -> int:

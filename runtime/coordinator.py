@@ -6,30 +6,26 @@ import math
 from collections.abc import Mapping
 from inspect import signature, unwrap
 
-from ..events.event import Failure, Message
+from ..events.event import Message
 from ..events.record import APPLIED, IGNORED, REJECTED
 from ..fsm.cache.index import PrefixIndex
 from ..fsm.request.attempt import ATTEMPT, OutputBegan
 from ..fsm.request.dispatcher import Dispatcher
-from ..fsm.request.ledger import KV_WEIGHTS
+from ..fsm.request.ledger import KV_WEIGHTS, Account
 from ..fsm.request.office import OFFICE, Founded, office_of
 from ..fsm.request.policies import BLIND_TO_CACHES, POLICIES, Policy
-from ..fsm.request.request import REQUEST, UNFINISHED, Patience, Submitted
+from ..fsm.request.request import REQUEST, Patience, Submitted
 from ..fsm.request.watchdog import Watchdog
 from ..fsm.router.protocol import Call, Complete, Delivered
-from ..fsm.table import Fail
-from ..fsm.worker.hints import CacheNews, ListWorkers, Pulse, WorkerInfo, WorkerList
+from ..fsm.worker.hints import CacheNews, ListWorkers, Probe, Pulse, WorkerInfo, WorkerList
 from ..fsm.worker.protocol import Role, Task
 from ..fsm.worker.registration import member_of
-from ..fsm.worker.worker import WORKER, Moving
 from .cache_reports import CacheFollower
 from .checks import check_role, seconds, whole_number
-from .host import Host
 from .intake import Intake
 from .node import Node
 from .request import Receipt, Request
-
-_ORPHANED = Failure("restarted", "the coordinator restarted, and whoever submitted it there is gone")
+from .succession import Succession
 
 
 class Coordinator(Intake):
@@ -79,10 +75,13 @@ class Coordinator(Intake):
             )
             engine.watch(REQUEST, self._request_changed)
             host.each_beat[self] = self._beat
-            host.on_close[self] = lambda: self._fail_all("the coordinator closed")
+            host.on_close[self] = lambda: self._fail_all(
+                f"the coordinator {'was deposed' if host.deposed else 'closed'}"
+            )
             self._switchboard.serve_as_coordinator(self._hear)
+            self._succession = Succession(host, dispatcher, self._probe)
             if host.office:
-                _resume(host, dispatcher)
+                self._succession.begin()
             elif host.durable:
                 host.office = office_of(host.peer)
                 host.submit(OFFICE, host.office, Founded())
@@ -131,8 +130,13 @@ class Coordinator(Intake):
         is_holding_back = self._host.durable and self._host.journal.error  # so a worker may never have got its work
         for peer, probe in () if is_holding_back else self._watchdog.beat():
             self._switchboard.hint(peer, member_of(probe.registration), probe)
+        self._succession.beat()
         if self._caches is not None:
             self._caches.ask_again()
+
+    def _probe(self, account: Account) -> None:
+        probe = Probe("worker", account.key, self._watchdog.beats)
+        self._switchboard.hint(account.worker.data.peer, member_of(account.key), probe)
 
     def _hear(self, hint: Message, now: float) -> None:
         if isinstance(hint, ListWorkers):
@@ -141,24 +145,8 @@ class Coordinator(Intake):
             if self._caches is not None:
                 self._caches.hear(hint)
             if isinstance(hint, Pulse):
+                self._succession.hear(account)
                 self._watchdog.hear(account, hint, now)
-
-
-def _resume(host: Host, dispatcher: Dispatcher) -> None:
-    """What is owed goes out again, and the answers bring the ledger up to date. Every silence is counted afresh."""
-    engine, now = host.engine, host.now()
-    dispatcher.take_over()
-    engine.wake_dormant(now)
-    for request in list(engine.population(REQUEST).open.values()):
-        if request.state in UNFINISHED and not request.data.router:
-            engine.submit(REQUEST, request.key, Fail(_ORPHANED), now)
-    host.on_beat(host.liveness.beat(now))
-    for account in list(dispatcher.ledger.accounts.values()):
-        if account.worker.data.silence is not None:
-            host.liveness.suspect(account.worker.data.peer, now)
-        if account.worker.data.stall is not None:
-            engine.submit(WORKER, account.key, Moving(), now)
-    host.settle(now)
 
 
 def _policy_of(policy: str | Policy) -> Policy:

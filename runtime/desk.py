@@ -24,7 +24,7 @@ from ..transports.plugin import Fences, Transport
 from ..transports.tensors import memory_of
 from .agreement import Agreements
 from .changes import Changes
-from .checks import check_address, id_text, whole_number, whole_numbers
+from .checks import id_text, whole_number, whole_numbers
 from .directory import Directory
 from .dock import Dock
 from .host import Host
@@ -66,6 +66,7 @@ class RoomDesk:
         """From the first call of `agree` on."""
         self._whole_group = tuple(place.ranks_of(place.group))
         self._directory = Directory(host)
+        self._finder = switchboard.finder
         self._tickets = count(1)
         self._proof: hold.Proof = _PROOFS[transport.fences]
         self._has_fenced_all = False
@@ -151,7 +152,7 @@ class RoomDesk:
         ranks: Iterable[int] | None = None,
         source_group: int | None = None,
     ) -> Receiver:
-        check_address(source, "source")
+        self._finder.check(source, "source")
         if blocks is None and start:
             raise ValueError("start= goes with the blocks: pass it to receive()")
         group = None if source_group is None else whole_number(source_group, "source_group")

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from ..events.log import LogStore
 from ..transports.address import Site
+from ..transports.discovery import Discovery
 from ..transports.memory import Memory
 from ..transports.plugin import Transport
 from ..transports.tiers import TierStore
@@ -69,6 +70,8 @@ class Driver(Protocol):
         """A user looked without waiting. Only a simulation cares: there, that can go on for ever."""
 
     def open_log(self, stream: str, durable: bool) -> LogStore: ...
+
+    def open_discovery(self, url: str | None, lease_s: float) -> Discovery | None: ...
 
     def load_transport(self, name: str) -> Transport: ...
 

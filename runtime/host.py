@@ -1,5 +1,6 @@
 """The engine, made safe for threads and joined to a driver and a log. Live and simulated nodes share it."""
 
+import logging
 import math
 import threading
 from collections import deque
@@ -9,7 +10,7 @@ from itertools import count
 from typing import Any, Protocol, TypeVar
 
 from ..events.event import Event
-from ..events.log import LogError
+from ..events.log import DeposedError, Leased, LogError
 from ..events.peers import address_of, incarnation_of, peer_id
 from ..events.record import Cause, Record
 from ..fsm.builtin import BUILT_IN
@@ -26,6 +27,7 @@ from .checks import wait_limit
 from .driver import Driver, Wakeable
 from .fingerprint import fingerprint
 from .journal import Journal
+from .tenure import Tenure
 
 NODE = "node"
 """In place of a machine's name: the message is for the node itself."""
@@ -37,6 +39,8 @@ _RETRY_LOG_S = 0.5
 E = TypeVar("E", bound=Effect)
 W = TypeVar("W", bound=Wakeable)
 
+_logger = logging.getLogger("kvratchet")
+
 
 class Stale(Protocol):
     def _publish(self) -> None:
@@ -45,7 +49,13 @@ class Stale(Protocol):
 
 class Host:
     def __init__(
-        self, name: str, driver: Driver, machines: Iterable[Machine[Any]], durable: bool, timeouts: Timeouts
+        self,
+        name: str,
+        driver: Driver,
+        machines: Iterable[Machine[Any]],
+        durable: bool,
+        timeouts: Timeouts,
+        standby: bool = False,
     ) -> None:
         machines = tuple(machines)
         if any(machine.name == NODE for machine in machines):
@@ -62,6 +72,16 @@ class Host:
         tie_bookings_to_registrations(self.engine)
         self.lock = threading.RLock()
         self.closing = self.closed = False
+        self.is_standby = standby
+        """It only folds another's records, until that one's lease runs out."""
+        self.is_inert = standby
+        """It takes no step: not yet, or, once deposed, no more."""
+        self.deposed: LogError | None = None
+        self.epoch = 0
+        """Of its lease, where the log is shared."""
+        self.log_failing_since = math.inf
+        self.on_resume: list[Callable[[], object]] = []
+        self.on_depose: list[Callable[[], object]] = []
         self.stale: dict[Stale, None] = {}
         self.subscribers: list[Callable[[list[Record[Event]]], None]] = []
         self.observers: list[Callable[[list[Record[Event]]], None]] = []
@@ -79,24 +99,66 @@ class Host:
         self._awaiting_log: deque[tuple[int, list[Asked], list[Record[Event]]]] = deque()
         self._cleared: deque[Asked] = deque() if durable else self.engine.effects
         self._settling = False
-        self._tick_at = self._flush_at = math.inf
-        self.journal = Journal(driver.open_log(name, durable), name)
+        self._tick_at = self._flush_at = self._chore_at = math.inf
+        self._chore: Callable[[], None] = lambda: None
+        self.journal = Journal(log := driver.open_log(name, durable), name)
+        self._tenure = Tenure(self, log) if isinstance(log, Leased) else None
         try:
-            self.journal.recover(self.engine)
+            if not standby:
+                if self._tenure is not None:
+                    self._tenure.claim()
+                self.journal.recover(self.engine, self.lock)
+            elif self._tenure is None:
+                raise ValueError("standby=True needs a log that hosts can share: pass log='postgresql://...'")
         except BaseException:
             self.journal.log.close()
             raise
 
-    def resume(self) -> None:
+    def begin(self) -> None:
+        if self._tenure is not None and self.is_standby:
+            self.store_later(self._tenure.follow, 0)
+        else:
+            self.take_over()
+
+    def take_over(self) -> None:
+        """From whoever wrote its stream before."""
         with self.lock:
-            now = self.now()
-            offices = self.engine.population(OFFICE).open
-            self.office = next((key for key in offices if self.durable and address_of(key) == self.driver.address), "")
+            if self.closing:
+                return
+            now, self.is_standby, self.is_inert = self.now(), False, False
+            if self._tenure is not None:
+                self.epoch = self._tenure.epoch
+                self.store_later(self._tenure.keep, 0)
+            # Only an epoch lets workers follow an office to another address.
+            offices = self.engine.population(OFFICE).open if self.durable else ()
+            self.office = next((key for key in offices if self.epoch or address_of(key) == self.driver.address), "")
             self.engine.resume(now, may_lie_dormant=bool(self.office))
             self.on_beat(self.liveness.beat(now))
             if self.journal.wants_snapshot():
                 self.flush()
             self.settle(now)
+            for callback in self.on_resume:
+                callback()
+            self.wake(self)
+
+    def depose(self, why: LogError) -> None:
+        """A durable node can have no effect from now on, so it stops. Any other goes on without its log."""
+        with self.lock:
+            if self.deposed is None and not self.closed:
+                _logger.error("%s is deposed: %s", self.engine.node, why)
+                self.deposed = why
+                for callback in self.on_depose:
+                    callback()
+                self.is_inert = self.durable
+                self._wake_all()
+
+    def store_later(self, chore: Callable[[], None], seconds: float) -> None:
+        """Runs it on the thread that writes the log, in place of any earlier one."""
+        with self.lock:
+            self._chore, self._chore_at = chore, self.driver.now() + seconds
+            if self._chore_at < self._tick_at and not self.closed:
+                self._tick_at = self._chore_at
+                self.driver.wake_at(self._tick_at)
 
     def perform(self, kind: type[E], performer: Callable[[E, Asked], None]) -> None:
         """Performers run under the lock, so they only queue things."""
@@ -115,11 +177,14 @@ class Host:
 
     def is_running(self) -> bool:
         """If a KeyboardInterrupt cuts a cascade short, the node stops as if it had crashed just before it."""
-        return not self.closed and self.engine.seq == self.engine.whole_seq
+        return not (self.closed or self.is_inert) and self.engine.seq == self.engine.whole_seq
 
     def check_open(self) -> None:
         if self.closing:
             raise RuntimeError(f"node {self.engine.node} is closed")
+        if self.is_inert:
+            why = f"is deposed: {self.deposed}" if self.deposed else "is a standby: call wait_leading() first"
+            raise RuntimeError(f"node {self.engine.node} {why}")
         if self.engine.seq != self.engine.whole_seq:
             raise RuntimeError(
                 f"node {self.engine.node} is in the middle of a step: either a machine's function called it,"
@@ -129,8 +194,8 @@ class Host:
     def check_usable(self) -> None:
         """Before new work. Setting up, and what is under way, go on whatever becomes of the log."""
         self.check_open()
-        if self.journal.error is not None:
-            raise LogError(*self.journal.error.args)
+        if error := self.deposed or self.journal.error:
+            raise LogError(*error.args)
 
     def submit(self, machine: Machine[Any] | str, key: str, event: Event, cause: Cause | None = None) -> Record[Event]:
         with self.lock:
@@ -141,9 +206,14 @@ class Host:
 
     def tick(self) -> None:
         with self.lock:
+            if self._chore_at < math.inf and self._chore_at <= self.driver.now() and not self.closed:
+                self._chore_at = math.inf
+                self.driver.run_storing(self._chore)
             if not self.is_running():
-                self._wake_all()
-                self.driver.wake_at(math.inf)
+                if not self.is_standby:
+                    self._wake_all()
+                self._tick_at = math.inf if self.closed else self._chore_at
+                self.driver.wake_at(self._tick_at)
                 return
             now = self.now()
             self._tick_at = math.inf
@@ -174,9 +244,10 @@ class Host:
         elif self._flush_at == math.inf and engine.records:
             self._flush_at = now + self.driver.flush_s
         tick_at = self._tick_at
-        if engine.timers.earliest < tick_at or self._flush_at < tick_at or self.liveness.next_beat < tick_at:
+        timer_at, beat_at = engine.timers.earliest, self.liveness.next_beat
+        if timer_at < tick_at or self._flush_at < tick_at or beat_at < tick_at or self._chore_at < tick_at:
             # Never in the past, where it would look like a stall.
-            self._tick_at = max(now, min(engine.timers.earliest, self._flush_at, self.liveness.next_beat))
+            self._tick_at = max(now, min(timer_at, self._flush_at, beat_at, self._chore_at))
             self.driver.wake_at(self._tick_at)
 
     def flush(self) -> None:
@@ -237,10 +308,11 @@ class Host:
         with self.lock:
             self.closing = self.closed = True
             self._wake_all()
-            self.flush()
+            if not self.is_inert:
+                self.flush()
         self.driver.stop()
         self.journal.log.close()
-        if self.journal.error is not None:
+        if self.journal.error is not None and not self.is_inert:
             raise LogError(f"{self.journal.error}; records after {self.journal.stored_seq} are lost")
 
     def _wake_all(self) -> None:
@@ -255,7 +327,7 @@ class Host:
             if ready():
                 return True
             remaining = None if end is None else end - self.driver.now()
-            stopped = self.closed or not (self.closing or self.is_running())
+            stopped = self.closed or not (self.closing or self.is_running() or (self.is_standby and not self.deposed))
             if stopped or (remaining is not None and remaining <= 0):
                 return False
             waiter = new_waiter()
@@ -272,7 +344,8 @@ class Host:
 
     def _check_stored(self, seq: int) -> None:
         if self.journal.stored_seq < seq:
-            raise LogError(f"{self.journal.error or 'the log did not answer'}; record {seq} is not stored yet")
+            why = self.deposed or self.journal.error or "the log did not answer"
+            raise LogError(f"{why}; record {seq} is not {'known to be stored' if self.deposed else 'stored yet'}")
 
     def _carry_out(self) -> None:
         effects, stale = self._cleared, self.stale
@@ -299,15 +372,19 @@ class Host:
 
     def _store(self) -> None:
         self.journal.store()
+        if isinstance(self.journal.error, DeposedError):
+            self.depose(self.journal.error)
+            return
         if self.durable or self.journal.error:
             self._go_on_from_stored()
         self.journal.store_snapshot()
 
     def _go_on_from_stored(self) -> None:
         with self.lock:
-            if self.engine.seq != self.engine.whole_seq:
+            if self.engine.seq != self.engine.whole_seq or self.is_inert:
                 return
             now = self.now()
+            self.log_failing_since = min(self.log_failing_since, now) if self.journal.error else math.inf
             while self._awaiting_log and self._awaiting_log[0][0] <= self.journal.stored_seq:
                 _, effects, records = self._awaiting_log.popleft()
                 self._cleared.extend(effects)

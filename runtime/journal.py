@@ -5,9 +5,10 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 from ..events.event import Event
-from ..events.log import Batch, LogError, LogStore
+from ..events.log import Batch, DeposedError, LogError, LogStore
 from ..events.record import Record
 from ..fsm.engine import Engine
 from .snapshots import Rebuilt, capture
@@ -33,16 +34,28 @@ class Journal:
         self._stream = stream
         self._lock = threading.Lock()
         self._backlog: deque[Batch] = deque()
+        self._offered: tuple[int, list[Batch]] = 0, []
+        """So many of the backlog, as these rows. The log may have them although it raised, so they stay as they are."""
+        self._rebuilt: Rebuilt | None = None
         self._snapshot: tuple[int, Callable[[], bytes], int] | None = None
         self._span_bytes = 0
         """Added since the last snapshot."""
         self._snapshot_at_bytes = log.snapshot_every_bytes
 
-    def recover(self, engine: Engine) -> None:
-        rebuilt = Rebuilt()
-        rebuilt.begin(engine, self.log, self._stream)
+    def catch_up(self, engine: Engine, lock: AbstractContextManager[object]) -> Rebuilt:
+        """With what another has written so far."""
+        rebuilt = self._rebuilt
+        if rebuilt is None or self.log.forgotten(self._stream) > engine.seq:
+            (rebuilt := Rebuilt(lock=lock)).begin(engine, self.log, self._stream)
+            self._rebuilt = rebuilt
         rebuilt.go_on(engine, self.log, self._stream)
-        self.stored_seq, self._span_bytes = engine.seq, rebuilt.tail_bytes
+        self.stored_seq = engine.seq
+        return rebuilt
+
+    def recover(self, engine: Engine, lock: AbstractContextManager[object]) -> None:
+        """Once nobody else can write."""
+        rebuilt, self._rebuilt = self.catch_up(engine, lock), None
+        self._span_bytes = rebuilt.tail_bytes
         if rebuilt.strangers:
             strangers = ", ".join(sorted(rebuilt.strangers))
             _logger.warning(
@@ -76,19 +89,21 @@ class Journal:
         return list(self._backlog)
 
     def store(self) -> None:
-        batches = self.backlog()
-        snapshot = self._snapshot  # after those, or it could fall within them unseen
+        if isinstance(self.error, DeposedError):
+            with self._lock:
+                self._backlog.clear()  # or it would grow for ever
+            return
         try:
-            if batches:
-                self.log.append(_in_few_rows(batches, snapshot[0] if snapshot else 0))
+            self._append_offered()
+            batches = self.backlog()
+            snapshot = self._snapshot  # after those, or it could fall within them unseen
+            self._offered = len(batches), _in_few_rows(batches, snapshot[0] if snapshot else 0)
+            self._append_offered()
         except LogError as error:
-            if self.error is None:
+            if self.error is None and not isinstance(error, DeposedError):
                 _logger.error("%s", error)
             self.error = error
             return
-        with self._lock:
-            for _ in batches:
-                self.stored_seq = self._backlog.popleft().last_seq
         if self.error is not None:
             _logger.warning("%s: the log has caught up", self.log.name)
         self.error = None
@@ -106,6 +121,15 @@ class Journal:
                 self._span_bytes += span_bytes
             finally:
                 self._snapshot = None
+
+    def _append_offered(self) -> None:
+        count, rows = self._offered
+        if count:
+            self.log.append(rows)
+            with self._lock:
+                for _ in range(count):
+                    self.stored_seq = self._backlog.popleft().last_seq
+            self._offered = 0, []
 
     def _batches(self, records: Sequence[Record[Event]]) -> list[Batch]:
         """More than one only where a store could not hold it. They still go in one `append`."""

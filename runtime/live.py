@@ -17,6 +17,7 @@ from ..transports.address import Site
 from ..transports.control.connection import new_context
 from ..transports.control.inbox import Inbox
 from ..transports.control.outboxes import Outboxes
+from ..transports.discovery import Discovery, open_discovery
 from ..transports.memory import Memory
 from ..transports.plugin import Transport, load_transport
 from ..transports.tiers import RealTiers, TierStore
@@ -92,6 +93,9 @@ class LiveDriver:
 
     def open_log(self, stream: str, durable: bool) -> LogStore:
         return self._log.open(stream, self.incarnation, durable)
+
+    def open_discovery(self, url: str | None, lease_s: float) -> Discovery | None:
+        return None if url is None else open_discovery(url, lease_s)
 
     def load_transport(self, name: str) -> Transport:
         return load_transport(name)

@@ -8,7 +8,7 @@ from numbers import Real
 from ..events.log import LogError, LogStore
 from ..events.memory_log import MemoryLog
 from ..events.peers import name_of
-from ..events.sqlite_log import SqliteLog
+from ..events.stores import is_url, open_log
 from .host import Host
 from .snapshots import capture
 
@@ -27,7 +27,7 @@ class LogChoice:
     def open(self, stream: str, incarnation: int, durable: bool) -> LogStore:
         path = self.path
         if path is None and durable:
-            raise ValueError("durable=True needs a file to be durable in: pass log=")
+            raise ValueError("a durable node or a standby needs a log: pass log=")
         if path is None and (folder := os.environ.get("KVRATCHET_LOG_DIR")):
             try:
                 os.makedirs(folder, exist_ok=True)
@@ -37,12 +37,12 @@ class LogChoice:
             path = os.path.join(folder, f"{stream.replace(':', '.')}-{incarnation}.db")
         if path is None:
             return MemoryLog()
-        return SqliteLog(path, "durable" if durable else "write", claim=stream, keep_bytes=self.keep_gb * 1e9)
+        return open_log(path, "durable" if durable else "write", claim=stream, keep_bytes=self.keep_gb * 1e9)
 
 
 def dump(host: Host, path: str | os.PathLike[str]) -> None:
     stream, log = name_of(host.peer), host.journal.log
-    if os.path.lexists(path):
+    if not is_url(path) and os.path.lexists(path):
         raise LogError(f"{os.fspath(path)}: it exists; a dump goes to a new file")
     if not isinstance(log, MemoryLog):
         raise LogError(f"the records of {stream} are not in memory, but in {log.name}")
@@ -52,7 +52,9 @@ def dump(host: Host, path: str | os.PathLike[str]) -> None:
         engine, waiting = host.engine, host.journal.backlog()
         stored = [batch for batch in log.batches(stream) if not waiting or batch.first_seq < waiting[0].first_seq]
         seq, encode = engine.seq, capture(engine, host.driver.now()) if engine.seq == engine.whole_seq else None
-    with closing(SqliteLog(path, "durable")) as file:
+    with closing(open_log(path, "durable")) as file:
+        if stream in file.streams():
+            raise LogError(f"{file.name}: it has records of {stream}; a dump goes to a new stream")
         if stored or waiting:
             file.append(stored + waiting)
         if encode is not None:

@@ -19,7 +19,6 @@ from ..fsm.worker.registration import (
     Stop,
     registration_key,
 )
-from .checks import check_address
 from .host import Host
 from .node import Node
 
@@ -67,7 +66,7 @@ class Member(ABC):
         condition: Condition,
         watchers: dict[Machine[Any], Any],
     ) -> None:
-        check_address(coordinator, "coordinator")
+        node._switchboard.finder.check(coordinator, "coordinator", several=True)
         host = self._host
         with host.lock:
             host.check_open()

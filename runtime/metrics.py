@@ -68,6 +68,8 @@ class _Tally:
         self._stays = defaultdict[tuple[str, str], list[float]](lambda: [0.0] * (len(_BUCKETS_S) + 2))
         """A count for each bucket and one for beyond them, then the sum."""
         with self._host.lock:
+            if self._host.is_standby:  # what it folds meanwhile would go uncounted
+                self._host.check_open()
             self._first_seq = self._host.engine.seq + 1
             self._host.observers.append(self._count_verdicts)
             for name, population in self._host.engine.populations.items():

@@ -18,13 +18,15 @@ from ..fsm.room.sharding import ALONE, Place
 from ..fsm.room.status import Status
 from ..fsm.table import D, Entity
 from ..transports.address import Site, make_site
+from ..transports.discovery import Listing
 from ..transports.plugin import Transport, check_transport
 from .agreement import Agreement, AllGather
-from .checks import check_address, whole_number
+from .checks import whole_number
 from .closing import Closable
 from .desk import Quarantined, RoomDesk
 from .driver import Driver
 from .failure_log import FailureLog
+from .finder import Finder
 from .host import Host
 from .log_files import LogChoice, dump
 from .pool import Pool, QuarantineError, Shard
@@ -57,10 +59,12 @@ class Node(Closable):
         leader: str | None = None,
         stages: int = 1,
         groups: int = 1,
+        discovery: str | None = None,
         transport: str | Transport = "tcp",
         log: str | os.PathLike[str] | None = None,
         log_gb: float = 1,
         durable: bool = False,
+        standby: bool = False,
         machines: Iterable[Machine[Any]] = (),
         effects: Handlers | None = None,
         timeouts: Timeouts | None = None,
@@ -69,7 +73,7 @@ class Node(Closable):
         if not isinstance(timeouts, Timeouts | None):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"timeouts must be a Timeouts(...), not {timeouts!r}")
         timeouts = timeouts or Timeouts()
-        place = _place_of(rank, world_size, stages, groups, leader)
+        place = _place_of(rank, world_size, stages, groups)
         self.rank, self.world_size = place.rank, place.world_size
         site = partial(make_site, listen, advertise, data_port, secret, insecure)
         driver = self._make_driver(site, LogChoice(log, log_gb), timeouts)
@@ -77,10 +81,15 @@ class Node(Closable):
             on_error.callback(driver.stop)
             plugin = driver.load_transport(transport) if isinstance(transport, str) else transport
             check_transport(plugin)
-            self._host = host = Host(rank_name(name, place.rank, place.world_size), driver, machines, durable, timeouts)
+            self._discovery = driver.open_discovery(discovery, timeouts.lease)
+            stream = rank_name(name, place.rank, place.world_size)
+            self._host = host = Host(stream, driver, machines, durable or standby, timeouts, standby)
             on_error.callback(host.journal.log.close)
-            self._leader = leader if place.rank else None
-            self._switchboard = Switchboard(host, place, self._leader, drains=plugin.fences is not True)
+            finder = Finder(host, self._discovery)
+            self._leader = (leader or (discovery and name)) if place.rank else None
+            if place.rank:
+                finder.check(self._leader, "leader, which every rank but 0 needs,")
+            self._switchboard = Switchboard(host, finder, place, self._leader, drains=plugin.fences is not True)
             self._desk = self._desk_type(host, place, plugin, self._switchboard)
             WorkRunner(host, effects or {})
             if self._logs_failures:
@@ -94,7 +103,11 @@ class Node(Closable):
         """This incarnation's id. As a `source`, it means this incarnation and no successor."""
         with host.lock:  # so that nothing is received, and no thread is started twice, before recovery ends
             driver.start(self._switchboard)
-            host.resume()
+            if self._discovery is not None:
+                self._discovery.start(finder.names_changed)
+            host.on_resume.append(self._announce)
+            host.on_depose.append(self._step_down)
+            host.begin()
 
     def _make_driver(self, site: Callable[[], Site], log: LogChoice, timeouts: Timeouts) -> Driver:
         from .live import LiveDriver  # a simulation does without anyio and ZMQ
@@ -224,6 +237,48 @@ class Node(Closable):
         """Writes the records that it has in memory, and its state, to a new log. Also after `close()`."""
         dump(self._host, path)
 
+    # In a cluster
+
+    def discovered(self) -> dict[str, str]:
+        """The address of each node that discovery lists, by name. During its outage, as they last were."""
+        self._host.driver.polled()
+        return {} if self._discovery is None else self._discovery.addresses()
+
+    def wait_leading(self, timeout: float | None = None) -> None:
+        """Until a standby has taken over. Raises `TimeoutError`, or `LogError` if it cannot follow the log."""
+        self._check_leading(self._host.wait(self._host, self._has_stood_by, timeout), timeout)
+
+    async def wait_leading_async(self, timeout: float | None = None) -> None:
+        self._check_leading(await self._host.wait_async(self._host, self._has_stood_by, timeout), timeout)
+
+    def wait_deposed(self, timeout: float | None = None) -> bool:
+        """Whether another node has taken its log over, waiting for that or for `close`."""
+        return self._host.wait(self._host, lambda: self._host.deposed, timeout)
+
+    async def wait_deposed_async(self, timeout: float | None = None) -> bool:
+        return await self._host.wait_async(self._host, lambda: self._host.deposed, timeout)
+
+    def _has_stood_by(self) -> bool:
+        return not self._host.is_standby
+
+    def _check_leading(self, leads: bool, timeout: float | None) -> None:
+        if not leads and self._host.deposed:
+            raise LogError(*self._host.deposed.args)
+        if not leads and self._host.closing:
+            self._host.check_open()
+        if not leads:
+            raise TimeoutError(f"{self.name} is still a standby after {timeout} s")
+
+    def _announce(self) -> None:
+        if self._discovery is not None and not self.rank:
+            self._discovery.publish(Listing(self.name, self._host.driver.incarnation, self.address, self._host.epoch))
+
+    def _step_down(self) -> None:
+        if self._discovery is not None:
+            self._discovery.publish(None)
+        if self._host.durable and self._host.is_running():
+            self._close_roles()
+
     # Time, and the end
 
     def now(self) -> float:
@@ -261,6 +316,8 @@ class Node(Closable):
             try:
                 host.stop()
             finally:
+                if self._discovery is not None:
+                    self._discovery.close()
                 self._pin(desk.release_after_stop())
 
     def _wind_down(self, peers: Iterable[str], timeout: float) -> None:
@@ -268,9 +325,7 @@ class Node(Closable):
         with host.lock:
             if not host.is_running():
                 return
-            for close_role in list(host.on_close.values()):
-                close_role()
-            desk.close_all()
+            self._close_roles()
             aborts_end_at = host.engine.seq
         host.wait(desk, desk.is_settled, timeout)
         if host.durable:  # so that what the aborts owe goes out ahead of the goodbye
@@ -280,6 +335,11 @@ class Node(Closable):
             for peer in peers:
                 if address_of(peer) != self.address:
                     self._switchboard.say_goodbye(peer)
+
+    def _close_roles(self) -> None:
+        for close_role in list(self._host.on_close.values()):
+            close_role()
+        self._desk.close_all()
 
     def _pin(self, unproven: list[Pool]) -> None:
         if unproven:
@@ -295,9 +355,7 @@ class Node(Closable):
         return f"<Node {self.peer}>"
 
 
-def _place_of(rank: int, world_size: int, stages: int, groups: int, leader: str | None) -> Place:
+def _place_of(rank: int, world_size: int, stages: int, groups: int) -> Place:
     numbers = {"rank": rank, "world_size": world_size, "stages": stages, "groups": groups}
     place = Place(**{name: whole_number(value, name) for name, value in numbers.items()})
-    if place.rank:
-        check_address(leader, "leader, which every rank but 0 needs,")
     return ALONE if place == ALONE else place  # a default is left out of every message

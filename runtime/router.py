@@ -117,7 +117,8 @@ class Router(Intake, Member):
             question = ListWorkers(self._id, next(host.serials))
 
             def ask() -> None:
-                self._switchboard.hint(self._registration.data.address, COORDINATOR, question)
+                data = self._registration.data
+                self._switchboard.hint(data.coordinator or data.address, COORDINATOR, question)
 
             self._asked = question.serial
             host.each_beat[self] = ask

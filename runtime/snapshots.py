@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from math import inf
@@ -30,6 +31,10 @@ _SCALARS = {int, float, str, bytes, bool, type(None)}
 _logger = logging.getLogger("kvratchet")
 
 
+class MisfitError(LogError):
+    """A record and its machine disagree, and the engine has been left in between."""
+
+
 def capture(engine: Engine, time: float) -> Callable[[], bytes]:
     """Quick, for under the lock. What it returns does the rest, and raises `LogError` for unfit data."""
     node, seq, contents = engine.node, engine.seq, {p.machine: p.contents() for p in engine.populations.values()}
@@ -54,13 +59,18 @@ class Rebuilt:
     """Of the last record."""
     strangers: set[str] = field(default_factory=set[str])
     """Machines with entities or records that the engine lacks."""
+    lock: AbstractContextManager[object] = field(default_factory=nullcontext)
+    """Held while the engine changes, and not while the log is read."""
+    _newest_snapshot: int = 0
 
     def begin(self, engine: Engine, store: LogStore, stream: str, until: float = inf) -> None:
         """From the newest snapshot that fits, or else from nothing, if the log still reaches that far."""
         forgotten, unfit = store.forgotten(stream), list[LogError]()
         for seq in (seq for seq in reversed(store.snapshots(stream)) if forgotten <= seq <= until):
             try:
-                restore(engine, snapshot := read_snapshot(store, stream, seq))
+                snapshot = read_snapshot(store, stream, seq)
+                with self.lock:
+                    restore(engine, snapshot)
             except (ValueError, DamagedLogError) as error:
                 why = LogError(f"{store.name}: the snapshot of {stream} at record {seq} {error}")
                 unfit.append(why if isinstance(error, ValueError) else error)
@@ -84,14 +94,17 @@ class Rebuilt:
         foreign: Callable[[Record[Raw]], None] | None = None,
     ) -> None:
         """Folds in the records that follow. `foreign` gets those of strangers."""
-        newest = max(store.snapshots(stream), default=0)
+        if (newest := max(store.snapshots(stream), default=0)) != self._newest_snapshot:
+            self._newest_snapshot, self.tail_bytes = newest, 0
         for batch, records in read_stream(store, stream, UNDECODED_EVENTS, engine.seq):
             self.tail_bytes += batch.stored_bytes * (batch.first_seq > newest)
             if not (wanted := records if batch.last_seq <= until else [r for r in records if r.seq <= until]):
                 return
-            for record, mismatch in engine.replay(wanted):
+            with self.lock:
+                odd = list(engine.replay(wanted))
+            for record, mismatch in odd:
                 if mismatch is not None:
-                    raise LogError(
+                    raise MisfitError(
                         f"{store.name}: record {record.seq} of {stream} does not fit"
                         f" machine {record.machine}, key {record.key!r}: {mismatch}"
                     )

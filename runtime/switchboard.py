@@ -21,7 +21,8 @@ from ..events.codec import (
     encode,
 )
 from ..events.event import Event, Failure, Message
-from ..events.peers import address_of, incarnation_of, is_peer
+from ..events.log import DeposedError
+from ..events.peers import address_of, incarnation_of, is_name, is_peer, name_of, node_name_of
 from ..fsm.barrier.member import ATTENDANCE, KNOCKING
 from ..fsm.barrier.protocol import Knock
 from ..fsm.effects import Send
@@ -40,13 +41,14 @@ from ..fsm.router.call import CALL
 from ..fsm.router.protocol import Book, Standing
 from ..fsm.router.router import ROUTER
 from ..fsm.worker.assignment import ASSIGNMENT
-from ..fsm.worker.hints import COORDINATOR, HINTS, Probe
+from ..fsm.worker.hints import COORDINATOR, HINTS, CacheWanted, Probe, WorkerList
 from ..fsm.worker.protocol import Leave
 from ..fsm.worker.registration import REGISTRATION
 from ..fsm.worker.worker import WORKER
 from ..transports.address import split_address
 from ..transports.plugin import LATE_FRAME
 from .doors import Doors
+from .finder import Finder
 from .host import NODE, Host
 
 
@@ -68,6 +70,13 @@ class NotHere(Message):
     peer: str
 
 
+class Outranked(Message):
+    """To a leader: we have heard from its successor."""
+
+    office: str
+    epoch: int
+
+
 class Handshake(Message):
     """From one transport to another."""
 
@@ -75,21 +84,25 @@ class Handshake(Message):
 
 
 _FOR_LISTENERS = (Handshake, *HINTS)
-_NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Find, Present, Knock, *_FOR_LISTENERS))
+_NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Outranked, Find, Present, Knock, *_FOR_LISTENERS))
 _COORDINATORS = (WORKER.name, ROUTER.name, REQUEST.name, ATTEMPT.name)
 _MEMBERS = (REGISTRATION.name, ASSIGNMENT.name, BOOKING.name, CALL.name)
 """Only a coordinator writes to these."""
+_FROM_AN_OFFICE = (Ping, Probe, CacheWanted, WorkerList)
+"""A ping too, since that is how a worker learns where the office has moved."""
 _PING, _PONG = Ping(), Pong()
 _PING_BYTES = Raw(encode(_PING))
 _MISDELIVERED, _NO_COORDINATOR = "for another incarnation", "for a coordinator that has not started"
-_EXPECTED = (_MISDELIVERED, _NO_COORDINATOR, LATE_FRAME)
+_DEPOSED = "from a deposed leader"
+_EXPECTED = (_MISDELIVERED, _NO_COORDINATOR, _DEPOSED, LATE_FRAME)
 _REFUSALS_REMEMBERED = 100
 
 _logger = logging.getLogger("kvratchet")
 
 
 class Switchboard:
-    def __init__(self, host: Host, place: Place, leader: str | None, *, drains: bool) -> None:
+    def __init__(self, host: Host, finder: Finder, place: Place, leader: str | None, *, drains: bool) -> None:
+        self.finder = finder
         self.dropped: Counter[str] = Counter()
         """Messages that changed nothing and left no record, by reason."""
         self._host = host
@@ -109,14 +122,19 @@ class Switchboard:
         host.on_beat = self._ping
 
     def send(self, to: str, machine: str, key: str, message: Message, cause_seq: int = 0, office: str = "") -> None:
-        split_address(address_of(to))
-        unheard = self._liveness.is_unheard(to)
-        body = Raw(encode(message))
-        office = self._host.office if machine in _MEMBERS else office
-        data = encode(Envelope(PROTOCOL_VERSION, self._host.peer, to, machine, key, body, cause_seq, unheard, office))
+        if "," in to and not is_peer(to):
+            for one in to.split(","):
+                self.send(one, machine, key, message, cause_seq, office)
+            return
+        host, route, unheard = self._host, self.finder.route(to), self._liveness.is_unheard(to)
+        if host.office and host.ledger is not None and (machine in _MEMBERS or isinstance(message, _FROM_AN_OFFICE)):
+            office = host.office
+        body, epoch = Raw(encode(message)), host.epoch if office else 0
+        data = encode(Envelope(PROTOCOL_VERSION, host.peer, to, machine, key, body, cause_seq, unheard, office, epoch))
         if len(data) > MAX_MESSAGE_BYTES:
             raise ValueError(f"{type(message).__name__} takes {len(data):,} bytes; the limit is {MAX_MESSAGE_BYTES:,}")
-        self._host.driver.send(to, data)
+        if route is not None:
+            host.driver.send(route, data)
 
     def hint(self, to: str, key: str, message: Message) -> None:
         self.send(to, NODE, key, message)
@@ -162,11 +180,12 @@ class Switchboard:
                 _logger.error("%s %s", host.peer, failure.message)
             if to in self._liveness.watched():
                 host.submit(PEER, to, Unreachable(failure))
+            targets = (to, *self.finder.names_at(to))
             for room in list(self._engine.population(RECEIVER).open.values()):
-                if room.data.address == to and not room.data.sources:
+                if room.data.address in targets and not room.data.sources:
                     host.submit(RECEIVER, room.key, PeerGone(failure))
             for seat in list(self._engine.population(ATTENDANCE).open.values()):
-                if seat.data.address == to and seat.state == KNOCKING:
+                if seat.data.address in targets and seat.state == KNOCKING:
                     host.submit(ATTENDANCE, seat.key, PeerGone(failure))
 
     def hung_up(self, peers: list[str]) -> None:
@@ -217,6 +236,8 @@ class Switchboard:
             envelope = decode_envelope(data)
             sender = envelope.office or envelope.sender
             _check_peer(sender)
+            if envelope.epoch:
+                _check_peer(envelope.sender)
         except (*UNREADABLE, ValueError):
             return self._dispatch_foreign(data)
         if envelope.version != PROTOCOL_VERSION:
@@ -224,10 +245,16 @@ class Switchboard:
         if envelope.to == self._host.office:
             if self._host.ledger is None:  # so that one that is never started is retired
                 return _NO_COORDINATOR
-        elif envelope.to != self._host.peer and is_peer(envelope.to):
-            if envelope.cause_seq or envelope.event == _PING_BYTES:
-                self.send(sender, NODE, "", NotHere(envelope.to))
-            return _MISDELIVERED
+        elif envelope.to != self._host.peer:
+            if is_peer(envelope.to):
+                if envelope.cause_seq or envelope.event == _PING_BYTES:
+                    self.send(envelope.sender, NODE, "", NotHere(envelope.to))
+                return _MISDELIVERED
+            if is_name(envelope.to) and envelope.to != node_name_of(self._host.peer):
+                return _MISDELIVERED
+        if envelope.office and not self.finder.admits(sender, envelope.epoch, envelope.sender, now):
+            self.send(envelope.sender, NODE, "", Outranked(sender, self.finder.epoch_of(sender)))
+            return _DEPOSED
         if self._liveness.is_dead(sender):
             return "from a peer that was declared dead"
         population = self._listening.get(envelope.machine)
@@ -244,18 +271,26 @@ class Switchboard:
 
         if not envelope.unheard or type(event) is Pong:
             self._liveness.hear(sender, now)
+            if envelope.office:
+                self._liveness.hear(envelope.sender, now)
         if population is None:
             return self._answer(sender, envelope, event, now)
         force_setattr(event, "sender", sender)
         key, seq = envelope.key, envelope.cause_seq
         cause = (incarnation_of(envelope.sender), seq) if seq else None
-        if type(event) is Book and self._host.journal.error and not self._engine.get(REQUEST, event.request):
+        if type(event) is Book and self._refuses_bookings(now) and not self._engine.get(REQUEST, event.request):
             # Not a record, or what cannot be written would go on growing.
             failure = Failure("log_failed", loggable(self._host.journal.error), self._host.peer)
             self.send(sender, BOOKING.name, event.request, Standing(1, "failed", failure=failure))
         elif population.machine is not SENDER or self._gate.admits(key, event, now, cause):
             self._engine.deliver(population, key, event, now, cause)
         return None
+
+    def _refuses_bookings(self, now: float) -> bool:
+        """A shared log's short outage is waited out: the database comes back, or a standby takes over."""
+        host = self._host
+        is_brief = host.epoch and host.durable and now < host.log_failing_since + 2 * host.timeouts.lease
+        return host.journal.error is not None and not is_brief
 
     def _answer(self, sender: str, envelope: Envelope, event: Event, now: float) -> str | None:
         if isinstance(event, Ping):
@@ -271,7 +306,11 @@ class Switchboard:
         elif isinstance(event, Goodbye):
             self._engine.submit(PEER, sender, Departed("closed"), now)
         elif isinstance(event, NotHere) and event.peer in self._liveness.watched():
-            self._engine.submit(PEER, event.peer, Departed("was replaced by another node at its address"), now)
+            # An office with an epoch may move on, whatever stranger has taken its last address.
+            if not self.finder.epoch_of(event.peer) or name_of(sender) == name_of(event.peer):
+                self._engine.submit(PEER, event.peer, Departed("was replaced by another node at its address"), now)
+        elif isinstance(event, Outranked) and event.office == self._host.office and event.epoch > self._host.epoch:
+            self._host.depose(DeposedError(f"{name_of(sender)} has heard from a leader with epoch {event.epoch}"))
         elif isinstance(event, Probe) and event.registration not in self._engine.population(REGISTRATION).open:
             self.send(sender, event.machine, event.registration, Leave())
         elif isinstance(event, _FOR_LISTENERS) and (listener := self.listeners.get(envelope.key)):

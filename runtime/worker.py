@@ -178,7 +178,7 @@ class Worker(Member):
     def _check_health(self) -> None:
         with self._host.lock:
             trouble = self._trouble
-            if trouble is None and self._host.journal.error is not None:
+            if trouble is None and (self._host.journal.error or self._host.deposed):
                 trouble = "its log cannot be written"
             if trouble is None and (pool := self._desk.pool_quarantined_beyond(QUARANTINE_SHARE)):
                 trouble = f"over {QUARANTINE_SHARE:.0%} of pool {pool.name!r} is in quarantine"

@@ -8,7 +8,11 @@ from contextlib import closing, contextmanager
 from ..events.log import SNAPSHOT_EVERY_BYTES, Batch, Digest, LogError, LogStore
 from ..events.memory_log import RING_BYTES, MemoryLog
 from ..events.reading import read_store
-from ..events.sqlite_log import SqliteLog
+from ..events.sql_log import SqlLog
+from ..events.stores import Location, is_url, open_log, shown
+
+_LAST_SIMULATED = 10**9
+"""A live incarnation is a time in microseconds."""
 
 
 class Disk:
@@ -53,7 +57,8 @@ class Disk:
 
 
 class Disks:
-    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+    def __init__(self, path: Location | None) -> None:
+        self._path = path
         self.digest = Digest()
         self.forgetful: set[str] = set()
         """Nodes that keep only a ring, since nobody will read their past."""
@@ -70,10 +75,10 @@ class Disks:
 
     @contextmanager
     def readable(self) -> Generator[list[LogStore]]:
-        if self._file is None:
+        if self._path is None:
             yield [self._disks[node] for node in sorted(self._disks.keys() - self.forgetful)]
         else:
-            with closing(SqliteLog(self._file.name, "read")) as store:
+            with closing(open_log(self._path, "read")) as store:
                 yield [store]
 
     def close(self) -> None:
@@ -81,14 +86,12 @@ class Disks:
             self._file.close()
 
 
-def _create(path: str | os.PathLike[str]) -> SqliteLog:
+def _create(path: Location) -> SqlLog:
     """Replaces an earlier simulation's log, which its seed can make again, and nothing else."""
-    if os.path.isfile(path) and os.path.getsize(path):
-        with closing(SqliteLog(path, "read")) as old:
-            incarnations = {int(record.node.partition("#")[2]) for record in read_store(old)}
-        if max(incarnations, default=0) > 10**9:  # a live incarnation is a time in microseconds
-            raise LogError(f"{os.fspath(path)}: it is the log of a live node; choose another file")
-        for suffix in ("", "-wal", "-shm"):
-            if os.path.exists(name := os.fspath(path) + suffix):
-                os.remove(name)
-    return SqliteLog(path, "write")
+    if is_url(path) or (os.path.isfile(path) and os.path.getsize(path)):
+        with closing(open_log(path, "write" if is_url(path) else "read")) as old:
+            incarnations = (int(record.node.partition("#")[2]) for record in read_store(old))
+            if any(map(old.is_written, old.streams())) or any(number > _LAST_SIMULATED for number in incarnations):
+                raise LogError(f"{shown(path)}: it is the log of a live node; choose another")
+            old.erase()
+    return open_log(path, "write")

@@ -20,7 +20,9 @@ from ..transports.address import Site, split_address
 from ..transports.memory import Memory
 from ..transports.plugin import Transport
 from .audited_rooms import AuditedReceiver, AuditedSender
+from .discovery import SimDiscovery
 from .scheduler import Process, VirtualWaiter
+from .shared_log import SharedLog
 from .tiers import SimTiers
 from .wire import SimTransport
 
@@ -33,8 +35,12 @@ _NO_ASYNC = "a simulated node has no awaitable calls; use their blocking twins, 
 
 
 class SimDriver(Process):
-    def __init__(self, world: "World", name: str, incarnation: int, address: str, place: Place, skew_s: float) -> None:
+    def __init__(
+        self, world: "World", name: str, stream: str, incarnation: int, address: str, place: Place, skew_s: float
+    ) -> None:
         super().__init__(name)
+        self.stream = stream
+        """What its node is called. That differs from `name` only for a standby."""
         self.world = world
         self.incarnation = incarnation
         self.address = address
@@ -45,7 +51,7 @@ class SimDriver(Process):
         self._skew_s = skew_s
         self._tick_at = math.inf
         self._ticked_at = -math.inf
-        self._storing: Callable[[], None] | None = None
+        self._storing: dict[Callable[[], None], None] = {}
 
     @property
     def flush_s(self) -> float:
@@ -85,7 +91,15 @@ class SimDriver(Process):
         self._scheduler.count_poll()
 
     def open_log(self, stream: str, durable: bool) -> LogStore:
-        return self.world._disks.of(self.name)
+        world, own = self.world, self.world._disks.of(self.name)
+        if stream == self.name:
+            return own
+        return SharedLog(
+            world._disks.of(stream), world._leases[stream], self.name, own, world._network, self._scheduler
+        )
+
+    def open_discovery(self, url: str | None, lease_s: float) -> SimDiscovery:
+        return SimDiscovery(self.world._registry, self)
 
     def load_transport(self, name: str) -> Transport:
         return SimTransport(self.world._wire, self)
@@ -115,12 +129,12 @@ class SimDriver(Process):
 
     def is_connected(self, peer: str) -> bool:
         there = self.world._network.listening.get(address_of(peer))
-        return there is not None and peer == peer_id(there.name, there.incarnation, there.address)
+        return there is not None and peer == peer_id(there.stream, there.incarnation, there.address)
 
     def run_storing(self, job: Callable[[], None]) -> None:
-        if self._storing is None:
+        if not self._storing:
             self._scheduler.at(self._scheduler.now + _SYNC_S, self, self._store)
-        self._storing = job
+        self._storing[job] = None
 
     def run_in_order(self, job: Callable[[], None]) -> None:
         self._scheduler.at(self._scheduler.now, self, lambda _: job())
@@ -147,8 +161,8 @@ class SimDriver(Process):
             self._driven.tick()
 
     def _store(self, _: None) -> None:
-        job, self._storing = self._storing, None
-        if job is not None:
+        jobs, self._storing = self._storing, {}
+        for job in jobs:
             job()
 
 
@@ -166,7 +180,7 @@ class SimNode(Node):
     def __init__(self, driver: SimDriver, **options: Any) -> None:
         self.driver = driver
         self.shutting_down = False
-        name = node_name_of(driver.name)
+        name, options = node_name_of(driver.stream), options | {"standby": driver.stream != driver.name}
         super().__init__(name, transport="sim", leader=driver.world.address(name), **asdict(driver.place), **options)
 
     def _make_driver(self, site: Callable[[], Site], log: LogChoice, timeouts: Timeouts) -> Driver:
@@ -176,7 +190,7 @@ class SimNode(Node):
         try:
             result = loop(self)
         except RuntimeError:
-            if self.shutting_down:  # what a closed node raises is how its loop learns of it
+            if self.shutting_down or self._host.deposed:  # what a closed node raises is how its loop learns of it
                 return
             raise
         if isinstance(result, Coroutine | Generator):

@@ -200,14 +200,14 @@ class Injector:
         for name in fault.nodes:  # a live node would find out within its short flush interval
             node = self._world._nodes[name]
             self._world._scheduler.at(
-                self._world._scheduler.now, node.driver, lambda host: host.closed or host.flush(), node._host
+                self._world._scheduler.now, node.driver, lambda host: host.is_running() and host.flush(), node._host
             )
         return lambda: change(-1)
 
     def _cancel(self, fault: Cancel) -> None:
         for name in fault.nodes:
             node = self._world._nodes[name]
-            if not node.driver.running or node._host.closing:
+            if not node.driver.running or node._host.closing or node._host.is_inert:
                 continue
             for machine in (REQUEST.name, BOOKING.name):
                 for key in list(node._host.engine.populations[machine].open):

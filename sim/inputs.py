@@ -9,6 +9,8 @@ from collections.abc import Generator, Iterable
 from contextlib import contextmanager
 from typing import TextIO
 
+from ..events.stores import shown
+
 File = str | os.PathLike[str]
 
 
@@ -16,7 +18,7 @@ class InputError(ValueError):
     """A file cannot be used. The message names it, the line if there is one, and the cause."""
 
     def __init__(self, path: File, line: int | None, cause: str) -> None:
-        super().__init__(os.fspath(path), line, cause)
+        super().__init__(shown(path), line, cause)
 
     def __str__(self) -> str:
         path, line, cause = self.args

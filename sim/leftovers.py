@@ -26,7 +26,7 @@ Leftover = tuple[SimNode, Machine[Any], Entity[Any]]
 def unfinished(nodes: Mapping[str, SimNode], wire: Wire, *, users_too: bool = False) -> Iterator[Leftover]:
     """Entities that still wait for something that should come."""
     for node in nodes.values():
-        if node.driver.dead or node._host.closed:
+        if not _is_running(node):
             continue
         for population in node._host.engine.populations.values():
             machine = population.machine
@@ -71,34 +71,40 @@ def _may_rest(
 
 
 def is_alive(peer: str, nodes: Mapping[str, SimNode]) -> bool:
-    node = nodes.get(name_of(peer))
-    return (
-        node is not None and peer in (node.peer, node._host.office) and not node.driver.dead and not node._host.closed
-    )
+    return _node_of(peer, nodes) is not None
+
+
+def _is_running(node: SimNode) -> bool:
+    return not (node.driver.dead or node._host.closed or node._host.is_inert)
+
+
+def _node_of(peer: str, nodes: Mapping[str, SimNode]) -> SimNode | None:
+    candidates = [nodes[name]] if (name := name_of(peer)) in nodes else nodes.values()
+    return next((n for n in candidates if peer in (n.peer, n._host.office) and _is_running(n)), None)
+
+
+def _entity_at(peer: str, machine: Machine[Any], key: str, nodes: Mapping[str, SimNode]) -> Entity[Any] | None:
+    node = _node_of(peer, nodes)
+    return None if node is None else node._host.engine.get(machine, key)
 
 
 def _is_open_at(peer: str, machine: Machine[Any], key: str, nodes: Mapping[str, SimNode]) -> bool:
-    entity = nodes[name_of(peer)]._host.engine.get(machine, key) if is_alive(peer, nodes) else None
+    entity = _entity_at(peer, machine, key, nodes)
     return entity is not None and not machine.states[entity.state].final
 
 
-def _coordinates_at(node: SimNode, address: str) -> bool:
-    return node.address == address and not node._host.closed and node._host.ledger is not None
+def _coordinates_at(node: SimNode, target: str) -> bool:
+    is_meant = {node.address, node.name} & set(target.split(","))
+    return bool(is_meant) and not node._host.closed and node._host.ledger is not None
 
 
 def _is_known_to_coordinator(registration: Entity[Any], nodes: Mapping[str, SimNode]) -> bool:
-    coordinator: str = registration.data.coordinator
-    if not is_alive(coordinator, nodes):
-        return False
-    engine = nodes[name_of(coordinator)]._host.engine
-    member = engine.populations[WORKER.name if registration.data.endpoint else ROUTER.name].open.get(registration.key)
-    return member is not None and member.failure is None
+    machine = WORKER if registration.data.endpoint else ROUTER
+    return _is_open_at(registration.data.coordinator, machine, registration.key, nodes)
 
 
 def _registration_of(member: Entity[Any], nodes: Mapping[str, SimNode]) -> Entity[Registration] | None:
-    if not is_alive(member.data.peer, nodes):
-        return None
-    registration = nodes[name_of(member.data.peer)]._host.engine.get(REGISTRATION, member.key)
+    registration = _entity_at(member.data.peer, REGISTRATION, member.key, nodes)
     return registration if registration and registration.state == REGISTERED else None
 
 

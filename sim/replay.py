@@ -7,10 +7,10 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..events.log import DamagedLogError, Digest, LogError
+from ..events.log import DamagedLogError, Digest, LogError, LogStore
 from ..events.reading import UNDECODED_EVENTS, read_stream
 from ..events.snapshot import read_snapshot
-from ..events.sqlite_log import SqliteLog
+from ..events.stores import open_log
 from ..fsm.builtin import BUILT_IN
 from ..fsm.engine import Engine
 from ..fsm.machine import Machine
@@ -45,7 +45,7 @@ def replay(paths: Iterable[str | os.PathLike[str]], machines: Iterable[Machine[A
     engines: dict[str, Engine] = {}
     for path in paths:
         try:
-            with closing(SqliteLog(path, "read")) as store:
+            with closing(open_log(path, "read")) as store:
                 for stream in store.streams():
                     if stream in engines:
                         raise LogError(f"{store.name}: an earlier log also holds {stream}; replay them one by one")
@@ -57,7 +57,7 @@ def replay(paths: Iterable[str | os.PathLike[str]], machines: Iterable[Machine[A
     return result
 
 
-def _replay_stream(store: SqliteLog, stream: str, engine: Engine, digest: Digest, result: Replay) -> None:
+def _replay_stream(store: LogStore, stream: str, engine: Engine, digest: Digest, result: Replay) -> None:
     try:
         snapshots, forgotten = store.snapshots(stream), store.forgotten(stream)
         if forgotten:

@@ -1,6 +1,5 @@
 """Where a node's entities stood after any record, and which of them have waited too long."""
 
-import os
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,11 +9,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from ..events.claim import lock_file
 from ..events.event import Failure
 from ..events.log import DamagedLogError, LogStore
 from ..events.record import APPLIED, Record
 from ..events.snapshot import described
+from ..events.sql_log import SqlLog
 from ..fsm.builtin import BUILT_IN
 from ..fsm.engine import Engine
 from ..fsm.machine import Machine
@@ -87,9 +86,9 @@ def state_of(
     return StreamState(engine.seq, rebuilt.time, sorted(entities, key=lambda entity: entity.since), damage)
 
 
-def present_time(store: LogStore, stream: str, last_record_at: float) -> float:
+def present_time(store: SqlLog, stream: str, last_record_at: float) -> float:
     """A node that is stuck writes nothing, so unless it has closed its log, that is the time now."""
-    return max(time.time(), last_record_at) if os.path.exists(lock_file(store.name, stream)) else last_record_at
+    return max(time.time(), last_record_at) if store.is_written(stream) else last_record_at
 
 
 def _known(engine: Engine, stream: str, ended_too: bool) -> Iterator[Standing]:

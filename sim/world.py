@@ -19,14 +19,16 @@ from ..transports.address import join_address, split_address
 from ..transports.plugin import Fences, check_fences
 from .auditor import Auditor, Violation
 from .collective import Collectives
+from .discovery import Registry
 from .disks import Disks
 from .driver import SimDriver, SimNode
-from .faults import Fault, FaultPlan, Skew, check_fault
+from .faults import Fault, FaultPlan, Shutdown, Skew, check_fault
 from .injector import Injector
 from .inspector import Inspector
 from .leftovers import describe, unfinished
 from .network import Network
 from .scheduler import Scheduler, StalledError
+from .shared_log import LeaseRow
 from .story import tell
 from .tiers import DISK_BYTES_PER_S, HOST_BYTES_PER_S
 from .wire import Wire
@@ -34,6 +36,7 @@ from .wire import Wire
 _DRAIN_S = 3 * 3600
 """Past every default deadline."""
 _CHECK_EVERY_S = 1.0
+_RESTART_S = 0.1
 _NODE_OPTIONS = ("machines", "effects", "durable", "timeouts")
 _PLACE_OPTIONS = ("world_size", "stages", "groups")
 
@@ -43,6 +46,7 @@ class _Recipe(NamedTuple):
     place: Place
     loop: Callable[[Node], object] | None
     options: dict[str, Any]
+    standby_for: str | None
 
 
 class InvariantError(AssertionError):
@@ -87,6 +91,8 @@ class World:
         self._wire = Wire(self._scheduler, self._network, self._auditor, bytes_per_s, check_fences(fences))
         self._tier_bytes_per_s = {"host": host_bytes_per_s, "disk": disk_bytes_per_s}
         self._disks = Disks(log)
+        self._leases = dict[str, LeaseRow]()
+        self._registry = Registry(self._scheduler)
         self._nodes: dict[str, SimNode] = {}
         self._recipes: dict[str, _Recipe] = {}
         self._collectives = Collectives()
@@ -103,18 +109,23 @@ class World:
         return list(self._auditor.violations)
 
     def address(self, name: str) -> str:
-        """Where that node, or its rank 0, listens or will."""
+        """Where that node, or its rank 0, listens or will. For one that has standbys, it is its name."""
         ranks = self._ranks_named(name)
+        if name in self._leases:
+            return name
         return self._recipes[ranks[0]].address if ranks else f"tcp://{check_name(name)}:7000"
 
     def spawn(self, name: str, loop: Callable[[Node], object], *, listen: str | None = None, **options: Any) -> None:
-        """Calls `loop` with each rank of a new node, and again after each restart. `options` are those of `Node`."""
+        """Calls `loop` with each rank of a new node, and again after each restart. `options` are those of `Node`.
+
+        With `standby_for=`, it is a standby of that name, which starts again whenever it is deposed.
+        """
         self._add(name, loop, listen, options)
 
     def node(self, name: str, *, listen: str | None = None, **options: Any) -> Node:
         """That node's current incarnation, made if need be. `name:1` is its rank 1. Waiting on it runs the world."""
         if not (listen or options) and (ranks := self._ranks_named(name)):
-            return self._nodes[ranks[0]]
+            return max((self._nodes[rank] for rank in ranks), key=lambda node: node._host.epoch)
         return self._add(name, None, listen, options)
 
     def run(self, seconds: float | None = None) -> None:
@@ -177,13 +188,19 @@ class World:
     def _add(
         self, name: str, loop: Callable[[Node], object] | None, listen: str | None, options: dict[str, Any]
     ) -> Node:
-        if unknown := options.keys() - {*_NODE_OPTIONS, *_PLACE_OPTIONS}:
-            known = ", ".join(_NODE_OPTIONS + _PLACE_OPTIONS)
+        if unknown := options.keys() - {*_NODE_OPTIONS, *_PLACE_OPTIONS, "standby_for"}:
+            known = ", ".join([*_NODE_OPTIONS, *_PLACE_OPTIONS, "standby_for"])
             raise TypeError(f"a simulated node takes {known}, not {', '.join(sorted(unknown))}")
         shape = {option: options.pop(option) for option in _PLACE_OPTIONS if option in options}
         size, (host, port) = Place(**shape).world_size, split_address(listen or self.address(check_name(name)))
+        if (office := options.pop("standby_for", None)) is not None:
+            if size > 1 or office == name or (self._ranks_named(check_name(office)) and office not in self._leases):
+                raise ValueError("a standby has one rank, and stands by for a name that no other node has")
+            self._leases.setdefault(office, LeaseRow())
         recipes = {
-            rank_name(name, rank, size): _Recipe(join_address(host, port + rank), Place(rank, **shape), loop, options)
+            rank_name(name, rank, size): _Recipe(
+                join_address(host, port + rank), Place(rank, **shape), loop, options, office
+            )
             for rank in range(size)
         }
         taken = {recipe.address for recipe in self._recipes.values()}
@@ -197,15 +214,22 @@ class World:
             raise
 
     def _ranks_named(self, name: str) -> list[str]:
-        return [name] if name in self._recipes else [rank for rank in self._recipes if node_name_of(rank) == name]
+        if name in self._recipes:
+            return [name]
+        return [rank for rank, recipe in self._recipes.items() if name in (node_name_of(rank), recipe.standby_for)]
 
     def _boot(self, name: str) -> SimNode:
-        address, place, loop, options = self._recipes[name]
-        self._incarnations[name] += 1
-        driver = SimDriver(self, name, self._incarnations[name], address, place, self._injector.skew_of(name))
+        address, place, loop, options, office = self._recipes[name]
+        self._incarnations[stream := office or name] += 1
+        driver = SimDriver(self, name, stream, self._incarnations[stream], address, place, self._injector.skew_of(name))
         node = self._nodes[name] = SimNode(driver, **options)
-        if self._inspects_steps:
-            Inspector(self._auditor, node)
+        inspect = partial(Inspector, self._auditor, node) if self._inspects_steps else lambda: None
+        if office is None:
+            inspect()
+        else:
+            restart = Shutdown(nodes=(name,), for_s=_RESTART_S)
+            node._host.on_resume.append(inspect)
+            node._host.on_depose.append(lambda: self._scheduler.at(self.now, driver, self._injector.begin_now, restart))
         if loop is not None:
             self._scheduler.spawn(driver, partial(node.run_loop, loop))
         return node
@@ -273,7 +297,7 @@ class World:
             self._auditor.report("rank_split", name, name, "it waits in agree() for a rank whose loop has returned")
 
     def _store(self, node: SimNode) -> None:
-        if not (node.driver.dead or node._host.closed):
+        if not (node.driver.dead or node._host.closed or node._host.is_inert):
             node._host.flush()
             node._host.journal.store()
             node._host.journal.store_snapshot()

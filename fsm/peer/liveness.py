@@ -27,10 +27,12 @@ class Timeouts(Value, kw_only=True):
     """The first pause before an unanswered message goes again. It doubles, up to eight times this."""
     drain: float = 5.0
     """How long a failed room's blocks may lack proof before they count as quarantined."""
+    lease: float = 5.0
+    """How long its name in etcd, and its hold on a shared log, outlast its last word."""
 
     def __post_init__(self) -> None:
-        if not all(0 < seconds < math.inf for seconds in (self.heartbeat, self.resend, self.drain)):
-            raise ValueError("Timeouts: heartbeat, resend and drain must be positive numbers of seconds")
+        if not all(0 < seconds < math.inf for seconds in (self.heartbeat, self.resend, self.drain, self.lease)):
+            raise ValueError("Timeouts: heartbeat, resend, drain and lease must be positive numbers of seconds")
         if not 2 * self.heartbeat <= self.suspect <= self.retire:
             raise ValueError("Timeouts: suspect must be at least two heartbeats, and retire at least suspect")
 

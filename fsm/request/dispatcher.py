@@ -72,8 +72,14 @@ class Dispatcher:
             if request.state == QUEUED and request.data.router:
                 self._queues[_queue_of(request.data)][request.key] = request
         workers, attempts = self._engine.population(WORKER).open, self._engine.population(ATTEMPT).open
-        self.ledger.take_over(workers.values(), attempts.values())  # each worker has the queue reviewed
+        self.lineup.unconfirmed = set(workers)
+        self.ledger.take_over(workers.values(), attempts.values())
         self._losses.take_over(self.ledger.accounts.values())
+
+    def confirm(self, account: Account) -> None:
+        """It is there. The queue is reviewed with the next event."""
+        self.lineup.unconfirmed.discard(account.key)
+        self._worker_changed(account)
 
     # Routing
 

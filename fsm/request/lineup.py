@@ -14,6 +14,8 @@ class Lineup:
     def __init__(self, ledger: Ledger, seed: int) -> None:
         self.serving: dict[Role, set[str]] = {role: set() for role in ROLES}
         """The workers that get work, whether or not they have room for more."""
+        self.unconfirmed: set[str] = set()
+        """Those that the log tells of, and that have yet to answer a coordinator that took over."""
         self._ledger = ledger
         self._seed = seed
         self._free: dict[Role, list[Candidate]] = {role: [] for role in ROLES}
@@ -65,7 +67,7 @@ class Lineup:
             if not members:
                 del self._instances[instance]
         for leader in self.leaders_of(endpoint) if endpoint.headless else [account]:
-            self._set_serving(leader, leader.worker.state == NORMAL and not self._missing_followers(leader.endpoint))
+            self._set_serving(leader, self._is_fit(leader) and not self._missing_followers(leader.endpoint))
 
     def leaders_of(self, endpoint: Endpoint) -> list[Account]:
         return list(self._instances.get((endpoint.instance, endpoint.role, False), ()))
@@ -76,7 +78,9 @@ class Lineup:
     def describe(self, account: Account) -> WorkerInfo:
         endpoint, data = account.endpoint, account.worker.data
         reason = data.trouble()
-        if reason is None and endpoint.headless:
+        if reason is None and account.key in self.unconfirmed:
+            reason = "it has not answered since this coordinator took over"
+        elif reason is None and endpoint.headless:
             reason = "it is headless"
         elif reason is None and (missing := self._missing_followers(endpoint)):
             reason = f"{missing} of its {endpoint.followers} followers are missing or not normal"
@@ -85,8 +89,11 @@ class Lineup:
             account.tokens, account.kv, len(account.attempts), account.score(), data.condition.devices, endpoint,
         )  # fmt: skip
 
+    def _is_fit(self, account: Account) -> bool:
+        return account.worker.state == NORMAL and account.key not in self.unconfirmed
+
     def _missing_followers(self, endpoint: Endpoint) -> int:
-        normal = {follower.endpoint.id for follower in self.followers_of(endpoint) if follower.worker.state == NORMAL}
+        normal = {follower.endpoint.id for follower in self.followers_of(endpoint) if self._is_fit(follower)}
         return max(0, endpoint.followers - len(normal))
 
     def _set_serving(self, account: Account, serving: bool) -> None:

@@ -1,15 +1,26 @@
-"""A durable coordinator's identity. Workers and routers deal with that, so they need not notice its node's restarts."""
+"""A durable coordinator's identity. Workers and routers deal with that, so it outlasts restarts and moves."""
 
 from ...events.event import Event
 from ...events.peers import address_of, name_of
 from ..machine import Machine
-from ..table import NEW, NO_DEADLINE, Data, State, edge
+from ..table import NEW, NO_DEADLINE, STAY, Data, State, edge
 
 HELD = "held"
 
 
 class Founded(Event):
     pass
+
+
+class TookOver(Event):
+    peer: str
+    epoch: int = 0
+
+
+class Reconciled(Event):
+    """Requests are routed again, to the workers that have answered since the take-over."""
+
+    missing: int = 0
 
 
 def office_of(founder: str) -> str:
@@ -20,6 +31,6 @@ def office_of(founder: str) -> str:
 OFFICE: Machine[Data] = Machine(
     "coordinator",
     states=[State(HELD, rank=0, deadline=NO_DEADLINE, waits_for="requests")],
-    edges=[edge(NEW, Founded, HELD)],
+    edges=[edge(NEW, Founded, HELD), edge(HELD, TookOver, STAY), edge(HELD, Reconciled, STAY)],
     survives_restart="coordinator",
 )

@@ -123,7 +123,9 @@ def case_of(seed: int) -> Case:
     if kind < 0.3:
         fleet = draw_fleet(chance)
         case = Case(seed, _plan(chance, fleet.names(), []), *common, draw_orders(chance, fleet), fleet=fleet)
-        return _with_resuming_coordinator(case, chance) if chance.random() < 0.4 else case
+        if chance.random() < 0.3:
+            return _with_resuming_coordinator(case, chance)
+        return _with_standbys(case, fleet, chance) if chance.random() < 0.5 else case
     if kind < 0.5:
         scenario = _scenario(chance)
         names = list(scenario.workers())
@@ -151,6 +153,27 @@ def _with_resuming_coordinator(case: Case, chance: random.Random) -> Case:
 
     faults = (*case.plan.faults, *(restart() for _ in range(chance.randint(1, 3))))
     return replace(case, durable=True, plan=replace(case.plan, faults=faults))
+
+
+def _with_standbys(case: Case, fleet: Fleet, chance: random.Random) -> Case:
+    """The first of them leads at the start, so most faults are for that one."""
+    standbys = tuple(f"standby-{index}" for index in range(chance.choice([2, 2, 3])))
+    kinds = [Shutdown, Crash, Pause, Pause, FailLog, *(partial(Partition, direction=d) for d in ("both", "in", "out"))]
+    upheavals = (
+        chance.choice(kinds)(
+            nodes=(chance.choice([standbys[0], standbys[0], *standbys, COORDINATOR]),),
+            at_s=round(chance.uniform(0.05, BUSY_S), 3),
+            for_s=chance.choice([0.3, 1.5, 4, 12]),
+        )
+        for _ in range(chance.randint(1, 4))
+    )
+    plan = _plan(chance, [*standbys, *(name for name in fleet.names() if name != COORDINATOR)], [], odds=0.15)
+    return replace(
+        case,
+        plan=replace(plan, faults=(*plan.faults, *upheavals)),
+        timeouts=replace(case.timeouts, lease=chance.choice([0.3, 1.0, 3.0])),
+        fleet=replace(fleet, standbys=standbys, by_name=chance.random() < 0.5),
+    )
 
 
 def _with_cache(case: Case, scenario: Scenario, chance: random.Random) -> Case:

@@ -24,13 +24,22 @@ class FleetRun:
         self._await = partial(run_patiently, world)
         self._routers: dict[str, RouterLoop] = {}
         self._workers: dict[str, WorkerLoop] = {}
+        for name in fleet.standbys:
+            world.spawn(name, self._route, standby_for=COORDINATOR, **node_options)
         for name in fleet.routers:
-            world.spawn(name, self._route, **node_options)
+            if not (name == COORDINATOR and fleet.standbys):
+                world.spawn(name, self._route, **node_options)
+        addresses = ",".join(map(world.address, fleet.standbys or [COORDINATOR]))
+        self._target = COORDINATOR if fleet.by_name else addresses
         for post in fleet.posts:
             world.spawn(post.name, partial(self._work, post), **node_options)
 
     def check(self) -> None:
-        world, loops = self._world, [*self._routers.values(), *self._workers.values()]
+        world = self._world
+        self._await(self._has_one_leader)
+        if not self._has_one_leader():
+            self._report("stale_peer", COORDINATOR, COORDINATOR, "all is healed, and there is not just one leader")
+        loops = [*self._routers.values(), *self._workers.values()]
         self._await(lambda: not any(loop.has_plans() for loop in loops) and not self._under_way())
         for name, request in self._under_way():
             self._report("blocking", name, request, f"it is unfinished {PROMPT_S} s after all was healed")
@@ -42,15 +51,22 @@ class FleetRun:
             self._check_routers()
 
     def _route(self, node: Node) -> None:
+        node.wait_leading()
         orders = [order for order in self._orders if order.router == node.name]
-        loop = RouterLoop(node, self._fleet, self._world.address(COORDINATOR), orders, self._report)
-        self._routers[node.name] = loop
+        loop = RouterLoop(node, self._fleet, self._target, orders, self._report)
+        if node is self._world.node(node.name):  # and not one that was deposed before it could begin
+            self._routers[node.name] = loop
         loop.run()
 
     def _work(self, post: Post, node: Node) -> None:
         orders = {payload_of(order): order for order in self._orders}
-        loop = self._workers[node.name] = WorkerLoop(node, post, self._world.address(COORDINATOR), orders)
+        loop = self._workers[node.name] = WorkerLoop(node, post, self._target, orders)
         loop.run()
+
+    def _has_one_leader(self) -> bool:
+        nodes = [self._world._nodes[name] for name in self._fleet.standbys or [COORDINATOR]]
+        leading = [node for node in nodes if node._host.is_running()]
+        return COORDINATOR in self._routers and leading == [self._routers[COORDINATOR].node]
 
     def _under_way(self) -> list[tuple[str, str]]:
         return [(name, request.id) for name, loop in self._routers.items() for request in loop.under_way]

@@ -58,6 +58,10 @@ class Fleet(Struct, frozen=True):
     routers: tuple[str, ...]
     """The coordinator's own node is one."""
     posts: tuple[Post, ...]
+    standbys: tuple[str, ...] = ()
+    """In place of the coordinator's own node."""
+    by_name: bool = False
+    """Its members use discovery, and not the addresses."""
 
     def names(self) -> list[str]:
         return [*self.routers, *(post.name for post in self.posts)]

@@ -11,16 +11,12 @@ from itertools import permutations
 from msgspec.structs import asdict, replace
 
 from ...events.peers import name_of
-from ...events.reading import UNDECODED_EVENTS, read_stream
-from ...events.record import APPLIED
 from ...fsm.builtin import BUILT_IN
 from ...fsm.compiler import BUILT_IN_EVENTS, moves
-from ...fsm.engine import Engine
 from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.sender import SENDER
 from ...fsm.table import STAY, Expired
 from ...runtime import Node, Status
-from ...runtime.snapshots import Rebuilt
 from ..auditor import Violation
 from ..planning.cluster import Cluster
 from ..planning.scenario import COORDINATOR
@@ -34,12 +30,10 @@ from .fleets import Order
 from .group_run import GroupRun
 from .groups import GroupSetup
 from .patience import PROMPT_S
+from .replaying import Edge, check_logs
 from .tier_run import TierRun
 from .tiers import TierSetup
 from .transfers import BLOCK_BYTES, Agreed, TransferLoop
-
-Edge = tuple[str, str, str, str]
-"""Machine, state before, event, state after."""
 
 _FAULTS_END_S = 25
 _SNAPSHOT_BYTES = (300, 3000, 10**9)
@@ -87,7 +81,7 @@ def run_case(case: Case) -> Outcome:
         try:
             run = _run_cluster if case.scenario else _run_transfers if case.nodes else _run_and_check
             run(case, world)
-            _replay(world, outcome.edges)
+            check_logs(world, outcome.edges)
         except Exception:
             world._auditor.report("exception", "", "", traceback.format_exc(limit=-3))
         finally:
@@ -197,35 +191,6 @@ def _run_transfers(case: Case, world: World) -> None:
             if room.failure:
                 why = f"a room failed after all was healed: {room.failure}"
                 world._auditor.report("stale_peer", target, probe, why)
-
-
-def _replay(world: World, edges: set[Edge]) -> None:
-    world._store_everything()
-    for name, node in world._nodes.items():
-        engine = Engine(name, BUILT_IN)
-        for _, records in read_stream(world._disks.of(name), name, UNDECODED_EVENTS):
-            for record, mismatch in engine.replay(records):
-                world._auditor.report("replay", name, record.key, f"record {record.seq}: {mismatch}")
-            for record in records:
-                if (record.reason or "").startswith("raised"):
-                    world._auditor.report("stray_event", name, record.key, f"record {record.seq} {record.reason}")
-                if record.verdict == APPLIED:
-                    event = engine.populations[record.machine].machine.codec.decode(record.event)
-                    edges.add((record.machine, record.before, type(event).__name__, record.after))
-        for machine, live in node._host.engine.populations.items():
-            again = engine.populations[machine]
-            if (again.open, again.tombstones) != (live.open, live.tombstones):
-                world._auditor.report("replay", name, name, f"replaying {machine} does not give the live state")
-        for seq in (disk := world._disks.of(name)).snapshots(name):
-            rebuilt, resumed = Rebuilt(), Engine(name, BUILT_IN)
-            rebuilt.begin(resumed, disk, name, until=seq)
-            rebuilt.go_on(resumed, disk, name)
-            if rebuilt.snapshot is None or rebuilt.snapshot.seq != seq or _contents(resumed) != _contents(engine):
-                world._auditor.report("replay", name, name, f"the snapshot at {seq} and its tail differ from a replay")
-
-
-def _contents(engine: Engine) -> list[object]:
-    return [population.contents() for population in engine.populations.values()]
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 
 from ...events.log import LogStore
-from ...events.sqlite_log import SqliteLog
+from ...events.stores import open_log
 from ..figures import figure_text
 from ..inputs import File
 from ..planning.cluster import Run
@@ -43,7 +43,7 @@ def run_page(run: Run, summary: Mapping[str, Any], targets: Targets, timeline: T
         | {"tokens": (trace.prompt_tokens.item(id), trace.output_tokens.item(id))}
         for id in worth_telling(measured)
     }
-    with closing(SqliteLog(log, "read")) as store:
+    with closing(open_log(log, "read")) as store:
         (history := History()).read([store])
         summary = {**summary, "queued_ms": 1000 * float(np.nansum(run.served.began_s)) / len(trace)}
         return page_of_run(source, summary, targets, measured, panels, marks, end_s, history, told, [store])

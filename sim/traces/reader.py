@@ -1,7 +1,6 @@
 """From a user's file to a trace."""
 
 import math
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...events.stores import shown
 from ..inputs import File, InputError, open_text
 from .cells import AMBIGUOUS, Cells, is_missing
 from .formats import FORMATS, REQUIRED, Format, mapped_format
@@ -39,7 +39,7 @@ def read_trace(
     trace = trace_of_log(path) if is_log(path) else _read_text(path, formats, image_tokens)
     if not len(trace):
         raise InputError(path, None, "it holds no requests")
-    trace = _with_block_size(replace(trace, source=os.fspath(path)), block_tokens)
+    trace = _with_block_size(replace(trace, source=shown(path)), block_tokens)
     return trace if window is None else within(trace, *window)
 
 

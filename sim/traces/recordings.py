@@ -11,6 +11,7 @@ import msgspec
 from ...events.event import TAG_FIELD
 from ...events.reading import read_log
 from ...events.record import APPLIED
+from ...events.stores import is_url
 from ...fsm.worker.protocol import Task
 from ..inputs import File, InputError
 from .trace import MAX_TOKENS, Arrival, Trace
@@ -30,6 +31,8 @@ class _BenchResult(msgspec.Struct):
 
 
 def is_log(path: File) -> bool:
+    if is_url(path):
+        return True
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # a pipe can be read only once
         return False
     with open(path, "rb") as file:

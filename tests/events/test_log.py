@@ -1,30 +1,19 @@
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from lamp import Installed
+from store_suite import StoreSuite, batch
 
-from kvratchet.events import LogError, Record, read_log
-from kvratchet.events.log import Batch, DamagedLogError, Digest
+from kvratchet.events import LogError
+from kvratchet.events.log import Digest
 from kvratchet.events.memory_log import MemoryLog
 from kvratchet.events.reading import read_store
 from kvratchet.events.sqlite_log import SqliteLog
+from kvratchet.runtime import Node
 from kvratchet.runtime.journal import Journal
-
-
-def batch(first, end, stream="a"):
-    records = [Record("a#1", n, 0.0, "lamp", "k", Installed(n), "(new)", "off", "applied") for n in range(first, end)]
-    return Batch.of(stream, records)
-
-
-@pytest.fixture
-def path(tmp_path):
-    path = tmp_path / "a ?#% b.db"
-    with closing(SqliteLog(path, "write")) as log:
-        log.append([batch(1, 3), batch(3, 5), batch(5, 6)])
-    return path
 
 
 def change(path, statement):
@@ -32,41 +21,16 @@ def change(path, statement):
         db.execute(statement)
 
 
-def test_reopening_appends_and_events_read_without_their_classes(path):
-    with closing(SqliteLog(path, "write")) as log:
-        log.append([batch(6, 7)])
-    assert [record.event for record in read_log(path)] == [{"@": "Installed", "watts": n} for n in range(1, 7)]
+class TestSqlite(StoreSuite):
+    SET_FORMAT_2 = "PRAGMA user_version = 2"
 
+    @pytest.fixture
+    def location(self, tmp_path):
+        return tmp_path / "a ?#% b.db"
 
-@pytest.mark.parametrize(
-    ("statement", "complaint"),
-    [
-        (
-            "UPDATE batches SET payload = replace(payload, 'off', 'lit') WHERE first_seq = 3",
-            "record 3 .* checksum",
-        ),
-        ("UPDATE batches SET count = 9 WHERE first_seq = 3", "record 3 .* checksum"),
-        ("DELETE FROM batches WHERE first_seq = 3", "goes on at record 5 where 3 is due"),
-    ],
-)
-def test_damage_is_named_and_what_precedes_it_is_read(path, statement, complaint):
-    change(path, statement)
-    seen = []
-    with pytest.raises(DamagedLogError, match=complaint):
-        seen.extend(record.seq for record in read_log(path))
-    assert seen == [1, 2]
-
-
-def test_a_second_writer_of_a_stream_stores_nothing(path):
-    with closing(SqliteLog(path, "write")) as log, pytest.raises(LogError, match="another node named"):
-        log.append([batch(6, 7), batch(5, 6)])
-    assert len(list(read_log(path))) == 5
-
-
-def test_a_newer_format_is_refused(path):
-    change(path, "PRAGMA user_version = 2")
-    with pytest.raises(LogError, match="format 2 is newer"):
-        list(read_log(path))
+    @pytest.fixture
+    def change(self, location):
+        return partial(change, location)
 
 
 def test_other_files_are_refused_and_left_alone(tmp_path):
@@ -110,3 +74,33 @@ def test_a_backlog_is_stored_as_one_row_with_the_same_records():
     [row] = journal.log.batches("a")
     assert digest(row) == digest(batch(1, 41)) and journal.stored_seq == 40
     assert [record.seq for record in read_store(journal.log)] == list(range(1, 41))
+
+
+def test_a_row_that_may_have_been_stored_is_offered_again_unchanged():
+    class Mute(MemoryLog):
+        def append(self, batches):
+            offers.append([(row.first_seq, row.count) for row in batches])
+            if len(offers) == 1:
+                raise LogError("no answer")
+
+    offers, journal = [], Journal(Mute(), "a")
+    for rows in ([batch(1, 3), batch(3, 4)], [batch(4, 9)]):
+        journal._backlog.extend(rows)
+        journal.store()
+    assert (offers, journal.stored_seq, journal.error) == ([[(1, 3)], [(1, 3)], [(4, 5)]], 8, None)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://me:hunter2@[bad/db",
+        "postgres://me:a@hunter2@/x",
+        "postgres://me:hunter2/a@/x",
+        "mysql://me:hunter2@db/x",
+        "postgresql://?password=hunter2@hunter2&nonsense=1",
+    ],
+)
+def test_a_bad_url_is_named_without_its_password(url):
+    with pytest.raises(LogError, match="://") as raised:
+        Node("n", log=url)
+    assert "hunter2" not in str(raised.value)

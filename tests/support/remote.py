@@ -4,7 +4,7 @@ import ast
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -56,20 +56,47 @@ class Host:
         for command in commands:
             subprocess.run([*self.prefix, *command.split()], check=True, env={"PATH": f"{os.defpath}:/usr/sbin:/sbin"})
 
+    def cut_off(self):
+        """Packets vanish, and nothing is told so."""
+        self.switch.run(f"ip link set port{self.pid} nomaster")
+
+    def reconnect(self):
+        self.switch.run(f"ip link set port{self.pid} master hub")
+
+
+@contextmanager
+def _namespace(within=None):
+    unshare = ["unshare", "--map-root-user", "--net"]
+    probe = f"PATH=$PATH:/usr/sbin:/sbin {' '.join(unshare)} ip link add type veth"
+    if not within and subprocess.run(probe, shell=True, capture_output=True, check=False).returncode:
+        pytest.skip("it takes iproute2, and leave to make network namespaces")
+    with Remote([*within.prefix, "unshare", "--net"] if within else unshare) as holder:
+        (host := Host(holder)).run("ip link set lo up")
+        yield host
+
 
 @contextmanager
 def two_hosts():
     """Joined by one link, `v0` on each, as 10.9.0.1 and 10.9.0.2, and fd09::1 and fd09::2. They reach nothing else."""
-    unshare = ["unshare", "--map-root-user", "--net"]
-    probe = f"PATH=$PATH:/usr/sbin:/sbin {' '.join(unshare)} ip link add type veth"
-    if subprocess.run(probe, shell=True, capture_output=True, check=False).returncode:
-        pytest.skip("it takes iproute2, and leave to make network namespaces")
-    with Remote(unshare) as first_holder:
-        first = Host(first_holder)
-        with Remote([*first.prefix, "unshare", "--net"]) as second_holder:
-            second = Host(second_holder)
-            first.run(f"ip link add v0 type veth peer name v0 netns {second.pid}")
-            for number, host in enumerate((first, second), 1):
-                host.run(f"ip address add 10.9.0.{number}/24 dev v0", f"ip address add fd09::{number}/64 dev v0 nodad")
-                host.run("ip link set lo up", "ip link set v0 up")
-            yield first, second
+    with _namespace() as first, _namespace(first) as second:
+        first.run(f"ip link add v0 type veth peer name v0 netns {second.pid}")
+        for number, host in enumerate((first, second), 1):
+            host.run(f"ip address add 10.9.0.{number}/24 dev v0", f"ip address add fd09::{number}/64 dev v0 nodad")
+            host.run("ip link set v0 up")
+        yield first, second
+
+
+@contextmanager
+def hosts_on_a_switch(*names):
+    """Each has an `ip`, from 10.9.0.1 on. They reach nothing else."""
+    with ExitStack() as stack:
+        switch = stack.enter_context(_namespace())
+        switch.run("ip link add hub type bridge", "ip link set hub up")
+        hosts = {name: stack.enter_context(_namespace(switch)) for name in names}
+        for number, host in enumerate(hosts.values(), 1):
+            host.switch, host.ip, port = switch, f"10.9.0.{number}", f"port{host.pid}"
+            switch.run(
+                f"ip link add {port} type veth peer name v0 netns {host.pid}", f"ip link set {port} master hub up"
+            )
+            host.run(f"ip address add {host.ip}/24 dev v0", "ip link set v0 up")
+        yield hosts

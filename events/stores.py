@@ -1,0 +1,42 @@
+"""Which store a path or a URL stands for."""
+
+import math
+import os
+import re
+
+from .log import LogError, Mode
+from .sql_log import SqlLog
+from .sqlite_log import SqliteLog
+
+Location = str | os.PathLike[str]
+
+_URL = re.compile(r"([a-zA-Z][\w+.-]+)://")
+_USER = re.compile(r"^\w+://[^@/?]*@")
+_PASSWORD_OPTION = re.compile(r"(?<=password=)[^&]*")
+_PASSWORD_OF_USER = re.compile(r"(://[^:/@]*):.*@", re.DOTALL)
+
+
+def is_url(location: object) -> bool:
+    return isinstance(location, str) and _URL.match(location) is not None
+
+
+def shown(location: Location) -> str:
+    """Without any password."""
+    text = os.fspath(location)
+    return _PASSWORD_OF_USER.sub(r"\1:***@", _PASSWORD_OPTION.sub("***", text)) if is_url(text) else text
+
+
+def open_log(location: Location, mode: Mode, *, claim: str | None = None, keep_bytes: float = math.inf) -> SqlLog:
+    """`claim` keeps other writers from that stream of a file. In a shared log, its lease does."""
+    if not is_url(location):
+        return SqliteLog(location, mode, claim=claim, keep_bytes=keep_bytes)
+    url, name = os.fspath(location), shown(location)
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise LogError(f"{name}: a log is a file, or a URL that begins with postgresql://")
+    if "@" in _USER.sub("", url):  # libpq would take the rest of the password for a host, and quote it
+        raise LogError(f"{name}: in a password or an option, write @ as %40, / as %2F and ? as %3F")
+    try:
+        from .postgres_log import PostgresLog
+    except ImportError as error:
+        raise LogError(f"{name}: a log in PostgreSQL needs psycopg: install kvratchet's extra, postgres") from error
+    return PostgresLog(url, name, mode, keep_bytes=keep_bytes)

@@ -1,0 +1,104 @@
+"""A log in a simulated database, which several nodes stand by for."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ..events.log import Batch, DeposedError, LogError
+from ..events.peers import incarnation_of
+from .disks import Disk
+from .network import Network
+from .scheduler import Scheduler
+
+_DATABASE = "(the database)"
+"""No node has this name, so a partition always leaves it on the other side."""
+
+
+@dataclass
+class LeaseRow:
+    holders: list[str] = field(default_factory=list[str])
+    """One incarnation for each epoch."""
+    ends_at: float = 0.0
+    last_seq: int = 0
+
+
+class SharedLog:
+    """One node's connection. Cut off in one direction, it writes and is never told so."""
+
+    def __init__(self, disk: Disk, row: LeaseRow, node: str, own: Disk, network: Network, clock: Scheduler) -> None:
+        self.name, self.is_indexed, self.snapshot_every_bytes = disk.name, disk.is_indexed, disk.snapshot_every_bytes
+        self.epoch = 0
+        self._disk, self._row = disk, row
+        self._node, self._own = node, own
+        self._network, self._clock = network, clock
+        self._lease_s = 0.0
+
+    def acquire(self, stream: str, holder: str, lease_s: float) -> float:
+        self._ask()
+        row, holder = self._row, incarnation_of(holder)
+        left_s = 0 if row.holders[-1:] == [holder] else max(0, row.ends_at - self._clock.now)
+        if not left_s:
+            row.holders.append(holder)
+            row.ends_at = self._clock.now + lease_s
+        self._hear()
+        if not left_s:
+            self.epoch, self._lease_s = len(row.holders), lease_s
+        return left_s and max(left_s, 0.001)
+
+    def renew(self) -> None:
+        self._pass_fence()
+        self._hear()
+
+    def append(self, batches: Sequence[Batch]) -> None:
+        self._pass_fence()
+        if batches[0].first_seq > self._row.last_seq:  # or else it is a repeat
+            self._disk.append(batches)
+            self._row.last_seq = batches[-1].last_seq
+        self._hear()
+
+    def add_snapshot(self, stream: str, seq: int, payload: bytes, span_bytes: int) -> None:
+        self._pass_fence()
+        self._disk.add_snapshot(stream, seq, payload, span_bytes)
+        self._hear()
+
+    def streams(self) -> list[str]:
+        return self._reached().streams()
+
+    def forgotten(self, stream: str) -> int:
+        return self._reached().forgotten(stream)
+
+    def batches(self, stream: str, after: int = 0, topics: Collection[bytes] | None = None) -> Iterator[Batch]:
+        disk = self._reached()
+        return disk.batches(stream, after, topics) if after < self._row.last_seq else iter(())
+
+    def snapshots(self, stream: str) -> list[int]:
+        return self._reached().snapshots(stream)
+
+    def snapshot(self, stream: str, seq: int) -> bytes:
+        return self._reached().snapshot(stream, seq)
+
+    def close(self) -> None:
+        if self.epoch == len(self._row.holders) and self._is_open(self._node, _DATABASE):
+            self._row.ends_at = 0.0
+
+    def _pass_fence(self) -> None:
+        self._ask()
+        if self.epoch != len(self._row.holders):
+            self._hear()
+            raise DeposedError(f"{self.name}: {self._row.holders[-1]} writes to it")
+        self._row.ends_at = self._clock.now + self._lease_s
+
+    def _reached(self) -> Disk:
+        self._ask()
+        self._hear()
+        return self._disk
+
+    def _ask(self) -> None:
+        if not self._is_open(self._node, _DATABASE):
+            raise LogError(f"{self.name}: the database cannot be reached")
+
+    def _hear(self) -> None:
+        if not self._is_open(_DATABASE, self._node):
+            raise LogError(f"{self.name}: the database has not answered")
+
+    def _is_open(self, source: str, target: str) -> bool:
+        return not (self._own.failures or self._network.is_cut(source, target))
