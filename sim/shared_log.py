@@ -22,7 +22,7 @@ class LeaseRow:
 
 
 class SharedLog:
-    """One node's connection. Cut off in one direction, it writes and is never told so."""
+    """One node's connection. Cut off in one direction, it may write once without being told so."""
 
     def __init__(self, disk: Disk, row: LeaseRow, node: str, own: Disk, network: Network, clock: Scheduler) -> None:
         self.name, self.is_indexed, self.snapshot_every_bytes = disk.name, disk.is_indexed, disk.snapshot_every_bytes
@@ -31,6 +31,7 @@ class SharedLog:
         self._node, self._own = node, own
         self._network, self._clock = network, clock
         self._lease_s = 0.0
+        self._is_connected = False
 
     def acquire(self, stream: str, holder: str, lease_s: float) -> float:
         self._ask()
@@ -93,11 +94,14 @@ class SharedLog:
         return self._disk
 
     def _ask(self) -> None:
-        if not self._is_open(self._node, _DATABASE):
+        may_connect = self._is_connected or self._is_open(_DATABASE, self._node)
+        self._is_connected = may_connect and self._is_open(self._node, _DATABASE)
+        if not self._is_connected:
             raise LogError(f"{self.name}: the database cannot be reached")
 
     def _hear(self) -> None:
         if not self._is_open(_DATABASE, self._node):
+            self._is_connected = False
             raise LogError(f"{self.name}: the database has not answered")
 
     def _is_open(self, source: str, target: str) -> bool:

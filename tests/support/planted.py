@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
+from contextlib import suppress
 
+from kvratchet.events import LogError
 from kvratchet.fsm import FAILED, NO_DEADLINE, STAY, Expired, Submit, edge, ignore, replace
 from kvratchet.fsm.barrier.leader import BARRIER, CONFIRMING, Barrier
 from kvratchet.fsm.barrier.protocol import Here
@@ -33,7 +35,9 @@ from kvratchet.fsm.worker.worker import WORKER, Moving
 from kvratchet.runtime import barrier
 from kvratchet.runtime.cache_reports import CacheFollower
 from kvratchet.runtime.commander import Commander
+from kvratchet.runtime.finder import Finder
 from kvratchet.sim.engines import ModelledEngine
+from kvratchet.sim.shared_log import SharedLog
 
 BUGS = {}
 
@@ -294,6 +298,28 @@ def a_failed_transfer_keeps_its_blocks(patch):
 def a_resumed_ledger_forgets_its_attempts(patch):
     take_over = Ledger.take_over
     patch.setattr(Ledger, "take_over", lambda ledger, workers, _: take_over(ledger, workers, ()))
+
+
+@bug("stale_peer")
+def a_worker_obeys_a_deposed_leader(patch):
+    admits = Finder.admits
+    patch.setattr(Finder, "admits", lambda *arguments: admits(*arguments) or True)
+
+
+@bug("stale_peer")
+def a_leader_acts_on_what_it_could_not_store(patch):
+    append = SharedLog.append
+
+    def hopeful(log, batches):
+        with suppress(LogError):
+            append(log, batches)
+
+    patch.setattr(SharedLog, "append", hopeful)
+
+
+@bug("replay", "exception")
+def the_lease_fences_nobody(patch):
+    patch.setattr(SharedLog, "_pass_fence", lambda log: log._ask())
 
 
 @bug("replay")
