@@ -3,7 +3,7 @@
     python benchmarks/many_workers.py [postgresql://...]
 
 First, in virtual time, 500 prefill and 500 decode workers and four routers, idle and under load, and then through a
-failover. Each assignment takes a second. Then a live, durable coordinator in a process of its own, with a log in
+failover. A prefill takes 0.2 s and a decode 0.3 s. Then a live, durable coordinator in a process of its own, with a log in
 SQLite, and in PostgreSQL if given one, serves the same kind of request as fast as one router and 16 workers can.
 """
 
@@ -119,7 +119,7 @@ def measure(log):
                 for _ in range(min(LIVE_REQUESTS, ended + IN_FLIGHT) - submitted):
                     router.submit(next(IDS), **SIZES)
                     submitted += 1
-                for worker, job in [(worker, job) for worker in workers for job in worker.changes()]:
+                for worker, job in [(each, job) for each in workers for job in each.changes()]:
                     if worker.endpoint.role == "decode":
                         job.first_token()
                     job.finish()

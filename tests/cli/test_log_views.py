@@ -152,7 +152,7 @@ def served(tmp_path_factory):
 def test_the_index_leaves_nothing_out_of_a_story(served, key, monkeypatch):
     with closing(SqliteLog(served, "read")) as store:
         indexed = tell(key, [store]).records
-        monkeypatch.setattr("kvratchet.events.sqlite_log._MAX_TOPICS", 0)
+        monkeypatch.setattr("kvratchet.events.sql_log._MAX_TOPICS", 0)
         assert indexed and indexed == tell(key, [store]).records
 
 
