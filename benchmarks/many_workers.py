@@ -3,8 +3,8 @@
     python benchmarks/many_workers.py [postgresql://...]
 
 First, in virtual time, 500 prefill and 500 decode workers and four routers, idle and under load, and then through a
-failover. A prefill takes 0.2 s and a decode 0.3 s. Then a live, durable coordinator in a process of its own, with a log in
-SQLite, and in PostgreSQL if given one, serves the same kind of request as fast as one router and 16 workers can.
+failover. A prefill takes 0.2 s and a decode 0.3 s. Then a live, durable coordinator in a process of its own, with a
+log in SQLite, and in PostgreSQL if given one, serves such requests as fast as one router and 16 workers can.
 """
 
 import multiprocessing

@@ -9,7 +9,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
-from ..events import LogError
+from ..events.log import DeposedError, LogError
+from ..events.stores import is_url
 from ..runtime import Coordinator, Metrics, Node, Timeouts
 from ..sim import World
 from ..sim.story import printable
@@ -34,6 +35,11 @@ _LOOK_EVERY_S = 0.25
 
 def run(arguments: Namespace) -> int:
     given: dict[str, Any] = {name: value for name, value in vars(arguments).items() if value is not None}
+    given["durable"] |= is_url(arguments.log)  # or a standby that joins it later could not resume its work
+    if arguments.standby and not is_url(arguments.log):
+        raise UsageError("--standby needs a log that hosts can share: --log postgresql://...")
+    if arguments.durable and not arguments.log:
+        raise UsageError("--durable needs --log")
     options = {name: given[name] for name in _PASSED_ON if name in given}
     policy, weights = find_policy(arguments.policy), dict(map(_weight, arguments.kv_weight))
     coordinate = partial(Coordinator, policy=policy, kv_weights=weights, **options)
@@ -66,8 +72,11 @@ def _serve(node: Node, coordinate: Callable[[Node], Coordinator], arguments: Nam
     if arguments.standby:
         print(node.address, flush=True)
         _tell(f"{node.name} stands by")
-        if not _has_taken_over(node, stops):
-            return False
+        try:
+            if not _has_taken_over(node, stops):
+                return False
+        except DeposedError:
+            return True
         _tell(f"{node.name} leads")
     try:
         coordinator = coordinate(node)

@@ -50,12 +50,14 @@ _ACQUIRE = f"""
     UPDATE streams SET epoch = epoch + 1, holder = ?, lease_s = ?, renewed_at = clock_timestamp()
     WHERE stream = ? AND (holder IS NULL OR holder = ? OR {_LEFT_S} <= 0) RETURNING epoch
 """
-_RENEW = "UPDATE streams SET renewed_at = clock_timestamp() WHERE stream = ? AND epoch = ? RETURNING 1"
+# A database that was restored can give out an epoch again, so that alone is no fence.
+_OURS = "stream = ? AND epoch = ? AND holder IS NOT DISTINCT FROM ?"
+_RENEW = f"UPDATE streams SET renewed_at = clock_timestamp() WHERE {_OURS} RETURNING 1"
 # One statement, so that a writer that freezes holds no lock. A repeat of the same batch changes nothing.
-_APPEND = """
+_APPEND = f"""
     WITH ours AS (
         UPDATE streams SET last_seq = greatest(last_seq, ?), renewed_at = clock_timestamp()
-        WHERE stream = ? AND epoch = ? AND last_seq >= ? RETURNING stream
+        WHERE {_OURS} AND last_seq >= ? RETURNING stream
     )
     INSERT INTO batches SELECT stream, ?, ?, ?, ?, ? FROM ours
     ON CONFLICT (stream, first_seq) DO UPDATE SET count = batches.count WHERE batches.checksum = excluded.checksum
@@ -70,10 +72,11 @@ class PostgresLog(SqlLog):
         super().__init__(name, keep_bytes)
         self.epoch = 0
         self._leased: str | None = None
+        self._holder: str | None = None
         self._named: set[str] = set()
         try:
             self._session = Session(url)
-        except psycopg.Error:  # its message may quote the password
+        except (psycopg.Error, UnicodeError):  # its message may quote the password
             raise LogError(f"{name}: not a URL that PostgreSQL reads; check its options and its %-escapes") from None
         try:
             with self._explained("open"):
@@ -91,8 +94,9 @@ class PostgresLog(SqlLog):
         with self._explained("write"):
             self._name(stream, 0)
             for (epoch,) in self._rows(_ACQUIRE, holder, lease_s, stream, holder):
-                self.epoch, self._leased = epoch, stream
+                self.epoch, self._leased, self._holder = epoch, stream, holder
                 return 0
+            self._named.discard(stream)  # the row may be gone
             return max(0.001, sum(self._column(f"SELECT {_LEFT_S} FROM streams WHERE stream = ?", stream)))
 
     def renew(self) -> None:
@@ -106,7 +110,7 @@ class PostgresLog(SqlLog):
             self._name(stream, batches[0].first_seq - 1)
             with self._session.transaction() if len(batches) > 1 else nullcontext():
                 for b in batches:
-                    fence = (b.last_seq, stream, self._epoch_of(stream), b.first_seq - 1)
+                    fence = (b.last_seq, *self._claim_to(stream), b.first_seq - 1)
                     if not self._rows(_APPEND, *fence, b.first_seq, b.count, b.checksum(), b.topics, b.payload):
                         raise self._refusal(stream, b.first_seq)
 
@@ -118,10 +122,10 @@ class PostgresLog(SqlLog):
             self._rows("TRUNCATE streams, batches, snapshots")
 
     def close(self) -> None:
-        stream, self._leased = self._leased, None
-        if stream is not None:
+        if self._leased is not None:
+            claim, self._leased = self._claim_to(self._leased), None
             with suppress(LogError), self._explained("write"):  # then the lease runs out instead
-                self._rows("UPDATE streams SET holder = NULL WHERE stream = ? AND epoch = ?", stream, self.epoch)
+                self._rows(f"UPDATE streams SET holder = NULL WHERE {_OURS}", *claim)
         self._session.close()
 
     def _exists(self) -> bool:
@@ -145,18 +149,19 @@ class PostgresLog(SqlLog):
             self._rows("INSERT INTO streams VALUES (?, ?, ?) ON CONFLICT DO NOTHING", stream, forgotten, forgotten)
             self._named.add(stream)
 
-    def _epoch_of(self, stream: str) -> int:
+    def _claim_to(self, stream: str) -> tuple[str, int, str | None]:
         """Without a lease, only a stream that never had one can be written."""
-        return self.epoch if stream == self._leased else 0
+        return (stream, self.epoch, self._holder) if stream == self._leased else (stream, 0, None)
 
     def _pass_fence(self, stream: str) -> None:
-        if not self._rows(_RENEW, stream, self._epoch_of(stream)):
+        if not self._rows(_RENEW, *self._claim_to(stream)):
             raise self._refusal(stream, 0)
 
     def _refusal(self, stream: str, first_seq: int) -> DeposedError:
         rows = self._rows("SELECT epoch, holder, last_seq FROM streams WHERE stream = ?", stream)
         epoch, holder, last_seq = rows[0] if rows else (-1, None, 0)
-        if epoch < self._epoch_of(stream) or (epoch == self._epoch_of(stream) and last_seq < first_seq - 1):
+        ours = self._claim_to(stream)
+        if epoch < ours[1] or ((stream, epoch, holder) == ours and last_seq < first_seq - 1):
             return DeposedError(f"{self.name}: the database has lost what {stream} wrote after record {last_seq}")
         return DeposedError(self._second_writer(stream) + f": {holder}" * bool(holder))
 

@@ -10,20 +10,23 @@ from .sqlite_log import SqliteLog
 
 Location = str | os.PathLike[str]
 
-_URL = re.compile(r"([a-zA-Z][\w+.-]+)://")
+_URL = re.compile(r"\w://|postgres(ql)?:|password=", re.IGNORECASE)
+"""Also what was meant for one: taken for a file's name, it would be shown with its password."""
 _USER = re.compile(r"^\w+://[^@/?]*@")
-_PASSWORD_OPTION = re.compile(r"(?<=password=)[^&]*")
-_PASSWORD_OF_USER = re.compile(r"(://[^:/@]*):.*@", re.DOTALL)
+_PASSWORD_OPTION = re.compile(r"(?<=password=).*", re.IGNORECASE | re.DOTALL)
+_PASSWORD_OF_USER = re.compile(r"^(\s*(?:jdbc:)?+(?:[\w+]+:/+)?+[^:]*):.*@", re.DOTALL)
 
 
 def is_url(location: object) -> bool:
-    return isinstance(location, str) and _URL.match(location) is not None
+    return isinstance(location, str) and _URL.search(location) is not None
 
 
 def shown(location: Location) -> str:
-    """Without any password."""
-    text = os.fspath(location)
-    return _PASSWORD_OF_USER.sub(r"\1:***@", _PASSWORD_OPTION.sub("***", text)) if is_url(text) else text
+    return without_password(text) if is_url(text := os.fspath(location)) else text
+
+
+def without_password(url: str) -> str:
+    return _PASSWORD_OF_USER.sub(r"\1:***@", _PASSWORD_OPTION.sub("***", url))
 
 
 def open_log(location: Location, mode: Mode, *, claim: str | None = None, keep_bytes: float = math.inf) -> SqlLog:

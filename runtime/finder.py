@@ -14,7 +14,7 @@ from ..transports.discovery import Discovery
 from .host import Host
 
 _SEEKERS = (RECEIVER.name, ATTENDANCE.name, REGISTRATION.name)
-_MEMBERS = (REGISTRATION.name, ASSIGNMENT.name, BOOKING.name, CALL.name)
+MEMBER_MACHINES = (REGISTRATION.name, ASSIGNMENT.name, BOOKING.name, CALL.name)
 _NAMES_REMEMBERED = 16_384
 
 
@@ -67,7 +67,7 @@ class Finder:
         if epoch > known:
             self._terms[office] = _Term(epoch, holder)
             if known:
-                self._host.engine.timers.hurry(_MEMBERS, now)
+                self._host.engine.timers.hurry(MEMBER_MACHINES, now)
         return epoch >= known
 
     def names_changed(self, names: set[str]) -> None:

@@ -48,6 +48,10 @@ class Journal:
         if rebuilt is None or self.log.forgotten(self._stream) > engine.seq:
             (rebuilt := Rebuilt(lock=lock)).begin(engine, self.log, self._stream)
             self._rebuilt = rebuilt
+        if not rebuilt.is_still_in(self.log, self._stream):
+            raise DeposedError(
+                f"{self.log.name}: the database has lost records of {self._stream} that were read from it"
+            )
         rebuilt.go_on(engine, self.log, self._stream)
         self.stored_seq = engine.seq
         return rebuilt

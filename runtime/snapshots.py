@@ -13,7 +13,7 @@ from msgspec.msgpack import Decoder
 from msgspec.structs import astuple
 
 from ..events.codec import UNREADABLE, encode
-from ..events.log import DamagedLogError, LogError, LogStore
+from ..events.log import Batch, DamagedLogError, LogError, LogStore
 from ..events.reading import UNDECODED_EVENTS, read_stream
 from ..events.record import Record
 from ..events.snapshot import Section, Snapshot, read_snapshot
@@ -62,6 +62,7 @@ class Rebuilt:
     lock: AbstractContextManager[object] = field(default_factory=nullcontext)
     """Held while the engine changes, and not while the log is read."""
     _newest_snapshot: int = 0
+    _last_batch: Batch | None = None
 
     def begin(self, engine: Engine, store: LogStore, stream: str, until: float = inf) -> None:
         """From the newest snapshot that fits, or else from nothing, if the log still reaches that far."""
@@ -72,7 +73,7 @@ class Rebuilt:
                 with self.lock:
                     restore(engine, snapshot)
             except (ValueError, DamagedLogError) as error:
-                why = LogError(f"{store.name}: the snapshot of {stream} at record {seq} {error}")
+                why = MisfitError(f"{store.name}: the snapshot of {stream} at record {seq} {error}")
                 unfit.append(why if isinstance(error, ValueError) else error)
                 continue
             self.snapshot, self.time = snapshot, snapshot.time
@@ -111,9 +112,15 @@ class Rebuilt:
                 self.strangers.add(record.machine)
                 if foreign is not None:
                     foreign(record)
-            self.time = wanted[-1].time
+            self.time, self._last_batch = wanted[-1].time, batch
             if engine.seq >= until:
                 return
+
+    def is_still_in(self, store: LogStore, stream: str) -> bool:
+        """A database that is restored loses records, and others then take their numbers."""
+        last = self._last_batch
+        found = last and next(store.batches(stream, last.first_seq - 1), None)
+        return last is None or found == last or store.forgotten(stream) >= last.first_seq
 
     def is_by_this_code(self, engine: Engine) -> bool:
         sections = self.snapshot.machines if self.snapshot else {}

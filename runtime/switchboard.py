@@ -37,10 +37,8 @@ from ..fsm.room.roster import Present, Roster
 from ..fsm.room.sender import SENDER
 from ..fsm.room.sharding import Place
 from ..fsm.router.booking import BOOKING
-from ..fsm.router.call import CALL
 from ..fsm.router.protocol import Book, Standing
 from ..fsm.router.router import ROUTER
-from ..fsm.worker.assignment import ASSIGNMENT
 from ..fsm.worker.hints import COORDINATOR, HINTS, CacheWanted, Probe, WorkerList
 from ..fsm.worker.protocol import Leave
 from ..fsm.worker.registration import REGISTRATION
@@ -48,7 +46,7 @@ from ..fsm.worker.worker import WORKER
 from ..transports.address import split_address
 from ..transports.plugin import LATE_FRAME
 from .doors import Doors
-from .finder import Finder
+from .finder import MEMBER_MACHINES, Finder
 from .host import NODE, Host
 
 
@@ -86,7 +84,6 @@ class Handshake(Message):
 _FOR_LISTENERS = (Handshake, *HINTS)
 _NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Outranked, Find, Present, Knock, *_FOR_LISTENERS))
 _COORDINATORS = (WORKER.name, ROUTER.name, REQUEST.name, ATTEMPT.name)
-_MEMBERS = (REGISTRATION.name, ASSIGNMENT.name, BOOKING.name, CALL.name)
 """Only a coordinator writes to these."""
 _FROM_AN_OFFICE = (Ping, Probe, CacheWanted, WorkerList)
 """A ping too, since that is how a worker learns where the office has moved."""
@@ -127,7 +124,11 @@ class Switchboard:
                 self.send(one, machine, key, message, cause_seq, office)
             return
         host, route, unheard = self._host, self.finder.route(to), self._liveness.is_unheard(to)
-        if host.office and host.ledger is not None and (machine in _MEMBERS or isinstance(message, _FROM_AN_OFFICE)):
+        if (
+            host.office
+            and host.ledger is not None
+            and (machine in MEMBER_MACHINES or isinstance(message, _FROM_AN_OFFICE))
+        ):
             office = host.office
         body, epoch = Raw(encode(message)), host.epoch if office else 0
         data = encode(Envelope(PROTOCOL_VERSION, host.peer, to, machine, key, body, cause_seq, unheard, office, epoch))

@@ -65,7 +65,7 @@ class Tenure:
                 host.take_over()
                 return
             self._trouble = ""
-        except (MisfitError, DamagedLogError) as error:
+        except (MisfitError, DamagedLogError, DeposedError) as error:
             host.depose(error)
             return
         except LogError as error:

@@ -125,7 +125,9 @@ def case_of(seed: int) -> Case:
         case = Case(seed, _plan(chance, fleet.names(), []), *common, draw_orders(chance, fleet), fleet=fleet)
         if chance.random() < 0.3:
             return _with_resuming_coordinator(case, chance)
-        return _with_standbys(case, fleet, chance) if chance.random() < 0.5 else case
+        if chance.random() < 0.5:
+            return _with_standbys(case, fleet, chance)
+        return _with_stall(case, fleet, chance) if chance.random() < 0.4 else case
     if kind < 0.5:
         scenario = _scenario(chance)
         names = list(scenario.workers())
@@ -153,6 +155,17 @@ def _with_resuming_coordinator(case: Case, chance: random.Random) -> Case:
 
     faults = (*case.plan.faults, *(restart() for _ in range(chance.randint(1, 3))))
     return replace(case, durable=True, plan=replace(case.plan, faults=faults))
+
+
+def _with_stall(case: Case, fleet: Fleet, chance: random.Random) -> Case:
+    """With few other faults, since most would end the work that a stall needs."""
+    names = [post.name for post in fleet.posts]
+    hung = tuple(chance.sample(names, chance.randint(len(names) // 2 or 1, len(names))))
+    hang = Hang(nodes=hung, at_s=round(chance.uniform(0.2, 1), 3), for_s=20)
+    plan = _plan(chance, fleet.names(), [], odds=0.05)
+    orders = tuple(replace(item, assign=True) for item in case.workload if isinstance(item, Order))
+    plan = replace(plan, faults=(*plan.faults, hang))
+    return replace(case, plan=plan, workload=orders, fleet=replace(fleet, stall_s=4))
 
 
 def _with_standbys(case: Case, fleet: Fleet, chance: random.Random) -> Case:

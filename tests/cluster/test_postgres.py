@@ -88,6 +88,28 @@ def test_a_database_that_has_lost_the_tail_takes_nothing_after_the_gap(postgres,
             log.append([batch(5, 6)])
 
 
+def test_an_epoch_that_is_given_out_again_does_not_revive_its_first_holder(postgres, url):
+    with writer(url) as first, writer(url) as second:
+        first.acquire("a", "first", 60)
+        assert second.acquire("a", "second", 60) > 0
+        postgres.query("TRUNCATE streams", url)
+        assert second.acquire("a", "second", 60) == 0 and first.epoch == second.epoch
+        for write in (first.renew, partial(first.append, [batch(1, 3)])):
+            with pytest.raises(DeposedError, match="writes to it: second"):
+                write()
+        first.close()
+        second.append([batch(1, 3)])
+
+
+def test_a_standby_never_leads_from_records_that_the_database_has_lost(postgres, url):
+    with Node("n", log=url, durable=True, machines=[LAMP]) as leader, standby(url) as other:
+        leader.submit(LAMP, "k", Installed(1))
+        eventually(lambda: other.get(LAMP, "k"))
+        postgres.query("TRUNCATE streams, batches", url)
+        with pytest.raises(LogError, match="has lost records of n"):
+            other.wait_leading(10)
+
+
 def test_a_writer_frozen_in_a_transaction_blocks_nobody_past_its_lease(url):
     with writer(url) as frozen, writer(url) as successor:
         frozen.acquire("a", "frozen", 0.5)
@@ -176,12 +198,14 @@ def test_a_standby_that_retention_has_overtaken_starts_from_a_snapshot(url):
         assert other._host.engine.population(LAMP).contents() == leader._host.engine.population(LAMP).contents()
 
 
-def test_a_standby_with_other_machines_says_so_and_never_leads(url):
+@pytest.mark.parametrize("records", [1, 3000], ids=["by its records", "by its snapshot"])
+def test_a_standby_with_other_machines_says_so_and_never_leads(url, records):
     states = [State("boxed", rank=0, deadline=NO_DEADLINE, waits_for="nothing")]
     changed = Machine(LAMP.name, states=states, edges=[edge(NEW, Installed, "boxed")])
-    with Node("n", log=url, machines=[LAMP]) as node:
-        node.submit(LAMP, "k", Installed(1))
-    with standby(url, machines=[changed]) as other, pytest.raises(LogError, match="does not fit machine"):
+    with Node("n", log=url, log_gb=0.0001, durable=True, machines=[LAMP]) as node:
+        for watts in range(1, records + 1):
+            node.submit(LAMP, f"k{watts % 100}", Installed(watts))
+    with standby(url, machines=[changed]) as other, pytest.raises(LogError, match=r"not fit machine|other code of"):
         other.wait_leading(10)
 
 

@@ -12,6 +12,7 @@ from kvratchet.events.log import Digest
 from kvratchet.events.memory_log import MemoryLog
 from kvratchet.events.reading import read_store
 from kvratchet.events.sqlite_log import SqliteLog
+from kvratchet.events.stores import open_log
 from kvratchet.runtime import Node
 from kvratchet.runtime.journal import Journal
 
@@ -104,3 +105,22 @@ def test_a_bad_url_is_named_without_its_password(url):
     with pytest.raises(LogError, match="://") as raised:
         Node("n", log=url)
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "location",
+    [
+        "postgresql://kv@corp:SEKRET@127.0.0.1/db",
+        "postgresql:/kv:SEKRET@127.0.0.1/db",
+        " postgresql://kv:SEKRET@127.0.0.1/db",
+        "jdbc:postgresql://127.0.0.1/db?password=SEKRET",
+        "host=127.0.0.1 password=SEKRET",
+        "postgresql://127.0.0.1/db?PASSWORD=SEKRET",
+        "postgresql://127.0.0.1/db?password=S&SEKRET",
+        "postgresql://kv:SEKRET@127.0.0.1/db?application_name=%ff",
+    ],
+)
+def test_a_misspelt_url_is_refused_without_its_password(location):
+    with pytest.raises(LogError) as raised:
+        open_log(location, "write")
+    assert "SEKRET" not in str(raised.value) and "127.0.0.1" in str(raised.value)

@@ -206,7 +206,7 @@ def test_a_fingerprint_covers_a_lambdas_later_lines_and_a_partials_arguments():
 
 
 def test_a_reader_that_is_overtaken_is_told_and_goes_on(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("kvratchet.events.sqlite_log._PAGE_BYTES", 1)
+    monkeypatch.setattr("kvratchet.events.sql_log.PAGE_BYTES", 1)
     records = read_log(path := chatter(tmp_path / "n.db"))
     next(records)
     with closing(SqliteLog(path, "write", keep_bytes=30_000)) as log:

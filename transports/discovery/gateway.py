@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl, unquote
 import httpx
 import msgspec
 
-from ...events.stores import shown
+from ...events.stores import without_password
 from ..address import split_address
 
 ANSWER_S = 2.0
@@ -40,7 +40,7 @@ class Gateway:
     """One thread may call while another streams."""
 
     def __init__(self, url: str) -> None:
-        self.name = shown(url)
+        self.name = without_password(url)
         if (parts := _URL.fullmatch(url)) is None:
             raise ValueError(f"discovery looks like {_FORM}, not {self.name!r}")
         tls, user, password, hosts, prefix, query = parts.groups("")
