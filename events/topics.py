@@ -5,12 +5,13 @@ import struct
 import zlib
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from .record import Record
 
 _ROOTS = re.compile(rb"^[^/@#:\n]*", re.MULTILINE)
-_NAMING = {"request": "", "attempt": "", "command": "", "task": "id", "terms": "request", "endpoint": "name instance"}
+_NAMING = {"request": "", "attempt": "", "command": "", "aliases": ""}
+_NAMING |= {"task": "id", "terms": "request", "endpoint": "name instance"}
 """The fields by which an event names something, or else the fields within them that do."""
 
 
@@ -24,6 +25,7 @@ def topics_of(records: Sequence[Record[Any]]) -> bytes:
     kinds: set[Any] = set(map(type, events))
     if readers := {kind: some for kind in kinds if (some := _readers(kind.__struct_fields__))}:
         found = [read(event) for event in events if type(event) in readers for read in readers[type(event)]]
+        found += [alias for aliases in found if type(aliases) is tuple for alias in cast(tuple[object], aliases)]
         names += [name for name in found if type(name) is str]
     roots = dict.fromkeys(_ROOTS.findall("\n".join(dict.fromkeys(names)).encode()))
     return struct.pack(f">{len(roots)}I", *map(zlib.crc32, roots))

@@ -9,17 +9,15 @@ worker while requests run: they are retried on the other, and no token changes.
 """
 
 import asyncio
-import signal
 import socket
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-import aiohttp
-from aiohttp import web
 from model import MODEL
-from serve_http import FrontEnd
+from serve_answers import OwnWorkers
+from serve_http import make_app, open_session, serve_until, stop_on_signals
 from transformers import AutoTokenizer
 
 from kvratchet.runtime import Node, Router
@@ -28,24 +26,13 @@ WORKERS = {"prefill-0": "prefill", "prefill-1": "prefill", "decode-0": "decode"}
 
 
 async def serve(coordinator, listener, processes):
-    stop, tokenizer = asyncio.Event(), AutoTokenizer.from_pretrained(MODEL)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    # No limit on connections or on a stream's length: the coordinator has the queue and the deadlines.
-    session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(sock_read=120)
-    )
-    async with session, Node("front-end") as node, Router(node, coordinator=coordinator) as router:
+    stop, tokenizer = stop_on_signals(), AutoTokenizer.from_pretrained(MODEL)
+    async with open_session() as session, Node("front-end") as node, Router(node, coordinator=coordinator) as router:
         while not stop.is_set() and sum(worker.serving for worker in await router.workers_async()) < len(WORKERS):
             if any(process.poll() is not None for process in processes):
                 sys.exit("a worker did not start")
             await asyncio.sleep(0.2)
-        runner = web.AppRunner(FrontEnd(router, session, tokenizer).app, handler_cancellation=True, shutdown_timeout=1)
-        await runner.setup()
-        await web.SockSite(runner, listener).start()
-        print(f"serving at http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
-        await stop.wait()
-        await runner.cleanup()
+        await serve_until(stop, make_app(router, OwnWorkers(router, session, tokenizer)), listener)
 
 
 def main(port=8000):

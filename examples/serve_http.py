@@ -1,89 +1,115 @@
-"""The HTTP front end of `serve.py`: completions in OpenAI's shape, by greedy decoding, and a list of the workers."""
+"""The HTTP front end of `serve.py` and `serve_vllm.py`: OpenAI's routes, and a list of the workers.
 
+A backend has `answer(call)` and `list_models(call)`. If the client leaves they are cancelled, which ends the request.
+"""
+
+import asyncio
 import json
+import signal
 import uuid
-from contextlib import aclosing
-from typing import Annotated
+from contextlib import suppress
 
 import aiohttp
 import msgspec
 from aiohttp import web
-from tokenizers.decoders import DecodeStream
 
 from kvratchet.runtime import RequestError
 
-MAX_TOKENS = 1024
-"""Of a prompt, and again of an answer."""
+MAX_BYTES = 64 * 2**20
+"""Of a request, and of one event of an answer."""
 
 
-class Completion(msgspec.Struct):
-    prompt: str
-    max_tokens: Annotated[int, msgspec.Meta(ge=1, le=MAX_TOKENS)] = 16
-    stream: bool = False
+class BadRequest(Exception):
+    pass
 
 
-class FrontEnd:
-    def __init__(self, router, session, tokenizer):
-        self.router, self.session, self.tokenizer = router, session, tokenizer
-        self.app = web.Application()
-        self.app.add_routes([web.post("/v1/completions", self.complete), web.get("/workers", self.workers)])
+class Call:
+    """One client's request, and the answer so far: either `whole`, or the events sent."""
 
-    async def workers(self, _):
-        return web.json_response(msgspec.to_builtins(await self.router.workers_async()))
+    def __init__(self, http):
+        self.http, self.is_chat = http, http.path.endswith("/chat/completions")
+        self.id = http.headers.get("X-Request-Id") or uuid.uuid4().hex
+        self.whole = self.stream = None
 
-    async def complete(self, http):
+    async def read(self, type):
         try:
-            asked = msgspec.json.decode(await http.read(), type=Completion)
+            return msgspec.json.decode(await self.http.read(), type=type)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            return web.json_response(error_of(error), status=400)
-        prompt = self.tokenizer.encode(asked.prompt)
-        if not 0 < len(prompt) <= MAX_TOKENS:
-            return web.json_response(error_of(f"a prompt has 1 to {MAX_TOKENS} tokens, not {len(prompt)}"), status=400)
-        id, payload = f"cmpl-{uuid.uuid4().hex}", json.dumps(prompt).encode()
-        # If the client leaves, this handler is cancelled, and leaving the block frees the request's load.
-        async with self.router.submit(
-            id, prompt_tokens=len(prompt), output_tokens=asked.max_tokens, payload=payload
-        ) as request:
-            try:
-                attempt = await request.wait_first_token_async()  # all retries come before this
-                async with aclosing(self.pieces(request, attempt)) as pieces:
-                    return await (self.stream if asked.stream else self.collect)(http, request, pieces)
-            except (RequestError, aiohttp.ClientError) as error:
-                return web.json_response(error_of(error), status=503)
+            raise BadRequest(error) from None
 
-    async def pieces(self, request, attempt):
-        decode, text = attempt.workers["decode"], DecodeStream(skip_special_tokens=True)
-        url = f"http://{decode.host}:{decode.port}/tokens/{request.id}/{attempt.number}"
-        async with self.session.get(url, raise_for_status=True) as tokens:
-            async for line in tokens.content:
-                yield text.step(self.tokenizer.backend_tokenizer, int(line)) or "", [int(line)], None
-        yield "", [], (await request.wait_async()).decode()
-
-    async def collect(self, _, request, pieces):
-        texts, tokens, reasons = zip(*[piece async for piece in pieces], strict=True)
-        return web.json_response(chunk_of(request, "".join(texts), [t for some in tokens for t in some], reasons[-1]))
-
-    async def stream(self, http, request, pieces):
-        async def send(event):
-            await response.write(f"data: {event}\n\n".encode())
-
-        await (response := web.StreamResponse(headers={"Content-Type": "text/event-stream"})).prepare(http)
+    def submit(self, router, **task):
         try:
-            async for piece in pieces:
-                await send(json.dumps(chunk_of(request, *piece)))
-        except ConnectionResetError:  # the client has left
-            return response
-        except (RequestError, aiohttp.ClientError) as error:
-            await send(json.dumps(error_of(error)))
-        await send("[DONE]")
-        return response
+            return router.submit(self.id, **task)
+        except ValueError as error:
+            raise BadRequest(error) from None
+
+    async def send(self, event):
+        with suppress(ConnectionResetError):  # the client has left, so this is about to be cancelled
+            if self.stream is None:
+                self.stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+                await self.stream.prepare(self.http)
+            await self.stream.write(b"data: %s\n\n" % event)
+
+    async def fail(self, status, why):
+        error = {"error": {"message": str(why), "code": status}}
+        if self.stream is not None:
+            await self.send(json.dumps(error).encode())
+        elif self.whole is None:
+            self.whole = web.json_response(error, status=status)
 
 
-def chunk_of(request, text, token_ids, finish_reason):
-    choice = {"index": 0, "text": text, "token_ids": token_ids, "finish_reason": finish_reason}
-    return {"id": request.id, "object": "text_completion", "choices": [choice], "attempts": request.attempts}
+def make_app(router, backend):
+    def handler(method):
+        async def handle(http):
+            call = Call(http)
+            try:
+                await method(call)
+            except BadRequest as error:
+                await call.fail(400, error)
+            except (RequestError, TimeoutError) as error:
+                await call.fail(503, error)
+            if call.stream is None:
+                return call.whole
+            await call.send(b"[DONE]")
+            return call.stream
+
+        return handle
+
+    async def list_workers(call):
+        call.whole = web.json_response(msgspec.to_builtins(await router.workers_async()))
+
+    app = web.Application(client_max_size=MAX_BYTES)
+    app.router.add_post("/v1/completions", handler(backend.answer))
+    app.router.add_post("/v1/chat/completions", handler(backend.answer))
+    app.router.add_get("/v1/models", handler(backend.list_models))
+    app.router.add_get("/workers", handler(list_workers))
+    return app
 
 
-def error_of(error):
-    lost = isinstance(error, aiohttp.ClientError)
-    return {"error": {"message": "the decode worker was lost" if lost else str(error)}}
+def open_session():
+    """With no limit on connections or on time: the coordinator has the queue and the deadlines.
+
+    A connection is not kept, since its server may close it just as it is used again.
+    """
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(), read_bufsize=MAX_BYTES // 2)
+
+
+def url_of(endpoint, path):
+    return f"http://{f'[{endpoint.host}]' if ':' in endpoint.host else endpoint.host}:{endpoint.port}{path}"
+
+
+def stop_on_signals():
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+async def serve_until(stop, app, listener):
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
+    await runner.setup()
+    await (site := web.SockSite(runner, listener)).start()
+    print(f"serving at {site.name}", flush=True)
+    await stop.wait()
+    await runner.cleanup()

@@ -42,7 +42,7 @@ class Decoder:
 
     async def run(self):
         app = web.Application()
-        app.router.add_get("/tokens/{request}/{attempt}", self.stream)
+        app.router.add_get("/tokens", self.stream)
         runner = web.AppRunner(app, handler_cancellation=True)
         await runner.setup()
         await web.SockSite(runner, self.listener).start()
@@ -67,7 +67,7 @@ class Decoder:
 
     async def stream(self, http):
         """One token id on each line."""
-        job, past = self.ready.pop((http.match_info["request"], http.match_info["attempt"]), (None, None))
+        job, past = self.ready.pop((http.query["request"], http.query["attempt"]), (None, None))
         if job is None:
             raise web.HTTPNotFound
         try:

@@ -9,6 +9,7 @@ from typing import Any
 from ..fsm.worker.protocol import ROLES, Role
 
 MAX_ID_CHARACTERS = 1024
+MAX_ALIASES = 64
 MAX_ATTACHED_BYTES = 8 * 2**20
 MAX_BLOCK_HASHES = 500_000
 
@@ -23,6 +24,15 @@ def id_text(id: object, what: str, limit: int = MAX_ID_CHARACTERS) -> str:
     if not (text.isascii() or text == text.encode(errors="replace").decode()):
         raise ValueError(f"{what} is valid text, not {text!r}")
     return str.__str__(text)
+
+
+def alias_texts(aliases: Any) -> tuple[str, ...]:
+    if isinstance(aliases, str | bytes) or not hasattr(aliases, "__iter__"):
+        raise TypeError(f"aliases is a list of ids, not {aliases!r:.100}")
+    texts = tuple(dict.fromkeys([id_text(alias, "an alias") for alias in aliases]))
+    if len(texts) > MAX_ALIASES:
+        raise ValueError(f"aliases has {len(texts):,} entries; the limit is {MAX_ALIASES}")
+    return texts
 
 
 def whole_number(value: Any, what: str, minimum: int = 0) -> int:

@@ -132,11 +132,18 @@ class RoomDesk:
     # Rooms
 
     def sender(
-        self, id: int | str, pools: Pools, attempt: int, request: int | str | None, deadlines: Deadlines | None
+        self,
+        id: int | str,
+        pools: Pools,
+        attempt: int,
+        request: int | str | None,
+        deadlines: Deadlines | None,
+        aliases: tuple[str, ...] = (),
     ) -> Sender:
         with self.host.lock:
             room = self._new_room(self.sender_type, id, attempt, pools)
-            self._open(room, OpenSender(room._ticket, self._terms(room, request, deadlines), self.host.timeouts.drain))
+            terms = self._terms(room, request, deadlines)
+            self._open(room, OpenSender(room._ticket, terms, self.host.timeouts.drain, aliases))
             return room
 
     def receiver(
@@ -151,6 +158,7 @@ class RoomDesk:
         deadlines: Deadlines | None,
         ranks: Iterable[int] | None = None,
         source_group: int | None = None,
+        aliases: tuple[str, ...] = (),
     ) -> Receiver:
         self._finder.check(source, "source")
         if blocks is None and start:
@@ -168,7 +176,7 @@ class RoomDesk:
             known = "" if group else self._directory.lone_peer(source)
             opening = OpenReceiver(
                 room._ticket, terms, self._proof, self.host.timeouts.drain, "" if known else source, known,
-                None if named is None else room._grant(*named), room._ranks or self._whole_group, group,
+                None if named is None else room._grant(*named), room._ranks or self._whole_group, group, aliases,
             )  # fmt: skip
             try:
                 self._open(room, opening)

@@ -21,7 +21,7 @@ from ..transports.address import Site, make_site
 from ..transports.discovery import Listing
 from ..transports.plugin import Transport, check_transport
 from .agreement import Agreement, AllGather
-from .checks import whole_number
+from .checks import alias_texts, whole_number
 from .closing import Closable
 from .desk import Quarantined, RoomDesk
 from .driver import Driver
@@ -88,7 +88,7 @@ class Node(Closable):
             finder = Finder(host, self._discovery)
             self._leader = (leader or (discovery and name)) if place.rank else None
             if place.rank:
-                finder.check(self._leader, "leader, which every rank but 0 needs,")
+                finder.check(self._leader, "leader, which every rank but 0 needs unless it has discovery=,")
             self._switchboard = Switchboard(host, finder, place, self._leader, drains=plugin.fences is not True)
             self._desk = self._desk_type(host, place, plugin, self._switchboard)
             WorkRunner(host, effects or {})
@@ -127,9 +127,10 @@ class Node(Closable):
         *,
         attempt: int = 0,
         request: int | str | None = None,
+        aliases: Iterable[int | str] = (),
         deadlines: Deadlines | None = None,
     ) -> Sender:
-        return self._desk.sender(id, pool, attempt, request, deadlines)
+        return self._desk.sender(id, pool, attempt, request, deadlines, alias_texts(aliases))
 
     def receiver(
         self,
@@ -143,13 +144,16 @@ class Node(Closable):
         start: Starts = 0,
         attempt: int = 0,
         request: int | str | None = None,
+        aliases: Iterable[int | str] = (),
         deadlines: Deadlines | None = None,
     ) -> Receiver:
         """`blocks` takes the request's blocks from `start` on. Without them, call `receive` later.
 
         `source` is the sending node's rank 0. `ranks` are those of ours that open this room, unless all do.
         """
-        return self._desk.receiver(id, pool, blocks, source, start, attempt, request, deadlines, ranks, source_group)
+        return self._desk.receiver(
+            id, pool, blocks, source, start, attempt, request, deadlines, ranks, source_group, alias_texts(aliases)
+        )
 
     def status(self, id: int | str, attempt: int = 0) -> Status | None:
         """None for a room that was not opened here, or is long closed."""
@@ -263,7 +267,7 @@ class Node(Closable):
 
     def _check_leading(self, leads: bool, timeout: float | None) -> None:
         if not leads and self._host.deposed:
-            raise LogError(*self._host.deposed.args)
+            raise type(self._host.deposed)(*self._host.deposed.args)
         if not leads and self._host.closing:
             self._host.check_open()
         if not leads:

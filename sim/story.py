@@ -120,7 +120,13 @@ def _meanings(key: str, records: Iterable[Stored]) -> tuple[set[str], set[str], 
             requests.add(record.key)
         elif record.machine in _ROOM_MACHINES:
             room = _room_of(record)
-            if key in (record.key, room, room.rpartition("@")[0]) or key == _label(record.event):
+            if key in (
+                record.key,
+                room,
+                room.rpartition("@")[0],
+                _label(record.event),
+                *record.event.get("aliases", ()),
+            ):
                 rooms.add(room)
     return rooms, requests, workers
 

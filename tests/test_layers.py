@@ -1,5 +1,6 @@
 import ast
 import re
+from importlib import import_module
 
 import pytest
 from helpers import ROOT
@@ -7,7 +8,8 @@ from helpers import ROOT
 LEVELS = {"events": 0, "fsm": 1, "transports": 1, "runtime": 2, "sim": 3, "cli": 4}
 OUTSIDE_WORLD = {"time", "datetime", "socket", "select", "threading", "asyncio", "random", "secrets", "os"}
 OUTSIDE_WORLD |= {"anyio", "zmq", "torch", "sqlite3", "greenlet"}
-LOG_STORES = {"events.log", "events.sqlite_log", "events.memory_log", "events.reading", "events"}
+LOG_STORES = {"events.log", "events.sqlite_log", "events.sql_log", "events.postgres_log", "events.stores"}
+LOG_STORES |= {"events.memory_log", "events.reading", "events"}
 
 
 def imports_of(folder):
@@ -29,6 +31,18 @@ def test_imports_only_go_down(folder):
         top = module.split(".")[0]
         assert top not in ("kvratchet", "pickle"), f"{path} imports {module}"
         assert top == folder or LEVELS.get(top, -1) < LEVELS[folder], f"{path} imports {module}"
+
+
+def test_connectors_use_only_what_is_exported():
+    found = 0
+    for path in (ROOT / "connectors").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and (node.level > 1 or (node.module or "").startswith("kvratchet")):
+                found += 1
+                assert {alias.name for alias in node.names} <= set(import_module(node.module).__all__), path
+            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                assert ast.unparse(node.value) == "self", f"{path}: {ast.unparse(node)}"
+    assert found
 
 
 def test_the_machines_import_nothing_from_the_outside_world():

@@ -45,6 +45,7 @@ class OpenReceiver(Event):
     ranks: tuple[int, ...] = (0,)
     """All receiving ranks."""
     group: int | None = None
+    aliases: tuple[str, ...] = ()
 
 
 class BlocksNamed(Event):

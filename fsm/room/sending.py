@@ -34,6 +34,7 @@ class OpenSender(Event):
     ticket: int
     terms: Terms
     drain_s: float
+    aliases: tuple[str, ...] = ()
 
 
 class Chunk(Event):

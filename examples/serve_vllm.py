@@ -1,0 +1,147 @@
+"""An OpenAI-style front end for vLLM engines that have registered with a coordinator. Needs `aiohttp`.
+
+    python examples/serve_vllm.py --coordinator tcp://127.0.0.1:7100
+
+Each request goes to a prefill and a decode engine at once, and to others if that fails before its first token.
+"""
+
+import argparse
+import asyncio
+import json
+import socket
+
+import aiohttp
+from aiohttp import web
+from serve_http import BadRequest, make_app, open_session, serve_until, stop_on_signals, url_of
+
+from kvratchet.runtime import Node, Router
+
+BYTES_PER_TOKEN, USUAL_ANSWER = 4, 256
+"""Only routing goes by these, so it needs no tokenizer."""
+ONLY_FOR_DECODE = ("max_completion_tokens", "min_tokens", "n", "stream", "stream_options")
+
+
+class Engines:
+    def __init__(self, router, session):
+        self.router, self.session = router, session
+
+    async def list_models(self, call):
+        for worker in await self.router.workers_async():
+            if worker.serving and not worker.endpoint.headless:
+                try:
+                    async with self.session.get(url_of(worker.endpoint, call.http.path), headers=headers(call)) as said:
+                        call.whole = await copy_of(said)
+                        return
+                except aiohttp.ClientError:
+                    continue
+        await call.fail(503, "no engine is serving")
+
+    async def answer(self, call):
+        body = await call.read(dict)
+        async with call.submit(self.router, **sizes_of(body), assign=False) as request:
+            tasks = []
+            try:
+                # The next comes when this one fails, also if only the coordinator knows, as of a frozen engine.
+                while attempt := await request.next_attempt_async():
+                    cancel(tasks)
+                    legs = {"prefill": self.prefill, "decode": self.decode}
+                    tasks = [asyncio.create_task(run(leg, role, call, body, attempt)) for role, leg in legs.items()]
+            finally:
+                cancel(tasks)  # which hangs up, so that the engines abort and free their blocks
+
+    async def prefill(self, call, body, attempt):
+        body = {key: value for key, value in body.items() if key not in ONLY_FOR_DECODE} | {"max_tokens": 1}
+        params = {"do_remote_decode": True, "room": attempt.sender_args("prefill")}
+        async with self.post(call, attempt.workers["prefill"], body, params) as said:
+            if said.ok:
+                attempt.release("prefill")
+            else:
+                await refused(call, attempt, said, "prefill")
+
+    async def decode(self, call, body, attempt):
+        params = {"do_remote_prefill": True, "room": attempt.receiver_args("decode")}
+        async with self.post(call, attempt.workers["decode"], body, params) as said:
+            if not said.ok:
+                await refused(call, attempt, said, None)  # a failed load may be either engine's fault
+            elif said.content_type == "text/event-stream":
+                await relay(call, attempt, said)
+            else:
+                call.whole = await copy_of(said)
+                attempt.finish()
+
+    def post(self, call, engine, body, params):
+        """A client's own `kv_transfer_params` are overwritten: they could make an engine dial any address."""
+        body = body | {"kv_transfer_params": params}
+        return self.session.post(url_of(engine, call.http.path), json=body, headers=headers(call))
+
+
+async def run(leg, role, call, body, attempt):
+    try:
+        await leg(call, body, attempt)
+    except Exception as error:
+        attempt.fail(f"{attempt.workers[role].name}: {error!r}", role=role)
+
+
+async def relay(call, attempt, said):
+    async for line in said.content:
+        event = line.removeprefix(b"data:").strip()
+        if event == b"[DONE]":
+            return attempt.finish()
+        if line.startswith(b"data:"):
+            if call.stream is None and "error" in json.loads(event):
+                return attempt.fail(event.decode())
+            if call.stream is None:
+                attempt.first_token()
+            await call.send(event)
+    raise EOFError("its stream ended early")
+
+
+async def refused(call, attempt, said, role):
+    is_clients_fault = said.status < 500 and said.status not in (408, 429)
+    if is_clients_fault:
+        call.whole = await copy_of(said)
+    attempt.fail(f"HTTP {said.status}: {await said.text()}", role=role, retry=not is_clients_fault)
+
+
+async def copy_of(said):
+    return web.Response(status=said.status, body=await said.read(), content_type=said.content_type)
+
+
+def headers(call):
+    return {"X-Request-Id": call.id} | {
+        key: call.http.headers[key] for key in ["Authorization"] if key in call.http.headers
+    }
+
+
+def sizes_of(body):
+    prompt = body.get("messages") or body.get("prompt")
+    if "messages" not in body and isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int):
+        raise BadRequest("a request has one prompt; send the others in requests of their own")
+    is_tokens = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
+    asked = body.get("max_completion_tokens") or body.get("max_tokens")
+    return {
+        "prompt_tokens": len(prompt) if is_tokens else len(json.dumps(prompt)) // BYTES_PER_TOKEN + 1,
+        "output_tokens": asked if isinstance(asked, int) and asked > 0 else USUAL_ANSWER,
+    }
+
+
+def cancel(tasks):
+    for task in tasks:
+        task.cancel()
+
+
+async def serve(options):
+    listener, stop = socket.create_server((options.host, options.port)), stop_on_signals()
+    node = Node("front-end", listen=options.listen, discovery=options.discovery)
+    async with node, open_session() as session, Router(node, coordinator=options.coordinator) as router:
+        await serve_until(stop, make_app(router, Engines(router, session)), listener)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--coordinator", required=True, help="its address, or its name with --discovery")
+    parser.add_argument("--host", default="127.0.0.1", help="where clients connect")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--listen", default="tcp://127.0.0.1:0", help="where the coordinator connects")
+    parser.add_argument("--discovery", help="the URL of an etcd")
+    asyncio.run(serve(parser.parse_args()))

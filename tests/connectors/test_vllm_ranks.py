@@ -1,0 +1,80 @@
+"""What the vLLM connector does on a rank. It needs no vLLM; `make test-vllm` tests the rest."""
+
+import socket
+
+import pytest
+import torch
+from helpers import eventually
+from stage import Side
+
+from kvratchet.connectors.vllm import layers
+from kvratchet.connectors.vllm.mover import Mover, Report
+from kvratchet.connectors.vllm.orders import CallOff, Expect, Load, Offer, Opening, RoomArgs
+from kvratchet.connectors.vllm.settings import read_settings
+from kvratchet.runtime import Coordinator, Deadlines, Node
+from kvratchet.sim import SlowWrites, World
+
+
+def test_a_load_that_is_called_off_is_reported_once_and_only_after_its_last_write():
+    with World(fences=False) as world:
+        p, d = Side(world, "p"), Side(world, "d")
+        producer, consumer = (Mover(side.node, [side.kv], Deadlines()) for side in (p, d))
+        opening = Opening(RoomArgs("room", source=p.node.peer), "prompt", ("vllm-id",))
+        world.inject(SlowWrites(nodes=["p"], by_s=3))
+        producer.carry_out(Offer("first", opening, [1, 2]))
+        consumer.carry_out(Expect("r", opening))
+        world.run(0.1)
+        assert consumer.take_met() == {"r"} and not consumer.take_met()
+        consumer.carry_out(Load("r", [5, 6], 0))
+        world.run(1)
+        consumer.carry_out(CallOff("r", "its client left"))
+        world.run(1)
+        assert producer.take_report() == consumer.take_report() == Report()
+        world.run(2)
+        assert (producer.take_report(), consumer.take_report()) == (Report(sent={"first"}), Report(set(), {"r"}, {"r"}))
+        consumer.carry_out(CallOff("r", "again"))
+        assert producer.take_report() == consumer.take_report() == Report()
+        assert "its client left" in str(world.story("vllm-id"))
+
+
+def test_shared_layers_split_blocks_and_a_second_shape_move_whole():
+    def caches(fill):
+        split, narrow = fill(8, 2, 4, 6), fill(4, 1, 8, 3)
+        return {"0": split, "1": fill(8, 2, 4, 6), "2": split, "draft": narrow}
+
+    computed, received = caches(torch.rand), caches(torch.zeros)
+    with World() as world:
+        p, d = world.node("p"), world.node("d")
+        source = layers.register(p, computed, blocks=4, heads=2)
+        target = layers.register(d, dict(reversed(received.items())), blocks=4, heads=2)
+        assert [pool.layers for pool in source] == [2, 1]
+        p.sender(1, source).send({pool: [1] for pool in source})
+        d.receiver(1, target, {pool: [3] for pool in target}, source=p.address).wait()
+    assert all(torch.equal(received[name].chunk(4)[3], computed[name].chunk(4)[1]) for name in computed)
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"secret": "s"}, "unknown field `secret`"),
+        ({"coordinator": "tcp://127.0.0.1:1"}, 'needs "port"'),
+        ({"deadlines": {"met": 1}}, "met"),
+        ({"timeouts": {"suspect": 1}}, "two heartbeats"),
+        ({"port": "80"}, r"\$.port"),
+    ],
+)
+def test_bad_settings_name_their_cause(given, cause):
+    with pytest.raises(ValueError, match=f"kv_connector_extra_config: .*{cause}"):
+        read_settings(given)
+
+
+def test_an_engine_gets_work_only_once_it_serves_http():
+    with Node("c") as node, socket.socket() as http:
+        coordinator = Coordinator(node)
+        http.bind(("127.0.0.1", 0))
+        settings = read_settings({"coordinator": node.address, "port": http.getsockname()[1], "log": None})
+        with settings.open_node("engine", offset=0) as engine:
+            settings.enlist(engine, "decode")
+            eventually(lambda: [worker.state for worker in coordinator.workers()] == ["wait2start"])
+            http.listen()
+            eventually(lambda: coordinator.workers()[0].serving)
