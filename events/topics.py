@@ -10,8 +10,12 @@ from typing import Any, cast
 from .record import Record
 
 _ROOTS = re.compile(rb"^[^/@#:\n]*", re.MULTILINE)
-_NAMING = {"request": "", "attempt": "", "command": "", "aliases": ""}
-_NAMING |= {"task": "id", "terms": "request", "endpoint": "name instance"}
+_NAMING = {
+    **dict.fromkeys(("request", "attempt", "command", "aliases"), ""),
+    "task": "id",
+    "terms": "request",
+    "endpoint": "name instance",
+}
 """The fields by which an event names something, or else the fields within them that do."""
 
 

@@ -5,7 +5,7 @@ from importlib import import_module
 import pytest
 from helpers import ROOT
 
-LEVELS = {"events": 0, "fsm": 1, "transports": 1, "runtime": 2, "sim": 3, "cli": 4}
+LEVELS = {"events": 0, "fsm": 1, "transports": 1, "runtime": 2, "sim": 3, "connectors": 3, "cli": 4}
 OUTSIDE_WORLD = {"time", "datetime", "socket", "select", "threading", "asyncio", "random", "secrets", "os"}
 OUTSIDE_WORLD |= {"anyio", "zmq", "torch", "sqlite3", "greenlet"}
 LOG_STORES = {"events.log", "events.sqlite_log", "events.sql_log", "events.postgres_log", "events.stores"}
@@ -37,9 +37,11 @@ def test_connectors_use_only_what_is_exported():
     found = 0
     for path in (ROOT / "connectors").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and (node.level > 1 or (node.module or "").startswith("kvratchet")):
+            if isinstance(node, ast.ImportFrom) and node.level > 1:
                 found += 1
-                assert {alias.name for alias in node.names} <= set(import_module(node.module).__all__), path
+                assert {alias.name for alias in node.names} <= set(import_module(f"kvratchet.{node.module}").__all__), (
+                    path
+                )
             if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
                 assert ast.unparse(node.value) == "self", f"{path}: {ast.unparse(node)}"
     assert found

@@ -12,8 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_tp_group
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
-from kvratchet.runtime import Node, Worker
-
+from ...runtime import Node, Worker
 from . import layers
 from .mover import Mover
 from .orders import Order

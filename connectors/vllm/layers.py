@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from kvratchet.runtime import Node, Pool, Shard
+from ...runtime import Node, Pool, Shard
 
 
 def register(node: Node, caches: Mapping[str, Any], *, blocks: int, heads: int | None) -> list[Pool]:

@@ -4,8 +4,7 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any, assert_never
 
-from kvratchet.runtime import Deadlines, Node, Pool, Receiver, Room, Sender, Status
-
+from ...runtime import Deadlines, Node, Pool, Receiver, Room, Sender, Status
 from .orders import CallOff, Expect, Load, Offer, Opening, Order, Refuse
 
 _logger = logging.getLogger("kvratchet")

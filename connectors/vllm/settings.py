@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from kvratchet.runtime import Deadlines, Node, Timeouts, Worker
+from ...runtime import Deadlines, Node, Timeouts, Worker
 
 Port = Annotated[int, Meta(ge=0, lt=2**16)]
 
