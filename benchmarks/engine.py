@@ -22,7 +22,7 @@ from kvratchet.events.sqlite_log import SqliteLog
 from kvratchet.fsm import NEW, Machine, State, edge
 from kvratchet.fsm.engine import Engine
 from kvratchet.runtime import Node
-from kvratchet.runtime.journal import Journal
+from kvratchet.runtime.hosting.journal import Journal
 
 ENTITIES, MANY, ROUNDS, SAVE_BATCH = 10_000, 1_000_000, 7, 512
 STATES = ["opened", "met", "waiting", "moving", "done"]

@@ -23,7 +23,7 @@ from kvratchet.events.reading import UNDECODED_EVENTS
 from kvratchet.events.sqlite_log import SqliteLog
 from kvratchet.fsm import NEW, Data, Machine, State, edge
 from kvratchet.runtime import Node, Status
-from kvratchet.sim.replay import replay
+from kvratchet.sim.logs.replay import replay
 
 RECORDS, ROOMS, IN_FLIGHT, ROUNDS = 10_000_000, 1_000_000, 128, 3
 

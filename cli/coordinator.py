@@ -13,7 +13,7 @@ from ..events.log import DeposedError, LogError
 from ..events.stores import is_url
 from ..runtime import Coordinator, Metrics, Node, Timeouts
 from ..sim import World
-from ..sim.story import printable
+from ..sim.logs.story import printable
 from ..transports.address import make_site
 from .naming import find_policy
 from .output import UsageError

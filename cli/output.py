@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
 from ..sim.figures import figure_text
-from ..sim.story import printable
+from ..sim.logs.story import printable
 
 
 class UsageError(Exception):

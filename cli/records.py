@@ -12,7 +12,7 @@ from ..events.log import DamagedLogError
 from ..events.peers import name_of
 from ..events.reading import EVENTS_AS_DICTS, Stored, read_stream
 from ..events.sql_log import SqlLog
-from ..sim.story import change_text, event_text, printable
+from ..sim.logs.story import change_text, event_text, printable
 from .logs import as_json, is_of, opened, status_after, streams_of
 
 _LOOK_EVERY_S = 0.1

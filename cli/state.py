@@ -1,8 +1,8 @@
 import math
 from argparse import Namespace
 
-from ..sim.standing import StreamState, state_of
-from ..sim.story import printable
+from ..sim.logs.standing import StreamState, state_of
+from ..sim.logs.story import printable
 from .logs import as_json, logs_and_machines, opened, status_after, streams_of
 from .output import UsageError, print_json
 

@@ -1,7 +1,7 @@
 from argparse import Namespace
 
 from ..events.stores import shown
-from ..sim.story import tell
+from ..sim.logs.story import tell
 from .logs import as_json, opened, status_after
 from .output import UsageError, print_json
 

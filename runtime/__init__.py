@@ -7,25 +7,25 @@ from ..fsm.room.protocol import Deadlines
 from ..fsm.room.status import Status
 from ..fsm.worker.hints import WorkerInfo
 from ..fsm.worker.protocol import Device, Endpoint
-from .agreement import Agreement
-from .allocator import BlockAllocator
-from .assignment import Assignment
-from .barrier import BarrierError, BarrierLeader, BarrierMember
-from .cache_worker import CacheWorker
-from .commander import WorkerError
-from .coordinator import Coordinator
-from .group import WorkerGroup
-from .hashing import block_hashes
-from .lease import Lease
+from .cache.cache_worker import CacheWorker
+from .cache.hashing import block_hashes
+from .cache.lease import Lease
+from .cache.tiered_cache import TieredCache
+from .groups.barrier import BarrierError, BarrierLeader, BarrierMember
+from .groups.commander import WorkerError
+from .groups.group import WorkerGroup
+from .groups.rank import serve_commands
 from .metrics import Metrics
 from .node import Node
-from .pool import Pool, QuarantineError, Shard
-from .rank import serve_commands
-from .request import Attempt, Receipt, Request, RequestError
-from .room import Receiver, Room, RoomExistsError, Sender, TransferError
-from .router import Router
-from .tiered_cache import TieredCache
-from .worker import Worker
+from .rooms.agreement import Agreement
+from .rooms.allocator import BlockAllocator
+from .rooms.pool import Pool, QuarantineError, Shard
+from .rooms.room import Receiver, Room, RoomExistsError, Sender, TransferError
+from .serving.assignment import Assignment
+from .serving.coordinator import Coordinator
+from .serving.request import Attempt, Receipt, Request, RequestError
+from .serving.router import Router
+from .serving.worker import Worker
 
 __all__ = [
     "Agreement",

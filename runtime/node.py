@@ -20,20 +20,20 @@ from ..fsm.table import D, Entity
 from ..transports.address import Site, make_site
 from ..transports.discovery import Listing
 from ..transports.plugin import Transport, check_transport
-from .agreement import Agreement, AllGather
-from .checks import alias_texts, whole_number
-from .closing import Closable
-from .desk import Quarantined, RoomDesk
-from .driver import Driver
-from .failure_log import FailureLog
-from .finder import Finder
-from .host import Host
-from .log_files import LogChoice, dump
-from .pool import Pool, QuarantineError, Shard
-from .room import Blocks, Pools, Receiver, Room, Sender, Starts
-from .subscription import subscribe
-from .switchboard import Switchboard
-from .work import Handlers, WorkRunner
+from .handles.checks import alias_texts, whole_number
+from .handles.closing import Closable
+from .hosting.driver import Driver
+from .hosting.failure_log import FailureLog
+from .hosting.finder import Finder
+from .hosting.host import Host
+from .hosting.log_files import LogChoice, dump
+from .hosting.subscription import subscribe
+from .hosting.switchboard import Switchboard
+from .hosting.work import Handlers, WorkRunner
+from .rooms.agreement import Agreement, AllGather
+from .rooms.desk import Quarantined, RoomDesk
+from .rooms.pool import Pool, QuarantineError, Shard
+from .rooms.room import Blocks, Pools, Receiver, Room, Sender, Starts
 
 _pinned: list[object] = []
 """Memory that a peer may still write to. Freeing it could corrupt whatever took its place."""
@@ -110,7 +110,7 @@ class Node(Closable):
             host.begin()
 
     def _make_driver(self, site: Callable[[], Site], log: LogChoice, timeouts: Timeouts) -> Driver:
-        from .live import LiveDriver  # a simulation does without anyio and ZMQ
+        from .hosting.live import LiveDriver  # a simulation does without anyio and ZMQ
 
         return LiveDriver(site(), log, idle_s=timeouts.retire)
 

@@ -12,14 +12,14 @@ from ..events.log import LogStore
 from ..events.peers import address_of, node_name_of, peer_id
 from ..fsm.peer.liveness import Timeouts
 from ..fsm.room.sharding import Place
-from ..runtime.desk import RoomDesk
-from ..runtime.driver import Driven, Driver
-from ..runtime.log_files import LogChoice
+from ..runtime.hosting.driver import Driven, Driver
+from ..runtime.hosting.log_files import LogChoice
 from ..runtime.node import Node
+from ..runtime.rooms.desk import RoomDesk
 from ..transports.address import Site, split_address
 from ..transports.memory import Memory
 from ..transports.plugin import Transport
-from .audited_rooms import AuditedReceiver, AuditedSender
+from .audit.audited_rooms import AuditedReceiver, AuditedSender
 from .discovery import SimDiscovery
 from .scheduler import Process, VirtualWaiter
 from .shared_log import SharedLog

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
 from ..events.peers import name_of
-from ..runtime.dock import Dock
+from ..runtime.rooms.dock import Dock
 from ..transports.address import Site
 from ..transports.copying import land_bytes, read_bytes
 from ..transports.memory import Memory
 from ..transports.plugin import Fences, Listener, Target, Transport, WriteOrder
-from .audited_rooms import AuditedReceiver, AuditedSender
-from .auditor import Auditor
+from .audit.audited_rooms import AuditedReceiver, AuditedSender
+from .audit.auditor import Auditor
 from .links import Links
 from .network import Network
 from .scheduler import Scheduler

@@ -17,19 +17,19 @@ from ..fsm.room.sharding import Place
 from ..runtime import Node, Pool, QuarantineError
 from ..transports.address import join_address, split_address
 from ..transports.plugin import Fences, check_fences
-from .auditor import Auditor, Violation
+from .audit.auditor import Auditor, Violation
+from .audit.inspector import Inspector
+from .audit.leftovers import describe, unfinished
 from .collective import Collectives
 from .discovery import Registry
 from .disks import Disks
 from .driver import SimDriver, SimNode
 from .faults import Fault, FaultPlan, Shutdown, Skew, check_fault
 from .injector import Injector
-from .inspector import Inspector
-from .leftovers import describe, unfinished
+from .logs.story import tell
 from .network import Network
 from .scheduler import Scheduler, StalledError
 from .shared_log import LeaseRow
-from .story import tell
 from .tiers import DISK_BYTES_PER_S, HOST_BYTES_PER_S
 from .wire import Wire
 

@@ -4,10 +4,10 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
+from ...sim.logs.replay import replay
+from ...sim.logs.story import tell
 from ...sim.planning import simulate
 from ...sim.planning.scenario import Scenario
-from ...sim.replay import replay
-from ...sim.story import tell
 from ...sim.traces.generator import generate_conversations
 from ..logs import opened
 from ..replay import print_replay

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 
 from ...runtime import Assignment, Lease, WorkerError
-from ...runtime.block_cache import BlockCache
+from ...runtime.cache.block_cache import BlockCache
 from .timing import Work
 
 

@@ -15,7 +15,7 @@ from ...events.tiers import Tier
 from ...fsm.cache.sizing import Sizes
 from ...fsm.worker.protocol import Role, Task
 from ...runtime import Assignment, CacheWorker, Lease, Node, TieredCache, Worker
-from ...runtime.block_cache import BlockCache
+from ...runtime.cache.block_cache import BlockCache
 from ...transports.memory import Unbacked
 from ..driver import SimNode
 from .batch import Batch, Limits, Sequence

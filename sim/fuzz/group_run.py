@@ -8,7 +8,7 @@ from functools import partial
 
 from ...events.log import LogError
 from ...runtime import BarrierError, Node, WorkerError, WorkerGroup, serve_commands
-from ...runtime.rank import Commands
+from ...runtime.groups.rank import Commands
 from ..faults import Hang, Pause
 from ..world import World
 from .cases import LEADER, Case

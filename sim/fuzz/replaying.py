@@ -10,7 +10,7 @@ from ...events.reading import UNDECODED_EVENTS, read_stream
 from ...events.record import APPLIED, Record
 from ...fsm.builtin import BUILT_IN
 from ...fsm.engine import Engine
-from ...runtime.snapshots import Rebuilt
+from ...runtime.hosting.snapshots import Rebuilt
 from ..world import World
 
 Edge = tuple[str, str, str, str]

@@ -17,7 +17,7 @@ from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.sender import SENDER
 from ...fsm.table import STAY, Expired
 from ...runtime import Node, Status
-from ..auditor import Violation
+from ..audit.auditor import Violation
 from ..planning.cluster import Cluster
 from ..planning.scenario import COORDINATOR
 from ..traces.trace import Arrival, Trace

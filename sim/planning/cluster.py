@@ -10,11 +10,11 @@ from typing import Any
 from ...fsm.request.policies import POLICIES, Candidate, Demand, Policy
 from ...runtime import Coordinator, Node, kv_affinity
 from ...transports.memory import Unbacked
-from ..auditor import Violation
+from ..audit.auditor import Violation
 from ..engines import ENGINES, Limits, ModelledEngine, Setup, Work
 from ..faults import Crash, Shutdown
 from ..inputs import File
-from ..replay import Outcomes, outcomes_of
+from ..logs.replay import Outcomes, outcomes_of
 from ..traces.reader import obstacles
 from ..traces.trace import Trace
 from ..world import World

@@ -12,12 +12,12 @@ from ...events.log import LogStore
 from ...events.stores import open_log
 from ..figures import figure_text
 from ..inputs import File
+from ..logs.story import tell
 from ..planning.cluster import Run
 from ..planning.summary import latencies_of
 from ..planning.sweeping import shape_of, verdicts
 from ..planning.targets import LATENCIES, Latencies, Targets, good_requests
 from ..planning.timeline import Sample, Timeline
-from ..story import tell
 from ..traces.trace import Trace
 from . import charts
 from .charts import Mark, Series, Values

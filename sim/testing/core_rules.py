@@ -16,7 +16,7 @@ from ...fsm.builtin import BUILT_IN
 from ...fsm.engine import Engine
 from ...fsm.machine import Machine
 from ...fsm.table import NEW, Crashed, Entity, Expired, Fail, Restarted, WorkFailed
-from ..ratchet import broken_rule
+from ..audit.ratchet import broken_rule
 from . import event_strategies
 
 _KEYS = st.sampled_from(["a", "b"])

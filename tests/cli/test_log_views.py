@@ -21,7 +21,7 @@ from kvratchet.events import read_log
 from kvratchet.events.sqlite_log import SqliteLog
 from kvratchet.runtime import Coordinator, Node, Router, Worker
 from kvratchet.sim import Crash, World
-from kvratchet.sim.story import tell
+from kvratchet.sim.logs.story import tell
 
 
 @pytest.fixture

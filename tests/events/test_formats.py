@@ -16,9 +16,9 @@ from kvratchet.fsm import NEW, NO_DEADLINE, Data, Machine, State, edge
 from kvratchet.fsm.builtin import BUILT_IN
 from kvratchet.fsm.engine import Engine
 from kvratchet.runtime import Node
-from kvratchet.runtime.snapshots import Rebuilt
-from kvratchet.sim.replay import outcomes_of, replay
-from kvratchet.sim.story import tell
+from kvratchet.runtime.hosting.snapshots import Rebuilt
+from kvratchet.sim.logs.replay import outcomes_of, replay
+from kvratchet.sim.logs.story import tell
 
 FORMATS = [ROOT / f"tests/logs/format-{version}" for version in range(1, FORMAT_VERSION + 1)]
 LOGS = [(folder, *log) for folder in FORMATS for log in json.loads((folder / "expected.json").read_text()).items()]

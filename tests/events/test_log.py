@@ -14,7 +14,7 @@ from kvratchet.events.reading import read_store
 from kvratchet.events.sqlite_log import SqliteLog
 from kvratchet.events.stores import open_log
 from kvratchet.runtime import Node
-from kvratchet.runtime.journal import Journal
+from kvratchet.runtime.hosting.journal import Journal
 
 
 def change(path, statement):

@@ -15,7 +15,7 @@ from kvratchet.events.sqlite_log import FORMAT_VERSION, SqliteLog
 from kvratchet.runtime import Node
 from kvratchet.sim.fuzz import runner
 from kvratchet.sim.fuzz.cases import case_of
-from kvratchet.sim.replay import replay
+from kvratchet.sim.logs.replay import replay
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
 from lamp import LAMP, Installed, Removed

@@ -14,7 +14,7 @@ from kvratchet.events import LogError, read_log
 from kvratchet.events.sqlite_log import SqliteLog
 from kvratchet.runtime import Node
 from kvratchet.runtime import journal as journal_module
-from kvratchet.sim.replay import replay
+from kvratchet.sim.logs.replay import replay
 
 
 def interrupt_at_call(number):

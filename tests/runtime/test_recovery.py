@@ -19,9 +19,9 @@ from kvratchet.events import LogError, read_log
 from kvratchet.events.sqlite_log import SqliteLog
 from kvratchet.fsm import NEW, NO_DEADLINE, Data, Machine, State, edge
 from kvratchet.runtime import Node
-from kvratchet.runtime.fingerprint import fingerprint
+from kvratchet.runtime.hosting.fingerprint import fingerprint
 from kvratchet.sim import Crash, FaultPlan, World
-from kvratchet.sim.replay import replay
+from kvratchet.sim.logs.replay import replay
 
 PROCESS = [sys.executable, ROOT / "tests/support/durable_process.py"]
 SHORT = 0.0001

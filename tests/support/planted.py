@@ -33,9 +33,9 @@ from kvratchet.fsm.router.call import CALL
 from kvratchet.fsm.worker.assignment import ASSIGNMENT
 from kvratchet.fsm.worker.worker import WORKER, Moving
 from kvratchet.runtime import barrier
-from kvratchet.runtime.cache_reports import CacheFollower
-from kvratchet.runtime.commander import Commander
-from kvratchet.runtime.finder import Finder
+from kvratchet.runtime.groups.commander import Commander
+from kvratchet.runtime.hosting.finder import Finder
+from kvratchet.runtime.serving.cache_reports import CacheFollower
 from kvratchet.sim.engines import ModelledEngine
 from kvratchet.sim.shared_log import SharedLog
 

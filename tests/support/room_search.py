@@ -30,8 +30,8 @@ from kvratchet.fsm.room.roster import Roster
 from kvratchet.fsm.room.sender import SENDER
 from kvratchet.fsm.room.sharding import Layout, Place
 from kvratchet.fsm.table import Crashed
-from kvratchet.runtime.desk import _PROOFS
-from kvratchet.sim.ratchet import broken_rule
+from kvratchet.runtime.rooms.desk import _PROOFS
+from kvratchet.sim.audit.ratchet import broken_rule
 
 KEY, WHY, LEADER = "r@0", Failure("test", ""), "the leader's address"
 EVICT, RESEND = "evict", "resend"

@@ -1,0 +1,1 @@
+"""The tiered cache: its leader, its ranks and its leases."""

@@ -1,0 +1,125 @@
+"""What an engine's scheduler asks of its prefix cache. On its own, this is a cache with only the device tier."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from ...events.event import Value
+from ...events.tiers import Tier
+from ...fsm.cache.tiers import Holding, Tiers, Transfer
+from ..groups.commander import Pending
+from ..handles.checks import MAX_BLOCK_HASHES, block_hashes_of, chained_hashes, whole_number
+from ..hosting.host import Host
+from ..serving.cache_reports import MAX_REPORTED_BLOCKS
+from ..serving.worker import Worker
+from .lease import Lease
+
+
+class CacheStats(Value):
+    """In blocks, by tier."""
+
+    size: dict[Tier, int]
+    cached: dict[Tier, int]
+    hits: dict[Tier, int]
+    available: int
+    """Device blocks that are free or could be evicted."""
+    damaged: int
+    transfers: int
+    """Under way."""
+    failed_transfers: int
+
+
+class BlockCache:
+    def __init__(self, host: Host, device_blocks: int) -> None:
+        self._host = host
+        self._tiers = Tiers({"device": device_blocks})
+        self._under_way: dict[Pending, tuple[Transfer, Lease | None]] = {}
+        self._failed_transfers = 0
+        self._reported_to: Worker | None = None
+
+    def lookup(self, hashes: Sequence[int]) -> list[Tier]:
+        """For each block of the longest cached prefix, the fastest tier that has it. It changes nothing."""
+        checked = block_hashes_of(hashes, "hashes", MAX_BLOCK_HASHES)
+        self._host.driver.polled()
+        with self._host.lock:
+            self._check_usable()
+            return self._tiers.lookup(checked, self._can_transfer())
+
+    def acquire(self, count: int, hashes: Sequence[int] = (), *, timeout: float | None = 0) -> Lease | None:
+        """`count` device blocks that begin with as much of `hashes` as is cached. None if they do not fit in time."""
+        taken: list[Lease] = []
+        self._host.driver.polled()
+        self._host.wait(self, partial(self._take, *_request(count, hashes), taken), timeout)
+        return taken[0] if taken else None
+
+    async def acquire_async(self, count: int, hashes: Sequence[int] = (), *, timeout: float | None = 0) -> Lease | None:
+        taken: list[Lease] = []
+        await self._host.wait_async(self, partial(self._take, *_request(count, hashes), taken), timeout)
+        return taken[0] if taken else None
+
+    def report_to(self, worker: Worker) -> None:
+        """Tells routing what has entered and left each tier since the last call."""
+        if not isinstance(worker, Worker):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise TypeError(f"worker must be a Worker, not {worker!r}")
+        news: list[tuple[Tier, list[int], list[int]]] = []
+        with self._host.lock:
+            for tier, cache in self._tiers.caches.items():
+                stored, evicted = cache.take_news()
+                news.append((tier, stored if worker is self._reported_to else list(cache.block_of), evicted))
+            self._reported_to = worker
+        for tier, stored, evicted in news:
+            for start in range(0, max(len(stored), len(evicted)), MAX_REPORTED_BLOCKS):
+                some = slice(start, start + MAX_REPORTED_BLOCKS)
+                worker.report_cache(stored=stored[some], evicted=evicted[some], tier=tier)
+
+    def stats(self) -> CacheStats:
+        self._host.driver.polled()
+        with self._host.lock:
+            tiers = self._tiers
+            return CacheStats(
+                size={tier: cache.total for tier, cache in tiers.caches.items()},
+                cached={tier: len(cache.block_of) for tier, cache in tiers.caches.items()},
+                hits={tier: tiers.hits[tier] for tier in tiers.caches},
+                available=tiers.device.available,
+                damaged=tiers.damaged,
+                transfers=len(self._under_way),
+                failed_transfers=self._failed_transfers,
+            )
+
+    @property
+    def _available(self) -> int:
+        return self._tiers.device.available
+
+    def _take(self, count: int, hashes: Sequence[int], taken: list[Lease]) -> bool:
+        self._check_usable()
+        if count > self._tiers.device.total:
+            raise ValueError(f"{count} blocks can never be had from a device tier of {self._tiers.device.total}")
+        if acquired := self._tiers.acquire(count, hashes, self._can_transfer()):
+            holding, onboarding = acquired
+            taken.append(Lease(self, holding))
+            if onboarding is not None:
+                self._onboard(onboarding, taken[0])
+            self._changed()
+        return bool(taken)
+
+    def _release(self, holding: Holding) -> None:
+        self._tiers.release(holding)
+        self._changed()
+
+    def _check_usable(self) -> None:
+        self._host.check_open()
+
+    def _changed(self) -> None:
+        self._host.wake(self)
+
+    def _can_transfer(self) -> bool:
+        return False
+
+    def _onboard(self, transfer: Transfer, lease: Lease) -> None:
+        raise NotImplementedError
+
+
+def _request(count: int, hashes: Sequence[int]) -> tuple[int, tuple[int, ...]]:
+    count, checked = whole_number(count, "count"), chained_hashes(hashes)
+    if len(checked) > count:
+        raise ValueError(f"there are {len(checked)} hashes for {count} blocks")
+    return count, checked

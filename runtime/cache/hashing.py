@@ -1,0 +1,26 @@
+"""The names by which caches and routing know a prompt's blocks."""
+
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+
+from ..handles.checks import whole_number
+
+
+def block_hashes(tokens: Any, block_tokens: int, *, salt: str = "") -> list[int]:
+    """One for each full block, standing for all tokens up to its end. The same in every process and release.
+
+    `salt` keeps apart what must not be shared, such as two models, adapters or tenants.
+    """
+    size = whole_number(block_tokens, "block_tokens", 1)
+    if not isinstance(salt, str):  # pyright: ignore[reportUnnecessaryIsInstance]
+        raise TypeError(f"salt is a str, not {type(salt).__name__}")
+    ids = np.asarray(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
+    if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+        raise TypeError(f"tokens is one prompt's token ids, as a flat sequence of whole numbers, not {tokens!r:.60}")
+    chain, hashes = blake2b(salt.encode(), digest_size=32, person=b"salt").digest(), list[int]()
+    for block in ids[: len(ids) - len(ids) % size].astype("<i8").reshape(-1, size):
+        chain = blake2b(chain + block.tobytes(), digest_size=32).digest()
+        hashes.append(int.from_bytes(chain[:8], "little"))
+    return hashes

@@ -1,0 +1,114 @@
+"""One prompt's blocks, as an engine holds them."""
+
+# pyright: reportPrivateUsage=false
+
+from collections.abc import Sequence, Sized
+from types import TracebackType
+from typing import TYPE_CHECKING, Self
+
+from ...events.tiers import Tier
+from ...fsm.cache.tiers import Holding
+from ..groups.commander import WorkerError
+from ..handles.checks import chained_hashes, whole_number
+
+if TYPE_CHECKING:
+    from .block_cache import BlockCache
+
+
+class Lease:
+    """Made by `acquire`. Until it is closed, its blocks are neither evicted nor given to another to write."""
+
+    def __init__(self, cache: "BlockCache", holding: Holding) -> None:
+        self._cache = cache
+        self._host = cache._host
+        self._holding = holding
+        self._onboarding = False
+        self._error: WorkerError | None = None
+
+    @property
+    def blocks(self) -> list[int]:
+        """Device blocks, the same on every rank."""
+        return list(self._holding.blocks)
+
+    @property
+    def hits(self) -> int:
+        """How many leading blocks came from the cache. They must not be written."""
+        return sum(self.hits_by_tier.values())
+
+    @property
+    def hits_by_tier(self) -> dict[Tier, int]:
+        self._check_ready()
+        return dict(self._holding.hits)
+
+    def ready(self) -> bool:
+        """Whether onboarding has ended. Raises `WorkerError` if a rank may still be writing to the blocks."""
+        self._host.driver.polled()
+        with self._host.lock:
+            if self._error is not None:
+                raise self._error.with_traceback(None)
+            return not self._onboarding
+
+    def wait(self, timeout: float | None = None) -> int:
+        """Until it is ready, and returns `hits`. Raises as `ready` does, or `TimeoutError`, which changes nothing."""
+        return self._outcome(self._host.wait(self, self._is_decided, timeout), timeout)
+
+    async def wait_async(self, timeout: float | None = None) -> int:
+        return self._outcome(await self._host.wait_async(self, self._is_decided, timeout), timeout)
+
+    def publish(self, hashes: Sequence[int]) -> None:
+        """Says that, on every rank, its leading blocks now hold what `hashes` stand for, and will not change."""
+        if not isinstance(hashes, Sized):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise TypeError(f"hashes is a sequence of whole numbers, not {type(hashes).__name__}")
+        with self._host.lock:
+            self._check_usable()
+            blocks, computed = self._holding.blocks, self._holding.computed
+            if len(hashes) > len(blocks):
+                raise ValueError(f"there are {len(hashes)} hashes for a lease of {len(blocks)} blocks")
+            known = min(len(hashes), len(computed))
+            if known and int(hashes[known - 1]) != computed[known - 1]:  # they are chained, so one vouches for all
+                raise ValueError("hashes must start at the prompt's first block, and agree with the lease's so far")
+            self._cache._tiers.publish(self._holding, chained_hashes(hashes[known:]))
+            self._cache._changed()
+
+    def grow(self, count: int = 1) -> bool:
+        """Adds that many blocks, or none if they do not fit now."""
+        self._host.driver.polled()
+        with self._host.lock:
+            self._check_usable()
+            return self._cache._tiers.grow(self._holding, whole_number(count, "count"))
+
+    def close(self) -> None:
+        """Safe in the middle of onboarding, or of a room on this node. Another node's must be releasable first."""
+        with self._host.lock:
+            if not self._holding.released:
+                self._cache._release(self._holding)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def _end_onboarding(self, error: WorkerError | None) -> None:
+        if self._onboarding:
+            self._onboarding, self._error = False, error
+            self._host.wake(self)
+
+    def _is_decided(self) -> bool:
+        return not self._onboarding
+
+    def _outcome(self, in_time: bool, timeout: float | None) -> int:
+        if not in_time:
+            self._host.check_open()
+            raise TimeoutError(f"after {timeout} s, the lease's blocks are still being onboarded")
+        return self.hits
+
+    def _check_ready(self) -> None:
+        if not self.ready():
+            raise RuntimeError("the lease's blocks are still being onboarded: call wait() or ready() first")
+
+    def _check_usable(self) -> None:
+        if self._holding.released:
+            raise RuntimeError("the lease is closed")
+        self._cache._check_usable()
+        self._check_ready()

@@ -1,0 +1,1 @@
+"""Barriers, and the groups of ranks that start at one."""

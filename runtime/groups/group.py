@@ -1,0 +1,195 @@
+"""Ranks that run a leader's commands together."""
+
+# pyright: reportPrivateUsage=false
+
+import os
+import secrets
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from ...fsm.group.protocol import CREATE
+from ..handles.checks import id_text, seconds, wait_limit, whole_number
+from ..handles.closing import Closable
+from ..handles.values import check_type, pack, unpack
+from ..node import Node
+from .barrier import MAX_MEMBERS
+from .commander import Commander, Pending, WorkerError
+from .rank import Briefing, launched_node
+
+if TYPE_CHECKING:
+    from .launcher import Launcher
+
+TIMEOUT_S = 600.0
+GRACE_S = 5.0
+_START = "the group's start"
+
+Arguments = Mapping[str, Any] | None
+
+
+class WorkerGroup(Closable):
+    """Made by `launch` or `adopt`. Any thread may use it."""
+
+    _launcher: "Launcher | None" = None
+
+    def __init__(self, node: Node, commander: Commander, world_size: int) -> None:
+        self.world_size = world_size
+        self._node = node
+        self._commander = commander
+
+    @classmethod
+    def launch(
+        cls,
+        create: str,
+        *,
+        world_size: int,
+        arguments: Arguments = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float = TIMEOUT_S,
+        grace: float = GRACE_S,
+        log: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """Starts the ranks here, and returns once `create(rank, world_size, **arguments)` has on all of them.
+
+        `create` is "module:function", and returns a mapping from the commands' names to functions.
+        """
+        from .launcher import Launcher  # needs Linux
+
+        if not (isinstance(create, str) and all(create.partition(":"))):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise TypeError(f'create names a function that the ranks can import, as "module:function", not {create!r}')
+        size = _check_start(world_size, arguments, timeout, grace)
+        name, secret = f"group-{secrets.token_hex(4)}", secrets.token_hex()
+        with ExitStack() as on_error:
+            node = on_error.enter_context(launched_node(name, secret, log))
+            group = cls(node, Commander(node, name, 0, size, timeout, grace), size)
+            group._launcher = Launcher(size, env or {}, group._commander.exited)
+            on_error.callback(group.close)
+            log_path = None if log is None else os.path.abspath(log)
+            group._launcher.start(Briefing(create, name, node.peer, secret, log_path, timeout))
+            group._create(arguments, timeout)
+            on_error.pop_all()
+        return group
+
+    @classmethod
+    def adopt(
+        cls,
+        node: Node,
+        *,
+        world_size: int,
+        name: str = "group",
+        generation: int = 0,
+        arguments: Arguments = None,
+        timeout: float = TIMEOUT_S,
+        grace: float = GRACE_S,
+    ) -> Self:
+        """As `launch`, for ranks that something else started, and that call `serve_commands`."""
+        size = _check_start(world_size, arguments, timeout, grace)
+        group = cls(node, Commander(node, name, generation, size, timeout, grace), size)
+        with ExitStack() as on_error:
+            on_error.callback(group.close)
+            group._create(arguments, timeout)
+            on_error.pop_all()
+        return group
+
+    def call(
+        self,
+        command: str,
+        arguments: Arguments = None,
+        *,
+        timeout: float = TIMEOUT_S,
+        request: int | str | None = None,
+        type: Any = Any,
+    ) -> list[Any]:
+        """Runs `command(**arguments)` on every rank, and returns the results by rank, each read as `type`."""
+        return self._results(self._wait(self._issue(command, arguments, timeout, request, type)), type)
+
+    async def call_async(
+        self,
+        command: str,
+        arguments: Arguments = None,
+        *,
+        timeout: float = TIMEOUT_S,
+        request: int | str | None = None,
+        type: Any = Any,
+    ) -> list[Any]:
+        pending = self._issue(command, arguments, timeout, request, type)
+        try:
+            await self._node._host.wait_async(pending, pending.has_ended, None)
+        finally:
+            self._commander.forsake(pending)
+        return self._results(pending, type)
+
+    def close(self, timeout: float | None = 5) -> None:
+        """Fails the calls under way and dismisses the ranks. Launched ones are gone when it returns."""
+        limit_s, busy = wait_limit(timeout), self._commander.disband()
+        if self._launcher is None:
+            self._commander.wait_disbanded(timeout)
+        else:
+            self._launcher.stop(at_once=busy, timeout=limit_s)
+            self._node.close()
+
+    async def aclose(self, timeout: float | None = 5) -> None:
+        await self._node._host.driver.in_thread(partial(self.close, timeout))
+
+    def _create(self, arguments: Arguments, timeout: float) -> None:
+        due_at = self._node.now() + timeout
+        self._commander.wait_formed(_START)
+        try:
+            self._set_up(CREATE, arguments, _START, due_at)
+        except WorkerError as error:
+            if self._launcher is None:  # so that their processes fail too
+                self._commander.disband(error.failure)
+            raise
+
+    def _set_up(self, command: str, arguments: Arguments, what: str, due_at: float, type: Any = Any) -> list[Any]:
+        left_s = max(0.0, due_at - self._node.now())
+        pending = self._commander.issue(command, _pack_arguments(arguments), left_s, None, what)
+        return self._results(self._wait(pending), type)
+
+    def _issue(self, command: str, arguments: Arguments, timeout: float, request: object, type: Any) -> Pending:
+        name = id_text(command, "a command's name")
+        label = None if request is None else id_text(request, "request")
+        if type is not Any:
+            check_type(type)
+        packed = _pack_arguments(arguments)
+        what = f"command {name!r}"
+        with self._node._host.lock:
+            self._commander.check_alive(what)
+            self._node._host.check_usable()
+            return self._commander.issue(name, packed, seconds(timeout, "timeout"), label, what)
+
+    def _wait(self, pending: Pending) -> Pending:
+        try:
+            self._node._host.wait(pending, pending.has_ended, None)
+        finally:
+            self._commander.forsake(pending)
+        return pending
+
+    def _results(self, pending: Pending, type: Any) -> list[Any]:
+        if pending.outcome is None:
+            raise RuntimeError(f"{pending.what} was cut short, since node {self._node.name} has stopped")
+        if isinstance(pending.outcome, WorkerError):
+            raise pending.outcome
+        return [unpack(result, type, f"rank {rank}'s result") for rank, result in enumerate(pending.outcome)]
+
+
+def _check_start(world_size: int, arguments: Arguments, timeout: float, grace: float) -> int:
+    seconds(timeout, "timeout")
+    seconds(grace, "grace")
+    _pack_arguments(arguments)
+    return check_world_size(world_size)
+
+
+def check_world_size(world_size: int) -> int:
+    if (size := whole_number(world_size, "world_size", minimum=1)) > MAX_MEMBERS:
+        raise ValueError(f"world_size is at most {MAX_MEMBERS:,}, not {size:,}")
+    return size
+
+
+def _pack_arguments(arguments: Any) -> bytes:
+    try:
+        keywords: dict[str, Any] = {} if arguments is None else dict(**arguments)
+    except TypeError:
+        raise TypeError(f"arguments is a mapping from names to values, not {arguments!r:.100}") from None
+    return pack(keywords, "arguments")

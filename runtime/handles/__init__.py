@@ -1,0 +1,1 @@
+"""What all of the objects that users hold are built from."""

@@ -1,0 +1,137 @@
+"""What users pass in, checked before anything changes."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from operator import index
+from typing import Any
+
+from ...fsm.worker.protocol import ROLES, Role
+
+MAX_ID_CHARACTERS = 1024
+MAX_ALIASES = 64
+MAX_ATTACHED_BYTES = 8 * 2**20
+MAX_BLOCK_HASHES = 500_000
+
+
+def id_text(id: object, what: str, limit: int = MAX_ID_CHARACTERS) -> str:
+    try:
+        text = id if isinstance(id, str) else str(index(id))  # pyright: ignore[reportArgumentType]
+    except TypeError:
+        raise TypeError(f"{what} is an int or a str, not {type(id).__name__}") from None
+    if not 0 < len(text) <= limit:
+        raise ValueError(f"{what} has 1 to {limit} characters, not {len(text)}")
+    if not (text.isascii() or text == text.encode(errors="replace").decode()):
+        raise ValueError(f"{what} is valid text, not {text!r}")
+    return str.__str__(text)
+
+
+def alias_texts(aliases: Any) -> tuple[str, ...]:
+    if isinstance(aliases, str | bytes) or not hasattr(aliases, "__iter__"):
+        raise TypeError(f"aliases is a list of ids, not {aliases!r:.100}")
+    texts = tuple(dict.fromkeys([id_text(alias, "an alias") for alias in aliases]))
+    if len(texts) > MAX_ALIASES:
+        raise ValueError(f"aliases has {len(texts):,} entries; the limit is {MAX_ALIASES}")
+    return texts
+
+
+def whole_number(value: Any, what: str, minimum: int = 0) -> int:
+    try:
+        number = index(value)
+    except TypeError:
+        raise TypeError(f"{what} is a whole number, not {value!r}") from None
+    if not minimum <= number < 2**53:
+        raise ValueError(f"{what} must be at least {minimum} and below 2**53, not {number}")
+    return number
+
+
+def seconds(value: Any, what: str) -> float:
+    if not (isinstance(value, int | float) and value > 0):
+        raise ValueError(f"{what} must be a positive number of seconds, not {value!r}")
+    return float(value)
+
+
+def wait_limit(timeout: Any) -> float:
+    """What is left of a caller's time may be negative."""
+    try:
+        if timeout is None or not math.isnan(timeout):
+            return math.inf if timeout is None else float(timeout)
+    except TypeError:
+        pass
+    raise ValueError(f"timeout is a number of seconds, or None for no limit, not {timeout!r}")
+
+
+def check_role(role: Any) -> Role:
+    if role not in ROLES:
+        raise ValueError(f"a role is one of {', '.join(ROLES)}, not {role!r}")
+    return ROLES[ROLES.index(role)]
+
+
+def block_hashes_of(given: Any, what: str, limit: int) -> tuple[int, ...]:
+    try:
+        hashes = tuple(map(index, given))
+    except TypeError as error:
+        raise TypeError(f"{what} is a sequence of whole numbers: {error}") from None
+    if len(hashes) > limit:
+        raise ValueError(f"{what} has {len(hashes):,} entries; the limit is {limit:,}")
+    if hashes and (min(hashes) < -(2**63) or max(hashes) >= 2**64):
+        raise ValueError(f"each of {what} must fit in 64 bits")
+    return hashes
+
+
+def chained_hashes(given: Any) -> tuple[int, ...]:
+    hashes = block_hashes_of(given, "hashes", MAX_BLOCK_HASHES)
+    if len(set(hashes)) < len(hashes):
+        raise ValueError("hashes has a repeat, so they are not chained: make them with block_hashes()")
+    return hashes
+
+
+def whole_numbers(given: Any, what: str) -> tuple[int, ...]:
+    """One or several, in rising order."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    several: Iterable[Any] = given if hasattr(given, "__iter__") else [given]
+    return tuple(sorted({whole_number(number, f"each of {what}") for number in several}))
+
+
+def block_indices(blocks: Any, pool: str, total: int) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+    """The blocks, and, if they came as a list of ranges, the length of each."""
+    as_list = getattr(blocks, "tolist", None)  # far quicker than iterating over a tensor
+    try:
+        if isinstance(blocks, set | frozenset):
+            raise TypeError("a set has no order")
+        if type(blocks) is range:
+            _check_inside([*blocks[:1], *blocks[-1:]], pool, total)  # before it is spelled out
+        given: Any = tuple(blocks if as_list is None else as_list())
+        if given and type(given[0]) is not int:
+            if isinstance(given[0], bool) or "bool" in str(getattr(given[0], "dtype", "")):
+                raise TypeError("this is a mask")
+            if all(type(some) is range for some in given):
+                rows = [block_indices(some, pool, total)[0] for some in given]
+                return tuple(chain.from_iterable(rows)), tuple(map(len, rows))
+        indices = tuple(map(index, given))
+    except TypeError as error:
+        raise TypeError(f"blocks are a sequence of whole numbers, or a list of ranges: {error}") from None
+    _check_inside(indices, pool, total)
+    return indices, None
+
+
+def _check_inside(indices: Sequence[int], pool: str, total: int) -> None:
+    if indices and (min(indices) < 0 or max(indices) >= total):
+        outside = next(block for block in indices if not 0 <= block < total)
+        raise ValueError(f"block {outside} is outside pool {pool!r}, which has blocks 0 to {total - 1}")
+
+
+def layer_indices(layers: Any, total: int) -> tuple[int, ...]:
+    indices = whole_numbers(layers, "layers")
+    if not indices or indices[-1] >= total:
+        raise ValueError(f"layers must be some of this rank's own, 0 to {total - 1}, not {layers!r}")
+    return indices
+
+
+def attached_bytes(value: object, what: str) -> bytes:
+    if not isinstance(value, (bytes, bytearray, memoryview)):
+        raise TypeError(f"{what} is bytes, not {type(value).__name__}")
+    data = bytes(value)  # pyright: ignore[reportUnknownArgumentType]
+    if len(data) > MAX_ATTACHED_BYTES:
+        raise ValueError(f"{what} has {len(data):,} bytes; the limit is {MAX_ATTACHED_BYTES:,}")
+    return data

@@ -1,0 +1,104 @@
+"""All that differs between a live node and a simulated one."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from ...events.log import LogStore
+from ...transports.address import Site
+from ...transports.discovery import Discovery
+from ...transports.memory import Memory
+from ...transports.plugin import Transport
+from ...transports.tiers import TierStore
+
+
+class Driven(Protocol):
+    def receive(self, message: bytes) -> None: ...
+
+    def tick(self) -> None:
+        """Called at the time last given to `wake_at`, after pending messages were received."""
+
+    def refused(self, to: str, why: str) -> None:
+        """That peer or address cannot be talked to."""
+
+    def hung_up(self, peers: list[str]) -> None:
+        """Their connections have closed, and could not be made again."""
+
+    def turned_away(self, connections: int) -> None: ...
+
+
+class Wakeable(Protocol):
+    def wake(self) -> None:
+        """At most once, from any thread, with the node's lock held."""
+
+
+class Waiter(Wakeable, Protocol):
+    def wait(self, timeout: float | None) -> bool:
+        """False if the time ran out."""
+        ...
+
+
+class AsyncWaiter(Wakeable, Protocol):
+    async def wait(self, timeout: float | None) -> bool: ...
+
+
+class Driver(Protocol):
+    incarnation: int
+    address: str
+    site: Site
+
+    @property
+    def flush_s(self) -> float:
+        """How long a record may wait in memory, on a node that is not durable."""
+        ...
+
+    def now(self) -> float: ...
+
+    def sleep(self, seconds: float) -> None: ...
+
+    def waiter(self) -> Waiter: ...
+
+    async def sleep_async(self, seconds: float) -> None: ...
+
+    def async_waiter(self) -> AsyncWaiter: ...
+
+    async def in_thread(self, call: Callable[[], None]) -> None:
+        """Runs it to its end, even if the task is cancelled."""
+
+    def all_gather(self, group: Any, data: bytes) -> list[bytes]: ...
+
+    def polled(self) -> None:
+        """A user looked without waiting. Only a simulation cares: there, that can go on for ever."""
+
+    def open_log(self, stream: str, durable: bool) -> LogStore: ...
+
+    def open_discovery(self, url: str | None, lease_s: float) -> Discovery | None: ...
+
+    def load_transport(self, name: str) -> Transport: ...
+
+    def open_tiers(self, pool: Memory, directory: str | None) -> TierStore: ...
+
+    def start(self, driven: Driven) -> None: ...
+
+    def wake_at(self, time: float) -> None:
+        """Replaces the time of the next `tick`."""
+
+    def send(self, to: str, message: bytes) -> None:
+        """It may wait for `flush_sends`, so that the messages of one step travel together."""
+
+    def flush_sends(self) -> None: ...
+
+    def is_connected(self, peer: str) -> bool:
+        """Whether our first connection to it still stands, so that no successor has taken its address."""
+        ...
+
+    def run_storing(self, job: Callable[[], None]) -> None:
+        """Runs log writes later, in order, without the node's lock."""
+
+    def run_in_order(self, job: Callable[[], None]) -> None:
+        """Runs users' subscribers later, in order, without the node's lock."""
+
+    def run_work(self, job: Callable[[], None]) -> None:
+        """Runs a user's effect handler later, beside the others, without the node's lock."""
+
+    def stop(self) -> None:
+        """Sends what is queued, finishes the log writes, and then calls nothing any more."""

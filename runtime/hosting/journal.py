@@ -1,0 +1,157 @@
+"""Takes a node's records to its log, and brings them back after a restart."""
+
+import logging
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+from ...events.event import Event
+from ...events.log import Batch, DeposedError, LogError, LogStore
+from ...events.record import Record
+from ...fsm.engine import Engine
+from .snapshots import Rebuilt, capture
+
+MAX_BACKLOG_RECORDS = 1_000_000
+_JOINED_BYTES = 2**20
+_MAX_BATCH_BYTES = 256 * 2**20
+_RECORDS_PER_SNAPSHOT = 3
+"""In bytes, so that snapshots cost a bounded share of the writing, however much state there is."""
+_EARLIER_AT_CLOSE = 8
+
+_logger = logging.getLogger("kvratchet")
+
+
+class Journal:
+    """`add` runs under the node's lock and `store` on one other thread."""
+
+    def __init__(self, log: LogStore, stream: str) -> None:
+        self.log = log
+        self.stored_seq = 0
+        self.error: LogError | None = None
+        """Why new work is refused. Nothing is dropped meanwhile, and it clears once the log catches up."""
+        self._stream = stream
+        self._lock = threading.Lock()
+        self._backlog: deque[Batch] = deque()
+        self._offered: tuple[int, list[Batch]] = 0, []
+        """So many of the backlog, as these rows. The log may have them although it raised, so they stay as they are."""
+        self._rebuilt: Rebuilt | None = None
+        self._snapshot: tuple[int, Callable[[], bytes], int] | None = None
+        self._span_bytes = 0
+        """Added since the last snapshot."""
+        self._snapshot_at_bytes = log.snapshot_every_bytes
+
+    def catch_up(self, engine: Engine, lock: AbstractContextManager[object]) -> Rebuilt:
+        """With what another has written so far."""
+        rebuilt = self._rebuilt
+        if rebuilt is None or self.log.forgotten(self._stream) > engine.seq:
+            (rebuilt := Rebuilt(lock=lock)).begin(engine, self.log, self._stream)
+            self._rebuilt = rebuilt
+        if not rebuilt.is_still_in(self.log, self._stream):
+            raise DeposedError(
+                f"{self.log.name}: the database has lost records of {self._stream} that were read from it"
+            )
+        rebuilt.go_on(engine, self.log, self._stream)
+        self.stored_seq = engine.seq
+        return rebuilt
+
+    def recover(self, engine: Engine, lock: AbstractContextManager[object]) -> None:
+        """Once nobody else can write."""
+        rebuilt, self._rebuilt = self.catch_up(engine, lock), None
+        self._span_bytes = rebuilt.tail_bytes
+        if rebuilt.strangers:
+            strangers = ", ".join(sorted(rebuilt.strangers))
+            _logger.warning(
+                "%s: left alone, as not in machines=, so no record is dropped: %s", self.log.name, strangers
+            )
+            self._snapshot_at_bytes = math.inf
+        elif self._snapshot_at_bytes < math.inf and not rebuilt.is_by_this_code(engine):
+            self._snapshot_at_bytes = 0  # it also tells readers what users' states mean
+
+    def wants_snapshot(self, *, is_closing: bool = False) -> bool:
+        due_bytes = self._snapshot_at_bytes / (_EARLIER_AT_CLOSE if is_closing else 1)
+        return self._span_bytes >= due_bytes and self._snapshot is None
+
+    def take_snapshot(self, engine: Engine, now: float) -> None:
+        """Between cascades, once all of the engine's records are added."""
+        self._snapshot, self._span_bytes = (engine.seq, capture(engine, now), self._span_bytes), 0
+
+    def add(self, records: Sequence[Record[Event]]) -> None:
+        """Skips those that it has, since an interrupted caller may offer them again."""
+        with self._lock:
+            known = self._backlog[-1].last_seq if self._backlog else self.stored_seq
+        if not records or records[-1].seq <= known:
+            return
+        batches = self._batches(records[max(0, known + 1 - records[0].seq) :])
+        self._backlog.extend(batches)
+        self._span_bytes += sum([batch.stored_bytes for batch in batches])
+        if records[-1].seq - self.stored_seq > MAX_BACKLOG_RECORDS and self.error is None:
+            self.error = LogError(f"{self.log.name}: more than {MAX_BACKLOG_RECORDS:,} records wait to be written")
+
+    def backlog(self) -> list[Batch]:
+        return list(self._backlog)
+
+    def store(self) -> None:
+        if isinstance(self.error, DeposedError):
+            with self._lock:
+                self._backlog.clear()  # or it would grow for ever
+            return
+        try:
+            self._append_offered()
+            batches = self.backlog()
+            snapshot = self._snapshot  # after those, or it could fall within them unseen
+            self._offered = len(batches), _in_few_rows(batches, snapshot[0] if snapshot else 0)
+            self._append_offered()
+        except LogError as error:
+            if self.error is None and not isinstance(error, DeposedError):
+                _logger.error("%s", error)
+            self.error = error
+            return
+        if self.error is not None:
+            _logger.warning("%s: the log has caught up", self.log.name)
+        self.error = None
+
+    def store_snapshot(self) -> None:
+        """Without one, nothing is lost: the log only grows."""
+        if self._snapshot is not None and self._snapshot[0] <= self.stored_seq:
+            seq, encode, span_bytes = self._snapshot
+            try:
+                self.log.add_snapshot(self._stream, seq, payload := encode(), span_bytes)
+                self._snapshot_at_bytes = max(self.log.snapshot_every_bytes, _RECORDS_PER_SNAPSHOT * len(payload))
+            except LogError as error:
+                _logger.error("%s takes no snapshot, and so drops no record: %s", self._stream, error)
+                self._snapshot_at_bytes = 2 * max(span_bytes, self.log.snapshot_every_bytes)
+                self._span_bytes += span_bytes
+            finally:
+                self._snapshot = None
+
+    def _append_offered(self) -> None:
+        count, rows = self._offered
+        if count:
+            self.log.append(rows)
+            with self._lock:
+                for _ in range(count):
+                    self.stored_seq = self._backlog.popleft().last_seq
+            self._offered = 0, []
+
+    def _batches(self, records: Sequence[Record[Event]]) -> list[Batch]:
+        """More than one only where a store could not hold it. They still go in one `append`."""
+        batch, half = Batch.of(self._stream, records, indexed=self.log.is_indexed), len(records) // 2
+        if len(batch.payload) <= _MAX_BATCH_BYTES or not half:
+            return [batch]
+        del batch
+        return self._batches(records[:half]) + self._batches(records[half:])
+
+
+def _in_few_rows(batches: list[Batch], snapshot_seq: int) -> list[Batch]:
+    """Each row costs a few turns at the GIL, 5 ms apiece beside a busy thread, so a backlog could only grow."""
+    rows: list[list[Batch]] = []
+    room_bytes = 0
+    for batch in batches:
+        if len(batch.payload) > room_bytes or batch.first_seq == snapshot_seq + 1:
+            rows.append([])
+            room_bytes = _JOINED_BYTES
+        rows[-1].append(batch)
+        room_bytes -= len(batch.payload)
+    return [row[0] if len(row) == 1 else Batch.joined(row) for row in rows]

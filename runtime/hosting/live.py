@@ -1,0 +1,203 @@
+"""The live driver: one private thread reads the control channel and keeps the timer."""
+
+import math
+import select
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import anyio
+
+from ...events.log import LogStore
+from ...transports.address import Site
+from ...transports.control.connection import new_context
+from ...transports.control.inbox import Inbox
+from ...transports.control.outboxes import Outboxes
+from ...transports.discovery import Discovery, open_discovery
+from ...transports.memory import Memory
+from ...transports.plugin import Transport, load_transport
+from ...transports.tiers import RealTiers, TierStore
+from .driver import Driven
+from .log_files import LogChoice
+from .threads import Threads, guarded
+from .waiters import TaskWaiter, ThreadWaiter, run_to_end
+
+WORK_THREADS = 32
+_MAX_SOCKETS = 49_152
+_TEND_EVERY_S = 0.25
+_BURST_S = 0.0005
+_MESSAGES_PER_TURN = 64
+_TURNS_BEFORE_TIMERS = 256
+
+
+class LiveDriver:
+    flush_s = 0.05
+
+    def __init__(self, site: Site, log: LogChoice, idle_s: float) -> None:
+        self._context = new_context(_MAX_SOCKETS)
+        try:
+            self._inbox = Inbox(self._context, site)
+        except OSError:
+            self._context.destroy()
+            raise
+        self._outboxes = Outboxes(self._context, site, idle_s)
+        self.site = site
+        self.address = self._inbox.address
+        self.incarnation = time.time_ns() // 1000
+        self._log = log
+        self._epoch = time.time() - time.monotonic()
+        self._unsent: deque[tuple[str, bytes]] = deque()
+        self._reading = False
+        self._flushed_at = -math.inf
+        self._tick_at = math.inf
+        self._bell, self._clapper = socket.socketpair()
+        self._bell.setblocking(False)
+        self._clapper.setblocking(False)
+        self._rung = False
+        self._stopping = False
+        self._thread: threading.Thread | None = None
+        self._storing = Threads(1, "kvratchet-log")
+        self._in_order = Threads(1, "kvratchet-subscribers")
+        self._working = Threads(WORK_THREADS, "kvratchet-work")
+
+    def now(self) -> float:
+        """Unix time as of the start, advancing steadily whatever happens to the system clock."""
+        return self._epoch + time.monotonic()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def waiter(self) -> ThreadWaiter:
+        return ThreadWaiter()
+
+    async def sleep_async(self, seconds: float) -> None:
+        await anyio.sleep(seconds)
+
+    def async_waiter(self) -> TaskWaiter:
+        return TaskWaiter()
+
+    async def in_thread(self, call: Callable[[], None]) -> None:
+        await run_to_end(call)
+
+    def all_gather(self, group: Any, data: bytes) -> list[bytes]:
+        from ...transports.collective import all_gather  # imports torch
+
+        return all_gather(group, data)
+
+    def polled(self) -> None:
+        pass
+
+    def open_log(self, stream: str, durable: bool) -> LogStore:
+        return self._log.open(stream, self.incarnation, durable)
+
+    def open_discovery(self, url: str | None, lease_s: float) -> Discovery | None:
+        return None if url is None else open_discovery(url, lease_s)
+
+    def load_transport(self, name: str) -> Transport:
+        return load_transport(name)
+
+    def open_tiers(self, pool: Memory, directory: str | None) -> TierStore:
+        return RealTiers(pool, directory)
+
+    def start(self, driven: Driven) -> None:
+        self._thread = threading.Thread(target=self._run, args=[driven], name="kvratchet", daemon=True)
+        self._storing.run(lambda: None)  # starts its thread here, where no Ctrl-C in a step can start it twice
+        self._thread.start()
+
+    def wake_at(self, time: float) -> None:
+        self._tick_at = time
+        self._ring()
+
+    def send(self, to: str, message: bytes) -> None:
+        self._unsent.append((to, message))
+
+    def flush_sends(self) -> None:
+        """A lone message leaves from the caller's thread, at once. Those of a burst leave together, from ours."""
+        if self._unsent and not self._reading:
+            now = time.monotonic()
+            if self._rung or now - self._flushed_at < _BURST_S:
+                self._ring()
+            else:
+                self._outboxes.send_all(self._unsent)
+            self._flushed_at = now
+
+    def is_connected(self, peer: str) -> bool:
+        return self._outboxes.is_connected(peer)
+
+    def run_storing(self, job: Callable[[], None]) -> None:
+        self._storing.run(job)
+
+    def run_in_order(self, job: Callable[[], None]) -> None:
+        self._in_order.run(job)
+
+    def run_work(self, job: Callable[[], None]) -> None:
+        self._working.run(job)
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._ring()
+        if self._thread is not None:
+            self._thread.join()
+        self._outboxes.send_all(self._unsent)
+        self._inbox.close()
+        self._outboxes.close()
+        self._context.term()
+        self._bell.close()
+        self._clapper.close()
+        self._storing.finish()
+        self._in_order.finish()
+        self._working.abandon()
+
+    def _ring(self) -> None:
+        if not self._rung:
+            self._rung = True
+            with suppress(OSError):
+                self._clapper.send(b"\0")
+
+    def _run(self, driven: Driven) -> None:
+        """A bare poll, since a turn of an event loop costs more than the message that it would wait for."""
+        poller, inbox, bell = select.poll(), self._inbox, self._bell.fileno()
+        for descriptor in (bell, inbox.messages_fd, *inbox.door_fds):
+            poller.register(descriptor, select.POLLIN)
+        tend_at, drained = 0.0, False
+        while not self._stopping:
+            sleep_s = max(0.0, min(self._tick_at, tend_at) - self.now()) if drained else 0
+            for descriptor, _ in poller.poll(sleep_s * 1000):
+                if descriptor == bell:
+                    self._bell.recv(4096)
+                    self._rung = False
+                elif descriptor != inbox.messages_fd:
+                    tend_at = 0.0
+            now = self.now()
+            drained = self._receive(driven)
+            if now >= self._tick_at:
+                guarded(driven.tick)
+            if now >= tend_at:
+                tend_at = now + _TEND_EVERY_S
+                guarded(self._tend, driven)
+
+    def _receive(self, driven: Driven) -> bool:
+        """Returns whether the inbox is now empty."""
+        for _ in range(_TURNS_BEFORE_TIMERS):
+            self._reading = True
+            messages = self._inbox.receive(_MESSAGES_PER_TURN)
+            for message in messages:
+                guarded(driven.receive, message)
+            self._reading = False
+            if self._unsent:
+                guarded(self._outboxes.send_all, self._unsent)
+            if not messages:
+                return True
+        return False
+
+    def _tend(self, driven: Driven) -> None:
+        if turned_away := self._inbox.answer_door():
+            driven.turned_away(turned_away)
+        for to, why in self._outboxes.tend():
+            driven.refused(to, why)
+        if peers := self._outboxes.take_lost():
+            driven.hung_up(peers)

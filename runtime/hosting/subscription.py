@@ -1,0 +1,30 @@
+"""Hands records to a user's function."""
+
+import logging
+from collections.abc import Callable
+
+from ...events.event import Event
+from ...events.record import Record
+from .host import Host
+
+_logger = logging.getLogger("kvratchet")
+
+
+def subscribe(host: Host, subscriber: Callable[[Record[Event]], object]) -> Callable[[], None]:
+    def deliver(records: list[Record[Event]]) -> None:
+        for record in records:
+            if record.seq > last_seq_before and deliver in host.subscribers:
+                try:
+                    subscriber(record)
+                except Exception:
+                    _logger.exception("a subscriber raised on record %d", record.seq)
+
+    def unsubscribe() -> None:
+        with host.lock:
+            if deliver in host.subscribers:
+                host.subscribers.remove(deliver)
+
+    with host.lock:
+        last_seq_before = host.engine.seq
+        host.subscribers.append(deliver)
+    return unsubscribe

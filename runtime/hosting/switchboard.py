@@ -1,0 +1,326 @@
+"""Messages in and out: envelopes, heartbeats, and what never reaches a machine."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+
+from msgspec import Raw
+from msgspec.structs import force_setattr
+
+from ...events.codec import (
+    MAX_MESSAGE_BYTES,
+    PROTOCOL_VERSION,
+    REFUSAL,
+    UNREADABLE,
+    Envelope,
+    EventCodec,
+    Refusal,
+    decode_envelope,
+    decode_preamble,
+    decode_refusal,
+    encode,
+)
+from ...events.event import Event, Failure, Message
+from ...events.log import DeposedError
+from ...events.peers import address_of, incarnation_of, is_name, is_peer, name_of, node_name_of
+from ...fsm.barrier.member import ATTENDANCE, KNOCKING
+from ...fsm.barrier.protocol import Knock
+from ...fsm.effects import Send
+from ...fsm.engine import Asked, loggable
+from ...fsm.peer.machine import PEER, Departed, PeerGone, Unreachable
+from ...fsm.request.attempt import ATTEMPT
+from ...fsm.request.request import REQUEST
+from ...fsm.room.gate import TicketGate
+from ...fsm.room.protocol import Find, Found
+from ...fsm.room.receiver import RECEIVER
+from ...fsm.room.roster import Present, Roster
+from ...fsm.room.sender import SENDER
+from ...fsm.room.sharding import Place
+from ...fsm.router.booking import BOOKING
+from ...fsm.router.protocol import Book, Standing
+from ...fsm.router.router import ROUTER
+from ...fsm.worker.hints import COORDINATOR, HINTS, CacheWanted, Probe, WorkerList
+from ...fsm.worker.protocol import Leave
+from ...fsm.worker.registration import REGISTRATION
+from ...fsm.worker.worker import WORKER
+from ...transports.address import split_address
+from ...transports.plugin import LATE_FRAME
+from .doors import Doors
+from .finder import MEMBER_MACHINES, Finder
+from .host import NODE, Host
+
+
+class Ping(Message):
+    pass
+
+
+class Pong(Message):
+    pass
+
+
+class Goodbye(Message):
+    pass
+
+
+class NotHere(Message):
+    """A message for `peer` reached another incarnation at its address."""
+
+    peer: str
+
+
+class Outranked(Message):
+    """To a leader: we have heard from its successor."""
+
+    office: str
+    epoch: int
+
+
+class Handshake(Message):
+    """From one transport to another."""
+
+    data: bytes
+
+
+_FOR_LISTENERS = (Handshake, *HINTS)
+_NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Outranked, Find, Present, Knock, *_FOR_LISTENERS))
+_COORDINATORS = (WORKER.name, ROUTER.name, REQUEST.name, ATTEMPT.name)
+"""Only a coordinator writes to these."""
+_FROM_AN_OFFICE = (Ping, Probe, CacheWanted, WorkerList)
+"""A ping too, since that is how a worker learns where the office has moved."""
+_PING, _PONG = Ping(), Pong()
+_PING_BYTES = Raw(encode(_PING))
+_MISDELIVERED, _NO_COORDINATOR = "for another incarnation", "for a coordinator that has not started"
+_DEPOSED = "from a deposed leader"
+_EXPECTED = (_MISDELIVERED, _NO_COORDINATOR, _DEPOSED, LATE_FRAME)
+_REFUSALS_REMEMBERED = 100
+
+_logger = logging.getLogger("kvratchet")
+
+
+class Switchboard:
+    def __init__(self, host: Host, finder: Finder, place: Place, leader: str | None, *, drains: bool) -> None:
+        self.finder = finder
+        self.dropped: Counter[str] = Counter()
+        """Messages that changed nothing and left no record, by reason."""
+        self._host = host
+        self._engine = host.engine
+        self._liveness = host.liveness
+        self._gate = TicketGate(host.engine, drains=drains)
+        self._listening = {name: p for name, p in host.engine.populations.items() if name not in _COORDINATORS}
+        self.listeners: dict[str, Callable[[Message, float], None]] = {}
+        """Who takes hints, by key."""
+        self.doors = Doors(host.engine, self.send)
+        self._leader = leader
+        self._present = Present(place)
+        self._roster = Roster(host.peer, place, leader, host.timeouts.suspect)
+        self._refusals_logged: dict[str, str] = {}
+        host.liveness.always_beats = leader is not None
+        host.perform(Send, self._perform_send)
+        host.on_beat = self._ping
+
+    def send(self, to: str, machine: str, key: str, message: Message, cause_seq: int = 0, office: str = "") -> None:
+        if "," in to and not is_peer(to):
+            for one in to.split(","):
+                self.send(one, machine, key, message, cause_seq, office)
+            return
+        host, route, unheard = self._host, self.finder.route(to), self._liveness.is_unheard(to)
+        if (
+            host.office
+            and host.ledger is not None
+            and (machine in MEMBER_MACHINES or isinstance(message, _FROM_AN_OFFICE))
+        ):
+            office = host.office
+        body, epoch = Raw(encode(message)), host.epoch if office else 0
+        data = encode(Envelope(PROTOCOL_VERSION, host.peer, to, machine, key, body, cause_seq, unheard, office, epoch))
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise ValueError(f"{type(message).__name__} takes {len(data):,} bytes; the limit is {MAX_MESSAGE_BYTES:,}")
+        if route is not None:
+            host.driver.send(route, data)
+
+    def hint(self, to: str, key: str, message: Message) -> None:
+        self.send(to, NODE, key, message)
+
+    def serve_as_coordinator(self, listener: Callable[[Message, float], None]) -> None:
+        self._listening = self._engine.populations
+        self.listeners[COORDINATOR] = listener
+
+    def say_goodbye(self, peer: str) -> None:
+        self.send(peer, NODE, "", Goodbye())
+
+    def tick(self) -> None:
+        self._host.tick()
+
+    def receive(self, message: bytes) -> None:
+        host = self._host
+        with host.lock:
+            if not host.is_running():
+                return
+            now = host.now()
+            if why := self._dispatch(message, now):
+                self.drop(why)
+            host.settle(now)
+
+    def drop(self, why: str, times: int = 1) -> None:
+        if why not in self.dropped and why not in _EXPECTED:
+            _logger.warning("%s dropped input (said once for each reason): %s", self._host.peer, why)
+        self.dropped[why] += times
+
+    def turned_away(self, connections: int) -> None:
+        with self._host.lock:
+            self.drop("a control connection failed its handshake", connections)
+
+    def refused(self, to: str, why: str) -> None:
+        """Fails what waits for that peer or address now, rather than at its deadline."""
+        host = self._host
+        with host.lock:
+            if not host.is_running():
+                return
+            failure = Failure("unreachable", loggable(f"cannot talk to {to}: {why}"), to)
+            if self._refusals_logged.get(to) != why:
+                self._refusals_logged = dict(list(self._refusals_logged.items())[-_REFUSALS_REMEMBERED:]) | {to: why}
+                _logger.error("%s %s", host.peer, failure.message)
+            if to in self._liveness.watched():
+                host.submit(PEER, to, Unreachable(failure))
+            targets = (to, *self.finder.names_at(to))
+            for room in list(self._engine.population(RECEIVER).open.values()):
+                if room.data.address in targets and not room.data.sources:
+                    host.submit(RECEIVER, room.key, PeerGone(failure))
+            for seat in list(self._engine.population(ATTENDANCE).open.values()):
+                if seat.data.address in targets and seat.state == KNOCKING:
+                    host.submit(ATTENDANCE, seat.key, PeerGone(failure))
+
+    def hung_up(self, peers: list[str]) -> None:
+        host = self._host
+        with host.lock:
+            if host.is_running():
+                now = host.now()
+                self._liveness.hang_up(peers, now)
+                host.settle(now)
+
+    def _perform_send(self, send: Send, asked: Asked) -> None:
+        if not isinstance(send.message, Message):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise TypeError(f"{type(send.message).__name__} must subclass Message to be sent to another node")
+        machine = send.machine if isinstance(send.machine, str) else send.machine.name
+        self.send(send.to, machine, send.key, send.message, asked[3])
+
+    def _ping(self, peers: list[str]) -> None:
+        for peer in peers:
+            self.send(peer, NODE, "", _PING)
+        if self._leader is not None:
+            self.send(self._leader, NODE, "", self._present)
+
+    def _refuse(self, sender: str, dialled: str, why: str) -> None:
+        self._host.driver.send(sender, encode(Refusal(REFUSAL, self._host.peer, dialled, why)))
+
+    def _dispatch_foreign(self, data: bytes) -> str | None:
+        """What is not an envelope of our version."""
+        try:
+            preamble = decode_preamble(data)
+            _check_peer(preamble.sender)
+            why = decode_refusal(data).why if preamble.version == REFUSAL else None
+        except (*UNREADABLE, ValueError):
+            return "unreadable"
+        if why is not None:
+            self.refused(preamble.to, why)
+            return None
+        if preamble.version == PROTOCOL_VERSION:
+            return "unreadable"
+        why = f"it speaks protocol {PROTOCOL_VERSION} and we speak {preamble.version}; upgrade the older kvratchet"
+        self._refuse(preamble.sender, preamble.to, why)
+        return "another protocol version"
+
+    def _dispatch(self, data: bytes, now: float) -> str | None:
+        """Returns why the message was dropped, if it was."""
+        if len(data) > MAX_MESSAGE_BYTES:
+            return "too large"
+        try:
+            envelope = decode_envelope(data)
+            sender = envelope.office or envelope.sender
+            _check_peer(sender)
+            if envelope.epoch:
+                _check_peer(envelope.sender)
+        except (*UNREADABLE, ValueError):
+            return self._dispatch_foreign(data)
+        if envelope.version != PROTOCOL_VERSION:
+            return self._dispatch_foreign(data)
+        if envelope.to == self._host.office:
+            if self._host.ledger is None:  # so that one that is never started is retired
+                return _NO_COORDINATOR
+        elif envelope.to != self._host.peer:
+            if is_peer(envelope.to):
+                if envelope.cause_seq or envelope.event == _PING_BYTES:
+                    self.send(envelope.sender, NODE, "", NotHere(envelope.to))
+                return _MISDELIVERED
+            if is_name(envelope.to) and envelope.to != node_name_of(self._host.peer):
+                return _MISDELIVERED
+        if envelope.office and not self.finder.admits(sender, envelope.epoch, envelope.sender, now):
+            self.send(envelope.sender, NODE, "", Outranked(sender, self.finder.epoch_of(sender)))
+            return _DEPOSED
+        if self._liveness.is_dead(sender):
+            return "from a peer that was declared dead"
+        population = self._listening.get(envelope.machine)
+        if population is None and envelope.machine != NODE:
+            return _NO_COORDINATOR if envelope.machine in _COORDINATORS else "for a machine that is not here"
+        try:
+            event = (_NODE_CODEC if population is None else population.machine.codec).decode(envelope.event)
+            for source in event.sources if type(event) is Found else ():
+                _check_peer(source.peer)
+        except (*UNREADABLE, ValueError):
+            return "unreadable"
+        if not isinstance(event, Message):
+            return "not declared as a message"
+
+        if not envelope.unheard or type(event) is Pong:
+            self._liveness.hear(sender, now)
+            if envelope.office:
+                self._liveness.hear(envelope.sender, now)
+        if population is None:
+            return self._answer(sender, envelope, event, now)
+        force_setattr(event, "sender", sender)
+        key, seq = envelope.key, envelope.cause_seq
+        cause = (incarnation_of(envelope.sender), seq) if seq else None
+        if type(event) is Book and self._refuses_bookings(now) and not self._engine.get(REQUEST, event.request):
+            # Not a record, or what cannot be written would go on growing.
+            failure = Failure("log_failed", loggable(self._host.journal.error), self._host.peer)
+            self.send(sender, BOOKING.name, event.request, Standing(1, "failed", failure=failure))
+        elif population.machine is not SENDER or self._gate.admits(key, event, now, cause):
+            self._engine.deliver(population, key, event, now, cause)
+        return None
+
+    def _refuses_bookings(self, now: float) -> bool:
+        """A shared log's short outage is waited out: the database comes back, or a standby takes over."""
+        host = self._host
+        is_brief = host.epoch and host.durable and now < host.log_failing_since + 2 * host.timeouts.lease
+        return host.journal.error is not None and not is_brief
+
+    def _answer(self, sender: str, envelope: Envelope, event: Event, now: float) -> str | None:
+        if isinstance(event, Ping):
+            self.send(sender, NODE, "", _PONG, office=envelope.to if envelope.to == self._host.office else "")
+        elif isinstance(event, Find):
+            self.send(sender, "receiver", envelope.key, self._roster.find(event, now))
+        elif isinstance(event, Knock):
+            self.doors.knock(envelope.key, sender, event.seat)
+        elif isinstance(event, Present):
+            if why := self._roster.enter(sender, event.place, now):
+                self._refuse(sender, envelope.to, why)
+                return "from a rank of another node"
+        elif isinstance(event, Goodbye):
+            self._engine.submit(PEER, sender, Departed("closed"), now)
+        elif isinstance(event, NotHere) and event.peer in self._liveness.watched():
+            # An office with an epoch may move on, whatever stranger has taken its last address.
+            if not self.finder.epoch_of(event.peer) or name_of(sender) == name_of(event.peer):
+                self._engine.submit(PEER, event.peer, Departed("was replaced by another node at its address"), now)
+        elif isinstance(event, Outranked) and event.office == self._host.office and event.epoch > self._host.epoch:
+            self._host.depose(DeposedError(f"{name_of(sender)} has heard from a leader with epoch {event.epoch}"))
+        elif isinstance(event, Probe) and event.registration not in self._engine.population(REGISTRATION).open:
+            self.send(sender, event.machine, event.registration, Leave())
+        elif isinstance(event, _FOR_LISTENERS) and (listener := self.listeners.get(envelope.key)):
+            force_setattr(event, "sender", sender)
+            listener(event, now)
+        return None
+
+
+def _check_peer(peer: str) -> None:
+    split_address(address_of(peer))
+    if not is_peer(peer):
+        raise ValueError(f"{peer!r} is not a peer id")

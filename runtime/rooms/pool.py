@@ -1,0 +1,118 @@
+"""Registered memory, and how it is split over a node's ranks."""
+
+# pyright: reportPrivateUsage=false
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ...events.event import Value
+from ...fsm.cache.allocator import Allocator
+from ...fsm.room.sharding import Layout, Place, heads_held
+from ...transports.memory import Geometry, Memory
+from ..handles.checks import whole_number
+from ..handles.closing import Closable
+
+if TYPE_CHECKING:
+    from .desk import RoomDesk
+
+
+class QuarantineError(RuntimeError):
+    """A node or a pool closed without proof that some of its blocks are safe from writes."""
+
+
+class Shard(Value, kw_only=True):
+    """Which part of the whole model's cache a rank's pool is. Without one, every rank holds all of it."""
+
+    heads: int | None = None
+    """The whole model's KV heads. Tensor ranks hold equal runs of them, and copies once they outnumber them."""
+    axis: int | None = None
+    """The axis of each tensor that runs over its heads. Axis 0 is the block."""
+    layers: int | None = None
+    """The whole model's layers, where pipeline stages divide them."""
+    first_layer: int = 0
+    """Where this stage's begin."""
+
+
+class Pool(Closable):
+    """Made by `Node.register`. Block `i` is row `i` of every layer."""
+
+    def __init__(self, desk: "RoomDesk", memory: Memory, layout: Layout) -> None:
+        self.name = memory.name
+        self.blocks = memory.geometry.blocks
+        self.layers = memory.geometry.layers
+        self._desk = desk
+        self._layout = layout
+        self._memory: Memory | None = memory
+        self._allocator: Allocator | None = None
+        self._stop_copier: Callable[[], None] | None = None
+        """While a `CacheWorker` may touch its blocks."""
+        self._closing = False
+
+    def close(self, timeout: float | None = 5) -> None:
+        """Aborts the rooms that still hold its blocks, waits for those, and lets go of the tensors and the name.
+
+        Raises `QuarantineError` if proof is still lacking by then. The pool then closes once that comes.
+        """
+        self._desk.close_pool(self)
+        self._check_closed(self._desk.host.wait(self, self._is_closed, timeout))
+
+    async def aclose(self, timeout: float | None = 5) -> None:
+        self._desk.close_pool(self)
+        self._check_closed(await self._desk.host.wait_async(self, self._is_closed, timeout))
+
+    def __repr__(self) -> str:
+        return f"<Pool {self.name}: {self.blocks} blocks, {self.layers} layers>"
+
+    def _is_closed(self) -> bool:
+        return self._memory is None
+
+    def _check_closed(self, closed: bool) -> None:
+        if not closed and self._stop_copier is not None:
+            raise QuarantineError(f"a tier copy of pool {self.name!r} has not ended, so it stays allocated")
+        if not closed:
+            raise QuarantineError(
+                f"{len(self._desk.rooms_holding(self))} room(s) of pool {self.name!r} lack proof that their writes"
+                " have stopped, so it stays allocated; do not reuse it"
+            )
+
+
+def layout_of(name: str, geometry: Geometry, shard: Shard | None, place: Place) -> Layout:
+    if not isinstance(shard, Shard | None):  # pyright: ignore[reportUnnecessaryIsInstance]
+        raise TypeError(f"shard must be a Shard(...), not {shard!r}")
+    shard = shard or Shard()
+    try:
+        heads, axis, block_shape = _whole_block(shard, geometry.block_shape, place)
+        layers, stage = _whole_layers(shard, geometry.layers, place)
+    except ValueError as error:
+        raise ValueError(f"pool {name!r}: {error}") from None
+    return Layout(name, layers, geometry.dtype, block_shape, geometry.tensors_per_layer, heads, axis, stage)
+
+
+def _whole_block(shard: Shard, shape: tuple[int, ...], place: Place) -> tuple[int, int, tuple[int, ...]]:
+    if shard.heads is None and shard.axis is None:
+        return 1, 0, shape
+    if shard.heads is None or shard.axis is None:
+        raise ValueError("a Shard needs both heads= and axis=, or neither")
+    heads, ranks = whole_number(shard.heads, "heads", 1), place.tensor_size
+    axis = whole_number(shard.axis, "axis", -(2**53))
+    axis += len(shape) + 1 if axis < 0 else 0
+    if not 0 < axis <= len(shape):
+        raise ValueError(f"axis={shard.axis} is not an axis within a block: axis 0 counts them, and each is {shape}")
+    if heads % ranks and ranks % heads:
+        raise ValueError(f"heads={heads} cannot be split evenly over {ranks} tensor ranks")
+    held = len(heads_held(heads, place.rank, ranks))
+    if shape[axis - 1] % held:
+        raise ValueError(f"each of {ranks} ranks holds {held} of heads={heads}, but axis {axis} has {shape[axis - 1]}")
+    return heads, axis, (*shape[: axis - 1], shape[axis - 1] // held * heads, *shape[axis:])
+
+
+def _whole_layers(shard: Shard, held: int, place: Place) -> tuple[int, tuple[int, int] | None]:
+    if shard.layers is None and place.stages > 1:
+        raise ValueError("on a node with stages, say which layers it holds: Shard(layers=..., first_layer=...)")
+    layers = held if shard.layers is None else whole_number(shard.layers, "layers", 1)
+    first = whole_number(shard.first_layer, "first_layer")
+    if first + held > layers or (place.stages == 1 and held < layers):
+        raise ValueError(
+            f"{held} layers from first_layer={first} do not fit layers={layers} with stages={place.stages}"
+        )
+    return layers, (first, first + held) if held < layers else None

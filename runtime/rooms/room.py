@@ -1,0 +1,294 @@
+"""The handles that users hold on rooms."""
+
+# A handle and its desk are two halves of one thing; their shared members are private to users only.
+# pyright: reportPrivateUsage=false
+
+from collections.abc import Callable, Iterable, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
+
+from ...events.event import Event, Failure
+from ...events.record import REJECTED, Record
+from ...fsm.engine import loggable
+from ...fsm.machine import Machine
+from ...fsm.room.protocol import Destination, OwnerAborted, Want
+from ...fsm.room.receiver import RECEIVER
+from ...fsm.room.receiving import BlocksNamed
+from ...fsm.room.sender import OUT_OF_STEP, SENDER
+from ...fsm.room.sending import Chunk
+from ...fsm.room.status import SETTLED, STATUS_OF, Status
+from ...fsm.table import Entity
+from ..handles.checks import attached_bytes, block_indices, layer_indices, whole_number
+from .pool import Pool
+
+if TYPE_CHECKING:
+    from .desk import RoomDesk
+
+T = TypeVar("T")
+
+Pools = Pool | Sequence[Pool]
+Blocks = Iterable[int] | Iterable[range] | dict[Pool, Any]
+Starts = int | dict[Pool, int]
+Indices = tuple[tuple[int, ...], ...]
+"""Blocks, for each of a room's pools."""
+
+
+class TransferError(Exception):
+    """A room failed. That does not make its blocks free to use: see `releasable`."""
+
+    def __init__(self, room: str, failure: Failure) -> None:
+        super().__init__(room, failure)
+        self.failure = failure
+
+    def __str__(self) -> str:
+        return f"room {self.args[0]} failed: {self.failure}"
+
+
+class RoomExistsError(ValueError):
+    """This id and attempt is open, or was closed only lately."""
+
+
+class Room:
+    """One side of one transfer. Any thread may use it."""
+
+    _machine: ClassVar[Machine[Any]]
+    _entity: Entity[Any]
+    _ranks: tuple[int, ...] | None = None
+
+    def __init__(
+        self, desk: "RoomDesk", id: int | str, attempt: int, key: str, pools: tuple[Pool, ...], ticket: int
+    ) -> None:
+        self.id = id
+        self.attempt = attempt
+        self._desk = desk
+        self._host = desk.host
+        self._key = key
+        self._pools = pools
+        self._pinned: dict[Pool, set[int]] = {}
+        """Its blocks in the pools that have an allocator or a cache."""
+        self._on_unpin: list[Callable[[], None]] = []
+        self._granted: dict[Pool, int] = {}
+        """How many blocks a peer may write to."""
+        self._ticket = ticket
+        self._status = Status.BOOTSTRAPPING
+        self._released = self._releasable = self._closed = False
+        self._on_change: Callable[[Room], None] | None = None
+
+    def poll(self) -> Status:
+        return self._status
+
+    @property
+    def failure(self) -> Failure | None:
+        """The first cause."""
+        return self._entity.failure
+
+    @property
+    def metadata(self) -> bytes | None:
+        """What the lowest sending rank attached. A receiver has it by the time of `SUCCESS`."""
+        return self._entity.data.metadata
+
+    @property
+    def releasable(self) -> bool:
+        """Whether the library has finished with this room's blocks for good. It never reverts."""
+        return self._releasable
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Returns on success. Raises `TransferError` on failure, or `TimeoutError`, which changes nothing."""
+        self._check_success(self._host.wait(self, self._is_settled, timeout), timeout)
+
+    async def wait_async(self, timeout: float | None = None) -> None:
+        self._check_success(await self._host.wait_async(self, self._is_settled, timeout), timeout)
+
+    def wait_releasable(self, timeout: float | None = None) -> None:
+        self._check_released(self._host.wait(self, lambda: self._releasable, timeout), timeout)
+
+    async def wait_releasable_async(self, timeout: float | None = None) -> None:
+        self._check_released(await self._host.wait_async(self, lambda: self._releasable, timeout), timeout)
+
+    def abort(self, reason: str = "aborted by its owner") -> None:
+        """Fails the room on both sides."""
+        self._fail(Failure("aborted", loggable(reason)))
+
+    def close(self) -> None:
+        """Gives the room up, aborting it if it is unfinished. The handle goes on answering."""
+        with self._host.lock:
+            if not self._closed:
+                self._closed = True
+                self._desk.close_room(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{self._machine.name} of room {self._key}: {self._status.name}>"
+
+    def _is_settled(self) -> bool:
+        return self._status in SETTLED
+
+    def _check_success(self, settled: bool, timeout: float | None) -> None:
+        if not settled:
+            raise TimeoutError(f"room {self._key} is still {self._status.name} after {timeout} s")
+        if self.failure is not None:
+            raise TransferError(self._key, self.failure)
+
+    def _check_released(self, released: bool, timeout: float | None) -> None:
+        if not released:
+            until = "when its node closed" if self._host.closed else f"after {timeout} s"
+            raise TimeoutError(f"the blocks of room {self._key} were still held {until}")
+
+    def _fail(self, failure: Failure) -> None:
+        with self._host.lock:
+            if not self._closed and self._status is not Status.FAILED:
+                self._submit(OwnerAborted(failure))
+
+    def _submit(self, event: Event) -> Record[Event]:
+        return self._host.submit(self._machine, self._key, event)
+
+    def _by_pool(self, given: T | dict[Pool, T], what: str, missing: T) -> list[T]:
+        if not isinstance(given, dict):
+            if len(self._pools) > 1:
+                raise TypeError(f"room {self._key} has several pools, so give {what} as {{pool: ...}}")
+            return [given]
+        by_pool = cast(dict[Pool, T], given)
+        for pool in by_pool:
+            if pool not in self._pools:
+                raise ValueError(f"{what} names {pool!r}, and the pools of room {self._key} are {list(self._pools)}")
+        return [by_pool.get(pool, missing) for pool in self._pools]
+
+    def _read_blocks(self, blocks: Blocks) -> list[tuple[tuple[int, ...], tuple[int, ...] | None]]:
+        """For each pool, its blocks, and the lengths of the row ranges that they came as."""
+        by_pool = zip(self._by_pool(cast(Any, blocks), "blocks", ()), self._pools, strict=True)
+        return [block_indices(some, pool.name, pool.blocks) for some, pool in by_pool]
+
+    def _check_allocated(self, indices: Indices) -> None:
+        for pool, blocks in zip(self._pools, indices, strict=True):
+            if pool._allocator is not None:
+                pool._allocator.check_taken(blocks)
+
+    def _pin(self, indices: Indices) -> None:
+        for pool, blocks in zip(self._pools, indices, strict=True):
+            if (pool._allocator is not None or pool._stop_copier) and not self._released:
+                pinned = self._pinned.setdefault(pool, set())
+                if pool._allocator is not None:
+                    pool._allocator.pin(set(blocks) - pinned)
+                pinned.update(blocks)
+
+    def _unpin(self) -> None:
+        while self._pinned:
+            pool, blocks = self._pinned.popitem()
+            if pool._allocator is not None:
+                pool._allocator.unpin(blocks)
+                self._host.wake(pool._allocator)
+        while self._on_unpin:
+            self._on_unpin.pop()()
+
+    def _publish(self) -> None:
+        status = STATUS_OF[self._entity.state]
+        if status is not self._status or self._released != self._releasable:
+            self._releasable = self._released  # first, for whoever sees SUCCESS without the lock
+            self._status = status
+            self._desk.changes.add(self)
+            if self._desk.agreements is not None:
+                self._desk.agreements.changed(self)
+            self._host.wake(self)
+            if self._on_change is not None:
+                self._on_change(self)
+
+
+class Sender(Room):
+    _machine = SENDER
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._writes_started = 0
+        self._computed_by: dict[int, list[Any]] = {}
+        """By chunk and pool, the event after which its blocks may be read, if any."""
+
+    @property
+    def wanted(self) -> range | dict[Pool, range] | None:
+        """The positions in the request that the receivers want, from `WAITING_FOR_INPUT` on."""
+        wanted: list[range] | None = self._entity.data.wanted()
+        if wanted is None:
+            return None
+        return wanted[0] if len(self._pools) == 1 else dict(zip(self._pools, wanted, strict=False))
+
+    def send(
+        self,
+        blocks: Blocks,
+        *,
+        last: bool = True,
+        metadata: bytes | None = None,
+        layers: int | Iterable[int] | None = None,
+        after: Any = None,
+    ) -> None:
+        """Adds the request's next blocks, counting from its first. Does nothing on a failed room.
+
+        With `layers`, they are the next blocks of those layers only. They are read once the CUDA event `after`
+        has completed: by default, once the current stream has done what is queued on it now.
+        Leave them unchanged until the room is `releasable`.
+        """
+        attached = None if metadata is None else attached_bytes(metadata, "metadata")
+        if after is not None and not hasattr(after, "query"):
+            raise TypeError(f"after is a torch.cuda.Event, not {type(after).__name__}")
+        read = self._read_blocks(blocks)
+        rows = tuple([lengths or () for _, lengths in read])
+        some_layers = None
+        if layers is not None:
+            counts = [pool.layers for pool, (indices, _) in zip(self._pools, read, strict=True) if indices]
+            some_layers = layer_indices(layers, min(counts, default=max(pool.layers for pool in self._pools)))
+        indices = tuple([indices for indices, _ in read])
+        self._send(Chunk(indices, bool(last), attached, some_layers, rows if any(rows) else None), after)
+
+    def _send(self, chunk: Chunk, after: Any) -> None:
+        with self._host.lock:
+            if self._status is Status.FAILED:
+                return None
+            self._check_allocated(chunk.blocks)
+            marks = [pool._memory and pool._memory.mark() if after is None else after for pool in self._pools]
+            self._computed_by[self._entity.data.chunks + 1] = marks
+            record = None if self._closed else self._submit(chunk)
+            if record is not None and record.verdict != REJECTED:
+                return self._pin(chunk.blocks)
+            if record is not None and record.reason == OUT_OF_STEP:
+                raise ValueError(f"room {self._key} cannot take this chunk: {OUT_OF_STEP}; name the others in layers=")
+            raise ValueError(f"room {self._key} has had its last chunk; pass last=False for all the others")
+
+
+class Receiver(Room):
+    _machine = RECEIVER
+
+    def receive(self, blocks: Blocks, *, start: Starts = 0) -> None:
+        """Names the blocks of a room that was opened without. Does nothing on a failed room."""
+        self._desk.await_kernels(self._pools)
+        with self._host.lock:
+            if self._status is Status.FAILED:
+                return
+            if self._entity.data.destination is not None:
+                raise ValueError(f"room {self._key} already has its blocks")
+            self._submit(BlocksNamed(self._grant(*self._read_destination(blocks, start))))
+
+    def _read_destination(self, blocks: Blocks, start: Starts) -> tuple[Indices, tuple[Want, ...]]:
+        read, wants = self._read_blocks(blocks), list[Want]()
+        starts = [0] * len(read) if start == 0 else self._by_pool(start, "start", 0)
+        for (indices, rows), first in zip(read, starts, strict=True):
+            if len(set(indices)) < len(indices):
+                raise ValueError("a destination block is named twice, so one source block would overwrite another")
+            if rows is not None and first:
+                raise ValueError("start= does not go with row ranges: have the sender leave out those that you have")
+            wants.append(Want(whole_number(first, "start"), len(indices), rows))
+        all_indices = tuple([indices for indices, _ in read])
+        self._check_allocated(all_indices)
+        for pool, indices in zip(self._pools, all_indices, strict=True):
+            if pool._allocator is not None and (block := pool._allocator.first_pinned(indices)) is not None:
+                raise ValueError(f"block {block} is still in a room that is not releasable; allocate others")
+        return all_indices, tuple(wants)
+
+    def _grant(self, indices: Indices, wants: tuple[Want, ...]) -> Destination:
+        targets = [(pool._memory, blocks) for pool, blocks in zip(self._pools, indices, strict=True) if pool._memory]
+        grant = self._desk.transport.grant(self._ticket, targets)
+        self._pin(indices)
+        self._granted = dict(zip(self._pools, map(len, indices), strict=True))
+        return Destination(wants, grant)

@@ -1,0 +1,1 @@
+"""The coordinator, its routers and its workers, and the requests between them."""

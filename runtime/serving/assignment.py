@@ -1,0 +1,160 @@
+"""The handle that a worker holds on its part in an attempt."""
+
+# pyright: reportPrivateUsage=false
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ...events.event import Event, Failure
+from ...fsm.engine import loggable
+from ...fsm.request import hops
+from ...fsm.room.protocol import Deadlines
+from ...fsm.room.status import SETTLED, Status
+from ...fsm.table import Entity
+from ...fsm.worker.assignment import ASSIGNED, ASSIGNMENT, UNFINISHED, Duty, Finish, FirstToken, GiveUp
+from ...fsm.worker.protocol import WORKER_ERROR, Assign
+from ..handles.checks import attached_bytes
+from ..rooms.room import Blocks, Pools, Receiver, Room, Sender, Starts
+
+if TYPE_CHECKING:
+    from .worker import Worker
+
+R = TypeVar("R", bound=Room)
+
+
+class Assignment:
+    """This worker's part in one attempt at a request.
+
+    Its rooms are tied to it: if one of them fails, so do the others, and the rooms are closed for you.
+    """
+
+    def __init__(self, worker: "Worker", entity: Entity[Duty], assign: Assign) -> None:
+        task = assign.task
+        self.request = task.id
+        self.prompt_tokens = task.prompt_tokens
+        self.output_tokens = task.output_tokens
+        self.image_tokens = task.image_tokens
+        self.block_hashes = task.block_hashes
+        self.payload = task.payload
+        self.incoming: Receiver | None = None
+        self.outgoing: Sender | None = None
+        self._assign = assign
+        self._worker = worker
+        self._host = worker._host
+        self._entity = entity
+        self._rooms: list[Room] = []
+        self._finish: Finish | None = None
+        """Held back while its room is unsettled, so that it can still be cancelled, and a drain waits for it."""
+
+    @property
+    def attempt(self) -> int:
+        return int(self._assign.attempt.rpartition("@")[2])
+
+    @property
+    def active(self) -> bool:
+        """False once it has finished, failed or been cancelled."""
+        return self._entity.state in UNFINISHED and self._finish is None
+
+    @property
+    def failure(self) -> Failure | None:
+        return self._entity.failure
+
+    @property
+    def sender_args(self) -> dict[str, Any] | None:
+        """For `Node.sender` on this worker's followers, as plain JSON. None if it has nothing to send."""
+        return hops.sender_args(self._assign.attempt, self.request, self._assign.role)
+
+    @property
+    def receiver_args(self) -> dict[str, Any] | None:
+        """The same for `Node.receiver`. Prefill has something to receive only after an encode worker."""
+        return hops.receiver_args(self._assign.attempt, self.request, self._assign.role, self._assign.source)
+
+    def sender(self, pool: Pools, *, deadlines: Deadlines | None = None) -> Sender:
+        """Opens the room to the next worker, as `outgoing`."""
+        room = self._possible(self.sender_args, "send")
+        with self._host.lock:
+            self.outgoing = self._worker._desk.sender(room["id"], pool, room["attempt"], self.request, deadlines)
+            return self._adopt(self.outgoing)
+
+    def receiver(
+        self, pool: Pools, blocks: Blocks | None = None, *, start: Starts = 0, deadlines: Deadlines | None = None
+    ) -> Receiver:
+        """Opens the room from the worker before, as `incoming`."""
+        room = self._possible(self.receiver_args, "receive")
+        with self._host.lock:
+            self.incoming = self._worker._desk.receiver(
+                room["id"], pool, blocks, room["source"], start, room["attempt"], self.request, deadlines,
+                source_group=room["source_group"],
+            )  # fmt: skip
+            return self._adopt(self.incoming)
+
+    def first_token(self) -> None:
+        """Frees the prompt's share of this worker's load. From decode or union, it also ends retries."""
+        self._report(FirstToken())
+
+    def finish(self, result: bytes = b"") -> None:
+        """The last worker's `result` becomes the request's. A room that is still transferring is left to finish."""
+        finish = Finish(attached_bytes(result, "result"))
+        with self._host.lock:
+            if self.active and self.outgoing is not None and self.outgoing._status not in SETTLED:
+                if self._entity.state == ASSIGNED:
+                    self._report(FirstToken())
+                self._finish = finish
+            self._report(finish)
+
+    def fail(self, reason: object, *, retry: bool = True) -> None:
+        """Pass `retry=False` if no other worker would do better."""
+        self._report(GiveUp(Failure(WORKER_ERROR if retry else "refused", loggable(reason)), bool(retry)))
+
+    def __repr__(self) -> str:
+        return f"<Assignment {self.request}, attempt {self.attempt}: {self._entity.state}>"
+
+    def _possible(self, room: dict[str, Any] | None, verb: str) -> dict[str, Any]:
+        if room is None:
+            raise ValueError(f"this {self._assign.role} worker has nothing to {verb} for request {self.request}")
+        return room
+
+    def _waits_for_peer(self) -> bool | None:
+        """None if it waits for blocks, and so behind the others, whatever those wait for."""
+        if self.outgoing is not None and Status.FAILED < self.outgoing._status < Status.WAITING_FOR_INPUT:
+            return True
+        if self.incoming is not None and self.incoming._status not in SETTLED:
+            return True if self.incoming._granted else None
+        return False
+
+    def _report(self, event: Event) -> None:
+        with self._host.lock:
+            if self.active:
+                self._worker._steps += 1
+                self._submit(event)
+
+    def _submit(self, event: Event) -> None:
+        if self._host.is_running():
+            self._host.submit(ASSIGNMENT, self._entity.key, event)
+
+    def _adopt(self, room: R) -> R:
+        self._rooms.append(room)
+        room._on_change = self._room_changed
+        if self.active:
+            self._room_changed(room)
+        else:
+            self._publish()
+        return room
+
+    def _room_changed(self, room: Room) -> None:
+        if room._status in SETTLED or (room._status is Status.WAITING_FOR_INPUT and room is self.outgoing):
+            self._publish()
+
+    def _publish(self) -> None:
+        self._worker._changes.add(self)
+        for room in self._rooms:
+            if self._entity.state in UNFINISHED:
+                if room._status is Status.FAILED and room.failure is not None:
+                    self._submit(GiveUp(room.failure))
+                elif room._status is Status.SUCCESS and room is self.outgoing and self._finish is not None:
+                    self._submit(self._finish)
+            elif self.failure is not None:
+                if room._status not in SETTLED:
+                    room.abort(self.failure.message)
+                room.close()
+            elif room._status in SETTLED:
+                room.close()

@@ -1,0 +1,101 @@
+"""Keeps a coordinator's prefix index in step with its workers' caches, over messages that may be lost."""
+
+from collections.abc import Callable
+from itertools import islice
+
+from ...events.tiers import TIERS, Tier
+from ...fsm.cache.index import PrefixIndex
+from ...fsm.engine import Engine
+from ...fsm.table import NEW, Entity
+from ...fsm.worker.hints import CacheNews, CacheWanted, Pulse
+from ...fsm.worker.registration import member_of
+from ...fsm.worker.worker import REGISTERED, WORKER, Worker
+from ..hosting.switchboard import Switchboard
+
+MAX_REPORTED_BLOCKS = 750_000
+"""Stored, and again evicted, in one message. A worker remembers as many of each tier: the newest."""
+
+_REPEAT_WHOLE_S = 5
+
+
+class CacheReporter:
+    """The worker's side. It says nothing until a coordinator that has a use for it asks."""
+
+    def __init__(self, send: Callable[[CacheNews], None]) -> None:
+        self.serial = 0
+        self.wanted_by: str | None = None
+        """A registration."""
+        self._send = send
+        self._last_whole = 0, 0.0
+        self._cached: dict[Tier, dict[int, None]] = {tier: {} for tier in TIERS}
+
+    def report(self, tier: Tier, stored: tuple[int, ...], evicted: tuple[int, ...]) -> None:
+        cached = self._cached[tier]
+        for block in evicted:
+            cached.pop(block, None)
+        cached.update(dict.fromkeys(stored))
+        if len(cached) > 2 * MAX_REPORTED_BLOCKS:
+            self._cached[tier] = dict.fromkeys(_newest(cached))
+        if self.wanted_by is not None and (stored or evicted):
+            self.serial += 1
+            self._send(CacheNews(self.wanted_by, self.serial, stored, evicted, tier=tier))
+
+    def report_whole(self, wanted: CacheWanted, now: float) -> None:
+        """It is large, so a question that was asked before the last answer could have come gets none."""
+        serial, sent_at = self._last_whole
+        if wanted.worker != self.wanted_by or wanted.known >= serial or now - sent_at >= _REPEAT_WHOLE_S:
+            self.wanted_by = wanted.worker
+            for tier, cached in self._cached.items():
+                if cached or tier == "device":
+                    self.serial += 1
+                    self._send(CacheNews(wanted.worker, self.serial, _newest(cached), (), tier == "device", tier))
+            self._last_whole = self.serial, now
+
+
+def _newest(cached: dict[int, None]) -> tuple[int, ...]:
+    return tuple(islice(cached, max(0, len(cached) - MAX_REPORTED_BLOCKS), None))
+
+
+class CacheFollower:
+    """The coordinator's side. A gap in a worker's serials shows a loss, and then it asks for everything."""
+
+    def __init__(self, engine: Engine, switchboard: Switchboard, index: PrefixIndex) -> None:
+        self._switchboard = switchboard
+        self._index = index
+        self._serials: dict[str, int] = {}
+        self._out_of_step: dict[str, str] = {}
+        """Workers, and their peers."""
+        engine.watch(WORKER, self._worker_changed)
+        for worker in engine.population(WORKER).open.values():  # from before a restart
+            self._worker_changed(Entity(worker.key, NEW, Worker()), worker)
+
+    def hear(self, hint: CacheNews | Pulse) -> None:
+        worker, known = hint.worker, self._serials.get(hint.worker)
+        if known is None:
+            return
+        if isinstance(hint, Pulse):
+            if hint.cache_serial > known:
+                self._out_of_step[worker] = hint.sender
+        elif hint.serial > known:
+            if hint.whole:
+                self._index.forget(worker)
+                self._out_of_step.pop(worker, None)
+            elif hint.serial > known + 1:
+                self._out_of_step[worker] = hint.sender
+            self._serials[worker] = hint.serial
+            self._index.evict(worker, hint.evicted, hint.tier)
+            self._index.store(worker, hint.stored, hint.tier)
+
+    def ask_again(self) -> None:
+        for worker, peer in self._out_of_step.items():
+            self._switchboard.hint(peer, member_of(worker), CacheWanted(worker, self._serials[worker]))
+
+    def _worker_changed(self, before: Entity[Worker], after: Entity[Worker]) -> None:
+        worker, data = after.key, after.data
+        if after.state not in REGISTERED:
+            self._index.forget(worker)
+            self._serials.pop(worker, None)
+            self._out_of_step.pop(worker, None)
+        elif before.state == NEW and data.endpoint is not None and data.endpoint.block_tokens:
+            self._serials[worker], self._out_of_step[worker] = 0, data.peer
+            self._switchboard.hint(data.peer, member_of(worker), CacheWanted(worker, 0))

@@ -1,0 +1,168 @@
+"""Takes requests, picks their workers, retries them and keeps the ledger of load."""
+
+# pyright: reportPrivateUsage=false
+
+import math
+from collections.abc import Mapping
+from inspect import signature, unwrap
+
+from ...events.event import Message
+from ...events.record import APPLIED, IGNORED, REJECTED
+from ...fsm.cache.index import PrefixIndex
+from ...fsm.request.attempt import ATTEMPT, OutputBegan
+from ...fsm.request.dispatcher import Dispatcher
+from ...fsm.request.ledger import KV_WEIGHTS, Account
+from ...fsm.request.office import OFFICE, Founded, office_of
+from ...fsm.request.policies import BLIND_TO_CACHES, POLICIES, Policy
+from ...fsm.request.request import REQUEST, Patience, Submitted
+from ...fsm.request.watchdog import Watchdog
+from ...fsm.router.protocol import Call, Complete, Delivered
+from ...fsm.worker.hints import CacheNews, ListWorkers, Probe, Pulse, WorkerInfo, WorkerList
+from ...fsm.worker.protocol import Role, Task
+from ...fsm.worker.registration import member_of
+from ..handles.checks import check_role, seconds, whole_number
+from ..node import Node
+from .cache_reports import CacheFollower
+from .intake import Intake
+from .request import Receipt, Request
+from .succession import Succession
+
+
+class Coordinator(Intake):
+    """Lives on `node` until that closes. Workers and remote routers register at the node's address."""
+
+    def __init__(
+        self,
+        node: Node,
+        *,
+        policy: str | Policy = "least-load",
+        kv_weights: Mapping[Role, float] | None = None,
+        seed: int = 0,
+        retries: int = 5,
+        backoff: float = 0.2,
+        max_queue: int = 10_000,
+        queue_timeout: float = 120,
+        attempt_timeout: float = 3600,
+        stall_timeout: float = 120,
+        index_blocks: int = 1_000_000,
+    ) -> None:
+        super().__init__(host := node._host, REQUEST)
+        choose, weights, seed = _policy_of(policy), _weights_of(kv_weights or {}), whole_number(seed, "seed")
+        max_queue, stall_s = whole_number(max_queue, "max_queue"), seconds(stall_timeout, "stall_timeout")
+        index = PrefixIndex(whole_number(index_blocks, "index_blocks"))
+        self._patience = Patience(
+            whole_number(retries, "retries"),
+            0.0 if backoff == 0 else seconds(backoff, "backoff"),
+            seconds(queue_timeout, "queue_timeout"),
+            seconds(attempt_timeout, "attempt_timeout"),
+        )
+        self._switchboard = node._switchboard
+        self._unknown = Receipt(host, "unknown")
+        self._receipts = {APPLIED: Receipt(host, "applied"), IGNORED: Receipt(host, "repeat"), REJECTED: self._unknown}
+        with host.lock:
+            host.check_open()
+            if host.ledger is not None:
+                raise ValueError(f"node {node.name} already has a coordinator")
+            engine = host.engine
+            dispatcher = Dispatcher(
+                engine, choose, self._patience, index, kv_weights=weights, max_queue=max_queue, seed=seed
+            )
+            self._lineup = dispatcher.lineup
+            self._ledger = host.ledger = dispatcher.ledger
+            self._watchdog = Watchdog(engine, self._ledger, stall_s, host.timeouts.heartbeat)
+            self._caches = (
+                None if unwrap(choose) in BLIND_TO_CACHES else CacheFollower(engine, self._switchboard, index)
+            )
+            engine.watch(REQUEST, self._request_changed)
+            host.each_beat[self] = self._beat
+            host.on_close[self] = lambda: self._fail_all(
+                f"the coordinator {'was deposed' if host.deposed else 'closed'}"
+            )
+            self._switchboard.serve_as_coordinator(self._hear)
+            self._succession = Succession(host, dispatcher, self._probe)
+            if host.office:
+                self._succession.begin()
+            elif host.durable:
+                host.office = office_of(host.peer)
+                host.submit(OFFICE, host.office, Founded())
+
+    def workers(self, timeout: float | None = 10) -> list[WorkerInfo]:
+        """The registered ones, by name. It never waits: `timeout` lets it stand in for a `Router`."""
+        self._host.driver.polled()
+        with self._host.lock:
+            return sorted(map(self._lineup.describe, self._ledger.accounts.values()), key=lambda worker: worker.name)
+
+    async def workers_async(self, timeout: float | None = 10) -> list[WorkerInfo]:
+        await self._host.driver.sleep_async(0)
+        return self.workers()
+
+    def _open(self, task: Task) -> Request:
+        host, key = self._host, task.id
+        if key not in self._requests:
+            now = host.now()
+            request = self._requests[key] = Request(self, key, key, now)
+            verdict = host.engine.submit(REQUEST, key, Submitted(task, self._patience), now).verdict
+            host.settle(now)
+            if verdict == APPLIED:
+                return request
+            del self._requests[key]
+        raise ValueError(f"request {key!r} is under way or ended lately; use a new id")
+
+    def _call(self, request: Request, attempt: str, call: Call) -> Receipt:
+        host = self._host
+        with host.lock:
+            if not host.is_running():
+                return self._unknown
+            now = host.now()
+            verdict = host.engine.submit(ATTEMPT, attempt, call, now).verdict
+            host.settle(now)
+            return self._receipts[verdict]
+
+    def _deliver(self, request: Request, attempt: str, call: Delivered | Complete) -> Receipt:
+        host = self._host
+        with host.lock:
+            receipt = self._call(request, attempt, call)
+            if request.ended_at is None and request._entity.data.attempt != attempt and host.is_running():
+                host.submit(REQUEST, request._key, OutputBegan(attempt))
+            return receipt
+
+    def _beat(self) -> None:
+        is_holding_back = self._host.durable and self._host.journal.error  # so a worker may never have got its work
+        for peer, probe in () if is_holding_back else self._watchdog.beat():
+            self._switchboard.hint(peer, member_of(probe.registration), probe)
+        self._succession.beat()
+        if self._caches is not None:
+            self._caches.ask_again()
+
+    def _probe(self, account: Account) -> None:
+        probe = Probe("worker", account.key, self._watchdog.beats)
+        self._switchboard.hint(account.worker.data.peer, member_of(account.key), probe)
+
+    def _hear(self, hint: Message, now: float) -> None:
+        if isinstance(hint, ListWorkers):
+            self._switchboard.hint(hint.sender, hint.router, WorkerList(hint.serial, tuple(self.workers())))
+        elif isinstance(hint, Pulse | CacheNews) and (account := self._ledger.accounts.get(hint.worker)):
+            if self._caches is not None:
+                self._caches.hear(hint)
+            if isinstance(hint, Pulse):
+                self._succession.hear(account)
+                self._watchdog.hear(account, hint, now)
+
+
+def _policy_of(policy: str | Policy) -> Policy:
+    if callable(policy):
+        try:
+            signature(policy).bind([], None)
+        except TypeError:
+            raise TypeError(f"a policy takes workers and demand; if {policy!r} makes one, call it") from None
+        return policy
+    if policy not in POLICIES:
+        raise ValueError(f"policy is {', '.join(POLICIES)} or a function, not {policy!r}")
+    return POLICIES[policy]
+
+
+def _weights_of(given: Mapping[Role, float]) -> dict[Role, float]:
+    for role, weight in given.items():
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"kv_weights[{role!r}] must be a number from 0 up, not {weight}")
+    return {**KV_WEIGHTS, **{check_role(role): float(weight) for role, weight in given.items()}}

@@ -1,0 +1,1 @@
+"""Reading logs, of live nodes and simulated ones alike."""
