@@ -28,7 +28,7 @@ _PASSED_ON = (
     "stall_timeout",
     "index_blocks",
 )
-_OF_NODE = ("listen", "advertise", "insecure", "data_port", "discovery", "log", "log_gb", "durable", "standby")
+_OF_NODE = ("listen", "advertise", "insecure", "discovery", "log", "log_gb", "durable", "standby")
 _TIMEOUTS = ("heartbeat", "suspect", "retire", "lease")
 _LOOK_EVERY_S = 0.25
 
@@ -118,7 +118,7 @@ def _reopened(open_node: Callable[[], Node], stops: list[int]) -> Node | None:
 def _usage_errors() -> Generator[None]:
     try:
         yield
-    except (ValueError, TypeError, OSError, ModuleNotFoundError) as error:
+    except (ValueError, TypeError, OSError) as error:
         raise UsageError(getattr(error, "strerror", None) or str(error)) from None
 
 

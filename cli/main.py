@@ -161,7 +161,6 @@ def _count(text: str) -> int:
 def _add_coordinator(add: _Add) -> None:
     add("--listen", default="tcp://127.0.0.1:7100", metavar="ADDRESS", help="default: %(default)s")
     add("--advertise", metavar="ADDRESS", help="what peers dial, if that differs")
-    add("--data-port", type=int, default=0, metavar="PORT", help="the node's second port (default: any)")
     add("--insecure", action="store_true", help="listen beyond loopback without KVRATCHET_SECRET")
     add("--name", default="coordinator", help="of its node")
     add("--discovery", metavar="URL", help="publish it under that name, as in etcd://10.0.0.1:2379,10.0.0.2:2379")
@@ -194,6 +193,7 @@ def _add_coordinator(add: _Add) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    from ..events.extras import MissingExtraError
     from ..events.log import DamagedLogError, LogError
     from ..sim.scheduler import StalledError
     from .output import UsageError, complain
@@ -204,7 +204,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`; Python would complain again while it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (UsageError, LogError, StalledError) as error:
+    except (UsageError, LogError, MissingExtraError, StalledError) as error:
         complain(str(error))
         return 1 if isinstance(error, DamagedLogError | StalledError) else BAD_INPUT
     except KeyboardInterrupt:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
+from ..events.extras import from_extra
 from ..events.stores import is_url
 from ..sim.planning.scenario import Scenario
 from ..sim.planning.scenario_file import read_scenario
@@ -100,10 +101,8 @@ def items(options: Iterable[str]) -> list[str]:
 
 
 def from_the_extra(module: str, feature: str) -> ModuleType:
-    try:
+    with from_extra("plan", feature):
         return import_module(f"..sim.{module}", __package__)
-    except ModuleNotFoundError as error:
-        raise UsageError(f"{feature} needs {error.name}: run pip install '.[plan]' in a clone of kvratchet") from None
 
 
 def warn(warnings: Iterable[str]) -> None:

@@ -4,6 +4,7 @@ import math
 import os
 import re
 
+from .extras import from_extra
 from .log import LogError, Mode
 from .sql_log import SqlLog
 from .sqlite_log import SqliteLog
@@ -38,8 +39,6 @@ def open_log(location: Location, mode: Mode, *, claim: str | None = None, keep_b
         raise LogError(f"{name}: a log is a file, or a URL that begins with postgresql://")
     if "@" in _USER.sub("", url):  # libpq would take the rest of the password for a host, and quote it
         raise LogError(f"{name}: in a password or an option, write @ as %40, / as %2F and ? as %3F")
-    try:
+    with from_extra("postgres", "a log in PostgreSQL"):
         from .postgres_log import PostgresLog
-    except ImportError as error:
-        raise LogError(f"{name}: a log in PostgreSQL needs psycopg: install kvratchet's extra, postgres") from error
     return PostgresLog(url, name, mode, keep_bytes=keep_bytes)

@@ -31,17 +31,17 @@ class Machine(Generic[D]):
         can_fail: bool = True,
         keep_open: Callable[[Entity[D]], bool] | None = None,
         shed: Callable[[D], D] | None = None,
-        peers: Callable[[Entity[D]], Iterable[str]] | None = None,
         survives_restart: bool | str = True,
         tombstone_s: float = 86_400,
         max_tombstones: int = 100_000,
         accepts: Sequence[str] = (),
+        _peers: Callable[[Entity[D]], Iterable[str]] | None = None,
     ) -> None:
         self.name = name
         self.edges = tuple(edges)
         self.keep_open = keep_open
         self.shed = shed
-        self.peers = peers
+        self.peers = _peers
         self.survives_restart = survives_restart
         self.tombstone_s = tombstone_s
         self.max_tombstones = max_tombstones

@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from ..events.event import Event
+from ..events.extras import from_extra
 from ..events.peers import name_of
 from ..events.record import Record
 from ..fsm.table import NEW, Entity
@@ -42,10 +43,8 @@ class Metrics:
     """A collector for `prometheus_client`: `REGISTRY.register(Metrics(node))`. It counts from when it is made."""
 
     def __init__(self, *nodes: Node) -> None:
-        try:
+        with from_extra("metrics", "Metrics"):
             from prometheus_client import Metric
-        except ModuleNotFoundError:
-            raise ModuleNotFoundError("Metrics needs prometheus_client: install kvratchet's extra, metrics") from None
         self._metric = Metric
         self._tallies = {name_of(node.peer): _Tally(node) for node in nodes}
         if len(self._tallies) < len(nodes):

@@ -21,7 +21,7 @@ from ..transports.address import Site, make_site
 from ..transports.discovery import Listing
 from ..transports.plugin import Transport, check_transport
 from .handles.checks import alias_texts, whole_number
-from .handles.closing import Closable
+from .handles.closing import SlowToClose
 from .hosting.driver import Driver
 from .hosting.failure_log import FailureLog
 from .hosting.finder import Finder
@@ -39,7 +39,7 @@ _pinned: list[object] = []
 """Memory that a peer may still write to. Freeing it could corrupt whatever took its place."""
 
 
-class Node(Closable):
+class Node(SlowToClose):
     """One process's endpoint: its rooms, its own machines, and its log. Any thread may use it."""
 
     _desk_type: type[RoomDesk] = RoomDesk
@@ -250,17 +250,17 @@ class Node(Closable):
 
     def wait_leading(self, timeout: float | None = None) -> None:
         """Until a standby has taken over. Raises `TimeoutError`, or `LogError` if it cannot follow the log."""
-        self._check_leading(self._host.wait(self._host, self._has_stood_by, timeout), timeout)
+        self._check_leading(self._host.waits.until(self._host, self._has_stood_by, timeout), timeout)
 
     async def wait_leading_async(self, timeout: float | None = None) -> None:
-        self._check_leading(await self._host.wait_async(self._host, self._has_stood_by, timeout), timeout)
+        self._check_leading(await self._host.waits.until_async(self._host, self._has_stood_by, timeout), timeout)
 
     def wait_deposed(self, timeout: float | None = None) -> bool:
         """Whether another node has taken its log over, waiting for that or for `close`."""
-        return self._host.wait(self._host, lambda: self._host.deposed, timeout)
+        return self._host.waits.until(self._host, lambda: self._host.deposed, timeout)
 
     async def wait_deposed_async(self, timeout: float | None = None) -> bool:
-        return await self._host.wait_async(self._host, lambda: self._host.deposed, timeout)
+        return await self._host.waits.until_async(self._host, lambda: self._host.deposed, timeout)
 
     def _has_stood_by(self) -> bool:
         return not self._host.is_standby
@@ -309,7 +309,7 @@ class Node(Closable):
             first, host.closing = not host.closing, True
             peers = host.liveness.watched()
         if not first:
-            host.wait(host, lambda: host.closed, None)
+            host.waits.until(host, lambda: host.closed, None)
             return
         try:
             try:
@@ -331,7 +331,7 @@ class Node(Closable):
                 return
             self._close_roles()
             aborts_end_at = host.engine.seq
-        host.wait(desk, desk.is_settled, timeout)
+        host.waits.until(desk, desk.is_settled, timeout)
         if host.durable:  # so that what the aborts owe goes out ahead of the goodbye
             with suppress(LogError):
                 host.wait_stored(aborts_end_at, timeout)

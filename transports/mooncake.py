@@ -29,8 +29,8 @@ _INSECURE = (
     " pass insecure=True to the node, on a network that you trust"
 )
 _NO_LIBRARY = (
-    "Mooncake cannot be imported ({}): install kvratchet's mooncake extra, or mooncake-transfer-engine for CUDA,"
-    " and the system's libibverbs1, ibverbs-providers, libnuma1 and libcurl4"
+    "Mooncake cannot be imported ({}): run pip install 'kvratchet[mooncake]' (for CUDA, mooncake-transfer-engine),"
+    " and install the system's libibverbs1, ibverbs-providers, libnuma1 and libcurl4"
 )
 
 

@@ -205,7 +205,7 @@ BARRIER: Machine[Barrier] = Machine(
         *(edge(UNFINISHED, loss, FAILED, apply=Barrier.bereft) for loss in (PeerSilent, PeerGone, PeersHungUp)),
     ],
     shed=Barrier.without_arrivals,
-    peers=lambda barrier: [seat.peer for seat in barrier.data.seats if seat.peer],
+    _peers=lambda barrier: [seat.peer for seat in barrier.data.seats if seat.peer],
     survives_restart=False,
     max_tombstones=1000,
 )

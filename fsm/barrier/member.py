@@ -181,7 +181,7 @@ ATTENDANCE: Machine[Attendance] = Machine(
     ],
     keep_open=lambda seat: seat.state == FAILED and seat.data.must_tell(),
     shed=lambda seat: replace(seat, data=None, answer=b""),
-    peers=lambda seat: [seat.data.leader] if seat.data.leader and seat.state != FAILED else [],
+    _peers=lambda seat: [seat.data.leader] if seat.data.leader and seat.state != FAILED else [],
     survives_restart=False,
     max_tombstones=1000,
 )

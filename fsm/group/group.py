@@ -108,7 +108,7 @@ GROUP: Machine[Group] = Machine(
     ],
     keep_open=lambda group: bool(group.data.untold),
     # Silence alone ends nothing until the peer is retired: a long C call that holds the GIL stops heartbeats too.
-    peers=lambda group: [group.data.peers[rank] for rank in group.data.awaited()],
+    _peers=lambda group: [group.data.peers[rank] for rank in group.data.awaited()],
     survives_restart=False,
     max_tombstones=1000,
 )

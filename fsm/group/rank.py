@@ -99,7 +99,7 @@ RANK: Machine[Rank] = Machine(
         ignore(FAILED, Run, "it has left", react=_leave),
     ],
     shed=lambda rank: replace(rank, run=None, answer=None),
-    peers=lambda rank: (rank.data.leader,),
+    _peers=lambda rank: (rank.data.leader,),
     survives_restart=False,
     max_tombstones=1000,
 )

@@ -73,19 +73,22 @@ def least_load(workers: Sequence[Candidate], demand: Demand) -> Candidate:
 
 
 def kv_affinity(
-    *, credit: float = CACHE_CREDIT, host: float = HOST_SHARE, disk: float = DISK_SHARE, contention: float = CONTENTION
+    *,
+    cache_credit: float = CACHE_CREDIT,
+    host_share: float = HOST_SHARE,
+    disk_share: float = DISK_SHARE,
+    contention: float = CONTENTION,
 ) -> Policy:
-    """Takes the lowest score less `credit` for each cached token. One in a slower tier earns that tier's share of it.
+    """Takes the lowest score less `cache_credit` for each cached token, of which a slower tier earns its share.
 
     A common prefix earns nothing: it is worth computing once on every worker, or the first to have it would get it all.
     A decode worker also costs `contention` for each token that this request's KV may have to wait behind.
     """
-    if not (0 <= credit < math.inf and 0 <= contention < math.inf):
-        raise ValueError(f"credit and contention must be numbers from 0 up, not {credit} and {contention}")
-
-    if not (0 <= host <= 1 and 0 <= disk <= 1):
-        raise ValueError(f"host and disk must be shares from 0 to 1, not {host} and {disk}")
-    shares: dict[Tier, float] = {"device": 1, "host": host, "disk": disk}
+    if not (0 <= cache_credit < math.inf and 0 <= contention < math.inf):
+        raise ValueError(f"cache_credit and contention must be numbers from 0 up, not {cache_credit} and {contention}")
+    if not (0 <= host_share <= 1 and 0 <= disk_share <= 1):
+        raise ValueError(f"host_share and disk_share must be from 0 to 1, not {host_share} and {disk_share}")
+    shares: dict[Tier, float] = {"device": 1, "host": host_share, "disk": disk_share}
 
     def choose(workers: Sequence[Candidate], demand: Demand) -> Candidate:
         tiers: list[Tier] = [tier for tier, bits in demand._match.bits.items() if bits]  # pyright: ignore[reportPrivateUsage]
@@ -95,7 +98,7 @@ def kv_affinity(
             for tier in tiers:
                 if (tokens := demand.cached(worker, tier=tier, common=False)) > reach:
                     saved, reach = saved + shares[tier] * (tokens - reach), tokens
-            return worker.score + contention * demand.contending(worker) - credit * saved
+            return worker.score + contention * demand.contending(worker) - cache_credit * saved
 
         best = min([workers[0], *demand.holders(workers)], key=cost)
         lowest = cost(best)

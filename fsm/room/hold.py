@@ -156,6 +156,6 @@ HOLD: Machine[Hold] = Machine(
         edge(_RECALLED, PeerDied, (STAY, RELEASED), apply=Hold.without_writer, choose=_after_proof),
     ],
     can_fail=False,
-    peers=lambda hold: hold.data.writers,
+    _peers=lambda hold: hold.data.writers,
     survives_restart=False,
 )

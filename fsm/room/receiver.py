@@ -211,7 +211,7 @@ RECEIVER: Machine[Receiver] = Machine(
     ],
     keep_open=lambda room: not room.data.closed or (room.state == FAILED and bool(room.data.untold())),
     shed=lambda room: replace(room, metadata=None),
-    peers=_sources_awaited,
+    _peers=_sources_awaited,
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,
     max_tombstones=MAX_TOMBSTONES,

@@ -257,7 +257,7 @@ SENDER: Machine[Sender] = Machine(
     ],
     keep_open=_keep_open,
     shed=lambda room: replace(room, sent=(), rows=(), unissued=(), metadata=None),
-    peers=_receivers,
+    _peers=_receivers,
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,
     max_tombstones=MAX_TOMBSTONES,

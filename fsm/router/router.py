@@ -65,7 +65,7 @@ ROUTER: Machine[Member] = Machine(
         edge(FAILED, Expired, STAY, apply=Member.told),
     ],
     keep_open=lambda router: router.data.must_be_told,
-    peers=lambda router: (router.data.peer,) if router.state == LIVE else (),
+    _peers=lambda router: (router.data.peer,) if router.state == LIVE else (),
     survives_restart="coordinator",
 )
 # fmt: on

@@ -152,7 +152,7 @@ REGISTRATION: Machine[Registration] = Machine(
         edge(LEAVING, PeerGone, STOPPED),
         edge(LEAVING, Expired, STOPPED),
     ],
-    peers=lambda registration: [peer] if (peer := registration.data.coordinator) else [],
+    _peers=lambda registration: [peer] if (peer := registration.data.coordinator) else [],
     survives_restart=False,
 )
 # fmt: on

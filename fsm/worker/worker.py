@@ -159,7 +159,7 @@ WORKER: Machine[Worker] = Machine(
         edge(FAILED, Expired, STAY, apply=Worker.told),
     ],
     keep_open=lambda worker: worker.data.must_be_told,
-    peers=lambda worker: (worker.data.peer,) if worker.state in REGISTERED else (),
+    _peers=lambda worker: (worker.data.peer,) if worker.state in REGISTERED else (),
     survives_restart="coordinator",
 )
 # fmt: on

@@ -48,12 +48,12 @@ class BlockCache:
         """`count` device blocks that begin with as much of `hashes` as is cached. None if they do not fit in time."""
         taken: list[Lease] = []
         self._host.driver.polled()
-        self._host.wait(self, partial(self._take, *_request(count, hashes), taken), timeout)
+        self._host.waits.until(self, partial(self._take, *_request(count, hashes), taken), timeout)
         return taken[0] if taken else None
 
     async def acquire_async(self, count: int, hashes: Sequence[int] = (), *, timeout: float | None = 0) -> Lease | None:
         taken: list[Lease] = []
-        await self._host.wait_async(self, partial(self._take, *_request(count, hashes), taken), timeout)
+        await self._host.waits.until_async(self, partial(self._take, *_request(count, hashes), taken), timeout)
         return taken[0] if taken else None
 
     def report_to(self, worker: Worker) -> None:
@@ -109,7 +109,7 @@ class BlockCache:
         self._host.check_open()
 
     def _changed(self) -> None:
-        self._host.wake(self)
+        self._host.waits.wake(self)
 
     def _can_transfer(self) -> bool:
         return False

@@ -16,7 +16,7 @@ from ..groups.barrier import BarrierError
 from ..groups.commander import WorkerError
 from ..groups.group import TIMEOUT_S
 from ..groups.rank import Commands, Follower, take_seat
-from ..handles.closing import Closable
+from ..handles.closing import SlowToClose
 from ..node import Node
 from ..rooms.pool import Pool, QuarantineError
 
@@ -25,7 +25,7 @@ _CHUNK_BYTES = 64 * 2**20
 _CLOSED = Failure("closed", "its CacheWorker was closed")
 
 
-class CacheWorker(Closable):
+class CacheWorker(SlowToClose):
     """Gives `pool` to the `TieredCache` at `leader`, and serves it in the background until either is closed."""
 
     def __init__(
@@ -73,15 +73,15 @@ class CacheWorker(Closable):
 
     def wait(self, timeout: float | None = None) -> None:
         """Until it is ready. Raises as `ready` does, or `TimeoutError`, which changes nothing."""
-        self._check_in_time(self._host.wait(self, self.ready, timeout), timeout)
+        self._check_in_time(self._host.waits.until(self, self.ready, timeout), timeout)
 
     async def wait_async(self, timeout: float | None = None) -> None:
-        self._check_in_time(await self._host.wait_async(self, self.ready, timeout), timeout)
+        self._check_in_time(await self._host.waits.until_async(self, self.ready, timeout), timeout)
 
     def close(self, timeout: float | None = 5) -> None:
         """Nothing touches the pool once this has returned. Raises `QuarantineError` if a copy will not end."""
         self._follower.leave(_CLOSED)
-        if not self._host.wait(self, lambda: self._stopped, timeout):
+        if not self._host.waits.until(self, lambda: self._stopped, timeout):
             raise QuarantineError(f"a tier copy of pool {self._pool.name!r} has not ended; do not reuse the pool")
 
     async def aclose(self, timeout: float | None = 5) -> None:
@@ -106,7 +106,7 @@ class CacheWorker(Closable):
             with self._host.lock:
                 self.failure, self._stopped = failure, True
                 self._pool._desk.copier_stopped(self._pool)
-                self._host.wake(self)
+                self._host.waits.wake(self)
 
     def _commands(self, rank: int, world_size: int) -> Commands:
         return {
@@ -129,7 +129,7 @@ class CacheWorker(Closable):
     def _announce(self) -> None:
         with self._host.lock:
             self._announced = True
-            self._host.wake(self)
+            self._host.waits.wake(self)
 
     def _copy(self, copies: Any) -> list[int]:
         damaged, step = list[int](), max(1, _CHUNK_BYTES // self._block_bytes)

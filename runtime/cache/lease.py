@@ -3,19 +3,19 @@
 # pyright: reportPrivateUsage=false
 
 from collections.abc import Sequence, Sized
-from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from ...events.tiers import Tier
 from ...fsm.cache.tiers import Holding
 from ..groups.commander import WorkerError
 from ..handles.checks import chained_hashes, whole_number
+from ..handles.closing import Closable
 
 if TYPE_CHECKING:
     from .block_cache import BlockCache
 
 
-class Lease:
+class Lease(Closable):
     """Made by `acquire`. Until it is closed, its blocks are neither evicted nor given to another to write."""
 
     def __init__(self, cache: "BlockCache", holding: Holding) -> None:
@@ -50,10 +50,10 @@ class Lease:
 
     def wait(self, timeout: float | None = None) -> int:
         """Until it is ready, and returns `hits`. Raises as `ready` does, or `TimeoutError`, which changes nothing."""
-        return self._outcome(self._host.wait(self, self._is_decided, timeout), timeout)
+        return self._outcome(self._host.waits.until(self, self._is_decided, timeout), timeout)
 
     async def wait_async(self, timeout: float | None = None) -> int:
-        return self._outcome(await self._host.wait_async(self, self._is_decided, timeout), timeout)
+        return self._outcome(await self._host.waits.until_async(self, self._is_decided, timeout), timeout)
 
     def publish(self, hashes: Sequence[int]) -> None:
         """Says that, on every rank, its leading blocks now hold what `hashes` stand for, and will not change."""
@@ -83,16 +83,10 @@ class Lease:
             if not self._holding.released:
                 self._cache._release(self._holding)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.close()
-
     def _end_onboarding(self, error: WorkerError | None) -> None:
         if self._onboarding:
             self._onboarding, self._error = False, error
-            self._host.wake(self)
+            self._host.waits.wake(self)
 
     def _is_decided(self) -> bool:
         return not self._onboarding

@@ -13,7 +13,7 @@ from ...fsm.group.protocol import CREATE
 from ..groups.commander import Commander, Pending, WorkerError
 from ..groups.group import TIMEOUT_S, WorkerGroup, check_world_size
 from ..handles.checks import seconds
-from ..handles.closing import Closable
+from ..handles.closing import SlowToClose
 from ..handles.values import pack, unpack
 from ..node import Node
 from .block_cache import BlockCache
@@ -26,7 +26,7 @@ _START = "the cache's start"
 _logger = logging.getLogger("kvratchet")
 
 
-class TieredCache(BlockCache, Closable):
+class TieredCache(BlockCache, SlowToClose):
     """Hands out the device blocks of its ranks' pools, and keeps computed ones in host memory and on disk.
 
     Each rank runs a `CacheWorker`. Sizes are for all ranks together, and a count wins over gigabytes.
@@ -77,19 +77,19 @@ class TieredCache(BlockCache, Closable):
 
     def wait(self, timeout: float | None = None) -> None:
         """Until it is ready. Raises as `ready` does, or `TimeoutError`, which changes nothing."""
-        self._host.wait(self, self.ready, timeout)
+        self._host.waits.until(self, self.ready, timeout)
         self._check_started(timeout)
 
     async def wait_async(self, timeout: float | None = None) -> None:
-        await self._host.wait_async(self, self.ready, timeout)
+        await self._host.waits.until_async(self, self.ready, timeout)
         self._check_started(timeout)
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits until nothing is left to offload. Raises `WorkerError` if an offload has failed since the last call."""
-        self._flushed(self._host.wait(self, self._is_flushed, timeout), timeout)
+        self._flushed(self._host.waits.until(self, self._is_flushed, timeout), timeout)
 
     async def flush_async(self, timeout: float | None = None) -> None:
-        self._flushed(await self._host.wait_async(self, self._is_flushed, timeout), timeout)
+        self._flushed(await self._host.waits.until_async(self, self._is_flushed, timeout), timeout)
 
     def close(self, timeout: float | None = 5) -> None:
         """Dismisses the ranks, which drop their host and disk tiers."""
@@ -115,12 +115,12 @@ class TieredCache(BlockCache, Closable):
             with host.lock:
                 self._start_error = error
                 self._commander.disband(getattr(error, "failure", None) or Failure("bad_size", loggable(error)))
-                host.wake(self)
+                host.waits.wake(self)
             return
         with host.lock:
             self._tiers, self._started = tiers, True
             self._offload_blocks = max(1, _OFFLOAD_BYTES // max(pool.block_bytes for pool in pools))
-            host.wake(self)
+            host.waits.wake(self)
 
     def _check_started(self, timeout: float | None) -> None:
         if not self.ready():
@@ -143,7 +143,7 @@ class TieredCache(BlockCache, Closable):
 
     def _room_let_go(self, blocks: list[int]) -> None:
         self._tiers.device.release(blocks)
-        self._host.wake(self)
+        self._host.waits.wake(self)
 
     # Transfers
 

@@ -2,13 +2,13 @@
 
 # pyright: reportPrivateUsage=false
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
 from types import TracebackType
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ...events.event import Failure
 from ...events.peers import check_name, name_of
@@ -19,6 +19,7 @@ from ...fsm.engine import failure_from, loggable
 from ...fsm.machine import Machine
 from ...fsm.table import D
 from ..handles.checks import id_text, seconds, whole_number
+from ..handles.closing import Closable
 from ..handles.handle import Handle
 from ..handles.values import check_type, pack, unpack
 from ..node import Node
@@ -42,7 +43,7 @@ class BarrierError(RuntimeError):
         return f"barrier {self.args[0]} failed: {self.failure.message}{missing}"
 
 
-class _Side(Handle[D], ABC, Generic[D, T]):
+class _Side(Handle[D], Closable, Generic[D, T]):
     def __init__(self, node: Node, machine: Machine[D], name: str, generation: int, type: Any) -> None:
         super().__init__(node._host, machine)
         self._id = barrier_id(check_name(name, "a barrier"), whole_number(generation, "generation"))
@@ -59,10 +60,10 @@ class _Side(Handle[D], ABC, Generic[D, T]):
 
     def wait(self, timeout: float | None = None) -> T:
         """Raises `BarrierError`, or `TimeoutError`, which changes nothing."""
-        return self._outcome(self._host.wait(self, self._is_decided, timeout), timeout)
+        return self._outcome(self._host.waits.until(self, self._is_decided, timeout), timeout)
 
     async def wait_async(self, timeout: float | None = None) -> T:
-        return self._outcome(await self._host.wait_async(self, self._is_decided, timeout), timeout)
+        return self._outcome(await self._host.waits.until_async(self, self._is_decided, timeout), timeout)
 
     def progress(self, note: str = "") -> None:
         """Says that this side is slow and not stuck, which starts its timeout again."""
@@ -74,9 +75,6 @@ class _Side(Handle[D], ABC, Generic[D, T]):
 
     def close(self) -> None:
         self.fail("it was closed unfinished")
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if error is not None:

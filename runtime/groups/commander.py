@@ -82,7 +82,7 @@ class Commander(Handle[Group]):
             self.barrier.release(self._key)
 
     def wait_formed(self, what: str) -> None:
-        self._host.wait(self.barrier, self.barrier._has_ended, None)
+        self._host.waits.until(self.barrier, self.barrier._has_ended, None)
         with self._host.lock:
             barrier = self.barrier._entity
             if barrier.failure is None:
@@ -142,7 +142,7 @@ class Commander(Handle[Group]):
             return busy
 
     def wait_disbanded(self, timeout: float | None) -> None:
-        self._host.wait(self, lambda: not (self._formed and self._entity.data.awaited()), timeout)
+        self._host.waits.until(self, lambda: not (self._formed and self._entity.data.awaited()), timeout)
 
     def _form(self) -> None:
         barrier = self.barrier._entity
@@ -180,7 +180,7 @@ class Commander(Handle[Group]):
         for command in [self._commands[key] for key in self._ended]:
             if pending := self._pending.pop(command.key, None):
                 pending.outcome = self._outcome(command, pending.what)
-                host.wake(pending)
+                host.waits.wake(pending)
             if command.data.is_settled():
                 del self._commands[command.key], self._ended[command.key]
         if self._commands and self._running not in self._commands:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ...fsm.group.protocol import CREATE
 from ..handles.checks import id_text, seconds, wait_limit, whole_number
-from ..handles.closing import Closable
+from ..handles.closing import SlowToClose
 from ..handles.values import check_type, pack, unpack
 from ..node import Node
 from .barrier import MAX_MEMBERS
@@ -28,7 +28,7 @@ _START = "the group's start"
 Arguments = Mapping[str, Any] | None
 
 
-class WorkerGroup(Closable):
+class WorkerGroup(SlowToClose):
     """Made by `launch` or `adopt`. Any thread may use it."""
 
     _launcher: "Launcher | None" = None
@@ -115,7 +115,7 @@ class WorkerGroup(Closable):
     ) -> list[Any]:
         pending = self._issue(command, arguments, timeout, request, type)
         try:
-            await self._node._host.wait_async(pending, pending.has_ended, None)
+            await self._node._host.waits.until_async(pending, pending.has_ended, None)
         finally:
             self._commander.forsake(pending)
         return self._results(pending, type)
@@ -161,7 +161,7 @@ class WorkerGroup(Closable):
 
     def _wait(self, pending: Pending) -> Pending:
         try:
-            self._node._host.wait(pending, pending.has_ended, None)
+            self._node._host.waits.until(pending, pending.has_ended, None)
         finally:
             self._commander.forsake(pending)
         return pending

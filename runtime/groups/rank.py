@@ -154,7 +154,7 @@ class Follower(Handle[Rank]):
                     self._begin(key, Enrol(seat.data.leader, self._rank))
 
     def _next(self) -> Run | None:
-        self._host.wait(self, lambda: self._entity.state == BUSY or self._has_ended(), None)
+        self._host.waits.until(self, lambda: self._entity.state == BUSY or self._has_ended(), None)
         with self._host.lock:
             self._in_command = self._entity.state == BUSY
             return self._entity.data.run if self._in_command else None

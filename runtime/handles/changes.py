@@ -19,14 +19,14 @@ class Changes(Generic[T]):
     def add(self, handle: T) -> None:
         self._changed[handle] = None
         if self._ever_read:
-            self._host.wake(self)
+            self._host.waits.wake(self)
         elif len(self._changed) > 2 * UNREAD_LIMIT:
             self._changed = dict.fromkeys(list(self._changed)[-UNREAD_LIMIT:])
 
     def interrupt(self) -> None:
         """The next `take` returns at once, even with nothing."""
         self._interrupted = True
-        self._host.wake(self)
+        self._host.waits.wake(self)
 
     def discard(self, handle: T) -> None:
         self._changed.pop(handle, None)
@@ -36,12 +36,12 @@ class Changes(Generic[T]):
         if not self._changed:
             self._host.driver.polled()
             if timeout != 0:
-                self._host.wait(self, self.has_any, timeout)
+                self._host.waits.until(self, self.has_any, timeout)
         return self._take_now()
 
     async def take_async(self, timeout: float | None) -> list[T]:
         self._ever_read = True
-        await self._host.wait_async(self, self.has_any, timeout)
+        await self._host.waits.until_async(self, self.has_any, timeout)
         return self._take_now()
 
     def _take_now(self) -> list[T]:

@@ -1,4 +1,4 @@
-"""`with` and `async with`, for whatever has a `close` that waits."""
+"""`with` and `async with`, for whatever has a `close`."""
 
 from abc import ABC, abstractmethod
 from types import TracebackType
@@ -6,11 +6,10 @@ from typing import Self
 
 
 class Closable(ABC):
-    @abstractmethod
-    def close(self) -> None: ...
+    """Its `close` never waits, so no cancellation can cut the end of an `async with` short."""
 
     @abstractmethod
-    async def aclose(self) -> None: ...
+    def close(self) -> None: ...
 
     def __enter__(self) -> Self:
         return self
@@ -20,6 +19,16 @@ class Closable(ABC):
 
     async def __aenter__(self) -> Self:
         return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.__exit__(kind, error, traceback)
+
+
+class SlowToClose(Closable):
+    """Its `close` waits, and so has an awaitable twin."""
+
+    @abstractmethod
+    async def aclose(self) -> None: ...
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         await self.aclose()

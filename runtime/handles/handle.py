@@ -43,6 +43,6 @@ class Handle(Generic[D]):
 
     def _publish(self) -> None:
         host = self._host
-        host.wake(self)
+        host.waits.wake(self)
         if self._key not in host.engine.population(self._machine).open and host.on_close.pop(self, None):
             host.engine.unwatch(self._machine, self._changed)

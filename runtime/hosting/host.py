@@ -23,11 +23,11 @@ from ...fsm.request.office import OFFICE
 from ...fsm.router.booking import tie_bookings_to_registrations
 from ...fsm.table import Crashed
 from ...fsm.worker.assignment import tie_assignments_to_registrations
-from ..handles.checks import wait_limit
-from .driver import Driver, Wakeable
+from .driver import Driver
 from .fingerprint import fingerprint
 from .journal import Journal
 from .tenure import Tenure
+from .waits import Waits
 
 NODE = "node"
 """In place of a machine's name: the message is for the node itself."""
@@ -37,7 +37,6 @@ _STALL_S = 1.0
 _RETRY_LOG_S = 0.5
 
 E = TypeVar("E", bound=Effect)
-W = TypeVar("W", bound=Wakeable)
 
 _logger = logging.getLogger("kvratchet")
 
@@ -71,6 +70,7 @@ class Host:
         tie_assignments_to_registrations(self.engine)
         tie_bookings_to_registrations(self.engine)
         self.lock = threading.RLock()
+        self.waits = Waits(driver, self.lock, self._has_stopped)
         self.closing = self.closed = False
         self.is_standby = standby
         """It only folds another's records, until that one's lease runs out."""
@@ -95,7 +95,6 @@ class Host:
         self.office = ""
         """The peer id under which that one works, if it is durable."""
         self._performers: dict[type[Effect], Callable[[Any, Asked], None]] = {}
-        self._waiters: dict[object, list[Wakeable]] = {}
         self._awaiting_log: deque[tuple[int, list[Asked], list[Record[Event]]]] = deque()
         self._cleared: deque[Asked] = deque() if durable else self.engine.effects
         self._settling = False
@@ -139,7 +138,7 @@ class Host:
             self.settle(now)
             for callback in self.on_resume:
                 callback()
-            self.wake(self)
+            self.waits.wake(self)
 
     def depose(self, why: LogError) -> None:
         """A durable node can have no effect from now on, so it stops. Any other goes on without its log."""
@@ -150,7 +149,7 @@ class Host:
                 for callback in self.on_depose:
                     callback()
                 self.is_inert = self.durable
-                self._wake_all()
+                self.waits.wake_all()
 
     def store_later(self, chore: Callable[[], None], seconds: float) -> None:
         """Runs it on the thread that writes the log, in place of any earlier one."""
@@ -211,7 +210,7 @@ class Host:
                 self.driver.run_storing(self._chore)
             if not self.is_running():
                 if not self.is_standby:
-                    self._wake_all()
+                    self.waits.wake_all()
                 self._tick_at = math.inf if self.closed else self._chore_at
                 self.driver.wake_at(self._tick_at)
                 return
@@ -269,45 +268,19 @@ class Host:
             self._tell_subscribers(records)
         self.driver.run_storing(self._store)
 
-    def wait(self, topic: object, ready: Callable[[], object], timeout: float | None) -> bool:
-        """Until `ready()`, checked whenever `topic` is woken. False if time ran out or the node stopped."""
-        end = None if timeout is None else self.driver.now() + wait_limit(timeout)
-        while not isinstance(turn := self._enlist(topic, ready, end, self.driver.waiter), bool):
-            waiter, remaining = turn
-            try:
-                end = end if waiter.wait(remaining) else -math.inf
-            finally:
-                self._forget(topic, waiter)
-        return turn
-
-    async def wait_async(self, topic: object, ready: Callable[[], object], timeout: float | None) -> bool:
-        end = None if timeout is None else self.driver.now() + wait_limit(timeout)
-        await self.driver.sleep_async(0)  # first, so that a loop of these cannot starve other tasks
-        while not isinstance(turn := self._enlist(topic, ready, end, self.driver.async_waiter), bool):
-            waiter, remaining = turn
-            try:
-                end = end if await waiter.wait(remaining) else -math.inf
-            finally:
-                self._forget(topic, waiter)
-        return turn
-
-    def wake(self, topic: object) -> None:
-        for waiter in self._waiters.pop(topic, ()):
-            waiter.wake()
-
     def wait_stored(self, seq: int, timeout: float | None = None) -> None:
-        self.wait(self.journal, partial(self._is_stored_or_failing, seq), timeout)
+        self.waits.until(self.journal, partial(self._is_stored_or_failing, seq), timeout)
         self._check_stored(seq)
 
     async def wait_stored_async(self, seq: int) -> None:
-        await self.wait_async(self.journal, partial(self._is_stored_or_failing, seq), None)
+        await self.waits.until_async(self.journal, partial(self._is_stored_or_failing, seq), None)
         self._check_stored(seq)
 
     def stop(self) -> None:
         """Raises `LogError` if records are left that the log would not take."""
         with self.lock:
             self.closing = self.closed = True
-            self._wake_all()
+            self.waits.wake_all()
             if not self.is_inert:
                 self.flush()
         self.driver.stop()
@@ -315,29 +288,8 @@ class Host:
         if self.journal.error is not None and not self.is_inert:
             raise LogError(f"{self.journal.error}; records after {self.journal.stored_seq} are lost")
 
-    def _wake_all(self) -> None:
-        for topic in list(self._waiters):
-            self.wake(topic)
-
-    def _enlist(
-        self, topic: object, ready: Callable[[], object], end: float | None, new_waiter: Callable[[], W]
-    ) -> bool | tuple[W, float | None]:
-        """How the wait ends, or else a waiter and the time that is left."""
-        with self.lock:
-            if ready():
-                return True
-            remaining = None if end is None else end - self.driver.now()
-            stopped = self.closed or not (self.closing or self.is_running() or (self.is_standby and not self.deposed))
-            if stopped or (remaining is not None and remaining <= 0):
-                return False
-            waiter = new_waiter()
-            self._waiters.setdefault(topic, []).append(waiter)
-            return waiter, remaining
-
-    def _forget(self, topic: object, waiter: Wakeable) -> None:
-        with self.lock:
-            if others := [other for other in self._waiters.pop(topic, ()) if other is not waiter]:
-                self._waiters[topic] = others
+    def _has_stopped(self) -> bool:
+        return self.closed or not (self.closing or self.is_running() or (self.is_standby and not self.deposed))
 
     def _is_stored_or_failing(self, seq: int) -> bool:
         return self.journal.stored_seq >= seq or self.journal.error is not None
@@ -391,7 +343,7 @@ class Host:
                 self._tell_subscribers(records)
             if self.journal.error is not None:
                 self._flush_at = min(self._flush_at, now + _RETRY_LOG_S)
-            self.wake(self.journal)
+            self.waits.wake(self.journal)
             if not self.closed:
                 self.settle(now)
 

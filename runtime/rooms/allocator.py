@@ -41,12 +41,12 @@ class BlockAllocator:
         """All of them, or None if there are too few within that time. Raises if the pool could never hold them."""
         taken: list[list[int]] = []
         self._host.driver.polled()
-        self._host.wait(self._blocks, lambda: self._take(count, taken), timeout)
+        self._host.waits.until(self._blocks, lambda: self._take(count, taken), timeout)
         return taken[0] if taken else None
 
     async def allocate_async(self, count: int, timeout: float | None = 0) -> list[int] | None:
         taken: list[list[int]] = []
-        await self._host.wait_async(self._blocks, lambda: self._take(count, taken), timeout)
+        await self._host.waits.until_async(self._blocks, lambda: self._take(count, taken), timeout)
         return taken[0] if taken else None
 
     def free(self, blocks: Iterable[int] | Iterable[range]) -> None:
@@ -56,7 +56,7 @@ class BlockAllocator:
         )
         with self._host.lock:
             self._blocks.free(indices)
-            self._host.wake(self._blocks)
+            self._host.waits.wake(self._blocks)
 
     def _take(self, count: int, taken: list[list[int]]) -> bool:
         if whole_number(count, "count") > self._pool.blocks:

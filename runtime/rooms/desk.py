@@ -105,7 +105,7 @@ class RoomDesk:
     def close_pool(self, pool: Pool) -> None:
         with self.host.lock:
             pool._closing = True
-            self.host.wake(pool._allocator)
+            self.host.waits.wake(pool._allocator)
             for room in self.rooms_holding(pool):
                 room.abort(f"pool {pool.name!r} was closed")
             if pool._stop_copier is not None:
@@ -115,7 +115,7 @@ class RoomDesk:
     def copier_stopped(self, pool: Pool) -> None:
         pool._stop_copier = None
         self._let_go_if_unused(pool)
-        self.host.wake(self)
+        self.host.waits.wake(self)
 
     def rooms_holding(self, pool: Pool) -> list[Room]:
         with self.host.lock:
@@ -127,7 +127,7 @@ class RoomDesk:
                 self.transport.unregister(pool._memory)
             pool._memory = None
             del self.pools[pool.name]
-            self.host.wake(pool)
+            self.host.waits.wake(pool)
 
     # Rooms
 
@@ -303,4 +303,4 @@ class RoomDesk:
             self._release(room)
             self.host.stale[room] = None
             if self.host.closing:
-                self.host.wake(self)
+                self.host.waits.wake(self)

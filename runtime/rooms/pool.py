@@ -10,7 +10,7 @@ from ...fsm.cache.allocator import Allocator
 from ...fsm.room.sharding import Layout, Place, heads_held
 from ...transports.memory import Geometry, Memory
 from ..handles.checks import whole_number
-from ..handles.closing import Closable
+from ..handles.closing import SlowToClose
 
 if TYPE_CHECKING:
     from .desk import RoomDesk
@@ -33,7 +33,7 @@ class Shard(Value, kw_only=True):
     """Where this stage's begin."""
 
 
-class Pool(Closable):
+class Pool(SlowToClose):
     """Made by `Node.register`. Block `i` is row `i` of every layer."""
 
     def __init__(self, desk: "RoomDesk", memory: Memory, layout: Layout) -> None:
@@ -54,11 +54,11 @@ class Pool(Closable):
         Raises `QuarantineError` if proof is still lacking by then. The pool then closes once that comes.
         """
         self._desk.close_pool(self)
-        self._check_closed(self._desk.host.wait(self, self._is_closed, timeout))
+        self._check_closed(self._desk.host.waits.until(self, self._is_closed, timeout))
 
     async def aclose(self, timeout: float | None = 5) -> None:
         self._desk.close_pool(self)
-        self._check_closed(await self._desk.host.wait_async(self, self._is_closed, timeout))
+        self._check_closed(await self._desk.host.waits.until_async(self, self._is_closed, timeout))
 
     def __repr__(self) -> str:
         return f"<Pool {self.name}: {self.blocks} blocks, {self.layers} layers>"

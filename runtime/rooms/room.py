@@ -4,8 +4,7 @@
 # pyright: reportPrivateUsage=false
 
 from collections.abc import Callable, Iterable, Sequence
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from ...events.event import Event, Failure
 from ...events.record import REJECTED, Record
@@ -19,6 +18,7 @@ from ...fsm.room.sending import Chunk
 from ...fsm.room.status import SETTLED, STATUS_OF, Status
 from ...fsm.table import Entity
 from ..handles.checks import attached_bytes, block_indices, layer_indices, whole_number
+from ..handles.closing import Closable
 from .pool import Pool
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class RoomExistsError(ValueError):
     """This id and attempt is open, or was closed only lately."""
 
 
-class Room:
+class Room(Closable):
     """One side of one transfer. Any thread may use it."""
 
     _machine: ClassVar[Machine[Any]]
@@ -94,16 +94,16 @@ class Room:
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns on success. Raises `TransferError` on failure, or `TimeoutError`, which changes nothing."""
-        self._check_success(self._host.wait(self, self._is_settled, timeout), timeout)
+        self._check_success(self._host.waits.until(self, self._is_settled, timeout), timeout)
 
     async def wait_async(self, timeout: float | None = None) -> None:
-        self._check_success(await self._host.wait_async(self, self._is_settled, timeout), timeout)
+        self._check_success(await self._host.waits.until_async(self, self._is_settled, timeout), timeout)
 
     def wait_releasable(self, timeout: float | None = None) -> None:
-        self._check_released(self._host.wait(self, lambda: self._releasable, timeout), timeout)
+        self._check_released(self._host.waits.until(self, lambda: self._releasable, timeout), timeout)
 
     async def wait_releasable_async(self, timeout: float | None = None) -> None:
-        self._check_released(await self._host.wait_async(self, lambda: self._releasable, timeout), timeout)
+        self._check_released(await self._host.waits.until_async(self, lambda: self._releasable, timeout), timeout)
 
     def abort(self, reason: str = "aborted by its owner") -> None:
         """Fails the room on both sides."""
@@ -115,12 +115,6 @@ class Room:
             if not self._closed:
                 self._closed = True
                 self._desk.close_room(self)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<{self._machine.name} of room {self._key}: {self._status.name}>"
@@ -181,7 +175,7 @@ class Room:
             pool, blocks = self._pinned.popitem()
             if pool._allocator is not None:
                 pool._allocator.unpin(blocks)
-                self._host.wake(pool._allocator)
+                self._host.waits.wake(pool._allocator)
         while self._on_unpin:
             self._on_unpin.pop()()
 
@@ -193,7 +187,7 @@ class Room:
             self._desk.changes.add(self)
             if self._desk.agreements is not None:
                 self._desk.agreements.changed(self)
-            self._host.wake(self)
+            self._host.waits.wake(self)
             if self._on_change is not None:
                 self._on_change(self)
 

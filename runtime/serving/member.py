@@ -2,9 +2,8 @@
 
 # pyright: reportPrivateUsage=false
 
-from abc import ABC, abstractmethod
-from types import TracebackType
-from typing import Any, Self
+from abc import abstractmethod
+from typing import Any
 
 from ...events.event import Message
 from ...fsm.machine import Machine
@@ -19,11 +18,12 @@ from ...fsm.worker.registration import (
     Stop,
     registration_key,
 )
+from ..handles.closing import Closable
 from ..hosting.host import Host
 from ..node import Node
 
 
-class Member(ABC):
+class Member(Closable):
     _host: Host
     _registration: Entity[Registration]
 
@@ -35,28 +35,16 @@ class Member(ABC):
 
     def wait_registered(self, timeout: float | None = None) -> None:
         """Raises `TimeoutError`, and goes on trying."""
-        self._check_registered(self._host.wait(self, self._is_registered_or_over, timeout), timeout)
+        self._check_registered(self._host.waits.until(self, self._is_registered_or_over, timeout), timeout)
 
     async def wait_registered_async(self, timeout: float | None = None) -> None:
-        self._check_registered(await self._host.wait_async(self, self._is_registered_or_over, timeout), timeout)
+        self._check_registered(await self._host.waits.until_async(self, self._is_registered_or_over, timeout), timeout)
 
     def close(self) -> None:
         """Leaves the cluster at once."""
         with self._host.lock:
             if self._host.is_running() and self._registration.state in ACTIVE:
                 self._host.submit(REGISTRATION, self._registration.key, Stop())
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.close()
 
     def _enlist(
         self,
@@ -103,7 +91,7 @@ class Member(ABC):
 
     def _publish(self) -> None:
         host = self._host
-        host.wake(self)
+        host.waits.wake(self)
         if self._registration.state not in ACTIVE and host.on_close.pop(self, None):
             host.each_beat.pop(self, None)
             for machine, watcher in self._watchers.items():

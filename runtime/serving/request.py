@@ -50,11 +50,11 @@ class Receipt:
         return self._outcome
 
     def wait(self, timeout: float | None = None) -> Outcome:
-        self._host.wait(self, lambda: self._outcome, timeout)
+        self._host.waits.until(self, lambda: self._outcome, timeout)
         return self._answer(timeout)
 
     async def wait_async(self, timeout: float | None = None) -> Outcome:
-        await self._host.wait_async(self, lambda: self._outcome, timeout)
+        await self._host.waits.until_async(self, lambda: self._outcome, timeout)
         return self._answer(timeout)
 
     def __repr__(self) -> str:
@@ -66,7 +66,7 @@ class Receipt:
         return self._outcome
 
     def _publish(self) -> None:
-        self._host.wake(self)
+        self._host.waits.wake(self)
 
 
 class Attempt:
@@ -167,25 +167,27 @@ class Request:
 
     def wait(self, timeout: float | None = None) -> bytes:
         """The result. Raises `RequestError`, or `TimeoutError`, which changes nothing."""
-        return self._checked(self._host.wait(self, self._has_ended, timeout), timeout).result
+        return self._checked(self._host.waits.until(self, self._has_ended, timeout), timeout).result
 
     async def wait_async(self, timeout: float | None = None) -> bytes:
-        return self._checked(await self._host.wait_async(self, self._has_ended, timeout), timeout).result
+        return self._checked(await self._host.waits.until_async(self, self._has_ended, timeout), timeout).result
 
     def wait_first_token(self, timeout: float | None = None) -> Attempt:
         """The attempt that has begun to answer. No other will follow it."""
-        return self._answering(self._checked(self._host.wait(self, self._has_output, timeout), timeout))
+        return self._answering(self._checked(self._host.waits.until(self, self._has_output, timeout), timeout))
 
     async def wait_first_token_async(self, timeout: float | None = None) -> Attempt:
-        return self._answering(self._checked(await self._host.wait_async(self, self._has_output, timeout), timeout))
+        return self._answering(
+            self._checked(await self._host.waits.until_async(self, self._has_output, timeout), timeout)
+        )
 
     def next_attempt(self, timeout: float | None = None) -> Attempt | None:
         """An attempt that this has not returned before, or None once the request is done. Raises as `wait` does."""
-        with_news = self._host.wait(self, self._take_attempt(taken := list[Attempt]()), timeout)
+        with_news = self._host.waits.until(self, self._take_attempt(taken := list[Attempt]()), timeout)
         return self._next(taken, with_news, timeout)
 
     async def next_attempt_async(self, timeout: float | None = None) -> Attempt | None:
-        with_news = await self._host.wait_async(self, self._take_attempt(taken := list[Attempt]()), timeout)
+        with_news = await self._host.waits.until_async(self, self._take_attempt(taken := list[Attempt]()), timeout)
         return self._next(taken, with_news, timeout)
 
     def cancel(self, reason: object = "cancelled by the client") -> None:
@@ -257,10 +259,10 @@ class Request:
         elif after.data.attempt in (None, before.data.attempt):
             return
         elif after.data.task.assign:
-            self._host.wake(self)  # for `next_attempt`; it is no news for `changes`
+            self._host.waits.wake(self)  # for `next_attempt`; it is no news for `changes`
             return
         self._host.stale[self] = None
 
     def _publish(self) -> None:
         self._intake._changes.add(self)
-        self._host.wake(self)
+        self._host.waits.wake(self)

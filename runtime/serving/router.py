@@ -40,11 +40,13 @@ class Router(Intake, Member):
     def workers(self, timeout: float | None = 10) -> list[WorkerInfo]:
         """Asks the coordinator. Raises `TimeoutError` if it does not answer."""
         asked = self._ask_for_workers()
-        return self._workers(self._host.wait(self, partial(self._has_answer, asked), timeout), timeout)
+        return self._workers(self._host.waits.until(self, partial(self._has_answer, asked), timeout), timeout)
 
     async def workers_async(self, timeout: float | None = 10) -> list[WorkerInfo]:
         asked = self._ask_for_workers()
-        return self._workers(await self._host.wait_async(self, partial(self._has_answer, asked), timeout), timeout)
+        return self._workers(
+            await self._host.waits.until_async(self, partial(self._has_answer, asked), timeout), timeout
+        )
 
     def close(self) -> None:
         """Cancels its requests, and leaves the cluster."""
@@ -129,7 +131,7 @@ class Router(Intake, Member):
     def _hear(self, hint: Message, now: float) -> None:
         if isinstance(hint, WorkerList) and hint.serial > self._listed.serial:
             self._listed = hint
-            self._host.wake(self)
+            self._host.waits.wake(self)
             if hint.serial >= self._asked:
                 self._host.each_beat.pop(self, None)
 

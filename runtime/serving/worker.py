@@ -51,15 +51,15 @@ class Worker(Member):
         management_port: int | None = None,
         devices: Iterable[Device] = (),
         instance: str | None = None,
-        endpoint: int | None = None,
+        endpoint_id: int | None = None,
         headless: bool | None = None,
         followers: int | None = None,
     ) -> None:
         place = node._desk.place
         instance = node.name if instance is None else check_name(instance, "an instance")
-        id = place.rank if endpoint is None else whole_number(endpoint, "endpoint")
+        id = place.rank if endpoint_id is None else whole_number(endpoint_id, "endpoint_id")
         self.endpoint = Endpoint(
-            name=instance if endpoint is None and place.world_size == 1 else f"{instance}:{id}",
+            name=instance if endpoint_id is None and place.world_size == 1 else f"{instance}:{id}",
             role=check_role(role),
             instance=instance,
             source=Origin(node._leader or node.peer, place.group if place.groups > 1 else None),
@@ -86,7 +86,7 @@ class Worker(Member):
         with self._host.lock:
             others = (other.endpoint for other in self._host.on_close if isinstance(other, Worker))
             if any(other.name == self.endpoint.name and other.role == role for other in others):
-                raise ValueError(f"{node.name} has a {role} worker {self.endpoint.name}; set instance= or endpoint=")
+                raise ValueError(f"{node.name} has a {role} worker {self.endpoint.name}; set instance= or endpoint_id=")
             self._enlist(node, coordinator, self.endpoint, condition, {ASSIGNMENT: self._assignment_changed})
             self._host.each_beat[self] = self._check_health
 

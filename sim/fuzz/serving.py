@@ -80,8 +80,8 @@ class WorkerLoop(_Loop):
         post = self._post
         self.worker = Worker(
             self.node, post.role, coordinator=self._coordinator, started=started, max_requests=post.max_requests,
-            block_tokens=16, instance=post.follows, endpoint=1 if post.follows else None, headless=bool(post.follows),
-            followers=post.followers,
+            block_tokens=16, instance=post.follows, endpoint_id=1 if post.follows else None,
+            headless=bool(post.follows), followers=post.followers,
         )  # fmt: skip
         self.worker.report_cache(stored=self.cached)
 

@@ -75,7 +75,7 @@ class TierRun(LedRun[TierSetup, Prompt]):
             node, self._pools[node.name][0], leader=self._leader_address, directory=".", rank=ranks.index(node.name),
             world_size=len(ranks), timeout=START_S,
         )  # fmt: skip
-        node._host.wait(worker, lambda: worker._stopped, None)
+        node._host.waits.until(worker, lambda: worker._stopped, None)
 
     def _try_prompt(self, prompt: Prompt, node: Node) -> None:
         node.sleep(prompt.at_s)

@@ -142,7 +142,9 @@ class Cluster:
 
     def _scenarios_policy(self) -> Policy:
         r = self._scenario.routing
-        affinity = kv_affinity(credit=r.cache_credit, host=r.host_share, disk=r.disk_share, contention=r.contention)
+        affinity = kv_affinity(
+            cache_credit=r.cache_credit, host_share=r.host_share, disk_share=r.disk_share, contention=r.contention
+        )
         return affinity if r.policy == "kv-affinity" else POLICIES[r.policy]
 
     def _among_those_that_fit(self, policy: Policy) -> Policy:

@@ -44,7 +44,7 @@ async def test_a_cancelled_wait_changes_nothing_and_leaves_nothing_behind():
             await room.wait_async()
         with pytest.raises(TimeoutError):
             await room.wait_releasable_async(0.01)
-        assert scope.cancelled_caught and room.poll() is Status.BOOTSTRAPPING and not p._host._waiters
+        assert scope.cancelled_caught and room.poll() is Status.BOOTSTRAPPING and not p._host.waits._waiters
         threading.Timer(0.01, room.abort, ["enough"]).start()
         with pytest.raises(TransferError, match="enough"):
             await room.wait_async(10)

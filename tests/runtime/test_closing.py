@@ -13,7 +13,7 @@ from lamp import LAMP, Installed
 from kvratchet.events import LogError, read_log
 from kvratchet.events.sqlite_log import SqliteLog
 from kvratchet.runtime import Node
-from kvratchet.runtime import journal as journal_module
+from kvratchet.runtime.hosting import journal as journal_module
 from kvratchet.sim.logs.replay import replay
 
 

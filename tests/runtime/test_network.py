@@ -13,7 +13,8 @@ from remote import Remote, two_hosts
 
 from kvratchet.events.codec import MAX_MESSAGE_BYTES
 from kvratchet.fsm.room import gate
-from kvratchet.runtime import Node, Status, TransferError, switchboard
+from kvratchet.runtime import Node, Status, TransferError
+from kvratchet.runtime.hosting import switchboard
 from kvratchet.transports.address import make_site, split_address
 from kvratchet.transports.control.connection import key_pair
 

@@ -117,11 +117,11 @@ def working(role="union", **options):
         (working(devices=[0]), r"a device is a Device\(id"),
         (working(devices=[Device("gpu")]), "a field of the wrong type"),
         (working(instance=3), "an instance's name is"),
-        (lambda node: [working()(node) for _ in range(2)], "set instance= or endpoint="),
+        (lambda node: [working()(node) for _ in range(2)], "set instance= or endpoint_id="),
         (lambda node: Coordinator(node, policy=kv_affinity), "call it"),
         (lambda node: working()(node).report_cache(stored=[1]), "needs block_tokens="),
         (lambda node: Coordinator(node, kv_weights={"prefill": -1}), "from 0 up"),
-        (lambda node: kv_affinity(credit=float("nan")), "from 0 up"),
+        (lambda node: kv_affinity(cache_credit=float("nan")), "from 0 up"),
     ],
 )
 def test_bad_input_is_named(call, said):

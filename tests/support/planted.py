@@ -32,7 +32,7 @@ from kvratchet.fsm.router.booking import BOOKING
 from kvratchet.fsm.router.call import CALL
 from kvratchet.fsm.worker.assignment import ASSIGNMENT
 from kvratchet.fsm.worker.worker import WORKER, Moving
-from kvratchet.runtime import barrier
+from kvratchet.runtime.groups import barrier
 from kvratchet.runtime.groups.commander import Commander
 from kvratchet.runtime.hosting.finder import Finder
 from kvratchet.runtime.serving.cache_reports import CacheFollower

@@ -51,7 +51,7 @@ def test_the_port_with_the_nodes_address_is_chosen_and_else_the_most_routable(ad
         (RdmaTransport(gid_index=3), "no active RDMA port has gid_index=3"),
         (RdmaTransport(), "^pyverbs cannot be imported.*python3-pyverbs"),
         (MooncakeTransport(devices=["mlx5_9"]), "'mlx5_9' is not an active RDMA device; there is mlx5_0"),
-        (MooncakeTransport(), "pass insecure=True.*; and Mooncake cannot be imported.*mooncake extra"),
+        (MooncakeTransport(), "pass insecure=True.*; and Mooncake cannot be imported.*pip install"),
     ],
 )
 def test_a_node_says_what_its_transport_lacks(add_port, transport, complaint):

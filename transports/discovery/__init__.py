@@ -5,6 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ...events.extras import from_extra
+
 
 class Listing(Struct, frozen=True):
     name: str
@@ -35,8 +37,6 @@ class Discovery(Protocol):
 
 
 def open_discovery(url: str, lease_s: float) -> Discovery:
-    try:
+    with from_extra("etcd", "discovery"):
         from .etcd import EtcdDiscovery
-    except ModuleNotFoundError:
-        raise ModuleNotFoundError("discovery= needs httpx: install kvratchet's extra, etcd") from None
     return EtcdDiscovery(url, lease_s)

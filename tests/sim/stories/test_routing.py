@@ -130,7 +130,7 @@ def route(coordinator, id, hashes):
 
 
 def test_affinity_follows_the_longest_prefix_until_it_is_evicted_or_its_worker_is_too_busy():
-    with staffed(policy=kv_affinity(credit=1)) as (world, coordinator, _):
+    with staffed(policy=kv_affinity(cache_credit=1)) as (world, coordinator, _):
         workers = caching(world)
         workers["u1"].report_cache(stored=[1, 2])
         workers["u2"].report_cache(stored=[1, 2, 3, 4])

@@ -94,7 +94,7 @@ def test_an_instance_serves_only_with_its_followers_and_a_lost_one_takes_its_att
         hire(world, "u", followers=1)
         request = ask(coordinator, assign=False)
         assert request.state == "queued" and "1 of its 1 followers" in info(coordinator, "u").reason
-        follower = hire(world, "u-helper", instance="u", endpoint=1, headless=True)
+        follower = hire(world, "u-helper", instance="u", endpoint_id=1, headless=True)
         assert on(request) == ["u"] and not info(coordinator, "u:1").serving
         follower.pause()
         world.run(0.01)
@@ -107,7 +107,7 @@ def test_an_instance_serves_only_with_its_followers_and_a_lost_one_takes_its_att
 def test_a_draining_follower_stays_until_its_instance_is_idle():
     with staffed() as (world, coordinator, _):
         hire(world, "u", followers=1)
-        follower = hire(world, "u-helper", instance="u", endpoint=1, headless=True)
+        follower = hire(world, "u-helper", instance="u", endpoint_id=1, headless=True)
         request = ask(coordinator, assign=False)
         follower.drain()
         world.run(5)
@@ -236,12 +236,12 @@ def test_a_failure_after_the_first_token_is_not_retried_even_if_the_report_of_th
 def test_a_follower_that_is_back_before_it_is_missed_takes_the_old_attempts_and_spares_the_new():
     with staffed(retries=0) as (world, coordinator, _):
         hire(world, "u", followers=1)
-        hire(world, "u-first", instance="u", endpoint=1, headless=True)
+        hire(world, "u-first", instance="u", endpoint_id=1, headless=True)
         old = ask(coordinator, assign=False)
         world.inject(Crash(nodes=["u-first"]))
-        hire(world, "u-second", instance="u", endpoint=1, headless=True)
+        hire(world, "u-second", instance="u", endpoint_id=1, headless=True)
         new = ask(coordinator, "b", assign=False)
-        hire(world, "u-spare", instance="u", endpoint=2, headless=True, started=False).close()
+        hire(world, "u-spare", instance="u", endpoint_id=2, headless=True, started=False).close()
         world.run(70)
         assert (old.failure.code, new.state) == ("peer_silent", "running")
 
