@@ -5,16 +5,24 @@ APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive
 GUEST_PACKAGES := busybox-static ibverbs-providers iproute2 kmod libcurl4 libnuma1 python3-pyverbs python3-venv qemu-system-x86 strace
 
 CLUSTER_PACKAGES := etcd-server iproute2 openssl postgresql
+# Many tests wait on timers and sockets, so one more process than cores.
+IN_PARALLEL = --dist worksteal -n $(shell $(PYTHON) -c 'import os; print(min(8, os.cpu_count() + 1))')
 ON_LOOPBACK := HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 have = dpkg-query --show --showformat='$${db:Status-Status}\n' $(1) 2>/dev/null | grep -cx installed | grep -qx $(words $(1))
 
-.PHONY: demo test test-cluster test-rdma test-vllm lint benchmarks
+.PHONY: demo test test-slow test-install test-cluster test-rdma test-vllm lint benchmarks
 
 demo: .venv/base
 	$(BIN)/kvratchet demo
 
 test: .venv/dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -m 'not slow' $(IN_PARALLEL)
+
+test-slow: .venv/dev
+	$(BIN)/pytest -q -m slow
+
+test-install: .venv/dev
+	$(BIN)/pytest -q --timeout 900 tests/install
 
 test-cluster: .venv/dev
 	$(call have,$(CLUSTER_PACKAGES)) || ($(APT) update && $(APT) install --yes --no-install-recommends $(CLUSTER_PACKAGES))

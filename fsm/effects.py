@@ -1,11 +1,9 @@
 """What a reaction or a state asks for."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..events.event import Event, Message, Value
-
-if TYPE_CHECKING:
-    from .machine import Machine
+from .machine import Machine
 
 
 class Effect(Value):
@@ -15,7 +13,7 @@ class Effect(Value):
 class Submit(Effect):
     """An event for an entity on this node. It is stepped at once, in the same batch."""
 
-    machine: "Machine[Any] | str"
+    machine: Machine[Any] | str
     key: str
     event: Event
 
@@ -25,7 +23,7 @@ class Send(Effect):
 
     to: str
     """A peer; or an address or a name, to reach whichever incarnation has it."""
-    machine: "Machine[Any] | str"
+    machine: Machine[Any] | str
     key: str
     message: Message
 

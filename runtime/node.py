@@ -233,9 +233,9 @@ class Node(SlowToClose):
         with self._host.lock:
             return self._host.engine.get(machine, key)
 
-    def subscribe(self, subscriber: Callable[[Record[Event]], object]) -> Callable[[], None]:
+    def subscribe(self, fn: Callable[[Record[Event]], object]) -> Callable[[], None]:
         """Calls it with each new record, in order, on another thread. Returns a function that ends this."""
-        return subscribe(self._host, subscriber)
+        return subscribe(self._host, fn)
 
     def dump_log(self, path: str | os.PathLike[str]) -> None:
         """Writes the records that it has in memory, and its state, to a new log. Also after `close()`."""

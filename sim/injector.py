@@ -91,7 +91,8 @@ class Injector:
 
     def _check_names(self, fault: Fault) -> None:
         if unknown := [node for node in fault.nodes if not self._world._ranks_named(node)]:
-            raise ValueError(f"{fault} names {unknown[0]!r}; the nodes are {', '.join(self._world._nodes)}")
+            known = ", ".join(self._world._nodes) or "none yet: spawn them first"
+            raise ValueError(f"{fault} names {unknown[0]!r}; the nodes are {known}")
 
     def _spelled_out(self, fault: Fault) -> Fault:
         """A node's name stands for all its ranks."""

@@ -16,6 +16,7 @@ def test_the_same_serving_loops_run_live_and_simulated():
     assert process.returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)  # the first run downloads the model
 def test_a_real_model_decodes_from_the_kv_that_another_process_computed():
     with start("generate.py") as process:

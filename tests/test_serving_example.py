@@ -12,7 +12,7 @@ import aiohttp
 import pytest
 from helpers import ROOT
 
-pytestmark = pytest.mark.timeout(600)  # the first run downloads the model
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]  # the first run downloads the model
 
 TOPICS = ["France", "Japan", "Brazil", "Kenya", "Norway", "Canada", "Egypt", "Peru"]
 PROMPTS = [f"Geography is the study of places. {'It is old. ' * 12}The capital of {topic} is" for topic in TOPICS]

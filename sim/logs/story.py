@@ -13,6 +13,7 @@ from ...events.reading import Stored, read_store
 from ...events.record import APPLIED
 from ...events.snapshot import described
 from ...fsm.builtin import BUILT_IN
+from ...fsm.table import FAILED
 
 _MACHINES = {machine.name: machine for machine in BUILT_IN}
 _WAITS = {m.name: {s.name: s.waits_for for s in m.states.values() if not s.final} for m in BUILT_IN}
@@ -67,7 +68,7 @@ class Story:
         ]
         if len(rows) < len(self.records):
             lines.append(f"{len(self.records) - len(rows)} repeats of messages above are left out.")
-        lines += self.waiting + self.gaps
+        lines += [*_endings(self.records), *self.waiting, *self.gaps]
         if self.missing_logs:
             lines.append(f"Logs that are lacking: {', '.join(self.missing_logs)}")
         return "\n".join(map(printable, lines))
@@ -179,6 +180,30 @@ def _still_waiting(records: list[Stored], waits: Mapping[str, Mapping[str, str]]
         if record.after in waits.get(machine, ()) and record.event[TAG_FIELD] != "Restarted":
             what = waits[machine][record.after] or "its next event"
             yield f"{machine} {key} on {node} is still {record.after}, and waits for {what}."
+
+
+def _endings(records: list[Stored]) -> list[str]:
+    """How its requests ended, or if it has none, its rooms."""
+    has_requests = any(record.machine in _REQUEST_MACHINES for record in records)
+    machines = _REQUEST_MACHINES if has_requests else ("sender", "receiver")
+    moves = (r for r in records if r.machine in machines and r.before != r.after)
+    latest = {(record.node, record.machine, record.key): record for record in moves}
+    return [
+        f"{r.machine} {r.key} on {name_of(r.node)} ended as {r.after}{_why(r)}."
+        for r in latest.values()
+        if r.after not in _WAITS[r.machine]
+    ]
+
+
+def _why(record: Stored) -> str:
+    event = record.event
+    if record.after != FAILED:
+        return ""
+    if failure := event.get("failure"):
+        return f": {failure['message'][:_LONGEST_VALUE]} ({failure['code']})"
+    if event[TAG_FIELD] == "Expired":
+        return f": it waited {event['after_s']:g} s for {_WAITS[record.machine][record.before]}"
+    return f", on {event[TAG_FIELD]}"
 
 
 def _subject(record: Stored, repeated: set[str]) -> str:

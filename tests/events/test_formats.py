@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import runpy
 from contextlib import closing
 
 import msgspec
@@ -57,6 +58,12 @@ def test_a_stored_struct_keeps_its_tag_its_fields_order_and_their_defaults_and_o
     for name, fields in json.loads((folder / "shapes.json").read_text()).items():
         assert now.get(name, [])[: len(fields)] == fields, name
         assert all(default != REQUIRED for _, default in now[name][len(fields) :]), name
+
+
+def test_the_script_that_writes_a_new_formats_logs_still_works(tmp_path):
+    runpy.run_path(ROOT / "tests/logs/write.py")["write_case"](3, tmp_path / "case.db")
+    result = replay([tmp_path / "case.db"], [])
+    assert result.records and not result.mismatches
 
 
 def test_a_user_may_rename_an_event_and_its_fields_and_add_more(tmp_path):

@@ -5,6 +5,7 @@ python tests/logs/write.py
 
 import gzip
 import json
+import logging
 import sys
 import tempfile
 from contextlib import closing
@@ -35,7 +36,7 @@ def covering_seeds():
 
 
 def write_case(seed, path):
-    def copy(world, _):
+    def copy(world, *_):
         world._store_everything()
         with closing(SqliteLog(path, "write")) as log:
             for name in world._nodes:
@@ -43,8 +44,9 @@ def write_case(seed, path):
                     log.append(batches)
                 for seq in disk.snapshots(name)[-2:]:
                     log.add_snapshot(name, seq, disk.snapshot(name, seq), 0)
+        return set()
 
-    with mock.patch.object(runner, "_replay", copy):
+    with mock.patch.object(runner, "check_logs", copy):
         runner.run_case(case_of(seed))
 
 
@@ -58,6 +60,7 @@ def write_lamps(path):
 
 
 def main():
+    logging.disable()
     FOLDER.mkdir()
     expected = {}
     with tempfile.TemporaryDirectory() as folder:

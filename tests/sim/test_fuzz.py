@@ -13,9 +13,10 @@ from kvratchet.sim.fuzz.runner import run_case
 
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught_within_200_seeds(name, monkeypatch):
-    plant, kinds = BUGS[name]
+    plant, kinds, likely = BUGS[name]
     plant(monkeypatch)
-    assert any(v.kind in kinds for seed in range(200) for v in run_case(case_of(seed)).violations)
+    seeds = sorted(range(200), key=lambda seed: seed != likely)
+    assert any(v.kind in kinds for seed in seeds for v in run_case(case_of(seed)).violations)
 
 
 def test_a_second_receiver_that_gets_bytes_is_caught(monkeypatch):

@@ -42,8 +42,9 @@ from kvratchet.sim.shared_log import SharedLog
 BUGS = {}
 
 
-def bug(*kinds):
-    return lambda plant: BUGS.setdefault(plant.__name__, (plant, kinds))
+def bug(*kinds, seed=0):
+    """`seed` caught it last, and is tried first to save time. If the fuzzer changes, any other will do."""
+    return lambda plant: BUGS.setdefault(plant.__name__, (plant, kinds, seed))
 
 
 def set_edge(patch, machine, source, event, target, **options):
@@ -54,22 +55,22 @@ def change_state(patch, machine, name, **changes):
     patch.setitem(machine.states, name, dataclasses.replace(machine.states[name], **changes))
 
 
-@bug("reuse")
+@bug("reuse", seed=16)
 def free_on_timeout(patch):
     set_edge(patch, HOLD, "draining", Expired, "released")
 
 
-@bug("reuse")
+@bug("reuse", seed=77)
 def a_fence_misses_its_writers(patch):
     patch.setattr(hold, "Fence", lambda ticket, _: Fence(ticket, ()))
 
 
-@bug("reuse")
+@bug("reuse", seed=13)
 def free_on_failure(patch):
     set_edge(patch, HOLD, "held", hold.Recall, "released")
 
 
-@bug("reuse")
+@bug("reuse", seed=16)
 def free_the_source_under_a_write(patch):
     def release(room):
         yield Submit(HOLD, hold_key(room.key, room.data.ticket), hold.Release("it failed"))
@@ -77,29 +78,29 @@ def free_the_source_under_a_write(patch):
     change_state(patch, SENDER, FAILED, entered=release)
 
 
-@bug("reuse")
+@bug("reuse", seed=13)
 def a_failed_write_counts_as_drained(patch):
     for source, target in (("transferring", FAILED), (FAILED, STAY)):
         [row, *_] = SENDER.table[source][sending.WriteFailed]
         set_edge(patch, SENDER, source, sending.WriteFailed, target, apply=sending.Sender.written, react=row.react)
 
 
-@bug("false_success")
+@bug("false_success", seed=3)
 def success_before_the_last_byte(patch):
     set_edge(patch, RECEIVER, "waiting_for_input", Writing, "success")
 
 
-@bug("reuse")
+@bug("reuse", seed=13)
 def no_tombstone(patch):
     change_state(patch, SENDER, FAILED, tombstone=False)
 
 
-@bug("reuse")
+@bug("reuse", seed=16)
 def no_ticket_floor(patch):
     patch.setattr(TicketGate, "_is_stale", lambda *_: False)
 
 
-@bug("false_success")
+@bug("false_success", seed=23)
 def no_ticket(patch):
     def is_stranger(room, event):
         return event.sender not in room.sources
@@ -111,12 +112,12 @@ def no_ticket(patch):
         patch.setitem(by_event, Sent, tuple(rows))
 
 
-@bug("false_success")
+@bug("false_success", seed=38)
 def no_check_of_the_request(patch):
     patch.setattr(sending, "mismatch", lambda *_: None)
 
 
-@bug("false_success")
+@bug("false_success", seed=45)
 def a_cached_prefix_is_not_skipped(patch):
     joined = sending.Sender.joined
 
@@ -133,7 +134,7 @@ def a_cached_prefix_is_not_skipped(patch):
             )
 
 
-@bug("false_success", "reuse")
+@bug("false_success", "reuse", seed=68)
 def one_sending_rank_is_enough(patch):
     def all_advance(room, source, step):
         return replace(room, reached=tuple(max(step, reached) for reached in room.reached))
@@ -142,7 +143,7 @@ def one_sending_rank_is_enough(patch):
     patch.setattr(Receiver, "unfilled_pool", lambda _: None)
 
 
-@bug("false_success")
+@bug("false_success", seed=60)
 def every_rank_sends_its_first_heads(patch):
     def first_heads(*arguments):
         both = sharding.windows(*arguments)
@@ -151,19 +152,19 @@ def every_rank_sends_its_first_heads(patch):
     patch.setattr(sending, "windows", first_heads)
 
 
-@bug("rank_split")
+@bug("rank_split", seed=21)
 def a_rank_that_has_not_opened_is_not_waited_for(patch):
     verdict = Tally._verdict
     patch.setattr(Tally, "_verdict", lambda tally, subject, count, _: verdict(tally, subject, count, []))
 
 
-@bug("reuse")
+@bug("reuse", seed=13)
 def the_allocator_does_not_wait_for_rooms(patch):
     patch.setattr(Allocator, "pin", lambda *_: None)
     patch.setattr(Allocator, "unpin", lambda *_: None)
 
 
-@bug("load_drift")
+@bug("load_drift", seed=1)
 def double_release(patch):
     follow = Ledger._attempt_changed
 
@@ -175,82 +176,82 @@ def double_release(patch):
     patch.setattr(Ledger, "_attempt_changed", release_twice)
 
 
-@bug("leak")
+@bug("leak", seed=14)
 def a_missing_deadline(patch):
     change_state(patch, SENDER, "bootstrapping", deadline=NO_DEADLINE)
 
 
-@bug("leak")
+@bug("leak", seed=3)
 def a_drain_is_not_heard(patch):
     for source in ("draining", "quarantined"):
         set_edge(patch, HOLD, source, Drained, STAY)
 
 
-@bug("leak")
+@bug("leak", seed=5)
 def an_engine_forgets_the_blocks_of_a_cancelled_request(patch):
     release = ModelledEngine._release
     patch.setattr(ModelledEngine, "_release", lambda engine, s: s.job.failure or release(engine, s))
 
 
-@bug("leak")
+@bug("leak", seed=5)
 def a_healed_worker_stays_abnormal(patch):
     set_edge(patch, WORKER, "abnormal", PeerHeard, STAY)
 
 
-@bug("stale_peer")
+@bug("stale_peer", seed=3)
 def work_goes_to_a_suspect_worker(patch):
     patch.setattr(lineup, "NORMAL", type("Anything", (), {"__eq__": lambda *_: True})())
 
 
-@bug("stale_peer")
+@bug("stale_peer", seed=42)
 def a_missing_follower_is_overlooked(patch):
     patch.setattr(lineup.Lineup, "_missing_followers", lambda *_: 0)
 
 
-@bug("load_drift", "leak")
+@bug("load_drift", "leak", seed=24)
 def a_dead_routers_reservations_stay(patch):
     patch.setattr(Losses, "_abandon_requests", lambda *_: ())
 
 
-@bug("blocking", "leak")
+@bug("blocking", "leak", seed=1)
 def a_release_is_sent_only_once(patch):
     change_state(patch, CALL, "pending", owes=None, entered=CALL.states["pending"].owes)
 
 
-@bug("false_success")
+@bug("false_success", seed=36)
 def a_request_is_retried_after_its_output_began(patch):
     for machine in (REQUEST, BOOKING):
         for state in ("queued", "running", "backing_off"):
             patch.setitem(machine.table[state], OutputBegan, (ignore(state, OutputBegan, "planted"),))
 
 
-@bug("stale_peer")
+@bug("stale_peer", seed=24)
 def lost_cache_news_is_not_asked_for_again(patch):
     patch.setattr(CacheFollower, "ask_again", lambda _: None)
 
 
-@bug("stale_peer")
+@bug("stale_peer", seed=25)
 def a_stalled_worker_stays_abnormal(patch):
     set_edge(patch, WORKER, "abnormal", Moving, STAY)
 
 
-@bug("stray_event")
+@bug("stray_event", seed=156)
 def a_late_success_lifts_failed(patch):
     set_edge(patch, RECEIVER, FAILED, Sent, "success")
 
 
-@bug("blocking")
+@bug("blocking", seed=116)
 def a_result_is_sent_only_once(patch):
     owes = ASSIGNMENT.states["finished"].owes
     change_state(patch, ASSIGNMENT, "finished", owes=None, entered=owes)
 
 
-@bug("barrier")
+@bug("barrier", seed=166)
 def any_generation_counts(patch):
     patch.setattr(barrier, "barrier_id", lambda name, _: name)
 
 
-@bug("barrier")
+@bug("barrier", seed=139)
 def no_roll_call(patch):
     def answer_for_them(entity):
         for seat in entity.data.seats:
@@ -264,7 +265,7 @@ def only_the_lost_are_missing(patch):
     patch.setattr(Barrier, "missing", lambda barrier: barrier.lost)
 
 
-@bug("rank_split")
+@bug("rank_split", seed=85)
 def a_repeated_command_runs_again(patch):
     def is_not_old(rank, run):
         return run.serial >= rank.serial and bool(run.arguments)
@@ -272,41 +273,41 @@ def a_repeated_command_runs_again(patch):
     set_edge(patch, RANK, IDLE, Run, BUSY, when=is_not_old, apply=Rank.begun)
 
 
-@bug("rank_split")
+@bug("rank_split", seed=85)
 def a_failed_command_does_not_hold_up_the_next(patch):
     patch.setattr(Command, "is_settled", lambda _: True)
 
 
-@bug("false_success")
+@bug("false_success", seed=17)
 def a_damaged_block_is_a_hit(patch):
     onboarded = Tiers._onboarded
     patch.setattr(Tiers, "_onboarded", lambda tiers, transfer, _: onboarded(tiers, transfer, ()))
 
 
-@bug("reuse")
+@bug("reuse", seed=197)
 def a_late_transfer_gives_up_its_blocks(patch):
     patch.setattr(Commander, "is_settled", lambda *_: True)
 
 
-@bug("leak")
+@bug("leak", seed=6)
 def a_failed_transfer_keeps_its_blocks(patch):
     settle = Tiers.settle
     patch.setattr(Tiers, "settle", lambda tiers, transfer, damaged: damaged is None or settle(tiers, transfer, damaged))
 
 
-@bug("load_drift")
+@bug("load_drift", seed=31)
 def a_resumed_ledger_forgets_its_attempts(patch):
     take_over = Ledger.take_over
     patch.setattr(Ledger, "take_over", lambda ledger, workers, _: take_over(ledger, workers, ()))
 
 
-@bug("stale_peer")
+@bug("stale_peer", seed=1)
 def a_worker_obeys_a_deposed_leader(patch):
     admits = Finder.admits
     patch.setattr(Finder, "admits", lambda *arguments: admits(*arguments) or True)
 
 
-@bug("stale_peer")
+@bug("stale_peer", seed=31)
 def a_leader_acts_on_what_it_could_not_store(patch):
     append = SharedLog.append
 
@@ -317,7 +318,7 @@ def a_leader_acts_on_what_it_could_not_store(patch):
     patch.setattr(SharedLog, "append", hopeful)
 
 
-@bug("replay", "exception")
+@bug("replay", "exception", seed=1)
 def the_lease_fences_nobody(patch):
     patch.setattr(SharedLog, "_pass_fence", lambda log: log._ask())
 
@@ -337,7 +338,7 @@ def a_second_receiver_takes_the_seat(patch):
         set_edge(patch, SENDER, state, Join, STAY, apply=take_seat)
 
 
-@bug("replay")
+@bug("replay", seed=2)
 def an_apply_reads_a_counter(patch):
     calls = itertools.count()
     set_edge(

@@ -1,0 +1,72 @@
+"""The manual's samples, and following a page as a reader would."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from signal import SIGKILL
+
+from helpers import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+HOSTS = " && ".join(f"ip address add 10.0.0.{number}/32 dev lo" for number in range(1, 10))
+IN_A_NAMESPACE = ["unshare", "--map-root-user", "--net", "sh", "-c", f'ip link set lo up && {HOSTS} && exec "$@"', "sh"]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def samples(page, language):
+    return [code for kind, code in blocks(page) if kind == language]
+
+
+def file_name(code):
+    """A sample that begins with a file's name is to be saved, and a later one uses it."""
+    return (match := re.match(r"# (\w+\.\w+)\n", code)) and match[1]
+
+
+def as_script(shell):
+    """Lines for other hosts run side by side, and a server counts as working if it is still up after a while."""
+    shell = re.sub(r"(?m)^(.*?) +# on 10\.0\.0\.\d.*", r"\1 & hosts+=($!)", shell)
+    shell = re.sub(r"(?m)^(.*?) +# until interrupted.*", r"timeout 8 \1 || test $? = 124", shell)
+    return shell + 'for host in "${hosts[@]}"; do wait "$host"; done; hosts=()\n'
+
+
+def follow(page, folder, before=""):
+    """Saves its files and runs its shell samples in one shell. Each line of a `text` sample must then be printed."""
+    for shared in ("examples", "benchmarks"):
+        (folder / shared).symlink_to(ROOT / shared)
+    script = before
+    for language, code in blocks(page):
+        if name := file_name(code):
+            (folder / name).write_text(code)
+        elif language == "sh":
+            script += as_script(code)
+    output = run_shell(script, folder, IN_A_NAMESPACE)
+    for line in "".join(samples(page, "text")).splitlines():
+        assert line == "..." or line in output, f"{line!r} is not in:\n{output}"
+    return output
+
+
+def run_shell(script, folder, prefix=()):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    with (folder / "output").open("w+") as output:
+        command = [*prefix, "bash", "-e", "-c", script]
+        shell = subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True
+        )
+        try:
+            shell.wait()
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, SIGKILL)
+    printed = (folder / "output").read_text()
+    assert shell.returncode == 0, printed
+    return printed
