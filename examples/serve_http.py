@@ -30,6 +30,7 @@ class Call:
         self.http, self.is_chat = http, http.path.endswith("/chat/completions")
         self.id = http.headers.get("X-Request-Id") or uuid.uuid4().hex
         self.whole = self.stream = None
+        self.answered = asyncio.get_running_loop().create_future()
 
     async def read(self, type):
         try:

@@ -38,23 +38,33 @@ class Engines:
 
     async def answer(self, call):
         body = await call.read(dict)
-        async with call.submit(self.router, **sizes_of(body), assign=False) as request:
-            tasks = []
+        async with call.submit(self.router, **sizes_of(body, call.is_chat), assign=False) as request:
+            trying = asyncio.create_task(self.try_each(request, call, body))
             try:
-                # The next comes when this one fails, also if only the coordinator knows, as of a frozen engine.
-                while attempt := await request.next_attempt_async():
-                    cancel(tasks)
-                    legs = {"prefill": self.prefill, "decode": self.decode}
-                    tasks = [asyncio.create_task(run(leg, role, call, body, attempt)) for role, leg in legs.items()]
+                # A whole answer does not wait for the coordinator to take note of it.
+                await asyncio.wait([trying, call.answered], return_when=asyncio.FIRST_COMPLETED)
+                if trying.done():
+                    trying.result()
             finally:
-                cancel(tasks)  # which hangs up, so that the engines abort and free their blocks
+                trying.cancel()
+
+    async def try_each(self, request, call, body):
+        tasks = []
+        try:
+            # The next comes when this one fails, also if only the coordinator knows, as of a frozen engine.
+            while attempt := await request.next_attempt_async():
+                cancel(tasks)
+                legs = {"prefill": self.prefill, "decode": self.decode}
+                tasks = [asyncio.create_task(run(leg, role, call, body, attempt)) for role, leg in legs.items()]
+        finally:
+            cancel(tasks)  # which hangs up, so that the engines abort and free their blocks
 
     async def prefill(self, call, body, attempt):
         body = {key: value for key, value in body.items() if key not in ONLY_FOR_DECODE} | {"max_tokens": 1}
         params = {"do_remote_decode": True, "room": attempt.sender_args("prefill")}
         async with self.post(call, attempt.workers["prefill"], body, params) as said:
             if said.ok:
-                attempt.release("prefill")
+                attempt.release("prefill")  # its KV too: without a stream, we never learn when that has moved
             else:
                 await refused(call, attempt, said, "prefill")
 
@@ -67,7 +77,7 @@ class Engines:
                 await relay(call, attempt, said)
             else:
                 call.whole = await copy_of(said)
-                attempt.finish()
+                finish(call, attempt)
 
     def post(self, call, engine, body, params):
         """A client's own `kv_transfer_params` are overwritten: they could make an engine dial any address."""
@@ -83,17 +93,33 @@ async def run(leg, role, call, body, attempt):
 
 
 async def relay(call, attempt, said):
+    held = []
     async for line in said.content:
+        if not line.startswith(b"data:"):
+            continue
         event = line.removeprefix(b"data:").strip()
         if event == b"[DONE]":
-            return attempt.finish()
-        if line.startswith(b"data:"):
-            if call.stream is None and "error" in json.loads(event):
-                return attempt.fail(event.decode())
-            if call.stream is None:
-                attempt.first_token()
-            await call.send(event)
+            return finish(call, attempt)
+        if "error" in (chunk := json.loads(event)):
+            return attempt.fail(event.decode())
+        held.append(event)
+        if call.stream is None:
+            if only_names_the_role(chunk):
+                continue  # vLLM sends that even if the load has failed, when there is still time to retry
+            attempt.first_token()
+        while held:
+            await call.send(held.pop(0))
     raise EOFError("its stream ended early")
+
+
+def only_names_the_role(chunk):
+    deltas = [choice.get("delta", {}) for choice in chunk.get("choices", ())]
+    return any("role" in delta and not delta.get("content") for delta in deltas)
+
+
+def finish(call, attempt):
+    attempt.finish()
+    call.answered.set_result(None)
 
 
 async def refused(call, attempt, said, role):
@@ -113,9 +139,9 @@ def headers(call):
     }
 
 
-def sizes_of(body):
-    prompt = body.get("messages") or body.get("prompt")
-    if "messages" not in body and isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int):
+def sizes_of(body, is_chat):
+    prompt = body.get("messages" if is_chat else "prompt")
+    if not is_chat and isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int):
         raise BadRequest("a request has one prompt; send the others in requests of their own")
     is_tokens = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
     asked = body.get("max_completion_tokens") or body.get("max_tokens")

@@ -92,4 +92,6 @@ def _take_ended(rooms: dict[str, Any]) -> dict[str, bool]:
             del rooms[request]
             if room is not None:
                 room.close()
+                if room.failure and room.failure.code != "aborted":  # vLLM itself only says that it failed
+                    _logger.warning("the KV of request %r did not move: %s", request, room.failure)
     return ended

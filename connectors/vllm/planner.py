@@ -58,6 +58,8 @@ class Planner:
                 self._orders.append(Expect(id, self._opening(request, params.room)))
             else:
                 self._siblings[id] = loader
+                if loader not in self._wishes:
+                    _logger.warning("request %r loads nothing, since %r has used its room", id, loader)
 
     def tokens_to_load(self, request: Any, local_tokens: int) -> int | None:
         """None while it must wait. It takes no blocks before the producer has some, or two engines could deadlock."""

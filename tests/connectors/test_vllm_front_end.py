@@ -10,10 +10,11 @@ import pytest
 from aiohttp import web
 from helpers import ROOT
 
-from kvratchet.runtime import Coordinator, Node, Timeouts, Worker
+from kvratchet.runtime import Attempt, Coordinator, Node, Timeouts, Worker
 
 QUICK = Timeouts(heartbeat=0.1, suspect=1)
 TOKEN, ERROR, DONE = b'data: {"text": "a"}\n\n', b'data: {"error": {"message": "no KV"}}\n\n', b"data: [DONE]\n\n"
+ROLE = b'data: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}\n\n'
 
 
 @pytest.fixture
@@ -107,6 +108,21 @@ def test_a_failure_before_the_first_token_is_retried_unseen(converse, scripts):
     converse(conversation, **scripts)
 
 
+def test_a_chat_is_retried_after_its_role_which_the_client_gets_once(converse):
+    async def conversation(session, cluster):
+        assert await (await ask(session, stream=True)).read() == ROLE + TOKEN + DONE
+
+    converse(conversation, decode=[[ROLE, ERROR, DONE], [ROLE, TOKEN, DONE]])
+
+
+def test_an_answer_does_not_wait_for_the_coordinator(converse, monkeypatch):
+    async def conversation(session, cluster):
+        assert (await ask(session)).ok
+
+    monkeypatch.setattr(Attempt, "finish", lambda attempt: None)
+    converse(conversation)
+
+
 def test_an_engine_that_only_the_coordinator_knows_to_be_lost_is_left(converse):
     async def conversation(session, cluster):
         answer = asyncio.ensure_future(ask(session))
@@ -118,13 +134,14 @@ def test_an_engine_that_only_the_coordinator_knows_to_be_lost_is_left(converse):
     converse(conversation, decode=[["hang"]])
 
 
-def test_a_failure_after_the_first_token_is_an_error_event(converse):
+@pytest.mark.parametrize(("rest", "why"), [([], "ended early"), ([ERROR, DONE], "worker_error")])
+def test_a_failure_after_the_first_token_fails_the_request_with_an_error_event(converse, rest, why):
     async def conversation(session, cluster):
         first, error, done = (await (await ask(session, stream=True)).read()).split(b"\n\n")[:-1]
-        assert first + b"\n\n" == TOKEN and "ended early" in json.loads(error[6:])["error"]["message"]
+        assert first + b"\n\n" == TOKEN and why in json.loads(error[6:])["error"]["message"]
         assert done + b"\n\n" == DONE and len(cluster.heard) == 2
 
-    converse(conversation, decode=[[TOKEN]])
+    converse(conversation, decode=[[TOKEN, *rest]])
 
 
 def test_a_client_that_leaves_hangs_up_on_both_engines(converse):
@@ -140,7 +157,7 @@ def test_refusals_reach_the_client_and_are_not_retried(converse):
     async def conversation(session, cluster):
         answers = [
             await ask(session),
-            await ask(session, prompt=["a", "b"]),
+            await ask(session, prompt=["a", "b"], messages=None),
             await session.post("/v1/completions", data="["),
         ]
         assert [answer.status for answer in answers] == [404, 400, 400] and len(cluster.heard) <= 2

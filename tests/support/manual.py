@@ -55,12 +55,15 @@ def follow(page, folder, before=""):
     return output
 
 
+def with_our_programs():
+    return os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
 def run_shell(script, folder, prefix=()):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     with (folder / "output").open("w+") as output:
         command = [*prefix, "bash", "-e", "-c", script]
         shell = subprocess.Popen(
-            command, cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True
+            command, cwd=folder, env=with_our_programs(), stdout=output, stderr=output, start_new_session=True
         )
         try:
             shell.wait()

@@ -1,12 +1,10 @@
 """Two real engines on the CPU, behind the coordinator and the example front end, started as the manual says."""
 
-import json
 import os
 import re
 import signal
 import socket
 import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -15,16 +13,15 @@ import httpx
 import openai
 import pytest
 from helpers import ROOT, eventually, kvratchet
+from manual import run_shell, samples, with_our_programs
 
 from kvratchet.events import read_log
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PORTS = {"front": 8000, "prefill": 8100, "decode": 8200}
-COORDINATOR = "tcp://127.0.0.1:7100"
-ON_ONE_CORE = (
-    "--dtype float32 --enforce-eager --max-model-len 1024 --block-size 32"
-    " --kv-cache-memory-bytes 536870912 --gpu-memory-utilization 0.2"
-)
+PAGE = ROOT / "docs/vllm.md"
+STARTING, ASKING = samples(PAGE, "sh")
+ON_A_CPU = re.search("On a CPU, add `(.*?)`", PAGE.read_text())[1]
 LONG = " ".join(f"Room {number} holds {number * 7 % 13} chairs." for number in range(60))
 COUNTING = "1, 2, 3, 4, 5, 6,"
 
@@ -33,30 +30,27 @@ class Cluster:
     def __init__(self, stack, folder):
         assert [name for _, name in socket.if_nameindex()] == ["lo"], "vLLM listens widely: use `make test-vllm`"
         self.stack, self.folder, self.processes = stack, folder, {}
-        self.start("coordinator", "-m", "kvratchet.cli", "coordinator", "--listen", COORDINATOR)
-        self.start("front", ROOT / "examples/serve_vllm.py", "--coordinator", COORDINATOR)
+        (folder / "examples").symlink_to(ROOT / "examples")
+        self.start("coordinator", "kvratchet coordinator")
+        self.start("front", "python examples/")
         self.start_engine("prefill")
         self.start_engine("decode")
         eventually(self.is_serving, timeout=400)
 
-    def start(self, name, *arguments, **variables):
+    def start(self, name, beginning, more="", **variables):
+        """Runs the page's line with that beginning."""
+        definition, _, lines = STARTING.rpartition("\n}\n")
+        [line] = [line.removesuffix("&") for line in lines.splitlines() if line.startswith(beginning)]
         with open(self.folder / f"{name}.txt", "a") as output:
             self.processes[name] = process = subprocess.Popen(
-                [sys.executable, *arguments], cwd=self.folder, env=os.environ | variables,
-                stdout=output, stderr=output, start_new_session=True,
+                ["bash", "-c", f"{definition}\n}}\n{line} {more}"], cwd=self.folder,
+                env=with_our_programs() | variables, stdout=output, stderr=output, start_new_session=True,
             )  # fmt: skip
         self.stack.callback(lambda: (signal_all(process, signal.SIGKILL), process.wait()))
 
     def start_engine(self, name):
-        transfer = {
-            "kv_connector": "KvratchetConnector",
-            "kv_connector_module_path": "kvratchet.connectors.vllm",
-            "kv_role": {"prefill": "kv_producer", "decode": "kv_consumer"}[name],
-            "kv_connector_extra_config": {"name": name, "coordinator": COORDINATOR, "port": PORTS[name]},
-        }
         self.start(
-            name, "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL, "--port", str(PORTS[name]),
-            *ON_ONE_CORE.split(), "--kv-transfer-config", json.dumps(transfer),
+            name, f"serve {name}-0", f"{ON_A_CPU} --block-size 32",
             VLLM_CPU_OMP_THREADS_BIND=str(sorted(os.sched_getaffinity(0))[-(name == "decode")]),
             VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo",
         )  # fmt: skip
@@ -73,7 +67,7 @@ class Cluster:
 
     def moved(self, id):
         """By the decode engine's log: the first block and the count of the one successful load with that id."""
-        records = [record for record in read_log(self.folder / "decode.db") if record.machine == "receiver"]
+        records = [record for record in read_log(self.folder / "decode-0.db") if record.machine == "receiver"]
         rooms = {record.key for record in records if id in record.event.get("aliases", ())}
         rooms &= {record.key for record in records if record.after == "success"}
         named = [r.event["destination"] for r in records if r.key in rooms and r.event.get("destination")]
@@ -142,8 +136,13 @@ def test_greedy_tokens_equal_one_engines_and_the_blocks_moved(cluster, id, promp
     tokens = answer.usage.prompt_tokens
     assert eventually(lambda: cluster.moved(id)) == [(cached_blocks, -(-tokens // 32) - cached_blocks)]
     assert metric("decode", "external_prefix_cache_hits_total") - loaded_before == tokens - 32 * cached_blocks
-    story = kvratchet("story", answer.id, "prefill.db", "decode.db", cwd=cluster.folder).stdout
+    story = kvratchet("story", answer.id, "prefill-0.db", "decode-0.db", cwd=cluster.folder).stdout
     assert story.count("-> success") == 2
+
+
+def test_the_pages_first_request_and_its_story(cluster):
+    output = run_shell(ASKING, cluster.folder)
+    assert "data: [DONE]" in output and "ended as success" in output
 
 
 def test_chat_streams_the_same_answer(cluster):

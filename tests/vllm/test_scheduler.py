@@ -128,7 +128,7 @@ def test_an_abort_during_the_load_keeps_the_blocks_until_it_is_reported(start, r
 
 @pytest.mark.parametrize("policy", ["fail", "recompute"])
 @pytest.mark.parametrize("fault", ["producer aborts", "producer stops", "other prompt", "bad source"])
-def test_a_failure(start, policy, fault):
+def test_a_failure(start, policy, fault, caplog):
     p, d = start("p"), start("d", policy=policy, ranks=2)
     params = load_from(p)
     if fault == "bad source":
@@ -148,6 +148,7 @@ def test_a_failure(start, policy, fault):
     else:
         assert d.tokens["r"] == right_answer(PROMPT, 5) and d.computed["r"] == len(PROMPT) + 4
     assert d.reports == {"r": 1}
+    assert ("request_mismatch" in caplog.text) == (fault == "other prompt")
 
 
 def test_a_preempted_request_is_recomputed_and_not_loaded_again(start):
@@ -159,14 +160,16 @@ def test_a_preempted_request_is_recomputed_and_not_loaded_again(start):
     assert d.tokens == {id: right_answer(prompt, 60) for id, prompt in prompts.items()}
 
 
-def test_samples_that_share_a_room_load_it_once(start):
+def test_samples_that_share_a_room_load_it_once(start, caplog):
     p, d = start("p"), start("d")
     params = prefilled(p)
     for sample in range(3):
         d.add(f"{sample}_r", PROMPT, 5, params)
     run(p, d, until=lambda: len(d.ends) == 3)
     assert list(d.tokens.values()) == [right_answer(PROMPT, 5)] * 3
-    assert len(d.reports) == 1 and max(d.computed.values()) < BLOCK
+    assert len(d.reports) == 1 and max(d.computed.values()) < BLOCK and "loads nothing" not in caplog.text
+    d.add("late", PROMPT, 5, params)
+    assert "'late' loads nothing" in caplog.text
 
 
 @pytest.mark.parametrize("params", [{"do_remote_prefill": True}, {"room": 7}, {"do_remote_decode": True}])
