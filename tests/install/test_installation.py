@@ -122,4 +122,4 @@ def test_that_advice_works_and_the_wheel_has_the_reports_template(wheel, tmp_pat
     programs = venv_with(wheel, sys.executable, tmp_path)
     run(programs / "pip", "install", "kvratchet[plan]", cwd=tmp_path)
     run(programs / "kvratchet", "sim", "--window", ":20", "--report", "run.html", cwd=tmp_path)
-    assert "<svg" in (tmp_path / "run.html").read_text()
+    assert "<img" in (tmp_path / "run.html").read_text()
