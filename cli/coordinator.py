@@ -11,9 +11,9 @@ from typing import Any
 
 from ..events.log import DeposedError, LogError
 from ..events.stores import is_url
+from ..events.text import printable
 from ..runtime import Coordinator, Metrics, Node, Timeouts
 from ..sim import World
-from ..sim.logs.story import printable
 from ..transports.address import make_site
 from .naming import find_policy
 from .output import UsageError
@@ -62,7 +62,7 @@ def run(arguments: Namespace) -> int:
         with node:
             is_deposed = _serve(node, coordinate, arguments, stops)
         if is_deposed and not arguments.standby:
-            raise UsageError(f"another node named {arguments.name} has taken its log over")
+            raise UsageError(f"{arguments.name} was deposed; with --standby it would stand by again")
         node = _reopened(open_node, stops)
     return 0
 

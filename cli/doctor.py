@@ -4,8 +4,8 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 
+from ..events.text import printable
 from ..runtime import Deadlines, Node, QuarantineError
-from ..sim.logs.story import printable
 from ..transports import Transport, UnavailableError
 from ..transports.plugin import installed_transports, load_transport
 from .output import UsageError, print_json

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from ..events.peers import node_name_of
 from ..events.sql_log import SqlLog
 from ..events.stores import is_url, open_log
 from ..fsm.machine import Machine
@@ -48,7 +49,7 @@ def streams_of(stores: Sequence[SqlLog], node: str | None) -> list[tuple[SqlLog,
 
 
 def is_of(stream: str, node: str | None) -> bool:
-    return node in (None, stream, stream.partition(":")[0])
+    return node in (None, stream, node_name_of(stream))
 
 
 def as_json(value: msgspec.Struct) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from typing import Any
 
 BAD_INPUT = 2
 _POLICIES = "least-load, round-robin, kv-affinity, or module:name for your own"
@@ -15,8 +16,22 @@ _LOGS = "a log's file or postgresql:// URL, or a folder of files"
 _Add = Callable[..., object]
 
 
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # or any new flag could break a script
+
+
+class _Version(argparse.Action):
+    """argparse's own would look it up on every run."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(import_module("importlib.metadata").version("kvratchet"))
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="kvratchet", description="The control plane of disaggregated LLM serving.")
+    parser = _Parser(prog="kvratchet", description="The control plane of disaggregated LLM serving.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print it and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, about: str, *, json: bool = True) -> argparse.ArgumentParser:
@@ -36,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     replay.add_argument("logs", nargs="+", metavar="LOG", help="a log, or module:name for a machine of your own")
 
     story = command("story", "tell what happened to a request, a room or a worker")
-    story.add_argument("key", metavar="KEY", help="a request's or room's id, a node's name, or any entity's key")
+    story.add_argument("key", metavar="KEY", help="a request's or room's id, a worker's name, or any entity's key")
     story.add_argument("logs", nargs="+", metavar="LOG", help=_LOGS)
 
     _add_stuck(command("stuck", "list what has waited too long or is quarantined").add_argument)

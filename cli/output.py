@@ -5,8 +5,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
+from ..events.text import printable
 from ..sim.figures import figure_text
-from ..sim.logs.story import printable
 
 
 class UsageError(Exception):

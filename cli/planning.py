@@ -49,6 +49,8 @@ def checking_input(arguments: Namespace) -> Generator[None]:
 
 
 def trace_of(arguments: Namespace) -> Trace:
+    if arguments.trace and arguments.trace.endswith(".toml"):
+        raise UsageError(f"{arguments.trace} is no trace: give a scenario with --config")
     if arguments.trace:
         options = {"block_tokens": arguments.trace_block_tokens, "image_tokens": arguments.image_tokens}
         trace = read_trace(arguments.trace, map=arguments.map, **options)

@@ -12,8 +12,11 @@ from ..events.log import DamagedLogError
 from ..events.peers import name_of
 from ..events.reading import EVENTS_AS_DICTS, Stored, read_stream
 from ..events.sql_log import SqlLog
-from ..sim.logs.story import change_text, event_text, printable
+from ..events.text import printable
+from ..sim.inputs import suggestion
+from ..sim.logs.story import change_text, event_text
 from .logs import as_json, is_of, opened, status_after, streams_of
+from .output import complain
 
 _LOOK_EVERY_S = 0.1
 _FIRST_LIVE_TIME = 1e9
@@ -23,12 +26,14 @@ _FIRST_LIVE_TIME = 1e9
 def run(arguments: Namespace) -> int:
     read_up_to: dict[tuple[str, str], int] = {}
     damage: dict[tuple[str, str], str] = {}
+    seen: set[tuple[str, str, str]] = set()
 
     def news(store: SqlLog, stream: str) -> Iterator[Stored]:
-        after = read_up_to.get(place := (store.name, stream), store.forgotten(stream))
+        after = read_up_to.get(place := (store.identity, stream), store.forgotten(stream))
         try:
             for batch, records in read_stream(store, stream, EVENTS_AS_DICTS, after, may_skip=True):
                 read_up_to[place] = batch.last_seq
+                seen.update((record.machine, record.event[TAG_FIELD], record.after) for record in records)
                 yield from (record for record in records if _is_wanted(record, arguments))
         except DamagedLogError as error:
             damage[place] = str(error)
@@ -36,7 +41,7 @@ def run(arguments: Namespace) -> int:
     with opened(arguments.logs) as stores:
         chosen = streams_of(stores, arguments.node)  # which refuses a name that no log has
         if arguments.new:
-            read_up_to.update({(store.name, stream): store.end(stream) for store, stream in chosen})
+            read_up_to.update({(store.identity, stream): store.end(stream) for store, stream in chosen})
     while True:
         with opened(arguments.logs) as stores:  # anew, since a folder gains files
             streams = (
@@ -45,9 +50,18 @@ def run(arguments: Namespace) -> int:
             for record in heapq.merge(*streams, key=lambda record: record.time):
                 print(json.dumps(as_json(record)) if arguments.json else _line(record))
         if damage or not (arguments.follow or arguments.new):
+            _warn_of_unknown(arguments, seen)
             return status_after(damage.values())
         sys.stdout.flush()
         time.sleep(_LOOK_EVERY_S)
+
+
+def _warn_of_unknown(wanted: Namespace, seen: set[tuple[str, str, str]]) -> None:
+    """Or a misspelt filter would read as "nothing failed"."""
+    for column, flag in enumerate(("machine", "event", "state")):
+        known, given = sorted({kind[column] for kind in seen}), getattr(wanted, flag)
+        if given is not None and given not in known:
+            complain(f"warning: no record has the {flag} {given!r}{suggestion(given, known)}")
 
 
 def _is_wanted(record: Stored, wanted: Namespace) -> bool:

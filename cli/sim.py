@@ -55,6 +55,6 @@ def print_summary(summary: dict[str, Any], *, has_targets: bool = False) -> None
     if summary["cached_tokens"] > summary["cached_tokens_by_tier"]["device"]:
         print(f"by tier: {counts(summary['cached_tokens_by_tier'])}")
     if has_targets:
-        verdict = "; ".join(summary["misses"]) or "every target is met"
+        verdict = "; ".join(miss["message"] for miss in summary["misses"]) or "every target is met"
         print(f"goodput {summary['goodput_per_s']:,.2f} requests a second; {verdict}")
     print(f"digest {summary['digest']}")

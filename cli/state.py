@@ -1,8 +1,8 @@
 import math
 from argparse import Namespace
 
-from ..sim.logs.standing import StreamState, state_of
-from ..sim.logs.story import printable
+from ..events.text import printable
+from ..sim.logs.standing import StreamState, present_time, state_of
 from .logs import as_json, logs_and_machines, opened, status_after, streams_of
 from .output import UsageError, print_json
 
@@ -10,6 +10,7 @@ from .output import UsageError, print_json
 def run(arguments: Namespace) -> int:
     paths, machines = logs_and_machines(arguments.logs)
     states: list[tuple[str, StreamState]] = []
+    present: list[float] = []
     with opened(paths) as stores:
         streams = streams_of(stores, arguments.node)
         if arguments.at and len(streams) > 1:
@@ -22,6 +23,7 @@ def run(arguments: Namespace) -> int:
             except ValueError as error:
                 raise UsageError(str(error)) from None
             states.append((stream, state))
+            present.append(state.time if arguments.at else present_time(store, stream, state.time))
     if arguments.json:
         nodes = [
             {"node": node, "seq": s.seq, "time": s.time, "entities": list(map(as_json, s.entities))}
@@ -29,9 +31,9 @@ def run(arguments: Namespace) -> int:
         ]
         print_json({"nodes": nodes})
     else:
-        for node, state in states:
+        for (node, state), now in zip(states, present, strict=True):
             print(f"{node}, after record {state.seq}:{'' if state.entities else ' nothing is unfinished'}")
             for e in state.entities:
                 why = f": {e.failure}" if e.failure else f", and waits for {e.waits_for}" if e.waits_for else ""
-                print(printable(f"  {e.machine} {e.key} has been {e.state} for {state.time - e.since:,.3f} s{why}"))
+                print(printable(f"  {e.machine} {e.key} has been {e.state} for {now - e.since:,.3f} s{why}"))
     return status_after(state.damage for _, state in states)

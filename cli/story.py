@@ -1,12 +1,15 @@
+import os
 from argparse import Namespace
 
-from ..events.stores import shown
+from ..events.stores import is_url, shown
 from ..sim.logs.story import tell
 from .logs import as_json, opened, status_after
 from .output import UsageError, print_json
 
 
 def run(arguments: Namespace) -> int:
+    if os.path.exists(arguments.key) and not (os.path.exists(arguments.logs[-1]) or is_url(arguments.logs[-1])):
+        raise UsageError(f"{arguments.logs[-1]}: no such file; the key comes first, and then the logs")
     with opened(arguments.logs) as stores:
         story = tell(arguments.key, stores)
     if not (story.records or story.damage):

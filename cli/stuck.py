@@ -2,8 +2,8 @@ from argparse import Namespace
 from typing import Any
 
 from ..events.peers import name_of
+from ..events.text import printable
 from ..sim.logs.standing import Standing, present_time, state_of
-from ..sim.logs.story import printable
 from .logs import opened, status_after, streams_of
 from .output import UsageError, print_json
 

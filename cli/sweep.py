@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..fsm.worker.protocol import ROLES
+from ..sim.figures import STATISTICS
 from ..sim.planning.sweeping import shape_of, sweep, verdicts
 from ..sim.planning.targets import LATENCIES
 from .naming import policy_or_name
@@ -55,14 +56,20 @@ def _rate(text: str) -> float:
 
 
 def _print(result: dict[str, Any]) -> None:
-    header = ["workers", "policy", "rate", "cost", "goodput/s", *(f"{name[:-3]} p99" for name in LATENCIES), "failed"]
+    shown = {name: next((s for s in result["targets"].get(name, ()) if s in STATISTICS), "p99") for name in LATENCIES}
+    header = ["workers", "policy", "rate", "cost", "goodput/s", *(f"{n[:-3]} {s}" for n, s in shown.items()), "failed"]
     rows = [
         [
             shape_of(row), row["policy"], f"{row['rate']:g}", f"{row['cost']:g}", f"{row['goodput_per_s']:,.2f}",
-            *(row[name]["p99"] for name in LATENCIES), row["failed"],
+            *(row[name][statistic] for name, statistic in shown.items()), row["failed"],
         ]
         for row in result["clusters"]
     ]  # fmt: skip
-    notes = [next(iter(row["misses"]), "meets") if result["targets"] else "" for row in result["clusters"]]
+    notes = [
+        row["misses"][0]["message"] if row["misses"] else "meets" * bool(result["targets"])
+        for row in result["clusters"]
+    ]
     print_table(header, rows, notes)
     print("", *verdicts(result), sep="\n")
+    if not result["targets"]:
+        print("To have the smallest cluster named, give a target, such as --ttft-ms p99=500.")

@@ -48,11 +48,11 @@ _PAGE_ROWS = 2000
 _LEFT_S = "lease_s - extract(epoch FROM clock_timestamp() - greatest(renewed_at, pg_postmaster_start_time()))::float8"
 _ACQUIRE = f"""
     UPDATE streams SET epoch = epoch + 1, holder = ?, lease_s = ?, renewed_at = clock_timestamp()
-    WHERE stream = ? AND (holder IS NULL OR holder = ? OR {_LEFT_S} <= 0) RETURNING epoch
+    WHERE stream = ? AND (holder IS NULL OR holder = ? OR {_LEFT_S} <= 0) RETURNING epoch, last_seq
 """
 # A database that was restored can give out an epoch again, so that alone is no fence.
 _OURS = "stream = ? AND epoch = ? AND holder IS NOT DISTINCT FROM ?"
-_RENEW = f"UPDATE streams SET renewed_at = clock_timestamp() WHERE {_OURS} RETURNING 1"
+_RENEW = f"UPDATE streams SET renewed_at = clock_timestamp() WHERE {_OURS} AND last_seq >= ? RETURNING 1"
 # One statement, so that a writer that freezes holds no lock. A repeat of the same batch changes nothing.
 _APPEND = f"""
     WITH ours AS (
@@ -70,10 +70,13 @@ class PostgresLog(SqlLog):
 
     def __init__(self, url: str, name: str, mode: Mode, *, keep_bytes: float = math.inf) -> None:
         super().__init__(name, keep_bytes)
+        self.identity = url
         self.epoch = 0
         self._leased: str | None = None
         self._holder: str | None = None
         self._named: set[str] = set()
+        self._known_seq: dict[str, int] = {}
+        """By stream, the last record that the database has had. Even an idle writer must notice its loss."""
         try:
             self._session = Session(url)
         except (psycopg.Error, UnicodeError):  # its message may quote the password
@@ -93,8 +96,9 @@ class PostgresLog(SqlLog):
         self._session.limit_idle_transactions(lease_s)
         with self._explained("write"):
             self._name(stream, 0)
-            for (epoch,) in self._rows(_ACQUIRE, holder, lease_s, stream, holder):
+            for epoch, last_seq in self._rows(_ACQUIRE, holder, lease_s, stream, holder):
                 self.epoch, self._leased, self._holder = epoch, stream, holder
+                self._known_seq[stream] = last_seq
                 return 0
             self._named.discard(stream)  # the row may be gone
             return max(0.001, sum(self._column(f"SELECT {_LEFT_S} FROM streams WHERE stream = ?", stream)))
@@ -112,7 +116,8 @@ class PostgresLog(SqlLog):
                 for b in batches:
                     fence = (b.last_seq, *self._claim_to(stream), b.first_seq - 1)
                     if not self._rows(_APPEND, *fence, b.first_seq, b.count, b.checksum(), b.topics, b.payload):
-                        raise self._refusal(stream, b.first_seq)
+                        raise self._refusal(stream, b.first_seq - 1)
+        self._known_seq[stream] = batches[-1].last_seq
 
     def is_written(self, stream: str) -> bool:
         return any(self._column("SELECT holder IS NOT NULL FROM streams WHERE stream = ?", stream))
@@ -154,14 +159,14 @@ class PostgresLog(SqlLog):
         return (stream, self.epoch, self._holder) if stream == self._leased else (stream, 0, None)
 
     def _pass_fence(self, stream: str) -> None:
-        if not self._rows(_RENEW, *self._claim_to(stream)):
-            raise self._refusal(stream, 0)
+        if not self._rows(_RENEW, *self._claim_to(stream), known_seq := self._known_seq.get(stream, 0)):
+            raise self._refusal(stream, known_seq)
 
-    def _refusal(self, stream: str, first_seq: int) -> DeposedError:
+    def _refusal(self, stream: str, known_seq: int) -> DeposedError:
         rows = self._rows("SELECT epoch, holder, last_seq FROM streams WHERE stream = ?", stream)
         epoch, holder, last_seq = rows[0] if rows else (-1, None, 0)
         ours = self._claim_to(stream)
-        if epoch < ours[1] or ((stream, epoch, holder) == ours and last_seq < first_seq - 1):
+        if epoch < ours[1] or ((stream, epoch, holder) == ours and last_seq < known_seq):
             return DeposedError(f"{self.name}: the database has lost what {stream} wrote after record {last_seq}")
         return DeposedError(self._second_writer(stream) + f": {holder}" * bool(holder))
 

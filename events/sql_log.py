@@ -23,7 +23,8 @@ class SqlLog(ABC):
     is_indexed = True
 
     def __init__(self, name: str, keep_bytes: float = math.inf) -> None:
-        self.name = name
+        self.name = self.identity = name
+        """Names hide passwords, so two may be equal. An identity is never shown."""
         self.snapshot_every_bytes = min(SNAPSHOT_EVERY_BYTES, keep_bytes / 4)
         self._keep_bytes = keep_bytes
 
@@ -131,7 +132,7 @@ class SqlLog(ABC):
             with self._explained("read"), closing(self._batch_rows(stream, after, end, topics)) as rows:
                 for *columns, checksum in rows:
                     if (batch := Batch(stream, *columns)).checksum() != checksum:
-                        raise DamagedLogError(
+                        return page, DamagedLogError(
                             f"{self.name}: the batch of {stream} that starts at record {batch.first_seq}"
                             " does not match its checksum"
                         )
@@ -140,5 +141,5 @@ class SqlLog(ABC):
                         break
         except LogError as error:
             last = page[-1].last_seq if page else after
-            return page, error if "checksum" in str(error) else type(error)(f"{error}, after record {last} of {stream}")
+            return page, type(error)(f"{error}, after record {last} of {stream}")
         return page, None

@@ -11,10 +11,10 @@ from .sqlite_log import SqliteLog
 
 Location = str | os.PathLike[str]
 
-_URL = re.compile(r"\w://|postgres(ql)?:|password=", re.IGNORECASE)
+_URL = re.compile(r"\w://|^\s*(jdbc:)?postgres(ql)?(:|//)|password\s*=|^\w+:[^/]*@", re.IGNORECASE)
 """Also what was meant for one: taken for a file's name, it would be shown with its password."""
 _USER = re.compile(r"^\w+://[^@/?]*@")
-_PASSWORD_OPTION = re.compile(r"(?<=password=).*", re.IGNORECASE | re.DOTALL)
+_PASSWORD_OPTION = re.compile(r"(password\s*=).*", re.IGNORECASE | re.DOTALL)
 _PASSWORD_OF_USER = re.compile(r"^(\s*(?:jdbc:)?+(?:[\w+]+:/+)?+[^:]*):.*@", re.DOTALL)
 
 
@@ -27,7 +27,7 @@ def shown(location: Location) -> str:
 
 
 def without_password(url: str) -> str:
-    return _PASSWORD_OF_USER.sub(r"\1:***@", _PASSWORD_OPTION.sub("***", url))
+    return _PASSWORD_OF_USER.sub(r"\1:***@", _PASSWORD_OPTION.sub(r"\1***", url))
 
 
 def open_log(location: Location, mode: Mode, *, claim: str | None = None, keep_bytes: float = math.inf) -> SqlLog:

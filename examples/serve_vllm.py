@@ -99,6 +99,8 @@ async def relay(call, attempt, said):
             continue
         event = line.removeprefix(b"data:").strip()
         if event == b"[DONE]":
+            if call.stream is None:
+                break
             return finish(call, attempt)
         if "error" in (chunk := json.loads(event)):
             return attempt.fail(event.decode())

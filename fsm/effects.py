@@ -5,6 +5,9 @@ from typing import Any
 from ..events.event import Event, Message, Value
 from .machine import Machine
 
+NODE = "node"
+"""In place of a machine's name: the message is for the node itself."""
+
 
 class Effect(Value):
     """Something to be done outside the entity that asks for it."""

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 from msgspec import Raw
 
-from ..events.event import Event, Failure
+from ..events.event import Event
 from ..events.record import APPLIED, REJECTED, Cause, Record
+from ..events.text import failure_from, loggable
 from .effects import Effect, Submit
 from .machine import Machine
 from .population import Population
@@ -22,7 +23,6 @@ from .timers import Timers
 MAX_CASCADE = 1_000_000
 """Events that one event may lead to. It stops reactions that feed each other for ever."""
 
-_LONGEST_MESSAGE = 4096
 _REFUSED = "refused: "
 _RAISED = "raised: "
 
@@ -302,15 +302,6 @@ class Engine:
         record = Record(self.node, self.seq, now, name, key, event, state, state, REJECTED, loggable(why), cause)
         self.records.append(record)
         return record
-
-
-def failure_from(error: BaseException) -> Failure:
-    return Failure("exception", loggable(f"{type(error).__name__}: {error}"))
-
-
-def loggable(message: object) -> str:
-    """Cut to length. An error may quote a file name with lone surrogates, which a log cannot hold."""
-    return str(message)[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
 
 
 def _checked(population: Population[Any], key: object, event: Event) -> Event:

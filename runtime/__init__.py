@@ -6,7 +6,7 @@ from ..fsm.request.policies import Candidate, Demand, kv_affinity
 from ..fsm.room.protocol import Deadlines
 from ..fsm.room.status import Status
 from ..fsm.worker.hints import WorkerInfo
-from ..fsm.worker.protocol import Device, Endpoint
+from ..fsm.worker.protocol import Device, Endpoint, Role
 from .cache.cache_worker import CacheWorker
 from .cache.hashing import block_hashes
 from .cache.lease import Lease
@@ -52,6 +52,7 @@ __all__ = [
     "Receiver",
     "Request",
     "RequestError",
+    "Role",
     "Room",
     "RoomExistsError",
     "Router",

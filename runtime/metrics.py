@@ -14,7 +14,7 @@ from ..events.extras import from_extra
 from ..events.peers import name_of
 from ..events.record import Record
 from ..fsm.table import NEW, Entity
-from .node import Node
+from .node import Node, host_of
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -60,7 +60,7 @@ class Metrics:
 
 class _Tally:
     def __init__(self, node: Node) -> None:
-        self._node, self._host = node, node._host
+        self._node, self._host = node, host_of(node)
         self._unfinished = Counter[tuple[str, str]]()
         self._verdicts = Counter[tuple[str, str]]()
         self._failures = Counter[tuple[str, str]]()

@@ -363,3 +363,10 @@ def _place_of(rank: int, world_size: int, stages: int, groups: int) -> Place:
     numbers = {"rank": rank, "world_size": world_size, "stages": stages, "groups": groups}
     place = Place(**{name: whole_number(value, name) for name, value in numbers.items()})
     return ALONE if place == ALONE else place  # a default is left out of every message
+
+
+def host_of(node: object) -> Host:
+    """For what users build on a node."""
+    if not isinstance(node, Node):
+        raise TypeError(f"node must be a Node, not {node!r}")
+    return node._host  # pyright: ignore[reportPrivateUsage]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
+from ..events.peers import node_name_of
 from .scheduler import VirtualWaiter
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Collectives:
 
     def all_gather(self, driver: "SimDriver", data: bytes) -> list[bytes]:
         place, waiter = driver.place, driver.waiter()
-        key = (driver.name.partition(":")[0], place.group)
+        key = (node_name_of(driver.name), place.group)
         this = self._rounds[key]
         this.arrived = {rank: entry for rank, entry in this.arrived.items() if not entry[0].dead}
         others = [entry[2] for entry in this.arrived.values()]

@@ -1,16 +1,18 @@
 """What can go wrong in a simulation, as plain values. Scenario files spell them the same way."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal, get_args
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 _Direction = Literal["both", "in", "out"]
 _RANGES = {"by_s": (0, 1e6), "land_after_s": (0, 1e6), "share": (0, 1)}
 
 
 class _Fault(Struct, frozen=True, kw_only=True, tag_field="kind", forbid_unknown_fields=True, repr_omit_defaults=True):
-    nodes: tuple[str, ...]
+    nodes: Sequence[str]
     at_s: float = 0.0
     for_s: float = math.inf
     """By default, until the world heals."""
@@ -18,6 +20,7 @@ class _Fault(Struct, frozen=True, kw_only=True, tag_field="kind", forbid_unknown
     def __post_init__(self) -> None:
         if isinstance(self.nodes, str) or not self.nodes:
             raise ValueError(f"nodes must be a list of names, not {self.nodes!r}")
+        force_setattr(self, "nodes", tuple(self.nodes))
         if not (0 <= self.at_s < math.inf and self.for_s >= 0):
             raise ValueError("at_s and for_s must be seconds, not negative")
         for name, (low, high) in _RANGES.items():
@@ -99,13 +102,16 @@ class FaultPlan(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):
     delay: float = 0.0
     """The share that is held back, and so reordered, by up to `max_delay_s`."""
     max_delay_s: float = 1.0
-    faults: tuple[Fault, ...] = ()
+    faults: Sequence[Fault] = ()
 
     def __post_init__(self) -> None:
         if not all(0 <= share <= 1 for share in (self.drop, self.duplicate, self.delay)):
             raise ValueError("drop, duplicate and delay are shares from 0 to 1")
         if not 0 <= self.max_delay_s <= 1e6:
             raise ValueError("max_delay_s must be from 0 to 1e6 seconds")
+        if isinstance(self.faults, _Fault):
+            raise TypeError(f"faults is a list: write faults=[{self.faults!r}]")
+        force_setattr(self, "faults", tuple(self.faults))
         for fault in self.faults:
             check_fault(fault)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+STATISTICS = ("mean", "p50", "p90", "p99")
 _NEVER = 1e300
 """Stands for infinity, between two of which NumPy cannot interpolate."""
 
@@ -24,7 +25,7 @@ def statistic(name: str, values: NDArray[Any]) -> float | None:
 
 
 def distribution(values: NDArray[Any]) -> dict[str, float | None]:
-    return {name: statistic(name, values) for name in ("mean", "p50", "p90", "p99")}
+    return {name: statistic(name, values) for name in STATISTICS}
 
 
 def figure_text(figure: object) -> str:

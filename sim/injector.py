@@ -167,14 +167,14 @@ class Injector:
         self._paused.update(fault.nodes)
         for name in fault.nodes:
             world._nodes[name].driver.running = False
-            world._nodes[name].driver.note_motion(world.now)
+            world._nodes[name].driver.note_motion(world.now())
 
         def resume() -> None:
             self._paused.subtract(fault.nodes)
             for name in fault.nodes:
                 if not self._paused[name]:
                     world._scheduler.resume(world._nodes[name].driver)
-                    world._nodes[name].driver.note_motion(world.now)
+                    world._nodes[name].driver.note_motion(world.now())
 
         return resume
 
@@ -182,12 +182,12 @@ class Injector:
         processes = [self._world._nodes[name].driver for name in fault.nodes]
         for process in processes:
             process.hangs += 1
-            process.note_motion(self._world.now)
+            process.note_motion(self._world.now())
 
         def go_on() -> None:
             for process in processes:
                 process.hangs -= 1
-                process.note_motion(self._world.now)
+                process.note_motion(self._world.now())
                 self._world._scheduler.offer_backlog(process)
 
         return go_on

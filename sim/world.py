@@ -4,7 +4,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -15,6 +15,8 @@ from ..events.log import LogError
 from ..events.peers import check_name, node_name_of, rank_name
 from ..fsm.room.sharding import Place
 from ..runtime import Node, Pool, QuarantineError
+from ..runtime.handles.checks import block_indices
+from ..runtime.hosting.waits import wait_limit
 from ..transports.address import join_address, split_address
 from ..transports.plugin import Fences, check_fences
 from .audit.auditor import Auditor, Violation
@@ -100,7 +102,6 @@ class World:
         self._inspects_steps = True
         self._injector = Injector(self, seed, faults or FaultPlan())
 
-    @property
     def now(self) -> float:
         return self._scheduler.now
 
@@ -120,6 +121,8 @@ class World:
 
         With `standby_for=`, it is a standby of that name, which starts again whenever it is deposed.
         """
+        if not callable(loop):
+            raise TypeError(f"loop is a function of a node, not {loop!r}")
         self._add(name, loop, listen, options)
 
     def node(self, name: str, *, listen: str | None = None, **options: Any) -> Node:
@@ -134,7 +137,7 @@ class World:
         if seconds is None:
             self._run_until(self._is_idle)
         else:
-            end = self.now + seconds
+            end = self.now() + wait_limit(seconds)
             self._scheduler.run(end)
             while self._scheduler.interrupted:
                 self._scheduler.run(end)
@@ -143,7 +146,7 @@ class World:
         """Begins a fault at its `at_s`, or now if that has passed."""
         self._check_outside_loops()
         check_fault(fault)
-        if fault.at_s > self.now or isinstance(fault, Skew):
+        if fault.at_s > self.now() or isinstance(fault, Skew):
             self._injector.schedule(fault)
         else:
             self._injector.begin_now(fault)
@@ -157,7 +160,7 @@ class World:
         if not isinstance(pool, Pool):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"pool must be what register() returned, not {pool!r}")
         if isinstance(driver := pool._desk.host.driver, SimDriver) and not driver.dead:
-            self._auditor.freed(pool._desk.held.values(), pool, blocks)
+            self._auditor.freed(pool._desk.held.values(), pool, _checked_blocks(blocks, pool))
 
     def story(self, key: int | str) -> str:
         """What happened to a request, room or worker, over all nodes."""
@@ -173,7 +176,7 @@ class World:
             if error is None:
                 self._injector.check_skewed_names()
                 if (
-                    self.now == 0 and self._scheduler.loops
+                    self.now() == 0 and self._scheduler.loops
                 ):  # or loops that were never run would pass for want of reaching their asserts
                     self.run()
                 self._drain()
@@ -229,7 +232,9 @@ class World:
         else:
             restart = Shutdown(nodes=(name,), for_s=_RESTART_S)
             node._host.on_resume.append(inspect)
-            node._host.on_depose.append(lambda: self._scheduler.at(self.now, driver, self._injector.begin_now, restart))
+            node._host.on_depose.append(
+                lambda: self._scheduler.at(self.now(), driver, self._injector.begin_now, restart)
+            )
         if loop is not None:
             self._scheduler.spawn(driver, partial(node.run_loop, loop))
         return node
@@ -240,7 +245,7 @@ class World:
         def close() -> None:
             with suppress(QuarantineError, LogError):  # the process exits all the same
                 node.close()
-            self._scheduler.at(self.now, node.driver, lambda _: self._kill(name, keep_log_tail=False))
+            self._scheduler.at(self.now(), node.driver, lambda _: self._kill(name, keep_log_tail=False))
 
         if not node.driver.dead:
             node.shutting_down = True
@@ -257,14 +262,14 @@ class World:
     def _run_until(self, done: Callable[[], bool]) -> None:
         scheduler = self._scheduler
         while not done():
-            if scheduler.is_empty() or self.now > self._limit_s:
+            if scheduler.is_empty() or self.now() > self._limit_s:
                 why = "nothing more can happen" if scheduler.is_empty() else f"limit_s={self._limit_s:g} has passed"
                 waiting = [describe(leftover) for leftover in islice(unfinished(self._nodes, self._wire), 10)]
                 if scheduler.timed_waits:
                     loops = ", ".join(dict.fromkeys(process.name for process in scheduler.loops.values()))
                     waiting.append(f"loops on {loops} have not returned; for one that never does, use run(seconds)")
-                raise StalledError("\n  ".join([f"the simulation stalled at {self.now:g} s: {why}", *waiting]))
-            scheduler.run(self.now + _CHECK_EVERY_S)
+                raise StalledError("\n  ".join([f"the simulation stalled at {self.now():g} s: {why}", *waiting]))
+            scheduler.run(self.now() + _CHECK_EVERY_S)
 
     def _is_idle(self) -> bool:
         scheduler = self._scheduler
@@ -277,16 +282,16 @@ class World:
         return not any(unfinished(self._nodes, self._wire, users_too=True))
 
     def _is_drained(self) -> bool:
-        if self._wire.in_flight or self.now < self._network.quiet_at:
+        if self._wire.in_flight or self.now() < self._network.quiet_at:
             return False
         logs_recovered = all(node._host.closed or not node._host.journal.error for node in self._nodes.values())
         return logs_recovered and not any(unfinished(self._nodes, self._wire))
 
     def _drain(self) -> None:
         self.heal()
-        end = max(self.now, self._network.quiet_at, self._wire.quiet_at) + _DRAIN_S
+        end = max(self.now(), self._network.quiet_at, self._wire.quiet_at) + _DRAIN_S
         self.run(2 * self._network.latency_s)
-        while self.now < end and not self._is_drained():
+        while self.now() < end and not self._is_drained():
             self.run(_CHECK_EVERY_S)
         for leftover in unfinished(self._nodes, self._wire):
             node, _, entity = leftover
@@ -314,3 +319,8 @@ class World:
     def _check_outside_loops(self) -> None:
         if self._scheduler.is_inside_loop():
             raise RuntimeError("a spawned loop cannot run the world or inject faults; it waits with its node")
+
+
+def _checked_blocks(blocks: Iterable[int], pool: Pool) -> tuple[int, ...]:
+    in_order = sorted(blocks) if isinstance(blocks, Set) else blocks
+    return block_indices(in_order, pool.name, pool.blocks)[0]

@@ -33,6 +33,12 @@ def test_imports_only_go_down(folder):
         assert top == folder or LEVELS.get(top, -1) < LEVELS[folder], f"{path} imports {module}"
 
 
+def test_the_runtimes_foundations_import_nothing_that_is_built_on_them():
+    for folder, allowed in {"hosting": ["hosting"], "handles": ["handles", "hosting"]}.items():
+        for path, module in imports_of(f"runtime/{folder}"):
+            assert not module.startswith("runtime") or module.split(".")[1] in allowed, f"{path} imports {module}"
+
+
 def test_connectors_use_only_what_is_exported():
     found = 0
     for path in (ROOT / "connectors").rglob("*.py"):

@@ -21,7 +21,7 @@ def test_nothing_has_left_or_changed_and_nothing_is_public_by_accident():
 )
 def test_the_manual_names_all_of_it(kind):
     manual = set(re.findall(r"\w+", "".join(page.read_text() for page in PAGES)))
-    lines = [re.sub(r"=[^,)]*|: .*", "", line) for line in LISTED if re.match(kind, line)]
+    lines = [re.sub(r"=[^,)]*|( unpacks as| options)?: .*", "", line) for line in LISTED if re.match(kind, line)]
     names = {
         name for line in lines for name in re.findall(r"\w+", re.sub(r"^returned \w+|^metric kvratchet_", "", line))
     }

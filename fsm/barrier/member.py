@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ...events.event import Event, Failure, Message
-from ..effects import Effect, Send
+from ..effects import NODE, Effect, Send
 from ..machine import Machine
 from ..peer.machine import PeerGone, PeersHungUp, PeerSilent
 from ..table import FAILED, NEW, NO_DEADLINE, STAY, Data, Entity, Expired, State, edge
@@ -109,7 +109,7 @@ def _to_leader(seat: Entity[Attendance], message: Message) -> Effect:
 
 
 def _knock(seat: Entity[Attendance]) -> Iterator[Effect]:
-    yield Send(seat.data.address, "node", seat.data.barrier, Knock(seat.key))
+    yield Send(seat.data.address, NODE, seat.data.barrier, Knock(seat.key))
 
 
 def _report(seat: Entity[Attendance]) -> Iterator[Effect]:

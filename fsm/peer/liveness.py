@@ -34,7 +34,10 @@ class Timeouts(Value, kw_only=True):
         if not all(0 < seconds < math.inf for seconds in (self.heartbeat, self.resend, self.drain, self.lease)):
             raise ValueError("Timeouts: heartbeat, resend, drain and lease must be positive numbers of seconds")
         if not 2 * self.heartbeat <= self.suspect <= self.retire:
-            raise ValueError("Timeouts: suspect must be at least two heartbeats, and retire at least suspect")
+            raise ValueError(
+                "Timeouts: suspect must be at least two heartbeats, and retire at least suspect;"
+                f" here heartbeat={self.heartbeat:g}, suspect={self.suspect:g} and retire={self.retire:g}"
+            )
 
 
 class Liveness:

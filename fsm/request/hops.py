@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..room.protocol import split_room_key
 from ..worker.protocol import Origin, Role
 
 _SENDER_TO: dict[Role, Role] = {"prefill": "encode", "decode": "prefill"}
@@ -10,8 +11,8 @@ _SENDER_TO: dict[Role, Role] = {"prefill": "encode", "decode": "prefill"}
 def sender_args(attempt: str, request: str, role: Role) -> dict[str, Any] | None:
     if role not in _SENDER_TO.values():
         return None
-    room, _, number = attempt.rpartition("@")
-    return {"id": f"{room}/embeddings" if role == "encode" else room, "attempt": int(number), "request": request}
+    room, number = split_room_key(attempt)
+    return {"id": f"{room}/embeddings" if role == "encode" else room, "attempt": number, "request": request}
 
 
 def receiver_args(attempt: str, request: str, role: Role, origin: Origin | None) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass
 from operator import attrgetter
 
 from msgspec import Struct
@@ -88,9 +89,23 @@ def kv_affinity(
         raise ValueError(f"cache_credit and contention must be numbers from 0 up, not {cache_credit} and {contention}")
     if not (0 <= host_share <= 1 and 0 <= disk_share <= 1):
         raise ValueError(f"host_share and disk_share must be from 0 to 1, not {host_share} and {disk_share}")
-    shares: dict[Tier, float] = {"device": 1, "host": host_share, "disk": disk_share}
+    return _KvAffinity(cache_credit, host_share, disk_share, contention)
 
-    def choose(workers: Sequence[Candidate], demand: Demand) -> Candidate:
+
+@dataclass(frozen=True)
+class _KvAffinity:
+    """Not a closure, since a sweep sends it to other processes."""
+
+    cache_credit: float
+    host_share: float
+    disk_share: float
+    contention: float
+
+    def __str__(self) -> str:
+        return f"kv-affinity({', '.join(f'{weight:g}' for weight in astuple(self))})"
+
+    def __call__(self, workers: Sequence[Candidate], demand: Demand) -> Candidate:
+        shares: dict[Tier, float] = {"device": 1, "host": self.host_share, "disk": self.disk_share}
         tiers: list[Tier] = [tier for tier, bits in demand._match.bits.items() if bits]  # pyright: ignore[reportPrivateUsage]
 
         def cost(worker: Candidate) -> float:
@@ -98,7 +113,7 @@ def kv_affinity(
             for tier in tiers:
                 if (tokens := demand.cached(worker, tier=tier, common=False)) > reach:
                     saved, reach = saved + shares[tier] * (tokens - reach), tokens
-            return worker.score + contention * demand.contending(worker) - cache_credit * saved
+            return worker.score + self.contention * demand.contending(worker) - self.cache_credit * saved
 
         best = min([workers[0], *demand.holders(workers)], key=cost)
         lowest = cost(best)
@@ -108,8 +123,6 @@ def kv_affinity(
             if (own := cost(worker)) < lowest:
                 best, lowest = worker, own
         return best
-
-    return choose
 
 
 POLICIES: dict[str, Policy] = {"round-robin": round_robin, "least-load": least_load, "kv-affinity": kv_affinity()}

@@ -167,9 +167,9 @@ REQUEST: Machine[Request] = Machine(
     states=[
         State(QUEUED,      rank=0, deadline=_queue_time, owes=_inform, entered=_route,
               waits_for="a prefill and a decode worker, or a union worker, to be serving and not full"),
-        State(RUNNING,     rank=0, deadline=NO_DEADLINE, owes=_inform, waits_for="its attempt, which has the deadline"),
+        State(RUNNING,     rank=0, deadline=NO_DEADLINE, owes=_inform, waits_for="its workers' first token"),
         State(BACKING_OFF, rank=0, deadline=_backoff,    owes=_inform, waits_for="the time to retry"),
-        State(STREAMING,   rank=1, deadline=NO_DEADLINE, owes=_inform, waits_for="its attempt, which has the deadline"),
+        State(STREAMING,   rank=1, deadline=NO_DEADLINE, owes=_inform, waits_for="its last worker to finish"),
         State(DONE,   final=True, deadline=TELL_OUTCOME_S, owes=_inform),
         State(FAILED, final=True, deadline=TELL_OUTCOME_S, owes=_inform, entered=_end_attempt),
     ],

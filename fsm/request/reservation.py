@@ -6,7 +6,7 @@ from ..worker.protocol import Origin, Role, Task
 # How far a leg has come. It only rises, so reports may arrive in any order.
 OFFERED, ACCEPTED, PRODUCING, ENDED = range(4)
 
-_IMAGE_PATCH = 32
+PATCH_PIXELS = 32
 
 
 class Leg(Value):
@@ -48,4 +48,4 @@ def demand_of(role: Role, task: Task, cached_tokens: int) -> tuple[int, int]:
 
 
 def image_tokens(height: int, width: int) -> int:
-    return -(-height // _IMAGE_PATCH) * -(-width // _IMAGE_PATCH)
+    return -(-height // PATCH_PIXELS) * -(-width // PATCH_PIXELS)

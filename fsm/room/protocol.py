@@ -29,6 +29,11 @@ def room_key(id: int | str, attempt: int) -> str:
     return f"{id}@{attempt}"
 
 
+def split_room_key(key: str) -> tuple[str, int]:
+    id, _, attempt = key.rpartition("@")
+    return id, int(attempt)
+
+
 def hold_key(room: str, ticket: int) -> str:
     return f"{room}#{ticket}"
 

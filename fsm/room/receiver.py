@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ...events.event import Failure
 from ...events.peers import is_peer, name_of
-from ..effects import Effect, Send, Submit
+from ..effects import NODE, Effect, Send, Submit
 from ..machine import Machine
 from ..peer.machine import PeerGone, PeerSilent
 from ..table import FAILED, NEW, STAY, Entity, Expired, State, edge, ignore, reject
@@ -48,7 +48,7 @@ def _hold_blocks(room: Entity[Receiver], event: OpenReceiver) -> tuple[Effect]:
 def _find(room: Entity[Receiver]) -> Effect:
     data = room.data
     heads = tuple([layout.heads for layout in data.terms.layouts])
-    return Send(data.address, "node", room.key, Find(data.ticket, data.terms.place, data.ranks, heads, data.group))
+    return Send(data.address, NODE, room.key, Find(data.ticket, data.terms.place, data.ranks, heads, data.group))
 
 
 def _join(room: Entity[Receiver]) -> Iterator[Effect]:

@@ -6,8 +6,8 @@ from functools import partial
 from ...events.event import Value
 from ...events.tiers import Tier
 from ...fsm.cache.tiers import Holding, Tiers, Transfer
-from ..groups.commander import Pending
-from ..handles.checks import MAX_BLOCK_HASHES, block_hashes_of, chained_hashes, whole_number
+from ..groups.commander import PendingCommand
+from ..handles.checks import MAX_BLOCK_HASHES, chained_hashes, checked_hashes, whole_number
 from ..hosting.host import Host
 from ..serving.cache_reports import MAX_REPORTED_BLOCKS
 from ..serving.worker import Worker
@@ -32,13 +32,13 @@ class BlockCache:
     def __init__(self, host: Host, device_blocks: int) -> None:
         self._host = host
         self._tiers = Tiers({"device": device_blocks})
-        self._under_way: dict[Pending, tuple[Transfer, Lease | None]] = {}
+        self._under_way: dict[PendingCommand, tuple[Transfer, Lease | None]] = {}
         self._failed_transfers = 0
         self._reported_to: Worker | None = None
 
     def lookup(self, hashes: Sequence[int]) -> list[Tier]:
         """For each block of the longest cached prefix, the fastest tier that has it. It changes nothing."""
-        checked = block_hashes_of(hashes, "hashes", MAX_BLOCK_HASHES)
+        checked = checked_hashes(hashes, "hashes", MAX_BLOCK_HASHES)
         self._host.driver.polled()
         with self._host.lock:
             self._check_usable()

@@ -13,11 +13,10 @@ from ...events.tiers import Copy
 from ...fsm.cache.sizing import Plan, RankPool
 from ...fsm.group.protocol import CLOSED_FAILURE
 from ..groups.barrier import BarrierError
-from ..groups.commander import WorkerError
-from ..groups.group import TIMEOUT_S
+from ..groups.commander import TIMEOUT_S, WorkerError
 from ..groups.rank import Commands, Follower, take_seat
 from ..handles.closing import SlowToClose
-from ..node import Node
+from ..node import Node, host_of
 from ..rooms.pool import Pool, QuarantineError
 
 _CHUNK_BYTES = 64 * 2**20
@@ -43,7 +42,7 @@ class CacheWorker(SlowToClose):
     ) -> None:
         self.failure: Failure | None = None
         """Why it has stopped serving, unless that is because either side was closed."""
-        self._host, self._pool = node._host, pool
+        self._host, self._pool = host_of(node), pool
         self._announced = self._stopped = False
         rank = node.rank if rank is None else rank
         world_size = node.world_size if world_size is None else world_size

@@ -6,16 +6,16 @@ import logging
 from functools import partial
 
 from ...events.event import Failure
+from ...events.text import loggable
 from ...fsm.cache.sizing import RankPool, Sizes
 from ...fsm.cache.tiers import Holding, Tiers, Transfer
-from ...fsm.engine import loggable
 from ...fsm.group.protocol import CREATE
-from ..groups.commander import Commander, Pending, WorkerError
-from ..groups.group import TIMEOUT_S, WorkerGroup, check_world_size
+from ..groups.commander import TIMEOUT_S, Commander, PendingCommand, WorkerError
+from ..groups.group import WorkerGroup, check_world_size
 from ..handles.checks import seconds
 from ..handles.closing import SlowToClose
 from ..handles.values import pack, unpack
-from ..node import Node
+from ..node import Node, host_of
 from .block_cache import BlockCache
 from .lease import Lease
 
@@ -46,7 +46,7 @@ class TieredCache(BlockCache, SlowToClose):
         timeout: float = TIMEOUT_S,
         transfer_timeout: float = 30,
     ) -> None:
-        super().__init__(node._host, 0)
+        super().__init__(host_of(node), 0)
         sizes = Sizes(host_gb, host_blocks, disk_gb, disk_blocks)
         size = node.world_size if world_size is None else check_world_size(world_size)
         self._transfer_s = seconds(transfer_timeout, "transfer_timeout")
@@ -54,7 +54,7 @@ class TieredCache(BlockCache, SlowToClose):
         self._offload_blocks = 0
         self._started = False
         self._start_error: Exception | None = None
-        self._overdue: set[Pending] = set()
+        self._overdue: set[PendingCommand] = set()
         """They have failed, and some rank may still be copying."""
         self._offload_error: WorkerError | None = None
         self._last_warning = ""

@@ -12,17 +12,17 @@ from typing import Any, Generic, TypeVar
 
 from ...events.event import Failure
 from ...events.peers import check_name, name_of
+from ...events.text import failure_from, loggable
 from ...fsm.barrier.leader import BARRIER, MET, RELEASED, Barrier, Lead, Release
 from ...fsm.barrier.member import ATTENDANCE, PASSED, Arrive, Attend, Attendance, Refrain
 from ...fsm.barrier.protocol import Opened, Progress, barrier_id
-from ...fsm.engine import failure_from, loggable
 from ...fsm.machine import Machine
 from ...fsm.table import D
 from ..handles.checks import id_text, seconds, whole_number
 from ..handles.closing import Closable
 from ..handles.handle import Handle
 from ..handles.values import check_type, pack, unpack
-from ..node import Node
+from ..node import Node, host_of
 
 MAX_MEMBERS = 4096
 TIMEOUT_S = 120.0
@@ -45,7 +45,7 @@ class BarrierError(RuntimeError):
 
 class _Side(Handle[D], Closable, Generic[D, T]):
     def __init__(self, node: Node, machine: Machine[D], name: str, generation: int, type: Any) -> None:
-        super().__init__(node._host, machine)
+        super().__init__(host_of(node), machine)
         self._id = barrier_id(check_name(name, "a barrier"), whole_number(generation, "generation"))
         self._type = check_type(type)
         self._then: Callable[[], None] | None = None

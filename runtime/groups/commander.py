@@ -11,8 +11,10 @@ from ...fsm.group.protocol import CLOSED_FAILURE, RankFailure, seat_name
 from ...fsm.table import FAILED, Entity, Fail
 from ..handles.handle import Handle
 from ..hosting.host import Stale
-from ..node import Node
+from ..node import Node, host_of
 from .barrier import BarrierLeader
+
+TIMEOUT_S = 600.0
 
 
 class WorkerError(RuntimeError):
@@ -46,7 +48,7 @@ class WorkerError(RuntimeError):
         return "\n".join(lines)
 
 
-class Pending:
+class PendingCommand:
     """A command that somebody waits for. Its outcome is set once, so a late answer changes nothing."""
 
     def __init__(self, key: str, what: str) -> None:
@@ -60,13 +62,13 @@ class Pending:
 
 class Commander(Handle[Group]):
     def __init__(self, node: Node, name: str, generation: int, world_size: int, timeout: float, grace_s: float) -> None:
-        super().__init__(node._host, GROUP)
+        super().__init__(host_of(node), GROUP)
         self.watcher: Stale | None = None
         """It is published after each change of the group or of a command."""
         self._grace_s = grace_s
         self._formed = False
         self._lost_early: dict[int, RankFailure] = {}
-        self._pending: dict[str, Pending] = {}
+        self._pending: dict[str, PendingCommand] = {}
         self._commands: dict[str, Entity[Command]] = {}
         """In the order of their issue, until no rank can still be running them."""
         self._ended: dict[str, None] = {}
@@ -99,23 +101,23 @@ class Commander(Handle[Group]):
         if self._has_ended():
             raise WorkerError(what, self._entity.failure or CLOSED_FAILURE, dict(self._entity.data.lost))
 
-    def is_settled(self, pending: Pending) -> bool:
+    def is_settled(self, pending: PendingCommand) -> bool:
         """Whether no rank can still be running it."""
         return pending.key not in self._commands and not (self._has_ended() and type(pending.outcome) is WorkerError)
 
-    def issue(self, name: str, arguments: bytes, timeout: float, request: str | None, what: str) -> Pending:
+    def issue(self, name: str, arguments: bytes, timeout: float, request: str | None, what: str) -> PendingCommand:
         host = self._host
         with host.lock:
             self.check_alive(what)
             host.check_open()
             key = f"{self._key}/{next(host.serials)}"
-            pending = self._pending[key] = Pending(key, what)
+            pending = self._pending[key] = PendingCommand(key, what)
             start = None if self._commands else self._next_start()
             due_at = host.now() + timeout
             host.submit(COMMAND, key, Issue(self._key, name, arguments, due_at, self._grace_s, start, request))
             return pending
 
-    def forsake(self, pending: Pending) -> None:
+    def forsake(self, pending: PendingCommand) -> None:
         """Nobody waits for it any more. If it has not started, it never will."""
         with self._host.lock:
             if self._host.is_running() and not pending.has_ended():

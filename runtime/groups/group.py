@@ -10,18 +10,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from ...fsm.group.protocol import CREATE
-from ..handles.checks import id_text, seconds, wait_limit, whole_number
+from ..handles.checks import id_text, seconds, whole_number
 from ..handles.closing import SlowToClose
 from ..handles.values import check_type, pack, unpack
+from ..hosting.waits import wait_limit
 from ..node import Node
 from .barrier import MAX_MEMBERS
-from .commander import Commander, Pending, WorkerError
+from .commander import TIMEOUT_S, Commander, PendingCommand, WorkerError
 from .rank import Briefing, launched_node
 
 if TYPE_CHECKING:
     from .launcher import Launcher
 
-TIMEOUT_S = 600.0
 GRACE_S = 5.0
 _START = "the group's start"
 
@@ -147,7 +147,7 @@ class WorkerGroup(SlowToClose):
         pending = self._commander.issue(command, _pack_arguments(arguments), left_s, None, what)
         return self._results(self._wait(pending), type)
 
-    def _issue(self, command: str, arguments: Arguments, timeout: float, request: object, type: Any) -> Pending:
+    def _issue(self, command: str, arguments: Arguments, timeout: float, request: object, type: Any) -> PendingCommand:
         name = id_text(command, "a command's name")
         label = None if request is None else id_text(request, "request")
         if type is not Any:
@@ -159,14 +159,14 @@ class WorkerGroup(SlowToClose):
             self._node._host.check_usable()
             return self._commander.issue(name, packed, seconds(timeout, "timeout"), label, what)
 
-    def _wait(self, pending: Pending) -> Pending:
+    def _wait(self, pending: PendingCommand) -> PendingCommand:
         try:
             self._node._host.waits.until(pending, pending.has_ended, None)
         finally:
             self._commander.forsake(pending)
         return pending
 
-    def _results(self, pending: Pending, type: Any) -> list[Any]:
+    def _results(self, pending: PendingCommand, type: Any) -> list[Any]:
         if pending.outcome is None:
             raise RuntimeError(f"{pending.what} was cut short, since node {self._node.name} has stopped")
         if isinstance(pending.outcome, WorkerError):

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from ...events.event import Failure, Value
-from ...fsm.engine import failure_from, loggable
+from ...events.text import failure_from, loggable
 from ...fsm.group.protocol import CREATE, RankFailure, Run, seat_name
 from ...fsm.group.rank import BUSY, RANK, Conclude, Enrol, Rank
 from ...fsm.peer.liveness import Timeouts
@@ -25,7 +25,7 @@ from ..handles.handle import Handle
 from ..handles.values import pack, unpack
 from ..node import Node
 from .barrier import BarrierError, BarrierMember
-from .commander import WorkerError
+from .commander import TIMEOUT_S, WorkerError
 
 Commands = Mapping[str, Callable[..., object]]
 Create = Callable[..., Commands]
@@ -58,7 +58,7 @@ def serve_commands(
     node: Node | None = None,
     rank: int | None = None,
     world_size: int | None = None,
-    timeout: float = 600,
+    timeout: float = TIMEOUT_S,
 ) -> None:
     """Joins the group that `leader` adopts, and runs its commands. Returns when it is closed, and raises if it fails.
 

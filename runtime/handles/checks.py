@@ -1,6 +1,5 @@
 """What users pass in, checked before anything changes."""
 
-import math
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from operator import index
@@ -51,23 +50,13 @@ def seconds(value: Any, what: str) -> float:
     return float(value)
 
 
-def wait_limit(timeout: Any) -> float:
-    """What is left of a caller's time may be negative."""
-    try:
-        if timeout is None or not math.isnan(timeout):
-            return math.inf if timeout is None else float(timeout)
-    except TypeError:
-        pass
-    raise ValueError(f"timeout is a number of seconds, or None for no limit, not {timeout!r}")
-
-
 def check_role(role: Any) -> Role:
     if role not in ROLES:
         raise ValueError(f"a role is one of {', '.join(ROLES)}, not {role!r}")
     return ROLES[ROLES.index(role)]
 
 
-def block_hashes_of(given: Any, what: str, limit: int) -> tuple[int, ...]:
+def checked_hashes(given: Any, what: str, limit: int) -> tuple[int, ...]:
     try:
         hashes = tuple(map(index, given))
     except TypeError as error:
@@ -80,7 +69,7 @@ def block_hashes_of(given: Any, what: str, limit: int) -> tuple[int, ...]:
 
 
 def chained_hashes(given: Any) -> tuple[int, ...]:
-    hashes = block_hashes_of(given, "hashes", MAX_BLOCK_HASHES)
+    hashes = checked_hashes(given, "hashes", MAX_BLOCK_HASHES)
     if len(set(hashes)) < len(hashes):
         raise ValueError("hashes has a repeat, so they are not chained: make them with block_hashes()")
     return hashes

@@ -6,7 +6,7 @@ from typing import Self
 
 
 class Closable(ABC):
-    """Its `close` never waits, so no cancellation can cut the end of an `async with` short."""
+    """The end of its `async with` awaits nothing, so no cancellation can cut that short."""
 
     @abstractmethod
     def close(self) -> None: ...

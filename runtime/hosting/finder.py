@@ -15,6 +15,7 @@ from .host import Host
 
 _SEEKERS = (RECEIVER.name, ATTENDANCE.name, REGISTRATION.name)
 MEMBER_MACHINES = (REGISTRATION.name, ASSIGNMENT.name, BOOKING.name, CALL.name)
+"""Only a coordinator writes to these."""
 _NAMES_REMEMBERED = 16_384
 
 
@@ -68,7 +69,8 @@ class Finder:
             self._terms[office] = _Term(epoch, holder)
             if known:
                 self._host.engine.timers.hurry(MEMBER_MACHINES, now)
-        return epoch >= known
+        # A restored database gives an epoch out again. Its second holder is refused, and the next one is heard.
+        return epoch >= known and (not epoch or self._terms[office].holder == holder)
 
     def names_changed(self, names: set[str]) -> None:
         host, discovery = self._host, self._discovery

@@ -13,9 +13,10 @@ from ...events.event import Event
 from ...events.log import DeposedError, Leased, LogError
 from ...events.peers import address_of, incarnation_of, peer_id
 from ...events.record import Cause, Record
+from ...events.text import failure_from
 from ...fsm.builtin import BUILT_IN
-from ...fsm.effects import Effect
-from ...fsm.engine import Asked, Engine, failure_from
+from ...fsm.effects import NODE, Effect
+from ...fsm.engine import Asked, Engine
 from ...fsm.machine import Machine
 from ...fsm.peer.liveness import Liveness, Timeouts
 from ...fsm.request.ledger import Ledger
@@ -28,9 +29,6 @@ from .fingerprint import fingerprint
 from .journal import Journal
 from .tenure import Tenure
 from .waits import Waits
-
-NODE = "node"
-"""In place of a machine's name: the message is for the node itself."""
 
 _BATCH_RECORDS = 512
 _STALL_S = 1.0

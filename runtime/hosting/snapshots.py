@@ -118,9 +118,12 @@ class Rebuilt:
 
     def is_still_in(self, store: LogStore, stream: str) -> bool:
         """A database that is restored loses records, and others then take their numbers."""
-        last = self._last_batch
-        found = last and next(store.batches(stream, last.first_seq - 1), None)
-        return last is None or found == last or store.forgotten(stream) >= last.first_seq
+        if last := self._last_batch:
+            found = next(store.batches(stream, last.first_seq - 1), None)
+            return found == last or store.forgotten(stream) >= last.first_seq
+        if self.snapshot:
+            return self.snapshot.seq in store.snapshots(stream) or store.forgotten(stream) > self.snapshot.seq
+        return True
 
     def is_by_this_code(self, engine: Engine) -> bool:
         sections = self.snapshot.machines if self.snapshot else {}

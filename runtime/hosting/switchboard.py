@@ -23,10 +23,11 @@ from ...events.codec import (
 from ...events.event import Event, Failure, Message
 from ...events.log import DeposedError
 from ...events.peers import address_of, incarnation_of, is_name, is_peer, name_of, node_name_of
+from ...events.text import loggable
 from ...fsm.barrier.member import ATTENDANCE, KNOCKING
 from ...fsm.barrier.protocol import Knock
-from ...fsm.effects import Send
-from ...fsm.engine import Asked, loggable
+from ...fsm.effects import NODE, Send
+from ...fsm.engine import Asked
 from ...fsm.peer.machine import PEER, Departed, PeerGone, Unreachable
 from ...fsm.request.attempt import ATTEMPT
 from ...fsm.request.request import REQUEST
@@ -47,7 +48,7 @@ from ...transports.address import split_address
 from ...transports.plugin import LATE_FRAME
 from .doors import Doors
 from .finder import MEMBER_MACHINES, Finder
-from .host import NODE, Host
+from .host import Host
 
 
 class Ping(Message):
@@ -84,7 +85,6 @@ class Handshake(Message):
 _FOR_LISTENERS = (Handshake, *HINTS)
 _NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Outranked, Find, Present, Knock, *_FOR_LISTENERS))
 _COORDINATORS = (WORKER.name, ROUTER.name, REQUEST.name, ATTEMPT.name)
-"""Only a coordinator writes to these."""
 _FROM_AN_OFFICE = (Ping, Probe, CacheWanted, WorkerList)
 """A ping too, since that is how a worker learns where the office has moved."""
 _PING, _PONG = Ping(), Pong()
@@ -310,7 +310,7 @@ class Switchboard:
             # An office with an epoch may move on, whatever stranger has taken its last address.
             if not self.finder.epoch_of(event.peer) or name_of(sender) == name_of(event.peer):
                 self._engine.submit(PEER, event.peer, Departed("was replaced by another node at its address"), now)
-        elif isinstance(event, Outranked) and event.office == self._host.office and event.epoch > self._host.epoch:
+        elif isinstance(event, Outranked) and event.office == self._host.office and event.epoch >= self._host.epoch:
             self._host.depose(DeposedError(f"{name_of(sender)} has heard from a leader with epoch {event.epoch}"))
         elif isinstance(event, Probe) and event.registration not in self._engine.population(REGISTRATION).open:
             self.send(sender, event.machine, event.registration, Leave())

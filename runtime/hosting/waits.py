@@ -3,9 +3,8 @@
 import math
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from ..handles.checks import wait_limit
 from .driver import Driver, Wakeable
 
 W = TypeVar("W", bound=Wakeable)
@@ -66,3 +65,13 @@ class Waits:
         with self._lock:
             if others := [other for other in self._waiters.pop(topic, ()) if other is not waiter]:
                 self._waiters[topic] = others
+
+
+def wait_limit(timeout: Any) -> float:
+    """What is left of a caller's time may be negative."""
+    try:
+        if timeout is None or not math.isnan(timeout):
+            return math.inf if timeout is None else float(timeout)
+    except TypeError:
+        pass
+    raise ValueError(f"timeout is a number of seconds, or None for no limit, not {timeout!r}")

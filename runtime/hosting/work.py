@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from ...events.codec import encode
 from ...events.event import Event
+from ...events.text import failure_from
 from ...fsm.effects import Work
-from ...fsm.engine import Asked, failure_from
+from ...fsm.engine import Asked
 from ...fsm.table import WorkFailed
 from .host import Host
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ...events.codec import encode
 from ...events.event import Failure
 from ...events.peers import node_name_of
-from ...fsm.room.protocol import MAX_TOMBSTONES, TOMBSTONE_S, deadlines_of
+from ...fsm.room.protocol import MAX_TOMBSTONES, TOMBSTONE_S, deadlines_of, split_room_key
 from ...fsm.room.sharding import Place
 from ...fsm.room.status import Status
 from ...fsm.room.tally import Ballot, Subject, Tally, Vote
@@ -169,10 +169,10 @@ class Agreements:
         if verdict.releasable:
             for known in (self._rooms, self._vetoes, self._unreported):
                 known.pop(subject, None)
-        id, _, attempt = subject[0].rpartition("@")
+        id, attempt = split_room_key(subject[0])
         side = "sender" if subject[1] == "sender" else "receiver"
         return Agreement(
-            int(id) if verdict.numeric_id else id, int(attempt), side, verdict.status, verdict.releasable,
+            int(id) if verdict.numeric_id else id, attempt, side, verdict.status, verdict.releasable,
             verdict.failure, room,
         )  # fmt: skip
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from ...events.event import Event, Failure, Message
-from ...fsm.engine import Asked, loggable
+from ...events.text import loggable
+from ...fsm.engine import Asked
 from ...fsm.room import protocol
 from ...fsm.room.hold import HOLD, Fenced
 from ...fsm.room.sending import WriteFailed, Written

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from ...events.event import Event, Failure
 from ...events.record import REJECTED, Record
-from ...fsm.engine import loggable
+from ...events.text import loggable
 from ...fsm.machine import Machine
 from ...fsm.room.protocol import Destination, OwnerAborted, Want
 from ...fsm.room.receiver import RECEIVER
@@ -124,7 +124,12 @@ class Room(Closable):
 
     def _check_success(self, settled: bool, timeout: float | None) -> None:
         if not settled:
-            raise TimeoutError(f"room {self._key} is still {self._status.name} after {timeout} s")
+            entity = self._entity
+            source = getattr(entity.data, "address", None)
+            raise TimeoutError(
+                f"room {self._key} is still {self._status.name} after {timeout} s, and waits for"
+                f" {self._machine.states[entity.state].waits_for}" + f"; its source is {source}" * bool(source)
+            )
         if self.failure is not None:
             raise TransferError(self._key, self.failure)
 

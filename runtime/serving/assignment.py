@@ -5,15 +5,15 @@
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ...events.event import Event, Failure
-from ...fsm.engine import loggable
+from ...events.text import loggable
 from ...fsm.request import hops
-from ...fsm.room.protocol import Deadlines
+from ...fsm.room.protocol import Deadlines, split_room_key
 from ...fsm.room.status import SETTLED, Status
 from ...fsm.table import Entity
 from ...fsm.worker.assignment import ASSIGNED, ASSIGNMENT, UNFINISHED, Duty, Finish, FirstToken, GiveUp
 from ...fsm.worker.protocol import WORKER_ERROR, Assign
 from ..handles.checks import attached_bytes
-from ..rooms.room import Blocks, Pools, Receiver, Room, Sender, Starts
+from ..rooms.room import Blocks, Pools, Receiver, Room, RoomExistsError, Sender, Starts
 
 if TYPE_CHECKING:
     from .worker import Worker
@@ -47,7 +47,7 @@ class Assignment:
 
     @property
     def attempt(self) -> int:
-        return int(self._assign.attempt.rpartition("@")[2])
+        return split_room_key(self._assign.attempt)[1]
 
     @property
     def active(self) -> bool:
@@ -71,6 +71,8 @@ class Assignment:
     def sender(self, pool: Pools, *, deadlines: Deadlines | None = None) -> Sender:
         """Opens the room to the next worker, as `outgoing`."""
         room = self._possible(self.sender_args, "send")
+        if self.outgoing is not None:
+            raise RoomExistsError(f"{self!r} has opened that room already, as its `outgoing`")
         with self._host.lock:
             self.outgoing = self._worker._desk.sender(room["id"], pool, room["attempt"], self.request, deadlines)
             return self._adopt(self.outgoing)
@@ -80,6 +82,8 @@ class Assignment:
     ) -> Receiver:
         """Opens the room from the worker before, as `incoming`."""
         room = self._possible(self.receiver_args, "receive")
+        if self.incoming is not None:
+            raise RoomExistsError(f"{self!r} has opened that room already, as its `incoming`")
         with self._host.lock:
             self.incoming = self._worker._desk.receiver(
                 room["id"], pool, blocks, room["source"], start, room["attempt"], self.request, deadlines,

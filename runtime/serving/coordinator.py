@@ -21,7 +21,7 @@ from ...fsm.worker.hints import CacheNews, ListWorkers, Probe, Pulse, WorkerInfo
 from ...fsm.worker.protocol import Role, Task
 from ...fsm.worker.registration import member_of
 from ..handles.checks import check_role, seconds, whole_number
-from ..node import Node
+from ..node import Node, host_of
 from .cache_reports import CacheFollower
 from .intake import Intake
 from .request import Receipt, Request
@@ -46,7 +46,7 @@ class Coordinator(Intake):
         stall_timeout: float = 120,
         index_blocks: int = 1_000_000,
     ) -> None:
-        super().__init__(host := node._host, REQUEST)
+        super().__init__(host := host_of(node), REQUEST)
         choose, weights, seed = _policy_of(policy), _weights_of(kv_weights or {}), whole_number(seed, "seed")
         max_queue, stall_s = whole_number(max_queue, "max_queue"), seconds(stall_timeout, "stall_timeout")
         index = PrefixIndex(whole_number(index_blocks, "index_blocks"))

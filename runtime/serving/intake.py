@@ -13,7 +13,7 @@ from ...fsm.router.protocol import Call, Complete, Delivered
 from ...fsm.table import Entity, Fail
 from ...fsm.worker.protocol import Task
 from ..handles.changes import Changes
-from ..handles.checks import MAX_BLOCK_HASHES, attached_bytes, block_hashes_of, id_text, whole_number
+from ..handles.checks import MAX_BLOCK_HASHES, attached_bytes, checked_hashes, id_text, whole_number
 from ..hosting.host import Host
 from .request import Receipt, Request
 
@@ -47,7 +47,7 @@ class Intake(ABC):
             id_text(id, "a request's id", MAX_REQUEST_ID_CHARACTERS),
             whole_number(prompt_tokens, "prompt_tokens"),
             whole_number(output_tokens, "output_tokens"),
-            block_hashes_of(block_hashes, "block_hashes", MAX_BLOCK_HASHES),
+            checked_hashes(block_hashes, "block_hashes", MAX_BLOCK_HASHES),
             attached_bytes(payload, "payload"),
             0 if images is _NO_IMAGES else _tokens_of(images),
             bool(assign),

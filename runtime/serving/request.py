@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 from msgspec.structs import replace
 
 from ...events.event import Failure
-from ...fsm.engine import loggable
+from ...events.text import loggable
 from ...fsm.request import hops
-from ...fsm.request.request import DONE, QUEUED, STREAMING, UNFINISHED, Progress
-from ...fsm.router.booking import UNANSWERED
+from ...fsm.request.request import DONE, QUEUED, REQUEST, STREAMING, UNFINISHED, Progress
+from ...fsm.router.booking import BOOKING, UNANSWERED
 from ...fsm.router.protocol import Abandon, Complete, Delivered, Outcome, Release
 from ...fsm.table import FAILED, Entity
 from ...fsm.worker.protocol import WORKER_ERROR, Endpoint, Role, Task
@@ -239,7 +239,9 @@ class Request:
     def _checked(self, in_time: bool, timeout: float | None) -> Progress:
         entity = self._entity
         if not in_time:
-            raise TimeoutError(f"request {self.id} is still {self.state} after {timeout} s")
+            machine = BOOKING if entity.state in UNANSWERED else REQUEST
+            waits_for = machine.states[entity.state].waits_for
+            raise TimeoutError(f"request {self.id} is still {self.state} after {timeout} s, and waits for {waits_for}")
         if entity.failure is not None:
             raise RequestError(self.id, entity.failure)
         return entity.data

@@ -14,7 +14,7 @@ from ...fsm.worker.hints import COORDINATOR, ListWorkers, WorkerInfo, WorkerList
 from ...fsm.worker.protocol import Condition, Task
 from ...fsm.worker.registration import ACTIVE, REGISTERED
 from ..handles.checks import seconds, whole_number
-from ..node import Node
+from ..node import Node, host_of
 from .intake import Intake
 from .member import Member
 from .request import Receipt, Request
@@ -27,7 +27,7 @@ class Router(Intake, Member):
     """Submits requests to the coordinator at that address. They end if this router falls silent or closes."""
 
     def __init__(self, node: Node, *, coordinator: str, connect_timeout: float = 30, max_queue: int = 10_000) -> None:
-        Intake.__init__(self, node._host, BOOKING)
+        Intake.__init__(self, host_of(node), BOOKING)
         self._connect_s = seconds(connect_timeout, "connect_timeout")
         self._max_queue = whole_number(max_queue, "max_queue", 1)
         self._ids: set[str] = set()

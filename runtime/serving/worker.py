@@ -10,8 +10,8 @@ from msgspec.structs import asdict, replace
 
 from ...events.event import Message
 from ...events.peers import check_name
+from ...events.text import loggable
 from ...events.tiers import TIERS, Tier
-from ...fsm.engine import loggable
 from ...fsm.router.protocol import Outcome
 from ...fsm.table import NEW, Entity
 from ...fsm.worker.assignment import ASSIGNMENT, UNFINISHED, Duty
@@ -20,8 +20,8 @@ from ...fsm.worker.protocol import Condition, Device, Endpoint, Origin, Role
 from ...fsm.worker.registration import ACTIVE, REGISTRATION, Change
 from ...transports.address import split_address
 from ..handles.changes import Changes
-from ..handles.checks import block_hashes_of, check_role, id_text, whole_number
-from ..node import Node
+from ..handles.checks import check_role, checked_hashes, id_text, whole_number
+from ..node import Node, host_of
 from .assignment import Assignment
 from .cache_reports import MAX_REPORTED_BLOCKS, CacheReporter
 from .member import Member
@@ -55,6 +55,7 @@ class Worker(Member):
         headless: bool | None = None,
         followers: int | None = None,
     ) -> None:
+        self._host = host_of(node)
         place = node._desk.place
         instance = node.name if instance is None else check_name(instance, "an instance")
         id = place.rank if endpoint_id is None else whole_number(endpoint_id, "endpoint_id")
@@ -72,7 +73,6 @@ class Worker(Member):
             max_requests=None if max_requests is None else whole_number(max_requests, "max_requests", 1),
             block_tokens=None if block_tokens is None else whole_number(block_tokens, "block_tokens", 1),
         )
-        self._host = node._host
         self._desk = node._desk
         self._changes: Changes[Assignment] = Changes(self._host)
         self._assignments: dict[str, Assignment] = {}
@@ -113,8 +113,8 @@ class Worker(Member):
             raise ValueError(f"tier is one of {', '.join(TIERS)}, not {tier!r}")
         if self.endpoint.block_tokens is None:
             raise ValueError("a worker that reports its cache needs block_tokens=")
-        stored = block_hashes_of(stored, "stored", MAX_REPORTED_BLOCKS)
-        evicted = block_hashes_of(evicted, "evicted", MAX_REPORTED_BLOCKS)
+        stored = checked_hashes(stored, "stored", MAX_REPORTED_BLOCKS)
+        evicted = checked_hashes(evicted, "evicted", MAX_REPORTED_BLOCKS)
         with self._host.lock:
             if self._host.is_running():
                 self._cache.report(tier, stored, evicted)

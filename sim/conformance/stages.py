@@ -187,7 +187,7 @@ class SimStage(Stage):
         self._world.inject(Crash(nodes=(side.name,)))
 
     def now(self) -> float:
-        return self._world.now
+        return self._world.now()
 
     def sleep(self, seconds: float) -> None:
         self._world.run(seconds)

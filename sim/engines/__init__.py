@@ -3,6 +3,6 @@
 from .batch import Limits
 from .modelled import ModelledEngine, Setup, Witness
 from .roles import ENGINES
-from .timing import Timing, Work
+from .timing import StepWork, Timing
 
-__all__ = ["ENGINES", "Limits", "ModelledEngine", "Setup", "Timing", "Witness", "Work"]
+__all__ = ["ENGINES", "Limits", "ModelledEngine", "Setup", "StepWork", "Timing", "Witness"]

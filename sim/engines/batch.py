@@ -9,7 +9,7 @@ from heapq import heappop, heappush
 
 from ...runtime import Assignment, Lease, WorkerError
 from ...runtime.cache.block_cache import BlockCache
-from .timing import Work
+from .timing import StepWork
 
 
 @dataclass(slots=True, eq=False)
@@ -78,9 +78,9 @@ class Batch:
         sequence.blocks = blocks
         return sequence.lease is not None
 
-    def plan(self) -> Work:
+    def plan(self) -> StepWork:
         """The next step: those that are running, and then, unless one was preempted, others in order of arrival."""
-        work, self._budget = Work(), self._limits.max_batch_tokens
+        work, self._budget = StepWork(), self._limits.max_batch_tokens
         self._may_repeat = has_room = self.make_room()
         for sequence in self.running:
             self._compute(sequence, work)
@@ -125,7 +125,7 @@ class Batch:
             sequence.blocks += more
         return len(self.running) == before
 
-    def _join(self, sequence: Sequence, work: Work) -> None:
+    def _join(self, sequence: Sequence, work: StepWork) -> None:
         lease = sequence.lease
         if lease is None or self._budget <= 0 or len(self.running) >= self._limits.max_sequences:
             return
@@ -145,7 +145,7 @@ class Batch:
         sequence.has_run, self._may_repeat = True, False
         self._compute(sequence, work)
 
-    def _compute(self, sequence: Sequence, work: Work) -> None:
+    def _compute(self, sequence: Sequence, work: StepWork) -> None:
         if sequence.is_decoding:
             self._budget -= 1
             work.sequences += 1

@@ -19,7 +19,7 @@ from ...runtime.cache.block_cache import BlockCache
 from ...transports.memory import Unbacked
 from ..driver import SimNode
 from .batch import Batch, Limits, Sequence
-from .timing import Timing, Work
+from .timing import StepWork, Timing
 
 _ROUNDING_S = 1e-9
 _PROGRESS_EVERY_S = 20
@@ -170,7 +170,7 @@ class ModelledEngine:
 
     # Steps
 
-    def _run_steps(self, work: Work, steps: int) -> None:
+    def _run_steps(self, work: StepWork, steps: int) -> None:
         """That many, or only to the end of the one in which something changes."""
         if work.prompt_tokens and self.caches_prompts:
             self.cache.report_to(self.worker)

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 _Ms = Annotated[float, Meta(ge=0, le=1e9)]
 
 
-class Work(Struct, gc=False):
+class StepWork(Struct, gc=False):
     """Of one step."""
 
     prompt_tokens: int = 0
@@ -26,7 +26,7 @@ class Timing(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """For each pair of a prompt token that is computed and a token before it."""
     image_token_ms: _Ms = 0
 
-    def seconds(self, work: Work, steps: int = 1) -> float:
+    def seconds(self, work: StepWork, steps: int = 1) -> float:
         """In each step after the first, every sequence is a token longer."""
         step_ms = (
             self.step_ms

@@ -68,7 +68,7 @@ class BarrierRun(LedRun[BarrierSetup, Visit]):
     def _open(self, node: Node, opening: Opening, generation: int) -> None:
         setup, index = self._setup, len(self._meetings)
         with BarrierLeader(node, _NAME, setup.nodes, generation=generation, timeout=setup.timeout_s) as leader:
-            self._meetings.append(meeting := _Meeting(leader._key, generation, self._world.now))
+            self._meetings.append(meeting := _Meeting(leader._key, generation, self._world.now()))
             try:
                 if opening.releases_after_s is None:
                     leader.release(index)
@@ -111,7 +111,7 @@ class BarrierRun(LedRun[BarrierSetup, Visit]):
                 member.progress()
             if conduct in ("arrives", "arrives and fails"):
                 member.arrive(index)
-                attendance.arrived_at = self._world.now
+                attendance.arrived_at = self._world.now()
             if conduct in ("fails", "arrives and fails"):
                 node.sleep(visit.step_s)
                 attendance.gave_up = True
@@ -123,7 +123,7 @@ class BarrierRun(LedRun[BarrierSetup, Visit]):
             if error.missing:  # only the leader's word names any
                 self._check_missing(node.name, member._key, visit.generation, error.missing)
         finally:
-            attendance.ended_at = self._world.now
+            attendance.ended_at = self._world.now()
 
     def _attendances_of(self, member: str, generation: int) -> list[_Attendance]:
         return [a for a in self._attendances if (a.visit.member, a.visit.generation) == (member, generation)]
@@ -164,7 +164,7 @@ class BarrierRun(LedRun[BarrierSetup, Visit]):
         for member in missing:
             match self._attendances_of(member, meeting.generation):
                 case [only] if only.ended_at == math.inf and self._is_spared(LEADER, only.visit.node):
-                    if max(only.arrived_at, meeting.opened_at) + _HEARD_WITHIN_S < self._world.now:
+                    if max(only.arrived_at, meeting.opened_at) + _HEARD_WITHIN_S < self._world.now():
                         self._report(LEADER, meeting.key, f"{member} is waiting, but is said to be missing")
                 case _:
                     pass

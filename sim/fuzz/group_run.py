@@ -79,7 +79,7 @@ class GroupRun(LedRun[GroupSetup, Call]):
 
     def _call(self, call: Call, group: WorkerGroup, history: _History, node: Node) -> WorkerError | None:
         node.sleep(call.at_s)
-        label, due_at = history.label(call.id), self._postponed(self._world.now + call.timeout_s)
+        label, due_at = history.label(call.id), self._postponed(self._world.now() + call.timeout_s)
         try:
             results = group.call("work", {"id": call.id}, timeout=call.timeout_s, request=label)
         except LogError:
@@ -95,7 +95,7 @@ class GroupRun(LedRun[GroupSetup, Call]):
             if call.raising_ranks or results != [_answer(label, rank) for rank in range(group.world_size)]:
                 self._report(LEADER, label, f"{call} returned {results}")
         finally:
-            if (late_s := self._world.now - due_at) > _ROUNDING_S:
+            if (late_s := self._world.now() - due_at) > _ROUNDING_S:
                 self._report(LEADER, label, f"{call} went on for {late_s:.3f} s after its deadline")
         return None
 
@@ -103,7 +103,7 @@ class GroupRun(LedRun[GroupSetup, Call]):
         """When the leader must have acted on a deadline at `time`. Its own stalls do not count towards that."""
         for fault in sorted(self._plan.faults, key=lambda fault: fault.at_s):
             if isinstance(fault, Pause | Hang) and LEADER in fault.nodes and fault.at_s <= time + _ROUNDING_S:
-                time += fault.for_s if fault.at_s + fault.for_s >= self._world.now else 0
+                time += fault.for_s if fault.at_s + fault.for_s >= self._world.now() else 0
         return time
 
     def _probe_and_close(self, node: Node, may_be_lost: bool) -> None:

@@ -11,6 +11,6 @@ PROMPT_S = 100
 
 
 def run_patiently(world: World, until: Callable[[], object]) -> None:
-    end = world.now + PROMPT_S
-    while not until() and world.now <= end:
+    end = world.now() + PROMPT_S
+    while not until() and world.now() <= end:
         world.run(1)

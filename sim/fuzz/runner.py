@@ -108,7 +108,7 @@ def _smaller_cases(case: Case) -> Iterator[Case]:
         if getattr(plan, share):
             yield replace(case, plan=replace(plan, **{share: 0.0}))
     for index in range(len(plan.faults)):
-        yield replace(case, plan=replace(plan, faults=plan.faults[:index] + plan.faults[index + 1 :]))
+        yield replace(case, plan=replace(plan, faults=[*plan.faults[:index], *plan.faults[index + 1 :]]))
     for index in range(len(workload) if len(workload) > 1 else 0):
         yield replace(case, workload=workload[:index] + workload[index + 1 :])
 
@@ -125,7 +125,7 @@ def _run_cluster(case: Case, world: World) -> None:
     cluster = Cluster(case.scenario, trace, world)
     cluster.start(timeouts=case.timeouts, durable=case.durable)
     _suffer_then_heal(case, world)
-    healed_at = world.now
+    healed_at = world.now()
     cluster.finish()
     # A long deadline would hide a hang. Only blocks lost to quarantine may make a request wait for one.
     held_back = any(node.quarantined() for node in world._nodes.values())

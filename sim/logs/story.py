@@ -12,6 +12,7 @@ from ...events.peers import incarnation_of, name_of, node_name_of
 from ...events.reading import Stored, read_store
 from ...events.record import APPLIED
 from ...events.snapshot import described
+from ...events.text import printable
 from ...fsm.builtin import BUILT_IN
 from ...fsm.table import FAILED
 
@@ -72,11 +73,6 @@ class Story:
         if self.missing_logs:
             lines.append(f"Logs that are lacking: {', '.join(self.missing_logs)}")
         return "\n".join(map(printable, lines))
-
-
-def printable(text: str) -> str:
-    """Users' text must not reach a terminal as control codes."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def tell(key: str, stores: Sequence[LogStore]) -> Story:
@@ -189,20 +185,22 @@ def _endings(records: list[Stored]) -> list[str]:
     moves = (r for r in records if r.machine in machines and r.before != r.after)
     latest = {(record.node, record.machine, record.key): record for record in moves}
     return [
-        f"{r.machine} {r.key} on {name_of(r.node)} ended as {r.after}{_why(r)}."
+        f"{r.machine} {r.key} on {name_of(r.node)} ended as {r.after}{_why(r, records)}."
         for r in latest.values()
         if r.after not in _WAITS[r.machine]
     ]
 
 
-def _why(record: Stored) -> str:
+def _why(record: Stored, records: list[Stored]) -> str:
     event = record.event
     if record.after != FAILED:
         return ""
-    if failure := event.get("failure"):
-        return f": {failure['message'][:_LONGEST_VALUE]} ({failure['code']})"
     if event[TAG_FIELD] == "Expired":
-        return f": it waited {event['after_s']:g} s for {_WAITS[record.machine][record.before]}"
+        return f": waited {event['after_s']:g} s for {_WAITS[record.machine][record.before]} (deadline)"
+    # A cause that the machine worked out is in no event of its own, but in the abort that its peer heard.
+    heard = (r.event for r in records if r.key == record.key and r.cause and r.cause[0] == record.node)
+    if failure := next(filter(None, (each.get("failure") for each in (event, *heard))), None):
+        return f": {failure['message'][:_LONGEST_VALUE]} ({failure['code']})"
     return f", on {event[TAG_FIELD]}"
 
 

@@ -9,11 +9,10 @@ import numpy as np
 from ...events.event import Failure
 from ...events.log import LogError
 from ...events.tiers import TIERS, Tier
+from ...fsm.request.reservation import PATCH_PIXELS
 from ...runtime import Assignment, Coordinator, Node, Request
 from ..engines import Witness
 from ..traces.trace import Trace
-
-_PATCH_PIXELS = 32
 
 Served = np.recarray[Any, Any]
 """A row for each request of a trace, with the columns of `_UNSERVED`."""
@@ -83,7 +82,7 @@ class Clients(Witness):
             prompt_tokens=trace.prompt_tokens.item(row),
             output_tokens=trace.output_tokens.item(row),
             block_hashes=trace.hashes_for(row, self._block_tokens),
-            images=[(_PATCH_PIXELS, _PATCH_PIXELS * image_tokens)] if image_tokens else (),
+            images=[(PATCH_PIXELS, PATCH_PIXELS * image_tokens)] if image_tokens else (),
         )
 
     def _collect(self, changed: list[Request], start: float) -> None:

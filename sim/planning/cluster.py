@@ -11,7 +11,7 @@ from ...fsm.request.policies import POLICIES, Candidate, Demand, Policy
 from ...runtime import Coordinator, Node, kv_affinity
 from ...transports.memory import Unbacked
 from ..audit.auditor import Violation
-from ..engines import ENGINES, Limits, ModelledEngine, Setup, Work
+from ..engines import ENGINES, Limits, ModelledEngine, Setup, StepWork
 from ..faults import Crash, Shutdown
 from ..inputs import File
 from ..logs.replay import Outcomes, outcomes_of
@@ -75,7 +75,7 @@ class Cluster:
         if concurrency is not None and concurrency < 1:
             raise ValueError(f"a concurrency is at least 1, not {concurrency}")
         self.world = world = world or make_world(scenario, trace)
-        self.clients = Clients(trace, scenario.model.block_tokens, concurrency, lambda: world.now)
+        self.clients = Clients(trace, scenario.model.block_tokens, concurrency, world.now)
         self.engines: dict[str, ModelledEngine] = {}
         """Each worker's latest."""
         self._scenario, self._trace, self._policy = scenario, trace, policy
@@ -163,7 +163,7 @@ class Cluster:
 
     def _check_returns(self) -> None:
         world = self.world
-        while world._scheduler.timed_waits and world.now < world._limit_s:
+        while world._scheduler.timed_waits and world.now() < world._limit_s:
             world.run(1)  # an engine in mid-step has yet to see its last changes
         for name, engine in self.engines.items():
             if lost := engine.blocks_unaccounted():
@@ -177,4 +177,4 @@ def _longest_step_s(setup: Setup) -> float:
     """An upper bound."""
     limits = setup.limits
     batch, context = limits.max_batch_tokens, limits.blocks * limits.block_tokens
-    return setup.timing.seconds(Work(batch, batch * context, batch, limits.max_sequences, context))
+    return setup.timing.seconds(StepWork(batch, batch * context, batch, limits.max_sequences, context))

@@ -71,6 +71,8 @@ def _converted(tables: dict[str, Any]) -> Scenario:
         choices = [str(kind.tag) for kind in _types_at(where[:-1]) if isinstance(kind, inspect.StructType)]
     if choices and (given := re.search(r"value '(.*)'", cause)):
         cause += suggestion(given[1], choices) or f"; there is {', '.join(choices)}"
+    if where == ["faults"]:
+        cause += "; begin each fault with [[faults]]"
     raise _MistakeError(where, f"{name}: {cause}")
 
 
@@ -91,7 +93,10 @@ def _types_at(where: Keys, kind: inspect.Type | None = None) -> Iterator[inspect
 def _with_hardware(scenario: Scenario, tables: dict[str, Any], folder: Path) -> Scenario:
     """Fills in what the file leaves out and the model's config and the GPUs imply."""
     config = scenario.model.config
-    architecture = None if config is None else read_architecture(folder / Path(config).expanduser())
+    path = None if config is None else folder / Path(config).expanduser()
+    if path is not None and not path.exists():
+        raise _MistakeError(["model", "config"], f"there is no file {path}: download the model's config.json")
+    architecture = path and read_architecture(path)
     if architecture is not None and "kv_bytes_per_token" not in tables["model"]:
         scenario = replace(scenario, model=replace(scenario.model, kv_bytes_per_token=architecture.kv_bytes_per_token))
     groups = scenario.groups()

@@ -92,6 +92,11 @@ def _run_warnings(run: Run) -> Iterator[str]:
     for code, count in Counter(failure.code for _, failure in failed).items():
         id, failure = first_with[code]
         yield f"{count:,} requests failed with {code}; for the first, on line {run.trace.line[id]}, {failure.message}"
+    if not run.trace.has_hashes and (run.scenario.cache or run.scenario.routing.policy == "kv-affinity"):
+        yield "the trace has no prefix data, so no cache hits, whatever the policy and the tiers"
+    for role, timing in ((group.role, group.timing) for group in run.scenario.groups()):
+        if role in ("decode", "union") and not (timing.step_ms or timing.sequence_ms or timing.context_token_ms):
+            yield f"[{role}] decodes in no time: its timing has no step_ms, sequence_ms or context_token_ms"
     end_s = run.served.ended_at.max()
     if late := [fault.at_s for fault in run.scenario.faults if fault.at_s > end_s]:
         yield f"the last request ends at {end_s:,.0f} s, so the faults from {min(late):g} s on touch none"

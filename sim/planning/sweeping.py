@@ -16,9 +16,10 @@ from ..traces.trace import Trace
 from .cluster import Cluster, make_world
 from .scenario import MAX_WORKERS, Group, Scenario
 from .summary import summarise
-from .targets import LATENCIES, Targets, check_targets
+from .targets import LATENCIES, Targets, check_targets, unserved
 
 MAX_CLUSTERS = 100_000
+_LIFETIMES = 10
 _FIGURES = ("completed", "failed", "violations", "goodput_per_s", "prefix_hit_ratio", *LATENCIES, "misses", "warnings")
 
 
@@ -81,6 +82,7 @@ def simulate(
     seed: int = 0,
 ) -> dict[str, Any]:
     """What `kvratchet sim --json` prints."""
+    _check_inputs(trace, scenario)
     check_targets(targets or {})
     (scenario, own), trace = with_policy(scenario, policy), paced(trace, rate, concurrency)
     cluster = Cluster(scenario, trace, make_world(scenario, trace, seed), policy=own, concurrency=concurrency)
@@ -101,6 +103,7 @@ def sweep(
     executor: Executor | None = None,
 ) -> dict[str, Any]:
     """What `kvratchet sweep --json` prints. `workers` has the counts to try, by role."""
+    _check_inputs(trace, scenario, policies=policies, rates=rates, **(workers or {}))
     check_targets(targets := targets or {})
     study, rates = _Study(trace, scenario, targets, concurrency, seed), list(dict.fromkeys(rates))
     policies = list(dict.fromkeys(policies)) or [scenario.routing.policy]
@@ -122,6 +125,9 @@ def sweep(
     )
     largest = [point for point in points if point.counts == points[-1].counts]  # what ails them, no size cures
     meeting = [row for row in rows if not row["misses"]]
+    warnings = [warning for point in largest for warning in found[point]["warnings"]]
+    if targets and meeting and concurrency is None:
+        warnings += _doubts(trace, targets, meeting[0])
     return {
         "targets": {latency: dict(limits) for latency, limits in targets.items()},
         "one_down": one_down,
@@ -131,7 +137,7 @@ def sweep(
         ],
         "clusters": rows,
         "violations": sum(figures["violations"] for figures in found.values()),
-        "warnings": list(dict.fromkeys(warning for point in largest for warning in found[point]["warnings"])),
+        "warnings": list(dict.fromkeys(warnings)),
     }
 
 
@@ -149,6 +155,23 @@ def verdicts(result: Mapping[str, Any]) -> Iterator[str]:
             yield f"{opening} the smallest cluster that {goal} is {shape_of(row)}, under {row['policy']}."
 
 
+def _check_inputs(trace: object, scenario: object, **lists: object) -> None:
+    if not (isinstance(trace, Trace) and isinstance(scenario, Scenario)):
+        raise TypeError("pass what read_trace() and read_scenario() return, in that order")
+    for name, given in lists.items():
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            raise TypeError(f"{name} takes a list of what to try, as in [{given!r}]")
+
+
+def _doubts(trace: Trace, targets: Targets, smallest: Mapping[str, Any]) -> Iterator[str]:
+    """On a short trace, a cluster that cannot keep up meets its targets before its queue has grown."""
+    if trace.duration_s / smallest["rate"] < _LIFETIMES * (smallest["e2e_ms"]["mean"] or 0) / 1000:
+        yield f"the trace lasts less than {_LIFETIMES} requests in a row, so a growing queue may not show: take more"
+    for name in (name for limits in targets.values() for name in limits if name not in ("mean", "p100")):
+        if len(trace) * (100 - float(name[1:])) < 100:
+            yield f"{len(trace):,} requests are too few for a {name}"
+
+
 def _counts_to_try(scenario: Scenario, wanted: Mapping[str, Iterable[int]] | None) -> list[list[int]]:
     """A role that is not named stays as it is. If none is, each goes from 1 to twice its size, or to 4."""
     groups = scenario.groups()
@@ -160,6 +183,8 @@ def _counts_to_try(scenario: Scenario, wanted: Mapping[str, Iterable[int]] | Non
     }
     counts = {role: sorted(set(some)) for role, some in wanted.items()}
     for role, some in counts.items():
+        if role not in roles:
+            raise ValueError(f"the scenario has no [{role}] to sweep: add that table, or leave its counts out")
         if roles.count(role) != 1:
             raise ValueError(
                 f"only a role with one pool can be swept, and the scenario has {roles.count(role)} [{role}]"
@@ -184,12 +209,11 @@ def _measure_all(study: _Study, points: list[_Point], executor: Executor) -> dic
 def _row(study: _Study, point: _Point, found: Mapping[_Point, dict[str, Any]], one_down: bool) -> dict[str, Any]:
     groups, misses = study.groups_at(point), list(found[point]["misses"])
     for role, less in study.without_one(point) if one_down and not misses else ():
-        misses += [
-            f"with one {role} down, {miss}" for miss in (found[less]["misses"] if less else ["nothing is served"])
-        ]
+        for miss in found[less]["misses"] if less else unserved(study.targets):
+            misses.append(miss | {"down": role, "message": f"with one {role} down, {miss['message']}"})
     return {
         "workers": {r: count for r in ROLES if (count := sum(pool.workers for role, pool in groups if role == r))},
-        "policy": point.policy if isinstance(point.policy, str) else getattr(point.policy, "__name__", "custom"),
+        "policy": getattr(point.policy, "__name__", str(point.policy)),
         "rate": point.rate,
         "cost": round(sum(group.cost for group in groups), 6),
         **found[point],

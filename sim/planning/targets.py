@@ -15,6 +15,7 @@ Latencies = dict[str, NDArray[np.float64]]
 """For each request. NaN where it failed, or has too few tokens for a time between them."""
 Targets = Mapping[str, Mapping[str, float]]
 """By latency and statistic, such as `{"ttft_ms": {"p99": 500}}`."""
+Miss = dict[str, Any]
 
 
 def latencies(ttft_s: NDArray[Any], e2e_s: NDArray[Any], output_tokens: NDArray[Any]) -> Latencies:
@@ -26,6 +27,8 @@ def check_targets(targets: Targets) -> None:
     for latency, limits in targets.items():
         if latency not in LATENCIES:
             raise ValueError(f"a target is for {', '.join(LATENCIES)}, not {latency!r}")
+        if not hasattr(limits, "items"):
+            raise TypeError(f"a target names its statistic, as in {{{latency!r}: {{'p99': {limits!r}}}}}")
         for name, limit in limits.items():
             if not (is_statistic(name) and 0 < limit < math.inf):
                 raise ValueError(
@@ -33,17 +36,27 @@ def check_targets(targets: Targets) -> None:
                 )
 
 
-def misses(targets: Targets, measured: Latencies) -> list[str]:
-    failed, found = np.isnan(measured["e2e_ms"]), list[str]()
+def misses(targets: Targets, measured: Latencies) -> list[Miss]:
+    failed, found = np.isnan(measured["e2e_ms"]), list[Miss]()
     for latency, limits in targets.items():
         values = np.where(failed, math.inf, measured[latency])
         for name, limit in limits.items() if not np.isnan(values).all() else ():
             if (figure := statistic(name, values)) is None:
-                found.append(f"{latency} {name}: {failed.sum():,} requests failed")
+                found.append(_miss(latency, name, None, limit, f"{latency} {name}: {failed.sum():,} requests failed"))
             elif figure > limit:
                 counting = f", counting {failed.sum():,} that failed" if failed.any() else ""
-                found.append(f"{latency} {name} is {figure:,.1f}, over {limit:g}{counting}")
+                message = f"{latency} {name} is {figure:,.1f}, over {limit:g}{counting}"
+                found.append(_miss(latency, name, figure, limit, message))
     return found
+
+
+def unserved(targets: Targets) -> list[Miss]:
+    each = ((latency, *target) for latency, limits in targets.items() for target in limits.items())
+    return [_miss(latency, name, None, limit, "nothing is served") for latency, name, limit in each]
+
+
+def _miss(latency: str, name: str, value: float | None, limit: float, message: str) -> Miss:
+    return {"latency": latency, "statistic": name, "value": value, "limit": limit, "down": None, "message": message}
 
 
 def good_requests(targets: Targets, measured: Latencies) -> NDArray[np.bool]:

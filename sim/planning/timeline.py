@@ -40,9 +40,9 @@ class Timeline:
                 total = totals[self._roles[name]]
                 total[:] = map(sum, zip(total, (*engine.gauges(), engine.limits.blocks), strict=True))
         for role, total in totals.items():
-            self.samples[role].append(Sample(world.now, *total))
+            self.samples[role].append(Sample(world.now(), *total))
         if len(self.samples["coordinator"]) > _MAX_SAMPLES:
             self._every_s *= 2
             for samples in self.samples.values():
                 del samples[1::2]
-        world._scheduler.at(world.now + self._every_s, None, self._sample)
+        world._scheduler.at(world.now() + self._every_s, None, self._sample)

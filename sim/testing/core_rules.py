@@ -38,6 +38,7 @@ def core_rules_test(
     machines that its reactions submit to.
     """
     machines = list({m.name: m for m in (*BUILT_IN, *others, machine)}.values())
+    blank = repr(machine.blank)
     any_event = event_strategies.events(machine) if events is None else events
 
     class CoreRules(RuleBasedStateMachine):
@@ -102,7 +103,13 @@ def core_rules_test(
                     )
 
         def _watched(self, engine: Engine) -> Engine:
+            shown: dict[str, str] = {}
+
             def check(before: Entity[Any], after: Entity[Any]) -> None:
+                was = blank if before.state == NEW else shown.get(before.key)
+                if was not in (None, repr(before.data)):
+                    self.broken.append(f"{was} was changed in place; an apply must return new data")
+                shown[after.key] = repr(after.data)
                 if broken := broken_rule(machine, before, after):
                     self.broken.append(broken)
 

@@ -35,6 +35,8 @@ def read_trace(
     """The options are those of the command line. Raises `InputError` for the file, and `ValueError` for an option."""
     if not (0 < (1 if block_tokens is None else block_tokens) <= MAX_TOKENS and 0 < image_tokens <= MAX_TOKENS):
         raise ValueError(f"a block and an image each have 1 to {MAX_TOKENS:,} tokens")
+    if not isinstance(map, str | None) or isinstance(window, str):  # pyright: ignore[reportUnnecessaryIsInstance]
+        raise TypeError('map is text, as in "time=at:ms,input=prompt,output=answer", and window is (from_s, to_s)')
     formats = FORMATS if map is None else [mapped_format(map)]
     trace = trace_of_log(path) if is_log(path) else _read_text(path, formats, image_tokens)
     if not len(trace):

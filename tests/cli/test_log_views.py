@@ -66,6 +66,29 @@ def test_stuck_and_story_know_a_users_states_without_their_code_while_the_node_r
         assert command("story", "warm\x1b", "n.db").endswith("is still warming, and waits for heat.\n")
 
 
+def test_state_counts_a_running_nodes_time_until_now(command):
+    with lamps() as node:
+        node.sleep(1)
+        assert "has been warming for 0." not in command("state", "n.db")
+        assert "has been warming for 0." in command("state", "n.db", "--at", 4)
+
+
+def test_a_misspelt_filter_and_swapped_arguments_are_told(command):
+    with lamps():
+        assert command("records", "n.db", "--state", "WARMING") == "" and "did you mean warming" in command.err
+        assert command("records", "n.db", "--state", "warming") and not command.err
+        assert command("story", "n.db", "gone", status=2) == "" and "the key comes first" in command.err
+
+
+def test_a_story_ends_with_a_cause_that_only_the_peer_recorded():
+    with World() as world:
+        p, d = Side(world, "p"), Side(world, "d")
+        p.sends("a", [1])
+        d.receives("a", [5, 6], p)
+        world.run(1)
+        assert [line[-17:] for line in world.story("a").splitlines()[-2:]] == ["(too_few_blocks)."] * 2
+
+
 def test_stuck_lists_a_quarantine_at_once_with_the_peer_to_declare_dead(command):
     with World(fences=False, log="run.db") as world:
         p, d = Side(world, "p"), Side(world, "d")

@@ -9,6 +9,7 @@ import pytest
 from helpers import kvratchet
 
 from kvratchet.cli.main import main
+from kvratchet.runtime import kv_affinity
 from kvratchet.sim.planning import read_scenario, read_trace, sweep
 
 NAME = "<script>alert(1)<img src=x>.csv"
@@ -43,7 +44,43 @@ def test_a_sweep_names_the_smallest_cluster_for_each_rate_or_says_that_there_is_
 
 def test_with_one_worker_down_a_cluster_needs_one_more(command):
     result = command("sweep", *RUN, "--ttft-ms", "p99=130", "--union", "3,4", "--one-down", "--json")
-    assert smallest(result) == [4] and result["clusters"][0]["misses"][0].startswith("with one union down, ttft_ms")
+    assert smallest(result) == [4] and result["clusters"][0]["misses"][0]["down"] == "union"
+
+
+def test_a_sweep_says_when_its_trace_is_too_short_to_trust(command):
+    def warnings(*more):
+        return " ".join(command("sweep", *RUN, "--union", "3", *more, "--json")["warnings"])
+
+    assert warnings("--ttft-ms", "p90=130") == ""
+    assert "too few for a p99" in warnings("--ttft-ms", "p99=130")
+    assert "a growing queue may not show" in warnings("--ttft-ms", "p50=130", "--window", ":1")
+
+
+def test_settings_that_can_have_no_effect_are_told(command, tmp_path):
+    (tmp_path / "cluster.toml").write_text("[union]\ntiming = { prefill_token_ms = 1 }")
+    no_hashes, no_time = command("sim", *RUN, "--policy", "kv-affinity", "--json")["warnings"]
+    assert "no prefix data" in no_hashes and "decodes in no time" in no_time
+
+
+def test_the_weights_of_kv_affinity_can_be_swept(command):
+    policies = [kv_affinity(cache_credit=credit) for credit in (1, 8)]
+    result = sweep(read_trace(NAME), read_scenario("cluster.toml"), workers={"union": [3]}, policies=policies)
+    assert [row["policy"][:14] for row in result["clusters"]] == ["kv-affinity(1,", "kv-affinity(8,"]
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"trace": NAME}, "what read_trace"),
+        ({"policies": "kv-affinity"}, "policies takes a list"),
+        ({"workers": {"union": 1}}, "union takes a list"),
+        ({"workers": {"decode": [1]}}, "add that table"),
+        ({"targets": {"ttft_ms": 500}}, "names its statistic"),
+    ],
+)
+def test_a_mistake_in_a_call_says_what_to_pass(command, options, said):
+    with pytest.raises((TypeError, ValueError), match=said):
+        sweep(**{"trace": read_trace(NAME), "scenario": read_scenario("cluster.toml")} | options)
 
 
 def test_any_executor_gives_the_same_result(command):
@@ -57,7 +94,9 @@ def test_a_failed_request_misses_every_target(command, tmp_path):
     with open(tmp_path / NAME, "a") as trace:
         trace.write("3,9000000,1\n")
     result = command("sim", *RUN, "--ttft-ms", "p50=130,p99=130", "--json")
-    assert result["misses"] == ["ttft_ms p99: 1 requests failed"] and "on line 42, it needs" in result["warnings"][0]
+    [miss] = result["misses"]
+    assert (miss["statistic"], miss["value"], miss["limit"]) == ("p99", None, 130)
+    assert miss["message"] == "ttft_ms p99: 1 requests failed" and "on line 42, it needs" in result["warnings"][0]
     assert command("sweep", *RUN, "--union", "3", "--json")["warnings"] == result["warnings"]
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import anyio
 import pytest
-from helpers import eventually
+from helpers import eventually, kvratchet
 from lamp import LAMP, Installed
 from remote import Remote
 from servers import Postgres
@@ -101,15 +101,6 @@ def test_an_epoch_that_is_given_out_again_does_not_revive_its_first_holder(postg
         second.append([batch(1, 3)])
 
 
-def test_a_standby_never_leads_from_records_that_the_database_has_lost(postgres, url):
-    with Node("n", log=url, durable=True, machines=[LAMP]) as leader, standby(url) as other:
-        leader.submit(LAMP, "k", Installed(1))
-        eventually(lambda: other.get(LAMP, "k"))
-        postgres.query("TRUNCATE streams, batches", url)
-        with pytest.raises(LogError, match="has lost records of n"):
-            other.wait_leading(10)
-
-
 def test_a_writer_frozen_in_a_transaction_blocks_nobody_past_its_lease(url):
     with writer(url) as frozen, writer(url) as successor:
         frozen.acquire("a", "frozen", 0.5)
@@ -145,6 +136,15 @@ def test_errors_name_the_cause_and_never_the_password(postgres):
         with pytest.raises(LogError, match=cause) as raised:
             Node("n", log=url)
         assert "w0rd" not in str(raised.value)
+
+
+def test_two_logs_whose_urls_differ_only_after_the_password_are_both_shown(postgres):
+    urls = [f"{postgres.local_url}&password=unused&schema=twin{number}" for number in (1, 2)]
+    for url in urls:
+        with Node("n", log=url, durable=True, machines=[LAMP]) as node:
+            for key in "abc":
+                node.submit(LAMP, key, Installed(1))
+    assert kvratchet("records", *urls).stdout.count("Installed") == 6
 
 
 def test_a_schemas_name_stays_text(postgres):

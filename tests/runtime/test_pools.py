@@ -199,7 +199,7 @@ def test_a_freed_block_is_not_handed_out_until_every_room_that_had_it_is_releasa
         sources.free(taken[0])
         targets.free(taken[1])
         assert (targets.available, targets.held, targets.allocate(16)) == (15, 1, None)
-        assert sorted(targets.allocate(16, timeout=10)) == taken[1] and world.now > 3
+        assert sorted(targets.allocate(16, timeout=10)) == taken[1] and world.now() > 3
         assert sources.held == 1 and 1 not in sources.allocate(15)
         sharing.close()
         assert sharing.poll() is FAILED and sources.allocate(1) == [1]

@@ -6,7 +6,7 @@ import sys
 
 import anyio
 import pytest
-from helpers import eventually, kvratchet
+from helpers import eventually, filled, kvratchet
 
 from kvratchet.runtime import Coordinator, Device, Node, Router, Worker, kv_affinity
 
@@ -118,6 +118,8 @@ def working(role="union", **options):
         (working(devices=[Device("gpu")]), "a field of the wrong type"),
         (working(instance=3), "an instance's name is"),
         (lambda node: [working()(node) for _ in range(2)], "set instance= or endpoint_id="),
+        (lambda node: Coordinator(node.address), "node must be a Node"),
+        (lambda node: Worker("prefill", node, coordinator=node.address), "node must be a Node"),
         (lambda node: Coordinator(node, policy=kv_affinity), "call it"),
         (lambda node: working()(node).report_cache(stored=[1]), "needs block_tokens="),
         (lambda node: Coordinator(node, kv_weights={"prefill": -1}), "from 0 up"),
@@ -127,3 +129,11 @@ def working(role="union", **options):
 def test_bad_input_is_named(call, said):
     with Node("n") as node, pytest.raises((TypeError, ValueError), match=said):
         call(node)
+
+
+def test_a_timeout_says_what_is_waited_for():
+    with Node("n") as node:
+        with pytest.raises(TimeoutError, match="waits for a prefill and a decode worker"):
+            Coordinator(node).submit(1, prompt_tokens=1, output_tokens=1).wait(0)
+        with pytest.raises(TimeoutError, match=f"for the sender to open the room; its source is {node.address}"):
+            node.receiver(1, node.register("kv", filled()), [0], source=node.address).wait(0)

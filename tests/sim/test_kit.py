@@ -3,15 +3,17 @@
 import runpy
 from typing import Annotated
 
+import msgspec
+import pytest
 from helpers import ROOT
 from hypothesis import find, given
 from msgspec import Meta
 
 from kvratchet.events import Event
-from kvratchet.fsm import NEW, Machine, State, edge
+from kvratchet.fsm import NEW, STAY, Data, Machine, State, edge
 from kvratchet.runtime import Coordinator, RequestError
 from kvratchet.sim import Crash, Partition, Pause, SlowWrites, World
-from kvratchet.sim.testing import events, fault_plans, workloads
+from kvratchet.sim.testing import core_rules_test, events, fault_plans, workloads
 
 LOOPS = runpy.run_path(str(ROOT / "examples/serving_loops.py"))
 
@@ -57,3 +59,19 @@ def test_drawn_events_respect_their_annotations(event):
 
 def test_drawn_numbers_are_sometimes_large():
     assert find(events(CONSTRAINED), lambda event: getattr(event, "tokens", 0) > 1000).tokens == 1008
+
+
+def test_the_core_rules_catch_data_that_is_changed_in_place():
+    class Noted(Event):
+        pass
+
+    class Notes(Data):
+        seen: list[int] = msgspec.field(default_factory=list)
+
+    rows = [
+        edge(NEW, Noted, "on", apply=lambda *_: Notes()),
+        edge("on", Noted, STAY, apply=lambda notes, _: notes.seen.append(1) or notes),
+    ]
+    notes = Machine("notes", data=Notes, states=[State("on", rank=0, deadline=60)], edges=rows)
+    with pytest.raises(AssertionError, match="changed in place"):
+        core_rules_test(notes).TestCase().runTest()

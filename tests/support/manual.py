@@ -20,7 +20,7 @@ def name_of(page):
 
 
 def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(r"^ *```(\w*)\n(.*?)^ *```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def samples(page, language):
@@ -35,7 +35,9 @@ def file_name(code):
 def as_script(shell):
     """Lines for other hosts run side by side, and a server counts as working if it is still up after a while."""
     shell = re.sub(r"(?m)^(.*?) +# on 10\.0\.0\.\d.*", r"\1 & hosts+=($!)", shell)
-    shell = re.sub(r"(?m)^(.*?) +# until interrupted.*", r"timeout 8 \1 || test $? = 124", shell)
+    shell = re.sub(
+        r"(?m)^(.*?) +# until interrupted.*", r"status=0; timeout 8 \1 || status=$?; test $status = 124", shell
+    )
     return shell + 'for host in "${hosts[@]}"; do wait "$host"; done; hosts=()\n'
 
 
@@ -61,7 +63,7 @@ def with_our_programs():
 
 def run_shell(script, folder, prefix=()):
     with (folder / "output").open("w+") as output:
-        command = [*prefix, "bash", "-e", "-c", script]
+        command = [*prefix, "bash", "-eo", "pipefail", "-c", script]
         shell = subprocess.Popen(
             command, cwd=folder, env=with_our_programs(), stdout=output, stderr=output, start_new_session=True
         )

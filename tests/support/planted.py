@@ -181,7 +181,7 @@ def a_missing_deadline(patch):
     change_state(patch, SENDER, "bootstrapping", deadline=NO_DEADLINE)
 
 
-@bug("leak", seed=3)
+@bug("leak", seed=53)
 def a_drain_is_not_heard(patch):
     for source in ("draining", "quarantined"):
         set_edge(patch, HOLD, source, Drained, STAY)
@@ -193,7 +193,7 @@ def an_engine_forgets_the_blocks_of_a_cancelled_request(patch):
     patch.setattr(ModelledEngine, "_release", lambda engine, s: s.job.failure or release(engine, s))
 
 
-@bug("leak", seed=5)
+@bug("leak", seed=96)
 def a_healed_worker_stays_abnormal(patch):
     set_edge(patch, WORKER, "abnormal", PeerHeard, STAY)
 
@@ -213,7 +213,7 @@ def a_dead_routers_reservations_stay(patch):
     patch.setattr(Losses, "_abandon_requests", lambda *_: ())
 
 
-@bug("blocking", "leak", seed=1)
+@bug("blocking", "leak", seed=133)
 def a_release_is_sent_only_once(patch):
     change_state(patch, CALL, "pending", owes=None, entered=CALL.states["pending"].owes)
 
@@ -260,7 +260,7 @@ def no_roll_call(patch):
     change_state(patch, BARRIER, CONFIRMING, owes=None, entered=answer_for_them)
 
 
-@bug("barrier")
+@bug("barrier", seed=0)
 def only_the_lost_are_missing(patch):
     patch.setattr(Barrier, "missing", lambda barrier: barrier.lost)
 
@@ -307,7 +307,7 @@ def a_worker_obeys_a_deposed_leader(patch):
     patch.setattr(Finder, "admits", lambda *arguments: admits(*arguments) or True)
 
 
-@bug("stale_peer", seed=31)
+@bug("stale_peer", seed=183)
 def a_leader_acts_on_what_it_could_not_store(patch):
     append = SharedLog.append
 
@@ -323,7 +323,7 @@ def the_lease_fences_nobody(patch):
     patch.setattr(SharedLog, "_pass_fence", lambda log: log._ask())
 
 
-@bug("replay")
+@bug("replay", seed=0)
 def a_snapshot_leaves_out_tombstones(patch):
     patch.setattr(Population, "fill", lambda into, full: into.open.update({e.key: e for e in full.open}))
 

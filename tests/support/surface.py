@@ -14,24 +14,25 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-from helpers import eventually
+from helpers import ROOT, eventually
 
-from kvratchet.cli.main import _parser, main
+from kvratchet.cli.main import BAD_INPUT, _parser, main
+from kvratchet.connectors.vllm.orders import Params
 from kvratchet.connectors.vllm.settings import Settings
 from kvratchet.events import read_log
 from kvratchet.fsm.builtin import BUILT_IN
+from kvratchet.fsm.request.policies import POLICIES
 from kvratchet.fsm.worker.protocol import Task
-from kvratchet.runtime import Node
+from kvratchet.runtime import Metrics, Node
 from kvratchet.runtime.cache.block_cache import CacheStats
-from kvratchet.runtime.metrics import _FAMILIES
 from kvratchet.runtime.rooms.desk import Quarantined
 from kvratchet.sim.audit.auditor import Violation
-from kvratchet.sim.logs.story import Story
 from kvratchet.sim.planning.scenario import Scenario
 from kvratchet.sim.traces.trace import Arrival
+from kvratchet.sim.world import _NODE_OPTIONS, _PLACE_OPTIONS
 
 PACKAGES = ["runtime", "fsm", "events", "transports", "sim", "sim.planning", "sim.testing", "sim.conformance"]
-RETURNED = [Arrival, CacheStats, Quarantined, Story, Task, Violation]
+RETURNED = [Arrival, CacheStats, Quarantined, Task, Violation]
 MADE_BY_THE_LIBRARY = re.compile(
     "Agreement|Assignment|Attempt|Candidate|Demand|Endpoint|Lease|Pool|RankFailure|Receipt|Receiver|Request|Room|Sender"
     "|WorkerGroup|WorkerInfo|Entity|Record|Listener|Memory|Site|WriteOrder"
@@ -46,7 +47,6 @@ INTERNAL = {
     " table tombstone_s",
     "Memory": "gather geometry has_passed mark name prepare read scatter synchronize tensors writing",
     "Site": "advertised is_loopback port",
-    "Story": "damage",
     "Task": "assign",
     "TransportSuite": "setup_method teardown_method",
     "WriteOrder": "blocks memory number offset pool source target",
@@ -55,7 +55,7 @@ KEYED_BY_DATA = {"outcomes", "served_by", "failures", "unreached", "data", "even
 
 
 def surface():
-    return [*_python(), *_flags(), *_json(), *_settings(), *_machines(), *_metrics()]
+    return list(dict.fromkeys([*_python(), *_flags(), *_json(), *_settings(), *_machines(), *_metrics(), *_words()]))
 
 
 def _python():
@@ -65,6 +65,7 @@ def _python():
             yield from _described(f"{package}.{name}", getattr(module, name))
     for name in import_module("kvratchet.connectors.vllm").__all__:
         yield f"connectors.vllm.{name}"
+    yield f"sim.World.spawn options: {' '.join(sorted([*_NODE_OPTIONS, *_PLACE_OPTIONS]))}"
     for kind in RETURNED:
         yield from _described(f"returned {kind.__name__}", kind)
 
@@ -83,6 +84,8 @@ def _described(path, thing):
         else:
             is_ours_to_make = thing in RETURNED or MADE_BY_THE_LIBRARY.fullmatch(thing.__name__)
             yield path + ("" if is_ours_to_make else _signature(thing))
+        if issubclass(thing, tuple):
+            yield f"{path} unpacks as: {' '.join(thing._fields)}"
         for name in sorted(_members(thing) - set(INTERNAL.get(thing.__name__, "").split())):
             member = getattr(thing, name, None)
             yield f"{path}.{name}" + (_signature(member) if callable(member) else "")
@@ -110,12 +113,15 @@ def _signature(function):
 
 
 def _flags():
+    yield "kvratchet --version"
+    yield f"kvratchet exits on bad input with {BAD_INPUT}"
     [commands] = _parser()._subparsers._group_actions
     for command, parser in commands.choices.items():
         yield f"kvratchet {command}"
         for action in parser._actions[1:]:
             name = action.option_strings[0] if action.option_strings else f"{action.metavar}{action.nargs or ''}"
-            yield f"kvratchet {command} {name}" + (f" = {action.default}" if action.default else "")
+            value = "" if action.nargs == 0 or not action.option_strings else f" {'|'.join(action.choices or 'X')}"
+            yield f"kvratchet {command} {name}{value}" + (f" = {action.default}" if action.default else "")
 
 
 def _json():
@@ -128,6 +134,7 @@ def _json():
         for line in [
             "sim chat.jsonl --log run.db --requests requests.jsonl --ttft-ms p99=1",
             "trace chat.jsonl",
+            "trace run.csv",
             "sweep chat.jsonl --config one.toml --union 1 --ttft-ms p99=900 --jobs 1",
             "calibrate run.csv --config one.toml --out fitted.toml --jobs 1",
             "replay run.db",
@@ -163,6 +170,7 @@ def _keys(path, value):
 def _settings():
     yield from _fields("scenario ", msgspec.inspect.type_info(Scenario))
     yield from _fields("kv_connector_extra_config ", msgspec.inspect.type_info(Settings))
+    yield from _fields("kv_transfer_params ", msgspec.inspect.type_info(Params))
 
 
 def _fields(path, kind):
@@ -184,7 +192,28 @@ def _machines():
 
 
 def _metrics():
-    return (f"metric kvratchet_{name}: {kind}" for name, (kind, _) in _FAMILIES.items())
+    with Node("n") as node:
+        metrics = Metrics(node)
+        node.sender(1, node.register("kv", np.ones((1, 1)))).abort()
+        node._host.flush()
+        for family in metrics.collect():
+            labels = sorted({label for sample in family.samples for label in sample.labels})
+            yield f"metric {family.name}: {' '.join([family.type, *labels])}"
+
+
+def _words():
+    """That programs compare with, or set."""
+    yield from (f"policy {name}" for name in POLICIES)
+    sources = [path for folder in ("events", "fsm", "runtime", "transports") for path in (ROOT / folder).rglob("*.py")]
+    text = "".join(path.read_text() for path in sources)
+    yield from (f"environment {name}" for name in sorted({*re.findall(r'"(KVRATCHET_\w+)"', text)}))
+    constants = dict(re.findall(r'(?m)^([A-Z_]+) = "(\w+)"$', text))
+    codes = {
+        literal or constants.get(constant)
+        for first_argument in re.findall(r"Failure\(\s*([^,()]*),", text)
+        for literal, constant in re.findall(r'"(\w+)"|\b([A-Z_]{4,})\b', first_argument)
+    }
+    yield from (f"failure code {code}" for code in sorted(filter(None, codes)))
 
 
 if __name__ == "__main__":

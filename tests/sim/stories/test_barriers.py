@@ -98,7 +98,7 @@ def test_a_member_that_goes_silent_fails_it_early_and_is_named(world, fault):
     leader, a, b = lead(world), arrive(world, "a"), join(world, "b")
     world.inject(fault(nodes=["b"], at_s=1, for_s=20))
     assert failure_of(leader) == failure_of(a) == ("peer_silent", ("b",))
-    assert world.now < 8
+    assert world.now() < 8
     world.run(30)
     assert failure_of(b)[0] == "peer_silent"
 
@@ -129,7 +129,7 @@ def test_members_notice_a_dead_leader(world, power_cut, within_s):
     lead(world)
     members = arrive(world, "a"), join(world, "b")
     world.inject(Crash(nodes=["leader"], at_s=0.1, lose_log_tail=power_cut))
-    assert all(failure_of(member)[0].startswith("peer_") for member in members) and world.now < within_s
+    assert all(failure_of(member)[0].startswith("peer_") for member in members) and world.now() < within_s
 
 
 def test_an_exception_in_one_member_reaches_the_others_and_a_latecomer(world):

@@ -43,12 +43,12 @@ def test_what_was_under_way_and_what_came_meanwhile_goes_on_within_the_lease(kin
         job.first_token()
         world.run(0.1)
         world.inject(kind(nodes=("a",), for_s=20))
-        began_at, late = world.now, ask(router, "late")
+        began_at, late = world.now(), ask(router, "late")
         job.finish(b"answer")
         [job] = worker.changes(10) and worker.changes(10)
         job.finish()
         assert (streaming.wait(1), late.wait(1), leader(world)) == (b"answer", b"", "b")
-        assert world.now - began_at < LEASE_S + 0.3 and loads(world.coordinator) == {"u": 0}
+        assert world.now() - began_at < LEASE_S + 0.3 and loads(world.coordinator) == {"u": 0}
         newcomer = Worker(world.node("new"), "union", coordinator=target)
         newcomer.wait_registered(0.1)
 

@@ -83,13 +83,13 @@ def test_every_failed_rank_is_reported_and_the_next_command_works(ranks):
 def test_after_an_exception_the_others_are_awaited_only_briefly(world, ranks):
     with ranks.adopt(grace=2) as group:
         error = error_of(group, raises=[1], takes={0: 40, 2: 40})
-        assert (codes(error), error.unfinished) == ({1: "raised"}, (0, 2)) and world.now < 3
+        assert (codes(error), error.unfinished) == ({1: "raised"}, (0, 2)) and world.now() < 3
 
 
 def test_one_deadline_covers_all_ranks_and_a_late_answer_affects_no_later_command(world, ranks):
     with ranks.adopt() as group:
         assert codes(error_of(group, timeout=10, takes={0: 15, 1: 18})) == {0: "deadline", 1: "deadline"}
-        assert world.now == pytest.approx(10, abs=0.01)
+        assert world.now() == pytest.approx(10, abs=0.01)
         assert works(group)
 
 
@@ -112,9 +112,9 @@ def test_a_dead_rank_is_reported_at_once_and_ends_the_group(world, ranks):
     with ranks.adopt() as group:
         world.inject(Crash(nodes=["rank-1"], at_s=1))
         error = error_of(group, takes=dict.fromkeys(range(3), 30))
-        assert (codes(error), error.unfinished) == ({1: "lost"}, (0, 2)) and world.now < 2
+        assert (codes(error), error.unfinished) == ({1: "lost"}, (0, 2)) and world.now() < 2
         assert codes(error_of(group)) == {1: "lost"}
-    assert world.now < 2
+    assert world.now() < 2
     world.run(30)
     assert ranks.ends == {0: "rank_lost", 2: "rank_lost"}
 
@@ -122,7 +122,7 @@ def test_a_dead_rank_is_reported_at_once_and_ends_the_group(world, ranks):
 def test_closing_does_not_wait_for_a_rank_that_has_just_died(world, ranks):
     with ranks.adopt():
         world.inject(Crash(nodes=["rank-1"]))
-    assert world.now < 1
+    assert world.now() < 1
 
 
 def test_a_rank_that_is_frozen_for_a_while_is_not_lost(world, ranks):
@@ -161,7 +161,7 @@ def test_closing_fails_the_calls_under_way(world, ranks):
         world._scheduler.spawn(world.node("leader").driver, call)
         world.run(0.1)
     group.close()
-    assert errors == ["closed"] * 2 and world.now < 1
+    assert errors == ["closed"] * 2 and world.now() < 1
     assert error_of(group).failure.code == "closed" and ranks.ran == [["running"]] * 3
 
 

@@ -87,7 +87,7 @@ def test_retries_back_off_and_end_with_the_last_cause():
         request, times = ask(coordinator), []
         while request.ended_at is None:
             for job in decode.changes(0.5):
-                times += [round(world.now)] * job.active
+                times += [round(world.now())] * job.active
                 job.fail("out of memory")
         assert times == [0, 1, 3] and request.failure.message == "out of memory (attempt 3)"
 

@@ -99,7 +99,7 @@ def test_a_request_of_the_coordinators_own_process_ends_with_it():
 @pytest.mark.parametrize("replaced_after_s", [1, 8], ids=["before it is missed", "after"])
 def test_a_follower_that_was_replaced_takes_nothing_with_it_when_it_retires(replaced_after_s):
     with resumable("u", followers=1) as (world, router, leader):
-        follower = {"instance": "u", "endpoint": 1, "headless": True}
+        follower = {"instance": "u", "endpoint_id": 1, "headless": True}
         hire(world, "u-old", **follower)
         world.inject(Crash(nodes=("u-old",)))
         world.run(replaced_after_s)

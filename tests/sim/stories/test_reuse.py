@@ -63,7 +63,7 @@ def test_deadlines_behave_alike_when_the_clocks_are_hours_apart(skew_s):
         p.sends("a", [1])
         with pytest.raises(TransferError, match="waited 7 s for a write to land"):
             d.receives("a", [5], p, deadlines=Deadlines(progress=7)).wait()
-        assert world.now == pytest.approx(7, abs=0.01) and d.node.now() - p.node.now() == pytest.approx(skew_s)
+        assert world.now() == pytest.approx(7, abs=0.01) and d.node.now() - p.node.now() == pytest.approx(skew_s)
         told = world.story("a")
         assert told.index("OpenReceiver") < told.index("Join from d") < told.index("Abort from p")
 

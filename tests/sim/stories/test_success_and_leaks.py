@@ -13,7 +13,7 @@ from kvratchet.sim import Crash, SlowWrites
 def test_d_waits_for_every_byte_although_p_has_sent_its_last_chunk(world, p, d):
     _, receiving = begin_slow_write(world, p, d)
     receiving.wait()
-    assert world.now > 3 and d.holds([5], p, [1])
+    assert world.now() > 3 and d.holds([5], p, [1])
 
 
 @either

@@ -114,9 +114,9 @@ def test_a_late_onboarding_fails_its_lease_and_keeps_its_blocks_from_others_unti
     with engine.cache.acquire(3, A) as lease, pytest.raises(WorkerError, match="rank 0 did not answer in time"):
         lease.wait()
     assert engine.cache.stats().available == 1 and engine.cache.lookup(A) == []
-    assert engine.serve(A[:1]) == {} and world.now < 6  # it does not queue behind the stuck rank
+    assert engine.serve(A[:1]) == {} and world.now() < 6  # it does not queue behind the stuck rank
     engine.serve(B)
-    assert world.now > 20 and engine.serve(B) == {"device": 3}
+    assert world.now() > 20 and engine.serve(B) == {"device": 3}
 
 
 def test_a_lease_may_be_closed_while_it_is_onboarded(world):
@@ -145,7 +145,7 @@ def test_eviction_never_takes_a_block_in_use(world):
 def test_a_lost_message_only_delays_a_transfer(world, tag):
     engine = offloaded(world, host_blocks=8)
     Post(world).lose(tag)
-    assert engine.serve(A) == {"host": 3} and world.now > 1
+    assert engine.serve(A) == {"host": 3} and world.now() > 1
 
 
 def test_a_rank_that_dies_in_a_transfer_ends_the_cache_everywhere(world):

@@ -157,7 +157,7 @@ def test_a_loop_that_takes_its_assignments_and_gets_nowhere_is_stalled_too():
         request = ask(coordinator)
         while request.ended_at is None:
             workers["u"].changes(0.1)
-        assert request.failure.code == "stalled" and 8 <= world.now < 13
+        assert request.failure.code == "stalled" and 8 <= world.now() < 13
         workers["u"].changes(1)
         world.run(5)
         assert states(coordinator) == {"u": "abnormal"}
@@ -219,7 +219,7 @@ def test_a_worker_that_left_unheard_is_found_out_though_its_node_still_answers()
         workers["u"].close()
         with pytest.raises(RequestError, match="worker_stopped"):
             request.wait(130)
-        assert world.now > 60 and not coordinator.workers()
+        assert world.now() > 60 and not coordinator.workers()
 
 
 def test_a_failure_after_the_first_token_is_not_retried_even_if_the_report_of_that_token_is_lost():
@@ -285,7 +285,7 @@ def test_a_worker_that_cannot_show_progress_gets_ever_rarer_chances():
         request, times = ask(coordinator, assign=False), []
         for _ in range(4):
             request.next_attempt()
-            times.append(world.now)
+            times.append(world.now())
         assert [round(pause) for pause in np.diff(times)] == [10 + 8, 10 + 16, 10 + 32]
 
 
