@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from ..sim.fuzz.runner import Outcome, all_edges, run_seed
-from .output import UsageError, print_json
+from .output import UsageError, print_json, without_logging
 
 _TOLD_IN_FULL = 3
 
@@ -41,9 +41,9 @@ def run(arguments: Namespace) -> int:
 
 
 def _outcomes(seeds: range, jobs: int) -> Iterator[Outcome]:
-    logging.disable()  # nodes would report each simulated failure of their logs
     if jobs == 1:
-        yield from map(run_seed, seeds)
+        with without_logging():
+            yield from map(run_seed, seeds)
     else:
         with multiprocessing.get_context("spawn").Pool(jobs, logging.disable) as pool:
             yield from pool.imap(run_seed, seeds, chunksize=10)

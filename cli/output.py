@@ -1,8 +1,10 @@
 """Results go to standard output; everything else goes to standard error."""
 
 import json
+import logging
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import zip_longest
 
 from ..events.text import printable
@@ -11,6 +13,16 @@ from ..sim.figures import figure_text
 
 class UsageError(Exception):
     """Bad input, told in one line."""
+
+
+@contextmanager
+def without_logging() -> Generator[None]:
+    """Simulated nodes would report each simulated failure of their logs."""
+    logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def complain(message: str) -> None:

@@ -1,6 +1,5 @@
 """What the commands that plan have in common."""
 
-import logging
 import math
 import os
 from argparse import Namespace
@@ -19,7 +18,7 @@ from ..sim.traces.generator import generate_conversations
 from ..sim.traces.reader import read_trace, within
 from ..sim.traces.trace import Trace
 from .naming import imported
-from .output import UsageError, complain
+from .output import UsageError, complain, without_logging
 
 _OUTPUTS = ("log", "requests", "report", "out")
 
@@ -35,17 +34,15 @@ def checking_input(arguments: Namespace) -> Generator[None]:
         where = path if os.path.exists(path) else os.path.dirname(path) or "."
         if os.path.isdir(path) or not os.access(where, os.W_OK):
             raise UsageError(f"{path}: it is a folder, or its folder is missing or cannot be written")
-    logging.disable()  # nodes would report each simulated failure of their logs
     try:
-        yield
+        with without_logging():
+            yield
     except BrokenPipeError:
         raise
     except ValueError as error:
         raise UsageError(str(error)) from None
     except OSError as error:
         raise UsageError(f"{error.filename or 'writing the result'}: {error.strerror}") from None
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def trace_of(arguments: Namespace) -> Trace:

@@ -38,7 +38,7 @@ def core_rules_test(
     machines that its reactions submit to.
     """
     machines = list({m.name: m for m in (*BUILT_IN, *others, machine)}.values())
-    blank = repr(machine.blank)
+    blank = machine.blank, repr(machine.blank)
     any_event = event_strategies.events(machine) if events is None else events
 
     class CoreRules(RuleBasedStateMachine):
@@ -103,13 +103,13 @@ def core_rules_test(
                     )
 
         def _watched(self, engine: Engine) -> Engine:
-            shown: dict[str, str] = {}
+            shown: dict[str, tuple[object, str]] = {}
 
             def check(before: Entity[Any], after: Entity[Any]) -> None:
-                was = blank if before.state == NEW else shown.get(before.key)
-                if was not in (None, repr(before.data)):
+                data, was = blank if before.state == NEW else shown.get(before.key, blank)
+                if repr(data) != was:
                     self.broken.append(f"{was} was changed in place; an apply must return new data")
-                shown[after.key] = repr(after.data)
+                shown[after.key] = after.data, repr(after.data)
                 if broken := broken_rule(machine, before, after):
                     self.broken.append(broken)
 

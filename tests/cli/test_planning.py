@@ -167,7 +167,7 @@ def test_a_report_stands_alone_and_a_traces_text_stays_text(command, tmp_path, n
         (("sim", *RUN, "--report", NAME), "must be different files"),
         (("sim", *RUN, "--report", "missing/page.html"), "its folder is missing"),
         (("sweep", *RUN, "--union", "4-1"), "as in 1-4"),
-        (("sweep", *RUN, "--prefill", "2"), "the scenario has 0 [prefill]"),
+        (("sweep", *RUN, "--prefill", "2"), "the scenario has no [prefill] to sweep"),
         (("sweep", *RUN, "--executor", "builtins:dict"), "not a concurrent.futures.Executor"),
         (("calibrate", *RUN, "--out", "out.toml"), "0 requests have token times"),
         (("trace", "missing.csv"), "missing.csv: No such file"),

@@ -32,7 +32,6 @@ def test_a_second_receiver_that_gets_bytes_is_caught(monkeypatch):
 
 def test_a_failure_prints_a_command_that_repeats_it_a_smaller_case_and_a_story(monkeypatch, capsys):
     BUGS["success_before_the_last_byte"][0](monkeypatch)
-    monkeypatch.setattr("logging.disable", lambda: None)
     seed = next(seed for seed in range(200) if case_of(seed).nodes and run_case(case_of(seed)).violations)
     assert main(["fuzz", "--seeds", f"{seed}:{seed + 6}"]) == 1
     first = capsys.readouterr().out

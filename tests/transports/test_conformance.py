@@ -35,6 +35,7 @@ class TestSimFencingPeers(TestSim):
     options = {"fences": "peer"}  # noqa: RUF012
 
 
+@pytest.mark.slow
 def test_the_example_plugin_installs_is_found_by_name_and_passes(tmp_path):
     package = shutil.copytree(ROOT / "examples/unix_transport", tmp_path / "package")
     install = ["pip", "install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", "site"]
