@@ -25,6 +25,7 @@ def test_a_real_model_decodes_from_the_kv_that_another_process_computed():
     assert all("the same as from one process" in answer for answer in answers)
 
 
+@pytest.mark.slow
 def test_hypothesis_catches_the_early_free_and_shrinks_it_to_one_request_and_a_fault_or_two():
     command = [sys.executable, ROOT / "examples/catch_early_free.py"]
     buggy = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -14,6 +14,7 @@ def test_no_order_loss_or_repetition_of_messages_breaks_a_room(fences):
     assert ("hold", "quarantined") in reached and any(node.floors[0] and node.openings == 2 for node in search.nodes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("senders", "receivers", "upsets"), [(2, 1, 1), (1, 2, 1), (2, 2, 0)])
 def test_nor_a_room_of_several_ranks(senders, receivers, upsets):
     search = Search(fences=False, chunks=1, senders=senders, receivers=receivers, upsets=upsets)
@@ -22,6 +23,7 @@ def test_nor_a_room_of_several_ranks(senders, receivers, upsets):
     assert len(ended) == senders + receivers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("aborter", ["p:0#1", "d:0#1"])
 def test_nor_an_abort_with_two_ranks_on_each_side(aborter):
     """The messages that only spare a re-send, or report progress, would make this search too large."""

@@ -12,6 +12,7 @@ from helpers import ROOT, free_address, kvratchet
     [((2, 1), (1, 1)), ((1, 1), (2, 1)), ((2, 2), (2, 1))],
     ids=["2 to 1", "1 to 2", "two stages"],
 )
+@pytest.mark.slow
 def test_real_ranks_reshard_and_agree_over_gloo(prefill, decode, tmp_path):
     addresses = {"p": free_address(), "d": free_address()}
 

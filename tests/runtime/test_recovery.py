@@ -33,6 +33,7 @@ def output_of(*command):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_200_kills_at_random_instants_lose_no_acknowledged_event(tmp_path):
     result = json.loads(output_of(*PROCESS, "kills", tmp_path / "n.db", "200"))
     assert result["lost"] == 0 and result["checks"] >= 150 and result["acknowledged"] > 500
