@@ -3,7 +3,7 @@
 from contextlib import ExitStack, suppress
 
 import pytest
-from helpers import eventually, free_address
+from helpers import eventually
 from lamp import LAMP, Installed
 
 from kvratchet.events import LogError
@@ -66,23 +66,22 @@ def test_nobody_goes_on_from_what_was_lost_and_a_new_node_can_write(database, ro
 
 
 def test_workers_depose_a_leader_whose_epoch_they_know_and_serve_the_next(database):
-    addresses = [free_address() for _ in range(4)]
-
     def serves(node):
         request = Coordinator(node).submit(node.address, prompt_tokens=1, output_tokens=1)
         eventually(lambda: [job.finish() for job in worker.changes() if job.active])
         return request.wait(10) == b""
 
-    with Node("w", timeouts=QUICK) as engine, Worker(engine, "union", coordinator=",".join(addresses)) as worker:
-        with database.node(listen=addresses[0]) as first:
+    with Node("w", timeouts=QUICK) as engine:
+        with database.node() as first:
+            worker = Worker(engine, "union", coordinator=first.address)  # each successor tells it where it is
             assert serves(first)
         database.back_up()
-        with database.node(listen=addresses[1]) as second:
+        with database.node() as second:
             assert serves(second)
         database.restore()
-        with database.node(listen=addresses[2]) as same_epoch:
+        with database.node() as same_epoch:
             with suppress(RuntimeError):
                 Coordinator(same_epoch)
             assert same_epoch.wait_deposed(10)
-        with database.node(listen=addresses[3]) as later:
+        with database.node() as later:
             assert serves(later)
