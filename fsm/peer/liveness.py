@@ -86,6 +86,9 @@ class Liveness:
     def is_unheard(self, peer: str) -> bool:
         return self._missed.get(peer, 0) >= _UNHEARD_BEATS
 
+    def is_suspect(self, peer: str) -> bool:
+        return self._missed.get(peer, 0) >= self._beats_to_suspect
+
     def is_dead(self, peer: str) -> bool:
         return peer in self._troubled.tombstones
 

@@ -270,7 +270,9 @@ class Switchboard:
         if not isinstance(event, Message):
             return "not declared as a message"
 
-        if not envelope.unheard or type(event) is Pong:
+        if type(event) is not Pong and not envelope.unheard and self._liveness.is_suspect(sender):
+            self.send(sender, NODE, "", _PING)  # this may have waited out a partition, so ask for a round trip
+        elif not envelope.unheard or type(event) is Pong:
             self._liveness.hear(sender, now)
             if envelope.office:
                 self._liveness.hear(envelope.sender, now)

@@ -5,6 +5,7 @@ from stage import FAILED, Post, Side, either, one_sided
 
 from kvratchet.events import LogError
 from kvratchet.runtime import Deadlines, Status, TransferError
+from kvratchet.runtime.hosting.switchboard import Ping
 from kvratchet.sim import Crash, FailLog, FailWrites, Partition, Pause, SlowWrites
 
 # Stale peer
@@ -46,6 +47,19 @@ def test_a_one_way_partition_is_noticed_on_both_sides(world, p, d, direction):
     world.inject(Partition(nodes=["p"], direction=direction))
     world.run(10)
     assert [room.poll() for room in rooms] == [FAILED, FAILED]
+
+
+def test_a_message_that_waited_out_a_partition_does_not_clear_its_sender(world, p, d):
+    p.sends("a", [1], last=False), d.receives("a", [5, 6], p)
+    world.run(1)
+    world._network.interceptor = lambda message: [8.0]
+    p.node._switchboard.send(d.node.peer, "node", "", Ping())
+    world._network.interceptor = lambda message: []
+    world.run(12)
+    assert "Silent" in world.story("p") and "Heard" not in world.story("p")
+    world._network.interceptor = None
+    world.run(2)
+    assert "Heard" in world.story("p")
 
 
 # Stray event
