@@ -1,12 +1,15 @@
+import random
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[2]
+_UNUSED_PORTS = iter(random.SystemRandom().sample(range(10_000, 32_000), 22_000))
 
 
 def eventually(condition, timeout=15):
@@ -18,8 +21,11 @@ def eventually(condition, timeout=15):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"tcp://127.0.0.1:{server.getsockname()[1]}"
+    """Not from the kernel, which may offer a port twice, or give it to a connection before the test listens there."""
+    for port in _UNUSED_PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return f"tcp://127.0.0.1:{port}"
+    raise OSError("no port is left")
 
 
 def filled(blocks=16, width=32, seed=0):
