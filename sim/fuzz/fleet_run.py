@@ -40,7 +40,7 @@ class FleetRun:
         if not self._has_one_leader():
             self._report("stale_peer", COORDINATOR, COORDINATOR, "all is healed, and there is not just one leader")
         loops = [*self._routers.values(), *self._workers.values()]
-        self._await(lambda: not any(loop.has_plans() for loop in loops) and not self._under_way())
+        self._await(lambda: not any(loop.agenda for loop in loops) and not self._under_way())
         for name, request in self._under_way():
             self._report("blocking", name, request, f"it is unfinished {PROMPT_S} s after all was healed")
         self._check_load()

@@ -175,7 +175,7 @@ def _run_transfers(case: Case, world: World) -> None:
     for name in case.nodes:
         world.spawn(name, play, timeouts=case.timeouts, durable=case.durable, **asdict(case.ranks.get(name, Ranks())))
     _suffer_then_heal(case, world)
-    world._run_until(lambda: not any(loop.has_plans() for loop in loops.values()))
+    world._run_until(lambda: not any(loop.agenda for loop in loops.values()))
     world._drain()
     if case.agrees:
         world.run(case.deadlines.meet + 2)

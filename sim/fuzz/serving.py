@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from heapq import heappop, heappush
-from itertools import count
 from typing import TypeVar
 
 import numpy as np
@@ -25,6 +23,7 @@ from ...runtime import (
     Worker,
 )
 from ..planning.scenario import COORDINATOR
+from .agenda import Agenda
 from .fleets import Fleet, Order, Post, Upset
 
 BLOCK_BYTES = 64
@@ -38,22 +37,14 @@ Report = Callable[[str, str, str, str], None]
 class _Loop:
     def __init__(self, node: Node) -> None:
         self.node = node
-        self._agenda: list[tuple[float, int, Callable[[], object]]] = []
-        self._serials = count()
-
-    def has_plans(self) -> bool:
-        return bool(self._agenda)
-
-    def _later(self, seconds: float, action: Callable[[], object]) -> None:
-        heappush(self._agenda, (self.node.now() + seconds, next(self._serials), action))
+        self.agenda = Agenda(node)
 
     def _serve(self, changes: Callable[[float | None], Iterable[T]], follow: Callable[[T], None]) -> None:
-        agenda = self._agenda
         while True:
-            for changed in changes(max(1e-6, agenda[0][0] - self.node.now()) if agenda else None):
+            for changed in changes(self.agenda.idle_s()):
                 follow(changed)
-            while agenda and agenda[0][0] <= self.node.now():
-                heappop(agenda)[2]()
+            for action in self.agenda.take_due():
+                action()
 
 
 class WorkerLoop(_Loop):
@@ -69,9 +60,9 @@ class WorkerLoop(_Loop):
         self._blocks: dict[Assignment, list[int]] = {}
         self._begun: set[Assignment] = set()
         self._join(started=not post.starts_at_s)
-        self._later(post.starts_at_s, lambda: self.worker.start())
+        self.agenda.add(post.starts_at_s, lambda: self.worker.start())
         for upset, at_s, for_s in post.upsets:
-            self._later(at_s, partial(self._upset, upset, for_s))
+            self.agenda.add(at_s, partial(self._upset, upset, for_s))
 
     def run(self) -> None:
         self._serve(self._changes, self._follow)
@@ -102,7 +93,7 @@ class WorkerLoop(_Loop):
             "close": (worker.close, worker.progress),
         }[upset]
         begin()
-        self._later(for_s, end)
+        self.agenda.add(for_s, end)
 
     def _follow(self, job: Assignment) -> None:
         if job.active and job not in self._blocks:
@@ -114,7 +105,7 @@ class WorkerLoop(_Loop):
             job.finish()
         elif job not in self._begun and _can_begin(job):
             self._begun.add(job)
-            self._later(self._post.step_s, partial(self._compute, job))
+            self.agenda.add(self._post.step_s, partial(self._compute, job))
 
     def _admit(self, job: Assignment) -> None:
         blocks = self._blocks[job] = self._allocator.allocate(2) or []
@@ -142,7 +133,7 @@ class WorkerLoop(_Loop):
         if job.outgoing:
             self._memory[computed] = list(answer.ljust(BLOCK_BYTES))
             return job.outgoing.send([computed])
-        return self._later(
+        return self.agenda.add(
             self._post.step_s, partial(job.fail, "too late") if fails_at == 0 else partial(job.finish, answer)
         )
 
@@ -171,7 +162,7 @@ class RouterLoop(_Loop):
         self._driven: dict[Request, int] = {}
         self._answering: dict[Request, int] = {}
         for order in orders:
-            self._later(order.at_s, partial(self._submit, order))
+            self.agenda.add(order.at_s, partial(self._submit, order))
 
     def run(self) -> None:
         self._serve(self.intake.changes, self._follow)
@@ -186,7 +177,7 @@ class RouterLoop(_Loop):
             )  # fmt: skip
             self.under_way[request] = order
             if order.leaves_after_s is not None:
-                self._later(order.leaves_after_s, request.cancel)
+                self.agenda.add(order.leaves_after_s, request.cancel)
 
     def _follow(self, request: Request) -> None:
         order, attempt = self.under_way.get(request), request.attempt
@@ -219,7 +210,7 @@ class RouterLoop(_Loop):
         if order.fails_at is not None and not attempt.number:
             calls[order.fails_at :] = [partial(attempt.fail, "no answer", role=first)]
         for step, call in enumerate([*calls, calls[0]], 1):
-            self._later(step * _ROUTER_STEP_S, lambda call=call: self.receipts.append(call()))
+            self.agenda.add(step * _ROUTER_STEP_S, lambda call=call: self.receipts.append(call()))
 
 
 def payload_of(order: Order) -> bytes:

@@ -3,10 +3,7 @@
 # pyright: reportPrivateUsage=false
 
 import random
-from collections.abc import Callable
 from functools import partial
-from heapq import heappop, heappush
-from itertools import count
 from typing import cast
 
 import numpy as np
@@ -16,6 +13,7 @@ from ...events.peers import name_of
 from ...fsm.room.status import SETTLED
 from ...runtime import Agreement, BlockAllocator, Node, Pool, Receiver, Room, RoomExistsError, Sender, Shard, Status
 from ..world import World
+from .agenda import Action, Agenda
 from .cases import POOL_BLOCKS, Case, Ranks, Transfer
 
 BLOCK_BYTES = 8
@@ -45,8 +43,7 @@ class TransferLoop:
         self._state = node.register("state", list(self._memory["state"]), shard=Shard(**stage))
         self._allocators = {pool: BlockAllocator(pool) for pool in (self.kv, self._state)}
         self._owned: dict[Room, list[tuple[Pool, list[int]]]] = {}
-        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
-        self._serial = count()
+        self.agenda = Agenda(node)
         self._retries_left = 60
         for transfer in cast(tuple[Transfer, ...], case.workload):
             lag_s = node.rank * transfer.rank_lag_s
@@ -61,11 +58,10 @@ class TransferLoop:
                 self._node.sleep(_STEP_S)
                 self._follow_agreement()
             else:
-                for room in self._node.changes(max(0, self._agenda[0][0] - self._node.now()) if self._agenda else None):
+                for room in self._node.changes(self.agenda.idle_s()):
                     if room.poll() in SETTLED:
                         self._finish(room)
-            while self._agenda and self._agenda[0][0] <= self._node.now() + 1e-9:
-                action = heappop(self._agenda)[2]
+            for action in self.agenda.take_due():
                 try:
                     action()
                 except (RoomExistsError, LogError):
@@ -73,9 +69,6 @@ class TransferLoop:
                     if self._retries_left:
                         self._retries_left -= 1
                         self._after(_RETRY_S, action)
-
-    def has_plans(self) -> bool:
-        return bool(self._agenda)
 
     def check_blocks(self) -> None:
         """Once all has ended, only a quarantine may hold any back."""
@@ -105,9 +98,9 @@ class TransferLoop:
     def _report(self, kind: str, key: str, message: str) -> None:
         self._world._auditor.report(kind, name_of(self._node.peer), key, message)
 
-    def _after(self, seconds: float | None, action: Callable[[], None]) -> None:
+    def _after(self, seconds: float | None, action: Action) -> None:
         if seconds is not None:
-            heappush(self._agenda, (self._node.now() + seconds, next(self._serial), action))
+            self.agenda.add(seconds, action)
 
     def _take(self, room: Room | None, transfer: Transfer, wanted: int, state: bool) -> dict[Pool, list[int]] | None:
         """The allocator alone keeps these from being blocks that an earlier room can still touch."""
