@@ -78,7 +78,7 @@ class PostgresLog(SqlLog):
         self._known_seq: dict[str, int] = {}
         """By stream, the last record that the database has had. Even an idle writer must notice its loss."""
         try:
-            self._session = Session(url)
+            self._session = Session(url, writes=mode != "read")
         except (psycopg.Error, UnicodeError):  # its message may quote the password
             raise LogError(f"{name}: not a URL that PostgreSQL reads; check its options and its %-escapes") from None
         try:

@@ -37,10 +37,12 @@ class _Connection(psycopg.Connection[Row]):
 
 
 class Session:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, writes: bool) -> None:
         """`schema=` in the URL is ours; the rest is libpq's."""
         self.schema = unquote(found[1]) if (found := _SCHEMA.search(url)) else "kvratchet"
         self._settings: dict[str, Any] = _CLIENT_DEFAULTS | conninfo_to_dict(_SCHEMA.sub("", url).rstrip("?&"))
+        if writes:  # libpq would settle for the first host that answers, even a replica
+            self._settings.setdefault("target_session_attrs", "read-write")
         self._idle_s = 60.0
         self._connection: _Connection | None = None
 

@@ -48,7 +48,7 @@ class Server:
 class Postgres(Server):
     PASSWORD = "p@ss/w0rd"
 
-    def __init__(self, host=None):
+    def __init__(self, host=None, replica_of=None):
         super().__init__()
         self.ip, self.port = host.ip if host else "127.0.0.1", free_port()
         self._prefix = [
@@ -56,11 +56,14 @@ class Postgres(Server):
             *(NOT_AS_ROOT if host or not os.geteuid() else ()),
             *DIES_WITH_US,
         ]
-        self._bin = Path(shutil.which("initdb") or max(glob("/usr/lib/postgresql/*/bin/initdb"))).parent
+        self._bin = Path(shutil.which("initdb") or max(glob("/usr/lib/postgresql/*/bin/initdb"))).resolve().parent
         self._schemas = count()
         (self.folder / "password").write_text(self.PASSWORD)
         make = [self._bin / "initdb", "-U", "kv", "--auth-host=scram-sha-256", "--auth-local=trust", "--no-sync"]
         make += ["--pwfile", self.folder / "password", self.folder / "data"]
+        if replica_of:
+            make = [self._bin / "pg_basebackup", "--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+            make += ["--dbname", replica_of.url, "--pgdata", self.folder / "data"]
         subprocess.run([*self._prefix, *make], check=True, capture_output=True)
         with open(self.folder / "data/pg_hba.conf", "a") as rules:
             rules.write("host all all 10.9.0.0/24 scram-sha-256\n")
