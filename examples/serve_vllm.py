@@ -74,7 +74,7 @@ class Engines:
             if not said.ok:
                 await refused(call, attempt, said, None)  # a failed load may be either engine's fault
             elif said.content_type == "text/event-stream":
-                await relay(call, attempt, said)
+                await relay(call, body, attempt, said)
             else:
                 call.whole = await copy_of(said)
                 finish(call, attempt)
@@ -92,7 +92,7 @@ async def run(leg, role, call, body, attempt):
         attempt.fail(f"{attempt.workers[role].name}: {error!r}", role=role)
 
 
-async def relay(call, attempt, said):
+async def relay(call, body, attempt, said):
     held = []
     async for line in said.content:
         if not line.startswith(b"data:"):
@@ -106,7 +106,7 @@ async def relay(call, attempt, said):
             return attempt.fail(event.decode())
         held.append(event)
         if call.stream is None:
-            if only_names_the_role(chunk):
+            if precedes_the_answer(chunk, body):
                 continue  # vLLM sends that even if the load has failed, when there is still time to retry
             attempt.first_token()
         while held:
@@ -114,9 +114,11 @@ async def relay(call, attempt, said):
     raise EOFError("its stream ended early")
 
 
-def only_names_the_role(chunk):
-    deltas = [choice.get("delta", {}) for choice in chunk.get("choices", ())]
-    return any("role" in delta and not delta.get("content") for delta in deltas)
+def precedes_the_answer(chunk, body):
+    """A chat's role, or the echo of its last message."""
+    deltas = [choice.get("delta") for choice in chunk.get("choices", ()) if not choice.get("finish_reason")]
+    echoes = [{"content": last.get("content")} for last in body.get("messages", [])[-1:] if body.get("echo")]
+    return any(delta in echoes or ("role" in delta and not delta.get("content")) for delta in deltas if delta)
 
 
 def finish(call, attempt):

@@ -115,6 +115,16 @@ def test_a_chat_is_retried_after_its_role_which_the_client_gets_once(converse):
     converse(conversation, decode=[[ROLE, ERROR, DONE], [ROLE, TOKEN, DONE]])
 
 
+def test_a_chat_is_retried_after_the_echo_of_its_last_message(converse):
+    echo = b'data: {"choices": [{"delta": {"content": "Once upon"}, "finish_reason": null}]}\n\n'
+    body = {"messages": [{"role": "assistant", "content": "Once upon"}], "echo": True, "stream": True}
+
+    async def conversation(session, cluster):
+        assert await (await session.post("/v1/chat/completions", json=body)).read() == ROLE + echo + TOKEN + DONE
+
+    converse(conversation, decode=[[ROLE, echo, ERROR, DONE], [ROLE, echo, TOKEN, DONE]])
+
+
 def test_an_answer_does_not_wait_for_the_coordinator(converse, monkeypatch):
     async def conversation(session, cluster):
         assert (await ask(session)).ok
