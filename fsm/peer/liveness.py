@@ -45,6 +45,7 @@ class Liveness:
 
     def __init__(self, engine: Engine, timeouts: Timeouts) -> None:
         self.next_beat = math.inf
+        self.beats = 0
         self.always_beats = False
         """For a rank, which keeps telling its leader that it is there."""
         self.heeds_hang_ups = True
@@ -53,6 +54,8 @@ class Liveness:
         self._timeouts = timeouts
         self._beats_to_suspect = math.ceil(round(timeouts.suspect / timeouts.heartbeat, 6))
         self._missed: dict[str, int] = {}
+        self._back_since: dict[str, int] = {}
+        """By suspect, the beat in which word from it first came again."""
         self._troubled = engine.population(PEER)
         self._dependants = [p for p in engine.populations.values() if p.machine.peers is not None]
         self._watching = [p for p in self._dependants if PeerGone in p.machine.events]
@@ -64,6 +67,7 @@ class Liveness:
         if peer in self._missed:
             self._missed[peer] = _JUST_HEARD
             if peer in self._troubled.open:
+                self._back_since.pop(peer, None)
                 self._engine.submit(PEER, peer, Heard(), now)
 
     def hang_up(self, peers: Sequence[str], now: float) -> None:
@@ -86,8 +90,12 @@ class Liveness:
     def is_unheard(self, peer: str) -> bool:
         return self._missed.get(peer, 0) >= _UNHEARD_BEATS
 
-    def is_suspect(self, peer: str) -> bool:
-        return self._missed.get(peer, 0) >= self._beats_to_suspect
+    def doubts(self, peer: str, answered_beat: int | None) -> bool:
+        """Word from a suspect may have waited out a partition. Only the answer to a ping since then counts."""
+        if self._missed.get(peer, 0) < self._beats_to_suspect:
+            return False
+        since = self._back_since.setdefault(peer, self.beats)
+        return answered_beat is None or not since <= answered_beat <= self.beats
 
     def is_dead(self, peer: str) -> bool:
         return peer in self._troubled.tombstones
@@ -107,6 +115,8 @@ class Liveness:
         """Counts one heartbeat interval, and returns the peers to ping: those not heard during it."""
         timeouts, earlier = self._timeouts, self._missed
         self._missed = {peer: earlier.get(peer, _JUST_HEARD) + 1 for peer in self.watched()}
+        self._back_since = {peer: beat for peer, beat in self._back_since.items() if peer in self._missed}
+        self.beats += 1
         for peer, beats in self._missed.items():
             # Repeated while the silence lasts, for whatever has come to depend on the peer meanwhile.
             if beats and beats % self._beats_to_suspect == 0:

@@ -52,11 +52,12 @@ from .host import Host
 
 
 class Ping(Message):
-    pass
+    beat: int
 
 
 class Pong(Message):
-    pass
+    beat: int
+    """That of the ping which it answers."""
 
 
 class Goodbye(Message):
@@ -87,8 +88,6 @@ _NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Outranked, Find, Present
 _COORDINATORS = (WORKER.name, ROUTER.name, REQUEST.name, ATTEMPT.name)
 _FROM_AN_OFFICE = (Ping, Probe, CacheWanted, WorkerList)
 """A ping too, since that is how a worker learns where the office has moved."""
-_PING, _PONG = Ping(), Pong()
-_PING_BYTES = Raw(encode(_PING))
 _MISDELIVERED, _NO_COORDINATOR = "for another incarnation", "for a coordinator that has not started"
 _DEPOSED = "from a deposed leader"
 _EXPECTED = (_MISDELIVERED, _NO_COORDINATOR, _DEPOSED, LATE_FRAME)
@@ -205,7 +204,7 @@ class Switchboard:
 
     def _ping(self, peers: list[str]) -> None:
         for peer in peers:
-            self.send(peer, NODE, "", _PING)
+            self.send(peer, NODE, "", Ping(self._liveness.beats))
         if self._leader is not None:
             self.send(self._leader, NODE, "", self._present)
 
@@ -248,7 +247,7 @@ class Switchboard:
                 return _NO_COORDINATOR
         elif envelope.to != self._host.peer:
             if is_peer(envelope.to):
-                if envelope.cause_seq or envelope.event == _PING_BYTES:
+                if envelope.cause_seq or _is_ping(envelope):
                     self.send(envelope.sender, NODE, "", NotHere(envelope.to))
                 return _MISDELIVERED
             if is_name(envelope.to) and envelope.to != node_name_of(self._host.peer):
@@ -270,12 +269,8 @@ class Switchboard:
         if not isinstance(event, Message):
             return "not declared as a message"
 
-        if type(event) is not Pong and not envelope.unheard and self._liveness.is_suspect(sender):
-            self.send(sender, NODE, "", _PING)  # this may have waited out a partition, so ask for a round trip
-        elif not envelope.unheard or type(event) is Pong:
-            self._liveness.hear(sender, now)
-            if envelope.office:
-                self._liveness.hear(envelope.sender, now)
+        if not envelope.unheard or type(event) is Pong:
+            self._hear(sender, envelope, event, now)
         if population is None:
             return self._answer(sender, envelope, event, now)
         force_setattr(event, "sender", sender)
@@ -289,6 +284,15 @@ class Switchboard:
             self._engine.deliver(population, key, event, now, cause)
         return None
 
+    def _hear(self, sender: str, envelope: Envelope, event: Message, now: float) -> None:
+        liveness = self._liveness
+        if liveness.doubts(sender, event.beat if type(event) is Pong else None):
+            self.send(sender, NODE, "", Ping(liveness.beats))
+            return
+        liveness.hear(sender, now)
+        if envelope.office:
+            liveness.hear(envelope.sender, now)
+
     def _refuses_bookings(self, now: float) -> bool:
         """A shared log's short outage is waited out: the database comes back, or a standby takes over."""
         host = self._host
@@ -297,7 +301,8 @@ class Switchboard:
 
     def _answer(self, sender: str, envelope: Envelope, event: Event, now: float) -> str | None:
         if isinstance(event, Ping):
-            self.send(sender, NODE, "", _PONG, office=envelope.to if envelope.to == self._host.office else "")
+            office = envelope.to if envelope.to == self._host.office else ""
+            self.send(sender, NODE, "", Pong(event.beat), office=office)
         elif isinstance(event, Find):
             self.send(sender, "receiver", envelope.key, self._roster.find(event, now))
         elif isinstance(event, Knock):
@@ -320,6 +325,13 @@ class Switchboard:
             force_setattr(event, "sender", sender)
             listener(event, now)
         return None
+
+
+def _is_ping(envelope: Envelope) -> bool:
+    try:
+        return envelope.machine == NODE and type(_NODE_CODEC.decode(envelope.event)) is Ping
+    except UNREADABLE:
+        return False
 
 
 def _check_peer(peer: str) -> None:

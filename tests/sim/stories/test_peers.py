@@ -4,6 +4,7 @@ import pytest
 from stage import FAILED, Post, Side, either, one_sided
 
 from kvratchet.events import LogError
+from kvratchet.events.codec import decode_envelope
 from kvratchet.runtime import Deadlines, Status, TransferError
 from kvratchet.runtime.hosting.switchboard import Ping
 from kvratchet.sim import Crash, FailLog, FailWrites, Partition, Pause, SlowWrites
@@ -49,17 +50,20 @@ def test_a_one_way_partition_is_noticed_on_both_sides(world, p, d, direction):
     assert [room.poll() for room in rooms] == [FAILED, FAILED]
 
 
-def test_a_message_that_waited_out_a_partition_does_not_clear_its_sender(world, p, d):
+@pytest.mark.parametrize("deaf_from_s", [0, 2, 7], ids=["at once", "before it is suspect", "after it is suspect"])
+def test_what_waited_out_a_partition_does_not_clear_its_sender(world, p, d, deaf_from_s):
+    def as_tcp(message):
+        begin_s, end_s = (0, 10) if decode_envelope(message).sender == d.node.peer else (deaf_from_s, 18)
+        return [end_s - elapsed_s] if begin_s <= (elapsed_s := world.now() - cut_at) < end_s else None
+
     p.sends("a", [1], last=False), d.receives("a", [5, 6], p)
+    world.run(1.3)
+    cut_at, world._network.interceptor = world.now(), as_tcp
+    d.node._switchboard.send(p.node.peer, "node", "", Ping(0))
+    world.run(17.5)
+    assert "Silent" in world.story("d") and "Heard" not in world.story("d")
     world.run(1)
-    world._network.interceptor = lambda message: [8.0]
-    p.node._switchboard.send(d.node.peer, "node", "", Ping())
-    world._network.interceptor = lambda message: []
-    world.run(12)
-    assert "Silent" in world.story("p") and "Heard" not in world.story("p")
-    world._network.interceptor = None
-    world.run(2)
-    assert "Heard" in world.story("p")
+    assert "Heard" in world.story("d")
 
 
 # Stray event
