@@ -4,9 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..fsm.worker.protocol import ROLES
-from ..sim.figures import STATISTICS
-from ..sim.planning.sweeping import shape_of, sweep, verdicts
-from ..sim.planning.targets import LATENCIES
+from ..sim.planning.sweeping import columns_of, shape_of, sweep, verdicts
 from .naming import policy_or_name
 from .output import UsageError, complain, print_json, print_table
 from .planning import checking_input, executor_of, from_the_extra, items, scenario_of, targets_of, trace_of, warn
@@ -56,12 +54,12 @@ def _rate(text: str) -> float:
 
 
 def _print(result: dict[str, Any]) -> None:
-    shown = {name: next((s for s in result["targets"].get(name, ()) if s in STATISTICS), "p99") for name in LATENCIES}
-    header = ["workers", "policy", "rate", "cost", "goodput/s", *(f"{n[:-3]} {s}" for n, s in shown.items()), "failed"]
+    shown = columns_of(result)
+    header = ["workers", "policy", "rate", "cost", "goodput/s", *(f"{n[:-3]} {s}" for n, s in shown), "failed"]
     rows = [
         [
             shape_of(row), row["policy"], f"{row['rate']:g}", f"{row['cost']:g}", f"{row['goodput_per_s']:,.2f}",
-            *(row[name][statistic] for name, statistic in shown.items()), row["failed"],
+            *(row[name][statistic] for name, statistic in shown), row["failed"],
         ]
         for row in result["clusters"]
     ]  # fmt: skip

@@ -1,5 +1,6 @@
 """Runs a trace on one cluster, or on many to find the smallest that meets its targets."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from tqdm import tqdm
 
 from ...fsm.request.policies import POLICIES, Policy
 from ...fsm.worker.protocol import ROLES
+from ..figures import STATISTICS
 from ..traces.trace import Trace
 from .cluster import Cluster, make_world
 from .scenario import MAX_WORKERS, Group, Scenario
@@ -20,6 +22,7 @@ from .targets import LATENCIES, Targets, check_targets, unserved
 
 MAX_CLUSTERS = 100_000
 _LIFETIMES = 10
+_MEMORY_ADDRESS = re.compile(" at 0x[0-9a-f]+")
 _FIGURES = ("completed", "failed", "violations", "goodput_per_s", "prefix_hit_ratio", *LATENCIES, "misses", "warnings")
 
 
@@ -125,16 +128,14 @@ def sweep(
     )
     largest = [point for point in points if point.counts == points[-1].counts]  # what ails them, no size cures
     meeting = [row for row in rows if not row["misses"]]
+    smallest = {rate: next((row for row in meeting if row["rate"] == rate), None) for rate in rates if targets}
     warnings = [warning for point in largest for warning in found[point]["warnings"]]
-    if targets and meeting and concurrency is None:
-        warnings += _doubts(trace, targets, meeting[0])
+    if concurrency is None:
+        warnings += [doubt for row in smallest.values() if row for doubt in _doubts(trace, targets, row)]
     return {
         "targets": {latency: dict(limits) for latency, limits in targets.items()},
         "one_down": one_down,
-        "smallest": [
-            {"rate": rate, "cluster": next((row for row in meeting if row["rate"] == rate), None)}
-            for rate in (rates if targets else ())
-        ],
+        "smallest": [{"rate": rate, "cluster": row} for rate, row in smallest.items()],
         "clusters": rows,
         "violations": sum(figures["violations"] for figures in found.values()),
         "warnings": list(dict.fromkeys(warnings)),
@@ -143,6 +144,15 @@ def sweep(
 
 def shape_of(row: Mapping[str, Any]) -> str:
     return " + ".join(f"{count} {role}" for role, count in row["workers"].items())
+
+
+def columns_of(result: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The latencies and statistics that a table shows."""
+    return [
+        (latency, statistic)
+        for latency in LATENCIES
+        for statistic in [name for name in STATISTICS if name in result["targets"].get(latency, ())] or ["p99"]
+    ]
 
 
 def verdicts(result: Mapping[str, Any]) -> Iterator[str]:
@@ -166,9 +176,12 @@ def _check_inputs(trace: object, scenario: object, **lists: object) -> None:
 def _doubts(trace: Trace, targets: Targets, smallest: Mapping[str, Any]) -> Iterator[str]:
     """On a short trace, a cluster that cannot keep up meets its targets before its queue has grown."""
     if trace.duration_s / smallest["rate"] < _LIFETIMES * (smallest["e2e_ms"]["mean"] or 0) / 1000:
-        yield f"the trace lasts less than {_LIFETIMES} requests in a row, so a growing queue may not show: take more"
+        yield (
+            f"at rate {smallest['rate']:g} the trace lasts less than {_LIFETIMES} requests in a row,"
+            " so a growing queue may not show: take more"
+        )
     for name in (name for limits in targets.values() for name in limits if name not in ("mean", "p100")):
-        if len(trace) * (100 - float(name[1:])) < 100:
+        if round(len(trace) * (100 - float(name[1:])), 6) < 100:
             yield f"{len(trace):,} requests are too few for a {name}"
 
 
@@ -213,7 +226,7 @@ def _row(study: _Study, point: _Point, found: Mapping[_Point, dict[str, Any]], o
             misses.append(miss | {"down": role, "message": f"with one {role} down, {miss['message']}"})
     return {
         "workers": {r: count for r in ROLES if (count := sum(pool.workers for role, pool in groups if role == r))},
-        "policy": getattr(point.policy, "__name__", str(point.policy)),
+        "policy": getattr(point.policy, "__name__", _MEMORY_ADDRESS.sub("", str(point.policy))),
         "rate": point.rate,
         "cost": round(sum(group.cost for group in groups), 6),
         **found[point],

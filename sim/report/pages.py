@@ -15,7 +15,7 @@ from ..inputs import File
 from ..logs.story import tell
 from ..planning.cluster import Run
 from ..planning.summary import latencies_of
-from ..planning.sweeping import shape_of, verdicts
+from ..planning.sweeping import columns_of, shape_of, verdicts
 from ..planning.targets import LATENCIES, Latencies, Targets, good_requests
 from ..planning.timeline import Sample, Timeline
 from ..traces.trace import Trace
@@ -105,6 +105,7 @@ def sweep_page(result: Mapping[str, Any], trace: Trace) -> str:
         summary=result,
         targets=result["targets"],
         labels=LATENCIES,
+        columns=columns_of(result),
         verdicts=list(verdicts(result)),
         smallest=smallest,
         chart=charts.cost_against_goodput(result["clusters"], smallest),

@@ -1,8 +1,10 @@
 """A request comes every 50 ms and takes a worker 120 ms, so three workers keep up and two do not."""
 
 import json
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from html.parser import HTMLParser
 
 import pytest
@@ -54,6 +56,14 @@ def test_a_sweep_says_when_its_trace_is_too_short_to_trust(command):
     assert warnings("--ttft-ms", "p90=130") == ""
     assert "too few for a p99" in warnings("--ttft-ms", "p99=130")
     assert "a growing queue may not show" in warnings("--ttft-ms", "p50=130", "--window", ":1")
+    for rates in ("0.5,2", "2,0.5"):
+        assert warnings("--ttft-ms", "p50=900", "--rate", rates).startswith("at rate 2 the trace lasts less")
+
+
+def test_a_sweep_shows_each_statistic_that_has_a_target(command, tmp_path):
+    printed = command("sweep", *RUN, "--union", "3", "--ttft-ms", "p50=5000,p90=150", "--report", "page.html")
+    assert re.findall(r"\w+ p\d+", printed.splitlines()[0]) == ["ttft p50", "ttft p90", "tpot p99", "e2e p99"]
+    assert re.findall(r"<br>(p\d+)", (tmp_path / "page.html").read_text()) == ["p50", "p90", "p99", "p99"]
 
 
 def test_settings_that_can_have_no_effect_are_told(command, tmp_path):
@@ -66,6 +76,16 @@ def test_the_weights_of_kv_affinity_can_be_swept(command):
     policies = [kv_affinity(cache_credit=credit) for credit in (1, 8)]
     result = sweep(read_trace(NAME), read_scenario("cluster.toml"), workers={"union": [3]}, policies=policies)
     assert [row["policy"][:14] for row in result["clusters"]] == ["kv-affinity(1,", "kv-affinity(8,"]
+
+
+def nth(workers, demand, *, n):
+    return workers[n]
+
+
+def test_a_policy_without_a_name_is_called_the_same_in_every_run(command):
+    options = {"workers": {"union": [3]}, "policies": [partial(nth, n=0)], "executor": ThreadPoolExecutor(1)}
+    [row] = sweep(read_trace(NAME), read_scenario("cluster.toml"), **options)["clusters"]
+    assert row["policy"] == "functools.partial(<function nth>, n=0)"
 
 
 @pytest.mark.parametrize(
