@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
+from itertools import count
 
 from ..events.event import TAG_FIELD
 from ..events.log import DamagedLogError
@@ -13,6 +14,7 @@ from ..events.peers import name_of
 from ..events.reading import EVENTS_AS_DICTS, Stored, read_stream
 from ..events.sql_log import SqlLog
 from ..events.text import printable
+from ..fsm.builtin import BUILT_IN
 from ..sim.inputs import suggestion
 from ..sim.logs.story import change_text, event_text
 from .logs import as_json, is_of, opened, status_after, streams_of
@@ -22,11 +24,15 @@ _LOOK_EVERY_S = 0.1
 _FIRST_LIVE_TIME = 1e9
 """A simulation's clock begins at 0."""
 
+Kind = tuple[str, str, str]
+"""Of a record: its machine, its event and the state after."""
+
 
 def run(arguments: Namespace) -> int:
     read_up_to: dict[tuple[str, str], int] = {}
     damage: dict[tuple[str, str], str] = {}
-    seen: set[tuple[str, str, str]] = set()
+    follows = arguments.follow or arguments.new
+    seen = _built_in_kinds() if follows else set[Kind]()
 
     def news(store: SqlLog, stream: str) -> Iterator[Stored]:
         after = read_up_to.get(place := (store.identity, stream), store.forgotten(stream))
@@ -42,26 +48,33 @@ def run(arguments: Namespace) -> int:
         chosen = streams_of(stores, arguments.node)  # which refuses a name that no log has
         if arguments.new:
             read_up_to.update({(store.identity, stream): store.end(stream) for store, stream in chosen})
-    while True:
+    for look in count():
         with opened(arguments.logs) as stores:  # anew, since a folder gains files
             streams = (
                 news(store, stream) for store, stream in streams_of(stores, None) if is_of(stream, arguments.node)
             )
             for record in heapq.merge(*streams, key=lambda record: record.time):
                 print(json.dumps(as_json(record)) if arguments.json else _line(record))
-        if damage or not (arguments.follow or arguments.new):
+        if look == 0:
             _warn_of_unknown(arguments, seen)
-            return status_after(damage.values())
+        if damage or not follows:
+            break
         sys.stdout.flush()
         time.sleep(_LOOK_EVERY_S)
+    return status_after(damage.values())
 
 
-def _warn_of_unknown(wanted: Namespace, seen: set[tuple[str, str, str]]) -> None:
+def _built_in_kinds() -> set[Kind]:
+    """Records that may yet come."""
+    return {(m.name, event.__name__, state) for m in BUILT_IN for event in m.events for state in m.states}
+
+
+def _warn_of_unknown(wanted: Namespace, seen: set[Kind]) -> None:
     """Or a misspelt filter would read as "nothing failed"."""
     for column, flag in enumerate(("machine", "event", "state")):
         known, given = sorted({kind[column] for kind in seen}), getattr(wanted, flag)
         if given is not None and given not in known:
-            complain(f"warning: no record has the {flag} {given!r}{suggestion(given, known)}")
+            complain(f"warning: no record so far has the {flag} {given!r}{suggestion(given, known)}")
 
 
 def _is_wanted(record: Stored, wanted: Namespace) -> bool:

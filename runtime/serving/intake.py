@@ -73,6 +73,10 @@ class Intake(ABC):
     def _deliver(self, request: Request, attempt: str, call: Delivered | Complete) -> Receipt:
         """As `_call`, and sees to it that no other attempt answers the client."""
 
+    def _silence(self) -> str:
+        """For a message, if requests wait because the coordinator cannot be heard."""
+        return ""
+
     def _fail(self, request: Request, failure: Failure) -> None:
         with self._host.lock:
             if request.ended_at is None and self._host.is_running():

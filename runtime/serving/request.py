@@ -240,7 +240,7 @@ class Request:
         entity = self._entity
         if not in_time:
             machine = BOOKING if entity.state in UNANSWERED else REQUEST
-            waits_for = machine.states[entity.state].waits_for
+            waits_for = f"{machine.states[entity.state].waits_for}{self._intake._silence()}"
             raise TimeoutError(f"request {self.id} is still {self.state} after {timeout} s, and waits for {waits_for}")
         if entity.failure is not None:
             raise RequestError(self.id, entity.failure)

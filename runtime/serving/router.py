@@ -94,6 +94,10 @@ class Router(Intake, Member):
                 host.submit(BOOKING, request._key, OutputBegan(attempt))
             return self._call(request, attempt, call)
 
+    def _silence(self) -> str:
+        coordinator = self._registration.data.coordinator
+        return "; the coordinator is silent" if coordinator and self._host.liveness.is_unheard(coordinator) else ""
+
     def _booking_changed(self, before: Entity[Booking], after: Entity[Booking]) -> None:
         if request := self._requests.get(after.key):
             self._unanswered += (after.state in UNANSWERED) - (before.state in UNANSWERED)

@@ -38,9 +38,9 @@ def command(tmp_path, monkeypatch, capsys):
 
 
 @contextmanager
-def started(*arguments):
+def started(*arguments, **options):
     line = [sys.executable, "-m", "kvratchet.cli", *map(str, arguments)]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
             yield process
         finally:
@@ -126,6 +126,12 @@ def test_records_are_filtered_and_exported(command):
 def test_records_of_a_misspelt_node_are_refused_and_not_waited_for(command, mode):
     with lamps():
         assert command("records", "n.db", "--node", "m", mode, status=2) == "" and "there is n" in command.err
+
+
+def test_a_misspelt_filter_is_told_before_new_records_are_awaited(command):
+    filters = ("--machine", "sender", "--event", "Expired", "--state", "faild")
+    with lamps(), started("records", "n.db", "--new", *filters, stderr=subprocess.PIPE) as process:
+        assert "did you mean failed" in process.stderr.readline()
 
 
 def test_a_live_log_is_followed(command):

@@ -285,3 +285,13 @@ def test_a_request_that_is_submitted_while_the_coordinator_is_down_goes_to_its_s
         Coordinator(world.node("r"))
         hire(world, "u")
         assert request.next_attempt(5).finish().wait(1) == "applied"
+
+
+def test_a_routers_timeout_says_that_its_coordinator_is_silent(world):
+    Coordinator(world.node("r"))
+    request = Router(world.node("f"), coordinator=world.address("r")).submit(1, prompt_tokens=1, output_tokens=1)
+    with pytest.raises(TimeoutError, match=r"not full$"):
+        request.wait(5)
+    world.inject(Crash(nodes=["r"]))
+    with pytest.raises(TimeoutError, match=r"the coordinator is silent$"):
+        request.wait(5)
