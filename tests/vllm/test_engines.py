@@ -1,125 +1,22 @@
-"""Two real engines on the CPU, behind the coordinator and the example front end, started as the manual says."""
+"""One prefill and one decode engine, each of one rank."""
 
-import os
-import re
 import signal
-import socket
-import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
-import httpx
 import openai
 import pytest
-from helpers import ROOT, eventually, kvratchet
-from manual import run_shell, samples, with_our_programs
+from engines import ASKING, LONG, MODEL, Cluster, client, complete, from_one_engine, has_no_load, is_idle, metric
+from helpers import eventually, kvratchet
+from manual import run_shell
 
-from kvratchet.events import read_log
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PORTS = {"front": 8000, "prefill": 8100, "decode": 8200}
-PAGE = ROOT / "docs/vllm.md"
-STARTING, ASKING = samples(PAGE, "sh")
-ON_A_CPU = re.search("On a CPU, add `(.*?)`", PAGE.read_text())[1]
-LONG = " ".join(f"Room {number} holds {number * 7 % 13} chairs." for number in range(60))
 COUNTING = "1, 2, 3, 4, 5, 6,"
-
-
-class Cluster:
-    def __init__(self, stack, folder):
-        assert [name for _, name in socket.if_nameindex()] == ["lo"], "vLLM listens widely: use `make test-vllm`"
-        self.stack, self.folder, self.processes = stack, folder, {}
-        (folder / "examples").symlink_to(ROOT / "examples")
-        self.start("coordinator", "kvratchet coordinator")
-        self.start("front", "python examples/")
-        self.start_engine("prefill")
-        self.start_engine("decode")
-        eventually(self.is_serving, timeout=400)
-
-    def start(self, name, beginning, more="", **variables):
-        """Runs the page's line with that beginning."""
-        definition, _, lines = STARTING.rpartition("\n}\n")
-        [line] = [line.removesuffix("&") for line in lines.splitlines() if line.startswith(beginning)]
-        with open(self.folder / f"{name}.txt", "a") as output:
-            self.processes[name] = process = subprocess.Popen(
-                ["bash", "-c", f"{definition}\n}}\n{line} {more}"], cwd=self.folder,
-                env=with_our_programs() | variables, stdout=output, stderr=output, start_new_session=True,
-            )  # fmt: skip
-        self.stack.callback(lambda: (signal_all(process, signal.SIGKILL), process.wait()))
-
-    def start_engine(self, name):
-        self.start(
-            name, f"serve {name}-0", f"{ON_A_CPU} --block-size 32",
-            VLLM_CPU_OMP_THREADS_BIND=str(sorted(os.sched_getaffinity(0))[-(name == "decode")]),
-            VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo",
-        )  # fmt: skip
-
-    def is_serving(self):
-        time.sleep(1)
-        for name, process in self.processes.items():
-            assert process.poll() is None, (self.folder / f"{name}.txt").read_text()[-6000:]
-        with suppress(httpx.TransportError):
-            return sum(worker["serving"] for worker in workers()) == 2
-
-    def signal(self, name, number):
-        signal_all(self.processes[name], number)
-
-    def moved(self, id):
-        """By the decode engine's log: the first block and the count of the one successful load with that id."""
-        records = [record for record in read_log(self.folder / "decode-0.db") if record.machine == "receiver"]
-        rooms = {record.key for record in records if id in record.event.get("aliases", ())}
-        rooms &= {record.key for record in records if record.after == "success"}
-        named = [r.event["destination"] for r in records if r.key in rooms and r.event.get("destination")]
-        return [tuple(destination["wants"][0][:2]) for destination in named]
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with ExitStack() as stack:
         yield Cluster(stack, tmp_path_factory.mktemp("engines"))
-
-
-def signal_all(process, number):
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, number)
-
-
-def client(name):
-    return openai.OpenAI(base_url=f"http://127.0.0.1:{PORTS[name]}/v1", api_key="none", max_retries=0)
-
-
-def complete(name, prompt, *, id="", max_tokens=16, stream=False, **more):
-    return client(name).completions.create(
-        model=MODEL, prompt=prompt, max_tokens=max_tokens, temperature=0, stream=stream,
-        extra_body={"return_token_ids": True, "ignore_eos": True, **more}, extra_headers={"X-Request-Id": id},
-    )  # fmt: skip
-
-
-def from_one_engine(prompt):
-    """The salt keeps it out of the prefix cache that the other requests use."""
-    return complete("prefill", prompt, cache_salt=os.urandom(8).hex()).choices[0].token_ids
-
-
-def workers():
-    answer = httpx.get(f"http://127.0.0.1:{PORTS['front']}/workers", timeout=30)
-    return answer.json() if answer.is_success else []
-
-
-def metric(name, what):
-    return float(
-        re.search(rf"^vllm:{what}{{.*}} (.*)$", httpx.get(f"http://127.0.0.1:{PORTS[name]}/metrics").text, re.M)[1]
-    )
-
-
-def is_idle(name):
-    return not any(
-        metric(name, what) for what in ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting")
-    )
-
-
-def has_no_load():
-    return not any(worker["requests"] for worker in workers())
 
 
 @pytest.mark.parametrize(
