@@ -19,8 +19,7 @@ demo: .venv/base
 
 # The tests start hundreds of processes, each of which would otherwise compile the source and spin BLAS threads.
 test: .venv/dev
-	$(BIN)/python -m compileall -q $(SOURCE) tests/support
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -m 'not slow' $(IN_PARALLEL)
+	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -m 'not slow' $(IN_PARALLEL)
 
 test-slow: .venv/dev
 	$(BIN)/pytest -q -m slow

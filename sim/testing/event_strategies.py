@@ -1,6 +1,7 @@
 """Strategies for events, made from their annotations."""
 
 import math
+from functools import cache
 from typing import Any
 
 from hypothesis import strategies as st
@@ -21,6 +22,7 @@ def events(machine: Machine[Any]) -> st.SearchStrategy[Event]:
     return st.one_of([events_of_type(kind) for kind in machine.events if kind not in _ENGINE_ONLY])
 
 
+@cache
 def events_of_type(kind: type[Event]) -> st.SearchStrategy[Event]:
     return _values(inspect.type_info(kind), ())
 

@@ -18,7 +18,8 @@ from kvratchet.runtime import Node
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    result = kvratchet("sim", "--seed", 3, "--json", "--log", "run.db", "--requests", "rows.jsonl", cwd=folder)
+    files = ("--log", "run.db", "--requests", "rows.jsonl")
+    result = kvratchet("sim", "--seed", 3, "--json", *files, cwd=folder, env=os.environ | {"PYTHONHASHSEED": "2"})
     assert result.returncode == 0, result.stderr
     return folder, result.stdout
 
@@ -37,11 +38,10 @@ def test_the_demo_runs():
 
 
 def test_a_simulation_is_the_same_in_any_process_and_differs_by_seed(run):
-    outputs = [
-        kvratchet("sim", "--seed", seed, "--json", env=os.environ | {"PYTHONHASHSEED": hash_seed}).stdout
-        for seed, hash_seed in [(3, "1"), (3, "2"), (4, "1")]
-    ]
-    assert run[1] == outputs[0] == outputs[1] != outputs[2]
+    same, other = (
+        kvratchet("sim", "--seed", seed, "--json", env=os.environ | {"PYTHONHASHSEED": "1"}).stdout for seed in (3, 4)
+    )
+    assert run[1] == same != other
 
 
 def test_request_rows_agree_with_the_summary_which_warns_of_default_timings(run):

@@ -213,7 +213,7 @@ def a_dead_routers_reservations_stay(patch):
     patch.setattr(Losses, "_abandon_requests", lambda *_: ())
 
 
-@bug("blocking", "leak", seed=133)
+@bug("blocking", "leak", seed=1)
 def a_release_is_sent_only_once(patch):
     change_state(patch, CALL, "pending", owes=None, entered=CALL.states["pending"].owes)
 
