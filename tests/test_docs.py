@@ -14,7 +14,7 @@ from kvratchet.sim.planning.scenario import Scenario
 FOLLOWED_ELSEWHERE = {
     "README.md": "tests/install/test_installation.py",
     "docs/deployment.md": "tests/cluster/test_manual.py",
-    "docs/vllm.md": "tests/vllm/test_engines.py",
+    "docs/vllm.md": "tests/vllm/engines.py",
 }
 
 

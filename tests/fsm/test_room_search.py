@@ -5,7 +5,11 @@ from room_search import Search
 from kvratchet.fsm.room.protocol import AbortHeard, Met, Received, Writing
 
 
-@pytest.mark.parametrize("fences", [True, False, "peer"], ids=["fenced", "one-sided", "peer-fenced"])
+@pytest.mark.parametrize(
+    "fences",
+    [pytest.param(True, marks=pytest.mark.slow), False, pytest.param("peer", marks=pytest.mark.slow)],
+    ids=["fenced", "one-sided", "peer-fenced"],
+)
 def test_no_order_loss_or_repetition_of_messages_breaks_a_room(fences):
     search = Search(fences, chunks=2)
     search.run()

@@ -62,10 +62,7 @@ def codes(error):
     return {rank: failure.code for rank, failure in error.failures.items()}
 
 
-both_ways = pytest.mark.parametrize("start", [launched, adopted])
-
-
-@both_ways
+@pytest.mark.parametrize("start", [launched, adopted])
 def test_an_all_reduce_works_after_an_exception_and_a_late_answer_until_a_rank_is_killed(start):
     with start() as group:
         pids = group.call("pid")
@@ -86,7 +83,7 @@ def test_an_all_reduce_works_after_an_exception_and_a_late_answer_until_a_rank_i
     eventually(partial(are_gone, pids))
 
 
-@both_ways
+@pytest.mark.parametrize("start", [launched, pytest.param(adopted, marks=pytest.mark.slow)])
 def test_a_hung_rank_misses_the_deadline_and_does_not_hold_up_closing(start):
     with start() as group:
         pids = group.call("pid")

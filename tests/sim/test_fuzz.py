@@ -10,8 +10,12 @@ from kvratchet.sim import InvariantError, World
 from kvratchet.sim.fuzz.cases import case_of
 from kvratchet.sim.fuzz.runner import run_case
 
+SLOW_TO_RUN = ("a_release_is_sent_only_once", "a_leader_acts_on_what_it_could_not_store")
 
-@pytest.mark.parametrize("name", BUGS)
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_TO_RUN)) for name in BUGS]
+)
 def test_a_planted_bug_is_caught_within_200_seeds(name, monkeypatch):
     plant, kinds, likely = BUGS[name]
     plant(monkeypatch)
