@@ -106,7 +106,7 @@ async def relay(call, body, attempt, said):
             return attempt.fail(event.decode())
         held.append(event)
         if call.stream is None:
-            if precedes_the_answer(chunk, body):
+            if call.is_chat and precedes_the_answer(chunk, body):
                 continue  # vLLM sends that even if the load has failed, when there is still time to retry
             attempt.first_token()
         while held:
@@ -117,8 +117,14 @@ async def relay(call, body, attempt, said):
 def precedes_the_answer(chunk, body):
     """A chat's role, or the echo of its last message."""
     deltas = [choice.get("delta") for choice in chunk.get("choices", ()) if not choice.get("finish_reason")]
-    echoes = [{"content": last.get("content")} for last in body.get("messages", [])[-1:] if body.get("echo")]
-    return any(delta in echoes or ("role" in delta and not delta.get("content")) for delta in deltas if delta)
+    echo = body.get("echo") and {"content": text_of(body["messages"][-1])}
+    return any(delta == echo or ("role" in delta and not delta.get("content")) for delta in deltas if delta)
+
+
+def text_of(message):
+    if not isinstance(content := message.get("content"), list):
+        return content
+    return "\n".join(part if isinstance(part, str) else part.get("text", "") for part in content)
 
 
 def finish(call, attempt):

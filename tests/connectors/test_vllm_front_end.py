@@ -110,19 +110,28 @@ def test_a_failure_before_the_first_token_is_retried_unseen(converse, scripts):
 
 def test_a_chat_is_retried_after_its_role_which_the_client_gets_once(converse):
     async def conversation(session, cluster):
-        assert await (await ask(session, stream=True)).read() == ROLE + TOKEN + DONE
+        answer = await session.post("/v1/chat/completions", json={"messages": [{}], "stream": True})
+        assert await answer.read() == ROLE + TOKEN + DONE
 
     converse(conversation, decode=[[ROLE, ERROR, DONE], [ROLE, TOKEN, DONE]])
 
 
-def test_a_chat_is_retried_after_the_echo_of_its_last_message(converse):
+@pytest.mark.parametrize("content", ["Once upon", [{"type": "text", "text": "Once upon"}]], ids=["text", "parts"])
+def test_a_chat_is_retried_after_the_echo_of_its_last_message(converse, content):
     echo = b'data: {"choices": [{"delta": {"content": "Once upon"}, "finish_reason": null}]}\n\n'
-    body = {"messages": [{"role": "assistant", "content": "Once upon"}], "echo": True, "stream": True}
+    body = {"messages": [{"role": "assistant", "content": content}], "echo": True, "stream": True}
 
     async def conversation(session, cluster):
         assert await (await session.post("/v1/chat/completions", json=body)).read() == ROLE + echo + TOKEN + DONE
 
     converse(conversation, decode=[[ROLE, echo, ERROR, DONE], [ROLE, echo, TOKEN, DONE]])
+
+
+def test_a_completion_may_carry_a_chats_fields(converse):
+    async def conversation(session, cluster):
+        assert await (await ask(session, stream=True, echo=True, messages=None)).read() == TOKEN + DONE
+
+    converse(conversation)
 
 
 def test_an_answer_does_not_wait_for_the_coordinator(converse, monkeypatch):
