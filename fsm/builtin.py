@@ -42,3 +42,6 @@ BUILT_IN: tuple[Machine[Any], ...] = (
     COMMAND,
     RANK,
 )
+
+for _machine in BUILT_IN:
+    _machine.freezes_data = False  # Their data holds only tuples and frozen structs, so looking would be wasted.

@@ -18,7 +18,7 @@ from .effects import Effect, Submit
 from .machine import Machine
 from .population import Population
 from .table import NEW, Crashed, D, Entity, Expired, Restarted, State
-from .timers import Timers
+from .timers import MIN_DEADLINE_S, Timers
 
 MAX_CASCADE = 1_000_000
 """Events that one event may lead to. It stops reactions that feed each other for ever."""
@@ -120,7 +120,9 @@ class Engine:
             wait, expired = due
             population = self.populations[wait.machine]
             entity = population.open[wait.key]
-            if expired:
+            if expired and population.time_left and (left_s := population.time_left(entity, wait.deadline_s)) > 0:
+                wait.deadline_at = now + max(left_s, MIN_DEADLINE_S)
+            elif expired:
                 self._step(population, wait.key, Expired(float(wait.deadline_s)), now, (self.node, entity.seq))
             else:
                 try:
@@ -228,6 +230,9 @@ class Engine:
     def _step(
         self, population: Population[Any], key: str, event: Event, now: float, cause: Cause | None
     ) -> Record[Event]:
+        original = event
+        if (for_log := population.for_log.get(type(event))) is not None:
+            event = for_log(key, event)
         seq = self.seq = self.seq + 1
         try:
             row, before, after = population.step(key, event, now, seq)
@@ -251,7 +256,7 @@ class Engine:
                         self._await(population, after, state, now)
                     if state.entered is not None and before.state != after.state:
                         self._emit(state.entered(after), population, key, seq)
-            if row.react is not None and (effects := row.react(after, event)) != ():
+            if row.react is not None and (effects := row.react(after, original)) != ():
                 self._emit(effects, population, key, seq)
         except Exception as error:
             if type(event) is not Crashed:

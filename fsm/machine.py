@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Generic
 
 from ..events.codec import EventCodec
 from .compiler import DefinitionError, compile_table, index_states, rank_states
+from .frozen import check_can_freeze, frozen, may_be_mutable
 from .table import NEW, D, Data, Entity, Row, State
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class Machine(Generic[D]):
         self.tombstone_s = tombstone_s
         self.max_tombstones = max_tombstones
         self.accepts = (accepts,) if isinstance(accepts, str) else tuple(accepts)
+        self.freezes_data = True
         try:
             self.blank = _blank(data)
             self.states: dict[str, State[D]] = index_states(states, can_fail)
@@ -53,6 +55,7 @@ class Machine(Generic[D]):
             self.table = compile_table(self.states, self.ranks, self.edges)
             self.events = tuple(self.table[NEW])
             self.codec = EventCodec(self.events)
+            self.mutable_events = tuple(filter(may_be_mutable, self.events))
         except (DefinitionError, TypeError, NameError) as error:
             raise DefinitionError(f"machine {name}: {error}") from None
 
@@ -77,6 +80,8 @@ def _blank(data: type[D]) -> D:
     if Data not in data.__mro__:
         raise DefinitionError(f"{data.__name__} must be a subclass of Data")
     try:
-        return data()
+        blank = data()
     except TypeError as error:
         raise DefinitionError(f"every field of {data.__name__} needs a default ({error})") from None
+    check_can_freeze(data)
+    return frozen(blank)

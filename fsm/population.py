@@ -3,11 +3,12 @@
 import math
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 from msgspec import Struct
 
 from ..events.event import Event, Failure
+from .frozen import frozen
 from .machine import Machine
 from .table import FAILED, NEW, STAY, D, Entity, Restarted, Row
 
@@ -30,9 +31,14 @@ class Population(Generic[D]):
         self.tombstones: dict[str, Entity[D]] = {}
         self.on_evict: Callable[[Entity[D]], None] | None = None
         self.on_fail: Callable[[Entity[D]], None] | None = None
+        self.time_left: Callable[[Entity[D], float], float] | None = None
+        """Given an entity and the length of its deadline, which has passed: how much longer it may wait even so."""
+        self.for_log: dict[type[Event], Callable[[str, Any], Event]] = dict.fromkeys(machine.mutable_events, _sealed)
+        """By type, a function from a key and an event to the event to log and apply. `react` gets the original."""
         self.is_dormant = False
         """It has survived a restart, and nothing may happen to it until its owner is back."""
         self._table = machine.table
+        self._freezes = machine.freezes_data
         self._unfinished = {name for name, state in machine.states.items() if not state.final}
         self._evictions: deque[tuple[float, str]] = deque()
         self._next_eviction = math.inf
@@ -63,6 +69,8 @@ class Population(Generic[D]):
             data = row.apply(data, event)
             if type(data) is not type(before.data):
                 raise TypeError(f"apply must return the new {type(before.data).__name__}, not {data!r}")
+            if self._freezes:
+                data = cast(D, frozen(data, before.data))
         target = row.targets[0] if row.choose is None else _choice(row, row.choose(data), before.state)
         if target == STAY:
             after = Entity(key, before.state, data, before.failure, before.since, before.seq)
@@ -88,8 +96,8 @@ class Population(Generic[D]):
         """In place of what it has, and before anything is live."""
         self.open.clear()
         self.tombstones.clear()
-        self.open.update({entity.key: entity for entity in contents.open})
-        self.tombstones.update({entity.key: entity for entity in contents.tombstones})
+        self.open.update({entity.key: entity for entity in map(self._frozen, contents.open)})
+        self.tombstones.update({entity.key: entity for entity in map(self._frozen, contents.tombstones)})
         self._evictions, self._gone = deque(contents.evictions), Counter(contents.gone)
         self.evict(-math.inf)
 
@@ -111,12 +119,16 @@ class Population(Generic[D]):
         else:
             if machine.shed is not None:
                 entity = Entity(key, entity.state, machine.shed(entity.data), entity.failure, entity.since, entity.seq)
+                entity = self._frozen(entity)
             self.tombstones[key] = entity
             self.open.pop(key, None)
             self._evictions.append((now + machine.tombstone_s, key))
             self._next_eviction = self._evictions[0][0]
             if len(self._evictions) > machine.max_tombstones:
                 self.evict(now)
+
+    def _frozen(self, entity: Entity[D]) -> Entity[D]:
+        return frozen(entity) if self._freezes else entity
 
     def _forget(self, entity: Entity[D]) -> None:
         self.open.pop(entity.key, None)
@@ -130,6 +142,11 @@ class Population(Generic[D]):
             if self.on_evict is not None:
                 self.on_evict(entity)
         self._next_eviction = evictions[0][0] if evictions else math.inf
+
+
+def _sealed(_: str, event: Event) -> Event:
+    """The log must get an event as it was submitted, whatever a machine's functions do to it."""
+    return frozen(event, strict=False)
 
 
 def _choice(row: Row[Any], chosen: str, current: str) -> str:

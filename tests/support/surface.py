@@ -43,11 +43,12 @@ INTERNAL = {
     "Candidate": "key",
     "Endpoint": "source",
     "Entity": "seq",
-    "Machine": "accepts blank codec edges events keep_open max_tombstones peers ranks shed states survives_restart"
-    " table tombstone_s",
-    "Memory": "gather geometry has_passed mark name prepare read scatter synchronize tensors writing",
+    "Machine": "accepts blank codec edges events freezes_data keep_open max_tombstones mutable_events peers ranks"
+    " shed states survives_restart table tombstone_s",
+    "Memory": "gather geometry has_passed mark mark_noted_streams name note_stream prepare read scatter synchronize"
+    " tensors writing",
     "Site": "advertised is_loopback port",
-    "Task": "assign",
+    "Task": "assign payload_bytes",
     "TransportSuite": "setup_method teardown_method",
     "WriteOrder": "blocks memory number offset pool source target",
 }
