@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from .event import Event
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_MESSAGE_BYTES = 16 * 2**20
 
 # Deep nesting surfaces as RecursionError, and a bad string as UnicodeDecodeError.

@@ -142,18 +142,22 @@ class Node(SlowToClose):
         source_group: int | None = None,
         ranks: Iterable[int] | None = None,
         start: Starts = 0,
+        partial: bool = False,
         attempt: int = 0,
         request: int | str | None = None,
         aliases: Iterable[int | str] = (),
         deadlines: Deadlines | None = None,
     ) -> Receiver:
-        """`blocks` takes the request's blocks from `start` on. Without them, call `receive` later.
+        """Opens the receiving side of a room. It does not wait for the sender.
 
+        `blocks` takes the request's blocks from `start` on. Without them, call `receive` later. The room fails if
+        the sender has more blocks than that, unless `partial` says that those are not wanted.
         `source` is the sending node's rank 0. `ranks` are those of ours that open this room, unless all do.
         """
         return self._desk.receiver(
-            id, pool, blocks, source, start, attempt, request, deadlines, ranks, source_group, alias_texts(aliases)
-        )
+            id, pool, blocks, source, start, attempt, request, deadlines, ranks, source_group,
+            alias_texts(aliases), partial,
+        )  # fmt: skip
 
     def status(self, id: int | str, attempt: int = 0) -> Status | None:
         """None for a room that was not opened here, or is long closed."""

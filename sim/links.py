@@ -40,6 +40,9 @@ class Links(Generic[T]):
             self._outgoing[source][target] = self._incoming[target][source] = stream
             self._begin(stream)
 
+    def is_busy(self, source: str, target: str) -> bool:
+        return target in self._outgoing[source]
+
     def _begin(self, stream: _Stream[T]) -> None:
         load, stream.left_bytes = stream.queue[0]
         stream.bytes_per_s = 0.0

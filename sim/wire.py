@@ -2,11 +2,12 @@
 
 # pyright: reportPrivateUsage=false
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
-from ..events.peers import name_of
+from ..events.peers import address_of, name_of
 from ..runtime.rooms.dock import Dock
 from ..transports.address import Site
 from ..transports.copying import land_bytes, read_bytes
@@ -60,6 +61,8 @@ class Wire:
         self._network = network
         self._auditor = auditor
         self._stalled: list[_Flight] = []
+        self._carried_at: dict[tuple[str, str], float] = {}
+        """By writer and reader, when a write last left their link."""
 
     def launch(self, order: WriteOrder, transport: "SimTransport", source: AuditedSender) -> _Flight:
         name = transport.driver.name
@@ -82,6 +85,14 @@ class Wire:
             flight.reported = flight.withdrawn = True
             self._report(flight, "cancelled", in_doubt=False)
 
+    def idle_s(self, writer: "SimDriver", peer: str) -> float:
+        reader = self._network.listening.get(address_of(peer))
+        if reader is None or self._is_blocked(writer, reader):
+            return math.inf
+        if self.links.is_busy(writer.name, name_of(peer)):
+            return 0
+        return self._scheduler.now - self._carried_at.get((writer.name, name_of(peer)), -math.inf)
+
     def retry_stalled(self) -> None:
         stalled, self._stalled = self._stalled, []
         for flight in stalled:
@@ -93,6 +104,7 @@ class Wire:
             self._scheduler.at(self._scheduler.now, None, self._break, flight)
 
     def _leave_link(self, flight: _Flight) -> None:
+        self._carried_at[flight.transport.driver.name, name_of(flight.order.peer)] = self._scheduler.now
         if flight.delay_s is None:
             self.in_flight -= 1
         else:
@@ -172,7 +184,8 @@ class SimTransport(Transport):
         """Tickets and their writers. A real fence also makes those send their other rooms' writes again."""
         self.closed = False
         self._wire = wire
-        self._flights: dict[_Flight, None] = {}
+        self._flights: dict[int, dict[_Flight, None]] = {}
+        """By ticket."""
 
     def start(self, site: Site, listener: Listener) -> None:
         self._dock = cast(Dock, listener)
@@ -201,22 +214,28 @@ class SimTransport(Transport):
     def write(self, order: WriteOrder) -> None:
         source = cast(AuditedSender, self._dock.held[order.ticket])
         source.note_contents(order.pool, range(order.source.first_layer, order.source.end_layer), tuple(order.blocks))
-        self._flights[self._wire.launch(order, self, source)] = None
+        self._flights.setdefault(order.ticket, {})[self._wire.launch(order, self, source)] = None
+
+    def idle_s(self, peer: str) -> float:
+        return self._wire.idle_s(self.driver, peer)
 
     def cancel(self, ticket: int) -> None:
-        for flight in self._flights:
-            if flight.order.ticket == ticket and not flight.reported:
+        for flight in self._flights.get(ticket, ()):
+            if not flight.reported:
                 self._wire.cancel(flight)
 
     def close(self) -> None:
         self.granted.clear()
         self.closed = True
-        for flight in self._flights if self.fences else ():
-            self._wire.cancel(flight, for_good=True)
+        for flights in self._flights.values() if self.fences else ():
+            for flight in flights:
+                self._wire.cancel(flight, for_good=True)
 
     def end(self, outcome: tuple[_Flight, str | None, bool]) -> None:
         flight, error, in_doubt = outcome
-        del self._flights[flight]
+        del (flights := self._flights[flight.order.ticket])[flight]
+        if not flights:
+            del self._flights[flight.order.ticket]
         if error is None:
             self._dock.landed(flight.order)
         else:

@@ -71,6 +71,13 @@ class Memory:
     def synchronize(self) -> None:
         """Waits for the work that the caller has queued so far."""
 
+    def note_stream(self) -> None:
+        """Remembers the caller's current stream as one on which the engine uses this memory."""
+
+    def mark_noted_streams(self) -> list[Any]:
+        """For each of the engine's streams, an event that completes when the work queued on it so far does."""
+        return []
+
     def tensors(self) -> list[tuple[int, int]]:
         """Each one's address, and the distance between its blocks."""
         raise ValueError(f"pool {self.name!r} has no memory, so it works only in a simulation")

@@ -1,10 +1,12 @@
 """One-sided writes by the Mooncake transfer engine, which spreads them over several cards."""
 
 import json
+import math
 import os
 import secrets
 import threading
-from collections import deque
+import time
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -57,8 +59,10 @@ class MooncakeTransport(Transport):
         self._devices = devices.split(",") if isinstance(devices, str) else list(devices or ())
         self._engine: Any = None
         self._lock = threading.Lock()
-        self._queues: dict[str, deque[_Write]] = {}
+        self._queues: dict[str, OrderedDict[_Write, None]] = {}
         """By peer, while it has a thread. The first is under way."""
+        self._by_ticket: dict[int, dict[_Write, None]] = {}
+        self._moved_at: dict[str, float] = {}
         self._marks = np.full(1 + _MAX_PEERS, secrets.randbits(63) | 1, np.int64)
         """Ours, and places to read others' into. A successor may get our port and addresses, but not our mark."""
         self._free_marks = list(range(1, len(self._marks)))
@@ -106,17 +110,20 @@ class MooncakeTransport(Transport):
             if order.peer not in self._queues:  # a thread for each, so that a dead one delays nobody else
                 serve = threading.Thread(target=self._serve, args=[order.peer], name="kvratchet-mooncake", daemon=True)
                 serve.start()
-            self._queues.setdefault(order.peer, deque()).append(_Write(order))
+            self._queues.setdefault(order.peer, OrderedDict())[write := _Write(order)] = None
+            self._by_ticket.setdefault(order.ticket, {})[write] = None
+
+    def idle_s(self, peer: str) -> float:
+        return time.monotonic() - self._moved_at.get(peer, -math.inf)
 
     def cancel(self, ticket: int) -> None:
         unstarted: list[_Write] = []
         with self._lock:
-            for queue in self._queues.values():
-                for write in [write for write in queue if write.order.ticket == ticket]:
-                    write.cancelled = True
-                    if write is not queue[0]:
-                        queue.remove(write)
-                        unstarted.append(write)
+            for write in list(self._by_ticket.get(ticket, ())):
+                write.cancelled = True
+                if write is not next(iter(self._queues[write.order.peer])):
+                    self._remove(write)
+                    unstarted.append(write)
         for write in unstarted:
             self._listener.failed(write.order, "cancelled", in_doubt=False)
 
@@ -160,20 +167,25 @@ class MooncakeTransport(Transport):
                 self._engine.unregister_memory(address)
 
     def _serve(self, peer: str) -> None:
-        with self._lock:
-            queue = self._queues[peer]
         is_last = False
         while not is_last:
-            write = queue[0]
+            with self._lock:
+                write = next(iter(queue := self._queues[peer]))
             why, in_doubt = self._transfer(write)
             with self._lock:
-                queue.popleft()
+                self._remove(write)
                 if is_last := not queue:
                     del self._queues[peer]
+                    self._moved_at.pop(peer, None)
             if why is None:
                 self._listener.landed(write.order)
             else:
                 self._listener.failed(write.order, why, in_doubt=in_doubt)
+
+    def _remove(self, write: _Write) -> None:
+        del self._queues[write.order.peer][write], (of_ticket := self._by_ticket[write.order.ticket])[write]
+        if not of_ticket:
+            del self._by_ticket[write.order.ticket]
 
     def _transfer(self, write: _Write) -> tuple[str | None, bool]:
         """Why it failed, if it did, and whether it is in doubt. An error does not stop what Mooncake has begun."""
@@ -195,6 +207,7 @@ class MooncakeTransport(Transport):
                 status = error
             if status:
                 return f"Mooncake's write to {grant.segment} failed with {status!r}; see its standard error", True
+            self._moved_at[write.order.peer] = time.monotonic()
         return None, False
 
     def _is_its_grantor(self, engine: Any, grant: _Grant) -> bool:

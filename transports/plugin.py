@@ -1,5 +1,6 @@
 """What a data-plane plugin does: it only moves bytes."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from importlib.metadata import entry_points
@@ -109,6 +110,14 @@ class Transport(ABC):
     @abstractmethod
     def write(self, order: WriteOrder) -> None:
         """Starts it. An exception counts as a failure that is in doubt."""
+
+    def idle_s(self, peer: str) -> float:
+        """The seconds since any byte last reached that peer, or infinity if the plugin cannot tell.
+
+        A room's `progress` deadline counts only this time. Answer only if writes to a peer take their turns in order,
+        or one that is stuck would wait for as long as others move.
+        """
+        return math.inf
 
     def cancel(self, ticket: int) -> None:  # noqa: B027
         """Ends the writes under this sending ticket as early as it safely can."""

@@ -22,9 +22,18 @@ class StagedMemory(Memory):
         # `torch.cpu` has the same calls as `torch.cuda`, so all of this can also run without a GPU.
         self._backend: Any = getattr(torch, self._device.type)
         self._reads, self._writes = self._backend.Stream(self._device), self._backend.Stream(self._device)
+        self._engine_streams: set[Any] = set()
 
     def mark(self) -> Any:
-        return self._event_on(self._backend.current_stream(self._device))
+        self._engine_streams.add(stream := self._backend.current_stream(self._device))
+        return self._event_on(stream)
+
+    def note_stream(self) -> None:
+        self._engine_streams.add(self._backend.current_stream(self._device))
+
+    def mark_noted_streams(self) -> list[Any]:
+        self._select_device()
+        return [self._event_on(stream) for stream in list(self._engine_streams)]
 
     def has_passed(self, event: Any) -> bool:
         self._select_device()

@@ -47,9 +47,6 @@ class Allocator:
         self._taken -= distinct
         self._free.extend([b for b in reversed(blocks) if b not in self._pins] if self._pins else reversed(blocks))
 
-    def first_pinned(self, blocks: Collection[int]) -> int | None:
-        return next(filter(self._pins.__contains__, blocks), None)
-
     def pin(self, blocks: Collection[int]) -> None:
         self._pins.update(blocks)
 

@@ -35,6 +35,13 @@ class PrefixCache:
     def leading_blocks(self, hashes: Iterable[int]) -> list[int]:
         return [self.block_of[block_hash] for block_hash in takewhile(self.block_of.__contains__, hashes)]
 
+    def users(self, block: int) -> int:
+        """How many leases, transfers and rooms use that block."""
+        return self._users.get(block, 0)
+
+    def is_cached(self, block: int) -> bool:
+        return block in self._hash_of
+
     def take(self, count: int) -> list[int]:
         """Blocks to write, of which there must be that many available. They are in use until released."""
         evicted = [self._idle.popitem(last=False)[0] for _ in range(count - self._allocator.available)]

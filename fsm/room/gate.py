@@ -1,6 +1,6 @@
 """What rooms need to know beyond their own entity: stale tickets, dead writers, and too many parked rooms."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 
 from ...events.event import Failure, Message
@@ -17,6 +17,7 @@ from .sending import PARKED, Sender
 
 MAX_PARKED_ROOMS = 50_000
 """For each receiving node."""
+MAX_TICKETS_IN_DOUBT = 50_000
 
 _CROWDED = Failure("too_many_rooms", f"{MAX_PARKED_ROOMS:,} rooms already wait for the sender to open them")
 _STALE = Failure("stale", "the sender has finished with this ticket and no longer remembers the room")
@@ -34,8 +35,10 @@ class TicketGate:
         self._senders = engine.population(SENDER)
         self._floors: dict[str, int] = {}
         self._drains = drains
-        self._in_doubt: set[tuple[str, int]] = set()
+        self._in_doubt: OrderedDict[tuple[str, int], None] = OrderedDict()
         """Peers and tickets that we can never call drained. Where receivers copy, nobody needs to hear that of any."""
+        self._doubt_floors: dict[str, int] = {}
+        """By peer, the highest ticket in doubt that was forgotten. No ticket up to it is called drained."""
         self._parked: Counter[str] = Counter()
         engine.watch(SENDER, self._count_parked)
         self._senders.on_evict = self._raise_floors
@@ -79,15 +82,21 @@ class TicketGate:
             yield Send(message.sender, "receiver", key, Abort(message.ticket, why))
             return
         yield Send(message.sender, "receiver", key, AbortHeard(message.ticket))
-        if self._drains and (message.sender, message.ticket) not in self._in_doubt:
+        if self._drains and not self._may_be_in_doubt(message.sender, message.ticket):
             yield Send(message.sender, HOLD, hold_key(key, message.ticket), Drained())
+
+    def _may_be_in_doubt(self, peer: str, ticket: int) -> bool:
+        return (peer, ticket) in self._in_doubt or ticket <= self._doubt_floors.get(peer, 0)
 
     def _raise_floors(self, room: Entity[Sender]) -> None:
         seats = [(seat.join.sender, seat.join.ticket, seat.in_doubt) for seat in room.data.seats]
         for peer, ticket, in_doubt in (*seats, *((*turned_away, False) for turned_away in room.data.turned_away)):
             self._floors[peer] = max(ticket, self._floors.get(peer, 0))
             if in_doubt and self._drains:
-                self._in_doubt.add((peer, ticket))
+                self._in_doubt[peer, ticket] = None
+        while len(self._in_doubt) > MAX_TICKETS_IN_DOUBT:
+            (peer, ticket), _ = self._in_doubt.popitem(last=False)
+            self._doubt_floors[peer] = max(ticket, self._doubt_floors.get(peer, 0))
 
     def _check_deaths(self, check: CheckDeaths) -> Iterator[Effect]:
         for writer in check.writers:

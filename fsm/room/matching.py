@@ -31,8 +31,11 @@ def _pools_differ(ours: tuple[Layout, ...], our_place: Place, theirs: tuple[Layo
     return "; ".join(f"pool {name!r}: {what}" for name, what in found if what)
 
 
-def shortfall(layout: Layout, want: Want, sent: tuple[int, ...], rows: tuple[int, ...], last: bool) -> Failure | None:
-    """`sent` counts the blocks given so far for each layer, and `rows` are the row ranges among them."""
+def miscount(layout: Layout, want: Want, sent: tuple[int, ...], rows: tuple[int, ...], last: bool) -> Failure | None:
+    """Why the sender has too few or too many blocks for this receiver, if it does.
+
+    `sent` counts the blocks given so far for each layer, and `rows` are the row ranges among them.
+    """
     if (rows or want.rows is not None) and not _rows_fit(want, sent[0], rows, last):
         ours, theirs = list(rows) or sent[0], list(want.rows or ()) or want.start + want.count
         message = f"pool {layout.pool!r}: the sender has {ours} rows, and the receiver expects {theirs}"
@@ -44,6 +47,13 @@ def shortfall(layout: Layout, want: Want, sent: tuple[int, ...], rows: tuple[int
             f" and only {min(sent)}{layer} were sent"
         )
         return Failure("too_few_blocks", message)
+    if want.ends_request and max(sent) > want.start + want.count:
+        message = (
+            f"pool {layout.pool!r}: the sender has {'' if last else 'at least '}{max(sent)} blocks, and the receiver"
+            f" named {want.count} from start={want.start}. If it has the first blocks already, give their count as"
+            " start=; if it does not want the last ones, pass partial=True"
+        )
+        return Failure("too_many_blocks", message)
     return None
 
 

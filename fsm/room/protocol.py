@@ -46,7 +46,7 @@ class Deadlines(Value, kw_only=True):
     queued: float = 3600.0
     """For an engine to name its blocks, or to send its next chunk."""
     progress: float = 30.0
-    """For an outstanding write to land. The shorter of the two sides' values holds."""
+    """For any byte of an outstanding write to move. The shorter of the two sides' values holds."""
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
@@ -73,6 +73,8 @@ class Want(Value, array_like=True):
     count: Count
     rows: tuple[Count, ...] | None = None
     """The length of each row range, if it named its blocks so."""
+    ends_request: bool = False
+    """Its last block is the request's last, so a sender that has more does not fit."""
 
 
 class Destination(Value):

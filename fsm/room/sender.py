@@ -28,13 +28,14 @@ from .protocol import (
     OwnerAborted,
     Received,
     Sent,
+    Write,
     Writing,
     blame_sender,
     closed_early,
     deadlines_of,
     hold_key,
 )
-from .sending import BETWEEN_CHUNKS, PARKED, SENT, Chunk, OpenSender, Sender, WriteFailed, Written
+from .sending import BETWEEN_CHUNKS, PARKED, SENT, Chunk, Declined, OpenSender, Sender, WriteFailed, Written
 
 OUT_OF_STEP = "its layers have not all come equally far"
 _CLASH = Failure("id_clash", "another receiver already has this room id and attempt")
@@ -72,15 +73,22 @@ def _refuse(room: Entity[Sender], event: Join) -> Iterator[Effect]:
     yield Send(event.sender, "receiver", room.key, Abort(event.ticket, room.failure or _CLASH))
 
 
-def _announce_writing(room: Entity[Sender], landed: Written | None = None) -> Iterator[Effect]:
-    """At the start, and as each write but the last lands, so that the receivers' deadlines start afresh."""
-    if room.state != SENT and (landed is not None or len(room.data.writes) == room.data.writes_issued):
+def announce_writing(room: Entity[Sender], _: object = None) -> Iterator[Effect]:
+    """Tells the receivers that bytes are moving, so that their deadlines start afresh."""
+    if room.state != SENT:
         for seat in room.data.seats:
             yield Send(seat.join.sender, "receiver", room.key, Writing(seat.join.ticket))
 
 
-def _writes(room: Entity[Sender], _: object = None) -> tuple[Effect, ...]:
-    return room.data.writes
+def _start_writing(room: Entity[Sender]) -> Iterator[Effect]:
+    """A write is asked for only once, since our own transport loses none and no room survives a restart."""
+    yield from (writes := room.data.all_writes())
+    if len(writes) == room.data.writes_issued:
+        yield from announce_writing(room)
+
+
+def _write_chunk(room: Entity[Sender], _: Chunk) -> list[Write]:
+    return room.data.writes_of_last_chunk()
 
 
 def _release_source(room: Entity[Sender]) -> tuple[Effect]:
@@ -189,8 +197,7 @@ SENDER: Machine[Sender] = Machine(
         State(BOOTSTRAPPING,     rank=1, deadline=_meet,   waits_for="the receiver to open the room"),
         State(BOOTSTRAPPED,      rank=2, deadline=_queued, waits_for="the receiver to name its blocks"),
         State(WAITING_FOR_INPUT, rank=3, deadline=_queued, waits_for="its own engine's first chunk"),
-        State(TRANSFERRING,      rank=4, deadline=_progress, waits_for="a write to land",
-              owes=_writes, entered=_announce_writing),
+        State(TRANSFERRING,      rank=4, deadline=_progress, waits_for="a write to land", entered=_start_writing),
         State(BETWEEN_CHUNKS,    rank=4, deadline=_queued, waits_for="its own engine's next chunk"),
         State(SENT,              rank=5, deadline=_queued, waits_for="the receiver's verdict",
               owes=_tell_sent, entered=_release_source),
@@ -204,6 +211,7 @@ SENDER: Machine[Sender] = Machine(
              apply=Sender.opened, choose=_phase, failure=_problem, react=_open),
         edge(FAILED, OpenSender, STAY, when=Sender.is_unopened, apply=Sender.opened_failed, react=_open),
         reject((*_OWNED, *_FINAL), OpenSender, "the room exists"),
+        edge((NEW, PARKED), Declined, FAILED),
         reject((*_OWNED, SUCCESS), Chunk, "the last chunk was already sent", when=Sender.has_ended_input),
         reject(_TAKING_INPUT, Chunk, OUT_OF_STEP, when=Sender.is_out_of_step),
         edge((BOOTSTRAPPING, BOOTSTRAPPED), Chunk, STAY, apply=Sender.with_chunk),
@@ -213,14 +221,14 @@ SENDER: Machine[Sender] = Machine(
              apply=Sender.with_chunk, choose=_phase, failure=_problem),
         # More input is not progress, so this edge leaves the deadline running.
         edge(TRANSFERRING, Chunk, (STAY, FAILED),
-             apply=Sender.with_chunk, choose=_phase, failure=_problem, react=_writes),
+             apply=Sender.with_chunk, choose=_phase, failure=_problem, react=_write_chunk),
         edge((*_OWNED, SUCCESS), OwnerAborted, FAILED),
         edge(_OWNED, Closed, FAILED, apply=Sender.closed_by_owner, failure=closed_early),
         edge(_FINAL, Closed, STAY, apply=Sender.closed_by_owner),
 
         # The transport
         edge(TRANSFERRING, Written, (TRANSFERRING, BETWEEN_CHUNKS, SENT),
-             when=Sender.awaits, apply=Sender.written, choose=_phase, react=_announce_writing),
+             when=Sender.awaits, apply=Sender.written, choose=_phase, react=announce_writing),
         edge(TRANSFERRING, WriteFailed, FAILED, when=Sender.awaits, apply=Sender.write_failed),
         edge(FAILED, Written, STAY, when=Sender.awaits, apply=Sender.written, react=_release_if_drained),
         edge(FAILED, WriteFailed, STAY, when=Sender.awaits, apply=Sender.write_failed, react=_release_if_drained),
@@ -256,7 +264,7 @@ SENDER: Machine[Sender] = Machine(
         edge(_UNFINISHED, PeerGone, FAILED),
     ],
     keep_open=_keep_open,
-    shed=lambda room: replace(room, sent=(), rows=(), unissued=(), metadata=None),
+    shed=lambda room: replace(room, sent=(), rows=(), unissued=(), more_unissued=(), metadata=None),
     _peers=_receivers,
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,

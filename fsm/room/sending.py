@@ -1,5 +1,7 @@
 """What the sending side of a room remembers, and how each event changes that."""
 
+from bisect import bisect_left
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -8,7 +10,8 @@ from ...events.event import Event, Failure, Value
 from ...events.peers import node_name_of
 from ..peer.machine import PeerGone
 from ..table import FAILED, Data, Expired
-from .matching import mismatch, shortfall
+from .matching import miscount, mismatch
+from .pages import Pages, extended, without
 from .protocol import (
     BOOTSTRAPPED,
     BOOTSTRAPPING,
@@ -29,12 +32,20 @@ PARKED, BETWEEN_CHUNKS, SENT = "parked", "between_chunks", "sent"
 
 FromReceiver = Join | Received | Abort | AbortHeard
 
+_number = attrgetter("number")
+
 
 class OpenSender(Event):
     ticket: int
     terms: Terms
     drain_s: float
     aliases: tuple[str, ...] = ()
+
+
+class Declined(Event):
+    """The owner will never open the room."""
+
+    failure: Failure
 
 
 class Chunk(Event):
@@ -97,12 +108,14 @@ class Sender(Data):
     last: bool = False
     metadata: bytes | None = None
     unissued: tuple[Piece, ...] = ()
-    """Waiting for the destinations."""
+    """The first page of the pieces that wait for the destinations."""
     writes_issued: int = 0
     writes: tuple[Write, ...] = ()
-    """Those outstanding."""
+    """The first page of the outstanding writes, in order of their numbers."""
     problem: Failure | None = None
     closed: bool = False
+    more_unissued: Pages[Piece] = ()
+    more_writes: Pages[Write] = ()
 
     def opened(self, event: OpenSender) -> "Sender":
         return self.opened_failed(event)._checked()
@@ -117,7 +130,7 @@ class Sender(Data):
         return replace(self, seats=(*lower, Seat(event), *higher))._checked()
 
     def with_chunk(self, event: Chunk) -> "Sender":
-        chunk, sent, rows, pieces = self.chunks + 1, list(self.sent), list(self.rows), list(self.unissued)
+        chunk, sent, rows, pieces = self.chunks + 1, list(self.sent), list(self.rows), list[Piece]()
         for pool, blocks in enumerate(event.blocks):
             runs = [(0, len(sent[pool]))] if event.layers is None else _runs(event.layers)
             for first, end in runs if blocks else ():
@@ -127,17 +140,22 @@ class Sender(Data):
             if event.rows and runs[0][0] == 0:
                 rows[pool] += event.rows[pool]
         metadata = self.metadata if event.metadata is None else event.metadata
+        unissued = extended((self.unissued, *self.more_unissued), pieces)
         return replace(
-            self, chunks=chunk, sent=tuple(sent), rows=tuple(rows), unissued=tuple(pieces), last=event.last,
-            metadata=metadata,
+            self, chunks=chunk, sent=tuple(sent), rows=tuple(rows), unissued=unissued[0], more_unissued=unissued[1:],
+            last=event.last, metadata=metadata,
         )._issued()  # fmt: skip
 
     def written(self, event: Written | WriteFailed) -> "Sender":
-        return replace(self, writes=tuple([write for write in self.writes if write.number != event.number]))
+        if (place := self._place_of_write(event.number)) is None:
+            return self
+        pages = without(self._write_pages(), *place)
+        return replace(self, writes=pages[0], more_writes=pages[1:])
 
     def write_failed(self, event: WriteFailed) -> "Sender":
-        doubted = [write.peer for write in self.writes if write.number == event.number and event.in_doubt]
-        seats = tuple(replace(s, in_doubt=True) if s.join.sender in doubted else s for s in self.seats)
+        place = self._place_of_write(event.number)
+        doubted = self._write_pages()[place[0]][place[1]].peer if place and event.in_doubt else None
+        seats = tuple(replace(s, in_doubt=True) if s.join.sender == doubted else s for s in self.seats)
         return replace(self.written(event), seats=seats)
 
     def heard_end(self, event: Received | Abort | AbortHeard) -> "Sender":
@@ -190,7 +208,19 @@ class Sender(Data):
         return self.last
 
     def awaits(self, event: Written | WriteFailed) -> bool:
-        return any(write.number == event.number for write in self.writes)
+        return self._place_of_write(event.number) is not None
+
+    def all_writes(self) -> list[Write]:
+        return [write for page in self._write_pages() for write in page]
+
+    def writes_of_last_chunk(self) -> list[Write]:
+        found: list[Write] = []
+        for page in reversed(self._write_pages()):
+            for write in reversed(page):
+                if write.chunk != self.chunks:
+                    return found[::-1]
+                found.append(write)
+        return found[::-1]
 
     def is_out_of_step(self, event: Chunk) -> bool:
         """A chunk goes to one position in the request, so all its layers must have come equally far."""
@@ -235,6 +265,18 @@ class Sender(Data):
             return SENT
         return BETWEEN_CHUNKS if self.writes_issued else WAITING_FOR_INPUT
 
+    def _write_pages(self) -> Pages[Write]:
+        return (self.writes, *self.more_writes)
+
+    def _place_of_write(self, number: int) -> tuple[int, int] | None:
+        """The page and the index of that write, if it is outstanding."""
+        page, writes = 0, self.writes
+        if self.more_writes and number > writes[-1].number:
+            page = 1 + bisect_left(self.more_writes, number, hi=len(self.more_writes) - 1, key=_last_number)
+            writes = self.more_writes[page - 1]
+        index = bisect_left(writes, number, key=_number)
+        return (page, index) if index < len(writes) and writes[index].number == number else None
+
     def _checked(self) -> "Sender":
         if self.ticket:
             for seat in self.seats:
@@ -246,13 +288,14 @@ class Sender(Data):
         """Turns what was sent so far into writes, once every destination is known."""
         if not self.chunks or (destinations := self.destinations()) is None:
             return self
-        ours, writes, number = self.terms, list(self.writes), self.writes_issued
+        ours, writes, number = self.terms, list[Write](), self.writes_issued
+        pieces = [piece for page in (self.unissued, *self.more_unissued) for piece in page]
         for seat, to in zip(self.seats, destinations, strict=True):
             for layout, want, sent, rows in zip(ours.layouts, to.wants, self.sent, self.rows, strict=True):
-                if problem := shortfall(layout, want, sent, rows, self.last):
+                if problem := miscount(layout, want, sent, rows, self.last):
                     return replace(self, problem=problem)
             theirs = seat.join.terms
-            for chunk, pool, position, blocks, layers in self.unissued:
+            for chunk, pool, position, blocks, layers in pieces:
                 want = to.wants[pool]
                 first = max(position, want.start)
                 blocks = blocks[first - position : max(0, want.start + want.count - position)]
@@ -261,7 +304,14 @@ class Sender(Data):
                     number += 1
                     peer, offset = seat.join.sender, first - want.start
                     writes.append(Write(self.ticket, number, peer, to.grant, chunk, pool, offset, blocks, *both))
-        return replace(self, unissued=(), writes=tuple(writes), writes_issued=number)
+        pages = extended(self._write_pages(), writes)
+        return replace(
+            self, unissued=(), more_unissued=(), writes=pages[0], more_writes=pages[1:], writes_issued=number
+        )
+
+
+def _last_number(page: tuple[Write, ...]) -> int:
+    return page[-1].number
 
 
 def _runs(layers: tuple[int, ...]) -> list[tuple[int, int]]:

@@ -1,14 +1,16 @@
 """What an engine's scheduler asks of its prefix cache. On its own, this is a cache with only the device tier."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from ...events.event import Value
 from ...events.tiers import Tier
 from ...fsm.cache.tiers import Holding, Tiers, Transfer
 from ..groups.commander import PendingCommand
+from ..handles.block_queue import BlockQueue, Shortage
 from ..handles.checks import MAX_BLOCK_HASHES, chained_hashes, checked_hashes, whole_number
 from ..hosting.host import Host
+from ..rooms.pool import Pool
 from ..serving.cache_reports import MAX_REPORTED_BLOCKS
 from ..serving.worker import Worker
 from .lease import Lease
@@ -35,6 +37,9 @@ class BlockCache:
         self._under_way: dict[PendingCommand, tuple[Transfer, Lease | None]] = {}
         self._failed_transfers = 0
         self._reported_to: Worker | None = None
+        self._queue = BlockQueue[Lease](host, lambda: self._available, Lease.close)
+        self._local_pools: list[Pool] = []
+        """The pools of its ranks that are on the leader's own node."""
 
     def lookup(self, hashes: Sequence[int]) -> list[Tier]:
         """For each block of the longest cached prefix, the fastest tier that has it. It changes nothing."""
@@ -46,15 +51,11 @@ class BlockCache:
 
     def acquire(self, count: int, hashes: Sequence[int] = (), *, timeout: float | None = 0) -> Lease | None:
         """`count` device blocks that begin with as much of `hashes` as is cached. None if they do not fit in time."""
-        taken: list[Lease] = []
         self._host.driver.polled()
-        self._host.waits.until(self, partial(self._take, *_request(count, hashes), taken), timeout)
-        return taken[0] if taken else None
+        return self._queue.wait(partial(self._take, *_request(count, hashes)), timeout)
 
     async def acquire_async(self, count: int, hashes: Sequence[int] = (), *, timeout: float | None = 0) -> Lease | None:
-        taken: list[Lease] = []
-        await self._host.waits.until_async(self, partial(self._take, *_request(count, hashes), taken), timeout)
-        return taken[0] if taken else None
+        return await self._queue.wait_async(partial(self._take, *_request(count, hashes)), timeout)
 
     def report_to(self, worker: Worker) -> None:
         """Tells routing what has entered and left each tier since the last call."""
@@ -89,17 +90,20 @@ class BlockCache:
     def _available(self) -> int:
         return self._tiers.device.available
 
-    def _take(self, count: int, hashes: Sequence[int], taken: list[Lease]) -> bool:
+    def _take(self, count: int, hashes: Sequence[int]) -> Lease | Shortage:
         self._check_usable()
         if count > self._tiers.device.total:
             raise ValueError(f"{count} blocks can never be had from a device tier of {self._tiers.device.total}")
-        if acquired := self._tiers.acquire(count, hashes, self._can_transfer()):
-            holding, onboarding = acquired
-            taken.append(Lease(self, holding))
-            if onboarding is not None:
-                self._onboard(onboarding, taken[0])
-            self._changed()
-        return bool(taken)
+        acquired = self._tiers.acquire(count, hashes, self._can_transfer())
+        if acquired is None:
+            shared = len(self._tiers.device.leading_blocks(hashes))
+            return Shortage(count - shared, hashes[shared] if shared < len(hashes) else None)
+        holding, onboarding = acquired
+        lease = Lease(self, holding)
+        if onboarding is not None:
+            self._onboard(onboarding, lease)
+        self._changed()
+        return lease
 
     def _release(self, holding: Holding) -> None:
         self._tiers.release(holding)
@@ -108,7 +112,9 @@ class BlockCache:
     def _check_usable(self) -> None:
         self._host.check_open()
 
-    def _changed(self) -> None:
+    def _changed(self, cached: Iterable[int] = ()) -> None:
+        """`cached` are the hashes that have just entered the device tier."""
+        self._queue.serve(cached)
         self._host.waits.wake(self)
 
     def _can_transfer(self) -> bool:

@@ -12,6 +12,7 @@ from ...events.event import Failure
 from ...events.tiers import Copy
 from ...fsm.cache.sizing import Plan, RankPool
 from ...fsm.group.protocol import CLOSED_FAILURE
+from ...transports.plugin import EVENT_POLL_S
 from ..groups.barrier import BarrierError
 from ..groups.commander import TIMEOUT_S, WorkerError
 from ..groups.rank import Commands, Follower, take_seat
@@ -50,7 +51,7 @@ class CacheWorker(SlowToClose):
             raise TypeError(f"pool must be one pool that register() returned, not {pool!r}")
         with self._host.lock:
             [pool] = node._desk._own_pools([pool])
-            if pool._allocator is not None or pool._stop_copier is not None:
+            if pool._owner is not None or pool._stop_copier is not None:
                 raise ValueError(f"pool {pool.name!r} already has an allocator or a cache")
             assert pool._memory is not None
             self._block_bytes = pool._memory.geometry.whole_block_bytes
@@ -59,7 +60,8 @@ class CacheWorker(SlowToClose):
             )
             seat = take_seat(node, leader, name, generation, rank, world_size, timeout)
             self._follower = Follower(seat, self._commands, rank, world_size, owns_process=False)
-            pool._stop_copier = partial(self._follower.leave, _CLOSED)
+            pool._stop_copier, pool._cache_id = partial(self._follower.leave, _CLOSED), seat._id
+            pool._memory.note_stream()
             self._host.driver.run_work(self._serve)
 
     def ready(self) -> bool:
@@ -132,6 +134,7 @@ class CacheWorker(SlowToClose):
 
     def _copy(self, copies: Any) -> list[int]:
         damaged, step = list[int](), max(1, _CHUNK_BYTES // self._block_bytes)
+        self._await_kernels()
         for copy in msgspec.convert(copies, list[Copy]):
             for start in range(0, len(copy.sources), step):
                 if self._follower._has_ended():
@@ -139,3 +142,11 @@ class CacheWorker(SlowToClose):
                 some = slice(start, start + step)
                 damaged += self._store.copy(Copy(copy.source, copy.target, copy.sources[some], copy.targets[some]))
         return damaged
+
+    def _await_kernels(self) -> None:
+        """Kernels that the engine has queued may still write a published block, or use one whose lease is closed."""
+        memory = self._pool._memory
+        assert memory is not None
+        for event in memory.mark_noted_streams():
+            while not (memory.has_passed(event) or self._follower._has_ended()):
+                self._host.driver.sleep(EVENT_POLL_S)

@@ -7,6 +7,8 @@ import numpy as np
 
 from ..handles.checks import whole_number
 
+MAX_TOKENS = 20_000_000
+
 
 def block_hashes(tokens: Any, block_tokens: int, *, salt: str = "") -> list[int]:
     """One for each full block, standing for all tokens up to its end. The same in every process and release.
@@ -16,6 +18,8 @@ def block_hashes(tokens: Any, block_tokens: int, *, salt: str = "") -> list[int]
     size = whole_number(block_tokens, "block_tokens", 1)
     if not isinstance(salt, str):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise TypeError(f"salt is a str, not {type(salt).__name__}")
+    if hasattr(tokens, "__len__") and len(tokens) > MAX_TOKENS:
+        raise ValueError(f"tokens has {len(tokens):,} entries; the limit is {MAX_TOKENS:,}")
     ids = np.asarray(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
     if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
         raise TypeError(f"tokens is one prompt's token ids, as a flat sequence of whole numbers, not {tokens!r:.60}")

@@ -67,8 +67,13 @@ class Lease(Closable):
             known = min(len(hashes), len(computed))
             if known and int(hashes[known - 1]) != computed[known - 1]:  # they are chained, so one vouches for all
                 raise ValueError("hashes must start at the prompt's first block, and agree with the lease's so far")
-            self._cache._tiers.publish(self._holding, chained_hashes(hashes[known:]))
-            self._cache._changed()
+            further = chained_hashes(hashes[known:])
+            for pool in self._cache._local_pools:
+                advice = "publish it once that room has succeeded"
+                pool._check_unclaimed(blocks[known : len(hashes)], writes=False, advice=advice)
+            self._note_stream()
+            self._cache._tiers.publish(self._holding, further)
+            self._cache._changed(further)
 
     def grow(self, count: int = 1) -> bool:
         """Adds that many blocks, or none if they do not fit now."""
@@ -81,7 +86,14 @@ class Lease(Closable):
         """Safe in the middle of onboarding, or of a room on this node. Another node's must be releasable first."""
         with self._host.lock:
             if not self._holding.released:
+                self._note_stream()
                 self._cache._release(self._holding)
+
+    def _note_stream(self) -> None:
+        """Kernels on the caller's stream may still use the blocks, so tier copies must wait for that stream."""
+        for pool in self._cache._local_pools:
+            if pool._memory is not None:
+                pool._memory.note_stream()
 
     def _end_onboarding(self, error: WorkerError | None) -> None:
         if self._onboarding:

@@ -3,12 +3,13 @@
 # pyright: reportPrivateUsage=false
 
 import logging
+from collections.abc import Iterable
 from functools import partial
 
 from ...events.event import Failure
 from ...events.text import loggable
 from ...fsm.cache.sizing import RankPool, Sizes
-from ...fsm.cache.tiers import Holding, Tiers, Transfer
+from ...fsm.cache.tiers import Tiers, Transfer
 from ...fsm.group.protocol import CREATE
 from ..groups.commander import TIMEOUT_S, Commander, PendingCommand, WorkerError
 from ..groups.group import WorkerGroup, check_world_size
@@ -18,6 +19,7 @@ from ..handles.values import pack, unpack
 from ..node import Node, host_of
 from .block_cache import BlockCache
 from .lease import Lease
+from .leased_blocks import LeasedBlocks
 
 _OFFLOAD_BYTES = 256 * 2**20
 """On one rank, in one transfer. An onboarding waits behind at most one."""
@@ -50,7 +52,7 @@ class TieredCache(BlockCache, SlowToClose):
         sizes = Sizes(host_gb, host_blocks, disk_gb, disk_blocks)
         size = node.world_size if world_size is None else check_world_size(world_size)
         self._transfer_s = seconds(transfer_timeout, "transfer_timeout")
-        self._rooms = node._desk.held
+        self._pools = node._desk.pools
         self._offload_blocks = 0
         self._started = False
         self._start_error: Exception | None = None
@@ -119,6 +121,7 @@ class TieredCache(BlockCache, SlowToClose):
             return
         with host.lock:
             self._tiers, self._started = tiers, True
+            self._adopt_local_pools()
             self._offload_blocks = max(1, _OFFLOAD_BYTES // max(pool.block_bytes for pool in pools))
             host.waits.wake(self)
 
@@ -132,18 +135,12 @@ class TieredCache(BlockCache, SlowToClose):
             raise RuntimeError("the cache is not ready: call wait() or ready() first")
         super()._check_usable()
 
-    def _release(self, holding: Holding) -> None:
-        """Blocks that a room on this node may still touch stay in use until it is releasable."""
-        for room in self._rooms.values():
-            for pool, pinned in room._pinned.items():
-                if pool._stop_copier and (blocks := [block for block in holding.blocks if block in pinned]):
-                    self._tiers.device.use(blocks)
-                    room._on_unpin.append(partial(self._room_let_go, blocks))
-        super()._release(holding)
-
-    def _room_let_go(self, blocks: list[int]) -> None:
-        self._tiers.device.release(blocks)
-        self._host.waits.wake(self)
+    def _adopt_local_pools(self) -> None:
+        """From here on, the rooms on this node take only the blocks that a lease lets them use."""
+        if self._host.peer in self._commander._entity.data.peers:
+            self._local_pools = [pool for pool in self._pools.values() if pool._cache_id == self._commander.barrier._id]
+        for pool in self._local_pools:
+            pool._owner = LeasedBlocks(self._tiers.device, self._queue.serve_after_step)
 
     # Transfers
 
@@ -156,9 +153,9 @@ class TieredCache(BlockCache, SlowToClose):
         lease._onboarding = True
         self._issue("onboard", transfer, lease)
 
-    def _changed(self) -> None:
+    def _changed(self, cached: Iterable[int] = ()) -> None:
+        super()._changed(cached)  # First, so that a caller that waits gets blocks before an offload takes them.
         self._offload()
-        super()._changed()
 
     def _offload(self) -> None:
         offloading = any(lease is None for _, lease in self._under_way.values())
@@ -174,6 +171,9 @@ class TieredCache(BlockCache, SlowToClose):
     def _publish(self) -> None:
         if not self._started:
             return
+        if self._commander._has_ended():
+            self._queue.wake_all()
+        onboarded: list[int] = []
         for pending, (transfer, lease) in list(self._under_way.items()):
             outcome, settled = pending.outcome, self._commander.is_settled(pending)
             if outcome is None:
@@ -188,7 +188,8 @@ class TieredCache(BlockCache, SlowToClose):
                 self._tiers.settle(transfer, None if isinstance(outcome, WorkerError) else _damaged(outcome))
             if lease is not None:
                 lease._end_onboarding(None if settled else error)
-        self._changed()
+                onboarded += transfer.hashes
+        self._changed(onboarded)
 
     def _note_failure(self, error: WorkerError, lease: Lease | None) -> None:
         self._failed_transfers += 1

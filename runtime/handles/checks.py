@@ -1,7 +1,7 @@
 """What users pass in, checked before anything changes."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, islice
 from operator import index
 from typing import Any
 
@@ -11,6 +11,24 @@ MAX_ID_CHARACTERS = 1024
 MAX_ALIASES = 64
 MAX_ATTACHED_BYTES = 8 * 2**20
 MAX_BLOCK_HASHES = 500_000
+MAX_NAMED_BLOCKS = 5_000_000
+"""In one call, unless the pool has more. A sender may name a block more than once."""
+_MAX_NUMBERS = 65_536
+"""Of layers or of ranks."""
+
+
+def at_most(given: Any, limit: int, what: str) -> tuple[Any, ...]:
+    """The items of `given`. Raises `ValueError` if there are too many, without reading them all."""
+    try:
+        size = len(given) if hasattr(given, "__len__") else None
+    except OverflowError:  # A range may be longer than `len` can say.
+        size = None
+    if size is not None and size > limit:
+        raise ValueError(f"{what} has {size:,} entries; the limit is {limit:,}")
+    items = tuple[Any, ...](islice(given, limit + 1)) if size is None else tuple(given)
+    if len(items) > limit:
+        raise ValueError(f"{what} has more than the limit of {limit:,} entries")
+    return items
 
 
 def id_text(id: object, what: str, limit: int = MAX_ID_CHARACTERS) -> str:
@@ -28,7 +46,7 @@ def id_text(id: object, what: str, limit: int = MAX_ID_CHARACTERS) -> str:
 def alias_texts(aliases: Any) -> tuple[str, ...]:
     if isinstance(aliases, str | bytes) or not hasattr(aliases, "__iter__"):
         raise TypeError(f"aliases is a list of ids, not {aliases!r:.100}")
-    texts = tuple(dict.fromkeys([id_text(alias, "an alias") for alias in aliases]))
+    texts = tuple(dict.fromkeys([id_text(alias, "an alias") for alias in at_most(aliases, _MAX_NUMBERS, "aliases")]))
     if len(texts) > MAX_ALIASES:
         raise ValueError(f"aliases has {len(texts):,} entries; the limit is {MAX_ALIASES}")
     return texts
@@ -58,11 +76,9 @@ def check_role(role: Any) -> Role:
 
 def checked_hashes(given: Any, what: str, limit: int) -> tuple[int, ...]:
     try:
-        hashes = tuple(map(index, given))
+        hashes = tuple(map(index, at_most(given, limit, what)))
     except TypeError as error:
         raise TypeError(f"{what} is a sequence of whole numbers: {error}") from None
-    if len(hashes) > limit:
-        raise ValueError(f"{what} has {len(hashes):,} entries; the limit is {limit:,}")
     if hashes and (min(hashes) < -(2**63) or max(hashes) >= 2**64):
         raise ValueError(f"each of {what} must fit in 64 bits")
     return hashes
@@ -78,7 +94,7 @@ def chained_hashes(given: Any) -> tuple[int, ...]:
 def whole_numbers(given: Any, what: str) -> tuple[int, ...]:
     """One or several, in rising order."""
     given = given.tolist() if hasattr(given, "tolist") else given
-    several: Iterable[Any] = given if hasattr(given, "__iter__") else [given]
+    several: Iterable[Any] = at_most(given, _MAX_NUMBERS, what) if hasattr(given, "__iter__") else [given]
     return tuple(sorted({whole_number(number, f"each of {what}") for number in several}))
 
 
@@ -90,13 +106,17 @@ def block_indices(blocks: Any, pool: str, total: int) -> tuple[tuple[int, ...], 
             raise TypeError("a set has no order")
         if type(blocks) is range:
             _check_inside([*blocks[:1], *blocks[-1:]], pool, total)  # before it is spelled out
-        given: Any = tuple(blocks if as_list is None else as_list())
+        limit = max(total, MAX_NAMED_BLOCKS)
+        given: Any = at_most(blocks if as_list is None else as_list(), limit, "blocks")
         if given and type(given[0]) is not int:
             if isinstance(given[0], bool) or "bool" in str(getattr(given[0], "dtype", "")):
                 raise TypeError("this is a mask")
             if all(type(some) is range for some in given):
-                rows = [block_indices(some, pool, total)[0] for some in given]
-                return tuple(chain.from_iterable(rows)), tuple(map(len, rows))
+                for some in given:
+                    _check_inside([*some[:1], *some[-1:]], pool, total)
+                if (named := sum(map(len, given))) > limit:
+                    raise ValueError(f"blocks has {named:,} entries; the limit is {limit:,}")
+                return tuple(chain.from_iterable(given)), tuple(map(len, given))
         indices = tuple(map(index, given))
     except TypeError as error:
         raise TypeError(f"blocks are a sequence of whole numbers, or a list of ranges: {error}") from None

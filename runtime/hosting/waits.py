@@ -15,7 +15,7 @@ class Waits:
         self._driver = driver
         self._lock = lock
         self._has_stopped = has_stopped
-        self._waiters: dict[object, list[Wakeable]] = {}
+        self._waiters: dict[object, dict[Wakeable, None]] = {}
 
     def until(self, topic: object, ready: Callable[[], object], timeout: float | None) -> bool:
         """`ready` is checked whenever `topic` is woken. False if time ran out or the node stopped."""
@@ -58,13 +58,15 @@ class Waits:
             if self._has_stopped() or (remaining is not None and remaining <= 0):
                 return False
             waiter = new_waiter()
-            self._waiters.setdefault(topic, []).append(waiter)
+            self._waiters.setdefault(topic, {})[waiter] = None
             return waiter, remaining
 
     def _forget(self, topic: object, waiter: Wakeable) -> None:
         with self._lock:
-            if others := [other for other in self._waiters.pop(topic, ()) if other is not waiter]:
-                self._waiters[topic] = others
+            if (waiters := self._waiters.get(topic)) is not None:
+                waiters.pop(waiter, None)
+                if not waiters:
+                    del self._waiters[topic]
 
 
 def wait_limit(timeout: Any) -> float:

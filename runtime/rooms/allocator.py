@@ -2,10 +2,13 @@
 
 # pyright: reportPrivateUsage=false
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 
 from ...fsm.cache.allocator import Allocator
+from ..handles.block_queue import BlockQueue, Shortage
 from ..handles.checks import block_indices, whole_number
+from .allocation import Allocation, History, check_current
 from .pool import Pool
 
 
@@ -21,48 +24,71 @@ class BlockAllocator:
         self._pool = pool
         self._host = pool._desk.host
         with self._host.lock:
-            if pool._allocator is not None or pool._stop_copier or pool._desk.rooms_holding(pool):
+            if pool._owner is not None or pool._stop_copier or pool._rooms:
                 raise ValueError(f"pool {pool.name!r} already has an allocator, a cache, or rooms that hold its blocks")
-            self._blocks = pool._allocator = Allocator(pool.blocks)
+            self._owner = pool._owner = _AllocatedBlocks(pool)
+            pool._on_close = self._owner.queue.wake_all
 
     @property
     def available(self) -> int:
         self._host.driver.polled()
-        return self._blocks.available
+        return self._owner.blocks.available
 
     @property
     def held(self) -> int:
         """Freed, but still in a room that is not releasable."""
         self._host.driver.polled()
         with self._host.lock:
-            return self._blocks.held
+            return self._owner.blocks.held
 
     def allocate(self, count: int, timeout: float | None = 0) -> list[int] | None:
         """All of them, or None if there are too few within that time. Raises if the pool could never hold them."""
-        taken: list[list[int]] = []
         self._host.driver.polled()
-        self._host.waits.until(self._blocks, lambda: self._take(count, taken), timeout)
-        return taken[0] if taken else None
+        return self._owner.queue.wait(partial(self._take, count), timeout)
 
     async def allocate_async(self, count: int, timeout: float | None = 0) -> list[int] | None:
-        taken: list[list[int]] = []
-        await self._host.waits.until_async(self._blocks, lambda: self._take(count, taken), timeout)
-        return taken[0] if taken else None
+        return await self._owner.queue.wait_async(partial(self._take, count), timeout)
 
     def free(self, blocks: Iterable[int] | Iterable[range]) -> None:
-        """Safe at any time, even in the middle of a transfer."""
+        """Gives blocks back. That is safe at any time, even in the middle of a transfer.
+
+        Raises `ValueError`, and frees none, if one is not allocated. So it does for a list from `allocate` that
+        was freed before, even if its blocks have a new owner by now.
+        """
         indices, _ = block_indices(
             list(blocks) if isinstance(blocks, set) else blocks, self._pool.name, self._pool.blocks
         )
         with self._host.lock:
-            self._blocks.free(indices)
-            self._host.waits.wake(self._blocks)
+            check_current(blocks, self._pool.name, self._owner.history)
+            self._owner.free(indices)
 
-    def _take(self, count: int, taken: list[list[int]]) -> bool:
-        if whole_number(count, "count") > self._pool.blocks:
+    def _take(self, count: int) -> list[int] | Shortage:
+        if (count := whole_number(count, "count")) > self._pool.blocks:
             raise ValueError(f"{count} blocks can never be had from pool {self._pool.name!r}, of {self._pool.blocks}")
         if self._pool._closing or self._host.closed:
             raise RuntimeError(f"pool {self._pool.name!r}, or its node, is closed")
-        if (blocks := self._blocks.allocate(count)) is not None:
-            taken.append(blocks)
-        return bool(taken)
+        blocks = self._owner.blocks.allocate(count)
+        return Shortage(count) if blocks is None else Allocation.of(blocks, self._owner.history)
+
+
+class _AllocatedBlocks:
+    """The allocator's state, which its pool's rooms consult."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.blocks = Allocator(pool.blocks)
+        self.history = pool._history = History()
+        self.queue = BlockQueue[list[int]](pool._desk.host, lambda: self.blocks.available, self.free)
+
+    def free(self, blocks: Sequence[int]) -> None:
+        self.blocks.free(blocks)
+        self.queue.serve()
+
+    def check_usable(self, blocks: Collection[int], *, writes: bool) -> None:
+        self.blocks.check_taken(blocks)
+
+    def pin(self, blocks: Sequence[int]) -> None:
+        self.blocks.pin(blocks)
+
+    def unpin(self, blocks: Sequence[int]) -> None:
+        self.blocks.unpin(blocks)
+        self.queue.serve_after_step()

@@ -4,7 +4,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any, TypeVar
 
@@ -61,6 +61,12 @@ class RoomDesk:
         self.held: dict[int, Room] = {}
         """By ticket, the rooms that are not yet releasable."""
         self.unclosed: dict[int, Room] = {}
+        """By ticket, the rooms that the node still follows: until they are closed, or have ended and are releasable."""
+        self.on_open: dict[tuple[str, str], Callable[[Room], object]] = {}
+        """By machine and key, who is to hear when that room is opened."""
+        self._ended: Changes[Room] = Changes(host)
+        """The latest rooms that ended unclosed, which the first call of `agree` must still cover."""
+        self._quarantined: dict[int, Entity[hold.Hold]] = {}
         self.dock = Dock(host, transport, self.held, switchboard)
         self.agreements: Agreements | None = None
         """From the first call of `agree` on."""
@@ -105,24 +111,20 @@ class RoomDesk:
     def close_pool(self, pool: Pool) -> None:
         with self.host.lock:
             pool._closing = True
-            self.host.waits.wake(pool._allocator)
-            for room in self.rooms_holding(pool):
+            pool._on_close()
+            for room in list(pool._rooms):
                 room.abort(f"pool {pool.name!r} was closed")
             if pool._stop_copier is not None:
                 pool._stop_copier()
             self._let_go_if_unused(pool)
 
     def copier_stopped(self, pool: Pool) -> None:
-        pool._stop_copier = None
+        pool._stop_copier = pool._cache_id = pool._owner = None
         self._let_go_if_unused(pool)
         self.host.waits.wake(self)
 
-    def rooms_holding(self, pool: Pool) -> list[Room]:
-        with self.host.lock:
-            return [room for room in self.held.values() if pool in room._pools]
-
     def _let_go_if_unused(self, pool: Pool) -> None:
-        if pool._closing and pool._memory is not None and not (pool._stop_copier or self.rooms_holding(pool)):
+        if pool._closing and pool._memory is not None and not (pool._stop_copier or pool._rooms):
             if not self.host.closing:
                 self.transport.unregister(pool._memory)
             pool._memory = None
@@ -159,10 +161,11 @@ class RoomDesk:
         ranks: Iterable[int] | None = None,
         source_group: int | None = None,
         aliases: tuple[str, ...] = (),
+        partial: bool = False,
     ) -> Receiver:
         self._finder.check(source, "source")
-        if blocks is None and start:
-            raise ValueError("start= goes with the blocks: pass it to receive()")
+        if blocks is None and (start or partial):
+            raise ValueError(f"{'start=' if start else 'partial='} goes with the blocks: pass it to receive()")
         group = None if source_group is None else whole_number(source_group, "source_group")
         if blocks is not None:
             self.await_kernels(self._own_pools(pools))
@@ -170,7 +173,9 @@ class RoomDesk:
             room = self._new_room(self.receiver_type, id, attempt, pools)
             terms = self._terms(room, request, deadlines)
             room._ranks = None if ranks is None else self._some_ranks(ranks)
-            named = None if blocks is None else room._read_destination(blocks, start)
+            if room._key in self.host.engine.population(RECEIVER).open:  # First, since it may hold these blocks.
+                raise _exists(room)
+            named = None if blocks is None else room._read_destination(blocks, start, partial)
             if self.agreements is not None and self.agreements.has_failed(room):
                 named = None
             known = "" if group else self._directory.lone_peer(source)
@@ -194,20 +199,19 @@ class RoomDesk:
     def start_agreeing(self) -> Agreements:
         with self.host.lock:
             if self.agreements is None:
-                self.agreements = Agreements(self.host, self.place, (self.held | self.unclosed).values())
+                rooms = self.held | self.unclosed | {room._ticket: room for room in self._ended.take(0)}
+                self.agreements = Agreements(self.host, self.place, rooms.values())
             return self.agreements
 
     def quarantined(self) -> list[Quarantined]:
         with self.host.lock:
-            holds = self.host.engine.population(HOLD).open.values()
-            rooms = ((self.held[h.data.ticket], h) for h in holds if h.state == hold.QUARANTINED)
+            rooms = ((self.held[ticket], entity) for ticket, entity in sorted(self._quarantined.items()))
             return [Quarantined(r.id, r.attempt, p.name, h.data.writers, h.since) for r, h in rooms for p in r._pools]
 
     def quarantined_blocks(self) -> Counter[Pool]:
         blocks: Counter[Pool] = Counter()
-        for entity in self.host.engine.population(HOLD).open.values():
-            if entity.state == hold.QUARANTINED:
-                blocks.update(self.held[entity.data.ticket]._granted)
+        for ticket in self._quarantined:
+            blocks.update(self.held[ticket]._granted)
         return blocks
 
     def pool_quarantined_beyond(self, share: float) -> Pool | None:
@@ -216,15 +220,29 @@ class RoomDesk:
     def close_room(self, room: Room) -> None:
         if room._releasable:
             self.changes.discard(room)
-        # A room that opened on a tombstone may have outlived it, and its key may be another room's by now.
-        entity = self.host.engine.get(room._machine, room._key)
-        if entity is not None and entity.data.ticket == room._ticket and self.host.is_running():
-            room._submit(Closed())
-        self.unclosed.pop(room._ticket, None)
+            self._ended.discard(room)
+        self._stop_following(room)
+
+    def forget_room(self, room: Room) -> None:
+        """Lets go of a room that has ended and is releasable, whether or not its owner still has the handle."""
+        if self.agreements is None and not room._closed:
+            self._ended.add(room, room._size())
+        self._stop_following(room)
+
+    def collected(self, room: Room) -> None:
+        """Its owner has had the outcome from `wait`."""
+        if room._releasable:
+            self.changes.collected(room, size := room._size())
+            self._ended.collected(room, size)
 
     def close_all(self) -> None:
-        for room in list(self.unclosed.values()):
+        for room in [*self.unclosed.values(), *self.changes.peek()]:
             room.close()
+
+    def _stop_following(self, room: Room) -> None:
+        if room._ticket in self.unclosed and room._is_remembered() and self.host.is_running():
+            room._submit(Closed())
+        self.unclosed.pop(room._ticket, None)
 
     def is_settled(self) -> bool:
         return not (self.host.engine.population(HOLD).open or any(p._stop_copier for p in self.pools.values()))
@@ -271,22 +289,26 @@ class RoomDesk:
 
     def _open(self, room: Room, opening: Event) -> None:
         self.held[room._ticket] = self.unclosed[room._ticket] = room
+        for pool in room._pools:
+            pool._rooms[room] = None
         try:
             if (self.agreements and self.agreements.is_undecided(room)) or room._submit(opening).verdict != APPLIED:
-                raise RoomExistsError(
-                    f"room {room.id!r}, attempt {room.attempt}, is open or was closed lately; use a new id or attempt"
-                )
+                raise _exists(room)
         except ValueError:
             del self.unclosed[room._ticket]
             self._release(room)
             raise
         if self.agreements is not None:
             self.agreements.opened(room)
+        if self.on_open and (tell := self.on_open.get((room._machine.name, room._key))):
+            tell(room)
 
     def _release(self, room: Room) -> None:
-        del self.held[room._ticket]
-        room._released = True
-        room._unpin()
+        room._let_go()
+        for pool in room._pools:
+            pool._rooms.pop(room, None)
+        self._quarantined.pop(room._ticket, None)
+        del self.held[room._ticket]  # Last, so that `close` finishes what an interrupt cuts short.
         for pool in room._pools:
             self._let_go_if_unused(pool)
 
@@ -298,9 +320,16 @@ class RoomDesk:
                 self.host.stale[room] = None
 
     def _hold_changed(self, _: Entity[hold.Hold], after: Entity[hold.Hold]) -> None:
-        if after.state == hold.RELEASED:
+        if after.state == hold.QUARANTINED:
+            self._quarantined[after.data.ticket] = after
+        elif after.state == hold.RELEASED:
             room = self.held[after.data.ticket]
             self._release(room)
             self.host.stale[room] = None
             if self.host.closing:
                 self.host.waits.wake(self)
+
+
+def _exists(room: Room) -> RoomExistsError:
+    what = f"room {room.id!r}, attempt {room.attempt},"
+    return RoomExistsError(f"{what} is open or was closed lately; use a new id or attempt")

@@ -2,6 +2,7 @@
 
 # pyright: reportPrivateUsage=false
 
+import math
 from collections import Counter, deque
 from collections.abc import Mapping
 from typing import Any, cast
@@ -9,9 +10,11 @@ from typing import Any, cast
 from ...events.event import Event, Failure, Message
 from ...events.text import loggable
 from ...fsm.engine import Asked
-from ...fsm.room import protocol
+from ...fsm.room import protocol, sending
 from ...fsm.room.hold import HOLD, Fenced
+from ...fsm.room.sender import SENDER, announce_writing
 from ...fsm.room.sending import WriteFailed, Written
+from ...fsm.table import Entity
 from ...transports.plugin import EVENT_POLL_S, REVOKED, Transport, WriteOrder
 from ..hosting.host import Host
 from ..hosting.switchboard import Handshake, Switchboard
@@ -37,6 +40,7 @@ class Dock:
         host.perform(protocol.Revoke, lambda effect, _: transport.revoke(effect.ticket))
         host.perform(protocol.Fence, lambda effect, _: transport.fence(effect.ticket, effect.writers))
         switchboard.listeners[_LISTENER] = self._hear
+        host.engine.population(SENDER).time_left = self._time_left
 
     def close(self) -> None:
         """The transport gets no call after this one."""
@@ -44,6 +48,7 @@ class Dock:
             for effect in (protocol.Write, protocol.CancelWrites, protocol.Revoke, protocol.Fence):
                 self._host.perform(effect, lambda _effect, _asked: None)
             del self._switchboard.listeners[_LISTENER]
+            self._host.engine.population(SENDER).time_left = None
         self.transport.close()
 
     def tell(self, peer: str, message: bytes) -> None:
@@ -82,12 +87,24 @@ class Dock:
         except Exception:
             self._switchboard.drop("a message that the transport could not read")
 
+    def _time_left(self, room: Entity[sending.Sender], deadline_s: float) -> float:
+        """A room's `progress` deadline runs only while no byte moves to a peer that it is writing to."""
+        if room.state != protocol.TRANSFERRING:
+            return 0
+        unstarted = {order.number for _, order in self._awaiting.get(room.data.ticket, ())}
+        peers = {write.peer for write in room.data.all_writes() if write.number not in unstarted}
+        try:
+            left_s = deadline_s - max(map(self.transport.idle_s, peers), default=math.inf)
+        except Exception:  # A plugin's fault must not leave the room without a deadline.
+            return 0
+        if left_s > 0:
+            self._host.engine.effects.extend((send, SENDER.name, room.key, room.seq) for send in announce_writing(room))
+        return left_s
+
     def _write(self, write: protocol.Write, _: Asked) -> None:
         room = cast(Sender | None, self.held.get(write.ticket))
-        # Writes are owed, so they are asked for again until they end. Each is started only once.
-        if room is None or write.number <= room._writes_started:
+        if room is None:
             return
-        room._writes_started = write.number
         memory = room._pools[write.pool]._memory
         assert memory is not None
         order = WriteOrder(

@@ -2,18 +2,20 @@
 
 # pyright: reportPrivateUsage=false
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from ...events.event import Value
-from ...fsm.cache.allocator import Allocator
 from ...fsm.room.sharding import Layout, Place, heads_held
 from ...transports.memory import Geometry, Memory
 from ..handles.checks import whole_number
 from ..handles.closing import SlowToClose
+from .allocation import History
+from .claims import BlockOwner, Claims
 
 if TYPE_CHECKING:
     from .desk import RoomDesk
+    from .room import Room
 
 
 class QuarantineError(RuntimeError):
@@ -43,7 +45,14 @@ class Pool(SlowToClose):
         self._desk = desk
         self._layout = layout
         self._memory: Memory | None = memory
-        self._allocator: Allocator | None = None
+        self._rooms: dict[Room, None] = {}
+        """Its rooms that are not yet releasable."""
+        self._claims = Claims()
+        self._owner: BlockOwner | None = None
+        self._history: History | None = None
+        self._on_close: Callable[[], None] = lambda: None
+        self._cache_id: str | None = None
+        """The name and generation of the cache that its `CacheWorker` serves."""
         self._stop_copier: Callable[[], None] | None = None
         """While a `CacheWorker` may touch its blocks."""
         self._closing = False
@@ -63,6 +72,11 @@ class Pool(SlowToClose):
     def __repr__(self) -> str:
         return f"<Pool {self.name}: {self.blocks} blocks, {self.layers} layers>"
 
+    def _check_unclaimed(self, blocks: Collection[int], *, writes: bool, advice: str) -> None:
+        if (block := self._claims.first_conflict(blocks, writes=writes)) is not None:
+            holder = next(room for room in self._rooms if block in room._claimed.get(self, ()))
+            raise ValueError(f"block {block} of pool {self.name!r} is in {holder!r}, which is not releasable; {advice}")
+
     def _is_closed(self) -> bool:
         return self._memory is None
 
@@ -71,7 +85,7 @@ class Pool(SlowToClose):
             raise QuarantineError(f"a tier copy of pool {self.name!r} has not ended, so it stays allocated")
         if not closed:
             raise QuarantineError(
-                f"{len(self._desk.rooms_holding(self))} room(s) of pool {self.name!r} lack proof that their writes"
+                f"{len(self._rooms)} room(s) of pool {self.name!r} lack proof that their writes"
                 " have stopped, so it stays allocated; do not reuse it"
             )
 

@@ -6,6 +6,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
+from msgspec.structs import replace
+
 from ...events.event import Event, Failure
 from ...events.record import REJECTED, Record
 from ...events.text import loggable
@@ -16,9 +18,11 @@ from ...fsm.room.receiving import BlocksNamed
 from ...fsm.room.sender import OUT_OF_STEP, SENDER
 from ...fsm.room.sending import Chunk
 from ...fsm.room.status import SETTLED, STATUS_OF, Status
-from ...fsm.table import Entity
+from ...fsm.table import FAILED, Entity
 from ..handles.checks import attached_bytes, block_indices, layer_indices, whole_number
 from ..handles.closing import Closable
+from .allocation import check_current
+from .claims import BlockOwner
 from .pool import Pool
 
 if TYPE_CHECKING:
@@ -52,6 +56,7 @@ class Room(Closable):
     """One side of one transfer. Any thread may use it."""
 
     _machine: ClassVar[Machine[Any]]
+    _writes_blocks: ClassVar[bool]
     _entity: Entity[Any]
     _ranks: tuple[int, ...] | None = None
 
@@ -64,9 +69,10 @@ class Room(Closable):
         self._host = desk.host
         self._key = key
         self._pools = pools
-        self._pinned: dict[Pool, set[int]] = {}
-        """Its blocks in the pools that have an allocator or a cache."""
-        self._on_unpin: list[Callable[[], None]] = []
+        self._claimed: dict[Pool, set[int]] = {}
+        """Its blocks, until it is releasable."""
+        self._pinned: list[tuple[BlockOwner, list[int]]] = []
+        """Those of them that an allocator or a cache has handed out."""
         self._granted: dict[Pool, int] = {}
         """How many blocks a peer may write to."""
         self._ticket = ticket
@@ -110,7 +116,10 @@ class Room(Closable):
         self._fail(Failure("aborted", loggable(reason)))
 
     def close(self) -> None:
-        """Gives the room up, aborting it if it is unfinished. The handle goes on answering."""
+        """Gives the room up, aborting it if it is unfinished. The handle goes on answering.
+
+        A room that is not closed runs to its end, and the node then forgets it.
+        """
         with self._host.lock:
             if not self._closed:
                 self._closed = True
@@ -130,6 +139,7 @@ class Room(Closable):
                 f"room {self._key} is still {self._status.name} after {timeout} s, and waits for"
                 f" {self._machine.states[entity.state].waits_for}" + f"; its source is {source}" * bool(source)
             )
+        self._desk.collected(self)
         if self.failure is not None:
             raise TransferError(self._key, self.failure)
 
@@ -140,8 +150,25 @@ class Room(Closable):
 
     def _fail(self, failure: Failure) -> None:
         with self._host.lock:
-            if not self._closed and self._status is not Status.FAILED:
+            host = self._host
+            if self._closed or self._status is Status.FAILED or not host.is_running():
+                return
+            if self._ticket in self._desk.unclosed:
                 self._submit(OwnerAborted(failure))
+            elif not host.closing:
+                # The node no longer follows a room that has succeeded, but its owner may still fail it.
+                self._entity, host.stale[self] = replace(self._entity, state=FAILED, failure=failure), None
+                if self._is_remembered():
+                    self._submit(OwnerAborted(failure))
+                host.settle(host.now())
+
+    def _is_remembered(self) -> bool:
+        """Whether the node still has its entity. Once the tombstone is gone, the key may be another room's."""
+        entity = self._host.engine.get(self._machine, self._key)
+        return entity is not None and entity.data.ticket == self._ticket
+
+    def _size(self) -> int:
+        return len(self.metadata or b"")
 
     def _submit(self, event: Event) -> Record[Event]:
         return self._host.submit(self._machine, self._key, event)
@@ -159,50 +186,61 @@ class Room(Closable):
 
     def _read_blocks(self, blocks: Blocks) -> list[tuple[tuple[int, ...], tuple[int, ...] | None]]:
         """For each pool, its blocks, and the lengths of the row ranges that they came as."""
-        by_pool = zip(self._by_pool(cast(Any, blocks), "blocks", ()), self._pools, strict=True)
+        by_pool = list(zip(self._by_pool(cast(Any, blocks), "blocks", ()), self._pools, strict=True))
+        for some, pool in by_pool:
+            check_current(some, pool.name, pool._history)
         return [block_indices(some, pool.name, pool.blocks) for some, pool in by_pool]
 
-    def _check_allocated(self, indices: Indices) -> None:
+    def _check_blocks(self, indices: Indices) -> None:
+        writes = self._writes_blocks
+        advice = "give this room other blocks" if writes else "send it once that room has succeeded"
         for pool, blocks in zip(self._pools, indices, strict=True):
-            if pool._allocator is not None:
-                pool._allocator.check_taken(blocks)
+            pool._check_unclaimed(blocks, writes=writes, advice=advice)
+            if pool._owner is not None:
+                pool._owner.check_usable(blocks, writes=writes)
 
-    def _pin(self, indices: Indices) -> None:
-        for pool, blocks in zip(self._pools, indices, strict=True):
-            if (pool._allocator is not None or pool._stop_copier) and not self._released:
-                pinned = self._pinned.setdefault(pool, set())
-                if pool._allocator is not None:
-                    pool._allocator.pin(set(blocks) - pinned)
-                pinned.update(blocks)
+    def _claim(self, indices: Indices) -> None:
+        for pool, blocks in () if self._released else zip(self._pools, indices, strict=True):
+            claimed = self._claimed.setdefault(pool, set())
+            if fresh := [block for block in dict.fromkeys(blocks) if block not in claimed]:
+                claimed.update(fresh)
+                pool._claims.add(fresh, writes=self._writes_blocks)
+                if pool._owner is not None:
+                    pool._owner.pin(fresh)
+                    self._pinned.append((pool._owner, fresh))
 
-    def _unpin(self) -> None:
+    def _let_go(self) -> None:
+        self._released = True
+        while self._claimed:
+            pool, blocks = self._claimed.popitem()
+            pool._claims.remove(blocks, writes=self._writes_blocks)
         while self._pinned:
-            pool, blocks = self._pinned.popitem()
-            if pool._allocator is not None:
-                pool._allocator.unpin(blocks)
-                self._host.waits.wake(pool._allocator)
-        while self._on_unpin:
-            self._on_unpin.pop()()
+            owner, blocks = self._pinned.pop()
+            owner.unpin(blocks)
 
     def _publish(self) -> None:
         status = STATUS_OF[self._entity.state]
         if status is not self._status or self._released != self._releasable:
             self._releasable = self._released  # first, for whoever sees SUCCESS without the lock
             self._status = status
-            self._desk.changes.add(self)
+            self._desk.changes.add(self, self._size() if self._releasable else 0)
             if self._desk.agreements is not None:
                 self._desk.agreements.changed(self)
             self._host.waits.wake(self)
             if self._on_change is not None:
                 self._on_change(self)
+            if self._releasable and status in SETTLED:
+                self._desk.forget_room(self)
 
 
 class Sender(Room):
     _machine = SENDER
+    _writes_blocks = False
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._writes_started = 0
+        self._before_last_chunk: Callable[[], None] | None = None
+        """Raises if the room's owner cannot have computed all of its blocks yet."""
         self._computed_by: dict[int, list[Any]] = {}
         """By chunk and pool, the event after which its blocks may be read, if any."""
 
@@ -245,12 +283,14 @@ class Sender(Room):
         with self._host.lock:
             if self._status is Status.FAILED:
                 return None
-            self._check_allocated(chunk.blocks)
+            self._check_blocks(chunk.blocks)
+            if chunk.last and self._before_last_chunk is not None:
+                self._before_last_chunk()
             marks = [pool._memory and pool._memory.mark() if after is None else after for pool in self._pools]
             self._computed_by[self._entity.data.chunks + 1] = marks
-            record = None if self._closed else self._submit(chunk)
+            record = self._submit(chunk) if self._ticket in self._desk.unclosed else None
             if record is not None and record.verdict != REJECTED:
-                return self._pin(chunk.blocks)
+                return self._claim(chunk.blocks)
             if record is not None and record.reason == OUT_OF_STEP:
                 raise ValueError(f"room {self._key} cannot take this chunk: {OUT_OF_STEP}; name the others in layers=")
             raise ValueError(f"room {self._key} has had its last chunk; pass last=False for all the others")
@@ -258,18 +298,22 @@ class Sender(Room):
 
 class Receiver(Room):
     _machine = RECEIVER
+    _writes_blocks = True
 
-    def receive(self, blocks: Blocks, *, start: Starts = 0) -> None:
-        """Names the blocks of a room that was opened without. Does nothing on a failed room."""
+    def receive(self, blocks: Blocks, *, start: Starts = 0, partial: bool = False) -> None:
+        """Names the blocks of a room that was opened without. Does nothing on a failed room.
+
+        `start` and `partial` are as for `Node.receiver`.
+        """
         self._desk.await_kernels(self._pools)
         with self._host.lock:
             if self._status is Status.FAILED:
                 return
             if self._entity.data.destination is not None:
                 raise ValueError(f"room {self._key} already has its blocks")
-            self._submit(BlocksNamed(self._grant(*self._read_destination(blocks, start))))
+            self._submit(BlocksNamed(self._grant(*self._read_destination(blocks, start, partial))))
 
-    def _read_destination(self, blocks: Blocks, start: Starts) -> tuple[Indices, tuple[Want, ...]]:
+    def _read_destination(self, blocks: Blocks, start: Starts, partial: bool) -> tuple[Indices, tuple[Want, ...]]:
         read, wants = self._read_blocks(blocks), list[Want]()
         starts = [0] * len(read) if start == 0 else self._by_pool(start, "start", 0)
         for (indices, rows), first in zip(read, starts, strict=True):
@@ -277,17 +321,14 @@ class Receiver(Room):
                 raise ValueError("a destination block is named twice, so one source block would overwrite another")
             if rows is not None and first:
                 raise ValueError("start= does not go with row ranges: have the sender leave out those that you have")
-            wants.append(Want(whole_number(first, "start"), len(indices), rows))
+            wants.append(Want(whole_number(first, "start"), len(indices), rows, not partial))
         all_indices = tuple([indices for indices, _ in read])
-        self._check_allocated(all_indices)
-        for pool, indices in zip(self._pools, all_indices, strict=True):
-            if pool._allocator is not None and (block := pool._allocator.first_pinned(indices)) is not None:
-                raise ValueError(f"block {block} is still in a room that is not releasable; allocate others")
+        self._check_blocks(all_indices)
         return all_indices, tuple(wants)
 
     def _grant(self, indices: Indices, wants: tuple[Want, ...]) -> Destination:
         targets = [(pool._memory, blocks) for pool, blocks in zip(self._pools, indices, strict=True) if pool._memory]
         grant = self._desk.transport.grant(self._ticket, targets)
-        self._pin(indices)
+        self._claim(indices)
         self._granted = dict(zip(self._pools, map(len, indices), strict=True))
         return Destination(wants, grant)

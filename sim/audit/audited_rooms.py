@@ -26,7 +26,7 @@ class AuditedRoom(Room):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.driver = cast("SimDriver", self._host.driver)
-        self.blocks: list[tuple[int, ...]] = [()] * len(self._pools)
+        self.blocks: list[list[int]] = [[] for _ in self._pools]
         """For each pool, all that its owner has named."""
         self.partners: dict[int, AuditedRoom] = {}
         """By rank, the rooms that its bytes went to or came from."""
@@ -90,8 +90,6 @@ class AuditedReceiver(AuditedRoom, Receiver):
 
     def _grant(self, indices: Indices, wants: tuple[Want, ...]) -> Destination:
         world = self.driver.world
-        for pool, blocks in zip(self._pools, indices, strict=True) if world._inspects_steps else ():
-            world._auditor.freed(self._desk.held.values(), pool, blocks, f"given to {self._key}")
-        self.blocks, self.starts = list(indices), tuple([want.start for want in wants])
+        self.blocks, self.starts = [list(blocks) for blocks in indices], tuple([want.start for want in wants])
         world._wire.destinations[self._host.peer, self._ticket] = self
         return super()._grant(indices, wants)

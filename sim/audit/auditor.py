@@ -53,13 +53,13 @@ class Auditor:
         stamps = zip(repeat(source), repeat(order.source.first_layer), order.blocks)
         self._stamps[room._pools[order.pool]].update(zip(blocks, stamps, strict=False))
 
-    def freed(self, held: Iterable[Room], pool: Pool, blocks: Iterable[int], how: str = "freed") -> None:
+    def freed(self, held: Iterable[Room], pool: Pool, blocks: Iterable[int]) -> None:
         freed = set(blocks)
         for room in held:
             if isinstance(room, AuditedRoom) and pool in room._pools:
                 early = freed.intersection(room.blocks[room._pools.index(pool)])
                 if early:
-                    what = f"is {room._status.name} and not releasable, but blocks {sorted(early)} were {how}"
+                    what = f"is {room._status.name} and not releasable, but blocks {sorted(early)} were freed"
                     self._blame("reuse", room, what)
 
     def status_changed(self, room: AuditedRoom, before: Status) -> None:

@@ -110,3 +110,17 @@ def test_asyncios_own_cancel_loses_no_agreement_and_leaves_no_node_open(after_s)
     assert [(agreed.id, agreed.releasable) for agreed in node.agree()] == [(1, True)]
     asyncio.run(cancel(node.aclose()))
     assert node._host.closed
+
+
+def test_a_task_that_is_cancelled_just_as_it_is_given_blocks_gives_them_to_the_next():
+    async def main():
+        allocator = BlockAllocator(node.register("kv", filled(4)))
+        blocks = allocator.allocate(4)
+        first, second = (asyncio.create_task(allocator.allocate_async(4, None)) for _ in range(2))
+        await asyncio.sleep(0.01)
+        allocator.free(blocks)
+        first.cancel()
+        assert sorted(await asyncio.wait_for(second, 10)) == [0, 1, 2, 3] and first.cancelled()
+
+    with Node("n") as node:
+        asyncio.run(main())

@@ -215,7 +215,7 @@ def test_a_block_stays_its_owners_after_its_room_and_the_allocator_refuses_misus
             ("block 9 is not allocated", lambda: room.send([9])),
             ("block 9 is not allocated", lambda: p.receiver(2, kv, [9], source=p.address)),
             ("block 9 is not allocated", lambda: blocks.free([mine, 9])),
-            ("still in a room", lambda: p.receiver(2, kv, [mine], source=p.address)),
+            ("which is not releasable", lambda: p.receiver(2, kv, [mine], source=p.address)),
             ("twice", lambda: blocks.free([mine, mine])),
             ("17 blocks can never be had", lambda: blocks.allocate(17, timeout=None)),
             ("already has an allocator", lambda: BlockAllocator(kv)),

@@ -67,7 +67,8 @@ def test_resharding_equals_slicing(senders, receivers, heads, layout, stages, he
                     room.send(chunk, layers=layer, last=False)
             room.send([])
         targets = list(ranks(world, "d", receivers, stages[1], whole, layout, torch.zeros_like))
-        rooms += [node.receiver(1, pool, wanted, start=start, source=world.address("p")) for node, pool, *_ in targets]
+        part = {"start": start, "partial": True, "source": world.address("p")}
+        rooms += [node.receiver(1, pool, wanted, **part) for node, pool, *_ in targets]
         for room in rooms:
             room.wait(3)
     for _, _, memory, due in targets:

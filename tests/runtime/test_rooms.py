@@ -64,7 +64,7 @@ def test_a_queued_receiver_names_its_blocks_later_and_skips_a_cached_prefix(pair
     sender = pair.sender()
     eventually(lambda: sender.poll() == receiver.poll() == Status.BOOTSTRAPPED)
     assert sender.wanted is None
-    receiver.receive([5, 6], start=2)
+    receiver.receive([5, 6], start=2, partial=True)
     eventually(lambda: sender.poll() == Status.WAITING_FOR_INPUT)
     assert sender.wanted == range(2, 4)
     sender.send([10, 11, 12], last=False)

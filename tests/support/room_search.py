@@ -144,7 +144,7 @@ class Search:
         node = self.nodes[number]
         engine = Engine(node.name, [SENDER, RECEIVER, HOLD, PEER])
         gate = TicketGate(engine, drains=self.fences is not True)
-        gate._floors, gate._in_doubt = dict(node.floors[0]), set(node.floors[1])
+        gate._floors, gate._in_doubt = dict(node.floors[0]), dict.fromkeys(node.floors[1])
         for machine, is_open, entity in node.entities:
             population = engine.population(machine)
             (population.open if is_open else population.tombstones)[entity.key] = entity

@@ -13,7 +13,7 @@ from kvratchet.events.window import Window
 from kvratchet.transports.address import Site
 from kvratchet.transports.plugin import WriteOrder
 from kvratchet.transports.tcp import TcpTransport, inbound, outbound, wire
-from kvratchet.transports.tcp.wire import GRANT, LANDED, REFUSED, Header, greet_reader, greet_writer
+from kvratchet.transports.tcp.wire import ARRIVING, GRANT, LANDED, REFUSED, Header, greet_reader, greet_writer
 from kvratchet.transports.tensors import memory_of
 
 KEY, WHOLE = b"key", Window(0, 1)
@@ -66,6 +66,12 @@ def dial(grant):
     return connection, GRANT.unpack(grant)[1]
 
 
+def answer(connection):
+    while (byte := connection.recv(1)) == ARRIVING:
+        pass
+    return byte
+
+
 @pytest.mark.parametrize("frame_bytes", [wire.FRAME_BYTES, 2**20, 5000, 100])
 def test_more_blocks_than_one_call_or_one_frame_takes(tcp, frame_bytes, monkeypatch):
     monkeypatch.setattr(wire, "FRAME_BYTES", frame_bytes)
@@ -87,10 +93,10 @@ def test_a_revocation_waits_for_the_reading_thread_and_the_rest_of_the_frame_goe
         tcp.revoke(1)
         assert tcp.heard.get(timeout=5) == ("fenced", 1)
         connection.sendall(b"b" * 600)
-        assert connection.recv(1) == REFUSED and not target[0, 400:].any()
+        assert answer(connection) == REFUSED and not target[0, 400:].any()
         token = GRANT.unpack(tcp.grant(2, [(memory, [1])]))[1]
         connection.sendall(Header(token, 0, 0, 1, 1000, WHOLE).pack() + b"c" * 1000)
-        assert connection.recv(1) == LANDED and target[1].tobytes() == b"c" * 1000
+        assert answer(connection) == LANDED and target[1].tobytes() == b"c" * 1000
 
 
 @pytest.mark.parametrize(
@@ -113,7 +119,7 @@ def test_a_frame_outside_its_grant_writes_nothing_and_is_counted(tcp, wrong):
     header = replace(Header(token, 0, 0, 1, 8, WHOLE), **wrong)
     with connection:
         connection.sendall(header.pack() + b"x" * header.size)
-        assert connection.recv(1) == REFUSED and not target.any() and len(tcp.heard.drops) == 1
+        assert answer(connection) == REFUSED and not target.any() and len(tcp.heard.drops) == 1
 
 
 def test_a_cancelled_write_is_not_reported_while_its_source_is_still_being_read(tcp):

@@ -1,5 +1,6 @@
 """The sending half: for each peer, a link that posts its writes in order, and outlives its queue pairs."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -50,6 +51,8 @@ class _Link:
         self.writes: dict[_Write, None] = {}
         """In order, those whose end has not been reported."""
         self.used_at = time.monotonic()
+        self.moved_at = -math.inf
+        self._by_ticket: dict[int, dict[_Write, None]] = {}
         self._peer, self._card, self._loop, self._listener, self._epochs = peer, card, loop, listener, epochs
         self._pair: QueuePair | None = None
         self._epoch = 0
@@ -60,12 +63,12 @@ class _Link:
         self._outstanding = 0
 
     def add(self, write: _Write) -> None:
-        self.writes[write] = None
+        self.writes[write] = self._by_ticket.setdefault(write.order.ticket, {})[write] = None
         self._unposted.append(write)
         self._advance()
 
     def cancel(self, ticket: int) -> None:
-        for write in [write for write in self.writes if write.order.ticket == ticket]:
+        for write in list(self._by_ticket.get(ticket, ())):
             self._fail(write, "cancelled")
 
     def hear(self, answer: Welcome | Refusal) -> None:
@@ -146,7 +149,7 @@ class _Link:
                 break
             write, pieces = self._batches.popleft()
             write.landed, write.breaks = write.landed + pieces, 0
-            self._outstanding -= pieces
+            self._outstanding, self.moved_at = self._outstanding - pieces, time.monotonic()
             self._report_if_ended(write)
         self._advance()
 
@@ -174,13 +177,18 @@ class _Link:
         if write not in self.writes or write.posted > write.landed:
             return
         if write.landed == len(write.pieces):
-            del self.writes[write]
+            self._remove(write)
             self._listener.landed(write.order)
         elif write.error is not None:
             write.report_by = time.monotonic() + _DOUBT_S if write.report_by is None else write.report_by
             if not write.in_doubt or time.monotonic() >= write.report_by:
-                del self.writes[write]
+                self._remove(write)
                 self._listener.failed(write.order, write.error, in_doubt=write.in_doubt)
+
+    def _remove(self, write: _Write) -> None:
+        del self.writes[write], (of_ticket := self._by_ticket[write.order.ticket])[write]
+        if not of_ticket:
+            del self._by_ticket[write.order.ticket]
 
 
 class Outbound:
@@ -208,6 +216,10 @@ class Outbound:
     def cancel(self, ticket: int) -> None:
         for link in self._links.values():
             link.cancel(ticket)
+
+    def idle_s(self, peer: str) -> float:
+        """Any thread may call this."""
+        return time.monotonic() - link.moved_at if (link := self._links.get(peer)) else math.inf
 
     def hear(self, peer: str, answer: Welcome | Refusal) -> None:
         if link := self._links.get(peer):

@@ -31,6 +31,9 @@ class TcpTransport(Transport):
     def write(self, order: WriteOrder) -> None:
         self._outbound.write(order)
 
+    def idle_s(self, peer: str) -> float:
+        return self._outbound.idle_s(peer)
+
     def cancel(self, ticket: int) -> None:
         self._outbound.cancel(ticket)
 

@@ -7,13 +7,14 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ..address import Site, join_address
 from ..plugin import EVENT_POLL_S, LATE_FRAME, Listener, Target
 from .sockets import Pump, configure, hang_up
-from .wire import GRANT, HANDSHAKE_S, HEADER, LANDED, REFUSED, Header, greet_writer
+from .wire import ARRIVING, GRANT, HANDSHAKE_S, HEADER, LANDED, REFUSED, Header, greet_writer
 
 MAX_CONNECTIONS = 4096
 MAX_HANDSHAKES = 256
@@ -21,6 +22,7 @@ MAX_HANDSHAKES = 256
 SILENCE_S = 120
 """How long a connection may be silent while it fills no room. A writer closes its own well before."""
 _SCRATCH_BYTES = 2**18
+_TELL_ARRIVING_S = 0.04
 _WAIT_ALL = int(socket.MSG_WAITALL)
 
 _logger = logging.getLogger("kvratchet")
@@ -42,6 +44,20 @@ class _Grant:
         except (IndexError, ValueError):
             return False
         return header.offset + header.blocks <= len(blocks) and header.size == size
+
+
+class _ArrivalNotice:
+    """Tells the writer, at intervals, that the bytes of its frame are arriving."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._told_at = time.monotonic()
+
+    def __call__(self) -> None:
+        if (now := time.monotonic()) - self._told_at >= _TELL_ARRIVING_S:
+            self._told_at = now
+            with suppress(BlockingIOError):  # A writer that does not listen must not keep us in the blocks.
+                self._connection.send(ARRIVING, socket.MSG_DONTWAIT)
 
 
 class Inbound:
@@ -159,17 +175,20 @@ class Inbound:
         except ValueError:
             self._listener.dropped("a bad data frame")
             raise ConnectionError from None
-        unread, landed = header.size, False
+        unread, landed, arriving = header.size, False, _ArrivalNotice(connection)
         if grant := self._enter(header):
             try:
-                unread, landed = self._fill(connection, grant, header)
+                unread, landed = self._fill(connection, grant, header, arriving)
             finally:
                 self._leave(grant)
         for skipped in range(0, unread, _SCRATCH_BYTES):
             _receive(connection, min(_SCRATCH_BYTES, unread - skipped))
+            arriving()
         connection.sendall(LANDED if landed else REFUSED)
 
-    def _fill(self, connection: socket.socket, grant: _Grant, header: Header) -> tuple[int, bool]:
+    def _fill(
+        self, connection: socket.socket, grant: _Grant, header: Header, arriving: _ArrivalNotice
+    ) -> tuple[int, bool]:
         """Stops if the grant is revoked. Returns how many bytes are unread, and whether all have landed."""
 
         def stop() -> bool:
@@ -179,7 +198,7 @@ class Inbound:
         blocks = granted[header.offset : header.offset + header.blocks]
         loan = memory.prepare(blocks, header.window)
         pump = Pump(connection.fileno(), loan, header.size)
-        pump.receive(stop)
+        pump.receive(stop, arriving)
         # Kernels that were queued before the blocks were named may still use them.
         while not (mark is None or stop() or memory.has_passed(mark)):
             time.sleep(EVENT_POLL_S)

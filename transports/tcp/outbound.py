@@ -1,19 +1,21 @@
 """The sending half: for each peer, one thread that writes frames and one that reads the answers."""
 
+import math
 import socket
 import struct
 import threading
+import time
 from array import array
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from ...events.peers import address_of
 from ..address import family_of, join_address, resolve, split_address
 from ..memory import HostMemory
 from ..plugin import REVOKED, Listener, WriteOrder
 from .sockets import Pump, configure, hang_up
-from .wire import GRANT, HANDSHAKE_S, LANDED, Frame, frames, greet_reader
+from .wire import ARRIVING, GRANT, HANDSHAKE_S, LANDED, Frame, frames, greet_reader
 
 IDLE_S = 30
 _SMALL_BYTES = 2**16
@@ -27,10 +29,28 @@ class _Write:
     """Those not yet begun, last first."""
     frames_unanswered: int
     pump: Pump | None = None
-    started: bool = False
+    link: "_Link | None" = None
+    """The connection on which it has begun."""
     reading: bool = False
     """The writing thread is inside its source blocks, so its end cannot be reported yet."""
     error: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class _Route:
+    """What the connections to one peer share, so that a new one takes over from the last at no cost."""
+
+    address: tuple[str, int]
+    queue: deque[_Write] = field(default_factory=deque[_Write])
+    """The writes that have not begun. A cancelled one is dropped when it comes to the front."""
+    link: "_Link | None" = None
+    """The connection that takes them."""
+    moved_at: float = -math.inf
+
+    def next_write(self) -> _Write | None:
+        while self.queue and self.queue[0].error is not None:
+            self.queue.popleft()
+        return self.queue[0] if self.queue else None
 
 
 def _is_small(write: _Write) -> bool:
@@ -45,15 +65,15 @@ class _Link:
     clogged. It then ends once its earlier writes are answered, and those that had not begun move on.
     """
 
-    def __init__(self, outbound: "Outbound", address: tuple[str, int]) -> None:
+    def __init__(self, outbound: "Outbound", route: _Route) -> None:
         self.retired = False
         self.writes: dict[_Write, None] = {}
-        """Those whose end has not been reported."""
+        """Those that have begun on it, and whose end has not been reported."""
         self._outbound = outbound
-        self._address = address
+        self._route = route
+        self._address = route.address
         self._lock = outbound.lock
         self._changed = threading.Condition(self._lock)
-        self._queue: deque[_Write] = deque()
         self._frames: deque[_Write] = deque()
         self._socket: socket.socket | None = None
         self._descriptor = -1
@@ -68,61 +88,38 @@ class _Link:
     def add(self, write: _Write) -> None:
         """With the lock held."""
         # For a small one, waking the thread would take longer than sending it.
-        pump = self._next_frame(write) if self._is_idle and _is_small(write) else None
-        self.writes[write] = None
-        if pump is not None:
-            write.started = True
+        if self._is_idle and _is_small(write):
+            pump = self._next_frame(write)
+            self._begin(write)
             pump.send_what_fits()
             if not pump.left:
                 return
             write.reading, write.pump, self._begun = True, pump, write
         else:
-            self._queue.append(write)
+            self._route.queue.append(write)
         self._is_idle = False
         self._changed.notify()
 
-    def fail(self, why: str, which: Callable[[_Write], bool]) -> None:
-        with self._lock:
-            failed = [write for write in self.writes if which(write)]
-            for write in failed:
-                write.error = write.error or why
-            if any(write.started for write in failed):
-                self._retire()
-                failed = [write for write in self.writes if write.error is not None]
-        for write in failed:
-            self._report_if_ended(write)
+    def retire(self) -> None:
+        """Takes no more writes, and wakes its thread to see that. With the lock held."""
+        self.retired = True
+        self._changed.notify()
 
     def shut(self, why: str) -> None:
         with self._lock:
-            self.retired = True
-            self._queue.clear()
-            self._changed.notify()
+            writes = list(self.writes)
+            if self._route.link is self:
+                writes += self._route.queue
+                self._route.queue.clear()
+                self._route.link = None
+            self.retire()
             if self._socket is not None:
                 hang_up(self._socket)
-        self.fail(why, lambda _: True)
+        self._outbound.fail(writes, why)
 
-    def _retire(self) -> None:
-        self.retired = True
-        self._changed.notify()
-        while self._queue:
-            if (write := self._queue.popleft()).error is None:
-                try:
-                    self._outbound.enqueue(write)
-                    del self.writes[write]
-                except RuntimeError as error:  # there is no thread for a new link
-                    write.error = str(error)
-
-    def _report_if_ended(self, write: _Write) -> None:
-        with self._lock:
-            if write not in self.writes or write.reading or (write.frames_unanswered and write.error is None):
-                return
-            del self.writes[write]
-            if self.retired:
-                self._changed.notify()
-        if write.error is None:
-            self._outbound.listener.landed(write.order)
-        else:
-            self._outbound.listener.failed(write.order, write.error, in_doubt=write.started)
+    def _begin(self, write: _Write) -> None:
+        write.link = self
+        self.writes[write] = None
 
     def _run(self) -> None:
         answers = threading.Thread(target=self._read_answers, name="kvratchet-tcp-answers", daemon=True)
@@ -163,16 +160,14 @@ class _Link:
     def _next(self) -> _Write | None:
         with self._changed:
             while not (self.retired or self._begun):
-                self._is_idle = not self._queue
-                if self._is_idle:
-                    answered = self._answered_frames
-                    if not self._changed.wait(IDLE_S) and not self.writes and answered == self._answered_frames:
-                        self.retired = True
-                elif self._queue[0].error is None:
-                    self._queue[0].started = self._queue[0].reading = True
-                    return self._queue.popleft()
-                else:
-                    self._queue.popleft()
+                if write := self._route.next_write():
+                    self._begin(write)
+                    self._is_idle, write.reading = False, True
+                    return self._route.queue.popleft()
+                self._is_idle, answered = True, self._answered_frames
+                is_quiet = not self._changed.wait(IDLE_S) and answered == self._answered_frames
+                if is_quiet and not (self.retired or self.writes or self._route.queue):
+                    self.retired, self._route.link = True, None
             begun, self._begun = self._begun, None
             return begun
 
@@ -185,9 +180,9 @@ class _Link:
                 (write.pump or self._next_frame(write)).send(lambda: write.error is not None)
                 write.pump = None
         except Exception as error:
-            self.fail(f"{join_address(*self._address)}: {error}", lambda other: other is write)
+            self._outbound.fail([write], f"{join_address(*self._address)}: {error}")
         write.reading = False
-        self._report_if_ended(write)
+        self._outbound.report_if_ended(write)
         return True
 
     def _next_frame(self, write: _Write) -> Pump:
@@ -201,7 +196,8 @@ class _Link:
         assert self._socket is not None
         try:
             while answers := self._socket.recv(4096):
-                for answer in answers:
+                self._route.moved_at = time.monotonic()
+                for answer in answers.replace(ARRIVING, b""):
                     self._answered(self._frames.popleft(), answer == LANDED[0])
             self.shut("the receiver closed the connection")
         except (OSError, IndexError) as error:
@@ -209,43 +205,72 @@ class _Link:
 
     def _answered(self, write: _Write, landed: bool) -> None:
         if not landed:
-            self.fail(REVOKED, lambda other: other is write)
+            self._outbound.fail([write], REVOKED)
         with self._lock:
             write.frames_unanswered -= 1
             self._answered_frames += 1
-        self._report_if_ended(write)
+        self._outbound.report_if_ended(write)
 
 
 class Outbound:
     def __init__(self, key: bytes, listener: Listener) -> None:
         self.key = key
-        self.listener = listener
         self.lock = threading.Lock()
-        self._current: dict[str, _Link] = {}
+        self._listener = listener
+        self._routes: dict[str, _Route] = {}
+        self._unreported: dict[int, dict[_Write, None]] = {}
+        """By ticket, the writes whose end has not been reported."""
         self._links: list[_Link] = []
-        """Retired ones too, until their threads have ended."""
+        """Retired ones too, until some time after their threads have ended."""
+        self._prune_above = 0
 
     def write(self, order: WriteOrder) -> None:
         unsent = frames(order)[::-1]
+        write = _Write(order, unsent, len(unsent))
         with self.lock:
-            self.enqueue(_Write(order, unsent, len(unsent)))
+            route = self._routes.get(order.peer)
+            if route is None or route.link is None:
+                route = _Route((split_address(address_of(order.peer))[0], GRANT.unpack(order.grant)[0]))
+            (route.link or self._connect(route)).add(write)
+            self._routes[order.peer] = route
+            self._unreported.setdefault(order.ticket, {})[write] = None
 
-    def enqueue(self, write: _Write) -> None:
-        """With the lock held."""
-        peer = write.order.peer
-        link = self._current.get(peer)
-        if link is None or link.retired:
-            link = _Link(self, (split_address(address_of(peer))[0], GRANT.unpack(write.order.grant)[0]))
-            self._current = {other: kept for other, kept in self._current.items() if not kept.retired} | {peer: link}
-            self._links = [*(kept for kept in self._links if kept.thread.is_alive()), link]
-        link.add(write)
+    def idle_s(self, peer: str) -> float:
+        return time.monotonic() - route.moved_at if (route := self._routes.get(peer)) else math.inf
 
     def cancel(self, ticket: int) -> None:
-        # A link that retires meanwhile hands its writes on to a new one, so look until there is none.
-        seen: set[_Link] = set()
-        while links := self._links_but(seen):
-            for link in links:
-                link.fail("cancelled", lambda write: write.order.ticket == ticket)
+        with self.lock:
+            writes = list(self._unreported.get(ticket, ()))
+        self.fail(writes, "cancelled")
+
+    def fail(self, writes: Iterable[_Write], why: str) -> None:
+        """Gives these writes up, and retires the connections on which they had begun."""
+        with self.lock:
+            failed = [write for write in writes if self._is_unreported(write)]
+            for write in failed:
+                write.error = write.error or why
+            for write in list(failed):
+                if write.link is not None and not write.link.retired:
+                    write.link.retire()
+                    failed += self._replace_link(self._routes[write.order.peer])
+        for write in failed:
+            self.report_if_ended(write)
+
+    def report_if_ended(self, write: _Write) -> None:
+        with self.lock:
+            if not self._is_unreported(write) or write.reading or (write.frames_unanswered and write.error is None):
+                return
+            del (of_ticket := self._unreported[write.order.ticket])[write]
+            if not of_ticket:
+                del self._unreported[write.order.ticket]
+            if (link := write.link) is not None:
+                del link.writes[write]
+                if link.retired:  # Its thread waits for the last of its writes.
+                    link.retire()
+        if write.error is None:
+            self._listener.landed(write.order)
+        else:
+            self._listener.failed(write.order, write.error, in_doubt=write.link is not None)
 
     def close(self) -> None:
         seen: set[_Link] = set()
@@ -254,6 +279,30 @@ class Outbound:
                 link.shut("the node closed")
         for link in seen:
             link.thread.join()
+
+    def _is_unreported(self, write: _Write) -> bool:
+        return write in self._unreported.get(write.order.ticket, ())
+
+    def _connect(self, route: _Route) -> _Link:
+        if len(self._links) > self._prune_above:
+            self._links = [link for link in self._links if link.thread.is_alive()]
+            self._routes = {peer: kept for peer, kept in self._routes.items() if kept.link or kept is route}
+            self._prune_above = 2 * len(self._links)
+        self._links.append(link := _Link(self, route))
+        route.link = link
+        return link
+
+    def _replace_link(self, route: _Route) -> list[_Write]:
+        """Has a new connection take the writes that have not begun. Returns those that fail for want of one."""
+        route.link = None
+        try:
+            if route.next_write():
+                self._connect(route)
+        except RuntimeError as error:  # The system has no thread for it.
+            for write in route.queue:
+                write.error = write.error or str(error)
+            return [route.queue.popleft() for _ in range(len(route.queue))]
+        return []
 
     def _links_but(self, seen: set[_Link]) -> list[_Link]:
         with self.lock:

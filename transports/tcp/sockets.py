@@ -79,9 +79,12 @@ class Pump:
         while self.left and not stop():
             self._step(*_SEND)
 
-    def receive(self, stop: Callable[[], bool]) -> None:
-        while self.left and not stop():
+    def receive(self, stop: Callable[[], bool], on_part: Callable[[], None]) -> None:
+        """Calls `on_part` each time that some bytes have arrived and more are to come."""
+        while (before := self.left) and not stop():
             self._step(*_RECEIVE)
+            if 0 < self.left < before:
+                on_part()
 
     def send_what_fits(self) -> None:
         with suppress(OSError):  # `send` meets it again

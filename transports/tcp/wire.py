@@ -1,7 +1,8 @@
 """The data connection's format.
 
 Each end first proves that it has the key. Then the writer sends frames, each a header and that many
-bytes, and the reader answers each frame with one byte.
+bytes, and the reader answers each frame with one byte. While a slow frame is arriving, the reader says so
+now and then, since buffers on the way hide that from the writer.
 """
 
 import hmac
@@ -18,11 +19,11 @@ from ...events.window import Window
 from ..memory import MAX_BLOCK_BYTES
 from ..plugin import WriteOrder
 
-MAGIC = b"KVR1"
+MAGIC = b"KVR2"
 GRANT = struct.Struct("!H16s")
 """The port, and a token that nobody can guess or mint twice. The host is the peer's own."""
 HEADER = struct.Struct("!16s9Q")
-LANDED, REFUSED = b"\x01", b"\x00"
+LANDED, REFUSED, ARRIVING = b"\x01", b"\x00", b"\x02"
 
 FRAME_BYTES = 32 * 2**20
 """Large, since each frame takes a few turns at the GIL. Only one block of one layer may be larger."""

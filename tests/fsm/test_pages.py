@@ -1,0 +1,28 @@
+"""A room's outstanding writes, which are kept in pages."""
+
+import random
+
+from kvratchet.fsm.room import pages
+from kvratchet.fsm.room.protocol import Destination, Join, Terms, Want
+from kvratchet.fsm.room.sending import Chunk, OpenSender, Sender, Written
+from kvratchet.fsm.room.sharding import Layout
+
+
+def test_writes_are_issued_in_order_and_may_end_in_any(monkeypatch):
+    monkeypatch.setattr(pages, "PAGE_ITEMS", 3)
+    terms, chance = Terms((Layout("kv", 1),)), random.Random(0)
+    room = Sender().opened(OpenSender(1, terms, 1))
+    for block in range(10):
+        room = room.with_chunk(Chunk(((block,),), last=False))
+    room = room.joined(Join(1, terms, Destination((Want(0, 200),), b""), sender="d#1"))
+    outstanding = list(range(10))
+    for block in range(10, 200):
+        room = room.with_chunk(Chunk(((block,),), last=False))
+        outstanding.append(block)
+        assert [write.blocks for write in room.writes_of_last_chunk()] == [(block,)]
+        while outstanding and chance.random() < 0.48:
+            ended = Written(outstanding.pop(chance.randrange(len(outstanding))) + 1)
+            before, room = room, room.written(ended)
+            assert before.awaits(ended) and not room.awaits(ended)
+        assert [write.offset for write in room.all_writes()] == outstanding and bool(room.writes) == bool(outstanding)
+        assert max(map(len, (room.writes, *room.more_writes))) <= 3

@@ -1,0 +1,77 @@
+"""The `progress` deadline runs only while no byte moves."""
+
+import socket
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import pytest
+from helpers import filled
+from stage import Side
+
+from kvratchet.runtime import Deadlines, Node, TransferError
+from kvratchet.sim import Partition, World
+from kvratchet.transports.tcp.wire import GRANT
+
+
+def test_rooms_on_a_slow_link_outlast_their_deadlines_and_so_do_those_that_queue_behind_them():
+    with World(bytes_per_s=2) as world:
+        p, d, short = Side(world, "p"), Side(world, "d"), {"deadlines": Deadlines(queued=1, progress=2)}
+        for id in range(2):
+            p.sends(id, [id, 2], **short)
+        for room in [d.receives(id, [id, 8 + id], p, **short) for id in range(2)]:
+            room.wait()
+        assert world.now() > 60 and d.holds([0, 1], p, [0, 1])
+
+
+def test_a_room_fails_once_its_link_has_stopped():
+    with World(bytes_per_s=2) as world:
+        p, d = Side(world, "p"), Side(world, "d")
+        sending, _ = p.sends("a", [0, 1], deadlines=Deadlines(progress=2)), d.receives("a", [0, 1], p)
+        world.inject(Partition(nodes=["d"], at_s=9))
+        with pytest.raises(TransferError, match="waited 2 s for a write to land"):
+            sending.wait()
+        assert 9 < world.now() <= 11
+
+
+@contextmanager
+def throttled(node, pieces):
+    """Puts a proxy before the node's data port, which passes on 2 KiB every 20 ms, and stops after that many."""
+    inbound, done = node._desk.transport._inbound, threading.Event()
+
+    def relay(source, target, pieces, pause_s):
+        with suppress(OSError):
+            while pieces and not done.wait(pause_s) and (data := source.recv(2048)):
+                target.sendall(data)
+                pieces -= 1
+
+    def serve():
+        with server.accept()[0] as writer, socket.create_connection(("127.0.0.1", port)) as reader:
+            threading.Thread(target=relay, args=(reader, writer, -1, 0), daemon=True).start()
+            relay(writer, reader, pieces, 0.02)
+            done.wait(30)
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port, inbound._port = inbound._port, server.getsockname()[1]
+        assert GRANT.unpack(inbound.grant(0, []))[0] != port
+        (proxy := threading.Thread(target=serve, daemon=True)).start()
+        yield
+        done.set()
+        proxy.join(10)
+
+
+@pytest.mark.parametrize("stops", [False, True], ids=["steady", "stops"])
+def test_over_tcp_it_is_the_receiver_that_says_whether_bytes_move_since_buffers_hide_that(stops):
+    source, target = filled(1, 2**18), np.zeros((1, 2**18), np.uint8)
+    with Node("p") as p, Node("d") as d:
+        kv = d.register("kv", target)
+        with throttled(d, 10 if stops else -1):
+            p.sender(1, p.register("kv", source), deadlines=Deadlines(progress=1.5)).send([0])
+            room, began = d.receiver(1, kv, [0], source=p.address), time.monotonic()
+            with suppress(TransferError):
+                room.wait(60)
+    assert time.monotonic() - began > 1.5
+    assert (room.failure and room.failure.code, np.array_equal(source, target)) == (
+        ("deadline", False) if stops else (None, True)
+    )
