@@ -26,6 +26,7 @@ from ..worker.protocol import (
     Noted,
     Producing,
     Role,
+    SendTask,
     Task,
     assignment_key,
 )
@@ -138,11 +139,12 @@ def _assign(attempt: Entity[Attempt]) -> Sequence[Effect]:
     key, task = attempt.key, attempt.data.task
     if not task.assign:
         return ()
-    return [
+    sends = [
         Send(leg.peer, "assignment", assignment_key(key, leg.role), Assign(key, leg.role, leg.worker, task, leg.source))
         for leg in attempt.data.legs
         if leg.stage == OFFERED
     ]
+    return [SendTask("request", attempt.data.request, send) for send in sends] if task.payload_bytes else sends
 
 
 def _cancel(attempt: Entity[Attempt]) -> Iterator[Effect]:

@@ -14,9 +14,11 @@ from ..table import Entity, Fail
 from ..worker.protocol import Endpoint, Role
 from ..worker.worker import DRAINING, WORKER, Idle
 from .attempt import ATTEMPT
+from .failure_tracker import FailureTracker
 from .ledger import Account, Ledger
 from .lineup import Lineup
 from .losses import Losses
+from .payloads import Payloads
 from .policies import Candidate, Demand, Policy
 from .request import QUEUED, REQUEST, Dispatched, Patience, Request, Route, Submitted
 from .reservation import OFFERED, Leg, demand_of
@@ -41,6 +43,7 @@ class Dispatcher:
         policy: Policy,
         patience: Patience,
         index: PrefixIndex,
+        payloads: Payloads,
         *,
         kv_weights: Mapping[Role, float],
         max_queue: int,
@@ -52,6 +55,7 @@ class Dispatcher:
         self._policy = policy
         self._patience = patience
         self._index = index
+        self._payloads = payloads
         self._max_queue = max_queue
         self._requests = engine.population(REQUEST)
         self._turn = 0
@@ -60,6 +64,7 @@ class Dispatcher:
         self._draining: dict[Account, None] = {}
         self._losses = Losses(engine, self.lineup)
         self.ledger.on_worker += [self._worker_changed, self._losses.follow]
+        self._failures = FailureTracker(engine, self.ledger, self.lineup)
         engine.watch(REQUEST, self._request_changed)
         # Deferred, so that each choice sees the load of the one before it.
         engine.advise(Route, self._route, deferred=True)
@@ -92,6 +97,8 @@ class Dispatcher:
         path = self._path(data, free)
         if path is None:
             return self._enqueue(request)
+        if task.payload_bytes:
+            task = self._payloads.restored(REQUEST.name, request.key, task) or task
         match = self._index.match(task.block_hashes) if self._index.size else NO_MATCH
         self._turn += 1
         legs: list[Leg] = []
@@ -152,6 +159,8 @@ class Dispatcher:
     def _request_changed(self, before: Entity[Request], after: Entity[Request]) -> None:
         if before.state == QUEUED != after.state:
             self._queues[_queue_of(before.data)].pop(before.key, None)
+        if after.failure is not None:
+            self._failures.forget(after.key)
 
     def _worker_changed(self, account: Account) -> None:
         self.lineup.follow(account)

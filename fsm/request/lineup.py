@@ -16,6 +16,10 @@ class Lineup:
         """The workers that get work, whether or not they have room for more."""
         self.unconfirmed: set[str] = set()
         """Those that the log tells of, and that have yet to answer a coordinator that took over."""
+        self.superseded: dict[Account, str] = {}
+        """Those whose name and role a newer worker has too, with that one's peer. After a restart the older is dead."""
+        self._namesakes: dict[tuple[str, Role], dict[Account, None]] = {}
+        """In order of registration."""
         self._ledger = ledger
         self._seed = seed
         self._free: dict[Role, list[Candidate]] = {role: [] for role in ROLES}
@@ -66,8 +70,9 @@ class Lineup:
             self._ledger.changed.pop(account, None)
             if not members:
                 del self._instances[instance]
-        for leader in self.leaders_of(endpoint) if endpoint.headless else [account]:
-            self._set_serving(leader, self._is_fit(leader) and not self._missing_followers(leader.endpoint))
+        for leader in self.leaders_of(endpoint) if endpoint.headless else self._follow_name(account):
+            is_ready = self._is_fit(leader) and not self._missing_followers(leader.endpoint)
+            self._set_serving(leader, is_ready and leader not in self.superseded)
 
     def leaders_of(self, endpoint: Endpoint) -> list[Account]:
         return list(self._instances.get((endpoint.instance, endpoint.role, False), ()))
@@ -80,6 +85,8 @@ class Lineup:
         reason = data.trouble()
         if reason is None and account.key in self.unconfirmed:
             reason = "it has not answered since this coordinator took over"
+        elif reason is None and account in self.superseded:
+            reason = f"a newer worker has the same name, on {self.superseded[account]}"
         elif reason is None and endpoint.headless:
             reason = "it is headless"
         elif reason is None and (missing := self._missing_followers(endpoint)):
@@ -88,6 +95,23 @@ class Lineup:
             endpoint.name, endpoint.role, account.worker.state, account in self._listed, reason,
             account.tokens, account.kv, len(account.attempts), account.score(), data.condition.devices, endpoint,
         )  # fmt: skip
+
+    def _follow_name(self, account: Account) -> list[Account]:
+        """Works out who of the workers with its name is superseded, and returns them all."""
+        namesakes = self._namesakes.setdefault(name := (account.endpoint.name, account.endpoint.role), {})
+        namesakes[account] = None
+        workers, newest = list(namesakes), None
+        for worker in reversed(workers):
+            self.superseded.pop(worker, None)
+            if self._is_fit(worker):
+                newest = newest or worker.worker.data.peer
+                if newest != worker.worker.data.peer:
+                    self.superseded[worker] = newest
+        if account.worker.state not in REGISTERED:
+            del namesakes[account]
+            if not namesakes:
+                del self._namesakes[name]
+        return workers
 
     def _is_fit(self, account: Account) -> bool:
         return account.worker.state == NORMAL and account.key not in self.unconfirmed

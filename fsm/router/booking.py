@@ -11,7 +11,7 @@ from ..machine import Machine
 from ..request.attempt import OutputBegan
 from ..request.request import DONE, STREAMING, TRYING, UNFINISHED, Progress, no_second_answer
 from ..table import FAILED, NEW, NO_DEADLINE, STAY, Entity, Expired, Fail, State, edge, ignore
-from ..worker.protocol import MAX_TOMBSTONES, TELL_OUTCOME_S, TOMBSTONE_S, Task
+from ..worker.protocol import MAX_TOMBSTONES, TELL_OUTCOME_S, TOMBSTONE_S, SendTask, Task
 from ..worker.registration import REGISTRATION, DropBookings, SendBookings, member_of
 from .call import CALL
 from .protocol import Book, Standing, StandingSeen, Withdraw
@@ -99,7 +99,8 @@ class Booking(Progress):
 
 def _book(booking: Entity[Booking]) -> tuple[Effect]:
     data = booking.data
-    return (Send(data.coordinator, "router", data.registration, Book(booking.key, data.task)),)
+    send = Send(data.coordinator, "router", data.registration, Book(booking.key, data.task))
+    return (SendTask(BOOKING.name, booking.key, send) if data.task.payload_bytes else send,)
 
 
 def _withdraw(booking: Entity[Booking]) -> Iterator[Effect]:

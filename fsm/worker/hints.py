@@ -17,7 +17,7 @@ class WorkerInfo(Value):
     role: Role
     state: str
     serving: bool
-    """Whether it gets work: it is normal and not headless, and its instance has all its followers."""
+    """Whether it gets work: it is normal and not headless, has all its followers, and is the newest of its name."""
     reason: str | None
     """Why not, where `state` does not say it all."""
     tokens: int
@@ -36,6 +36,8 @@ class Probe(Message):
     machine: Literal["worker", "router"]
     registration: str
     beat: int
+    superseded_by: str = ""
+    """The peer of a newer worker with the same name, which gets the work."""
 
 
 class Pulse(Message):

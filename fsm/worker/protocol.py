@@ -5,6 +5,7 @@ from typing import Annotated, Literal, get_args
 from msgspec import Meta
 
 from ...events.event import Failure, Message, Value
+from ..effects import Effect, Send
 
 Role = Literal["encode", "prefill", "decode", "union"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -35,6 +36,16 @@ class Task(Value):
     image_tokens: Count = 0
     assign: bool = True
     """False if its router takes it to the workers itself."""
+    payload_bytes: Count = 0
+    """In a log, the length of a payload that was left out."""
+
+
+class SendTask(Effect):
+    """A message with a task, to be sent with the payload that the node keeps for that machine and key."""
+
+    machine: str
+    key: str
+    send: Send
 
 
 class Device(Value):

@@ -31,6 +31,17 @@ class Moving(Event):
     """The stalled worker's engine has shown life."""
 
 
+class Failing(Event):
+    """It fails one request after another, so it gets none for this long."""
+
+    reason: str
+    for_s: float
+
+
+class Reinstated(Event):
+    """Its failures no longer count against it, or no other worker can serve."""
+
+
 class Idle(Event):
     """Nothing is reserved on the draining worker any more."""
 
@@ -48,6 +59,7 @@ class Worker(Member):
     silence: Failure | None = None
     stall: Failure | None = None
     idle: bool = False
+    failing: Failing | None = None
 
     def registered(self, event: Register) -> "Worker":
         return Worker(event.sender, endpoint=event.endpoint)
@@ -68,6 +80,12 @@ class Worker(Member):
     def moving(self, _: Moving) -> "Worker":
         return replace(self, stall=None)
 
+    def taken_out(self, event: Failing) -> "Worker":
+        return replace(self, failing=event)
+
+    def reinstated(self, _: Reinstated | Expired) -> "Worker":
+        return replace(self, failing=None)
+
     def idled(self, _: Idle) -> "Worker":
         return replace(self, idle=True)
 
@@ -82,7 +100,9 @@ class Worker(Member):
 
     def trouble(self) -> str | None:
         failure = self.silence or self.stall
-        return failure.message if failure else self.condition.trouble
+        if failure is not None:
+            return failure.message
+        return self.condition.trouble or (self.failing.reason if self.failing else None)
 
     def status(self) -> str:
         if self.condition.draining:
@@ -107,6 +127,10 @@ def _unavailable(worker: Entity[Worker], event: PeerSilent | Stalled | None = No
     yield WorkerUnavailable(worker.key, event.failure if event else worker.failure or LEFT)
 
 
+def _pause(worker: Entity[Worker]) -> float:
+    return worker.data.failing.for_s if worker.data.failing else NO_DEADLINE
+
+
 _STARTING = (INITIAL, WAIT2START)
 _UP = (NORMAL, ABNORMAL, PAUSED)
 REGISTERED = (*_STARTING, *_UP, DRAINING)
@@ -120,7 +144,7 @@ WORKER: Machine[Worker] = Machine(
         State(INITIAL,    rank=0, deadline=_FIRST_UPDATE_S, waits_for="word that it has heard its welcome"),
         State(WAIT2START, rank=1, deadline=NO_DEADLINE, waits_for="its engine to start"),
         State(NORMAL,     rank=2, deadline=NO_DEADLINE, waits_for="work"),
-        State(ABNORMAL,   rank=2, deadline=NO_DEADLINE, waits_for="its silence, stall or trouble to end"),
+        State(ABNORMAL,   rank=2, deadline=_pause,      waits_for="its silence, stall, trouble or failures to end"),
         State(PAUSED,     rank=2, deadline=NO_DEADLINE, waits_for="its engine to resume"),
         State(DRAINING,   rank=3, deadline=NO_DEADLINE, owes=_let_go, waits_for="its attempts, which have deadlines"),
         State(STOPPED, final=True, entered=_unavailable),
@@ -148,6 +172,9 @@ WORKER: Machine[Worker] = Machine(
         edge(DRAINING, Stalled, STAY, apply=Worker.stalled, react=_unavailable),
         edge(ABNORMAL, Moving, _UP, apply=Worker.moving, choose=_status),
         edge(DRAINING, Moving, STAY, apply=Worker.moving),
+        edge(NORMAL, Failing, ABNORMAL, apply=Worker.taken_out),
+        edge(ABNORMAL, Reinstated, _UP, apply=Worker.reinstated, choose=_status),
+        edge(ABNORMAL, Expired, _UP, apply=Worker.reinstated, choose=_status),
 
         # The end.
         edge(DRAINING, Idle, DRAINING, apply=Worker.idled),

@@ -21,6 +21,7 @@ from ...fsm.machine import Machine
 from ...fsm.peer.liveness import Liveness, Timeouts
 from ...fsm.request.ledger import Ledger
 from ...fsm.request.office import OFFICE
+from ...fsm.request.payloads import Payloads
 from ...fsm.router.booking import tie_bookings_to_registrations
 from ...fsm.table import Crashed
 from ...fsm.worker.assignment import tie_assignments_to_registrations
@@ -67,6 +68,7 @@ class Host:
         self.liveness = Liveness(self.engine, timeouts)
         tie_assignments_to_registrations(self.engine)
         tie_bookings_to_registrations(self.engine)
+        self.payloads = Payloads(self.engine, is_durable=durable)
         self.lock = threading.RLock()
         self.waits = Waits(driver, self.lock, self._has_stopped)
         self.closing = self.closed = False

@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ...events.event import Event, Failure
 from ...events.text import loggable
 from ...fsm.request import hops
-from ...fsm.room.protocol import Deadlines, split_room_key
+from ...fsm.room.protocol import Deadlines, room_key, split_room_key
+from ...fsm.room.receiver import RECEIVER
+from ...fsm.room.sender import SENDER
+from ...fsm.room.sending import Declined
 from ...fsm.room.status import SETTLED, Status
 from ...fsm.table import Entity
 from ...fsm.worker.assignment import ASSIGNED, ASSIGNMENT, UNFINISHED, Duty, Finish, FirstToken, GiveUp
@@ -28,7 +31,7 @@ class Assignment:
     """
 
     def __init__(self, worker: "Worker", entity: Entity[Duty], assign: Assign) -> None:
-        task = assign.task
+        task = worker._host.payloads.restored(ASSIGNMENT.name, entity.key, assign.task) or assign.task
         self.request = task.id
         self.prompt_tokens = task.prompt_tokens
         self.output_tokens = task.output_tokens
@@ -44,6 +47,10 @@ class Assignment:
         self._rooms: list[Room] = []
         self._finish: Finish | None = None
         """Held back while its room is unsettled, so that it can still be cancelled, and a drain waits for it."""
+        sides = ((SENDER.name, self.sender_args), (RECEIVER.name, self.receiver_args))
+        self._expected = [(side, room_key(room["id"], room["attempt"])) for side, room in sides if room]
+        """Its rooms. They are its own even if they are opened on the node, with `sender_args` or `receiver_args`."""
+        worker._desk.on_open.update(dict.fromkeys(self._expected, self._adopt))
 
     @property
     def attempt(self) -> int:
@@ -74,31 +81,48 @@ class Assignment:
         if self.outgoing is not None:
             raise RoomExistsError(f"{self!r} has opened that room already, as its `outgoing`")
         with self._host.lock:
-            self.outgoing = self._worker._desk.sender(room["id"], pool, room["attempt"], self.request, deadlines)
-            return self._adopt(self.outgoing)
+            return self._adopt(self._worker._desk.sender(room["id"], pool, room["attempt"], self.request, deadlines))
 
     def receiver(
-        self, pool: Pools, blocks: Blocks | None = None, *, start: Starts = 0, deadlines: Deadlines | None = None
+        self,
+        pool: Pools,
+        blocks: Blocks | None = None,
+        *,
+        start: Starts = 0,
+        partial: bool = False,
+        deadlines: Deadlines | None = None,
     ) -> Receiver:
         """Opens the room from the worker before, as `incoming`."""
         room = self._possible(self.receiver_args, "receive")
         if self.incoming is not None:
             raise RoomExistsError(f"{self!r} has opened that room already, as its `incoming`")
+        receiver = self._worker._desk.receiver(  # Not under the lock, since it may wait for the GPU.
+            room["id"], pool, blocks, room["source"], start, room["attempt"], self.request, deadlines,
+            source_group=room["source_group"], partial=partial,
+        )  # fmt: skip
         with self._host.lock:
-            self.incoming = self._worker._desk.receiver(
-                room["id"], pool, blocks, room["source"], start, room["attempt"], self.request, deadlines,
-                source_group=room["source_group"],
-            )  # fmt: skip
-            return self._adopt(self.incoming)
+            return self._adopt(receiver)
 
     def first_token(self) -> None:
-        """Frees the prompt's share of this worker's load. From decode or union, it also ends retries."""
-        self._report(FirstToken())
+        """Frees the prompt's share of this worker's load. From decode or union, it also ends retries.
+
+        Raises `RuntimeError`, and changes nothing, if `incoming` is open and has not succeeded.
+        """
+        with self._host.lock:
+            self._check_received("first_token()")
+            self._report(FirstToken())
 
     def finish(self, result: bytes = b"") -> None:
-        """The last worker's `result` becomes the request's. A room that is still transferring is left to finish."""
+        """Ends this worker's part. The last worker's `result` becomes the request's.
+
+        An `outgoing` room that is still transferring is left to finish, and one that was never opened fails.
+        Raises `RuntimeError`, and changes nothing, if `incoming` is open and has not succeeded.
+        """
         finish = Finish(attached_bytes(result, "result"))
         with self._host.lock:
+            self._check_received("finish()")
+            if self.active and self.outgoing is None:
+                self._decline_to_send()
             if self.active and self.outgoing is not None and self.outgoing._status not in SETTLED:
                 if self._entity.state == ASSIGNED:
                     self._report(FirstToken())
@@ -116,6 +140,25 @@ class Assignment:
         if room is None:
             raise ValueError(f"this {self._assign.role} worker has nothing to {verb} for request {self.request}")
         return room
+
+    def _check_received(self, call: str) -> None:
+        """A worker that never opens its `incoming` room computes that input itself, so it has nothing to wait for."""
+        if self.active and (room := self.incoming) is not None and room._status is not Status.SUCCESS:
+            raise RuntimeError(
+                f"{call} on {self!r} came before its input: the incoming room is still {room._status.name}."
+                " Wait for that room's SUCCESS, or call fail()"
+            )
+
+    def _decline_to_send(self) -> None:
+        """Fails the room that it has not opened, so that the next worker does not wait for it."""
+        for side, key in self._expected:
+            if side == SENDER.name and self._host.is_running():
+                why = f"{self._worker.endpoint.name} called finish() without having opened its sender"
+                self._host.submit(SENDER, key, Declined(Failure("aborted", why, self._host.peer)))
+
+    def _stop_expecting_rooms(self) -> None:
+        for expected in self._expected:
+            self._worker._desk.on_open.pop(expected, None)
 
     def _waits_for_peer(self) -> bool | None:
         """None if it waits for blocks, and so behind the others, whatever those wait for."""
@@ -136,7 +179,13 @@ class Assignment:
             self._host.submit(ASSIGNMENT, self._entity.key, event)
 
     def _adopt(self, room: R) -> R:
+        if room in self._rooms:
+            return room
         self._rooms.append(room)
+        if isinstance(room, Sender):
+            self.outgoing, room._before_last_chunk = room, lambda: self._check_received("the last send()")
+        elif isinstance(room, Receiver):
+            self.incoming = room
         room._on_change = self._room_changed
         if self.active:
             self._room_changed(room)
@@ -149,7 +198,8 @@ class Assignment:
             self._publish()
 
     def _publish(self) -> None:
-        self._worker._changes.add(self)
+        # One that is still active is kept anyway, and must not be dropped unseen.
+        self._worker._changes.add(self, 0 if self._entity.state in UNFINISHED else len(self.payload))
         for room in self._rooms:
             if self._entity.state in UNFINISHED:
                 if room._status is Status.FAILED and room.failure is not None:

@@ -24,6 +24,7 @@ from ..handles.checks import check_role, seconds, whole_number
 from ..node import Node, host_of
 from .cache_reports import CacheFollower
 from .intake import Intake
+from .name_clashes import NameClashes
 from .request import Receipt, Request
 from .succession import Succession
 
@@ -65,7 +66,7 @@ class Coordinator(Intake):
                 raise ValueError(f"node {node.name} already has a coordinator")
             engine = host.engine
             dispatcher = Dispatcher(
-                engine, choose, self._patience, index, kv_weights=weights, max_queue=max_queue, seed=seed
+                engine, choose, self._patience, index, host.payloads, kv_weights=weights, max_queue=max_queue, seed=seed
             )
             self._lineup = dispatcher.lineup
             self._ledger = host.ledger = dispatcher.ledger
@@ -80,6 +81,7 @@ class Coordinator(Intake):
             )
             self._switchboard.serve_as_coordinator(self._hear)
             self._succession = Succession(host, dispatcher, self._probe)
+            self._name_clashes = NameClashes(host, self._lineup, self._probe)
             if host.office:
                 self._succession.begin()
             elif host.durable:
@@ -131,11 +133,12 @@ class Coordinator(Intake):
         for peer, probe in () if is_holding_back else self._watchdog.beat():
             self._switchboard.hint(peer, member_of(probe.registration), probe)
         self._succession.beat()
+        self._name_clashes.beat(self._watchdog.beats)
         if self._caches is not None:
             self._caches.ask_again()
 
     def _probe(self, account: Account) -> None:
-        probe = Probe("worker", account.key, self._watchdog.beats)
+        probe = Probe("worker", account.key, self._watchdog.beats, self._lineup.superseded.get(account, ""))
         self._switchboard.hint(account.worker.data.peer, member_of(account.key), probe)
 
     def _hear(self, hint: Message, now: float) -> None:
@@ -146,6 +149,7 @@ class Coordinator(Intake):
                 self._caches.hear(hint)
             if isinstance(hint, Pulse):
                 self._succession.hear(account)
+                self._name_clashes.hear(account, hint)
                 self._watchdog.hear(account, hint, now)
 
 

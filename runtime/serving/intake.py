@@ -13,12 +13,14 @@ from ...fsm.router.protocol import Call, Complete, Delivered
 from ...fsm.table import Entity, Fail
 from ...fsm.worker.protocol import Task
 from ..handles.changes import Changes
-from ..handles.checks import MAX_BLOCK_HASHES, attached_bytes, checked_hashes, id_text, whole_number
+from ..handles.checks import MAX_BLOCK_HASHES, at_most, attached_bytes, checked_hashes, id_text, whole_number
 from ..hosting.host import Host
 from .request import Receipt, Request
 
 MAX_REQUEST_ID_CHARACTERS = 512
 """It becomes part of its rooms' ids."""
+
+MAX_IMAGES = 100_000
 
 _NO_IMAGES = ()
 
@@ -94,6 +96,7 @@ class Intake(ABC):
 
 
 def _tokens_of(images: Iterable[Any]) -> int:
+    images = at_most(images, MAX_IMAGES, "images") if hasattr(images, "__iter__") else images
     try:
         sizes = [(height, width) for height, width in images]
     except (TypeError, ValueError):

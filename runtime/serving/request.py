@@ -242,6 +242,8 @@ class Request:
             machine = BOOKING if entity.state in UNANSWERED else REQUEST
             waits_for = f"{machine.states[entity.state].waits_for}{self._intake._silence()}"
             raise TimeoutError(f"request {self.id} is still {self.state} after {timeout} s, and waits for {waits_for}")
+        if self.ended_at is not None:
+            self._intake._changes.collected(self, len(entity.data.result))
         if entity.failure is not None:
             raise RequestError(self.id, entity.failure)
         return entity.data
@@ -266,5 +268,5 @@ class Request:
         self._host.stale[self] = None
 
     def _publish(self) -> None:
-        self._intake._changes.add(self)
+        self._intake._changes.add(self, len(self._entity.data.result))
         self._host.waits.wake(self)

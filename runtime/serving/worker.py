@@ -25,6 +25,7 @@ from ..node import Node, host_of
 from .assignment import Assignment
 from .cache_reports import MAX_REPORTED_BLOCKS, CacheReporter
 from .member import Member
+from .name_clashes import report_clash
 
 QUARANTINE_SHARE = 0.5
 """Of a pool's blocks. With more than this in quarantine, a worker is abnormal."""
@@ -78,6 +79,7 @@ class Worker(Member):
         self._assignments: dict[str, Assignment] = {}
         self._cache = CacheReporter(self._tell_coordinator)
         self._steps = 0
+        self._superseded_by = ""
         self._trouble: str | None = None
         own_devices: tuple[Device, ...] = ()
         for device in devices:
@@ -200,6 +202,9 @@ class Worker(Member):
         if isinstance(hint, CacheWanted) and hint.worker == key:
             self._cache.report_whole(hint, now)
         elif isinstance(hint, Probe):
+            if hint.superseded_by not in ("", self._superseded_by):
+                self._superseded_by = hint.superseded_by
+                report_clash(self._host, self.endpoint, self._host.peer, hint.superseded_by)
             waiting = {job._waits_for_peer() for job in self._assignments.values()} - {None} == {True}
             self._tell_coordinator(
                 Pulse(key, hint.beat, self._steps, waiting, self._changes.has_any(), self._cache.serial)
@@ -215,6 +220,7 @@ class Worker(Member):
             assignment._entity = after
             if after.state not in UNFINISHED:
                 del self._assignments[after.key]
+                assignment._stop_expecting_rooms()
                 self._host.stale[assignment] = None
 
 

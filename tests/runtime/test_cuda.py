@@ -1,13 +1,17 @@
 """Staging. Without a GPU, CPU tensors take the same path, and mock events show the order of its calls."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
 import pytest
 import torch
 from helpers import eventually
 
-from kvratchet.runtime import CacheWorker, Node, Shard, TieredCache
+from kvratchet.runtime import CacheWorker, Coordinator, Node, Shard, TieredCache, Worker
 from kvratchet.transports import tensors
+from kvratchet.transports.memory import Memory
 from kvratchet.transports.staged import StagedMemory
-from kvratchet.transports.tcp import wire
+from kvratchet.transports.tcp import TcpTransport, wire
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 SLOW_KERNEL_CYCLES = 10**9
@@ -62,6 +66,7 @@ def events(monkeypatch):
         passed = False
 
         def record(self, stream):
+            self.stream = stream
             recorded.append(self)
 
         def query(self):
@@ -94,6 +99,53 @@ def test_each_copy_waits_for_the_callers_stream_and_is_itself_awaited(events, ab
         receiver.wait_releasable(5)
     copies = [event.passed for event in events[2:]]
     assert (copies, target[2].tolist()) == (([True], [0] * 8) if aborted else ([True, True], [7] * 8))
+
+
+@pytest.mark.parametrize("direction", ["offload", "onboard"])
+def test_a_tier_copy_waits_for_every_stream_on_which_a_lease_was_published_or_closed(events, direction):
+    def release(stream):
+        eventually(lambda: any(event.stream is stream and not event.passed for event in events))
+        node.sleep(0.05)
+        assert cache.stats().transfers == 1
+        for event in events:
+            event.passed = True
+
+    memory, side = torch.zeros(1, 8), torch.cpu.Stream()
+    with Node("engine") as node, TieredCache(node, host_blocks=4) as cache:
+        CacheWorker(node, node.register("kv", memory), leader=node.address)
+        cache.wait(30)
+        first = torch.cpu.current_stream()
+        with torch.cpu.stream(side) if direction == "offload" else nullcontext(), cache.acquire(1) as lease:
+            lease.publish([7])
+        eventually(lambda: events)
+        memory.fill_(7)  # The kernel that computes the block ends only now.
+        release(side if direction == "offload" else first)
+        cache.flush(30)
+        with torch.cpu.stream(side):
+            cache.acquire(1).close()
+        with cache.acquire(1, [7]) as lease:
+            eventually(lambda: not events[-1].passed)
+            node.sleep(0.05)
+            memory.fill_(9)  # A kernel of the lease that was closed.
+            release(side)
+            assert lease.wait(30) == 1 and (memory == 7).all()
+
+
+def test_an_assignments_receiver_waits_for_the_gpu_without_the_nodes_lock(monkeypatch):
+    def synchronize(_):
+        with ThreadPoolExecutor(1) as other:
+            waited.append(other.submit(lambda: d._host.lock.acquire(timeout=5) and not d._host.lock.release()).result())
+
+    waited = []
+    monkeypatch.setattr(TcpTransport, "_awaits_kernels", False)
+    monkeypatch.setattr(Memory, "synchronize", synchronize)
+    with Node("r") as r, Node("d") as d:
+        coordinator = Coordinator(r)
+        Worker(r, "prefill", coordinator=r.address)
+        decode = Worker(d, "decode", coordinator=r.address)
+        coordinator.submit(1, prompt_tokens=1, output_tokens=1)
+        decode.changes(10)[0].receiver(d.register("kv", torch.zeros(4, 8)), [0])
+    assert waited == [True]
 
 
 def warmed_up(p, d, source, target):
@@ -135,3 +187,23 @@ def test_arriving_blocks_wait_for_the_kernels_that_still_used_them():
         target.fill_(7)
         d.receiver(1, kv, [2], source=p.address).wait(20)
     assert (target[2] == 1).all()
+
+
+@needs_gpu
+def test_onboarding_waits_for_the_kernels_of_a_lease_that_was_closed():
+    memory = torch.full((1, 1024), 7.0, device="cuda")
+    with Node("engine") as node, TieredCache(node, host_blocks=4) as cache:
+        CacheWorker(node, node.register("kv", memory), leader=node.address)
+        cache.wait(30)
+        for sleep_cycles in (1, SLOW_KERNEL_CYCLES):  # The first round only warms up.
+            with cache.acquire(1, [7], timeout=30) as lease:
+                lease.wait(30)
+                lease.publish([7])
+            cache.flush(30)
+            with torch.cuda.stream(torch.cuda.Stream()), cache.acquire(1):
+                torch.cuda._sleep(sleep_cycles)
+                memory.fill_(9)
+        with cache.acquire(1, [7]) as lease:
+            assert lease.wait(30) == 1
+            torch.cuda.synchronize()
+            assert (memory == 7).all()
