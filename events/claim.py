@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 
 from .log import LogError
+from .private_files import FILE_MODE
 
 _claimed_here: dict[tuple[int, str], "StreamClaim"] = {}
 """By process and lock file. A POSIX lock is not inherited by a fork, but neither does it bar its own process."""
@@ -39,7 +40,7 @@ class StreamClaim:
 
     def _lock(self) -> int:
         while True:
-            descriptor = os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o666)
+            descriptor = os.open(self._path, os.O_CREAT | os.O_WRONLY, FILE_MODE)
             try:
                 fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .claim import StreamClaim, lock_file
 from .log import Batch, DamagedLogError, LogError, Mode
+from .private_files import create_file, restrict_if_public
 from .sql_log import FORMAT_VERSION, Row, SqlLog
 
 _APPLICATION_ID = int.from_bytes(b"kvra")
@@ -52,11 +53,13 @@ class SqliteLog(SqlLog):
         self._claim: StreamClaim | None = None
         if mode == "read" and not os.path.isfile(path):
             raise LogError(f"{self.name}: no such file")
-        uri = f"{Path(path).absolute().as_uri()}?mode={'ro' if mode == 'read' else 'rwc'}"
+        uri = f"{Path(path).absolute().as_uri()}?mode={'ro' if mode == 'read' else 'rw'}"
         real = Path(os.path.realpath(path))
         if mode == "read" and not (os.access(real.parent, os.W_OK) or os.path.exists(f"{real}-wal")):
             uri += "&immutable=1"  # even to read, SQLite would make files beside it
         with self._explained("open"):
+            if mode != "read":
+                create_file(str(real))  # SQLite gives the files beside it the same mode.
             self._db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
         try:
             with self._explained("open"):
@@ -64,6 +67,8 @@ class SqliteLog(SqlLog):
                     self._create_if_empty()
                 self._check_format()
                 if mode != "read":
+                    for suffix in ("", "-wal", "-shm"):
+                        restrict_if_public(f"{real}{suffix}")
                     self._db.execute("PRAGMA journal_mode = WAL")
                     self._db.execute(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
                     self._db.execute(f"PRAGMA journal_size_limit = {_IDLE_WAL_BYTES}")
@@ -145,3 +150,5 @@ class SqliteLog(SqlLog):
             damaged = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_CORRUPT
             kind = DamagedLogError if damaged else LogError
             raise kind(f"{self.name}: cannot {verb} the log: {error}") from None
+        except OSError as error:
+            raise LogError(f"{self.name}: cannot {verb} the log: {error.strerror}") from None

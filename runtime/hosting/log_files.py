@@ -8,6 +8,7 @@ from numbers import Real
 from ...events.log import LogError, LogStore
 from ...events.memory_log import MemoryLog
 from ...events.peers import name_of
+from ...events.private_files import create_folder
 from ...events.stores import is_url, open_log
 from .host import Host
 from .snapshots import capture
@@ -30,7 +31,7 @@ class LogChoice:
             raise ValueError("a durable node or a standby needs a log: pass log=")
         if path is None and (folder := os.environ.get("KVRATCHET_LOG_DIR")):
             try:
-                os.makedirs(folder, exist_ok=True)
+                create_folder(folder)
             except OSError as error:
                 raise LogError(f"KVRATCHET_LOG_DIR is {folder}: {error.strerror}") from None
             # A new file each time: turning logs on must not make a node resume, or clash with one of its name.

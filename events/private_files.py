@@ -1,0 +1,37 @@
+"""Makes files and folders that only their owner can open, since logs hold prompts."""
+
+import os
+import stat
+import threading
+from contextlib import suppress
+
+FILE_MODE = 0o600
+_FOLDER_MODE = 0o700
+
+descriptors_lock = threading.Lock()
+"""Closing any descriptor of a file drops all of the process's POSIX locks on it. So a thread holds this while it has
+a descriptor of a file that another thread might lock."""
+
+
+def create_file(path: str) -> None:
+    """Creates an empty file, unless there is one."""
+    with descriptors_lock, suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, FILE_MODE))
+
+
+def create_folder(path: str) -> None:
+    """Creates a folder and its missing parents. `os.makedirs` would apply the mode to the last one only."""
+    if not os.path.lexists(parent := os.path.dirname(os.path.abspath(path))):
+        create_folder(parent)
+    os.makedirs(path, _FOLDER_MODE, exist_ok=True)
+
+
+def restrict_if_public(path: str) -> None:
+    """Leaves only the owner's rights on a file of ours that every user may open.
+
+    A file that only a group may open stays as it is, since somebody chose that.
+    """
+    with suppress(OSError):  # The file may be missing, or on a file system that has no modes.
+        status = os.stat(path)
+        if status.st_mode & stat.S_IRWXO and status.st_uid == os.geteuid():
+            os.chmod(path, status.st_mode & stat.S_IRWXU)
