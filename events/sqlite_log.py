@@ -11,6 +11,7 @@ from .claim import StreamClaim, lock_file
 from .log import Batch, DamagedLogError, LogError, Mode
 from .private_files import create_file, restrict_if_public
 from .sql_log import FORMAT_VERSION, Row, SqlLog
+from .sqlite_connection import Connection
 
 _APPLICATION_ID = int.from_bytes(b"kvra")
 _SCHEMA = (
@@ -34,6 +35,7 @@ _SCHEMA = (
     )""",
 )
 _IDLE_WAL_BYTES = 8 * 2**20
+_WAL_RETRY_BYTES = 2**20
 
 
 class SqliteLog(SqlLog):
@@ -55,12 +57,13 @@ class SqliteLog(SqlLog):
             raise LogError(f"{self.name}: no such file")
         uri = f"{Path(path).absolute().as_uri()}?mode={'ro' if mode == 'read' else 'rw'}"
         real = Path(os.path.realpath(path))
-        if mode == "read" and not (os.access(real.parent, os.W_OK) or os.path.exists(f"{real}-wal")):
+        self._wal, self._wal_limit_bytes = f"{real}-wal", _IDLE_WAL_BYTES
+        if mode == "read" and not (os.access(real.parent, os.W_OK) or os.path.exists(self._wal)):
             uri += "&immutable=1"  # even to read, SQLite would make files beside it
         with self._explained("open"):
             if mode != "read":
                 create_file(str(real))  # SQLite gives the files beside it the same mode.
-            self._db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
+            self._db = Connection(uri)
         try:
             with self._explained("open"):
                 if mode != "read":
@@ -69,9 +72,9 @@ class SqliteLog(SqlLog):
                 if mode != "read":
                     for suffix in ("", "-wal", "-shm"):
                         restrict_if_public(f"{real}{suffix}")
-                    self._db.execute("PRAGMA journal_mode = WAL")
-                    self._db.execute(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
-                    self._db.execute(f"PRAGMA journal_size_limit = {_IDLE_WAL_BYTES}")
+                    self._rows("PRAGMA journal_mode = WAL")
+                    self._rows(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
+                    self._rows(f"PRAGMA journal_size_limit = {_IDLE_WAL_BYTES}")
             if claim is not None:
                 self._claim = StreamClaim(path, claim)
         except LogError:
@@ -82,9 +85,9 @@ class SqliteLog(SqlLog):
         rows = [(b.stream, b.first_seq, b.count, b.checksum(), b.topics, b.payload) for b in batches]
         with self._writing((first := batches[0]).stream):
             if first.stream not in self._named:
-                self._db.execute("INSERT OR IGNORE INTO streams VALUES (?, ?)", (first.stream, first.first_seq - 1))
+                self._rows("INSERT OR IGNORE INTO streams VALUES (?, ?)", first.stream, first.first_seq - 1)
             try:
-                self._db.executemany("INSERT INTO batches VALUES (?, ?, ?, ?, ?, ?)", rows)
+                self._db.insert_all("INSERT INTO batches VALUES (?, ?, ?, ?, ?, ?)", rows)
             except sqlite3.IntegrityError:
                 raise LogError(self._second_writer(first.stream)) from None
         self._named.add(first.stream)
@@ -104,7 +107,7 @@ class SqliteLog(SqlLog):
             self._claim.release()
 
     def _rows(self, query: str, *values: object) -> list[Row]:
-        return self._db.execute(query, values).fetchall()
+        return self._db.rows(query, *values)
 
     def _batch_rows(self, stream: str, after: int, end: int, topics: Collection[bytes]) -> Generator[Row]:
         query = f"""
@@ -112,35 +115,40 @@ class SqliteLog(SqlLog):
             WHERE stream = ? AND first_seq > ? AND first_seq <= ?
             AND ({"topics = x''" if topics else "TRUE"} {"OR instr(topics, ?) " * len(topics)}) ORDER BY first_seq
         """
-        with closing(self._db.execute(query, (stream, after, end, *topics))) as rows:
+        with closing(self._db.cursor(query, stream, after, end, *topics)) as rows:
             yield from rows
 
     def _as_bytes(self, column: str) -> str:
         return f"CAST({column} AS BLOB)"  # damage can leave any type in any column
 
     def _create_if_empty(self) -> None:
-        with self._transaction():
-            if self._db.execute("SELECT 1 FROM sqlite_master").fetchone() is None:
+        if self._rows("SELECT 1 FROM sqlite_master"):  # Opening an existing log need not wait for its writers.
+            return
+        with self._db.transaction():
+            if not self._rows("SELECT 1 FROM sqlite_master"):
                 for table in _SCHEMA:
-                    self._db.execute(table)
-                self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+                    self._rows(table)
+                self._rows(f"PRAGMA application_id = {_APPLICATION_ID}")
+                self._rows(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     def _check_format(self) -> None:
-        if self._db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+        if self._rows("PRAGMA application_id")[0][0] != _APPLICATION_ID:
             raise LogError(f"{self.name}: not a kvratchet log")
-        self._check_version(self._db.execute("PRAGMA user_version").fetchone()[0])
+        self._check_version(self._rows("PRAGMA user_version")[0][0])
+
+    def _limit_wal(self) -> None:
+        """SQLite starts the WAL afresh only in a pause between writes, and several busy writers leave none."""
+        with suppress(OSError):
+            if (size := os.path.getsize(self._wal)) <= _IDLE_WAL_BYTES:
+                self._wal_limit_bytes = _IDLE_WAL_BYTES
+            elif size > self._wal_limit_bytes and not self._db.empty_wal():
+                self._wal_limit_bytes = size + _WAL_RETRY_BYTES
 
     @contextmanager
     def _writing(self, stream: str) -> Generator[None]:
-        with self._explained("write"), self._transaction():
+        with self._explained("write"), self._db.transaction():
             yield
-
-    @contextmanager
-    def _transaction(self) -> Generator[None]:
-        self._db.execute("BEGIN IMMEDIATE")
-        with self._db:
-            yield
+        self._limit_wal()
 
     @contextmanager
     def _explained(self, verb: str) -> Generator[None]:

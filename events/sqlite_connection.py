@@ -1,0 +1,70 @@
+"""A connection to a SQLite file that waits its turn while other connections use the file."""
+
+import sqlite3
+import time
+from collections.abc import Generator
+from contextlib import contextmanager, suppress
+
+from .sql_log import Row
+
+STUCK_S = 5.0
+"""How long a statement waits for a file to which nobody commits."""
+_BUSY_S = 60.0
+"""How long it waits in all, while others commit."""
+_ATTEMPT_S = 0.02
+"""SQLite's pauses grow to 100 ms within one attempt, and a writer that looks so seldom loses to those that just came."""
+_PAUSE_S = 0.001
+
+
+class Connection:
+    def __init__(self, uri: str) -> None:
+        self._db = sqlite3.connect(uri, uri=True, timeout=_ATTEMPT_S, isolation_level=None, check_same_thread=False)
+
+    def rows(self, query: str, *values: object) -> list[Row]:
+        return self.cursor(query, *values).fetchall()
+
+    def cursor(self, query: str, *values: object) -> sqlite3.Cursor:
+        """Runs a statement, and repeats it while the file is locked.
+
+        SQLite's own timeout is not enough. It does not apply where a read lock must become a write lock, as in the
+        change to WAL mode.
+        """
+        began_at = changed_at = time.monotonic()
+        version = None
+        while True:
+            try:
+                return self._db.execute(query, values)
+            except sqlite3.OperationalError as error:
+                if getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY:
+                    raise
+                now = time.monotonic()
+                with suppress(sqlite3.OperationalError):
+                    if (newest := self._db.execute("PRAGMA data_version").fetchall()) != version:
+                        version, changed_at = newest, now
+                if now > min(changed_at + STUCK_S, began_at + _BUSY_S):
+                    raise
+            time.sleep(_PAUSE_S)
+
+    def insert_all(self, query: str, rows: list[Row]) -> None:
+        """Runs a statement for each row, within a transaction."""
+        self._db.executemany(query, rows)
+
+    @contextmanager
+    def transaction(self) -> Generator[None]:
+        self.cursor("BEGIN IMMEDIATE")
+        try:
+            yield
+            self.cursor("COMMIT")
+        except BaseException:
+            self._db.rollback()
+            raise
+
+    def empty_wal(self) -> bool:
+        """Tries to move all that the WAL holds into the main file, and returns whether that worked."""
+        try:
+            return not self.rows("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
+        except sqlite3.Error:
+            return False
+
+    def close(self) -> None:
+        self._db.close()
