@@ -10,10 +10,14 @@ from typing import Any
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_tp_group
+from vllm.platforms import current_platform
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 from ...runtime import Node, Worker
 from . import layers
+from .facts import Facts
+from .formats import read_formats
+from .model import model_facts
 from .mover import Mover
 from .orders import Order
 from .planner import Planner
@@ -122,26 +126,31 @@ class KvratchetConnector(base.KVConnectorBase_V1):
     # On each rank
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        model = self._vllm_config.model_config
+        config, cache_config = self._vllm_config, self._kv_cache_config
         role = "prefill" if self._kv_transfer_config.is_kv_producer else "decode"
-        self._node = node = self._open_node(role)
-        heads = None if model.use_mla else model.get_total_num_kv_heads()
-        pools = layers.register(node, kv_caches, blocks=self._kv_cache_config.num_blocks, heads=heads)
+        formats = read_formats(config, cache_config, kv_caches, is_fnuz=current_platform.is_fp8_fnuz())
+        node, facts = self._open_node(role)
+        self._node = node
+        facts = {**facts, "block_size": str(config.cache_config.block_size)}
+        pools = layers.register(node, kv_caches, formats, blocks=cache_config.num_blocks, facts=facts)
         self._mover = Mover(node, pools, self._settings.deadlines)
         self._worker = self._settings.enlist(node, role)
 
-    def _open_node(self, role: str) -> Node:
-        parallel, group = self._vllm_config.parallel_config, get_tp_group()
+    def _open_node(self, role: str) -> tuple[Node, Facts]:
+        """Open this rank's node, and return it with the model's facts. Only rank 0 reads the checkpoint."""
+        config, group = self._vllm_config, get_tp_group()
+        parallel = config.parallel_config
         name = self._settings.name or f"{role}-{self._kv_transfer_config.engine_id[:8]}"
         name += f"-dp{parallel.data_parallel_index}" * (parallel.data_parallel_index > 0)
         rank, ranks = group.rank_in_group, group.world_size
         place = {"rank": rank, "world_size": ranks, "offset": parallel.data_parallel_index * ranks + rank}
         if rank:
-            name, leader = group.broadcast_object(None)
-            return self._settings.open_node(name, leader=leader, **place)
+            name, leader, facts = group.broadcast_object(None)
+            return self._settings.open_node(name, leader=leader, **place), facts
+        facts = model_facts(config.model_config, config.load_config, self._settings.weights)
         node = self._settings.open_node(name, **place)
-        group.broadcast_object((name, node.address))
-        return node
+        group.broadcast_object((name, node.address, facts))
+        return node, facts
 
     def get_handshake_metadata(self) -> Source | None:
         return self._node and Source(self._node.peer)

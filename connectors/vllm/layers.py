@@ -2,30 +2,74 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ...runtime import Node, Pool, Shard
+from .facts import Facts, pool_name
+from .formats import Format
 
 
-def register(node: Node, caches: Mapping[str, Any], *, blocks: int, heads: int | None) -> list[Pool]:
-    """A layer is `[kernel blocks, this rank's heads, tokens, width]`. `heads` is the model's, unless all is copied."""
-    distinct = {(cache.data_ptr(), cache.shape): cache for _, cache in sorted(caches.items())}  # layers may share one
-    alike: defaultdict[object, list[Any]] = defaultdict(list)
-    for cache in distinct.values():
-        if cache.ndim != 4 or len(cache) % blocks:
-            raise ValueError(
-                f"vLLM has a KV layer of shape {tuple(cache.shape)} for {blocks} blocks; kvratchet knows no such layout"
-            )
-        alike[cache.shape, cache.dtype].append(cache if len(cache) == blocks else cache.unflatten(0, (blocks, -1)))
-    return [
-        node.register(f"kv-{index}", layers, shard=_shard(layers[0], node.world_size, heads))
-        for index, layers in enumerate(alike.values())
-    ]
+def register(
+    node: Node, caches: Mapping[str, Any], formats: Mapping[str, Format], *, blocks: int, facts: Facts
+) -> list[Pool]:
+    """Register one pool for each kind of layer, under a name that says what its bytes mean.
+
+    Args:
+        caches: Each layer's tensor, as `[kernel blocks, head axis, tokens, width]`. Layers may share one.
+        formats: The format of each tensor, under the name of at least one of its layers.
+        blocks: The scheduler's number of blocks. Each may be several kernel blocks.
+        facts: What else two engines must share. They go into the first pool's name.
+    """
+    alike: defaultdict[object, list[tuple[int, Any, Format]]] = defaultdict(list)
+    for number, (cache, format) in enumerate(_distinct(caches, formats)):
+        _check_layout(cache, blocks)
+        layer = cache if len(cache) == blocks else cache.unflatten(0, (blocks, -1))
+        alike[cache.shape, cache.dtype, replace(format, scales="")].append((number, layer, format))
+    pools: list[Pool] = []
+    for index, members in enumerate(alike.values()):
+        format, layers = members[0][2], [layer for _, layer, _ in members]
+        own = {"kv_cache_dtype": format.dtype, "attention_backend": format.backend}
+        if any(each.scales for _, _, each in members):
+            scales = [each.scales or "1,1" for _, _, each in members]
+            own["kv_scales"] = scales[0] if len(set(scales)) == 1 else "/".join(scales)
+        if len(alike) > 1:
+            own["layers"] = ",".join(str(number) for number, _, _ in members)
+        heads = _heads(format, node.world_size)
+        if format.splits_by_head:
+            shard = Shard(heads=heads, axis=-3)
+        else:
+            # A rank's page moves whole, as if it were one head, and only to a rank that holds the same heads.
+            own["unsplittable_heads_per_rank"] = str(format.own_heads)
+            layers, shard = [layer.unsqueeze(1) for layer in layers], Shard(heads=heads // format.own_heads, axis=1)
+        name = pool_name(index, own if index else {**facts, **own})
+        pools.append(node.register(name, layers, shard=None if format.is_copied else shard))
+    return pools
 
 
-def _shard(layer: Any, ranks: int, heads: int | None) -> Shard | None:
-    if heads is None:
-        return None
-    own = layer.shape[-3]
-    # A draft model's layers may have other heads than the target's. Only a single one can be a copy.
-    return Shard(heads=own * ranks if own > 1 else min(heads, ranks), axis=-3)
+def _distinct(caches: Mapping[str, Any], formats: Mapping[str, Format]) -> list[tuple[Any, Format]]:
+    """Return each tensor once, in the order of the layers' names."""
+    known = {(caches[name].data_ptr(), caches[name].shape): (caches[name], formats[name]) for name in sorted(formats)}
+    for name, cache in caches.items():
+        if (cache.data_ptr(), cache.shape) not in known:
+            raise ValueError(f"vLLM does not say how it stores the KV of layer {name!r}")
+    return list(known.values())
+
+
+def _check_layout(cache: Any, blocks: int) -> None:
+    if cache.ndim != 4 or len(cache) % blocks:
+        raise ValueError(
+            f"vLLM has a KV layer of shape {tuple(cache.shape)} for {blocks} blocks; kvratchet knows no such layout"
+        )
+    if not cache[:1].is_contiguous():
+        raise ValueError(
+            "kvratchet's connector needs each KV block in one piece, with heads before tokens, as in the layout LBHNC;"
+            " unset VLLM_KV_CACHE_LAYOUT, or choose an attention backend that has this layout"
+        )
+
+
+def _heads(format: Format, ranks: int) -> int:
+    """Return the whole layer's KV heads. Ranks hold copies of a head only once each is down to a single one."""
+    if format.is_copied:
+        return format.own_heads
+    return format.own_heads * ranks if format.own_heads > 1 else min(format.most_heads, ranks)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, assert_never
 
 from ...runtime import Deadlines, Node, Pool, Receiver, Room, Sender, Status
+from .facts import explain
 from .orders import CallOff, Expect, Load, Offer, Opening, Order, Refuse
 
 _logger = logging.getLogger("kvratchet")
@@ -93,5 +94,6 @@ def _take_ended(rooms: dict[str, Any]) -> dict[str, bool]:
             if room is not None:
                 room.close()
                 if room.failure and room.failure.code != "aborted":  # vLLM itself only says that it failed
-                    _logger.warning("the KV of request %r did not move: %s", request, room.failure)
+                    code, why = room.failure.code, explain(room.failure.message)
+                    _logger.warning("the KV of request %r did not move: %s: %s", request, code, why)
     return ended

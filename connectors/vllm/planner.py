@@ -1,6 +1,5 @@
 """The scheduler's half: it decides what each request sends or loads, and holds no room itself."""
 
-import hashlib
 import logging
 import re
 import uuid
@@ -10,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from .labels import label_of
 from .orders import CallOff, Expect, Load, Offer, Opening, Order, Params, Refuse, RoomArgs
 
 _REMEMBERED_ROOMS = 20_000
@@ -133,12 +133,9 @@ class Planner:
         return params
 
     def _opening(self, request: Any, room: RoomArgs) -> Opening:
-        adapter = request.lora_request and request.lora_request.lora_name
-        media = [feature.identifier for feature in request.mm_features]
-        prompt = msgspec.msgpack.encode([self._model, adapter, media, list(request.prompt_token_ids or ())])
-        label = f"{request.num_prompt_tokens}-tokens-{hashlib.sha256(prompt).hexdigest()[:16]}"
         ids = [request.request_id]
         for wrapping in _WRAPPINGS:
             ids.append(re.sub(wrapping, "", ids[-1]))
         ids += [] if room.request is None else [str(room.request)]
-        return Opening(room, label, tuple(id for id in ids if 0 < len(id) <= _LONGEST_ALIAS and id.isprintable()))
+        aliases = tuple(id for id in ids if 0 < len(id) <= _LONGEST_ALIAS and id.isprintable())
+        return Opening(room, label_of(request, self._model), aliases)

@@ -33,6 +33,7 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
     host: str | None = None
     port: Port | None = None
     max_requests: int | None = None
+    weights: str | None = None
     deadlines: Deadlines = msgspec.field(default_factory=Deadlines)
     timeouts: Timeouts = msgspec.field(default_factory=Timeouts)
 

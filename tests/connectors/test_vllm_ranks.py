@@ -8,6 +8,7 @@ from helpers import eventually
 from stage import Side
 
 from kvratchet.connectors.vllm import layers
+from kvratchet.connectors.vllm.formats import Format
 from kvratchet.connectors.vllm.mover import Mover, Report
 from kvratchet.connectors.vllm.orders import CallOff, Expect, Load, Offer, Opening, RoomArgs
 from kvratchet.connectors.vllm.settings import read_settings
@@ -42,11 +43,12 @@ def test_shared_layers_split_blocks_and_a_second_shape_move_whole():
         split, narrow = fill(8, 2, 4, 6), fill(4, 1, 8, 3)
         return {"0": split, "1": fill(8, 2, 4, 6), "2": split, "draft": narrow}
 
+    formats = {name: Format("float32", "CPU_ATTN", heads, 2) for name, heads in {"0": 2, "1": 2, "draft": 1}.items()}
     computed, received = caches(torch.rand), caches(torch.zeros)
     with World() as world:
         p, d = world.node("p"), world.node("d")
-        source = layers.register(p, computed, blocks=4, heads=2)
-        target = layers.register(d, dict(reversed(received.items())), blocks=4, heads=2)
+        source = layers.register(p, computed, formats, blocks=4, facts={})
+        target = layers.register(d, dict(reversed(received.items())), formats, blocks=4, facts={})
         assert [pool.layers for pool in source] == [2, 1]
         p.sender(1, source).send({pool: [1] for pool in source})
         d.receiver(1, target, {pool: [3] for pool in target}, source=p.address).wait()

@@ -53,8 +53,15 @@ def right_answer(prompt, length):
 
 
 class Engine:
-    def __init__(self, folder, name, role, *, ranks=1, blocks=64, policy="fail", manager=FULL_ATTENTION, **settings):
-        (folder / "config.json").write_text(json.dumps(MODEL))
+    def __init__(
+        self, folder, name, role, *, ranks=1, blocks=64, policy="fail", manager=FULL_ATTENTION,
+        model=None, adjust=lambda config: None, pack=lambda spec: spec, **settings,
+    ):  # fmt: skip
+        """`model` adds options of `ModelConfig`. `adjust` changes the `VllmConfig`, and `pack` a layer's spec."""
+        own_copy = folder / f"model-of-{name}"
+        own_copy.mkdir(exist_ok=True)
+        (own_copy / "config.json").write_text(json.dumps(MODEL))
+        model = {"skip_tokenizer_init": True, "dtype": "float32", "served_model_name": "model", **(model or {})}
         self.log, self.blocks = folder / f"{name}.db", blocks
         transfer = config.KVTransferConfig(
             kv_connector="KvratchetConnector",
@@ -64,7 +71,7 @@ class Engine:
             kv_connector_extra_config={"name": name, "log": str(self.log), **settings},
         )
         whole = config.VllmConfig(
-            model_config=config.ModelConfig(str(folder), skip_tokenizer_init=True, dtype="float32"),
+            model_config=config.ModelConfig(str(own_copy), **model),
             scheduler_config=config.SchedulerConfig(
                 max_model_len=1024, max_num_batched_tokens=64, max_num_seqs=16, is_encoder_decoder=False,
                 async_scheduling=False,
@@ -74,7 +81,8 @@ class Engine:
             kv_transfer_config=transfer,
         )  # fmt: skip
         whole.cache_config.num_gpu_blocks, whole.cache_config.kv_cache_layout = blocks, "LBHNC"
-        spec = AttentionSpec(BLOCK, num_kv_heads=HEADS, head_size=1, dtype=torch.float32)
+        adjust(whole)
+        spec = pack(AttentionSpec(BLOCK, num_kv_heads=HEADS // ranks, head_size=1, dtype=torch.float32))
         layout = get_kv_cache_config_from_groups(
             whole, [KVCacheGroup(dict.fromkeys(LAYERS, spec), manager, BLOCK)], blocks
         )

@@ -2,12 +2,14 @@
 
 import random
 import time
+from dataclasses import replace
 
 import pytest
 from helpers import eventually, kvratchet
 from stepped import BLOCK, Engine, right_answer
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
-from vllm.v1.kv_cache_interface import ManagerConfig
+from vllm.v1.kv_cache_interface import KVQuantMode, ManagerConfig
 from vllm.v1.request import RequestStatus
 
 PROMPT = list(range(1, 101))
@@ -149,6 +151,59 @@ def test_a_failure(start, policy, fault, caplog):
         assert d.tokens["r"] == right_answer(PROMPT, 5) and d.computed["r"] == len(PROMPT) + 4
     assert d.reports == {"r": 1}
     assert ("request_mismatch" in caplog.text) == (fault == "other prompt")
+
+
+def setting(part, **values):
+    return {"adjust": lambda config: vars(getattr(config, part)).update(values)}
+
+
+def packed(slots, **fields):
+    return {"pack": lambda spec: replace(spec, num_head_slots=slots(spec.num_kv_heads), **fields)}
+
+
+NVFP4 = packed(lambda heads: 2 * heads, kv_quant_mode=KVQuantMode.NVFP4)
+ROCM = packed(lambda heads: 2)
+LARGER_THETA = {"rope_type": "default", "rope_theta": 5e5}
+DIFFERENCES = {
+    "nvfp4": (NVFP4, NVFP4 | {"ranks": 2}, "unsplittable_heads_per_rank is 4 on the producer and 2 on the consumer"),
+    "rocm": (ROCM | {"ranks": 4}, ROCM, "unsplittable_heads_per_rank is 1 on the producer and 4 on the consumer"),
+    "fp8": (
+        setting("cache_config", cache_dtype="fp8_e4m3"),
+        setting("cache_config", cache_dtype="fp8_e5m2"),
+        "kv_cache_dtype is fp8_e4m3 on the producer and fp8_e5m2 on the consumer",
+    ),
+    "backend": ({}, setting("attention_config", backend=AttentionBackendEnum.TRITON_ATTN), "and TRITON_ATTN on"),
+    "rope": ({}, {"model": {"hf_overrides": {"rope_parameters": LARGER_THETA}}}, "rope_theta is 10000 on"),
+    "config": ({}, {"model": {"hf_overrides": {"hidden_act": "gelu"}}}, "config is "),
+    "revision": ({"model": {"revision": "v1"}}, {"model": {"revision": "v2"}}, "@v1 on the producer"),
+    "quantization": ({}, setting("model_config", quantization="fp8"), "quantization is unset on the producer and fp8"),
+    "served name": ({}, {"model": {"served_model_name": "other"}}, "of other'"),
+}
+
+
+@pytest.mark.parametrize("difference", DIFFERENCES)
+def test_engines_that_differ_exchange_nothing_and_say_why(start, difference, caplog):
+    produced, consumed, reason = DIFFERENCES[difference]
+    p, d = start("p", **produced), start("d", **consumed)
+    d.add("r", PROMPT, 5, prefilled(p))
+    run(p, d, until=lambda: "r" in d.ends and p.reports)
+    assert str(d.ends["r"].finish_reason) == "error" and not any(cache.any() for cache in d.caches)
+    assert any(reason in line for line in caplog.messages if "'r' did not move" in line), caplog.text
+
+
+@pytest.mark.parametrize(
+    ("produced", "consumed"),
+    [
+        (NVFP4 | {"ranks": 2}, NVFP4 | {"ranks": 2}),
+        ({"blocks": 32}, {"model": {"max_model_len": 512, "enforce_eager": True, "seed": 7}, "ranks": 2}),
+    ],
+    ids=["nvfp4 on equal ranks", "other limits"],
+)
+def test_compatible_engines_exchange_kv(start, produced, consumed):
+    p, d = start("p", **produced), start("d", **consumed)
+    d.add("r", PROMPT, 5, prefilled(p))
+    run(p, d, until=lambda: "r" in d.ends)
+    assert d.tokens["r"] == right_answer(PROMPT, 5) and d.computed["r"] == 5
 
 
 def test_a_preempted_request_is_recomputed_and_not_loaded_again(start):
