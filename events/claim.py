@@ -5,15 +5,29 @@ import os
 from contextlib import suppress
 
 from .log import LogError
-from .private_files import FILE_MODE
+from .private_files import FILE_MODE, descriptors_lock
+from .sqlite_files import identity_of
 
 _claimed_here: dict[tuple[int, str], "StreamClaim"] = {}
 """By process and lock file. A POSIX lock is not inherited by a fork, but neither does it bar its own process."""
 
 
 def lock_file(log: str | os.PathLike[str], stream: str) -> str:
-    """It is there while that node runs, and after it was killed."""
+    """The path of a file that exists while that node runs, and after it was killed."""
     return f"{os.path.realpath(log)}-{stream}.lock"
+
+
+def is_locked(path: str) -> bool:
+    """Whether a running node holds this lock file. One that cannot be opened counts as held."""
+    with descriptors_lock:
+        if (os.getpid(), path) in _claimed_here:
+            return True
+        try:
+            with open(path, "r+b") as file:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return False
 
 
 class StreamClaim:
@@ -22,30 +36,42 @@ class StreamClaim:
     def __init__(self, log: str | os.PathLike[str], stream: str) -> None:
         self._path = lock_file(log, stream)
         self._key = (os.getpid(), self._path)
-        taken = LogError(f"{os.fspath(log)}: a running node named {stream} already writes to it")
-        if _claimed_here.setdefault(self._key, self) is not self:
-            raise taken
-        try:
-            self._descriptor = self._lock()
-        except OSError as error:
-            del _claimed_here[self._key]
-            raise (LogError(f"{self._path}: {error.strerror}") if error.filename else taken) from None
+        self._taken = f"{os.fspath(log)}: a running node named {stream} already writes to it"
+        with descriptors_lock:
+            if self._key in _claimed_here:
+                raise LogError(self._taken)
+            self._descriptor, self._identity = self._lock()
+            _claimed_here[self._key] = self
+
+    def is_held(self) -> bool:
+        return _claimed_here.get(self._key) is self
+
+    def keep(self) -> None:
+        """Locks a new file if ours was removed. Raises `LogError` if another node has done so first."""
+        if identity_of(self._path) != self._identity:
+            old, (self._descriptor, self._identity) = self._descriptor, self._lock()
+            os.close(old)
 
     def release(self) -> None:
-        if _claimed_here.get(self._key) is self:
-            with suppress(FileNotFoundError):
-                os.remove(self._path)
+        if self.is_held():
+            with suppress(OSError):
+                if identity_of(self._path) == self._identity:
+                    os.remove(self._path)
             os.close(self._descriptor)
             del _claimed_here[self._key]
 
-    def _lock(self) -> int:
+    def _lock(self) -> tuple[int, tuple[int, int]]:
+        """Returns the locked file's descriptor and identity."""
         while True:
-            descriptor = os.open(self._path, os.O_CREAT | os.O_WRONLY, FILE_MODE)
+            try:
+                descriptor = os.open(self._path, os.O_CREAT | os.O_WRONLY, FILE_MODE)
+            except OSError as error:
+                raise LogError(f"{self._path}: {error.strerror}") from None
             try:
                 fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError:
                 os.close(descriptor)
-                raise
-            if os.fstat(descriptor).st_nlink:  # or else its last holder removed it as we opened it
-                return descriptor
+                raise LogError(self._taken) from None
+            if (status := os.fstat(descriptor)).st_nlink:  # Or else its last holder removed it as we opened it.
+                return descriptor, (status.st_dev, status.st_ino)
             os.close(descriptor)

@@ -119,6 +119,10 @@ class PostgresLog(SqlLog):
                         raise self._refusal(stream, b.first_seq - 1)
         self._known_seq[stream] = batches[-1].last_seq
 
+    def add_stream(self, stream: str, forgotten: int = 0) -> None:
+        with self._explained("write"):
+            self._name(stream, forgotten)
+
     def is_written(self, stream: str) -> bool:
         return any(self._column("SELECT holder IS NOT NULL FROM streams WHERE stream = ?", stream))
 

@@ -11,6 +11,9 @@ _FOLDER_MODE = 0o700
 descriptors_lock = threading.Lock()
 """Closing any descriptor of a file drops all of the process's POSIX locks on it. So a thread holds this while it has
 a descriptor of a file that another thread might lock."""
+os.register_at_fork(
+    before=descriptors_lock.acquire, after_in_parent=descriptors_lock.release, after_in_child=descriptors_lock.release
+)
 
 
 def create_file(path: str) -> None:

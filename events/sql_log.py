@@ -32,6 +32,10 @@ class SqlLog(ABC):
     def append(self, batches: Sequence[Batch]) -> None: ...
 
     @abstractmethod
+    def add_stream(self, stream: str, forgotten: int = 0) -> None:
+        """Lists a stream that begins after that record, unless the stream is listed already."""
+
+    @abstractmethod
     def is_written(self, stream: str) -> bool:
         """Whether its node is running, or was killed."""
 

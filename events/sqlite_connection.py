@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Generator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 from .sql_log import Row
 
@@ -12,7 +12,7 @@ STUCK_S = 5.0
 _BUSY_S = 60.0
 """How long it waits in all, while others commit."""
 _ATTEMPT_S = 0.02
-"""SQLite's pauses grow to 100 ms within one attempt, and a writer that looks so seldom loses to those that just came."""
+"""SQLite's pauses grow to 100 ms within one attempt, and a writer that looks so seldom rarely gets a turn."""
 _PAUSE_S = 0.001
 
 
@@ -65,6 +65,10 @@ class Connection:
             return not self.rows("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
         except sqlite3.Error:
             return False
+
+    def copy_to(self, path: str) -> None:
+        with closing(sqlite3.connect(path)) as copy:
+            self._db.backup(copy)
 
     def close(self) -> None:
         self._db.close()

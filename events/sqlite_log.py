@@ -7,11 +7,12 @@ from collections.abc import Collection, Generator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from .claim import StreamClaim, lock_file
+from .claim import lock_file
 from .log import Batch, DamagedLogError, LogError, Mode
 from .private_files import create_file, restrict_if_public
 from .sql_log import FORMAT_VERSION, Row, SqlLog
 from .sqlite_connection import Connection
+from .sqlite_files import COMPANIONS, identity_of, remove_files
 
 _APPLICATION_ID = int.from_bytes(b"kvra")
 _SCHEMA = (
@@ -41,21 +42,13 @@ _WAL_RETRY_BYTES = 2**20
 class SqliteLog(SqlLog):
     """In `"durable"` mode, `append` returns only after a sync."""
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        mode: Mode,
-        *,
-        claim: str | None = None,
-        keep_bytes: float = math.inf,
-    ) -> None:
-        """`claim` names a stream that nobody else may claim until this is closed or its process ends."""
+    def __init__(self, path: str | os.PathLike[str], mode: Mode, *, keep_bytes: float = math.inf) -> None:
         super().__init__(os.fspath(path), keep_bytes)
         self._named: set[str] = set()
-        self._claim: StreamClaim | None = None
+        self._path = str(Path(path).absolute())
         if mode == "read" and not os.path.isfile(path):
             raise LogError(f"{self.name}: no such file")
-        uri = f"{Path(path).absolute().as_uri()}?mode={'ro' if mode == 'read' else 'rw'}"
+        uri = f"{Path(self._path).as_uri()}?mode={'ro' if mode == 'read' else 'rw'}"
         real = Path(os.path.realpath(path))
         self._wal, self._wal_limit_bytes = f"{real}-wal", _IDLE_WAL_BYTES
         if mode == "read" and not (os.access(real.parent, os.W_OK) or os.path.exists(self._wal)):
@@ -63,6 +56,7 @@ class SqliteLog(SqlLog):
         with self._explained("open"):
             if mode != "read":
                 create_file(str(real))  # SQLite gives the files beside it the same mode.
+            self._main = identity_of(self._path)  # Before opening, so that a replacement in between is noticed.
             self._db = Connection(uri)
         try:
             with self._explained("open"):
@@ -70,13 +64,11 @@ class SqliteLog(SqlLog):
                     self._create_if_empty()
                 self._check_format()
                 if mode != "read":
-                    for suffix in ("", "-wal", "-shm"):
+                    for suffix in ("", *COMPANIONS):
                         restrict_if_public(f"{real}{suffix}")
                     self._rows("PRAGMA journal_mode = WAL")
                     self._rows(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
                     self._rows(f"PRAGMA journal_size_limit = {_IDLE_WAL_BYTES}")
-            if claim is not None:
-                self._claim = StreamClaim(path, claim)
         except LogError:
             self._db.close()
             raise
@@ -92,19 +84,19 @@ class SqliteLog(SqlLog):
                 raise LogError(self._second_writer(first.stream)) from None
         self._named.add(first.stream)
 
+    def add_stream(self, stream: str, forgotten: int = 0) -> None:
+        with self._writing(stream):
+            self._rows("INSERT OR IGNORE INTO streams VALUES (?, ?)", stream, forgotten)
+
     def is_written(self, stream: str) -> bool:
-        return os.path.exists(lock_file(self.name, stream))
+        return os.path.exists(lock_file(self._path, stream))
 
     def erase(self) -> None:
         self._db.close()
-        for suffix in ("", "-wal", "-shm"):
-            with suppress(FileNotFoundError):
-                os.remove(self.name + suffix)
+        remove_files(self._path, "", *COMPANIONS)
 
     def close(self) -> None:
         self._db.close()
-        if self._claim is not None:
-            self._claim.release()
 
     def _rows(self, query: str, *values: object) -> list[Row]:
         return self._db.rows(query, *values)
@@ -126,6 +118,8 @@ class SqliteLog(SqlLog):
             return
         with self._db.transaction():
             if not self._rows("SELECT 1 FROM sqlite_master"):
+                # A node whose main file was removed may still use this, and it describes that node's WAL.
+                remove_files(os.path.realpath(self._path), "-shm")
                 for table in _SCHEMA:
                     self._rows(table)
                 self._rows(f"PRAGMA application_id = {_APPLICATION_ID}")
@@ -137,7 +131,7 @@ class SqliteLog(SqlLog):
         self._check_version(self._rows("PRAGMA user_version")[0][0])
 
     def _limit_wal(self) -> None:
-        """SQLite starts the WAL afresh only in a pause between writes, and several busy writers leave none."""
+        """Empties a large WAL. SQLite does so only in a pause between writes, and busy writers leave none."""
         with suppress(OSError):
             if (size := os.path.getsize(self._wal)) <= _IDLE_WAL_BYTES:
                 self._wal_limit_bytes = _IDLE_WAL_BYTES

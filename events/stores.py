@@ -4,6 +4,7 @@ import math
 import os
 import re
 
+from .claimed_log import ClaimedLog
 from .extras import from_extra
 from .log import LogError, Mode
 from .sql_log import SqlLog
@@ -33,7 +34,9 @@ def without_password(url: str) -> str:
 def open_log(location: Location, mode: Mode, *, claim: str | None = None, keep_bytes: float = math.inf) -> SqlLog:
     """`claim` keeps other writers from that stream of a file. In a shared log, its lease does."""
     if not is_url(location):
-        return SqliteLog(location, mode, claim=claim, keep_bytes=keep_bytes)
+        if claim is not None:
+            return ClaimedLog(location, mode, claim, keep_bytes)
+        return SqliteLog(location, mode, keep_bytes=keep_bytes)
     url, name = os.fspath(location), shown(location)
     if not url.startswith(("postgresql://", "postgres://")):
         raise LogError(f"{name}: a log is a file, or a URL that begins with postgresql://")

@@ -42,21 +42,25 @@ class LogChoice:
 
 
 def dump(host: Host, path: str | os.PathLike[str]) -> None:
+    """Writes a node's state, and the records that it has in memory, to a new log."""
     stream, log = name_of(host.peer), host.journal.log
     if not is_url(path) and os.path.lexists(path):
         raise LogError(f"{os.fspath(path)}: it exists; a dump goes to a new file")
-    if not isinstance(log, MemoryLog):
+    if not isinstance(log, MemoryLog) and host.journal.error is None:
         raise LogError(f"the records of {stream} are not in memory, but in {log.name}")
     with host.lock:
         if not host.closed:
             host.flush()
         engine, waiting = host.engine, host.journal.backlog()
-        stored = [batch for batch in log.batches(stream) if not waiting or batch.first_seq < waiting[0].first_seq]
+        in_memory = log.batches(stream) if isinstance(log, MemoryLog) else ()
+        stored = [batch for batch in in_memory if not waiting or batch.first_seq < waiting[0].first_seq]
         seq, encode = engine.seq, capture(engine, host.driver.now()) if engine.seq == engine.whole_seq else None
     with closing(open_log(path, "durable")) as file:
         if stream in file.streams():
             raise LogError(f"{file.name}: it has records of {stream}; a dump goes to a new stream")
         if stored or waiting:
             file.append(stored + waiting)
+        elif seq:
+            file.add_stream(stream, seq)
         if encode is not None:
             file.add_snapshot(stream, seq, encode(), 0)

@@ -1,0 +1,170 @@
+"""The log file of a running node, which keeps the node's records where a restart will find them."""
+
+import logging
+import math
+import os
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+
+from .claim import StreamClaim
+from .log import Batch, LogError, Mode
+from .private_files import create_file, create_folder
+from .sqlite_files import COMPANIONS, OpenFiles, remove_files
+from .sqlite_log import SqliteLog
+
+_RESTORING = "(restoring)"
+"""Stands in a stream's place in the names of files. No node can have this name."""
+
+_logger = logging.getLogger("kvratchet")
+
+
+class ClaimedLog(SqliteLog):
+    """Writes one stream, which nobody else may claim until this is closed or its process ends.
+
+    `append` returns only once the batches are in the files that the path leads to. If those were removed or replaced,
+    it first writes the log there again, from the files that it still has open.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], mode: Mode, stream: str, keep_bytes: float = math.inf) -> None:
+        super().__init__(path, mode, keep_bytes=keep_bytes)
+        self._stream = stream
+        self._mode: Mode = mode
+        self._unconfirmed: int | None = None
+        """The first record of batches that were committed although `append` raised."""
+        self._has_paused = False
+        try:
+            with self._explained("open"):
+                self._note_files()
+                self._last_seq = self.end(stream)
+            self._claim = StreamClaim(path, stream)
+        except LogError:
+            super().close()
+            raise
+
+    def append(self, batches: Sequence[Batch]) -> None:
+        if batches[0].first_seq != self._unconfirmed:
+            super().append(batches)
+            self._unconfirmed, self._last_seq = batches[0].first_seq, batches[-1].last_seq
+        self._confirm(may_pause=self._mode == "durable")
+        self._unconfirmed = None
+
+    def close(self) -> None:
+        if not self._claim.is_held():
+            return super().close()
+        try:
+            self._check_not_overwritten()
+            self._confirm(may_pause=False)
+        except LogError as error:
+            _logger.error("%s", error)
+        finally:
+            super().close()
+            self._claim.release()
+
+    @contextmanager
+    def _writing(self, stream: str) -> Generator[None]:
+        self._check_not_overwritten()
+        with super()._writing(stream):
+            yield
+        self._stamp = self._main_stamp() or self._stamp
+
+    def _check_not_overwritten(self) -> None:
+        """Refuses a main file that something other than SQLite has written over, as `cp` does."""
+        if (stamp := self._main_stamp()) is None or stamp == self._stamp:
+            return
+        # Other writers change the file too, and the full check is too slow to follow each of their changes.
+        is_shared = self._column("PRAGMA data_version") != self._data_version
+        if (stamp[0] < self._stamp[0] or not is_shared) and not (stamp[0] and self._is_whole()):
+            raise LogError(self._lost(f"{self._path} was overwritten"))
+        self._stamp = stamp
+
+    def _main_stamp(self) -> tuple[int, int] | None:
+        """The main file's size and time of change, or None if the path no longer leads to it."""
+        try:
+            status = os.stat(self._path)
+        except OSError:
+            return None
+        return (status.st_size, status.st_mtime_ns) if (status.st_dev, status.st_ino) == self._main else None
+
+    def _is_whole(self) -> bool:
+        try:
+            with closing(SqliteLog(self._path, "read")) as found:
+                is_sound = found._column("PRAGMA integrity_check(1)") == ["ok"]
+                return is_sound and found.end(self._stream) == self._last_seq
+        except LogError:
+            return False
+
+    def _note_files(self) -> None:
+        self._data_version = self._column("PRAGMA data_version")  # As a read, it also creates the WAL.
+        self._files = OpenFiles(self._path, self._main)
+        self._stamp = self._main_stamp() or (0, 0)
+
+    def _confirm(self, *, may_pause: bool) -> None:
+        with self._explained("write"):
+            if (trouble := self._files.trouble()) is None:
+                self._claim.keep()
+            elif self._files.has_rival_wal():
+                raise LogError(self._lost(f"{trouble}, and another node has written to the log since"))
+            elif may_pause and not self._has_paused:
+                # The command that removed one file may be about to remove the others, and would take new ones too.
+                self._has_paused = True
+                self._db.empty_wal()
+                raise LogError(f"{self.name}: cannot write the log: {trouble}")
+            else:
+                try:
+                    with self._explained("restore"):
+                        self._restore()
+                except LogError as error:
+                    raise LogError(self._lost(f"{trouble} ({error})")) from None
+                _logger.warning("%s: %s, so %s has written its log there again", self.name, trouble, self._stream)
+        self._has_paused = False
+
+    def _restore(self) -> None:
+        real = os.path.realpath(self._path)
+        self._db.empty_wal()  # A main file that was only moved then has every record.
+        create_folder(os.path.dirname(real))
+        self._claim.keep()
+        with ExitStack() as stack:
+            stack.callback(StreamClaim(real, _RESTORING).release)  # The nodes that share the file take turns.
+            if self._files.main_is_in_place() or not os.path.exists(real):
+                self._copy_to(real)
+            else:
+                self._files.remove_companions()
+            found = stack.enter_context(closing(SqliteLog(self._path, self._mode)))
+            self._complete(found)
+            self._db, found._db = found._db, self._db
+            self._main, self._wal = found._main, found._wal
+            self._note_files()
+
+    def _copy_to(self, real: str) -> None:
+        """Puts a whole copy in place. It is a new file, so the nodes that share the old one notice and follow."""
+        copy = f"{real}-{_RESTORING}"
+        try:
+            remove_files(copy, "", "-journal", *COMPANIONS)
+            create_file(copy)
+            self._db.copy_to(copy)
+            remove_files(real, *COMPANIONS)
+            os.replace(copy, real)
+        finally:
+            remove_files(copy, "")
+
+    def _complete(self, found: SqliteLog) -> None:
+        """Adds to another log what it lacks of our stream. What it has must be a beginning of ours."""
+        stream, end = self._stream, found.end(self._stream)
+        query = "SELECT first_seq, checksum FROM batches WHERE stream = ? AND first_seq <= ? ORDER BY 1 DESC LIMIT 1"
+        is_same_so_far = found._rows(query, stream, end) == self._rows(query, stream, end)
+        if end and not (is_same_so_far and self.forgotten(stream) <= end <= self._last_seq):
+            raise LogError(f"the file there has other records of {stream}")
+        with found._writing(stream):
+            if not end:
+                found._rows("INSERT OR REPLACE INTO streams VALUES (?, ?)", stream, self.forgotten(stream))
+            for table, seq, after in (("batches", "first_seq", end), ("snapshots", "seq", end - 1)):
+                query = f"SELECT * FROM {table} WHERE stream = ? AND {seq} > ?"
+                with closing(self._db.cursor(query, stream, after)) as rows:
+                    for row in rows:
+                        found._rows(f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", *row)
+
+    def _lost(self, why: str) -> str:
+        return (
+            f"{self.name}: cannot write the log: {why}. A restart would not find the records of {self._stream};"
+            " to keep its state, call dump_log with a new path, and start it from there"
+        )

@@ -1,0 +1,56 @@
+"""Tells whether the files that a SQLite connection has open are still those that its path leads to."""
+
+import os
+from contextlib import suppress
+
+COMPANIONS = ("-wal", "-shm")
+"""The suffixes of the files that SQLite keeps beside a database."""
+
+
+def identity_of(path: str) -> tuple[int, int] | None:
+    """The device and inode, or None if there is no such file. No other file gets the inode of one that is open."""
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def remove_files(path: str, *suffixes: str) -> None:
+    for suffix in suffixes:
+        with suppress(FileNotFoundError):
+            os.remove(path + suffix)
+
+
+class OpenFiles:
+    """The files of a connection that has just read from its database. SQLite writes on to a file that was removed."""
+
+    def __init__(self, path: str, main: tuple[int, int] | None) -> None:
+        self._path = path
+        real = os.path.realpath(path)
+        self._wal = f"{real}-wal"
+        self._identities = {path: main} | {real + suffix: identity_of(real + suffix) for suffix in COMPANIONS}
+
+    def trouble(self) -> str | None:
+        """Says which file was removed or replaced, if one was."""
+        for name, identity in self._identities.items():
+            if (found := identity_of(name)) is None or found != identity:
+                return f"{name} was {'removed' if found is None else 'replaced'}"
+        return None
+
+    def main_is_in_place(self) -> bool:
+        return self._is_in_place(self._path)
+
+    def has_rival_wal(self) -> bool:
+        """Whether somebody has written to the same main file through another WAL."""
+        is_other = identity_of(self._wal) not in (None, self._identities[self._wal])
+        return is_other and self.main_is_in_place() and os.path.getsize(self._wal) > 0
+
+    def remove_companions(self) -> None:
+        """Removes those that are still ours. SQLite would apply them to whatever main file it finds beside them."""
+        for name in self._identities.keys() - {self._path}:
+            if self._is_in_place(name):
+                remove_files(name, "")
+
+    def _is_in_place(self, name: str) -> bool:
+        return identity_of(name) == self._identities[name]
