@@ -141,9 +141,9 @@ class KvratchetConnector(base.KVConnectorBase_V1):
         config, group = self._vllm_config, get_tp_group()
         parallel = config.parallel_config
         name = self._settings.name or f"{role}-{self._kv_transfer_config.engine_id[:8]}"
-        name += f"-dp{parallel.data_parallel_index}" * (parallel.data_parallel_index > 0)
-        rank, ranks = group.rank_in_group, group.world_size
-        place = {"rank": rank, "world_size": ranks, "offset": parallel.data_parallel_index * ranks + rank}
+        replica, rank, ranks = parallel.data_parallel_index, group.rank_in_group, group.world_size
+        name += f"-dp{replica}" * (replica > 0)
+        place = {"replica": replica, "rank": rank, "world_size": ranks, "offset": replica * ranks + rank}
         if rank:
             name, leader, facts = group.broadcast_object(None)
             return self._settings.open_node(name, leader=leader, **place), facts

@@ -4,17 +4,29 @@ import os
 import socket
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Annotated, Any, Literal
+from contextlib import ExitStack, suppress
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from ...runtime import Deadlines, Node, Timeouts, Worker
+from .log_files import LogFile, Owner, is_url
 
 Port = Annotated[int, Meta(ge=0, lt=2**16)]
+N = TypeVar("N", bound=Node)
 
 _KNOCK_EVERY_S = 0.25
+
+
+class _NodeWithLogFile(Node):
+    """A node that gives up its log file when it closes."""
+
+    on_close: ExitStack
+
+    def close(self, timeout: float = 5) -> None:
+        with self.on_close:
+            super().close(timeout)
 
 
 class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
@@ -41,10 +53,26 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
         if self.coordinator and not self.port:
             raise ValueError('"coordinator" needs "port", where this engine serves HTTP')
 
-    def open_node(self, name: str, *, offset: int, **place: Any) -> Node:
-        """`offset` keeps the fixed ports of an engine's processes apart."""
+    def open_node(self, name: str, *, offset: int, replica: int = 0, rank: int = 0, **place: Any) -> Node:
+        """Open one process's node, with a log file of its own.
+
+        Args:
+            offset: Added to fixed ports, to keep those of an engine's processes apart.
+            replica: The engine's data-parallel index.
+        """
+        log = None if self.log is UNSET else self.log
+        if self.log is None or (log is not None and is_url(log)):
+            return self._node(Node, name, log, offset, rank=rank, **place)
+        file = LogFile(log, Owner(name, replica, rank, is_named=bool(self.name)))
+        with ExitStack() as on_error:
+            on_error.callback(file.release)
+            node = self._node(_NodeWithLogFile, name, str(file.path), offset, rank=rank, **place)
+            node.on_close = on_error.pop_all()
+        return node
+
+    def _node(self, kind: type[N], name: str, log: str | None, offset: int, **place: Any) -> N:
         listen = self.listen or f"tcp://{_bracketed(os.environ.get('VLLM_HOST_IP') or '127.0.0.1')}:0"
-        return Node(
+        return kind(
             name,
             listen=_moved(listen, offset),
             advertise=self.advertise and _moved(self.advertise, offset),
@@ -52,7 +80,7 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
             insecure=self.insecure,
             discovery=self.discovery,
             transport=self.transport,
-            log=f"{name}.db" if self.log is UNSET else self.log,
+            log=log,
             log_gb=self.log_gb,
             timeouts=self.timeouts,
             **place,

@@ -267,6 +267,15 @@ def test_story_finds_a_transfer_by_each_form_of_either_engines_id(start):
         assert kvratchet("story", id, p.log, d.log).stdout.count("-> success") == 2, id
 
 
+def test_story_over_the_folder_has_every_rank_from_a_file_of_its_own(start, tmp_path):
+    p, d = start("p", ranks=2), start("d", ranks=2)
+    d.add("r", PROMPT, 1, prefilled(p))
+    run(p, d, until=lambda: p.reports and d.ends)
+    p.close(), d.close()
+    assert sorted(file.name for file in tmp_path.glob("*.db")) == ["d.db", "d.rank1.db", "p.db", "p.rank1.db"]
+    assert kvratchet("story", "r", tmp_path).stdout.count("-> success") == 4
+
+
 def test_an_untested_version_gets_a_warning(start, monkeypatch, caplog):
     start("p")
     assert "was tested with" not in caplog.text

@@ -1,0 +1,92 @@
+"""Where the processes of a vLLM engine write their logs."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import kvratchet
+
+from kvratchet.connectors.vllm.settings import read_settings
+from kvratchet.events import LogError, read_log
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def open_ranks(stack, name, ranks=1, replica=0, **settings):
+    nodes = []
+    for rank in range(ranks):
+        place = {"rank": rank, "world_size": ranks, "leader": nodes[0].address if rank else None}
+        place |= {"replica": replica} if replica else {}
+        nodes.append(stack.enter_context(read_settings(settings).open_node(name, offset=0, **place)))
+    return nodes
+
+
+def start_and_stop(engine, **settings):
+    with read_settings(settings).open_node(engine, offset=0):
+        pass
+
+
+def logs():
+    return sorted(file.name for file in Path().glob("*.db"))
+
+
+def test_each_rank_writes_its_own_file_and_story_reads_the_folder():
+    with ExitStack() as stack:
+        senders, receivers = open_ranks(stack, "p", 2), open_ranks(stack, "d", 2, log="mine.db")
+        rooms = [node.sender("r", node.register("kv", np.ones((2, 4)))) for node in senders]
+        for room in rooms:
+            room.send([0])
+        for node in receivers:
+            rooms.append(node.receiver("r", node.register("kv", np.zeros((2, 4))), [1], source=senders[0].address))
+        for room in rooms:
+            room.wait(timeout=30)
+    writers = {log: {record.node.partition("#")[0] for record in read_log(log)} for log in logs()}
+    assert writers == {"p.db": {"p:0"}, "p.rank1.db": {"p:1"}, "mine.db": {"d:0"}, "mine.rank1.db": {"d:1"}}
+    assert kvratchet("story", "r", ".").stdout.count("-> success") == 4
+
+
+def test_replicas_and_engines_that_are_given_one_path_get_a_file_each():
+    with ExitStack() as stack:
+        open_ranks(stack, "a-dp1", replica=1, log="all.db")
+        open_ranks(stack, "a", log="all.db")
+        open_ranks(stack, "b", log="all.db")
+        assert logs() == ["all.b.db", "all.db", "all.dp1.db"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"log": "all.db"}], ids=["default", "path"])
+def test_a_name_is_refused_only_while_its_engine_runs(settings):
+    with ExitStack() as stack:
+        open_ranks(stack, "a", **settings)
+        with pytest.raises(LogError, match="named a already writes"):
+            start_and_stop("a", **settings)
+    start_and_stop("a", **settings)
+    assert len(logs()) == 1
+
+
+def test_only_the_oldest_ended_logs_of_engines_without_a_name_are_removed():
+    killed = "from kvratchet.connectors.vllm.settings import *; read_settings({}).open_node('killed', offset=0)"
+    subprocess.run([sys.executable, "-c", f"{killed}; os._exit(0)"], check=True)
+    start_and_stop("named", name="named")
+    start_and_stop("with-a-path", log="path.db")
+    with ExitStack() as stack:
+        open_ranks(stack, "running")
+        for number in range(12):
+            start_and_stop(f"ended-{number:02}")
+            for file in Path().glob(".*.owner"):  # A file system's clock may be too coarse to order the starts.
+                os.utime(file, (0, file.stat().st_mtime - 1))
+        assert logs() == [*(f"ended-{number:02}.db" for number in range(3, 12)), "named.db", "path.db", "running.db"]
+    assert not [file for file in os.listdir() if "killed" in file or "ended-00" in file]
+
+
+@pytest.mark.parametrize("log", ["mysql://user:word@host/db", "postgres:user:word@host", "host=a password=word"])
+def test_a_mistyped_url_makes_no_file(log):
+    with pytest.raises(LogError, match="a log is a file, or a URL"):
+        start_and_stop("a", log=log)
+    assert not os.listdir()
