@@ -1,6 +1,7 @@
 """A log that hosts share. A stream's row is also its lease, and every write passes through that row."""
 
 import math
+import time
 from collections.abc import Collection, Generator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 
@@ -43,6 +44,7 @@ _TABLES = (
 )
 _SET_UP_LOCK = int.from_bytes(b"kvra")
 _PAGE_ROWS = 2000
+_WATCH_EVERY_S = 0.05
 
 # Nobody could renew while the server was down, so a lease counts from its start at the earliest.
 _LEFT_S = "lease_s - extract(epoch FROM clock_timestamp() - greatest(renewed_at, pg_postmaster_start_time()))::float8"
@@ -125,6 +127,19 @@ class PostgresLog(SqlLog):
 
     def is_written(self, stream: str) -> bool:
         return any(self._column("SELECT holder IS NOT NULL FROM streams WHERE stream = ?", stream))
+
+    def stopped(self, streams: list[str]) -> list[str]:
+        """A node that was just killed still has its lease, so only a renewal shows that one is running."""
+        query = f"SELECT stream, renewed_at FROM streams WHERE stream = ANY(?) AND holder IS NOT NULL AND {_LEFT_S} > 0"
+        running = set[str]()
+        with self._explained("read"):
+            unsure: dict[str, object] = dict(self._rows(query, streams)) if streams else {}
+            while unsure:
+                time.sleep(_WATCH_EVERY_S)
+                leased: dict[str, object] = dict(self._rows(query, list(unsure)))
+                running |= {stream for stream, renewed_at in leased.items() if renewed_at != unsure[stream]}
+                unsure = {stream: renewed_at for stream, renewed_at in leased.items() if stream not in running}
+        return [stream for stream in streams if stream not in running]
 
     def erase(self) -> None:
         with self._explained("write"):

@@ -40,6 +40,10 @@ class SqlLog(ABC):
         """Whether its node is running, or was killed."""
 
     @abstractmethod
+    def stopped(self, streams: list[str]) -> list[str]:
+        """Those of the streams whose node has closed or was killed. It may wait for as long as a lease lasts."""
+
+    @abstractmethod
     def erase(self) -> None:
         """Every stream, for good. It can then only be closed."""
 

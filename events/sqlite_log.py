@@ -7,7 +7,7 @@ from collections.abc import Collection, Generator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from .claim import lock_file
+from .claim import is_locked, lock_file
 from .log import Batch, DamagedLogError, LogError, Mode
 from .private_files import create_file, restrict_if_public
 from .sql_log import FORMAT_VERSION, Row, SqlLog
@@ -90,6 +90,9 @@ class SqliteLog(SqlLog):
 
     def is_written(self, stream: str) -> bool:
         return os.path.exists(lock_file(self._path, stream))
+
+    def stopped(self, streams: list[str]) -> list[str]:
+        return [stream for stream in streams if not is_locked(lock_file(self._path, stream))]
 
     def erase(self) -> None:
         self._db.close()

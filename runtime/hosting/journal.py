@@ -9,7 +9,10 @@ from contextlib import AbstractContextManager
 
 from ...events.event import Event
 from ...events.log import Batch, DeposedError, LogError, LogStore
+from ...events.new_names import admit
 from ...events.record import Record
+from ...events.sql_log import SqlLog
+from ...fsm.builtin import BUILT_IN
 from ...fsm.engine import Engine
 from .snapshots import Rebuilt, capture
 
@@ -32,6 +35,7 @@ class Journal:
         self.error: LogError | None = None
         """Why new work is refused. Nothing is dropped meanwhile, and it clears once the log catches up."""
         self._stream = stream
+        self._has_joined = False
         self._lock = threading.Lock()
         self._backlog: deque[Batch] = deque()
         self._offered: tuple[int, list[Batch]] = 0, []
@@ -42,8 +46,16 @@ class Journal:
         """Added since the last snapshot."""
         self._snapshot_at_bytes = log.snapshot_every_bytes
 
+    def join_log(self, engine: Engine) -> None:
+        """Lists the stream in its log, before anything else does. Raises `RenamedError` if the node seems renamed."""
+        if not self._has_joined and isinstance(self.log, SqlLog):
+            own = (p.machine for p in engine.populations.values() if p.machine not in BUILT_IN)
+            admit(self.log, engine.node, {machine.name for machine in own if machine.survives_restart})
+        self._has_joined = True
+
     def catch_up(self, engine: Engine, lock: AbstractContextManager[object]) -> Rebuilt:
-        """With what another has written so far."""
+        """Folds what another incarnation has written so far into the engine."""
+        self.join_log(engine)
         rebuilt = self._rebuilt
         if rebuilt is None or self.log.forgotten(self._stream) > engine.seq:
             (rebuilt := Rebuilt(lock=lock)).begin(engine, self.log, self._stream)

@@ -4,6 +4,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from ...events.log import DamagedLogError, DeposedError, Leased, LogError
+from ...events.new_names import RenamedError
 from ...events.peers import name_of
 from .snapshots import MisfitError
 
@@ -32,6 +33,7 @@ class Tenure:
 
     def claim(self) -> None:
         """For a node that is no standby. It outwaits a predecessor that was killed, but not one that lives."""
+        self._host.journal.join_log(self._host.engine)
         left_s = self._acquire()
         while left_s:
             self._host.driver.sleep(min(left_s, _FOLLOW_EVERY_S))
@@ -65,7 +67,7 @@ class Tenure:
                 host.take_over()
                 return
             self._trouble = ""
-        except (MisfitError, DamagedLogError, DeposedError) as error:
+        except (MisfitError, RenamedError, DamagedLogError, DeposedError) as error:
             host.depose(error)
             return
         except LogError as error:

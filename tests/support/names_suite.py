@@ -1,0 +1,80 @@
+"""What every log store must do about the names of its nodes. A subclass gives `location`, where there is no log yet."""
+
+import subprocess
+import sys
+from contextlib import closing
+from itertools import permutations
+from pathlib import Path
+
+import pytest
+from lamp import LAMP, Installed, Removed, lamp_machine
+
+from kvratchet.events import LogError
+from kvratchet.events.stores import open_log
+from kvratchet.runtime import Node, Timeouts
+
+KILLED = """
+import os, sys
+from lamp import LAMP, Installed
+from kvratchet.runtime import Node, Timeouts
+node = Node("old", machines=[LAMP], log=sys.argv[1], durable=True, timeouts=Timeouts(lease=1))
+node.submit(LAMP, "old", Installed())
+os._exit(0)
+"""
+
+
+def start(name, location, **options):
+    return Node(name, log=location, **{"machines": [LAMP], "durable": True, "timeouts": Timeouts(lease=1)} | options)
+
+
+def install(name, location, **options):
+    with start(name, location, **options) as node:
+        node.submit(LAMP, name, Installed())
+
+
+class NamesSuite:
+    def test_a_renamed_node_is_refused_each_time_and_nothing_is_lost(self, location):
+        install("old", location)
+        for _ in range(2):
+            with pytest.raises(LogError, match=r"lamp under the node name 'old'.*Node\('new', log=...\).close\(\)"):
+                start("new", location)
+        with start("old", location) as node:
+            assert node.get(LAMP, "old")
+
+    def test_a_node_that_is_renamed_right_after_a_kill_is_refused(self, location):
+        subprocess.run([sys.executable, "-c", KILLED, location], cwd=Path(__file__).parent, check=True)
+        with pytest.raises(LogError, match="'old'"):
+            start("new", location)
+
+    def test_entities_that_only_a_snapshot_holds_count(self, location):
+        with Node("old", machines=[LAMP]) as node:
+            node.submit(LAMP, "k", Installed())
+        node.dump_log(location)
+        with pytest.raises(LogError, match="'old'"):
+            start("new", location)
+
+    def test_nodes_that_have_run_together_restart_in_any_order(self, location):
+        with start("a", location) as a:
+            a.submit(LAMP, "a", Installed())
+            start("idle", location).close()
+            install("b", location)
+            with pytest.raises(LogError, match="node name 'b', and"):
+                start("renamed-b", location)
+        for names in permutations(["a", "b", "idle"], 2):
+            with start(names[0], location) as node, start(names[1], location):
+                assert [key for key in "ab" if node.get(LAMP, key)] == [key for key in "ab" if key == names[0]]
+
+    def test_a_node_is_added_later_by_opening_it_once_without_machines(self, location):
+        install("a", location)
+        Node("b", log=location).close()
+        install("b", location)
+        with closing(open_log(location, "read")) as log:
+            assert (log.end("a"), log.end("b")) == (1, 1)
+
+    def test_a_new_name_is_taken_where_there_is_nothing_to_resume(self, location):
+        with start("a", location) as node:
+            node.submit(LAMP, "nobody", Removed())
+        install("b", location)
+        start("c", location, machines=[lamp_machine(survives_restart=False)]).close()
+        with closing(open_log(location, "read")) as log:
+            assert log.streams() == ["a", "b", "c"]
