@@ -17,6 +17,7 @@ from ...runtime import Node, Worker
 from . import layers
 from .facts import Facts
 from .formats import read_formats
+from .limits import check_engine
 from .model import model_facts
 from .mover import Mover
 from .orders import Order
@@ -53,7 +54,7 @@ class KvratchetConnector(base.KVConnectorBase_V1):
         self._settings = read_settings(transfer.kv_connector_extra_config)
         self._node: Node | None = None
         self._worker: Worker | None = None
-        self._check_engine()
+        check_engine(vllm_config, self._settings)
         if role is base.KVConnectorRole.SCHEDULER:
             self._planner = Planner(
                 model=vllm_config.model_config.served_model_name,
@@ -64,16 +65,6 @@ class KvratchetConnector(base.KVConnectorBase_V1):
             if vllm.__version__.partition("+")[0] not in TESTED_VERSIONS:
                 tested = " and ".join(TESTED_VERSIONS)
                 _logger.warning("kvratchet's connector was tested with vLLM %s, not %s", tested, vllm.__version__)
-
-    def _check_engine(self) -> None:
-        parallel = self._vllm_config.parallel_config
-        for kind in ("pipeline", "prefill_context", "decode_context"):
-            if getattr(parallel, f"{kind}_parallel_size") > 1:
-                raise ValueError(f"kvratchet's connector needs {kind}_parallel_size to be 1")
-        if self._settings.coordinator and self._kv_transfer_config.kv_role == "kv_both":
-            raise ValueError('with a "coordinator", kv_role must be kv_producer or kv_consumer')
-        if self._settings.coordinator and parallel.data_parallel_size > 1:
-            raise ValueError('with a "coordinator", start an engine for each replica, in place of data_parallel_size')
 
     # What it needs of the engine
 

@@ -1,6 +1,7 @@
 """What the vLLM connector does on a rank. It needs no vLLM; `make test-vllm` tests the rest."""
 
 import socket
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from stage import Side
 
 from kvratchet.connectors.vllm import layers
 from kvratchet.connectors.vllm.formats import Format
+from kvratchet.connectors.vllm.limits import check_engine
 from kvratchet.connectors.vllm.mover import Mover, Report
 from kvratchet.connectors.vllm.orders import CallOff, Expect, Load, Offer, Opening, RoomArgs
 from kvratchet.connectors.vllm.settings import read_settings
@@ -68,6 +70,28 @@ def test_shared_layers_split_blocks_and_a_second_shape_move_whole():
 def test_bad_settings_name_their_cause(given, cause):
     with pytest.raises(ValueError, match=f"kv_connector_extra_config: .*{cause}"):
         read_settings(given)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "cause"),
+    [
+        ("pipeline_parallel_size", 2, "pipeline_parallel_size"),
+        ("decode_context_parallel_size", 2, "decode_context_parallel_size"),
+        ("enable_sleep_mode", True, "enable_sleep_mode"),
+        ("kv_role", "kv_both", "kv_role"),
+        ("data_parallel_size", 2, "data_parallel_size"),
+        ("data_parallel_index", 1, "data_parallel_size"),
+    ],
+)
+def test_an_unsupported_engine_is_refused_by_its_setting(field, value, cause):
+    sizes = {f"{kind}_parallel_size": 1 for kind in ("pipeline", "prefill_context", "decode_context", "data")}
+    fields = SimpleNamespace(**sizes, data_parallel_index=0, enable_sleep_mode=False, kv_role="kv_producer")
+    config = SimpleNamespace(parallel_config=fields, model_config=fields, kv_transfer_config=fields)
+    settings = read_settings({"coordinator": "tcp://127.0.0.1:1", "port": 1})
+    check_engine(config, settings)
+    setattr(fields, field, value)
+    with pytest.raises(ValueError, match=cause):
+        check_engine(config, settings)
 
 
 def test_an_engine_gets_work_only_once_it_serves_http():

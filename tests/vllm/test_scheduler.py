@@ -227,6 +227,15 @@ def test_samples_that_share_a_room_load_it_once(start, caplog):
     assert "'late' loads nothing" in caplog.text
 
 
+def test_a_proxy_that_asks_the_producer_for_more_tokens_and_samples_still_gets_the_right_answer(start):
+    p, d = start("p"), start("d")
+    for sample in range(2):
+        p.add(f"{sample}_first", PROMPT, 30, SEND)
+    d.add("r", PROMPT, 5, load_from(p))
+    run(p, d, until=lambda: "r" in d.ends)
+    assert d.tokens["r"] == right_answer(PROMPT, 5) and d.computed["r"] == 5
+
+
 @pytest.mark.parametrize("params", [{"do_remote_prefill": True}, {"room": 7}, {"do_remote_decode": True}])
 def test_bad_params_leave_the_engine_serving(start, params, caplog):
     d = start("d")
