@@ -16,7 +16,14 @@ from ...fsm.builtin import BUILT_IN
 from ...fsm.engine import Engine
 from .snapshots import Rebuilt, capture
 
-MAX_BACKLOG_RECORDS = 1_000_000
+_BEHIND_BYTES = 64 * 2**20
+"""With a larger backlog, callers that can wait should."""
+_REFUSE_BYTES = 256 * 2**20
+"""With a larger backlog, new work is refused."""
+_GROWTH_BYTES = 512 * 2**20
+"""How much the work under way may add to the backlog while new work is refused."""
+_APPEND_BYTES = 16 * 2**20
+"""Stored in one transaction. This bounds the copy that joining makes, the WAL, and the wait of other writers."""
 _JOINED_BYTES = 2**20
 _MAX_BATCH_BYTES = 256 * 2**20
 _RECORDS_PER_SNAPSHOT = 3
@@ -39,7 +46,11 @@ class Journal:
         self._lock = threading.Lock()
         self._backlog: deque[Batch] = deque()
         self._offered: tuple[int, list[Batch]] = 0, []
-        """So many of the backlog, as these rows. The log may have them although it raised, so they stay as they are."""
+        """The append in progress: how many batches of the backlog it covers, and the rows that they were joined into.
+        A failed append may still have committed, so a retry must offer the same rows."""
+        self._continuations: set[int] = set()
+        """The first records of those batches that must be stored together with the batch before."""
+        self.backlog_bytes = self._bytes_before_refusing = 0
         self._rebuilt: Rebuilt | None = None
         self._snapshot: tuple[int, Callable[[], bytes], int] | None = None
         self._span_bytes = 0
@@ -93,36 +104,38 @@ class Journal:
         """Skips those that it has, since an interrupted caller may offer them again."""
         with self._lock:
             known = self._backlog[-1].last_seq if self._backlog else self.stored_seq
-        if not records or records[-1].seq <= known:
+        if not records or records[-1].seq <= known or isinstance(self.error, DeposedError):
             return
         batches = self._batches(records[max(0, known + 1 - records[0].seq) :])
-        self._backlog.extend(batches)
-        self._span_bytes += sum([batch.stored_bytes for batch in batches])
-        if records[-1].seq - self.stored_seq > MAX_BACKLOG_RECORDS and self.error is None:
-            self.error = LogError(f"{self.log.name}: more than {MAX_BACKLOG_RECORDS:,} records wait to be written")
+        size = sum([batch.stored_bytes for batch in batches])
+        with self._lock:
+            self._limit_backlog(size)
+            self._continuations.update([batch.first_seq for batch in batches[1:]])
+            self.backlog_bytes += size
+            self._backlog.extend(batches)
+        self._span_bytes += size
 
     def backlog(self) -> list[Batch]:
         return list(self._backlog)
 
+    def is_keeping_up(self) -> bool:
+        """False while the log works, but is so far behind that a caller should wait before it adds more."""
+        return self.backlog_bytes <= _BEHIND_BYTES or self.error is not None
+
     def store(self) -> None:
-        if isinstance(self.error, DeposedError):
-            with self._lock:
-                self._backlog.clear()  # or it would grow for ever
-            return
+        """Appends the batches that wait now. A failure is left in `error`."""
         try:
-            self._append_offered()
-            batches = self.backlog()
-            snapshot = self._snapshot  # after those, or it could fall within them unseen
-            self._offered = len(batches), _in_few_rows(batches, snapshot[0] if snapshot else 0)
-            self._append_offered()
+            last_seq = self._backlog[-1].last_seq if self._backlog else 0
+            while self.stored_seq < last_seq and not isinstance(self.error, DeposedError):
+                if not self._offered[0]:
+                    batches = self._next_batches()
+                    snapshot = self._snapshot  # After the batches, or it could fall within them unseen.
+                    self._offered = len(batches), _in_few_rows(batches, snapshot[0] if snapshot else 0)
+                self._append_offered()
         except LogError as error:
-            if self.error is None and not isinstance(error, DeposedError):
-                _logger.error("%s", error)
-            self.error = error
-            return
-        if self.error is not None:
-            _logger.warning("%s: the log has caught up", self.log.name)
-        self.error = None
+            self._set_error(error)
+        else:
+            self._set_error(self._overflow() if self.error and self.backlog_bytes > _REFUSE_BYTES else None)
 
     def store_snapshot(self) -> None:
         """Without one, nothing is lost: the log only grows."""
@@ -138,14 +151,53 @@ class Journal:
             finally:
                 self._snapshot = None
 
+    def _limit_backlog(self, new_bytes: int) -> None:
+        """Judges the backlog without the new batches, so that one large cascade on a sound log refuses nothing."""
+        if self.error is None:
+            self._bytes_before_refusing = self.backlog_bytes + new_bytes
+            if self.backlog_bytes > _REFUSE_BYTES:
+                self.error = self._overflow()
+        elif self.backlog_bytes > self._bytes_before_refusing + _GROWTH_BYTES:
+            self.error = DeposedError(f"{self.error}; the log is given up with {self.backlog_bytes:,} bytes unwritten")
+
+    def _overflow(self) -> LogError:
+        return LogError(f"{self.log.name}: more than {_REFUSE_BYTES:,} bytes of records wait to be written")
+
+    def _set_error(self, error: LogError | None) -> None:
+        with self._lock:
+            before = self.error
+            if not isinstance(before, DeposedError):
+                self.error = error
+            if isinstance(self.error, DeposedError):  # Nothing will ever be written again.
+                self._backlog.clear()
+                self._offered, self.backlog_bytes = (0, []), 0
+                return
+        if error is not None and before is None:
+            _logger.error("%s", error)
+        elif error is None and before is not None:
+            _logger.warning("%s: the log has caught up", self.log.name)
+
+    def _next_batches(self) -> list[Batch]:
+        batches, room_bytes = list[Batch](), _APPEND_BYTES
+        with self._lock:
+            waiting = self._backlog.copy()
+        for batch in waiting:
+            if room_bytes <= 0 and batch.first_seq not in self._continuations:
+                break
+            batches.append(batch)
+            room_bytes -= len(batch.payload)
+        return batches
+
     def _append_offered(self) -> None:
         count, rows = self._offered
-        if count:
-            self.log.append(rows)
-            with self._lock:
-                for _ in range(count):
-                    self.stored_seq = self._backlog.popleft().last_seq
-            self._offered = 0, []
+        self.log.append(rows)
+        with self._lock:
+            for _ in range(count):
+                batch = self._backlog.popleft()
+                self.stored_seq = batch.last_seq
+                self.backlog_bytes -= batch.stored_bytes
+                self._continuations.discard(batch.first_seq)
+        self._offered = 0, []
 
     def _batches(self, records: Sequence[Record[Event]]) -> list[Batch]:
         """More than one only where a store could not hold it. They still go in one `append`."""

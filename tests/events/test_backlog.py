@@ -1,0 +1,92 @@
+"""The records that wait for a slow or failing log are bounded in bytes."""
+
+import threading
+
+import pytest
+from helpers import eventually
+from lamp import LAMP, Dimmed
+
+from kvratchet.events import LogError, Record, read_log
+from kvratchet.events.log import DeposedError
+from kvratchet.events.memory_log import MemoryLog
+from kvratchet.runtime import Node
+from kvratchet.runtime.hosting import journal as journal_module
+from kvratchet.runtime.hosting.journal import Journal
+
+KIB = 1024
+PROMPT = Dimmed(1, ("x" * KIB,))
+
+
+@pytest.fixture(autouse=True)
+def small_limits(monkeypatch):
+    for name, kib in {"_BEHIND_BYTES": 4, "_REFUSE_BYTES": 16, "_GROWTH_BYTES": 32, "_APPEND_BYTES": 4}.items():
+        monkeypatch.setattr(journal_module, name, kib * KIB, raising=False)
+
+
+class Counting(MemoryLog):
+    def __init__(self):
+        super().__init__()
+        self.appends, self.fails = [], False
+
+    def append(self, batches):
+        if self.fails:
+            raise LogError("the disk is full")
+        self.appends.append(sum(batch.count for batch in batches))
+
+
+def add(journal, first, count=1):
+    seqs = range(first, first + count)
+    journal.add([Record("a#1", seq, 0.0, "lamp", "k", PROMPT, "off", "off", "ignored") for seq in seqs])
+
+
+def waiting_bytes(journal):
+    return sum(len(batch.payload) for batch in journal.backlog())
+
+
+def test_a_disk_that_hangs_refuses_new_work_by_bytes_and_loses_nothing(tmp_path, monkeypatch):
+    with Node("n", machines=[LAMP], log=tmp_path / "n.db") as node:
+        journal, wakes, taken = node._host.journal, threading.Event(), 0
+        append = journal.log.append
+        monkeypatch.setattr(journal.log, "append", lambda batches: wakes.wait() and append(batches))
+        monkeypatch.setattr(journal, "is_keeping_up", lambda: True, raising=False)
+        node.subscribe(lambda _: None)  # Each step then goes to the journal at once.
+        try:
+            with pytest.raises(LogError, match="16,384 bytes of records wait"):
+                while taken < 100:
+                    taken = node.submit(LAMP, "k", PROMPT).seq
+            assert waiting_bytes(journal) < 20 * KIB
+        finally:
+            wakes.set()
+        eventually(lambda: journal.error is None)
+        node.submit(LAMP, "k", PROMPT)
+    assert len(list(read_log(tmp_path / "n.db"))) == taken + 1
+
+
+def test_one_cascade_above_the_limit_refuses_nothing_and_is_stored_at_once(monkeypatch):
+    monkeypatch.setattr(journal_module, "_MAX_BATCH_BYTES", 2 * KIB)
+    add(journal := Journal(log := Counting(), "a"), 1, count=100)
+    assert journal.error is None and not journal.is_keeping_up()
+    add(journal, 101)
+    journal.store()
+    assert (log.appends, journal.error, journal.backlog_bytes, journal._continuations) == ([100, 1], None, 0, set())
+
+
+def test_a_backlog_is_stored_in_parts():
+    journal = Journal(log := Counting(), "a")
+    for seq in range(1, 11):
+        add(journal, seq)
+    journal.store()
+    assert log.appends == [4, 4, 2] and journal.stored_seq == 10
+
+
+def test_work_under_way_cannot_grow_the_backlog_for_ever():
+    journal = Journal(log := Counting(), "a")
+    log.fails = True
+    for seq in range(1, 100):
+        add(journal, seq)
+        assert waiting_bytes(journal) < 36 * KIB
+        journal.store()
+    log.fails = False
+    journal.store()
+    assert isinstance(journal.error, DeposedError) and "the disk is full" in str(journal.error)
+    assert log.appends == journal.backlog() == []
