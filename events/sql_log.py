@@ -78,6 +78,11 @@ class SqlLog(ABC):
         query = "SELECT first_seq + count - 1 FROM batches WHERE stream = ? ORDER BY first_seq DESC LIMIT 1"
         return sum(self._column(query, stream)) or self.forgotten(stream)
 
+    def before_last_batch(self, stream: str) -> int:
+        """The record after which its last batch begins, or 0."""
+        query = "SELECT first_seq - 1 FROM batches WHERE stream = ? ORDER BY first_seq DESC LIMIT 1"
+        return sum(self._column(query, stream))
+
     def batches(self, stream: str, after: int = 0, topics: Collection[bytes] | None = None) -> Iterator[Batch]:
         wanted, end = () if topics is None or len(topics) > _MAX_TOPICS else topics or [b"no topic"], self.end(stream)
         while after < end:

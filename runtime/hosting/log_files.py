@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from ...events.log import LogError, LogStore
+from ...events.log_folder import file_name, remove_old_logs
 from ...events.memory_log import MemoryLog
 from ...events.peers import name_of
 from ...events.private_files import create_folder
@@ -34,8 +35,9 @@ class LogChoice:
                 create_folder(folder)
             except OSError as error:
                 raise LogError(f"KVRATCHET_LOG_DIR is {folder}: {error.strerror}") from None
+            remove_old_logs(folder)
             # A new file each time: turning logs on must not make a node resume, or clash with one of its name.
-            path = os.path.join(folder, f"{stream.replace(':', '.')}-{incarnation}.db")
+            path = os.path.join(folder, file_name(stream, incarnation))
         if path is None:
             return MemoryLog()
         return open_log(path, "durable" if durable else "write", claim=stream, keep_bytes=self.keep_gb * 1e9)
