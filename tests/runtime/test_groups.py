@@ -2,12 +2,14 @@
 
 import os
 import signal
+import struct
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from ipaddress import ip_address
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -48,6 +50,33 @@ def adopted():
                 torchrun.wait(30)
             finally:
                 torchrun.terminate()
+
+
+def listening_hosts(pids):
+    """The address of each TCP socket on which those processes listen."""
+    links = set()
+    for descriptor in (path for pid in pids for path in Path(f"/proc/{pid}/fd").iterdir()):
+        with suppress(FileNotFoundError):
+            links.add(os.readlink(descriptor))
+    rows = [row.split() for table in Path("/proc/net").glob("tcp*") for row in table.read_text().splitlines()[1:]]
+    hosts = [row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links]
+    words = [[int(host[at : at + 8], 16) for at in range(0, len(host), 8)] for host in hosts]
+    return [str(ip_address(struct.pack(f"={len(each)}I", *each))) for each in words]
+
+
+def test_launched_ranks_listen_only_on_loopback(monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    with WorkerGroup.launch("store_ranks:with_stores", world_size=2, timeout=100) as group:
+        assert group.call("all_reduce", {"value": 1}) == [3, 3]
+        hosts = listening_hosts(group.call("pid"))
+    # Each rank has its node's socket, gloo's and two stores. Rank 0 also has the group's store.
+    assert set(hosts) == {"127.0.0.1"} and len(hosts) >= 9
+
+
+def test_launching_on_another_system_is_refused_by_name(monkeypatch):
+    monkeypatch.delattr("fcntl.F_SETSIG")
+    with pytest.raises(OSError, match="needs Linux"):
+        WorkerGroup.launch("group_ranks:plain", world_size=1)
 
 
 def error_of(group, timeout=60, **arguments):
