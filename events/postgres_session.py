@@ -27,7 +27,8 @@ _SET_UP = """
     SELECT set_config('search_path', ?, false), set_config('idle_in_transaction_session_timeout', ?, false),
         set_config('default_transaction_isolation', 'read committed', false),
         set_config('tcp_keepalives_idle', '5', false), set_config('tcp_keepalives_interval', '1', false),
-        set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), false)
+        set_config('synchronous_commit',
+            regexp_replace(current_setting('synchronous_commit'), 'off|local', 'on'), false)
 """
 
 

@@ -1,0 +1,12 @@
+from contextlib import closing
+
+import pytest
+
+from kvratchet.events.stores import open_log
+
+
+@pytest.mark.parametrize(("asked", "used"), [("off", "on"), ("local", "on"), ("remote_apply", "remote_apply")])
+def test_a_commit_waits_for_synchronous_replicas_whatever_the_setting(url, monkeypatch, asked, used):
+    monkeypatch.setenv("PGOPTIONS", f"-c synchronous_commit={asked}")
+    with closing(open_log(url, "write")) as log:
+        assert log._rows("SHOW synchronous_commit") == [(used,)]
