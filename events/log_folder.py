@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from .claim import is_locked
 from .log import LogError
-from .reading import UNDECODED_EVENTS, read_stream
+from .reading import last_writer
 from .sqlite_files import COMPANIONS, remove_files
 from .sqlite_log import SqliteLog
 
@@ -126,13 +126,8 @@ def _was_made_here(run: _Run) -> bool:
         with closing(SqliteLog(run.path, "read")) as log:
             return all(
                 file_name(stream, run.incarnation) == os.path.basename(run.path)
-                and _last_writer(log, stream) in (None, f"{stream}#{run.incarnation}")
+                and last_writer(log, stream) in (None, f"{stream}#{run.incarnation}")
                 for stream in log.streams()
             )
     except LogError:  # A kill can leave it unfinished.
         return bool(run.locks)
-
-
-def _last_writer(log: SqliteLog, stream: str) -> str | None:
-    batches = read_stream(log, stream, UNDECODED_EVENTS, log.before_last_batch(stream))
-    return next((records[-1].node for _, records in batches), None)

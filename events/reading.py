@@ -12,6 +12,7 @@ from msgspec.msgpack import Decoder
 from .codec import UNREADABLE
 from .log import Batch, DamagedLogError, LogError, LogStore
 from .record import Record
+from .sql_log import SqlLog
 from .stores import open_log
 from .topics import topic_of
 
@@ -56,6 +57,12 @@ def read_store(store: LogStore, names: Collection[str] | None = None) -> Iterato
             damage.append(str(error))
     if damage:
         raise DamagedLogError("; ".join(damage))
+
+
+def last_writer(log: SqlLog, stream: str) -> str | None:
+    """The incarnation that wrote a stream's last record, if it has one."""
+    batches = read_stream(log, stream, UNDECODED_EVENTS, log.before_last_batch(stream))
+    return next((records[-1].node for _, records in batches), None)
 
 
 def read_log(path: str | os.PathLike[str]) -> Iterator[Stored]:

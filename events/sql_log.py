@@ -67,6 +67,17 @@ class SqlLog(ABC):
                     break
                 kept_bytes += span
 
+    def drop(self, stream: str) -> None:
+        """Removes a stream whose node will never run again."""
+        with self._explained("write"):
+            for table in ("snapshots", "batches", "streams"):  # While it is listed, a later call can finish the job.
+                self._rows(f"DELETE FROM {table} WHERE stream = ?", stream)
+
+    def size_of(self, stream: str) -> int:
+        """The bytes of a stream's records and snapshots."""
+        query = "SELECT coalesce(sum(length(payload)), 0) FROM {} WHERE stream = ?"
+        return sum(self._column(query.format(table), stream)[0] for table in ("batches", "snapshots"))
+
     def streams(self) -> list[str]:
         return sorted(self._column("SELECT stream FROM streams"))
 

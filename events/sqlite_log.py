@@ -94,6 +94,11 @@ class SqliteLog(SqlLog):
     def stopped(self, streams: list[str]) -> list[str]:
         return [stream for stream in streams if not is_locked(lock_file(self._path, stream))]
 
+    def drop(self, stream: str) -> None:
+        with self._explained("write"):
+            remove_files(lock_file(self._path, stream), "")
+        super().drop(stream)
+
     def erase(self) -> None:
         self._db.close()
         remove_files(self._path, "", *COMPANIONS)

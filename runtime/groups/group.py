@@ -2,13 +2,17 @@
 
 # pyright: reportPrivateUsage=false
 
+import logging
 import os
 import secrets
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+from ...events.log import LogError
+from ...events.old_groups import drop_old_groups, new_group_name
+from ...events.stores import is_url, open_log
 from ...fsm.group.protocol import CREATE
 from ..handles.checks import id_text, seconds, whole_number
 from ..handles.closing import SlowToClose
@@ -26,6 +30,8 @@ GRACE_S = 5.0
 _START = "the group's start"
 
 Arguments = Mapping[str, Any] | None
+
+_logger = logging.getLogger("kvratchet")
 
 
 class WorkerGroup(SlowToClose):
@@ -59,13 +65,15 @@ class WorkerGroup(SlowToClose):
         if not (isinstance(create, str) and all(create.partition(":"))):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f'create names a function that the ranks can import, as "module:function", not {create!r}')
         size = _check_start(world_size, arguments, timeout, grace)
-        name, secret = f"group-{secrets.token_hex(4)}", secrets.token_hex()
+        name, secret = new_group_name(), secrets.token_hex()
         with ExitStack() as on_error:
             node = on_error.enter_context(launched_node(name, secret, log))
             group = cls(node, Commander(node, name, 0, size, timeout, grace), size)
             group._launcher = Launcher(size, env or {}, group._commander.exited)
             on_error.callback(group.close)
-            log_path = None if log is None else os.path.abspath(log)
+            log_path = None if log is None else os.fspath(log) if is_url(log) else os.path.abspath(log)
+            if log_path is not None:
+                _drop_old_groups(log_path)
             group._launcher.start(Briefing(create, name, node.peer, secret, log_path, timeout))
             group._create(arguments, timeout)
             on_error.pop_all()
@@ -172,6 +180,14 @@ class WorkerGroup(SlowToClose):
         if isinstance(pending.outcome, WorkerError):
             raise pending.outcome
         return [unpack(result, type, f"rank {rank}'s result") for rank, result in enumerate(pending.outcome)]
+
+
+def _drop_old_groups(location: str) -> None:
+    try:
+        with closing(open_log(location, "write")) as log:
+            drop_old_groups(log)
+    except LogError as error:
+        _logger.warning("the records of earlier groups stay: %s", error)
 
 
 def _check_start(world_size: int, arguments: Arguments, timeout: float, grace: float) -> int:

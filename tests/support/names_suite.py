@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from lamp import LAMP, Installed, Removed, lamp_machine
 
-from kvratchet.events import LogError
+from kvratchet.events import LogError, old_groups
 from kvratchet.events.stores import open_log
-from kvratchet.runtime import Node, Timeouts
+from kvratchet.runtime import Node, Timeouts, WorkerGroup
 
 KILLED = """
 import os, sys
@@ -78,3 +78,16 @@ class NamesSuite:
         start("c", location, machines=[lamp_machine(survives_restart=False)]).close()
         with closing(open_log(location, "read")) as log:
             assert log.streams() == ["a", "b", "c"]
+
+    @pytest.mark.parametrize(("limit", "value"), [("_KEEP_GROUPS", 1), ("_KEEP_BYTES", 10)])
+    def test_a_launch_drops_old_groups_but_no_running_one_and_no_other_node(self, location, monkeypatch, limit, value):
+        monkeypatch.setattr(old_groups, limit, value)
+        with start("group-00000000", location):
+            for name in ("group-ffffffff", "group-ffffffff-0", "group-11111111", "group-of-mine"):
+                Node(name, log=location).close()
+                install(name, location)
+            with WorkerGroup.launch("group_ranks:plain", world_size=1, log=location) as group:
+                new = [group._node.name, f"{group._node.name}-0"]
+        with closing(open_log(location, "read")) as log:
+            assert log.streams() == sorted(["group-00000000", "group-11111111", "group-of-mine", *new])
+            assert log.size_of("group-ffffffff-0") == 0 < log.size_of(new[1])
