@@ -23,8 +23,11 @@ _CLIENT_DEFAULTS = {
     "keepalives_idle": 2,
     "keepalives_interval": 1,
 }
+_IS_IN_USE = "SELECT 1 WHERE current_setting('kvratchet.in_use', true) = 'yes'"
+"""Finds the mark that `_SET_UP` leaves. A pooler in session mode clears it between its clients."""
 _SET_UP = """
-    SELECT set_config('search_path', ?, false), set_config('idle_in_transaction_session_timeout', ?, false),
+    SELECT set_config('kvratchet.in_use', 'yes', false),
+        set_config('search_path', ?, false), set_config('idle_in_transaction_session_timeout', ?, false),
         set_config('default_transaction_isolation', 'read committed', false),
         set_config('tcp_keepalives_idle', '5', false), set_config('tcp_keepalives_interval', '1', false),
         set_config('synchronous_commit',
@@ -85,6 +88,11 @@ class Session:
     def _rows(self, query: str, values: tuple[object, ...]) -> list[Row]:
         if self._connection is None:
             self._connection = _Connection.connect(autocommit=True, **self._settings)
+            if self._rows(_IS_IN_USE, ()):
+                raise psycopg.InterfaceError(
+                    "the server's session is shared with another client, whose schema and settings would apply;"
+                    " put the pooler in session mode, or connect to PostgreSQL directly"
+                )
             self._rows(_SET_UP, (self.quoted_schema(), f"{min(round(self._idle_s * 1000), 2**31 - 1)}ms"))
         text = cast(LiteralString, query.replace("?", "%s") if values else query)
         cursor = self._connection.execute(text, values or None, binary=True)
