@@ -112,19 +112,25 @@ class ClaimedLog(SqliteLog):
             else:
                 try:
                     with self._explained("restore"):
-                        self._restore()
+                        is_restored = self._restore()
                 except LogError as error:
                     raise LogError(self._lost(f"{trouble} ({error})")) from None
+                if not is_restored:
+                    raise LogError(f"{self.name}: cannot write the log: {trouble}, and another node is restoring it")
                 _logger.warning("%s: %s, so %s has written its log there again", self.name, trouble, self._stream)
         self._has_paused = False
 
-    def _restore(self) -> None:
+    def _restore(self) -> bool:
+        """Writes the log to its path again. Returns False if it is the turn of another node that shares the file."""
         real = os.path.realpath(self._path)
         self._db.empty_wal()  # A main file that was only moved then has every record.
         create_folder(os.path.dirname(real))
         self._claim.keep()
         with ExitStack() as stack:
-            stack.callback(StreamClaim(real, _RESTORING).release)  # The nodes that share the file take turns.
+            try:
+                stack.callback(StreamClaim(real, _RESTORING).release)
+            except LogError:
+                return False
             if self._files.main_is_in_place() or not os.path.exists(real):
                 self._copy_to(real)
             else:
@@ -134,6 +140,7 @@ class ClaimedLog(SqliteLog):
             self._db, found._db = found._db, self._db
             self._main, self._wal = found._main, found._wal
             self._note_files()
+        return True
 
     def _copy_to(self, real: str) -> None:
         """Puts a whole copy in place. It is a new file, so the nodes that share the old one notice and follow."""

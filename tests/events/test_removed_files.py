@@ -12,7 +12,7 @@ from lamp import LAMP, Installed
 from store_suite import batch
 
 from kvratchet.events import LogError, read_log
-from kvratchet.events.claim import lock_file
+from kvratchet.events.claim import StreamClaim, lock_file
 from kvratchet.events.stores import open_log
 from kvratchet.runtime import Node
 
@@ -157,3 +157,14 @@ def test_a_removed_lock_is_taken_again_unless_another_process_has_it(path):
                 other.communicate(b"\n")
         log.append([batch(1, 2)])
     assert not os.path.exists(lock) and after_a_kill(path) == [1]
+
+
+def test_nodes_take_turns_at_restoring_a_file(path):
+    with closing(open_log(path, "write", claim="a")) as log:
+        REMOVALS["all"](path)
+        turn = StreamClaim(path, "(restoring)")
+        with pytest.raises(LogError, match="another node is restoring it"):
+            log.append([batch(1, 2)])
+        turn.release()
+        log.append([batch(1, 2)])
+        assert after_a_kill(path) == [1]
