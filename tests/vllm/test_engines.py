@@ -1,5 +1,6 @@
 """One prefill and one decode engine, each of one rank."""
 
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -9,6 +10,8 @@ import pytest
 from engines import ASKING, LONG, MODEL, Cluster, client, complete, from_one_engine, has_no_load, is_idle, metric
 from helpers import eventually, kvratchet
 from manual import run_shell
+
+from kvratchet.events import read_log
 
 COUNTING = "1, 2, 3, 4, 5, 6,"
 
@@ -40,6 +43,13 @@ def test_greedy_tokens_equal_one_engines_and_the_blocks_moved(cluster, id, promp
 def test_the_pages_first_request_and_its_story(cluster):
     output = run_shell(ASKING, cluster.folder)
     assert "data: [DONE]" in output and "ended as success" in output
+
+
+def test_the_engines_compare_their_real_weights_and_backend(cluster):
+    complete("front", COUNTING, id="compared")
+    eventually(lambda: cluster.moved("compared"))
+    logged = str([record.event for record in read_log(cluster.folder / "decode-0.db")])
+    assert re.search(r"weights=[0-9a-f]{12} .*? kv_cache_dtype=float32 attention_backend=CPU_ATTN:\w+", logged)
 
 
 def test_chat_streams_the_same_answer(cluster):
