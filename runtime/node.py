@@ -215,6 +215,7 @@ class Node(SlowToClose):
     def submit(self, machine: Machine[Any], key: str, event: Event) -> Record[Event]:
         """Steps the event and all that follows from it. On a durable node, returns once that is stored."""
         host = self._host
+        host.wait_for_log()
         with host.lock:
             host.check_usable()
             now = host.now()
@@ -225,7 +226,8 @@ class Node(SlowToClose):
         return record
 
     async def submit_async(self, machine: Machine[Any], key: str, event: Event) -> Record[Event]:
-        """The event is stepped even if the task is then cancelled."""
+        """The event is stepped even if the task is then cancelled, unless it still waits for a slow log."""
+        await self._host.wait_for_log_async()
         with self._host.lock:
             self._host.check_usable()
             record = self._host.submit(machine, key, event)

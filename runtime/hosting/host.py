@@ -34,6 +34,7 @@ from .waits import Waits
 _BATCH_RECORDS = 512
 _STALL_S = 1.0
 _RETRY_LOG_S = 0.5
+_WAIT_FOR_LOG_S = 5.0
 
 E = TypeVar("E", bound=Effect)
 
@@ -268,6 +269,15 @@ class Host:
             self._tell_subscribers(records)
         self.driver.run_storing(self._store)
 
+    def wait_for_log(self) -> None:
+        """Slows a burst to the log's speed, so that it is not refused. Call it without the lock."""
+        if not self.journal.is_keeping_up():
+            self.waits.until(self.journal, self.journal.is_keeping_up, _WAIT_FOR_LOG_S)
+
+    async def wait_for_log_async(self) -> None:
+        if not self.journal.is_keeping_up():
+            await self.waits.until_async(self.journal, self.journal.is_keeping_up, _WAIT_FOR_LOG_S)
+
     def wait_stored(self, seq: int, timeout: float | None = None) -> None:
         self.waits.until(self.journal, partial(self._is_stored_or_failing, seq), timeout)
         self._check_stored(seq)
@@ -329,6 +339,9 @@ class Host:
             return
         if self.durable or self.journal.error:
             self._go_on_from_stored()
+        else:
+            with self.lock:
+                self.waits.wake(self.journal)
         self.journal.store_snapshot()
 
     def _go_on_from_stored(self) -> None:

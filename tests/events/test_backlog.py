@@ -2,6 +2,7 @@
 
 import threading
 
+import anyio
 import pytest
 from helpers import eventually
 from lamp import LAMP, Dimmed
@@ -90,3 +91,21 @@ def test_work_under_way_cannot_grow_the_backlog_for_ever():
     journal.store()
     assert isinstance(journal.error, DeposedError) and "the disk is full" in str(journal.error)
     assert log.appends == journal.backlog() == []
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_burst_waits_for_a_log_that_works_and_is_not_refused(tmp_path, monkeypatch, awaited):
+    def append_once_waited_for(batches):
+        eventually(lambda: host.journal in host.waits._waiters or host.closing or host.journal.error)
+        append(batches)
+
+    async def burst():
+        for _ in range(100):
+            await node.submit_async(LAMP, "k", PROMPT) if awaited else node.submit(LAMP, "k", PROMPT)
+
+    with Node("n", machines=[LAMP], log=tmp_path / "n.db") as node:
+        host, append = node._host, node._host.journal.log.append
+        monkeypatch.setattr(host.journal.log, "append", append_once_waited_for)
+        node.subscribe(lambda _: None)
+        anyio.run(burst)
+    assert len(list(read_log(tmp_path / "n.db"))) == 100
