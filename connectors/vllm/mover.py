@@ -44,7 +44,9 @@ class Mover:
                 self._unmet.discard(request)
                 receiver = self._loading[request] = self._expected.pop(request)
                 if receiver is not None:
-                    receiver.receive(dict.fromkeys(self._pools, blocks), start=dict.fromkeys(self._pools, start))
+                    # vLLM may shorten a load at its end. The room's label vouches for the prompt.
+                    starts = dict.fromkeys(self._pools, start)
+                    receiver.receive(dict.fromkeys(self._pools, blocks), start=starts, partial=True)
             case CallOff(request, reason):
                 self._unmet.discard(request)
                 _give_up(self._expected.pop(request, None) or self._loading.get(request), reason)

@@ -19,6 +19,7 @@ from ...events.record import Record
 from ...events.snapshot import Section, Snapshot, read_snapshot
 from ...fsm.builtin import BUILT_IN
 from ...fsm.engine import Engine
+from ...fsm.frozen import PLAIN_TYPES
 from ...fsm.machine import Machine
 from ...fsm.population import Contents
 from ...fsm.table import NO_DEADLINE, Entity
@@ -168,7 +169,7 @@ def _encoded(machine: Machine[Any], entities: list[Entity[Any]]) -> Raw:
 
 def _is_same(ours: Any, theirs: Any) -> bool:
     """Equal is not enough: a Counter equals the dict that it comes back as."""
-    kind: type = ours.__class__
+    kind: type = PLAIN_TYPES.get(ours.__class__, ours.__class__)
     if kind is not theirs.__class__:
         return kind is int and ours == theirs
     if kind in _SCALARS:
