@@ -9,6 +9,7 @@ from ...events.peers import name_of
 from ..effects import Effect, Submit
 from ..engine import Engine
 from ..table import NEW, Entity
+from .index import PeerIndex
 from .machine import PEER, Heard, Notify, PeerGone, PeersHungUp, Silent
 
 _JUST_HEARD = -1
@@ -57,11 +58,12 @@ class Liveness:
         self._back_since: dict[str, int] = {}
         """By suspect, the beat in which word from it first came again."""
         self._troubled = engine.population(PEER)
-        self._dependants = [p for p in engine.populations.values() if p.machine.peers is not None]
-        self._watching = [p for p in self._dependants if PeerGone in p.machine.events]
+        machines = [population.machine for population in engine.populations.values()]
+        self._dependants = [PeerIndex(engine, m, m.peers) for m in machines if m.peers is not None]
+        self._watching = [index for index in self._dependants if PeerGone in index.population.machine.events]
         engine.advise(Notify, self._notify)
-        for population in self._watching:
-            engine.watch(population.machine, self._start_beating)
+        for index in self._watching:
+            engine.watch(index.population.machine, self._start_beating)
 
     def hear(self, peer: str, now: float) -> None:
         if peer in self._missed:
@@ -72,11 +74,12 @@ class Liveness:
 
     def hang_up(self, peers: Sequence[str], now: float) -> None:
         """Together, so that a failure can name them all."""
-        for population in self._dependants if self.heeds_hang_ups else ():
-            machine = population.machine
+        closed = set(peers)
+        for index in self._dependants if self.heeds_hang_ups else ():
+            machine = index.population.machine
             if machine.peers is not None and PeersHungUp in machine.events:
-                for entity in list(population.open.values()):
-                    if lost := tuple(peer for peer in machine.peers(entity) if peer in peers):
+                for entity in index.entities(peers):
+                    if lost := tuple(peer for peer in machine.peers(entity) if peer in closed):
                         names = ", ".join(dict.fromkeys(map(name_of, lost)))
                         failure = Failure("peer_gone", f"the connection to {names} has closed", lost[0])
                         self._engine.submit(machine, entity.key, PeersHungUp(lost, failure), now)
@@ -103,16 +106,21 @@ class Liveness:
     def watched(self) -> dict[str, None]:
         """The peers with which this node shares something, in a repeatable order."""
         peers = dict.fromkeys(self._troubled.open)
-        for population in self._watching:
-            peers_of = population.machine.peers
-            assert peers_of is not None
-            for entity in () if population.is_dormant else population.open.values():
-                for peer in peers_of(entity):
-                    peers[peer] = None
+        for index in self._watching:
+            if not index.population.is_dormant:
+                peers.update(dict.fromkeys(index.peers()))
         return peers
+
+    def is_watched(self, peer: str) -> bool:
+        """Returns whether `watched` would list the peer."""
+        awake = (index for index in self._watching if not index.population.is_dormant)
+        return peer in self._troubled.open or any(index.has(peer) for index in awake)
 
     def beat(self, now: float) -> list[str]:
         """Counts one heartbeat interval, and returns the peers to ping: those not heard during it."""
+        if not self.beats:  # The first beat follows recovery.
+            for index in self._dependants:
+                index.rebuild()
         timeouts, earlier = self._timeouts, self._missed
         self._missed = {peer: earlier.get(peer, _JUST_HEARD) + 1 for peer in self.watched()}
         self._back_since = {peer: beat for peer, beat in self._back_since.items() if peer in self._missed}
@@ -122,7 +130,7 @@ class Liveness:
             if beats and beats % self._beats_to_suspect == 0:
                 silent = Silent(beats * timeouts.heartbeat, timeouts.retire - timeouts.suspect)
                 self._engine.submit(PEER, peer, silent, now)
-        busy = self.always_beats or self._missed or any(population.open for population in self._watching)
+        busy = self.always_beats or self._missed or any(index.population.open for index in self._watching)
         self.next_beat = now + timeouts.heartbeat if busy else math.inf
         return [peer for peer, beats in self._missed.items() if beats]
 
@@ -131,9 +139,8 @@ class Liveness:
             self.next_beat = after.since + self._timeouts.heartbeat
 
     def _notify(self, notify: Notify) -> Iterator[Effect]:
-        for population in self._dependants:
-            machine = population.machine
-            if machine.peers is not None and type(notify.event) in machine.table[NEW] and not population.is_dormant:
-                for entity in population.open.values():
-                    if notify.peer in machine.peers(entity):
-                        yield Submit(machine, entity.key, notify.event)
+        for index in self._dependants:
+            machine = index.population.machine
+            if type(notify.event) in machine.table[NEW] and not index.population.is_dormant:
+                for entity in index.entities([notify.peer]):
+                    yield Submit(machine, entity.key, notify.event)

@@ -28,6 +28,7 @@ from ...fsm.barrier.member import ATTENDANCE, KNOCKING
 from ...fsm.barrier.protocol import Knock
 from ...fsm.effects import NODE, Send
 from ...fsm.engine import Asked
+from ...fsm.peer.index import PeerIndex
 from ...fsm.peer.machine import PEER, Departed, PeerGone, Unreachable
 from ...fsm.request.attempt import ATTEMPT
 from ...fsm.request.request import REQUEST
@@ -91,7 +92,7 @@ _FROM_AN_OFFICE = (Ping, Probe, CacheWanted, WorkerList)
 _MISDELIVERED, _NO_COORDINATOR = "for another incarnation", "for a coordinator that has not started"
 _DEPOSED = "from a deposed leader"
 _EXPECTED = (_MISDELIVERED, _NO_COORDINATOR, _DEPOSED, LATE_FRAME)
-_REFUSALS_REMEMBERED = 100
+_REFUSALS_REMEMBERED = 1024
 
 _logger = logging.getLogger("kvratchet")
 
@@ -113,6 +114,11 @@ class Switchboard:
         self._present = Present(place)
         self._roster = Roster(host.peer, place, leader, host.timeouts.suspect)
         self._refusals_logged: dict[str, str] = {}
+        self._seekers = (
+            PeerIndex(host.engine, RECEIVER, lambda room: () if room.data.sources else (room.data.address,)),
+            PeerIndex(host.engine, ATTENDANCE, lambda seat: (seat.data.address,) if seat.state == KNOCKING else ()),
+        )
+        """The entities that know only an address or a name, and no peer yet."""
         host.liveness.always_beats = leader is not None
         host.perform(Send, self._perform_send)
         host.on_beat = self._ping
@@ -176,17 +182,16 @@ class Switchboard:
                 return
             failure = Failure("unreachable", loggable(f"cannot talk to {to}: {why}"), to)
             if self._refusals_logged.get(to) != why:
-                self._refusals_logged = dict(list(self._refusals_logged.items())[-_REFUSALS_REMEMBERED:]) | {to: why}
+                self._refusals_logged[to] = why
+                if len(self._refusals_logged) > _REFUSALS_REMEMBERED:
+                    del self._refusals_logged[next(iter(self._refusals_logged))]
                 _logger.error("%s %s", host.peer, failure.message)
-            if to in self._liveness.watched():
+            if self._liveness.is_watched(to):
                 host.submit(PEER, to, Unreachable(failure))
             targets = (to, *self.finder.names_at(to))
-            for room in list(self._engine.population(RECEIVER).open.values()):
-                if room.data.address in targets and not room.data.sources:
-                    host.submit(RECEIVER, room.key, PeerGone(failure))
-            for seat in list(self._engine.population(ATTENDANCE).open.values()):
-                if seat.data.address in targets and seat.state == KNOCKING:
-                    host.submit(ATTENDANCE, seat.key, PeerGone(failure))
+            for index in self._seekers:
+                for entity in index.entities(targets):
+                    host.submit(index.population.machine, entity.key, PeerGone(failure))
 
     def hung_up(self, peers: list[str]) -> None:
         host = self._host
@@ -313,7 +318,7 @@ class Switchboard:
                 return "from a rank of another node"
         elif isinstance(event, Goodbye):
             self._engine.submit(PEER, sender, Departed("closed"), now)
-        elif isinstance(event, NotHere) and event.peer in self._liveness.watched():
+        elif isinstance(event, NotHere) and self._liveness.is_watched(event.peer):
             # An office with an epoch may move on, whatever stranger has taken its last address.
             if not self.finder.epoch_of(event.peer) or name_of(sender) == name_of(event.peer):
                 self._engine.submit(PEER, event.peer, Departed("was replaced by another node at its address"), now)
