@@ -28,6 +28,7 @@ class PeerIndex(Generic[D]):
         self._by_peer: dict[str, dict[str, _Position]] = {}
         self._unsorted: set[str] = set()
         self._is_built = False
+        """Also False in the middle of a change, so that the index is made anew if Ctrl-C cuts one short."""
         engine.watch(machine, self._note)
 
     def rebuild(self) -> None:
@@ -56,20 +57,25 @@ class PeerIndex(Generic[D]):
         else:
             self._changed.pop(key, None)
             if key in self._by_key:
-                self._unlink(key, self._by_key.pop(key)[1])
+                was_built, self._is_built = self._is_built, False
+                if was_built:
+                    self._unlink(key, self._by_key.pop(key)[1])
+                self._is_built = was_built
 
     def _catch_up(self) -> None:
         if not self._is_built:
             self._by_key, self._by_peer, self._unsorted = {}, {}, set()
-            self._changed, self._is_built = dict.fromkeys(self.population.open), True
+            self._changed = dict.fromkeys(self.population.open)
+        self._is_built = False
         changed, self._changed = self._changed, {}
-        for key in changed:
+        for key in filter(self.population.open.__contains__, changed):
             serial, before = self._by_key.get(key) or (next(self._serials), ())
             peers = tuple(dict.fromkeys(self._peers_of(self.population.open[key])))
             self._by_key[key] = serial, peers
             if peers != before:
                 self._unlink(key, before)
                 self._link(key, serial, peers)
+        self._is_built = True
 
     def _link(self, key: str, serial: int, peers: tuple[str, ...]) -> None:
         for place, peer in enumerate(peers):
