@@ -29,7 +29,7 @@ _PASSED_ON = (
     "index_blocks",
 )
 _OF_NODE = ("listen", "advertise", "insecure", "discovery", "log", "log_gb", "durable", "standby")
-_TIMEOUTS = ("heartbeat", "suspect", "retire", "lease")
+_TIMEOUTS = ("heartbeat", "suspect", "busy", "retire", "lease")
 _LOOK_EVERY_S = 0.25
 
 

@@ -3,7 +3,7 @@
 # pyright: reportPrivateUsage=false
 
 import math
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec.structs import asdict
@@ -21,6 +21,7 @@ from ..transports.memory import Memory
 from ..transports.plugin import Transport
 from .audit.audited_rooms import AuditedReceiver, AuditedSender
 from .discovery import SimDiscovery
+from .loop_rules import without_real_sleeps
 from .scheduler import Process, VirtualWaiter
 from .shared_log import SharedLog
 from .tiers import SimTiers
@@ -48,6 +49,8 @@ class SimDriver(Process):
         self.place = place
         self.tiers: list[SimTiers] = []
         self._scheduler = world._scheduler
+        self._greeted_by: dict[str, SimDriver] = {}
+        """The probed peers whose process answered."""
         self._skew_s = skew_s
         self._tick_at = math.inf
         self._ticked_at = -math.inf
@@ -59,6 +62,7 @@ class SimDriver(Process):
         return 0.05 if self.world._disks.of(self.name).failures else 30.0
 
     def now(self) -> float:
+        self._scheduler.check_thread()
         now = self._scheduler.now + self._skew_s
         # Rounding in the skew must not make a timer look early, or it would be set again for ever.
         return now if now > self._ticked_at else self._ticked_at
@@ -73,6 +77,7 @@ class SimDriver(Process):
         self.waiter().wait(max(seconds, 1e-6))  # as on a real clock, even sleep(0) lets time pass
 
     def waiter(self) -> VirtualWaiter:
+        self._scheduler.check_thread()
         return VirtualWaiter(self._scheduler, self.world._run_until)
 
     async def sleep_async(self, seconds: float) -> None:
@@ -118,11 +123,13 @@ class SimDriver(Process):
         if time < math.inf:
             self._scheduler.at(time - self._skew_s, self, self._tick, time, _TIMER_RANK)
 
-    def send(self, to: str, message: bytes) -> None:
+    def send(
+        self, to: str, message: bytes, identity: int, *, is_heartbeat: bool = False, is_gone: bool = False
+    ) -> None:
         if self.running:
             self.world._network.send(self.name, to, message)
         else:  # the test itself called a frozen node
-            self._scheduler.at(self._scheduler.now, self, lambda _: self.send(to, message))
+            self._scheduler.at(self._scheduler.now, self, lambda _: self.send(to, message, identity))
 
     def flush_sends(self) -> None:
         pass
@@ -130,6 +137,23 @@ class SimDriver(Process):
     def is_connected(self, peer: str) -> bool:
         there = self.world._network.listening.get(address_of(peer))
         return there is not None and peer == peer_id(there.stream, there.incarnation, there.address)
+
+    def forget(self, peer: str) -> None:
+        pass
+
+    def probe(self, peers: Sequence[str]) -> None:
+        network = self.world._network
+        self._greeted_by = {
+            peer: there
+            for peer in peers
+            if (there := network.listening.get(address_of(peer))) is not None
+            and not self.world._injector.is_stopped(there.name)
+            and not (network.is_cut(self.name, there.name) or network.is_cut(there.name, self.name))
+            and not there.running
+        }
+
+    def busy_peers(self) -> list[str]:
+        return [peer for peer, there in self._greeted_by.items() if not there.running]
 
     def run_storing(self, job: Callable[[], None]) -> None:
         if not self._storing:
@@ -188,7 +212,8 @@ class SimNode(Node):
 
     def run_loop(self, loop: Callable[[Node], object]) -> None:
         try:
-            result = loop(self)
+            with without_real_sleeps(self.driver.name):
+                result = loop(self)
         except RuntimeError:
             if self.shutting_down or self._host.deposed:  # what a closed node raises is how its loop learns of it
                 return

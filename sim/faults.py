@@ -47,6 +47,10 @@ class Pause(_Fault, frozen=True, kw_only=True, tag="pause"):
     """The process freezes, then goes on as if nothing had happened."""
 
 
+class HoldGil(_Fault, frozen=True, kw_only=True, tag="hold_gil"):
+    """A call holds the GIL. The node and its loops stand still, but peers can tell that the process runs."""
+
+
 class Hang(_Fault, frozen=True, kw_only=True, tag="hang"):
     """The node's loops stand still, as in a stuck kernel, while the node goes on answering."""
 
@@ -92,7 +96,20 @@ class DamageDisk(_Fault, frozen=True, kw_only=True, tag="damage_disk"):
     share: float = 1.0
 
 
-Fault = Crash | Shutdown | Pause | Hang | Partition | Skew | SlowWrites | FailWrites | FailLog | Cancel | DamageDisk
+Fault = (
+    Crash
+    | Shutdown
+    | Pause
+    | HoldGil
+    | Hang
+    | Partition
+    | Skew
+    | SlowWrites
+    | FailWrites
+    | FailLog
+    | Cancel
+    | DamageDisk
+)
 
 
 class FaultPlan(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):

@@ -24,6 +24,7 @@ from .faults import (
     Fault,
     FaultPlan,
     Hang,
+    HoldGil,
     Partition,
     Pause,
     Shutdown,
@@ -47,6 +48,9 @@ class Injector:
         self._active: dict[object, tuple[Fault, Undo]] = {}
         self._down: Counter[str] = Counter()
         self._paused: Counter[str] = Counter()
+        """By node, the faults under which its Python code stands still."""
+        self._stopped: Counter[str] = Counter()
+        """By node, those of them under which its whole process does."""
         network = world._network
         network.drop, network.duplicate = plan.drop, plan.duplicate
         network.delay, network.max_delay_s = plan.delay, plan.max_delay_s
@@ -68,6 +72,9 @@ class Injector:
 
     def has_more_to_do(self) -> bool:
         return bool(self._pending) or any(fault.for_s < math.inf for fault, _ in self._active.values())
+
+    def is_stopped(self, node: str) -> bool:
+        return self._stopped[node] > 0
 
     def skew_of(self, node: str) -> float:
         now = self._world._scheduler.now
@@ -126,7 +133,7 @@ class Injector:
         match fault:
             case Crash() | Shutdown():
                 return self._take_down(fault)
-            case Pause():
+            case Pause() | HoldGil():
                 return self._pause(fault)
             case Hang():
                 return self._hang(fault)
@@ -162,14 +169,16 @@ class Injector:
 
         return restart
 
-    def _pause(self, fault: Pause) -> Undo:
-        world = self._world
+    def _pause(self, fault: Pause | HoldGil) -> Undo:
+        world, stopped = self._world, fault.nodes if isinstance(fault, Pause) else ()
+        self._stopped.update(stopped)
         self._paused.update(fault.nodes)
         for name in fault.nodes:
             world._nodes[name].driver.running = False
             world._nodes[name].driver.note_motion(world.now())
 
         def resume() -> None:
+            self._stopped.subtract(stopped)
             self._paused.subtract(fault.nodes)
             for name in fault.nodes:
                 if not self._paused[name]:

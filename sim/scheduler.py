@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
+from threading import get_ident
 from typing import Any
 
 from greenlet import GreenletExit, getcurrent, greenlet
@@ -50,6 +51,9 @@ class Scheduler:
         self._order = random.Random(f"{seed}/loops").random
         self._queue: list[tuple[float, float, int, Process | None, Action, Any]] = []
         self._serial = count()
+        self._running_on: int | None = None
+        """The thread that is inside `run`."""
+        self._misuse: RuntimeError | None = None
 
     def at(self, time: float, process: Process | None, action: Action, argument: Any = None, rank: float = 0) -> None:
         """Within one instant, lower ranks go first: messages, then timers, then loops."""
@@ -60,6 +64,26 @@ class Scheduler:
 
     def run(self, until: float) -> None:
         """Runs to that time, unless something sets `interrupted` first."""
+        self.check_thread()
+        outer, self._running_on = self._running_on, get_ident()
+        try:
+            self._run(until)
+        finally:
+            self._running_on = outer
+        if (misuse := self._misuse) is not None:
+            self._misuse = None
+            raise misuse
+
+    def check_thread(self) -> None:
+        """Refuses a call from another thread while the world runs. `run` raises the same, so that the test fails."""
+        if self._running_on is not None and self._running_on != get_ident():
+            self._misuse = RuntimeError(
+                "another thread used a simulated node while the world was running, so the run would not repeat:"
+                " give that work a loop of its own with world.spawn()"
+            )
+            raise self._misuse
+
+    def _run(self, until: float) -> None:
         queue = self._queue
         self.interrupted = False
         while queue and queue[0][0] <= until:

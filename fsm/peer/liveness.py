@@ -30,10 +30,14 @@ class Timeouts(Value, kw_only=True):
     """How long a failed room's blocks may lack proof before they count as quarantined."""
     lease: float = 5.0
     """How long its name in etcd, and its hold on a shared log, outlast its last word."""
+    busy: float = 60.0
+    """Silence after which a peer is suspect although its process is seen to run, as in a call that holds the GIL."""
 
     def __post_init__(self) -> None:
         if not all(0 < seconds < math.inf for seconds in (self.heartbeat, self.resend, self.drain, self.lease)):
             raise ValueError("Timeouts: heartbeat, resend, drain and lease must be positive numbers of seconds")
+        if not 0 <= self.busy < math.inf:
+            raise ValueError(f"Timeouts: busy must be a finite number of seconds, not negative; here it is {self.busy}")
         if not 2 * self.heartbeat <= self.suspect <= self.retire:
             raise ValueError(
                 "Timeouts: suspect must be at least two heartbeats, and retire at least suspect;"
@@ -42,7 +46,11 @@ class Timeouts(Value, kw_only=True):
 
 
 class Liveness:
-    """Silence is counted in our own beats, not in seconds, so our own stall never blames a peer."""
+    """Decides when a silent peer becomes suspect.
+
+    Silence is counted in our own beats, not in seconds, so our own stall never blames a peer. A peer that is found
+    busy counts as alive at that moment, until it has been silent for `Timeouts.busy`.
+    """
 
     def __init__(self, engine: Engine, timeouts: Timeouts) -> None:
         self.next_beat = math.inf
@@ -54,7 +62,11 @@ class Liveness:
         self._engine = engine
         self._timeouts = timeouts
         self._beats_to_suspect = math.ceil(round(timeouts.suspect / timeouts.heartbeat, 6))
+        self._beats_of_patience = math.ceil(round(timeouts.busy / timeouts.heartbeat, 6))
+        self._beats_to_probe = min(_UNHEARD_BEATS, self._beats_to_suspect - 1)
         self._missed: dict[str, int] = {}
+        self._suspect_at: dict[str, int] = {}
+        """By peer that was found busy, the count of missed beats at which it becomes suspect."""
         self._back_since: dict[str, int] = {}
         """By suspect, the beat in which word from it first came again."""
         self._troubled = engine.population(PEER)
@@ -68,9 +80,23 @@ class Liveness:
     def hear(self, peer: str, now: float) -> None:
         if peer in self._missed:
             self._missed[peer] = _JUST_HEARD
+            self._suspect_at.pop(peer, None)
             if peer in self._troubled.open:
                 self._back_since.pop(peer, None)
                 self._engine.submit(PEER, peer, Heard(), now)
+
+    def to_probe(self) -> list[str]:
+        """Returns the peers that have left a ping unanswered, and would get more time if they were found busy."""
+        if self._beats_of_patience <= self._beats_to_suspect:
+            return []
+        return [peer for peer, beats in self._missed.items() if self._beats_to_probe <= beats < self._limit(peer)]
+
+    def note_busy(self, peer: str) -> None:
+        """Puts off suspecting a silent peer whose process has been seen to run since the last beat."""
+        beats = self._missed.get(peer, 0)
+        if self._beats_to_probe <= beats < self._limit(peer):
+            deferred = min(beats + 1 + self._beats_to_suspect, self._beats_of_patience)
+            self._suspect_at[peer] = max(deferred, self._beats_to_suspect)
 
     def hang_up(self, peers: Sequence[str], now: float) -> None:
         """Together, so that a failure can name them all."""
@@ -86,7 +112,7 @@ class Liveness:
 
     def suspect(self, peer: str, now: float) -> None:
         """One that was silent before our restart stays so until it is heard."""
-        self._missed[peer] = self._beats_to_suspect
+        self._missed[peer] = self._limit(peer)
         timeouts = self._timeouts
         self._engine.submit(PEER, peer, Silent(timeouts.suspect, timeouts.retire - timeouts.suspect), now)
 
@@ -95,7 +121,7 @@ class Liveness:
 
     def doubts(self, peer: str, answered_beat: int | None) -> bool:
         """Word from a suspect may have waited out a partition. Only the answer to a ping since then counts."""
-        if self._missed.get(peer, 0) < self._beats_to_suspect:
+        if self._missed.get(peer, 0) < self._limit(peer):
             return False
         since = self._back_since.setdefault(peer, self.beats)
         return answered_beat is None or not since <= answered_beat <= self.beats
@@ -124,15 +150,20 @@ class Liveness:
         timeouts, earlier = self._timeouts, self._missed
         self._missed = {peer: earlier.get(peer, _JUST_HEARD) + 1 for peer in self.watched()}
         self._back_since = {peer: beat for peer, beat in self._back_since.items() if peer in self._missed}
+        self._suspect_at = {peer: beats for peer, beats in self._suspect_at.items() if peer in self._missed}
         self.beats += 1
         for peer, beats in self._missed.items():
             # Repeated while the silence lasts, for whatever has come to depend on the peer meanwhile.
-            if beats and beats % self._beats_to_suspect == 0:
+            overdue = beats - self._limit(peer)
+            if overdue >= 0 and overdue % self._beats_to_suspect == 0:
                 silent = Silent(beats * timeouts.heartbeat, timeouts.retire - timeouts.suspect)
                 self._engine.submit(PEER, peer, silent, now)
-        busy = self.always_beats or self._missed or any(index.population.open for index in self._watching)
-        self.next_beat = now + timeouts.heartbeat if busy else math.inf
+        goes_on = self.always_beats or self._missed or any(index.population.open for index in self._watching)
+        self.next_beat = now + timeouts.heartbeat if goes_on else math.inf
         return [peer for peer, beats in self._missed.items() if beats]
+
+    def _limit(self, peer: str) -> int:
+        return self._suspect_at.get(peer, self._beats_to_suspect)
 
     def _start_beating(self, before: Entity[Any], after: Entity[Any]) -> None:
         if self.next_beat == math.inf and before.state == NEW:

@@ -1,6 +1,6 @@
 """All that differs between a live node and a simulated one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ...events.log import LogStore
@@ -23,7 +23,13 @@ class Driven(Protocol):
     def hung_up(self, peers: list[str]) -> None:
         """Their connections have closed, and could not be made again."""
 
+    def unreached(self, peers: list[tuple[str, float]]) -> None:
+        """Another attempt to connect to each has failed. The time is the same for all the failures of one outage."""
+
     def turned_away(self, connections: int) -> None: ...
+
+    def ran_short(self, why: str) -> None:
+        """The process lacks the means to take on more peers."""
 
 
 class Wakeable(Protocol):
@@ -82,13 +88,29 @@ class Driver(Protocol):
     def wake_at(self, time: float) -> None:
         """Replaces the time of the next `tick`."""
 
-    def send(self, to: str, message: bytes) -> None:
-        """It may wait for `flush_sends`, so that the messages of one step travel together."""
+    def send(
+        self, to: str, message: bytes, identity: int, *, is_heartbeat: bool = False, is_gone: bool = False
+    ) -> None:
+        """Queues a message. It may wait for `flush_sends`, so that the messages of one step travel together.
+
+        It replaces a message of the same `identity` that still waits. A heartbeat goes ahead of other messages.
+        `is_gone` says that the peer has left or been retired, so that little is spent on reaching it.
+        """
 
     def flush_sends(self) -> None: ...
 
     def is_connected(self, peer: str) -> bool:
         """Whether our first connection to it still stands, so that no successor has taken its address."""
+        ...
+
+    def forget(self, peer: str) -> None:
+        """Gives up the connection to a peer that is gone, and the messages that wait for it."""
+
+    def probe(self, peers: Sequence[str]) -> None:
+        """Begins to find out which of these silent peers are busy, in place of the last ones. Only from `tick`."""
+
+    def busy_peers(self) -> list[str]:
+        """Returns the probed peers whose process runs while their node does not. Only from `tick`."""
         ...
 
     def run_storing(self, job: Callable[[], None]) -> None:

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,9 +14,12 @@ import anyio
 
 from ...events.log import LogStore
 from ...transports.address import Site
+from ...transports.control.backlog import Outgoing
 from ...transports.control.connection import new_context
+from ...transports.control.descriptors import Descriptors, describe_limit
 from ...transports.control.inbox import Inbox
 from ...transports.control.outboxes import Outboxes
+from ...transports.control.probes import Probes
 from ...transports.discovery import Discovery, open_discovery
 from ...transports.memory import Memory
 from ...transports.plugin import Transport, load_transport
@@ -32,25 +35,33 @@ _TEND_EVERY_S = 0.25
 _BURST_S = 0.0005
 _MESSAGES_PER_TURN = 64
 _TURNS_BEFORE_TIMERS = 256
+_TURNS_BEFORE_CONNECTIONS = 4
+_BURST_BYTES = 2**20
+_STALL_S = 0.5
 
 
 class LiveDriver:
     flush_s = 0.05
 
     def __init__(self, site: Site, log: LogChoice, idle_s: float) -> None:
+        self._descriptors = Descriptors()
         self._context = new_context(_MAX_SOCKETS)
         try:
-            self._inbox = Inbox(self._context, site)
+            self._inbox = Inbox(self._context, site, self._descriptors)
         except OSError:
             self._context.destroy()
             raise
-        self._outboxes = Outboxes(self._context, site, idle_s)
+        self._outboxes = Outboxes(self._context, site, self._descriptors, idle_s)
+        self._probes = Probes(self._context, site, self._descriptors)
         self.site = site
         self.address = self._inbox.address
         self.incarnation = time.time_ns() // 1000
         self._log = log
         self._epoch = time.time() - time.monotonic()
-        self._unsent: deque[tuple[str, bytes]] = deque()
+        self._unsent: deque[Outgoing] = deque()
+        self._unsent_bytes = 0
+        self._tended_at = self.now()
+        self._stall_ended_at = -math.inf
         self._reading = False
         self._flushed_at = -math.inf
         self._tick_at = math.inf
@@ -112,8 +123,13 @@ class LiveDriver:
         self._tick_at = time
         self._ring()
 
-    def send(self, to: str, message: bytes) -> None:
-        self._unsent.append((to, message))
+    def send(
+        self, to: str, message: bytes, identity: int, *, is_heartbeat: bool = False, is_gone: bool = False
+    ) -> None:
+        self._unsent.append(Outgoing(to, message, identity, is_heartbeat, is_gone))
+        self._unsent_bytes += len(message)
+        if self._unsent_bytes > _BURST_BYTES:  # One step may re-send everything, and only the outboxes have bounds.
+            self._send_unsent()
 
     def flush_sends(self) -> None:
         """A lone message leaves from the caller's thread, at once. Those of a burst leave together, from ours."""
@@ -122,11 +138,20 @@ class LiveDriver:
             if self._rung or now - self._flushed_at < _BURST_S:
                 self._ring()
             else:
-                self._outboxes.send_all(self._unsent)
+                self._send_unsent()
             self._flushed_at = now
 
     def is_connected(self, peer: str) -> bool:
         return self._outboxes.is_connected(peer)
+
+    def forget(self, peer: str) -> None:
+        self._outboxes.forget(peer)
+
+    def probe(self, peers: Sequence[str]) -> None:
+        self._probes.begin({peer: place for peer in peers if (place := self._outboxes.locate(peer))})
+
+    def busy_peers(self) -> list[str]:
+        return self._probes.busy()
 
     def run_storing(self, job: Callable[[], None]) -> None:
         self._storing.run(job)
@@ -142,15 +167,21 @@ class LiveDriver:
         self._ring()
         if self._thread is not None:
             self._thread.join()
-        self._outboxes.send_all(self._unsent)
+        self._send_unsent()
         self._inbox.close()
+        self._probes.close()
         self._outboxes.close()
-        self._context.term()
+        self._descriptors.close()
+        self._context.destroy()  # Unlike term(), it does not wait for a socket that Ctrl-C has left unowned.
         self._bell.close()
         self._clapper.close()
         self._storing.finish()
         self._in_order.finish()
         self._working.abandon()
+
+    def _send_unsent(self) -> None:
+        self._unsent_bytes = 0
+        self._outboxes.send_all(self._unsent)
 
     def _ring(self) -> None:
         if not self._rung:
@@ -160,8 +191,8 @@ class LiveDriver:
 
     def _run(self, driven: Driven) -> None:
         """A bare poll, since a turn of an event loop costs more than the message that it would wait for."""
-        poller, inbox, bell = select.poll(), self._inbox, self._bell.fileno()
-        for descriptor in (bell, inbox.messages_fd, *inbox.door_fds):
+        poller, inbox, outboxes, bell = select.poll(), self._inbox, self._outboxes, self._bell.fileno()
+        for descriptor in (bell, inbox.messages_fd, outboxes.news_fd, *inbox.door_fds):
             poller.register(descriptor, select.POLLIN)
         tend_at, drained = 0.0, False
         while not self._stopping:
@@ -170,8 +201,10 @@ class LiveDriver:
                 if descriptor == bell:
                     self._bell.recv(4096)
                     self._rung = False
+                elif descriptor == outboxes.news_fd:
+                    guarded(outboxes.serve)
                 elif descriptor != inbox.messages_fd:
-                    tend_at = 0.0
+                    guarded(self._answer_door, driven)
             now = self.now()
             drained = self._receive(driven)
             if now >= self._tick_at:
@@ -182,22 +215,37 @@ class LiveDriver:
 
     def _receive(self, driven: Driven) -> bool:
         """Returns whether the inbox is now empty."""
-        for _ in range(_TURNS_BEFORE_TIMERS):
+        for turn in range(1, _TURNS_BEFORE_TIMERS + 1):
             self._reading = True
             messages = self._inbox.receive(_MESSAGES_PER_TURN)
             for message in messages:
                 guarded(driven.receive, message)
             self._reading = False
             if self._unsent:
-                guarded(self._outboxes.send_all, self._unsent)
+                guarded(self._send_unsent)
             if not messages:
                 return True
+            if turn % _TURNS_BEFORE_CONNECTIONS == 0:
+                guarded(self._answer_door, driven)
+                guarded(self._outboxes.serve)
         return False
 
-    def _tend(self, driven: Driven) -> None:
-        if turned_away := self._inbox.answer_door():
+    def _answer_door(self, driven: Driven) -> None:
+        now = self.now()
+        if now - self._tended_at > _STALL_S:
+            self._stall_ended_at = now
+        if turned_away := self._inbox.answer_door(was_stalled=now - self._stall_ended_at < _STALL_S):
             driven.turned_away(turned_away)
-        for to, why in self._outboxes.tend():
+
+    def _tend(self, driven: Driven) -> None:
+        self._answer_door(driven)
+        self._tended_at = self.now()
+        refusals, lost, unreached = self._outboxes.tend()
+        for to, why in refusals:
             driven.refused(to, why)
-        if peers := self._outboxes.take_lost():
-            driven.hung_up(peers)
+        if lost:
+            driven.hung_up(lost)
+        if unreached:
+            driven.unreached(unreached)
+        if self._descriptors.tend():
+            driven.ran_short(describe_limit())

@@ -1,8 +1,11 @@
 """Messages in and out: envelopes, heartbeats, and what never reaches a machine."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
 
 from msgspec import Raw
 from msgspec.structs import force_setattr
@@ -29,7 +32,7 @@ from ...fsm.barrier.protocol import Knock
 from ...fsm.effects import NODE, Send
 from ...fsm.engine import Asked
 from ...fsm.peer.index import PeerIndex
-from ...fsm.peer.machine import PEER, Departed, PeerGone, Unreachable
+from ...fsm.peer.machine import DEAD, PEER, RETIRED, Departed, Peer, PeerGone, Unreachable
 from ...fsm.request.attempt import ATTEMPT
 from ...fsm.request.request import REQUEST
 from ...fsm.room.gate import TicketGate
@@ -41,6 +44,7 @@ from ...fsm.room.sharding import Place
 from ...fsm.router.booking import BOOKING
 from ...fsm.router.protocol import Book, Standing
 from ...fsm.router.router import ROUTER
+from ...fsm.table import Entity
 from ...fsm.worker.hints import COORDINATOR, HINTS, CacheWanted, Probe, WorkerList
 from ...fsm.worker.protocol import Leave
 from ...fsm.worker.registration import REGISTRATION
@@ -84,15 +88,32 @@ class Handshake(Message):
     data: bytes
 
 
+@dataclass(slots=True)
+class _Outage:
+    """A run of failures to connect to one peer."""
+
+    since: float
+    times_heard: int = 0
+    """How often the peer was heard between two of the failures."""
+    was_heard: bool = False
+    """Whether it has been heard since the last one."""
+
+
 _FOR_LISTENERS = (Handshake, *HINTS)
 _NODE_CODEC = EventCodec((Ping, Pong, Goodbye, NotHere, Outranked, Find, Present, Knock, *_FOR_LISTENERS))
+_HEARTBEATS = (Ping, Pong, Present)
 _COORDINATORS = (WORKER.name, ROUTER.name, REQUEST.name, ATTEMPT.name)
 _FROM_AN_OFFICE = (Ping, Probe, CacheWanted, WorkerList)
 """A ping too, since that is how a worker learns where the office has moved."""
 _MISDELIVERED, _NO_COORDINATOR = "for another incarnation", "for a coordinator that has not started"
 _DEPOSED = "from a deposed leader"
 _EXPECTED = (_MISDELIVERED, _NO_COORDINATOR, _DEPOSED, LATE_FRAME)
-_REFUSALS_REMEMBERED = 1024
+_PEERS_REMEMBERED = 4096
+_HEARD_BUT_UNREACHED = 2
+"""When a partition heals we may hear a peer once before our next attempt to connect to it, but not twice."""
+_SHORTAGE_LOGGED_EVERY_S = 60
+
+T = TypeVar("T")
 
 _logger = logging.getLogger("kvratchet")
 
@@ -119,6 +140,13 @@ class Switchboard:
             PeerIndex(host.engine, ATTENDANCE, lambda seat: (seat.data.address,) if seat.state == KNOCKING else ()),
         )
         """The entities that know only an address or a name, and no peer yet."""
+        self._gone: dict[str, None] = {}
+        """The latest peers that have left or been retired, until they are heard again."""
+        self._unreached: dict[str, _Outage] = {}
+        self._shortage_logged_at = -math.inf
+        self._probed: dict[str, str] = {}
+        """The peers that are being probed, each with where its messages go."""
+        host.engine.watch(PEER, self._forget_if_gone)
         host.liveness.always_beats = leader is not None
         host.perform(Send, self._perform_send)
         host.on_beat = self._ping
@@ -135,12 +163,19 @@ class Switchboard:
             and (machine in MEMBER_MACHINES or isinstance(message, _FROM_AN_OFFICE))
         ):
             office = host.office
-        body, epoch = Raw(encode(message)), host.epoch if office else 0
-        data = encode(Envelope(PROTOCOL_VERSION, host.peer, to, machine, key, body, cause_seq, unheard, office, epoch))
+        body, epoch = encode(message), host.epoch if office else 0
+        data = encode(
+            Envelope(PROTOCOL_VERSION, host.peer, to, machine, key, Raw(body), cause_seq, unheard, office, epoch)
+        )
         if len(data) > MAX_MESSAGE_BYTES:
             raise ValueError(f"{type(message).__name__} takes {len(data):,} bytes; the limit is {MAX_MESSAGE_BYTES:,}")
-        if route is not None:
-            host.driver.send(route, data)
+        if route is None:
+            return
+        if type(message) in _HEARTBEATS:  # Only the latest of each kind is worth sending.
+            host.driver.send(route, data, hash((to, office, type(message))), is_heartbeat=True)
+        else:
+            is_gone = to in self._gone and not self._liveness.is_watched(to)
+            host.driver.send(route, data, hash((to, office, machine, key, cause_seq, body)), is_gone=is_gone)
 
     def hint(self, to: str, key: str, message: Message) -> None:
         self.send(to, NODE, key, message)
@@ -153,7 +188,20 @@ class Switchboard:
         self.send(peer, NODE, "", Goodbye())
 
     def tick(self) -> None:
-        self._host.tick()
+        """Runs the node's timers. Around a beat it also reads and renews the probes, without the node's lock."""
+        host, liveness, beats = self._host, self._liveness, self._liveness.beats
+        # A probe needs most of a beat, or a handshake that is still under way would look like a busy peer.
+        if self._probed and host.driver.now() >= liveness.next_beat - host.timeouts.heartbeat / 4:
+            busy = set(host.driver.busy_peers())
+            with host.lock:
+                for peer, route in self._probed.items():
+                    if route in busy:
+                        liveness.note_busy(peer)
+        host.tick()
+        if liveness.beats != beats:
+            with host.lock:
+                self._probed = {peer: self.finder.route(peer) or peer for peer in liveness.to_probe()}
+            host.driver.probe(list(self._probed.values()))
 
     def receive(self, message: bytes) -> None:
         host = self._host
@@ -174,6 +222,12 @@ class Switchboard:
         with self._host.lock:
             self.drop("a control connection failed its handshake", connections)
 
+    def ran_short(self, why: str) -> None:
+        now = self._host.driver.now()
+        if now - self._shortage_logged_at >= _SHORTAGE_LOGGED_EVERY_S:
+            self._shortage_logged_at = now
+            _logger.error("%s: %s", self._host.peer, why)
+
     def refused(self, to: str, why: str) -> None:
         """Fails what waits for that peer or address now, rather than at its deadline."""
         host = self._host
@@ -182,9 +236,7 @@ class Switchboard:
                 return
             failure = Failure("unreachable", loggable(f"cannot talk to {to}: {why}"), to)
             if self._refusals_logged.get(to) != why:
-                self._refusals_logged[to] = why
-                if len(self._refusals_logged) > _REFUSALS_REMEMBERED:
-                    del self._refusals_logged[next(iter(self._refusals_logged))]
+                _remember(self._refusals_logged, to, why)
                 _logger.error("%s %s", host.peer, failure.message)
             if self._liveness.is_watched(to):
                 host.submit(PEER, to, Unreachable(failure))
@@ -193,6 +245,22 @@ class Switchboard:
                 for entity in index.entities(targets):
                     host.submit(index.population.machine, entity.key, PeerGone(failure))
 
+    def unreached(self, peers: list[tuple[str, float]]) -> None:
+        """Logs an error for a peer whose messages keep arriving while we cannot connect to it."""
+        for peer, since in peers:
+            with self._host.lock:
+                outage = self._unreached.get(peer)
+                if outage is None or outage.since != since:
+                    _remember(self._unreached, peer, outage := _Outage(since))
+                was_heard, outage.was_heard = outage.was_heard, False
+                outage.times_heard += was_heard
+            if was_heard and outage.times_heard == _HEARD_BUT_UNREACHED:
+                _logger.error(
+                    "%s hears %s but cannot connect to it; check its advertise=, and that its port is open to us",
+                    self._host.peer,
+                    loggable(peer),
+                )
+
     def hung_up(self, peers: list[str]) -> None:
         host = self._host
         with host.lock:
@@ -200,6 +268,12 @@ class Switchboard:
                 now = host.now()
                 self._liveness.hang_up(peers, now)
                 host.settle(now)
+
+    def _forget_if_gone(self, before: Entity[Peer], after: Entity[Peer]) -> None:
+        if after.state in (RETIRED, DEAD) and after.state != before.state:
+            _remember(self._gone, after.key, None)
+            self._unreached.pop(after.key, None)
+            self._host.driver.forget(after.key)
 
     def _perform_send(self, send: Send, asked: Asked) -> None:
         if not isinstance(send.message, Message):  # pyright: ignore[reportUnnecessaryIsInstance]
@@ -214,7 +288,8 @@ class Switchboard:
             self.send(self._leader, NODE, "", self._present)
 
     def _refuse(self, sender: str, dialled: str, why: str) -> None:
-        self._host.driver.send(sender, encode(Refusal(REFUSAL, self._host.peer, dialled, why)))
+        refusal = encode(Refusal(REFUSAL, self._host.peer, dialled, why))
+        self._host.driver.send(sender, refusal, hash(refusal))
 
     def _dispatch_foreign(self, data: bytes) -> str | None:
         """What is not an envelope of our version."""
@@ -274,6 +349,9 @@ class Switchboard:
         if not isinstance(event, Message):
             return "not declared as a message"
 
+        self._gone.pop(sender, None)
+        if sender in self._unreached:
+            self._unreached[sender].was_heard = True
         if not envelope.unheard or type(event) is Pong:
             self._hear(sender, envelope, event, now)
         if population is None:
@@ -330,6 +408,13 @@ class Switchboard:
             force_setattr(event, "sender", sender)
             listener(event, now)
         return None
+
+
+def _remember(by_peer: dict[str, T], peer: str, value: T) -> None:
+    """Sets an entry, and drops the oldest if there are too many."""
+    by_peer[peer] = value
+    if len(by_peer) > _PEERS_REMEMBERED:
+        del by_peer[next(iter(by_peer))]
 
 
 def _is_ping(envelope: Envelope) -> bool:

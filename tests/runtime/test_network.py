@@ -13,7 +13,7 @@ from remote import Remote, two_hosts
 
 from kvratchet.events.codec import MAX_MESSAGE_BYTES
 from kvratchet.fsm.room import gate
-from kvratchet.runtime import Node, Status, TransferError
+from kvratchet.runtime import Node, Status, Timeouts, TransferError
 from kvratchet.runtime.hosting import switchboard
 from kvratchet.transports.address import make_site, split_address
 from kvratchet.transports.control.connection import key_pair
@@ -94,6 +94,12 @@ def test_two_hosts_listen_everywhere_and_advertise_one_address_but_loopback_will
 def test_a_rank_with_other_settings_than_its_leader_is_told_which(caplog):
     with Node("p", world_size=2) as leader, Node("p", rank=1, world_size=4, leader=leader.address):
         eventually(lambda: "world_size is 4 on p:1 and 2 on its leader" in caplog.text)
+
+
+def test_a_peer_that_reaches_us_but_advertises_a_closed_port_is_named_in_an_error(caplog):
+    with Node("p") as p, Node("d", advertise=free_address(), timeouts=Timeouts(resend=0.05)) as d:
+        d.receiver(1, d.register("kv", filled()), [1], source=p.address)
+        eventually(lambda: f"hears {d.peer} but cannot connect to it; check its advertise=" in caplog.text)
 
 
 # Wire

@@ -7,19 +7,24 @@ from collections.abc import Iterator
 import zmq
 from zmq.utils import z85
 
+from ..address import IP
+
 Socket = zmq.Socket[bytes]
+Keys = tuple[bytes, bytes]
 
 BUNDLE_MESSAGES = 256
 """Each frame is a bundle: a MessagePack list of up to this many messages for one peer."""
 FAILED_EVENTS = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
-_EVENTS, _POLLIN = zmq.EVENTS, zmq.POLLIN.value
+NO_DESCRIPTORS = 500
+"""The status with which a node that has too few file descriptors ends a handshake."""
+_EVENTS, _POLLIN, _POLLOUT = zmq.EVENTS, zmq.POLLIN.value, zmq.POLLOUT.value
 _EVENT = struct.Struct("=HI")
 _KEEPALIVE = {zmq.TCP_KEEPALIVE: 1, zmq.TCP_KEEPALIVE_IDLE: 10, zmq.TCP_KEEPALIVE_INTVL: 2, zmq.TCP_KEEPALIVE_CNT: 5}
 
 
-def key_pair(key: bytes) -> tuple[bytes, bytes]:
+def key_pair(key: bytes) -> Keys:
     """Public and secret, as ZMQ takes them."""
     secret = z85.encode(hmac.digest(key, b"control", "sha256"))
     return zmq.curve_public(secret), secret
@@ -33,10 +38,25 @@ def new_context(max_sockets: int) -> "zmq.Context[Socket]":
     return context
 
 
+def new_sender(context: "zmq.Context[Socket]", keys: Keys | None, ip: IP) -> Socket:
+    """Returns a socket that is ready to connect to an inbox at that IP address."""
+    socket = context.socket(zmq.PUSH)
+    socket.set(zmq.IPV6, ip.version == 6)
+    if keys is not None:
+        socket.set(zmq.CURVE_SERVERKEY, keys[0])
+        socket.set(zmq.CURVE_PUBLICKEY, keys[0])
+        socket.set(zmq.CURVE_SECRETKEY, keys[1])
+    return socket
+
+
 def watch(context: "zmq.Context[Socket]", socket: Socket, events: int, name: str) -> Socket:
     """Its queue has no bound, since ZMQ would stop all traffic to wait for room in it."""
-    socket.monitor(f"inproc://{name}", events)
     monitor = context.socket(zmq.PAIR)
+    try:
+        socket.monitor(f"inproc://{name}", events)
+    except zmq.ZMQError:
+        monitor.close()
+        raise
     monitor.set(zmq.RCVHWM, 0)
     monitor.connect(f"inproc://{name}")
     return monitor
@@ -46,6 +66,12 @@ def is_readable(socket: Socket) -> bool:
     events = socket.get(_EVENTS)
     assert isinstance(events, int)
     return bool(events & _POLLIN)
+
+
+def is_writable(socket: Socket) -> bool:
+    events = socket.get(_EVENTS)
+    assert isinstance(events, int)
+    return bool(events & _POLLOUT)
 
 
 def news(monitor: Socket) -> Iterator[tuple[int, int]]:

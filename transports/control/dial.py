@@ -1,0 +1,130 @@
+"""One outgoing control connection, from the attempt to make it until it closes."""
+
+import errno
+import os
+import time
+from contextlib import suppress
+from enum import Enum, auto
+from itertools import count
+
+import zmq
+
+from ..address import IP, join_address
+from .connection import FAILED_EVENTS, NO_DESCRIPTORS, Keys, Socket, is_writable, new_sender, news, watch
+
+DESCRIPTORS = 4
+"""What a dial needs until its handshake ends. After that it needs two."""
+
+_FRAMES = 2
+"""ZMQ can only bound its queue in frames, and cannot look into it, so the real queue is the `Backlog`."""
+_WATCHED = (
+    FAILED_EVENTS | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_CONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED
+)
+_CONNECT_S = 2
+_UNACKNOWLEDGED_MS = 10_000
+"""After this a connection is made anew, since TCP's own retries would leave a healed link idle for minutes."""
+_NEEDS_SECRET = "it needs a secret=, and we have none"
+_NOBLOCK = zmq.NOBLOCK.value
+_serials = count()
+
+
+class Stage(Enum):
+    CONNECTING = auto()
+    SHAKING_HANDS = auto()
+    OPEN = auto()
+    ENDED = auto()
+
+
+class Dial:
+    """A ZMQ socket that connects once and never again, so that its owner sees every break.
+
+    Its monitor costs two descriptors, so it is closed after the handshake. From then on a socket that has no
+    room is either full or disconnected. It is only full if ZMQ still has the descriptor that the monitor named.
+    """
+
+    def __init__(self, context: "zmq.Context[Socket]", keys: Keys | None, ip: IP, port: int) -> None:
+        self.stage = Stage.CONNECTING
+        self.began_at = time.monotonic()
+        self.refusal: str | None = None
+        """Why the peer will not have us, if it said so."""
+        self.hang_up: str | None = None
+        """If the peer hung up in the handshake, what it means should that keep happening."""
+        self._has_keys = keys is not None
+        self._descriptor, self._inode = -1, None
+        self._monitor: Socket | None = None
+        self._socket = socket = new_sender(context, keys, ip)
+        try:
+            socket.set(zmq.SNDHWM, _FRAMES)
+            socket.set(zmq.RECONNECT_IVL, -1)
+            socket.set(zmq.TCP_MAXRT, _UNACKNOWLEDGED_MS)
+            self._monitor = watch(context, socket, _WATCHED, f"dial-{next(_serials)}")
+            socket.connect(join_address(str(ip), port))
+        except zmq.ZMQError:
+            self.close()
+            raise
+
+    @property
+    def has_connected(self) -> bool:
+        return self._descriptor >= 0
+
+    def fileno(self) -> int:
+        """Returns the descriptor that signals news. It changes when the handshake ends, and is edge-triggered."""
+        return (self._socket if self._monitor is None else self._monitor).fileno()
+
+    def look(self) -> Stage:
+        """Brings `stage` up to date, and returns it."""
+        if self._monitor is not None:
+            for event, detail in news(self._monitor):
+                self._note(event, detail)
+            if self.stage is Stage.CONNECTING and time.monotonic() - self.began_at > _CONNECT_S:
+                self.stage = Stage.ENDED
+        elif self._inode is None or not (self.has_room() or _inode_of(self._descriptor) == self._inode):
+            self.stage = Stage.ENDED
+        return self.stage
+
+    def stop_monitoring(self) -> None:
+        if self._monitor is not None:
+            self._socket.monitor(None, 0)
+            self._monitor.close()
+            self._monitor = None
+
+    def has_room(self) -> bool:
+        return is_writable(self._socket)
+
+    def send(self, frame: bytes) -> None:
+        with suppress(zmq.Again):  # The connection has just closed, and whatever matters is sent again.
+            self._socket.send(frame, _NOBLOCK)
+
+    def close(self, linger_ms: int = 0) -> None:
+        self._socket.monitor(None, 0)
+        self.stop_monitoring()
+        self._socket.close(linger_ms)
+
+    def _note(self, event: int, detail: int) -> None:
+        if event == zmq.EVENT_CONNECTED:
+            # ZMQ reports a close before it frees the number, so a later event shows if this inode is another's.
+            self.stage, self._descriptor, self._inode = Stage.SHAKING_HANDS, detail, _inode_of(detail)
+            return
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self.stage = Stage.OPEN
+            return
+        if self.stage is Stage.OPEN:
+            self._inode = None  # The next look ends it, so that the owner sees that it was open.
+            return
+        self.stage = Stage.ENDED
+        if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
+            if detail != errno.EAGAIN:  # A frozen peer lets the handshake time out.
+                self.hang_up = "its secret= differs from ours, or it has none" if self._has_keys else _NEEDS_SECRET
+        elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and detail == NO_DESCRIPTORS:
+            self.refusal = "it is at its limit of open files; raise its hard limit (ulimit -Hn, RLIMIT_NOFILE)"
+        elif event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL and detail == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH:
+            self.refusal = "we have a secret= and it has none" if self._has_keys else _NEEDS_SECRET
+        elif event & FAILED_EVENTS:
+            self.refusal = self.refusal or "what listens there is not a kvratchet node"
+
+
+def _inode_of(descriptor: int) -> int | None:
+    try:
+        return os.fstat(descriptor).st_ino
+    except OSError:
+        return None
