@@ -200,6 +200,7 @@ def _add_coordinator(add: _Add) -> None:
         "--stall-timeout": "without progress, after which a worker is abnormal",
         "--heartbeat": "between heartbeats",
         "--suspect": "of silence, after which a worker is abnormal and a router's requests end",
+        "--busy": "of silence, after which that holds even for one whose process is seen to run",
         "--retire": "of silence, after which a worker is dropped",
         "--lease": "of a leader's silence, after which a standby takes over",
     }.items():

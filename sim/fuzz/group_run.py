@@ -9,7 +9,7 @@ from functools import partial
 from ...events.log import LogError
 from ...runtime import BarrierError, Node, WorkerError, WorkerGroup, serve_commands
 from ...runtime.groups.rank import Commands
-from ..faults import Hang, Pause
+from ..faults import Hang, HoldGil, Pause
 from ..world import World
 from .cases import LEADER, Case
 from .groups import Call, GroupSetup
@@ -102,7 +102,7 @@ class GroupRun(LedRun[GroupSetup, Call]):
     def _postponed(self, time: float) -> float:
         """When the leader must have acted on a deadline at `time`. Its own stalls do not count towards that."""
         for fault in sorted(self._plan.faults, key=lambda fault: fault.at_s):
-            if isinstance(fault, Pause | Hang) and LEADER in fault.nodes and fault.at_s <= time + _ROUNDING_S:
+            if isinstance(fault, Pause | HoldGil | Hang) and LEADER in fault.nodes and fault.at_s <= time + _ROUNDING_S:
                 time += fault.for_s if fault.at_s + fault.for_s >= self._world.now() else 0
         return time
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ...fsm.cache.sizing import RankPool
 from ...fsm.worker.protocol import ROLES
-from ..faults import Crash, DamageDisk, Hang, Pause, Shutdown
+from ..faults import Crash, DamageDisk, Hang, HoldGil, Pause, Shutdown
 from ..inputs import File, InputError, open_text, suggestion
 from .roofline import GPUS, blocks_that_fit, estimate_timing, read_architecture
 from .scenario import COORDINATOR, Scenario
@@ -138,7 +138,7 @@ def _contradictions(scenario: Scenario) -> Iterator[tuple[Keys, str]]:
             where: Keys = ["faults", index, "nodes"]
             if node == COORDINATOR and isinstance(fault, Crash | Shutdown):
                 yield where, "the coordinator cannot stop here: the simulated clients live in it"
-            if node == COORDINATOR and isinstance(fault, Pause | Hang) and fault.for_s == math.inf:
+            if node == COORDINATOR and isinstance(fault, Pause | HoldGil | Hang) and fault.for_s == math.inf:
                 yield where, "a pause or hang of the coordinator needs for_s, or no request would ever end"
             if node != COORDINATOR and node not in names:
                 yield where, f"there is no node {node!r}{suggestion(node, [*names, COORDINATOR])}"
