@@ -22,6 +22,7 @@ from ..faults import (
     Fault,
     FaultPlan,
     Hang,
+    HoldGil,
     Partition,
     Pause,
     Shutdown,
@@ -99,6 +100,22 @@ class Case(Struct, frozen=True):
 
 
 def case_of(seed: int) -> Case:
+    return _with_held_gil(_draw_case(seed), random.Random(f"{seed}/gil"))
+
+
+def _with_held_gil(case: Case, chance: random.Random) -> Case:
+    """Turns some pauses into calls that hold the GIL, which peers sit out or not, depending on `busy`."""
+    faults = tuple(
+        HoldGil(nodes=fault.nodes, at_s=fault.at_s, for_s=fault.for_s)
+        if isinstance(fault, Pause) and chance.random() < 0.4
+        else fault
+        for fault in case.plan.faults
+    )
+    timeouts = replace(case.timeouts, busy=chance.choice([6.0, 15.0, 60.0]))
+    return replace(case, plan=replace(case.plan, faults=faults), timeouts=timeouts)
+
+
+def _draw_case(seed: int) -> Case:
     chance = random.Random(f"{seed}/case")
     heartbeat = chance.choice([0.5, 1.0])
     timeouts = Timeouts(

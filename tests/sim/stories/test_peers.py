@@ -1,13 +1,14 @@
 """Stale peers, stray events, clashing ids, and what must not hold other rooms up."""
 
 import pytest
+from clusters import ask, cluster, states
 from stage import FAILED, Post, Side, either, one_sided
 
 from kvratchet.events import LogError
 from kvratchet.events.codec import decode_envelope
-from kvratchet.runtime import Deadlines, Status, TransferError
+from kvratchet.runtime import Deadlines, Status, Timeouts, TransferError
 from kvratchet.runtime.hosting.switchboard import Ping
-from kvratchet.sim import Crash, FailLog, FailWrites, Partition, Pause, SlowWrites
+from kvratchet.sim import Crash, FailLog, FailWrites, HoldGil, Partition, Pause, SlowWrites
 
 # Stale peer
 
@@ -64,6 +65,59 @@ def test_what_waited_out_a_partition_does_not_clear_its_sender(world, p, d, deaf
     assert "Silent" in world.story("d") and "Heard" not in world.story("d")
     world.run(1)
     assert "Heard" in world.story("d")
+
+
+@either
+@pytest.mark.parametrize("held", ["p", "d"])
+@pytest.mark.parametrize("seconds", [7, 25])
+def test_a_room_outlasts_a_call_that_holds_the_gil(world, p, d, held, seconds):
+    sending, receiving = p.sends("a", [1], last=False), d.receives("a", [5, 6], p)
+    world.run(1)
+    world.inject(HoldGil(nodes=[held], for_s=seconds))
+    world.run(seconds + 3)
+    sending.send([2])
+    receiving.wait(1)
+    assert d.holds([5, 6], p, [1, 2])
+
+
+@pytest.mark.parametrize("held", ["d0", "r"], ids=["decode", "coordinator"])
+def test_a_stream_outlasts_a_call_that_holds_the_gil(held):
+    with cluster() as (world, coordinator):
+        request = ask(coordinator, output=50)
+        while request.state != "streaming":
+            world.run(0.01)
+        world.inject(HoldGil(nodes=[held], for_s=40))
+        request.wait(600)
+        assert request.attempts == 1 and set(states(coordinator).values()) == {"normal"}
+
+
+@pytest.mark.parametrize(("busy", "silent_s"), [(60, 60), (12, 12), (3, 5), (0, 5)])
+def test_a_call_that_never_lets_go_of_the_gil_is_suspect_after_busy(world, p, busy, silent_s):
+    d = Side(world, "d", timeouts=Timeouts(busy=busy))
+    p.sends("a", [1], last=False)
+    receiving = d.receives("a", [5, 6], p)
+    world.run(1)
+    world.inject(HoldGil(nodes=["p"]))
+    world.run(silent_s + 1)
+    assert receiving.failure.message == f"p has been silent for {silent_s} s"
+
+
+@pytest.mark.parametrize("held_s", [0, 20])
+@pytest.mark.parametrize(
+    "fault",
+    [Crash(nodes=["p"]), Pause(nodes=["p"]), *(Partition(nodes=["p"], direction=way) for way in ("both", "in", "out"))],
+    ids=repr,
+)
+def test_a_busy_peer_that_dies_stops_or_is_cut_off_is_suspect_as_soon_as_any_other(world, p, d, fault, held_s):
+    p.sends("a", [1], last=False)
+    receiving = d.receives("a", [5, 6], p)
+    world.run(1.5)
+    world.inject(HoldGil(nodes=["p"]))
+    world.run(held_s)
+    assert receiving.failure is None
+    world.inject(fault)
+    world.run(6)
+    assert receiving.failure.code == "peer_silent"
 
 
 # Stray event

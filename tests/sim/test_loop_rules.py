@@ -1,0 +1,46 @@
+"""Mistakes in a simulated test that the world refuses."""
+
+import threading
+import time
+from contextlib import suppress
+
+import pytest
+from hypothesis import given, settings
+from hypothesis.errors import InvalidArgument
+
+from kvratchet.sim import World
+from kvratchet.sim.testing import fault_plans
+
+
+def test_a_real_sleep_is_refused_in_a_loop_and_nowhere_else():
+    real_sleep = time.sleep
+    with pytest.raises(RuntimeError, match=r"loop of n called time\.sleep\(\).*node\.sleep"), World() as world:
+        world.spawn("n", lambda node: (node.sleep(2), time.sleep(0)))
+        world.run(1)
+        time.sleep(0)
+        world.run()
+    assert world.now() == 2 and time.sleep is real_sleep
+
+
+def test_a_thread_that_uses_a_running_world_fails_the_test_even_if_it_hides_the_error():
+    def use(node):
+        with suppress(RuntimeError):
+            node.now()
+
+    def loop(node):
+        (thread := threading.Thread(target=use, args=[node])).start()
+        thread.join()
+
+    with pytest.raises(RuntimeError, match="another thread used a simulated node"), World() as world:
+        world.spawn("n", loop)
+        world.run()
+
+
+def test_fault_plans_refuse_the_default_deadline():
+    @settings(deadline=200, database=None)
+    @given(fault_plans(["p"]))
+    def check(plan):
+        pass
+
+    with pytest.raises(InvalidArgument, match="deadline=None"):
+        check()
