@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
 
 from ..events.event import Event
-from ..events.log import LogError
-from ..events.peers import address_of, check_name, is_peer, rank_name
+from ..events.peers import check_name, is_peer, rank_name
 from ..events.record import Record
 from ..fsm.machine import Machine
 from ..fsm.peer.liveness import Timeouts
@@ -18,7 +17,6 @@ from ..fsm.room.sharding import ALONE, Place
 from ..fsm.room.status import Status
 from ..fsm.table import D, Entity
 from ..transports.address import Site, make_site
-from ..transports.discovery import Listing
 from ..transports.plugin import Transport, check_transport
 from .handles.checks import alias_texts, whole_number
 from .handles.closing import SlowToClose
@@ -30,20 +28,19 @@ from .hosting.log_files import LogChoice, dump
 from .hosting.subscription import subscribe
 from .hosting.switchboard import Switchboard
 from .hosting.work import Handlers, WorkRunner
+from .lifetime import Lifetime
+from .process import track
 from .rooms.agreement import Agreement, AllGather
 from .rooms.desk import Quarantined, RoomDesk
-from .rooms.pool import Pool, QuarantineError, Shard
+from .rooms.pool import Pool, Shard
 from .rooms.room import Blocks, Pools, Receiver, Room, Sender, Starts
-
-_pinned: list[object] = []
-"""Memory that a peer may still write to. Freeing it could corrupt whatever took its place."""
 
 
 class Node(SlowToClose):
     """One process's endpoint: its rooms, its own machines, and its log. Any thread may use it."""
 
     _desk_type: type[RoomDesk] = RoomDesk
-    _logs_failures = True
+    _is_live = True
 
     def __init__(
         self,
@@ -92,7 +89,7 @@ class Node(SlowToClose):
             self._switchboard = Switchboard(host, finder, place, self._leader, drains=plugin.fences is not True)
             self._desk = self._desk_type(host, place, plugin, self._switchboard)
             WorkRunner(host, effects or {})
-            if self._logs_failures:
+            if self._is_live:
                 FailureLog(host)
             plugin.start(driver.site, self._desk.dock)
             plugin._is_taken = True  # pyright: ignore[reportPrivateUsage]
@@ -101,13 +98,16 @@ class Node(SlowToClose):
         """Where peers reach it, with the port that it got."""
         self.peer = host.peer
         """This incarnation's id. As a `source`, it means this incarnation and no successor."""
+        self._lifetime = Lifetime(name, host, self._desk, self._switchboard, self._discovery)
         with host.lock:  # so that nothing is received, and no thread is started twice, before recovery ends
             driver.start(self._switchboard)
             if self._discovery is not None:
                 self._discovery.start(finder.names_changed)
-            host.on_resume.append(self._announce)
-            host.on_depose.append(self._step_down)
+            host.on_resume.append(self._lifetime.announce)
+            host.on_depose.append(self._lifetime.step_down)
             host.begin()
+        if self._is_live:
+            track(self, self._lifetime)
 
     def _make_driver(self, site: Callable[[], Site], log: LogChoice, timeouts: Timeouts) -> Driver:
         from .hosting.live import LiveDriver  # a simulation does without anyio and ZMQ
@@ -279,16 +279,6 @@ class Node(SlowToClose):
         if not leads:
             raise TimeoutError(f"{self.name} is still a standby after {timeout} s")
 
-    def _announce(self) -> None:
-        if self._discovery is not None and not self.rank:
-            self._discovery.publish(Listing(self.name, self._host.driver.incarnation, self.address, self._host.epoch))
-
-    def _step_down(self) -> None:
-        if self._discovery is not None:
-            self._discovery.publish(None)
-        if self._host.durable and self._host.is_running():
-            self._close_roles()
-
     # Time, and the end
 
     def now(self) -> float:
@@ -308,58 +298,12 @@ class Node(SlowToClose):
     def close(self, timeout: float = 5) -> None:
         """Aborts what is unfinished, waits for its blocks, says goodbye and stops every thread.
 
+        It waits up to `timeout` for the blocks and for subscribers, and as long as it takes for the log. A node that
+        is never closed is closed when its process exits, or once it has been dropped and has nothing under way.
+
         Raises `QuarantineError` if some blocks still lack proof; their pools then stay allocated.
         """
-        host, desk = self._host, self._desk
-        with host.lock:
-            first, host.closing = not host.closing, True
-            peers = host.liveness.watched()
-        if not first:
-            host.waits.until(host, lambda: host.closed, None)
-            return
-        try:
-            try:
-                self._wind_down(peers, timeout)
-            finally:
-                desk.close_transport()
-        finally:
-            try:
-                host.stop()
-            finally:
-                if self._discovery is not None:
-                    self._discovery.close()
-                self._pin(desk.release_after_stop())
-
-    def _wind_down(self, peers: Iterable[str], timeout: float) -> None:
-        host, desk = self._host, self._desk
-        with host.lock:
-            if not host.is_running():
-                return
-            self._close_roles()
-            aborts_end_at = host.engine.seq
-        host.waits.until(desk, desk.is_settled, timeout)
-        if host.durable:  # so that what the aborts owe goes out ahead of the goodbye
-            with suppress(LogError):
-                host.wait_stored(aborts_end_at, timeout)
-        with host.lock:
-            for peer in peers:
-                if address_of(peer) != self.address:
-                    self._switchboard.say_goodbye(peer)
-
-    def _close_roles(self) -> None:
-        for close_role in list(self._host.on_close.values()):
-            close_role()
-        self._desk.close_all()
-
-    def _pin(self, unproven: list[Pool]) -> None:
-        if unproven:
-            _pinned.append(self._desk)
-            pools = ", ".join(sorted(repr(pool.name) for pool in unproven))
-            what = f"{len(self._desk.held)} room(s)" if self._desk.held else "the tier copies"
-            raise QuarantineError(
-                f"{what} of {self.name} closed without proof that their writes have stopped,"
-                f" so pool {pools} stays allocated; do not reuse it"
-            )
+        self._lifetime.close(timeout)
 
     def __repr__(self) -> str:
         return f"<Node {self.peer}>"

@@ -167,7 +167,9 @@ class SimDriver(Process):
         if not self.dead:
             self._scheduler.spawn(self, job)
 
-    def stop(self) -> None:
+    run_apart = run_work
+
+    def stop(self, timeout: float = 0) -> None:
         if not self.dead:
             self._store(None)
             self.unplug()
@@ -199,7 +201,7 @@ class SimNode(Node):
     """The `Node` that users embed, with another driver, and with its rooms watched from outside."""
 
     _desk_type = _AuditedDesk
-    _logs_failures = False
+    _is_live = False
 
     def __init__(self, driver: SimDriver, **options: Any) -> None:
         self.driver = driver

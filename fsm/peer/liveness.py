@@ -116,6 +116,10 @@ class Liveness:
         timeouts = self._timeouts
         self._engine.submit(PEER, peer, Silent(timeouts.suspect, timeouts.retire - timeouts.suspect), now)
 
+    def is_busy(self, peer: str) -> bool:
+        """Returns whether the peer is silent, and is not suspect yet only because its process was seen to run."""
+        return peer in self._suspect_at and self._missed[peer] < self._suspect_at[peer]
+
     def is_unheard(self, peer: str) -> bool:
         return self._missed.get(peer, 0) >= _UNHEARD_BEATS
 

@@ -62,7 +62,7 @@ class CacheWorker(SlowToClose):
             self._follower = Follower(seat, self._commands, rank, world_size, owns_process=False)
             pool._stop_copier, pool._cache_id = partial(self._follower.leave, _CLOSED), seat._id
             pool._memory.note_stream()
-            self._host.driver.run_work(self._serve)
+            self._host.driver.run_apart(self._serve)
 
     def ready(self) -> bool:
         """Whether the leader has announced that every rank has its tiers. Raises `WorkerError` once it has ended."""
@@ -82,7 +82,7 @@ class CacheWorker(SlowToClose):
     def close(self, timeout: float | None = 5) -> None:
         """Nothing touches the pool once this has returned. Raises `QuarantineError` if a copy will not end."""
         self._follower.leave(_CLOSED)
-        if not self._host.waits.until(self, lambda: self._stopped, timeout):
+        if not self._host.waits.until(self, lambda: self._stopped or self._host.is_inherited, timeout):
             raise QuarantineError(f"a tier copy of pool {self._pool.name!r} has not ended; do not reuse the pool")
 
     async def aclose(self, timeout: float | None = 5) -> None:

@@ -65,7 +65,7 @@ class TieredCache(BlockCache, SlowToClose):
             self._commander = Commander(node, name, generation, size, timeout, grace_s=float("inf"))
             self._commander.watcher = self
             self._group = WorkerGroup(node, self._commander, size)
-            self._host.driver.run_work(partial(self._start, sizes, timeout))
+            self._host.driver.run_apart(partial(self._start, sizes, timeout))
 
     def ready(self) -> bool:
         """Whether every rank has allocated its tiers. Raises `WorkerError`, or `ValueError` for a size."""

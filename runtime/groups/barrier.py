@@ -175,7 +175,7 @@ class BarrierLeader(_Side[Barrier, dict[str, Any]]):
         if self._entity.state == RELEASED:  # whoever comes now belongs to the next start
             self._doors.shut(self._id, self._opened)
         elif self._entity.state == MET and self._withheld is not None:
-            self._host.driver.run_work(self._check_and_release)  # reading may run the user's code
+            self._host.driver.run_apart(self._check_and_release)  # reading may run the user's code
         super()._publish()
 
     def _check_and_release(self) -> None:

@@ -130,6 +130,8 @@ class WorkerGroup(SlowToClose):
 
     def close(self, timeout: float | None = 5) -> None:
         """Fails the calls under way and dismisses the ranks. Launched ones are gone when it returns."""
+        if self._node._host.is_inherited:  # The ranks are the parent's.
+            return
         limit_s, busy = wait_limit(timeout), self._commander.disband()
         if self._launcher is None:
             self._commander.wait_disbanded(timeout)

@@ -122,5 +122,8 @@ class Driver(Protocol):
     def run_work(self, job: Callable[[], None]) -> None:
         """Runs a user's effect handler later, beside the others, without the node's lock."""
 
-    def stop(self) -> None:
-        """Sends what is queued, finishes the log writes, and then calls nothing any more."""
+    def run_apart(self, job: Callable[[], None]) -> None:
+        """Runs a job of the library's own later, without the node's lock. It never queues behind another job."""
+
+    def stop(self, timeout: float = 0) -> None:
+        """Sends what is queued, finishes the log writes, and gives subscribers that long. Then it calls nothing."""

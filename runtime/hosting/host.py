@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import count
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from ...events.event import Event
 from ...events.log import DeposedError, Leased, LogError
@@ -73,6 +73,8 @@ class Host:
         self.lock = threading.RLock()
         self.waits = Waits(driver, self.lock, self._has_stopped)
         self.closing = self.closed = False
+        self.is_inherited = False
+        """This process was forked from the one that owns the node."""
         self.is_standby = standby
         """It only folds another's records, until that one's lease runs out."""
         self.is_inert = standby
@@ -152,6 +154,11 @@ class Host:
                 self.is_inert = self.durable
                 self.waits.wake_all()
 
+    def disown(self) -> None:
+        """In a forked child: from now on every call either does nothing or raises."""
+        self.is_inherited = self.closing = self.closed = True
+        cast(Any, self.lock)._at_fork_reinit()  # A thread that the child lacks may have held it.
+
     def store_later(self, chore: Callable[[], None], seconds: float) -> None:
         """Runs it on the thread that writes the log, in place of any earlier one."""
         with self.lock:
@@ -166,7 +173,7 @@ class Host:
 
     def now(self) -> float:
         """The time for a step, with the lock held."""
-        if self.engine.seq != self.engine.whole_seq:
+        if self.engine.seq != self.engine.whole_seq or self.is_inherited:
             self.check_open()
         now = self.driver.now()
         if now > self._tick_at + _STALL_S:
@@ -180,6 +187,10 @@ class Host:
         return not (self.closed or self.is_inert) and self.engine.seq == self.engine.whole_seq
 
     def check_open(self) -> None:
+        if self.is_inherited:
+            raise RuntimeError(
+                f"node {self.engine.node} belongs to the process that this one was forked from; make a new Node here"
+            )
         if self.closing:
             raise RuntimeError(f"node {self.engine.node} is closed")
         if self.is_inert:
@@ -286,19 +297,21 @@ class Host:
         await self.waits.until_async(self.journal, partial(self._is_stored_or_failing, seq), None)
         self._check_stored(seq)
 
-    def stop(self) -> None:
-        """Raises `LogError` if records are left that the log would not take."""
+    def stop(self, timeout: float) -> None:
+        """`timeout` is for subscribers. Raises `LogError` if records are left that the log would not take."""
         with self.lock:
             self.closing = self.closed = True
             self.waits.wake_all()
             if not self.is_inert:
                 self.flush()
-        self.driver.stop()
+        self.driver.stop(timeout)
         self.journal.log.close()
         if self.journal.error is not None and not self.is_inert:
             raise LogError(f"{self.journal.error}; records after {self.journal.stored_seq} are lost")
 
     def _has_stopped(self) -> bool:
+        if self.is_inherited:
+            self.check_open()
         return self.closed or not (self.closing or self.is_running() or (self.is_standby and not self.deposed))
 
     def _is_stored_or_failing(self, seq: int) -> bool:

@@ -1,8 +1,10 @@
 """The live driver: one private thread reads the control channel and keeps the timer."""
 
+import logging
 import math
 import select
 import socket
+import sys
 import threading
 import time
 from collections import deque
@@ -38,6 +40,10 @@ _TURNS_BEFORE_TIMERS = 256
 _TURNS_BEFORE_CONNECTIONS = 4
 _BURST_BYTES = 2**20
 _STALL_S = 0.5
+_LEAST_FOR_SUBSCRIBERS_S = 0.25
+"""They get this long to catch up, even if the wait for blocks has used up the time for closing."""
+
+_logger = logging.getLogger("kvratchet")
 
 
 class LiveDriver:
@@ -74,6 +80,7 @@ class LiveDriver:
         self._storing = Threads(1, "kvratchet-log")
         self._in_order = Threads(1, "kvratchet-subscribers")
         self._working = Threads(WORK_THREADS, "kvratchet-work")
+        self._apart = Threads(sys.maxsize, "kvratchet-job")
 
     def now(self) -> float:
         """Unix time as of the start, advancing steadily whatever happens to the system clock."""
@@ -162,7 +169,10 @@ class LiveDriver:
     def run_work(self, job: Callable[[], None]) -> None:
         self._working.run(job)
 
-    def stop(self) -> None:
+    def run_apart(self, job: Callable[[], None]) -> None:
+        self._apart.run(job)
+
+    def stop(self, timeout: float = 0) -> None:
         self._stopping = True
         self._ring()
         if self._thread is not None:
@@ -176,8 +186,10 @@ class LiveDriver:
         self._bell.close()
         self._clapper.close()
         self._storing.finish()
-        self._in_order.finish()
         self._working.abandon()
+        self._apart.abandon()
+        if not self._in_order.finish(max(timeout, _LEAST_FOR_SUBSCRIBERS_S)):
+            _logger.warning("a subscriber had not caught up when its node closed, and misses the last records")
 
     def _send_unsent(self) -> None:
         self._unsent_bytes = 0

@@ -5,7 +5,9 @@ other threads, and so its nodes, may run on for months.
 """
 
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
@@ -38,12 +40,18 @@ class Threads:
             thread.start()
             self._threads.append(thread)
 
-    def finish(self) -> None:
-        """Returns when every job so far is done, unless it is one of them that calls."""
+    def finish(self, timeout: float = math.inf) -> bool:
+        """Waits until every job so far is done, unless it is one of them that calls.
+
+        Returns False if the time ran out. The jobs that have not begun are then dropped.
+        """
         self._stop()
+        end = time.monotonic() + timeout
         for thread in self._threads:
             if thread is not threading.current_thread():
-                thread.join()
+                thread.join(min(max(0, end - time.monotonic()), threading.TIMEOUT_MAX))
+                self._abandoned = self._abandoned or thread.is_alive()
+        return not self._abandoned
 
     def abandon(self) -> None:
         """Drops the jobs that have not begun, and leaves the others to end by themselves."""

@@ -87,6 +87,8 @@ class RoomDesk:
     def register(self, name: str, layers: Any, shard: Shard | None) -> Pool:
         memory = memory_of(id_text(name, "a pool's name"), layers)
         pool = Pool(self, memory, layout_of(memory.name, memory.geometry, shard, self.place))
+        with self.host.lock:  # Also before the other lock, which a forked child may find taken for good.
+            self.host.check_open()
         with self._registering:
             with self.host.lock:
                 self.host.check_open()

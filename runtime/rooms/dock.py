@@ -93,8 +93,10 @@ class Dock:
             return 0
         unstarted = {order.number for _, order in self._awaiting.get(room.data.ticket, ())}
         peers = {write.peer for write in room.data.all_writes() if write.number not in unstarted}
+        is_busy = self._host.liveness.is_busy  # Such a peer reads nothing, and `Timeouts.busy` bounds that.
         try:
-            left_s = deadline_s - max(map(self.transport.idle_s, peers), default=math.inf)
+            idle_s = [0 if is_busy(peer) else self.transport.idle_s(peer) for peer in peers]
+            left_s = deadline_s - max(idle_s, default=math.inf)
         except Exception:  # A plugin's fault must not leave the room without a deadline.
             return 0
         if left_s > 0:
@@ -115,7 +117,7 @@ class Dock:
             self._awaiting.setdefault(write.ticket, deque()).append((event, order))
             if not self._is_awaiting:
                 self._is_awaiting = True
-                self._host.driver.run_work(self._await_events)
+                self._host.driver.run_apart(self._await_events)
         else:
             self._start(order)
 

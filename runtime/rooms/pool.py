@@ -62,12 +62,14 @@ class Pool(SlowToClose):
 
         Raises `QuarantineError` if proof is still lacking by then. The pool then closes once that comes.
         """
-        self._desk.close_pool(self)
-        self._check_closed(self._desk.host.waits.until(self, self._is_closed, timeout))
+        if not self._desk.host.is_inherited:
+            self._desk.close_pool(self)
+            self._check_closed(self._desk.host.waits.until(self, self._is_closed, timeout))
 
     async def aclose(self, timeout: float | None = 5) -> None:
-        self._desk.close_pool(self)
-        self._check_closed(await self._desk.host.waits.until_async(self, self._is_closed, timeout))
+        if not self._desk.host.is_inherited:
+            self._desk.close_pool(self)
+            self._check_closed(await self._desk.host.waits.until_async(self, self._is_closed, timeout))
 
     def __repr__(self) -> str:
         return f"<Pool {self.name}: {self.blocks} blocks, {self.layers} layers>"

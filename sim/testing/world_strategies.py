@@ -1,12 +1,9 @@
 """Strategies for what happens in a world. Each shrinks towards less happening."""
 
 from collections.abc import Iterable, Sequence
-from datetime import timedelta
 from typing import Any
 
-from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.errors import InvalidArgument
 
 from ..faults import (
     Cancel,
@@ -26,7 +23,6 @@ from ..faults import (
 )
 from ..traces.trace import Arrival
 
-_DEFAULT_DEADLINE = timedelta(milliseconds=200)
 _OPTIONS: dict[type[Fault], dict[str, st.SearchStrategy[Any]]] = {
     SlowWrites: {"by_s": st.sampled_from([1.0, 10.0, 60.0])},
     FailWrites: {"land_after_s": st.sampled_from([None, 1.0, 10.0])},
@@ -45,13 +41,6 @@ _OPTIONS: dict[type[Fault], dict[str, st.SearchStrategy[Any]]] = {
 
 def _instants(within_s: float) -> st.SearchStrategy[float]:
     return st.integers(0, 20).map(lambda step: step * within_s / 20)
-
-
-def _check_deadline(plan: FaultPlan) -> FaultPlan:
-    """Refuses Hypothesis's default deadline, under which a test would fail whenever a world happens to be slow."""
-    if settings().deadline == _DEFAULT_DEADLINE:
-        raise InvalidArgument("a world may take longer than the default deadline: add @settings(deadline=None)")
-    return plan
 
 
 def fault_plans(
@@ -80,7 +69,7 @@ def fault_plans(
         delay=share,
         max_delay_s=st.sampled_from([1.0, 10.0]),
         faults=st.lists(faults, max_size=max_faults if chosen else 0).map(tuple),
-    ).map(_check_deadline)
+    )
 
 
 def workloads(

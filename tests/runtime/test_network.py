@@ -151,7 +151,7 @@ def test_garbage_on_either_port_changes_nothing(secret):
         receiver = d.receiver(1, d.register("kv", target), [2], source=p.address)
         eventually(lambda: receiver.poll() is Status.WAITING_FOR_INPUT)
         records = d._host.engine.seq
-        garbage = [b"", b"GET / HTTP/1.1\r\n\r\n", b"KVR1" + noise(200), b"\xff" * 2**20, bytes(2**16), noise(2**20)]
+        garbage = [b"", b"GET / HTTP/1.1\r\n\r\n", b"KVR2" + noise(200), b"\xff" * 2**20, bytes(2**16), noise(2**20)]
         for address in (split_address(d.address), ("127.0.0.1", port)):
             for data in garbage:
                 with suppress(ConnectionError), socket.create_connection(address) as stranger:

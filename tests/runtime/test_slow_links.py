@@ -11,7 +11,7 @@ from helpers import filled
 from stage import Side
 
 from kvratchet.runtime import Deadlines, Node, TransferError
-from kvratchet.sim import Partition, World
+from kvratchet.sim import HoldGil, Partition, World
 from kvratchet.transports.tcp.wire import GRANT
 
 
@@ -33,6 +33,17 @@ def test_a_room_fails_once_its_link_has_stopped():
         with pytest.raises(TransferError, match="waited 2 s for a write to land"):
             sending.wait()
         assert 9 < world.now() <= 11
+
+
+def test_a_write_waits_for_a_receiver_that_holds_the_gil():
+    with World() as world:
+        p, d = Side(world, "p"), Side(world, "d")
+        sending, _ = p.sends("a", [], last=False), d.receives("a", [5], p)
+        world.run(1)
+        world.inject(HoldGil(nodes=["d"], for_s=50))
+        sending.send([1])
+        sending.wait()
+        assert world.now() > 50
 
 
 @contextmanager

@@ -5,11 +5,8 @@ import time
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
-from hypothesis.errors import InvalidArgument
 
 from kvratchet.sim import World
-from kvratchet.sim.testing import fault_plans
 
 
 def test_a_real_sleep_is_refused_in_a_loop_and_nowhere_else():
@@ -34,13 +31,3 @@ def test_a_thread_that_uses_a_running_world_fails_the_test_even_if_it_hides_the_
     with pytest.raises(RuntimeError, match="another thread used a simulated node"), World() as world:
         world.spawn("n", loop)
         world.run()
-
-
-def test_fault_plans_refuse_the_default_deadline():
-    @settings(deadline=200, database=None)
-    @given(fault_plans(["p"]))
-    def check(plan):
-        pass
-
-    with pytest.raises(InvalidArgument, match="deadline=None"):
-        check()

@@ -18,6 +18,8 @@ from .sockets import Pump, configure, hang_up
 from .wire import ARRIVING, GRANT, HANDSHAKE_S, LANDED, Frame, frames, greet_reader
 
 IDLE_S = 30
+_ANSWER_S = 300
+"""For the reader's part of the handshake. It may be busy for long, and the rooms have deadlines of their own."""
 _SMALL_BYTES = 2**16
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
@@ -152,6 +154,7 @@ class _Link:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         connection.settimeout(HANDSHAKE_S)
         connection.connect((str(ip), self._address[1]))
+        connection.settimeout(_ANSWER_S)
         greet_reader(connection, self._outbound.key)
         configure(connection, socket.SO_SNDTIMEO)
         self._descriptor = connection.fileno()

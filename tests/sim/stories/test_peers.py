@@ -154,7 +154,7 @@ def test_a_truncated_message_is_counted_and_the_next_one_works(world, p, d):
     [
         (b"peer\xb0p#1@tcp://", b"peer\xb0p#1@tcp:./"),
         (b"layers\x01", b"layers\xff"),
-        (b"wants\x91\x93\x00\x01\xc0", b"wants\x90"),
+        (b"wants\x91\x94\x00\x01\xc0\xc3", b"wants\x90"),
     ],
     ids=["a source without an address", "negative layers", "no blocks for a pool"],
 )
