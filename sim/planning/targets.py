@@ -59,7 +59,7 @@ def _miss(latency: str, name: str, value: float | None, limit: float, message: s
     return {"latency": latency, "statistic": name, "value": value, "limit": limit, "down": None, "message": message}
 
 
-def good_requests(targets: Targets, measured: Latencies) -> NDArray[np.bool]:
+def good_requests(targets: Targets, measured: Latencies) -> NDArray[np.bool_]:
     """Those that completed, each within the loosest limit on each of its latencies."""
     good = ~np.isnan(measured["e2e_ms"])
     for latency, limits in targets.items():
