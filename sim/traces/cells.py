@@ -28,7 +28,7 @@ class Cells:
     def __init__(self, delimiter: str, unit: str | None) -> None:
         self._delimiter = delimiter
         self._unit = unit
-        self._origin: Any = None
+        self.origin: Any = None
         self.line = 0
         self._shown: set[tuple[str, bool]] = set()
         """Marks, and whether they are decimal, from numbers that leave no doubt."""
@@ -51,9 +51,9 @@ class Cells:
         time = _date(value) if is_date else self._number(value, "a number or a date like 2024-05-12 13:00:00.5")
         if not (is_date or self._unit):
             raise ValueError("a number, so give its unit (s, ms, us or ns), as in --map time=FIELD:ms")
-        self._origin = time if self._origin is None else self._origin
+        self.origin = time if self.origin is None else self.origin
         try:
-            since = time - self._origin
+            since = time - self.origin
         except TypeError:
             raise ValueError("unlike the first time: all are numbers, dates with a zone, or dates without") from None
         return since.total_seconds() if is_date else since / UNITS_PER_S[self._unit or "s"]

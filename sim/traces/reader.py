@@ -16,6 +16,7 @@ from .formats import FORMATS, REQUIRED, Format, mapped_format
 from .recordings import is_bench_result, is_log, trace_of_bench_result, trace_of_log
 from .tables import MAX_TITLE_LINES, Table, csv_table, json_objects, json_table
 from .trace import MAX_TOKENS, Arrival, Trace
+from .units import unit_doubt
 
 MAX_GAP_DAYS = 7
 """Heartbeats go on through a gap, so a row on another clock would keep a run busy for days."""
@@ -82,8 +83,11 @@ def _read_text(path: File, formats: Sequence[Format], image_tokens: int) -> Trac
                     raise InputError(path, number, "a second result begins here: keep one in each file")
                 return trace_of_bench_result(path, first[0][1])
             table = json_table(path, chain(first, objects), formats)
-        trace = Trace.of_lines(_arrivals(path, table, image_tokens), table.format.block_tokens)
-        return replace(trace, format=table.format.name)
+        cells = Cells(table.delimiter, table.format.unit)
+        trace = Trace.of_lines(_arrivals(path, table, cells, image_tokens), table.format.block_tokens)
+    if doubt := unit_doubt(trace, table.format, cells.origin):
+        raise InputError(path, None, doubt)
+    return replace(trace, format=table.format.name)
 
 
 def _start_of_json(lines: list[str]) -> int | None:
@@ -98,8 +102,8 @@ def _start_of_json(lines: list[str]) -> int | None:
     return None
 
 
-def _arrivals(path: File, table: Table, image_tokens: int) -> Iterator[tuple[int, Arrival]]:
-    cells, fields = Cells(table.delimiter, table.format.unit), table.format.fields
+def _arrivals(path: File, table: Table, cells: Cells, image_tokens: int) -> Iterator[tuple[int, Arrival]]:
+    fields = table.format.fields
     others: dict[str, Callable[[Any], Any]] = {"hashes": cells.hashes}
     others |= dict.fromkeys(("time", "first_token", "last_token"), cells.time_s)
     readers = [(meaning, others.get(meaning, cells.count), meaning in REQUIRED) for meaning in fields]

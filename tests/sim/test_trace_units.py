@@ -1,0 +1,82 @@
+import json
+import re
+import shlex
+
+import pytest
+
+from kvratchet.cli.main import main
+from kvratchet.sim.planning import InputError, read_trace
+
+ROWS = {
+    "mooncake": lambda t: {"timestamp": t, "input_length": 600, "output_length": 7, "hash_ids": [1, 2]},
+    "qwen-bailian": lambda t: {"timestamp": t, "input_length": 16, "output_length": 7, "hash_ids": [1], "chat_id": 1},
+    "burstgpt": lambda t: {"Timestamp": t, "Request tokens": 600, "Response tokens": 7},
+    "vidur": lambda t: {"arrived_at": t, "num_prefill_tokens": 600, "num_decode_tokens": 7},
+    "measured-run": lambda t: {"queued_ts": t, "input_toks": 600, "output_toks": 7},
+    "measured in ms": lambda t: ROWS["measured-run"](t) | {"first_token_ts": t + 90, "last_token_ts": t + 210},
+    "measured in s": lambda t: ROWS["measured-run"](t) | {"first_token_ts": t + 0.09, "last_token_ts": t + 0.21},
+}
+
+
+def written(folder, format, first, step, count):
+    (path := folder / "file").write_text("\n".join(json.dumps(ROWS[format](first + step * n)) for n in range(count)))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("format", "first", "step", "count", "duration_s"),
+    [
+        ("mooncake", 0, 0.5, 600, 299.5),
+        ("mooncake", 0, 0.25, 3, 0.5),
+        ("mooncake", 0, 1, 300, 299),
+        ("mooncake", 0, 12.5, 101, 1250),
+        ("mooncake", 1_700_000_000, 30, 3, 60),
+        ("mooncake", 1_700_000_000_000_000, 500_000, 3, 1),
+        ("mooncake", 0, 500_000, 600, 299.5),
+        ("mooncake", 0, 500_000_000, 600, 299.5),
+        ("qwen-bailian", 0, 500, 600, 299.5),
+        ("burstgpt", 0, 1000, 600, 599),
+        ("vidur", 0, 20, 601, 12),
+        ("vidur", 0, 150.5, 101, 15.05),
+        ("vidur", 1_700_000_000_000, 2, 3, 0.004),
+        ("measured-run", 0, 500, 600, 299.5),
+        ("measured in ms", 0, 2, 6, 0.01),
+    ],
+)
+def test_times_in_another_unit_are_refused_with_options_that_read_them(
+    tmp_path, capsys, format, first, step, count, duration_s
+):
+    path = written(tmp_path, format, first, step, count)
+    with pytest.raises(InputError, match=r"the unit of .* is in doubt") as refusal:
+        read_trace(path)
+    options = shlex.split(re.search("give (--map .*);", str(refusal.value))[1])
+    assert main(["trace", str(path), *options, "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["requests"], found["duration_s"]) == (count, duration_s)
+    assert found["block_tokens"] == {"mooncake": 512, "qwen-bailian": 16}.get(format)
+
+
+@pytest.mark.parametrize(
+    ("format", "first", "step", "count", "duration_s"),
+    [
+        ("mooncake", 0, 500, 600, 299.5),
+        ("mooncake", 0, 10, 101, 1),
+        ("mooncake", 0, 0, 100, 0),
+        ("mooncake", 0, 1, 5, 0.004),
+        ("mooncake", 0, 100.5, 101, 10.05),
+        ("mooncake", 0, 15_000, 301, 4500),
+        ("mooncake", 1_700_000_000_000, 1, 101, 0.1),
+        ("burstgpt", 5, 120, 1001, 120_000),
+        ("vidur", 0, 0.001, 601, 0.6),
+        ("vidur", 0, 60, 31, 1800),
+        ("vidur", 1_700_000_000, 600, 31, 18_000),
+        ("measured in s", 0, 600, 31, 18_000),
+    ],
+)
+def test_times_that_fit_their_formats_unit_are_read(tmp_path, format, first, step, count, duration_s):
+    assert read_trace(written(tmp_path, format, first, step, count)).duration_s == duration_s
+
+
+def test_a_unit_that_the_user_gives_is_believed(tmp_path):
+    fields = "time=timestamp:ms,input=input_length,output=output_length"
+    assert read_trace(written(tmp_path, "mooncake", 0, 0.5, 600), map=fields).duration_s == 0.2995
