@@ -48,6 +48,10 @@ def run(arguments: Namespace) -> int:
         chosen = streams_of(stores, arguments.node)  # which refuses a name that no log has
         if arguments.new:
             read_up_to.update({(store.identity, stream): store.end(stream) for store, stream in chosen})
+        else:
+            for store, stream in chosen:
+                if forgotten := store.forgotten(stream):
+                    complain(f"warning: retention has dropped the first {forgotten:,} records of {stream}")
     for look in count():
         with opened(arguments.logs) as stores:  # anew, since a folder gains files
             streams = (

@@ -2,6 +2,7 @@ from argparse import Namespace
 from typing import Any
 
 from ..sim.traces.profile import profile
+from ..sim.traces.retention import requests_text
 from .output import print_json, print_table
 from .planning import checking_input, trace_of, warn
 
@@ -20,7 +21,8 @@ def run(arguments: Namespace) -> int:
 
 
 def _print(found: dict[str, Any]) -> None:
-    print(f"{found['format']}: {found['requests']:,} requests in {found['duration_s']:,.3f} s\n")
+    loss = f", after {requests_text(found['dropped_requests'])} that it has dropped" * (found["dropped_requests"] != 0)
+    print(f"{found['format']}: {found['requests']:,} requests in {found['duration_s']:,.3f} s{loss}\n")
     lengths = [[side, found[f"{side}_tokens"], *found[f"{side}_length"].values()] for side in ("input", "output")]
     print_table(["tokens", "total", *found["input_length"]], lengths)
     if periods := found["rate_over_time"]:

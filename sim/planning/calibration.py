@@ -86,6 +86,7 @@ def calibrate(trace: Trace, scenario: Scenario, executor: Executor) -> dict[str,
         [simulated] = replay([factors])
     timing = {term: ms for term, ms in asdict(timing_at(factors)).items() if ms or term in _TERMS}
     comparison = _comparison(measured, simulated)
+    comparison["warnings"] += trace.warnings
     if loose := ", ".join(compress(guess, is_loose)):
         advice = "trust the timings for loads like its own, or measure batches of more varied sizes and lengths"
         comparison["warnings"].append(f"this run does not pin down {loose}: {advice}")

@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from ...events.event import TAG_FIELD
 from ...events.log import DamagedLogError, LogStore
 from ...events.peers import name_of
-from ...events.reading import Stored, read_store
+from ...events.reading import Stored
 from ...events.record import APPLIED
 from ...fsm.request.request import REQUEST
 from ...fsm.room.hold import HOLD
 from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.sender import SENDER
 from ...fsm.table import NEW
+from ..traces.retention import Dropped, dropped_from, kept_records
 
 _TOLD = (REQUEST, SENDER, RECEIVER)
 _TIMED = {machine.name: machine for machine in (*_TOLD, HOLD)}
@@ -33,21 +34,36 @@ class Stay(NamedTuple):
 
 
 class History:
+    """How long requests and rooms stayed in each state.
+
+    Retention drops the start of each node's stream at another time. Requests therefore count from when every
+    coordinator's stream is kept, and rooms from when every stream is.
+    """
+
     def __init__(self) -> None:
         self.first_at, self.last_at = math.inf, -math.inf
         self.damage: list[str] = []
+        self.dropped: list[tuple[str, Dropped]] = []
+        self.requests_since = self.rooms_since = -math.inf
+        self._requests = self._requests_with_rooms = 0
+        self._followed: set[tuple[str, str, str]] = set()
         self._entered: dict[tuple[str, str, str], tuple[str, float]] = {}
         self._spans: defaultdict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
 
     def read(self, stores: Sequence[LogStore]) -> None:
-        for store in stores:
+        dropped = [dropped_from(store) for store in stores]
+        self.dropped = [each for by_stream in dropped for each in by_stream.items()]
+        self.requests_since = max((each.until for _, each in self.dropped if each.requests), default=-math.inf)
+        self.rooms_since = max((each.until for _, each in self.dropped), default=-math.inf)
+        for store, by_stream in zip(stores, dropped, strict=True):
             try:
-                for record in read_store(store):
+                for record in kept_records(store, by_stream):
                     self.first_at, self.last_at = min(self.first_at, record.time), max(self.last_at, record.time)
                     if record.verdict == APPLIED:
                         self._follow(record)
             except DamagedLogError as error:
                 self.damage.append(str(error))
+        self.first_at = max(self.first_at, self.requests_since)
         for (_, machine, _), (state, since) in self._entered.items():
             self._spans[machine, state].extend((since, self.last_at))
 
@@ -58,13 +74,29 @@ class History:
     def stays(self) -> list[Stay]:
         visits = ((m.name, state, self.spans(m.name, state.name)) for m in _TOLD for state in m.states.values())
         stays = (Stay(name, s.name, float(np.diff(spans).sum()), len(spans), s.waits_for) for name, s, spans in visits)
-        return [stay for stay in stays if stay.total_s]
+        # A page divides by all its requests, so the rooms of a shorter period are scaled up to that many.
+        scale = self._requests / self._requests_with_rooms if self._requests_with_rooms else 1
+        scaled = (s if s.machine == REQUEST.name else s._replace(total_s=s.total_s * scale) for s in stays)
+        return [stay for stay in scaled if stay.total_s]
 
     def _follow(self, record: Stored) -> None:
         machine, is_restart = _TIMED.get(record.machine), record.event[TAG_FIELD] == "Restarted"
         if machine is not None and (record.before != record.after or is_restart):
             entity = (name_of(record.node), record.machine, record.key)
+            if record.before == NEW:
+                self._begin(entity, record)
+            if entity not in self._followed:
+                return
             if (entered := self._entered.pop(entity, None)) is not None and record.before != NEW:
                 self._spans[record.machine, entered[0]].extend((entered[1], record.time))
-            if not (is_restart or machine.states[record.after].final):
+            if machine.states[record.after].final:
+                self._followed.remove(entity)
+            elif not is_restart:
                 self._entered[entity] = record.after, record.time
+
+    def _begin(self, entity: tuple[str, str, str], record: Stored) -> None:
+        is_request = record.machine == REQUEST.name
+        if record.time >= (self.requests_since if is_request else self.rooms_since):
+            self._followed.add(entity)
+            self._requests += is_request
+            self._requests_with_rooms += is_request and record.time >= self.rooms_since

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from ...fsm.room.hold import DRAINING, FENCING, HELD, HOLD, QUARANTINED
 from ...fsm.table import FAILED
 from ..figures import distribution
 from ..planning.targets import Targets, good_requests, latencies, misses
+from ..traces.retention import requests_text
 from .charts import Mark, Series, Values
 from .history import History
 from .pages import MAX_BINS, goodput_panel, page_of_run, worth_telling
@@ -39,6 +40,8 @@ class _LiveHistory(History):
         super().__init__()
         self.requests: list[_Request] = []
         self.marks: list[Mark] = []
+        self.left_out = 0
+        """Requests that one coordinator's stream keeps, from a time that another's has dropped."""
         self._open: dict[tuple[str, str], _Request] = {}
         self._suspects: dict[tuple[str, str], int] = {}
         self._writers: dict[str, str] = {}
@@ -56,6 +59,9 @@ class _LiveHistory(History):
             mark = self.marks[at := self._suspects.pop(entity)]
             self.marks[at] = mark._replace(for_s=record.time - mark.at_s)
         elif record.machine == REQUEST.name and record.event[TAG_FIELD] == "Submitted":
+            if record.time < self.requests_since:
+                self.left_out += 1
+                return
             task = record.event["task"]
             tokens = task.get("prompt_tokens", 0), task.get("output_tokens", 0)
             self._open[entity] = _Request(task.get("id", ""), record.time, tokens)
@@ -74,8 +80,8 @@ class _LiveHistory(History):
             self.requests.append(self._open.pop(entity))
 
 
-def live_page(stores: Sequence[LogStore], targets: Targets) -> tuple[str, list[str]]:
-    """Of the requests that began and ended within the logs. Also returns the damage that it met."""
+def live_page(stores: Sequence[LogStore], targets: Targets) -> tuple[str, list[str], list[str]]:
+    """Returns the page of the requests that began and ended within the logs, the damage met, and what was dropped."""
     history = _LiveHistory()
     history.read(stores)
     if history.first_at == math.inf:
@@ -113,6 +119,7 @@ def live_page(stores: Sequence[LogStore], targets: Targets) -> tuple[str, list[s
         "misses": misses(targets, measured),
         "warnings": [
             *history.damage,
+            *(losses := list(_losses(history))),
             *["no request began and ended in these logs: add the coordinator's"] * (not requests),
         ],
         **dict.fromkeys(("violations", "preemptions", "prefix_hit_ratio")),
@@ -122,10 +129,25 @@ def live_page(stores: Sequence[LogStore], targets: Targets) -> tuple[str, list[s
         at: {"id": (r := requests[at]).id, "line": None, "failure": r.failure, "tokens": r.tokens}
         for at in worth_telling(measured)
     }
-    marks = {(round(m.at_s), m.name): m._replace(at_s=max(0, m.at_s - start)) for m in history.marks}
+    marks = {
+        (round(m.at_s), m.name): m._replace(at_s=max(0, m.at_s - start), for_s=m.for_s + min(0, m.at_s - start))
+        for m in history.marks
+        if m.at_s + m.for_s >= start
+    }
     source = Path(stores[0].name).name + f" and {len(stores) - 1} more" * (len(stores) > 1)
     page = page_of_run(source, summary, targets, measured, panels, [*marks.values()], end_s, history, told, stores)
-    return page, history.damage
+    return page, history.damage, losses
+
+
+def _losses(history: _LiveHistory) -> Iterator[str]:
+    counts = [dropped.requests for _, dropped in history.dropped]
+    count = None if None in counts else sum(filter(None, counts)) + history.left_out
+    if count != 0:
+        yield f"the logs' retention has dropped {requests_text(count)}; the page covers only what came after"
+    if history.rooms_since > history.first_at:
+        stream = max(history.dropped, key=lambda each: each[1].until)[0]
+        since_s = history.rooms_since - history.first_at
+        yield f"retention has dropped early records of {stream}, so rooms count only from {since_s:,.1f} s on"
 
 
 def _level(spans: Values, weights: Values, end_s: float) -> tuple[Values, Values]:

@@ -25,6 +25,7 @@ def profile(trace: Trace) -> dict[str, Any]:
     return {
         "format": trace.format,
         "requests": len(trace),
+        "dropped_requests": trace.dropped_requests,
         "input_tokens": input_tokens,
         "output_tokens": int(trace.output_tokens.sum()),
         "image_tokens": int(trace.image_tokens.sum()),

@@ -133,7 +133,7 @@ def _with_block_size(trace: Trace, given: int | None) -> Trace:
     size = trace.block_tokens
     if given is None and len(trace.misfits(size)) and len(fitting := _fitting_block_sizes(trace)) == 1:
         warning = f"a block size of {size} does not fit its hashes; {fitting[0]} does, and is used"
-        return replace(trace, block_tokens=fitting[0], warnings=[warning])
+        return replace(trace, block_tokens=fitting[0], warnings=[*trace.warnings, warning])
     return replace(trace, block_tokens=given or size)
 
 

@@ -3,17 +3,19 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
 
 from ...events.event import TAG_FIELD
-from ...events.reading import read_log
+from ...events.reading import Stored
 from ...events.record import APPLIED
-from ...events.stores import is_url
+from ...events.stores import is_url, open_log
 from ...fsm.worker.protocol import Task
 from ..inputs import File, InputError
+from .retention import dropped_from, kept_records, requests_text
 from .trace import MAX_TOKENS, Arrival, Trace
 
 _SQLITE_HEADER = b"SQLite format 3\0"
@@ -40,27 +42,48 @@ def is_log(path: File) -> bool:
 
 
 def trace_of_log(path: File) -> Trace:
-    """A record's number counts as its line."""
-    block_sizes: set[int] = set()
+    """Returns the requests of the period that the log has in full. A record's number counts as its line."""
+    with closing(open_log(path, "read")) as store:
+        dropped = dropped_from(store)
+        coordinators = [each for each in dropped.values() if each.requests != 0]
+        # Where several coordinators share a log, an earlier start would give a period with only some of the traffic.
+        since = max((each.until for each in coordinators if each.requests), default=-math.inf)
+        block_sizes = {size for each in dropped.values() for size in each.block_sizes}
+        lacking = sum(each.requests or 0 for each in coordinators)
 
-    def arrivals() -> Iterator[tuple[int, Arrival]]:
-        for record in read_log(path):
-            event = record.event
-            if record.machine == "worker" and (size := event.get("endpoint", {}).get("block_tokens")):
-                block_sizes.add(size)
-            elif record.machine == "request" and event[TAG_FIELD] == "Submitted" and record.verdict == APPLIED:
-                task = msgspec.convert(event["task"], Task)
-                if max(task.prompt_tokens, task.output_tokens, task.image_tokens) > MAX_TOKENS:
-                    raise InputError(path, record.seq, f"request {task.id!r} has over {MAX_TOKENS:,} tokens")
-                yield (
-                    record.seq,
-                    Arrival(record.time, task.prompt_tokens, task.output_tokens, task.block_hashes, task.image_tokens),
-                )
+        def arrivals() -> Iterator[tuple[int, Arrival]]:
+            nonlocal lacking
+            for record in kept_records(store, dropped):
+                event = record.event
+                if record.machine == "worker" and (size := event.get("endpoint", {}).get("block_tokens")):
+                    block_sizes.add(size)
+                elif record.machine == "request" and event[TAG_FIELD] == "Submitted" and record.verdict == APPLIED:
+                    if record.time < since:
+                        lacking += 1
+                    else:
+                        yield record.seq, _arrival(path, record)
 
-    trace = Trace.of_lines(arrivals(), 0)
+        trace = Trace.of_lines(arrivals(), 0)
+    count = None if any(each.requests is None for each in coordinators) else lacking
+    loss = f"the log's retention has dropped {requests_text(count)}"
     if not len(trace):
-        raise InputError(path, None, "this log holds no requests: give the coordinator's")
-    return replace(trace, format="kvratchet-log", block_tokens=min(block_sizes, default=16))
+        cause = f"{loss}, and it keeps none" if lacking else "this log holds no requests: give the coordinator's"
+        raise InputError(path, None, cause)
+    warning = f"{loss}; the figures cover only what came after. A larger log_gb keeps more"
+    return replace(
+        trace,
+        format="kvratchet-log",
+        block_tokens=min(block_sizes, default=16),
+        dropped_requests=count,
+        warnings=[warning] * (count != 0),
+    )
+
+
+def _arrival(path: File, submitted: Stored) -> Arrival:
+    task = msgspec.convert(submitted.event["task"], Task)
+    if max(task.prompt_tokens, task.output_tokens, task.image_tokens) > MAX_TOKENS:
+        raise InputError(path, submitted.seq, f"request {task.id!r} has over {MAX_TOKENS:,} tokens")
+    return Arrival(submitted.time, task.prompt_tokens, task.output_tokens, task.block_hashes, task.image_tokens)
 
 
 def is_bench_result(row: dict[str, Any]) -> bool:

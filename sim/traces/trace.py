@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 MAX_TOKENS = 100_000_000
 
 _COLUMNS = {
-    "line": "I",
+    "line": "Q",
     "time_s": "d",
     "prompt_tokens": "I",
     "output_tokens": "I",
@@ -41,7 +41,7 @@ class Arrival(Struct, frozen=True, gc=False):
 class Trace:
     """Requests in order of time, from 0. Those of one instant are in the order in which they were given."""
 
-    line: NDArray[np.uint32]
+    line: NDArray[np.uint64]
     time_s: NDArray[np.float64]
     prompt_tokens: NDArray[np.uint32]
     output_tokens: NDArray[np.uint32]
@@ -56,6 +56,8 @@ class Trace:
     source: str = "generated traffic"
     format: str = "generated"
     warnings: list[str] = field(default_factory=list[str])
+    dropped_requests: int | None = 0
+    """Earlier requests that a log no longer keeps. None if their number is unknown."""
 
     @staticmethod
     def of(arrivals: Iterable[Arrival], block_tokens: int) -> "Trace":
