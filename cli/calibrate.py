@@ -1,7 +1,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from ..sim.inputs import open_text
+from ..sim.inputs import read_settings
 from ..sim.planning.scenario_file import read_scenario
 from ..sim.planning.targets import LATENCIES
 from .output import UsageError, print_json, print_table
@@ -14,8 +14,7 @@ def run(arguments: Namespace) -> int:
         trace, scenario = trace_of(arguments), read_scenario(arguments.config)
         if not (scenario.union or scenario.prefill):
             raise UsageError(f"{arguments.config}: describe the run's workers in [union], or [prefill] and [decode]")
-        with open_text(arguments.config) as file:
-            text = file.read()
+        text = read_settings(arguments.config)
         with executor_of(arguments) as executor:
             result = calibration.calibrate(trace, scenario, executor)
         text = calibration.with_timing(text, result["timing"], Path(arguments.config), Path(arguments.out))

@@ -1,5 +1,6 @@
 import logging
 import multiprocessing
+import os
 import re
 import sys
 from argparse import Namespace
@@ -45,7 +46,8 @@ def _outcomes(seeds: range, jobs: int) -> Iterator[Outcome]:
         with without_logging():
             yield from map(run_seed, seeds)
     else:
-        with multiprocessing.get_context("spawn").Pool(jobs, logging.disable) as pool:
+        processes = min(jobs, os.cpu_count() or 1)  # More would only take memory.
+        with multiprocessing.get_context("spawn").Pool(processes, logging.disable) as pool:
             yield from pool.imap(run_seed, seeds, chunksize=10)
 
 

@@ -131,7 +131,7 @@ def _add_run(add: _Add) -> None:
 
 
 def _add_executor(add: _Add) -> None:
-    add("--jobs", type=_count, metavar="N", help="processes to run on (default: one for each core)")
+    add("--jobs", type=_count, metavar="N", help="processes to run on (default, and at most: one for each core)")
     add("--executor", metavar="MODULE:NAME", help="in place of those, a concurrent.futures executor or what makes one")
 
 

@@ -5,6 +5,7 @@ import os
 from argparse import Namespace
 from collections.abc import Generator, Iterable
 from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
@@ -41,6 +42,10 @@ def checking_input(arguments: Namespace) -> Generator[None]:
         raise
     except ValueError as error:
         raise UsageError(str(error)) from None
+    except MemoryError:
+        raise UsageError("the memory ran out: use fewer workers or blocks, or a --window of the trace") from None
+    except BrokenProcessPool:
+        raise UsageError("a simulating process was killed, perhaps for lack of memory: try fewer --jobs") from None
     except OSError as error:
         raise UsageError(f"{error.filename or 'writing the result'}: {error.strerror}") from None
 
@@ -83,7 +88,8 @@ def targets_of(arguments: Namespace) -> Targets:
 
 def executor_of(arguments: Namespace) -> Executor:
     if arguments.executor is None:
-        return ProcessPoolExecutor(arguments.jobs or len(os.sched_getaffinity(0)))
+        cores = len(os.sched_getaffinity(0))
+        return ProcessPoolExecutor(min(arguments.jobs or cores, cores))  # More would only take memory.
     found = imported(arguments.executor)
     try:
         executor = found() if callable(found) else found

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..fsm.worker.protocol import ROLES
+from ..sim.planning.scenario import MAX_WORKERS
 from ..sim.planning.sweeping import columns_of, shape_of, sweep, verdicts
 from .naming import policy_or_name
 from .output import UsageError, complain, print_json, print_table
@@ -43,7 +44,10 @@ def _counts(role: str, given: list[str]) -> list[int]:
     spans = [re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", item) for item in given]
     if not all(span and int(span[1]) <= int(span[2] or span[1]) for span in spans):
         raise UsageError(f"--{role} takes counts of workers, as in 1-4 or 2,4,8, not {','.join(given)!r}")
-    return [count for span in spans if span for count in range(int(span[1]), int(span[2] or span[1]) + 1)]
+    ranges = {range(int(span[1]), int(span[2] or span[1]) + 1) for span in spans if span}
+    if any(counts[-1] > MAX_WORKERS for counts in ranges):
+        raise UsageError(f"--{role}: a pool has 1 to {MAX_WORKERS:,} workers")
+    return sorted(set[int]().union(*ranges))
 
 
 def _rate(text: str) -> float:

@@ -13,6 +13,8 @@ from ..events.stores import shown
 
 File = str | os.PathLike[str]
 
+MAX_SETTINGS_CHARACTERS = 16_000_000
+
 
 class InputError(ValueError):
     """A file cannot be used. The message names it, the line if there is one, and the cause."""
@@ -36,6 +38,16 @@ def open_text(path: File) -> Generator[TextIO]:
         raise InputError(
             path, None, "it is not UTF-8 text; save it as that, or end its name in .gz if gzipped"
         ) from None
+
+
+def read_settings(path: File) -> str:
+    """Returns the whole text of a scenario or a model's config."""
+    with open_text(path) as file:
+        text = file.read(MAX_SETTINGS_CHARACTERS + 1)
+    if len(text) > MAX_SETTINGS_CHARACTERS:
+        limit = f"a scenario or a model's config has at most {MAX_SETTINGS_CHARACTERS:,} characters"
+        raise InputError(path, None, f"{limit}, and this file has more")
+    return text
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ from ...events.log import LogError
 from ...events.tiers import TIERS, Tier
 from ...fsm.request.reservation import PATCH_PIXELS
 from ...runtime import Assignment, Coordinator, Node, Request
+from ...runtime.handles.checks import MAX_BLOCK_HASHES
 from ..engines import Witness
 from ..traces.trace import Trace
 
@@ -77,6 +78,9 @@ class Clients(Witness):
 
     def _submit(self, coordinator: Coordinator, row: int) -> Request:
         trace, image_tokens = self._trace, self._trace.image_tokens.item(row)
+        if trace.hash_count[row] and trace.prompt_tokens.item(row) // self._block_tokens > MAX_BLOCK_HASHES:
+            # The coordinator would refuse them too, but only after they had been computed.
+            raise ValueError(f"its prompt has over {MAX_BLOCK_HASHES:,} blocks with hashes: raise block_tokens")
         return coordinator.submit(
             row,
             prompt_tokens=trace.prompt_tokens.item(row),

@@ -19,6 +19,7 @@ from ..traces.reader import obstacles
 from ..traces.trace import Trace
 from ..world import World
 from .clients import Clients, Served
+from .memory import check_memory
 from .scenario import COORDINATOR, Cache, Group, Scenario
 
 _WAIT_FOR_WORKERS_S = 5
@@ -39,9 +40,10 @@ class Run:
 
 
 def make_world(scenario: Scenario, trace: Trace, seed: int = 0, log: File | None = None) -> World:
-    """Raises `InputError` for a trace that cannot be simulated."""
+    """Raises `InputError` for a trace that cannot be simulated, and `ValueError` for a cluster that is too large."""
     for error in obstacles(trace):
         raise error
+    check_memory(scenario, len(trace))
     network, cache, plan = scenario.network, scenario.cache or Cache(), scenario.fault_plan()
     world = World(
         seed=seed,

@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from ..inputs import File, InputError, open_text
+from ..inputs import File, InputError, read_settings
 from .scenario import MAX_BLOCKS, Estimate, Gpu, Model
 
 _FIGURES = {
@@ -72,8 +72,7 @@ class Architecture(NamedTuple):
 
 
 def read_architecture(path: File) -> Architecture:
-    with open_text(path) as file:
-        text = file.read()
+    text = read_settings(path)
     try:
         fields = msgspec.json.decode(text, type=dict[str, Any])
         config = msgspec.convert(fields | msgspec.convert(fields.get("text_config", {}), dict[str, Any]), _Config)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from ...fsm.cache.sizing import Sizes
+from ...fsm.cache.sizing import RankPool, Sizes
 from ...fsm.request.ledger import KV_WEIGHTS
 from ...fsm.request.policies import CACHE_CREDIT, CONTENTION, DISK_SHARE, HOST_SHARE
 from ...fsm.worker.protocol import ROLES, Role
@@ -19,6 +19,8 @@ from ..tiers import DISK_BYTES_PER_S, HOST_BYTES_PER_S
 COORDINATOR = "coordinator"
 MAX_WORKERS = 10_000
 MAX_BLOCKS = 10_000_000
+MAX_TOTAL_WORKERS = 100_000
+MAX_TOTAL_BLOCKS = 2_000_000_000
 
 _Count = Annotated[int, Meta(ge=1, le=100_000_000)]
 _Amount = Annotated[float, Meta(ge=0, le=1e9)]
@@ -164,6 +166,30 @@ class Scenario(_Table, frozen=True, kw_only=True):
                 named[f"{group.role}-{counts[group.role]}"] = group
                 counts[group.role] += 1
         return named
+
+    def total_workers(self) -> int:
+        return sum(pool.workers for _, pool in self.groups())
+
+    def total_blocks(self) -> int:
+        """Counts the blocks of all workers: of KV, of cache tiers, and those in which prefill receives embeddings."""
+        groups, tiers = self.groups(), 0
+        if self.cache is not None:
+            blocks = self.cache.sizes().plan([RankPool(1, self.model.block_bytes)]).blocks
+            tiers = blocks.get("host", 0) + blocks.get("disk", 0)
+        embeddings = max((pool.blocks for role, pool in groups if role == "encode"), default=0)
+        beside_kv = {"prefill": tiers + embeddings, "union": tiers}
+        return sum(pool.workers * (pool.blocks + beside_kv.get(role, 0)) for role, pool in groups)
+
+    def excess(self) -> str | None:
+        """Returns which limit on the whole cluster it exceeds, if any."""
+        if (workers := self.total_workers()) > MAX_TOTAL_WORKERS:
+            return f"its pools have {workers:,} workers in all, and the limit is {MAX_TOTAL_WORKERS:,}"
+        if (blocks := self.total_blocks()) > MAX_TOTAL_BLOCKS:
+            return (
+                f"its {workers:,} workers have {blocks:,} blocks in all, and the limit is {MAX_TOTAL_BLOCKS:,}:"
+                " use fewer workers, smaller tiers or a larger block_tokens"
+            )
+        return None
 
     def fault_plan(self) -> FaultPlan:
         n = self.network

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from ...fsm.cache.sizing import RankPool
 from ...fsm.worker.protocol import ROLES
 from ..faults import Crash, DamageDisk, Hang, HoldGil, Pause, Shutdown
-from ..inputs import File, InputError, open_text, suggestion
+from ..inputs import File, InputError, read_settings, suggestion
 from .roofline import GPUS, blocks_that_fit, estimate_timing, read_architecture
-from .scenario import COORDINATOR, Scenario
+from .scenario import COORDINATOR, MAX_TOTAL_WORKERS, Scenario
 
 Keys = list[str | int]
 """The way from the top of the file to a value."""
@@ -29,19 +29,21 @@ class _MistakeError(Exception):
 
 def read_scenario(path: File) -> Scenario:
     """Raises `InputError`."""
-    with open_text(path) as file:
-        lines = list(file)
+    text = read_settings(path)
     try:
-        tables = tomllib.loads("".join(lines))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        tables = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         line = re.search(r"at line (\d+)", str(error))
         raise InputError(path, int(line[1]) if line else None, f"not valid TOML: {error}") from None
     try:
-        scenario = _with_hardware(_converted(tables), tables, Path(path).parent)
+        scenario = _converted(tables)
+        if scenario.total_workers() > MAX_TOTAL_WORKERS:  # Both of the next steps list the workers.
+            raise _MistakeError([], str(scenario.excess()))
+        scenario = _with_hardware(scenario, tables, Path(path).parent)
         for where, cause in _contradictions(scenario):
             raise _MistakeError(where, cause)
     except _MistakeError as mistake:
-        raise InputError(path, _line_of(lines, mistake.where), mistake.cause) from None
+        raise InputError(path, _line_of(text.split("\n"), mistake.where), mistake.cause) from None
     return scenario
 
 
@@ -131,6 +133,8 @@ def _contradictions(scenario: Scenario) -> Iterator[tuple[Keys, str]]:
             cache.sizes().plan([RankPool(groups[0].pool.blocks, scenario.model.block_bytes)])
         except ValueError as error:
             yield ["cache", *re.findall(r"^(?:host|disk)_\w+", str(error))], f"[cache]: {error}"
+    if cause := scenario.excess():
+        yield ["cache"] * (cache is not None), cause
     for index, fault in enumerate(scenario.faults):
         if isinstance(fault, DamageDisk) and not (cache and (cache.disk_gb or cache.disk_blocks)):
             yield ["faults", index, "kind"], "damage_disk needs a disk tier: set disk_gb in [cache]"

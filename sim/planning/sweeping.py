@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
-from itertools import product
+from itertools import islice, product
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 from tqdm import tqdm
@@ -14,11 +14,15 @@ from tqdm import tqdm
 from ...fsm.request.policies import POLICIES, Policy
 from ...fsm.worker.protocol import ROLES
 from ..figures import STATISTICS
+from ..traces.reader import obstacles
 from ..traces.trace import Trace
 from .cluster import Cluster, make_world
+from .memory import check_memory, machine_bytes, needed_bytes
 from .scenario import MAX_WORKERS, Group, Scenario
 from .summary import summarise
 from .targets import LATENCIES, Targets, check_targets, unserved
+
+T = TypeVar("T")
 
 MAX_CLUSTERS = 100_000
 _LIFETIMES = 10
@@ -108,20 +112,24 @@ def sweep(
     """What `kvratchet sweep --json` prints. `workers` has the counts to try, by role."""
     _check_inputs(trace, scenario, policies=policies, rates=rates, **(workers or {}))
     check_targets(targets := targets or {})
-    study, rates = _Study(trace, scenario, targets, concurrency, seed), list(dict.fromkeys(rates))
-    policies = list(dict.fromkeys(policies)) or [scenario.routing.policy]
-    for rate, policy in product(rates, policies):  # so that a mistake costs no run
-        make_world(with_policy(scenario, policy)[0], paced(trace, rate, concurrency))
+    study, rates = _Study(trace, scenario, targets, concurrency, seed), _distinct("rates", rates)
+    policies = _distinct("policies", policies) or [scenario.routing.policy]
     counts = _counts_to_try(scenario, workers)
     if (total := len(rates) * len(policies) * prod(map(len, counts))) > MAX_CLUSTERS:
         raise ValueError(f"that makes {total:,} runs, and the limit is {MAX_CLUSTERS:,}")
+    # A mistake should cost no run.
+    for policy in policies:
+        with_policy(scenario, policy)
+    for error in (error for rate in rates for error in obstacles(paced(trace, rate, concurrency))):
+        raise error
     points = [_Point(*point) for point in product(rates, product(*counts), policies)]
     with ExitStack() as stack:
         executor = executor or stack.enter_context(ProcessPoolExecutor())
-        found = _measure_all(study, points, executor)
+        at_once = _runs_at_once(study, points, executor)
+        found = _measure_all(study, points, executor, at_once)
         if one_down:
             fallbacks = (less for point in points if not found[point]["misses"] for _, less in study.without_one(point))
-            found |= _measure_all(study, [less for less in fallbacks if less and less not in found], executor)
+            found |= _measure_all(study, [less for less in fallbacks if less and less not in found], executor, at_once)
     rows = [_row(study, point, found, one_down) for point in points]
     rows.sort(
         key=lambda row: (rates.index(row["rate"]), row["cost"], -row["goodput_per_s"], row["e2e_ms"]["mean"] or 0)
@@ -194,7 +202,7 @@ def _counts_to_try(scenario: Scenario, wanted: Mapping[str, Iterable[int]] | Non
         for role, pool in groups
         if roles.count(role) == 1
     }
-    counts = {role: sorted(set(some)) for role, some in wanted.items()}
+    counts = {role: sorted(_distinct(role, some)) for role, some in wanted.items()}
     for role, some in counts.items():
         if role not in roles:
             raise ValueError(f"the scenario has no [{role}] to sweep: add that table, or leave its counts out")
@@ -209,14 +217,34 @@ def _counts_to_try(scenario: Scenario, wanted: Mapping[str, Iterable[int]] | Non
     return [counts.get(role, [pool.workers]) for role, pool in groups]
 
 
-def _measure_all(study: _Study, points: list[_Point], executor: Executor) -> dict[_Point, dict[str, Any]]:
-    futures = {executor.submit(study.measure, point): point for point in dict.fromkeys(points)}
-    try:
-        done = tqdm(as_completed(futures), total=len(futures), unit="run", leave=False, disable=None)
-        return {futures[future]: future.result() for future in done}
-    finally:
-        for future in futures:
-            future.cancel()
+def _distinct(name: str, given: Iterable[T]) -> list[T]:
+    if len(some := list(islice(given, MAX_CLUSTERS + 1))) > MAX_CLUSTERS:
+        raise ValueError(f"{name} has more to try than the limit of {MAX_CLUSTERS:,} runs")
+    return list(dict.fromkeys(some))
+
+
+def _runs_at_once(study: _Study, points: list[_Point], executor: Executor) -> int:
+    """Returns how many runs fit in memory together. Raises `ValueError` if not even the largest one does."""
+    if not (points and isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor)):
+        return MAX_CLUSTERS  # Another executor may run them on other machines, and each run checks its own.
+    largest = study.scenario.with_groups(study.groups_at(points[-1]))
+    check_memory(largest, len(study.trace))
+    return machine_bytes() // needed_bytes(largest, len(study.trace))
+
+
+def _measure_all(study: _Study, points: list[_Point], executor: Executor, at_once: int) -> dict[_Point, dict[str, Any]]:
+    points, found = list(dict.fromkeys(points)), dict[_Point, dict[str, Any]]()
+    with tqdm(total=len(points), unit="run", leave=False, disable=None) as progress:
+        for start in range(0, len(points), at_once):
+            futures = {executor.submit(study.measure, point): point for point in points[start : start + at_once]}
+            try:
+                for future in as_completed(futures):
+                    found[futures[future]] = future.result()
+                    progress.update()
+            finally:
+                for future in futures:
+                    future.cancel()
+    return found
 
 
 def _row(study: _Study, point: _Point, found: Mapping[_Point, dict[str, Any]], one_down: bool) -> dict[str, Any]:

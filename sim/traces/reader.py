@@ -13,9 +13,10 @@ from ...events.stores import shown
 from ..inputs import File, InputError, open_text
 from .cells import AMBIGUOUS, Cells, is_missing
 from .formats import FORMATS, REQUIRED, Format, mapped_format
+from .lines import Lines, numbered_lines
 from .recordings import is_bench_result, is_log, trace_of_bench_result, trace_of_log
-from .tables import MAX_TITLE_LINES, Table, csv_table, json_objects, json_table
-from .trace import MAX_TOKENS, Arrival, Trace
+from .tables import MAX_TITLE_CHARACTERS, MAX_TITLE_LINES, Table, csv_table, json_objects, json_table
+from .trace import MAX_TOKENS, Arrival, TooLongError, Trace
 from .units import unit_doubt
 
 MAX_GAP_DAYS = 7
@@ -39,7 +40,10 @@ def read_trace(
     if not isinstance(map, str | None) or isinstance(window, str):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise TypeError('map is text, as in "time=at:ms,input=prompt,output=answer", and window is (from_s, to_s)')
     formats = FORMATS if map is None else [mapped_format(map)]
-    trace = trace_of_log(path) if is_log(path) else _read_text(path, formats, image_tokens)
+    try:
+        trace = trace_of_log(path) if is_log(path) else _read_text(path, formats, image_tokens)
+    except TooLongError as error:
+        raise InputError(path, *error.args) from None
     if not len(trace):
         raise InputError(path, None, "it holds no requests")
     trace = _with_block_size(replace(trace, source=shown(path)), block_tokens)
@@ -69,11 +73,11 @@ def obstacles(trace: Trace) -> Iterator[InputError]:
 
 def _read_text(path: File, formats: Sequence[Format], image_tokens: int) -> Trace:
     with open_text(path) as file:
-        lines = dropwhile(lambda line: line[1].isspace(), enumerate(file, 1))
-        head = list(islice(lines, MAX_TITLE_LINES))
+        lines = dropwhile(lambda line: line[1].isspace(), numbered_lines(path, file))
+        head = list(_head(lines))
         if not head:
             raise InputError(path, None, "it holds no requests")
-        if (start := _start_of_json([line.strip() for _, line in head])) is None:
+        if (start := _start_of_json([line[:MAX_TITLE_CHARACTERS].strip() for _, line in head])) is None:
             table = csv_table(path, head, lines, formats)
         else:
             objects = json_objects(path, chain(head[start:], lines))
@@ -88,6 +92,15 @@ def _read_text(path: File, formats: Sequence[Format], image_tokens: int) -> Trac
     if doubt := unit_doubt(trace, table.format, cells.origin):
         raise InputError(path, None, doubt)
     return replace(trace, format=table.format.name)
+
+
+def _head(lines: Lines) -> Lines:
+    """Takes the first lines, among which the header or the first row of JSON must be."""
+    characters = 0
+    for number, line in islice(lines, MAX_TITLE_LINES):
+        yield number, line
+        if (characters := characters + len(line)) > MAX_TITLE_CHARACTERS:
+            return
 
 
 def _start_of_json(lines: list[str]) -> int | None:

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, cast
 
 from ..inputs import File, InputError
 from .formats import Format, plain, recognise, why_unrecognised
+from .lines import MAX_ROW_CHARACTERS, Lines, check_row, whole_text
 
 MAX_TITLE_LINES = 100
-_MAX_CELL_CHARACTERS = 2**28
+MAX_TITLE_CHARACTERS = 1_000_000
 _DELIMITERS = ",;\t|"
 _NUMBER = re.compile(r"\s*\d[\d.,\s]*")
 
-Lines = Iterator[tuple[int, str]]
 Row = tuple[int, Sequence[Any]]
 """A line, and a value or None for each of the format's fields."""
 
@@ -29,8 +29,9 @@ class Table(NamedTuple):
 
 def csv_table(path: File, head: list[tuple[int, str]], rest: Lines, formats: Sequence[Format]) -> Table:
     """`head` is its first lines, which hold the header. What stands above that is a title."""
-    csv.field_size_limit(max(_MAX_CELL_CHARACTERS, csv.field_size_limit()))  # a column may hold whole prompts
-    headers = [(at, d, _split(line, d)) for at, (_, line) in enumerate(head) for d in _DELIMITERS if d in line]
+    csv.field_size_limit(max(2 * MAX_ROW_CHARACTERS, csv.field_size_limit()))  # a column may hold whole prompts
+    short = [(at, line) for at, (_, line) in enumerate(head) if len(line) <= MAX_TITLE_CHARACTERS]
+    headers = [(at, d, _split(line, d)) for at, line in short for d in _DELIMITERS if d in line]
     for at, delimiter, fields in headers:
         if format := recognise(fields, formats):
             for number, line in head[:at]:
@@ -60,7 +61,9 @@ def json_objects(path: File, lines: Lines) -> Iterator[tuple[int, dict[str, Any]
     """One on each line; or else the whole file is one, or an array of them, whose entries then count as lines."""
     first_number, first = next(lines)
     if first.strip() == "{" or first.lstrip().startswith("["):
-        whole = _decoded(path, first_number, first + "".join(line for _, line in lines))
+        whole = _decoded(
+            path, first_number, whole_text(path, first_number, chain([first], (line for _, line in lines)))
+        )
         values = enumerate(cast(list[Any], whole) if isinstance(whole, list) else [whole], 1)
     else:
         rows = ((number, line.strip("\ufeff \t\n")) for number, line in chain([(first_number, first)], lines))
@@ -120,8 +123,17 @@ def _csv_rows(
 ) -> Iterator[Row]:
     # Strict, or a quote that is never closed would take the rest of the file into one cell.
     padded = re.compile(rf'" +(?={re.escape(delimiter)}|$)')
-    lines = (padded.sub('"', line) if '" ' in line else line for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    row_characters = 0
+
+    def counted() -> Iterator[str]:
+        nonlocal row_characters
+        for line in lines:
+            row_characters += len(line)  # A quoted cell may span any number of lines.
+            if row_characters > MAX_ROW_CHARACTERS:
+                check_row(path, number, row_characters)
+            yield padded.sub('"', line) if '" ' in line else line
+
+    reader = csv.reader(counted(), delimiter=delimiter, skipinitialspace=True, strict=True)
     number, width, names = header_line + 1, len(header), list(map(plain, header))
     try:
         for cells in reader:
@@ -137,6 +149,6 @@ def _csv_rows(
                         raise InputError(path, number, f"it has {len(cells)} cells, and the header has {width}")
                     cells += [""] * (width - len(cells))
                 yield number, [None if at is None else cells[at] for at in columns]
-            number = header_line + reader.line_num + 1
+            number, row_characters = header_line + reader.line_num + 1, 0
     except csv.Error as error:
         raise InputError(path, number, f"its quotes do not pair up: {error}") from None

@@ -12,6 +12,8 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 MAX_TOKENS = 100_000_000
+MAX_REQUESTS = 100_000_000
+MAX_HASHES = 1_000_000_000
 
 _COLUMNS = {
     "line": "Q",
@@ -23,6 +25,10 @@ _COLUMNS = {
     "ttft_s": "f",
     "e2e_s": "f",
 }
+
+
+class TooLongError(ValueError):
+    """A trace has too many requests or hashes. The arguments are the line at which it did, and the cause."""
 
 
 class Arrival(Struct, frozen=True, gc=False):
@@ -68,7 +74,10 @@ class Trace:
         columns: dict[str, array[Any]] = {name: array(code) for name, code in _COLUMNS.items()}
         hashes = array("q")
         line, time_s, prompt, output, image, hash_count, ttft_s, e2e_s = (c.append for c in columns.values())
-        for number, arrival in arrivals:
+        for count, (number, arrival) in enumerate(arrivals, 1):
+            if count > MAX_REQUESTS or len(hashes) + len(arrival.block_hashes) > MAX_HASHES:
+                limits = f"{MAX_REQUESTS:,} requests and {MAX_HASHES:,} block ids"
+                raise TooLongError(number, f"a trace has at most {limits}: cut the file before this line")
             line(number)
             time_s(arrival.time_s)
             prompt(arrival.prompt_tokens)

@@ -1,0 +1,67 @@
+"""Reads a trace's text in lines, and refuses one that would not fit in memory before all of it is read."""
+
+import io
+import re
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import TextIO
+
+from ..inputs import File, InputError
+
+MAX_ROW_CHARACTERS = 64_000_000
+"""A row may hold a whole prompt of some million tokens."""
+MAX_ROW_VALUES = 5_000_000
+MAX_WHOLE_CHARACTERS = 500_000_000
+"""Of JSON that is decoded at once: an array of rows, or a result of vLLM's, which has a time for each token."""
+MAX_WHOLE_VALUES = 50_000_000
+_PIECE_CHARACTERS = 2**20
+_BEGINS_WHOLE = re.compile(r'\s*(\[\s*\{|\{.{0,100000}?"(input_lens|total_input_tokens)")')
+
+Lines = Iterator[tuple[int, str]]
+
+
+def numbered_lines(path: File, file: TextIO) -> Lines:
+    for number in count(1):
+        line = file.readline(_PIECE_CHARACTERS)
+        if not line:
+            return
+        yield number, line if len(line) < _PIECE_CHARACTERS else _long_line(path, number, file, line)
+
+
+def whole_text(path: File, first_line: int, lines: Iterable[str]) -> str:
+    """Joins the lines of one JSON value."""
+    text, characters, values = io.StringIO(), 0, 0
+    for line in lines:
+        characters, values = characters + len(line), values + _values_in(line)
+        _check_whole(path, first_line, characters, values)
+        text.write(line)
+    return text.getvalue()
+
+
+def check_row(path: File, line: int, characters: int, values: int = 0) -> None:
+    for size, limit, what in ((characters, MAX_ROW_CHARACTERS, "characters"), (values, MAX_ROW_VALUES, "values")):
+        if size > limit:
+            raise InputError(path, line, f"a row has at most {limit:,} {what}, and this one has more")
+
+
+def _check_whole(path: File, line: int, characters: int, values: int) -> None:
+    for size, limit, what in ((characters, MAX_WHOLE_CHARACTERS, "characters"), (values, MAX_WHOLE_VALUES, "values")):
+        if size > limit:
+            cause = f"JSON that is read whole has at most {limit:,} {what}: save it as JSON Lines, a request on each"
+            raise InputError(path, line, cause)
+
+
+def _long_line(path: File, number: int, file: TextIO, piece: str) -> str:
+    check = _check_whole if _BEGINS_WHOLE.match(piece) else check_row
+    pieces, characters, values = list[str](), 0, 0
+    while piece:
+        pieces.append(piece)
+        characters, values = characters + len(piece), values + _values_in(piece)
+        check(path, number, characters, values)
+        piece = "" if piece.endswith("\n") else file.readline(_PIECE_CHARACTERS)
+    return "".join(pieces)
+
+
+def _values_in(text: str) -> int:
+    """An upper bound. Once decoded, a value takes up to 70 bytes, however short its text is."""
+    return sum(map(text.count, ",;\t|:[{"))
