@@ -75,7 +75,8 @@ def read_architecture(path: File) -> Architecture:
     text = read_settings(path)
     try:
         fields = msgspec.json.decode(text, type=dict[str, Any])
-        config = msgspec.convert(fields | msgspec.convert(fields.get("text_config", {}), dict[str, Any]), _Config)
+        fields |= msgspec.convert(fields.get("text_config", {}), dict[str, Any])
+        config = msgspec.convert(fields, _Config, strict=False)  # so that 4.0 is 4
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(path, None, f"not the config.json of a Llama-like model: {error}") from None
     bits = 16

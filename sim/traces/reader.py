@@ -23,6 +23,8 @@ MAX_GAP_DAYS = 7
 """Heartbeats go on through a gap, so a row on another clock would keep a run busy for days."""
 _JSON = re.compile(r'\{|\[\s*(\{|$)|(?!#|.*"").*\w":')
 """How a row or an array begins, or what is left of a damaged row. A cell of CSV has its quotes doubled."""
+_FEWEST_ROWS_WITH_TOTALS = 6
+"""Among fewer, a request may be the sum of the others by chance."""
 _BLOCK_SIZES = [2**power for power in range(17)]
 
 
@@ -89,9 +91,20 @@ def _read_text(path: File, formats: Sequence[Format], image_tokens: int) -> Trac
             table = json_table(path, chain(first, objects), formats)
         cells = Cells(table.delimiter, table.format.unit)
         trace = Trace.of_lines(_arrivals(path, table, cells, image_tokens), table.format.block_tokens)
+    if line := _line_of_totals(trace):
+        raise InputError(path, line, "this row holds the totals of those above it, and is no request: remove it")
     if doubt := unit_doubt(trace, table.format, cells.origin):
         raise InputError(path, None, doubt)
     return replace(trace, format=table.format.name)
+
+
+def _line_of_totals(trace: Trace) -> int | None:
+    """Returns the last row's line if both its counts are the sums of the others', as at the foot of a spreadsheet."""
+    if len(trace) < _FEWEST_ROWS_WITH_TOTALS:
+        return None
+    last = int(trace.line.argmax())
+    is_sum = (0 < 2 * counts.item(last) == counts.sum() for counts in (trace.prompt_tokens, trace.output_tokens))
+    return trace.line.item(last) if all(is_sum) else None
 
 
 def _head(lines: Lines) -> Lines:

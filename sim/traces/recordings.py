@@ -93,7 +93,7 @@ def is_bench_result(row: dict[str, Any]) -> bool:
 def trace_of_bench_result(path: File, row: dict[str, Any]) -> Trace:
     """A request's place in the lists counts as its line."""
     try:
-        result = msgspec.convert(row, _BenchResult)
+        result = msgspec.convert(row, _BenchResult, strict=False)  # so that 4.0 is 4
         requests = list(zip(*msgspec.structs.astuple(result), strict=True))
     except msgspec.ValidationError as error:
         needs = "a result of vllm bench serve needs --save-detailed, and a version that saves start_times"

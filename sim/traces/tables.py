@@ -15,6 +15,7 @@ from .lines import MAX_ROW_CHARACTERS, Lines, check_row, whole_text
 MAX_TITLE_LINES = 100
 MAX_TITLE_CHARACTERS = 1_000_000
 _DELIMITERS = ",;\t|"
+_SUMMARIES = ("total", "totals", "subtotal", "grand total", "average")
 _NUMBER = re.compile(r"\s*\d[\d.,\s]*")
 
 Row = tuple[int, Sequence[Any]]
@@ -144,6 +145,8 @@ def _csv_rows(
             if is_comment and header_line + reader.line_num > number:
                 raise csv.Error("this comment would take in the lines below it")
             if (first or "".join(cells).strip()) and not (is_header or is_comment):
+                if 0 not in columns and first.strip(" :").casefold() in _SUMMARIES:
+                    raise InputError(path, number, f"a row that begins with {first!r} is no request: remove it")
                 if len(cells) != width:
                     if "".join(cells[width:]).strip() or (len(cells) < width and header[len(cells)].strip()):
                         raise InputError(path, number, f"it has {len(cells)} cells, and the header has {width}")

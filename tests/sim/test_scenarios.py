@@ -70,6 +70,7 @@ MIXTRAL |= {"num_key_value_heads": 8, "vocab_size": 32000, "num_local_experts": 
         (json.loads((MODELS / "llama-3.1-8b.json").read_text()), 8.03, 131_072),
         (json.loads((MODELS / "qwen3-32b.json").read_text()), 32.76, 262_144),
         (MIXTRAL, 46.7, 131_072),
+        (MIXTRAL | {"hidden_size": 4096.0}, 46.7, 131_072),
         ({"text_config": MIXTRAL, "vision_config": {"hidden_size": 1}}, 46.7, 131_072),
     ],
 )

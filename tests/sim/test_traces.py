@@ -117,6 +117,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, how):
         (VIDUR.replace("1.5", '"1,500"').replace("4,", '"4,5",'), ":3: it has '1,500', which may"),
         (VIDUR.replace("1.5", '# a,"b\n1.5').replace("4,", '# 5"\n4,'), ":3: .*would take in the lines below"),
         (f'gth":5,"hash_ids":[1\n{ROW}', ":1: not valid JSON"),
+        (VIDUR + "5,70,2\n6,100,3\n16.5,2000,25", ":7: this row holds the totals"),
+        ("id," + VIDUR.replace("\n", "\na,") + "5,1,1\nAverage,2,400,5", ":6: a row that begins with 'Average'"),
         ("9,9,9\n" + VIDUR, ":1: this row stands above the header"),
         (VIDUR.replace("arrived_at", "arrived"), ":1: it looks like the vidur format, but lacks 'arrived_at'"),
         ("a,b,c\n1,2,3", ":1: no known format has the fields 'a', 'b', 'c': name yours"),
@@ -234,7 +236,7 @@ def test_zero_token_rows_and_a_quiet_start_are_told_and_every_row_is_served():
 
 
 def test_a_result_of_vllm_bench_is_a_measured_run(read):
-    lists = {"start_times": [7, 8.5, 11], "input_lens": [600, 1200, 30], "output_lens": [3, 0, 1]}
+    lists = {"start_times": [7, 8.5, 11], "input_lens": [600, 1200.0, 30], "output_lens": [3, 0, 1]}
     result = lists | {"ttfts": [0.5, 0, 0.25], "itls": [[0.125, 0.125], [], []], "errors": ["", "timed out", ""]}
     trace = read(json.dumps(result | {"generated_texts": ["<b>", "", ""]}))
     assert (trace.format, requests_of(trace)) == ("vllm-bench", [(0, 600, 3), (1.5, 1200, 0), (4, 30, 1)])
