@@ -20,6 +20,7 @@ from ..engines.timing import DEFAULT_TIMING, Timing
 from ..figures import statistic
 from ..inputs import InputError
 from ..traces.trace import Trace
+from .capacity import check_capacity
 from .cluster import Cluster
 from .scenario import Scenario
 from .scenario_file import pool_tables
@@ -116,6 +117,7 @@ def _check(trace: Trace, scenario: Scenario) -> None:
         raise ValueError("one run cannot tell unlike workers apart: calibrate each kind on a run of its own")
     if scenario.faults:
         raise ValueError("a scenario to calibrate has no faults: add them afterwards")
+    check_capacity(trace, scenario)
 
 
 def _replay(trace: Trace, scenario: Scenario, teams: _Teams | None, timing: Timing) -> tuple[Latencies, _Teams]:

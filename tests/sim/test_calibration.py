@@ -65,3 +65,16 @@ def test_a_run_that_the_scenario_cannot_hold_or_that_has_no_token_times_is_refus
             calibrate(run, Scenario(union=WorkerPool(blocks=2)), executor)
         with pytest.raises(ValueError, match="0 requests have token times"):
             calibrate(replace(run, e2e_s=run.e2e_s * np.nan), Scenario(union=WorkerPool()), executor)
+
+
+@pytest.mark.parametrize(
+    ("pool", "complaint"),
+    [
+        (WorkerPool(workers=1, max_sequences=4), "20 requests were being answered at once, .* take 4"),
+        (WorkerPool(workers=1, blocks=4), "prompts of 10,000 tokens .* hold 2,048"),
+    ],
+)
+def test_a_scenario_that_could_not_have_served_the_run_is_refused(pool, complaint):
+    run = Trace.of([Arrival(at / 100, 500, 50, ttft_s=0.1, e2e_s=2) for at in range(20)], 16)
+    with ProcessPoolExecutor(1) as executor, pytest.raises(ValueError, match=complaint):
+        calibrate(run, Scenario(union=pool), executor)
