@@ -8,18 +8,22 @@ GUEST_PACKAGES := busybox-static ibverbs-providers iproute2 kmod libcurl4 libnum
 CLUSTER_PACKAGES := etcd-server iproute2 openssl postgresql
 # Many tests wait on timers and sockets, so one more process than cores.
 IN_PARALLEL = --dist worksteal -n $(shell $(PYTHON) -c 'import os; print(min(8, os.cpu_count() + 1))')
+# The tests start hundreds of processes, each of which would otherwise compile the source and spin BLAS threads.
+quick_tests = PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(1)/pytest -q -m 'not slow' $(IN_PARALLEL)
 ON_LOOPBACK := HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 DOWNLOAD := .venv-vllm-cpu/bin/hf download --quiet --include '*.json' --include '*.txt' --include '*.safetensors'
 have = dpkg-query --show --showformat='$${db:Status-Status}\n' $(1) 2>/dev/null | grep -cx installed | grep -qx $(words $(1))
 
-.PHONY: demo test test-slow test-install test-cluster test-rdma test-vllm lint benchmarks
+.PHONY: demo test test-lowest test-slow test-install test-cluster test-rdma test-vllm lint benchmarks
 
 demo: .venv/base
 	$(BIN)/kvratchet demo
 
-# The tests start hundreds of processes, each of which would otherwise compile the source and spin BLAS threads.
 test: .venv/dev
-	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -m 'not slow' $(IN_PARALLEL)
+	$(call quick_tests,$(BIN))
+
+test-lowest: .venv-lowest/ready
+	$(call quick_tests,.venv-lowest/bin)
 
 test-slow: .venv/dev
 	$(BIN)/pytest -q -m slow
@@ -67,6 +71,12 @@ benchmarks: .venv/dev .venv-aisimulate/ready .venv-peers/ready
 
 .venv/dev: .venv/base
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+.venv-lowest/ready: pyproject.toml constraints.txt tests/support/lowest.py
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) tests/support/lowest.py > .venv-lowest/requirements.txt
+	.venv-lowest/bin/pip install --quiet --no-compile --requirement .venv-lowest/requirements.txt --editable .
 	touch $@
 
 # The plain release is a stub that downloads its wheel from elsewhere.
