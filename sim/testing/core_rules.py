@@ -41,6 +41,13 @@ def core_rules_test(
     blank = machine.blank, repr(machine.blank)
     any_event = event_strategies.events(machine) if events is None else events
 
+    # Old versions of Hypothesis parse the source of a lambda at every step, which takes most of the time.
+    def draws_own_events(_: Any) -> bool:
+        return events is None
+
+    def may_restart(self: Any) -> bool:
+        return self.restarts < 2 and bool(self.log)
+
     class CoreRules(RuleBasedStateMachine):
         def __init__(self) -> None:
             super().__init__()
@@ -55,7 +62,7 @@ def core_rules_test(
         def submit(self, key: str, event: Event) -> None:
             self.live.submit(machine, key, event, self.now)
 
-        @precondition(lambda _: events is None)
+        @precondition(draws_own_events)
         @rule(key=_KEYS, data=st.data())
         def submit_what_the_state_expects(self, key: str, data: st.DataObject) -> None:
             """Without this bias, few runs would get past the first states."""
@@ -71,7 +78,7 @@ def core_rules_test(
             if self.live.timers.earliest < math.inf:
                 self.live.fire_timers(self.now)
 
-        @precondition(lambda self: self.restarts < 2 and self.log)
+        @precondition(may_restart)
         @rule()
         def restart(self) -> None:
             self.restarts += 1
