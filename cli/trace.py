@@ -26,7 +26,7 @@ def _print(found: dict[str, Any]) -> None:
     lengths = [[side, found[f"{side}_tokens"], *found[f"{side}_length"].values()] for side in ("input", "output")]
     print_table(["tokens", "total", *found["input_length"]], lengths)
     if periods := found["rate_over_time"]:
-        peak = max(period["requests_per_s"] for period in periods)
+        peak = max(period["requests_per_s"] for period in periods) or 1  # The rates are rounded, perhaps all to 0.
         print(f"\n{'from s':>12}  requests a second")
         for start_s, rate in (period.values() for period in periods):
             print(f"{start_s:12,.1f}  {rate:9,.3f} {'#' * round(_BAR_WIDTH * rate / peak)}")

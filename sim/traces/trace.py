@@ -122,8 +122,8 @@ class Trace:
         return replace(self, **columns)
 
     def faster(self, rate: float) -> "Trace":
-        if not 0 < rate < math.inf:
-            raise ValueError(f"a rate multiplies the trace's own, so it is above 0, not {rate}")
+        if not 1e-9 <= rate <= 1e9:
+            raise ValueError(f"a rate multiplies the trace's own, so it is above 0, from 1e-9 to 1e9, not {rate}")
         return replace(self, time_s=self.time_s / rate)
 
     def hashes_for(self, row: int, block_tokens: int) -> list[int]:

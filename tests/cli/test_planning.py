@@ -203,3 +203,7 @@ def test_without_the_extra_a_report_says_what_to_install(command, monkeypatch):
         monkeypatch.delitem(sys.modules, module)
     monkeypatch.setitem(sys.modules, "jinja2", None)
     assert "--report needs jinja2" in command("sim", *RUN, "--report", "page.html", status=2)
+
+
+def test_a_trace_whose_rate_rounds_to_zero_is_described(command):
+    assert command("trace", NAME, "--rate", "1e-9").startswith("vidur: 40 requests")

@@ -180,6 +180,12 @@ def test_a_window_and_a_rate(read):
         read(VIDUR, window=(5, 9))
 
 
+@pytest.mark.parametrize("rate", [1e-320, 1e308])
+def test_a_rate_that_would_overflow_the_times_is_refused(read, rate):
+    with pytest.raises(ValueError, match="from 1e-9 to 1e9"):
+        read(VIDUR).faster(rate)
+
+
 def test_images_count_in_tokens(read):
     text = "TIMESTAMP,NumImages,ContextTokens,GeneratedTokens\n2024-10-15T12:00:00.269Z,2,900,5"
     assert read(text, image_tokens=100).image_tokens.tolist() == [200]
