@@ -61,6 +61,7 @@ benchmarks: .venv/dev .venv-aisimulate/ready .venv-peers/ready
 	$(BIN)/python benchmarks/accuracy.py
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/tiers.py
+	$(BIN)/python benchmarks/scaling.py
 	unshare --map-root-user --net .venv-peers/bin/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/simulator.py .venv-aisimulate/bin/aisimulate
 

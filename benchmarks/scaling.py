@@ -7,6 +7,8 @@ Each workload is a generator. It sets up, yields, does the work that is measured
 
 import asyncio
 import gc
+import logging
+import multiprocessing
 import sys
 import time
 from contextlib import ExitStack
@@ -18,6 +20,7 @@ from kvratchet.runtime import BlockAllocator, CacheWorker, Coordinator, Node, Ro
 
 ROUNDS = 5
 PATIENCE_S = 120
+SPAWN = multiprocessing.get_context("spawn")
 
 
 def until(condition):
@@ -118,20 +121,30 @@ def wait_for_a_cache(count):
         yield from _take_turns(count, cache.acquire_async, lambda lease: lease.close())
 
 
-def serve_peers(count):
-    """Each registers with one coordinator, serves a request and leaves."""
-    with Node("coordinator") as c, ExitStack() as stack:
-        coordinator, nodes = Coordinator(c), [stack.enter_context(Node(f"w{number}")) for number in range(count)]
-        yield
-        workers = [Worker(node, "union", coordinator=c.address, max_requests=1) for node in nodes]
-        requests = [coordinator.submit(id, prompt_tokens=1, output_tokens=1) for id in range(count)]
+def _be_peers(count, address, pipe):
+    with ExitStack() as stack:
+        nodes = [stack.enter_context(Node(f"w{number}")) for number in range(count)]
+        pipe.send("ready")
+        pipe.recv()
+        workers = [Worker(node, "union", coordinator=address, max_requests=1) for node in nodes]
         for job in [worker.changes(PATIENCE_S)[0] for worker in workers]:
             job.finish()
-        for request in requests:
+        pipe.recv()
+
+
+def serve_peers(count):
+    """Each registers with one coordinator, serves a request and leaves. They are in a process that is not measured."""
+    with Node("coordinator") as c:
+        coordinator, (pipe, theirs) = Coordinator(c), SPAWN.Pipe()
+        (peers := SPAWN.Process(target=_be_peers, args=(count, c.address, theirs))).start()
+        pipe.recv()
+        yield
+        pipe.send("register")
+        for request in [coordinator.submit(id, prompt_tokens=1, output_tokens=1) for id in range(count)]:
             request.wait(PATIENCE_S)
-        for worker in workers:
-            worker.close()
-        until(lambda: not coordinator.workers())
+        pipe.send("leave")
+        peers.join()
+        assert not coordinator.workers()
         yield
 
 
@@ -164,23 +177,28 @@ WORKLOADS = {
 
 
 def processor_s(workload, count):
+    """In all, and outside the garbage collector, whose full passes begin only once a run has made many objects."""
     next(steps := workload(count))
     gc.collect()
+    marks = []
+    gc.callbacks.append(lambda *_: marks.append(time.process_time()))
     began = time.process_time()
     next(steps)
     used = time.process_time() - began
+    gc.callbacks.pop()
     next(steps, None)
-    return used
+    return used, used - sum(end - start for start, end in zip(marks[::2], marks[1::2], strict=False))
 
 
 def main():
+    logging.getLogger("kvratchet").setLevel(logging.ERROR)
     for workload, count in WORKLOADS.items():
         if workload.__name__ in sys.argv[1:] or not sys.argv[1:]:
             pairs = [(processor_s(workload, count), processor_s(workload, 10 * count)) for _ in range(ROUNDS)]
-            small, large = (median(times) for times in zip(*pairs, strict=True))
-            ratio = median(large / small for small, large in pairs)
+            in_all, outside_gc = (median(large[i] / small[i] for small, large in pairs) for i in (0, 1))
             print(
-                f"{workload.__name__}: {count:,} in {small:.3f} s, ten times that in {large:.3f} s; ratio {ratio:.1f}"
+                f"{workload.__name__}: ten times {count:,} takes {median(large[0] for _, large in pairs):.2f} s,"
+                f" {in_all:.1f} times as long; without garbage collection {outside_gc:.1f}"
             )
 
 

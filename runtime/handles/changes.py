@@ -103,7 +103,7 @@ class Changes(Generic[T]):
     def _take_now(self) -> list[T]:
         with self._host.lock:
             changed, self._changed, self._interrupted = self._changed, {}, False
-            if changed:
+            if changed and not self._host.is_inherited:
                 self._unread.clear()
                 self._collected.clear()
             elif self._host.closed or (self._host.deposed and self._host.durable):

@@ -169,7 +169,7 @@ def _encoded(machine: Machine[Any], entities: list[Entity[Any]]) -> Raw:
 
 def _is_same(ours: Any, theirs: Any) -> bool:
     """Equal is not enough: a Counter equals the dict that it comes back as."""
-    kind: type = PLAIN_TYPES.get(ours.__class__, ours.__class__)
+    kind: type = PLAIN_TYPES.get(ours.__class__) or ours.__class__
     if kind is not theirs.__class__:
         return kind is int and ours == theirs
     if kind in _SCALARS:

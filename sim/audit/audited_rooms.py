@@ -87,9 +87,14 @@ class AuditedSender(AuditedRoom, Sender):
 
 class AuditedReceiver(AuditedRoom, Receiver):
     starts: tuple[int, ...] = ()
+    wants_all = False
+    """Its owner has not said that it wants only a part."""
 
     def _grant(self, indices: Indices, wants: tuple[Want, ...]) -> Destination:
         world = self.driver.world
+        for pool, blocks in zip(self._pools, indices, strict=True) if world._inspects_steps else ():
+            world._auditor.freed(self._desk.held.values(), pool, blocks, f"given to {self._key}")
+        self.wants_all = all(want.ends_request for want in wants)
         self.blocks, self.starts = [list(blocks) for blocks in indices], tuple([want.start for want in wants])
         world._wire.destinations[self._host.peer, self._ticket] = self
         return super()._grant(indices, wants)

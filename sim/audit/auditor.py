@@ -53,13 +53,13 @@ class Auditor:
         stamps = zip(repeat(source), repeat(order.source.first_layer), order.blocks)
         self._stamps[room._pools[order.pool]].update(zip(blocks, stamps, strict=False))
 
-    def freed(self, held: Iterable[Room], pool: Pool, blocks: Iterable[int]) -> None:
+    def freed(self, held: Iterable[Room], pool: Pool, blocks: Iterable[int], how: str = "freed") -> None:
         freed = set(blocks)
         for room in held:
             if isinstance(room, AuditedRoom) and pool in room._pools:
                 early = freed.intersection(room.blocks[room._pools.index(pool)])
                 if early:
-                    what = f"is {room._status.name} and not releasable, but blocks {sorted(early)} were freed"
+                    what = f"is {room._status.name} and not releasable, but blocks {sorted(early)} were {how}"
                     self._blame("reuse", room, what)
 
     def status_changed(self, room: AuditedRoom, before: Status) -> None:
@@ -85,6 +85,8 @@ class Auditor:
             sent = source.sent[pool, layer]
             if position >= len(sent) or sent[position] != source_block:
                 return f"block {block} holds source block {source_block}, which is not the request's block {position}"
+            if room.wants_all and len(sent) > room.starts[pool] + len(room.blocks[pool]):
+                return f"it has only {len(room.blocks[pool])} of the request's {len(sent)} blocks"
         return None
 
     def _blame(self, kind: str, room: AuditedRoom, what: str) -> None:

@@ -67,6 +67,9 @@ class Transfer(Struct, frozen=True):
     aborting_rank: int = 0
     rank_lag_s: float = 0.0
     """How much later than rank 0 each further rank does everything."""
+    partial: bool = True
+    tries_busy_blocks: bool = False
+    """The receiver first asks for blocks that another room still uses."""
 
 
 class Ranks(Struct, frozen=True):
@@ -100,7 +103,30 @@ class Case(Struct, frozen=True):
 
 
 def case_of(seed: int) -> Case:
-    return _with_held_gil(_draw_case(seed), random.Random(f"{seed}/gil"))
+    case = _with_held_gil(_draw_case(seed), random.Random(f"{seed}/gil"))
+    return _with_mistakes(case, random.Random(f"{seed}/mistakes"))
+
+
+def _with_mistakes(case: Case, chance: random.Random) -> Case:
+    """Adds the mistakes of an engine, which the library has to refuse or to work around."""
+    workload = tuple(
+        replace(item, partial=chance.random() < 0.5, tries_busy_blocks=chance.random() < 0.3)
+        if isinstance(item, Transfer)
+        else item
+        for item in case.workload
+    )
+    if case.fleet is None:
+        return replace(case, workload=workload)
+    posts = tuple(replace(post, finishes_early=chance.random() < 0.3) for post in case.fleet.posts)
+    fleet = replace(case.fleet, posts=posts)
+    # A failing worker is only taken out after several requests, and where another can do its work.
+    if (spares := [post for post in posts if post.name.endswith("-1")]) and chance.random() < 0.4:
+        broken = chance.choice(spares)
+        posts = tuple(replace(post, fails_for_s=2 * BUSY_S) if post is broken else post for post in posts)
+        fleet = replace(fleet, posts=posts, policy="round-robin")
+        more = (replace(item, id=item.id + 10, assign=True, fails_at=None) for item in draw_orders(chance, fleet))
+        workload = (*workload, *more)
+    return replace(case, workload=workload, fleet=fleet)
 
 
 def _with_held_gil(case: Case, chance: random.Random) -> Case:

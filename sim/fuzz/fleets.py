@@ -34,6 +34,10 @@ class Post(Struct, frozen=True, repr_omit_defaults=True):
     follows: str | None = None
     upsets: tuple[tuple[Upset, float, float], ...] = ()
     """What it does, when, and for how long."""
+    finishes_early: bool = False
+    """It tries to finish before its KV has come."""
+    fails_for_s: float = 0.0
+    """Until then it fails every request at once."""
 
 
 class Order(Struct, frozen=True, repr_omit_defaults=True):

@@ -59,6 +59,8 @@ class WorkerLoop(_Loop):
         self._allocator = BlockAllocator(self._pool)
         self._blocks: dict[Assignment, list[int]] = {}
         self._begun: set[Assignment] = set()
+        self._is_broken = bool(post.fails_for_s)
+        self.agenda.add(post.fails_for_s, self._recover)
         self._join(started=not post.starts_at_s)
         self.agenda.add(post.starts_at_s, lambda: self.worker.start())
         for upset, at_s, for_s in post.upsets:
@@ -75,6 +77,9 @@ class WorkerLoop(_Loop):
             headless=bool(post.follows), followers=post.followers,
         )  # fmt: skip
         self.worker.report_cache(stored=self.cached)
+
+    def _recover(self) -> None:
+        self._is_broken = False
 
     def _changes(self, timeout: float | None) -> list[Assignment]:
         if not self.worker.stopped:
@@ -108,7 +113,7 @@ class WorkerLoop(_Loop):
             self.agenda.add(self._post.step_s, partial(self._compute, job))
 
     def _admit(self, job: Assignment) -> None:
-        blocks = self._blocks[job] = self._allocator.allocate(2) or []
+        blocks = self._blocks[job] = (not self._is_broken and self._allocator.allocate(2)) or []
         try:
             if not blocks:
                 job.fail("it has no blocks")
@@ -118,6 +123,9 @@ class WorkerLoop(_Loop):
                 job.sender(self._pool)
         except LogError as error:
             job.fail(error)
+        if self._post.finishes_early and job.incoming and not job.outgoing:
+            with suppress(RuntimeError):
+                job.finish(self._memory[blocks[0]].tobytes().rstrip())
 
     def _compute(self, job: Assignment) -> None:
         self.worker.progress()

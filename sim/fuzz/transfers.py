@@ -3,6 +3,7 @@
 # pyright: reportPrivateUsage=false
 
 import random
+from contextlib import suppress
 from functools import partial
 from typing import cast
 
@@ -156,6 +157,8 @@ class TransferLoop:
 
     def _open_receiver(self, transfer: Transfer) -> None:
         source = self._world.node(transfer.source)
+        if transfer.tries_busy_blocks:
+            self._try_busy_blocks(source.address)
         blocks = None if transfer.queues else self._take(None, transfer, transfer.count, state=True)
         owned = list(blocks.items()) if blocks else []
         try:
@@ -165,6 +168,7 @@ class TransferLoop:
                 blocks,
                 source=source.peer if transfer.pins_source else source.address,
                 start=0 if blocks is None else {self.kv: transfer.start},
+                partial=transfer.partial and blocks is not None,
                 request=transfer.request,
                 deadlines=self._case.deadlines,
             )
@@ -178,6 +182,13 @@ class TransferLoop:
         elif blocks is None:
             self._after(2 * transfer.pause_s, partial(self._receive, room, transfer))
 
+    def _try_busy_blocks(self, source: str) -> None:
+        """The auditor reports it if this is not refused."""
+        in_use = (taken for room, owned in self._owned.items() if not room._releasable for taken in owned)
+        if busy := next((blocks for pool, blocks in in_use if pool is self.kv and blocks), None):
+            with suppress(ValueError):
+                self._node.receiver("intruder", self.kv, busy, source=source).close()
+
     def _receive(self, room: Receiver, transfer: Transfer) -> None:
         if room.poll() is not Status.FAILED and (blocks := self._take(room, transfer, transfer.count, state=True)):
-            room.receive(blocks, start={self.kv: transfer.start})
+            room.receive(blocks, start={self.kv: transfer.start}, partial=transfer.partial)

@@ -137,7 +137,7 @@ def test_a_peer_of_a_newer_protocol_is_refused_counted_and_told(monkeypatch):
     envelope = switchboard.Envelope
     monkeypatch.setattr(switchboard, "Envelope", lambda version, *rest: envelope(version + 1, *rest))
     with Node("p") as p, Node("d") as d:
-        with pytest.raises(TransferError, match="it speaks protocol 1 and we speak 2"):
+        with pytest.raises(TransferError, match="it speaks protocol 2 and we speak 3"):
             d.receiver(1, d.register("kv", filled()), [1], source=p.address).wait(4)
         assert p.dropped().keys() == {"another protocol version"} and not p._host.engine.seq
 

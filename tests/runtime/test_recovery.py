@@ -6,7 +6,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-from collections import OrderedDict
+from collections import namedtuple
 from contextlib import closing
 from functools import partial
 
@@ -159,20 +159,23 @@ def test_no_record_is_dropped_while_a_machine_is_left_out(tmp_path):
     assert next(read_log(chatter(path, other))).seq == first and reopened(path, LAMP) == Lamp(8)
 
 
+Pair = namedtuple("Pair", "first second")
+
+
 class Tally(Data):
     counts: dict[str, tuple[float, ...]] | None = None
 
 
 @pytest.mark.parametrize(
     ("counts", "is_kept"),
-    [({"a": (1, math.nan)}, True), ("eight", False), ({"a": [1.0]}, False), (OrderedDict(a=(1.0,)), False)],
+    [({"a": (1, math.nan)}, True), ("eight", False), ({"a": [1.0]}, False), ({"a": Pair(1.0, 2.0)}, False)],
 )
 def test_data_that_a_snapshot_would_alter_keeps_the_whole_log(tmp_path, caplog, counts, is_kept):
     rows = [edge(NEW, Installed, "off", apply=lambda *_: Tally(counts)), edge("off", Removed, "off")]
     machine = Machine("lamp", data=Tally, states=[State("off", rank=0, deadline=NO_DEADLINE)], edges=rows)
     path = chatter(tmp_path / "n.db", machine)
     assert (next(read_log(path)).seq > 1) == is_kept == ("does not fit its annotations" not in caplog.text)
-    assert is_kept or reopened(path, machine).counts is counts
+    assert is_kept or repr(reopened(path, machine).counts) == repr(counts)
 
 
 def test_a_rebuild_does_not_count_the_history_twice(tmp_path):

@@ -6,6 +6,7 @@ from stage import Side
 
 from kvratchet.events import LogError
 from kvratchet.runtime import Status
+from kvratchet.runtime.rooms.claims import Claims
 from kvratchet.sim import (
     Cancel,
     Crash,
@@ -101,7 +102,8 @@ def test_own_machines_and_their_handlers_run_in_virtual_time():
     assert lamp.state == "resting" and lamp.since == pytest.approx(3 + 40, abs=0.01)
 
 
-def test_a_block_given_to_a_second_room_under_a_write_is_caught_without_being_told():
+def test_a_block_given_to_a_second_room_under_a_write_is_caught_without_being_told(monkeypatch):
+    monkeypatch.setattr(Claims, "first_conflict", lambda *_, **__: None)
     with pytest.raises(InvariantError, match=r"blocks \[5\] were given to b@0"), World(fences=False) as world:
         p, d = Side(world, "p"), Side(world, "d")
         world.inject(SlowWrites(nodes=["p"], by_s=5))

@@ -1,5 +1,6 @@
 """An engine's rank with a tiered cache. The test stands in for its model through these commands."""
 
+import atexit
 import hashlib
 import os
 import signal
@@ -33,6 +34,8 @@ def create(rank, world_size, leader, directory):
 
         if rank == on:
             setattr(os, call, one_block_and_no_more)
+        else:  # Its group ends with the other's death, and its goodbye would race with the news of that.
+            atexit.register(os._exit, 0)
 
     torch.manual_seed(rank)
     disk = lambda: f"/proc/{os.getpid()}/fd/{worker._store.disk_descriptor()}"  # noqa: E731

@@ -15,7 +15,7 @@ from kvratchet.fsm.group.protocol import Run
 from kvratchet.fsm.group.rank import BUSY, IDLE, RANK, Rank
 from kvratchet.fsm.peer.machine import PeerHeard
 from kvratchet.fsm.population import Population
-from kvratchet.fsm.request import lineup
+from kvratchet.fsm.request import failure_tracker, lineup
 from kvratchet.fsm.request.attempt import UNFINISHED, OutputBegan
 from kvratchet.fsm.request.ledger import Ledger
 from kvratchet.fsm.request.losses import Losses
@@ -31,10 +31,12 @@ from kvratchet.fsm.room.tally import Tally
 from kvratchet.fsm.router.booking import BOOKING
 from kvratchet.fsm.router.call import CALL
 from kvratchet.fsm.worker.assignment import ASSIGNMENT
-from kvratchet.fsm.worker.worker import WORKER, Moving
+from kvratchet.fsm.worker.worker import WORKER, Failing, Moving
+from kvratchet.runtime import Assignment
 from kvratchet.runtime.groups import barrier
 from kvratchet.runtime.groups.commander import Commander
 from kvratchet.runtime.hosting.finder import Finder
+from kvratchet.runtime.rooms.claims import Claims
 from kvratchet.runtime.serving.cache_reports import CacheFollower
 from kvratchet.sim.engines import ModelledEngine
 from kvratchet.sim.shared_log import SharedLog
@@ -164,6 +166,29 @@ def the_allocator_does_not_wait_for_rooms(patch):
     patch.setattr(Allocator, "unpin", lambda *_: None)
 
 
+@bug("reuse", seed=4)
+def two_rooms_share_a_block(patch):
+    patch.setattr(Claims, "first_conflict", lambda *_, **__: None)
+
+
+@bug("false_success", seed=32)
+def surplus_blocks_are_left_out(patch):
+    miscount = sending.miscount
+    patch.setattr(
+        sending, "miscount", lambda pool, want, *sent: miscount(pool, replace(want, ends_request=False), *sent)
+    )
+
+
+@bug("false_success", seed=20)
+def a_worker_finishes_without_its_kv(patch):
+    patch.setattr(Assignment, "_check_received", lambda *_: None)
+
+
+@bug("stale_peer", "leak", seed=194)
+def a_failing_worker_is_never_tried_again(patch):
+    patch.setattr(failure_tracker, "Failing", lambda why, _: Failing(why, 10**6))
+
+
 @bug("load_drift", seed=1)
 def double_release(patch):
     follow = Ledger._attempt_changed
@@ -218,7 +243,7 @@ def a_release_is_sent_only_once(patch):
     change_state(patch, CALL, "pending", owes=None, entered=CALL.states["pending"].owes)
 
 
-@bug("false_success", seed=36)
+@bug("false_success", seed=168)
 def a_request_is_retried_after_its_output_began(patch):
     for machine in (REQUEST, BOOKING):
         for state in ("queued", "running", "backing_off"):
@@ -289,7 +314,7 @@ def a_late_transfer_gives_up_its_blocks(patch):
     patch.setattr(Commander, "is_settled", lambda *_: True)
 
 
-@bug("leak", seed=6)
+@bug("leak", seed=17)
 def a_failed_transfer_keeps_its_blocks(patch):
     settle = Tiers.settle
     patch.setattr(Tiers, "settle", lambda tiers, transfer, damaged: damaged is None or settle(tiers, transfer, damaged))
