@@ -4,9 +4,14 @@ import logging
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
+from ..events.event import Message
 from ..events.log import LogError
 from ..events.peers import address_of
+from ..fsm.builtin import BUILT_IN
+from ..fsm.population import Population
+from ..fsm.table import NO_DEADLINE
 from ..transports.discovery import Discovery, Listing
 from .hosting.host import Host
 from .hosting.switchboard import Switchboard
@@ -82,12 +87,13 @@ class Lifetime:
             self.host.driver.run_storing(closer.start)
 
     def _close_once_idle(self) -> None:
-        """Its rooms run to their end, and a worker or a coordinator on it serves until that is closed."""
+        """Its rooms and entities run to their end, and whatever serves peers on it goes on until that is closed."""
         host, desk = self.host, self._desk
 
         def is_idle() -> bool:
             has_copier = any(pool._stop_copier for pool in desk.pools.values())  # pyright: ignore[reportPrivateUsage]
-            return not (host.is_running() and (desk.unclosed or desk.held or host.on_close or has_copier))
+            is_in_use = desk.unclosed or desk.held or host.on_close or has_copier
+            return not (host.is_running() and (is_in_use or any(map(_can_go_on, host.engine.populations.values()))))
 
         while not host.waits.until(self, is_idle, _CHECK_IDLE_S):
             pass
@@ -124,3 +130,14 @@ class Lifetime:
                 f"{what} of {self._name} closed without proof that their writes have stopped,"
                 f" so pool {pools} stays allocated; do not reuse it"
             )
+
+
+def _can_go_on(population: Population[Any]) -> bool:
+    """Whether one of the user's machines can still get an event from a peer, a deadline or an effect handler."""
+    machine = population.machine
+    if machine in BUILT_IN:
+        return False
+    if any(issubclass(event, Message) for by_event in machine.table.values() for event in by_event):
+        return True
+    states = (machine.states[entity.state] for entity in population.open.values())
+    return any(state.owes or state.entered or state.deadline not in (None, NO_DEADLINE) for state in states)

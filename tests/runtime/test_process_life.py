@@ -4,13 +4,15 @@ import gc
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
 from helpers import ROOT, eventually, filled
-from lamp import LAMP, Heat, Installed, SwitchedOn
+from lamp import LAMP, Heat, Installed, SwitchedOn, Warm
 
 from kvratchet.events import read_log
+from kvratchet.fsm import NEW, Machine, State, edge
 from kvratchet.runtime import CacheWorker, Coordinator, Node, TieredCache, Worker
 
 IMPORTS = f"""
@@ -104,16 +106,23 @@ def test_a_forked_child_is_refused_its_parents_nodes_and_leaves_them_whole(tmp_p
     assert [record.key for record in read_log(tmp_path / "n.db") if record.machine == "lamp"] == ["before", "after"]
 
 
+OVEN = Machine(
+    "oven",
+    states=[State("warming", rank=0, deadline=20, owes=lambda _: [Heat(1)]), State("warm", final=True)],
+    edges=[edge(NEW, Installed, "warming"), edge("warming", Warm, "warm")],
+)
+
+
 def test_dropped_nodes_stop_their_threads_and_write_their_logs(tmp_path):
     before = set(threading.enumerate())
     for number in range(5):
-        node = Node("n", machines=[LAMP], log=tmp_path / f"{number}.db")
+        node = Node("n", machines=[OVEN], effects={Heat: lambda _: Warm()}, log=tmp_path / f"{number}.db")
         node.register("kv", filled())
-        node.submit(LAMP, "k", Installed())
+        node.submit(OVEN, "k", Installed())
     del node
     gc.collect()
     eventually(lambda: set(threading.enumerate()) <= before)
-    assert [len(list(read_log(log))) for log in tmp_path.iterdir()] == [1] * 5
+    assert [len(list(read_log(log))) for log in tmp_path.iterdir()] == [2] * 5
 
 
 def test_a_dropped_node_first_finishes_its_rooms_and_serves_for_as_long_as_it_has_a_worker():
@@ -132,6 +141,22 @@ def test_a_dropped_node_first_finishes_its_rooms_and_serves_for_as_long_as_it_ha
         assert request.wait(10) == b"served" and np.array_equal(target[2], source[1])
         worker.close()
         eventually(lambda: worker._host.closed)
+
+
+def test_a_dropped_node_goes_on_for_as_long_as_a_machine_of_its_own_can_get_an_event():
+    takes_messages = Node("server", machines=[LAMP])._lifetime
+    may_warm = threading.Event()
+    node = Node("n", machines=[OVEN], effects={Heat: lambda _: may_warm.wait(20) and Warm()})
+    node.submit(OVEN, "k", Installed())
+    host, states = node._host, []
+    node.subscribe(lambda record: states.append(record.after))
+    del node
+    gc.collect()
+    time.sleep(0.2)
+    may_warm.set()
+    eventually(lambda: host.closed and states)
+    assert states == ["warm"] and not takes_messages.host.closed
+    takes_messages.close(1)
 
 
 def test_closing_does_not_wait_beyond_its_timeout_for_a_subscriber(caplog):
