@@ -10,7 +10,7 @@ from signal import SIGKILL
 
 from helpers import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 HOSTS = " && ".join(f"ip address add 10.0.0.{number}/32 dev lo" for number in range(1, 10))
 IN_A_NAMESPACE = ["unshare", "--map-root-user", "--net", "sh", "-c", f'ip link set lo up && {HOSTS} && exec "$@"', "sh"]
 
