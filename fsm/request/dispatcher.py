@@ -1,7 +1,7 @@
 """The choices that look beyond one entity: who gets a request, who waits, and who may leave."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 
 from ...events.event import Failure
@@ -64,7 +64,7 @@ class Dispatcher:
         self._draining: dict[Account, None] = {}
         self._losses = Losses(engine, self.lineup)
         self.ledger.on_worker += [self._worker_changed, self._losses.follow]
-        self._failures = FailureTracker(engine, self.ledger, self.lineup)
+        self._failures = FailureTracker(engine, self.ledger, self.lineup, retries=patience.retries > 0)
         engine.watch(REQUEST, self._request_changed)
         # Deferred, so that each choice sees the load of the one before it.
         engine.advise(Route, self._route, deferred=True)
@@ -105,7 +105,9 @@ class Dispatcher:
         endpoints: list[Endpoint] = []
         source: Candidate | None = None
         for role in path:
-            candidates = _unsuspected(free[role], suspects) if suspects else tuple(free[role])
+            # A retry also avoids workers that fail other requests, or it could use up its attempts on those.
+            avoided = (self._failures.failed_lately, *suspects)
+            candidates = _unsuspected(free[role], avoided) if suspects else tuple(free[role])
             demand = Demand(role, task, source, match)
             chosen = self._policy(candidates, demand)
             if type(chosen) is not Candidate or chosen.endpoint.role != role or not self.lineup.has(chosen):
@@ -193,7 +195,7 @@ class Dispatcher:
             self._engine.defer(review, REQUEST, oldest)
 
 
-def _unsuspected(candidates: Sequence[Candidate], suspects: Sequence[Sequence[str]]) -> tuple[Candidate, ...]:
+def _unsuspected(candidates: Sequence[Candidate], suspects: Sequence[Collection[str]]) -> tuple[Candidate, ...]:
     """Those that failed the request longest ago, if all have."""
     for workers in reversed(suspects):
         candidates = [candidate for candidate in candidates if candidate.key not in workers] or candidates

@@ -17,7 +17,7 @@ class Lineup:
         self.unconfirmed: set[str] = set()
         """Those that the log tells of, and that have yet to answer a coordinator that took over."""
         self.superseded: dict[Account, str] = {}
-        """Those whose name and role a newer worker has too, with that one's peer. After a restart the older is dead."""
+        """For each worker whose name and role a newer one has taken, the newer one's peer. Restarts cause that too."""
         self._namesakes: dict[tuple[str, Role], dict[Account, None]] = {}
         """In order of registration."""
         self._ledger = ledger
@@ -97,7 +97,7 @@ class Lineup:
         )  # fmt: skip
 
     def _follow_name(self, account: Account) -> list[Account]:
-        """Works out who of the workers with its name is superseded, and returns them all."""
+        """Updates which workers of this name are superseded, and returns all workers of the name."""
         namesakes = self._namesakes.setdefault(name := (account.endpoint.name, account.endpoint.role), {})
         namesakes[account] = None
         workers, newest = list(namesakes), None

@@ -12,7 +12,7 @@ from kvratchet.sim import Crash, World
 
 
 @contextmanager
-def serving(names, broken, answer_s=3, after_first_token=False):
+def serving(names, broken, answer_s=3, after_first_token=False, **options):
     """Union workers. Those in `broken` fail all requests at once, and every worker fails the payload `poison`."""
     first_attempts = Counter()
 
@@ -32,7 +32,7 @@ def serving(names, broken, answer_s=3, after_first_token=False):
                 del due[job]
 
     with World(latency_s=0.001) as world:
-        coordinator = Coordinator(world.node("r"))
+        coordinator = Coordinator(world.node("r"), **options)
         for name in names:
             world.spawn(name, loop)
         world.run(0.1)
@@ -81,6 +81,21 @@ def test_a_poisonous_request_takes_out_nobody(count, gap_s):
         world.run(10)
         assert {request.attempts for request in requests} == {6}
         assert not any("Failing" in world.story(name) for name in ("u0", "u1", "u2"))
+
+
+@pytest.mark.parametrize("options", [{"after_first_token": True}, {"retries": 0}])
+def test_nor_does_one_that_cannot_be_retried_and_that_its_client_submits_again_and_again(options):
+    with serving([f"u{number}" for number in range(8)], (), **options) as (world, coordinator, _):
+        traffic(world, coordinator, 60, 0.05, payload=b"poison")
+        assert set(states(coordinator).values()) == {"normal"}
+
+
+def test_retries_find_a_healthy_worker_among_more_broken_ones_than_there_are_retries():
+    names = [f"u{number}" for number in range(16)]
+    with serving(names, set(names[:8]), answer_s=10) as (world, coordinator, _):
+        requests = traffic(world, coordinator, 200, 0.2)
+        world.run(30)
+        assert sum(request.state != "done" for request in requests) <= 2
 
 
 def test_after_a_burst_of_poisonous_requests_all_are_back_with_the_first_retries():
