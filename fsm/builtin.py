@@ -44,4 +44,4 @@ BUILT_IN: tuple[Machine[Any], ...] = (
 )
 
 for _machine in BUILT_IN:
-    _machine.freezes_data = False  # Their data holds only tuples and frozen structs, so looking would be wasted.
+    _machine.freezes_data = False  # Their data is already immutable, so freezing it would only cost time.

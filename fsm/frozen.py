@@ -77,6 +77,11 @@ def frozen(value: Any, earlier: Any = None, *, strict: bool = True) -> Any:
     return copy.deepcopy(value)
 
 
+def list_lengths(data: Any) -> list[int]:
+    """Of the lists among a struct's fields. `heapq` changes a list without calling the methods that refuse."""
+    return [len(field) for field in astuple(data) if type(field) is _READ_ONLY[list]]
+
+
 def _frozen_items(items: Any, earlier: Any, strict: bool) -> Any:
     """Returns `items` itself if none of them has to change."""
     if _FROZEN.issuperset(map(type, items)):
@@ -111,13 +116,13 @@ def check_can_freeze(data: type) -> None:
             raise TypeError(f"{data.__name__} holds a {kind.__name__}, which can be changed in place; {_ADVICE}")
 
 
-def may_be_mutable(event: type) -> bool:
+def may_be_mutable(struct: type) -> bool:
     """Whether the annotations of that class allow for anything mutable."""
     containers = (inspect.AnyType, inspect.ByteArrayType, inspect.DictType, inspect.ListType, inspect.SetType)
     return any(
         isinstance(info, containers)
         or (isinstance(kind := getattr(info, "cls", None), type) and _is_mutable_class(kind))
-        for info in _parts(inspect.type_info(event), set())
+        for info in _parts(inspect.type_info(struct), set())
     )
 
 

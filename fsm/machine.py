@@ -50,6 +50,7 @@ class Machine(Generic[D]):
         self.freezes_data = True
         try:
             self.blank = _blank(data)
+            self.has_mutable_types = may_be_mutable(data)
             self.states: dict[str, State[D]] = index_states(states, can_fail)
             self.ranks = rank_states(self.states)
             self.table = compile_table(self.states, self.ranks, self.edges)

@@ -8,7 +8,7 @@ from typing import Any, Generic, cast
 from msgspec import Struct
 
 from ..events.event import Event, Failure
-from .frozen import frozen
+from .frozen import frozen, list_lengths
 from .machine import Machine
 from .table import FAILED, NEW, STAY, D, Entity, Restarted, Row
 
@@ -32,13 +32,14 @@ class Population(Generic[D]):
         self.on_evict: Callable[[Entity[D]], None] | None = None
         self.on_fail: Callable[[Entity[D]], None] | None = None
         self.time_left: Callable[[Entity[D], float], float] | None = None
-        """Given an entity and the length of its deadline, which has passed: how much longer it may wait even so."""
+        """Called when an entity's deadline passes, with its length. Returns the extra seconds to wait, or 0."""
         self.for_log: dict[type[Event], Callable[[str, Any], Event]] = dict.fromkeys(machine.mutable_events, _sealed)
-        """By type, a function from a key and an event to the event to log and apply. `react` gets the original."""
+        """By event type, a function that returns the version to log and apply. `react` still gets the original."""
         self.is_dormant = False
         """It has survived a restart, and nothing may happen to it until its owner is back."""
         self._table = machine.table
         self._freezes = machine.freezes_data
+        self._may_hold_lists = self._freezes and machine.has_mutable_types
         self._unfinished = {name for name, state in machine.states.items() if not state.final}
         self._evictions: deque[tuple[float, str]] = deque()
         self._next_eviction = math.inf
@@ -54,7 +55,7 @@ class Population(Generic[D]):
         """
         if now >= self._next_eviction:
             self.evict(now)
-        before = self.open.get(key) or self.tombstones.get(key) or Entity(key, NEW, self.machine.blank)
+        before = self.open.get(key) or self.tombstones.get(key) or Entity(key, NEW, self._new_data())
         data = before.data
         rows = self._table[before.state][type(event)]
         row = rows[0]
@@ -66,7 +67,10 @@ class Population(Generic[D]):
             return row, before, before
 
         if row.apply is not None:
+            lengths = list_lengths(data) if self._may_hold_lists else None
             data = row.apply(data, event)
+            if lengths and lengths != list_lengths(before.data):
+                raise TypeError("apply changed a list of the entity's data in place; change a copy of it")
             if type(data) is not type(before.data):
                 raise TypeError(f"apply must return the new {type(before.data).__name__}, not {data!r}")
             if self._freezes:
@@ -126,6 +130,10 @@ class Population(Generic[D]):
             self._next_eviction = self._evictions[0][0]
             if len(self._evictions) > machine.max_tombstones:
                 self.evict(now)
+
+    def _new_data(self) -> D:
+        """Each entity gets its own containers, since `heapq` can change even a read-only list."""
+        return frozen(type(self.machine.blank)()) if self._may_hold_lists else self.machine.blank
 
     def _frozen(self, entity: Entity[D]) -> Entity[D]:
         return frozen(entity) if self._freezes else entity

@@ -45,6 +45,8 @@ class Tiers:
         self.device = self.caches["device"]
         self.hits: Counter[Tier] = Counter()
         self.damaged = 0
+        self.onboarding: set[int] = set()
+        """The device blocks that a transfer may still write."""
         self._below: dict[Tier, Tier] = dict(pairwise(self.caches))
         self._due: dict[Tier, OrderedDict[int, Holding]] = {tier: OrderedDict() for tier in self._below}
         """The hashes that are yet to be offloaded from each tier.
@@ -124,6 +126,8 @@ class Tiers:
         """Once no rank can still be copying. `damaged` are disk blocks, and None means that some rank failed."""
         if not transfer.is_onboarding():
             self._offloading.clear()
+        else:
+            self.onboarding.difference_update(*(copy.targets for copy in transfer.copies))
         if damaged is not None and transfer.is_onboarding():
             self._onboarded(transfer, damaged)
         elif damaged is not None:
@@ -157,6 +161,7 @@ class Tiers:
             copy = Copy(tier, "device", self.caches[tier].leading_blocks(hashes[start:end]), own[start:end])
             self.caches[tier].use(copy.sources)
             self.device.use(copy.targets)
+            self.onboarding.update(copy.targets)
             transfer.copies.append(copy)
             start = end
         return transfer if found else None

@@ -81,7 +81,7 @@ def announce_writing(room: Entity[Sender], _: object = None) -> Iterator[Effect]
 
 
 def _start_writing(room: Entity[Sender]) -> Iterator[Effect]:
-    """A write is asked for only once, since our own transport loses none and no room survives a restart."""
+    """Each write is issued once. It needs no re-send, because the transport is local and no room survives a restart."""
     yield from (writes := room.data.all_writes())
     if len(writes) == room.data.writes_issued:
         yield from announce_writing(room)

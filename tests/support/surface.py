@@ -43,7 +43,8 @@ INTERNAL = {
     "Candidate": "key",
     "Endpoint": "source",
     "Entity": "seq",
-    "Machine": "accepts blank codec edges events freezes_data keep_open max_tombstones mutable_events peers ranks"
+    "Machine": "accepts blank codec edges events freezes_data has_mutable_types keep_open max_tombstones mutable_events"
+    " peers ranks"
     " shed states survives_restart table tombstone_s",
     "Memory": "gather geometry has_passed mark mark_noted_streams name note_stream prepare read scatter synchronize"
     " tensors writing",
