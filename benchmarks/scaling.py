@@ -121,6 +121,32 @@ def wait_for_a_cache(count):
         yield from _take_turns(count, cache.acquire_async, lambda lease: lease.close())
 
 
+def wait_with_a_cached_prefix(count):
+    """The waiters never fit, while other prompts come and go."""
+    hashes = range(1, 31)
+
+    async def wait():
+        return await cache.acquire_async(50, hashes, timeout=None)
+
+    async def main():
+        waiters = [asyncio.create_task(wait()) for _ in range(count)]
+        await asyncio.sleep(0.01)
+        for _ in range(count):
+            cache.acquire(1).close()
+        assert not any(waiter.done() for waiter in waiters)
+
+    with Node("n") as node, TieredCache(node, host_blocks=8) as cache:
+        CacheWorker(node, pool_on(node, 60), leader=node.address)
+        cache.wait(PATIENCE_S)
+        with cache.acquire(30) as lease:
+            lease.publish(hashes)
+        cache.flush(PATIENCE_S)
+        with cache.acquire(20):
+            yield
+            asyncio.run(main())
+            yield
+
+
 def _be_peers(count, address, pipe):
     with ExitStack() as stack:
         nodes = [stack.enter_context(Node(f"w{number}")) for number in range(count)]
@@ -171,6 +197,7 @@ WORKLOADS = {
     send_chunks: 5120,
     wait_for_an_allocator: 700,
     wait_for_a_cache: 700,
+    wait_with_a_cached_prefix: 700,
     serve_peers: 30,
     send_prompt_bytes: 20_000_000,
 }

@@ -87,7 +87,7 @@ class Lifetime:
             self.host.driver.run_storing(closer.start)
 
     def _close_once_idle(self) -> None:
-        """Its rooms and entities run to their end, and whatever serves peers on it goes on until that is closed."""
+        """Closes the node once its rooms and entities have ended and its roles are closed."""
         host, desk = self.host, self._desk
 
         def is_idle() -> bool:

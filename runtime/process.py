@@ -12,7 +12,7 @@ from .lifetime import Lifetime
 _AFTER_OTHER_FINALIZERS = -1000
 
 _nodes = weakref.WeakSet[Lifetime]()
-"""An open node's lifetime is kept by its host, and that by its threads."""
+"""Weak references suffice, because an open node's threads keep its host and its lifetime alive."""
 _lock = threading.RLock()
 _finalizer_pid = 0
 

@@ -216,7 +216,7 @@ class SimTransport(Transport):
         source.note_contents(order.pool, range(order.source.first_layer, order.source.end_layer), tuple(order.blocks))
         self._flights.setdefault(order.ticket, {})[self._wire.launch(order, self, source)] = None
 
-    def idle_s(self, peer: str) -> float:
+    def idle_s(self, peer: str, ticket: int) -> float:
         return self._wire.idle_s(self.driver, peer)
 
     def cancel(self, ticket: int) -> None:

@@ -113,7 +113,7 @@ class MooncakeTransport(Transport):
             self._queues.setdefault(order.peer, OrderedDict())[write := _Write(order)] = None
             self._by_ticket.setdefault(order.ticket, {})[write] = None
 
-    def idle_s(self, peer: str) -> float:
+    def idle_s(self, peer: str, ticket: int) -> float:
         return time.monotonic() - self._moved_at.get(peer, -math.inf)
 
     def cancel(self, ticket: int) -> None:

@@ -111,11 +111,10 @@ class Transport(ABC):
     def write(self, order: WriteOrder) -> None:
         """Starts it. An exception counts as a failure that is in doubt."""
 
-    def idle_s(self, peer: str) -> float:
-        """The seconds since any byte last reached that peer, or infinity if the plugin cannot tell.
+    def idle_s(self, peer: str, ticket: int) -> float:
+        """The seconds since a byte of that sending ticket, or of a write queued ahead of it, reached that peer.
 
-        A room's `progress` deadline counts only this time. Answer only if writes to a peer take their turns in order,
-        or one that is stuck would wait for as long as others move.
+        A room's `progress` deadline counts only this time. It is infinity if the plugin cannot tell.
         """
         return math.inf
 

@@ -1,5 +1,7 @@
 """What an engine's scheduler asks of its prefix cache. On its own, this is a cache with only the device tier."""
 
+# pyright: reportPrivateUsage=false
+
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -10,6 +12,7 @@ from ..groups.commander import PendingCommand
 from ..handles.block_queue import BlockQueue, Shortage
 from ..handles.checks import MAX_BLOCK_HASHES, chained_hashes, checked_hashes, whole_number
 from ..hosting.host import Host
+from ..rooms.allocation import History
 from ..rooms.pool import Pool
 from ..serving.cache_reports import MAX_REPORTED_BLOCKS
 from ..serving.worker import Worker
@@ -40,6 +43,7 @@ class BlockCache:
         self._queue = BlockQueue[Lease](host, lambda: self._available, Lease.close)
         self._local_pools: list[Pool] = []
         """The pools of its ranks that are on the leader's own node."""
+        self._history = History("the cache")
 
     def lookup(self, hashes: Sequence[int]) -> list[Tier]:
         """For each block of the longest cached prefix, the fastest tier that has it. It changes nothing."""
@@ -97,15 +101,24 @@ class BlockCache:
         acquired = self._tiers.acquire(count, hashes, self._can_transfer())
         if acquired is None:
             shared = len(self._tiers.device.leading_blocks(hashes))
-            return Shortage(count - shared, hashes[shared] if shared < len(hashes) else None)
+            missing = hashes[shared] if shared < len(hashes) else None
+            return Shortage(count - shared, hashes[shared - 1] if shared else 0, missing)
         holding, onboarding = acquired
-        lease = Lease(self, holding)
+        lease = Lease(self, holding, self._note_owner(holding.blocks[holding.hits["device"] :]))
         if onboarding is not None:
             self._onboard(onboarding, lease)
         self._changed()
         return lease
 
+    def _note_owner(self, blocks: list[int]) -> int:
+        """Only rooms on this node's pools consult the history."""
+        return self._history.note(blocks) if self._local_pools else 0
+
     def _release(self, holding: Holding) -> None:
+        for pool in self._local_pools:
+            if receivers := pool._receivers:
+                for block in holding.blocks:
+                    receivers.pop(block, None)
         self._tiers.release(holding)
         self._changed()
 

@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING
 
 from ...events.tiers import Tier
 from ...fsm.cache.tiers import Holding
+from ...fsm.room.status import Status
 from ..groups.commander import WorkerError
 from ..handles.checks import chained_hashes, whole_number
 from ..handles.closing import Closable
+from ..rooms.allocation import Allocation
+from ..rooms.room import Room
 
 if TYPE_CHECKING:
     from .block_cache import BlockCache
@@ -18,17 +21,20 @@ if TYPE_CHECKING:
 class Lease(Closable):
     """Made by `acquire`. Until it is closed, its blocks are neither evicted nor given to another to write."""
 
-    def __init__(self, cache: "BlockCache", holding: Holding) -> None:
+    def __init__(self, cache: "BlockCache", holding: Holding, allocated_at: int) -> None:
         self._cache = cache
         self._host = cache._host
         self._holding = holding
+        self._allocated_at = allocated_at
         self._onboarding = False
         self._error: WorkerError | None = None
 
     @property
     def blocks(self) -> list[int]:
         """Device blocks, the same on every rank."""
-        return list(self._holding.blocks)
+        if not self._cache._local_pools:
+            return list(self._holding.blocks)
+        return Allocation.of(self._holding.blocks, self._cache._history, self._allocated_at)
 
     @property
     def hits(self) -> int:
@@ -56,7 +62,10 @@ class Lease(Closable):
         return self._outcome(await self._host.waits.until_async(self, self._is_decided, timeout), timeout)
 
     def publish(self, hashes: Sequence[int]) -> None:
-        """Says that, on every rank, its leading blocks now hold what `hashes` stand for, and will not change."""
+        """Says that, on every rank, its leading blocks now hold what `hashes` stand for, and will not change.
+
+        A block whose receiver has failed is not published, and neither are those after it.
+        """
         if not isinstance(hashes, Sized):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"hashes is a sequence of whole numbers, not {type(hashes).__name__}")
         with self._host.lock:
@@ -71,6 +80,7 @@ class Lease(Closable):
             for pool in self._cache._local_pools:
                 advice = "publish it once that room has succeeded"
                 pool._check_unclaimed(blocks[known : len(hashes)], writes=False, advice=advice)
+                further = further[: _count_before_failure(blocks[known : len(hashes)], pool._receivers or {})]
             self._note_stream()
             self._cache._tiers.publish(self._holding, further)
             self._cache._changed(further)
@@ -80,7 +90,10 @@ class Lease(Closable):
         self._host.driver.polled()
         with self._host.lock:
             self._check_usable()
-            return self._cache._tiers.grow(self._holding, whole_number(count, "count"))
+            before = len(self._holding.blocks)
+            if has_grown := self._cache._tiers.grow(self._holding, whole_number(count, "count")):
+                self._allocated_at = self._cache._note_owner(self._holding.blocks[before:])
+            return has_grown
 
     def close(self) -> None:
         """Safe in the middle of onboarding, or of a room on this node. Another node's must be releasable first."""
@@ -118,3 +131,8 @@ class Lease(Closable):
             raise RuntimeError("the lease is closed")
         self._cache._check_usable()
         self._check_ready()
+
+
+def _count_before_failure(blocks: list[int], receivers: dict[int, Room]) -> int:
+    failed = (at for at, block in enumerate(blocks) if block in receivers and receivers[block]._status is Status.FAILED)
+    return next(failed, len(blocks))

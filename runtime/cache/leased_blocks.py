@@ -2,27 +2,28 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-from ...fsm.cache.prefix import PrefixCache
+from ...fsm.cache.tiers import Tiers
 
 
 class LeasedBlocks:
-    """A room may read the blocks of any open lease, and write those that only one lease has and has not published."""
+    """A room may read the blocks of a lease that is ready, and write those of them that are not cached."""
 
-    def __init__(self, device: PrefixCache, on_release: Callable[[], None]) -> None:
-        self._device = device
+    def __init__(self, tiers: Tiers, on_release: Callable[[], None]) -> None:
+        self._device = tiers.device
+        self._onboarding = tiers.onboarding
         self._on_release = on_release
 
     def check_usable(self, blocks: Collection[int], *, writes: bool) -> None:
         for block in blocks:
-            if not (users := self._device.users(block)):
+            if not self._device.users(block):
                 raise ValueError(f"block {block} is in no open lease, so the cache may give it to another prompt")
+            if block in self._onboarding:
+                raise ValueError(f"block {block} is still being onboarded: wait until its lease is ready")
             if writes and self._device.is_cached(block):
                 raise ValueError(
                     f"block {block} holds cached KV that other prompts may share;"
                     " receive into lease.blocks[lease.hits:], with start=lease.hits"
                 )
-            if writes and users > 1:
-                raise ValueError(f"block {block} is still being onboarded: wait until its lease is ready")
 
     def pin(self, blocks: Sequence[int]) -> None:
         self._device.use(blocks)

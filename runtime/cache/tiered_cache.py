@@ -140,7 +140,8 @@ class TieredCache(BlockCache, SlowToClose):
         if self._host.peer in self._commander._entity.data.peers:
             self._local_pools = [pool for pool in self._pools.values() if pool._cache_id == self._commander.barrier._id]
         for pool in self._local_pools:
-            pool._owner = LeasedBlocks(self._tiers.device, self._queue.serve_after_step)
+            pool._owner = LeasedBlocks(self._tiers, self._queue.serve_after_step)
+            pool._history, pool._receivers = self._history, {}
 
     # Transfers
 

@@ -1,18 +1,20 @@
 """The callers that wait for blocks. Blocks that come back go to callers that fit, and the others sleep on."""
 
-from bisect import bisect_right, insort
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from heapq import heapify, heappop, heappush
 from itertools import count
-from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
 from ..hosting.host import Host
 
 T = TypeVar("T")
+_Need = tuple[int, int]
+"""The `blocks` and `prefix` of a shortage."""
 
 
 class Shortage(NamedTuple):
@@ -20,6 +22,8 @@ class Shortage(NamedTuple):
 
     blocks: int
     """It cannot succeed until this many are available."""
+    prefix: int = 0
+    """The last hash of the cached blocks that it would share. Callers alike in this and in `blocks` fit alike."""
     missing_hash: int | None = None
     """It needs fewer once a block with this hash is cached."""
 
@@ -41,9 +45,9 @@ class BlockQueue(Generic[T]):
         self._available = available
         self._give_back = give_back
         self._serials = count()
-        self._by_size: dict[int, OrderedDict[_Caller[T], None]] = {}
-        self._sizes: list[int] = []
-        """The keys of `_by_size`, in rising order."""
+        self._by_need: dict[_Need, OrderedDict[_Caller[T], None]] = {}
+        self._needs: list[_Need] = []
+        """The keys of `_by_need`, in rising order."""
         self._by_hash: dict[int, dict[_Caller[T], None]] = {}
         self._is_serving = False
 
@@ -66,27 +70,30 @@ class BlockQueue(Generic[T]):
         for block_hash in cached if self._by_hash else ():
             for caller in list(self._by_hash.get(block_hash, ())):
                 self._enqueue(caller, Shortage(0))
-        if self._is_serving or not self._sizes:
+        if self._is_serving or not self._needs:
             return
-        self._is_serving, unlucky = True, list[tuple[_Caller[T], Shortage]]()
+        fitting = self._needs[: bisect_left(self._needs, (self._available() + 1,))]
+        heapify(firsts := [(self._first(need).serial, need) for need in fitting])
+        self._is_serving = True
         try:
-            while fitting := self._sizes[: bisect_right(self._sizes, self._available())]:
-                caller = min([next(iter(self._by_size[size])) for size in fitting], key=attrgetter("serial"))
-                if shortage := self._serve_one(caller):
-                    unlucky.append((caller, shortage))
+            while firsts:
+                _, need = heappop(firsts)
+                if need in self._by_need and need[0] <= self._available():
+                    self._serve_one(caller := self._first(need))
+                    # If it is still first, the others with its need would not fit either.
+                    if need in self._by_need and (following := self._first(need)) is not caller:
+                        heappush(firsts, (following.serial, need))
         finally:
             self._is_serving = False
-            for caller, shortage in unlucky:
-                self._enqueue(caller, shortage)
 
     def serve_after_step(self) -> None:
-        """For use inside a step, where taking blocks could not submit an event."""
-        if self._sizes:
+        """Serves the callers after the current step, because taking blocks may submit an event."""
+        if self._needs:
             self._host.stale[self] = None
 
     def wake_all(self) -> None:
         """Has every caller try again by itself, so that each gets the error of a pool or cache that has ended."""
-        for callers in self._by_size.values():
+        for callers in self._by_need.values():
             for caller in callers:
                 self._host.waits.wake(caller)
 
@@ -114,34 +121,38 @@ class BlockQueue(Generic[T]):
                 caller.taken = taken
         return caller.taken is not None
 
-    def _serve_one(self, caller: _Caller[T]) -> Shortage | None:
-        self._dequeue(caller)
+    def _first(self, need: _Need) -> _Caller[T]:
+        return next(iter(self._by_need[need]))
+
+    def _serve_one(self, caller: _Caller[T]) -> None:
         try:
             if isinstance(taken := caller.take(), Shortage):
-                return taken
+                return self._enqueue(caller, taken)
             caller.taken = taken
         except Exception:  # The caller tries again when it wakes, and so gets the error on its own thread.
             pass
-        self._host.waits.wake(caller)
-        return None
+        self._dequeue(caller)
+        return self._host.waits.wake(caller)
 
     def _enqueue(self, caller: _Caller[T], shortage: Shortage) -> None:
+        if caller.shortage == shortage:
+            return
         self._dequeue(caller)
-        caller.shortage = shortage
-        if shortage.blocks not in self._by_size:
-            self._by_size[shortage.blocks] = OrderedDict()
-            insort(self._sizes, shortage.blocks)
-        self._by_size[shortage.blocks][caller] = None
+        caller.shortage, need = shortage, shortage[:2]
+        if need not in self._by_need:
+            self._by_need[need] = OrderedDict()
+            insort(self._needs, need)
+        self._by_need[need][caller] = None
         if shortage.missing_hash is not None:
             self._by_hash.setdefault(shortage.missing_hash, {})[caller] = None
 
     def _dequeue(self, caller: _Caller[T]) -> None:
         if caller.shortage is None:
             return
-        (size, missing_hash), caller.shortage = caller.shortage, None
-        del self._by_size[size][caller]
-        if not self._by_size[size]:
-            del self._by_size[size], self._sizes[bisect_right(self._sizes, size) - 1]
+        need, missing_hash, caller.shortage = caller.shortage[:2], caller.shortage.missing_hash, None
+        del self._by_need[need][caller]
+        if not self._by_need[need]:
+            del self._by_need[need], self._needs[bisect_left(self._needs, need)]
         if missing_hash is not None:
             del self._by_hash[missing_hash][caller]
             if not self._by_hash[missing_hash]:

@@ -52,23 +52,25 @@ class BlockAllocator:
     def free(self, blocks: Iterable[int] | Iterable[range]) -> None:
         """Gives blocks back. That is safe at any time, even in the middle of a transfer.
 
-        Raises `ValueError`, and frees none, if one is not allocated. So it does for a list from `allocate` that
-        was freed before, even if its blocks have a new owner by now.
+        Raises `ValueError`, and frees none, if one is not allocated. It also raises for a list from another
+        allocator, and for one that was already freed, even if its blocks have a new owner.
         """
         indices, _ = block_indices(
             list(blocks) if isinstance(blocks, set) else blocks, self._pool.name, self._pool.blocks
         )
         with self._host.lock:
-            check_current(blocks, self._pool.name, self._owner.history)
+            check_current(blocks, self._owner.history)
             self._owner.free(indices)
 
     def _take(self, count: int) -> list[int] | Shortage:
         if (count := whole_number(count, "count")) > self._pool.blocks:
             raise ValueError(f"{count} blocks can never be had from pool {self._pool.name!r}, of {self._pool.blocks}")
+        if self._host.is_inherited:
+            self._host.check_open()
         if self._pool._closing or self._host.closed:
             raise RuntimeError(f"pool {self._pool.name!r}, or its node, is closed")
-        blocks = self._owner.blocks.allocate(count)
-        return Shortage(count) if blocks is None else Allocation.of(blocks, self._owner.history)
+        blocks, history = self._owner.blocks.allocate(count), self._owner.history
+        return Shortage(count) if blocks is None else Allocation.of(blocks, history, history.note(blocks))
 
 
 class _AllocatedBlocks:
@@ -76,7 +78,7 @@ class _AllocatedBlocks:
 
     def __init__(self, pool: Pool) -> None:
         self.blocks = Allocator(pool.blocks)
-        self.history = pool._history = History()
+        self.history = pool._history = History(f"pool {pool.name!r}")
         self.queue = BlockQueue[list[int]](pool._desk.host, lambda: self.blocks.available, self.free)
 
     def free(self, blocks: Sequence[int]) -> None:

@@ -63,7 +63,7 @@ class RoomDesk:
         self.unclosed: dict[int, Room] = {}
         """By ticket, the rooms that the node still follows: until they are closed, or have ended and are releasable."""
         self.on_open: dict[tuple[str, str], Callable[[Room], object]] = {}
-        """By machine and key, who is to hear when that room is opened."""
+        """By machine and key, the callback to run when that room opens."""
         self._ended: Changes[Room] = Changes(host)
         """The latest rooms that ended unclosed, which the first call of `agree` must still cover."""
         self._quarantined: dict[int, Entity[hold.Hold]] = {}
@@ -87,7 +87,8 @@ class RoomDesk:
     def register(self, name: str, layers: Any, shard: Shard | None) -> Pool:
         memory = memory_of(id_text(name, "a pool's name"), layers)
         pool = Pool(self, memory, layout_of(memory.name, memory.geometry, shard, self.place))
-        with self.host.lock:  # Also before the other lock, which a forked child may find taken for good.
+        # Check before taking `_registering`, which may stay locked for ever in a forked child.
+        with self.host.lock:
             self.host.check_open()
         with self._registering:
             with self.host.lock:
@@ -96,6 +97,8 @@ class RoomDesk:
                     raise ValueError(f"there already is a pool named {name!r}")
             self.transport.register(memory)
             with self.host.lock:
+                same_memory = (other for other in self.pools.values() if not other._tensors.isdisjoint(pool._tensors))
+                pool._claims = next(same_memory, pool)._claims
                 self.pools[pool.name] = pool
         return pool
 
@@ -121,7 +124,7 @@ class RoomDesk:
             self._let_go_if_unused(pool)
 
     def copier_stopped(self, pool: Pool) -> None:
-        pool._stop_copier = pool._cache_id = pool._owner = None
+        pool._stop_copier = pool._cache_id = pool._owner = pool._history = pool._receivers = None
         self._let_go_if_unused(pool)
         self.host.waits.wake(self)
 
@@ -175,7 +178,8 @@ class RoomDesk:
             room = self._new_room(self.receiver_type, id, attempt, pools)
             terms = self._terms(room, request, deadlines)
             room._ranks = None if ranks is None else self._some_ranks(ranks)
-            if room._key in self.host.engine.population(RECEIVER).open:  # First, since it may hold these blocks.
+            # Check this first, or a repeated id would be reported as a conflict over blocks.
+            if room._key in self.host.engine.population(RECEIVER).open:
                 raise _exists(room)
             named = None if blocks is None else room._read_destination(blocks, start, partial)
             if self.agreements is not None and self.agreements.has_failed(room):
@@ -310,7 +314,7 @@ class RoomDesk:
         for pool in room._pools:
             pool._rooms.pop(room, None)
         self._quarantined.pop(room._ticket, None)
-        del self.held[room._ticket]  # Last, so that `close` finishes what an interrupt cuts short.
+        del self.held[room._ticket]  # This comes last, so that `close` can repeat the rest after Ctrl-C.
         for pool in room._pools:
             self._let_go_if_unused(pool)
 

@@ -93,9 +93,10 @@ class Dock:
             return 0
         unstarted = {order.number for _, order in self._awaiting.get(room.data.ticket, ())}
         peers = {write.peer for write in room.data.all_writes() if write.number not in unstarted}
-        is_busy = self._host.liveness.is_busy  # Such a peer reads nothing, and `Timeouts.busy` bounds that.
+        # A peer that holds the GIL cannot read, so it does not count as idle. `Timeouts.busy` limits that wait.
+        is_busy = self._host.liveness.is_busy
         try:
-            idle_s = [0 if is_busy(peer) else self.transport.idle_s(peer) for peer in peers]
+            idle_s = [0 if is_busy(peer) else self.transport.idle_s(peer, room.data.ticket) for peer in peers]
             left_s = deadline_s - max(idle_s, default=math.inf)
         except Exception:  # A plugin's fault must not leave the room without a deadline.
             return 0

@@ -47,7 +47,11 @@ class Pool(SlowToClose):
         self._memory: Memory | None = memory
         self._rooms: dict[Room, None] = {}
         """Its rooms that are not yet releasable."""
+        self._tensors = frozenset(() if type(memory) is Memory else memory.tensors())
         self._claims = Claims()
+        """Shared with any other pool of the node that has one of its tensors."""
+        self._receivers: dict[int, Room] | None = None
+        """Under a cache, the latest receiver of each leased block."""
         self._owner: BlockOwner | None = None
         self._history: History | None = None
         self._on_close: Callable[[], None] = lambda: None
@@ -76,7 +80,8 @@ class Pool(SlowToClose):
 
     def _check_unclaimed(self, blocks: Collection[int], *, writes: bool, advice: str) -> None:
         if (block := self._claims.first_conflict(blocks, writes=writes)) is not None:
-            holder = next(room for room in self._rooms if block in room._claimed.get(self, ()))
+            pools = (pool for pool in self._desk.pools.values() if pool._claims is self._claims)
+            holder = next(room for pool in pools for room in pool._rooms if block in room._claimed.get(pool, ()))
             raise ValueError(f"block {block} of pool {self.name!r} is in {holder!r}, which is not releasable; {advice}")
 
     def _is_closed(self) -> bool:

@@ -187,8 +187,8 @@ class Room(Closable):
     def _read_blocks(self, blocks: Blocks) -> list[tuple[tuple[int, ...], tuple[int, ...] | None]]:
         """For each pool, its blocks, and the lengths of the row ranges that they came as."""
         by_pool = list(zip(self._by_pool(cast(Any, blocks), "blocks", ()), self._pools, strict=True))
-        for some, pool in by_pool:
-            check_current(some, pool.name, pool._history)
+        for some, pool in () if self._status is Status.FAILED else by_pool:
+            check_current(some, pool._history)
         return [block_indices(some, pool.name, pool.blocks) for some, pool in by_pool]
 
     def _check_blocks(self, indices: Indices) -> None:
@@ -330,5 +330,8 @@ class Receiver(Room):
         targets = [(pool._memory, blocks) for pool, blocks in zip(self._pools, indices, strict=True) if pool._memory]
         grant = self._desk.transport.grant(self._ticket, targets)
         self._claim(indices)
+        for pool, blocks in zip(self._pools, indices, strict=True):
+            if pool._receivers is not None:
+                pool._receivers.update(dict.fromkeys(blocks, self))
         self._granted = dict(zip(self._pools, map(len, indices), strict=True))
         return Destination(wants, grant)

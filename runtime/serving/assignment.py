@@ -45,6 +45,8 @@ class Assignment:
         self._host = worker._host
         self._entity = entity
         self._rooms: list[Room] = []
+        self._opened: list[Room] = []
+        """Those that it has opened itself, and so closes."""
         self._finish: Finish | None = None
         """Held back while its room is unsettled, so that it can still be cancelled, and a drain waits for it."""
         sides = ((SENDER.name, self.sender_args), (RECEIVER.name, self.receiver_args))
@@ -81,7 +83,7 @@ class Assignment:
         if self.outgoing is not None:
             raise RoomExistsError(f"{self!r} has opened that room already, as its `outgoing`")
         with self._host.lock:
-            return self._adopt(self._worker._desk.sender(room["id"], pool, room["attempt"], self.request, deadlines))
+            return self._own(self._worker._desk.sender(room["id"], pool, room["attempt"], self.request, deadlines))
 
     def receiver(
         self,
@@ -101,12 +103,12 @@ class Assignment:
             source_group=room["source_group"], partial=partial,
         )  # fmt: skip
         with self._host.lock:
-            return self._adopt(receiver)
+            return self._own(receiver)
 
     def first_token(self) -> None:
         """Frees the prompt's share of this worker's load. From decode or union, it also ends retries.
 
-        Raises `RuntimeError`, and changes nothing, if `incoming` is open and has not succeeded.
+        Raises `RuntimeError`, and changes nothing, if its input has not arrived through `incoming`.
         """
         with self._host.lock:
             self._check_received("first_token()")
@@ -116,7 +118,7 @@ class Assignment:
         """Ends this worker's part. The last worker's `result` becomes the request's.
 
         An `outgoing` room that is still transferring is left to finish, and one that was never opened fails.
-        Raises `RuntimeError`, and changes nothing, if `incoming` is open and has not succeeded.
+        Raises `RuntimeError`, and changes nothing, if its input has not arrived through `incoming`.
         """
         finish = Finish(attached_bytes(result, "result"))
         with self._host.lock:
@@ -142,12 +144,17 @@ class Assignment:
         return room
 
     def _check_received(self, call: str) -> None:
-        """A worker that never opens its `incoming` room computes that input itself, so it has nothing to wait for."""
-        if self.active and (room := self.incoming) is not None and room._status is not Status.SUCCESS:
-            raise RuntimeError(
-                f"{call} on {self!r} came before its input: the incoming room is still {room._status.name}."
-                " Wait for that room's SUCCESS, or call fail()"
-            )
+        """A worker whose node has no pool gets its input in some other way, which cannot be checked."""
+        room = self.incoming
+        if not self.active or (room is not None and room._status is Status.SUCCESS):
+            return
+        if room is not None:
+            state = f"is still {room._status.name}. Wait for its SUCCESS"
+        elif self._worker._desk.pools and any(side == RECEIVER.name for side, _ in self._expected):
+            state = "is not open. Open it with receiver() and wait for its SUCCESS"
+        else:
+            return
+        raise RuntimeError(f"{call} on {self!r} came before its input: the incoming room {state}, or call fail()")
 
     def _decline_to_send(self) -> None:
         """Fails the room that it has not opened, so that the next worker does not wait for it."""
@@ -170,6 +177,8 @@ class Assignment:
 
     def _report(self, event: Event) -> None:
         with self._host.lock:
+            if self._host.is_inherited:
+                self._host.check_open()
             if self.active:
                 self._worker._steps += 1
                 self._submit(event)
@@ -178,9 +187,15 @@ class Assignment:
         if self._host.is_running():
             self._host.submit(ASSIGNMENT, self._entity.key, event)
 
-    def _adopt(self, room: R) -> R:
-        if room in self._rooms:
-            return room
+    def _own(self, room: R) -> R:
+        self._opened.append(room)
+        if room not in self._rooms:
+            self._adopt(room)
+        elif self._entity.state not in UNFINISHED:
+            self._publish()
+        return room
+
+    def _adopt(self, room: Room) -> None:
         self._rooms.append(room)
         if isinstance(room, Sender):
             self.outgoing, room._before_last_chunk = room, lambda: self._check_received("the last send()")
@@ -191,14 +206,13 @@ class Assignment:
             self._room_changed(room)
         else:
             self._publish()
-        return room
 
     def _room_changed(self, room: Room) -> None:
         if room._status in SETTLED or (room._status is Status.WAITING_FOR_INPUT and room is self.outgoing):
             self._publish()
 
     def _publish(self) -> None:
-        # One that is still active is kept anyway, and must not be dropped unseen.
+        # An active assignment counts as 0 bytes, so the byte limit never drops it before it is read.
         self._worker._changes.add(self, 0 if self._entity.state in UNFINISHED else len(self.payload))
         for room in self._rooms:
             if self._entity.state in UNFINISHED:
@@ -206,9 +220,8 @@ class Assignment:
                     self._submit(GiveUp(room.failure))
                 elif room._status is Status.SUCCESS and room is self.outgoing and self._finish is not None:
                     self._submit(self._finish)
-            elif self.failure is not None:
-                if room._status not in SETTLED:
+            elif self.failure is not None or room._status in SETTLED:
+                if self.failure is not None and room._status not in SETTLED:
                     room.abort(self.failure.message)
-                room.close()
-            elif room._status in SETTLED:
-                room.close()
+                if room in self._opened:
+                    room.close()

@@ -44,6 +44,7 @@ def lines_run(workload, count):
         ("send_chunks", 80),
         ("wait_for_an_allocator", 30),
         ("wait_for_a_cache", 30),
+        ("wait_with_a_cached_prefix", 30),
     ],
 )
 def test_ten_times_the_work_runs_at_most_twelve_times_the_lines(name, count):

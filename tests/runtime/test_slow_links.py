@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
-from helpers import filled
+from helpers import eventually, filled
 from stage import Side
 
-from kvratchet.runtime import Deadlines, Node, TransferError
+from kvratchet.runtime import Deadlines, Node, Status, TransferError
 from kvratchet.sim import HoldGil, Partition, World
 from kvratchet.transports.tcp.wire import GRANT
 
@@ -86,3 +86,42 @@ def test_over_tcp_it_is_the_receiver_that_says_whether_bytes_move_since_buffers_
     assert (room.failure and room.failure.code, np.array_equal(source, target)) == (
         ("deadline", False) if stops else (None, True)
     )
+
+
+def test_a_write_that_is_stuck_on_an_old_connection_fails_while_others_reach_its_peer_on_a_new_one():
+    is_stalled, done, sockets = threading.Event(), threading.Event(), []
+
+    def relay(source, target, can_stall):
+        with suppress(OSError):
+            while (data := source.recv(2**16)) and not (can_stall and is_stalled.is_set()):
+                target.sendall(data)
+
+    def serve():
+        with suppress(OSError):
+            while not done.is_set():
+                pair = server.accept()[0], socket.create_connection(("127.0.0.1", port))
+                for ends in (pair, pair[::-1]):
+                    threading.Thread(target=relay, args=(*ends, not sockets), daemon=True).start()
+                sockets.extend(pair)
+
+    def room(id, block):
+        (sender := p.sender(id, here, deadlines=Deadlines(progress=2))).send([0])
+        return sender, d.receiver(id, there, [block], source=p.address)
+
+    with Node("p") as p, Node("d") as d, socket.create_server(("127.0.0.1", 0)) as server:
+        here, there, inbound = p.register("kv", filled()), d.register("kv", filled()), d._desk.transport._inbound
+        port, inbound._port = inbound._port, server.getsockname()[1]
+        threading.Thread(target=serve, daemon=True).start()
+        room("first", 0)[1].wait(20)
+        is_stalled.set()
+        (aborted, _), (stuck, _) = room("aborted", 1), room("stuck", 2)
+        eventually(lambda: aborted.poll() is stuck.poll() is Status.TRANSFERRING)
+        aborted.abort()
+        for id in range(100):
+            if not stuck.failure:
+                room(id, 3)[1].wait(20)
+                time.sleep(0.2)
+        done.set()
+        assert stuck.failure.code == "deadline"
+    for each in sockets:
+        each.close()

@@ -81,7 +81,7 @@ class RdmaTransport(Transport):
     def write(self, order: WriteOrder) -> None:
         self._call(partial(self._outbound.write, order, self._pools[order.memory].local_keys))
 
-    def idle_s(self, peer: str) -> float:
+    def idle_s(self, peer: str, ticket: int) -> float:
         return self._outbound.idle_s(peer)
 
     def cancel(self, ticket: int) -> None:

@@ -31,8 +31,8 @@ class TcpTransport(Transport):
     def write(self, order: WriteOrder) -> None:
         self._outbound.write(order)
 
-    def idle_s(self, peer: str) -> float:
-        return self._outbound.idle_s(peer)
+    def idle_s(self, peer: str, ticket: int) -> float:
+        return self._outbound.idle_s(peer, ticket)
 
     def cancel(self, ticket: int) -> None:
         self._outbound.cancel(ticket)

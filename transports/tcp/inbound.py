@@ -56,7 +56,8 @@ class _ArrivalNotice:
     def __call__(self) -> None:
         if (now := time.monotonic()) - self._told_at >= _TELL_ARRIVING_S:
             self._told_at = now
-            with suppress(BlockingIOError):  # A writer that does not listen must not keep us in the blocks.
+            # Never block here, or a writer that does not read would delay revoking the blocks.
+            with suppress(BlockingIOError):
                 self._connection.send(ARRIVING, socket.MSG_DONTWAIT)
 
 

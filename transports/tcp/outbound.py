@@ -19,7 +19,7 @@ from .wire import ARRIVING, GRANT, HANDSHAKE_S, LANDED, Frame, frames, greet_rea
 
 IDLE_S = 30
 _ANSWER_S = 300
-"""For the reader's part of the handshake. It may be busy for long, and the rooms have deadlines of their own."""
+"""Seconds to wait for the reader's handshake. It is long because the reader may hold the GIL."""
 _SMALL_BYTES = 2**16
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
@@ -69,6 +69,7 @@ class _Link:
 
     def __init__(self, outbound: "Outbound", route: _Route) -> None:
         self.retired = False
+        self.moved_at = -math.inf
         self.writes: dict[_Write, None] = {}
         """Those that have begun on it, and whose end has not been reported."""
         self._outbound = outbound
@@ -105,6 +106,9 @@ class _Link:
     def retire(self) -> None:
         """Takes no more writes, and wakes its thread to see that. With the lock held."""
         self.retired = True
+        self.wake()
+
+    def wake(self) -> None:
         self._changed.notify()
 
     def shut(self, why: str) -> None:
@@ -199,7 +203,7 @@ class _Link:
         assert self._socket is not None
         try:
             while answers := self._socket.recv(4096):
-                self._route.moved_at = time.monotonic()
+                self.moved_at = self._route.moved_at = time.monotonic()
                 for answer in answers.replace(ARRIVING, b""):
                     self._answered(self._frames.popleft(), answer == LANDED[0])
             self.shut("the receiver closed the connection")
@@ -238,8 +242,12 @@ class Outbound:
             self._routes[order.peer] = route
             self._unreported.setdefault(order.ticket, {})[write] = None
 
-    def idle_s(self, peer: str) -> float:
-        return time.monotonic() - route.moved_at if (route := self._routes.get(peer)) else math.inf
+    def idle_s(self, peer: str, ticket: int) -> float:
+        """A write that has begun depends on its own connection, which another may have replaced since."""
+        with self.lock:
+            writes = (write for write in self._unreported.get(ticket, ()) if write.order.peer == peer)
+            carriers = {write.link for write in writes if write.link and write.link.retired} or {self._routes.get(peer)}
+            return time.monotonic() - min(carrier.moved_at if carrier else -math.inf for carrier in carriers)
 
     def cancel(self, ticket: int) -> None:
         with self.lock:
@@ -268,8 +276,8 @@ class Outbound:
                 del self._unreported[write.order.ticket]
             if (link := write.link) is not None:
                 del link.writes[write]
-                if link.retired:  # Its thread waits for the last of its writes.
-                    link.retire()
+                if link.retired:  # Its thread waits for the last write to end.
+                    link.wake()
         if write.error is None:
             self._listener.landed(write.order)
         else:

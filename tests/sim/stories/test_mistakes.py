@@ -99,6 +99,11 @@ def test_senders_share_a_block_and_a_receiver_gets_it_only_after_the_last_of_the
     p.receives("back", [1], d).close()
 
 
+def test_two_pools_of_the_same_memory_do_not_share_a_block_either(world, p, d):
+    with d.receives("a", [5], p), pytest.raises(ValueError, match="block 5 of pool 'again' is in <receiver of room a"):
+        d.node.receiver("b", d.node.register("again", d.memory), [5], source=p.node.address)
+
+
 # The allocator
 
 
@@ -115,6 +120,33 @@ def test_a_list_that_was_freed_cannot_free_or_name_the_new_owners_blocks(world, 
     assert allocator.available == 14
     allocator.free(new)
     sender.close()
+
+
+def test_nor_can_a_slice_of_it_or_the_list_after_it_has_grown(p):
+    allocator = BlockAllocator(p.kv)
+    allocator.free(old := allocator.allocate(2))
+    allocator.allocate(2)
+    part = old[1:]
+    old += allocator.allocate(1)
+    for stale in (old, part):
+        with pytest.raises(ValueError, match="was freed, and has been allocated again"):
+            allocator.free(stale)
+
+
+def test_a_list_from_another_allocator_is_refused(p, d):
+    ours, theirs = BlockAllocator(p.kv), BlockAllocator(p.node.register("state", filled()))
+    ours.allocate(2)
+    with pytest.raises(ValueError, match="from pool 'state', not from pool 'kv'"):
+        ours.free(theirs.allocate(2))
+
+
+def test_a_late_send_of_a_stale_list_does_nothing_on_a_failed_room(p):
+    allocator, room = BlockAllocator(p.kv), p.node.sender("a", p.kv)
+    allocator.free(old := allocator.allocate(2))
+    room.abort()
+    allocator.allocate(2)
+    room.send(old)
+    assert allocator.held == 0 and room.releasable
 
 
 def test_such_a_list_may_still_be_grown_reused_and_sent_to_other_ranks(p):
@@ -177,6 +209,36 @@ def test_nor_blocks_that_are_being_onboarded(world, p, d, cache):
     cache.acquire(16).close()
     with cache.acquire(2, [11, 12]) as lease, pytest.raises(ValueError, match="being onboarded"):
         d.receives("a", lease.blocks, p)
+
+
+def test_they_cannot_be_sent_either_nor_received_into_after_their_lease_is_closed(world, p, d, cache):
+    cache.acquire(16).close()
+    with cache.acquire(2, [11, 12]) as lease, d.node.sender("a", d.kv) as room:
+        with pytest.raises(ValueError, match="being onboarded"):
+            room.send(lease.blocks)
+        lease.close()
+        with pytest.raises(ValueError, match="being onboarded"):
+            d.receives("b", lease.blocks, p)
+
+
+def test_a_closed_leases_blocks_cannot_overwrite_their_new_owners(world, p, d, cache):
+    with cache.acquire(16) as lease:
+        old = lease.blocks
+    with cache.acquire(16), pytest.raises(ValueError, match="was freed, and has been allocated again"):
+        d.receives("a", {d.kv: old[2:]}, p)
+
+
+def test_the_blocks_of_a_failed_receiver_are_not_published(world, p, d, cache):
+    with cache.acquire(16) as lease:
+        room = d.receives("a", lease.blocks[1:2], p, start=1)
+        room.abort()
+        room.wait_releasable()
+        lease.publish([21, 22, 23])
+        assert cache.lookup([21, 22, 23]) == ["device"]
+        p.sends("b", [0, 1])
+        d.receives("b", lease.blocks[1:2], p, start=1).wait()
+        lease.publish([21, 22, 23])
+        assert cache.lookup([21, 22, 23]) == ["device"] * 3
 
 
 def test_blocks_cannot_be_published_before_their_room_has_succeeded(world, p, d, cache):
@@ -245,7 +307,31 @@ def test_prefill_finishes_without_opening_its_sender_and_a_decode_that_waits_for
             request.wait(0)
 
 
-def test_a_decode_that_opens_no_receiver_computes_the_prompt_itself():
+def test_decode_cannot_answer_without_opening_its_receiver():
+    with staffed("p", "d") as (world, coordinator, workers):
+        world.node("d").register("kv", filled())
+        ask(coordinator)
+        [decoding] = workers["d"].changes(1)
+        for call in (decoding.first_token, decoding.finish):
+            with pytest.raises(RuntimeError, match="the incoming room is not open"):
+                call()
+        decoding.fail("enough", retry=False)
+
+
+def test_a_room_that_was_opened_on_the_node_stays_among_the_nodes_changes():
+    with staffed("p", "d") as (world, coordinator, workers):
+        p, d, request = Side(world, "p"), Side(world, "d"), ask(coordinator)
+        [computing], [decoding] = workers["p"].changes(1), workers["d"].changes(1)
+        (room := p.node.sender(pool=p.kv, **computing.sender_args)).send([1])
+        computing.finish()
+        decoding.receiver(d.kv, [5]).wait()
+        decoding.finish()
+        request.wait()
+        world.run(1)
+        assert p.node.changes() == [room] and room.releasable
+
+
+def test_workers_without_pools_move_their_kv_in_some_other_way():
     with staffed("p", "d") as (_, coordinator, workers):
         request = ask(coordinator)
         workers["p"].changes(1)[0].finish()
