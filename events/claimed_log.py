@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import time
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
@@ -14,6 +15,8 @@ from .sqlite_log import SqliteLog
 
 _RESTORING = "(restoring)"
 """Stands in a stream's place in the names of files. No node can have this name."""
+_CHECKPOINT_S = 5.0
+"""How long after its commit another node may still be copying the WAL into the main file."""
 
 _logger = logging.getLogger("kvratchet")
 
@@ -32,6 +35,7 @@ class ClaimedLog(SqliteLog):
         self._unconfirmed: int | None = None
         """The first record of batches that were committed although `append` raised."""
         self._has_paused = False
+        self._other_commit_at = -math.inf
         try:
             with self._explained("open"):
                 self._note_files()
@@ -64,16 +68,31 @@ class ClaimedLog(SqliteLog):
     def _writing(self, stream: str) -> Generator[None]:
         self._check_not_overwritten()
         with super()._writing(stream):
+            self._note_other_writers()
             yield
         self._stamp = self._main_stamp() or self._stamp
+
+    def _note_other_writers(self) -> bool:
+        """Returns whether another connection has committed since the last call."""
+        before, self._data_version = self._data_version, self._column("PRAGMA data_version")
+        if self._data_version != before:
+            self._other_commit_at = time.monotonic()
+        return self._data_version != before
+
+    def _may_be_checkpointed(self) -> bool:
+        """Whether another node may be changing the main file because of a commit that we have already seen."""
+        if time.monotonic() > self._other_commit_at + _CHECKPOINT_S:
+            return False
+        others = [stream for stream in self.streams() if stream != self._stream]
+        return self.stopped(others) != others
 
     def _check_not_overwritten(self) -> None:
         """Refuses a main file that something other than SQLite has written over, as `cp` does."""
         if (stamp := self._main_stamp()) is None or stamp == self._stamp:
             return
         # Other writers change the file too, and the full check is too slow to follow each of their changes.
-        is_shared = self._column("PRAGMA data_version") != self._data_version
-        if (stamp[0] < self._stamp[0] or not is_shared) and not (stamp[0] and self._is_whole()):
+        is_explained = stamp[0] >= self._stamp[0] and (self._note_other_writers() or self._may_be_checkpointed())
+        if not is_explained and not (stamp[0] and self._is_whole()):
             raise LogError(self._lost(f"{self._path} was overwritten"))
         self._stamp = stamp
 

@@ -11,7 +11,7 @@ import pytest
 from lamp import LAMP, Installed
 from store_suite import batch
 
-from kvratchet.events import LogError, read_log
+from kvratchet.events import LogError, claimed_log, read_log
 from kvratchet.events.claim import StreamClaim, lock_file
 from kvratchet.events.stores import open_log
 from kvratchet.runtime import Node
@@ -106,17 +106,24 @@ def notes(path):
     return other
 
 
+def copy_over(path):
+    shutil.copyfile(another_log(path, batch(1, 90_000, "z")), path)
+
+
 RUINS = {
     "by notes": lambda path: notes(path).replace(path),
     "by other records": lambda path: another_log(path, batch(1, 2, "n")).replace(path),
     "emptied": lambda path: os.truncate(path, 0),
-    "copied over": lambda path: shutil.copyfile(another_log(path, batch(1, 90_000, "z")), path),
+    "copied over": copy_over,
+    "copied over after it was shared": copy_over,
 }
 
 
 @pytest.mark.parametrize("how", RUINS)
 def test_a_log_that_cannot_be_restored_refuses_work_and_a_dump_saves_the_state(path, how):
     node = Node("n", machines=[LAMP], log=path, durable=True)
+    if "shared" in how:
+        Node("other", log=path).close()
     node.submit(LAMP, "before", Installed())
     node._host.journal.log._db.empty_wal()
     RUINS[how](path)
@@ -128,6 +135,21 @@ def test_a_log_that_cannot_be_restored_refuses_work_and_a_dump_saves_the_state(p
     node.dump_log(dump := path.with_name("dump.db"))
     with Node("n", machines=[LAMP], log=dump) as node:
         assert [bool(node.get(LAMP, key)) for key in ("before", "after", "refused")] == [True, True, False]
+
+
+def test_a_change_beside_a_running_node_gets_the_slow_check_only_once_that_node_is_idle(path, monkeypatch):
+    with closing(open_log(path, "write", claim="a")) as a, closing(open_log(path, "write", claim="b")) as b:
+        checks = []
+        monkeypatch.setattr(a, "_is_whole", lambda: not checks.append(1))
+        b.append([batch(1, 90_000, "b")])
+        a.append([batch(1, 2)])
+        b._rows("PRAGMA wal_checkpoint")
+        a.append([batch(2, 3)])
+        assert not checks
+        monkeypatch.setattr(claimed_log, "_CHECKPOINT_S", 0)
+        os.utime(path, (1, 1))
+        a.append([batch(3, 4)])
+        assert checks
 
 
 def test_a_vacuum_a_touch_and_a_change_of_directory_are_no_trouble(path, monkeypatch, caplog):
