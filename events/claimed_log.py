@@ -25,7 +25,8 @@ class ClaimedLog(SqliteLog):
     """Writes one stream, which nobody else may claim until this is closed or its process ends.
 
     `append` returns only once the batches are in the files that the path leads to. If those were removed or replaced,
-    it first writes the log there again, from the files that it still has open.
+    it first writes the log there again, from the files that it still has open. The exception is a log that is not
+    durable and whose folder is gone when its node closes.
     """
 
     def __init__(self, path: str | os.PathLike[str], mode: Mode, stream: str, keep_bytes: float = math.inf) -> None:
@@ -34,7 +35,7 @@ class ClaimedLog(SqliteLog):
         self._mode: Mode = mode
         self._unconfirmed: int | None = None
         """The first record of batches that were committed although `append` raised."""
-        self._has_paused = False
+        self._has_paused = self._is_closing = False
         self._other_commit_at = -math.inf
         try:
             with self._explained("open"):
@@ -49,15 +50,24 @@ class ClaimedLog(SqliteLog):
         if batches[0].first_seq != self._unconfirmed:
             super().append(batches)
             self._unconfirmed, self._last_seq = batches[0].first_seq, batches[-1].last_seq
-        self._confirm(may_pause=self._mode == "durable")
+        if not self._is_discarded():
+            self._confirm(may_pause=self._mode == "durable")
         self._unconfirmed = None
+
+    def expect_close(self) -> None:
+        """Tells the log that any further appends are the last ones of a node that is closing."""
+        self._is_closing = True
 
     def close(self) -> None:
         if not self._claim.is_held():
             return super().close()
+        self.expect_close()
         try:
-            self._check_not_overwritten()
-            self._confirm(may_pause=False)
+            if self._is_discarded():
+                _logger.warning("%s: its folder is gone, so the records of %s are not kept", self.name, self._stream)
+            else:
+                self._check_not_overwritten()
+                self._confirm(may_pause=False)
         except LogError as error:
             _logger.error("%s", error)
         finally:
@@ -71,6 +81,11 @@ class ClaimedLog(SqliteLog):
             self._note_other_writers()
             yield
         self._stamp = self._main_stamp() or self._stamp
+
+    def _is_discarded(self) -> bool:
+        """Whether to leave the log removed. A temporary folder often goes before its node is closed at exit."""
+        may_discard = self._is_closing and self._mode != "durable"
+        return may_discard and not os.path.isdir(os.path.dirname(os.path.realpath(self._path)))
 
     def _note_other_writers(self) -> bool:
         """Returns whether another connection has committed since the last call."""

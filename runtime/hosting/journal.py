@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
+from ...events.claimed_log import ClaimedLog
 from ...events.event import Event
 from ...events.log import Batch, DeposedError, LogError, LogStore
 from ...events.new_names import admit
@@ -93,6 +94,9 @@ class Journal:
             self._snapshot_at_bytes = 0  # it also tells readers what users' states mean
 
     def wants_snapshot(self, *, is_closing: bool = False) -> bool:
+        """Whether a snapshot is due. A closing node asks before its last records are stored, so the log is told too."""
+        if is_closing and isinstance(self.log, ClaimedLog):
+            self.log.expect_close()
         due_bytes = self._snapshot_at_bytes / (_EARLIER_AT_CLOSE if is_closing else 1)
         return self._span_bytes >= due_bytes and self._snapshot is None
 

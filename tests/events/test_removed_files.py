@@ -93,12 +93,22 @@ def test_what_a_removed_wal_held_is_safe_as_soon_as_that_is_noticed(path):
         assert after_a_kill(path) == [1, 2, 3]
 
 
-@pytest.mark.parametrize("durable", [True, False])
-def test_an_idle_node_writes_its_log_again_when_it_closes(path, durable):
+@pytest.mark.parametrize(("durable", "how"), [(True, "folder"), (False, "main")])
+def test_an_idle_node_writes_its_log_again_when_it_closes(path, durable, how):
     with Node("n", machines=[LAMP], log=path, durable=durable) as node:
         node.submit(LAMP, "k", Installed())
-        shutil.rmtree(path.parent)
+        REMOVALS[how](path)
     assert [record.key for record in read_log(path)] == ["k"]
+
+
+@pytest.mark.parametrize("has_unwritten_records", [False, True])
+def test_a_node_that_is_not_durable_leaves_a_removed_folder_removed_at_close(path, has_unwritten_records, caplog):
+    with Node("n", machines=[LAMP], log=path) as node:
+        node._host.driver.flush_s = 3600
+        shutil.rmtree(path.parent)
+        if has_unwritten_records:
+            node.submit(LAMP, "k", Installed())
+    assert not path.parent.exists() and caplog.text.count("its folder is gone") == 1
 
 
 def notes(path):
