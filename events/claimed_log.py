@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 from .claim import StreamClaim
 from .log import Batch, LogError, Mode
-from .private_files import create_file, create_folder
+from .private_files import copy_rights, create_file, create_folder
 from .sqlite_files import COMPANIONS, OpenFiles, remove_files
 from .sqlite_log import SqliteLog
 
@@ -37,6 +37,8 @@ class ClaimedLog(SqliteLog):
         """The first record of batches that were committed although `append` raised."""
         self._has_paused = self._is_closing = False
         self._other_commit_at = -math.inf
+        self._status: os.stat_result | None = None
+        """The main file as last seen. A restore needs its mode and group after the file is gone."""
         try:
             with self._explained("open"):
                 self._note_files()
@@ -117,7 +119,10 @@ class ClaimedLog(SqliteLog):
             status = os.stat(self._path)
         except OSError:
             return None
-        return (status.st_size, status.st_mtime_ns) if (status.st_dev, status.st_ino) == self._main else None
+        if (status.st_dev, status.st_ino) != self._main:
+            return None
+        self._status = status
+        return status.st_size, status.st_mtime_ns
 
     def _is_whole(self) -> bool:
         try:
@@ -183,6 +188,8 @@ class ClaimedLog(SqliteLog):
             remove_files(copy, "", "-journal", *COMPANIONS)
             create_file(copy)
             self._db.copy_to(copy)
+            if self._status is not None:
+                copy_rights(self._status, copy)
             remove_files(real, *COMPANIONS)
             os.replace(copy, real)
         finally:

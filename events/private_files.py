@@ -29,12 +29,21 @@ def create_folder(path: str) -> None:
     os.makedirs(path, _FOLDER_MODE, exist_ok=True)
 
 
-def restrict_if_public(path: str) -> None:
-    """Leaves only the owner's rights on a file of ours that every user may open.
+def restrict_if_public(path: str) -> bool:
+    """Removes the rights of "others" from a file of ours, and returns whether it had any.
 
-    A file that only a group may open stays as it is, since somebody chose that.
+    The group's rights stay, since nodes of other users in that group may share the file.
     """
     with suppress(OSError):  # The file may be missing, or on a file system that has no modes.
         status = os.stat(path)
         if status.st_mode & stat.S_IRWXO and status.st_uid == os.geteuid():
-            os.chmod(path, status.st_mode & stat.S_IRWXU)
+            os.chmod(path, stat.S_IMODE(status.st_mode) & ~stat.S_IRWXO)
+            return True
+    return False
+
+
+def copy_rights(old: os.stat_result, path: str) -> None:
+    """Gives a private file the group and mode of the file that it replaces, except for the rights of "others"."""
+    with suppress(OSError):  # If the group cannot be set, the file stays private rather than open to another group.
+        os.chown(path, -1, old.st_gid)
+        os.chmod(path, stat.S_IMODE(old.st_mode) & ~stat.S_IRWXO)

@@ -1,5 +1,6 @@
 """A log in one SQLite file, in WAL mode."""
 
+import logging
 import math
 import os
 import sqlite3
@@ -38,6 +39,8 @@ _SCHEMA = (
 _IDLE_WAL_BYTES = 8 * 2**20
 _WAL_RETRY_BYTES = 2**20
 
+_logger = logging.getLogger("kvratchet")
+
 
 class SqliteLog(SqlLog):
     """In `"durable"` mode, `append` returns only after a sync."""
@@ -64,8 +67,8 @@ class SqliteLog(SqlLog):
                     self._create_if_empty()
                 self._check_format()
                 if mode != "read":
-                    for suffix in ("", *COMPANIONS):
-                        restrict_if_public(f"{real}{suffix}")
+                    if [suffix for suffix in ("", *COMPANIONS) if restrict_if_public(f"{real}{suffix}")]:
+                        _logger.warning("%s was open to all users; now only its owner and group have access", self.name)
                     self._rows("PRAGMA journal_mode = WAL")
                     self._rows(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
                     self._rows(f"PRAGMA journal_size_limit = {_IDLE_WAL_BYTES}")

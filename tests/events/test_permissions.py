@@ -41,13 +41,26 @@ def test_only_the_folders_that_we_create_are_private(tmp_path, monkeypatch):
     assert list(modes(tmp_path).values()) == [0o755, 0o700, 0o700, 0o600]
 
 
-@pytest.mark.parametrize(("before", "after"), [(0o644, 0o600), (0o666, 0o600), (0o640, 0o640)])
-def test_a_writer_restricts_a_log_that_all_can_read_and_a_reader_does_not(tmp_path, before, after):
+@pytest.mark.parametrize(("before", "after"), [(0o644, 0o640), (0o664, 0o660), (0o666, 0o660), (0o640, 0o640)])
+def test_a_writer_restricts_a_log_that_all_can_read_and_a_reader_does_not(tmp_path, before, after, caplog):
     Node("n", log=(path := tmp_path / "n.db")).close()
     path.chmod(before)
     assert list(read_log(path)) == [] and modes(tmp_path)["n.db"] == before
     with Node("n", log=path):
         assert [modes(tmp_path)[f"n.db{suffix}"] for suffix in ("", "-wal", "-shm")] == [after] * 3
+    Node("n", log=path).close()
+    assert caplog.text.count("was open to all users") == (before != after)
+
+
+@pytest.mark.parametrize("removed", ["n.db", "n.db-shm"])
+def test_a_restored_log_keeps_its_mode_and_group(tmp_path, removed):
+    group = 12345 if os.geteuid() == 0 else max([os.getegid(), *os.getgroups()])
+    with Node("n", machines=[LAMP], log=(path := tmp_path / "n.db"), durable=True) as node:
+        os.chown(path, -1, group)
+        path.chmod(0o640)
+        node.submit(LAMP, "k", Installed())
+        (tmp_path / removed).unlink()
+    assert (modes(tmp_path), path.stat().st_gid) == ({"n.db": 0o640}, group)
 
 
 def test_a_file_that_is_no_log_keeps_its_mode(tmp_path):
