@@ -1,6 +1,5 @@
 """The folder in which nodes without a `log` leave one file for each start, and the bound on those files."""
 
-import glob
 import logging
 import os
 import re
@@ -11,7 +10,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from .claim import is_locked
-from .log import LogError
+from .log import DamagedLogError, LogError
 from .reading import last_writer
 from .sqlite_files import COMPANIONS, remove_files
 from .sqlite_log import SqliteLog
@@ -47,8 +46,11 @@ def file_name(stream: str, incarnation: int) -> str:
 def remove_old_logs(folder: str) -> None:
     """Removes the logs of earlier starts that are beyond the limits. A failure is logged and stops no node."""
     try:
-        for run in _surplus(sorted(_ended_runs(os.path.realpath(folder)))):
-            if _was_made_here(run):
+        real = os.path.realpath(folder)
+        surplus = _surplus(sorted(_ended_runs(real)))
+        locks = _lock_files(real, os.listdir(real))  # A node that was starting may have taken its lock by now.
+        for run in surplus:
+            if not any(map(is_locked, locks[os.path.basename(run.path)])) and _was_made_here(run):
                 remove_files(run.path, "-journal", *COMPANIONS)
                 for path in (*run.locks, run.path):  # The log goes last, since it is what the next start looks for.
                     remove_files(path, "")
@@ -56,11 +58,17 @@ def remove_old_logs(folder: str) -> None:
         _logger.warning("cannot remove old logs from %s: %s", folder, error)
 
 
-def _ended_runs(folder: str) -> Iterator[_Run]:
-    names, locks = os.listdir(folder), defaultdict[str, list[str]](list)
+def _lock_files(folder: str, names: list[str]) -> defaultdict[str, list[str]]:
+    """The paths of the lock files among these names, by the file name of their log."""
+    locks = defaultdict[str, list[str]](list)
     for name in names:
         if name.endswith(".lock") and (match := _FILE_NAME.match(name)):
             locks[match[0]].append(os.path.join(folder, name))
+    return locks
+
+
+def _ended_runs(folder: str) -> Iterator[_Run]:
+    locks = _lock_files(folder, names := os.listdir(folder))
     for match in filter(None, map(_FILE_NAME.fullmatch, names)):
         path, incarnation = os.path.join(folder, match[0]), int(match[2])
         with suppress(FileNotFoundError):  # Another node is removing it.
@@ -120,8 +128,6 @@ def _within_limits(by_importance: list[_Run]) -> set[_Run]:
 
 def _was_made_here(run: _Run) -> bool:
     """Whether the file is the log of just the start that its name gives. A user may choose such a name too."""
-    if any(map(is_locked, glob.glob(f"{glob.escape(run.path)}-*.lock"))):
-        return False
     try:
         with closing(SqliteLog(run.path, "read")) as log:
             return all(
@@ -129,5 +135,12 @@ def _was_made_here(run: _Run) -> bool:
                 and last_writer(log, stream) in (None, f"{stream}#{run.incarnation}")
                 for stream in log.streams()
             )
-    except LogError:  # A kill can leave it unfinished.
-        return bool(run.locks)
+    except LogError as error:  # Any other log that we cannot read stays, since it may be of a newer format.
+        return bool(run.locks) and (isinstance(error, DamagedLogError) or _is_unfinished(run.path))
+
+
+def _is_unfinished(path: str) -> bool:
+    """Whether a kill interrupted the log's creation. SQLite uses a rollback journal only during that."""
+    with suppress(FileNotFoundError):  # Another node is removing it.
+        return not os.path.getsize(path) or os.path.exists(f"{path}-journal")
+    return False

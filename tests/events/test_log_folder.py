@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sqlite3
 from contextlib import closing
 from itertools import count
 
@@ -94,3 +95,28 @@ def test_files_that_were_not_made_this_way_stay(ran, folder, monkeypatch):
     shutil.copy(first, copy)
     link.symlink_to(renamed)
     assert kept([first, ran(), notes, own, link, copy, renamed]) == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_killed_log_of_a_newer_format_stays_and_an_empty_one_goes(ran):
+    first, newer, empty = (ran(killed=True) for _ in range(3))
+    with closing(sqlite3.connect(newer)) as db:
+        db.execute("PRAGMA user_version = 99")
+    times = empty.stat()
+    os.truncate(empty, 0)
+    for path in (newer, empty):
+        os.utime(path, (0, times.st_mtime - 2 * DAY_S))
+    for _ in range(5):
+        ran(killed=True)
+    assert kept([first, newer, empty]) == [0, 1]
+
+
+def test_the_folder_is_not_listed_again_for_each_log_that_is_removed(folder, monkeypatch):
+    for number in range(30):
+        open_log(folder / f"n-{1_700_000_000_000_000 + number}.db", "write").close()
+        os.utime(folder / f"n-{1_700_000_000_000_000 + number}.db", (0, 0))
+    listings = []
+    with monkeypatch.context() as patch:
+        for name in ("listdir", "scandir"):
+            patch.setattr(os, name, lambda path, real=getattr(os, name): listings.append(path) or real(path))
+        log_folder.remove_old_logs(str(folder))
+    assert len(listings) <= 2 and len(list(folder.glob("*.db"))) == 5
