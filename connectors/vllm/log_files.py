@@ -9,6 +9,7 @@ import glob
 import os
 import re
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,8 @@ import msgspec
 from ...events import LogError
 
 _ENDED_LOGS_KEPT = 8
+"""The limit applies to closed and killed logs separately, so that clean restarts never displace a crash."""
+_LONG_RUN_S = 60.0
 _LOCK_TRIES, _LOCK_PAUSE_S = 20, 0.05
 """A process that looks for old logs holds each lock for a moment."""
 _URL = re.compile(r"://|password\s*=|^\s*\w+:", re.IGNORECASE)
@@ -110,29 +113,61 @@ def _lock(log: Path) -> int | None:
     return None
 
 
+class _Run(msgspec.Struct, frozen=True, order=True):
+    """The log of an engine that has ended. Runs sort by their last write."""
+
+    written_at: float
+    started_at: float
+    log: Path
+    was_killed: bool
+
+
 def _remove_old_logs(folder: Path, ours: Owner) -> None:
-    """Remove all but the newest ended logs that engines without a name wrote from our replica and rank."""
-    started: dict[Path, int] = {}
+    """Remove old logs that engines without a name wrote from our replica and rank."""
+    runs = sorted(_ended_runs(folder, ours))
+    closed, killed = [run for run in runs if not run.was_killed], [run for run in runs if run.was_killed]
+    for run in {*closed[:-_ENDED_LOGS_KEPT], *killed[:-_ENDED_LOGS_KEPT]} - _first_crashes(killed):
+        with suppress(OSError):  # Another user's log is not ours to remove.
+            if (descriptor := _lock(run.log)) is not None:
+                try:
+                    _remove(run.log)
+                finally:
+                    os.close(descriptor)
+
+
+def _ended_runs(folder: Path, ours: Owner) -> Iterator[_Run]:
     for file in folder.glob(".*.owner"):
         log = file.with_name(file.name[1:].removesuffix(".owner"))
         owner = _owner_of(log)
         if owner and not owner.is_named and (owner.replica, owner.rank) == (ours.replica, ours.rank):
             with suppress(OSError):
-                started[log] = file.stat().st_mtime_ns
-    ended = 0
-    for log in sorted(started, key=started.__getitem__, reverse=True):
-        with suppress(OSError):  # Another user's log is not ours to remove.
-            if (descriptor := _lock(log)) is None:
-                continue
-            try:
-                ended += 1
-                if ended > _ENDED_LOGS_KEPT:
-                    _remove(log)
-            finally:
-                os.close(descriptor)
+                started_at = file.stat().st_mtime
+                if (descriptor := _lock(log)) is not None:
+                    os.close(descriptor)
+                    yield _Run(_last_write(log) or started_at, started_at, log, bool(_node_locks(log)))
+
+
+def _last_write(log: Path) -> float | None:
+    """Return when the log or its WAL was last written. An empty WAL does not count, since a reader may leave one."""
+    files = [file.stat() for file in (log, Path(f"{log}-wal")) if file.exists()]
+    return max((file.st_mtime for file in files if file.st_size), default=None)
+
+
+def _first_crashes(killed: list[_Run]) -> set[_Run]:
+    """Return the runs that may have begun a crash loop: the oldest, and those far longer than every later one."""
+    first, longest_s = set(killed[:1]), _LONG_RUN_S / 2
+    for run in reversed(killed):
+        if (seconds := run.written_at - run.started_at) > 2 * longest_s:
+            first.add(run)
+        longest_s = max(longest_s, seconds)
+    return first
+
+
+def _node_locks(log: Path) -> list[Path]:
+    """Return the lock files beside a log. A node leaves its lock file behind only if it is killed."""
+    return list(log.parent.glob(f"{glob.escape(log.name)}-*.lock"))
 
 
 def _remove(log: Path) -> None:
-    locks = log.parent.glob(f"{glob.escape(log.name)}-*.lock")
-    for file in (log, Path(f"{log}-wal"), Path(f"{log}-shm"), *locks, _owner_file(log)):
+    for file in (log, Path(f"{log}-wal"), Path(f"{log}-shm"), *_node_locks(log), _owner_file(log)):
         file.unlink(missing_ok=True)

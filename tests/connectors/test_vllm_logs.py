@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from helpers import kvratchet
 
+from kvratchet.connectors.vllm.log_files import LogFile, Owner
 from kvratchet.connectors.vllm.settings import read_settings
 from kvratchet.events import LogError, read_log
 
@@ -79,10 +80,43 @@ def test_only_the_oldest_ended_logs_of_engines_without_a_name_are_removed():
         open_ranks(stack, "running")
         for number in range(12):
             start_and_stop(f"ended-{number:02}")
-            for file in Path().glob(".*.owner"):  # A file system's clock may be too coarse to order the starts.
+            for file in Path().iterdir():  # A file system's clock may be too coarse to order the writes.
                 os.utime(file, (0, file.stat().st_mtime - 1))
-        assert logs() == [*(f"ended-{number:02}.db" for number in range(3, 12)), "named.db", "path.db", "running.db"]
-    assert not [file for file in os.listdir() if "killed" in file or "ended-00" in file]
+        ended = [f"ended-{number:02}.db" for number in range(3, 12)]
+        assert logs() == [*ended, "killed.db", "named.db", "path.db", "running.db"]
+    assert not [file for file in os.listdir() if "ended-00" in file]
+
+
+def ran(name, start, end, *, killed):
+    """Leaves the files of an engine without a name that ran between those times."""
+    file = LogFile(None, Owner(name, 0, 0, is_named=False))
+    times = {f".{name}.db.owner": start, f"{name}.db": end}
+    if killed:
+        times |= {f"{name}.db": start, f"{name}.db-wal": end, f"{name}.db-{name}.lock": start}
+    for path, time in times.items():
+        if not os.path.exists(path):
+            Path(path).write_text("records")
+        os.utime(path, (time, time))
+    file.release()
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_logs_are_ranked_by_their_last_write(killed):
+    ran("oldest", 1, 2, killed=killed)
+    ran("veteran", 10, 50, killed=killed)
+    for number in range(10):
+        ran(f"short-{number}", 20 + number, 21 + number, killed=killed)
+    assert "veteran.db" in logs() and "short-0.db" not in logs()
+
+
+def test_a_crash_loop_keeps_its_first_crash_also_after_earlier_kills():
+    ran("first", 1, 2, killed=True)
+    ran("second", 3, 4, killed=True)
+    ran("veteran", 10, 9000, killed=True)
+    for number in range(12):
+        ran(f"loop-{number:02}", 10_000 + 100 * number, 10_090 + 100 * number, killed=True)
+    assert logs() == ["first.db", *(f"loop-{number:02}.db" for number in range(3, 12)), "veteran.db"]
+    assert not [file for file in os.listdir() if "second" in file]
 
 
 @pytest.mark.parametrize("log", ["mysql://user:word@host/db", "postgres:user:word@host", "host=a password=word"])
