@@ -39,7 +39,7 @@ def admit(log: SqlLog, node: str, machines: Set[str]) -> None:
         for other in others:
             if is_rank(stream) and is_rank(other) and node_name_of(stream) == node_name_of(other):
                 continue
-            found, written_at = _contents(log, other)
+            found, written_at = contents_of(log, other)
             if found & machines and not started_at < written_at <= time.time():  # Or else the two ran together.
                 held[other] = found & machines
         if stopped := log.stopped(list(held)):
@@ -47,7 +47,7 @@ def admit(log: SqlLog, node: str, machines: Set[str]) -> None:
     log.add_stream(stream)
 
 
-def _contents(log: SqlLog, stream: str) -> tuple[set[str], float]:
+def contents_of(log: SqlLog, stream: str) -> tuple[set[str], float]:
     """The machines of which a stream may have entities, and the time of its last record."""
     machines, written_at, after = set[str](), 0.0, log.forgotten(stream)
     for seq in reversed(log.snapshots(stream)):

@@ -39,7 +39,7 @@ def read_stream(
                 raise LogError(f"{gap}, since its writer has dropped those meanwhile; try again")
             _logger.warning("%s, since its writer has dropped those meanwhile", gap)
         after = batch.last_seq
-        yield batch, _decoded(store, batch, decoder)
+        yield batch, decoded(store, batch, decoder)
 
 
 def read_store(store: LogStore, names: Collection[str] | None = None) -> Iterator[Stored]:
@@ -52,7 +52,7 @@ def read_store(store: LogStore, names: Collection[str] | None = None) -> Iterato
                     yield from records
             else:
                 for batch in store.batches(stream, topics=set(map(topic_of, names))):
-                    yield from _decoded(store, batch, EVENTS_AS_DICTS)
+                    yield from decoded(store, batch, EVENTS_AS_DICTS)
         except DamagedLogError as error:
             damage.append(str(error))
     if damage:
@@ -71,7 +71,7 @@ def read_log(path: str | os.PathLike[str]) -> Iterator[Stored]:
         yield from read_store(store)
 
 
-def _decoded(store: LogStore, batch: Batch, decoder: Decoder[list[Record[T]]]) -> list[Record[T]]:
+def decoded(store: LogStore, batch: Batch, decoder: Decoder[list[Record[T]]]) -> list[Record[T]]:
     try:
         return decoder.decode(batch.payload)
     except UNREADABLE as error:

@@ -13,6 +13,10 @@ from typing import TYPE_CHECKING, Any, Self
 from ...events.log import LogError
 from ...events.old_groups import drop_old_groups, new_group_name
 from ...events.stores import is_url, open_log
+from ...fsm.barrier.leader import BARRIER
+from ...fsm.builtin import BUILT_IN
+from ...fsm.group.command import COMMAND
+from ...fsm.group.group import GROUP
 from ...fsm.group.protocol import CREATE
 from ..handles.checks import id_text, seconds, whole_number
 from ..handles.closing import SlowToClose
@@ -187,7 +191,7 @@ class WorkerGroup(SlowToClose):
 def _drop_old_groups(location: str) -> None:
     try:
         with closing(open_log(location, "write")) as log:
-            drop_old_groups(log)
+            drop_old_groups(log, {machine.name for machine in BUILT_IN}, {BARRIER.name, GROUP.name, COMMAND.name})
     except LogError as error:
         _logger.warning("the records of earlier groups stay: %s", error)
 

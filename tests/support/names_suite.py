@@ -11,7 +11,7 @@ from lamp import LAMP, Installed, Removed, lamp_machine
 
 from kvratchet.events import LogError, old_groups
 from kvratchet.events.stores import open_log
-from kvratchet.runtime import Node, Timeouts, WorkerGroup
+from kvratchet.runtime import Node, Timeouts, WorkerError, WorkerGroup
 
 KILLED = """
 import os, sys
@@ -30,6 +30,12 @@ def start(name, location, **options):
 def install(name, location, **options):
     with start(name, location, **options) as node:
         node.submit(LAMP, name, Installed())
+
+
+def lead(node, name):
+    """Leaves the records of a group whose rank never came."""
+    with pytest.raises(WorkerError):
+        WorkerGroup.adopt(node, world_size=1, name=name, timeout=0.01)
 
 
 class NamesSuite:
@@ -82,12 +88,26 @@ class NamesSuite:
     @pytest.mark.parametrize(("limit", "value"), [("_KEEP_GROUPS", 1), ("_KEEP_BYTES", 10)])
     def test_a_launch_drops_old_groups_but_no_running_one_and_no_other_node(self, location, monkeypatch, limit, value):
         monkeypatch.setattr(old_groups, limit, value)
-        with start("group-00000000", location):
-            for name in ("group-ffffffff", "group-ffffffff-0", "group-11111111", "group-of-mine"):
-                Node(name, log=location).close()
-                install(name, location)
+        users = ["group-20261229", "group-20261230", "group-20261231", "group-of-mine"]
+        for name in (*users, "group-ffffffff-0"):
+            Node(name, log=location).close()
+        with start("group-00000000", location) as running:
+            lead(running, running.name)
+            install("group-20261229", location)
+            with start("group-20261230", location) as node:
+                lead(node, "another")
+            with start("group-20261231", location) as node:
+                lead(node, node.name)
+                node.submit(LAMP, "k", Installed())
+            for name in ("group-ffffffff", "group-11111111"):
+                with start(name, location, machines=[]) as node:
+                    lead(node, name)
             with WorkerGroup.launch("group_ranks:plain", world_size=1, log=location) as group:
                 new = [group._node.name, f"{group._node.name}-0"]
         with closing(open_log(location, "read")) as log:
-            assert log.streams() == sorted(["group-00000000", "group-11111111", "group-of-mine", *new])
-            assert log.size_of("group-ffffffff-0") == 0 < log.size_of(new[1])
+            assert log.streams() == sorted(["group-00000000", "group-11111111", *users, *new])
+            assert log.size_of("group-ffffffff") == 0 < log.size_of(new[1])
+        for _ in range(2):
+            WorkerGroup.launch("group_ranks:plain", world_size=1, log=location).close()
+        with closing(open_log(location, "read")) as log:
+            assert set(users) <= set(log.streams()) and not set(new) & set(log.streams())
