@@ -72,6 +72,7 @@ class StreamClaim:
             except OSError:
                 os.close(descriptor)
                 raise LogError(self._taken) from None
-            if (status := os.fstat(descriptor)).st_nlink:  # Or else its last holder removed it as we opened it.
+            # No links means that the previous holder removed the file after we opened it, so we try again.
+            if (status := os.fstat(descriptor)).st_nlink:
                 return descriptor, (status.st_dev, status.st_ino)
             os.close(descriptor)

@@ -14,7 +14,7 @@ from .sqlite_files import COMPANIONS, OpenFiles, remove_files
 from .sqlite_log import SqliteLog
 
 _RESTORING = "(restoring)"
-"""Stands in a stream's place in the names of files. No node can have this name."""
+"""Used in place of a stream name in the names of the restore's lock and copy. It is not a valid node name."""
 _CHECKPOINT_S = 5.0
 """How long after its commit another node may still be copying the WAL into the main file."""
 
@@ -144,7 +144,7 @@ class ClaimedLog(SqliteLog):
             elif self._files.has_rival_wal():
                 raise LogError(self._lost(f"{trouble}, and another node has written to the log since"))
             elif may_pause and not self._has_paused:
-                # The command that removed one file may be about to remove the others, and would take new ones too.
+                # Wait once before restoring: an `rm` that is still running would delete the new files too.
                 self._has_paused = True
                 self._db.empty_wal()
                 raise LogError(f"{self.name}: cannot write the log: {trouble}")
@@ -196,7 +196,7 @@ class ClaimedLog(SqliteLog):
             remove_files(copy, "")
 
     def _complete(self, found: SqliteLog) -> None:
-        """Adds to another log what it lacks of our stream. What it has must be a beginning of ours."""
+        """Copies our missing records to `found`. Its records of our stream must be a prefix of ours."""
         stream, end = self._stream, found.end(self._stream)
         query = "SELECT first_seq, checksum FROM batches WHERE stream = ? AND first_seq <= ? ORDER BY 1 DESC LIMIT 1"
         is_same_so_far = found._rows(query, stream, end) == self._rows(query, stream, end)

@@ -93,7 +93,7 @@ def _surplus(runs: list[_Run]) -> set[_Run]:
             chosen = [_worth_keeping(history, were_killed) for history in by_name.values()]
             notable = sorted((run for first, _ in chosen for run in first), reverse=True)
             recent = sorted((run for _, second in chosen for run in second), reverse=True)
-            # Nodes in a crash loop may have a new name each time, as a worker group's do.
+            # Keep the oldest kill too, since a crash loop may use a new name at each start.
             surplus -= _within_limits([kind[-1], *kind[:were_killed], *notable, *recent])
     return surplus
 
@@ -127,7 +127,7 @@ def _within_limits(by_importance: list[_Run]) -> set[_Run]:
 
 
 def _was_made_here(run: _Run) -> bool:
-    """Whether the file is the log of just the start that its name gives. A user may choose such a name too."""
+    """Whether only the incarnation in the file's name wrote to it. A user's own log may have a similar name."""
     try:
         with closing(SqliteLog(run.path, "read")) as log:
             return all(

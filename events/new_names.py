@@ -40,7 +40,8 @@ def admit(log: SqlLog, node: str, machines: Set[str]) -> None:
             if is_rank(stream) and is_rank(other) and node_name_of(stream) == node_name_of(other):
                 continue
             found, written_at = contents_of(log, other)
-            if found & machines and not started_at < written_at <= time.time():  # Or else the two ran together.
+            # A node that wrote after we started ran beside us, so we are not that node renamed.
+            if found & machines and not started_at < written_at <= time.time():
                 held[other] = found & machines
         if stopped := log.stopped(list(held)):
             raise RenamedError(_refusal(log, stream, stopped, held[stopped[0]]))

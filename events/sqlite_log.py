@@ -129,7 +129,7 @@ class SqliteLog(SqlLog):
             return
         with self._db.transaction():
             if not self._rows("SELECT 1 FROM sqlite_master"):
-                # A node whose main file was removed may still use this, and it describes that node's WAL.
+                # A leftover `-shm` indexes the WAL of a removed database, so the new one must not use it.
                 remove_files(os.path.realpath(self._path), "-shm")
                 for table in _SCHEMA:
                     self._rows(table)

@@ -15,7 +15,7 @@ class Format:
         dtype: What the bytes mean. vLLM keeps most quantized types in uint8 tensors.
         backend: The attention backend, which decides the order within a page.
         own_heads: The KV heads on this rank.
-        most_heads: No fewer than the whole layer's KV heads. Ranks beyond this number hold copies.
+        most_heads: An upper bound on the layer's KV heads across all ranks. Ranks beyond this number hold copies.
         is_copied: Every rank holds the whole layer.
         splits_by_head: Each head is one run of the tensor's head axis, so ranks can exchange parts of a page.
         scales: The factors by which K and V were quantized, unless they are all 1.

@@ -44,7 +44,8 @@ class Mover:
                 self._unmet.discard(request)
                 receiver = self._loading[request] = self._expected.pop(request)
                 if receiver is not None:
-                    # vLLM may shorten a load at its end. The room's label vouches for the prompt.
+                    # vLLM may load fewer blocks than were sent. That is safe, because the label shows that the
+                    # prompts match.
                     starts = dict.fromkeys(self._pools, start)
                     receiver.receive(dict.fromkeys(self._pools, blocks), start=starts, partial=True)
             case CallOff(request, reason):

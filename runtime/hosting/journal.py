@@ -133,7 +133,8 @@ class Journal:
             while self.stored_seq < last_seq and not isinstance(self.error, DeposedError):
                 if not self._offered[0]:
                     batches = self._next_batches()
-                    snapshot = self._snapshot  # After the batches, or it could fall within them unseen.
+                    # Read the snapshot after the batches, so that no joined row spans its record.
+                    snapshot = self._snapshot
                     self._offered = len(batches), _in_few_rows(batches, snapshot[0] if snapshot else 0)
                 self._append_offered()
         except LogError as error:
@@ -156,7 +157,9 @@ class Journal:
                 self._snapshot = None
 
     def _limit_backlog(self, new_bytes: int) -> None:
-        """Judges the backlog without the new batches, so that one large cascade on a sound log refuses nothing."""
+        """Checks the limits before adding the new batches, so that one large step does not refuse work on a healthy
+        log.
+        """
         if self.error is None:
             self._bytes_before_refusing = self.backlog_bytes + new_bytes
             if self.backlog_bytes > _REFUSE_BYTES:
