@@ -117,6 +117,7 @@ def test_the_folder_is_not_listed_again_for_each_log_that_is_removed(folder, mon
     listings = []
     with monkeypatch.context() as patch:
         for name in ("listdir", "scandir"):
-            patch.setattr(os, name, lambda path, real=getattr(os, name): listings.append(path) or real(path))
+            real = getattr(os, name)
+            patch.setattr(os, name, lambda path, real=real: listings.append(path) or real(path))
         log_folder.remove_old_logs(str(folder))
     assert len(listings) <= 2 and len(list(folder.glob("*.db"))) == 5
