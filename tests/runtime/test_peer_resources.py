@@ -15,6 +15,7 @@ from remote import Remote
 
 from kvratchet.runtime import Coordinator, Node, Router, Timeouts
 from kvratchet.transports.address import Site
+from kvratchet.transports.control import dial as dial_module
 from kvratchet.transports.control import outboxes as outboxes_module
 from kvratchet.transports.control.backlog import Outgoing
 from kvratchet.transports.control.connection import new_context
@@ -217,3 +218,32 @@ def test_a_peer_that_dies_while_its_connection_is_full_is_noticed():
         assert driver._outboxes.queued_bytes
         peer.process.kill()
         assert eventually(lambda: lost) == [peer_id]
+
+
+@pytest.mark.parametrize("first_to_time_out", ["we", "the peer"])
+def test_a_frozen_peer_is_not_lost_when_a_handshake_times_out_but_is_when_it_exits(
+    post, monkeypatch, first_to_time_out
+):
+    def lost_within(seconds):
+        lost, end = [], time.monotonic() + seconds
+        while not lost and time.monotonic() < end:
+            lost = post.outboxes.tend().lost
+            time.sleep(0.01)
+        return lost
+
+    monkeypatch.setattr(dial_module, "_TIMED_OUT_S", 0.3, raising=False)
+    peer = f"p#1@{(address := free_address())}"
+    with new_context(10) as context:
+        with context.socket(zmq.PULL) as inbox:
+            inbox.bind(address)
+            post.send(peer, [1])
+            eventually(lambda: post.outboxes.is_connected(peer))
+        if first_to_time_out == "we":
+            post._context.setsockopt(zmq.HANDSHAKE_IVL, 500)
+    with socket.create_server(("127.0.0.1", int(address.rpartition(":")[2]))) as frozen:
+        frozen.settimeout(5)
+        assert not lost_within(0.05)
+        with frozen.accept()[0]:
+            assert not lost_within(0.5)
+        assert not lost_within(0.3)
+    assert lost_within(5) == [peer]

@@ -21,6 +21,8 @@ _WATCHED = (
     FAILED_EVENTS | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_CONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED
 )
 _CONNECT_S = 2
+_TIMED_OUT_S = 25
+"""ZMQ ends a handshake after 30 s. If the peer's timer fires first, only the dial's age tells that from a hang-up."""
 _UNACKNOWLEDGED_MS = 10_000
 """After this a connection is made anew, since TCP's own retries would leave a healed link idle for minutes."""
 _NEEDS_SECRET = "it needs a secret=, and we have none"
@@ -49,6 +51,8 @@ class Dial:
         """Why the peer will not have us, if it said so."""
         self.hang_up: str | None = None
         """If the peer hung up in the handshake, what it means should that keep happening."""
+        self.has_timed_out = False
+        """Whether the peer accepted the connection and never finished the handshake, as a frozen peer does."""
         self._has_keys = keys is not None
         self._descriptor, self._inode = -1, None
         self._monitor: Socket | None = None
@@ -113,7 +117,8 @@ class Dial:
             return
         self.stage = Stage.ENDED
         if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
-            if detail != errno.EAGAIN:  # A frozen peer lets the handshake time out.
+            self.has_timed_out = detail == errno.EAGAIN or time.monotonic() - self.began_at > _TIMED_OUT_S
+            if not self.has_timed_out:
                 self.hang_up = "its secret= differs from ours, or it has none" if self._has_keys else _NEEDS_SECRET
         elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and detail == NO_DESCRIPTORS:
             self.refusal = "it is at its limit of open files; raise its hard limit (ulimit -Hn, RLIMIT_NOFILE)"

@@ -71,6 +71,8 @@ class _Outbox:
         self.was_disconnected = False
         self.lost_at: float | None = None
         """When a working connection closed, until it is made again or reported."""
+        self.has_timed_out = False
+        """Whether the last finished dial timed out in its handshake."""
         self.is_gone = False
         """The node has given the peer up, so its messages get one attempt to connect."""
         self.unreached_at = self.reported_at = now
@@ -243,8 +245,8 @@ class Outboxes:
     def _is_of_no_use(self, outbox: _Outbox, now: float) -> bool:
         if outbox.down_since is None:
             return now - outbox.used_at > self._idle_s
-        if outbox.lost_at is not None:
-            return False
+        if outbox.lost_at is not None:  # It is kept to report the loss, but a peer may stay frozen for ever.
+            return outbox.has_timed_out and now - outbox.used_at > self._idle_s
         # Somebody may yet come to listen at a bare address, but a peer that is gone does not come back.
         patience_s = min(_ABANDON_S, self._idle_s) if outbox.peer else self._idle_s
         return not outbox.backlog or now - outbox.used_at > patience_s
@@ -288,7 +290,7 @@ class Outboxes:
             self._new_dials.pop(outbox, None)
             self._dials_to_gone.discard(outbox)
             dial.stop_monitoring()
-            outbox.hang_ups, outbox.down_since, outbox.lost_at = 0, None, None
+            outbox.hang_ups, outbox.down_since, outbox.lost_at, outbox.has_timed_out = 0, None, None, False
             stage = dial.look()
         if stage is Stage.OPEN:
             backlog, size = outbox.backlog, outbox.backlog.size
@@ -307,6 +309,7 @@ class Outboxes:
                 self._account(outbox, size)
             elif not dial.has_connected:
                 outbox.unreached_at = dial.began_at
+            outbox.has_timed_out = dial.has_timed_out
             outbox.hang_ups += dial.hang_up is not None
             outbox.refusal = dial.refusal or (dial.hang_up if outbox.hang_ups >= _HANG_UPS else None)
             outbox.dial_at = now + min(max(_SHORTEST_PAUSE_S, (now - outbox.down_since) / 30), _LONGEST_PAUSE_S)
@@ -314,7 +317,7 @@ class Outboxes:
 
     def _is_lost(self, outbox: _Outbox, now: float) -> bool:
         # TCP gives up on a frozen peer whose buffers are full. Its kernel still takes a new connection.
-        is_frozen = outbox.dial is not None and outbox.dial.stage is Stage.SHAKING_HANDS
+        is_frozen = outbox.has_timed_out or (outbox.dial is not None and outbox.dial.stage is Stage.SHAKING_HANDS)
         return outbox.lost_at is not None and now - outbox.lost_at > _LOST_S and not is_frozen
 
     def _begin_dial(self, outbox: _Outbox, now: float) -> None:
