@@ -93,11 +93,13 @@ class Driver(Protocol):
     ) -> None:
         """Queues a message. It may wait for `flush_sends`, so that the messages of one step travel together.
 
-        It replaces a message of the same `identity` that still waits. A heartbeat goes ahead of other messages.
+        It replaces a message of the same `identity` that still waits from before the last `flush_sends`.
+        A heartbeat goes ahead of other messages, and replaces any waiting one of its `identity`.
         `is_gone` says that the peer has left or been retired, so that little is spent on reaching it.
         """
 
-    def flush_sends(self) -> None: ...
+    def flush_sends(self) -> None:
+        """Marks the end of a step's messages, and lets them leave."""
 
     def is_connected(self, peer: str) -> bool:
         """Whether our first connection to it still stands, so that no successor has taken its address."""

@@ -64,6 +64,8 @@ class LiveDriver:
         self.incarnation = time.time_ns() // 1000
         self._log = log
         self._epoch = time.time() - time.monotonic()
+        self._repeats: dict[int, int] = {}
+        """How often each identity has been repeated since the last `flush_sends`."""
         self._unsent: deque[Outgoing] = deque()
         self._unsent_bytes = 0
         self._tended_at = self.now()
@@ -133,6 +135,10 @@ class LiveDriver:
     def send(
         self, to: str, message: bytes, identity: int, *, is_heartbeat: bool = False, is_gone: bool = False
     ) -> None:
+        if not is_heartbeat:
+            # Equal messages of one step are not re-sends of each other, so each gets an identity of its own.
+            repeats = self._repeats[identity] = self._repeats.get(identity, -1) + 1
+            identity = hash((identity, repeats)) if repeats else identity
         self._unsent.append(Outgoing(to, message, identity, is_heartbeat, is_gone))
         self._unsent_bytes += len(message)
         if self._unsent_bytes > _BURST_BYTES:  # One step may re-send everything, and only the outboxes have bounds.
@@ -140,6 +146,7 @@ class LiveDriver:
 
     def flush_sends(self) -> None:
         """A lone message leaves from the caller's thread, at once. Those of a burst leave together, from ours."""
+        self._repeats.clear()
         if self._unsent and not self._reading:
             now = time.monotonic()
             if self._rung or now - self._flushed_at < _BURST_S:

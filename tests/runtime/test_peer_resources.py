@@ -13,6 +13,8 @@ import zmq
 from helpers import eventually, free_address
 from remote import Remote
 
+from kvratchet.events import Event, Message
+from kvratchet.fsm import NEW, NO_DEADLINE, STAY, Data, Machine, Send, State, edge
 from kvratchet.runtime import Coordinator, Node, Router, Timeouts
 from kvratchet.transports.address import Site
 from kvratchet.transports.control import dial as dial_module
@@ -247,3 +249,31 @@ def test_a_frozen_peer_is_not_lost_when_a_handshake_times_out_but_is_when_it_exi
             assert not lost_within(0.5)
         assert not lost_within(0.3)
     assert lost_within(5) == [peer]
+
+
+class Begin(Event):
+    to: str
+
+
+class Tick(Message):
+    pass
+
+
+class Count(Data):
+    ticks: int = 0
+
+
+def test_equal_sends_of_one_step_all_arrive():
+    counter = Machine(
+        "counter",
+        data=Count,
+        states=[State("open", rank=0, deadline=NO_DEADLINE)],
+        edges=[
+            edge(NEW, Begin, "open", react=lambda _, begin: [Send(begin.to, "counter", "k", Tick())] * 3),
+            edge(NEW, Tick, "open", apply=lambda *_: Count(1)),
+            edge("open", Tick, STAY, apply=lambda count, _: Count(count.ticks + 1)),
+        ],
+    )
+    with Node("a", machines=[counter]) as a, Node("b", machines=[counter]) as b:
+        a.submit(counter, "k", Begin(b.address))
+        eventually(lambda: (entity := b.get(counter, "k")) and entity.data.ticks == 3)

@@ -96,7 +96,7 @@ class Dial:
         return is_writable(self._socket)
 
     def send(self, frame: bytes) -> None:
-        with suppress(zmq.Again):  # The connection has just closed, and whatever matters is sent again.
+        with suppress(zmq.Again):  # The connection has just closed, so the frame is lost like those in flight.
             self._socket.send(frame, _NOBLOCK)
 
     def close(self, linger_ms: int = 0) -> None:

@@ -211,7 +211,7 @@ class Outboxes:
         return outbox
 
     def _queue(self, outbox: _Outbox, message: Outgoing) -> None:
-        """Adds the message, or drops it if there is no room. Whatever matters is sent again."""
+        """Adds the message, or drops it if there is no room. Only what a state owes is sent again."""
         backlog = outbox.backlog
         if message.is_heartbeat or message in backlog or self._make_room(outbox, weight(message)):
             size = backlog.size
