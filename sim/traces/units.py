@@ -11,8 +11,13 @@ _NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nan
 _UNIX_TIMES_S = (1.5e9, 2.2e9)
 """From 2017 to 2039."""
 _ENOUGH_TIMES = 20
-_HOUR_S, _DAY_S = 3600, 86_400
 _SLOWEST_TOKEN_S = 2
+_RUSH_PER_S, _LONGEST_RUSH_S = 1000, 100
+"""Seconds that are read as milliseconds give a short rush: a day at one request a second takes 86 s."""
+_BUSY_SLICE_PER_S = 20
+_HOUR_S = 3600
+_LONGEST_GAP_S, _LONGEST_BURSTGPT_GAP_S = 100, 300
+"""BurstGPT's public files have quiet days."""
 
 
 def unit_doubt(trace: Trace, format: Format, first_time: object) -> str | None:
@@ -23,8 +28,11 @@ def unit_doubt(trace: Trace, format: Format, first_time: object) -> str | None:
     if format.name == "mapped" or format.unit is None or not isinstance(first_time, int | float):
         return None
     unit = format.unit
+    requests_per_s = (len(trace) - 1) / trace.duration_s if trace.duration_s else 0
     for other, per_s in UNITS_PER_S.items():
-        if _UNIX_TIMES_S[0] <= first_time / per_s <= _UNIX_TIMES_S[1]:
+        # Milliseconds from day 17 to day 25 of a trace look like Unix seconds, so the rate must be high too.
+        may_be_slice = (unit, other) == ("ms", "s") and requests_per_s < _BUSY_SLICE_PER_S
+        if _UNIX_TIMES_S[0] <= first_time / per_s <= _UNIX_TIMES_S[1] and not may_be_slice:
             why = f"its first time, {first_time}, looks like {_NAMES[other]} since 1970"
             return None if other == unit else _advice(trace, format, why, other)
     timed = (trace.output_tokens > 1) & (trace.e2e_s > trace.ttft_s)
@@ -36,33 +44,15 @@ def unit_doubt(trace: Trace, format: Format, first_time: object) -> str | None:
         )
     gaps_s = np.diff(trace.time_s)
     gaps_s = gaps_s[gaps_s > 0]
-    if not len(gaps_s):
+    if len(gaps_s) + 1 < _ENOUGH_TIMES:
         return None
-    in_units = gaps_s * UNITS_PER_S[unit]
-    is_whole = bool((np.abs(in_units - in_units.round()) < 1e-4).all())
-    if unit == "ms" and _is_too_dense(trace, is_whole, len(gaps_s) + 1):
+    if unit == "ms" and round(requests_per_s) >= _RUSH_PER_S and trace.duration_s <= _LONGEST_RUSH_S:
         return _advice(trace, format, f"its {len(trace):,} requests would then arrive in {trace.duration_s:.3g} s", "s")
     gap_s = float(np.median(gaps_s))
-    if len(gaps_s) + 1 >= _ENOUGH_TIMES and _is_too_sparse(trace, format, is_whole, gap_s):
+    longest_gap_s = _LONGEST_BURSTGPT_GAP_S if format.name == "burstgpt" else _LONGEST_GAP_S
+    if gap_s >= longest_gap_s and trace.duration_s >= _HOUR_S:
         return _advice(trace, format, f"its requests would then be {gap_s:,.0f} s apart", _finer(unit, gap_s, 10))
     return None
-
-
-def _is_too_dense(trace: Trace, is_whole: bool, distinct_times: int) -> bool:
-    """Whether milliseconds give a short rush where seconds give an ordinary trace. Mooncake writes no fractions."""
-    per_s, length_as_seconds = (len(trace) - 1) / trace.duration_s, trace.duration_s * 1000
-    if is_whole:
-        longest_s = (8 if per_s >= 2000 else 1) * _DAY_S
-        return per_s >= 500 and distinct_times >= _ENOUGH_TIMES and length_as_seconds <= longest_s
-    return per_s >= 50 and length_as_seconds <= 8 * _DAY_S
-
-
-def _is_too_sparse(trace: Trace, format: Format, is_whole: bool, gap_s: float) -> bool:
-    """Whether the usual gap between arrivals is longer than a served model's."""
-    if format.name == "burstgpt":  # The public files have whole seconds, and quiet days.
-        return gap_s >= 300
-    is_odd = (is_whole and format.unit == "s") or trace.duration_s > _DAY_S
-    return trace.duration_s >= _HOUR_S and gap_s >= (10 if is_odd else 100)
 
 
 def _finer(unit: str, seconds: float, most_s: float) -> str:
@@ -71,14 +61,20 @@ def _finer(unit: str, seconds: float, most_s: float) -> str:
     return next((other for other in finer if seconds * UNITS_PER_S[unit] / UNITS_PER_S[other] <= most_s), "ns")
 
 
-def _advice(trace: Trace, format: Format, why: str, likely: str) -> str:
+def _advice(trace: Trace, format: Format, why: str, suspected: str) -> str:
+    own = format.unit or "s"
+    return (
+        f"the unit of {format.fields['time']} is in doubt: the {format.name} format has {_NAMES[own]}, but {why}."
+        f" If the times are {_NAMES[own]}, give {_options(trace, format, own)};"
+        f" if they are {_NAMES[suspected]}, give {_options(trace, format, suspected)}"
+    )
+
+
+def _options(trace: Trace, format: Format, unit: str) -> str:
+    """Returns the command-line options that read the file as this format, with its times in `unit`."""
     is_measured = not (np.isnan(trace.ttft_s).all() and np.isnan(trace.e2e_s).all())
     is_used = {"hashes": trace.has_hashes, "first_token": is_measured, "last_token": is_measured}
-    fields = {**format.fields, "time": f"{format.fields['time']}:{likely}"}
+    fields = {**format.fields, "time": f"{format.fields['time']}:{unit}"}
     named = ",".join(f"{meaning}={field}" for meaning, field in fields.items() if is_used.get(meaning, True))
     size = f" --trace-block-tokens {format.block_tokens}" * (trace.has_hashes and format.block_tokens != 512)
-    return (
-        f"the unit of {format.fields['time']} is in doubt: the {format.name} format has {_NAMES[format.unit or 's']},"
-        f" but {why}. For {_NAMES[likely]}, give --map {shlex.quote(named)}{size};"
-        f" if {_NAMES[format.unit or 's']} are right, give the same with :{format.unit}"
-    )
+    return f"--map {shlex.quote(named)}{size}"

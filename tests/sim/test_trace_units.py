@@ -27,16 +27,13 @@ def written(folder, format, first, step, count):
     ("format", "first", "step", "count", "duration_s"),
     [
         ("mooncake", 0, 0.5, 600, 299.5),
-        ("mooncake", 0, 0.25, 3, 0.5),
         ("mooncake", 0, 1, 300, 299),
-        ("mooncake", 0, 12.5, 101, 1250),
         ("mooncake", 1_700_000_000, 30, 3, 60),
         ("mooncake", 1_700_000_000_000_000, 500_000, 3, 1),
         ("mooncake", 0, 500_000, 600, 299.5),
         ("mooncake", 0, 500_000_000, 600, 299.5),
         ("qwen-bailian", 0, 500, 600, 299.5),
         ("burstgpt", 0, 1000, 600, 599),
-        ("vidur", 0, 20, 601, 12),
         ("vidur", 0, 150.5, 101, 15.05),
         ("vidur", 1_700_000_000_000, 2, 3, 0.004),
         ("measured-run", 0, 500, 600, 299.5),
@@ -49,8 +46,10 @@ def test_times_in_another_unit_are_refused_with_options_that_read_them(
     path = written(tmp_path, format, first, step, count)
     with pytest.raises(InputError, match=r"the unit of .* is in doubt") as refusal:
         read_trace(path)
-    options = shlex.split(re.search("give (--map .*);", str(refusal.value))[1])
-    assert main(["trace", str(path), *options, "--json"]) == 0
+    own, suspected = map(shlex.split, re.findall("give (--map [^;]*)", str(refusal.value)))
+    unit = "ms" if format == "mooncake" else "s"
+    assert own == [re.sub(r":[mun]?s\b", f":{unit}", word) for word in suspected] != suspected
+    assert main(["trace", str(path), *suspected, "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert (found["requests"], found["duration_s"]) == (count, duration_s)
     assert found["block_tokens"] == {"mooncake": 512, "qwen-bailian": 16}.get(format)
@@ -66,6 +65,12 @@ def test_times_in_another_unit_are_refused_with_options_that_read_them(
         ("mooncake", 0, 100.5, 101, 10.05),
         ("mooncake", 0, 15_000, 301, 4500),
         ("mooncake", 1_700_000_000_000, 1, 101, 0.1),
+        ("mooncake", 0, 12.5, 3, 0.025),
+        ("mooncake", 0, 16.5, 6001, 99),
+        ("mooncake", 0, 2, 30_001, 60),
+        ("mooncake", 20 * 86_400_000, 200, 601, 120),
+        ("vidur", 0, 10, 721, 7200),
+        ("vidur", 0, 20.5, 30_001, 615_000),
         ("burstgpt", 5, 120, 1001, 120_000),
         ("vidur", 0, 0.001, 601, 0.6),
         ("vidur", 0, 60, 31, 1800),
