@@ -1,11 +1,25 @@
 """Refuses a real sleep in a simulated loop, which would hold up the whole world while no virtual time passes."""
 
+import sys
+import sysconfig
 import threading
 import time
 from collections.abc import Generator
 from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
 
 from greenlet import getcurrent, greenlet
+
+
+def _is_library_code(frame: FrameType) -> bool:
+    """Returns whether the frame runs kvratchet, the standard library or an installed package."""
+    path = Path(frame.f_code.co_filename)
+    return (
+        str(frame.f_globals.get("__name__")).startswith("kvratchet.")
+        or path.is_relative_to(sysconfig.get_path("stdlib"))
+        or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    )
 
 
 class _SleepGuard:
@@ -17,7 +31,9 @@ class _SleepGuard:
         self._real_sleep = time.sleep
 
     def __call__(self, seconds: float, /) -> None:
-        if (name := self._loops.get(getcurrent())) is not None:
+        name = self._loops.get(getcurrent())
+        # A library waits for something real, and the loop's author cannot make it call node.sleep().
+        if name is not None and not _is_library_code(sys._getframe(1)):  # pyright: ignore[reportPrivateUsage]
             raise RuntimeError(f"the loop of {name} called time.sleep(), which takes no virtual time: use node.sleep()")
         self._real_sleep(seconds)
 
