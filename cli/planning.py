@@ -88,7 +88,8 @@ def targets_of(arguments: Namespace) -> Targets:
 
 def executor_of(arguments: Namespace) -> Executor:
     if arguments.executor is None:
-        cores = len(os.sched_getaffinity(0))
+        # macOS has no sched_getaffinity.
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return ProcessPoolExecutor(min(arguments.jobs or cores, cores))  # More would only take memory.
     found = imported(arguments.executor)
     try:
