@@ -28,7 +28,7 @@ class PeerIndex(Generic[D]):
         self._by_peer: dict[str, dict[str, _Position]] = {}
         self._unsorted: set[str] = set()
         self._is_built = False
-        """Also False in the middle of a change, so that the index is made anew if Ctrl-C cuts one short."""
+        """It is False during an update too, so an update that Ctrl-C interrupts causes a rebuild."""
         engine.watch(machine, self._note)
 
     def rebuild(self) -> None:

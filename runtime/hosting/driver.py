@@ -109,7 +109,7 @@ class Driver(Protocol):
         """Gives up the connection to a peer that is gone, and the messages that wait for it."""
 
     def probe(self, peers: Sequence[str]) -> None:
-        """Begins to find out which of these silent peers are busy, in place of the last ones. Only from `tick`."""
+        """Starts probing these peers, and stops probing all others. Call it only from `tick`."""
 
     def busy_peers(self) -> list[str]:
         """Returns the probed peers whose process runs while their node does not. Only from `tick`."""

@@ -141,7 +141,8 @@ class LiveDriver:
             identity = hash((identity, repeats)) if repeats else identity
         self._unsent.append(Outgoing(to, message, identity, is_heartbeat, is_gone))
         self._unsent_bytes += len(message)
-        if self._unsent_bytes > _BURST_BYTES:  # One step may re-send everything, and only the outboxes have bounds.
+        # `_unsent` has no limit, so a large burst moves to the bounded outboxes early.
+        if self._unsent_bytes > _BURST_BYTES:
             self._send_unsent()
 
     def flush_sends(self) -> None:
@@ -211,7 +212,7 @@ class LiveDriver:
     def _run(self, driven: Driven) -> None:
         """A bare poll, since a turn of an event loop costs more than the message that it would wait for."""
         poller, inbox, outboxes, bell = select.poll(), self._inbox, self._outboxes, self._bell.fileno()
-        for descriptor in (bell, inbox.messages_fd, outboxes.news_fd, *inbox.door_fds):
+        for descriptor in (bell, inbox.messages_fd, outboxes.news_fd, *inbox.handshake_fds):
             poller.register(descriptor, select.POLLIN)
         tend_at, drained = 0.0, False
         while not self._stopping:
@@ -223,7 +224,7 @@ class LiveDriver:
                 elif descriptor == outboxes.news_fd:
                     guarded(outboxes.serve)
                 elif descriptor != inbox.messages_fd:
-                    guarded(self._answer_door, driven)
+                    guarded(self._answer_handshakes, driven)
             now = self.now()
             drained = self._receive(driven)
             if now >= self._tick_at:
@@ -245,19 +246,19 @@ class LiveDriver:
             if not messages:
                 return True
             if turn % _TURNS_BEFORE_CONNECTIONS == 0:
-                guarded(self._answer_door, driven)
+                guarded(self._answer_handshakes, driven)
                 guarded(self._outboxes.serve)
         return False
 
-    def _answer_door(self, driven: Driven) -> None:
+    def _answer_handshakes(self, driven: Driven) -> None:
         now = self.now()
         if now - self._tended_at > _STALL_S:
             self._stall_ended_at = now
-        if turned_away := self._inbox.answer_door(was_stalled=now - self._stall_ended_at < _STALL_S):
+        if turned_away := self._inbox.answer_handshakes(was_stalled=now - self._stall_ended_at < _STALL_S):
             driven.turned_away(turned_away)
 
     def _tend(self, driven: Driven) -> None:
-        self._answer_door(driven)
+        self._answer_handshakes(driven)
         self._tended_at = self.now()
         refusals, lost, unreached = self._outboxes.tend()
         for to, why in refusals:

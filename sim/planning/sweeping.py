@@ -117,7 +117,7 @@ def sweep(
     counts = _counts_to_try(scenario, workers)
     if (total := len(rates) * len(policies) * prod(map(len, counts))) > MAX_CLUSTERS:
         raise ValueError(f"that makes {total:,} runs, and the limit is {MAX_CLUSTERS:,}")
-    # A mistake should cost no run.
+    # Check the policies and rates before any run starts.
     for policy in policies:
         with_policy(scenario, policy)
     for error in (error for rate in rates for error in obstacles(paced(trace, rate, concurrency))):

@@ -28,7 +28,7 @@ _COLUMNS = {
 
 
 class TooLongError(ValueError):
-    """A trace has too many requests or hashes. The arguments are the line at which it did, and the cause."""
+    """A trace has too many requests or hashes. The arguments are the line that exceeded the limit, and the message."""
 
 
 class Arrival(Struct, frozen=True, gc=False):

@@ -22,7 +22,7 @@ SHORTAGE_S = 1
 _PLENTY = 512
 _COUNT_EVERY_S = 0.25
 _RECOUNT_S = 0.02
-_PROMISE_S = 2
+_RESERVATION_S = 2
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE)
 
 
@@ -53,7 +53,7 @@ class Descriptors:
         """At least this many were free at the last count, less those taken since."""
         self._counted_at = -math.inf
         self._counted_all = False
-        self._promises: deque[float] = deque()
+        self._reservations: deque[float] = deque()
         """When each peer was let in that we have not dialled yet."""
         self._short_since = math.inf
         self._reserve: int | None = None
@@ -68,26 +68,26 @@ class Descriptors:
             return True
 
     def admit(self) -> Admission:
-        """Returns whether a peer that has connected may stay. Those for the connection back to it are set aside."""
+        """Returns whether a new peer may stay. It reserves descriptors for our connection back to the peer."""
         with self._lock:
-            now, promises = time.monotonic(), self._promises
-            while promises and now - promises[0] > _PROMISE_S:
-                promises.popleft()
-            if not self._has(SPARE + (PER_PEER - 1) * (len(promises) + 1)):
+            now, reservations = time.monotonic(), self._reservations
+            while reservations and now - reservations[0] > _RESERVATION_S:
+                reservations.popleft()
+            if not self._has(SPARE + (PER_PEER - 1) * (len(reservations) + 1)):
                 self._short_since = min(self._short_since, now)
                 if now - self._short_since < SHORTAGE_S:
                     return Admission.NOT_YET
                 self._ran_out = True
                 return Admission.NO
             self._free, self._short_since = self._free - 1, math.inf
-            promises.append(now)
+            reservations.append(now)
             return Admission.YES
 
     def note_dial(self) -> None:
-        """Ends one promise of `admit`."""
+        """Releases one reservation that `admit` made."""
         with self._lock:
-            if self._promises:
-                self._promises.popleft()
+            if self._reservations:
+                self._reservations.popleft()
 
     def note_shortage(self) -> None:
         self._ran_out = True

@@ -48,9 +48,9 @@ class Dial:
         self.stage = Stage.CONNECTING
         self.began_at = time.monotonic()
         self.refusal: str | None = None
-        """Why the peer will not have us, if it said so."""
+        """Why the peer refused the connection, if it gave a reason."""
         self.hang_up: str | None = None
-        """If the peer hung up in the handshake, what it means should that keep happening."""
+        """The reason to report if the peer keeps hanging up during the handshake."""
         self.has_timed_out = False
         """Whether the peer accepted the connection and never finished the handshake, as a frozen peer does."""
         self._has_keys = keys is not None
@@ -106,7 +106,7 @@ class Dial:
 
     def _note(self, event: int, detail: int) -> None:
         if event == zmq.EVENT_CONNECTED:
-            # ZMQ reports a close before it frees the number, so a later event shows if this inode is another's.
+            # If this descriptor was already closed and reused, a disconnect event follows and discards the inode.
             self.stage, self._descriptor, self._inode = Stage.SHAKING_HANDS, detail, _inode_of(detail)
             return
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:

@@ -33,16 +33,16 @@ class Inbox:
         self._socket.set(zmq.BACKLOG, _PENDING_CONNECTIONS)
         self._socket.set(zmq.IPV6, ":" in site.ip)
         self._monitor = watch(context, self._socket, FAILED_EVENTS, "inbox")
-        self._doorman = context.socket(zmq.REP)
-        self._doorman.bind(_ZAP)  # Without it, CURVE takes any client's key.
+        self._authenticator = context.socket(zmq.REP)
+        self._authenticator.bind(_ZAP)  # Without it, CURVE takes any client's key.
         # With a domain, ZMQ asks us about connections that have no key too. Probes and the limit on files need that.
         self._socket.set(zmq.ZAP_DOMAIN, b"kvratchet")
         self._request: list[bytes] = []
         """ZMQ's question about a connection, while the answer waits for descriptors."""
-        self._welcome_key: bytes | None = None
+        self._expected_key: bytes | None = None
         if site.key:
             public, secret = key_pair(site.key)
-            self._welcome_key = z85.decode(public)
+            self._expected_key = z85.decode(public)
             self._socket.set(zmq.CURVE_SECRETKEY, secret)
             self._socket.set(zmq.CURVE_SERVER, 1)
         listen = join_address(site.ip, site.port)
@@ -53,7 +53,7 @@ class Inbox:
         host, port = site.advertised or (site.ip, 0)
         self.address = join_address(host, port or split_address(self._socket.get_string(zmq.LAST_ENDPOINT))[1])
         self.messages_fd = self._socket.fileno()
-        self.door_fds = (self._doorman.fileno(), self._monitor.fileno())
+        self.handshake_fds = (self._authenticator.fileno(), self._monitor.fileno())
 
     def receive(self, enough: int) -> list[bytes]:
         """Stops once it has that many messages. A frame that is not a bundle comes as it is, to be counted."""
@@ -66,21 +66,22 @@ class Inbox:
                 messages.append(frame)
         return messages
 
-    def answer_door(self, *, was_stalled: bool) -> int:
-        """Lets in those who have the key, while descriptors last. Returns how many handshakes have failed.
+    def answer_handshakes(self, *, was_stalled: bool) -> int:
+        """Answers ZMQ's authentication requests, and returns how many handshakes have failed.
 
+        A peer is accepted if it has the key and there are enough descriptors.
         A probe ends with a reset, and peers give up on a node that `was_stalled`. Neither counts as a failure.
         """
-        while is_readable(self._doorman) or self._request:
-            version, request, *_, key = self._request = self._request or self._doorman.recv_multipart()
-            if self._welcome_key not in (None, key):
+        while is_readable(self._authenticator) or self._request:
+            version, request, *_, key = self._request = self._request or self._authenticator.recv_multipart()
+            if self._expected_key not in (None, key):
                 status = 400
             elif (admission := self._descriptors.admit()) is Admission.NOT_YET:
                 break
             else:
                 status = 200 if admission is Admission.YES else NO_DESCRIPTORS
             self._request = []
-            self._doorman.send_multipart([version, request, b"%d" % status, b"", b"", b""])  # pyright: ignore[reportUnknownMemberType]
+            self._authenticator.send_multipart([version, request, b"%d" % status, b"", b"", b""])  # pyright: ignore[reportUnknownMemberType]
         return sum(
             event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL or not (was_stalled or detail == errno.ECONNRESET)
             for event, detail in news(self._monitor)
@@ -88,5 +89,5 @@ class Inbox:
 
     def close(self) -> None:
         self._socket.monitor(None, 0)
-        for socket in (self._socket, self._monitor, self._doorman):
+        for socket in (self._socket, self._monitor, self._authenticator):
             socket.close()

@@ -29,7 +29,7 @@ _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 1.0
 _ABANDON_S = 10
 """How long messages wait for a peer that cannot be reached, after the last of them."""
 _SUCCESSOR_S = 2
-"""Longer than anything that was learned from a peer is trusted on the strength of `is_connected`."""
+"""How long a removed outbox is remembered. It must exceed the lifetime of caches that rely on `is_connected`."""
 _DIALS_WHEN_SHORT = 8
 _NEW_DIAL_S = 0.25
 _DIALS_TO_GONE_PEERS = 4
@@ -44,11 +44,14 @@ _LOOPBACK = (
 
 class Findings(NamedTuple):
     refusals: list[tuple[str, str]]
-    """Each peer or address that will not have us, and why."""
+    """Each peer or address that refused the connection, with the reason."""
     lost: list[str]
     """Each peer whose connection has closed and stays so, once."""
     unreached: list[tuple[str, float]]
-    """Each peer that another attempt could not connect to, at most once a second, and since when that is so."""
+    """Each peer that we failed to connect to again, with the start of the outage.
+
+    It is reported at most once a second.
+    """
 
 
 class _Outbox:
