@@ -32,12 +32,13 @@ def create_folder(path: str) -> None:
 def restrict_if_public(path: str) -> bool:
     """Removes the rights of "others" from a file of ours, and returns whether it had any.
 
-    The group's rights stay, since nodes of other users in that group may share the file.
+    The group's rights stay only if it may write, since nodes of other users in that group may then share the file.
     """
     with suppress(OSError):  # The file may be missing, or on a file system that has no modes.
         status = os.stat(path)
         if status.st_mode & stat.S_IRWXO and status.st_uid == os.geteuid():
-            os.chmod(path, stat.S_IMODE(status.st_mode) & ~stat.S_IRWXO)
+            kept = stat.S_IRWXU | (stat.S_IRWXG if status.st_mode & stat.S_IWGRP else 0)
+            os.chmod(path, status.st_mode & kept)
             return True
     return False
 

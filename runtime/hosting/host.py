@@ -302,6 +302,7 @@ class Host:
         with self.lock:
             self.closing = self.closed = True
             self.waits.wake_all()
+            self.journal.expect_close()
             if not self.is_inert:
                 self.flush()
         self.driver.stop(timeout)

@@ -93,10 +93,12 @@ class Journal:
         elif self._snapshot_at_bytes < math.inf and not rebuilt.is_by_this_code(engine):
             self._snapshot_at_bytes = 0  # it also tells readers what users' states mean
 
-    def wants_snapshot(self, *, is_closing: bool = False) -> bool:
-        """Whether a snapshot is due. A closing node asks before its last records are stored, so the log is told too."""
-        if is_closing and isinstance(self.log, ClaimedLog):
+    def expect_close(self) -> None:
+        """Tells the log that the records which follow are the node's last."""
+        if isinstance(self.log, ClaimedLog):
             self.log.expect_close()
+
+    def wants_snapshot(self, *, is_closing: bool = False) -> bool:
         due_bytes = self._snapshot_at_bytes / (_EARLIER_AT_CLOSE if is_closing else 1)
         return self._span_bytes >= due_bytes and self._snapshot is None
 

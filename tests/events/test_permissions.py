@@ -41,7 +41,7 @@ def test_only_the_folders_that_we_create_are_private(tmp_path, monkeypatch):
     assert list(modes(tmp_path).values()) == [0o755, 0o700, 0o700, 0o600]
 
 
-@pytest.mark.parametrize(("before", "after"), [(0o644, 0o640), (0o664, 0o660), (0o666, 0o660), (0o640, 0o640)])
+@pytest.mark.parametrize(("before", "after"), [(0o644, 0o600), (0o664, 0o660), (0o666, 0o660), (0o640, 0o640)])
 def test_a_writer_restricts_a_log_that_all_can_read_and_a_reader_does_not(tmp_path, before, after, caplog):
     Node("n", log=(path := tmp_path / "n.db")).close()
     path.chmod(before)
