@@ -68,7 +68,7 @@ class SqliteLog(SqlLog):
                 self._check_format()
                 if mode != "read":
                     if [suffix for suffix in ("", *COMPANIONS) if restrict_if_public(f"{real}{suffix}")]:
-                        _logger.warning("%s was open to all users; now only its owner and group have access", self.name)
+                        _logger.warning("%s was open to all users, so its mode has been restricted", self.name)
                     self._rows("PRAGMA journal_mode = WAL")
                     self._rows(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
                     self._rows(f"PRAGMA journal_size_limit = {_IDLE_WAL_BYTES}")
