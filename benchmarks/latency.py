@@ -74,7 +74,7 @@ def busy_thread(wanted):
 class Decode:
     def __init__(self, node, context, prefill):
         self.node, self.prefill, self.serials = node, prefill, count(0, IN_BULK)
-        self.kv = node.register("kv", np.zeros((IN_FLIGHT, BLOCK_BYTES), np.uint8))
+        self.kv = node.register("kv", np.zeros((IN_BULK, BLOCK_BYTES), np.uint8))
         self.address, self.peer, port = prefill.recv()
         self.echo = context.socket(zmq.REQ)
         self.echo.connect(f"tcp://127.0.0.1:{port}")
@@ -102,10 +102,10 @@ class Decode:
         return median(seconds)
 
     def rooms_per_s(self, source):
-        ids, free = self.order(IN_BULK, IN_FLIGHT), count()
+        ids = self.order(IN_BULK, IN_FLIGHT)
 
         def receive(id):
-            self.node.receiver(id, self.kv, [next(free) % IN_FLIGHT], source=source)
+            self.node.receiver(id, self.kv, [id - ids.start], source=source)
 
         return IN_BULK / timed(lambda: (in_flight(self.node, ids, IN_FLIGHT, receive), self.prefill.recv()))
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import anyio
@@ -30,7 +30,7 @@ class TaskWaiter:
         self._call_soon: Callable[..., object] = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
 
     async def wait(self, timeout: float | None) -> bool:
-        with anyio.move_on_after(timeout):
+        with nullcontext() if timeout is None else anyio.move_on_after(timeout):
             await self._woken.wait()
         return self._woken.is_set()
 
