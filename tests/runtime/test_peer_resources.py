@@ -97,9 +97,10 @@ def test_past_the_hard_limit_both_sides_are_told_and_the_rest_are_served_once_th
 def test_a_connection_is_turned_away_even_when_other_code_has_taken_every_descriptor():
     with coordinator_and_workers(128, 128, 0) as (coordinator, fleet):
         eventually(lambda: coordinator("node._host.driver._descriptors._reserve is not None"))
+        # The lock keeps the node from giving up its reserve while the loop would still take it.
         address = coordinator(
             "import contextlib",
-            "with contextlib.suppress(OSError):",
+            "with node._host.driver._descriptors._lock, contextlib.suppress(OSError):",
             "    while True: os.dup(0)",
             "node.address",
         )
