@@ -2,6 +2,7 @@
 
 # pyright: reportPrivateUsage=false
 
+import threading
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
@@ -43,6 +44,7 @@ class Agreements:
         self._host = host
         self._place = place
         self._tally = Tally()
+        self._in_round = threading.Lock()
         self._in_step = True
         self._counted: list[Ballot] = []
         self._reached: list[Agreement] = []
@@ -82,6 +84,15 @@ class Agreements:
         return reached
 
     def hold_round(self, all_gather: AllGather) -> None:
+        """Refuses to overlap another round, since ranks could then count the two in different orders."""
+        if not self._in_round.acquire(blocking=False):
+            raise RuntimeError("agree() is already running on this node; call it from one thread or task")
+        try:
+            self._hold_round(all_gather)
+        finally:
+            self._in_round.release()
+
+    def _hold_round(self, all_gather: AllGather) -> None:
         """Always exactly one gather of one ballot, so that a rank that has just restarted can join any round."""
         host, place = self._host, self._place
         with host.lock:

@@ -351,3 +351,15 @@ def test_prefill_cannot_send_its_last_chunk_before_its_embeddings_have_arrived()
         computing.incoming.wait()
         computing.outgoing.send([2])
         assert computing.incoming.poll() is SUCCESS
+
+
+# Ranks
+
+
+def test_agree_is_refused_while_another_call_of_it_is_under_way(p):
+    def all_gather(ballot):
+        with pytest.raises(RuntimeError, match="already running"):
+            p.node.agree(lambda other: [other])
+        return [ballot]
+
+    assert p.node.agree(all_gather) == [] == p.node.agree(lambda ballot: [ballot])
