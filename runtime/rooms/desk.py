@@ -326,7 +326,8 @@ class RoomDesk:
                 self.host.stale[room] = None
 
     def _hold_changed(self, _: Entity[hold.Hold], after: Entity[hold.Hold]) -> None:
-        if after.state == hold.QUARANTINED:
+        # A restart also steps the holds of the last incarnation, which have no room here.
+        if after.state == hold.QUARANTINED and after.data.ticket in self.held:
             self._quarantined[after.data.ticket] = after
         elif after.state == hold.RELEASED:
             room = self.held[after.data.ticket]

@@ -89,6 +89,17 @@ def test_nor_does_one_that_is_in_quarantine(world, p, d):
     d.receives("b", [5], p).close()
 
 
+@one_sided
+def test_a_restarted_node_has_nothing_in_quarantine(world, p, d):
+    begin_slow_write(world, p, d)
+    world.inject(Crash(nodes=["p"]))
+    world.run(60)
+    assert d.node.quarantined()
+    world.inject(Crash(nodes=["d"], for_s=1))
+    world.run(2)
+    assert d.node.quarantined() == []
+
+
 def test_senders_share_a_block_and_a_receiver_gets_it_only_after_the_last_of_them(world, p, d):
     senders = [p.sends(id, [1, 1]) for id in "ab"]
     for sender in senders:
