@@ -25,6 +25,8 @@ class _Mark:
     progress: int
     still_probes: int = 0
     stalls: int = 0
+    deaf_pulses: int = 0
+    """How many in a row have said that the engine leaves its changes unread."""
 
 
 class Watchdog:
@@ -59,12 +61,15 @@ class Watchdog:
         has_moved = mark is None or progress > mark.progress
         if mark is None or has_moved:
             mark = self._marks[account] = _Mark(progress)
+        # An idle engine that reads its changes again after a long gap has recovered, though it has no step to report.
+        has_recovered = mark.deaf_pulses > 1 and not pulse.deaf and account not in self._busy
+        mark.deaf_pulses = mark.deaf_pulses + 1 if pulse.deaf else 0
         if account in self._stalled:
             # With its work called off, an engine may have no way to show progress, so it gets another chance.
             if has_moved or (not pulse.deaf and pulse.beat >= self._stalled[account]):
                 del self._stalled[account]
                 self._engine.submit(WORKER, account.key, Moving(), now)
-        elif pulse.waiting:
+        elif pulse.waiting or has_recovered:
             mark.still_probes = 0
         elif account in self._busy and pulse.beat == self.beats - self.beats % self._beats_to_probe:
             self._busy.remove(account)

@@ -296,3 +296,15 @@ def test_a_story_finds_a_worker_by_its_own_name():
         world.run(1)
         assert "paused" in world.story("second") and "normal" in (first := world.story("first"))
         assert "paused" not in first
+
+
+def test_a_hang_that_ended_just_short_of_a_stall_is_not_held_against_the_next_request():
+    with staffed("u", stall_timeout=8) as (world, coordinator, workers):
+        with ask(coordinator, "during the hang"):
+            world.run(8.5)
+        world.run(4)
+        workers["u"].changes()
+        world.run(4)
+        request = ask(coordinator, "after it")
+        world.run(4)
+        assert (states(coordinator), request.attempts) == ({"u": "normal"}, 1)
