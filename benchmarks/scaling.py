@@ -2,6 +2,7 @@
 
 python benchmarks/scaling.py [WORKLOAD ...]
 
+The target is at most about twelve times the time.
 Each workload is a generator. It sets up, yields, does the work that is measured, yields again, and cleans up.
 """
 
