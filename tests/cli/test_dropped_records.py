@@ -124,6 +124,7 @@ def test_a_live_coordinators_retention_is_counted(tmp_path):
     with Node("c", log=tmp_path / "c.db", log_gb=0.0001, durable=True) as node:
         coordinator = Coordinator(node)
         for id in range(540):
-            coordinator.submit(id, prompt_tokens=1, output_tokens=1, payload=bytes(1000)).cancel()
+            hashes = range(2**40, 2**40 + 200)  # They make each record large.
+            coordinator.submit(id, prompt_tokens=3200, output_tokens=1, block_hashes=hashes).cancel()
     trace = read_trace(tmp_path / "c.db")
     assert trace.dropped_requests > 0 and len(trace) + trace.dropped_requests == 540
