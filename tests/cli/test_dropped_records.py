@@ -126,5 +126,7 @@ def test_a_live_coordinators_retention_is_counted(tmp_path):
         for id in range(540):
             hashes = range(2**40, 2**40 + 200)  # They make each record large.
             coordinator.submit(id, prompt_tokens=3200, output_tokens=1, block_hashes=hashes).cancel()
+            # Records are dropped at a snapshot, and a writer that falls behind takes too few of those.
+            node._host.wait_stored(node._host.engine.seq, 30)
     trace = read_trace(tmp_path / "c.db")
     assert trace.dropped_requests > 0 and len(trace) + trace.dropped_requests == 540
