@@ -18,11 +18,11 @@ from eventsourcing.application import Application
 from eventsourcing.domain import Aggregate, event
 
 from kvratchet.events import Event
-from kvratchet.events.sqlite_log import SqliteLog
+from kvratchet.events.log.sqlite_log import SqliteLog
 from kvratchet.fsm import NEW, Machine, State, edge
 from kvratchet.fsm.engine import Engine
 from kvratchet.runtime import Node
-from kvratchet.runtime.hosting.journal import Journal
+from kvratchet.runtime.core.log_writer import LogWriter
 
 ENTITIES, MANY, ROUNDS, SAVE_BATCH = 10_000, 1_000_000, 7, 512
 STATES = ["opened", "met", "waiting", "moving", "done"]
@@ -48,7 +48,7 @@ def ours(folder, entities=ENTITIES):
 
 def our_engine_alone(folder):
     """The same steps and log without a node around them: no lock, and the log written on this thread."""
-    engine, journal = Engine("bench#1", [FIVE]), Journal(SqliteLog(folder / "alone.db", "write"), "bench")
+    engine, journal = Engine("bench#1", [FIVE]), LogWriter(SqliteLog(folder / "alone.db", "write"), "bench")
     start = time.perf_counter()
     for kind in (Open, *MOVES):
         for first in range(0, ENTITIES, SAVE_BATCH):
@@ -58,7 +58,7 @@ def our_engine_alone(folder):
             journal.store()
             engine.records.clear()
     journal.log.close()
-    assert engine.population(FIVE).outcomes() == {"done": ENTITIES} and journal.stored_seq == 5 * ENTITIES
+    assert engine.store(FIVE).outcomes() == {"done": ENTITIES} and journal.stored_seq == 5 * ENTITIES
     return time.perf_counter() - start
 
 

@@ -18,12 +18,12 @@ from statistics import median
 
 import numpy as np
 
+from kvratchet.analysis.replay import replay
 from kvratchet.events import Event
-from kvratchet.events.reading import UNDECODED_EVENTS
-from kvratchet.events.sqlite_log import SqliteLog
+from kvratchet.events.log.reading import UNDECODED_EVENTS
+from kvratchet.events.log.sqlite_log import SqliteLog
 from kvratchet.fsm import NEW, Data, Machine, State, edge
 from kvratchet.runtime import Node, Status
-from kvratchet.sim.logs.replay import replay
 
 RECORDS, ROOMS, IN_FLIGHT, ROUNDS = 10_000_000, 1_000_000, 128, 3
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
-from ..events.log import DeposedError, LogError
-from ..events.stores import is_url
+from ..events.log.locations import is_url
+from ..events.log.store import DeposedError, LogError
 from ..events.text import printable
 from ..runtime import Coordinator, Metrics, Node, Timeouts
 from ..sim import World

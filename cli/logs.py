@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
+from ..events.log.locations import is_url, open_log
+from ..events.log.sql_log import SqlLog
 from ..events.peers import node_name_of
-from ..events.sql_log import SqlLog
-from ..events.stores import is_url, open_log
 from ..fsm.machine import Machine
 from .naming import find_machine
 from .output import UsageError, complain

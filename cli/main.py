@@ -210,7 +210,7 @@ def _add_coordinator(add: _Add) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     from ..events.extras import MissingExtraError
-    from ..events.log import DamagedLogError, LogError
+    from ..events.log.store import DamagedLogError, LogError
     from ..sim.scheduler import StalledError
     from .output import UsageError, complain
 

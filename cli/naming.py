@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pkgutil import resolve_name
 from typing import Any, cast
 
-from ..fsm.builtin import BUILT_IN
 from ..fsm.machine import Machine
-from ..fsm.request.policies import POLICIES, Candidate, Demand, Policy
+from ..fsm.serving.policies import POLICIES, Candidate, Demand, Policy
+from ..runtime.services import BUILT_IN
 from .output import UsageError
 
 

@@ -7,11 +7,12 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
 
+from ..events.errors import KvratchetError
 from ..events.text import printable
 from ..sim.figures import figure_text
 
 
-class UsageError(Exception):
+class UsageError(KvratchetError):
     """Bad input, told in one line."""
 
 

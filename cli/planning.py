@@ -11,7 +11,7 @@ from importlib import import_module
 from types import ModuleType
 
 from ..events.extras import from_extra
-from ..events.stores import is_url
+from ..events.log.locations import is_url
 from ..sim.planning.scenario import Scenario
 from ..sim.planning.scenario_file import read_scenario
 from ..sim.planning.targets import LATENCIES, Targets, check_targets

@@ -8,15 +8,15 @@ from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from itertools import count
 
+from ..analysis.story import change_text, event_text
 from ..events.event import TAG_FIELD
-from ..events.log import DamagedLogError
+from ..events.log.reading import EVENTS_AS_DICTS, Stored, read_stream
+from ..events.log.sql_log import SqlLog
+from ..events.log.store import DamagedLogError
 from ..events.peers import name_of
-from ..events.reading import EVENTS_AS_DICTS, Stored, read_stream
-from ..events.sql_log import SqlLog
 from ..events.text import printable
-from ..fsm.builtin import BUILT_IN
+from ..runtime.services import BUILT_IN
 from ..sim.inputs import suggestion
-from ..sim.logs.story import change_text, event_text
 from .logs import as_json, is_of, opened, status_after, streams_of
 from .output import complain
 
@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> int:
     seen = _built_in_kinds() if follows else set[Kind]()
 
     def news(store: SqlLog, stream: str) -> Iterator[Stored]:
-        after = read_up_to.get(place := (store.identity, stream), store.forgotten(stream))
+        after = read_up_to.get(place := (store.identity, stream), store.truncated_through(stream))
         try:
             for batch, records in read_stream(store, stream, EVENTS_AS_DICTS, after, may_skip=True):
                 read_up_to[place] = batch.last_seq
@@ -50,7 +50,7 @@ def run(arguments: Namespace) -> int:
             read_up_to.update({(store.identity, stream): store.end(stream) for store, stream in chosen})
         else:
             for store, stream in chosen:
-                if forgotten := store.forgotten(stream):
+                if forgotten := store.truncated_through(stream):
                     complain(f"warning: retention has dropped the first {forgotten:,} records of {stream}")
     for look in count():
         with opened(arguments.logs) as stores:  # anew, since a folder gains files

@@ -1,6 +1,6 @@
 from argparse import Namespace
 
-from ..sim.logs.replay import Replay, replay
+from ..analysis.replay import Replay, replay
 from .logs import files_in, logs_and_machines
 from .output import UsageError, complain, counts, print_json
 

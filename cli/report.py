@@ -1,7 +1,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from ..events.stores import is_url
+from ..events.log.locations import is_url
 from .logs import opened, status_after
 from .output import UsageError
 from .planning import checking_input, from_the_extra, targets_of, warn

@@ -1,8 +1,8 @@
 import math
 from argparse import Namespace
 
+from ..analysis.entity_status import StreamState, present_time, state_of
 from ..events.text import printable
-from ..sim.logs.standing import StreamState, present_time, state_of
 from .logs import as_json, logs_and_machines, opened, status_after, streams_of
 from .output import UsageError, print_json
 

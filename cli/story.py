@@ -1,8 +1,8 @@
 import os
 from argparse import Namespace
 
-from ..events.stores import is_url, shown
-from ..sim.logs.story import tell
+from ..analysis.story import tell
+from ..events.log.locations import is_url, shown
 from .logs import as_json, opened, status_after
 from .output import UsageError, print_json
 

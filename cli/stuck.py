@@ -1,9 +1,9 @@
 from argparse import Namespace
 from typing import Any
 
+from ..analysis.entity_status import EntityStatus, present_time, state_of
 from ..events.peers import name_of
 from ..events.text import printable
-from ..sim.logs.standing import Standing, present_time, state_of
 from .logs import opened, status_after, streams_of
 from .output import UsageError, print_json
 
@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> int:
     return status_after(state.damage for state in states.values())
 
 
-def _row(entity: Standing, now: float) -> dict[str, Any]:
+def _row(entity: EntityStatus, now: float) -> dict[str, Any]:
     return {
         **{name: getattr(entity, name) for name in ("node", "machine", "key", "state", "since")},
         "for_s": round(now - entity.since, 3),

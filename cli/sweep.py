@@ -3,7 +3,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from ..fsm.worker.protocol import ROLES
+from ..fsm.serving.worker_protocol import ROLES
 from ..sim.planning.scenario import MAX_WORKERS
 from ..sim.planning.sweeping import columns_of, shape_of, sweep, verdicts
 from .naming import policy_or_name

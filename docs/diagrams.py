@@ -1,6 +1,6 @@
 """Prints diagrams.md from the machines' tables: `python docs/diagrams.py > docs/diagrams.md`."""
 
-from kvratchet.fsm.builtin import BUILT_IN
+from kvratchet.runtime.services import BUILT_IN
 
 print("# The machines' diagrams\n")
 print("Generated from their tables. [Architecture](architecture.md#the-machines) says what each is for.")

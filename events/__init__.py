@@ -1,8 +1,9 @@
 """What is said and remembered: events, records and the log that holds them."""
 
+from .errors import KvratchetError
 from .event import Event, Failure, Message
-from .log import LogError
-from .reading import read_log
+from .log.reading import read_log
+from .log.store import LogError
 from .record import Record
 
-__all__ = ["Event", "Failure", "LogError", "Message", "Record", "read_log"]
+__all__ = ["Event", "Failure", "KvratchetError", "LogError", "Message", "Record", "read_log"]

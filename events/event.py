@@ -18,7 +18,7 @@ class Event(Value, tag=True, tag_field=TAG_FIELD):
     The class name is the tag under which it is stored; pass `tag="Old"` when renaming the class.
     """
 
-    _plain: ClassVar[bool] = False
+    _skip_validation: ClassVar[bool] = False
     """Only our own code makes it, for a valid key and from values that are known to read back, so it is not checked."""
 
 

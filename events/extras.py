@@ -3,8 +3,10 @@
 from collections.abc import Generator
 from contextlib import contextmanager
 
+from .errors import KvratchetError
 
-class MissingExtraError(ModuleNotFoundError):
+
+class MissingExtraError(KvratchetError, ModuleNotFoundError):
     pass
 
 

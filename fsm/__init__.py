@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from .compiler import DefinitionError
-from .effects import Effect, Send, Submit, Work
-from .graph import from_transitions
+from .effects import Send, Submit, Work
+from .from_graph import from_transitions
 from .machine import Machine
 from .table import (
     FAILED,
@@ -12,6 +12,7 @@ from .table import (
     NO_DEADLINE,
     STAY,
     Data,
+    Effect,
     Entity,
     Expired,
     Fail,

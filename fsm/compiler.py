@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..events.errors import KvratchetError
 from ..events.event import Event, Failure, Message
 from .table import (
     FAILED,
@@ -28,7 +29,7 @@ Table = dict[str, dict[type[Event], tuple[Row[Any], ...]]]
 """State, then event, then the rows to try in order. The last one has no guard."""
 
 
-class DefinitionError(ValueError):
+class DefinitionError(KvratchetError, ValueError):
     """A machine's table breaks a rule."""
 
 

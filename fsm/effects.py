@@ -2,15 +2,12 @@
 
 from typing import Any
 
-from ..events.event import Event, Message, Value
+from ..events.event import Event, Message
 from .machine import Machine
+from .table import Effect
 
 NODE = "node"
 """In place of a machine's name: the message is for the node itself."""
-
-
-class Effect(Value):
-    """Something to be done outside the entity that asks for it."""
 
 
 class Submit(Effect):

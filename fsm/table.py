@@ -3,15 +3,12 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Final, Generic, TypeVar
+from typing import Any, Final, Generic, TypeVar
 
 from msgspec import Struct
 
 from ..events.event import Event, Failure, Value
 from ..events.record import APPLIED, IGNORED, REJECTED, Verdict
-
-if TYPE_CHECKING:
-    from .effects import Effect
 
 NEW: Final = "(new)"
 """The source of an opening edge: no entity has this key yet."""
@@ -23,6 +20,10 @@ NO_DEADLINE: Final = math.inf
 
 class Data(Value):
     """What an entity remembers. Subclass it, give each field a default, and change it with `replace`."""
+
+
+class Effect(Value):
+    """Something to be done outside the entity that asks for it."""
 
 
 D = TypeVar("D", bound=Data)
@@ -82,9 +83,9 @@ class State(Generic[D]):
     """Seconds from entry to `Expired`, or `NO_DEADLINE`. An unfinished state has to say which."""
     waits_for: str = ""
     """Completes "waits for ..." in a story, and in the failure when the deadline passes."""
-    owes: "Callable[[Entity[D]], Iterable[Effect]] | None" = None
+    owes: Callable[[Entity[D]], Iterable[Effect]] | None = None
     """What it awaits an answer to. Emitted on entry, on each re-send and after recovery."""
-    entered: "Callable[[Entity[D]], Iterable[Effect]] | None" = None
+    entered: Callable[[Entity[D]], Iterable[Effect]] | None = None
     """Emitted once, on arrival from another state."""
     tombstone: bool = True
     """False for a final state that frees its key at once."""
@@ -103,7 +104,7 @@ class Row(Generic[D]):
     apply: Callable[[D, Any], D] | None = None
     choose: Callable[[D], str] | None = None
     failure: Callable[[D, Any], Failure] | None = None
-    react: "Callable[[Entity[D], Any], Iterable[Effect]] | None" = None
+    react: Callable[[Entity[D], Any], Iterable[Effect]] | None = None
 
 
 def _names(states: str | Sequence[str]) -> tuple[str, ...]:
@@ -119,7 +120,7 @@ def edge(
     apply: Callable[[D, E], D] | None = None,
     choose: Callable[[D], str] | None = None,
     failure: Callable[[D, E], Failure] | None = None,
-    react: "Callable[[Entity[D], E], Iterable[Effect]] | None" = None,
+    react: Callable[[Entity[D], E], Iterable[Effect]] | None = None,
 ) -> Row[D]:
     """`event` moves an entity from `source` to `target`.
 
@@ -137,7 +138,7 @@ def ignore(
     why: str,
     *,
     when: Callable[[D, E], bool] | None = None,
-    react: "Callable[[Entity[D], E], Iterable[Effect]] | None" = None,
+    react: Callable[[Entity[D], E], Iterable[Effect]] | None = None,
 ) -> Row[D]:
     """`event` is late or repeated here. It changes nothing, but `react` may answer it."""
     return Row(_names(source), event, IGNORED, why, when=when, react=react)
@@ -149,7 +150,7 @@ def reject(
     why: str,
     *,
     when: Callable[[D, E], bool] | None = None,
-    react: "Callable[[Entity[D], E], Iterable[Effect]] | None" = None,
+    react: Callable[[Entity[D], E], Iterable[Effect]] | None = None,
 ) -> Row[D]:
     """The protocol forbids `event` here. It changes nothing, but `react` may answer it."""
     return Row(_names(source), event, REJECTED, why, when=when, react=react)

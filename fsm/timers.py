@@ -13,7 +13,7 @@ MAX_RESEND_BACKOFF = 8
 """The pause between re-sends doubles up to this multiple of the first."""
 
 
-class Wait(Struct, order=True, gc=False):
+class TimerEntry(Struct, order=True, gc=False):
     """One entity's timers. It is its own heap entry, to keep an entity small."""
 
     queued_at: float
@@ -34,8 +34,8 @@ class Timers:
         self.earliest = math.inf
         """Nothing is due before this."""
         self._resend_s = resend_s
-        self._waits: dict[str, dict[str, Wait]] = {name: {} for name in machines}
-        self._heap: list[Wait] = []
+        self._waits: dict[str, dict[str, TimerEntry]] = {name: {} for name in machines}
+        self._heap: list[TimerEntry] = []
         self._compact_above = 1024
 
     def arm(self, machine: str, key: str, seq: int, now: float, deadline_s: float, resend: bool) -> None:
@@ -50,7 +50,7 @@ class Timers:
             wait.resend_at = resend_at
             wait.resend_s = self._resend_s
         elif due < math.inf:
-            wait = waits[key] = Wait(due, seq, machine, key, deadline_at, deadline_s, resend_at, self._resend_s)
+            wait = waits[key] = TimerEntry(due, seq, machine, key, deadline_at, deadline_s, resend_at, self._resend_s)
             heappush(self._heap, wait)
             if due < self.earliest:
                 self.earliest = due
@@ -60,7 +60,7 @@ class Timers:
     def cancel(self, machine: str, key: str) -> None:
         self._waits[machine].pop(key, None)
 
-    def pop_due(self, now: float) -> tuple[Wait, bool] | None:
+    def pop_due(self, now: float) -> tuple[TimerEntry, bool] | None:
         """The next wait that is due, and whether for its deadline or, if not, for a re-send."""
         heap = self._heap
         # Tidying a little ahead spares the driver empty wake-ups. Further out, entries may yet move again.
@@ -84,7 +84,7 @@ class Timers:
         self.earliest = heap[0].queued_at if heap else math.inf
         return None
 
-    def hurry(self, machines: Iterable[str], now: float) -> None:
+    def resend_now(self, machines: Iterable[str], now: float) -> None:
         """What their entities owe goes again at once, and its pauses start afresh."""
         for waits in (self._waits[machine] for machine in machines):
             for key, wait in waits.items():

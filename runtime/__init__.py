@@ -2,18 +2,18 @@
 
 from ..fsm.group.protocol import RankFailure
 from ..fsm.peer.liveness import Timeouts
-from ..fsm.request.policies import Candidate, Demand, kv_affinity
 from ..fsm.room.protocol import Deadlines
 from ..fsm.room.status import Status
-from ..fsm.worker.hints import WorkerInfo
-from ..fsm.worker.protocol import Device, Endpoint, Role
+from ..fsm.serving.policies import Candidate, Demand, kv_affinity
+from ..fsm.serving.unlogged_messages import WorkerInfo
+from ..fsm.serving.worker_protocol import Device, Endpoint, Role
 from .cache.cache_worker import CacheWorker
 from .cache.hashing import block_hashes
 from .cache.lease import Lease
 from .cache.tiered_cache import TieredCache
 from .groups.barrier import BarrierError, BarrierLeader, BarrierMember
-from .groups.commander import WorkerError
 from .groups.group import WorkerGroup
+from .groups.leader import WorkerError
 from .groups.rank import serve_commands
 from .metrics import Metrics
 from .node import Node

@@ -7,17 +7,17 @@ from contextlib import suppress
 from typing import Any
 
 from ..events.event import Message
-from ..events.log import LogError
+from ..events.log.store import LogError
 from ..events.peers import address_of
-from ..fsm.builtin import BUILT_IN
-from ..fsm.population import Population
+from ..fsm.entity_store import EntityStore
 from ..fsm.table import NO_DEADLINE
 from ..transports.discovery import Discovery, Listing
-from .hosting.host import Host
-from .hosting.switchboard import Switchboard
-from .hosting.waits import wait_limit
-from .rooms.desk import RoomDesk
+from .core.host import Host
+from .core.messaging import Switchboard
+from .core.waits import check_timeout
 from .rooms.pool import Pool, QuarantineError
+from .rooms.service import RoomDesk
+from .services import BUILT_IN
 
 CLOSE_TIMEOUT_S = 5
 _CHECK_IDLE_S = 0.5
@@ -53,7 +53,7 @@ class Lifetime:
         host, desk = self.host, self._desk
         if host.is_inherited:
             return
-        end = host.driver.now() + wait_limit(timeout)
+        end = host.driver.now() + check_timeout(timeout)
         with host.lock:
             first, host.closing = not host.closing, True
             peers = list(host.liveness.watched())
@@ -84,7 +84,7 @@ class Lifetime:
         """The garbage collector calls this, on any thread and under any lock, so it only queues a job."""
         if not self.host.closing:
             closer = threading.Thread(target=self._close_once_idle, name="kvratchet-close", daemon=True)
-            self.host.driver.run_storing(closer.start)
+            self.host.driver.run_log_write(closer.start)
 
     def _close_once_idle(self) -> None:
         """Closes the node once its rooms and entities have ended and its roles are closed."""
@@ -93,7 +93,7 @@ class Lifetime:
         def is_idle() -> bool:
             has_copier = any(pool._stop_copier for pool in desk.pools.values())  # pyright: ignore[reportPrivateUsage]
             is_in_use = desk.unclosed or desk.held or host.on_close or has_copier
-            return not (host.is_running() and (is_in_use or any(map(_can_go_on, host.engine.populations.values()))))
+            return not (host.is_running() and (is_in_use or any(map(_can_go_on, host.engine.stores.values()))))
 
         while not host.waits.until(self, is_idle, _CHECK_IDLE_S):
             pass
@@ -132,12 +132,12 @@ class Lifetime:
             )
 
 
-def _can_go_on(population: Population[Any]) -> bool:
+def _can_go_on(store: EntityStore[Any]) -> bool:
     """Whether one of the user's machines can still get an event from a peer, a deadline or an effect handler."""
-    machine = population.machine
+    machine = store.machine
     if machine in BUILT_IN:
         return False
     if any(issubclass(event, Message) for by_event in machine.table.values() for event in by_event):
         return True
-    states = (machine.states[entity.state] for entity in population.open.values())
+    states = (machine.states[entity.state] for entity in store.open.values())
     return any(state.owes or state.entered or state.deadline not in (None, NO_DEADLINE) for state in states)

@@ -71,12 +71,12 @@ class _Tally:
                 self._host.check_open()
             self._first_seq = self._host.engine.seq + 1
             self._host.observers.append(self._count_verdicts)
-            for name, population in self._host.engine.populations.items():
-                self._unfinished.update({(name, s.name): 0 for s in population.states.values() if not s.final})
+            for name, store in self._host.engine.stores.items():
+                self._unfinished.update({(name, s.name): 0 for s in store.states.values() if not s.final})
                 self._unfinished.update(
-                    (name, e.state) for e in population.open.values() if (name, e.state) in self._unfinished
+                    (name, e.state) for e in store.open.values() if (name, e.state) in self._unfinished
                 )
-                self._host.engine.watch(population.machine, partial(self._follow, name))
+                self._host.engine.watch(store.machine, partial(self._follow, name))
 
     def samples(self) -> list[Sample]:
         with self._host.lock:
@@ -114,7 +114,7 @@ class _Tally:
             yield "state_seconds", "_sum", labels, total_s
 
     def _of_node(self) -> Iterator[Sample]:
-        desk, journal = self._node._desk, self._host.journal
+        desk, journal = self._node._desk, self._host.log_writer
         blocks, rooms = desk.quarantined_blocks(), Counter(room.pool for room in desk.quarantined())
         for name, pool in desk.pools.items():
             yield "sent_bytes", "_total", {"pool": name}, desk.dock.sent_bytes[name]

@@ -13,30 +13,30 @@ from ..fsm.machine import Machine
 from ..fsm.peer.liveness import Timeouts
 from ..fsm.peer.machine import PEER, DeclaredDead
 from ..fsm.room.protocol import Deadlines
-from ..fsm.room.sharding import ALONE, Place
+from ..fsm.room.sharding import SINGLE_RANK, RankLayout
 from ..fsm.room.status import Status
 from ..fsm.table import D, Entity
 from ..transports.address import Site, make_site
 from ..transports.plugin import Transport, check_transport
-from .handles.checks import alias_texts, whole_number
-from .handles.closing import SlowToClose
-from .hosting.driver import Driver
-from .hosting.failure_log import FailureLog
-from .hosting.finder import Finder
-from .hosting.host import Host
-from .hosting.log_files import LogChoice, dump
-from .hosting.subscription import subscribe
-from .hosting.switchboard import Switchboard
-from .hosting.work import Handlers, WorkRunner
+from .core.driver import Driver
+from .core.failure_log import FailureLog
+from .core.host import Host
+from .core.log_config import LogConfig, dump
+from .core.messaging import Switchboard
+from .core.names import Finder
+from .core.subscription import subscribe
+from .handles.closing import AsyncClosable
+from .handles.validation import check_aliases, check_int
 from .lifetime import Lifetime
 from .process import track
 from .rooms.agreement import Agreement, AllGather
-from .rooms.desk import Quarantined, RoomDesk
 from .rooms.pool import Pool, Shard
 from .rooms.room import Blocks, Pools, Receiver, Room, Sender, Starts
+from .rooms.service import Quarantined, RoomDesk
+from .user_machines import Handlers, WorkRunner
 
 
-class Node(SlowToClose):
+class Node(AsyncClosable):
     """One process's endpoint: its rooms, its own machines, and its log. Any thread may use it."""
 
     _desk_type: type[RoomDesk] = RoomDesk
@@ -73,7 +73,7 @@ class Node(SlowToClose):
         place = _place_of(rank, world_size, stages, groups)
         self.rank, self.world_size = place.rank, place.world_size
         site = partial(make_site, listen, advertise, data_port, secret, insecure)
-        driver = self._make_driver(site, LogChoice(log, log_gb), timeouts)
+        driver = self._make_driver(site, LogConfig(log, log_gb), timeouts)
         with ExitStack() as on_error:
             on_error.callback(driver.stop)
             plugin = driver.load_transport(transport) if isinstance(transport, str) else transport
@@ -81,7 +81,7 @@ class Node(SlowToClose):
             self._discovery = driver.open_discovery(discovery, timeouts.lease)
             stream = rank_name(name, place.rank, place.world_size)
             self._host = host = Host(stream, driver, machines, durable or standby, timeouts, standby)
-            on_error.callback(host.journal.log.close)
+            on_error.callback(host.log_writer.log.close)
             finder = Finder(host, self._discovery)
             self._leader = (leader or (discovery and name)) if place.rank else None
             if place.rank:
@@ -109,8 +109,8 @@ class Node(SlowToClose):
         if self._is_live:
             track(self, self._lifetime)
 
-    def _make_driver(self, site: Callable[[], Site], log: LogChoice, timeouts: Timeouts) -> Driver:
-        from .hosting.live import LiveDriver  # a simulation does without anyio and ZMQ
+    def _make_driver(self, site: Callable[[], Site], log: LogConfig, timeouts: Timeouts) -> Driver:
+        from .core.live_driver import LiveDriver  # a simulation does without anyio and ZMQ
 
         return LiveDriver(site(), log, idle_s=timeouts.retire)
 
@@ -130,7 +130,7 @@ class Node(SlowToClose):
         aliases: Iterable[int | str] = (),
         deadlines: Deadlines | None = None,
     ) -> Sender:
-        return self._desk.sender(id, pool, attempt, request, deadlines, alias_texts(aliases))
+        return self._desk.sender(id, pool, attempt, request, deadlines, check_aliases(aliases))
 
     def receiver(
         self,
@@ -156,12 +156,12 @@ class Node(SlowToClose):
         """
         return self._desk.receiver(
             id, pool, blocks, source, start, attempt, request, deadlines, ranks, source_group,
-            alias_texts(aliases), partial,
+            check_aliases(aliases), partial,
         )  # fmt: skip
 
     def status(self, id: int | str, attempt: int = 0) -> Status | None:
         """None for a room that was not opened here, or is long closed."""
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         return self._desk.status(id, attempt)
 
     def changes(self, timeout: float | None = 0) -> list[Room]:
@@ -177,7 +177,7 @@ class Node(SlowToClose):
         `group` is a `torch.distributed` group, by default the whole one, or an all-gather from bytes to a list of them.
         """
         agreements = self._desk.start_agreeing()
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         agreements.hold_round(self._all_gather(group))
         return agreements.take()
 
@@ -235,7 +235,7 @@ class Node(SlowToClose):
         return record
 
     def get(self, machine: Machine[D], key: str) -> Entity[D] | None:
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         with self._host.lock:
             return self._host.engine.get(machine, key)
 
@@ -251,7 +251,7 @@ class Node(SlowToClose):
 
     def discovered(self) -> dict[str, str]:
         """The address of each node that discovery lists, by name. During its outage, as they last were."""
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         return {} if self._discovery is None else self._discovery.addresses()
 
     def wait_leading(self, timeout: float | None = None) -> None:
@@ -283,7 +283,7 @@ class Node(SlowToClose):
 
     def now(self) -> float:
         """In seconds. Use this and `sleep`, and the same loop runs in the simulator."""
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         return self._host.driver.now()
 
     def sleep(self, seconds: float) -> None:
@@ -309,10 +309,10 @@ class Node(SlowToClose):
         return f"<Node {self.peer}>"
 
 
-def _place_of(rank: int, world_size: int, stages: int, groups: int) -> Place:
+def _place_of(rank: int, world_size: int, stages: int, groups: int) -> RankLayout:
     numbers = {"rank": rank, "world_size": world_size, "stages": stages, "groups": groups}
-    place = Place(**{name: whole_number(value, name) for name, value in numbers.items()})
-    return ALONE if place == ALONE else place  # a default is left out of every message
+    place = RankLayout(**{name: check_int(value, name) for name, value in numbers.items()})
+    return SINGLE_RANK if place == SINGLE_RANK else place  # a default is left out of every message
 
 
 def host_of(node: object) -> Host:

@@ -5,11 +5,11 @@ import os
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 
-from ..events.log import SNAPSHOT_EVERY_BYTES, Batch, Digest, LogError, LogStore
-from ..events.memory_log import RING_BYTES, MemoryLog
-from ..events.reading import read_store
-from ..events.sql_log import SqlLog
-from ..events.stores import Location, is_url, open_log, shown
+from ..events.log.locations import Location, is_url, open_log, shown
+from ..events.log.memory_log import RING_BYTES, MemoryLog
+from ..events.log.reading import read_store
+from ..events.log.sql_log import SqlLog
+from ..events.log.store import SNAPSHOT_EVERY_BYTES, Digest, LogError, LogStore, RecordBatch
 
 _LAST_SIMULATED = 10**9
 """A live incarnation is a time in microseconds."""
@@ -23,7 +23,7 @@ class Disk:
         self._store = store
         self._digest = digest
 
-    def append(self, batches: Sequence[Batch]) -> None:
+    def append(self, batches: Sequence[RecordBatch]) -> None:
         self._check_works()
         self._store.append(batches)
         for batch in batches:
@@ -36,10 +36,10 @@ class Disk:
     def streams(self) -> list[str]:
         return self._store.streams()
 
-    def forgotten(self, stream: str) -> int:
-        return self._store.forgotten(stream)
+    def truncated_through(self, stream: str) -> int:
+        return self._store.truncated_through(stream)
 
-    def batches(self, stream: str, after: int = 0, topics: Collection[bytes] | None = None) -> Iterator[Batch]:
+    def batches(self, stream: str, after: int = 0, topics: Collection[bytes] | None = None) -> Iterator[RecordBatch]:
         return self._store.batches(stream, after, topics)
 
     def snapshots(self, stream: str) -> list[int]:

@@ -8,24 +8,24 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec.structs import asdict
 
-from ..events.log import LogStore
+from ..events.log.store import LogStore
 from ..events.peers import address_of, node_name_of, peer_id
 from ..fsm.peer.liveness import Timeouts
-from ..fsm.room.sharding import Place
-from ..runtime.hosting.driver import Driven, Driver
-from ..runtime.hosting.log_files import LogChoice
+from ..fsm.room.sharding import RankLayout
+from ..runtime.core.driver import Driver, DriverCallbacks
+from ..runtime.core.log_config import LogConfig
 from ..runtime.node import Node
-from ..runtime.rooms.desk import RoomDesk
+from ..runtime.rooms.service import RoomDesk
 from ..transports.address import Site, split_address
 from ..transports.memory import Memory
 from ..transports.plugin import Transport
 from .audit.audited_rooms import AuditedReceiver, AuditedSender
+from .data_plane import SimTransport
 from .discovery import SimDiscovery
 from .loop_rules import without_real_sleeps
 from .scheduler import Process, VirtualWaiter
 from .shared_log import SharedLog
 from .tiers import SimTiers
-from .wire import SimTransport
 
 if TYPE_CHECKING:
     from .world import World
@@ -37,7 +37,7 @@ _NO_ASYNC = "a simulated node has no awaitable calls; use their blocking twins, 
 
 class SimDriver(Process):
     def __init__(
-        self, world: "World", name: str, stream: str, incarnation: int, address: str, place: Place, skew_s: float
+        self, world: "World", name: str, stream: str, incarnation: int, address: str, place: RankLayout, skew_s: float
     ) -> None:
         super().__init__(name)
         self.stream = stream
@@ -92,7 +92,7 @@ class SimDriver(Process):
     def all_gather(self, group: Any, data: bytes) -> list[bytes]:
         return self.world._collectives.all_gather(self, data)
 
-    def polled(self) -> None:
+    def note_poll(self) -> None:
         self._scheduler.count_poll()
 
     def open_log(self, stream: str, durable: bool) -> LogStore:
@@ -113,7 +113,7 @@ class SimDriver(Process):
         self.tiers.append(SimTiers(self, pool, directory))
         return self.tiers[-1]
 
-    def start(self, driven: Driven) -> None:
+    def start(self, driven: DriverCallbacks) -> None:
         self.receive = driven.receive
         self._driven = driven
         self.world._network.listening[self.address] = self
@@ -155,19 +155,19 @@ class SimDriver(Process):
     def busy_peers(self) -> list[str]:
         return [peer for peer, there in self._greeted_by.items() if not there.running]
 
-    def run_storing(self, job: Callable[[], None]) -> None:
+    def run_log_write(self, job: Callable[[], None]) -> None:
         if not self._storing:
             self._scheduler.at(self._scheduler.now + _SYNC_S, self, self._store)
         self._storing[job] = None
 
-    def run_in_order(self, job: Callable[[], None]) -> None:
+    def run_subscriber(self, job: Callable[[], None]) -> None:
         self._scheduler.at(self._scheduler.now, self, lambda _: job())
 
-    def run_work(self, job: Callable[[], None]) -> None:
+    def run_effect_handler(self, job: Callable[[], None]) -> None:
         if not self.dead:
             self._scheduler.spawn(self, job)
 
-    run_apart = run_work
+    run_in_background = run_effect_handler
 
     def stop(self, timeout: float = 0) -> None:
         if not self.dead:
@@ -209,7 +209,7 @@ class SimNode(Node):
         name, options = node_name_of(driver.stream), options | {"standby": driver.stream != driver.name}
         super().__init__(name, transport="sim", leader=driver.world.address(name), **asdict(driver.place), **options)
 
-    def _make_driver(self, site: Callable[[], Site], log: LogChoice, timeouts: Timeouts) -> Driver:
+    def _make_driver(self, site: Callable[[], Site], log: LogConfig, timeouts: Timeouts) -> Driver:
         return self.driver
 
     def run_loop(self, loop: Callable[[Node], object]) -> None:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, TypeVar
 from msgspec.structs import replace
 
 from ..events.event import Failure
-from ..fsm.request.request import REQUEST
 from ..fsm.room.status import SETTLED
-from ..fsm.router.booking import BOOKING
+from ..fsm.serving.request import REQUEST
+from ..fsm.serving.router_request import ROUTER_REQUEST
 from ..fsm.table import Fail
 from .faults import (
     Cancel,
@@ -219,8 +219,8 @@ class Injector:
             node = self._world._nodes[name]
             if not node.driver.running or node._host.closing or node._host.is_inert:
                 continue
-            for machine in (REQUEST.name, BOOKING.name):
-                for key in list(node._host.engine.populations[machine].open):
+            for machine in (REQUEST.name, ROUTER_REQUEST.name):
+                for key in list(node._host.engine.stores[machine].open):
                     if self._random.random() < fault.share:
                         node._host.submit(machine, key, Fail(Failure("cancelled", "the client left")))
             for room in list(node._desk.unclosed.values()):

@@ -9,14 +9,15 @@ from collections.abc import Generator, Iterable
 from contextlib import contextmanager
 from typing import TextIO
 
-from ..events.stores import shown
+from ..events.errors import KvratchetError
+from ..events.log.locations import shown
 
 File = str | os.PathLike[str]
 
 MAX_SETTINGS_CHARACTERS = 16_000_000
 
 
-class InputError(ValueError):
+class InputError(KvratchetError, ValueError):
     """A file cannot be used. The message names it, the line if there is one, and the cause."""
 
     def __init__(self, path: File, line: int | None, cause: str) -> None:

@@ -10,13 +10,15 @@ from typing import Any
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
+from ..events.errors import KvratchetError
+
 MAX_POLLS = 1_000_000
 _LOOP_RANK = 2
 
 Action = Callable[[Any], object]
 
 
-class StalledError(RuntimeError):
+class StalledError(KvratchetError, RuntimeError):
     """Virtual time cannot bring about what a simulation waits for."""
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ..events.log import Batch, DeposedError, LogError
+from ..events.log.store import DeposedError, LogError, RecordBatch
 from ..events.peers import incarnation_of
+from .control_plane import SimControlPlane
 from .disks import Disk
-from .network import Network
 from .scheduler import Scheduler
 
 _DATABASE = "(the database)"
@@ -24,7 +24,9 @@ class LeaseRow:
 class SharedLog:
     """One node's connection. Cut off in one direction, it may write once without being told so."""
 
-    def __init__(self, disk: Disk, row: LeaseRow, node: str, own: Disk, network: Network, clock: Scheduler) -> None:
+    def __init__(
+        self, disk: Disk, row: LeaseRow, node: str, own: Disk, network: SimControlPlane, clock: Scheduler
+    ) -> None:
         self.name, self.is_indexed, self.snapshot_every_bytes = disk.name, disk.is_indexed, disk.snapshot_every_bytes
         self.epoch = 0
         self._disk, self._row = disk, row
@@ -49,7 +51,7 @@ class SharedLog:
         self._pass_fence()
         self._hear()
 
-    def append(self, batches: Sequence[Batch]) -> None:
+    def append(self, batches: Sequence[RecordBatch]) -> None:
         self._pass_fence()
         if batches[0].first_seq > self._row.last_seq:  # or else it is a repeat
             self._disk.append(batches)
@@ -64,10 +66,10 @@ class SharedLog:
     def streams(self) -> list[str]:
         return self._reached().streams()
 
-    def forgotten(self, stream: str) -> int:
-        return self._reached().forgotten(stream)
+    def truncated_through(self, stream: str) -> int:
+        return self._reached().truncated_through(stream)
 
-    def batches(self, stream: str, after: int = 0, topics: Collection[bytes] | None = None) -> Iterator[Batch]:
+    def batches(self, stream: str, after: int = 0, topics: Collection[bytes] | None = None) -> Iterator[RecordBatch]:
         disk = self._reached()
         return disk.batches(stream, after, topics) if after < self._row.last_seq else iter(())
 

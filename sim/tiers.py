@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..events.tiers import Copy, Tier
 from ..transports.memory import Memory
-from ..transports.tiers import RealTiers
+from ..transports.tiers import LocalTierStore
 
 if TYPE_CHECKING:
     from .driver import SimDriver
@@ -23,7 +23,7 @@ class SimTiers:
     def __init__(self, driver: "SimDriver", pool: Memory, directory: str | None) -> None:
         self._driver = driver
         self._block_bytes = pool.geometry.whole_block_bytes
-        self._real = None if type(pool) is Memory else RealTiers(pool, directory and tempfile.gettempdir())
+        self._real = None if type(pool) is Memory else LocalTierStore(pool, directory and tempfile.gettempdir())
         self._sound_on_disk: dict[int, None] = {}
 
     def add(self, tier: Tier, blocks: int) -> None:

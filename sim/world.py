@@ -11,29 +11,30 @@ from itertools import islice
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
-from ..events.log import LogError
+from ..analysis.story import tell
+from ..events.errors import KvratchetError
+from ..events.log.store import LogError
 from ..events.peers import check_name, node_name_of, rank_name
-from ..fsm.room.sharding import Place
+from ..fsm.room.sharding import RankLayout
 from ..runtime import Node, Pool, QuarantineError
-from ..runtime.handles.checks import block_indices
-from ..runtime.hosting.waits import wait_limit
+from ..runtime.core.waits import check_timeout
+from ..runtime.handles.validation import block_indices
 from ..transports.address import join_address, split_address
 from ..transports.plugin import Fences, check_fences
-from .audit.auditor import Auditor, Violation
-from .audit.inspector import Inspector
-from .audit.leftovers import describe, unfinished
+from .audit.liveness import describe, unfinished
+from .audit.safety import SafetyChecker, Violation
+from .audit.steps import StepChecker
 from .collective import Collectives
+from .control_plane import SimControlPlane
+from .data_plane import SimDataPlane
 from .discovery import Registry
 from .disks import Disks
 from .driver import SimDriver, SimNode
 from .faults import Fault, FaultPlan, Shutdown, Skew, check_fault
 from .injector import Injector
-from .logs.story import tell
-from .network import Network
 from .scheduler import Scheduler, StalledError
 from .shared_log import LeaseRow
 from .tiers import DISK_BYTES_PER_S, HOST_BYTES_PER_S
-from .wire import Wire
 
 _DRAIN_S = 3 * 3600
 """Past every default deadline."""
@@ -45,13 +46,13 @@ _PLACE_OPTIONS = ("world_size", "stages", "groups")
 
 class _Recipe(NamedTuple):
     address: str
-    place: Place
+    place: RankLayout
     loop: Callable[[Node], object] | None
     options: dict[str, Any]
     standby_for: str | None
 
 
-class InvariantError(AssertionError):
+class InvariantError(KvratchetError, AssertionError):
     """A simulation broke an invariant. The message tells the story of the first entity at fault."""
 
     def __init__(self, violations: list[Violation], story: str) -> None:
@@ -88,9 +89,9 @@ class World:
         self._seed = seed
         self._limit_s = limit_s
         self._scheduler = Scheduler(seed)
-        self._auditor = Auditor(self._scheduler)
-        self._network = Network(self._scheduler, seed, latency_s)
-        self._wire = Wire(self._scheduler, self._network, self._auditor, bytes_per_s, check_fences(fences))
+        self._auditor = SafetyChecker(self._scheduler)
+        self._network = SimControlPlane(self._scheduler, seed, latency_s)
+        self._wire = SimDataPlane(self._scheduler, self._network, self._auditor, bytes_per_s, check_fences(fences))
         self._tier_bytes_per_s = {"host": host_bytes_per_s, "disk": disk_bytes_per_s}
         self._disks = Disks(log)
         self._leases = dict[str, LeaseRow]()
@@ -137,7 +138,7 @@ class World:
         if seconds is None:
             self._run_until(self._is_idle)
         else:
-            end = self.now() + wait_limit(seconds)
+            end = self.now() + check_timeout(seconds)
             self._scheduler.run(end)
             while self._scheduler.interrupted:
                 self._scheduler.run(end)
@@ -195,14 +196,14 @@ class World:
             known = ", ".join([*_NODE_OPTIONS, *_PLACE_OPTIONS, "standby_for"])
             raise TypeError(f"a simulated node takes {known}, not {', '.join(sorted(unknown))}")
         shape = {option: options.pop(option) for option in _PLACE_OPTIONS if option in options}
-        size, (host, port) = Place(**shape).world_size, split_address(listen or self.address(check_name(name)))
+        size, (host, port) = RankLayout(**shape).world_size, split_address(listen or self.address(check_name(name)))
         if (office := options.pop("standby_for", None)) is not None:
             if size > 1 or office == name or (self._ranks_named(check_name(office)) and office not in self._leases):
                 raise ValueError("a standby has one rank, and stands by for a name that no other node has")
             self._leases.setdefault(office, LeaseRow())
         recipes = {
             rank_name(name, rank, size): _Recipe(
-                join_address(host, port + rank), Place(rank, **shape), loop, options, office
+                join_address(host, port + rank), RankLayout(rank, **shape), loop, options, office
             )
             for rank in range(size)
         }
@@ -226,7 +227,7 @@ class World:
         self._incarnations[stream := office or name] += 1
         driver = SimDriver(self, name, stream, self._incarnations[stream], address, place, self._injector.skew_of(name))
         node = self._nodes[name] = SimNode(driver, **options)
-        inspect = partial(Inspector, self._auditor, node) if self._inspects_steps else lambda: None
+        inspect = partial(StepChecker, self._auditor, node) if self._inspects_steps else lambda: None
         if office is None:
             inspect()
         else:
@@ -284,7 +285,7 @@ class World:
     def _is_drained(self) -> bool:
         if self._wire.in_flight or self.now() < self._network.quiet_at:
             return False
-        logs_recovered = all(node._host.closed or not node._host.journal.error for node in self._nodes.values())
+        logs_recovered = all(node._host.closed or not node._host.log_writer.error for node in self._nodes.values())
         return logs_recovered and not any(unfinished(self._nodes, self._wire))
 
     def _drain(self) -> None:
@@ -304,8 +305,8 @@ class World:
     def _store(self, node: SimNode) -> None:
         if not (node.driver.dead or node._host.closed or node._host.is_inert):
             node._host.flush()
-            node._host.journal.store()
-            node._host.journal.store_snapshot()
+            node._host.log_writer.store()
+            node._host.log_writer.store_snapshot()
 
     def _store_everything(self) -> None:
         for node in self._nodes.values():

@@ -5,7 +5,7 @@ from importlib import import_module
 import pytest
 from helpers import ROOT
 
-LEVELS = {"events": 0, "fsm": 1, "transports": 1, "runtime": 2, "sim": 3, "connectors": 3, "cli": 4}
+LEVELS = {"events": 0, "fsm": 1, "transports": 1, "runtime": 2, "analysis": 3, "sim": 4, "connectors": 4, "cli": 5}
 OUTSIDE_WORLD = {"time", "datetime", "socket", "select", "threading", "asyncio", "random", "secrets", "os"}
 OUTSIDE_WORLD |= {"anyio", "zmq", "torch", "sqlite3", "greenlet"}
 LOG_STORES = {"events.log", "events.sqlite_log", "events.sql_log", "events.postgres_log", "events.stores"}
@@ -34,7 +34,7 @@ def test_imports_only_go_down(folder):
 
 
 def test_the_runtimes_foundations_import_nothing_that_is_built_on_them():
-    for folder, allowed in {"hosting": ["hosting"], "handles": ["handles", "hosting"]}.items():
+    for folder, allowed in {"handles": ["handles", "core"]}.items():
         for path, module in imports_of(f"runtime/{folder}"):
             assert not module.startswith("runtime") or module.split(".")[1] in allowed, f"{path} imports {module}"
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..events.window import Window
-from .plan import Cut, Runs, cut_of, plan
+from .plan import ByteSlice, Runs, cut_of, plan
 
 Loan = tuple[Runs, Any]
 """Runs of memory, and what keeps them valid."""
@@ -20,7 +20,7 @@ MAX_BLOCK_BYTES = 2**30
 
 
 @dataclass(frozen=True)
-class Unbacked:
+class SizeOnlyPool:
     """Stands in for tensors in a simulation: blocks that have a size and no bytes."""
 
     blocks: int
@@ -40,7 +40,7 @@ class Geometry(NamedTuple):
     def whole_block_bytes(self) -> int:
         return self.layers * self.tensors_per_layer * self.block_bytes
 
-    def cut(self, window: Window) -> Cut:
+    def cut(self, window: Window) -> ByteSlice:
         """Raises `ValueError` if the window lies outside the blocks."""
         if not 0 <= window.first_layer < window.end_layer <= self.layers:
             raise ValueError(f"{window} lies outside {self.layers} layers")
@@ -60,11 +60,11 @@ class Memory:
         self.name = name
         self.geometry = geometry
 
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         """An event that completes when the work that the caller has queued so far does. None if it has no queue."""
         return None
 
-    def has_passed(self, event: Any) -> bool:
+    def is_event_done(self, event: Any) -> bool:
         """Never waits, and is not called on the engine's own thread."""
         return event.query()
 
@@ -74,7 +74,7 @@ class Memory:
     def note_stream(self) -> None:
         """Remembers the caller's current stream as one on which the engine uses this memory."""
 
-    def mark_noted_streams(self) -> list[Any]:
+    def record_events_on_noted_streams(self) -> list[Any]:
         """For each of the engine's streams, an event that completes when the work queued on it so far does."""
         return []
 

@@ -18,7 +18,7 @@ _FEW_PIECES = 32
 """Up to here, a loop is done before NumPy has begun."""
 
 
-class Cut(Struct, frozen=True, gc=False):
+class ByteSlice(Struct, frozen=True, gc=False):
     """One tensor's block as `rows` rows of `row_bytes` each. Of every row, the bytes `start:stop` are taken."""
 
     rows: int
@@ -31,17 +31,17 @@ class Cut(Struct, frozen=True, gc=False):
         return self.rows * (self.stop - self.start)
 
 
-def cut_of(block_shape: tuple[int, ...], block_bytes: int, window: Window) -> Cut:
+def cut_of(block_shape: tuple[int, ...], block_bytes: int, window: Window) -> ByteSlice:
     if not window.axis:
-        return Cut(1, block_bytes, 0, block_bytes)
+        return ByteSlice(1, block_bytes, 0, block_bytes)
     if not (0 < window.axis <= len(block_shape) and 0 <= window.start < window.stop <= block_shape[window.axis - 1]):
         raise ValueError(f"{window} lies outside blocks of shape {block_shape}")
     rows = prod(block_shape[: window.axis - 1])
     step = block_bytes // rows // block_shape[window.axis - 1]
-    return Cut(rows, block_bytes // rows, window.start * step, window.stop * step)
+    return ByteSlice(rows, block_bytes // rows, window.start * step, window.stop * step)
 
 
-def plan(tensors: Sequence[tuple[int, int]], blocks: Sequence[int], cut: Cut) -> Runs:
+def plan(tensors: Sequence[tuple[int, int]], blocks: Sequence[int], cut: ByteSlice) -> Runs:
     """Tensor by tensor, then block by block. Each tensor is an address, and the distance between its blocks."""
     length, rows = cut.stop - cut.start, range(cut.start, cut.rows * cut.row_bytes, cut.row_bytes)
     if len(tensors) * len(blocks) * cut.rows <= _FEW_PIECES:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
+from ..events.errors import KvratchetError
 from ..events.window import Window
 from .address import Site
 from .memory import Memory
@@ -34,7 +35,7 @@ Fences = bool | Literal["peer"]
 """
 
 
-class UnavailableError(RuntimeError):
+class UnavailableError(KvratchetError, RuntimeError):
     """A transport cannot work here. The message says what to install or set."""
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from .memory import MAX_BLOCK_BYTES, Geometry, HostMemory, Memory, Unbacked
+from .memory import MAX_BLOCK_BYTES, Geometry, HostMemory, Memory, SizeOnlyPool
 
 
 def memory_of(name: str, layers: Any) -> Memory:
     """`layers` is one tensor, or a list in which each layer is a tensor or a tuple of them, such as (K, V)."""
-    if isinstance(layers, Unbacked):
+    if isinstance(layers, SizeOnlyPool):
         return Memory(name, Geometry(layers.blocks, 1, 1, "uint8", (layers.block_bytes,), layers.block_bytes))
     if not (hasattr(layers, "__iter__") or hasattr(layers, "shape")) or hasattr(layers, "keys"):
         raise TypeError(f"pool {name!r} takes a tensor, or a list with one for each layer, not {type(layers).__name__}")
@@ -38,9 +38,9 @@ def memory_of(name: str, layers: Any) -> Memory:
 def _memory_on(device: str, name: str, geometry: Geometry, rows: list[Any]) -> Memory:
     if device == "cpu":
         return HostMemory(name, geometry, rows)
-    from .staged import StagedMemory
+    from .cuda_memory import CudaMemory
 
-    return StagedMemory(name, geometry, rows)
+    return CudaMemory(name, geometry, rows)
 
 
 def _is_torch(tensor: object) -> bool:

@@ -81,7 +81,7 @@ def _checksum(parts: Sequence[Bytes]) -> int:
     return digest.intdigest()
 
 
-class RealTiers:
+class LocalTierStore:
     def __init__(self, pool: Memory, directory: str | None) -> None:
         self._pool = pool
         self._directory = directory

@@ -4,8 +4,8 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from ...sim.logs.replay import replay
-from ...sim.logs.story import tell
+from ...analysis.replay import replay
+from ...analysis.story import tell
 from ...sim.planning import simulate
 from ...sim.planning.scenario import Scenario
 from ...sim.traces.generator import generate_conversations

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...fsm.worker.protocol import Role
+from ...fsm.serving.worker_protocol import Role
 from ...runtime import Assignment, BlockAllocator, Coordinator, Node, Request, Status, Timeouts, Worker
 from .checking import PATIENCE_S, check
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ...events.event import Event, Failure
-from ..effects import Effect, Send
-from ..machine import Machine
-from ..table import FAILED, NEW, STAY, Data, Entity, Expired, State, edge, ignore
+from ..effects import Send
+from ..machine import BuiltInMachine, Machine
+from ..table import FAILED, NEW, STAY, Data, Effect, Entity, Expired, State, edge, ignore
 from .protocol import COMMAND_MACHINE, RANK_MACHINE, Blame, Ran, RankFailure, Run, Running
 
 QUEUED, RUNNING, FAILING, DONE = "queued", "running", "failing", "done"
@@ -19,7 +19,7 @@ class Start(Event):
 
 
 class Issue(Event):
-    _plain = True
+    _skip_validation = True
 
     group: str
     name: str
@@ -39,7 +39,7 @@ class Abandon(Event):
     lost: Blame = ()
 
 
-class Command(Data):
+class CommandData(Data):
     issue: Issue | None = None
     start: Start | None = None
     awaited: tuple[int, ...] = ()
@@ -49,30 +49,30 @@ class Command(Data):
     failures: Blame = ()
     abandoned: bool = False
 
-    def issued(self, event: Issue) -> "Command":
-        return Command(event) if event.start is None else Command(event).started(event.start)
+    def issued(self, event: Issue) -> "CommandData":
+        return CommandData(event) if event.start is None else CommandData(event).started(event.start)
 
-    def started(self, event: Start) -> "Command":
-        return Command(self.issue, event, tuple(range(len(event.peers))))
+    def started(self, event: Start) -> "CommandData":
+        return CommandData(self.issue, event, tuple(range(len(event.peers))))
 
-    def begun(self, event: Running) -> "Command":
+    def begun(self, event: Running) -> "CommandData":
         return replace(self, reached=(*self.reached, event.rank))
 
-    def answered(self, event: Ran) -> "Command":
+    def answered(self, event: Ran) -> "CommandData":
         awaited = tuple([rank for rank in self.awaited if rank != event.rank])
         if event.failure is None:
             return replace(self, awaited=awaited, results=(*self.results, (event.rank, event.result)))
         return replace(self, awaited=awaited, failures=(*self.failures, (event.rank, event.failure)))
 
-    def answered_late(self, event: Ran) -> "Command":
+    def answered_late(self, event: Ran) -> "CommandData":
         return replace(self, awaited=tuple(rank for rank in self.awaited if rank != event.rank))
 
-    def timed_out(self, _: Expired) -> "Command":
+    def timed_out(self, _: Expired) -> "CommandData":
         peers = self.start.peers if self.start else ()
         late = ((rank, RankFailure("deadline", "it did not answer in time", peers[rank])) for rank in self.awaited)
         return replace(self, failures=tuple(late))
 
-    def dropped(self, event: Abandon) -> "Command":
+    def dropped(self, event: Abandon) -> "CommandData":
         known = dict(self.failures)
         lost = (blame for blame in event.lost if blame[0] not in known)
         return replace(self, failures=(*self.failures, *lost), abandoned=True)
@@ -98,7 +98,7 @@ class Command(Data):
         return Failure(failure.code, f"rank {rank}: {failure}", failure.peer)
 
 
-def _run(command: Entity[Command]) -> Iterator[Effect]:
+def _run(command: Entity[CommandData]) -> Iterator[Effect]:
     data = command.data
     if data.issue is not None and data.start is not None and not data.abandoned:
         run = Run(command.key, data.start.serial, data.issue.name, data.issue.arguments)
@@ -107,7 +107,7 @@ def _run(command: Entity[Command]) -> Iterator[Effect]:
             yield Send(data.start.peers[rank], RANK_MACHINE, data.issue.group, message)
 
 
-def _time_left(command: Entity[Command]) -> float:
+def _time_left(command: Entity[CommandData]) -> float:
     issue = command.data.issue
     assert issue is not None
     left_s = max(0.0, issue.due_at - command.since)
@@ -118,17 +118,17 @@ def _never_started(*_: object) -> Failure:
     return Failure("not_started", "an earlier command was still running at its deadline, so no rank ran it")
 
 
-def _late(command: Command, _: Expired) -> Failure:
+def _late(command: CommandData, _: Expired) -> Failure:
     return Failure("deadline", f"rank {', '.join(map(str, command.awaited))} did not answer in time")
 
 
 _SENT = (RUNNING, FAILING, FAILED)
-_stage, _cause = Command.stage, Command.first_cause
+_stage, _cause = CommandData.stage, CommandData.first_cause
 
 # fmt: off
-COMMAND: Machine[Command] = Machine(
+COMMAND: Machine[CommandData] = BuiltInMachine(
     COMMAND_MACHINE,
-    data=Command,
+    data=CommandData,
     states=[
         State(QUEUED,  rank=0, deadline=_time_left, waits_for="every rank to answer the command before it"),
         State(RUNNING, rank=1, deadline=_time_left, owes=_run, waits_for="every rank's answer"),
@@ -137,20 +137,20 @@ COMMAND: Machine[Command] = Machine(
         State(FAILED, final=True, tombstone=False, owes=_run),
     ],
     edges=[
-        edge(NEW, Issue, (QUEUED, RUNNING), apply=Command.issued, choose=lambda c: RUNNING if c.start else QUEUED),
-        edge(QUEUED, Start, RUNNING, apply=Command.started),
-        edge(_SENT, Running, STAY, when=Command.is_news, apply=Command.begun),
-        edge(RUNNING, Ran, (STAY, FAILING, DONE, FAILED), when=Command.awaits, apply=Command.answered,
+        edge(NEW, Issue, (QUEUED, RUNNING), apply=CommandData.issued, choose=lambda c: RUNNING if c.start else QUEUED),
+        edge(QUEUED, Start, RUNNING, apply=CommandData.started),
+        edge(_SENT, Running, STAY, when=CommandData.is_news, apply=CommandData.begun),
+        edge(RUNNING, Ran, (STAY, FAILING, DONE, FAILED), when=CommandData.awaits, apply=CommandData.answered,
              choose=_stage, failure=_cause),
-        edge(FAILING, Ran, (STAY, FAILED), when=Command.awaits, apply=Command.answered, choose=_stage, failure=_cause),
-        edge(FAILED, Ran, STAY, when=Command.awaits, apply=Command.answered_late),
+        edge(FAILING, Ran, (STAY, FAILED), when=CommandData.awaits, apply=CommandData.answered, choose=_stage, failure=_cause),
+        edge(FAILED, Ran, STAY, when=CommandData.awaits, apply=CommandData.answered_late),
         *(ignore(_SENT, answer, "repeated") for answer in (Running, Ran)),
 
         edge(QUEUED, Expired, FAILED, failure=_never_started),
-        edge(RUNNING, Expired, FAILED, apply=Command.timed_out, failure=_late),
+        edge(RUNNING, Expired, FAILED, apply=CommandData.timed_out, failure=_late),
         edge(FAILING, Expired, FAILED, failure=_cause),
-        edge((QUEUED, RUNNING, FAILING), Abandon, FAILED, apply=Command.dropped),
-        edge(FAILED, Abandon, STAY, apply=Command.dropped),
+        edge((QUEUED, RUNNING, FAILING), Abandon, FAILED, apply=CommandData.dropped),
+        edge(FAILED, Abandon, STAY, apply=CommandData.dropped),
     ],
     keep_open=lambda command: not command.data.is_settled(),
     survives_restart=False,

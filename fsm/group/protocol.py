@@ -9,7 +9,7 @@ CREATE = ""
 CLOSED_FAILURE = Failure("closed", "close() has dismissed its ranks")
 
 
-def seat_name(rank: int, world_size: int) -> str:
+def member_name(rank: int, world_size: int) -> str:
     """At the group's barrier, where a rank of a job of another size then has no seat."""
     return f"rank {rank} of {world_size}"
 

@@ -20,7 +20,7 @@ class PeerIndex(Generic[D]):
     """
 
     def __init__(self, engine: Engine, machine: Machine[D], peers_of: Callable[[Entity[D]], Iterable[str]]) -> None:
-        self.population = engine.population(machine)
+        self.store = engine.store(machine)
         self._peers_of = peers_of
         self._serials = count()
         self._changed: dict[str, None] = {}
@@ -48,11 +48,11 @@ class PeerIndex(Generic[D]):
         """Returns the open entities that depend on any of these peers."""
         self._catch_up()
         serials = {key: serial for peer in peers for key, (serial, _) in self._by_peer.get(peer, {}).items()}
-        return [self.population.open[key] for key in sorted(serials, key=serials.__getitem__)]
+        return [self.store.open[key] for key in sorted(serials, key=serials.__getitem__)]
 
     def _note(self, _: Entity[D], after: Entity[D]) -> None:
         key = after.key
-        if key in self.population.open:
+        if key in self.store.open:
             self._changed[key] = None
         else:
             self._changed.pop(key, None)
@@ -65,12 +65,12 @@ class PeerIndex(Generic[D]):
     def _catch_up(self) -> None:
         if not self._is_built:
             self._by_key, self._by_peer, self._unsorted = {}, {}, set()
-            self._changed = dict.fromkeys(self.population.open)
+            self._changed = dict.fromkeys(self.store.open)
         self._is_built = False
         changed, self._changed = self._changed, {}
-        for key in filter(self.population.open.__contains__, changed):
+        for key in filter(self.store.open.__contains__, changed):
             serial, before = self._by_key.get(key) or (next(self._serials), ())
-            peers = tuple(dict.fromkeys(self._peers_of(self.population.open[key])))
+            peers = tuple(dict.fromkeys(self._peers_of(self.store.open[key])))
             self._by_key[key] = serial, peers
             if peers != before:
                 self._unlink(key, before)

@@ -6,9 +6,9 @@ from typing import Any
 
 from ...events.event import Failure, Value
 from ...events.peers import name_of
-from ..effects import Effect, Submit
+from ..effects import Submit
 from ..engine import Engine
-from ..table import NEW, Entity
+from ..table import NEW, Effect, Entity
 from .index import PeerIndex
 from .machine import PEER, Heard, Notify, PeerGone, PeersHungUp, Silent
 
@@ -69,13 +69,13 @@ class Liveness:
         """By peer that was found busy, the count of missed beats at which it becomes suspect."""
         self._back_since: dict[str, int] = {}
         """By suspect, the beat in which word from it first came again."""
-        self._troubled = engine.population(PEER)
-        machines = [population.machine for population in engine.populations.values()]
-        self._dependants = [PeerIndex(engine, m, m.peers) for m in machines if m.peers is not None]
-        self._watching = [index for index in self._dependants if PeerGone in index.population.machine.events]
-        engine.advise(Notify, self._notify)
+        self._troubled = engine.store(PEER)
+        machines = [store.machine for store in engine.stores.values()]
+        self._dependants = [PeerIndex(engine, m, m.watched_peers) for m in machines if m.watched_peers is not None]
+        self._watching = [index for index in self._dependants if PeerGone in index.store.machine.events]
+        engine.add_resolver(Notify, self._notify)
         for index in self._watching:
-            engine.watch(index.population.machine, self._start_beating)
+            engine.watch(index.store.machine, self._start_beating)
 
     def hear(self, peer: str, now: float) -> None:
         if peer in self._missed:
@@ -102,10 +102,10 @@ class Liveness:
         """Together, so that a failure can name them all."""
         closed = set(peers)
         for index in self._dependants if self.heeds_hang_ups else ():
-            machine = index.population.machine
-            if machine.peers is not None and PeersHungUp in machine.events:
+            machine = index.store.machine
+            if machine.watched_peers is not None and PeersHungUp in machine.events:
                 for entity in index.entities(peers):
-                    if lost := tuple(peer for peer in machine.peers(entity) if peer in closed):
+                    if lost := tuple(peer for peer in machine.watched_peers(entity) if peer in closed):
                         names = ", ".join(dict.fromkeys(map(name_of, lost)))
                         failure = Failure("peer_gone", f"the connection to {names} has closed", lost[0])
                         self._engine.submit(machine, entity.key, PeersHungUp(lost, failure), now)
@@ -137,13 +137,13 @@ class Liveness:
         """The peers with which this node shares something, in a repeatable order."""
         peers = dict.fromkeys(self._troubled.open)
         for index in self._watching:
-            if not index.population.is_dormant:
+            if not index.store.is_dormant:
                 peers.update(dict.fromkeys(index.peers()))
         return peers
 
     def is_watched(self, peer: str) -> bool:
         """Returns whether `watched` would list the peer."""
-        awake = (index for index in self._watching if not index.population.is_dormant)
+        awake = (index for index in self._watching if not index.store.is_dormant)
         return peer in self._troubled.open or any(index.has(peer) for index in awake)
 
     def beat(self, now: float) -> list[str]:
@@ -162,7 +162,7 @@ class Liveness:
             if overdue >= 0 and overdue % self._beats_to_suspect == 0:
                 silent = Silent(beats * timeouts.heartbeat, timeouts.retire - timeouts.suspect)
                 self._engine.submit(PEER, peer, silent, now)
-        goes_on = self.always_beats or self._missed or any(index.population.open for index in self._watching)
+        goes_on = self.always_beats or self._missed or any(index.store.open for index in self._watching)
         self.next_beat = now + timeouts.heartbeat if goes_on else math.inf
         return [peer for peer, beats in self._missed.items() if beats]
 
@@ -175,7 +175,7 @@ class Liveness:
 
     def _notify(self, notify: Notify) -> Iterator[Effect]:
         for index in self._dependants:
-            machine = index.population.machine
-            if type(notify.event) in machine.table[NEW] and not index.population.is_dormant:
+            machine = index.store.machine
+            if type(notify.event) in machine.table[NEW] and not index.store.is_dormant:
                 for entity in index.entities([notify.peer]):
                     yield Submit(machine, entity.key, notify.event)

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from ...events.event import Event, Failure
 from ...events.peers import name_of
-from ..effects import Effect
-from ..machine import Machine
-from ..table import NEW, STAY, Data, Entity, Expired, State, edge
+from ..machine import BuiltInMachine, Machine
+from ..table import NEW, STAY, Data, Effect, Entity, Expired, State, edge
 
 SUSPECT, RECOVERED, RETIRED, DEAD = "suspect", "recovered", "retired", "dead"
 
@@ -72,40 +71,40 @@ class Notify(Effect):
     event: Event
 
 
-class Peer(Data):
+class PeerData(Data):
     retire_in_s: float = 0.0
 
 
-def _suspected(peer: Entity[Peer], event: Silent) -> Iterator[Effect]:
+def _suspected(peer: Entity[PeerData], event: Silent) -> Iterator[Effect]:
     message = f"{name_of(peer.key)} has been silent for {event.for_s:g} s"
     yield Notify(peer.key, PeerSilent(Failure("peer_silent", message, peer.key)))
 
 
-def _recovered(peer: Entity[Peer]) -> Iterator[Effect]:
+def _recovered(peer: Entity[PeerData]) -> Iterator[Effect]:
     yield Notify(peer.key, PeerHeard())
 
 
-def _timed_out(peer: Entity[Peer], _: Expired) -> Iterator[Effect]:
+def _timed_out(peer: Entity[PeerData], _: Expired) -> Iterator[Effect]:
     message = f"{name_of(peer.key)} was retired after a long silence"
     yield Notify(peer.key, PeerGone(Failure("peer_retired", message, peer.key)))
 
 
-def _departed(peer: Entity[Peer], event: Departed) -> Iterator[Effect]:
+def _departed(peer: Entity[PeerData], event: Departed) -> Iterator[Effect]:
     yield Notify(peer.key, PeerGone(Failure("peer_gone", f"{name_of(peer.key)} {event.how}", peer.key)))
 
 
-def _unreachable(peer: Entity[Peer], event: Unreachable) -> Iterator[Effect]:
+def _unreachable(peer: Entity[PeerData], event: Unreachable) -> Iterator[Effect]:
     yield Notify(peer.key, PeerGone(event.failure))
 
 
-def _died(peer: Entity[Peer]) -> Iterator[Effect]:
+def _died(peer: Entity[PeerData]) -> Iterator[Effect]:
     yield Notify(peer.key, PeerGone(Failure("peer_gone", f"{name_of(peer.key)} was declared dead", peer.key)))
     yield Notify(peer.key, PeerDied(peer.key))
 
 
-PEER: Machine[Peer] = Machine(
+PEER: Machine[PeerData] = BuiltInMachine(
     "peer",
-    data=Peer,
+    data=PeerData,
     states=[
         State(SUSPECT, rank=0, deadline=lambda peer: peer.data.retire_in_s, waits_for="a sign of life"),
         State(RECOVERED, final=True, tombstone=False, entered=_recovered),
@@ -114,7 +113,7 @@ PEER: Machine[Peer] = Machine(
         State(DEAD, final=True, entered=_died),
     ],
     edges=[
-        edge(NEW, Silent, SUSPECT, apply=lambda _, event: Peer(event.retire_in_s), react=_suspected),
+        edge(NEW, Silent, SUSPECT, apply=lambda _, event: PeerData(event.retire_in_s), react=_suspected),
         edge((SUSPECT, DEAD), Silent, STAY, react=_suspected),
         edge(SUSPECT, Heard, RECOVERED),
         edge(SUSPECT, Expired, RETIRED, react=_timed_out),

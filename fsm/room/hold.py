@@ -6,10 +6,10 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ...events.event import Event
-from ..effects import Effect, Send
-from ..machine import Machine
+from ..effects import Send
+from ..machine import BuiltInMachine, Machine
 from ..peer.machine import PeerDied
-from ..table import NEW, NO_DEADLINE, STAY, Data, Entity, Expired, State, edge, ignore
+from ..table import NEW, NO_DEADLINE, STAY, Data, Effect, Entity, Expired, State, edge, ignore
 from .protocol import Abort, CancelWrites, Drained, Fence, Revoke
 
 HELD, DRAINING, FENCING, QUARANTINED, RELEASED = "held", "draining", "fencing", "quarantined", "released"
@@ -27,7 +27,7 @@ Proof = Literal["writes_ended", "fence", "drain", "drain_or_fence"]
 
 
 class Held(Event):
-    _plain = True
+    _skip_validation = True
 
     room: str
     ticket: int
@@ -38,7 +38,7 @@ class Held(Event):
 class Release(Event):
     """The room itself knows that nothing will touch the blocks again."""
 
-    _plain = True
+    _skip_validation = True
 
     because: str
 
@@ -62,7 +62,7 @@ class CheckDeaths(Effect):
     writers: tuple[str, ...]
 
 
-class Hold(Data):
+class HoldData(Data):
     room: str = ""
     ticket: int = 0
     proof: Proof = "fence"
@@ -72,13 +72,13 @@ class Hold(Data):
     drained: tuple[str, ...] = ()
     abort: Abort | None = None
 
-    def opened(self, event: Held) -> "Hold":
-        return Hold(event.room, event.ticket, event.proof, event.drain_s)
+    def opened(self, event: Held) -> "HoldData":
+        return HoldData(event.room, event.ticket, event.proof, event.drain_s)
 
-    def recalled(self, event: Recall) -> "Hold":
+    def recalled(self, event: Recall) -> "HoldData":
         return replace(self, writers=tuple(w for w in event.writers if w not in self.drained), abort=event.abort)
 
-    def without_writer(self, event: Drained | PeerDied) -> "Hold":
+    def without_writer(self, event: Drained | PeerDied) -> "HoldData":
         peer = event.sender if isinstance(event, Drained) else event.peer
         drained = self.drained if peer in self.drained else (*self.drained, peer)
         return replace(self, writers=tuple(w for w in self.writers if w != peer), drained=drained)
@@ -93,7 +93,7 @@ class Hold(Data):
         return self.needs_local_proof() or bool(self.writers)
 
 
-def _ask_for_proof(hold: Entity[Hold]) -> Iterator[Effect]:
+def _ask_for_proof(hold: Entity[HoldData]) -> Iterator[Effect]:
     data = hold.data
     if data.proof == "writes_ended":
         yield CancelWrites(data.ticket)
@@ -106,24 +106,24 @@ def _ask_for_proof(hold: Entity[Hold]) -> Iterator[Effect]:
             yield Send(writer, "sender", data.room, data.abort)
 
 
-def _check_deaths(hold: Entity[Hold], _: Recall) -> Iterator[Effect]:
+def _check_deaths(hold: Entity[HoldData], _: Recall) -> Iterator[Effect]:
     if hold.data.writers and not hold.data.needs_local_proof():
         yield CheckDeaths(hold.key, hold.data.writers)
 
 
-def _tidy_up(hold: Entity[Hold]) -> tuple[Effect, ...]:
+def _tidy_up(hold: Entity[HoldData]) -> tuple[Effect, ...]:
     return () if hold.data.proof == "writes_ended" else (Revoke(hold.data.ticket),)
 
 
-def _after_recall(hold: Hold) -> str:
+def _after_recall(hold: HoldData) -> str:
     return DRAINING if hold.lacks_proof() else RELEASED
 
 
-def _after_proof(hold: Hold) -> str:
+def _after_proof(hold: HoldData) -> str:
     return STAY if hold.lacks_proof() else RELEASED
 
 
-def _patience(hold: Entity[Hold]) -> float:
+def _patience(hold: Entity[HoldData]) -> float:
     return hold.data.drain_s
 
 
@@ -131,9 +131,9 @@ _RECALLED = (DRAINING, FENCING, QUARANTINED)
 _PROOF = "proof that nothing can still touch its blocks"
 _LOCAL_ONLY = "only our own transport can give proof"
 
-HOLD: Machine[Hold] = Machine(
+HOLD: Machine[HoldData] = BuiltInMachine(
     "hold",
-    data=Hold,
+    data=HoldData,
     states=[
         State(HELD, rank=0, deadline=NO_DEADLINE, waits_for="its room to end"),
         State(DRAINING, rank=1, deadline=_patience, owes=_ask_for_proof, waits_for=_PROOF),
@@ -142,20 +142,20 @@ HOLD: Machine[Hold] = Machine(
         State(RELEASED, final=True, tombstone=False, entered=_tidy_up),
     ],
     edges=[
-        edge(NEW, Held, HELD, apply=Hold.opened),
+        edge(NEW, Held, HELD, apply=HoldData.opened),
         edge((HELD, *_RECALLED), Release, RELEASED),
-        edge(HELD, Recall, (DRAINING, RELEASED), apply=Hold.recalled, choose=_after_recall, react=_check_deaths),
-        edge(DRAINING, Expired, FENCING, when=Hold.can_cut_off),
+        edge(HELD, Recall, (DRAINING, RELEASED), apply=HoldData.recalled, choose=_after_recall, react=_check_deaths),
+        edge(DRAINING, Expired, FENCING, when=HoldData.can_cut_off),
         edge((DRAINING, FENCING), Expired, QUARANTINED),
         edge(_RECALLED, Fenced, RELEASED),
-        ignore((HELD, *_RECALLED), Drained, _LOCAL_ONLY, when=Hold.needs_local_proof),
-        ignore(_RECALLED, PeerDied, _LOCAL_ONLY, when=Hold.needs_local_proof),
+        ignore((HELD, *_RECALLED), Drained, _LOCAL_ONLY, when=HoldData.needs_local_proof),
+        ignore(_RECALLED, PeerDied, _LOCAL_ONLY, when=HoldData.needs_local_proof),
         # A drain can overtake the abort that it follows.
-        edge(HELD, Drained, STAY, apply=Hold.without_writer),
-        edge(_RECALLED, Drained, (STAY, RELEASED), apply=Hold.without_writer, choose=_after_proof),
-        edge(_RECALLED, PeerDied, (STAY, RELEASED), apply=Hold.without_writer, choose=_after_proof),
+        edge(HELD, Drained, STAY, apply=HoldData.without_writer),
+        edge(_RECALLED, Drained, (STAY, RELEASED), apply=HoldData.without_writer, choose=_after_proof),
+        edge(_RECALLED, PeerDied, (STAY, RELEASED), apply=HoldData.without_writer, choose=_after_proof),
     ],
     can_fail=False,
-    _peers=lambda hold: hold.data.writers,
+    watched_peers=lambda hold: hold.data.writers,
     survives_restart=False,
 )

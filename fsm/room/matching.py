@@ -3,11 +3,11 @@
 from functools import lru_cache
 
 from ...events.event import Failure
-from .protocol import Join, Terms, Want
-from .sharding import Layout, Place, difference
+from .protocol import BlockRange, Join, RoomConfig
+from .sharding import PoolLayout, RankLayout, difference
 
 
-def mismatch(ours: Terms, join: Join, first_join: Join) -> Failure | None:
+def mismatch(ours: RoomConfig, join: Join, first_join: Join) -> Failure | None:
     theirs = join.terms
     for other, who in ((ours, "the sender"), (first_join.terms, "another receiving rank")):
         if other.request != theirs.request and None not in (other.request, theirs.request):
@@ -23,7 +23,9 @@ def mismatch(ours: Terms, join: Join, first_join: Join) -> Failure | None:
 
 
 @lru_cache(maxsize=1024)
-def _pools_differ(ours: tuple[Layout, ...], our_place: Place, theirs: tuple[Layout, ...], their_place: Place) -> str:
+def _pools_differ(
+    ours: tuple[PoolLayout, ...], our_place: RankLayout, theirs: tuple[PoolLayout, ...], their_place: RankLayout
+) -> str:
     our_names, their_names = [layout.pool for layout in ours], [layout.pool for layout in theirs]
     if our_names != their_names:
         return f"the pools are {our_names} on the sender and {their_names} on the receiver"
@@ -31,7 +33,9 @@ def _pools_differ(ours: tuple[Layout, ...], our_place: Place, theirs: tuple[Layo
     return "; ".join(f"pool {name!r}: {what}" for name, what in found if what)
 
 
-def miscount(layout: Layout, want: Want, sent: tuple[int, ...], rows: tuple[int, ...], last: bool) -> Failure | None:
+def miscount(
+    layout: PoolLayout, want: BlockRange, sent: tuple[int, ...], rows: tuple[int, ...], last: bool
+) -> Failure | None:
     """Why the sender has too few or too many blocks for this receiver, if it does.
 
     `sent` counts the blocks given so far for each layer, and `rows` are the row ranges among them.
@@ -57,7 +61,7 @@ def miscount(layout: Layout, want: Want, sent: tuple[int, ...], rows: tuple[int,
     return None
 
 
-def _rows_fit(want: Want, total: int, rows: tuple[int, ...], last: bool) -> bool:
+def _rows_fit(want: BlockRange, total: int, rows: tuple[int, ...], last: bool) -> bool:
     """Unlike KV, embeddings are of no use in part, so a row too many is as wrong as one too few."""
     if rows and want.rows is not None and rows != (want.rows if last else want.rows[: len(rows)]):
         return False

@@ -11,8 +11,8 @@ from msgspec.structs import force_setattr
 
 from ...events.event import Event, Failure, Message, Value
 from ...events.window import Window
-from ..effects import Effect
-from .sharding import ALONE, Layout, Place, Share
+from ..table import Effect
+from .sharding import SINGLE_RANK, PoolLayout, RankLayout, Share
 
 Count = Annotated[int, Meta(ge=0)]
 
@@ -55,18 +55,18 @@ class Deadlines(Value, kw_only=True):
             force_setattr(self, name, float(seconds))
 
 
-class Terms(Value):
+class RoomConfig(Value):
     """How one side opened the room."""
 
-    layouts: tuple[Layout, ...] = ()
+    layouts: tuple[PoolLayout, ...] = ()
     """By the pools' names. Whatever else comes once for each pool is in this order."""
     transport: str = ""
-    place: Place = ALONE
+    place: RankLayout = SINGLE_RANK
     request: str | None = None
     deadlines: Deadlines | None = None
 
 
-class Want(Value, array_like=True):
+class BlockRange(Value, array_like=True):
     """Of one pool, the receiver wants `count` blocks from the request's block `start` on."""
 
     start: Count
@@ -78,7 +78,7 @@ class Want(Value, array_like=True):
 
 
 class Destination(Value):
-    wants: tuple[Want, ...]
+    wants: tuple[BlockRange, ...]
     grant: bytes
     """From the receiver's transport to the sender's: where the blocks go."""
 
@@ -93,7 +93,7 @@ class Source(Value):
 
 class Find(Message):
     ticket: int
-    place: Place = ALONE
+    place: RankLayout = SINGLE_RANK
     ranks: tuple[int, ...] = (0,)
     """All receiving ranks of the room."""
     heads: tuple[Annotated[int, Meta(ge=1)], ...] = (1,)
@@ -116,7 +116,7 @@ class NotFound(Message):
 
 class Join(Message):
     ticket: int
-    terms: Terms
+    terms: RoomConfig
     destination: Destination | None = None
     ranks: tuple[int, ...] = (0,)
     """All receiving ranks that join this sender."""
@@ -171,7 +171,7 @@ class OwnerAborted(Event):
 
 
 class Closed(Event):
-    _plain = True
+    _skip_validation = True
 
 
 class Write(Effect):
@@ -217,5 +217,5 @@ def blame_sender(_: object, abort: Abort) -> Failure:
 _DEFAULT_DEADLINES = Deadlines()
 
 
-def deadlines_of(terms: Terms) -> Deadlines:
+def deadlines_of(terms: RoomConfig) -> Deadlines:
     return terms.deadlines or _DEFAULT_DEADLINES

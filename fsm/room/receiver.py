@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from ...events.event import Failure
 from ...events.peers import is_peer, name_of
-from ..effects import NODE, Effect, Send, Submit
-from ..machine import Machine
+from ..effects import NODE, Send, Submit
+from ..machine import BuiltInMachine, Machine
 from ..peer.machine import PeerGone, PeerSilent
-from ..table import FAILED, NEW, STAY, Entity, Expired, State, edge, ignore, reject
+from ..table import FAILED, NEW, STAY, Effect, Entity, Expired, State, edge, ignore, reject
 from .hold import HOLD, Held, Recall, Release
 from .protocol import (
     BOOTSTRAPPED,
@@ -37,21 +37,21 @@ from .protocol import (
     deadlines_of,
     hold_key,
 )
-from .receiving import HAS_DESTINATION, MET, SENT, BlocksNamed, OpenReceiver, Receiver
+from .receiver_data import HAS_DESTINATION, MET, SENT, BlocksNamed, OpenReceiver, ReceiverData
 
 
-def _hold_blocks(room: Entity[Receiver], event: OpenReceiver) -> tuple[Effect]:
+def _hold_blocks(room: Entity[ReceiverData], event: OpenReceiver) -> tuple[Effect]:
     held = Held(room.key, event.ticket, event.proof, event.drain_s)
     return (Submit(HOLD, hold_key(room.key, event.ticket), held),)
 
 
-def _find(room: Entity[Receiver]) -> Effect:
+def _find(room: Entity[ReceiverData]) -> Effect:
     data = room.data
     heads = tuple([layout.heads for layout in data.terms.layouts])
     return Send(data.address, NODE, room.key, Find(data.ticket, data.terms.place, data.ranks, heads, data.group))
 
 
-def _join(room: Entity[Receiver]) -> Iterator[Effect]:
+def _join(room: Entity[ReceiverData]) -> Iterator[Effect]:
     data = room.data
     if not data.sources:
         yield _find(room)
@@ -61,7 +61,7 @@ def _join(room: Entity[Receiver]) -> Iterator[Effect]:
             yield Send(source, "sender", room.key, Join(data.ticket, data.terms, data.destination, company))
 
 
-def _never_met(room: Receiver, event: Expired) -> Failure:
+def _never_met(room: ReceiverData, event: Expired) -> Failure:
     if room.sources:
         unmet = [name_of(source) for source, step in zip(room.sources, room.reached, strict=True) if step < MET]
         awaited = f"{', '.join(unmet)} to open the room"
@@ -72,32 +72,32 @@ def _never_met(room: Receiver, event: Expired) -> Failure:
     return Failure("deadline", f"waited {event.after_s:g} s for {awaited}")
 
 
-def _gap(room: Receiver, _: Sent) -> Failure:
+def _gap(room: ReceiverData, _: Sent) -> Failure:
     layout = room.unfilled_pool()
     assert layout is not None
     message = f"pool {layout.pool!r}: the sending ranks do not hold each layer and head once; check their Shard(...)"
     return Failure("layout_mismatch", message)
 
 
-def _succeeded(room: Entity[Receiver]) -> Iterator[Effect]:
+def _succeeded(room: Entity[ReceiverData]) -> Iterator[Effect]:
     yield Submit(HOLD, hold_key(room.key, room.data.ticket), Release("every byte landed"))
     for source in room.data.sources:
         yield Send(source, "sender", room.key, Received(room.data.ticket))
 
 
-def _abort_of(room: Entity[Receiver]) -> Abort:
+def _abort_of(room: Entity[ReceiverData]) -> Abort:
     assert room.failure is not None
     return Abort(room.data.ticket, room.failure, room.data.terms.place.rank)
 
 
-def _recall_blocks(room: Entity[Receiver]) -> Iterator[Effect]:
+def _recall_blocks(room: Entity[ReceiverData]) -> Iterator[Effect]:
     data = room.data
     writers = tuple(s for s, step in zip(data.sources, data.reached, strict=True) if step < SENT)
     event = Recall(writers, _abort_of(room)) if data.destination else Release("no blocks were named")
     yield Submit(HOLD, hold_key(room.key, data.ticket), event)
 
 
-def _tell_failure(room: Entity[Receiver], _: object = None) -> Iterator[Effect]:
+def _tell_failure(room: Entity[ReceiverData], _: object = None) -> Iterator[Effect]:
     data = room.data
     for peer in data.untold():
         if not data.sources:
@@ -106,51 +106,51 @@ def _tell_failure(room: Entity[Receiver], _: object = None) -> Iterator[Effect]:
             yield Send(peer, "sender", room.key, _abort_of(room))
 
 
-def _sources_awaited(room: Entity[Receiver]) -> Sequence[str]:
+def _sources_awaited(room: Entity[ReceiverData]) -> Sequence[str]:
     data = room.data
     if room.state == SUCCESS or not (data.sources or is_peer(data.address)):
         return ()
     return data.untold() if room.state == FAILED else data.sources or (data.address,)
 
 
-def _acknowledge(room: Entity[Receiver], event: Abort) -> tuple[Effect]:
+def _acknowledge(room: Entity[ReceiverData], event: Abort) -> tuple[Effect]:
     return (Send(event.sender, "sender", room.key, AbortHeard(event.ticket)),)
 
 
-def _repeat_success(room: Entity[Receiver], event: Sent) -> tuple[Effect]:
+def _repeat_success(room: Entity[ReceiverData], event: Sent) -> tuple[Effect]:
     return (Send(event.sender, "sender", room.key, Received(event.ticket)),)
 
 
-def _repeat_failure(room: Entity[Receiver], event: Sent) -> tuple[Effect]:
+def _repeat_failure(room: Entity[ReceiverData], event: Sent) -> tuple[Effect]:
     return (Send(event.sender, "sender", room.key, _abort_of(room)),)
 
 
-def _disown(room: Entity[Receiver], event: Met | Sent) -> tuple[Effect]:
+def _disown(room: Entity[ReceiverData], event: Met | Sent) -> tuple[Effect]:
     failure = Failure("stale", "the receiver no longer knows this room")
     return (Send(event.sender, "sender", room.key, Abort(event.ticket, failure)),)
 
 
-def _meet(room: Entity[Receiver]) -> float:
+def _meet(room: Entity[ReceiverData]) -> float:
     return deadlines_of(room.data.terms).meet
 
 
-def _queued(room: Entity[Receiver]) -> float:
+def _queued(room: Entity[ReceiverData]) -> float:
     return deadlines_of(room.data.terms).queued
 
 
-def _next_chunk(room: Entity[Receiver]) -> float:
+def _next_chunk(room: Entity[ReceiverData]) -> float:
     return _queued(room) + deadlines_of(room.data.terms).progress
 
 
 _UNFINISHED = (BOOTSTRAPPING, BOOTSTRAPPED, WAITING_FOR_INPUT, TRANSFERRING)
 _OPENED = (*_UNFINISHED, SUCCESS, FAILED)
 _STRANGER = "another ticket, or not one of its sources"
-_phase = Receiver.phase
+_phase = ReceiverData.phase
 
 # fmt: off
-RECEIVER: Machine[Receiver] = Machine(
+RECEIVER: Machine[ReceiverData] = BuiltInMachine(
     "receiver",
-    data=Receiver,
+    data=ReceiverData,
     states=[
         State(BOOTSTRAPPING,     rank=1, deadline=_meet,   owes=_join, waits_for="the sender to open the room"),
         State(BOOTSTRAPPED,      rank=2, deadline=_queued, waits_for="its own engine to name the blocks"),
@@ -162,56 +162,56 @@ RECEIVER: Machine[Receiver] = Machine(
     ],
     edges=[
         # The owner
-        edge(NEW, OpenReceiver, BOOTSTRAPPING, apply=Receiver.opened, react=_hold_blocks),
+        edge(NEW, OpenReceiver, BOOTSTRAPPING, apply=ReceiverData.opened, react=_hold_blocks),
         reject(_OPENED, OpenReceiver, "the room exists"),
-        edge(BOOTSTRAPPING, BlocksNamed, BOOTSTRAPPING, when=Receiver.lacks_blocks, apply=Receiver.with_blocks),
-        edge(BOOTSTRAPPED, BlocksNamed, WAITING_FOR_INPUT, apply=Receiver.with_blocks),
+        edge(BOOTSTRAPPING, BlocksNamed, BOOTSTRAPPING, when=ReceiverData.lacks_blocks, apply=ReceiverData.with_blocks),
+        edge(BOOTSTRAPPED, BlocksNamed, WAITING_FOR_INPUT, apply=ReceiverData.with_blocks),
         edge((*_UNFINISHED, SUCCESS), OwnerAborted, FAILED),
-        edge(_UNFINISHED, Closed, FAILED, apply=Receiver.closed_by_owner, failure=closed_early),
-        edge((SUCCESS, FAILED), Closed, STAY, apply=Receiver.closed_by_owner),
+        edge(_UNFINISHED, Closed, FAILED, apply=ReceiverData.closed_by_owner, failure=closed_early),
+        edge((SUCCESS, FAILED), Closed, STAY, apply=ReceiverData.closed_by_owner),
 
         # The sources, on the way to success
-        edge(BOOTSTRAPPING, Found, BOOTSTRAPPING, when=Receiver.is_looking_for, apply=Receiver.found),
-        edge(BOOTSTRAPPING, Found, STAY, when=Receiver.learns_who_is_missing, apply=Receiver.found_missing),
+        edge(BOOTSTRAPPING, Found, BOOTSTRAPPING, when=ReceiverData.is_looking_for, apply=ReceiverData.found),
+        edge(BOOTSTRAPPING, Found, STAY, when=ReceiverData.learns_who_is_missing, apply=ReceiverData.found_missing),
         ignore(BOOTSTRAPPING, Found, "repeated"),
         ignore(NEW, Met, "no such room", react=_disown),
         ignore(NEW, Sent, "no such room", react=_disown),
-        ignore(_OPENED, Met, _STRANGER, when=Receiver.is_stranger, react=_disown),
-        ignore(_OPENED, Sent, _STRANGER, when=Receiver.is_stranger, react=_disown),
-        ignore(_OPENED, Writing, _STRANGER, when=Receiver.is_stranger),
-        reject(_UNFINISHED, Writing, "no blocks were named", when=Receiver.lacks_blocks),
-        reject(_UNFINISHED, Sent, "no blocks were named", when=Receiver.lacks_blocks),
+        ignore(_OPENED, Met, _STRANGER, when=ReceiverData.is_stranger, react=_disown),
+        ignore(_OPENED, Sent, _STRANGER, when=ReceiverData.is_stranger, react=_disown),
+        ignore(_OPENED, Writing, _STRANGER, when=ReceiverData.is_stranger),
+        reject(_UNFINISHED, Writing, "no blocks were named", when=ReceiverData.lacks_blocks),
+        reject(_UNFINISHED, Sent, "no blocks were named", when=ReceiverData.lacks_blocks),
         edge(BOOTSTRAPPING, Met, (STAY, BOOTSTRAPPED, WAITING_FOR_INPUT, TRANSFERRING),
-             apply=Receiver.met, choose=_phase),
-        edge((WAITING_FOR_INPUT, TRANSFERRING), Met, STAY, apply=Receiver.met),
+             apply=ReceiverData.met, choose=_phase),
+        edge((WAITING_FOR_INPUT, TRANSFERRING), Met, STAY, apply=ReceiverData.met),
         edge((BOOTSTRAPPING, WAITING_FOR_INPUT), Writing, (STAY, TRANSFERRING),
-             apply=Receiver.writing, choose=_phase),
-        edge(TRANSFERRING, Writing, TRANSFERRING, apply=Receiver.writing),
+             apply=ReceiverData.writing, choose=_phase),
+        edge(TRANSFERRING, Writing, TRANSFERRING, apply=ReceiverData.writing),
         edge((BOOTSTRAPPING, WAITING_FOR_INPUT), Sent, (STAY, TRANSFERRING, SUCCESS, FAILED),
-             apply=Receiver.sent, choose=_phase, failure=_gap),
-        edge(TRANSFERRING, Sent, (STAY, SUCCESS, FAILED), apply=Receiver.sent, choose=_phase, failure=_gap),
+             apply=ReceiverData.sent, choose=_phase, failure=_gap),
+        edge(TRANSFERRING, Sent, (STAY, SUCCESS, FAILED), apply=ReceiverData.sent, choose=_phase, failure=_gap),
         ignore(SUCCESS, Sent, "already success", react=_repeat_success),
         ignore(FAILED, Sent, "already failed", react=_repeat_failure),
 
         # Failure
-        edge((BOOTSTRAPPING, FAILED), NotFound, FAILED, when=Receiver.is_looking_for, apply=Receiver.not_found),
-        edge(FAILED, Found, STAY, when=Receiver.is_looking_for, apply=Receiver.found, react=_tell_failure),
+        edge((BOOTSTRAPPING, FAILED), NotFound, FAILED, when=ReceiverData.is_looking_for, apply=ReceiverData.not_found),
+        edge(FAILED, Found, STAY, when=ReceiverData.is_looking_for, apply=ReceiverData.found, react=_tell_failure),
         ignore(NEW, Abort, "no such room", react=_acknowledge),
-        ignore(_OPENED, Abort, _STRANGER, when=Receiver.is_stranger, react=_acknowledge),
-        edge(_UNFINISHED, Abort, FAILED, apply=Receiver.knows_of_failure, failure=blame_sender, react=_acknowledge),
+        ignore(_OPENED, Abort, _STRANGER, when=ReceiverData.is_stranger, react=_acknowledge),
+        edge(_UNFINISHED, Abort, FAILED, apply=ReceiverData.knows_of_failure, failure=blame_sender, react=_acknowledge),
         ignore(SUCCESS, Abort, "a peer cannot undo success", react=_acknowledge),
-        edge(FAILED, Abort, STAY, apply=Receiver.knows_of_failure, react=_acknowledge),
-        ignore(FAILED, AbortHeard, _STRANGER, when=Receiver.has_other_ticket),
-        edge(FAILED, AbortHeard, STAY, apply=Receiver.knows_of_failure),
+        edge(FAILED, Abort, STAY, apply=ReceiverData.knows_of_failure, react=_acknowledge),
+        ignore(FAILED, AbortHeard, _STRANGER, when=ReceiverData.has_other_ticket),
+        edge(FAILED, AbortHeard, STAY, apply=ReceiverData.knows_of_failure),
         edge(BOOTSTRAPPING, Expired, FAILED, failure=_never_met),
-        edge(FAILED, Expired, STAY, apply=Receiver.given_up_telling),
+        edge(FAILED, Expired, STAY, apply=ReceiverData.given_up_telling),
         edge(_UNFINISHED, PeerSilent, FAILED),
         edge(_UNFINISHED, PeerGone, FAILED),
-        edge(FAILED, PeerGone, STAY, apply=Receiver.given_up_on),
+        edge(FAILED, PeerGone, STAY, apply=ReceiverData.given_up_on),
     ],
     keep_open=lambda room: not room.data.closed or (room.state == FAILED and bool(room.data.untold())),
     shed=lambda room: replace(room, metadata=None),
-    _peers=_sources_awaited,
+    watched_peers=_sources_awaited,
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,
     max_tombstones=MAX_TOMBSTONES,

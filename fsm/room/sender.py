@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from ...events.event import Failure
-from ..effects import Effect, Send, Submit
-from ..machine import Machine
+from ..effects import Send, Submit
+from ..machine import BuiltInMachine, Machine
 from ..peer.machine import PeerGone, PeerSilent
-from ..table import FAILED, NEW, STAY, Entity, Expired, State, edge, ignore, reject
+from ..table import FAILED, NEW, STAY, Effect, Entity, Expired, State, edge, ignore, reject
 from .hold import HOLD, Held, Recall, Release
 from .protocol import (
     BOOTSTRAPPED,
@@ -35,21 +35,21 @@ from .protocol import (
     deadlines_of,
     hold_key,
 )
-from .sending import BETWEEN_CHUNKS, PARKED, SENT, Chunk, Declined, OpenSender, Sender, WriteFailed, Written
+from .sender_data import BETWEEN_CHUNKS, PARKED, SENT, Chunk, Declined, OpenSender, SenderData, WriteFailed, Written
 
 OUT_OF_STEP = "its layers have not all come equally far"
 _CLASH = Failure("id_clash", "another receiver already has this room id and attempt")
 
 
-def _tell_hold(room: Entity[Sender], event: Held | Release | Recall) -> Effect:
+def _tell_hold(room: Entity[SenderData], event: Held | Release | Recall) -> Effect:
     return Submit(HOLD, hold_key(room.key, room.data.ticket), event)
 
 
-def _met(room: Entity[Sender], join: Join) -> Effect:
+def _met(room: Entity[SenderData], join: Join) -> Effect:
     return Send(join.sender, "receiver", room.key, Met(join.ticket, join.destination is not None))
 
 
-def _open(room: Entity[Sender], event: OpenSender) -> Iterator[Effect]:
+def _open(room: Entity[SenderData], event: OpenSender) -> Iterator[Effect]:
     yield _tell_hold(room, Held(room.key, event.ticket, "writes_ended", event.drain_s))
     if room.state == FAILED:
         yield _tell_hold(room, Release("it failed as it opened"))
@@ -58,64 +58,64 @@ def _open(room: Entity[Sender], event: OpenSender) -> Iterator[Effect]:
             yield _met(room, seat.join)
 
 
-def _welcome(room: Entity[Sender], event: Join) -> Iterator[Effect]:
+def _welcome(room: Entity[SenderData], event: Join) -> Iterator[Effect]:
     seat = room.data.seat_of(event)
     if seat is not None and room.state not in (PARKED, FAILED):
         yield _met(room, seat.join)
 
 
-def _welcome_unless_writing(room: Entity[Sender], event: Join) -> Iterable[Effect]:
+def _welcome_unless_writing(room: Entity[SenderData], event: Join) -> Iterable[Effect]:
     """Entering those states has just told the receiver more than `Met` would."""
     return () if room.state in (TRANSFERRING, SENT) else _welcome(room, event)
 
 
-def _refuse(room: Entity[Sender], event: Join) -> Iterator[Effect]:
+def _refuse(room: Entity[SenderData], event: Join) -> Iterator[Effect]:
     yield Send(event.sender, "receiver", room.key, Abort(event.ticket, room.failure or _CLASH))
 
 
-def announce_writing(room: Entity[Sender], _: object = None) -> Iterator[Effect]:
+def announce_writing(room: Entity[SenderData], _: object = None) -> Iterator[Effect]:
     """Tells the receivers that bytes are moving, so that their deadlines start afresh."""
     if room.state != SENT:
         for seat in room.data.seats:
             yield Send(seat.join.sender, "receiver", room.key, Writing(seat.join.ticket))
 
 
-def _start_writing(room: Entity[Sender]) -> Iterator[Effect]:
+def _start_writing(room: Entity[SenderData]) -> Iterator[Effect]:
     """Each write is issued once. It needs no re-send, because the transport is local and no room survives a restart."""
     yield from (writes := room.data.all_writes())
     if len(writes) == room.data.writes_issued:
         yield from announce_writing(room)
 
 
-def _write_chunk(room: Entity[Sender], _: Chunk) -> list[Write]:
+def _write_chunk(room: Entity[SenderData], _: Chunk) -> list[Write]:
     return room.data.writes_of_last_chunk()
 
 
-def _release_source(room: Entity[Sender]) -> tuple[Effect]:
+def _release_source(room: Entity[SenderData]) -> tuple[Effect]:
     return (_tell_hold(room, Release("every write ended")),)
 
 
-def _tell_sent(room: Entity[Sender]) -> Iterator[Effect]:
+def _tell_sent(room: Entity[SenderData]) -> Iterator[Effect]:
     for seat in room.data.seats:
         if not seat.ended:
             sent = Sent(seat.join.ticket, room.data.metadata, room.data.shares_for(seat.join))
             yield Send(seat.join.sender, "receiver", room.key, sent)
 
 
-def _tell_failure(room: Entity[Sender]) -> Iterator[Effect]:
+def _tell_failure(room: Entity[SenderData]) -> Iterator[Effect]:
     for seat in room.data.seats:
         if not seat.ended:
             yield from _refuse(room, seat.join)
 
 
-def _stop_writing(room: Entity[Sender]) -> Iterator[Effect]:
+def _stop_writing(room: Entity[SenderData]) -> Iterator[Effect]:
     if room.data.writes:
         yield _tell_hold(room, Recall())
     else:
         yield from _release_if_drained(room)
 
 
-def _release_if_drained(room: Entity[Sender], _: object = None) -> Iterator[Effect]:
+def _release_if_drained(room: Entity[SenderData], _: object = None) -> Iterator[Effect]:
     if not room.data.writes:
         if room.data.ticket:
             yield from _release_source(room)
@@ -123,61 +123,61 @@ def _release_if_drained(room: Entity[Sender], _: object = None) -> Iterator[Effe
             yield from _tell_drained(room, seat.join)
 
 
-def _tell_drained(room: Entity[Sender], about: Join | Abort) -> Iterator[Effect]:
+def _tell_drained(room: Entity[SenderData], about: Join | Abort) -> Iterator[Effect]:
     seat = room.data.seat_of(about)
     if seat is None or not (room.data.writes or seat.in_doubt):
         yield Send(about.sender, HOLD, hold_key(room.key, about.ticket), Drained())
 
 
-def _acknowledge(room: Entity[Sender], event: Abort) -> Iterator[Effect]:
+def _acknowledge(room: Entity[SenderData], event: Abort) -> Iterator[Effect]:
     yield Send(event.sender, "receiver", room.key, AbortHeard(event.ticket))
 
 
-def _acknowledge_and_drain(room: Entity[Sender], event: Abort) -> Iterator[Effect]:
+def _acknowledge_and_drain(room: Entity[SenderData], event: Abort) -> Iterator[Effect]:
     yield from _acknowledge(room, event)
     yield from _tell_drained(room, event)
 
 
-def _parked(room: Entity[Sender]) -> float:
+def _parked(room: Entity[SenderData]) -> float:
     return deadlines_of(room.data.seats[0].join.terms).meet
 
 
-def _meet(room: Entity[Sender]) -> float:
+def _meet(room: Entity[SenderData]) -> float:
     return deadlines_of(room.data.terms).meet
 
 
-def _queued(room: Entity[Sender]) -> float:
+def _queued(room: Entity[SenderData]) -> float:
     return deadlines_of(room.data.terms).queued
 
 
-def _progress(room: Entity[Sender]) -> float:
+def _progress(room: Entity[SenderData]) -> float:
     theirs = [deadlines_of(seat.join.terms).progress for seat in room.data.seats]
     return min(deadlines_of(room.data.terms).progress, *theirs)
 
 
-def _problem(room: Sender, _: object) -> Failure:
+def _problem(room: SenderData, _: object) -> Failure:
     assert room.problem is not None
     return room.problem
 
 
-def _never_met(room: Sender, event: Expired) -> Failure:
+def _never_met(room: SenderData, event: Expired) -> Failure:
     absent = sorted(set(room.seats[0].join.ranks if room.seats else ()) - {seat.join.rank for seat in room.seats})
     who = f"receiving ranks {absent}" if absent else "the receiver"
     return Failure("deadline", f"waited {event.after_s:g} s for {who} to open the room")
 
 
-def _after_receipt(room: Sender) -> str:
+def _after_receipt(room: SenderData) -> str:
     return SUCCESS if all(seat.ended for seat in room.seats) else STAY
 
 
-def _keep_open(room: Entity[Sender]) -> bool:
+def _keep_open(room: Entity[SenderData]) -> bool:
     data = room.data
     if data.writes or (data.ticket and not data.closed):
         return True
     return room.state == FAILED and not all(seat.ended for seat in data.seats)
 
 
-def _receivers(room: Entity[Sender]) -> list[str]:
+def _receivers(room: Entity[SenderData]) -> list[str]:
     return [s.join.sender for s in room.data.seats if not s.ended]
 
 
@@ -186,12 +186,12 @@ _OWNED = (*_TAKING_INPUT, SENT)
 _UNFINISHED = (PARKED, *_OWNED)
 _FINAL = (SUCCESS, FAILED)
 _DESTINED = (WAITING_FOR_INPUT, TRANSFERRING, SENT, FAILED)
-_phase = Sender.phase
+_phase = SenderData.phase
 
 # fmt: off
-SENDER: Machine[Sender] = Machine(
+SENDER: Machine[SenderData] = BuiltInMachine(
     "sender",
-    data=Sender,
+    data=SenderData,
     states=[
         State(PARKED,            rank=0, deadline=_parked, waits_for="the sender to open the room"),
         State(BOOTSTRAPPING,     rank=1, deadline=_meet,   waits_for="the receiver to open the room"),
@@ -206,66 +206,66 @@ SENDER: Machine[Sender] = Machine(
     ],
     edges=[
         # The owner
-        edge(NEW, OpenSender, BOOTSTRAPPING, apply=Sender.opened, react=_open),
+        edge(NEW, OpenSender, BOOTSTRAPPING, apply=SenderData.opened, react=_open),
         edge(PARKED, OpenSender, (BOOTSTRAPPING, BOOTSTRAPPED, WAITING_FOR_INPUT, FAILED),
-             apply=Sender.opened, choose=_phase, failure=_problem, react=_open),
-        edge(FAILED, OpenSender, STAY, when=Sender.is_unopened, apply=Sender.opened_failed, react=_open),
+             apply=SenderData.opened, choose=_phase, failure=_problem, react=_open),
+        edge(FAILED, OpenSender, STAY, when=SenderData.is_unopened, apply=SenderData.opened_failed, react=_open),
         reject((*_OWNED, *_FINAL), OpenSender, "the room exists"),
         edge((NEW, PARKED), Declined, FAILED),
-        reject((*_OWNED, SUCCESS), Chunk, "the last chunk was already sent", when=Sender.has_ended_input),
-        reject(_TAKING_INPUT, Chunk, OUT_OF_STEP, when=Sender.is_out_of_step),
-        edge((BOOTSTRAPPING, BOOTSTRAPPED), Chunk, STAY, apply=Sender.with_chunk),
+        reject((*_OWNED, SUCCESS), Chunk, "the last chunk was already sent", when=SenderData.has_ended_input),
+        reject(_TAKING_INPUT, Chunk, OUT_OF_STEP, when=SenderData.is_out_of_step),
+        edge((BOOTSTRAPPING, BOOTSTRAPPED), Chunk, STAY, apply=SenderData.with_chunk),
         edge(WAITING_FOR_INPUT, Chunk, (WAITING_FOR_INPUT, TRANSFERRING, SENT, FAILED),
-             apply=Sender.with_chunk, choose=_phase, failure=_problem),
+             apply=SenderData.with_chunk, choose=_phase, failure=_problem),
         edge(BETWEEN_CHUNKS, Chunk, (BETWEEN_CHUNKS, TRANSFERRING, SENT, FAILED),
-             apply=Sender.with_chunk, choose=_phase, failure=_problem),
+             apply=SenderData.with_chunk, choose=_phase, failure=_problem),
         # More input is not progress, so this edge leaves the deadline running.
         edge(TRANSFERRING, Chunk, (STAY, FAILED),
-             apply=Sender.with_chunk, choose=_phase, failure=_problem, react=_write_chunk),
+             apply=SenderData.with_chunk, choose=_phase, failure=_problem, react=_write_chunk),
         edge((*_OWNED, SUCCESS), OwnerAborted, FAILED),
-        edge(_OWNED, Closed, FAILED, apply=Sender.closed_by_owner, failure=closed_early),
-        edge(_FINAL, Closed, STAY, apply=Sender.closed_by_owner),
+        edge(_OWNED, Closed, FAILED, apply=SenderData.closed_by_owner, failure=closed_early),
+        edge(_FINAL, Closed, STAY, apply=SenderData.closed_by_owner),
 
         # The transport
         edge(TRANSFERRING, Written, (TRANSFERRING, BETWEEN_CHUNKS, SENT),
-             when=Sender.awaits, apply=Sender.written, choose=_phase, react=announce_writing),
-        edge(TRANSFERRING, WriteFailed, FAILED, when=Sender.awaits, apply=Sender.write_failed),
-        edge(FAILED, Written, STAY, when=Sender.awaits, apply=Sender.written, react=_release_if_drained),
-        edge(FAILED, WriteFailed, STAY, when=Sender.awaits, apply=Sender.write_failed, react=_release_if_drained),
+             when=SenderData.awaits, apply=SenderData.written, choose=_phase, react=announce_writing),
+        edge(TRANSFERRING, WriteFailed, FAILED, when=SenderData.awaits, apply=SenderData.write_failed),
+        edge(FAILED, Written, STAY, when=SenderData.awaits, apply=SenderData.written, react=_release_if_drained),
+        edge(FAILED, WriteFailed, STAY, when=SenderData.awaits, apply=SenderData.write_failed, react=_release_if_drained),
 
         # The receivers, on the way to success
-        edge(NEW, Join, PARKED, apply=Sender.joined),
-        edge(PARKED, Join, STAY, when=Sender.learns_from, apply=Sender.joined),
+        edge(NEW, Join, PARKED, apply=SenderData.joined),
+        edge(PARKED, Join, STAY, when=SenderData.learns_from, apply=SenderData.joined),
         edge(BOOTSTRAPPING, Join, (STAY, BOOTSTRAPPED, *_DESTINED),
-             when=Sender.learns_from, apply=Sender.joined, choose=_phase, failure=_problem,
+             when=SenderData.learns_from, apply=SenderData.joined, choose=_phase, failure=_problem,
              react=_welcome_unless_writing),
         edge(BOOTSTRAPPED, Join, (STAY, *_DESTINED),
-             when=Sender.learns_from, apply=Sender.joined, choose=_phase, failure=_problem,
+             when=SenderData.learns_from, apply=SenderData.joined, choose=_phase, failure=_problem,
              react=_welcome_unless_writing),
-        ignore((*_UNFINISHED, SUCCESS), Join, "repeated", when=Sender.is_seated, react=_welcome),
-        ignore(FAILED, Join, "already failed", when=Sender.is_seated, react=_refuse),
-        edge((*_UNFINISHED, *_FINAL), Join, STAY, apply=Sender.turning_away, react=_refuse),
-        edge(SENT, Received, (STAY, SUCCESS), when=Sender.is_seated, apply=Sender.heard_end, choose=_after_receipt),
+        ignore((*_UNFINISHED, SUCCESS), Join, "repeated", when=SenderData.is_seated, react=_welcome),
+        ignore(FAILED, Join, "already failed", when=SenderData.is_seated, react=_refuse),
+        edge((*_UNFINISHED, *_FINAL), Join, STAY, apply=SenderData.turning_away, react=_refuse),
+        edge(SENT, Received, (STAY, SUCCESS), when=SenderData.is_seated, apply=SenderData.heard_end, choose=_after_receipt),
 
         # Failure. An abort that overtakes its Join opens the room, so that the Join finds it failed.
         edge(_UNFINISHED, Abort, FAILED,
-             when=Sender.is_seated, apply=Sender.heard_end, failure=blame_sender, react=_acknowledge),
+             when=SenderData.is_seated, apply=SenderData.heard_end, failure=blame_sender, react=_acknowledge),
         edge((NEW, PARKED, BOOTSTRAPPING), Abort, FAILED,
-             when=Sender.has_vacancy_for, apply=Sender.turning_away, failure=blame_sender,
+             when=SenderData.has_vacancy_for, apply=SenderData.turning_away, failure=blame_sender,
              react=_acknowledge_and_drain),
-        ignore(SUCCESS, Abort, "a peer cannot undo success", when=Sender.is_seated, react=_acknowledge_and_drain),
-        edge(FAILED, Abort, STAY, when=Sender.is_seated, apply=Sender.heard_end, react=_acknowledge_and_drain),
-        edge((*_UNFINISHED, *_FINAL), Abort, STAY, apply=Sender.turning_away, react=_acknowledge_and_drain),
-        edge(FAILED, AbortHeard, STAY, when=Sender.is_seated, apply=Sender.heard_end),
+        ignore(SUCCESS, Abort, "a peer cannot undo success", when=SenderData.is_seated, react=_acknowledge_and_drain),
+        edge(FAILED, Abort, STAY, when=SenderData.is_seated, apply=SenderData.heard_end, react=_acknowledge_and_drain),
+        edge((*_UNFINISHED, *_FINAL), Abort, STAY, apply=SenderData.turning_away, react=_acknowledge_and_drain),
+        edge(FAILED, AbortHeard, STAY, when=SenderData.is_seated, apply=SenderData.heard_end),
         edge(BOOTSTRAPPING, Expired, FAILED, failure=_never_met),
-        edge(FAILED, Expired, STAY, apply=Sender.given_up_telling),
-        edge(FAILED, PeerGone, STAY, apply=Sender.given_up_on),
+        edge(FAILED, Expired, STAY, apply=SenderData.given_up_telling),
+        edge(FAILED, PeerGone, STAY, apply=SenderData.given_up_on),
         edge(_UNFINISHED, PeerSilent, FAILED),
         edge(_UNFINISHED, PeerGone, FAILED),
     ],
     keep_open=_keep_open,
     shed=lambda room: replace(room, sent=(), rows=(), unissued=(), more_unissued=(), metadata=None),
-    _peers=_receivers,
+    watched_peers=_receivers,
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,
     max_tombstones=MAX_TOMBSTONES,

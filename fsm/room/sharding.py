@@ -13,7 +13,7 @@ from ...events.window import Window
 MAX_RANKS = 4096
 
 
-class Place(Value):
+class RankLayout(Value):
     """A rank among its node's. They are numbered by data-parallel group, then by stage, then by tensor rank."""
 
     rank: int = 0
@@ -44,10 +44,10 @@ class Place(Value):
         return range(group * size, (group + 1) * size)
 
 
-ALONE = Place()
+SINGLE_RANK = RankLayout()
 
 
-class Layout(Value):
+class PoolLayout(Value):
     """One pool, described as the whole model would hold it, so that any two ranks can compare theirs."""
 
     pool: str = ""
@@ -120,7 +120,7 @@ def pairings(
     }
 
 
-def difference(ours: Layout, our_place: Place, theirs: Layout, their_place: Place) -> str:
+def difference(ours: PoolLayout, our_place: RankLayout, theirs: PoolLayout, their_place: RankLayout) -> str:
     """Why the sender's pool cannot fill the receiver's, or nothing if it can."""
     fields = ["layers", "dtype", "block_shape", "tensors_per_layer"]
     # A side with one tensor rank has every head, so it need not say where they are.
@@ -130,7 +130,7 @@ def difference(ours: Layout, our_place: Place, theirs: Layout, their_place: Plac
     return "; ".join(f"{field} is {a!r} on the sender and {b!r} on the receiver" for field, a, b in pairs if a != b)
 
 
-def share_of(ours: Layout, our_place: Place, theirs: Layout, their_place: Place) -> Share | None:
+def share_of(ours: PoolLayout, our_place: RankLayout, theirs: PoolLayout, their_place: RankLayout) -> Share | None:
     heads, layers = max(ours.heads, theirs.heads), overlap(ours.held_layers(), theirs.held_layers())
     sent = heads_sent(heads, our_place.rank, our_place.tensor_size, their_place.rank, their_place.tensor_size)
     return Share(layers.start, layers.stop, sent.start, sent.stop, heads) if layers and sent else None
@@ -138,7 +138,7 @@ def share_of(ours: Layout, our_place: Place, theirs: Layout, their_place: Place)
 
 @lru_cache(maxsize=4096)
 def windows(
-    ours: Layout, our_place: Place, theirs: Layout, their_place: Place, layers: range
+    ours: PoolLayout, our_place: RankLayout, theirs: PoolLayout, their_place: RankLayout, layers: range
 ) -> tuple[Window, Window] | None:
     """Where a write of the sender's own `layers` reads, and where it lands. None if the receiver gets none of it."""
     share, base = share_of(ours, our_place, theirs, their_place), ours.held_layers().start
@@ -149,7 +149,7 @@ def windows(
     return (_window(ours, our_place, share, due, axis), _window(theirs, their_place, share, due, axis)) if due else None
 
 
-def _window(layout: Layout, place: Place, share: Share, layers: range, axis: int) -> Window:
+def _window(layout: PoolLayout, place: RankLayout, share: Share, layers: range, axis: int) -> Window:
     base, held = layout.held_layers().start, heads_held(share.heads, place.rank, place.tensor_size)
     if len(held) == share.end_head - share.first_head:
         return Window(layers.start - base, layers.stop - base)
@@ -158,7 +158,7 @@ def _window(layout: Layout, place: Place, share: Share, layers: range, axis: int
     return Window(layers.start - base, layers.stop - base, axis, start, stop)
 
 
-def fill_exactly(shares: Sequence[Share], layout: Layout, place: Place) -> bool:
+def fill_exactly(shares: Sequence[Share], layout: PoolLayout, place: RankLayout) -> bool:
     """Whether these shares give the receiver each of its heads in each of its layers once."""
     if not shares or any(share.heads != shares[0].heads for share in shares):
         return False

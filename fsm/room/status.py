@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 from ..table import FAILED
-from . import protocol, sending
+from . import protocol, sender_data
 
 
 class Status(IntEnum):
@@ -23,8 +23,8 @@ STATUS_OF = {
     protocol.BOOTSTRAPPED: Status.BOOTSTRAPPED,
     protocol.WAITING_FOR_INPUT: Status.WAITING_FOR_INPUT,
     protocol.TRANSFERRING: Status.TRANSFERRING,
-    sending.BETWEEN_CHUNKS: Status.TRANSFERRING,
-    sending.SENT: Status.TRANSFERRING,
+    sender_data.BETWEEN_CHUNKS: Status.TRANSFERRING,
+    sender_data.SENT: Status.TRANSFERRING,
     protocol.SUCCESS: Status.SUCCESS,
 }
 SETTLED = (Status.FAILED, Status.SUCCESS)

@@ -8,10 +8,10 @@ from functools import partial
 from ...events.event import Value
 from ...events.tiers import Tier
 from ...fsm.cache.tiers import Holding, Tiers, Transfer
-from ..groups.commander import PendingCommand
+from ..core.host import Host
+from ..groups.leader import PendingCommand
 from ..handles.block_queue import BlockQueue, Shortage
-from ..handles.checks import MAX_BLOCK_HASHES, chained_hashes, checked_hashes, whole_number
-from ..hosting.host import Host
+from ..handles.validation import MAX_BLOCK_HASHES, check_chained_hashes, check_hashes, check_int
 from ..rooms.allocation import History
 from ..rooms.pool import Pool
 from ..serving.cache_reports import MAX_REPORTED_BLOCKS
@@ -47,15 +47,15 @@ class BlockCache:
 
     def lookup(self, hashes: Sequence[int]) -> list[Tier]:
         """For each block of the longest cached prefix, the fastest tier that has it. It changes nothing."""
-        checked = checked_hashes(hashes, "hashes", MAX_BLOCK_HASHES)
-        self._host.driver.polled()
+        checked = check_hashes(hashes, "hashes", MAX_BLOCK_HASHES)
+        self._host.driver.note_poll()
         with self._host.lock:
             self._check_usable()
             return self._tiers.lookup(checked, self._can_transfer())
 
     def acquire(self, count: int, hashes: Sequence[int] = (), *, timeout: float | None = 0) -> Lease | None:
         """`count` device blocks that begin with as much of `hashes` as is cached. None if they do not fit in time."""
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         return self._queue.wait(partial(self._take, *_request(count, hashes)), timeout)
 
     async def acquire_async(self, count: int, hashes: Sequence[int] = (), *, timeout: float | None = 0) -> Lease | None:
@@ -77,7 +77,7 @@ class BlockCache:
                 worker.report_cache(stored=stored[some], evicted=evicted[some], tier=tier)
 
     def stats(self) -> CacheStats:
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         with self._host.lock:
             tiers = self._tiers
             return CacheStats(
@@ -138,7 +138,7 @@ class BlockCache:
 
 
 def _request(count: int, hashes: Sequence[int]) -> tuple[int, tuple[int, ...]]:
-    count, checked = whole_number(count, "count"), chained_hashes(hashes)
+    count, checked = check_int(count, "count"), check_chained_hashes(hashes)
     if len(checked) > count:
         raise ValueError(f"there are {len(checked)} hashes for {count} blocks")
     return count, checked

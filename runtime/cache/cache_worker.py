@@ -14,9 +14,9 @@ from ...fsm.cache.sizing import Plan, RankPool
 from ...fsm.group.protocol import CLOSED_FAILURE
 from ...transports.plugin import EVENT_POLL_S
 from ..groups.barrier import BarrierError
-from ..groups.commander import TIMEOUT_S, WorkerError
-from ..groups.rank import Commands, Follower, take_seat
-from ..handles.closing import SlowToClose
+from ..groups.leader import TIMEOUT_S, WorkerError
+from ..groups.rank import Commands, GroupRank, take_seat
+from ..handles.closing import AsyncClosable
 from ..node import Node, host_of
 from ..rooms.pool import Pool, QuarantineError
 
@@ -25,7 +25,7 @@ _CHUNK_BYTES = 64 * 2**20
 _CLOSED = Failure("closed", "its CacheWorker was closed")
 
 
-class CacheWorker(SlowToClose):
+class CacheWorker(AsyncClosable):
     """Gives `pool` to the `TieredCache` at `leader`, and serves it in the background until either is closed."""
 
     def __init__(
@@ -59,14 +59,14 @@ class CacheWorker(SlowToClose):
                 pool._memory, None if directory is None else os.fspath(directory)
             )
             seat = take_seat(node, leader, name, generation, rank, world_size, timeout)
-            self._follower = Follower(seat, self._commands, rank, world_size, owns_process=False)
+            self._follower = GroupRank(seat, self._commands, rank, world_size, owns_process=False)
             pool._stop_copier, pool._cache_id = partial(self._follower.leave, _CLOSED), seat._id
             pool._memory.note_stream()
-            self._host.driver.run_apart(self._serve)
+            self._host.driver.run_in_background(self._serve)
 
     def ready(self) -> bool:
         """Whether the leader has announced that every rank has its tiers. Raises `WorkerError` once it has ended."""
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         with self._host.lock:
             if self._stopped:
                 raise WorkerError("the cache", self.failure or CLOSED_FAILURE)
@@ -147,6 +147,6 @@ class CacheWorker(SlowToClose):
         """Kernels that the engine has queued may still write a published block, or use one whose lease is closed."""
         memory = self._pool._memory
         assert memory is not None
-        for event in memory.mark_noted_streams():
-            while not (memory.has_passed(event) or self._follower._has_ended()):
+        for event in memory.record_events_on_noted_streams():
+            while not (memory.is_event_done(event) or self._follower._has_ended()):
                 self._host.driver.sleep(EVENT_POLL_S)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..handles.checks import whole_number
+from ..handles.validation import check_int
 
 MAX_TOKENS = 20_000_000
 
@@ -15,7 +15,7 @@ def block_hashes(tokens: Any, block_tokens: int, *, salt: str = "") -> list[int]
 
     `salt` keeps apart what must not be shared, such as two models, adapters or tenants.
     """
-    size = whole_number(block_tokens, "block_tokens", 1)
+    size = check_int(block_tokens, "block_tokens", 1)
     if not isinstance(salt, str):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise TypeError(f"salt is a str, not {type(salt).__name__}")
     if hasattr(tokens, "__len__") and len(tokens) > MAX_TOKENS:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from ...events.tiers import Tier
 from ...fsm.cache.tiers import Holding
 from ...fsm.room.status import Status
-from ..groups.commander import WorkerError
-from ..handles.checks import chained_hashes, whole_number
+from ..groups.leader import WorkerError
 from ..handles.closing import Closable
+from ..handles.validation import check_chained_hashes, check_int
 from ..rooms.allocation import Allocation
 from ..rooms.room import Room
 
@@ -48,7 +48,7 @@ class Lease(Closable):
 
     def ready(self) -> bool:
         """Whether onboarding has ended. Raises `WorkerError` if a rank may still be writing to the blocks."""
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         with self._host.lock:
             if self._error is not None:
                 raise self._error.with_traceback(None)
@@ -76,7 +76,7 @@ class Lease(Closable):
             known = min(len(hashes), len(computed))
             if known and int(hashes[known - 1]) != computed[known - 1]:  # they are chained, so one vouches for all
                 raise ValueError("hashes must start at the prompt's first block, and agree with the lease's so far")
-            further = chained_hashes(hashes[known:])
+            further = check_chained_hashes(hashes[known:])
             for pool in self._cache._local_pools:
                 advice = "publish it once that room has succeeded"
                 pool._check_unclaimed(blocks[known : len(hashes)], writes=False, advice=advice)
@@ -87,11 +87,11 @@ class Lease(Closable):
 
     def grow(self, count: int = 1) -> bool:
         """Adds that many blocks, or none if they do not fit now."""
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         with self._host.lock:
             self._check_usable()
             before = len(self._holding.blocks)
-            if has_grown := self._cache._tiers.grow(self._holding, whole_number(count, "count")):
+            if has_grown := self._cache._tiers.grow(self._holding, check_int(count, "count")):
                 self._allocated_at = self._cache._note_owner(self._holding.blocks[before:])
             return has_grown
 

@@ -11,10 +11,10 @@ from ...events.text import loggable
 from ...fsm.cache.sizing import RankPool, Sizes
 from ...fsm.cache.tiers import Tiers, Transfer
 from ...fsm.group.protocol import CREATE
-from ..groups.commander import TIMEOUT_S, Commander, PendingCommand, WorkerError
 from ..groups.group import WorkerGroup, check_world_size
-from ..handles.checks import seconds
-from ..handles.closing import SlowToClose
+from ..groups.leader import TIMEOUT_S, GroupLeader, PendingCommand, WorkerError
+from ..handles.closing import AsyncClosable
+from ..handles.validation import check_seconds
 from ..handles.values import pack, unpack
 from ..node import Node, host_of
 from .block_cache import BlockCache
@@ -28,7 +28,7 @@ _START = "the cache's start"
 _logger = logging.getLogger("kvratchet")
 
 
-class TieredCache(BlockCache, SlowToClose):
+class TieredCache(BlockCache, AsyncClosable):
     """Hands out the device blocks of its ranks' pools, and keeps computed ones in host memory and on disk.
 
     Each rank runs a `CacheWorker`. Sizes are for all ranks together, and a count wins over gigabytes.
@@ -51,7 +51,7 @@ class TieredCache(BlockCache, SlowToClose):
         super().__init__(host_of(node), 0)
         sizes = Sizes(host_gb, host_blocks, disk_gb, disk_blocks)
         size = node.world_size if world_size is None else check_world_size(world_size)
-        self._transfer_s = seconds(transfer_timeout, "transfer_timeout")
+        self._transfer_s = check_seconds(transfer_timeout, "transfer_timeout")
         self._pools = node._desk.pools
         self._offload_blocks = 0
         self._started = False
@@ -62,14 +62,14 @@ class TieredCache(BlockCache, SlowToClose):
         self._last_warning = ""
         with self._host.lock:
             # A copy is no collective, so after one rank's error the others are awaited to the deadline.
-            self._commander = Commander(node, name, generation, size, timeout, grace_s=float("inf"))
+            self._commander = GroupLeader(node, name, generation, size, timeout, grace_s=float("inf"))
             self._commander.watcher = self
             self._group = WorkerGroup(node, self._commander, size)
-            self._host.driver.run_apart(partial(self._start, sizes, timeout))
+            self._host.driver.run_in_background(partial(self._start, sizes, timeout))
 
     def ready(self) -> bool:
         """Whether every rank has allocated its tiers. Raises `WorkerError`, or `ValueError` for a size."""
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         with self._host.lock:
             if self._start_error is not None:
                 raise self._start_error
@@ -148,7 +148,7 @@ class TieredCache(BlockCache, SlowToClose):
     def _can_transfer(self) -> bool:
         host = self._host
         ending = host.closing or not host.is_running() or self._commander._has_ended()
-        return not (ending or self._overdue or host.journal.error)
+        return not (ending or self._overdue or host.log_writer.error)
 
     def _onboard(self, transfer: Transfer, lease: Lease) -> None:
         lease._onboarding = True

@@ -10,17 +10,18 @@ from itertools import islice
 from types import TracebackType
 from typing import Any, Generic, TypeVar
 
+from ...events.errors import KvratchetError
 from ...events.event import Failure
 from ...events.peers import check_name, name_of
 from ...events.text import failure_from, loggable
-from ...fsm.barrier.leader import BARRIER, MET, RELEASED, Barrier, Lead, Release
-from ...fsm.barrier.member import ATTENDANCE, PASSED, Arrive, Attend, Attendance, Refrain
-from ...fsm.barrier.protocol import Opened, Progress, barrier_id
+from ...fsm.group.barrier_leader import BARRIER_LEADER, MET, RELEASED, BarrierLeaderData, Lead, Release
+from ...fsm.group.barrier_member import BARRIER_MEMBER, PASSED, Arrive, Attend, BarrierMemberData, Refrain
+from ...fsm.group.barrier_protocol import Opened, Progress, barrier_id
 from ...fsm.machine import Machine
 from ...fsm.table import D
-from ..handles.checks import id_text, seconds, whole_number
 from ..handles.closing import Closable
 from ..handles.handle import Handle
+from ..handles.validation import check_id, check_int, check_seconds
 from ..handles.values import check_type, pack, unpack
 from ..node import Node, host_of
 
@@ -30,7 +31,7 @@ TIMEOUT_S = 120.0
 T = TypeVar("T")
 
 
-class BarrierError(RuntimeError):
+class BarrierError(KvratchetError, RuntimeError):
     """`missing` names the members that were lost or had not arrived, where the leader could tell."""
 
     def __init__(self, barrier: str, failure: Failure, missing: tuple[str, ...] = ()) -> None:
@@ -46,14 +47,14 @@ class BarrierError(RuntimeError):
 class _Side(Handle[D], Closable, Generic[D, T]):
     def __init__(self, node: Node, machine: Machine[D], name: str, generation: int, type: Any) -> None:
         super().__init__(host_of(node), machine)
-        self._id = barrier_id(check_name(name, "a barrier"), whole_number(generation, "generation"))
+        self._id = barrier_id(check_name(name, "a barrier"), check_int(generation, "generation"))
         self._type = check_type(type)
         self._then: Callable[[], None] | None = None
         """Called once, with the lock held, when it has ended either way."""
 
     def ready(self) -> bool:
         """Whether `wait` would return at once. Raises `BarrierError` if the barrier has failed."""
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         with self._host.lock:
             self._check()
             return self._is_ready()
@@ -118,7 +119,7 @@ class _Side(Handle[D], Closable, Generic[D, T]):
     def _give_up(self, failure: Failure) -> None: ...
 
 
-class BarrierLeader(_Side[Barrier, dict[str, Any]]):
+class BarrierLeader(_Side[BarrierLeaderData, dict[str, Any]]):
     """Opens a barrier. `wait` returns each member's data, read as `type`, and `release` answers them all."""
 
     def __init__(
@@ -131,8 +132,8 @@ class BarrierLeader(_Side[Barrier, dict[str, Any]]):
         type: Any = Any,
         timeout: float = TIMEOUT_S,
     ) -> None:
-        super().__init__(node, BARRIER, name, generation, type)
-        lead = Lead(_member_names(members), seconds(timeout, "timeout"))
+        super().__init__(node, BARRIER_LEADER, name, generation, type)
+        lead = Lead(_member_names(members), check_seconds(timeout, "timeout"))
         self._doors = node._switchboard.doors
         self._released = False
         self._checked = type is Any
@@ -175,7 +176,7 @@ class BarrierLeader(_Side[Barrier, dict[str, Any]]):
         if self._entity.state == RELEASED:  # whoever comes now belongs to the next start
             self._doors.shut(self._id, self._opened)
         elif self._entity.state == MET and self._withheld is not None:
-            self._host.driver.run_apart(self._check_and_release)  # reading may run the user's code
+            self._host.driver.run_in_background(self._check_and_release)  # reading may run the user's code
         super()._publish()
 
     def _check_and_release(self) -> None:
@@ -203,7 +204,7 @@ class BarrierLeader(_Side[Barrier, dict[str, Any]]):
         self._fail(Failure(failure.code, f"its leader gave up: {failure.message}", self._host.peer))
 
 
-class BarrierMember(_Side[Attendance, Any]):
+class BarrierMember(_Side[BarrierMemberData, Any]):
     """Joins a barrier, by default under its node's name. `wait` returns the leader's data, read as `type`."""
 
     def __init__(
@@ -217,10 +218,10 @@ class BarrierMember(_Side[Attendance, Any]):
         type: Any = Any,
         timeout: float = TIMEOUT_S,
     ) -> None:
-        super().__init__(node, ATTENDANCE, name, generation, type)
+        super().__init__(node, BARRIER_MEMBER, name, generation, type)
         node._switchboard.finder.check(leader, "leader")
-        member = name_of(node.peer) if member is None else id_text(member, "a member's name")
-        attend = Attend(self._id, member, leader, seconds(timeout, "timeout"))
+        member = name_of(node.peer) if member is None else check_id(member, "a member's name")
+        attend = Attend(self._id, member, leader, check_seconds(timeout, "timeout"))
         self._arrived = False
         with self._host.lock:
             self._host.check_open()
@@ -254,7 +255,7 @@ class BarrierMember(_Side[Attendance, Any]):
 def _member_names(members: Iterable[int | str]) -> tuple[str, ...]:
     if isinstance(members, str | int):
         raise TypeError(f"members is a list of names, not {members!r}")
-    names = tuple(id_text(member, "a member's name") for member in islice(members, MAX_MEMBERS + 1))
+    names = tuple(check_id(member, "a member's name") for member in islice(members, MAX_MEMBERS + 1))
     if not 0 < len(names) <= MAX_MEMBERS:
         raise ValueError(f"a barrier has 1 to {MAX_MEMBERS:,} members")
     name, times = Counter(names).most_common(1)[0]

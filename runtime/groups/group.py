@@ -10,22 +10,22 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from ...events.log import LogError
-from ...events.old_groups import drop_old_groups, new_group_name
-from ...events.stores import is_url, open_log
-from ...fsm.barrier.leader import BARRIER
-from ...fsm.builtin import BUILT_IN
+from ...events.log.locations import is_url, open_log
+from ...events.log.old_groups import drop_old_groups, new_group_name
+from ...events.log.store import LogError
+from ...fsm.group.barrier_leader import BARRIER_LEADER
 from ...fsm.group.command import COMMAND
 from ...fsm.group.group import GROUP
 from ...fsm.group.protocol import CREATE
-from ..handles.checks import id_text, seconds, whole_number
-from ..handles.closing import SlowToClose
+from ..core.waits import check_timeout
+from ..handles.closing import AsyncClosable
+from ..handles.validation import check_id, check_int, check_seconds
 from ..handles.values import check_type, pack, unpack
-from ..hosting.waits import wait_limit
 from ..node import Node
+from ..services import BUILT_IN
 from .barrier import MAX_MEMBERS
-from .commander import TIMEOUT_S, Commander, PendingCommand, WorkerError
-from .rank import Briefing, launched_node
+from .leader import TIMEOUT_S, GroupLeader, PendingCommand, WorkerError
+from .rank import GroupConfig, launched_node
 
 if TYPE_CHECKING:
     from .launcher import Launcher
@@ -38,12 +38,12 @@ Arguments = Mapping[str, Any] | None
 _logger = logging.getLogger("kvratchet")
 
 
-class WorkerGroup(SlowToClose):
+class WorkerGroup(AsyncClosable):
     """Made by `launch` or `adopt`. Any thread may use it."""
 
     _launcher: "Launcher | None" = None
 
-    def __init__(self, node: Node, commander: Commander, world_size: int) -> None:
+    def __init__(self, node: Node, commander: GroupLeader, world_size: int) -> None:
         self.world_size = world_size
         self._node = node
         self._commander = commander
@@ -72,13 +72,13 @@ class WorkerGroup(SlowToClose):
         name, secret = new_group_name(), secrets.token_hex()
         with ExitStack() as on_error:
             node = on_error.enter_context(launched_node(name, secret, log))
-            group = cls(node, Commander(node, name, 0, size, timeout, grace), size)
+            group = cls(node, GroupLeader(node, name, 0, size, timeout, grace), size)
             group._launcher = Launcher(size, env or {}, group._commander.exited)
             on_error.callback(group.close)
             log_path = None if log is None else os.fspath(log) if is_url(log) else os.path.abspath(log)
             if log_path is not None:
                 _drop_old_groups(log_path)
-            group._launcher.start(Briefing(create, name, node.peer, secret, log_path, timeout))
+            group._launcher.start(GroupConfig(create, name, node.peer, secret, log_path, timeout))
             group._create(arguments, timeout)
             on_error.pop_all()
         return group
@@ -97,7 +97,7 @@ class WorkerGroup(SlowToClose):
     ) -> Self:
         """As `launch`, for ranks that something else started, and that call `serve_commands`."""
         size = _check_start(world_size, arguments, timeout, grace)
-        group = cls(node, Commander(node, name, generation, size, timeout, grace), size)
+        group = cls(node, GroupLeader(node, name, generation, size, timeout, grace), size)
         with ExitStack() as on_error:
             on_error.callback(group.close)
             group._create(arguments, timeout)
@@ -136,7 +136,7 @@ class WorkerGroup(SlowToClose):
         """Fails the calls under way and dismisses the ranks. Launched ones are gone when it returns."""
         if self._node._host.is_inherited:  # The ranks are the parent's.
             return
-        limit_s, busy = wait_limit(timeout), self._commander.disband()
+        limit_s, busy = check_timeout(timeout), self._commander.disband()
         if self._launcher is None:
             self._commander.wait_disbanded(timeout)
         else:
@@ -162,8 +162,8 @@ class WorkerGroup(SlowToClose):
         return self._results(self._wait(pending), type)
 
     def _issue(self, command: str, arguments: Arguments, timeout: float, request: object, type: Any) -> PendingCommand:
-        name = id_text(command, "a command's name")
-        label = None if request is None else id_text(request, "request")
+        name = check_id(command, "a command's name")
+        label = None if request is None else check_id(request, "request")
         if type is not Any:
             check_type(type)
         packed = _pack_arguments(arguments)
@@ -171,7 +171,7 @@ class WorkerGroup(SlowToClose):
         with self._node._host.lock:
             self._commander.check_alive(what)
             self._node._host.check_usable()
-            return self._commander.issue(name, packed, seconds(timeout, "timeout"), label, what)
+            return self._commander.issue(name, packed, check_seconds(timeout, "timeout"), label, what)
 
     def _wait(self, pending: PendingCommand) -> PendingCommand:
         try:
@@ -191,20 +191,22 @@ class WorkerGroup(SlowToClose):
 def _drop_old_groups(location: str) -> None:
     try:
         with closing(open_log(location, "write")) as log:
-            drop_old_groups(log, {machine.name for machine in BUILT_IN}, {BARRIER.name, GROUP.name, COMMAND.name})
+            drop_old_groups(
+                log, {machine.name for machine in BUILT_IN}, {BARRIER_LEADER.name, GROUP.name, COMMAND.name}
+            )
     except LogError as error:
         _logger.warning("the records of earlier groups stay: %s", error)
 
 
 def _check_start(world_size: int, arguments: Arguments, timeout: float, grace: float) -> int:
-    seconds(timeout, "timeout")
-    seconds(grace, "grace")
+    check_seconds(timeout, "timeout")
+    check_seconds(grace, "grace")
     _pack_arguments(arguments)
     return check_world_size(world_size)
 
 
 def check_world_size(world_size: int) -> int:
-    if (size := whole_number(world_size, "world_size", minimum=1)) > MAX_MEMBERS:
+    if (size := check_int(world_size, "world_size", minimum=1)) > MAX_MEMBERS:
         raise ValueError(f"world_size is at most {MAX_MEMBERS:,}, not {size:,}")
     return size
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 
 from ...events.codec import encode
-from .rank import Briefing, run_launched
+from .rank import GroupConfig, run_launched
 from .torch_stores import confine_once_imported
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from kvratchet.runtime.groups.launcher import run_rank; run_rank()"
@@ -57,7 +57,7 @@ class _RankProcess:
         self.reaper = threading.Thread(target=self._reap, args=[on_exit], name="kvratchet-reaper", daemon=True)
         self.reaper.start()
 
-    def brief(self, briefing: Briefing) -> None:
+    def brief(self, briefing: GroupConfig) -> None:
         assert self._process.stdin is not None
         with suppress(BrokenPipeError), self._process.stdin as stdin:  # its reaper reports why
             stdin.write(encode(briefing))
@@ -97,7 +97,7 @@ class Launcher:
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._reservation.bind(("127.0.0.1", 0))
 
-    def start(self, briefing: Briefing) -> None:
+    def start(self, briefing: GroupConfig) -> None:
         for rank in range(self._world_size):
             self._ranks.append(_RankProcess(self._environment(rank), partial(self._on_exit, rank)))
             self._ranks[rank].brief(briefing)

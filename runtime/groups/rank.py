@@ -17,15 +17,15 @@ import msgspec
 
 from ...events.event import Failure, Value
 from ...events.text import failure_from, loggable
-from ...fsm.group.protocol import CREATE, RankFailure, Run, seat_name
-from ...fsm.group.rank import BUSY, RANK, Conclude, Enrol, Rank
+from ...fsm.group.protocol import CREATE, RankFailure, Run, member_name
+from ...fsm.group.rank import BUSY, RANK, Conclude, Enrol, RankData
 from ...fsm.peer.liveness import Timeouts
-from ..handles.checks import whole_number
 from ..handles.handle import Handle
+from ..handles.validation import check_int
 from ..handles.values import pack, unpack
 from ..node import Node
 from .barrier import BarrierError, BarrierMember
-from .commander import TIMEOUT_S, WorkerError
+from .leader import TIMEOUT_S, WorkerError
 
 Commands = Mapping[str, Callable[..., object]]
 Create = Callable[..., Commands]
@@ -38,7 +38,7 @@ _TRACEBACK_CHARACTERS = 2**16
 _logger = logging.getLogger("kvratchet")
 
 
-class Briefing(Value):
+class GroupConfig(Value):
     """What a launched rank reads from its standard input, where no other user can see the secret."""
 
     create: str
@@ -71,15 +71,15 @@ def serve_commands(
     with ExitStack() as stack:
         node = node or stack.enter_context(Node(f"{name}-{rank}", timeouts=_ADOPTED_TIMEOUTS))
         member = stack.enter_context(take_seat(node, leader, name, generation, rank, world_size, timeout))
-        Follower(member, create, rank, world_size, owns_process).serve()
+        GroupRank(member, create, rank, world_size, owns_process).serve()
 
 
 def take_seat(
     node: Node, leader: str, name: str, generation: int, rank: int, world_size: int, timeout: float
 ) -> BarrierMember:
-    if whole_number(rank, "rank") >= whole_number(world_size, "world_size"):
+    if check_int(rank, "rank") >= check_int(world_size, "world_size"):
         raise ValueError(f"rank must be below world_size, which is {world_size}, not {rank}")
-    seat = seat_name(rank, world_size)
+    seat = member_name(rank, world_size)
     return BarrierMember(node, name, leader=leader, member=seat, generation=generation, type=str, timeout=timeout)
 
 
@@ -91,7 +91,7 @@ def launched_node(name: str, secret: str, log: str | os.PathLike[str] | None) ->
 
 
 def run_launched() -> None:
-    briefing = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Briefing)
+    briefing = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=GroupConfig)
 
     def create(rank: int, world_size: int, /, **arguments: Any) -> Commands:
         return pkgutil.resolve_name(briefing.create)(rank, world_size, **arguments)
@@ -104,7 +104,7 @@ def run_launched() -> None:
         serve_commands(create, leader=briefing.leader, name=briefing.group, node=node, timeout=briefing.timeout)
 
 
-class Follower(Handle[Rank]):
+class GroupRank(Handle[RankData]):
     def __init__(self, member: BarrierMember, create: Create, rank: int, world_size: int, owns_process: bool) -> None:
         super().__init__(member._host, RANK)
         self._member = member
@@ -201,7 +201,7 @@ def _described(error: Exception, peer: str) -> RankFailure:
 
 def _number(given: int | None, variable: str) -> int:
     if given is not None:
-        return whole_number(given, variable.lower())
+        return check_int(given, variable.lower())
     text = os.environ.get(variable, "")
     if not text.isdecimal():
         raise ValueError(f"{variable} is not set to a number: start this with torchrun, or pass {variable.lower()}=")

@@ -10,7 +10,7 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
-from ..hosting.host import Host
+from ..core.host import Host
 
 T = TypeVar("T")
 _Need = tuple[int, int]

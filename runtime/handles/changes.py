@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from ..hosting.host import Host
+from ..core.host import Host
 
 UNREAD_LIMIT = 10_000
 """Handles that are kept for the first read. A program that never asks must not grow for it."""
@@ -90,7 +90,7 @@ class Changes(Generic[T]):
     def take(self, timeout: float | None) -> list[T]:
         self._ever_read = True
         if not self._changed:
-            self._host.driver.polled()
+            self._host.driver.note_poll()
             if timeout != 0:
                 self._host.waits.until(self, self.has_any, timeout)
         return self._take_now()

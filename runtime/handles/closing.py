@@ -24,7 +24,7 @@ class Closable(ABC):
         self.__exit__(kind, error, traceback)
 
 
-class SlowToClose(Closable):
+class AsyncClosable(Closable):
     """Its `close` waits, and so has an awaitable twin."""
 
     @abstractmethod

@@ -5,7 +5,7 @@ from typing import Generic
 from ...events.event import Event, Failure
 from ...fsm.machine import Machine
 from ...fsm.table import D, Entity, Fail
-from ..hosting.host import Host
+from ..core.host import Host
 
 _NODE_CLOSED = Failure("closed", "its node was closed")
 
@@ -44,5 +44,5 @@ class Handle(Generic[D]):
     def _publish(self) -> None:
         host = self._host
         host.waits.wake(self)
-        if self._key not in host.engine.population(self._machine).open and host.on_close.pop(self, None):
+        if self._key not in host.engine.store(self._machine).open and host.on_close.pop(self, None):
             host.engine.unwatch(self._machine, self._changed)

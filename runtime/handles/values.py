@@ -5,12 +5,12 @@ from typing import Any
 import msgspec
 
 from ...events.codec import UNREADABLE, encode
-from .checks import attached_bytes
+from .validation import check_bytes
 
 
 def pack(value: object, what: str) -> bytes:
     try:
-        return attached_bytes(encode(value), what)
+        return check_bytes(encode(value), what)
     except (TypeError, OverflowError, RecursionError, UnicodeEncodeError) as error:
         raise TypeError(f"{what} cannot be sent, since only plain data can: {error}") from None
 

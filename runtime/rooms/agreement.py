@@ -13,15 +13,15 @@ from ...events.codec import encode
 from ...events.event import Failure
 from ...events.peers import node_name_of
 from ...fsm.room.protocol import MAX_TOMBSTONES, TOMBSTONE_S, deadlines_of, split_room_key
-from ...fsm.room.sharding import Place
+from ...fsm.room.sharding import RankLayout
 from ...fsm.room.status import Status
-from ...fsm.room.tally import Ballot, Subject, Tally, Vote
-from ..hosting.host import Host
+from ...fsm.room.status_merger import RankReport, RoomReport, RoomSide, StatusMerger
+from ..core.host import Host
 from .room import Room
 
 AllGather = Callable[[bytes], Iterable[bytes]]
 
-_decode_ballot = msgspec.msgpack.Decoder(Ballot).decode
+_decode_ballot = msgspec.msgpack.Decoder(RankReport).decode
 _OUT_OF_STEP = Failure("aborted", "a rank was restarted")
 
 
@@ -40,20 +40,20 @@ class Agreement(NamedTuple):
 
 
 class Agreements:
-    def __init__(self, host: Host, place: Place, rooms: Iterable[Room]) -> None:
+    def __init__(self, host: Host, place: RankLayout, rooms: Iterable[Room]) -> None:
         self._host = host
         self._place = place
-        self._tally = Tally()
+        self._tally = StatusMerger()
         self._in_round = threading.Lock()
         self._in_step = True
-        self._counted: list[Ballot] = []
+        self._counted: list[RankReport] = []
         self._reached: list[Agreement] = []
-        self._rooms: dict[Subject, tuple[Room, float]] = {}
+        self._rooms: dict[RoomSide, tuple[Room, float]] = {}
         """Until their last verdict, with the time by which every rank must have opened them."""
-        self._unreported: dict[Subject, None] = {}
-        self._vetoes: dict[Subject, Failure] = {}
+        self._unreported: dict[RoomSide, None] = {}
+        self._vetoes: dict[RoomSide, Failure] = {}
         """Votes to fail that no room of ours can cast, since it is closed or not yet open."""
-        self._failed_unopened: dict[Subject, tuple[Failure, float]] = {}
+        self._failed_unopened: dict[RoomSide, tuple[Failure, float]] = {}
         """Like tombstones: the cause that such a room is to open with, and until when."""
         for room in rooms:
             self.opened(room)
@@ -100,7 +100,7 @@ class Agreements:
             self._veto_the_overdue()
             reported, self._unreported = self._unreported, {}
             votes, counted = list(map(self._vote, reported)), None if self._in_step else self._counted
-            ours = Ballot(host.peer, place.rank, place.group, self._tally.round, votes, counted)
+            ours = RankReport(host.peer, place.rank, place.group, self._tally.round, votes, counted)
         try:
             ballots = self._of_our_group(all_gather(encode(ours)))
         except BaseException:
@@ -115,11 +115,11 @@ class Agreements:
                 self._unreported |= reported
                 self._get_in_step(ballots)
 
-    def _count(self, ballots: list[Ballot]) -> None:
+    def _count(self, ballots: list[RankReport]) -> None:
         self._counted = [replace(ballot, counted=None) for ballot in ballots]
         self._reached += map(self._accept, self._tally.count(ballots))
 
-    def _get_in_step(self, ballots: list[Ballot]) -> None:
+    def _get_in_step(self, ballots: list[RankReport]) -> None:
         """A gather raised on only some ranks, which then count the round that they missed. Or a rank is new."""
         slowest = min(ballot.round for ballot in ballots)
         counted = next(ballot.counted for ballot in ballots if ballot.round > slowest)
@@ -130,7 +130,7 @@ class Agreements:
         elif self._tally.round == slowest:
             self._count(counted)
 
-    def _of_our_group(self, gathered: Iterable[bytes]) -> list[Ballot]:
+    def _of_our_group(self, gathered: Iterable[bytes]) -> list[RankReport]:
         name, group = node_name_of(self._host.peer), self._place.group
         ballots = [b for b in map(_decode_ballot, gathered) if (node_name_of(b.peer), b.group) == (name, group)]
         ranks = [ballot.rank for ballot in ballots]
@@ -141,13 +141,15 @@ class Agreements:
             )
         return sorted(ballots, key=lambda ballot: ballot.rank)
 
-    def _vote(self, subject: Subject) -> Vote:
+    def _vote(self, subject: RoomSide) -> RoomReport:
         veto = self._vetoes.get(subject)
         if subject not in self._rooms:
-            return Vote(subject, Status.FAILED, True, veto)
+            return RoomReport(subject, Status.FAILED, True, veto)
         room = self._rooms[subject][0]
         status = Status.FAILED if veto else room._status
-        return Vote(subject, status, room._releasable, room.failure or veto, not isinstance(room.id, str), room._ranks)
+        return RoomReport(
+            subject, status, room._releasable, room.failure or veto, not isinstance(room.id, str), room._ranks
+        )
 
     def _veto_the_overdue(self) -> None:
         now = self._host.driver.now()
@@ -155,18 +157,18 @@ class Agreements:
             if subject in self._rooms and now > self._rooms[subject][1]:
                 self._veto(subject, Failure("deadline", f"ranks {ranks} did not open the room in time"))
 
-    def _veto(self, subject: Subject, failure: Failure) -> None:
+    def _veto(self, subject: RoomSide, failure: Failure) -> None:
         if subject not in self._vetoes:
             self._vetoes[subject] = failure
             self._unreported[subject] = None
 
     def _start_afresh(self) -> None:
         """Ballots hold only changes, so a rank that lacks the earlier ones cannot judge the rooms under way."""
-        self._tally, self._counted = Tally(), []
+        self._tally, self._counted = StatusMerger(), []
         self._vetoes = dict.fromkeys(self._rooms, _OUT_OF_STEP)
         self._unreported = dict.fromkeys(self._rooms)
 
-    def _accept(self, verdict: Vote) -> Agreement:
+    def _accept(self, verdict: RoomReport) -> Agreement:
         subject = verdict.subject
         room = self._rooms[subject][0] if subject in self._rooms else None
         if verdict.failure is not None:
@@ -188,5 +190,5 @@ class Agreements:
         )  # fmt: skip
 
 
-def _subject(room: Room) -> Subject:
+def _subject(room: Room) -> RoomSide:
     return room._key, room._machine.name

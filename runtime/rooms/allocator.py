@@ -7,7 +7,7 @@ from functools import partial
 
 from ...fsm.cache.allocator import Allocator
 from ..handles.block_queue import BlockQueue, Shortage
-from ..handles.checks import block_indices, whole_number
+from ..handles.validation import block_indices, check_int
 from .allocation import Allocation, History, check_current
 from .pool import Pool
 
@@ -31,19 +31,19 @@ class BlockAllocator:
 
     @property
     def available(self) -> int:
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         return self._owner.blocks.available
 
     @property
     def held(self) -> int:
         """Freed, but still in a room that is not releasable."""
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         with self._host.lock:
             return self._owner.blocks.held
 
     def allocate(self, count: int, timeout: float | None = 0) -> list[int] | None:
         """All of them, or None if there are too few within that time. Raises if the pool could never hold them."""
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         return self._owner.queue.wait(partial(self._take, count), timeout)
 
     async def allocate_async(self, count: int, timeout: float | None = 0) -> list[int] | None:
@@ -63,7 +63,7 @@ class BlockAllocator:
             self._owner.free(indices)
 
     def _take(self, count: int) -> list[int] | Shortage:
-        if (count := whole_number(count, "count")) > self._pool.blocks:
+        if (count := check_int(count, "count")) > self._pool.blocks:
             raise ValueError(f"{count} blocks can never be had from pool {self._pool.name!r}, of {self._pool.blocks}")
         if self._host.is_inherited:
             self._host.check_open()

@@ -5,20 +5,21 @@
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
+from ...events.errors import KvratchetError
 from ...events.event import Value
-from ...fsm.room.sharding import Layout, Place, heads_held
+from ...fsm.room.sharding import PoolLayout, RankLayout, heads_held
 from ...transports.memory import Geometry, Memory
-from ..handles.checks import whole_number
-from ..handles.closing import SlowToClose
+from ..handles.closing import AsyncClosable
+from ..handles.validation import check_int
 from .allocation import History
 from .claims import BlockOwner, Claims
 
 if TYPE_CHECKING:
-    from .desk import RoomDesk
     from .room import Room
+    from .service import RoomDesk
 
 
-class QuarantineError(RuntimeError):
+class QuarantineError(KvratchetError, RuntimeError):
     """A node or a pool closed without proof that some of its blocks are safe from writes."""
 
 
@@ -35,10 +36,10 @@ class Shard(Value, kw_only=True):
     """Where this stage's begin."""
 
 
-class Pool(SlowToClose):
+class Pool(AsyncClosable):
     """Made by `Node.register`. Block `i` is row `i` of every layer."""
 
-    def __init__(self, desk: "RoomDesk", memory: Memory, layout: Layout) -> None:
+    def __init__(self, desk: "RoomDesk", memory: Memory, layout: PoolLayout) -> None:
         self.name = memory.name
         self.blocks = memory.geometry.blocks
         self.layers = memory.geometry.layers
@@ -97,7 +98,7 @@ class Pool(SlowToClose):
             )
 
 
-def layout_of(name: str, geometry: Geometry, shard: Shard | None, place: Place) -> Layout:
+def layout_of(name: str, geometry: Geometry, shard: Shard | None, place: RankLayout) -> PoolLayout:
     if not isinstance(shard, Shard | None):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise TypeError(f"shard must be a Shard(...), not {shard!r}")
     shard = shard or Shard()
@@ -106,16 +107,16 @@ def layout_of(name: str, geometry: Geometry, shard: Shard | None, place: Place) 
         layers, stage = _whole_layers(shard, geometry.layers, place)
     except ValueError as error:
         raise ValueError(f"pool {name!r}: {error}") from None
-    return Layout(name, layers, geometry.dtype, block_shape, geometry.tensors_per_layer, heads, axis, stage)
+    return PoolLayout(name, layers, geometry.dtype, block_shape, geometry.tensors_per_layer, heads, axis, stage)
 
 
-def _whole_block(shard: Shard, shape: tuple[int, ...], place: Place) -> tuple[int, int, tuple[int, ...]]:
+def _whole_block(shard: Shard, shape: tuple[int, ...], place: RankLayout) -> tuple[int, int, tuple[int, ...]]:
     if shard.heads is None and shard.axis is None:
         return 1, 0, shape
     if shard.heads is None or shard.axis is None:
         raise ValueError("a Shard needs both heads= and axis=, or neither")
-    heads, ranks = whole_number(shard.heads, "heads", 1), place.tensor_size
-    axis = whole_number(shard.axis, "axis", -(2**53))
+    heads, ranks = check_int(shard.heads, "heads", 1), place.tensor_size
+    axis = check_int(shard.axis, "axis", -(2**53))
     axis += len(shape) + 1 if axis < 0 else 0
     if not 0 < axis <= len(shape):
         raise ValueError(f"axis={shard.axis} is not an axis within a block: axis 0 counts them, and each is {shape}")
@@ -127,11 +128,11 @@ def _whole_block(shard: Shard, shape: tuple[int, ...], place: Place) -> tuple[in
     return heads, axis, (*shape[: axis - 1], shape[axis - 1] // held * heads, *shape[axis:])
 
 
-def _whole_layers(shard: Shard, held: int, place: Place) -> tuple[int, tuple[int, int] | None]:
+def _whole_layers(shard: Shard, held: int, place: RankLayout) -> tuple[int, tuple[int, int] | None]:
     if shard.layers is None and place.stages > 1:
         raise ValueError("on a node with stages, say which layers it holds: Shard(layers=..., first_layer=...)")
-    layers = held if shard.layers is None else whole_number(shard.layers, "layers", 1)
-    first = whole_number(shard.first_layer, "first_layer")
+    layers = held if shard.layers is None else check_int(shard.layers, "layers", 1)
+    first = check_int(shard.first_layer, "first_layer")
     if first + held > layers or (place.stages == 1 and held < layers):
         raise ValueError(
             f"{held} layers from first_layer={first} do not fit layers={layers} with stages={place.stages}"

@@ -8,25 +8,26 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from msgspec.structs import replace
 
+from ...events.errors import KvratchetError
 from ...events.event import Event, Failure
 from ...events.record import REJECTED, Record
 from ...events.text import loggable
 from ...fsm.machine import Machine
-from ...fsm.room.protocol import Destination, OwnerAborted, Want
+from ...fsm.room.protocol import BlockRange, Destination, OwnerAborted
 from ...fsm.room.receiver import RECEIVER
-from ...fsm.room.receiving import BlocksNamed
+from ...fsm.room.receiver_data import BlocksNamed
 from ...fsm.room.sender import OUT_OF_STEP, SENDER
-from ...fsm.room.sending import Chunk
+from ...fsm.room.sender_data import Chunk
 from ...fsm.room.status import SETTLED, STATUS_OF, Status
 from ...fsm.table import FAILED, Entity
-from ..handles.checks import attached_bytes, block_indices, layer_indices, whole_number
 from ..handles.closing import Closable
+from ..handles.validation import block_indices, check_bytes, check_int, layer_indices
 from .allocation import check_current
 from .claims import BlockOwner
 from .pool import Pool
 
 if TYPE_CHECKING:
-    from .desk import RoomDesk
+    from .service import RoomDesk
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ Indices = tuple[tuple[int, ...], ...]
 """Blocks, for each of a room's pools."""
 
 
-class TransferError(Exception):
+class TransferError(KvratchetError):
     """A room failed. That does not make its blocks free to use: see `releasable`."""
 
     def __init__(self, room: str, failure: Failure) -> None:
@@ -48,7 +49,7 @@ class TransferError(Exception):
         return f"room {self.args[0]} failed: {self.failure}"
 
 
-class RoomExistsError(ValueError):
+class RoomExistsError(KvratchetError, ValueError):
     """This id and attempt is open, or was closed only lately."""
 
 
@@ -267,7 +268,7 @@ class Sender(Room):
         has completed: by default, once the current stream has done what is queued on it now.
         Leave them unchanged until the room is `releasable`.
         """
-        attached = None if metadata is None else attached_bytes(metadata, "metadata")
+        attached = None if metadata is None else check_bytes(metadata, "metadata")
         if after is not None and not hasattr(after, "query"):
             raise TypeError(f"after is a torch.cuda.Event, not {type(after).__name__}")
         read = self._read_blocks(blocks)
@@ -286,7 +287,7 @@ class Sender(Room):
             self._check_blocks(chunk.blocks)
             if chunk.last and self._before_last_chunk is not None:
                 self._before_last_chunk()
-            marks = [pool._memory and pool._memory.mark() if after is None else after for pool in self._pools]
+            marks = [pool._memory and pool._memory.record_event() if after is None else after for pool in self._pools]
             self._computed_by[self._entity.data.chunks + 1] = marks
             record = self._submit(chunk) if self._ticket in self._desk.unclosed else None
             if record is not None and record.verdict != REJECTED:
@@ -313,20 +314,20 @@ class Receiver(Room):
                 raise ValueError(f"room {self._key} already has its blocks")
             self._submit(BlocksNamed(self._grant(*self._read_destination(blocks, start, partial))))
 
-    def _read_destination(self, blocks: Blocks, start: Starts, partial: bool) -> tuple[Indices, tuple[Want, ...]]:
-        read, wants = self._read_blocks(blocks), list[Want]()
+    def _read_destination(self, blocks: Blocks, start: Starts, partial: bool) -> tuple[Indices, tuple[BlockRange, ...]]:
+        read, wants = self._read_blocks(blocks), list[BlockRange]()
         starts = [0] * len(read) if start == 0 else self._by_pool(start, "start", 0)
         for (indices, rows), first in zip(read, starts, strict=True):
             if len(set(indices)) < len(indices):
                 raise ValueError("a destination block is named twice, so one source block would overwrite another")
             if rows is not None and first:
                 raise ValueError("start= does not go with row ranges: have the sender leave out those that you have")
-            wants.append(Want(whole_number(first, "start"), len(indices), rows, not partial))
+            wants.append(BlockRange(check_int(first, "start"), len(indices), rows, not partial))
         all_indices = tuple([indices for indices, _ in read])
         self._check_blocks(all_indices)
         return all_indices, tuple(wants)
 
-    def _grant(self, indices: Indices, wants: tuple[Want, ...]) -> Destination:
+    def _grant(self, indices: Indices, wants: tuple[BlockRange, ...]) -> Destination:
         targets = [(pool._memory, blocks) for pool, blocks in zip(self._pools, indices, strict=True) if pool._memory]
         grant = self._desk.transport.grant(self._ticket, targets)
         self._claim(indices)

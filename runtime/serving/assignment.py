@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ...events.event import Event, Failure
 from ...events.text import loggable
-from ...fsm.request import hops
 from ...fsm.room.protocol import Deadlines, room_key, split_room_key
 from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.sender import SENDER
-from ...fsm.room.sending import Declined
+from ...fsm.room.sender_data import Declined
 from ...fsm.room.status import SETTLED, Status
+from ...fsm.serving import room_args
+from ...fsm.serving.assignment import ASSIGNED, ASSIGNMENT, UNFINISHED, AssignmentData, Finish, FirstToken, GiveUp
+from ...fsm.serving.worker_protocol import WORKER_ERROR, Assign
 from ...fsm.table import Entity
-from ...fsm.worker.assignment import ASSIGNED, ASSIGNMENT, UNFINISHED, Duty, Finish, FirstToken, GiveUp
-from ...fsm.worker.protocol import WORKER_ERROR, Assign
-from ..handles.checks import attached_bytes
+from ..handles.validation import check_bytes
 from ..rooms.room import Blocks, Pools, Receiver, Room, RoomExistsError, Sender, Starts
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Assignment:
     Its rooms are tied to it: if one of them fails, so do the others, and the rooms are closed for you.
     """
 
-    def __init__(self, worker: "Worker", entity: Entity[Duty], assign: Assign) -> None:
+    def __init__(self, worker: "Worker", entity: Entity[AssignmentData], assign: Assign) -> None:
         task = worker._host.payloads.restored(ASSIGNMENT.name, entity.key, assign.task) or assign.task
         self.request = task.id
         self.prompt_tokens = task.prompt_tokens
@@ -70,12 +70,12 @@ class Assignment:
     @property
     def sender_args(self) -> dict[str, Any] | None:
         """For `Node.sender` on this worker's followers, as plain JSON. None if it has nothing to send."""
-        return hops.sender_args(self._assign.attempt, self.request, self._assign.role)
+        return room_args.sender_args(self._assign.attempt, self.request, self._assign.role)
 
     @property
     def receiver_args(self) -> dict[str, Any] | None:
         """The same for `Node.receiver`. Prefill has something to receive only after an encode worker."""
-        return hops.receiver_args(self._assign.attempt, self.request, self._assign.role, self._assign.source)
+        return room_args.receiver_args(self._assign.attempt, self.request, self._assign.role, self._assign.source)
 
     def sender(self, pool: Pools, *, deadlines: Deadlines | None = None) -> Sender:
         """Opens the room to the next worker, as `outgoing`."""
@@ -120,7 +120,7 @@ class Assignment:
         An `outgoing` room that is still transferring is left to finish, and one that was never opened fails.
         Raises `RuntimeError`, and changes nothing, if its input has not arrived through `incoming`.
         """
-        finish = Finish(attached_bytes(result, "result"))
+        finish = Finish(check_bytes(result, "result"))
         with self._host.lock:
             self._check_received("finish()")
             if self.active and self.outgoing is None:

@@ -6,11 +6,11 @@ from itertools import islice
 from ...events.tiers import TIERS, Tier
 from ...fsm.cache.index import PrefixIndex
 from ...fsm.engine import Engine
+from ...fsm.serving.registration import member_of
+from ...fsm.serving.unlogged_messages import CacheNews, CacheWanted, Pulse
+from ...fsm.serving.worker import REGISTERED, WORKER, WorkerData
 from ...fsm.table import NEW, Entity
-from ...fsm.worker.hints import CacheNews, CacheWanted, Pulse
-from ...fsm.worker.registration import member_of
-from ...fsm.worker.worker import REGISTERED, WORKER, Worker
-from ..hosting.switchboard import Switchboard
+from ..core.messaging import Switchboard
 
 MAX_REPORTED_BLOCKS = 750_000
 """Stored, and again evicted, in one message. A worker remembers as many of each tier: the newest."""
@@ -66,8 +66,8 @@ class CacheFollower:
         self._out_of_step: dict[str, str] = {}
         """Workers, and their peers."""
         engine.watch(WORKER, self._worker_changed)
-        for worker in engine.population(WORKER).open.values():  # from before a restart
-            self._worker_changed(Entity(worker.key, NEW, Worker()), worker)
+        for worker in engine.store(WORKER).open.values():  # from before a restart
+            self._worker_changed(Entity(worker.key, NEW, WorkerData()), worker)
 
     def hear(self, hint: CacheNews | Pulse) -> None:
         worker, known = hint.worker, self._serials.get(hint.worker)
@@ -90,7 +90,7 @@ class CacheFollower:
         for worker, peer in self._out_of_step.items():
             self._switchboard.hint(peer, member_of(worker), CacheWanted(worker, self._serials[worker]))
 
-    def _worker_changed(self, before: Entity[Worker], after: Entity[Worker]) -> None:
+    def _worker_changed(self, before: Entity[WorkerData], after: Entity[WorkerData]) -> None:
         worker, data = after.key, after.data
         if after.state not in REGISTERED:
             self._index.forget(worker)

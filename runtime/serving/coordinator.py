@@ -9,24 +9,24 @@ from inspect import signature, unwrap
 from ...events.event import Message
 from ...events.record import APPLIED, IGNORED, REJECTED
 from ...fsm.cache.index import PrefixIndex
-from ...fsm.request.attempt import ATTEMPT, OutputBegan
-from ...fsm.request.dispatcher import Dispatcher
-from ...fsm.request.ledger import KV_WEIGHTS, Account
-from ...fsm.request.office import OFFICE, Founded, office_of
-from ...fsm.request.policies import BLIND_TO_CACHES, POLICIES, Policy
-from ...fsm.request.request import REQUEST, Patience, Submitted
-from ...fsm.request.watchdog import Watchdog
-from ...fsm.router.protocol import Call, Complete, Delivered
-from ...fsm.worker.hints import CacheNews, ListWorkers, Probe, Pulse, WorkerInfo, WorkerList
-from ...fsm.worker.protocol import Role, Task
-from ...fsm.worker.registration import member_of
-from ..handles.checks import check_role, seconds, whole_number
+from ...fsm.serving.attempt import ATTEMPT, OutputBegan
+from ...fsm.serving.coordinator import COORDINATOR, Founded, coordinator_id_for
+from ...fsm.serving.dispatcher import Dispatcher
+from ...fsm.serving.load_tracker import KV_WEIGHTS, WorkerLoad
+from ...fsm.serving.policies import BLIND_TO_CACHES, POLICIES, Policy
+from ...fsm.serving.registration import member_of
+from ...fsm.serving.request import REQUEST, RetryPolicy, Submitted
+from ...fsm.serving.router_protocol import Call, Complete, Delivered
+from ...fsm.serving.stall_detector import StallDetector
+from ...fsm.serving.unlogged_messages import CacheNews, ListWorkers, Probe, Pulse, WorkerInfo, WorkerList
+from ...fsm.serving.worker_protocol import Role, Task
+from ..handles.validation import check_int, check_role, check_seconds
 from ..node import Node, host_of
 from .cache_reports import CacheFollower
-from .intake import Intake
+from .failover import Succession
 from .name_clashes import NameClashes
 from .request import Receipt, Request
-from .succession import Succession
+from .submitter import Intake
 
 
 class Coordinator(Intake):
@@ -48,29 +48,29 @@ class Coordinator(Intake):
         index_blocks: int = 1_000_000,
     ) -> None:
         super().__init__(host := host_of(node), REQUEST)
-        choose, weights, seed = _policy_of(policy), _weights_of(kv_weights or {}), whole_number(seed, "seed")
-        max_queue, stall_s = whole_number(max_queue, "max_queue"), seconds(stall_timeout, "stall_timeout")
-        index = PrefixIndex(whole_number(index_blocks, "index_blocks"))
-        self._patience = Patience(
-            whole_number(retries, "retries"),
-            0.0 if backoff == 0 else seconds(backoff, "backoff"),
-            seconds(queue_timeout, "queue_timeout"),
-            seconds(attempt_timeout, "attempt_timeout"),
+        choose, weights, seed = _policy_of(policy), _weights_of(kv_weights or {}), check_int(seed, "seed")
+        max_queue, stall_s = check_int(max_queue, "max_queue"), check_seconds(stall_timeout, "stall_timeout")
+        index = PrefixIndex(check_int(index_blocks, "index_blocks"))
+        self._patience = RetryPolicy(
+            check_int(retries, "retries"),
+            0.0 if backoff == 0 else check_seconds(backoff, "backoff"),
+            check_seconds(queue_timeout, "queue_timeout"),
+            check_seconds(attempt_timeout, "attempt_timeout"),
         )
         self._switchboard = node._switchboard
         self._unknown = Receipt(host, "unknown")
         self._receipts = {APPLIED: Receipt(host, "applied"), IGNORED: Receipt(host, "repeat"), REJECTED: self._unknown}
         with host.lock:
             host.check_open()
-            if host.ledger is not None:
+            if host.load_tracker is not None:
                 raise ValueError(f"node {node.name} already has a coordinator")
             engine = host.engine
             dispatcher = Dispatcher(
                 engine, choose, self._patience, index, host.payloads, kv_weights=weights, max_queue=max_queue, seed=seed
             )
-            self._lineup = dispatcher.lineup
-            self._ledger = host.ledger = dispatcher.ledger
-            self._watchdog = Watchdog(engine, self._ledger, stall_s, host.timeouts.heartbeat)
+            self._lineup = dispatcher.worker_index
+            self._ledger = host.load_tracker = dispatcher.load_tracker
+            self._watchdog = StallDetector(engine, self._ledger, stall_s, host.timeouts.heartbeat)
             self._caches = (
                 None if unwrap(choose) in BLIND_TO_CACHES else CacheFollower(engine, self._switchboard, index)
             )
@@ -85,14 +85,14 @@ class Coordinator(Intake):
             if host.office:
                 self._succession.begin()
             elif host.durable:
-                host.office = office_of(host.peer)
-                host.submit(OFFICE, host.office, Founded())
+                host.office = coordinator_id_for(host.peer)
+                host.submit(COORDINATOR, host.office, Founded())
 
     def workers(self, timeout: float | None = 10) -> list[WorkerInfo]:
         """The registered ones, by name. It never waits: `timeout` lets it stand in for a `Router`."""
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         with self._host.lock:
-            return sorted(map(self._lineup.describe, self._ledger.accounts.values()), key=lambda worker: worker.name)
+            return sorted(map(self._lineup.describe, self._ledger.loads.values()), key=lambda worker: worker.name)
 
     async def workers_async(self, timeout: float | None = 10) -> list[WorkerInfo]:
         await self._host.driver.sleep_async(0)
@@ -129,7 +129,7 @@ class Coordinator(Intake):
             return receipt
 
     def _beat(self) -> None:
-        is_holding_back = self._host.durable and self._host.journal.error  # so a worker may never have got its work
+        is_holding_back = self._host.durable and self._host.log_writer.error  # so a worker may never have got its work
         for peer, probe in () if is_holding_back else self._watchdog.beat():
             self._switchboard.hint(peer, member_of(probe.registration), probe)
         self._succession.beat()
@@ -137,14 +137,14 @@ class Coordinator(Intake):
         if self._caches is not None:
             self._caches.ask_again()
 
-    def _probe(self, account: Account) -> None:
+    def _probe(self, account: WorkerLoad) -> None:
         probe = Probe("worker", account.key, self._watchdog.beats, self._lineup.superseded.get(account, ""))
         self._switchboard.hint(account.worker.data.peer, member_of(account.key), probe)
 
     def _hear(self, hint: Message, now: float) -> None:
         if isinstance(hint, ListWorkers):
             self._switchboard.hint(hint.sender, hint.router, WorkerList(hint.serial, tuple(self.workers())))
-        elif isinstance(hint, Pulse | CacheNews) and (account := self._ledger.accounts.get(hint.worker)):
+        elif isinstance(hint, Pulse | CacheNews) and (account := self._ledger.loads.get(hint.worker)):
             if self._caches is not None:
                 self._caches.hear(hint)
             if isinstance(hint, Pulse):

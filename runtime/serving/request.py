@@ -8,24 +8,25 @@ from typing import TYPE_CHECKING, Any, Self
 
 from msgspec.structs import replace
 
+from ...events.errors import KvratchetError
 from ...events.event import Failure
 from ...events.text import loggable
-from ...fsm.request import hops
-from ...fsm.request.request import DONE, QUEUED, REQUEST, STREAMING, UNFINISHED, Progress
-from ...fsm.router.booking import BOOKING, UNANSWERED
-from ...fsm.router.protocol import Abandon, Complete, Delivered, Outcome, Release
+from ...fsm.serving import room_args
+from ...fsm.serving.request import DONE, QUEUED, REQUEST, STREAMING, UNFINISHED, RequestView
+from ...fsm.serving.router_protocol import Abandon, Complete, Delivered, Outcome, Release
+from ...fsm.serving.router_request import ROUTER_REQUEST, UNANSWERED
+from ...fsm.serving.worker_protocol import WORKER_ERROR, Endpoint, Role, Task
 from ...fsm.table import FAILED, Entity
-from ...fsm.worker.protocol import WORKER_ERROR, Endpoint, Role, Task
-from ..handles.checks import attached_bytes, check_role
-from ..hosting.host import Host
+from ..core.host import Host
+from ..handles.validation import check_bytes, check_role
 
 if TYPE_CHECKING:
-    from .intake import Intake
+    from .submitter import Intake
 
 _DELIVERED, _NO_TASK = Delivered(), Task()
 
 
-class RequestError(Exception):
+class RequestError(KvratchetError):
     def __init__(self, request: str, failure: Failure) -> None:
         super().__init__(request, failure)
         self.failure = failure
@@ -46,7 +47,7 @@ class Receipt:
     @property
     def outcome(self) -> Outcome | None:
         """`applied`, `repeat` if there was nothing left for it to do, or `unknown`. None until the answer comes."""
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         return self._outcome
 
     def wait(self, timeout: float | None = None) -> Outcome:
@@ -74,7 +75,7 @@ class Attempt:
 
     __slots__ = ("_endpoints", "_intake", "_key", "_request", "number")
 
-    def __init__(self, request: "Request", key: str, progress: Progress) -> None:
+    def __init__(self, request: "Request", key: str, progress: RequestView) -> None:
         self.number = progress.attempts - 1
         self._request = request
         self._intake = request._intake
@@ -93,12 +94,12 @@ class Attempt:
 
     def sender_args(self, role: Role) -> dict[str, Any] | None:
         """For `Node.sender` on that role's worker, as plain JSON. None if it has nothing to send."""
-        return hops.sender_args(self._key, self._request.id, role) if check_role(role) in self.workers else None
+        return room_args.sender_args(self._key, self._request.id, role) if check_role(role) in self.workers else None
 
     def receiver_args(self, role: Role) -> dict[str, Any] | None:
         pairs = zip(self._endpoints, self._endpoints[1:], strict=False)
         origin = next((earlier.source for earlier, later in pairs if later.role == role), None)
-        return hops.receiver_args(self._key, self._request.id, check_role(role), origin)
+        return room_args.receiver_args(self._key, self._request.id, check_role(role), origin)
 
     def release(self, role: Role, *, tokens: bool = True, kv: bool = True) -> Receipt:
         """Frees that role's reservation, or one half of it. Whatever is left goes when the attempt ends."""
@@ -111,7 +112,7 @@ class Attempt:
         return self._intake._deliver(self._request, self._key, _DELIVERED)
 
     def finish(self, result: bytes = b"") -> Receipt:
-        complete = Complete(attached_bytes(result, "result"))
+        complete = Complete(check_bytes(result, "result"))
         self._request._finished = True
         return self._intake._deliver(self._request, self._key, complete)
 
@@ -146,7 +147,7 @@ class Request:
     @property
     def state(self) -> str:
         """`queued`, `running`, `backing_off`, `streaming`, `done` or `failed`."""
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         state = self._entity.state
         return QUEUED if state in UNANSWERED else state
 
@@ -232,14 +233,14 @@ class Request:
         self._checked(in_time, timeout)
         return None
 
-    def _answering(self, progress: Progress) -> Attempt:
+    def _answering(self, progress: RequestView) -> Attempt:
         assert progress.attempt is not None
         return Attempt(self, progress.attempt, progress)
 
-    def _checked(self, in_time: bool, timeout: float | None) -> Progress:
+    def _checked(self, in_time: bool, timeout: float | None) -> RequestView:
         entity = self._entity
         if not in_time:
-            machine = BOOKING if entity.state in UNANSWERED else REQUEST
+            machine = ROUTER_REQUEST if entity.state in UNANSWERED else REQUEST
             waits_for = f"{machine.states[entity.state].waits_for}{self._intake._silence()}"
             raise TimeoutError(f"request {self.id} is still {self.state} after {timeout} s, and waits for {waits_for}")
         if self.ended_at is not None:

@@ -12,19 +12,19 @@ from ...events.event import Message
 from ...events.peers import check_name
 from ...events.text import loggable
 from ...events.tiers import TIERS, Tier
-from ...fsm.router.protocol import Outcome
+from ...fsm.serving.assignment import ASSIGNMENT, UNFINISHED, AssignmentData
+from ...fsm.serving.registration import ACTIVE, REGISTRATION, Change
+from ...fsm.serving.router_protocol import Outcome
+from ...fsm.serving.unlogged_messages import COORDINATOR_KEY, CacheNews, CacheWanted, Probe, Pulse
+from ...fsm.serving.worker_protocol import Device, Endpoint, Role, RoomSource, WorkerStatus
 from ...fsm.table import NEW, Entity
-from ...fsm.worker.assignment import ASSIGNMENT, UNFINISHED, Duty
-from ...fsm.worker.hints import COORDINATOR, CacheNews, CacheWanted, Probe, Pulse
-from ...fsm.worker.protocol import Condition, Device, Endpoint, Origin, Role
-from ...fsm.worker.registration import ACTIVE, REGISTRATION, Change
 from ...transports.address import split_address
 from ..handles.changes import Changes
-from ..handles.checks import check_role, checked_hashes, id_text, whole_number
+from ..handles.validation import check_hashes, check_id, check_int, check_role
 from ..node import Node, host_of
 from .assignment import Assignment
 from .cache_reports import MAX_REPORTED_BLOCKS, CacheReporter
-from .member import Member
+from .client import Member
 from .name_clashes import report_clash
 
 QUARANTINE_SHARE = 0.5
@@ -59,20 +59,20 @@ class Worker(Member):
         self._host = host_of(node)
         place = node._desk.place
         instance = node.name if instance is None else check_name(instance, "an instance")
-        id = place.rank if endpoint_id is None else whole_number(endpoint_id, "endpoint_id")
+        id = place.rank if endpoint_id is None else check_int(endpoint_id, "endpoint_id")
         self.endpoint = Endpoint(
             name=instance if endpoint_id is None and place.world_size == 1 else f"{instance}:{id}",
             role=check_role(role),
             instance=instance,
-            source=Origin(node._leader or node.peer, place.group if place.groups > 1 else None),
+            source=RoomSource(node._leader or node.peer, place.group if place.groups > 1 else None),
             id=id,
             headless=place.rank != place.ranks_of(place.group)[0] if headless is None else bool(headless),
-            followers=place.world_size - place.groups if followers is None else whole_number(followers, "followers"),
-            host=split_address(node.address)[0] if host is None else id_text(host, "host"),
+            followers=place.world_size - place.groups if followers is None else check_int(followers, "followers"),
+            host=split_address(node.address)[0] if host is None else check_id(host, "host"),
             port=_port(port, "port"),
             management_port=_port(management_port, "management_port"),
-            max_requests=None if max_requests is None else whole_number(max_requests, "max_requests", 1),
-            block_tokens=None if block_tokens is None else whole_number(block_tokens, "block_tokens", 1),
+            max_requests=None if max_requests is None else check_int(max_requests, "max_requests", 1),
+            block_tokens=None if block_tokens is None else check_int(block_tokens, "block_tokens", 1),
         )
         self._desk = node._desk
         self._changes: Changes[Assignment] = Changes(self._host)
@@ -84,7 +84,7 @@ class Worker(Member):
         own_devices: tuple[Device, ...] = ()
         for device in devices:
             own_devices = _with_device(own_devices, device)
-        condition = Condition(1, bool(started), devices=own_devices)
+        condition = WorkerStatus(1, bool(started), devices=own_devices)
         with self._host.lock:
             others = (other.endpoint for other in self._host.on_close if isinstance(other, Worker))
             if any(other.name == self.endpoint.name and other.role == role for other in others):
@@ -115,8 +115,8 @@ class Worker(Member):
             raise ValueError(f"tier is one of {', '.join(TIERS)}, not {tier!r}")
         if self.endpoint.block_tokens is None:
             raise ValueError("a worker that reports its cache needs block_tokens=")
-        stored = checked_hashes(stored, "stored", MAX_REPORTED_BLOCKS)
-        evicted = checked_hashes(evicted, "evicted", MAX_REPORTED_BLOCKS)
+        stored = check_hashes(stored, "stored", MAX_REPORTED_BLOCKS)
+        evicted = check_hashes(evicted, "evicted", MAX_REPORTED_BLOCKS)
         with self._host.lock:
             if self._host.is_running():
                 self._cache.report(tier, stored, evicted)
@@ -127,7 +127,7 @@ class Worker(Member):
     @property
     def stopped(self) -> bool:
         """It has been closed, or has finished draining."""
-        self._host.driver.polled()
+        self._host.driver.note_poll()
         with self._host.lock:
             return self._registration.state not in ACTIVE
 
@@ -160,7 +160,7 @@ class Worker(Member):
             return "applied" if self._change(devices=_with_device(self.devices, device)) else "repeat"
 
     def remove_device(self, id: int) -> Outcome:
-        id = whole_number(id, "a device's id")
+        id = check_int(id, "a device's id")
         with self._host.lock:
             return "applied" if self._change(devices=tuple(d for d in self.devices if d.id != id)) else "unknown"
 
@@ -180,7 +180,7 @@ class Worker(Member):
     def _check_health(self) -> None:
         with self._host.lock:
             trouble = self._trouble
-            if trouble is None and (self._host.journal.error or self._host.deposed):
+            if trouble is None and (self._host.log_writer.error or self._host.deposed):
                 trouble = "its log cannot be written"
             if trouble is None and (pool := self._desk.pool_quarantined_beyond(QUARANTINE_SHARE)):
                 trouble = f"over {QUARANTINE_SHARE:.0%} of pool {pool.name!r} is in quarantine"
@@ -195,7 +195,7 @@ class Worker(Member):
 
     def _tell_coordinator(self, hint: CacheNews | Pulse) -> None:
         data = self._registration.data
-        self._switchboard.hint(data.coordinator or data.address, COORDINATOR, hint)
+        self._switchboard.hint(data.coordinator or data.address, COORDINATOR_KEY, hint)
 
     def _hear(self, hint: Message, now: float) -> None:
         key = self._registration.key
@@ -210,7 +210,7 @@ class Worker(Member):
                 Pulse(key, hint.beat, self._steps, waiting, self._changes.has_any(), self._cache.serial)
             )
 
-    def _assignment_changed(self, before: Entity[Duty], after: Entity[Duty]) -> None:
+    def _assignment_changed(self, before: Entity[AssignmentData], after: Entity[AssignmentData]) -> None:
         if before.state == NEW:
             assign = after.data.assign
             if assign is not None and assign.worker == self._registration.key:
@@ -225,7 +225,7 @@ class Worker(Member):
 
 
 def _port(port: int | None, what: str) -> int | None:
-    if port is not None and whole_number(port, what, 1) > 65_535:
+    if port is not None and check_int(port, what, 1) > 65_535:
         raise ValueError(f"{what} must be from 1 to 65535, not {port}")
     return port and int(port)
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from ...fsm.room.protocol import Destination, Want
-from ...fsm.room.sending import Chunk
+from ...fsm.room.protocol import BlockRange, Destination
+from ...fsm.room.sender_data import Chunk
 from ...fsm.room.sharding import heads_held
 from ...fsm.room.status import Status
 from ...runtime.rooms.room import Indices, Receiver, Room, Sender
@@ -32,12 +32,12 @@ class AuditedRoom(Room):
         """By rank, the rooms that its bytes went to or came from."""
 
     def poll(self) -> Status:
-        self.driver.polled()
+        self.driver.note_poll()
         return self._status
 
     @property
     def releasable(self) -> bool:
-        self.driver.polled()
+        self.driver.note_poll()
         return self._releasable
 
     def cell(self, pool: int, layer: int, block: int) -> Cell | None:
@@ -90,7 +90,7 @@ class AuditedReceiver(AuditedRoom, Receiver):
     wants_all = False
     """Its owner has not said that it wants only a part."""
 
-    def _grant(self, indices: Indices, wants: tuple[Want, ...]) -> Destination:
+    def _grant(self, indices: Indices, wants: tuple[BlockRange, ...]) -> Destination:
         world = self.driver.world
         for pool, blocks in zip(self._pools, indices, strict=True) if world._inspects_steps else ():
             world._auditor.freed(self._desk.held.values(), pool, blocks, f"given to {self._key}")

@@ -10,13 +10,13 @@ from typing import NamedTuple, cast
 
 from msgspec.structs import asdict
 
-from ...events.log import LogError
+from ...events.log.store import LogError
 from ...events.tiers import Tier
 from ...fsm.cache.sizing import Sizes
-from ...fsm.worker.protocol import Role, Task
+from ...fsm.serving.worker_protocol import Role, Task
 from ...runtime import Assignment, CacheWorker, Lease, Node, TieredCache, Worker
 from ...runtime.cache.block_cache import BlockCache
-from ...transports.memory import Unbacked
+from ...transports.memory import SizeOnlyPool
 from ..driver import SimNode
 from .batch import Batch, Limits, Sequence
 from .timing import StepWork, Timing
@@ -44,7 +44,7 @@ class Setup:
     limits: Limits
     timing: Timing
     kv_bytes_per_token: int
-    embeddings: Unbacked | None = None
+    embeddings: SizeOnlyPool | None = None
     """If there are encode workers: a pool as large as the largest of theirs."""
     tiers: Sizes | None = None
     witness: Witness = Witness()  # noqa: RUF009
@@ -101,8 +101,8 @@ class ModelledEngine:
 
     # What differs by role
 
-    def _pool_to_register(self) -> tuple[str, Unbacked]:
-        return "kv", Unbacked(self.limits.blocks, self.limits.block_tokens * self._setup.kv_bytes_per_token)
+    def _pool_to_register(self) -> tuple[str, SizeOnlyPool]:
+        return "kv", SizeOnlyPool(self.limits.blocks, self.limits.block_tokens * self._setup.kv_bytes_per_token)
 
     def _waits_here(self, sequence: Sequence) -> bool:
         """For blocks or a seat, and not for another worker."""

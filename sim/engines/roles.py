@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from ...fsm.worker.protocol import Role, Task
+from ...fsm.serving.worker_protocol import Role, Task
 from ...runtime import Assignment, BlockAllocator, Node, Status
-from ...transports.memory import Unbacked
+from ...transports.memory import SizeOnlyPool
 from .batch import Sequence
 from .modelled import ModelledEngine, Setup
 
@@ -58,7 +58,7 @@ class EncodeEngine(_SendingEngine):
     def tokens_held(task: Task | Assignment) -> int:
         return task.image_tokens
 
-    def _pool_to_register(self) -> tuple[str, Unbacked]:
+    def _pool_to_register(self) -> tuple[str, SizeOnlyPool]:
         assert self._setup.embeddings is not None
         return "embeddings", self._setup.embeddings
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ...events.peers import rank_name
 from ...fsm.peer.liveness import Timeouts
 from ...fsm.room.protocol import Deadlines
-from ...fsm.worker.protocol import Role
+from ...fsm.serving.worker_protocol import Role
 from ...transports.plugin import Fences
 from ..engines import Timing
 from ..faults import (

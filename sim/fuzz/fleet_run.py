@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ...runtime import Coordinator, Node, WorkerInfo
-from ..audit.leftovers import is_alive
+from ..audit.liveness import is_alive
 from ..planning.scenario import COORDINATOR
 from ..world import World
 from .fleets import Fleet, Order, Post

@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ...fsm.request.policies import POLICIES
-from ...fsm.worker.protocol import Role
+from ...fsm.serving.policies import POLICIES
+from ...fsm.serving.worker_protocol import Role
 from ..planning.scenario import COORDINATOR
 
 BUSY_S = 3.0

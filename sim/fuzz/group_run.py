@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from ...events.log import LogError
+from ...events.log.store import LogError
 from ...runtime import BarrierError, Node, WorkerError, WorkerGroup, serve_commands
 from ...runtime.groups.rank import Commands
 from ..faults import Hang, HoldGil, Pause

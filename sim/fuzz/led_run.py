@@ -51,7 +51,7 @@ class LedRun(ABC, Generic[Setup, Item]):
 
     def _fork(self, node: Node, loop: Callable[[Node], object]) -> None:
         assert isinstance(node, SimNode)
-        node.driver.run_work(partial(node.run_loop, loop))
+        node.driver.run_effect_handler(partial(node.run_loop, loop))
 
     def _play(self, leader: Callable[[Node], object], follower: Callable[[Node], object] | None = None) -> None:
         """Runs one more loop on the leader to its end, and perhaps one on each follower."""

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from msgspec import Raw
 
-from ...events.reading import UNDECODED_EVENTS, read_stream
+from ...events.log.reading import UNDECODED_EVENTS, read_stream
 from ...events.record import APPLIED, Record
-from ...fsm.builtin import BUILT_IN
 from ...fsm.engine import Engine
-from ...runtime.hosting.snapshots import Rebuilt
+from ...runtime.core.recovery import Recovery
+from ...runtime.services import BUILT_IN
 from ..world import World
 
 Edge = tuple[str, str, str, str]
@@ -30,21 +30,21 @@ def check_logs(world: World, edges: set[Edge]) -> None:
             if (record.reason or "").startswith("raised"):
                 world._auditor.report("stray_event", stream, record.key, f"record {record.seq} {record.reason}")
             if record.verdict == APPLIED:
-                event = engine.populations[record.machine].machine.codec.decode(record.event)
+                event = engine.stores[record.machine].machine.codec.decode(record.event)
                 edges.add((record.machine, record.before, type(event).__name__, record.after))
         for kind, why in (*_differences(world, stream, engine), *_words_of_the_deposed(world, records)):
             world._auditor.report(kind, stream, stream, why)
 
 
 def _differences(world: World, stream: str, replayed: Engine) -> Iterator[tuple[str, str]]:
-    for machine, live in world.node(stream)._host.engine.populations.items():
-        again = replayed.populations[machine]
+    for machine, live in world.node(stream)._host.engine.stores.items():
+        again = replayed.stores[machine]
         if (again.open, again.tombstones) != (live.open, live.tombstones):
             yield "replay", f"replaying {machine} does not give the live state"
     for seq in (disk := world._disks.of(stream)).snapshots(stream):
-        rebuilt, resumed = Rebuilt(), Engine(stream, BUILT_IN)
+        rebuilt, resumed = Recovery(), Engine(stream, BUILT_IN)
         rebuilt.begin(resumed, disk, stream, until=seq)
-        rebuilt.go_on(resumed, disk, stream)
+        rebuilt.replay_tail(resumed, disk, stream)
         if rebuilt.snapshot is None or rebuilt.snapshot.seq != seq or _contents(resumed) != _contents(replayed):
             yield "replay", f"the snapshot at {seq} and its tail differ from a replay"
 
@@ -66,4 +66,4 @@ def _words_of_the_deposed(world: World, records: list[Record[Raw]]) -> Iterator[
 
 
 def _contents(engine: Engine) -> list[object]:
-    return [population.contents() for population in engine.populations.values()]
+    return [population.contents() for population in engine.stores.values()]

@@ -11,13 +11,13 @@ from itertools import permutations
 from msgspec.structs import asdict, replace
 
 from ...events.peers import name_of
-from ...fsm.builtin import BUILT_IN
 from ...fsm.compiler import BUILT_IN_EVENTS, moves
 from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.sender import SENDER
 from ...fsm.table import STAY, Expired
 from ...runtime import Node, Status
-from ..audit.auditor import Violation
+from ...runtime.services import BUILT_IN
+from ..audit.safety import Violation
 from ..planning.cluster import Cluster
 from ..planning.scenario import COORDINATOR
 from ..traces.trace import Arrival, Trace

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from ...events.log import LogError
-from ...fsm.worker.protocol import ROLES
+from ...events.log.store import LogError
+from ...fsm.serving.worker_protocol import ROLES
 from ...runtime import (
     Assignment,
     Attempt,

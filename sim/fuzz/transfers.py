@@ -9,7 +9,7 @@ from typing import cast
 
 import numpy as np
 
-from ...events.log import LogError
+from ...events.log.store import LogError
 from ...events.peers import name_of
 from ...fsm.room.status import SETTLED
 from ...runtime import Agreement, BlockAllocator, Node, Pool, Receiver, Room, RoomExistsError, Sender, Shard, Status

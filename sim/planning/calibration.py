@@ -15,7 +15,7 @@ from msgspec.structs import asdict
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from ...fsm.request.policies import Candidate, Demand
+from ...fsm.serving.policies import Candidate, Demand
 from ..engines.timing import DEFAULT_TIMING, Timing
 from ..figures import statistic
 from ..inputs import InputError

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ...events.event import Failure
-from ...events.log import LogError
+from ...events.log.store import LogError
 from ...events.tiers import TIERS, Tier
-from ...fsm.request.reservation import PATCH_PIXELS
+from ...fsm.serving.reservation import PATCH_PIXELS
 from ...runtime import Assignment, Coordinator, Node, Request
-from ...runtime.handles.checks import MAX_BLOCK_HASHES
+from ...runtime.handles.validation import MAX_BLOCK_HASHES
 from ..engines import Witness
 from ..traces.trace import Trace
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
 
-from ...fsm.request.policies import POLICIES, Candidate, Demand, Policy
+from ...analysis.replay import Outcomes, outcomes_of
+from ...fsm.serving.policies import POLICIES, Candidate, Demand, Policy
 from ...runtime import Coordinator, Node, kv_affinity
-from ...transports.memory import Unbacked
-from ..audit.auditor import Violation
+from ...transports.memory import SizeOnlyPool
+from ..audit.safety import Violation
 from ..engines import ENGINES, Limits, ModelledEngine, Setup, StepWork
 from ..faults import Crash, Shutdown
 from ..inputs import File
-from ..logs.replay import Outcomes, outcomes_of
 from ..traces.reader import obstacles
 from ..traces.trace import Trace
 from ..world import World
@@ -118,7 +118,7 @@ class Cluster:
             Limits(pool.blocks, model.block_tokens, pool.max_batch_tokens, pool.max_sequences),
             group.timing,
             model.kv_bytes_per_token,
-            Unbacked(embedding_blocks, embedding_bytes) if embedding_blocks else None,
+            SizeOnlyPool(embedding_blocks, embedding_bytes) if embedding_blocks else None,
             scenario.cache and scenario.cache.sizes(),
             self.clients,
         )

@@ -8,9 +8,9 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ...fsm.cache.sizing import RankPool, Sizes
-from ...fsm.request.ledger import KV_WEIGHTS
-from ...fsm.request.policies import CACHE_CREDIT, CONTENTION, DISK_SHARE, HOST_SHARE
-from ...fsm.worker.protocol import ROLES, Role
+from ...fsm.serving.load_tracker import KV_WEIGHTS
+from ...fsm.serving.policies import CACHE_CREDIT, CONTENTION, DISK_SHARE, HOST_SHARE
+from ...fsm.serving.worker_protocol import ROLES, Role
 from ...transports.plugin import Fences
 from ..engines.timing import DEFAULT_TIMING, Timing
 from ..faults import Fault, FaultPlan

@@ -11,8 +11,9 @@ import msgspec
 from msgspec import inspect
 from msgspec.structs import replace
 
+from ...events.errors import KvratchetError
 from ...fsm.cache.sizing import RankPool
-from ...fsm.worker.protocol import ROLES
+from ...fsm.serving.worker_protocol import ROLES
 from ..faults import Crash, DamageDisk, Hang, HoldGil, Pause, Shutdown
 from ..inputs import File, InputError, read_settings, suggestion
 from .roofline import GPUS, blocks_that_fit, estimate_timing, read_architecture
@@ -22,7 +23,7 @@ Keys = list[str | int]
 """The way from the top of the file to a value."""
 
 
-class _MistakeError(Exception):
+class _MistakeError(KvratchetError):
     def __init__(self, where: Keys, cause: str) -> None:
         self.where, self.cause = where, cause
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec.structs import replace
 from tqdm import tqdm
 
-from ...fsm.request.policies import POLICIES, Policy
-from ...fsm.worker.protocol import ROLES
+from ...fsm.serving.policies import POLICIES, Policy
+from ...fsm.serving.worker_protocol import ROLES
 from ..figures import STATISTICS
 from ..traces.reader import obstacles
 from ..traces.trace import Trace

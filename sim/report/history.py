@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...events.event import TAG_FIELD
-from ...events.log import DamagedLogError, LogStore
+from ...events.log.reading import Stored
+from ...events.log.store import DamagedLogError, LogStore
 from ...events.peers import name_of
-from ...events.reading import Stored
 from ...events.record import APPLIED
-from ...fsm.request.request import REQUEST
 from ...fsm.room.hold import HOLD
 from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.sender import SENDER
+from ...fsm.serving.request import REQUEST
 from ...fsm.table import NEW
 from ..traces.retention import Dropped, dropped_from, kept_records
 

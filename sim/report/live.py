@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from ...events.event import TAG_FIELD
-from ...events.log import LogStore
+from ...events.log.reading import Stored
+from ...events.log.store import LogStore
 from ...events.peers import name_of
-from ...events.reading import Stored
 from ...fsm.peer.machine import PEER, SUSPECT
-from ...fsm.request.request import BACKING_OFF, DONE, QUEUED, REQUEST, RUNNING, STREAMING
 from ...fsm.room.hold import DRAINING, FENCING, HELD, HOLD, QUARANTINED
+from ...fsm.serving.request import BACKING_OFF, DONE, QUEUED, REQUEST, RUNNING, STREAMING
 from ...fsm.table import FAILED
 from ..figures import distribution
 from ..planning.targets import Targets, good_requests, latencies, misses

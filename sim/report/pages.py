@@ -8,11 +8,11 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from ...events.log import LogStore
-from ...events.stores import open_log
+from ...analysis.story import tell
+from ...events.log.locations import open_log
+from ...events.log.store import LogStore
 from ..figures import figure_text
 from ..inputs import File
-from ..logs.story import tell
 from ..planning.cluster import Run
 from ..planning.summary import latencies_of
 from ..planning.sweeping import columns_of, shape_of, verdicts

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from ...events.event import Event
-from ...events.log import Batch
-from ...events.reading import UNDECODED_EVENTS
+from ...events.log.reading import UNDECODED_EVENTS
+from ...events.log.store import RecordBatch
 from ...events.record import APPLIED
-from ...fsm.builtin import BUILT_IN
 from ...fsm.engine import Engine
 from ...fsm.machine import Machine
 from ...fsm.table import NEW, Crashed, Entity, Expired, Fail, Restarted, WorkFailed
-from ..audit.ratchet import broken_rule
+from ...runtime.services import BUILT_IN
+from ..audit.monotonicity import broken_rule
 from . import event_strategies
 
 _KEYS = st.sampled_from(["a", "b"])
@@ -38,7 +38,7 @@ def core_rules_test(
     machines that its reactions submit to.
     """
     machines = list({m.name: m for m in (*BUILT_IN, *others, machine)}.values())
-    blank = machine.blank, repr(machine.blank)
+    blank = machine.initial_data, repr(machine.initial_data)
     any_event = event_strategies.events(machine) if events is None else events
 
     # Old versions of Hypothesis parse the source of a lambda at every step, which takes most of the time.
@@ -53,7 +53,7 @@ def core_rules_test(
             super().__init__()
             self.now = 0.0
             self.restarts = 0
-            self.log: list[Batch] = []
+            self.log: list[RecordBatch] = []
             self.live = self._watched(Engine("node#0", machines))
             self.replayed = Engine("replay", machines)
             self.broken: list[str] = []
@@ -100,10 +100,10 @@ def core_rules_test(
                 )
             assert not self.broken, self.broken[0]
             if records:
-                self.log.append(Batch.of("node", records))
+                self.log.append(RecordBatch.of("node", records))
                 self._replay(self.log[-1], self.replayed)
-                for name, live in self.live.populations.items():
-                    again = self.replayed.populations[name]
+                for name, live in self.live.stores.items():
+                    again = self.replayed.stores[name]
                     assert (live.open, live.tombstones) == (again.open, again.tombstones), (
                         f"replaying {name} gives {again.open | again.tombstones}, not the live"
                         f" {live.open | live.tombstones}: is an apply impure?"
@@ -123,7 +123,7 @@ def core_rules_test(
             engine.watch(machine, check)
             return engine
 
-        def _replay(self, batch: Batch, engine: Engine) -> None:
+        def _replay(self, batch: RecordBatch, engine: Engine) -> None:
             for record, mismatch in engine.replay(UNDECODED_EVENTS.decode(batch.payload)):
                 assert mismatch is None, f"record {record.seq} does not replay: {mismatch}; is a guard impure?"
 

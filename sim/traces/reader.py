@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...events.stores import shown
+from ...events.log.locations import shown
 from ..inputs import File, InputError, open_text
 from .cells import AMBIGUOUS, Cells, is_missing
 from .formats import FORMATS, REQUIRED, Format, mapped_format

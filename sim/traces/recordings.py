@@ -10,10 +10,10 @@ from typing import Annotated, Any
 import msgspec
 
 from ...events.event import TAG_FIELD
-from ...events.reading import Stored
+from ...events.log.locations import is_url, open_log
+from ...events.log.reading import Stored
 from ...events.record import APPLIED
-from ...events.stores import is_url, open_log
-from ...fsm.worker.protocol import Task
+from ...fsm.serving.worker_protocol import Task
 from ..inputs import File, InputError
 from .retention import dropped_from, kept_records, requests_text
 from .trace import MAX_TOKENS, Arrival, Trace

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ...events.log import DamagedLogError, LogStore
-from ...events.reading import EVENTS_AS_DICTS, UNDECODED_EVENTS, Stored, read_stream
+from ...events.log.reading import EVENTS_AS_DICTS, UNDECODED_EVENTS, Stored, read_stream
+from ...events.log.snapshot import Snapshot, read_snapshot
+from ...events.log.store import DamagedLogError, LogStore
 from ...events.record import APPLIED
-from ...events.snapshot import Snapshot, read_snapshot
-from ...fsm.request.request import REQUEST
+from ...fsm.serving.request import REQUEST
+from ...fsm.serving.worker import WORKER, WorkerData
 from ...fsm.table import NEW, Entity
-from ...fsm.worker.worker import WORKER, Worker
 
 
 class Dropped(NamedTuple):
@@ -29,7 +29,7 @@ class Dropped(NamedTuple):
 
 def dropped_from(store: LogStore) -> dict[str, Dropped]:
     """Returns what was dropped, for each stream that lacks its start."""
-    forgotten = {stream: store.forgotten(stream) for stream in store.streams()}
+    forgotten = {stream: store.truncated_through(stream) for stream in store.streams()}
     return {stream: _dropped(store, stream, records) for stream, records in forgotten.items() if records}
 
 
@@ -91,5 +91,7 @@ def _requests_so_far(snapshot: Snapshot) -> int:
 def _block_sizes(snapshot: Snapshot) -> set[int]:
     section = snapshot.machines.get(WORKER.name)
     chunks: list[Any] = section.open if section else []
-    workers = (worker.data for chunk in chunks for worker in msgspec.msgpack.decode(chunk, type=list[Entity[Worker]]))
+    workers = (
+        worker.data for chunk in chunks for worker in msgspec.msgpack.decode(chunk, type=list[Entity[WorkerData]])
+    )
     return {worker.endpoint.block_tokens for worker in workers if worker.endpoint and worker.endpoint.block_tokens}

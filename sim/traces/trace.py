@@ -11,6 +11,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from ...events.errors import KvratchetError
+
 MAX_TOKENS = 100_000_000
 MAX_REQUESTS = 100_000_000
 MAX_HASHES = 1_000_000_000
@@ -27,7 +29,7 @@ _COLUMNS = {
 }
 
 
-class TooLongError(ValueError):
+class TooLongError(KvratchetError, ValueError):
     """A trace has too many requests or hashes. The arguments are the line that exceeded the limit, and the message."""
 
 

@@ -10,9 +10,9 @@ from helpers import ROOT, kvratchet
 from lamp import LAMP, Installed
 
 from kvratchet.events import read_log
-from kvratchet.events.log import Batch
-from kvratchet.fsm.builtin import BUILT_IN
+from kvratchet.events.log.store import RecordBatch
 from kvratchet.runtime import Node
+from kvratchet.runtime.services import BUILT_IN
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def test_replay_exits_1_for_an_altered_batch(run, tmp_path, mend_checksum, compl
         row, *fields, checksum, topics, payload = db.execute("SELECT rowid, * FROM batches LIMIT 1 OFFSET 5").fetchone()
         records = msgspec.msgpack.decode(payload)
         records[0][7] = "elsewhere"
-        altered = Batch(*fields, msgspec.msgpack.encode(records), topics)
+        altered = RecordBatch(*fields, msgspec.msgpack.encode(records), topics)
         checksum = altered.checksum() if mend_checksum else checksum
         db.execute("UPDATE batches SET payload = ?, checksum = ? WHERE rowid = ?", (altered.payload, checksum, row))
     result = kvratchet("replay", path, "--json")

@@ -10,8 +10,8 @@ import pytest
 
 from kvratchet.cli.main import main
 from kvratchet.events import LogError, read_log
-from kvratchet.events.snapshot import read_snapshot
-from kvratchet.events.sqlite_log import SqliteLog
+from kvratchet.events.log.snapshot import read_snapshot
+from kvratchet.events.log.sqlite_log import SqliteLog
 from kvratchet.runtime import Coordinator, Node
 from kvratchet.sim.engines import Timing
 from kvratchet.sim.planning import read_trace

@@ -16,12 +16,12 @@ from helpers import eventually, free_address
 from lamp import LAMP, Heat, Installed, Removed, SwitchedOn
 from stage import Side
 
+from kvratchet.analysis.story import tell
 from kvratchet.cli.main import main
 from kvratchet.events import read_log
-from kvratchet.events.sqlite_log import SqliteLog
+from kvratchet.events.log.sqlite_log import SqliteLog
 from kvratchet.runtime import Coordinator, Node, Router, Worker
 from kvratchet.sim import Crash, World
-from kvratchet.sim.logs.story import tell
 
 
 @pytest.fixture
@@ -181,7 +181,7 @@ def served(tmp_path_factory):
 def test_the_index_leaves_nothing_out_of_a_story(served, key, monkeypatch):
     with closing(SqliteLog(served, "read")) as store:
         indexed = tell(key, [store]).records
-        monkeypatch.setattr("kvratchet.events.sql_log._MAX_TOPICS", 0)
+        monkeypatch.setattr("kvratchet.events.log.sql_log._MAX_TOPICS", 0)
         assert indexed and indexed == tell(key, [store]).records
 
 

@@ -13,7 +13,7 @@ from remote import Remote
 from servers import Etcd
 
 from kvratchet.runtime import BarrierLeader, BarrierMember, Coordinator, Node, Router, Timeouts, TransferError, Worker
-from kvratchet.transports.discovery.gateway import Gateway
+from kvratchet.transports.discovery.etcd_client import EtcdClient
 
 # So that a test that waited for a re-send, and not for the name, would run out of time.
 TIMEOUTS = Timeouts(lease=2, resend=60)
@@ -98,7 +98,7 @@ def test_a_lease_that_ran_out_and_a_key_that_was_deleted_come_back(etcd, start):
 
 
 def test_a_watch_from_a_compacted_revision_catches_up(etcd, start, monkeypatch):
-    stream, cancelled = Gateway.stream, []
+    stream, cancelled = EtcdClient.stream, []
 
     def overtaken(gateway, *arguments):
         if not cancelled:
@@ -110,7 +110,7 @@ def test_a_watch_from_a_compacted_revision_catches_up(etcd, start, monkeypatch):
             cancelled.extend([line] * line.result.canceled)
             yield line
 
-    monkeypatch.setattr(Gateway, "stream", overtaken)
+    monkeypatch.setattr(EtcdClient, "stream", overtaken)
     watcher = start("watcher", etcd.url)
     assert eventually(lambda: watcher.discovered().get("p")) == "tcp://p:1" and cancelled
     start("later", etcd.url)

@@ -13,9 +13,10 @@ from remote import Remote
 from servers import Postgres
 from store_suite import StoreSuite, batch
 
-from kvratchet.events import LogError, postgres_session, read_log
-from kvratchet.events.log import DeposedError
-from kvratchet.events.stores import open_log
+from kvratchet.events import LogError, read_log
+from kvratchet.events.log import postgres_session
+from kvratchet.events.log.locations import open_log
+from kvratchet.events.log.store import DeposedError
 from kvratchet.fsm import NEW, NO_DEADLINE, Machine, State, edge
 from kvratchet.runtime import Node, Timeouts
 
@@ -195,7 +196,7 @@ def test_a_standby_that_retention_has_overtaken_starts_from_a_snapshot(url):
             leader.submit(LAMP, "last", Installed(1))
         leader.close()
         other.wait_leading(10)
-        assert other._host.engine.population(LAMP).contents() == leader._host.engine.population(LAMP).contents()
+        assert other._host.engine.store(LAMP).contents() == leader._host.engine.store(LAMP).contents()
 
 
 @pytest.mark.parametrize("records", [1, 3000], ids=["by its records", "by its snapshot"])

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from kvratchet.events import LogError
-from kvratchet.events.stores import open_log
+from kvratchet.events.log.locations import open_log
 
 
 @pytest.mark.parametrize(("asked", "used"), [("off", "on"), ("local", "on"), ("remote_apply", "remote_apply")])

@@ -8,11 +8,11 @@ from helpers import eventually
 from lamp import LAMP, Dimmed
 
 from kvratchet.events import LogError, Record, read_log
-from kvratchet.events.log import DeposedError
-from kvratchet.events.memory_log import MemoryLog
+from kvratchet.events.log.memory_log import MemoryLog
+from kvratchet.events.log.store import DeposedError
 from kvratchet.runtime import Node
-from kvratchet.runtime.hosting import journal as journal_module
-from kvratchet.runtime.hosting.journal import Journal
+from kvratchet.runtime.core import journal as journal_module
+from kvratchet.runtime.core.log_writer import LogWriter
 
 KIB = 1024
 PROMPT = Dimmed(1, ("x" * KIB,))
@@ -46,7 +46,7 @@ def waiting_bytes(journal):
 
 def test_a_disk_that_hangs_refuses_new_work_by_bytes_and_loses_nothing(tmp_path, monkeypatch):
     with Node("n", machines=[LAMP], log=tmp_path / "n.db") as node:
-        journal, wakes, taken = node._host.journal, threading.Event(), 0
+        journal, wakes, taken = node._host.log_writer, threading.Event(), 0
         append = journal.log.append
         monkeypatch.setattr(journal.log, "append", lambda batches: wakes.wait() and append(batches))
         monkeypatch.setattr(journal, "is_keeping_up", lambda: True, raising=False)
@@ -65,7 +65,7 @@ def test_a_disk_that_hangs_refuses_new_work_by_bytes_and_loses_nothing(tmp_path,
 
 def test_one_cascade_above_the_limit_refuses_nothing_and_is_stored_at_once(monkeypatch):
     monkeypatch.setattr(journal_module, "_MAX_BATCH_BYTES", 2 * KIB)
-    add(journal := Journal(log := Counting(), "a"), 1, count=100)
+    add(journal := LogWriter(log := Counting(), "a"), 1, count=100)
     assert journal.error is None and not journal.is_keeping_up()
     add(journal, 101)
     journal.store()
@@ -73,7 +73,7 @@ def test_one_cascade_above_the_limit_refuses_nothing_and_is_stored_at_once(monke
 
 
 def test_a_backlog_is_stored_in_parts():
-    journal = Journal(log := Counting(), "a")
+    journal = LogWriter(log := Counting(), "a")
     for seq in range(1, 11):
         add(journal, seq)
     journal.store()
@@ -81,7 +81,7 @@ def test_a_backlog_is_stored_in_parts():
 
 
 def test_work_under_way_cannot_grow_the_backlog_for_ever():
-    journal = Journal(log := Counting(), "a")
+    journal = LogWriter(log := Counting(), "a")
     log.fails = True
     for seq in range(1, 100):
         add(journal, seq)
@@ -96,7 +96,7 @@ def test_work_under_way_cannot_grow_the_backlog_for_ever():
 @pytest.mark.parametrize("awaited", [False, True])
 def test_a_burst_waits_for_a_log_that_works_and_is_not_refused(tmp_path, monkeypatch, awaited):
     def append_once_waited_for(batches):
-        eventually(lambda: host.journal in host.waits._waiters or host.closing or host.journal.error)
+        eventually(lambda: host.log_writer in host.waits._waiters or host.closing or host.log_writer.error)
         append(batches)
 
     async def burst():
@@ -104,8 +104,8 @@ def test_a_burst_waits_for_a_log_that_works_and_is_not_refused(tmp_path, monkeyp
             await node.submit_async(LAMP, "k", PROMPT) if awaited else node.submit(LAMP, "k", PROMPT)
 
     with Node("n", machines=[LAMP], log=tmp_path / "n.db") as node:
-        host, append = node._host, node._host.journal.log.append
-        monkeypatch.setattr(host.journal.log, "append", append_once_waited_for)
+        host, append = node._host, node._host.log_writer.log.append
+        monkeypatch.setattr(host.log_writer.log, "append", append_once_waited_for)
         node.subscribe(lambda _: None)
         anyio.run(burst)
     assert len(list(read_log(tmp_path / "n.db"))) == 100

@@ -11,15 +11,15 @@ from helpers import ROOT
 from lamp import LAMP, Lamp
 from stored_shapes import REQUIRED, stored_shapes
 
+from kvratchet.analysis.replay import outcomes_of, replay
+from kvratchet.analysis.story import tell
 from kvratchet.events import Event, read_log
-from kvratchet.events.sqlite_log import FORMAT_VERSION, SqliteLog
+from kvratchet.events.log.sqlite_log import FORMAT_VERSION, SqliteLog
 from kvratchet.fsm import NEW, NO_DEADLINE, Data, Machine, State, edge
-from kvratchet.fsm.builtin import BUILT_IN
 from kvratchet.fsm.engine import Engine
 from kvratchet.runtime import Node
-from kvratchet.runtime.hosting.snapshots import Rebuilt
-from kvratchet.sim.logs.replay import outcomes_of, replay
-from kvratchet.sim.logs.story import tell
+from kvratchet.runtime.core.recovery import Recovery
+from kvratchet.runtime.services import BUILT_IN
 
 FORMATS = [ROOT / f"tests/logs/format-{version}" for version in range(1, FORMAT_VERSION + 1)]
 LOGS = [(folder, *log) for folder in FORMATS for log in json.loads((folder / "expected.json").read_text()).items()]
@@ -37,7 +37,7 @@ def test_an_old_log_replays_and_its_snapshots_and_index_hold(folder, name, expec
     with closing(SqliteLog(path, "read")) as store:
         engines = [Engine(stream, (*BUILT_IN, LAMP)) for stream in store.streams()]
         for engine in engines:
-            (rebuilt := Rebuilt()).begin(engine, store, engine.node)
+            (rebuilt := Recovery()).begin(engine, store, engine.node)
             rebuilt.go_on(engine, store, engine.node)
             assert (rebuilt.snapshot is None) == (not store.snapshots(engine.node))
         assert outcomes_of(engines) == expected["outcomes"]
@@ -48,7 +48,7 @@ def test_an_old_log_replays_and_its_snapshots_and_index_hold(folder, name, expec
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 def test_a_node_goes_on_from_an_old_snapshot_of_a_users_machine(folder, tmp_path):
     with Node("n", machines=[LAMP], log=unpacked(folder, "lamps.db", tmp_path)) as node:
-        assert node._host.journal.log.forgotten("n") > 0
+        assert node._host.log_writer.log.truncated_through("n") > 0
         assert (node.get(LAMP, "first").data, node.get(LAMP, "gone").state) == (Lamp(7), "removed")
 
 

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from store_suite import StoreSuite, batch
 
 from kvratchet.events import LogError
-from kvratchet.events.log import Digest
-from kvratchet.events.memory_log import MemoryLog
-from kvratchet.events.reading import read_store
-from kvratchet.events.sqlite_log import SqliteLog
-from kvratchet.events.stores import open_log
+from kvratchet.events.log.locations import open_log
+from kvratchet.events.log.memory_log import MemoryLog
+from kvratchet.events.log.reading import read_store
+from kvratchet.events.log.sqlite_log import SqliteLog
+from kvratchet.events.log.store import Digest
 from kvratchet.runtime import Node
-from kvratchet.runtime.hosting.journal import Journal
+from kvratchet.runtime.core.log_writer import LogWriter
 
 
 def change(path, statement):
@@ -69,7 +69,7 @@ def test_a_digest_holds_for_batches_with_the_longest_array_header():
 
 
 def test_a_backlog_is_stored_as_one_row_with_the_same_records():
-    journal = Journal(MemoryLog(), "a")
+    journal = LogWriter(MemoryLog(), "a")
     journal._backlog.extend([batch(1, 3), batch(3, 40), batch(40, 41)])
     journal.store()
     [row] = journal.log.batches("a")
@@ -84,7 +84,7 @@ def test_a_row_that_may_have_been_stored_is_offered_again_unchanged():
             if len(offers) == 1:
                 raise LogError("no answer")
 
-    offers, journal = [], Journal(Mute(), "a")
+    offers, journal = [], LogWriter(Mute(), "a")
     for rows in ([batch(1, 3), batch(3, 4)], [batch(4, 9)]):
         journal._backlog.extend(rows)
         journal.store()

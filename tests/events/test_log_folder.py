@@ -9,9 +9,10 @@ from itertools import count
 import pytest
 from lamp import LAMP, Installed
 
-from kvratchet.events import Record, log_folder, read_log
-from kvratchet.events.log import Batch
-from kvratchet.events.stores import open_log
+from kvratchet.events import Record, read_log
+from kvratchet.events.log import log_folder
+from kvratchet.events.log.locations import open_log
+from kvratchet.events.log.store import RecordBatch
 from kvratchet.runtime import Node
 
 DAY_S = 86_400
@@ -33,7 +34,7 @@ def ran(folder):
         path = folder / f"{name.replace(':', '.')}-{incarnation}.db"
         record = Record(f"{name}#{incarnation}", 1, 0.0, "lamp", "k" * 1024 * kib, Installed(), "", "", "applied")
         with closing(open_log(path, "write")) as log:
-            log.append([Batch.of(name, [record])])
+            log.append([RecordBatch.of(name, [record])])
         os.utime(path, (start + seconds,) * 2)
         if killed:
             (folder / f"{path.name}-{name}.lock").touch()

@@ -7,8 +7,8 @@ from lamp import LAMP
 from names_suite import NamesSuite, install, start
 
 from kvratchet.events import LogError
-from kvratchet.events.new_names import admit
-from kvratchet.events.stores import open_log
+from kvratchet.events.log.locations import open_log
+from kvratchet.events.log.new_names import admit
 
 
 @pytest.fixture

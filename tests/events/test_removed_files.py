@@ -11,9 +11,10 @@ import pytest
 from lamp import LAMP, Installed
 from store_suite import batch
 
-from kvratchet.events import LogError, claimed_log, read_log
-from kvratchet.events.claim import StreamClaim, lock_file
-from kvratchet.events.stores import open_log
+from kvratchet.events import LogError, read_log
+from kvratchet.events.log import locked_log
+from kvratchet.events.log.file_lock import StreamLock, lock_file
+from kvratchet.events.log.locations import open_log
 from kvratchet.runtime import Node
 
 
@@ -135,7 +136,7 @@ def test_a_log_that_cannot_be_restored_refuses_work_and_a_dump_saves_the_state(p
     if "shared" in how:
         Node("other", log=path).close()
     node.submit(LAMP, "before", Installed())
-    node._host.journal.log._db.empty_wal()
+    node._host.log_writer.log._db.empty_wal()
     RUINS[how](path)
     for key in ("after", "refused"):
         with pytest.raises(LogError, match=r"was (replaced|overwritten)"):
@@ -156,7 +157,7 @@ def test_a_change_beside_a_running_node_gets_the_slow_check_only_once_that_node_
         b._rows("PRAGMA wal_checkpoint")
         a.append([batch(2, 3)])
         assert not checks
-        monkeypatch.setattr(claimed_log, "_CHECKPOINT_S", 0)
+        monkeypatch.setattr(locked_log, "_CHECKPOINT_S", 0)
         os.utime(path, (1, 1))
         a.append([batch(3, 4)])
         assert checks
@@ -194,7 +195,7 @@ def test_a_removed_lock_is_taken_again_unless_another_process_has_it(path):
 def test_nodes_take_turns_at_restoring_a_file(path):
     with closing(open_log(path, "write", claim="a")) as log:
         REMOVALS["all"](path)
-        turn = StreamClaim(path, "(restoring)")
+        turn = StreamLock(path, "(restoring)")
         with pytest.raises(LogError, match="another node is restoring it"):
             log.append([batch(1, 2)])
         turn.release()

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 from store_suite import batch
 
-from kvratchet.events import LogError, read_log, sqlite_connection
-from kvratchet.events.sqlite_log import SqliteLog
+from kvratchet.events import LogError, read_log
+from kvratchet.events.log import sqlite_connection
+from kvratchet.events.log.sqlite_log import SqliteLog
 
 
 @pytest.fixture

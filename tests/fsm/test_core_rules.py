@@ -10,7 +10,7 @@ from hypothesis.stateful import run_state_machine_as_test
 from lamp import LAMP, Installed, Lamp
 
 from kvratchet.fsm import FAILED, NEW, STAY, Machine, State, edge
-from kvratchet.fsm.builtin import BUILT_IN
+from kvratchet.runtime.services import BUILT_IN
 from kvratchet.sim.testing import core_rules_test
 
 EXAMPLE = runpy.run_path(str(ROOT / "examples/job_runner.py"))

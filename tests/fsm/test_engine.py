@@ -2,8 +2,8 @@ import pytest
 from lamp import LAMP, Dimmed, Heat, Installed, Lamp, Removed, SwitchedOn, Warm, lamp_machine
 
 from kvratchet.events import Failure
-from kvratchet.events.log import Batch
-from kvratchet.events.reading import UNDECODED_EVENTS
+from kvratchet.events.log.reading import UNDECODED_EVENTS
+from kvratchet.events.log.store import RecordBatch
 from kvratchet.fsm import FAILED, NEW, NO_DEADLINE, STAY, Expired, Fail, Machine, State, Submit, edge
 from kvratchet.fsm import engine as engine_module
 from kvratchet.fsm.engine import Engine
@@ -20,7 +20,7 @@ def engine_after(*events, machine=LAMP):
 
 def replayed(engine, machine=LAMP):
     again = Engine("n#2", [machine])
-    mismatches = again.replay(UNDECODED_EVENTS.decode(Batch.of("n", engine.records).payload))
+    mismatches = again.replay(UNDECODED_EVENTS.decode(RecordBatch.of("n", engine.records).payload))
     return again, [mismatch for _, mismatch in mismatches]
 
 
@@ -123,11 +123,11 @@ def test_tombstones_go_by_count_and_by_record_time_and_so_replay():
     for time, key in enumerate("abc"):
         engine.submit(machine, key, Installed(), time)
         engine.submit(machine, key, Removed(), time)
-    assert list(engine.population(machine).tombstones) == ["b", "c"]
+    assert list(engine.store(machine).tombstones) == ["b", "c"]
     assert engine.submit(machine, "a", Installed(), 11.5).verdict == "applied"
-    assert list(engine.population(machine).tombstones) == ["c"]
+    assert list(engine.store(machine).tombstones) == ["c"]
     again, mismatches = replayed(engine, machine)
-    assert not mismatches and again.population(machine).outcomes() == {"removed": 3, "off": 1}
+    assert not mismatches and again.store(machine).outcomes() == {"removed": 3, "off": 1}
 
 
 def test_recovery_asks_again_for_what_is_owed_under_the_same_record():

@@ -3,18 +3,18 @@
 import random
 
 from kvratchet.fsm.room import pages
-from kvratchet.fsm.room.protocol import Destination, Join, Terms, Want
-from kvratchet.fsm.room.sending import Chunk, OpenSender, Sender, Written
-from kvratchet.fsm.room.sharding import Layout
+from kvratchet.fsm.room.protocol import BlockRange, Destination, Join, RoomConfig
+from kvratchet.fsm.room.sender_data import Chunk, OpenSender, SenderData, Written
+from kvratchet.fsm.room.sharding import PoolLayout
 
 
 def test_writes_are_issued_in_order_and_may_end_in_any(monkeypatch):
     monkeypatch.setattr(pages, "PAGE_ITEMS", 3)
-    terms, chance = Terms((Layout("kv", 1),)), random.Random(0)
-    room = Sender().opened(OpenSender(1, terms, 1))
+    terms, chance = RoomConfig((PoolLayout("kv", 1),)), random.Random(0)
+    room = SenderData().opened(OpenSender(1, terms, 1))
     for block in range(10):
         room = room.with_chunk(Chunk(((block,),), last=False))
-    room = room.joined(Join(1, terms, Destination((Want(0, 200),), b""), sender="d#1"))
+    room = room.joined(Join(1, terms, Destination((BlockRange(0, 200),), b""), sender="d#1"))
     outstanding = list(range(10))
     for block in range(10, 200):
         room = room.with_chunk(Chunk(((block,),), last=False))

@@ -12,11 +12,11 @@ from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
-from kvratchet.events.sqlite_log import FORMAT_VERSION, SqliteLog
+from kvratchet.analysis.replay import replay
+from kvratchet.events.log.sqlite_log import FORMAT_VERSION, SqliteLog
 from kvratchet.runtime import Node
 from kvratchet.sim.fuzz import runner
 from kvratchet.sim.fuzz.cases import case_of
-from kvratchet.sim.logs.replay import replay
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
 from lamp import LAMP, Installed, Removed

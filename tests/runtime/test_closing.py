@@ -10,11 +10,11 @@ import pytest
 from helpers import eventually, filled
 from lamp import LAMP, Installed
 
+from kvratchet.analysis.replay import replay
 from kvratchet.events import LogError, read_log
-from kvratchet.events.sqlite_log import SqliteLog
+from kvratchet.events.log.sqlite_log import SqliteLog
 from kvratchet.runtime import Node
-from kvratchet.runtime.hosting import journal as journal_module
-from kvratchet.sim.logs.replay import replay
+from kvratchet.runtime.core import journal as journal_module
 
 
 def interrupt_at_call(number):

@@ -12,9 +12,9 @@ from helpers import eventually, filled, free_address
 from remote import Remote, two_hosts
 
 from kvratchet.events.codec import MAX_MESSAGE_BYTES
-from kvratchet.fsm.room import gate
+from kvratchet.fsm.room import join_filter
 from kvratchet.runtime import Node, Status, Timeouts, TransferError
-from kvratchet.runtime.hosting import switchboard
+from kvratchet.runtime.core import switchboard
 from kvratchet.transports.address import make_site, split_address
 from kvratchet.transports.control.connection import key_pair
 
@@ -182,7 +182,7 @@ def test_bad_control_frames_are_counted_and_the_node_goes_on():
 
 
 def test_a_peer_cannot_park_rooms_without_end(monkeypatch):
-    monkeypatch.setattr(gate, "MAX_PARKED_ROOMS", 3)
+    monkeypatch.setattr(join_filter, "MAX_PARKED_ROOMS", 3)
     with Node("p") as p, Node("d") as d, Node("other") as other:
         kv = d.register("kv", filled())
         rooms = [d.receiver(f"r{id}", kv, [id], source=p.peer) for id in range(4)]

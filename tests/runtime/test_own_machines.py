@@ -105,7 +105,7 @@ def test_a_log_that_cannot_be_written_stops_new_work_and_loses_nothing(tmp_path)
             with pytest.raises(LogError, match="cannot write the log: no such table"):
                 node.submit(LAMP, key, Installed())
         rename("away", "batches")
-        eventually(lambda: node._host.journal.error is None)
+        eventually(lambda: node._host.log_writer.error is None)
         node.submit(LAMP, "c", Installed())
     assert [record.key for record in read_log(tmp_path / "n.db")] == ["a", "c"]
 

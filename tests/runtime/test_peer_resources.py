@@ -149,7 +149,7 @@ class Post:
         inbox, numbers, end = self._stack.enter_context(self._context.socket(zmq.PULL)), [], time.monotonic() + 15
         inbox.bind(address)
         while len(numbers) < count and time.monotonic() < end:
-            self.outboxes.tend()
+            self.outboxes.maintain()
             if inbox.poll(5):
                 numbers += [message[0] for message in msgspec.msgpack.decode(inbox.recv())]
         return numbers
@@ -205,7 +205,7 @@ def test_a_killed_worker_is_still_told_of_its_dismissal_but_no_outbox_is_kept_fo
         worker.process.kill()
         eventually(lambda: not coordinator.workers())
         eventually(lambda: not node._host.driver._outboxes._all)
-        assert node._host.engine.populations["worker"].open
+        assert node._host.engine.stores["worker"].open
 
 
 def test_a_peer_that_dies_while_its_connection_is_full_is_noticed():
@@ -230,7 +230,7 @@ def test_a_frozen_peer_is_not_lost_when_a_handshake_times_out_but_is_when_it_exi
     def lost_within(seconds):
         lost, end = [], time.monotonic() + seconds
         while not lost and time.monotonic() < end:
-            lost = post.outboxes.tend().lost
+            lost = post.outboxes.maintain().lost
             time.sleep(0.01)
         return lost
 

@@ -20,7 +20,7 @@ import multiprocessing, os, sys, threading, time
 sys.path.append({str(ROOT / "tests/support")!r})
 import numpy as np
 from kvratchet.runtime import *
-from kvratchet.runtime.hosting.live import LiveDriver
+from kvratchet.runtime.core.live_driver import LiveDriver
 from lamp import LAMP, Installed
 
 LiveDriver.flush_s = 3600

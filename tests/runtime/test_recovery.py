@@ -15,13 +15,13 @@ import pytest
 from helpers import ROOT, eventually
 from lamp import LAMP, Dimmed, Installed, Lamp, Removed, lamp_machine
 
+from kvratchet.analysis.replay import replay
 from kvratchet.events import LogError, read_log
-from kvratchet.events.sqlite_log import SqliteLog
+from kvratchet.events.log.sqlite_log import SqliteLog
 from kvratchet.fsm import NEW, NO_DEADLINE, Data, Machine, State, edge
 from kvratchet.runtime import Node
-from kvratchet.runtime.hosting.fingerprint import fingerprint
+from kvratchet.runtime.core.fingerprint import fingerprint
 from kvratchet.sim import Crash, FaultPlan, World
-from kvratchet.sim.logs.replay import replay
 
 PROCESS = [sys.executable, ROOT / "tests/support/durable_process.py"]
 SHORT = 0.0001
@@ -104,7 +104,7 @@ def chatter(path, machine=LAMP, records=2000, **options):
             if number % 100 == 0:
                 with node._host.lock:
                     node._host.flush()
-                eventually(lambda: not (node._host.journal.backlog() or node._host.journal._snapshot))
+                eventually(lambda: not (node._host.log_writer.backlog() or node._host.log_writer._snapshot))
     return path
 
 
@@ -210,7 +210,7 @@ def test_a_fingerprint_covers_a_lambdas_later_lines_and_a_partials_arguments():
 
 
 def test_a_reader_that_is_overtaken_is_told_and_goes_on(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("kvratchet.events.sql_log.PAGE_BYTES", 1)
+    monkeypatch.setattr("kvratchet.events.log.sql_log.PAGE_BYTES", 1)
     records = read_log(path := chatter(tmp_path / "n.db"))
     next(records)
     with closing(SqliteLog(path, "write", keep_bytes=30_000)) as log:

@@ -42,7 +42,10 @@ def test_a_loop_may_wait_for_a_subprocess():
 
 @pytest.mark.parametrize(
     ("module", "file"),
-    [("kvratchet.events.sqlite_connection", "/src/events/sqlite_connection.py"), ("retry", "/site-packages/retry.py")],
+    [
+        ("kvratchet.events.log.sqlite_connection", "/src/events/sqlite_connection.py"),
+        ("retry", "/site-packages/retry.py"),
+    ],
 )
 def test_kvratchet_and_installed_packages_may_sleep_in_a_loop(module, file):
     code = compile("import time; time.sleep(0)", file, "exec")

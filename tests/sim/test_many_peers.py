@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from kvratchet.events.codec import PROTOCOL_VERSION, Envelope, encode
 from kvratchet.runtime import Timeouts
-from kvratchet.runtime.hosting.switchboard import Goodbye, NotHere
+from kvratchet.runtime.core.messaging import Goodbye, NotHere
 from kvratchet.sim import World
 
 

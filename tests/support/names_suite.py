@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from lamp import LAMP, Installed, Removed, lamp_machine
 
-from kvratchet.events import LogError, old_groups
-from kvratchet.events.stores import open_log
+from kvratchet.events import LogError
+from kvratchet.events.log import old_groups
+from kvratchet.events.log.locations import open_log
 from kvratchet.runtime import Node, Timeouts, WorkerError, WorkerGroup
 
 KILLED = """

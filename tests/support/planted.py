@@ -6,36 +6,36 @@ from contextlib import suppress
 
 from kvratchet.events import LogError
 from kvratchet.fsm import FAILED, NO_DEADLINE, STAY, Expired, Submit, edge, ignore, replace
-from kvratchet.fsm.barrier.leader import BARRIER, CONFIRMING, Barrier
-from kvratchet.fsm.barrier.protocol import Here
 from kvratchet.fsm.cache.allocator import Allocator
 from kvratchet.fsm.cache.tiers import Tiers
-from kvratchet.fsm.group.command import Command
+from kvratchet.fsm.entity_store import EntityStore
+from kvratchet.fsm.group.barrier_leader import BARRIER_LEADER, CONFIRMING, BarrierLeaderData
+from kvratchet.fsm.group.barrier_protocol import Here
+from kvratchet.fsm.group.command import CommandData
 from kvratchet.fsm.group.protocol import Run
-from kvratchet.fsm.group.rank import BUSY, IDLE, RANK, Rank
+from kvratchet.fsm.group.rank import BUSY, IDLE, RANK, RankData
 from kvratchet.fsm.peer.machine import PeerHeard
-from kvratchet.fsm.population import Population
-from kvratchet.fsm.request import failure_tracker, lineup
-from kvratchet.fsm.request.attempt import UNFINISHED, OutputBegan
-from kvratchet.fsm.request.ledger import Ledger
-from kvratchet.fsm.request.losses import Losses
-from kvratchet.fsm.request.request import REQUEST
-from kvratchet.fsm.room import hold, sending, sharding
-from kvratchet.fsm.room.gate import TicketGate
+from kvratchet.fsm.room import hold, sender_data, sharding
 from kvratchet.fsm.room.hold import HOLD
+from kvratchet.fsm.room.join_filter import JoinFilter
 from kvratchet.fsm.room.protocol import Closed, Drained, Fence, Join, Sent, Writing, hold_key
 from kvratchet.fsm.room.receiver import RECEIVER
-from kvratchet.fsm.room.receiving import Receiver
+from kvratchet.fsm.room.receiver_data import ReceiverData
 from kvratchet.fsm.room.sender import SENDER
-from kvratchet.fsm.room.tally import Tally
-from kvratchet.fsm.router.booking import BOOKING
-from kvratchet.fsm.router.call import CALL
-from kvratchet.fsm.worker.assignment import ASSIGNMENT
-from kvratchet.fsm.worker.worker import WORKER, Failing, Moving
+from kvratchet.fsm.room.status_merger import StatusMerger
+from kvratchet.fsm.serving import failure_tracker, worker_index
+from kvratchet.fsm.serving.assignment import ASSIGNMENT
+from kvratchet.fsm.serving.attempt import UNFINISHED, OutputBegan
+from kvratchet.fsm.serving.load_tracker import LoadTracker
+from kvratchet.fsm.serving.request import REQUEST
+from kvratchet.fsm.serving.router_call import ROUTER_CALL
+from kvratchet.fsm.serving.router_request import ROUTER_REQUEST
+from kvratchet.fsm.serving.worker import WORKER, Failing, Moving
+from kvratchet.fsm.serving.worker_loss import WorkerLossHandler
 from kvratchet.runtime import Assignment
+from kvratchet.runtime.core.names import Finder
 from kvratchet.runtime.groups import barrier
-from kvratchet.runtime.groups.commander import Commander
-from kvratchet.runtime.hosting.finder import Finder
+from kvratchet.runtime.groups.leader import GroupLeader
 from kvratchet.runtime.rooms.claims import Claims
 from kvratchet.runtime.serving.cache_reports import CacheFollower
 from kvratchet.sim.engines import ModelledEngine
@@ -83,8 +83,16 @@ def free_the_source_under_a_write(patch):
 @bug("reuse", seed=13)
 def a_failed_write_counts_as_drained(patch):
     for source, target in (("transferring", FAILED), (FAILED, STAY)):
-        [row, *_] = SENDER.table[source][sending.WriteFailed]
-        set_edge(patch, SENDER, source, sending.WriteFailed, target, apply=sending.Sender.written, react=row.react)
+        [row, *_] = SENDER.table[source][sender_data.WriteFailed]
+        set_edge(
+            patch,
+            SENDER,
+            source,
+            sender_data.WriteFailed,
+            target,
+            apply=sender_data.SenderData.written,
+            react=row.react,
+        )
 
 
 @bug("false_success", seed=3)
@@ -99,7 +107,7 @@ def no_tombstone(patch):
 
 @bug("reuse", seed=16)
 def no_ticket_floor(patch):
-    patch.setattr(TicketGate, "_is_stale", lambda *_: False)
+    patch.setattr(JoinFilter, "_is_stale", lambda *_: False)
 
 
 @bug("false_success", seed=23)
@@ -109,19 +117,20 @@ def no_ticket(patch):
 
     for by_event in RECEIVER.table.values():
         rows = [
-            dataclasses.replace(r, when=is_stranger) if r.when is Receiver.is_stranger else r for r in by_event[Sent]
+            dataclasses.replace(r, when=is_stranger) if r.when is ReceiverData.is_stranger else r
+            for r in by_event[Sent]
         ]
         patch.setitem(by_event, Sent, tuple(rows))
 
 
 @bug("false_success", seed=38)
 def no_check_of_the_request(patch):
-    patch.setattr(sending, "mismatch", lambda *_: None)
+    patch.setattr(sender_data, "mismatch", lambda *_: None)
 
 
 @bug("false_success", seed=45)
 def a_cached_prefix_is_not_skipped(patch):
-    joined = sending.Sender.joined
+    joined = sender_data.SenderData.joined
 
     def from_the_start(room, join):
         wants = join.destination and tuple(replace(want, start=0) for want in join.destination.wants)
@@ -141,8 +150,8 @@ def one_sending_rank_is_enough(patch):
     def all_advance(room, source, step):
         return replace(room, reached=tuple(max(step, reached) for reached in room.reached))
 
-    patch.setattr(Receiver, "_advanced", all_advance)
-    patch.setattr(Receiver, "unfilled_pool", lambda _: None)
+    patch.setattr(ReceiverData, "_advanced", all_advance)
+    patch.setattr(ReceiverData, "unfilled_pool", lambda _: None)
 
 
 @bug("false_success", seed=60)
@@ -151,13 +160,13 @@ def every_rank_sends_its_first_heads(patch):
         both = sharding.windows(*arguments)
         return both and (replace(both[0], start=0, stop=both[0].stop - both[0].start), both[1])
 
-    patch.setattr(sending, "windows", first_heads)
+    patch.setattr(sender_data, "windows", first_heads)
 
 
 @bug("rank_split", seed=21)
 def a_rank_that_has_not_opened_is_not_waited_for(patch):
-    verdict = Tally._verdict
-    patch.setattr(Tally, "_verdict", lambda tally, subject, count, _: verdict(tally, subject, count, []))
+    verdict = StatusMerger._verdict
+    patch.setattr(StatusMerger, "_verdict", lambda tally, subject, count, _: verdict(tally, subject, count, []))
 
 
 @bug("reuse", seed=13)
@@ -173,9 +182,9 @@ def two_rooms_share_a_block(patch):
 
 @bug("false_success", seed=32)
 def surplus_blocks_are_left_out(patch):
-    miscount = sending.miscount
+    miscount = sender_data.miscount
     patch.setattr(
-        sending, "miscount", lambda pool, want, *sent: miscount(pool, replace(want, ends_request=False), *sent)
+        sender_data, "miscount", lambda pool, want, *sent: miscount(pool, replace(want, ends_request=False), *sent)
     )
 
 
@@ -191,14 +200,14 @@ def a_failing_worker_is_never_tried_again(patch):
 
 @bug("load_drift", seed=1)
 def double_release(patch):
-    follow = Ledger._attempt_changed
+    follow = LoadTracker._attempt_changed
 
     def release_twice(ledger, before, after):
         follow(ledger, before, after)
         if before.state in UNFINISHED and after.state == FAILED:
             follow(ledger, before, after)
 
-    patch.setattr(Ledger, "_attempt_changed", release_twice)
+    patch.setattr(LoadTracker, "_attempt_changed", release_twice)
 
 
 @bug("leak", seed=14)
@@ -225,27 +234,27 @@ def a_healed_worker_stays_abnormal(patch):
 
 @bug("stale_peer", seed=3)
 def work_goes_to_a_suspect_worker(patch):
-    patch.setattr(lineup, "NORMAL", type("Anything", (), {"__eq__": lambda *_: True})())
+    patch.setattr(worker_index, "NORMAL", type("Anything", (), {"__eq__": lambda *_: True})())
 
 
 @bug("stale_peer", seed=42)
 def a_missing_follower_is_overlooked(patch):
-    patch.setattr(lineup.Lineup, "_missing_followers", lambda *_: 0)
+    patch.setattr(worker_index.WorkerIndex, "_missing_followers", lambda *_: 0)
 
 
 @bug("load_drift", "leak", seed=24)
 def a_dead_routers_reservations_stay(patch):
-    patch.setattr(Losses, "_abandon_requests", lambda *_: ())
+    patch.setattr(WorkerLossHandler, "_abandon_requests", lambda *_: ())
 
 
 @bug("blocking", "leak", seed=1)
 def a_release_is_sent_only_once(patch):
-    change_state(patch, CALL, "pending", owes=None, entered=CALL.states["pending"].owes)
+    change_state(patch, ROUTER_CALL, "pending", owes=None, entered=ROUTER_CALL.states["pending"].owes)
 
 
 @bug("false_success", seed=168)
 def a_request_is_retried_after_its_output_began(patch):
-    for machine in (REQUEST, BOOKING):
+    for machine in (REQUEST, ROUTER_REQUEST):
         for state in ("queued", "running", "backing_off"):
             patch.setitem(machine.table[state], OutputBegan, (ignore(state, OutputBegan, "planted"),))
 
@@ -280,14 +289,14 @@ def any_generation_counts(patch):
 def no_roll_call(patch):
     def answer_for_them(entity):
         for seat in entity.data.seats:
-            yield Submit(BARRIER, entity.key, Here(seat.member, seat.key, sender=seat.peer))
+            yield Submit(BARRIER_LEADER, entity.key, Here(seat.member, seat.key, sender=seat.peer))
 
-    change_state(patch, BARRIER, CONFIRMING, owes=None, entered=answer_for_them)
+    change_state(patch, BARRIER_LEADER, CONFIRMING, owes=None, entered=answer_for_them)
 
 
 @bug("barrier", seed=0)
 def only_the_lost_are_missing(patch):
-    patch.setattr(Barrier, "missing", lambda barrier: barrier.lost)
+    patch.setattr(BarrierLeaderData, "missing", lambda barrier: barrier.lost)
 
 
 @bug("rank_split", seed=85)
@@ -295,12 +304,12 @@ def a_repeated_command_runs_again(patch):
     def is_not_old(rank, run):
         return run.serial >= rank.serial and bool(run.arguments)
 
-    set_edge(patch, RANK, IDLE, Run, BUSY, when=is_not_old, apply=Rank.begun)
+    set_edge(patch, RANK, IDLE, Run, BUSY, when=is_not_old, apply=RankData.begun)
 
 
 @bug("rank_split", seed=85)
 def a_failed_command_does_not_hold_up_the_next(patch):
-    patch.setattr(Command, "is_settled", lambda _: True)
+    patch.setattr(CommandData, "is_settled", lambda _: True)
 
 
 @bug("false_success", seed=17)
@@ -311,7 +320,7 @@ def a_damaged_block_is_a_hit(patch):
 
 @bug("reuse", seed=197)
 def a_late_transfer_gives_up_its_blocks(patch):
-    patch.setattr(Commander, "is_settled", lambda *_: True)
+    patch.setattr(GroupLeader, "is_settled", lambda *_: True)
 
 
 @bug("leak", seed=17)
@@ -322,8 +331,8 @@ def a_failed_transfer_keeps_its_blocks(patch):
 
 @bug("load_drift", seed=31)
 def a_resumed_ledger_forgets_its_attempts(patch):
-    take_over = Ledger.take_over
-    patch.setattr(Ledger, "take_over", lambda ledger, workers, _: take_over(ledger, workers, ()))
+    take_over = LoadTracker.take_over
+    patch.setattr(LoadTracker, "take_over", lambda ledger, workers, _: take_over(ledger, workers, ()))
 
 
 @bug("stale_peer", seed=1)
@@ -350,14 +359,14 @@ def the_lease_fences_nobody(patch):
 
 @bug("replay", seed=0)
 def a_snapshot_leaves_out_tombstones(patch):
-    patch.setattr(Population, "fill", lambda into, full: into.open.update({e.key: e for e in full.open}))
+    patch.setattr(EntityStore, "fill", lambda into, full: into.open.update({e.key: e for e in full.open}))
 
 
 def a_second_receiver_takes_the_seat(patch):
     """The fuzzer seldom brings two receivers to one room between its chunks, so a story plants this one."""
 
     def take_seat(room, join):
-        return replace(room, seats=(sending.Seat(join),)) if join.destination else room
+        return replace(room, seats=(sender_data.JoinedRank(join),)) if join.destination else room
 
     for state in ("transferring", "between_chunks"):
         set_edge(patch, SENDER, state, Join, STAY, apply=take_seat)

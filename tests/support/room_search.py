@@ -22,16 +22,16 @@ from kvratchet.events.peers import rank_name
 from kvratchet.fsm import FAILED, Expired, Send
 from kvratchet.fsm.engine import Engine
 from kvratchet.fsm.peer.machine import PEER, PeerSilent
-from kvratchet.fsm.room import hold, protocol, receiving, sending
-from kvratchet.fsm.room.gate import TicketGate
+from kvratchet.fsm.room import hold, protocol, receiver_data, sender_data
 from kvratchet.fsm.room.hold import HOLD
+from kvratchet.fsm.room.join_filter import JoinFilter
+from kvratchet.fsm.room.rank_directory import RankDirectory
 from kvratchet.fsm.room.receiver import RECEIVER
-from kvratchet.fsm.room.roster import Roster
 from kvratchet.fsm.room.sender import SENDER
-from kvratchet.fsm.room.sharding import Layout, Place
+from kvratchet.fsm.room.sharding import PoolLayout, RankLayout
 from kvratchet.fsm.table import Crashed
-from kvratchet.runtime.rooms.desk import _PROOFS
-from kvratchet.sim.audit.ratchet import broken_rule
+from kvratchet.runtime.rooms.service import _PROOFS
+from kvratchet.sim.audit.monotonicity import broken_rule
 
 KEY, WHY, LEADER = "r@0", Failure("test", ""), "the leader's address"
 EVICT, RESEND = "evict", "resend"
@@ -62,7 +62,7 @@ class Room(NamedTuple):
 
 def _without_cause(value):
     """No row looks at why a room failed."""
-    if isinstance(getattr(value, "data", None), hold.Hold) and value.data.abort:
+    if isinstance(getattr(value, "data", None), hold.HoldData) and value.data.abort:
         return replace(value, data=replace(value.data, abort=_without_cause(value.data.abort)))
     return replace(value, failure=WHY) if getattr(value, "failure", None) else value
 
@@ -73,12 +73,12 @@ def _can_expire(machine, entity):
 
 def _is_upset(action):
     event = action[-1]
-    queues = isinstance(event, receiving.OpenReceiver) and event.destination is None
+    queues = isinstance(event, receiver_data.OpenReceiver) and event.destination is None
     return action == EVICT or isinstance(event, UPSETS) or queues
 
 
 def _sets_up(action):
-    opening = (sending.OpenSender, sending.Chunk, receiving.OpenReceiver, protocol.Found)
+    opening = (sender_data.OpenSender, sender_data.Chunk, receiver_data.OpenReceiver, protocol.Found)
     return isinstance(action[-1], opening) and not _is_upset(action)
 
 
@@ -88,17 +88,19 @@ class Search:
         self.fences, self.chunks, self.upsets, self.always_lost = fences, chunks, upsets, always_lost
         self.aborter, self.terms = aborter, {}
         for rank in range(senders):
-            layout = Layout("kv", 2, block_shape=(2,), stage=(rank, rank + 1) if senders > 1 else None)
-            self.terms[f"{rank_name('p', rank, senders)}#1"] = protocol.Terms(
-                (layout,), "", Place(rank, senders, senders)
+            layout = PoolLayout("kv", 2, block_shape=(2,), stage=(rank, rank + 1) if senders > 1 else None)
+            self.terms[f"{rank_name('p', rank, senders)}#1"] = protocol.RoomConfig(
+                (layout,), "", RankLayout(rank, senders, senders)
             )
         for rank in range(receivers):
-            layout = Layout("kv", 2, block_shape=(2,), heads=2, axis=1)
-            self.terms[f"{rank_name('d', rank, receivers)}#1"] = protocol.Terms((layout,), "", Place(rank, receivers))
+            layout = PoolLayout("kv", 2, block_shape=(2,), heads=2, axis=1)
+            self.terms[f"{rank_name('d', rank, receivers)}#1"] = protocol.RoomConfig(
+                (layout,), "", RankLayout(rank, receivers)
+            )
         self.names = list(self.terms)
         self.senders, self.receivers = self.names[:senders], self.names[senders:]
         self.index = {name: index for index, name in enumerate(self.names)} | {LEADER: 0}
-        self.roster = Roster(self.senders[0], self.terms[self.senders[0]].place, None, 1)
+        self.roster = RankDirectory(self.senders[0], self.terms[self.senders[0]].place, None, 1)
         for name in self.senders[1:]:
             self.roster.enter(name, self.terms[name].place, 0)
         self.nodes, self.node_numbers, self.messages, self.message_bits = [], {}, [], {}
@@ -143,10 +145,10 @@ class Search:
     def _step(self, number, action):
         node = self.nodes[number]
         engine = Engine(node.name, [SENDER, RECEIVER, HOLD, PEER])
-        gate = TicketGate(engine, drains=self.fences is not True)
+        gate = JoinFilter(engine, drains=self.fences is not True)
         gate._floors, gate._in_doubt = dict(node.floors[0]), dict.fromkeys(node.floors[1])
         for machine, is_open, entity in node.entities:
-            population = engine.population(machine)
+            population = engine.store(machine)
             (population.open if is_open else population.tombstones)[entity.key] = entity
             if not is_open:
                 population._evictions.append((math.inf, entity.key))
@@ -155,11 +157,11 @@ class Search:
             engine.watch(machine, lambda *change, machine=machine: broken.append(broken_rule(machine, *change)))
         effects = []
         if action == EVICT:
-            for population in engine.populations.values():
+            for population in engine.stores.values():
                 population.drop_tombstones()
         elif action == RESEND:
             for name, is_open, entity in node.entities:
-                owes = engine.population(name).machine.states[entity.state].owes
+                owes = engine.store(name).machine.states[entity.state].owes
                 effects += owes(entity) if owes and is_open else ()
         elif action[0] == "node":
             effects.append(Send(action[2].sender, RECEIVER, KEY, self.roster.find(action[2], 0)))
@@ -170,12 +172,12 @@ class Search:
 
         entities = frozenset(
             (name, kept is population.open, _without_cause(replace(entity, seq=0)))
-            for name, population in engine.populations.items()
+            for name, population in engine.stores.items()
             for kept in (population.open, population.tombstones)
             for entity in kept.values()
         )
         floors = (tuple(gate._floors.items()), tuple(gate._in_doubt))
-        opened = isinstance(action[-1], sending.OpenSender | receiving.OpenReceiver)
+        opened = isinstance(action[-1], sender_data.OpenSender | receiver_data.OpenReceiver)
         effects += [effect for effect, *_ in engine.effects]
         sent = sum({self._bit(node.name, effect) for effect in effects if isinstance(effect, Send)})
         writes = frozenset((node.name, effect) for effect in effects if isinstance(effect, protocol.Write))
@@ -227,24 +229,24 @@ class Search:
         node, (room, is_open, _) = self.nodes[number], self.view(number)
         sends, terms = node.name in self.senders, self.terms[node.name]
         machine, events = SENDER if sends else RECEIVER, []
-        destination = protocol.Destination((protocol.Want(0, self.chunks),), b"")
+        destination = protocol.Destination((protocol.BlockRange(0, self.chunks),), b"")
         if room is None or not room.data.ticket:
             if sends and node.openings < 2:
-                events.append(sending.OpenSender(node.openings + 1, terms, 1.0))
+                events.append(sender_data.OpenSender(node.openings + 1, terms, 1.0))
             elif not sends and not node.openings:
                 where = {"source": self.senders[0]} if len(self.senders) == 1 else {"address": LEADER}
                 proof, ranks = _PROOFS[self.fences], tuple(range(len(self.receivers)))
-                opening = receiving.OpenReceiver(1, terms, proof, 1.0, ranks=ranks, **where)
+                opening = receiver_data.OpenReceiver(1, terms, proof, 1.0, ranks=ranks, **where)
                 events += [opening, replace(opening, destination=destination)]
         elif not room.data.closed:
             events += [protocol.OwnerAborted(WHY), protocol.Closed()]
             if sends and not room.data.last:
                 block = room.data.chunks
-                events.append(sending.Chunk(((block,),), last=block == self.chunks - 1))
+                events.append(sender_data.Chunk(((block,),), last=block == self.chunks - 1))
             elif not sends and room.data.destination is None:
-                events.append(receiving.BlocksNamed(destination))
+                events.append(receiver_data.BlocksNamed(destination))
         if is_open:
-            events += [Expired(1.0)] * _can_expire(machine, room) + [PeerSilent(WHY)] * bool(machine.peers(room))
+            events += [Expired(1.0)] * _can_expire(machine, room) + [PeerSilent(WHY)] * bool(machine.watched_peers(room))
         holds = [
             (HOLD.name, held.key, Expired(1.0)) for held in self.view(number)[2].values() if _can_expire(HOLD, held)
         ]
@@ -289,11 +291,11 @@ class Search:
             ended = room._replace(writes=room.writes - {(name, write, stage)})
             blocks = {(name, write.peer, *placed) for placed in enumerate(write.blocks, write.offset)}
             landed = ended if refused else ended._replace(landed=room.landed | blocks)
-            failed = (SENDER.name, KEY, sending.WriteFailed(write.number, WHY))
+            failed = (SENDER.name, KEY, sender_data.WriteFailed(write.number, WHY))
             if stage == MAY_LAND_YET:
                 yield f"{write} lands late", landed
                 continue
-            written = (SENDER.name, KEY, sending.Written(write.number))
+            written = (SENDER.name, KEY, sender_data.Written(write.number))
             yield f"{write} ends", self._act(landed, index, failed if refused else written)
             if may_fail:
                 doubted = ended._replace(writes=ended.writes | {(name, write, MAY_LAND_YET)})

@@ -9,15 +9,15 @@ from helpers import eventually, kvratchet
 from lamp import LAMP, Installed
 
 from kvratchet.events import LogError, Record, read_log
-from kvratchet.events.log import Batch, DamagedLogError
-from kvratchet.events.reading import read_store
-from kvratchet.events.stores import open_log
+from kvratchet.events.log.locations import open_log
+from kvratchet.events.log.reading import read_store
+from kvratchet.events.log.store import DamagedLogError, RecordBatch
 from kvratchet.runtime import Coordinator, Node
 
 
 def batch(first, end, stream="a", key="k"):
     records = [Record("a#1", n, 0.0, "lamp", key, Installed(n), "(new)", "off", "applied") for n in range(first, end)]
-    return Batch.of(stream, records, indexed=key != "k")
+    return RecordBatch.of(stream, records, indexed=key != "k")
 
 
 def printed(*arguments):
@@ -85,7 +85,11 @@ class StoreSuite:
             for first in range(1, 50, 10):
                 log.append([batch(first, first + 10)])
                 log.add_snapshot("a", first + 9, b"state %d" % first, 1000)
-            assert (log.forgotten("a"), log.snapshots("a"), log.snapshot("a", 50)) == (30, [30, 40, 50], b"state 41")
+            assert (log.truncated_through("a"), log.snapshots("a"), log.snapshot("a", 50)) == (
+                30,
+                [30, 40, 50],
+                b"state 41",
+            )
             assert [record.seq for record in read_store(log)] == list(range(31, 51))
             change("UPDATE snapshots SET checksum = 1")
             with pytest.raises(DamagedLogError, match="checksum"):
@@ -103,7 +107,9 @@ class StoreSuite:
             before = node.get(LAMP, "lamp-7-1")
         with Node("n", **options) as node, closing(open_log(location, "read")) as log:
             assert node.get(LAMP, "lamp-7-1") == before is not None
-            assert bool(log.forgotten("n")) == (log_gb < 1) and log.is_written("n") and not log.is_written("other")
+            assert (
+                bool(log.truncated_through("n")) == (log_gb < 1) and log.is_written("n") and not log.is_written("other")
+            )
 
     def test_a_dump_goes_only_where_nothing_is_lost(self, location):
         with Node("n", machines=[LAMP]) as node:

@@ -4,9 +4,9 @@ import msgspec
 from msgspec import inspect
 
 from kvratchet.events import Record
-from kvratchet.events.snapshot import Snapshot
-from kvratchet.fsm.builtin import BUILT_IN
+from kvratchet.events.log.snapshot import Snapshot
 from kvratchet.fsm.table import Entity
+from kvratchet.runtime.services import BUILT_IN
 
 REQUIRED = "(required)"
 
@@ -14,7 +14,7 @@ REQUIRED = "(required)"
 def stored_shapes():
     roots = {"record": Record, "snapshot": Snapshot, "entity": Entity}
     for machine in BUILT_IN:
-        roots[f"{machine.name} data"] = type(machine.blank)
+        roots[f"{machine.name} data"] = type(machine.initial_data)
         roots |= {f"{machine.name} {event.__struct_config__.tag}": event for event in machine.events}
     return dict(shape for name, root in sorted(roots.items()) for shape in _shapes(name, inspect.type_info(root)))
 

@@ -20,13 +20,13 @@ from kvratchet.cli.main import BAD_INPUT, _parser, main
 from kvratchet.connectors.vllm.orders import Params
 from kvratchet.connectors.vllm.settings import Settings
 from kvratchet.events import read_log
-from kvratchet.fsm.builtin import BUILT_IN
-from kvratchet.fsm.request.policies import POLICIES
-from kvratchet.fsm.worker.protocol import Task
+from kvratchet.fsm.serving.policies import POLICIES
+from kvratchet.fsm.serving.worker_protocol import Task
 from kvratchet.runtime import Metrics, Node
 from kvratchet.runtime.cache.block_cache import CacheStats
-from kvratchet.runtime.rooms.desk import Quarantined
-from kvratchet.sim.audit.auditor import Violation
+from kvratchet.runtime.rooms.service import Quarantined
+from kvratchet.runtime.services import BUILT_IN
+from kvratchet.sim.audit.safety import Violation
 from kvratchet.sim.planning.scenario import Scenario
 from kvratchet.sim.traces.trace import Arrival
 from kvratchet.sim.world import _NODE_OPTIONS, _PLACE_OPTIONS
@@ -43,11 +43,10 @@ INTERNAL = {
     "Candidate": "key",
     "Endpoint": "source",
     "Entity": "seq",
-    "Machine": "accepts blank codec edges events freezes_data has_mutable_types keep_open max_tombstones mutable_events"
-    " peers ranks"
-    " shed states survives_restart table tombstone_s",
-    "Memory": "gather geometry has_passed mark mark_noted_streams name note_stream prepare read scatter synchronize"
-    " tensors writing",
+    "Machine": "accepts codec edges events has_mutable_types initial_data is_built_in keep_open max_tombstones"
+    " mutable_events ranks shed states survives_restart table tombstone_s watched_peers",
+    "Memory": "gather geometry is_event_done name note_stream prepare read record_event record_events_on_noted_streams"
+    " scatter synchronize tensors writing",
     "Site": "advertised is_loopback port",
     "Task": "assign payload_bytes",
     "TransportSuite": "setup_method teardown_method",

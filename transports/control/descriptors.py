@@ -92,7 +92,7 @@ class Descriptors:
     def note_shortage(self) -> None:
         self._ran_out = True
 
-    def tend(self) -> bool:
+    def maintain(self) -> bool:
         """Raises the limit ahead of need. Returns whether the process has run out since the last call."""
         with self._lock:
             try:

@@ -66,7 +66,7 @@ class Inbox:
                 messages.append(frame)
         return messages
 
-    def answer_handshakes(self, *, was_stalled: bool) -> int:
+    def process_handshakes(self, *, was_stalled: bool) -> int:
         """Answers ZMQ's authentication requests, and returns how many handshakes have failed.
 
         A peer is accepted if it has the key and there are enough descriptors.

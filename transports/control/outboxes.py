@@ -161,7 +161,7 @@ class Outboxes:
             else:
                 self._remove(outbox)
 
-    def tend(self) -> Findings:
+    def maintain(self) -> Findings:
         """Dials again where that is due, and removes the outboxes that are idle or of no use."""
         refusals, lost, unreached = findings = Findings([], [], [])
         with self._lock:

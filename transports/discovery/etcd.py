@@ -11,7 +11,7 @@ from msgspec import Struct, field
 
 from ..address import split_address
 from . import Listing
-from .gateway import ANSWER_S, Gateway, GatewayError
+from .etcd_client import ANSWER_S, EtcdClient, EtcdError
 
 _RETRY_S = 0.25
 _RENEWALS_PER_LEASE = 4
@@ -54,7 +54,7 @@ class EtcdDiscovery:
     """While etcd is away, the copy stays as it was."""
 
     def __init__(self, url: str, lease_s: float) -> None:
-        self._gateway = Gateway(url)
+        self._gateway = EtcdClient(url)
         self._lease_s = lease_s
         self._lease = 0
         self._wanted: Listing | None = None
@@ -98,9 +98,9 @@ class EtcdDiscovery:
             try:
                 self._renew()
                 self._has_news.wait(self._lease_s / _RENEWALS_PER_LEASE)
-            except GatewayError as error:
+            except EtcdError as error:
                 self._complain(error)
-        with suppress(GatewayError):  # then it runs out instead
+        with suppress(EtcdError):  # then it runs out instead
             self._revoke()
         self._gateway.move_on()
         self._threads[-1].join(ANSWER_S)
@@ -131,7 +131,7 @@ class EtcdDiscovery:
             try:
                 self._list_and_watch()
                 self._closed.wait(_RETRY_S)
-            except GatewayError as error:
+            except EtcdError as error:
                 self._complain(error)
 
     def _list_and_watch(self) -> None:
@@ -168,10 +168,10 @@ class EtcdDiscovery:
     def _result_of(self, line: _Streamed) -> _Result:
         if line.result is None:
             self._gateway.move_on()
-            raise GatewayError(f"it says {line.error!r:.300}")
+            raise EtcdError(f"it says {line.error!r:.300}")
         return line.result
 
-    def _complain(self, error: GatewayError) -> None:
+    def _complain(self, error: EtcdError) -> None:
         if not self._closed.is_set() and str(error) not in self._troubles and len(self._troubles) < 20:
             self._troubles.add(str(error))
             _logger.warning("cannot use %s, and going on trying: %s", self._gateway.name, error)

@@ -17,7 +17,7 @@ _logger = logging.getLogger("kvratchet")
 
 class Loop:
     def __init__(self, tend: Job) -> None:
-        """`tend` is called regularly while anything is watched."""
+        """`maintain` is called regularly while anything is watched."""
         self._tend = tend
         self._jobs: deque[Job] = deque()
         self._lock = threading.Lock()

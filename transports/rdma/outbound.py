@@ -88,7 +88,7 @@ class _Link:
             self._report_if_ended(write)
         self._advance()
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         if self._welcome is None:
             for write in list(self.writes):
                 self._report_if_ended(write)
@@ -233,7 +233,7 @@ class Outbound:
 
     def _tend(self) -> None:
         for peer, link in list(self._links.items()):
-            link.tend()
+            link.maintain()
             if not link.writes and time.monotonic() > link.used_at + IDLE_S:
                 self._links.pop(peer).disconnect()
 

@@ -79,7 +79,7 @@ class Registration:
         except OSError as error:
             self.close()
             size = sum(length for _, length in regions)
-            on_gpu = "" if memory.mark() is None else ". A CUDA pool needs the nvidia-peermem module"
+            on_gpu = "" if memory.record_event() is None else ". A CUDA pool needs the nvidia-peermem module"
             raise UnavailableError(f"cannot pin the {size:,} bytes of pool {memory.name!r}: {error}{on_gpu}") from None
         pinned = list(zip(regions, self._regions, strict=True))
         self.local_keys: Keys = [(address, region.lkey) for (address, _), region in pinned]

@@ -84,7 +84,7 @@ class Inbound:
             self._acceptor.start()
 
     def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
-        grant = _Grant(ticket, secrets.token_bytes(16), targets, [memory.mark() for memory, _ in targets])
+        grant = _Grant(ticket, secrets.token_bytes(16), targets, [memory.record_event() for memory, _ in targets])
         with self._lock:
             self._by_token[grant.token] = self._by_ticket[ticket] = grant
         return GRANT.pack(self._port, grant.token)
@@ -201,7 +201,7 @@ class Inbound:
         pump = Pump(connection.fileno(), loan, header.size)
         pump.receive(stop, arriving)
         # Kernels that were queued before the blocks were named may still use them.
-        while not (mark is None or stop() or memory.has_passed(mark)):
+        while not (mark is None or stop() or memory.is_event_done(mark)):
             time.sleep(EVENT_POLL_S)
         if stop():
             return pump.left, False

@@ -146,7 +146,7 @@ def test_a_message_for_a_name_is_taken_by_no_other():
         world._network.listening[world.address("r")] = hire_at.driver
         Worker(world.node("u"), "union", coordinator="r")
         world.run(3)
-        assert not hire_at._host.ledger.accounts and hire_at.dropped()
+        assert not hire_at._host.load_tracker.loads and hire_at.dropped()
 
 
 def test_a_name_needs_discovery():

@@ -7,7 +7,7 @@ import pytest
 from clusters import ask, staffed
 from stage import FAILED, SUCCESS, Post, Side, either, one_sided
 
-from kvratchet.fsm.room import gate
+from kvratchet.fsm.room import join_filter
 from kvratchet.fsm.room.protocol import TOMBSTONE_S
 from kvratchet.runtime import RoomExistsError
 from kvratchet.runtime.handles import changes
@@ -17,7 +17,7 @@ MIB = 2**20
 
 
 def open_entities(side):
-    return sum(len(population.open) for population in side.node._host.engine.populations.values())
+    return sum(len(population.open) for population in side.node._host.engine.stores.values())
 
 
 @either
@@ -87,7 +87,7 @@ def test_a_program_that_never_asks_for_changes_keeps_few_results_and_little_meta
 
 @one_sided
 def test_a_sender_that_has_forgotten_which_writes_failed_still_calls_none_of_them_drained(world, p, d, monkeypatch):
-    monkeypatch.setattr(gate, "MAX_TICKETS_IN_DOUBT", 2)
+    monkeypatch.setattr(join_filter, "MAX_TICKETS_IN_DOUBT", 2)
     world.inject(FailWrites(nodes=["p"], for_s=1))
     for block in range(6):
         p.sends(block, [block])

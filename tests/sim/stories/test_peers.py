@@ -7,7 +7,7 @@ from stage import FAILED, Post, Side, either, one_sided
 from kvratchet.events import LogError
 from kvratchet.events.codec import decode_envelope
 from kvratchet.runtime import Deadlines, Status, Timeouts, TransferError
-from kvratchet.runtime.hosting.switchboard import Ping
+from kvratchet.runtime.core.messaging import Ping
 from kvratchet.sim import Crash, FailLog, FailWrites, HoldGil, Partition, Pause, SlowWrites
 
 # Stale peer

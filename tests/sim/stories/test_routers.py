@@ -6,10 +6,10 @@ import pytest
 from clusters import ask, cluster, hire, loads, on, staffed
 from stage import Post
 
-from kvratchet.fsm.request.attempt import ATTEMPT
-from kvratchet.fsm.request.request import REQUEST
-from kvratchet.fsm.router.protocol import Book
-from kvratchet.fsm.worker.protocol import Task
+from kvratchet.fsm.serving.attempt import ATTEMPT
+from kvratchet.fsm.serving.request import REQUEST
+from kvratchet.fsm.serving.router_protocol import Book
+from kvratchet.fsm.serving.worker_protocol import Task
 from kvratchet.runtime import Coordinator, RequestError, Router
 from kvratchet.sim import Crash, FailLog, Partition, Pause, Shutdown, World
 

@@ -1,0 +1,78 @@
+"""Rebuilds every node's state from its log, checking each record against its machine."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..events.log.locations import open_log
+from ..events.log.reading import UNDECODED_EVENTS, read_stream
+from ..events.log.snapshot import read_snapshot
+from ..events.log.store import DamagedLogError, Digest, LogError, LogStore
+from ..fsm.engine import Engine
+from ..fsm.machine import Machine
+from ..runtime.core.recovery import Recovery
+from ..runtime.services import BUILT_IN
+
+Outcomes = dict[str, dict[str, int]]
+
+
+@dataclass
+class Replay:
+    records: int = 0
+    skipped: int = 0
+    """Records before the snapshots that it began from."""
+    digest: str = ""
+    outcomes: Outcomes = field(default_factory=Outcomes)
+    mismatches: list[str] = field(default_factory=list[str])
+    unchecked: Counter[str] = field(default_factory=Counter[str])
+    """Records of machines that were not given, by machine."""
+
+
+def outcomes_of(engines: Iterable[Engine]) -> Outcomes:
+    totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for engine in engines:
+        for name, population in engine.stores.items():
+            totals[name] += population.outcomes()
+    return {name: dict(sorted(counts.items())) for name, counts in sorted(totals.items()) if counts}
+
+
+def replay(paths: Iterable[str | os.PathLike[str]], machines: Iterable[Machine[Any]] = ()) -> Replay:
+    result, digest = Replay(), Digest()
+    known = (*BUILT_IN, *machines)
+    engines: dict[str, Engine] = {}
+    for path in paths:
+        try:
+            with closing(open_log(path, "read")) as store:
+                for stream in store.streams():
+                    if stream in engines:
+                        raise LogError(f"{store.name}: an earlier log also holds {stream}; replay them one by one")
+                    engines[stream] = Engine(stream, known)
+                    _replay_stream(store, stream, engines[stream], digest, result)
+        except DamagedLogError as error:
+            result.mismatches.append(str(error))
+    result.digest, result.outcomes = digest.hex(), outcomes_of(engines.values())
+    return result
+
+
+def _replay_stream(store: LogStore, stream: str, engine: Engine, digest: Digest, result: Replay) -> None:
+    try:
+        snapshots, forgotten = store.snapshots(stream), store.truncated_through(stream)
+        if forgotten:
+            Recovery().begin(engine, store, stream, until=min(snapshots, default=0))
+            result.skipped += engine.seq
+        for batch, records in read_stream(store, stream, UNDECODED_EVENTS, engine.seq):
+            digest.add(batch)
+            result.records += len(records)
+            for record, mismatch in engine.replay(records):
+                if mismatch is None:
+                    result.unchecked[record.machine] += 1
+                else:
+                    where = f"{store.name}: {stream}, record {record.seq}, {record.machine} {record.key}"
+                    result.mismatches.append(f"{where}: {mismatch}")
+        for seq in store.snapshots(stream):
+            read_snapshot(store, stream, seq)
+    except DamagedLogError as error:
+        result.mismatches.append(str(error))

@@ -1,0 +1,167 @@
+"""A log in one SQLite file, in WAL mode."""
+
+import logging
+import math
+import os
+import sqlite3
+from collections.abc import Collection, Generator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from .file_lock import is_locked, lock_file
+from .private_files import create_file, restrict_if_public
+from .sql_log import FORMAT_VERSION, Row, SqlLog
+from .sqlite_connection import Connection
+from .sqlite_files import COMPANIONS, identity_of, remove_files
+from .store import DamagedLogError, LogError, Mode, RecordBatch
+
+_APPLICATION_ID = int.from_bytes(b"kvra")
+_SCHEMA = (
+    "CREATE TABLE streams (stream TEXT PRIMARY KEY, forgotten INTEGER NOT NULL)",
+    """CREATE TABLE batches (
+        stream    TEXT    NOT NULL,
+        first_seq INTEGER NOT NULL,
+        count     INTEGER NOT NULL,
+        checksum  INTEGER NOT NULL,
+        topics    BLOB    NOT NULL,
+        payload   BLOB    NOT NULL,
+        PRIMARY KEY (stream, first_seq)
+    )""",
+    """CREATE TABLE snapshots (
+        stream     TEXT    NOT NULL,
+        seq        INTEGER NOT NULL,
+        span_bytes INTEGER NOT NULL,
+        checksum   INTEGER NOT NULL,
+        payload    BLOB    NOT NULL,
+        PRIMARY KEY (stream, seq)
+    )""",
+)
+_IDLE_WAL_BYTES = 8 * 2**20
+_WAL_RETRY_BYTES = 2**20
+
+_logger = logging.getLogger("kvratchet")
+
+
+class SqliteLog(SqlLog):
+    """In `"durable"` mode, `append` returns only after a sync."""
+
+    def __init__(self, path: str | os.PathLike[str], mode: Mode, *, keep_bytes: float = math.inf) -> None:
+        super().__init__(os.fspath(path), keep_bytes)
+        self._named: set[str] = set()
+        self._path = str(Path(path).absolute())
+        if mode == "read" and not os.path.isfile(path):
+            raise LogError(f"{self.name}: no such file")
+        uri = f"{Path(self._path).as_uri()}?mode={'ro' if mode == 'read' else 'rw'}"
+        real = Path(os.path.realpath(path))
+        self._wal, self._wal_limit_bytes = f"{real}-wal", _IDLE_WAL_BYTES
+        if mode == "read" and not (os.access(real.parent, os.W_OK) or os.path.exists(self._wal)):
+            uri += "&immutable=1"  # even to read, SQLite would make files beside it
+        with self._explained("open"):
+            if mode != "read":
+                create_file(str(real))  # SQLite gives the files beside it the same mode.
+            self._main = identity_of(self._path)  # Before opening, so that a replacement in between is noticed.
+            self._db = Connection(uri)
+        try:
+            with self._explained("open"):
+                if mode != "read":
+                    self._create_if_empty()
+                self._check_format()
+                if mode != "read":
+                    if [suffix for suffix in ("", *COMPANIONS) if restrict_if_public(f"{real}{suffix}")]:
+                        _logger.warning("%s was open to all users, so its mode has been restricted", self.name)
+                    self._rows("PRAGMA journal_mode = WAL")
+                    self._rows(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
+                    self._rows(f"PRAGMA journal_size_limit = {_IDLE_WAL_BYTES}")
+        except LogError:
+            self._db.close()
+            raise
+
+    def append(self, batches: Sequence[RecordBatch]) -> None:
+        rows = [(b.stream, b.first_seq, b.count, b.checksum(), b.topics, b.payload) for b in batches]
+        with self._writing((first := batches[0]).stream):
+            if first.stream not in self._named:
+                self._rows("INSERT OR IGNORE INTO streams VALUES (?, ?)", first.stream, first.first_seq - 1)
+            try:
+                self._db.insert_all("INSERT INTO batches VALUES (?, ?, ?, ?, ?, ?)", rows)
+            except sqlite3.IntegrityError:
+                raise LogError(self._second_writer(first.stream)) from None
+        self._named.add(first.stream)
+
+    def add_stream(self, stream: str, forgotten: int = 0) -> None:
+        with self._writing(stream):
+            self._rows("INSERT OR IGNORE INTO streams VALUES (?, ?)", stream, forgotten)
+
+    def is_written(self, stream: str) -> bool:
+        return os.path.exists(lock_file(self._path, stream))
+
+    def stopped(self, streams: list[str]) -> list[str]:
+        return [stream for stream in streams if not is_locked(lock_file(self._path, stream))]
+
+    def drop(self, stream: str) -> None:
+        with self._explained("write"):
+            remove_files(lock_file(self._path, stream), "")
+        super().drop(stream)
+
+    def erase(self) -> None:
+        self._db.close()
+        remove_files(self._path, "", *COMPANIONS)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _rows(self, query: str, *values: object) -> list[Row]:
+        return self._db.rows(query, *values)
+
+    def _batch_rows(self, stream: str, after: int, end: int, topics: Collection[bytes]) -> Generator[Row]:
+        query = f"""
+            SELECT first_seq, count, {self._as_bytes("payload")}, {self._as_bytes("topics")}, checksum FROM batches
+            WHERE stream = ? AND first_seq > ? AND first_seq <= ?
+            AND ({"topics = x''" if topics else "TRUE"} {"OR instr(topics, ?) " * len(topics)}) ORDER BY first_seq
+        """
+        with closing(self._db.cursor(query, stream, after, end, *topics)) as rows:
+            yield from rows
+
+    def _as_bytes(self, column: str) -> str:
+        return f"CAST({column} AS BLOB)"  # damage can leave any type in any column
+
+    def _create_if_empty(self) -> None:
+        if self._rows("SELECT 1 FROM sqlite_master"):  # Opening an existing log need not wait for its writers.
+            return
+        with self._db.transaction():
+            if not self._rows("SELECT 1 FROM sqlite_master"):
+                # A leftover `-shm` indexes the WAL of a removed database, so the new one must not use it.
+                remove_files(os.path.realpath(self._path), "-shm")
+                for table in _SCHEMA:
+                    self._rows(table)
+                self._rows(f"PRAGMA application_id = {_APPLICATION_ID}")
+                self._rows(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+    def _check_format(self) -> None:
+        if self._rows("PRAGMA application_id")[0][0] != _APPLICATION_ID:
+            raise LogError(f"{self.name}: not a kvratchet log")
+        self._check_version(self._rows("PRAGMA user_version")[0][0])
+
+    def _limit_wal(self) -> None:
+        """Empties a large WAL. SQLite does so only in a pause between writes, and busy writers leave none."""
+        with suppress(OSError):
+            if (size := os.path.getsize(self._wal)) <= _IDLE_WAL_BYTES:
+                self._wal_limit_bytes = _IDLE_WAL_BYTES
+            elif size > self._wal_limit_bytes and not self._db.empty_wal():
+                self._wal_limit_bytes = size + _WAL_RETRY_BYTES
+
+    @contextmanager
+    def _writing(self, stream: str) -> Generator[None]:
+        with self._explained("write"), self._db.transaction():
+            yield
+        self._limit_wal()
+
+    @contextmanager
+    def _explained(self, verb: str) -> Generator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            damaged = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_CORRUPT
+            kind = DamagedLogError if damaged else LogError
+            raise kind(f"{self.name}: cannot {verb} the log: {error}") from None
+        except OSError as error:
+            raise LogError(f"{self.name}: cannot {verb} the log: {error.strerror}") from None

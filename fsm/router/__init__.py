@@ -1,1 +1,0 @@
-"""Routers in other processes: as the coordinator sees one, and as it sees its own requests and calls."""

@@ -1,0 +1,68 @@
+"""Where a live node's records go."""
+
+import os
+from contextlib import closing
+from dataclasses import dataclass
+from numbers import Real
+
+from ...events.log.locations import is_url, open_log
+from ...events.log.log_folder import file_name, remove_old_logs
+from ...events.log.memory_log import MemoryLog
+from ...events.log.private_files import create_folder
+from ...events.log.store import LogError, LogStore
+from ...events.peers import name_of
+from .host import Host
+from .recovery import capture
+
+_LEAST_GB = 0.0001
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    path: str | os.PathLike[str] | None
+    keep_gb: float
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.keep_gb, Real) and self.keep_gb >= _LEAST_GB):
+            raise ValueError(f"log_gb is at least {_LEAST_GB}, or math.inf to keep all, not {self.keep_gb!r}")
+
+    def open(self, stream: str, incarnation: int, durable: bool) -> LogStore:
+        path = self.path
+        if path is None and durable:
+            raise ValueError("a durable node or a standby needs a log: pass log=")
+        if path is None and (folder := os.environ.get("KVRATCHET_LOG_DIR")):
+            try:
+                create_folder(folder)
+            except OSError as error:
+                raise LogError(f"KVRATCHET_LOG_DIR is {folder}: {error.strerror}") from None
+            remove_old_logs(folder)
+            # A new file each time: turning logs on must not make a node resume, or clash with one of its name.
+            path = os.path.join(folder, file_name(stream, incarnation))
+        if path is None:
+            return MemoryLog()
+        return open_log(path, "durable" if durable else "write", claim=stream, keep_bytes=self.keep_gb * 1e9)
+
+
+def dump(host: Host, path: str | os.PathLike[str]) -> None:
+    """Writes a node's state, and the records that it has in memory, to a new log."""
+    stream, log = name_of(host.peer), host.log_writer.log
+    if not is_url(path) and os.path.lexists(path):
+        raise LogError(f"{os.fspath(path)}: it exists; a dump goes to a new file")
+    if not isinstance(log, MemoryLog) and host.log_writer.error is None:
+        raise LogError(f"the records of {stream} are not in memory, but in {log.name}")
+    with host.lock:
+        if not host.closed:
+            host.flush()
+        engine, waiting = host.engine, host.log_writer.backlog()
+        in_memory = log.batches(stream) if isinstance(log, MemoryLog) else ()
+        stored = [batch for batch in in_memory if not waiting or batch.first_seq < waiting[0].first_seq]
+        seq, encode = engine.seq, capture(engine, host.driver.now()) if engine.seq == engine.completed_seq else None
+    with closing(open_log(path, "durable")) as file:
+        if stream in file.streams():
+            raise LogError(f"{file.name}: it has records of {stream}; a dump goes to a new stream")
+        if stored or waiting:
+            file.append(stored + waiting)
+        elif seq:
+            file.add_stream(stream, seq)
+        if encode is not None:
+            file.add_snapshot(stream, seq, encode(), 0)

@@ -1,0 +1,87 @@
+"""The invariants that hold after every step of a node."""
+
+# pyright: reportPrivateUsage=false
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+from ...fsm.machine import Machine
+from ...fsm.serving.attempt import ATTEMPT, UNFINISHED, AttemptData
+from ...fsm.serving.request import REQUEST
+from ...fsm.serving.reservation import Reservation
+from ...fsm.serving.router import LIVE, ROUTER
+from ...fsm.serving.worker import NORMAL, WORKER
+from ...fsm.table import NEW, Entity
+from ...runtime.services import BUILT_IN
+from ..driver import SimNode
+from .monotonicity import broken_rule
+from .safety import SafetyChecker
+
+
+class StepChecker:
+    def __init__(self, auditor: SafetyChecker, node: SimNode) -> None:
+        self._report = auditor.report
+        self._name = node.driver.name
+        self._host = node._host
+        self._reserved: defaultdict[str, dict[str, Reservation]] = defaultdict(dict)
+        """By worker and attempt, the open reservations."""
+        self._to_add_up: dict[str, str] = {}
+        self._ended_routers: set[str] = set()
+        for store in self._host.engine.stores.values():
+            self._host.engine.watch(store.machine, partial(self._check_step, store.machine))
+        self._host.engine.watch(ATTEMPT, self._attempt_changed)
+        self._host.engine.watch(ROUTER, self._router_changed)
+        for attempt in self._host.engine.store(ATTEMPT).open.values():  # from before a restart
+            self._attempt_changed(attempt, attempt)
+
+    def _check_step(self, machine: Machine[Any], before: Entity[Any], after: Entity[Any]) -> None:
+        if broken := broken_rule(machine, before, after):
+            self._report("stray_event", self._name, after.key, broken)
+        failure = after.failure
+        if failure is not before.failure and failure and failure.code == "exception" and machine in BUILT_IN:
+            self._report("stray_event", self._name, after.key, f"{machine.name} {after.key} raised {failure.message}")
+
+    def _attempt_changed(self, before: Entity[AttemptData], after: Entity[AttemptData]) -> None:
+        for leg in after.data.legs:
+            if leg.held and after.state in UNFINISHED:
+                self._reserved[leg.worker][after.key] = leg
+            else:
+                self._reserved[leg.worker].pop(after.key, None)
+            if before.state == NEW and (unfit := self._unfit(leg.worker)):
+                self._report("stale_peer", self._name, after.key, f"attempt {after.key} went to {leg.worker}, {unfit}")
+            self._to_add_up[leg.worker] = after.key
+        self._host.stale[self] = None
+
+    def _router_changed(self, _: Entity[Any], router: Entity[Any]) -> None:
+        if router.state != LIVE:
+            self._ended_routers.add(router.key)
+            self._host.stale[self] = None
+
+    def _unfit(self, key: str) -> str | None:
+        workers = self._host.engine.store(WORKER)
+        worker = workers.get(key)
+        if worker is None or worker.state != NORMAL or (endpoint := worker.data.endpoint) is None:
+            return f"which is {worker.state if worker else 'unknown'}"
+        if endpoint.headless:
+            return "which is headless"
+        if endpoint.max_requests is not None and len(self._reserved[key]) > endpoint.max_requests:
+            return "which is full"
+        others = (w.data.endpoint for w in workers.open.values() if w.state == NORMAL) if endpoint.followers else ()
+        followers = {other.id for other in others if other and other.headless and other.instance == endpoint.instance}
+        return "which lacks a follower" if len(followers) < endpoint.followers else None
+
+    def _publish(self) -> None:
+        """After the cascade, when the ledger has seen it too."""
+        routers, self._ended_routers = self._ended_routers, set()
+        for request in self._host.engine.store(REQUEST).open.values() if routers else ():
+            if request.data.registration in routers and not REQUEST.states[request.state].final:
+                self._report("load_drift", self._name, request.key, f"request {request.key} has outlived its router")
+        workers, self._to_add_up = self._to_add_up, {}
+        for worker, attempt in workers.items():
+            account = self._host.load_tracker and self._host.load_tracker.loads.get(worker)
+            legs = self._reserved[worker].values()
+            due = (sum(leg.tokens for leg in legs), sum(leg.kv for leg in legs), len(legs))
+            if account and (load := (account.tokens, account.kv, len(account.attempts))) != due:
+                message = f"{worker} has a load of {load}, but its reservations add up to {due}"
+                self._report("load_drift", self._name, attempt, message)

@@ -1,0 +1,74 @@
+"""How long bytes take. Writes to one peer go in turn, and each node's link is shared evenly among its peers."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from .scheduler import Scheduler
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True, eq=False)
+class _Stream(Generic[T]):
+    source: str
+    target: str
+    queue: deque[tuple[T, float]]
+    """Loads and their bytes. The first is under way."""
+    left_bytes: float = 0.0
+    bytes_per_s: float = 0.0
+    since: float = 0.0
+    version: int = 0
+
+
+class BandwidthModel(Generic[T]):
+    def __init__(
+        self, scheduler: Scheduler, bytes_per_s: float, began: Callable[[T], None], ended: Callable[[T], None]
+    ) -> None:
+        self.bytes_per_s: defaultdict[str, float] = defaultdict(lambda: bytes_per_s)
+        """By node, in each direction."""
+        self._scheduler, self._began, self._ended = scheduler, began, ended
+        self._outgoing: defaultdict[str, dict[str, _Stream[T]]] = defaultdict(dict)
+        self._incoming: defaultdict[str, dict[str, _Stream[T]]] = defaultdict(dict)
+
+    def carry(self, source: str, target: str, load: T, size: float) -> None:
+        if stream := self._outgoing[source].get(target):
+            stream.queue.append((load, size))
+        else:
+            stream = _Stream(source, target, deque([(load, size)]))
+            self._outgoing[source][target] = self._incoming[target][source] = stream
+            self._begin(stream)
+
+    def is_busy(self, source: str, target: str) -> bool:
+        return target in self._outgoing[source]
+
+    def _begin(self, stream: _Stream[T]) -> None:
+        load, stream.left_bytes = stream.queue[0]
+        stream.bytes_per_s = 0.0
+        self._share(stream)
+        self._began(load)
+
+    def _end(self, due: tuple[_Stream[T], int]) -> None:
+        stream, version = due
+        if version != stream.version:
+            return
+        self._ended(stream.queue.popleft()[0])
+        if stream.queue:
+            self._begin(stream)
+        else:
+            del self._outgoing[stream.source][stream.target], self._incoming[stream.target][stream.source]
+            self._share(stream)
+
+    def _share(self, changed: _Stream[T]) -> None:
+        """Each stream runs at the smaller of its shares of its two links."""
+        now, speeds, outgoing, incoming = self._scheduler.now, self.bytes_per_s, self._outgoing, self._incoming
+        for stream in (*outgoing[changed.source].values(), *incoming[changed.target].values()):
+            source, target = stream.source, stream.target
+            speed = min(speeds[source] / len(outgoing[source]), speeds[target] / len(incoming[target]))
+            if speed != stream.bytes_per_s:
+                if now > stream.since and stream.bytes_per_s:
+                    stream.left_bytes = max(0.0, stream.left_bytes - (now - stream.since) * stream.bytes_per_s)
+                stream.bytes_per_s, stream.since = speed, now
+                stream.version += 1
+                self._scheduler.at(now + stream.left_bytes / speed, None, self._end, (stream, stream.version))

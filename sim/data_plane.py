@@ -1,0 +1,242 @@
+"""The `sim` transport. It moves blocks in virtual time, and shows the auditor every byte that lands."""
+
+# pyright: reportPrivateUsage=false
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+from ..events.peers import address_of, name_of
+from ..runtime.rooms.transport_adapter import Dock
+from ..transports.address import Site
+from ..transports.copying import land_bytes, read_bytes
+from ..transports.memory import Memory
+from ..transports.plugin import Fences, Listener, Target, Transport, WriteOrder
+from .audit.audited_rooms import AuditedReceiver, AuditedSender
+from .audit.safety import SafetyChecker
+from .bandwidth import BandwidthModel
+from .control_plane import SimControlPlane
+from .scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from .driver import SimDriver
+
+
+@dataclass(slots=True, eq=False)
+class _Flight:
+    order: WriteOrder
+    transport: "SimTransport"
+    source: AuditedSender
+    target: tuple[str, int]
+    delay_s: float | None = None
+    """From leaving the link to landing. None if it never does."""
+    breaks: bool = False
+    has_begun: bool = False
+    reported: bool = False
+    """Its end was reported early. The bytes have left their source, and travel on by themselves."""
+    contents: bytes | None = None
+    withdrawn: bool = False
+    """It was cancelled before it began."""
+
+
+class SimDataPlane:
+    """Where `fences` is True the receiver copies, as over TCP. Otherwise writes are one-sided, as over RDMA."""
+
+    def __init__(
+        self, scheduler: Scheduler, network: SimControlPlane, auditor: SafetyChecker, bytes_per_s: float, fences: Fences
+    ) -> None:
+        self.fences: Fences = fences
+        self.copies = fences is True
+        self.destinations: dict[tuple[str, int], AuditedReceiver] = {}
+        """By peer and ticket. An entry goes once no write can be aimed at it any more."""
+        self.in_doubt: set[tuple[str, int]] = set()
+        self.in_flight = 0
+        self.quiet_at = 0.0
+        """When the last write is due to land."""
+        self.slowed: list[tuple[Sequence[str], float]] = []
+        self.failing: list[tuple[Sequence[str], float | None]] = []
+        self.links = BandwidthModel(scheduler, bytes_per_s, self._begin, self._leave_link)
+        self._scheduler = scheduler
+        self._network = network
+        self._auditor = auditor
+        self._stalled: list[_Flight] = []
+        self._carried_at: dict[tuple[str, str], float] = {}
+        """By writer and reader, when a write last left their link."""
+
+    def launch(self, order: WriteOrder, transport: "SimTransport", source: AuditedSender) -> _Flight:
+        name = transport.driver.name
+        flight = _Flight(order, transport, source, (order.peer, int(order.grant)))
+        flight.delay_s = self._network.latency_s + sum(delay for nodes, delay in self.slowed if name in nodes)
+        for nodes, lands_after_s in self.failing:
+            if name in nodes:
+                flight.breaks = True
+                flight.delay_s = None if lands_after_s is None else flight.delay_s + lands_after_s
+                break
+        self.in_flight += 1
+        size = len(order.blocks) * order.memory.geometry.bytes_per_block(order.source)
+        self.links.carry(name, name_of(order.peer), flight, size)
+        return flight
+
+    def cancel(self, flight: _Flight, *, for_good: bool = False) -> None:
+        if self.copies or for_good:
+            self._report_early(flight, "cancelled")
+        elif not flight.has_begun:
+            flight.reported = flight.withdrawn = True
+            self._report(flight, "cancelled", in_doubt=False)
+
+    def idle_s(self, writer: "SimDriver", peer: str) -> float:
+        reader = self._network.listening.get(address_of(peer))
+        if reader is None or self._is_blocked(writer, reader):
+            return math.inf
+        if self.links.is_busy(writer.name, name_of(peer)):
+            return 0
+        return self._scheduler.now - self._carried_at.get((writer.name, name_of(peer)), -math.inf)
+
+    def retry_stalled(self) -> None:
+        stalled, self._stalled = self._stalled, []
+        for flight in stalled:
+            self._scheduler.at(self._scheduler.now, None, self._arrive, flight)
+
+    def _begin(self, flight: _Flight) -> None:
+        flight.has_begun = True
+        if flight.breaks:
+            self._scheduler.at(self._scheduler.now, None, self._break, flight)
+
+    def _leave_link(self, flight: _Flight) -> None:
+        self._carried_at[flight.transport.driver.name, name_of(flight.order.peer)] = self._scheduler.now
+        if flight.delay_s is None:
+            self.in_flight -= 1
+        else:
+            self.quiet_at = max(self.quiet_at, end := self._scheduler.now + flight.delay_s)
+            self._scheduler.at(end, None, self._arrive, flight)
+
+    def _break(self, flight: _Flight) -> None:
+        self._report_early(flight, "the link failed")
+
+    def _report_early(self, flight: _Flight, why: str) -> None:
+        if not flight.reported and not flight.transport.driver.dead:
+            flight.contents = self._read(flight)
+            flight.reported = True
+            self._report(flight, why, in_doubt=True)
+
+    def _read(self, flight: _Flight) -> bytes:
+        order = flight.order
+        self._auditor.source_read(flight.source)
+        return b"" if type(order.memory) is Memory else read_bytes(order)
+
+    def _land(self, flight: _Flight, room: AuditedReceiver) -> None:
+        order, contents = flight.order, self._read(flight) if flight.contents is None else flight.contents
+        self._auditor.land(flight.source, room, order)
+        memory, blocks = room._pools[order.pool]._memory, room.blocks[order.pool][order.offset :][: len(order.blocks)]
+        if contents and blocks and memory is not None and type(memory) is not Memory:
+            land_bytes(memory, blocks, order.target, contents)
+
+    def _arrive(self, flight: _Flight) -> None:
+        writer, room = flight.transport.driver, self.destinations.get(flight.target)
+        if room is not None and not room.driver.dead and not writer.dead and self._is_blocked(writer, room.driver):
+            self._stalled.append(flight)
+            return
+        self.in_flight -= 1
+        if writer.dead and not self.copies:
+            return  # a dead process writes nothing; over TCP, what it had buffered still arrives
+        landed = room is not None and not room.driver.dead and self._accepts(room, flight)
+        if room is not None and landed and not flight.withdrawn:
+            self._land(flight, room)
+        if not flight.reported:
+            flight.reported = True
+            self._report(flight, None if landed else "the receiver refused the write", in_doubt=False)
+
+    def _is_blocked(self, writer: "SimDriver", reader: "SimDriver") -> bool:
+        if not writer.running or (self.copies and not reader.running):
+            return True
+        return bool(self._network.cuts) and self._network.is_cut(writer.name, reader.name)
+
+    def _accepts(self, room: AuditedReceiver, flight: _Flight) -> bool:
+        order, theirs = flight.order, cast(SimTransport, room._desk.transport)
+        if order.offset + len(order.blocks) > len(room.blocks[order.pool]):
+            return False
+        if self.fences == "peer":
+            return not (theirs.closed or (room._ticket, flight.transport.peer) in theirs.cut_off)
+        return not self.copies or room._ticket in theirs.granted
+
+    def _report(self, flight: _Flight, error: str | None, *, in_doubt: bool) -> None:
+        if in_doubt:
+            self.in_doubt.add(flight.target)
+        scheduler, transport = self._scheduler, flight.transport
+        scheduler.at(
+            scheduler.now + self._network.latency_s,
+            transport.driver,
+            transport.end,
+            (flight, error, in_doubt),
+        )
+
+
+class SimTransport(Transport):
+    name = "sim"
+    _awaits_kernels = True
+
+    def __init__(self, wire: SimDataPlane, driver: "SimDriver") -> None:
+        self.fences = wire.fences
+        self.driver = driver
+        self.granted: set[int] = set()
+        self.cut_off: set[tuple[int, str]] = set()
+        """Tickets and their writers. A real fence also makes those send their other rooms' writes again."""
+        self.closed = False
+        self._wire = wire
+        self._flights: dict[int, dict[_Flight, None]] = {}
+        """By ticket."""
+
+    def start(self, site: Site, listener: Listener) -> None:
+        self._dock = cast(Dock, listener)
+        self.peer = self._dock._host.peer
+
+    def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
+        self.granted.add(ticket)
+        return b"%d" % ticket
+
+    def revoke(self, ticket: int) -> None:
+        self.granted.discard(ticket)
+        if self._wire.copies:
+            self._wire.destinations.pop((self.peer, ticket), None)
+            self._report_fence(ticket)
+
+    def fence(self, ticket: int, writers: Sequence[str]) -> None:
+        self.cut_off.update((ticket, writer) for writer in writers)
+        self._report_fence(ticket)
+
+    def _report_fence(self, ticket: int) -> None:
+        """Not at once: a thread would first have to leave the blocks, or to cut the writers off."""
+        if ticket in self._dock.held:
+            scheduler = self._wire._scheduler
+            scheduler.at(scheduler.now + self._wire._network.latency_s, self.driver, self._dock.fenced, ticket)
+
+    def write(self, order: WriteOrder) -> None:
+        source = cast(AuditedSender, self._dock.held[order.ticket])
+        source.note_contents(order.pool, range(order.source.first_layer, order.source.end_layer), tuple(order.blocks))
+        self._flights.setdefault(order.ticket, {})[self._wire.launch(order, self, source)] = None
+
+    def idle_s(self, peer: str, ticket: int) -> float:
+        return self._wire.idle_s(self.driver, peer)
+
+    def cancel(self, ticket: int) -> None:
+        for flight in self._flights.get(ticket, ()):
+            if not flight.reported:
+                self._wire.cancel(flight)
+
+    def close(self) -> None:
+        self.granted.clear()
+        self.closed = True
+        for flights in self._flights.values() if self.fences else ():
+            for flight in flights:
+                self._wire.cancel(flight, for_good=True)
+
+    def end(self, outcome: tuple[_Flight, str | None, bool]) -> None:
+        flight, error, in_doubt = outcome
+        del (flights := self._flights[flight.order.ticket])[flight]
+        if not flights:
+            del self._flights[flight.order.ticket]
+        if error is None:
+            self._dock.landed(flight.order)
+        else:
+            self._dock.failed(flight.order, error, in_doubt=in_doubt)
