@@ -64,11 +64,11 @@ def simulate():
         send(source, to, message)
 
     def totals():
-        batches = list(world._disks.of("coordinator").batches("coordinator"))
+        batches = list(world._impl.disks.of("coordinator").batches("coordinator"))
         return counts + Counter(records=batches[-1].last_seq, bytes=sum(len(batch.payload) for batch in batches))
 
     with World(latency_s=100e-6) as world:
-        send, world._network.send = world._network.send, tally
+        send, world._impl.control_plane.send = world._impl.control_plane.send, tally
         for name in "ab":
             world.spawn(name, lead, standby_for="coordinator")
         for index in range(WORKERS):

@@ -56,7 +56,7 @@ def fail_rooms_of_a_frozen_peer(count):
         for id in range(count):
             d.receiver(id, there, [id], source=p.address)
         until(lambda: all(room.poll() is Status.WAITING_FOR_INPUT for room in senders))
-        with d._host.lock, d._desk.transport._inbound._lock:
+        with d._host.lock, d._rooms.transport._inbound._lock:
             for room in senders:
                 room.send([room.id])
             yield

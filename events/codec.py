@@ -31,7 +31,7 @@ class Envelope(Struct, frozen=True, array_like=True, gc=False):
     """The sender's record that led to this message; 0 for a heartbeat."""
     unheard: bool = False
     """The sender has not heard from us lately, so this message shows only half of a link."""
-    office: str = ""
+    stable_id: str = ""
     """The peer that the sender speaks as, if it does so as a durable coordinator."""
     epoch: int = 0
     """Of its lease on that office, where the log is shared."""

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from ..events.event import Event
 from ..events.record import APPLIED, REJECTED, Cause, Record
@@ -28,8 +28,14 @@ _RAISED = "raised: "
 
 Q = TypeVar("Q", bound=Effect)
 
-Asked = tuple[Effect, str, str, int]
-"""An effect, then the machine, the key and the record that asked for it."""
+
+class PendingEffect(Struct, gc=False):
+    """An effect that waits to be carried out, with the entity and the record that asked for it."""
+
+    effect: Effect
+    machine: str
+    key: str
+    seq: int
 
 
 class Engine:
@@ -39,7 +45,7 @@ class Engine:
         self.completed_seq = 0
         """The last record of the last cascade that ran to its end. `seq` differs only inside one."""
         self.records: list[Record[Event]] = []
-        self.effects: deque[Asked] = deque()
+        self.effects: deque[PendingEffect] = deque()
         self.stores: dict[str, EntityStore[Any]] = {}
         for machine in machines:
             if self.stores.setdefault(machine.name, EntityStore(machine)).machine is not machine:
@@ -176,15 +182,14 @@ class Engine:
         self.seq = self.completed_seq = seq
         self._last_writer = writer
 
-    def resume(self, now: float, *, may_lie_dormant: bool = False) -> None:
+    def resume(self, now: float) -> None:
         """After a replay: ends what does not survive a restart, and re-arms and re-emits for the rest."""
         self._begin_incarnation(self.node)
         for store in self.stores.values():
-            survives = store.machine.survives_restart
-            if isinstance(survives, str) and may_lie_dormant:
-                store.is_dormant = True
-            elif survives is True:
-                self._await_all(store, now)
+            if store.is_dormant:
+                continue
+            if store.machine.survives_restart is True:
+                self._arm_all(store, now)
             else:
                 for key in list(store.open):
                     self._step(store, key, Restarted(), now, None)
@@ -194,13 +199,13 @@ class Engine:
         for store in self.stores.values():
             if store.is_dormant:
                 store.is_dormant = False
-                self._await_all(store, now)
+                self._arm_all(store, now)
         self._run_cascade(now)
 
-    def _await_all(self, store: EntityStore[Any], now: float) -> None:
+    def _arm_all(self, store: EntityStore[Any], now: float) -> None:
         for entity in list(store.open.values()):
             try:
-                self._await(store, entity, store.states[entity.state], now)
+                self._arm_state(store, entity, store.states[entity.state], now)
             except Exception as error:
                 self._crash(store, entity.key, error, entity.seq)
 
@@ -253,7 +258,7 @@ class Engine:
                 if after.seq == seq and type(event) is not Restarted:
                     state = store.states[after.state]
                     if is_open:
-                        self._await(store, after, state, now)
+                        self._arm_state(store, after, state, now)
                     if state.entered is not None and before.state != after.state:
                         self._emit(state.entered(after), store, key, seq)
             if row.react is not None and (effects := row.react(after, original)) != ():
@@ -263,7 +268,7 @@ class Engine:
                 self._crash(store, key, error, seq)
         return record
 
-    def _await(self, store: EntityStore[Any], entity: Entity[D], state: State[D], now: float) -> None:
+    def _arm_state(self, store: EntityStore[Any], entity: Entity[D], state: State[D], now: float) -> None:
         deadline, owes, owed = state.deadline, state.owes, False
         if deadline is None:
             deadline = math.inf
@@ -288,7 +293,7 @@ class Engine:
                     event = _checked(target, effect.key, event)
                 self._cascade.append((target, effect.key, event, (self.node, seq)))
             elif type(effect) not in self._resolvers:
-                self.effects.append((effect, origin.name, key, seq))
+                self.effects.append(PendingEffect(effect, origin.name, key, seq))
             elif type(effect) in self._deferred_types:
                 self._deferred.append((effect, origin, key, seq))
             else:

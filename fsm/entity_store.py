@@ -93,10 +93,10 @@ class EntityStore(Generic[D]):
             self._keep_final(after, now)
         return row, before, after
 
-    def contents(self) -> StoreSnapshot[D]:
+    def snapshot(self) -> StoreSnapshot[D]:
         return StoreSnapshot([*self.open.values()], [*self.tombstones.values()], [*self._evictions], dict(self._gone))
 
-    def fill(self, contents: StoreSnapshot[D]) -> None:
+    def restore(self, contents: StoreSnapshot[D]) -> None:
         """In place of what it has, and before anything is live."""
         self.open.clear()
         self.tombstones.clear()

@@ -1,4 +1,12 @@
-"""What users hold: nodes and their rooms, workers, routers, the coordinator, barriers, groups and caches."""
+"""The objects that users hold: nodes, rooms, workers, routers, the coordinator, barriers, groups and caches.
+
+- `node.py` assembles a node from the core and the services that `services.py` lists, with the settings in `options.py`.
+- `core/` runs the engine, the log and the messages, and knows no protocol. `handles/` has the base classes of handles.
+- `rooms/`, `serving/` and `groups/` each have one protocol's service and handles. `cache/` is built on those.
+- `user_machines.py` is the service for users' own machines, and `metrics.py` the collector for Prometheus.
+
+It may import `fsm/`, `transports/` and `events/`.
+"""
 
 from ..fsm.group.protocol import RankFailure
 from ..fsm.peer.liveness import Timeouts
@@ -19,8 +27,9 @@ from .metrics import Metrics
 from .node import Node
 from .rooms.agreement import Agreement
 from .rooms.allocator import BlockAllocator
-from .rooms.pool import Pool, QuarantineError, Shard
+from .rooms.pool import Pool, QuarantineError
 from .rooms.room import Receiver, Room, RoomExistsError, Sender, TransferError
+from .rooms.shard import Shard
 from .serving.assignment import Assignment
 from .serving.coordinator import Coordinator
 from .serving.request import Attempt, Receipt, Request, RequestError

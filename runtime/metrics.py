@@ -1,7 +1,5 @@
 """A node's figures for Prometheus. They are read when it scrapes, so a step pays only for a few additions."""
 
-# pyright: reportPrivateUsage=false
-
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -14,7 +12,9 @@ from ..events.extras import from_extra
 from ..events.peers import name_of
 from ..events.record import Record
 from ..fsm.table import NEW, Entity
-from .node import Node, host_of
+from .handles.handle import host_of
+from .node import Node
+from .rooms.service import RoomService
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -33,44 +33,56 @@ _FAMILIES = {
     "log_failing": ("gauge", "1 while the log stops new work"),
 }
 _MAX_CODES = 100
-"""Users choose the codes of their own failures, and each is a time series."""
+"""Each failure code is a time series, and users choose their own, so further ones are counted as `other`."""
 
 Sample = tuple[str, str, dict[str, str], float]
-"""Its family, its suffix, its labels and its value."""
+"""One sample's family, its suffix, its labels and its value."""
 
 
 class Metrics:
-    """A collector for `prometheus_client`: `REGISTRY.register(Metrics(node))`. It counts from when it is made."""
+    """A collector of nodes' figures for `prometheus_client`. It needs the `metrics` extra.
+
+    Register it with `REGISTRY.register(Metrics(node))`. It counts from the moment that it is made.
+
+    Args:
+        nodes: One or more nodes, with different names.
+
+    Raises:
+        RuntimeError: A node is still a standby.
+    """
 
     def __init__(self, *nodes: Node) -> None:
         with from_extra("metrics", "Metrics"):
             from prometheus_client import Metric
         self._metric = Metric
-        self._tallies = {name_of(node.peer): _Tally(node) for node in nodes}
-        if len(self._tallies) < len(nodes):
+        self._figures = {name_of(node.peer): _NodeFigures(node) for node in nodes}
+        if len(self._figures) < len(nodes):
             raise ValueError("nodes that share a Metrics need different names")
 
     def collect(self) -> "list[Metric]":
+        """Return the current figures. `prometheus_client` calls this on each scrape."""
         families = {name: self._metric(f"kvratchet_{name}", about, kind) for name, (kind, about) in _FAMILIES.items()}
-        for node, tally in self._tallies.items():
-            for name, suffix, labels, value in tally.samples():
+        for node, figures in self._figures.items():
+            for name, suffix, labels, value in figures.samples():
                 families[name].add_sample(f"kvratchet_{name}{suffix}", {"node": node, **labels}, value)
         return list(families.values())
 
 
-class _Tally:
+class _NodeFigures:
+    """The counters and histograms of one node."""
+
     def __init__(self, node: Node) -> None:
         self._node, self._host = node, host_of(node)
         self._unfinished = Counter[tuple[str, str]]()
         self._verdicts = Counter[tuple[str, str]]()
         self._failures = Counter[tuple[str, str]]()
-        self._stays = defaultdict[tuple[str, str], list[float]](lambda: [0.0] * (len(_BUCKETS_S) + 2))
-        """A count for each bucket and one for beyond them, then the sum."""
+        self._durations = defaultdict[tuple[str, str], list[float]](lambda: [0.0] * (len(_BUCKETS_S) + 2))
+        """By machine and state: the count in each bucket, the count beyond the last bucket, and the sum of the times."""
         with self._host.lock:
-            if self._host.is_standby:  # what it folds meanwhile would go uncounted
+            if self._host.is_standby:  # The records that a standby replays would go uncounted.
                 self._host.check_open()
             self._first_seq = self._host.engine.seq + 1
-            self._host.observers.append(self._count_verdicts)
+            self._host.inline_listeners.append(self._count_verdicts)
             for name, store in self._host.engine.stores.items():
                 self._unfinished.update({(name, s.name): 0 for s in store.states.values() if not s.final})
                 self._unfinished.update(
@@ -92,9 +104,9 @@ class _Tally:
             self._unfinished[machine, after.state] += 1
         if before.state != NEW and (machine, before.state) in self._unfinished:
             self._unfinished[machine, before.state] -= 1
-            stay, seconds = self._stays[machine, before.state], max(0, after.since - before.since)
-            stay[bisect_left(_BUCKETS_S, seconds)] += 1
-            stay[-1] += seconds
+            duration, seconds = self._durations[machine, before.state], max(0, after.since - before.since)
+            duration[bisect_left(_BUCKETS_S, seconds)] += 1
+            duration[-1] += seconds
         if after.failure is not None:
             has_room = (machine, after.failure.code) in self._failures or len(self._failures) < _MAX_CODES
             self._failures[machine, after.failure.code if has_room else "other"] += 1
@@ -106,7 +118,7 @@ class _Tally:
             yield "records", "_total", {"machine": machine, "verdict": verdict}, count
         for (machine, code), count in self._failures.items():
             yield "failures", "_total", {"machine": machine, "code": code}, count
-        for (machine, state), (*counts, total_s) in self._stays.items():
+        for (machine, state), (*counts, total_s) in self._durations.items():
             labels = {"machine": machine, "state": state}
             for limit, count in zip((*map(str, _BUCKETS_S), "+Inf"), accumulate(counts), strict=True):
                 yield "state_seconds", "_bucket", labels | {"le": limit}, count
@@ -114,13 +126,13 @@ class _Tally:
             yield "state_seconds", "_sum", labels, total_s
 
     def _of_node(self) -> Iterator[Sample]:
-        desk, journal = self._node._desk, self._host.log_writer
-        blocks, rooms = desk.quarantined_blocks(), Counter(room.pool for room in desk.quarantined())
-        for name, pool in desk.pools.items():
-            yield "sent_bytes", "_total", {"pool": name}, desk.dock.sent_bytes[name]
+        service, writer = self._host.service(RoomService), self._host.log_writer
+        blocks, rooms = service.quarantined_blocks(), Counter(room.pool for room in service.quarantined())
+        for name, pool in service.pools.by_name.items():
+            yield "sent_bytes", "_total", {"pool": name}, service.adapter.sent_bytes[name]
             yield "quarantined_blocks", "", {"pool": name}, blocks[pool]
             yield "quarantined_rooms", "", {"pool": name}, rooms[name]
         for reason, count in self._node.dropped().items():
             yield "dropped", "_total", {"reason": reason}, count
-        yield "log_lag_records", "", {}, self._host.engine.seq - journal.stored_seq
-        yield "log_failing", "", {}, journal.error is not None
+        yield "log_lag_records", "", {}, self._host.engine.seq - writer.stored_seq
+        yield "log_failing", "", {}, writer.error is not None

@@ -1,4 +1,4 @@
-"""The object that an engine embeds."""
+"""The node, which assembles the core and the services into the object that users embed."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -16,31 +16,74 @@ from ..fsm.room.protocol import Deadlines
 from ..fsm.room.sharding import SINGLE_RANK, RankLayout
 from ..fsm.room.status import Status
 from ..fsm.table import D, Entity
-from ..transports.address import Site, make_site
+from ..transports.address import make_site
 from ..transports.plugin import Transport, check_transport
 from .core.driver import Driver
 from .core.failure_log import FailureLog
 from .core.host import Host
+from .core.lifetime import Lifetime
 from .core.log_config import LogConfig, dump
-from .core.messaging import Switchboard
-from .core.names import Finder
+from .core.log_lease import LogLease, recover
+from .core.messaging import Messenger
+from .core.names import NameResolver
+from .core.process import track
 from .core.subscription import subscribe
-from .handles.closing import AsyncClosable
+from .core.waits import Waiting, awaitable, blocking
+from .handles.handle import AsyncClosable, Handle
 from .handles.validation import check_aliases, check_int
-from .lifetime import Lifetime
-from .process import track
+from .options import NodeOptions, WorkHandlers
 from .rooms.agreement import Agreement, AllGather
-from .rooms.pool import Pool, Shard
-from .rooms.room import Blocks, Pools, Receiver, Room, Sender, Starts
-from .rooms.service import Quarantined, RoomDesk
-from .user_machines import Handlers, WorkRunner
+from .rooms.block_args import Blocks, Starts
+from .rooms.pool import Pool
+from .rooms.pool_registry import Pools
+from .rooms.room import Receiver, Room, Sender
+from .rooms.service import Quarantined, RoomService
+from .rooms.shard import Shard
+from .services import SERVICES
 
 
-class Node(AsyncClosable):
-    """One process's endpoint: its rooms, its own machines, and its log. Any thread may use it."""
+class Node(Handle[Host], AsyncClosable):
+    """One process's endpoint in a cluster. It has the process's rooms, machines and log. Any thread may use it.
 
-    _desk_type: type[RoomDesk] = RoomDesk
-    _is_live = True
+    Close it when you are done, or use it in a `with` block. A forked child cannot use its parent's nodes.
+
+    Args:
+        name: Up to 128 letters, digits, `.`, `_` or `-`. The ranks of one engine share a name. The node finds its
+            entities in the log under this name, so keep it across restarts.
+        listen: Where to listen, as `tcp://HOST:PORT`. The host is an IPv4 address, an IPv6 address in brackets, a name
+            or a wildcard. Port 0 takes a free port.
+        advertise: The address that peers connect to, by default the one that it listens on. A wildcard in `listen`
+            needs it. Port 0 stands for the port that it listens on.
+        data_port: The port for blocks over TCP, or 0 for a free one. Peers connect to it at the advertised host.
+        secret: Text or bytes that every node of the cluster has, by default `KVRATCHET_SECRET` from the environment.
+            Any address but loopback needs one.
+        insecure: Allows an address other than loopback without a secret, and a transport that lets anyone in.
+        rank: This process's number among the engine's ranks. Ranks are numbered by data-parallel group, then by
+            pipeline stage, then by tensor rank.
+        world_size: The number of the engine's ranks, up to 4,096.
+        leader: The address of rank 0. Every other rank needs it, unless it has `discovery`.
+        stages: The number of pipeline stages.
+        groups: The number of data-parallel groups. One group serves a room.
+        discovery: The URL of an etcd. With it, a node's name can stand wherever its address would.
+        transport: What moves blocks: `"tcp"`, `"rdma"`, `"mooncake"`, the name of an installed plugin, or a
+            `Transport` that no other node uses.
+        log: The path of a SQLite file, or a `postgresql://` URL, to which every record is written. A node that reopens
+            its log resumes from it. Without one, the newest 4 MiB stay in memory, or go to a new file in
+            `KVRATCHET_LOG_DIR` if that is set.
+        log_gb: How many gigabytes of its records and snapshots the log keeps at least, from 0.0001 to `math.inf`.
+        durable: Whether each step is synced to the log before `submit` returns and before its effects run. Otherwise
+            the log is written about 50 ms behind.
+        standby: Whether to follow another node of this name in a shared log, and take over when that one's lease runs
+            out. A standby is durable. See `wait_leading`.
+        machines: Your own machines.
+        effects: The handler for each subclass of `Work` that your machines emit. A handler runs on one of 32 threads,
+            and the event that it returns is submitted to the entity.
+        timeouts: Overrides the default `Timeouts`.
+
+    Raises:
+        LogError: The log cannot be opened or does not fit `machines`, or a running node of this name writes to it.
+        OSError: It cannot listen at that address.
+    """
 
     def __init__(
         self,
@@ -63,62 +106,86 @@ class Node(AsyncClosable):
         durable: bool = False,
         standby: bool = False,
         machines: Iterable[Machine[Any]] = (),
-        effects: Handlers | None = None,
+        effects: WorkHandlers | None = None,
         timeouts: Timeouts | None = None,
+        _driver: Driver | None = None,  # The simulator passes its own.
+        _services: Iterable[Any] = (),  # More classes of `Service`, to follow those in `SERVICES`.
     ) -> None:
         self.name = check_name(name)
+        """The name that it was given."""
         if not isinstance(timeouts, Timeouts | None):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"timeouts must be a Timeouts(...), not {timeouts!r}")
-        timeouts = timeouts or Timeouts()
-        place = _place_of(rank, world_size, stages, groups)
-        self.rank, self.world_size = place.rank, place.world_size
-        site = partial(make_site, listen, advertise, data_port, secret, insecure)
-        driver = self._make_driver(site, LogConfig(log, log_gb), timeouts)
+        timeouts, layout = timeouts or Timeouts(), _layout_of(rank, world_size, stages, groups)
+        self.rank = layout.rank
+        """This process's number among the engine's ranks."""
+        self.world_size = layout.world_size
+        """The number of the engine's ranks."""
+        if (driver := _driver) is None:
+            from .core.live_driver import LiveDriver  # A simulation does without anyio and ZMQ.
+
+            config = LogConfig(log, log_gb)
+            driver = LiveDriver(make_site(listen, advertise, data_port, secret, insecure), config, timeouts.retire)
+        services = (*SERVICES, *_services)
+        machines = (*(machine for service in services for machine in service.machines), *machines)
         with ExitStack() as on_error:
             on_error.callback(driver.stop)
             plugin = driver.load_transport(transport) if isinstance(transport, str) else transport
             check_transport(plugin)
-            self._discovery = driver.open_discovery(discovery, timeouts.lease)
-            stream = rank_name(name, place.rank, place.world_size)
-            self._host = host = Host(stream, driver, machines, durable or standby, timeouts, standby)
+            directory = driver.open_discovery(discovery, timeouts.lease)
+            stream = rank_name(name, layout.rank, layout.world_size)
+            host = Host(stream, driver, machines, timeouts, durable=durable or standby, standby=standby)
             on_error.callback(host.log_writer.log.close)
-            finder = Finder(host, self._discovery)
-            self._leader = (leader or (discovery and name)) if place.rank else None
-            if place.rank:
-                finder.check(self._leader, "leader, which every rank but 0 needs unless it has discovery=,")
-            self._switchboard = Switchboard(host, finder, place, self._leader, drains=plugin.fences is not True)
-            self._desk = self._desk_type(host, place, plugin, self._switchboard)
-            WorkRunner(host, effects or {})
-            if self._is_live:
-                FailureLog(host)
-            plugin.start(driver.site, self._desk.dock)
-            plugin._is_taken = True  # pyright: ignore[reportPrivateUsage]
+            recover(host)
+            host.add_service(names := NameResolver(host, directory, None if layout.rank else name))
+            host.add_service(Messenger(host, names))
+            leader = (leader or (discovery and name)) if layout.rank else None
+            if layout.rank:
+                names.check_target(leader, "leader, which every rank but 0 needs unless it has discovery=,")
+            options = NodeOptions(layout, leader, plugin, effects or {}, None if _driver else FailureLog(host))
+            for service in services:
+                host.add_service(service(host, options))
+            self._rooms = host.service(RoomService)
+            plugin.start(driver.site, self._rooms.adapter)
+            plugin.is_taken = True
             on_error.pop_all()
         self.address = driver.address
-        """Where peers reach it, with the port that it got."""
+        """The address at which peers reach it, with the port that it got."""
         self.peer = host.peer
-        """This incarnation's id. As a `source`, it means this incarnation and no successor."""
-        self._lifetime = Lifetime(name, host, self._desk, self._switchboard, self._discovery)
-        with host.lock:  # so that nothing is received, and no thread is started twice, before recovery ends
-            driver.start(self._switchboard)
-            if self._discovery is not None:
-                self._discovery.start(finder.names_changed)
-            host.on_resume.append(self._lifetime.announce)
-            host.on_depose.append(self._lifetime.step_down)
-            host.begin()
-        if self._is_live:
+        """The id of this incarnation of the node. As a room's `source`, it means this incarnation and no later one."""
+        self._impl = self._host = host
+        self._lifetime = Lifetime(name, host)
+        with host.lock:  # Nothing may be received until the node has resumed from its log.
+            host.service(Messenger).listen()
+            if directory is not None:
+                directory.start(names.names_changed)
+            if standby:
+                host.schedule_on_log_thread(host.service(LogLease).poll_as_standby, 0)
+            else:
+                host.take_over()
+        if _driver is None:
             track(self, self._lifetime)
-
-    def _make_driver(self, site: Callable[[], Site], log: LogConfig, timeouts: Timeouts) -> Driver:
-        from .core.live_driver import LiveDriver  # a simulation does without anyio and ZMQ
-
-        return LiveDriver(site(), log, idle_s=timeouts.retire)
 
     # Rooms
 
     def register(self, name: str, layers: Any, *, shard: Shard | None = None) -> Pool:
-        """Makes tensors or arrays, with the block on axis 0, a pool. Pools on two nodes meet by name."""
-        return self._desk.register(name, layers, shard)
+        """Make a pool of your tensors, so that rooms can use their blocks. Nothing is copied.
+
+        The tensors are torch tensors on the CPU or on one CUDA device, or NumPy arrays. All have the same shape and
+        dtype, with the block on axis 0. Each block is contiguous, and any stride may lie between blocks. They must stay
+        where they are, so call `share_memory_()` before you register them.
+
+        Args:
+            name: Names the pool. The two sides of a room must use pools of the same name.
+            layers: One tensor, or a list with one for each layer, or a list with a tuple such as `(k, v)` for each.
+            shard: Which part of the whole model's cache this rank holds.
+
+        Returns:
+            The pool.
+
+        Raises:
+            ValueError: The node already has a pool of that name, or the tensors do not meet the rules above.
+        """
+        return self._rooms.pools.register(name, layers, shard)
 
     def sender(
         self,
@@ -130,7 +197,26 @@ class Node(AsyncClosable):
         aliases: Iterable[int | str] = (),
         deadlines: Deadlines | None = None,
     ) -> Sender:
-        return self._desk.sender(id, pool, attempt, request, deadlines, check_aliases(aliases))
+        """Open the sending side of a room. This does not wait for the receiver, and either side may open first.
+
+        Args:
+            id: Names the room, in up to 1,024 characters. The receiver must use the same. It is compared as text.
+            pool: A pool from `register`, or a list of several.
+            attempt: Raise it to try a transfer again under the same id.
+            request: A label by which `kvratchet story` finds the room. If both sides give one, the two must match.
+            aliases: Up to 64 more ids by which `kvratchet story` finds this side.
+            deadlines: Overrides the default `Deadlines`.
+
+        Returns:
+            The handle. Reuse the blocks that you send only once it is `releasable`.
+
+        Raises:
+            RoomExistsError: This id and attempt is open, or ended recently.
+            ValueError: The pool is closed, or belongs to another node.
+            LogError: The log cannot be written.
+            RuntimeError: The node is closed, or is a standby.
+        """
+        return self._rooms.sender(id, pool, attempt, request, deadlines, check_aliases(aliases))
 
     def receiver(
         self,
@@ -148,62 +234,110 @@ class Node(AsyncClosable):
         aliases: Iterable[int | str] = (),
         deadlines: Deadlines | None = None,
     ) -> Receiver:
-        """Opens the receiving side of a room. It does not wait for the sender.
+        """Open the receiving side of a room. This does not wait for the sender.
 
-        `blocks` takes the request's blocks from `start` on. Without them, call `receive` later. The room fails if
-        the sender has more blocks than that, unless `partial` says that those are not wanted.
-        `source` is the sending node's rank 0. `ranks` are those of ours that open this room, unless all do.
+        `id`, `pool`, `attempt`, `request`, `aliases` and `deadlines` are as for `sender`, and so are the errors.
+
+        Args:
+            blocks: The blocks to write to, one for each of the request's blocks from `start` on. Give block numbers, a
+                list of ranges of them, or for several pools a dict from pool to blocks. Without them, call
+                `Receiver.receive` once you have some.
+            source: The address of the sending node's rank 0, or its name if this node has discovery. Give its `peer`
+                to mean only that incarnation.
+            source_group: Which of the sender's data-parallel groups has the room. It is required if there are several.
+            ranks: The ranks of this group that open the room, unless all do. Each of them passes the same list.
+            start: How many of the request's leading blocks this side already has. For several pools, give a dict.
+            partial: Pass True if you do not want the sender's last blocks. Otherwise the room fails with
+                `too_many_blocks` when the sender has more than you have named.
+
+        Returns:
+            The handle. Reuse its blocks only once it is `releasable`, even if it has failed.
+
+        Raises:
+            ValueError: A block is named twice, is outside the pool, is not allocated, or is in another room that is
+                not releasable.
         """
-        return self._desk.receiver(
+        return self._rooms.receiver(
             id, pool, blocks, source, start, attempt, request, deadlines, ranks, source_group,
             check_aliases(aliases), partial,
         )  # fmt: skip
 
     def status(self, id: int | str, attempt: int = 0) -> Status | None:
-        """None for a room that was not opened here, or is long closed."""
+        """Return the status of the room with this `id` and `attempt`, or None if this node does not know it."""
         self._host.driver.note_poll()
-        return self._desk.status(id, attempt)
+        return self._rooms.status(id, attempt)
 
     def changes(self, timeout: float | None = 0) -> list[Room]:
-        """The rooms whose status or releasability changed since the last call, waiting for one if asked."""
-        return self._desk.changes.take(timeout)
+        """Return the rooms whose status or releasability has changed since the last call.
+
+        Args:
+            timeout: The seconds to wait if there is none yet, or None for no limit.
+
+        Raises:
+            RuntimeError: The node has closed, and no change is left to report.
+        """
+        return self._rooms.table.changes.take(timeout)
 
     async def changes_async(self, timeout: float | None = 0) -> list[Room]:
-        return await self._desk.changes.take_async(timeout)
+        """The awaitable twin of `changes`."""
+        return await self._rooms.table.changes.take_async(timeout)
 
     def agree(self, group: Any = None) -> list[Agreement]:
-        """The rooms whose agreed status or releasability changed: the same list on every rank. All must call it.
+        """Agree with the other ranks on the state of each room. Every rank must call this in each step of the engine.
 
-        `group` is a `torch.distributed` group, by default the whole one, or an all-gather from bytes to a list of them.
+        It covers the rooms that are open at the first call, and all later ones. It waits for the other ranks as long as
+        the group does, and raises what the group raises.
+
+        Args:
+            group: A gloo group of `torch.distributed`, by default the whole one. It may also be a function that takes
+                this rank's bytes and returns a list of every rank's.
+
+        Returns:
+            One agreement for each room whose agreed status or releasability has changed, ordered by id as text. Every
+            rank gets the same list.
+
+        Raises:
+            RuntimeError: Another call is under way on this node.
         """
-        agreements = self._desk.start_agreeing()
+        agreement = self._rooms.agreement()
         self._host.driver.note_poll()
-        agreements.hold_round(self._all_gather(group))
-        return agreements.take()
+        agreement.run_round(self._all_gather(group))
+        return agreement.take()
 
     async def agree_async(self, group: Any = None) -> list[Agreement]:
-        """A collective cannot be called off. If this is cancelled, the next call returns its agreements too."""
-        agreements = self._desk.start_agreeing()
-        await self._host.driver.in_thread(partial(agreements.hold_round, self._all_gather(group)))
-        return agreements.take()
+        """The awaitable twin of `agree`.
+
+        A collective cannot be called off, so it runs to its end on a thread. If this call is cancelled, the next one
+        also returns its agreements.
+        """
+        agreement = self._rooms.agreement()
+        await self._host.driver.in_thread(partial(agreement.run_round, self._all_gather(group)))
+        return agreement.take()
 
     def _all_gather(self, group: Any) -> AllGather:
         if callable(group):
             return cast(AllGather, group)
         if group is None and self.world_size == 1:
-            return lambda ballot: [ballot]
+            return lambda report: [report]
         return partial(self._host.driver.all_gather, group)
 
     def dropped(self) -> dict[str, int]:
-        """How many messages, frames and connections were refused, by reason."""
+        """Return how many messages, frames and connections the node has refused, by reason."""
         with self._host.lock:
-            return dict(self._switchboard.dropped)
+            return dict(self._host.service(Messenger).log.dropped)
 
     def quarantined(self) -> list[Quarantined]:
-        return self._desk.quarantined()
+        """Return the failed rooms whose blocks have been held for longer than `Timeouts.drain`, once for each pool."""
+        return self._rooms.quarantined()
 
     def declare_dead(self, peer: str) -> None:
-        """Logs your word that the peer's process has exited, which frees what waits for it to drain."""
+        """Declare that a peer's process has exited, which frees the blocks that it might still have written to.
+
+        The library cannot check this. If the process is alive, it may corrupt those blocks.
+
+        Args:
+            peer: A peer id, from the `writers` of `quarantined` or from a `Failure`.
+        """
         if not is_peer(peer):
             raise ValueError(f"{peer!r} is not a peer id; take one from quarantined() or from a Failure")
         with self._host.lock:
@@ -213,95 +347,141 @@ class Node(AsyncClosable):
     # Users' own machines
 
     def submit(self, machine: Machine[Any], key: str, event: Event) -> Record[Event]:
-        """Steps the event and all that follows from it. On a durable node, returns once that is stored."""
+        """Give an event to an entity, and step all the events that follow from it.
+
+        On a durable node, this returns once they are stored. If the log is far behind, it first waits up to 5 s.
+
+        Args:
+            machine: One of the node's `machines`.
+            key: The entity's key. An event with an edge from `NEW` creates the entity.
+            event: An event that the machine has a row for.
+
+        Returns:
+            The event's record. Its `verdict` and `reason` say whether the event was applied.
+
+        Raises:
+            ValueError: The machine has no row for the event, or the event could not be read back from a log.
+            LogError: The log cannot be written.
+            RuntimeError: The node is closed, or is a standby.
+        """
         host = self._host
-        host.wait_for_log()
+        if not host.log_writer.is_keeping_up():
+            host.wait_for_log()
         with host.lock:
             host.check_usable()
-            now = host.now()
-            record = host.engine.submit(machine, key, event, now)
-            host.settle(now)
+            record = host.submit(machine, key, event)
         if host.durable:
             host.wait_stored(record.seq)
         return record
 
     async def submit_async(self, machine: Machine[Any], key: str, event: Event) -> Record[Event]:
-        """The event is stepped even if the task is then cancelled, unless it still waits for a slow log."""
-        await self._host.wait_for_log_async()
-        with self._host.lock:
-            self._host.check_usable()
-            record = self._host.submit(machine, key, event)
-        await self._host.wait_stored_async(record.seq if self._host.durable else 0)
+        """The awaitable twin of `submit`. Cancelling it withdraws the event only while it waits for a slow log."""
+        host = self._host
+        if not host.log_writer.is_keeping_up():
+            await host.wait_for_log_async()
+        with host.lock:
+            host.check_usable()
+            record = host.submit(machine, key, event)
+        await host.wait_stored_async(record.seq if host.durable else 0)
         return record
 
     def get(self, machine: Machine[D], key: str) -> Entity[D] | None:
+        """Return the entity of that `machine` with that `key`, or None if there is none or its tombstone is gone."""
         self._host.driver.note_poll()
         with self._host.lock:
             return self._host.engine.get(machine, key)
 
     def subscribe(self, fn: Callable[[Record[Event]], object]) -> Callable[[], None]:
-        """Calls it with each new record, in order, on another thread. Returns a function that ends this."""
+        """Call `fn` with each new record, in order, on another thread. If it raises, the error is logged.
+
+        Returns:
+            A function that ends the subscription.
+        """
         return subscribe(self._host, fn)
 
     def dump_log(self, path: str | os.PathLike[str]) -> None:
-        """Writes the records that it has in memory, and its state, to a new log. Also after `close()`."""
+        """Write the node's state, and the records that it has in memory, to a new log. It also works after `close`.
+
+        Use it on a node that has no log, or whose log cannot be written.
+
+        Args:
+            path: A file that does not exist yet, or a `postgresql://` URL.
+
+        Raises:
+            LogError: The file exists, or the node's records are in a working log and not in memory.
+        """
         dump(self._host, path)
 
     # In a cluster
 
     def discovered(self) -> dict[str, str]:
-        """The address of each node that discovery lists, by name. During its outage, as they last were."""
+        """Return the address of each node that discovery lists, by name. While etcd is down, it is the last list."""
         self._host.driver.note_poll()
-        return {} if self._discovery is None else self._discovery.addresses()
+        discovery = self._host.service(NameResolver).discovery
+        return {} if discovery is None else discovery.addresses()
 
-    def wait_leading(self, timeout: float | None = None) -> None:
-        """Until a standby has taken over. Raises `TimeoutError`, or `LogError` if it cannot follow the log."""
-        self._check_leading(self._host.waits.until(self._host, self._has_stood_by, timeout), timeout)
+    @blocking
+    def wait_leading(self, timeout: float | None = None) -> Waiting[None]:
+        """Wait until this standby has taken over. On a node that is not a standby, return at once.
 
-    async def wait_leading_async(self, timeout: float | None = None) -> None:
-        self._check_leading(await self._host.waits.until_async(self._host, self._has_stood_by, timeout), timeout)
+        Args:
+            timeout: The seconds to wait, or None for no limit.
 
-    def wait_deposed(self, timeout: float | None = None) -> bool:
-        """Whether another node has taken its log over, waiting for that or for `close`."""
-        return self._host.waits.until(self._host, lambda: self._host.deposed, timeout)
+        Raises:
+            TimeoutError: The time ran out. The node goes on standing by.
+            LogError: The node cannot follow the log.
+        """
+        host = self._host
+        if (yield host.until(host, lambda: not host.is_standby, timeout)):
+            return
+        if host.deposed:
+            raise type(host.deposed)(*host.deposed.args)
+        if host.is_closing:
+            host.check_open()
+        raise TimeoutError(f"{self.name} is still a standby after {timeout} s")
 
-    async def wait_deposed_async(self, timeout: float | None = None) -> bool:
-        return await self._host.waits.until_async(self._host, lambda: self._host.deposed, timeout)
+    wait_leading_async = awaitable(wait_leading)
 
-    def _has_stood_by(self) -> bool:
-        return not self._host.is_standby
+    @blocking
+    def wait_deposed(self, timeout: float | None = None) -> Waiting[bool]:
+        """Wait until another node has taken over this one's log, and return True.
 
-    def _check_leading(self, leads: bool, timeout: float | None) -> None:
-        if not leads and self._host.deposed:
-            raise type(self._host.deposed)(*self._host.deposed.args)
-        if not leads and self._host.closing:
-            self._host.check_open()
-        if not leads:
-            raise TimeoutError(f"{self.name} is still a standby after {timeout} s")
+        Args:
+            timeout: The seconds to wait, or None for no limit.
 
-    # Time, and the end
+        Returns:
+            False if the time ran out or the node was closed first.
+        """
+        return (yield self._host.until(self._host, lambda: self._host.deposed, timeout))
+
+    wait_deposed_async = awaitable(wait_deposed)
+
+    # Time
 
     def now(self) -> float:
-        """In seconds. Use this and `sleep`, and the same loop runs in the simulator."""
+        """Return the node's time in seconds. A loop that uses this and `sleep` also runs in the simulator."""
         self._host.driver.note_poll()
         return self._host.driver.now()
 
     def sleep(self, seconds: float) -> None:
+        """Sleep for that many `seconds`, which are virtual in the simulator."""
         self._host.driver.sleep(seconds)
 
     async def sleep_async(self, seconds: float) -> None:
+        """The awaitable twin of `sleep`."""
         await self._host.driver.sleep_async(seconds)
 
-    async def aclose(self, timeout: float = 5) -> None:
-        await self._host.driver.in_thread(partial(self.close, timeout))
+    def close(self, timeout: float | None = 5) -> None:
+        """Abort what is unfinished, wait for its blocks, say goodbye to the peers and stop every thread.
 
-    def close(self, timeout: float = 5) -> None:
-        """Aborts what is unfinished, waits for its blocks, says goodbye and stops every thread.
+        A node that you do not close is closed when its process exits, or once it has been dropped and is idle.
 
-        It waits up to `timeout` for the blocks and for subscribers, and as long as it takes for the log. A node that
-        is never closed is closed when its process exits, or once it has been dropped and has nothing under way.
+        Args:
+            timeout: The seconds to wait for the blocks and for subscribers. The log gets as long as it needs.
 
-        Raises `QuarantineError` if some blocks still lack proof; their pools then stay allocated.
+        Raises:
+            QuarantineError: A peer may still write to some blocks. Their pools stay allocated.
+            LogError: The log would not take the last records.
         """
         self._lifetime.close(timeout)
 
@@ -309,14 +489,7 @@ class Node(AsyncClosable):
         return f"<Node {self.peer}>"
 
 
-def _place_of(rank: int, world_size: int, stages: int, groups: int) -> RankLayout:
+def _layout_of(rank: int, world_size: int, stages: int, groups: int) -> RankLayout:
     numbers = {"rank": rank, "world_size": world_size, "stages": stages, "groups": groups}
-    place = RankLayout(**{name: check_int(value, name) for name, value in numbers.items()})
-    return SINGLE_RANK if place == SINGLE_RANK else place  # a default is left out of every message
-
-
-def host_of(node: object) -> Host:
-    """For what users build on a node."""
-    if not isinstance(node, Node):
-        raise TypeError(f"node must be a Node, not {node!r}")
-    return node._host  # pyright: ignore[reportPrivateUsage]
+    layout = RankLayout(**{name: check_int(value, name) for name, value in numbers.items()})
+    return SINGLE_RANK if layout == SINGLE_RANK else layout  # The default object is left out of every message.

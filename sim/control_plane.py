@@ -2,13 +2,10 @@
 
 import random
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from ..events.peers import address_of
+from .node_process import NodeProcess
 from .scheduler import Scheduler
-
-if TYPE_CHECKING:
-    from .driver import SimDriver
 
 _HANG_UP_S = 0.6
 """About what a live node takes to be sure of a closed connection."""
@@ -20,7 +17,7 @@ Interceptor = Callable[[bytes], Sequence[float] | None]
 class SimControlPlane:
     def __init__(self, scheduler: Scheduler, seed: int, latency_s: float) -> None:
         self.latency_s = latency_s
-        self.listening: dict[str, SimDriver] = {}
+        self.listening: dict[str, NodeProcess] = {}
         self.drop = self.duplicate = self.delay = self.max_delay_s = 0.0
         self.cuts: list[Callable[[str, str], bool]] = []
         self.interceptor: Interceptor | None = None
@@ -39,7 +36,7 @@ class SimControlPlane:
             return
         unreliable = (self.drop or self.duplicate or self.delay) and source != target.name
         if not (unreliable or self.interceptor):
-            scheduler.at(scheduler.now + self.latency_s, target, target.receive, message)
+            scheduler.at(scheduler.now + self.latency_s, target, target.callbacks.receive, message)
             return
         delays = self.interceptor(message) if self.interceptor else None
         for delay in self._fate() if delays is None else delays:
@@ -50,7 +47,7 @@ class SimControlPlane:
     def hang_up(self, source: str, peer: str) -> None:
         for target in self.listening.values():
             if not self.is_cut(source, target.name):
-                self._scheduler.at(self._scheduler.now + _HANG_UP_S, target, target.hear_hang_up, peer)
+                self._scheduler.at(self._scheduler.now + _HANG_UP_S, target, target.callbacks.hung_up, [peer])
 
     def _fate(self) -> list[float]:
         chance = self._random
@@ -62,4 +59,4 @@ class SimControlPlane:
         """At whoever listens there by now."""
         address, message = letter
         if target := self.listening.get(address):
-            self._scheduler.at(self._scheduler.now, target, target.receive, message)
+            self._scheduler.at(self._scheduler.now, target, target.callbacks.receive, message)

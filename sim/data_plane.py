@@ -1,33 +1,29 @@
 """The `sim` transport. It moves blocks in virtual time, and shows the auditor every byte that lands."""
 
-# pyright: reportPrivateUsage=false
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from ..events.peers import address_of, name_of
-from ..runtime.rooms.transport_adapter import Dock
+from ..runtime.rooms.transport_adapter import TransportAdapter
 from ..transports.address import Site
 from ..transports.copying import land_bytes, read_bytes
 from ..transports.memory import Memory
 from ..transports.plugin import Fences, Listener, Target, Transport, WriteOrder
-from .audit.audited_rooms import AuditedReceiver, AuditedSender
+from .audit.room_observer import ObservedRoom, observer_of
 from .audit.safety import SafetyChecker
 from .bandwidth import BandwidthModel
 from .control_plane import SimControlPlane
-from .scheduler import Scheduler
-
-if TYPE_CHECKING:
-    from .driver import SimDriver
+from .node_process import NodeProcess
+from .scheduler import Action, Scheduler
 
 
 @dataclass(slots=True, eq=False)
 class _Flight:
     order: WriteOrder
     transport: "SimTransport"
-    source: AuditedSender
+    source: ObservedRoom
     target: tuple[str, int]
     delay_s: float | None = None
     """From leaving the link to landing. None if it never does."""
@@ -44,11 +40,11 @@ class SimDataPlane:
     """Where `fences` is True the receiver copies, as over TCP. Otherwise writes are one-sided, as over RDMA."""
 
     def __init__(
-        self, scheduler: Scheduler, network: SimControlPlane, auditor: SafetyChecker, bytes_per_s: float, fences: Fences
+        self, scheduler: Scheduler, network: SimControlPlane, checker: SafetyChecker, bytes_per_s: float, fences: Fences
     ) -> None:
         self.fences: Fences = fences
         self.copies = fences is True
-        self.destinations: dict[tuple[str, int], AuditedReceiver] = {}
+        self.destinations: dict[tuple[str, int], ObservedRoom] = {}
         """By peer and ticket. An entry goes once no write can be aimed at it any more."""
         self.in_doubt: set[tuple[str, int]] = set()
         self.in_flight = 0
@@ -59,13 +55,13 @@ class SimDataPlane:
         self.links = BandwidthModel(scheduler, bytes_per_s, self._begin, self._leave_link)
         self._scheduler = scheduler
         self._network = network
-        self._auditor = auditor
+        self._checker = checker
         self._stalled: list[_Flight] = []
         self._carried_at: dict[tuple[str, str], float] = {}
         """By writer and reader, when a write last left their link."""
 
-    def launch(self, order: WriteOrder, transport: "SimTransport", source: AuditedSender) -> _Flight:
-        name = transport.driver.name
+    def launch(self, order: WriteOrder, transport: "SimTransport", source: ObservedRoom) -> _Flight:
+        name = transport.process.name
         flight = _Flight(order, transport, source, (order.peer, int(order.grant)))
         flight.delay_s = self._network.latency_s + sum(delay for nodes, delay in self.slowed if name in nodes)
         for nodes, lands_after_s in self.failing:
@@ -85,13 +81,16 @@ class SimDataPlane:
             flight.reported = flight.withdrawn = True
             self._report(flight, "cancelled", in_doubt=False)
 
-    def idle_s(self, writer: "SimDriver", peer: str) -> float:
+    def idle_s(self, writer: NodeProcess, peer: str) -> float:
         reader = self._network.listening.get(address_of(peer))
         if reader is None or self._is_blocked(writer, reader):
             return math.inf
         if self.links.is_busy(writer.name, name_of(peer)):
             return 0
         return self._scheduler.now - self._carried_at.get((writer.name, name_of(peer)), -math.inf)
+
+    def after_latency(self, process: NodeProcess, action: Action, argument: object) -> None:
+        self._scheduler.at(self._scheduler.now + self._network.latency_s, process, action, argument)
 
     def retry_stalled(self) -> None:
         stalled, self._stalled = self._stalled, []
@@ -104,7 +103,7 @@ class SimDataPlane:
             self._scheduler.at(self._scheduler.now, None, self._break, flight)
 
     def _leave_link(self, flight: _Flight) -> None:
-        self._carried_at[flight.transport.driver.name, name_of(flight.order.peer)] = self._scheduler.now
+        self._carried_at[flight.transport.process.name, name_of(flight.order.peer)] = self._scheduler.now
         if flight.delay_s is None:
             self.in_flight -= 1
         else:
@@ -115,81 +114,75 @@ class SimDataPlane:
         self._report_early(flight, "the link failed")
 
     def _report_early(self, flight: _Flight, why: str) -> None:
-        if not flight.reported and not flight.transport.driver.dead:
+        if not flight.reported and not flight.transport.process.dead:
             flight.contents = self._read(flight)
             flight.reported = True
             self._report(flight, why, in_doubt=True)
 
     def _read(self, flight: _Flight) -> bytes:
         order = flight.order
-        self._auditor.source_read(flight.source)
+        self._checker.source_read(flight.source)
         return b"" if type(order.memory) is Memory else read_bytes(order)
 
-    def _land(self, flight: _Flight, room: AuditedReceiver) -> None:
+    def _land(self, flight: _Flight, room: ObservedRoom) -> None:
         order, contents = flight.order, self._read(flight) if flight.contents is None else flight.contents
-        self._auditor.land(flight.source, room, order)
-        memory, blocks = room._pools[order.pool]._memory, room.blocks[order.pool][order.offset :][: len(order.blocks)]
+        self._checker.land(flight.source, room, order)
+        memory, blocks = room.impl.pools[order.pool].memory, room.blocks[order.pool][order.offset :][: len(order.blocks)]
         if contents and blocks and memory is not None and type(memory) is not Memory:
             land_bytes(memory, blocks, order.target, contents)
 
     def _arrive(self, flight: _Flight) -> None:
-        writer, room = flight.transport.driver, self.destinations.get(flight.target)
-        if room is not None and not room.driver.dead and not writer.dead and self._is_blocked(writer, room.driver):
+        writer, room = flight.transport.process, self.destinations.get(flight.target)
+        if room is not None and not room.process.dead and not writer.dead and self._is_blocked(writer, room.process):
             self._stalled.append(flight)
             return
         self.in_flight -= 1
         if writer.dead and not self.copies:
             return  # a dead process writes nothing; over TCP, what it had buffered still arrives
-        landed = room is not None and not room.driver.dead and self._accepts(room, flight)
+        landed = room is not None and not room.process.dead and self._accepts(room, flight)
         if room is not None and landed and not flight.withdrawn:
             self._land(flight, room)
         if not flight.reported:
             flight.reported = True
             self._report(flight, None if landed else "the receiver refused the write", in_doubt=False)
 
-    def _is_blocked(self, writer: "SimDriver", reader: "SimDriver") -> bool:
+    def _is_blocked(self, writer: NodeProcess, reader: NodeProcess) -> bool:
         if not writer.running or (self.copies and not reader.running):
             return True
         return bool(self._network.cuts) and self._network.is_cut(writer.name, reader.name)
 
-    def _accepts(self, room: AuditedReceiver, flight: _Flight) -> bool:
-        order, theirs = flight.order, cast(SimTransport, room._desk.transport)
+    def _accepts(self, room: ObservedRoom, flight: _Flight) -> bool:
+        order, theirs = flight.order, cast(SimTransport, room.impl.table.transport)
         if order.offset + len(order.blocks) > len(room.blocks[order.pool]):
             return False
         if self.fences == "peer":
-            return not (theirs.closed or (room._ticket, flight.transport.peer) in theirs.cut_off)
-        return not self.copies or room._ticket in theirs.granted
+            return not (theirs.closed or (room.impl.ticket, flight.transport.peer) in theirs.cut_off)
+        return not self.copies or room.impl.ticket in theirs.granted
 
     def _report(self, flight: _Flight, error: str | None, *, in_doubt: bool) -> None:
         if in_doubt:
             self.in_doubt.add(flight.target)
-        scheduler, transport = self._scheduler, flight.transport
-        scheduler.at(
-            scheduler.now + self._network.latency_s,
-            transport.driver,
-            transport.end,
-            (flight, error, in_doubt),
-        )
+        self.after_latency(flight.transport.process, flight.transport.end, (flight, error, in_doubt))
 
 
 class SimTransport(Transport):
     name = "sim"
-    _awaits_kernels = True
+    awaits_kernels = True
 
-    def __init__(self, wire: SimDataPlane, driver: "SimDriver") -> None:
+    def __init__(self, data_plane: SimDataPlane, process: NodeProcess) -> None:
         self.fences = wire.fences
-        self.driver = driver
+        self.process = process
+        self.peer = process.peer
         self.granted: set[int] = set()
         self.cut_off: set[tuple[int, str]] = set()
         """Tickets and their writers. A real fence also makes those send their other rooms' writes again."""
         self.closed = False
-        self._wire = wire
+        self._data_plane = data_plane
         self._flights: dict[int, dict[_Flight, None]] = {}
         """By ticket."""
 
     def start(self, site: Site, listener: Listener) -> None:
-        self._dock = cast(Dock, listener)
-        self.peer = self._dock._host.peer
+        self._adapter = cast(TransportAdapter, listener)
 
     def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
         self.granted.add(ticket)
@@ -197,8 +190,8 @@ class SimTransport(Transport):
 
     def revoke(self, ticket: int) -> None:
         self.granted.discard(ticket)
-        if self._wire.copies:
-            self._wire.destinations.pop((self.peer, ticket), None)
+        if self._data_plane.copies:
+            self._data_plane.destinations.pop((self.peer, ticket), None)
             self._report_fence(ticket)
 
     def fence(self, ticket: int, writers: Sequence[str]) -> None:
@@ -207,29 +200,28 @@ class SimTransport(Transport):
 
     def _report_fence(self, ticket: int) -> None:
         """Not at once: a thread would first have to leave the blocks, or to cut the writers off."""
-        if ticket in self._dock.held:
-            scheduler = self._wire._scheduler
-            scheduler.at(scheduler.now + self._wire._network.latency_s, self.driver, self._dock.fenced, ticket)
+        if ticket in self._adapter.held:
+            self._data_plane.after_latency(self.process, self._adapter.fenced, ticket)
 
     def write(self, order: WriteOrder) -> None:
-        source = cast(AuditedSender, self._dock.held[order.ticket])
+        source = observer_of(self._adapter.held[order.ticket])
         source.note_contents(order.pool, range(order.source.first_layer, order.source.end_layer), tuple(order.blocks))
-        self._flights.setdefault(order.ticket, {})[self._wire.launch(order, self, source)] = None
+        self._flights.setdefault(order.ticket, {})[self._data_plane.launch(order, self, source)] = None
 
     def idle_s(self, peer: str, ticket: int) -> float:
-        return self._wire.idle_s(self.driver, peer)
+        return self._data_plane.idle_s(self.process, peer)
 
     def cancel(self, ticket: int) -> None:
         for flight in self._flights.get(ticket, ()):
             if not flight.reported:
-                self._wire.cancel(flight)
+                self._data_plane.cancel(flight)
 
     def close(self) -> None:
         self.granted.clear()
         self.closed = True
         for flights in self._flights.values() if self.fences else ():
             for flight in flights:
-                self._wire.cancel(flight, for_good=True)
+                self._data_plane.cancel(flight, for_good=True)
 
     def end(self, outcome: tuple[_Flight, str | None, bool]) -> None:
         flight, error, in_doubt = outcome
@@ -237,6 +229,6 @@ class SimTransport(Transport):
         if not flights:
             del self._flights[flight.order.ticket]
         if error is None:
-            self._dock.landed(flight.order)
+            self._adapter.landed(flight.order)
         else:
-            self._dock.failed(flight.order, error, in_doubt=in_doubt)
+            self._adapter.failed(flight.order, error, in_doubt=in_doubt)

@@ -1,10 +1,8 @@
-"""The simulated driver, and the node that runs on it."""
-
-# pyright: reportPrivateUsage=false
+"""The simulated driver."""
 
 import math
 from collections.abc import Callable, Coroutine, Generator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from msgspec.structs import asdict
 
@@ -15,11 +13,12 @@ from ..fsm.room.sharding import RankLayout
 from ..runtime.core.driver import Driver, DriverCallbacks
 from ..runtime.core.log_config import LogConfig
 from ..runtime.node import Node
-from ..runtime.rooms.service import RoomDesk
 from ..transports.address import Site, split_address
 from ..transports.memory import Memory
 from ..transports.plugin import Transport
-from .audit.audited_rooms import AuditedReceiver, AuditedSender
+from ..runtime.handles.handle import host_of
+from .environment import Environment
+from .node_process import NodeProcess
 from .data_plane import SimTransport
 from .discovery import SimDiscovery
 from .loop_rules import without_real_sleeps
@@ -27,29 +26,25 @@ from .scheduler import Process, VirtualWaiter
 from .shared_log import SharedLog
 from .tiers import SimTiers
 
-if TYPE_CHECKING:
-    from .world import World
-
 _SYNC_S = 0.0005
 _TIMER_RANK = 1
 _NO_ASYNC = "a simulated node has no awaitable calls; use their blocking twins, which wait in virtual time"
 
 
-class SimDriver(Process):
+class SimDriver(NodeProcess):
+    """The `Driver` of a simulated node. Its clock, its network and its disk are those of the environment."""
+
     def __init__(
-        self, world: "World", name: str, stream: str, incarnation: int, address: str, place: RankLayout, skew_s: float
+        self, env: Environment, name: str, stream: str, incarnation: int, address: str, layout: RankLayout, skew_s: float
     ) -> None:
-        super().__init__(name)
-        self.stream = stream
-        """What its node is called. That differs from `name` only for a standby."""
-        self.world = world
-        self.incarnation = incarnation
-        self.address = address
+        super().__init__(name, stream, incarnation, address, layout)
+        self.env = env
         self.site = Site(*split_address(address))
-        self.place = place
+        self.is_shutting_down = False
+        self.on_deposed: Callable[[str], None] | None = None
         self.tiers: list[SimTiers] = []
-        self._scheduler = world._scheduler
-        self._greeted_by: dict[str, SimDriver] = {}
+        self._scheduler = env.scheduler
+        self._greeted_by: dict[str, NodeProcess] = {}
         """The probed peers whose process answered."""
         self._skew_s = skew_s
         self._tick_at = math.inf
@@ -59,7 +54,7 @@ class SimDriver(Process):
     @property
     def flush_s(self) -> float:
         """Large batches are quicker, but a node has to meet a failing disk as soon as a live one would."""
-        return 0.05 if self.world._disks.of(self.name).failures else 30.0
+        return 0.05 if self.env.disks.of(self.name).failures else 30.0
 
     def now(self) -> float:
         self._scheduler.check_thread()
@@ -78,7 +73,7 @@ class SimDriver(Process):
 
     def waiter(self) -> VirtualWaiter:
         self._scheduler.check_thread()
-        return VirtualWaiter(self._scheduler, self.world._run_until)
+        return VirtualWaiter(self._scheduler, self.env.run_until)
 
     async def sleep_async(self, seconds: float) -> None:
         raise TypeError(_NO_ASYNC)
@@ -90,33 +85,32 @@ class SimDriver(Process):
         raise TypeError(_NO_ASYNC)
 
     def all_gather(self, group: Any, data: bytes) -> list[bytes]:
-        return self.world._collectives.all_gather(self, data)
+        return self.env.collectives.all_gather(self, data, self.waiter())
 
     def note_poll(self) -> None:
         self._scheduler.count_poll()
 
     def open_log(self, stream: str, durable: bool) -> LogStore:
-        world, own = self.world, self.world._disks.of(self.name)
+        env, own = self.env, self.env.disks.of(self.name)
         if stream == self.name:
             return own
         return SharedLog(
-            world._disks.of(stream), world._leases[stream], self.name, own, world._network, self._scheduler
+            env.disks.of(stream), env.leases[stream], self.name, own, env.control_plane, self._scheduler
         )
 
     def open_discovery(self, url: str | None, lease_s: float) -> SimDiscovery:
-        return SimDiscovery(self.world._registry, self)
+        return SimDiscovery(self.env.registry, self)
 
     def load_transport(self, name: str) -> Transport:
-        return SimTransport(self.world._wire, self)
+        return SimTransport(self.env.data_plane, self)
 
     def open_tiers(self, pool: Memory, directory: str | None) -> SimTiers:
-        self.tiers.append(SimTiers(self, pool, directory))
+        self.tiers.append(SimTiers(self.env, self.name, self.sleep, pool, directory))
         return self.tiers[-1]
 
-    def start(self, driven: DriverCallbacks) -> None:
-        self.receive = driven.receive
-        self._driven = driven
-        self.world._network.listening[self.address] = self
+    def start(self, callbacks: DriverCallbacks) -> None:
+        self.callbacks = callbacks
+        self.env.control_plane.listening[self.address] = self
 
     def wake_at(self, time: float) -> None:
         self._tick_at = time
@@ -127,7 +121,7 @@ class SimDriver(Process):
         self, to: str, message: bytes, identity: int, *, is_heartbeat: bool = False, is_gone: bool = False
     ) -> None:
         if self.running:
-            self.world._network.send(self.name, to, message)
+            self.env.control_plane.send(self.name, to, message)
         else:  # the test itself called a frozen node
             self._scheduler.at(self._scheduler.now, self, lambda _: self.send(to, message, identity))
 
@@ -135,19 +129,19 @@ class SimDriver(Process):
         pass
 
     def is_connected(self, peer: str) -> bool:
-        there = self.world._network.listening.get(address_of(peer))
-        return there is not None and peer == peer_id(there.stream, there.incarnation, there.address)
+        there = self.env.control_plane.listening.get(address_of(peer))
+        return there is not None and peer == there.peer
 
     def forget(self, peer: str) -> None:
         pass
 
     def probe(self, peers: Sequence[str]) -> None:
-        network = self.world._network
+        network = self.env.control_plane
         self._greeted_by = {
             peer: there
             for peer in peers
             if (there := network.listening.get(address_of(peer))) is not None
-            and not self.world._injector.is_stopped(there.name)
+            and not self.env.stopped[there.name]
             and not (network.is_cut(self.name, there.name) or network.is_cut(there.name, self.name))
             and not there.running
         }
@@ -175,16 +169,13 @@ class SimDriver(Process):
             self.unplug()
 
     def unplug(self) -> None:
-        if self.world._network.listening.get(self.address) is self:
-            del self.world._network.listening[self.address]
-
-    def hear_hang_up(self, peer: str) -> None:
-        self._driven.hung_up([peer])
+        if self.env.control_plane.listening.get(self.address) is self:
+            del self.env.control_plane.listening[self.address]
 
     def _tick(self, time: float) -> None:
         if time == self._tick_at:
             self._ticked_at = max(time, self._ticked_at)
-            self._driven.tick()
+            self.callbacks.tick()
 
     def _store(self, _: None) -> None:
         jobs, self._storing = self._storing, {}
@@ -192,34 +183,6 @@ class SimDriver(Process):
             job()
 
 
-class _AuditedDesk(RoomDesk):
-    sender_type = AuditedSender
-    receiver_type = AuditedReceiver
-
-
-class SimNode(Node):
-    """The `Node` that users embed, with another driver, and with its rooms watched from outside."""
-
-    _desk_type = _AuditedDesk
-    _is_live = False
-
-    def __init__(self, driver: SimDriver, **options: Any) -> None:
-        self.driver = driver
-        self.shutting_down = False
-        name, options = node_name_of(driver.stream), options | {"standby": driver.stream != driver.name}
-        super().__init__(name, transport="sim", leader=driver.world.address(name), **asdict(driver.place), **options)
-
-    def _make_driver(self, site: Callable[[], Site], log: LogConfig, timeouts: Timeouts) -> Driver:
-        return self.driver
-
-    def run_loop(self, loop: Callable[[Node], object]) -> None:
-        try:
-            with without_real_sleeps(self.driver.name):
-                result = loop(self)
-        except RuntimeError:
-            if self.shutting_down or self._host.deposed:  # what a closed node raises is how its loop learns of it
-                return
-            raise
-        if isinstance(result, Coroutine | Generator):
-            result.close()
-            raise TypeError(f"the loop of {self.driver.name} must be a plain function, with no async or yield")
+def driver_of(node: object) -> SimDriver:
+    """Return the driver of a simulated `Node`."""
+    return cast(SimDriver, host_of(node).driver)

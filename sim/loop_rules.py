@@ -1,6 +1,6 @@
 """Refuses a real sleep in a simulated loop, which would hold up the whole world while no virtual time passes."""
 
-import sys
+import inspect
 import sysconfig
 import threading
 import time
@@ -31,9 +31,9 @@ class _SleepGuard:
         self._real_sleep = time.sleep
 
     def __call__(self, seconds: float, /) -> None:
-        name = self._loops.get(getcurrent())
+        name, here = self._loops.get(getcurrent()), inspect.currentframe()
         # A library waits for something real, and the loop's author cannot make it call node.sleep().
-        if name is not None and not _is_library_code(sys._getframe(1)):  # pyright: ignore[reportPrivateUsage]
+        if name is not None and here and here.f_back and not _is_library_code(here.f_back):
             raise RuntimeError(f"the loop of {name} called time.sleep(), which takes no virtual time: use node.sleep()")
         self._real_sleep(seconds)
 

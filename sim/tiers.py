@@ -1,27 +1,23 @@
 """A rank's tiers in virtual time. A pool that has bytes gets the real tiers, so that a test can check those bytes."""
 
-# pyright: reportPrivateUsage=false
-
 import errno
 import os
 import random
 import tempfile
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from ..events.tiers import Copy, Tier
 from ..transports.memory import Memory
 from ..transports.tiers import LocalTierStore
-
-if TYPE_CHECKING:
-    from .driver import SimDriver
+from .environment import Environment
 
 HOST_BYTES_PER_S, DISK_BYTES_PER_S = 25e9, 3e9
 """Guesses: a PCIe 4 link, and one NVMe drive."""
 
 
 class SimTiers:
-    def __init__(self, driver: "SimDriver", pool: Memory, directory: str | None) -> None:
-        self._driver = driver
+    def __init__(self, env: Environment, name: str, sleep: Callable[[float], None], pool: Memory, directory: str | None) -> None:
+        self._env, self._name, self._sleep = env, name, sleep
         self._block_bytes = pool.geometry.whole_block_bytes
         self._real = None if type(pool) is Memory else LocalTierStore(pool, directory and tempfile.gettempdir())
         self._sound_on_disk: dict[int, None] = {}
@@ -32,11 +28,11 @@ class SimTiers:
 
     def copy(self, copy: Copy) -> list[int]:
         """The bytes move at its very end, when a block that was given up too early is likeliest to be another's."""
-        world, name = self._driver.world, self._driver.name
-        bytes_per_s = world._tier_bytes_per_s["disk" if "disk" in (copy.source, copy.target) else "host"]
-        delay_s = sum(delay for nodes, delay in world._wire.slowed if name in nodes)
-        fails = any(name in nodes for nodes, _ in world._wire.failing)
-        self._driver.sleep(len(copy.sources) * self._block_bytes / bytes_per_s + delay_s)
+        env, name = self._env, self._name
+        bytes_per_s = env.tier_bytes_per_s["disk" if "disk" in (copy.source, copy.target) else "host"]
+        delay_s = sum(delay for nodes, delay in env.data_plane.slowed if name in nodes)
+        fails = any(name in nodes for nodes, _ in env.data_plane.failing)
+        self._sleep(len(copy.sources) * self._block_bytes / bytes_per_s + delay_s)
         if fails:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         if copy.target == "disk":

@@ -83,8 +83,8 @@ class Transport(ABC):
     name: str
     fences: Fences = False
 
-    _is_taken = False
-    _awaits_kernels = False
+    is_taken = False
+    awaits_kernels = False
     """It holds bytes back until a GPU has finished with their blocks, so the node need not wait before a grant."""
 
     @abstractmethod
@@ -150,7 +150,7 @@ def check_transport(plugin: Any) -> None:
         raise TypeError(f"transport is a name, or an instance of a subclass of Transport, not {plugin!r}")
     if not isinstance(getattr(plugin, "name", None), str):
         raise TypeError(f"{type(plugin).__name__} needs a name, by which two nodes see that they have the same")
-    if plugin._is_taken:  # pyright: ignore[reportPrivateUsage]
+    if plugin.is_taken:
         raise ValueError(f"this {type(plugin).__name__} has been given to a node; make one for each")
     check_fences(plugin.fences)
 

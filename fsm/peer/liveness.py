@@ -57,7 +57,7 @@ class Liveness:
         self.beats = 0
         self.always_beats = False
         """For a rank, which keeps telling its leader that it is there."""
-        self.heeds_hang_ups = True
+        self.reacts_to_hang_ups = True
         """Unless the kernel reports each death: a connection to a frozen peer closes too, once its buffers are full."""
         self._engine = engine
         self._timeouts = timeouts
@@ -101,7 +101,7 @@ class Liveness:
     def hang_up(self, peers: Sequence[str], now: float) -> None:
         """Together, so that a failure can name them all."""
         closed = set(peers)
-        for index in self._dependants if self.heeds_hang_ups else ():
+        for index in self._dependants if self.reacts_to_hang_ups else ():
             machine = index.store.machine
             if machine.watched_peers is not None and PeersHungUp in machine.events:
                 for entity in index.entities(peers):
@@ -123,7 +123,7 @@ class Liveness:
     def is_unheard(self, peer: str) -> bool:
         return self._missed.get(peer, 0) >= _UNHEARD_BEATS
 
-    def doubts(self, peer: str, answered_beat: int | None) -> bool:
+    def needs_fresh_pong(self, peer: str, answered_beat: int | None) -> bool:
         """Word from a suspect may have waited out a partition. Only the answer to a ping since then counts."""
         if self._missed.get(peer, 0) < self._limit(peer):
             return False
@@ -146,8 +146,8 @@ class Liveness:
         awake = (index for index in self._watching if not index.store.is_dormant)
         return peer in self._troubled.open or any(index.has(peer) for index in awake)
 
-    def beat(self, now: float) -> list[str]:
-        """Counts one heartbeat interval, and returns the peers to ping: those not heard during it."""
+    def beat(self, now: float) -> None:
+        """Count one heartbeat interval, and suspect the peers that have been silent for too long."""
         if not self.beats:  # The first beat follows recovery.
             for index in self._dependants:
                 index.rebuild()
@@ -164,6 +164,9 @@ class Liveness:
                 self._engine.submit(PEER, peer, silent, now)
         goes_on = self.always_beats or self._missed or any(index.store.open for index in self._watching)
         self.next_beat = now + timeouts.heartbeat if goes_on else math.inf
+
+    def to_ping(self) -> list[str]:
+        """Return the peers that were not heard during the last heartbeat interval."""
         return [peer for peer, beats in self._missed.items() if beats]
 
     def _limit(self, peer: str) -> int:

@@ -7,7 +7,7 @@ from ...events.event import Failure, Message
 from ...events.peers import node_name_of
 from ...events.record import Cause
 from ..effects import Send, Submit
-from ..engine import Engine
+from ..engine import Engine, PendingEffect
 from ..peer.machine import DEAD, PEER, PeerDied
 from ..table import Effect, Entity
 from .hold import HOLD, CheckDeaths
@@ -57,7 +57,7 @@ class JoinFilter:
             return True
         self._engine.refuse(SENDER.name, key, message, why.message, now, cause)
         answers = self._answer(key, message, why)
-        self._engine.effects.extend((send, SENDER.name, key, self._engine.seq) for send in answers)
+        self._engine.effects.extend(PendingEffect(send, SENDER.name, key, self._engine.seq) for send in answers)
         return False
 
     def _is_one_too_many(self, key: str, message: Join | Abort) -> bool:

@@ -1,4 +1,4 @@
-"""The names by which caches and routing know a prompt's blocks."""
+"""Hashes of a prompt's blocks, by which caches and routing recognize a shared prefix."""
 
 from hashlib import blake2b
 from typing import Any
@@ -11,9 +11,15 @@ MAX_TOKENS = 20_000_000
 
 
 def block_hashes(tokens: Any, block_tokens: int, *, salt: str = "") -> list[int]:
-    """One for each full block, standing for all tokens up to its end. The same in every process and release.
+    """Return a 64-bit hash for each full block of a prompt.
 
-    `salt` keeps apart what must not be shared, such as two models, adapters or tenants.
+    The hashes are chained with BLAKE2b, so each stands for all tokens up to the end of its block. They are the same in
+    every process and every release.
+
+    Args:
+        tokens: The prompt's token ids, up to 20,000,000, as a list, an array or a tensor.
+        block_tokens: The tokens in one block.
+        salt: Whatever else changes the KV, such as an adapter or an image. Give each tenant a secret one.
     """
     size = check_int(block_tokens, "block_tokens", 1)
     if not isinstance(salt, str):  # pyright: ignore[reportUnnecessaryIsInstance]

@@ -1,70 +1,120 @@
 """One prompt's blocks, as an engine holds them."""
 
-# pyright: reportPrivateUsage=false
-
-from collections.abc import Sequence, Sized
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence, Sized
+from dataclasses import dataclass, field
 
 from ...events.tiers import Tier
-from ...fsm.cache.tiers import Holding
+from ...fsm.cache.tiers import Holding, Tiers
 from ...fsm.room.status import Status
+from ..core.host import Host
+from ..core.waits import Waiting, awaitable, blocking
 from ..groups.leader import WorkerError
-from ..handles.closing import Closable
+from ..handles.handle import Closable
 from ..handles.validation import check_chained_hashes, check_int
-from ..rooms.allocation import Allocation
-from ..rooms.room import Room
+from ..rooms.allocation import Allocation, History
+from ..rooms.pool import PoolImpl, PoolUser
 
-if TYPE_CHECKING:
-    from .block_cache import BlockCache
+
+@dataclass(eq=False)
+class CacheImpl:
+    """What a cache shares with its leases."""
+
+    host: Host
+    tiers: Tiers
+    check_usable: Callable[[], None]
+    changed: Callable[[Iterable[int]], None]
+    """Called when blocks have been taken or given back, with the hashes that have just entered the device tier."""
+    local_pools: list[PoolImpl] = field(default_factory=list[PoolImpl])
+    """The pools of those of its ranks that are on the leader's own node."""
+    history: History = field(default_factory=lambda: History("the cache"))
+
+    def note_owner(self, blocks: list[int]) -> int:
+        """Record that these blocks have a new owner. Only rooms on local pools ever ask."""
+        return self.history.note(blocks) if self.local_pools else 0
+
+
+@dataclass(slots=True, eq=False)
+class Onboarding:
+    """The copying of one lease's cached blocks to the device."""
+
+    is_under_way: bool
+    error: WorkerError | None = None
 
 
 class Lease(Closable):
-    """Made by `acquire`. Until it is closed, its blocks are neither evicted nor given to another to write."""
+    """The device blocks of one prompt. `TieredCache.acquire` makes one.
 
-    def __init__(self, cache: "BlockCache", holding: Holding, allocated_at: int) -> None:
+    Until it is closed, its blocks are neither evicted nor given to another prompt to write.
+    """
+
+    def __init__(self, cache: CacheImpl, holding: Holding, onboarding: Onboarding) -> None:
         self._cache = cache
-        self._host = cache._host
+        self._host = cache.host
         self._holding = holding
-        self._allocated_at = allocated_at
-        self._onboarding = False
-        self._error: WorkerError | None = None
+        self._onboarding = onboarding
+        self._allocated_at = cache.note_owner(holding.blocks[holding.hits["device"] :])
 
     @property
     def blocks(self) -> list[int]:
-        """Device blocks, the same on every rank."""
-        if not self._cache._local_pools:
+        """The numbers of its device blocks, which are the same on every rank. Touch none until the lease is `ready`."""
+        if not self._cache.local_pools:
             return list(self._holding.blocks)
-        return Allocation.of(self._holding.blocks, self._cache._history, self._allocated_at)
+        return Allocation.of(self._holding.blocks, self._cache.history, self._allocated_at)
 
     @property
     def hits(self) -> int:
-        """How many leading blocks came from the cache. They must not be written."""
+        """How many of its leading blocks came from the cache. Other prompts may share them, so do not write them."""
         return sum(self.hits_by_tier.values())
 
     @property
     def hits_by_tier(self) -> dict[Tier, int]:
+        """How many of its `hits` came from each tier. This and `hits` raise `RuntimeError` until it is ready."""
         self._check_ready()
         return dict(self._holding.hits)
 
     def ready(self) -> bool:
-        """Whether onboarding has ended. Raises `WorkerError` if a rank may still be writing to the blocks."""
+        """Return whether its cached blocks have been copied to the device, which is called onboarding.
+
+        Raises:
+            WorkerError: A rank missed the transfer's deadline, and may still write to the blocks. Close the lease.
+        """
         self._host.driver.note_poll()
         with self._host.lock:
-            if self._error is not None:
-                raise self._error.with_traceback(None)
-            return not self._onboarding
+            if self._onboarding.error is not None:
+                raise self._onboarding.error.with_traceback(None)
+            return not self._onboarding.is_under_way
 
-    def wait(self, timeout: float | None = None) -> int:
-        """Until it is ready, and returns `hits`. Raises as `ready` does, or `TimeoutError`, which changes nothing."""
-        return self._outcome(self._host.waits.until(self, self._is_decided, timeout), timeout)
+    @blocking
+    def wait(self, timeout: float | None = None) -> Waiting[int]:
+        """Wait until the lease is `ready`, and return its `hits`.
 
-    async def wait_async(self, timeout: float | None = None) -> int:
-        return self._outcome(await self._host.waits.until_async(self, self._is_decided, timeout), timeout)
+        Args:
+            timeout: The seconds to wait, or None for no limit.
+
+        Raises:
+            WorkerError: As for `ready`.
+            TimeoutError: The time ran out. The onboarding goes on.
+        """
+        if not (yield self._host.until(self._onboarding, lambda: not self._onboarding.is_under_way, timeout)):
+            self._host.check_open()
+            raise TimeoutError(f"after {timeout} s, the lease's blocks are still being onboarded")
+        return self.hits
+
+    wait_async = awaitable(wait)
 
     def publish(self, hashes: Sequence[int]) -> None:
-        """Says that, on every rank, its leading blocks now hold what `hashes` stand for, and will not change.
+        """Add the lease's leading blocks to the cache, for later prompts. They must not change afterwards.
 
-        A block whose receiver has failed is not published, and neither are those after it.
+        Call it when every rank has finished writing those blocks, and again as more of them fill. A block whose
+        receiver has failed is left out, and so are all blocks after it.
+
+        Args:
+            hashes: The hash of each block to publish, from the prompt's first block on.
+
+        Raises:
+            ValueError: The hashes differ from those that the lease already has, or a receiver may still write one of
+                the blocks.
+            RuntimeError: The lease is closed, or is not ready.
         """
         if not isinstance(hashes, Sized):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"hashes is a sequence of whole numbers, not {type(hashes).__name__}")
@@ -74,53 +124,53 @@ class Lease(Closable):
             if len(hashes) > len(blocks):
                 raise ValueError(f"there are {len(hashes)} hashes for a lease of {len(blocks)} blocks")
             known = min(len(hashes), len(computed))
-            if known and int(hashes[known - 1]) != computed[known - 1]:  # they are chained, so one vouches for all
+            # Each hash covers those before it, so comparing the last is enough.
+            if known and int(hashes[known - 1]) != computed[known - 1]:
                 raise ValueError("hashes must start at the prompt's first block, and agree with the lease's so far")
             further = check_chained_hashes(hashes[known:])
-            for pool in self._cache._local_pools:
+            for pool in self._cache.local_pools:
                 advice = "publish it once that room has succeeded"
-                pool._check_unclaimed(blocks[known : len(hashes)], writes=False, advice=advice)
-                further = further[: _count_before_failure(blocks[known : len(hashes)], pool._receivers or {})]
+                pool.check_unclaimed(blocks[known : len(hashes)], writes=False, advice=advice)
+                further = further[: _count_before_failure(blocks[known : len(hashes)], pool.receivers or {})]
             self._note_stream()
-            self._cache._tiers.publish(self._holding, further)
-            self._cache._changed(further)
+            self._cache.tiers.publish(self._holding, further)
+            self._cache.changed(further)
 
     def grow(self, count: int = 1) -> bool:
-        """Adds that many blocks, or none if they do not fit now."""
+        """Add `count` blocks to the lease and return True, or add none and return False if they do not fit now.
+
+        It never waits, since two leases could then wait for each other.
+        """
         self._host.driver.note_poll()
         with self._host.lock:
             self._check_usable()
             before = len(self._holding.blocks)
-            if has_grown := self._cache._tiers.grow(self._holding, check_int(count, "count")):
-                self._allocated_at = self._cache._note_owner(self._holding.blocks[before:])
+            if has_grown := self._cache.tiers.grow(self._holding, check_int(count, "count")):
+                self._allocated_at = self._cache.note_owner(self._holding.blocks[before:])
             return has_grown
 
     def close(self) -> None:
-        """Safe in the middle of onboarding, or of a room on this node. Another node's must be releasable first."""
+        """Give the blocks back. Nothing else does.
+
+        Blocks that an onboarding or a room on the cache's own node still uses go to nobody until that has finished.
+        The cache cannot see rooms on other nodes, so first wait until those are releasable.
+        """
         with self._host.lock:
-            if not self._holding.released:
-                self._note_stream()
-                self._cache._release(self._holding)
+            if self._holding.released:
+                return
+            self._note_stream()
+            for pool in self._cache.local_pools:
+                if receivers := pool.receivers:
+                    for block in self._holding.blocks:
+                        receivers.pop(block, None)
+            self._cache.tiers.release(self._holding)
+            self._cache.changed(())
 
     def _note_stream(self) -> None:
-        """Kernels on the caller's stream may still use the blocks, so tier copies must wait for that stream."""
-        for pool in self._cache._local_pools:
-            if pool._memory is not None:
-                pool._memory.note_stream()
-
-    def _end_onboarding(self, error: WorkerError | None) -> None:
-        if self._onboarding:
-            self._onboarding, self._error = False, error
-            self._host.waits.wake(self)
-
-    def _is_decided(self) -> bool:
-        return not self._onboarding
-
-    def _outcome(self, in_time: bool, timeout: float | None) -> int:
-        if not in_time:
-            self._host.check_open()
-            raise TimeoutError(f"after {timeout} s, the lease's blocks are still being onboarded")
-        return self.hits
+        """Make tier copies wait for the caller's CUDA stream, whose kernels may still use the blocks."""
+        for pool in self._cache.local_pools:
+            if pool.memory is not None:
+                pool.memory.note_stream()
 
     def _check_ready(self) -> None:
         if not self.ready():
@@ -129,10 +179,11 @@ class Lease(Closable):
     def _check_usable(self) -> None:
         if self._holding.released:
             raise RuntimeError("the lease is closed")
-        self._cache._check_usable()
+        self._cache.check_usable()
         self._check_ready()
 
 
-def _count_before_failure(blocks: list[int], receivers: dict[int, Room]) -> int:
-    failed = (at for at, block in enumerate(blocks) if block in receivers and receivers[block]._status is Status.FAILED)
+def _count_before_failure(blocks: list[int], receivers: dict[int, PoolUser]) -> int:
+    """Return how many leading blocks come before the first whose latest receiver has failed."""
+    failed = (at for at, block in enumerate(blocks) if block in receivers and receivers[block].status is Status.FAILED)
     return next(failed, len(blocks))

@@ -1,1 +1,15 @@
-"""The engine at work: its lock, its driver, its log and its messages. Nothing here is held by users."""
+"""The generic runtime, which runs an engine for any protocol.
+
+- `host.py` puts a lock around the engine, and defines a step.
+- `service.py` is the interface by which a protocol plugs in.
+- `driver.py` is the interface to the outside world. `live_driver.py` implements it with `threads.py` and
+  `waiters.py`, and the simulator has its own.
+- `messaging.py` sends and receives control messages. `names.py` finds a node by name, and `connection_log.py` reports
+  trouble with connections.
+- `log_writer.py` stores records, where `log_config.py` says. `recovery.py` reads them back after a restart, with the
+  help of `fingerprint.py`. `log_lease.py` holds the lease on a log that standbys share.
+- `waits.py` has all waiting, blocking or awaitable. `lifetime.py` closes a node, and `process.py` does so at exit.
+- `subscription.py` and `failure_log.py` pass records on to users.
+
+It may import `events/`, `transports/`, the top of `fsm/` and `fsm/peer/`. It must not import any protocol.
+"""

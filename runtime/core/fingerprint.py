@@ -9,10 +9,8 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from ...fsm.machine import Machine
-from ..services import BUILT_IN
 
-_known = WeakKeyDictionary[Machine[Any], str](dict.fromkeys(BUILT_IN, "built-in"))
-"""Our own snapshots are part of the log's format, so every later version takes them."""
+_known = WeakKeyDictionary[Machine[Any], str]()
 
 
 def fingerprint(machine: Machine[Any]) -> str:
@@ -20,6 +18,8 @@ def fingerprint(machine: Machine[Any]) -> str:
 
     Users' snapshots hold it, so it may never change for the same machine.
     """
+    if machine.is_built_in:  # Its snapshots are part of the log's format, so every later release loads them.
+        return "built-in"
     if machine not in _known:
         rows = [
             (r.sources, r.event.__struct_config__.tag, r.verdict, r.targets, r.when, r.apply, r.choose, r.failure)

@@ -51,7 +51,7 @@ def dump(host: Host, path: str | os.PathLike[str]) -> None:
     if not isinstance(log, MemoryLog) and host.log_writer.error is None:
         raise LogError(f"the records of {stream} are not in memory, but in {log.name}")
     with host.lock:
-        if not host.closed:
+        if not host.is_closed:
             host.flush()
         engine, waiting = host.engine, host.log_writer.backlog()
         in_memory = log.batches(stream) if isinstance(log, MemoryLog) else ()

@@ -14,7 +14,6 @@ from ...events.log.sql_log import SqlLog
 from ...events.log.store import DeposedError, LogError, LogStore, RecordBatch
 from ...events.record import Record
 from ...fsm.engine import Engine
-from ..services import BUILT_IN
 from .recovery import Recovery, capture
 
 _BEHIND_BYTES = 64 * 2**20
@@ -61,7 +60,7 @@ class LogWriter:
     def join_log(self, engine: Engine) -> None:
         """Lists the stream in its log, before anything else does. Raises `RenamedError` if the node seems renamed."""
         if not self._has_joined and isinstance(self.log, SqlLog):
-            own = (p.machine for p in engine.stores.values() if p.machine not in BUILT_IN)
+            own = (p.machine for p in engine.stores.values() if not p.machine.is_built_in)
             admit(self.log, engine.node, {machine.name for machine in own if machine.survives_restart})
         self._has_joined = True
 

@@ -22,7 +22,6 @@ from ...fsm.entity_store import StoreSnapshot
 from ...fsm.frozen import PLAIN_TYPES
 from ...fsm.machine import Machine
 from ...fsm.table import NO_DEADLINE, Entity
-from ..services import BUILT_IN
 from .fingerprint import fingerprint
 
 _ENTITIES_AT_ONCE = 4096
@@ -38,7 +37,7 @@ class ReplayMismatchError(LogError):
 
 def capture(engine: Engine, time: float) -> Callable[[], bytes]:
     """Quick, for under the lock. What it returns does the rest, and raises `LogError` for unfit data."""
-    node, seq, contents = engine.node, engine.seq, {p.machine: p.contents() for p in engine.stores.values()}
+    node, seq, contents = engine.node, engine.seq, {p.machine: p.snapshot() for p in engine.stores.values()}
     return lambda: encode(Snapshot(node, seq, time, {m.name: _section(m, each) for m, each in contents.items()}))
 
 
@@ -46,7 +45,7 @@ def restore(engine: Engine, snapshot: Snapshot) -> None:
     """All of it, or, raising `ValueError`, none. Machines that the engine lacks are passed over."""
     known = {p: snapshot.machines[name] for name, p in engine.stores.items() if name in snapshot.machines}
     for population, contents in [(p, _contents(p.machine, section)) for p, section in known.items()]:
-        population.fill(contents)
+        population.restore(contents)
     engine.restore_position(snapshot.node, snapshot.seq)
 
 
@@ -128,7 +127,7 @@ class Recovery:
 
     def is_by_this_code(self, engine: Engine) -> bool:
         sections = self.snapshot.machines if self.snapshot else {}
-        own = (p.machine for p in engine.stores.values() if p.machine not in BUILT_IN)
+        own = (p.machine for p in engine.stores.values() if not p.machine.is_built_in)
         return all(m.name in sections and sections[m.name].fingerprint == fingerprint(m) for m in own)
 
 
@@ -158,7 +157,7 @@ def _encoded(machine: Machine[Any], entities: list[Entity[Any]]) -> Raw:
     """Encoding checks no types, and the records behind a snapshot will be dropped, so users' data is read back."""
     try:
         data = encode(entities)
-        if machine not in BUILT_IN:
+        if not machine.is_built_in:
             for ours, theirs in zip(entities, _decoder(machine.initial_data.__class__).decode(data), strict=True):
                 if not _is_same(ours.data, theirs.data):
                     raise TypeError(f"{ours.data!r:.200} would come back as {theirs.data!r:.200}")

@@ -1,10 +1,8 @@
-"""A barrier's two sides, as users hold them."""
-
-# pyright: reportPrivateUsage=false
+"""The two sides of a barrier, as users hold them."""
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 from types import TracebackType
@@ -19,11 +17,13 @@ from ...fsm.group.barrier_member import BARRIER_MEMBER, PASSED, Arrive, Attend, 
 from ...fsm.group.barrier_protocol import Opened, Progress, barrier_id
 from ...fsm.machine import Machine
 from ...fsm.table import D
-from ..handles.closing import Closable
-from ..handles.handle import Handle
+from ..core.waits import Waiting, awaitable, blocking
+from ..handles.entity_handle import EntityHandle
+from ..handles.handle import Closable, Handle, host_of
 from ..handles.validation import check_id, check_int, check_seconds
 from ..handles.values import check_type, pack, unpack
-from ..node import Node, host_of
+from ..node import Node
+from .service import GroupService
 
 MAX_MEMBERS = 4096
 TIMEOUT_S = 120.0
@@ -32,95 +32,128 @@ T = TypeVar("T")
 
 
 class BarrierError(KvratchetError, RuntimeError):
-    """`missing` names the members that were lost or had not arrived, where the leader could tell."""
+    """A barrier has failed."""
 
     def __init__(self, barrier: str, failure: Failure, missing: tuple[str, ...] = ()) -> None:
         super().__init__(barrier, failure, missing)
         self.failure = failure
+        """The first cause."""
         self.missing = missing
+        """The members that were lost or had not arrived. A member that has lost its leader cannot know them."""
 
     def __str__(self) -> str:
         missing = f"; missing: {', '.join(self.missing)}" if self.missing else ""
         return f"barrier {self.args[0]} failed: {self.failure.message}{missing}"
 
 
-class _Side(Handle[D], Closable, Generic[D, T]):
+class _BarrierSide(Handle[EntityHandle[D]], Closable, Generic[D, T]):
+    """The calls that a barrier's leader and its members share. `wait` returns a `T`."""
+
     def __init__(self, node: Node, machine: Machine[D], name: str, generation: int, type: Any) -> None:
-        super().__init__(host_of(node), machine)
+        self._host = host_of(node)
+        self._service = self._host.service(GroupService)
+        self._impl = EntityHandle(self._host, self._service, machine)
         self._id = barrier_id(check_name(name, "a barrier"), check_int(generation, "generation"))
         self._type = check_type(type)
-        self._then: Callable[[], None] | None = None
-        """Called once, with the lock held, when it has ended either way."""
 
     def ready(self) -> bool:
-        """Whether `wait` would return at once. Raises `BarrierError` if the barrier has failed."""
+        """Return whether `wait` would return at once.
+
+        Raises:
+            BarrierError: The barrier has failed.
+        """
         self._host.driver.note_poll()
         with self._host.lock:
-            self._check()
+            self._raise_if_failed()
             return self._is_ready()
 
-    def wait(self, timeout: float | None = None) -> T:
-        """Raises `BarrierError`, or `TimeoutError`, which changes nothing."""
-        return self._outcome(self._host.waits.until(self, self._is_decided, timeout), timeout)
+    @blocking
+    def wait(self, timeout: float | None = None) -> Waiting[T]:
+        """Wait for the other side, and return its data, read as `type`.
 
-    async def wait_async(self, timeout: float | None = None) -> T:
-        return self._outcome(await self._host.waits.until_async(self, self._is_decided, timeout), timeout)
+        The leader waits until all members have arrived, and gets a dict of their data by name. A member waits until
+        all have arrived and the leader has released them, and gets the leader's data.
+
+        Args:
+            timeout: The seconds to wait, or None for no limit.
+
+        Raises:
+            BarrierError: The barrier has failed.
+            TimeoutError: The time ran out. The barrier goes on.
+        """
+        side = self._impl
+        in_time = yield self._host.until(side, lambda: self._is_ready() or side.has_ended(), timeout)
+        self._raise_if_failed()
+        if not in_time:
+            self._host.check_open()
+            waits_for = side.machine.states[side.entity.state].waits_for
+            raise TimeoutError(f"after {timeout} s, barrier {self._id} still waits for {waits_for}")
+        return self._read_data()
+
+    wait_async = awaitable(wait)
 
     def progress(self, note: str = "") -> None:
-        """Says that this side is slow and not stuck, which starts its timeout again."""
-        self._submit(Progress(loggable(note)))
+        """Report that this side is slow and not stuck, which starts its `timeout` again.
+
+        Args:
+            note: What it is doing, for the log.
+        """
+        self._impl.submit(Progress(loggable(note)))
 
     def fail(self, reason: object) -> None:
-        """Fails the barrier for everyone, unless it is over."""
-        self._give_up(Failure("aborted", loggable(reason)))
+        """Fail the barrier for everyone with the code `aborted`, unless it is over.
+
+        Args:
+            reason: The message of the failure.
+        """
+        self._abort(Failure("aborted", loggable(reason)))
 
     def close(self) -> None:
+        """Fail the barrier for everyone, unless it is over."""
         self.fail("it was closed unfinished")
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if error is not None:
-            self._give_up(Failure("aborted", failure_from(error).message))
+            self._abort(Failure("aborted", failure_from(error).message))
         self.close()
 
     def _new_key(self) -> str:
         return f"{self._id}/{next(self._host.serials)}"
 
-    def _is_decided(self) -> bool:
-        return self._is_ready() or self._has_ended()
-
-    def _check(self) -> None:
-        if self._entity.failure is not None:
-            raise BarrierError(self._id, self._entity.failure, self._missing())
-
-    def _outcome(self, in_time: bool, timeout: float | None) -> T:
-        self._check()
-        if not in_time:
-            self._host.check_open()
-            waits_for = self._machine.states[self._entity.state].waits_for
-            raise TimeoutError(f"after {timeout} s, barrier {self._id} still waits for {waits_for}")
-        return self._data()
-
-    def _publish(self) -> None:
-        super()._publish()
-        if self._then is not None and self._has_ended():
-            then, self._then = self._then, None
-            then()
+    def _raise_if_failed(self) -> None:
+        if self._impl.entity.failure is not None:
+            raise BarrierError(self._id, self._impl.entity.failure, self._missing())
 
     @abstractmethod
     def _is_ready(self) -> bool: ...
 
     @abstractmethod
-    def _data(self) -> T: ...
+    def _read_data(self) -> T: ...
 
     @abstractmethod
     def _missing(self) -> tuple[str, ...]: ...
 
     @abstractmethod
-    def _give_up(self, failure: Failure) -> None: ...
+    def _abort(self, failure: Failure) -> None: ...
 
 
-class BarrierLeader(_Side[BarrierLeaderData, dict[str, Any]]):
-    """Opens a barrier. `wait` returns each member's data, read as `type`, and `release` answers them all."""
+class BarrierLeader(_BarrierSide[BarrierLeaderData, dict[str, Any]]):
+    """The leader of a barrier. It collects data from every member with `wait`, and answers them all with `release`.
+
+    An exception in its `with` block fails the barrier for everyone.
+
+    Args:
+        node: The node that the members connect to.
+        name: Names the barrier. The members must use the same.
+        members: The names of 1 to 4,096 members. They are compared as text.
+        generation: The members must use the same. Raise it when processes of an earlier start may still be alive.
+        type: The type to read each member's data as. Data of another type fails the barrier with `bad_data`.
+        timeout: The seconds that the members have to join, that each may then go without progress, and that the
+            leader may take to release them.
+
+    Raises:
+        ValueError: This barrier is already open on the node.
+    """
 
     def __init__(
         self,
@@ -134,78 +167,99 @@ class BarrierLeader(_Side[BarrierLeaderData, dict[str, Any]]):
     ) -> None:
         super().__init__(node, BARRIER_LEADER, name, generation, type)
         lead = Lead(_member_names(members), check_seconds(timeout, "timeout"))
-        self._doors = node._switchboard.doors
-        self._released = False
-        self._checked = type is Any
-        self._withheld: Release | None = None
-        """An early release, until the members' data has been read as `type`."""
+        self._is_released = False
+        self._is_data_checked = type is Any
+        self._early_release: Release | None = None
+        """A release that is held back until the members' data has been read as `type`."""
+        self._impl.on_refresh = self._refresh
         with self._host.lock:
             self._host.check_open()
-            if self._doors.is_taken(self._id):
+            if self._service.is_barrier_open(self._id):
                 raise ValueError(f"barrier {self._id} is already open on this node")
             self._opened = Opened(self._new_key(), lead.patience_s)
-            self._begin(self._opened.barrier, lead)
-            self._doors.open(self._id, self._opened)
-            self._host.settle(self._host.now())
+            self._impl.begin(self._opened.barrier, lead)
+            self._service.open_barrier(self._id, self._opened)
+            self._host.driver.flush_sends()
 
     def release(self, data: object = None) -> None:
-        """Lets the members pass with `data`, as soon as all have arrived."""
+        """Let the members pass. You may call it early: they pass only once all have arrived.
+
+        Args:
+            data: What each member's `wait` returns. It is up to 8 MiB of what msgspec can encode, and it is logged.
+
+        Raises:
+            BarrierError: The barrier has failed.
+            RuntimeError: It has already been released.
+        """
         release = Release(pack(data, "the leader's data"))
         with self._host.lock:
-            self._check()
-            if self._released:
+            self._raise_if_failed()
+            if self._is_released:
                 raise RuntimeError(f"barrier {self._id} has already been released")
-            self._released = True
-            if self._checked:
-                self._submit(release)
+            self._is_released = True
+            if self._is_data_checked:
+                self._impl.submit(release)
                 return
-            self._withheld, met = release, self._entity.state == MET
-        if met:
-            self._data()
+            self._early_release, have_all_arrived = release, self._impl.entity.state == MET
+        if have_all_arrived:
+            self._read_data()
 
     def close(self) -> None:
-        """Members that come from now on wait for the next opening."""
+        """Fail the barrier for everyone, unless it is over. Members that come later wait for its next opening."""
         with self._host.lock:
             super().close()
-            self._doors.shut(self._id, self._opened)
+            self._service.close_barrier(self._id, self._opened)
 
     def _is_ready(self) -> bool:
-        return self._entity.state in (MET, RELEASED) and self._withheld is None
+        return self._impl.entity.state in (MET, RELEASED) and self._early_release is None
 
-    def _publish(self) -> None:
-        if self._entity.state == RELEASED:  # whoever comes now belongs to the next start
-            self._doors.shut(self._id, self._opened)
-        elif self._entity.state == MET and self._withheld is not None:
-            self._host.driver.run_in_background(self._check_and_release)  # reading may run the user's code
-        super()._publish()
+    def _refresh(self) -> None:
+        if self._impl.entity.state == RELEASED:  # Whoever comes now belongs to the next start.
+            self._service.close_barrier(self._id, self._opened)
+        elif self._impl.entity.state == MET and self._early_release is not None:
+            # Decoding may run the user's code, which must not happen under the lock.
+            self._host.driver.run_in_background(self._check_and_release)
 
     def _check_and_release(self) -> None:
-        with suppress(BarrierError):  # `wait` raises it
-            self._data()
+        with suppress(BarrierError):  # `wait` raises it.
+            self._read_data()
 
-    def _data(self) -> dict[str, Any]:
-        seats = self._entity.data.seats
+    def _read_data(self) -> dict[str, Any]:
+        """Decode the members' data. If all of it fits `type`, send a release that was held back."""
+        slots = self._impl.entity.data.seats
         try:
-            data = {seat.member: unpack(seat.data or b"", self._type, f"{seat.member}'s data") for seat in seats}
+            data = {slot.member: unpack(slot.data or b"", self._type, f"{slot.member}'s data") for slot in slots}
         except ValueError as error:
-            failure = Failure("bad_data", loggable(error))
-            self._fail(failure)
+            self._impl.fail(failure := Failure("bad_data", loggable(error)))
             raise BarrierError(self._id, failure) from None
         with self._host.lock:
-            release, self._withheld, self._checked = self._withheld, None, True
+            release, self._early_release, self._is_data_checked = self._early_release, None, True
             if release is not None:
-                self._submit(release)
+                self._impl.submit(release)
         return data
 
     def _missing(self) -> tuple[str, ...]:
-        return self._entity.data.missing()
+        return self._impl.entity.data.missing()
 
-    def _give_up(self, failure: Failure) -> None:
-        self._fail(Failure(failure.code, f"its leader gave up: {failure.message}", self._host.peer))
+    def _abort(self, failure: Failure) -> None:
+        self._impl.fail(Failure(failure.code, f"its leader gave up: {failure.message}", self._host.peer))
 
 
-class BarrierMember(_Side[BarrierMemberData, Any]):
-    """Joins a barrier, by default under its node's name. `wait` returns the leader's data, read as `type`."""
+class BarrierMember(_BarrierSide[BarrierMemberData, Any]):
+    """A member of a barrier. It sends its data with `arrive`, and gets the leader's from `wait`.
+
+    It may be made before the leader is. An exception in its `with` block fails the barrier for everyone.
+
+    Args:
+        node: The node to live on.
+        name: The name of the barrier.
+        leader: The address of the leader's node, or its name if this node has discovery.
+        member: This member's name in the leader's list. By default it is the node's name, followed by `:RANK` on a node
+            with several ranks.
+        generation: The same as the leader's.
+        type: The type to read the leader's data as. Data of another type fails this member with `bad_data`.
+        timeout: The seconds for which it looks for its leader.
+    """
 
     def __init__(
         self,
@@ -219,37 +273,47 @@ class BarrierMember(_Side[BarrierMemberData, Any]):
         timeout: float = TIMEOUT_S,
     ) -> None:
         super().__init__(node, BARRIER_MEMBER, name, generation, type)
-        node._switchboard.finder.check(leader, "leader")
+        self._service.messenger.names.check_target(leader, "leader")
         member = name_of(node.peer) if member is None else check_id(member, "a member's name")
         attend = Attend(self._id, member, leader, check_seconds(timeout, "timeout"))
-        self._arrived = False
+        self._has_arrived = False
         with self._host.lock:
             self._host.check_open()
-            self._begin(self._new_key(), attend)
+            self._impl.begin(self._new_key(), attend)
 
     def arrive(self, data: object = None) -> None:
+        """Tell the leader that this member is ready. This does not wait.
+
+        Args:
+            data: What the leader's `wait` returns for this member. It is up to 8 MiB of what msgspec can encode, and it
+                is logged.
+
+        Raises:
+            BarrierError: The barrier has failed.
+            RuntimeError: This member has already arrived.
+        """
         arrive = Arrive(pack(data, "a member's data"))
         with self._host.lock:
-            self._check()
-            if self._arrived:
+            self._raise_if_failed()
+            if self._has_arrived:
                 raise RuntimeError(f"this member has already arrived at barrier {self._id}")
-            self._arrived = True
-            self._submit(arrive)
+            self._has_arrived = True
+            self._impl.submit(arrive)
 
     def _is_ready(self) -> bool:
-        return self._entity.state == PASSED
+        return self._impl.entity.state == PASSED
 
-    def _data(self) -> Any:
+    def _read_data(self) -> Any:
         try:
-            return unpack(self._entity.data.answer, self._type, "the leader's data")
+            return unpack(self._impl.entity.data.answer, self._type, "the leader's data")
         except ValueError as error:
             raise BarrierError(self._id, Failure("bad_data", loggable(error))) from None
 
     def _missing(self) -> tuple[str, ...]:
-        return self._entity.data.missing
+        return self._impl.entity.data.missing
 
-    def _give_up(self, failure: Failure) -> None:
-        self._submit(Refrain(failure))
+    def _abort(self, failure: Failure) -> None:
+        self._impl.submit(Refrain(failure))
 
 
 def _member_names(members: Iterable[int | str]) -> tuple[str, ...]:

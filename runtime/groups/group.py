@@ -1,13 +1,10 @@
-"""Ranks that run a leader's commands together."""
-
-# pyright: reportPrivateUsage=false
+"""The public handle on a group of ranks that run commands together."""
 
 import logging
 import os
 import secrets
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from ...events.log.locations import is_url, open_log
@@ -17,15 +14,15 @@ from ...fsm.group.barrier_leader import BARRIER_LEADER
 from ...fsm.group.command import COMMAND
 from ...fsm.group.group import GROUP
 from ...fsm.group.protocol import CREATE
-from ..core.waits import check_timeout
-from ..handles.closing import AsyncClosable
+from ..core.waits import Waiting, awaitable, blocking, check_timeout
+from ..handles.handle import AsyncClosable
 from ..handles.validation import check_id, check_int, check_seconds
-from ..handles.values import check_type, pack, unpack
+from ..handles.values import check_type, pack
 from ..node import Node
 from ..services import BUILT_IN
 from .barrier import MAX_MEMBERS
-from .leader import TIMEOUT_S, GroupLeader, PendingCommand, WorkerError
-from .rank import GroupConfig, launched_node
+from .leader import TIMEOUT_S, GroupLeader, WorkerError
+from .rank import LaunchConfig, launched_node
 
 if TYPE_CHECKING:
     from .launcher import Launcher
@@ -39,14 +36,18 @@ _logger = logging.getLogger("kvratchet")
 
 
 class WorkerGroup(AsyncClosable):
-    """Made by `launch` or `adopt`. Any thread may use it."""
+    """A group of ranks that all run each command, in the same order. `launch` and `adopt` make one.
+
+    Any thread may use it. A command starts only when every rank has answered the one before, so it runs on all ranks or
+    on none.
+    """
 
     _launcher: "Launcher | None" = None
 
-    def __init__(self, node: Node, commander: GroupLeader, world_size: int) -> None:
+    def __init__(self, node: Node, leader: GroupLeader, world_size: int) -> None:
         self.world_size = world_size
-        self._node = node
-        self._commander = commander
+        """The number of ranks."""
+        self._node, self._host, self._leader = node, leader.host, leader
 
     @classmethod
     def launch(
@@ -60,11 +61,25 @@ class WorkerGroup(AsyncClosable):
         grace: float = GRACE_S,
         log: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """Starts the ranks here, and returns once `create(rank, world_size, **arguments)` has on all of them.
+        """Start the ranks as processes on this machine, which must run Linux, and wait until all are set up.
 
-        `create` is "module:function", and returns a mapping from the commands' names to functions.
+        Each rank gets the variables that `torchrun` sets. If this process is killed, the kernel kills the ranks.
+
+        Args:
+            create: A function that each rank can import from this process's `sys.path`, as `"module:function"`. Each
+                rank calls `create(rank, world_size, **arguments)`, which returns a dict of its commands by name.
+            world_size: The number of ranks, up to 4,096.
+            arguments: Keyword arguments for `create`, as plain data.
+            env: More environment variables for the ranks.
+            timeout: The seconds that the whole start may take.
+            grace: The seconds to wait for the other ranks after one has raised in a command. They may be stuck in a
+                collective with it.
+            log: One log for the leader and all ranks. The records of old launched groups are dropped from it.
+
+        Raises:
+            WorkerError: A rank did not start, or `create` raised.
         """
-        from .launcher import Launcher  # needs Linux
+        from .launcher import Launcher  # It needs Linux, and the rest of the library does not.
 
         if not (isinstance(create, str) and all(create.partition(":"))):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f'create names a function that the ranks can import, as "module:function", not {create!r}')
@@ -73,12 +88,12 @@ class WorkerGroup(AsyncClosable):
         with ExitStack() as on_error:
             node = on_error.enter_context(launched_node(name, secret, log))
             group = cls(node, GroupLeader(node, name, 0, size, timeout, grace), size)
-            group._launcher = Launcher(size, env or {}, group._commander.exited)
+            group._launcher = Launcher(size, env or {}, group._leader.note_exit)
             on_error.callback(group.close)
             log_path = None if log is None else os.fspath(log) if is_url(log) else os.path.abspath(log)
             if log_path is not None:
                 _drop_old_groups(log_path)
-            group._launcher.start(GroupConfig(create, name, node.peer, secret, log_path, timeout))
+            group._launcher.start(LaunchConfig(create, name, node.peer, secret, log_path, timeout))
             group._create(arguments, timeout)
             on_error.pop_all()
         return group
@@ -95,7 +110,18 @@ class WorkerGroup(AsyncClosable):
         timeout: float = TIMEOUT_S,
         grace: float = GRACE_S,
     ) -> Self:
-        """As `launch`, for ranks that something else started, and that call `serve_commands`."""
+        """Form a group of ranks that something else has started, on any machine, and wait until all are set up.
+
+        Each rank calls `serve_commands`. `world_size`, `arguments`, `timeout` and `grace` are as for `launch`.
+
+        Args:
+            node: The node that the ranks connect to.
+            name: The name of the barrier at which the ranks meet the leader.
+            generation: The generation of that barrier.
+
+        Raises:
+            WorkerError: A rank did not join, or its `create` raised.
+        """
         size = _check_start(world_size, arguments, timeout, grace)
         group = cls(node, GroupLeader(node, name, generation, size, timeout, grace), size)
         with ExitStack() as on_error:
@@ -104,6 +130,7 @@ class WorkerGroup(AsyncClosable):
             on_error.pop_all()
         return group
 
+    @blocking
     def call(
         self,
         command: str,
@@ -112,80 +139,54 @@ class WorkerGroup(AsyncClosable):
         timeout: float = TIMEOUT_S,
         request: int | str | None = None,
         type: Any = Any,
-    ) -> list[Any]:
-        """Runs `command(**arguments)` on every rank, and returns the results by rank, each read as `type`."""
-        return self._results(self._wait(self._issue(command, arguments, timeout, request, type)), type)
+    ) -> Waiting[list[Any]]:
+        """Run a command on the main thread of every rank, and return the results in the order of the ranks.
 
-    async def call_async(
-        self,
-        command: str,
-        arguments: Arguments = None,
-        *,
-        timeout: float = TIMEOUT_S,
-        request: int | str | None = None,
-        type: Any = Any,
-    ) -> list[Any]:
-        pending = self._issue(command, arguments, timeout, request, type)
-        try:
-            await self._node._host.waits.until_async(pending, pending.has_ended, None)
-        finally:
-            self._commander.forsake(pending)
-        return self._results(pending, type)
+        Args:
+            command: The name of one of the functions that `create` returned.
+            arguments: Its keyword arguments, as up to 8 MiB of plain data. They are logged, and so are the results.
+            timeout: The seconds from this call until every rank must have answered.
+            request: A label by which `kvratchet story` finds the command.
+            type: The type to read each result as.
 
-    def close(self, timeout: float | None = 5) -> None:
-        """Fails the calls under way and dismisses the ranks. Launched ones are gone when it returns."""
-        if self._node._host.is_inherited:  # The ranks are the parent's.
-            return
-        limit_s, busy = check_timeout(timeout), self._commander.disband()
-        if self._launcher is None:
-            self._commander.wait_disbanded(timeout)
-        else:
-            self._launcher.stop(at_once=busy, timeout=limit_s)
-            self._node.close()
-
-    async def aclose(self, timeout: float | None = 5) -> None:
-        await self._node._host.driver.in_thread(partial(self.close, timeout))
-
-    def _create(self, arguments: Arguments, timeout: float) -> None:
-        due_at = self._node.now() + timeout
-        self._commander.wait_formed(_START)
-        try:
-            self._set_up(CREATE, arguments, _START, due_at)
-        except WorkerError as error:
-            if self._launcher is None:  # so that their processes fail too
-                self._commander.disband(error.failure)
-            raise
-
-    def _set_up(self, command: str, arguments: Arguments, what: str, due_at: float, type: Any = Any) -> list[Any]:
-        left_s = max(0.0, due_at - self._node.now())
-        pending = self._commander.issue(command, _pack_arguments(arguments), left_s, None, what)
-        return self._results(self._wait(pending), type)
-
-    def _issue(self, command: str, arguments: Arguments, timeout: float, request: object, type: Any) -> PendingCommand:
+        Raises:
+            WorkerError: A rank raised, ran out of time or was lost, or the group is closed.
+            ValueError: A result is not of that `type`.
+        """
         name = check_id(command, "a command's name")
         label = None if request is None else check_id(request, "request")
         if type is not Any:
             check_type(type)
-        packed = _pack_arguments(arguments)
-        what = f"command {name!r}"
-        with self._node._host.lock:
-            self._commander.check_alive(what)
-            self._node._host.check_usable()
-            return self._commander.issue(name, packed, check_seconds(timeout, "timeout"), label, what)
+        packed, what = _pack_arguments(arguments), f"command {name!r}"
+        with self._host.lock:
+            self._leader.check_alive(what)
+            self._host.check_usable()
+            pending = self._leader.issue(name, packed, check_seconds(timeout, "timeout"), label, what)
+        return (yield from self._leader.results_of(pending, type))
 
-    def _wait(self, pending: PendingCommand) -> PendingCommand:
+    call_async = awaitable(call)
+
+    def close(self, timeout: float | None = 5) -> None:
+        """Fail the calls that are under way, and dismiss the ranks. Launched ranks are gone when this returns.
+
+        Args:
+            timeout: The seconds that an idle rank has to leave. A launched rank that is busy is killed at once.
+        """
+        if self._launcher is None:
+            self._leader.close(timeout)
+        elif not self._host.is_forked_copy:  # In a forked child, the ranks are the parent's.
+            self._launcher.stop(timeout=check_timeout(timeout), at_once=self._leader.disband())
+            self._node.close()
+
+    def _create(self, arguments: Arguments, timeout: float) -> None:
+        due_at = self._node.now() + timeout
+        self._leader.wait_formed(_START)
         try:
-            self._node._host.waits.until(pending, pending.has_ended, None)
-        finally:
-            self._commander.forsake(pending)
-        return pending
-
-    def _results(self, pending: PendingCommand, type: Any) -> list[Any]:
-        if pending.outcome is None:
-            raise RuntimeError(f"{pending.what} was cut short, since node {self._node.name} has stopped")
-        if isinstance(pending.outcome, WorkerError):
-            raise pending.outcome
-        return [unpack(result, type, f"rank {rank}'s result") for rank, result in enumerate(pending.outcome)]
+            self._leader.run_at_start(CREATE, _pack_arguments(arguments), _START, due_at)
+        except WorkerError as error:
+            if self._launcher is None:  # Pass the cause on, so that the processes of adopted ranks fail too.
+                self._leader.disband(error.failure)
+            raise
 
 
 def _drop_old_groups(location: str) -> None:

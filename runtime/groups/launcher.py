@@ -13,32 +13,32 @@ from contextlib import suppress
 from functools import partial
 
 from ...events.codec import encode
-from .rank import GroupConfig, run_launched
+from .rank import LaunchConfig, run_launched
 from .torch_stores import confine_once_imported
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from kvratchet.runtime.groups.launcher import run_rank; run_rank()"
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
 """Without them, gloo, NCCL and TensorPipe listen on an address that other hosts can reach."""
 
-_lifelines: set[int] = set()
-"""The pipes' ends whose closing kills a rank."""
+_leader_pipes: set[int] = set()
+"""The leader's end of a pipe to each rank. The kernel kills the rank when that end closes."""
 
 
-def _drop_lifelines() -> None:
-    """A forked child's copies would keep the ranks alive after the leader's death."""
-    while _lifelines:
-        os.close(_lifelines.pop())
+def _close_leader_pipes() -> None:
+    """Close a forked child's copies, which would keep the ranks alive after the leader's death."""
+    while _leader_pipes:
+        os.close(_leader_pipes.pop())
 
 
-os.register_at_fork(after_in_child=_drop_lifelines)
+os.register_at_fork(after_in_child=_close_leader_pipes)
 
 
 class _RankProcess:
-    """It leads a process group of its own, so that what it starts ends with it."""
+    """The process of one rank. It leads a process group of its own, so that what it starts ends with it."""
 
     def __init__(self, env: Mapping[str, str], on_exit: Callable[[str], None]) -> None:
-        theirs, self._lifeline = os.pipe()
-        _lifelines.add(self._lifeline)
+        theirs, self._leader_pipe = os.pipe()
+        _leader_pipes.add(self._leader_pipe)
         self._lock = threading.Lock()
         try:
             command = [sys.executable, "-c", _PROGRAM, *map(str, sys.path)]
@@ -50,39 +50,41 @@ class _RankProcess:
             fcntl.fcntl(theirs, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
         except BaseException:
-            self._cut_lifeline()
+            self._close_leader_pipe()
             raise
         finally:
             os.close(theirs)
         self.reaper = threading.Thread(target=self._reap, args=[on_exit], name="kvratchet-reaper", daemon=True)
         self.reaper.start()
 
-    def brief(self, briefing: GroupConfig) -> None:
+    def send_config(self, config: LaunchConfig) -> None:
         assert self._process.stdin is not None
-        with suppress(BrokenPipeError), self._process.stdin as stdin:  # its reaper reports why
-            stdin.write(encode(briefing))
+        with suppress(BrokenPipeError), self._process.stdin as stdin:  # `_reap` says why it exited.
+            stdin.write(encode(config))
 
     def kill(self) -> None:
         with self._lock, suppress(ProcessLookupError):
-            if self._process.returncode is None:  # until it is reaped, its id cannot be another's
+            if self._process.returncode is None:  # Until it is reaped, no other process can have its id.
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def _reap(self, on_exit: Callable[[str], None]) -> None:
-        with suppress(ChildProcessError):  # the program ignores SIGCHLD
+        with suppress(ChildProcessError):  # The leader may ignore SIGCHLD.
             os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
         self.kill()
         with self._lock:
             status = self._process.wait()
-        self._cut_lifeline()
+        self._close_leader_pipe()
         how = f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
         on_exit(f"its process {how}" + (f" ({signal.strsignal(-status)})" if status < 0 else ""))
 
-    def _cut_lifeline(self) -> None:
-        _lifelines.discard(self._lifeline)
-        os.close(self._lifeline)
+    def _close_leader_pipe(self) -> None:
+        _leader_pipes.discard(self._leader_pipe)
+        os.close(self._leader_pipe)
 
 
 class Launcher:
+    """Starts and stops the processes of one group, and calls `on_exit` with the rank and the cause when one exits."""
+
     def __init__(self, world_size: int, env: Mapping[str, str], on_exit: Callable[[int, str], None]) -> None:
         if not hasattr(fcntl, "F_SETSIG"):
             raise OSError(f"WorkerGroup.launch needs Linux, not {sys.platform}; start the ranks yourself and use adopt")
@@ -97,13 +99,13 @@ class Launcher:
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._reservation.bind(("127.0.0.1", 0))
 
-    def start(self, briefing: GroupConfig) -> None:
+    def start(self, config: LaunchConfig) -> None:
         for rank in range(self._world_size):
             self._ranks.append(_RankProcess(self._environment(rank), partial(self._on_exit, rank)))
-            self._ranks[rank].brief(briefing)
+            self._ranks[rank].send_config(config)
 
     def stop(self, at_once: Collection[int], timeout: float) -> None:
-        """Kills those ranks now, and the others if they have not exited in time."""
+        """Kill the ranks in `at_once` now, and the others if they have not exited in time."""
         end = time.monotonic() + timeout
         try:
             for rank, process in enumerate(self._ranks):
@@ -119,7 +121,8 @@ class Launcher:
             process.reaper.join()
 
     def _environment(self, rank: int) -> dict[str, str]:
-        """As torchrun sets it. Its own variables would point the ranks of a leader that it started at its store."""
+        """Return a rank's environment, with the variables that torchrun would set."""
+        # If torchrun has started the leader, its own variables would point these ranks at its store.
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")}
         host, port = self._reservation.getsockname()
         size = self._world_size

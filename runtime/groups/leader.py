@@ -1,8 +1,8 @@
-"""A group's leader: gathers its ranks at a barrier, then gives them one command at a time."""
+"""A group's leader, which gathers its ranks at a barrier and then gives them one command at a time."""
 
-# pyright: reportPrivateUsage=false
-
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from ...events.errors import KvratchetError
 from ...events.event import Failure
@@ -10,19 +10,19 @@ from ...fsm.group.command import COMMAND, DONE, QUEUED, Abandon, CommandData, Is
 from ...fsm.group.group import GROUP, Close, Exited, Form, GroupData
 from ...fsm.group.protocol import CLOSED_FAILURE, RankFailure, member_name
 from ...fsm.table import FAILED, Entity, Fail
-from ..core.host import Stale
-from ..handles.handle import Handle
-from ..node import Node, host_of
+from ..core.waits import Waiting, blocking, check_timeout
+from ..handles.entity_handle import EntityHandle
+from ..handles.handle import host_of, impl_of
+from ..handles.values import unpack
+from ..node import Node
 from .barrier import BarrierLeader
+from .service import GroupService
 
 TIMEOUT_S = 600.0
 
 
 class WorkerError(KvratchetError, RuntimeError):
-    """A command, or a group's start, failed.
-
-    `failures` maps each failed rank to its cause. `unfinished` are the other ranks that had not answered.
-    """
+    """A command of a `WorkerGroup` failed, or the group did. A `TieredCache` raises it for its ranks too."""
 
     def __init__(
         self,
@@ -33,8 +33,12 @@ class WorkerError(KvratchetError, RuntimeError):
     ) -> None:
         super().__init__(what, failure, failures, unfinished)
         self.failure = failure
+        """The first cause. Its code is that of a `RankFailure`, except that `busy` is `not_started` here and `lost` is
+        `rank_lost`. After `close` it is `closed`."""
         self.failures = dict(failures or {})
+        """The cause for each rank that failed."""
         self.unfinished = unfinished
+        """The other ranks that had not answered."""
 
     def __str__(self) -> str:
         ranks_by_cause: dict[str, list[int]] = {}
@@ -49,132 +53,133 @@ class WorkerError(KvratchetError, RuntimeError):
         return "\n".join(lines)
 
 
+@dataclass(eq=False)
 class PendingCommand:
     """A command that somebody waits for. Its outcome is set once, so a late answer changes nothing."""
 
-    def __init__(self, key: str, what: str) -> None:
-        self.key = key
-        self.what = what
-        self.outcome: list[bytes] | WorkerError | None = None
-
-    def has_ended(self) -> bool:
-        return self.outcome is not None
+    key: str
+    what: str
+    """Names the command in error messages."""
+    outcome: list[bytes] | WorkerError | None = None
 
 
-class GroupLeader(Handle[GroupData]):
+class GroupLeader(EntityHandle[GroupData]):
+    """Forms a group, and runs its commands in order. The group's entity exists only once all ranks have joined."""
+
     def __init__(self, node: Node, name: str, generation: int, world_size: int, timeout: float, grace_s: float) -> None:
-        super().__init__(host_of(node), GROUP)
-        self.watcher: Stale | None = None
-        """It is published after each change of the group or of a command."""
+        super().__init__(host := host_of(node), host.service(GroupService), GROUP)
+        self.on_change: Callable[[], None] | None = None
+        """Called at the end of each step in which the group has changed or a command has ended."""
+        self._name = node.name
         self._grace_s = grace_s
-        self._formed = False
+        self._is_formed = False
         self._lost_early: dict[int, RankFailure] = {}
         self._pending: dict[str, PendingCommand] = {}
         self._commands: dict[str, Entity[CommandData]] = {}
-        """In the order of their issue, until no rank can still be running them."""
+        """The commands in the order of their issue, each until no rank can still be running it."""
         self._ended: dict[str, None] = {}
         """Those of them that are done or have failed."""
         self._running: str | None = None
         self._busy_at_end: tuple[int, ...] = ()
-        self._started = 0
-        with self._host.lock:
-            seats = [member_name(rank, world_size) for rank in range(world_size)]
-            self.barrier = BarrierLeader(node, name, seats, generation=generation, timeout=timeout)
-            self._key = f"{name}@{generation}/{self._host.engine.node}/{next(self._host.serials)}"
-            self.barrier._then = self._form
-            self.barrier.release(self._key)
+        self._last_serial = 0
+        with host.lock:
+            members = [member_name(rank, world_size) for rank in range(world_size)]
+            self._barrier_handle = BarrierLeader(node, name, members, generation=generation, timeout=timeout)
+            self._barrier = impl_of(self._barrier_handle)
+            self.key = f"{name}@{generation}/{host.engine.node}/{next(host.serials)}"
+            self._barrier.on_end = self._form
+            self._barrier_handle.release(self.key)
 
     def wait_formed(self, what: str) -> None:
-        self._host.waits.until(self.barrier, self.barrier._has_ended, None)
-        with self._host.lock:
-            barrier = self.barrier._entity
+        """Wait until all ranks have joined, and raise `WorkerError` if they do not."""
+        self.host.waits.wait(self._barrier, self._barrier.has_ended, None)
+        with self.host.lock:
+            barrier = self._barrier.entity
             if barrier.failure is None:
                 return
             failure, missing = barrier.failure, barrier.data.lost or barrier.data.missing()
             absent = {
-                rank: RankFailure("lost" if seat.peer else "absent", failure.message, seat.peer or None)
-                for rank, seat in enumerate(barrier.data.seats)
-                if seat.member in missing
+                rank: RankFailure("lost" if slot.peer else "absent", failure.message, slot.peer or None)
+                for rank, slot in enumerate(barrier.data.seats)
+                if slot.member in missing
             }
             raise WorkerError(what, failure, self._lost_early or absent)
 
     def check_alive(self, what: str) -> None:
-        if self._has_ended():
-            raise WorkerError(what, self._entity.failure or CLOSED_FAILURE, dict(self._entity.data.lost))
+        if self.has_ended():
+            raise WorkerError(what, self.entity.failure or CLOSED_FAILURE, dict(self.entity.data.lost))
 
     def is_settled(self, pending: PendingCommand) -> bool:
-        """Whether no rank can still be running it."""
-        return pending.key not in self._commands and not (self._has_ended() and type(pending.outcome) is WorkerError)
+        """Return whether no rank can still be running the command."""
+        return pending.key not in self._commands and not (self.has_ended() and type(pending.outcome) is WorkerError)
 
     def issue(self, name: str, arguments: bytes, timeout: float, request: str | None, what: str) -> PendingCommand:
-        host = self._host
+        """Queue a command, and start it at once if no other is under way."""
+        host = self.host
         with host.lock:
             self.check_alive(what)
             host.check_open()
-            key = f"{self._key}/{next(host.serials)}"
+            key = f"{self.key}/{next(host.serials)}"
             pending = self._pending[key] = PendingCommand(key, what)
             start = None if self._commands else self._next_start()
             due_at = host.now() + timeout
-            host.submit(COMMAND, key, Issue(self._key, name, arguments, due_at, self._grace_s, start, request))
+            host.submit(COMMAND, key, Issue(self.key, name, arguments, due_at, self._grace_s, start, request))
             return pending
 
-    def forsake(self, pending: PendingCommand) -> None:
-        """Nobody waits for it any more. If it has not started, it never will."""
-        with self._host.lock:
-            if self._host.is_running() and not pending.has_ended():
-                self._host.submit(COMMAND, pending.key, Fail(Failure("cancelled", "its caller stopped waiting")))
+    def results_of(self, pending: PendingCommand, type: Any) -> Waiting[list[Any]]:
+        """Wait for a command, and return its results by rank. If the caller is cancelled first, it never starts."""
+        try:
+            yield self.host.until(pending, lambda: pending.outcome is not None, None)
+        finally:
+            with self.host.lock:
+                if pending.outcome is None and self.host.is_running():
+                    self.host.submit(COMMAND, pending.key, Fail(Failure("cancelled", "its caller stopped waiting")))
+        if pending.outcome is None:
+            raise RuntimeError(f"{pending.what} was cut short, since node {self._name} has stopped")
+        if isinstance(pending.outcome, WorkerError):
+            raise pending.outcome
+        return [unpack(result, type, f"rank {rank}'s result") for rank, result in enumerate(pending.outcome)]
 
-    def exited(self, rank: int, why: str) -> None:
-        with self._host.lock:
-            if not self._host.is_running():
+    @blocking
+    def run_at_start(
+        self, name: str, arguments: bytes, what: str, due_at: float, type: Any = Any
+    ) -> Waiting[list[Any]]:
+        """Run one of the commands that make up a start, all of which must end by `due_at`."""
+        pending = self.issue(name, arguments, max(0.0, due_at - self.host.driver.now()), None, what)
+        return (yield from self.results_of(pending, type))
+
+    def note_exit(self, rank: int, why: str) -> None:
+        """Note that the process of a launched rank has exited."""
+        with self.host.lock:
+            if not self.host.is_running():
                 return
-            if self._formed:
-                self._host.submit(GROUP, self._key, Exited(rank, why))
-            elif not self.barrier._has_ended():
+            if self._is_formed:
+                self.host.submit(GROUP, self.key, Exited(rank, why))
+            elif not self._barrier.has_ended():
                 self._lost_early[rank] = RankFailure("lost", why)
-                self.barrier._fail(Failure("rank_lost", f"rank {rank} was lost: {why}"))
+                self._barrier.fail(Failure("rank_lost", f"rank {rank} was lost: {why}"))
 
     def disband(self, failure: Failure | None = None) -> tuple[int, ...]:
-        """Returns the ranks that are in the middle of a command, or else of joining."""
-        with self._host.lock:
-            self.barrier.close()
-            if not self._formed:
-                return tuple(range(len(self.barrier._entity.data.seats)))
+        """End the group, and return the ranks that are in the middle of a command or of joining."""
+        with self.host.lock:
+            self._barrier_handle.close()
+            if not self._is_formed:
+                return tuple(range(len(self._barrier.entity.data.seats)))
             busy = self._busy_ranks()
-            self._submit(Close() if failure is None else Fail(failure))
+            self.submit(Close() if failure is None else Fail(failure))
             return busy
 
-    def wait_disbanded(self, timeout: float | None) -> None:
-        self._host.waits.until(self, lambda: not (self._formed and self._entity.data.awaited()), timeout)
+    def close(self, timeout: float | None) -> None:
+        """End the group, and wait until its ranks have left."""
+        if not self.host.is_forked_copy:  # In a forked child, the ranks are the parent's.
+            check_timeout(timeout)
+            self.disband()
+            self.host.waits.wait(self, lambda: not (self._is_formed and self.entity.data.awaited()), timeout)
 
-    def _form(self) -> None:
-        barrier = self.barrier._entity
-        if barrier.failure is None:
-            self._formed = True
-            self._host.engine.watch(COMMAND, self._command_changed)
-            self._begin(self._key, Form(tuple(seat.peer for seat in barrier.data.seats)))
-            self._host.on_close[self] = lambda: self._submit(Close())
-
-    def _next_start(self) -> Start:
-        return Start(self._started + 1, self._entity.data.peers)
-
-    def _busy_ranks(self) -> tuple[int, ...]:
-        running = self._commands.get(self._running or "")
-        return running.data.awaited if running else self._busy_at_end
-
-    def _command_changed(self, _: Entity[CommandData], after: Entity[CommandData]) -> None:
-        if after.key in self._commands or after.key in self._pending:
-            self._commands[after.key] = after
-            # Only once it is recorded, since ranks would wait for ever for a serial that an interrupt had skipped.
-            if after.data.start is not None and after.data.start.serial > self._started:
-                self._running, self._started = after.key, after.data.start.serial
-            if after.state in (DONE, FAILED):
-                self._ended[after.key] = None
-                self._host.stale[self] = None
-
-    def _publish(self) -> None:
-        host, group = self._host, self._entity
-        if self._has_ended():
+    def refresh(self) -> None:
+        """Give ended commands their outcomes, and start the next one."""
+        host, group = self.host, self.entity
+        if self.has_ended():
             self._busy_at_end = self._busy_ranks()
             abandon = Abandon(group.failure or CLOSED_FAILURE, group.data.lost)
             for key, command in list(self._commands.items()):
@@ -188,12 +193,39 @@ class GroupLeader(Handle[GroupData]):
                 del self._commands[command.key], self._ended[command.key]
         if self._commands and self._running not in self._commands:
             host.submit(COMMAND, next(iter(self._commands)), self._next_start())
-        if self.watcher is not None:
-            host.stale[self.watcher] = None
-        was_followed = self in host.on_close
-        super()._publish()
-        if was_followed and self not in host.on_close:
+        if self.on_change is not None:
+            host.to_refresh[self.on_change] = None
+        was_open = self in self._open_handles
+        super().refresh()
+        if was_open and self not in self._open_handles:
             host.engine.unwatch(COMMAND, self._command_changed)
+
+    def _form(self) -> None:
+        barrier = self._barrier.entity
+        if barrier.failure is None:
+            self._is_formed = True
+            self.host.engine.watch(COMMAND, self._command_changed)
+            self.begin(self.key, Form(tuple(slot.peer for slot in barrier.data.seats)))
+
+    def _end_with_node(self) -> None:
+        self.submit(Close())
+
+    def _next_start(self) -> Start:
+        return Start(self._last_serial + 1, self.entity.data.peers)
+
+    def _busy_ranks(self) -> tuple[int, ...]:
+        running = self._commands.get(self._running or "")
+        return running.data.awaited if running else self._busy_at_end
+
+    def _command_changed(self, _: Entity[CommandData], after: Entity[CommandData]) -> None:
+        if after.key in self._commands or after.key in self._pending:
+            self._commands[after.key] = after
+            # A serial counts as used only once it is recorded. If Ctrl-C skipped one, ranks would wait for it for ever.
+            if after.data.start is not None and after.data.start.serial > self._last_serial:
+                self._running, self._last_serial = after.key, after.data.start.serial
+            if after.state in (DONE, FAILED):
+                self._ended[after.key] = None
+                self.host.to_refresh[self.refresh] = None
 
     def _outcome(self, command: Entity[CommandData], what: str) -> list[bytes] | WorkerError:
         if command.failure is None:
@@ -201,7 +233,6 @@ class GroupLeader(Handle[GroupData]):
         failures = dict(command.data.failures)
         if command.failure.code == "not_started":
             why = "it is still running an earlier command; if that cannot end, close the group and start another"
-            peers = self._entity.data.peers
-            failures = {rank: RankFailure("busy", why, peers[rank]) for rank in self._busy_ranks()}
+            failures = {rank: RankFailure("busy", why, self.entity.data.peers[rank]) for rank in self._busy_ranks()}
         unfinished = tuple(rank for rank in command.data.awaited if rank not in failures)
         return WorkerError(what, command.failure, failures, unfinished)

@@ -2,8 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Callable, Generator, Iterable
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from heapq import heapify, heappop, heappush
@@ -11,6 +10,7 @@ from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
 from ..core.host import Host
+from ..core.waits import Waiting, awaitable, blocking
 
 T = TypeVar("T")
 _Need = tuple[int, int]
@@ -51,19 +51,31 @@ class BlockQueue(Generic[T]):
         self._by_hash: dict[int, dict[_Caller[T], None]] = {}
         self._is_serving = False
 
-    def wait(self, take: Callable[[], T | Shortage], timeout: float | None) -> T | None:
-        """Returns what `take` got, or None if the time ran out. `take` runs under the node's lock, on any thread."""
-        if timeout == 0:
+    def take(self, take: Callable[[], T | Shortage], timeout: float | None) -> T | None:
+        """Call `take` until it gets its blocks, and return them, or None if the time runs out.
+
+        `take` runs under the node's lock, on the thread that has made blocks available.
+        """
+        self._host.driver.note_poll()
+        if timeout != 0:
+            return self._wait(take, timeout)
+        with self._host.lock:
+            return None if isinstance(taken := take(), Shortage) else taken
+
+    @blocking
+    def _wait(self, take: Callable[[], T | Shortage], timeout: float | None) -> Waiting[T | None]:
+        caller, has_returned = _Caller(next(self._serials), take), False
+        try:
+            yield self._host.until(caller, partial(self._try, caller), timeout)
+            has_returned = True
+        finally:
             with self._host.lock:
-                return None if isinstance(taken := take(), Shortage) else taken
-        with self._calling(take) as caller:
-            self._host.waits.until(caller, partial(self._try, caller), timeout)
+                self._dequeue(caller)
+                if caller.taken is not None and not has_returned:  # It was cancelled after it had been served.
+                    self._give_back(caller.taken)
         return caller.taken
 
-    async def wait_async(self, take: Callable[[], T | Shortage], timeout: float | None) -> T | None:
-        with self._calling(take) as caller:
-            await self._host.waits.until_async(caller, partial(self._try, caller), timeout)
-        return caller.taken
+    take_async = awaitable(_wait)
 
     def serve(self, cached: Iterable[int] = ()) -> None:
         """Gives blocks to the callers that now fit. `cached` are the hashes that have just entered the cache."""
@@ -89,28 +101,13 @@ class BlockQueue(Generic[T]):
     def serve_after_step(self) -> None:
         """Serves the callers after the current step, because taking blocks may submit an event."""
         if self._needs:
-            self._host.stale[self] = None
+            self._host.to_refresh[self.serve] = None
 
     def wake_all(self) -> None:
         """Has every caller try again by itself, so that each gets the error of a pool or cache that has ended."""
         for callers in self._by_need.values():
             for caller in callers:
                 self._host.waits.wake(caller)
-
-    def _publish(self) -> None:
-        self.serve()
-
-    @contextmanager
-    def _calling(self, take: Callable[[], T | Shortage]) -> Generator[_Caller[T]]:
-        caller, has_returned = _Caller(next(self._serials), take), False
-        try:
-            yield caller
-            has_returned = True
-        finally:
-            with self._host.lock:
-                self._dequeue(caller)
-                if caller.taken is not None and not has_returned:  # It was cancelled after it had been served.
-                    self._give_back(caller.taken)
 
     def _try(self, caller: _Caller[T]) -> bool:
         if caller.taken is None:

@@ -92,21 +92,21 @@ class Changes(Generic[T]):
         if not self._changed:
             self._host.driver.note_poll()
             if timeout != 0:
-                self._host.waits.until(self, self.has_any, timeout)
+                self._host.waits.wait(self, self.has_any, timeout)
         return self._take_now()
 
     async def take_async(self, timeout: float | None) -> list[T]:
         self._ever_read = True
-        await self._host.waits.until_async(self, self.has_any, timeout)
+        await self._host.waits.wait_async(self, self.has_any, timeout)
         return self._take_now()
 
     def _take_now(self) -> list[T]:
         with self._host.lock:
             changed, self._changed, self._interrupted = self._changed, {}, False
-            if changed and not self._host.is_inherited:
+            if changed and not self._host.is_forked_copy:
                 self._unread.clear()
                 self._collected.clear()
-            elif self._host.closed or (self._host.deposed and self._host.durable):
+            elif self._host.is_closed or (self._host.deposed and self._host.durable):
                 self._host.check_open()
         return list(changed)
 

@@ -1,48 +1,78 @@
-"""What follows one entity on behalf of a user."""
+"""The base classes of the objects that users hold."""
 
-from typing import Generic
+from abc import ABC, abstractmethod
+from functools import partial
+from types import TracebackType
+from typing import Generic, Self, TypeVar
 
-from ...events.event import Event, Failure
-from ...fsm.machine import Machine
-from ...fsm.table import D, Entity, Fail
 from ..core.host import Host
 
-_NODE_CLOSED = Failure("closed", "its node was closed")
+T = TypeVar("T", covariant=True)
 
 
-class Handle(Generic[D]):
-    _entity: Entity[D]
+class Handle(Generic[T]):
+    """A public object that other parts of the library also work with.
 
-    def __init__(self, host: Host, machine: Machine[D]) -> None:
-        self._host = host
-        self._machine = machine
+    It shows users only the public calls. All that the library shares is in its implementation, which `impl_of` returns.
+    """
 
-    def _begin(self, key: str, event: Event) -> None:
-        """With the lock held."""
-        self._key = key
-        self._host.engine.watch(self._machine, self._changed)
-        self._host.on_close[self] = lambda: self._fail(_NODE_CLOSED)
-        self._host.submit(self._machine, key, event)
+    _impl: T
 
-    def _has_ended(self) -> bool:
-        return self._machine.states[self._entity.state].final
+    def __impl__(self) -> T:
+        return self._impl
 
-    def _submit(self, event: Event) -> None:
-        """Unless it has ended."""
-        with self._host.lock:
-            if self._host.is_running() and not self._has_ended():
-                self._host.submit(self._machine, self._key, event)
 
-    def _fail(self, failure: Failure) -> None:
-        self._submit(Fail(failure))
+def impl_of(handle: Handle[T]) -> T:
+    """Return the implementation behind a public object."""
+    return handle.__impl__()
 
-    def _changed(self, _: Entity[D], after: Entity[D]) -> None:
-        if after.key == self._key:
-            self._entity = after
-            self._host.stale[self] = None
 
-    def _publish(self) -> None:
-        host = self._host
-        host.waits.wake(self)
-        if self._key not in host.engine.store(self._machine).open and host.on_close.pop(self, None):
-            host.engine.unwatch(self._machine, self._changed)
+def host_of(node: object) -> Host:
+    """Return the host of a user's `Node`, and raise `TypeError` for anything else."""
+    if not isinstance(host := getattr(node, "_impl", None), Host):
+        raise TypeError(f"node must be a Node, not {node!r}")
+    return host
+
+
+class Scoped(ABC):
+    """An object that works in a `with` block and in an `async with` block."""
+
+    def __enter__(self) -> Self:
+        """Return this object."""
+        return self
+
+    @abstractmethod
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None: ...
+
+    async def __aenter__(self) -> Self:
+        """Return this object."""
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.__exit__(kind, error, traceback)  # It awaits nothing, so no cancellation can cut it short.
+
+
+class Closable(Scoped):
+    """An object that is closed at the end of its `with` or `async with` block."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+
+class AsyncClosable(Closable):
+    """An object whose `close` waits, and which therefore also has `aclose`."""
+
+    _host: Host
+
+    @abstractmethod
+    def close(self, timeout: float | None = 5) -> None: ...
+
+    async def aclose(self, timeout: float | None = 5) -> None:
+        """The awaitable twin of `close`. It runs to its end on a thread, and holds back a cancellation until then."""
+        await self._host.driver.in_thread(partial(self.close, timeout))
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        await self.aclose()

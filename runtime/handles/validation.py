@@ -5,8 +5,6 @@ from itertools import chain, islice
 from operator import index
 from typing import Any
 
-from ...fsm.serving.worker_protocol import ROLES, Role
-
 MAX_ID_CHARACTERS = 1024
 MAX_ALIASES = 64
 MAX_ATTACHED_BYTES = 8 * 2**20
@@ -68,12 +66,6 @@ def check_seconds(value: Any, what: str) -> float:
     if not (isinstance(value, int | float) and value > 0):
         raise ValueError(f"{what} must be a positive number of seconds, not {value!r}")
     return float(value)
-
-
-def check_role(role: Any) -> Role:
-    if role not in ROLES:
-        raise ValueError(f"a role is one of {', '.join(ROLES)}, not {role!r}")
-    return ROLES[ROLES.index(role)]
 
 
 def check_hashes(given: Any, what: str, limit: int) -> tuple[int, ...]:

@@ -1,6 +1,8 @@
-"""One rank's part in `Node.agree`: it casts its rooms' votes, and holds those rooms to the verdicts."""
+"""One rank's part in `Node.agree`.
 
-# pyright: reportPrivateUsage=false
+In each round, every rank reports the rooms that have changed on it, and an all-gather gives each rank all of the
+reports. Each then merges them in the same way, and fails its own side of any room that has failed on another rank.
+"""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -17,178 +19,193 @@ from ...fsm.room.sharding import RankLayout
 from ...fsm.room.status import Status
 from ...fsm.room.status_merger import RankReport, RoomReport, RoomSide, StatusMerger
 from ..core.host import Host
+from ..handles.handle import impl_of
 from .room import Room
+from .room_impl import RoomImpl
 
 AllGather = Callable[[bytes], Iterable[bytes]]
 
-_decode_ballot = msgspec.msgpack.Decoder(RankReport).decode
-_OUT_OF_STEP = Failure("aborted", "a rank was restarted")
+_decode_report = msgspec.msgpack.Decoder(RankReport).decode
+_RANK_RESTARTED = Failure("aborted", "a rank was restarted")
 
 
 class Agreement(NamedTuple):
-    """What all ranks hold of one room. Only `room` differs between them."""
+    """The state of one room on which all ranks agree. Only `room` differs between the ranks."""
 
     id: int | str
+    """The room's id."""
     attempt: int
+    """The room's attempt."""
     side: Literal["sender", "receiver"]
+    """Which side of the room this node is."""
     status: Status
+    """`FAILED` if the room has failed on any rank, and otherwise the lowest status that it has on any."""
     releasable: bool
-    """On every rank. This is the room's last agreement."""
+    """Whether the room is releasable on every rank. If so, this is the room's last agreement."""
     failure: Failure | None
+    """The cause, if the room has failed."""
     room: Room | None
-    """None on a rank that has not opened it."""
+    """This rank's handle, or None on a rank that has not opened the room."""
 
 
-class Agreements:
-    def __init__(self, host: Host, place: RankLayout, rooms: Iterable[Room]) -> None:
+class RankAgreement:
+    """Runs the rounds on one rank. Its caller holds the node's lock, except for `run_round` and `take`."""
+
+    def __init__(self, host: Host, layout: RankLayout, rooms: Iterable[Room]) -> None:
         self._host = host
-        self._place = place
-        self._tally = StatusMerger()
+        self._layout = layout
+        self._merger = StatusMerger()
         self._in_round = threading.Lock()
-        self._in_step = True
-        self._counted: list[RankReport] = []
+        self._is_in_step = True
+        """Whether all ranks were in the same round last time."""
+        self._last_merged: list[RankReport] = []
         self._reached: list[Agreement] = []
         self._rooms: dict[RoomSide, tuple[Room, float]] = {}
-        """Until their last verdict, with the time by which every rank must have opened them."""
+        """Each room until its last agreement, with the time by which every rank must have opened it."""
         self._unreported: dict[RoomSide, None] = {}
-        self._vetoes: dict[RoomSide, Failure] = {}
-        """Votes to fail that no room of ours can cast, since it is closed or not yet open."""
+        self._forced_failures: dict[RoomSide, Failure] = {}
+        """Failures to report that no room of ours can carry, since it is closed or not yet open."""
         self._failed_unopened: dict[RoomSide, tuple[Failure, float]] = {}
-        """Like tombstones: the cause that such a room is to open with, and until when."""
+        """The rooms that failed before we opened them: the cause to open each with, and how long that holds."""
         for room in rooms:
             self.opened(room)
 
-    def is_undecided(self, room: Room) -> bool:
-        return _subject(room) in self._rooms
+    def is_undecided(self, room: RoomImpl) -> bool:
+        """Return whether an earlier room with this key still waits for its last agreement."""
+        return _side_of(room) in self._rooms
 
-    def has_failed(self, room: Room) -> bool:
-        failed = self._failed_unopened.get(_subject(room))
+    def has_failed(self, room: RoomImpl) -> bool:
+        """Return whether the ranks agreed that this room had failed before we opened it."""
+        failed = self._failed_unopened.get(_side_of(room))
         return failed is not None and self._host.driver.now() < failed[1]
 
-    def opened(self, room: Room) -> None:
-        subject = _subject(room)
-        failure = self._failed_unopened.pop(subject)[0] if self.has_failed(room) else None
-        if failure is None or subject in self._vetoes:
-            self._rooms[subject] = (room, self._host.driver.now() + deadlines_of(room._entity.data.terms).meet)
-            self._unreported[subject] = None
+    def opened(self, handle: Room) -> None:
+        side = _side_of(room := impl_of(handle))
+        failure = self._failed_unopened.pop(side)[0] if self.has_failed(room) else None
+        if failure is None or side in self._forced_failures:
+            self._rooms[side] = (handle, self._host.driver.now() + deadlines_of(room.entity.data.terms).meet)
+            self._unreported[side] = None
         if failure is not None:
-            room._fail(failure)
+            room.fail(failure, handle)
 
-    def changed(self, room: Room) -> None:
-        subject = _subject(room)
-        if subject in self._rooms and self._rooms[subject][0] is room:
-            self._unreported[subject] = None
+    def changed(self, room: RoomImpl) -> None:
+        side = _side_of(room)
+        if side in self._rooms and self._rooms[side][0] is room.handle:
+            self._unreported[side] = None
 
     def take(self) -> list[Agreement]:
+        """Return the agreements that have been reached since the last call."""
         reached, self._reached = self._reached, []
         return reached
 
-    def hold_round(self, all_gather: AllGather) -> None:
-        """Refuses to overlap another round, since ranks could then count the two in different orders."""
+    def run_round(self, all_gather: AllGather) -> None:
+        """Run one round. Rounds must not overlap, or the ranks could merge two of them in different orders."""
         if not self._in_round.acquire(blocking=False):
             raise RuntimeError("agree() is already running on this node; call it from one thread or task")
         try:
-            self._hold_round(all_gather)
+            self._exchange_reports(all_gather)
         finally:
             self._in_round.release()
 
-    def _hold_round(self, all_gather: AllGather) -> None:
-        """Always exactly one gather of one ballot, so that a rank that has just restarted can join any round."""
-        host, place = self._host, self._place
+    def _exchange_reports(self, all_gather: AllGather) -> None:
+        """Gather exactly once, whatever has happened, so that a rank that has just restarted can join any round."""
+        host, layout = self._host, self._layout
         with host.lock:
             host.check_open()
-            self._veto_the_overdue()
+            self._fail_overdue_rooms()
             reported, self._unreported = self._unreported, {}
-            votes, counted = list(map(self._vote, reported)), None if self._in_step else self._counted
-            ours = RankReport(host.peer, place.rank, place.group, self._tally.round, votes, counted)
+            rooms, merged = list(map(self._report_on, reported)), None if self._is_in_step else self._last_merged
+            ours = RankReport(host.peer, layout.rank, layout.group, self._merger.round, rooms, merged)
         try:
-            ballots = self._of_our_group(all_gather(encode(ours)))
+            reports = self._of_our_group(all_gather(encode(ours)))
         except BaseException:
             with host.lock:
                 self._unreported |= reported
             raise
         with host.lock:
-            self._in_step = all(ballot.round == ours.round for ballot in ballots)
-            if self._in_step:
-                self._count(ballots)
+            self._is_in_step = all(report.round == ours.round for report in reports)
+            if self._is_in_step:
+                self._merge(reports)
             else:
                 self._unreported |= reported
-                self._get_in_step(ballots)
+                self._get_in_step(reports)
 
-    def _count(self, ballots: list[RankReport]) -> None:
-        self._counted = [replace(ballot, counted=None) for ballot in ballots]
-        self._reached += map(self._accept, self._tally.count(ballots))
+    def _merge(self, reports: list[RankReport]) -> None:
+        self._last_merged = [replace(report, counted=None) for report in reports]
+        self._reached += map(self._accept, self._merger.count(reports))
 
-    def _get_in_step(self, ballots: list[RankReport]) -> None:
-        """A gather raised on only some ranks, which then count the round that they missed. Or a rank is new."""
-        slowest = min(ballot.round for ballot in ballots)
-        counted = next(ballot.counted for ballot in ballots if ballot.round > slowest)
-        if counted is None:
-            return  # it comes with the next ballots
-        if [(ballot.peer, ballot.round) for ballot in counted] != [(ballot.peer, slowest) for ballot in ballots]:
+    def _get_in_step(self, reports: list[RankReport]) -> None:
+        """Bring ranks that are in different rounds together again.
+
+        If a gather raised on only some ranks, those now merge the round that they missed. If a rank has restarted,
+        all start afresh.
+        """
+        slowest = min(report.round for report in reports)
+        missed = next(report.counted for report in reports if report.round > slowest)
+        if missed is None:
+            return  # The ranks that are ahead will include it in their next reports.
+        if [(report.peer, report.round) for report in missed] != [(report.peer, slowest) for report in reports]:
             self._start_afresh()
-        elif self._tally.round == slowest:
-            self._count(counted)
+        elif self._merger.round == slowest:
+            self._merge(missed)
 
     def _of_our_group(self, gathered: Iterable[bytes]) -> list[RankReport]:
-        name, group = node_name_of(self._host.peer), self._place.group
-        ballots = [b for b in map(_decode_ballot, gathered) if (node_name_of(b.peer), b.group) == (name, group)]
-        ranks = [ballot.rank for ballot in ballots]
-        if self._place.rank not in ranks or len(set(ranks)) < len(ranks):
+        name, group = node_name_of(self._host.peer), self._layout.group
+        reports = [r for r in map(_decode_report, gathered) if (node_name_of(r.peer), r.group) == (name, group)]
+        ranks = [report.rank for report in reports]
+        if self._layout.rank not in ranks or len(set(ranks)) < len(ranks):
             raise ValueError(
                 f"the group holds ranks {ranks} of node {name}; it needs this one, and each once:"
                 " give every Node its rank= and world_size="
             )
-        return sorted(ballots, key=lambda ballot: ballot.rank)
+        return sorted(reports, key=lambda report: report.rank)
 
-    def _vote(self, subject: RoomSide) -> RoomReport:
-        veto = self._vetoes.get(subject)
-        if subject not in self._rooms:
-            return RoomReport(subject, Status.FAILED, True, veto)
-        room = self._rooms[subject][0]
-        status = Status.FAILED if veto else room._status
-        return RoomReport(
-            subject, status, room._releasable, room.failure or veto, not isinstance(room.id, str), room._ranks
-        )
+    def _report_on(self, side: RoomSide) -> RoomReport:
+        forced = self._forced_failures.get(side)
+        if side not in self._rooms:
+            return RoomReport(side, Status.FAILED, True, forced)
+        room = impl_of(self._rooms[side][0])
+        status, failure = Status.FAILED if forced else room.status, room.entity.failure or forced
+        return RoomReport(side, status, room.is_releasable, failure, not isinstance(room.id, str), room.ranks)
 
-    def _veto_the_overdue(self) -> None:
+    def _fail_overdue_rooms(self) -> None:
         now = self._host.driver.now()
-        for subject, ranks in self._tally.absent.items():
-            if subject in self._rooms and now > self._rooms[subject][1]:
-                self._veto(subject, Failure("deadline", f"ranks {ranks} did not open the room in time"))
+        for side, ranks in self._merger.absent.items():
+            if side in self._rooms and now > self._rooms[side][1]:
+                self._force_failure(side, Failure("deadline", f"ranks {ranks} did not open the room in time"))
 
-    def _veto(self, subject: RoomSide, failure: Failure) -> None:
-        if subject not in self._vetoes:
-            self._vetoes[subject] = failure
-            self._unreported[subject] = None
+    def _force_failure(self, side: RoomSide, failure: Failure) -> None:
+        if side not in self._forced_failures:
+            self._forced_failures[side] = failure
+            self._unreported[side] = None
 
     def _start_afresh(self) -> None:
-        """Ballots hold only changes, so a rank that lacks the earlier ones cannot judge the rooms under way."""
-        self._tally, self._counted = StatusMerger(), []
-        self._vetoes = dict.fromkeys(self._rooms, _OUT_OF_STEP)
+        """Fail every room under way. Reports hold only changes, so a restarted rank cannot know their states."""
+        self._merger, self._last_merged = StatusMerger(), []
+        self._forced_failures = dict.fromkeys(self._rooms, _RANK_RESTARTED)
         self._unreported = dict.fromkeys(self._rooms)
 
-    def _accept(self, verdict: RoomReport) -> Agreement:
-        subject = verdict.subject
-        room = self._rooms[subject][0] if subject in self._rooms else None
-        if verdict.failure is not None:
-            if room is not None:
-                room._fail(verdict.failure)
-            elif not verdict.releasable and (verdict.ranks is None or self._place.rank in verdict.ranks):
-                self._veto(subject, verdict.failure)
-                self._failed_unopened[subject] = (verdict.failure, self._host.driver.now() + TOMBSTONE_S)
+    def _accept(self, merged: RoomReport) -> Agreement:
+        """Apply what the ranks have agreed to this rank's side of the room."""
+        side = merged.subject
+        handle = self._rooms[side][0] if side in self._rooms else None
+        if merged.failure is not None:
+            if handle is not None:
+                impl_of(handle).fail(merged.failure, handle)
+            elif not merged.releasable and (merged.ranks is None or self._layout.rank in merged.ranks):
+                self._force_failure(side, merged.failure)
+                self._failed_unopened[side] = (merged.failure, self._host.driver.now() + TOMBSTONE_S)
                 if len(self._failed_unopened) > MAX_TOMBSTONES:
                     del self._failed_unopened[next(iter(self._failed_unopened))]
-        if verdict.releasable:
-            for known in (self._rooms, self._vetoes, self._unreported):
-                known.pop(subject, None)
-        id, attempt = split_room_key(subject[0])
-        side = "sender" if subject[1] == "sender" else "receiver"
+        if merged.releasable:
+            for known in (self._rooms, self._forced_failures, self._unreported):
+                known.pop(side, None)
+        id, attempt = split_room_key(side[0])
         return Agreement(
-            int(id) if verdict.numeric_id else id, attempt, side, verdict.status, verdict.releasable,
-            verdict.failure, room,
+            int(id) if merged.numeric_id else id, attempt, "sender" if side[1] == "sender" else "receiver",
+            merged.status, merged.releasable, merged.failure, handle,
         )  # fmt: skip
 
 
-def _subject(room: Room) -> RoomSide:
-    return room._key, room._machine.name
+def _side_of(room: RoomImpl) -> RoomSide:
+    return room.key, room.machine.name

@@ -1,63 +1,89 @@
 """The block allocator that users get."""
 
-# pyright: reportPrivateUsage=false
-
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 from ...fsm.cache.allocator import Allocator
 from ..handles.block_queue import BlockQueue, Shortage
+from ..handles.handle import impl_of
 from ..handles.validation import block_indices, check_int
 from .allocation import Allocation, History, check_current
-from .pool import Pool
+from .pool import Pool, PoolImpl
 
 
 class BlockAllocator:
-    """Hands a block out again only once you have freed it and every room that had it is releasable.
+    """Hands out the blocks of a pool. Any thread may use it.
 
-    From here on, the pool's rooms take only blocks that are allocated. Any thread may use it.
+    A block is handed out again only once you have freed it and every room that had it is releasable. The pool's rooms
+    refuse blocks that are not allocated.
+
+    Args:
+        pool: A pool that has had no room yet, and has no other allocator or cache.
+
+    Raises:
+        ValueError: The pool already has an allocator or a cache, or rooms hold some of its blocks.
     """
 
     def __init__(self, pool: Pool) -> None:
         if not isinstance(pool, Pool):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"pool must be what register() returned, not {pool!r}")
-        self._pool = pool
-        self._host = pool._desk.host
+        self._pool = impl = impl_of(pool)
+        self._host = impl.host
         with self._host.lock:
-            if pool._owner is not None or pool._stop_copier or pool._rooms:
+            if impl.owner is not None or impl.stop_cache_worker or impl.rooms:
                 raise ValueError(f"pool {pool.name!r} already has an allocator, a cache, or rooms that hold its blocks")
-            self._owner = pool._owner = _AllocatedBlocks(pool)
-            pool._on_close = self._owner.queue.wake_all
+            self._owner = impl.owner = _AllocatedBlocks(impl)
+            impl.on_close = self._owner.queue.wake_all
 
     @property
     def available(self) -> int:
+        """The number of blocks that can be allocated now."""
         self._host.driver.note_poll()
         return self._owner.blocks.available
 
     @property
     def held(self) -> int:
-        """Freed, but still in a room that is not releasable."""
+        """The number of blocks that you have freed, but that are still in a room that is not releasable."""
         self._host.driver.note_poll()
         with self._host.lock:
             return self._owner.blocks.held
 
     def allocate(self, count: int, timeout: float | None = 0) -> list[int] | None:
-        """All of them, or None if there are too few within that time. Raises if the pool could never hold them."""
-        self._host.driver.note_poll()
-        return self._owner.queue.wait(partial(self._take, count), timeout)
+        """Allocate blocks, either all of them or none.
+
+        Of the waiting callers whose blocks fit, the one that has waited longest is served first.
+
+        Args:
+            count: The number of blocks.
+            timeout: The seconds to wait for them, or None for no limit.
+
+        Returns:
+            The block numbers, or None if too few were free in time. Check for None: a receiver that is given None
+            waits for its blocks.
+
+        Raises:
+            ValueError: The pool has fewer than `count` blocks in all.
+            RuntimeError: The pool or its node is closed.
+        """
+        return self._owner.queue.take(partial(self._take, count), timeout)
 
     async def allocate_async(self, count: int, timeout: float | None = 0) -> list[int] | None:
-        return await self._owner.queue.wait_async(partial(self._take, count), timeout)
+        """The awaitable twin of `allocate`. If it is cancelled, it takes no blocks."""
+        return await self._owner.queue.take_async(partial(self._take, count), timeout)
 
     def free(self, blocks: Iterable[int] | Iterable[range]) -> None:
-        """Gives blocks back. That is safe at any time, even in the middle of a transfer.
+        """Give blocks back. This is safe at any time, even in the middle of a transfer.
 
-        Raises `ValueError`, and frees none, if one is not allocated. It also raises for a list from another
-        allocator, and for one that was already freed, even if its blocks have a new owner.
+        Args:
+            blocks: Block numbers, or ranges of them. The allocator recognizes the lists that it has returned, and
+                their slices. A copy, such as `list(blocks)`, is a plain list whose origin it cannot check.
+
+        Raises:
+            ValueError: A block is not allocated, the list is from another allocator, or the list was already freed.
+                No block is freed then.
         """
-        indices, _ = block_indices(
-            list(blocks) if isinstance(blocks, set) else blocks, self._pool.name, self._pool.blocks
-        )
+        in_order = list(blocks) if isinstance(blocks, set) else blocks
+        indices, _ = block_indices(in_order, self._pool.name, self._pool.blocks)
         with self._host.lock:
             check_current(blocks, self._owner.history)
             self._owner.free(indices)
@@ -65,21 +91,21 @@ class BlockAllocator:
     def _take(self, count: int) -> list[int] | Shortage:
         if (count := check_int(count, "count")) > self._pool.blocks:
             raise ValueError(f"{count} blocks can never be had from pool {self._pool.name!r}, of {self._pool.blocks}")
-        if self._host.is_inherited:
+        if self._host.is_forked_copy:
             self._host.check_open()
-        if self._pool._closing or self._host.closed:
+        if self._pool.is_closing or self._host.is_closed:
             raise RuntimeError(f"pool {self._pool.name!r}, or its node, is closed")
         blocks, history = self._owner.blocks.allocate(count), self._owner.history
         return Shortage(count) if blocks is None else Allocation.of(blocks, history, history.note(blocks))
 
 
 class _AllocatedBlocks:
-    """The allocator's state, which its pool's rooms consult."""
+    """The allocator's state. It is the pool's `BlockOwner`, which the pool's rooms consult."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: PoolImpl) -> None:
         self.blocks = Allocator(pool.blocks)
-        self.history = pool._history = History(f"pool {pool.name!r}")
-        self.queue = BlockQueue[list[int]](pool._desk.host, lambda: self.blocks.available, self.free)
+        self.history = pool.history = History(f"pool {pool.name!r}")
+        self.queue = BlockQueue[list[int]](pool.host, lambda: self.blocks.available, self.free)
 
     def free(self, blocks: Sequence[int]) -> None:
         self.blocks.free(blocks)

@@ -1,257 +1,159 @@
 """The handles that users hold on rooms."""
 
-# A handle and its desk are two halves of one thing; their shared members are private to users only.
-# pyright: reportPrivateUsage=false
-
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
-
-from msgspec.structs import replace
+from collections.abc import Iterable
+from typing import Any
 
 from ...events.errors import KvratchetError
-from ...events.event import Event, Failure
-from ...events.record import REJECTED, Record
+from ...events.event import Failure
+from ...events.record import REJECTED
 from ...events.text import loggable
-from ...fsm.machine import Machine
-from ...fsm.room.protocol import BlockRange, Destination, OwnerAborted
-from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.receiver_data import BlocksNamed
-from ...fsm.room.sender import OUT_OF_STEP, SENDER
+from ...fsm.room.sender import OUT_OF_STEP
 from ...fsm.room.sender_data import Chunk
-from ...fsm.room.status import SETTLED, STATUS_OF, Status
-from ...fsm.table import FAILED, Entity
-from ..handles.closing import Closable
-from ..handles.validation import block_indices, check_bytes, check_int, layer_indices
-from .allocation import check_current
-from .claims import BlockOwner
+from ...fsm.room.status import SETTLED, Status
+from ..core.waits import Waiting, awaitable, blocking
+from ..handles.handle import Closable, Handle
+from ..handles.validation import check_bytes, layer_indices
+from .block_args import Blocks, Starts, read_blocks, read_destination
 from .pool import Pool
-
-if TYPE_CHECKING:
-    from .service import RoomDesk
-
-T = TypeVar("T")
-
-Pools = Pool | Sequence[Pool]
-Blocks = Iterable[int] | Iterable[range] | dict[Pool, Any]
-Starts = int | dict[Pool, int]
-Indices = tuple[tuple[int, ...], ...]
-"""Blocks, for each of a room's pools."""
+from .pool_registry import PoolRegistry
+from .room_impl import RoomImpl
 
 
 class TransferError(KvratchetError):
-    """A room failed. That does not make its blocks free to use: see `releasable`."""
+    """A room failed. Its blocks are not free until the room is also `releasable`."""
 
     def __init__(self, room: str, failure: Failure) -> None:
         super().__init__(room, failure)
         self.failure = failure
+        """The first cause of the room's failure."""
 
     def __str__(self) -> str:
         return f"room {self.args[0]} failed: {self.failure}"
 
 
 class RoomExistsError(KvratchetError, ValueError):
-    """This id and attempt is open, or was closed only lately."""
+    """A room with this id and attempt is open, or ended within the last ten minutes or 20,000 rooms.
+
+    To try a transfer again, raise its `attempt`.
+    """
 
 
-class Room(Closable):
-    """One side of one transfer. Any thread may use it."""
+class Room(Handle[RoomImpl], Closable):
+    """One side of one transfer: a `Sender` or a `Receiver`. Any thread may use it."""
 
-    _machine: ClassVar[Machine[Any]]
-    _writes_blocks: ClassVar[bool]
-    _entity: Entity[Any]
-    _ranks: tuple[int, ...] | None = None
-
-    def __init__(
-        self, desk: "RoomDesk", id: int | str, attempt: int, key: str, pools: tuple[Pool, ...], ticket: int
-    ) -> None:
-        self.id = id
+    def __init__(self, impl: RoomImpl, attempt: int, pools: PoolRegistry) -> None:
+        self.id = impl.id
+        """The id that the room was opened with."""
         self.attempt = attempt
-        self._desk = desk
-        self._host = desk.host
-        self._key = key
-        self._pools = pools
-        self._claimed: dict[Pool, set[int]] = {}
-        """Its blocks, until it is releasable."""
-        self._pinned: list[tuple[BlockOwner, list[int]]] = []
-        """Those of them that an allocator or a cache has handed out."""
-        self._granted: dict[Pool, int] = {}
-        """How many blocks a peer may write to."""
-        self._ticket = ticket
-        self._status = Status.BOOTSTRAPPING
-        self._released = self._releasable = self._closed = False
-        self._on_change: Callable[[Room], None] | None = None
+        """The attempt that the room was opened with."""
+        self._impl, self._host, self._registry = impl, impl.host, pools
+        impl.handle = self
 
     def poll(self) -> Status:
-        return self._status
+        """Return the room's status. This never blocks or raises, and it still works after `close`."""
+        self._host.driver.note_poll()
+        return self._impl.status
 
     @property
     def failure(self) -> Failure | None:
-        """The first cause."""
-        return self._entity.failure
+        """The first cause of the room's failure, or None if it has not failed."""
+        return self._impl.entity.failure
 
     @property
     def metadata(self) -> bytes | None:
-        """What the lowest sending rank attached. A receiver has it by the time of `SUCCESS`."""
-        return self._entity.data.metadata
+        """The bytes that the sender attached with `send`, or None. A receiver has them by the time of `SUCCESS`.
+
+        If several sending ranks attach some, these are from the lowest of them.
+        """
+        return self._impl.entity.data.metadata
 
     @property
     def releasable(self) -> bool:
-        """Whether the library has finished with this room's blocks for good. It never reverts."""
-        return self._releasable
+        """Whether the library will never touch this room's blocks again, so that you may reuse them.
 
-    def wait(self, timeout: float | None = None) -> None:
-        """Returns on success. Raises `TransferError` on failure, or `TimeoutError`, which changes nothing."""
-        self._check_success(self._host.waits.until(self, self._is_settled, timeout), timeout)
+        A failed room may take a while to become releasable. Once this is true it stays true.
+        """
+        self._host.driver.note_poll()
+        return self._impl.is_releasable
 
-    async def wait_async(self, timeout: float | None = None) -> None:
-        self._check_success(await self._host.waits.until_async(self, self._is_settled, timeout), timeout)
+    @blocking
+    def wait(self, timeout: float | None = None) -> Waiting[None]:
+        """Wait until the room has succeeded.
 
-    def wait_releasable(self, timeout: float | None = None) -> None:
-        self._check_released(self._host.waits.until(self, lambda: self._releasable, timeout), timeout)
+        Args:
+            timeout: The seconds to wait, or None for no limit.
 
-    async def wait_releasable_async(self, timeout: float | None = None) -> None:
-        self._check_released(await self._host.waits.until_async(self, lambda: self._releasable, timeout), timeout)
+        Raises:
+            TransferError: The room has failed.
+            TimeoutError: The time ran out. The room goes on.
+        """
+        room = self._impl
+        if not (yield self._host.until(room, lambda: room.status in SETTLED, timeout)):
+            source = getattr(room.entity.data, "address", None)
+            raise TimeoutError(
+                f"room {room.key} is still {room.status.name} after {timeout} s, and waits for"
+                f" {room.machine.states[room.entity.state].waits_for}" + f"; its source is {source}" * bool(source)
+            )
+        if room.is_releasable:
+            room.table.changes.collected(self, size := room.metadata_bytes())
+            room.table.ended.collected(self, size)
+        if self.failure is not None:
+            raise TransferError(room.key, self.failure)
+
+    wait_async = awaitable(wait)
+
+    @blocking
+    def wait_releasable(self, timeout: float | None = None) -> Waiting[None]:
+        """Wait until the room is `releasable`, whether it succeeds or fails. This also works after `close`.
+
+        Args:
+            timeout: The seconds to wait, or None for no limit.
+
+        Raises:
+            TimeoutError: The time ran out, or the node closed, while the blocks were still held.
+        """
+        if not (yield self._host.until(self._impl, lambda: self._impl.is_releasable, timeout)):
+            until = "when its node closed" if self._host.is_closed else f"after {timeout} s"
+            raise TimeoutError(f"the blocks of room {self._impl.key} were still held {until}")
+
+    wait_releasable_async = awaitable(wait_releasable)
 
     def abort(self, reason: str = "aborted by its owner") -> None:
-        """Fails the room on both sides."""
-        self._fail(Failure("aborted", loggable(reason)))
+        """Fail the room with the code `aborted`, and the other side too unless that has already succeeded.
+
+        Until you close it, this also fails a room that has succeeded.
+
+        Args:
+            reason: The message of the failure.
+        """
+        self._impl.fail(Failure("aborted", loggable(reason)), self)
 
     def close(self) -> None:
-        """Gives the room up, aborting it if it is unfinished. The handle goes on answering.
+        """Give the room up, and abort it if it is unfinished. `poll` and `releasable` go on working.
 
-        A room that is not closed runs to its end, and the node then forgets it.
+        A room that you do not close runs to its end, and the node forgets it once it is releasable.
         """
-        with self._host.lock:
-            if not self._closed:
-                self._closed = True
-                self._desk.close_room(self)
+        self._impl.close(self)
 
     def __repr__(self) -> str:
-        return f"<{self._machine.name} of room {self._key}: {self._status.name}>"
-
-    def _is_settled(self) -> bool:
-        return self._status in SETTLED
-
-    def _check_success(self, settled: bool, timeout: float | None) -> None:
-        if not settled:
-            entity = self._entity
-            source = getattr(entity.data, "address", None)
-            raise TimeoutError(
-                f"room {self._key} is still {self._status.name} after {timeout} s, and waits for"
-                f" {self._machine.states[entity.state].waits_for}" + f"; its source is {source}" * bool(source)
-            )
-        self._desk.collected(self)
-        if self.failure is not None:
-            raise TransferError(self._key, self.failure)
-
-    def _check_released(self, released: bool, timeout: float | None) -> None:
-        if not released:
-            until = "when its node closed" if self._host.closed else f"after {timeout} s"
-            raise TimeoutError(f"the blocks of room {self._key} were still held {until}")
-
-    def _fail(self, failure: Failure) -> None:
-        with self._host.lock:
-            host = self._host
-            if self._closed or self._status is Status.FAILED or not host.is_running():
-                return
-            if self._ticket in self._desk.unclosed:
-                self._submit(OwnerAborted(failure))
-            elif not host.closing:
-                # The node no longer follows a room that has succeeded, but its owner may still fail it.
-                self._entity, host.stale[self] = replace(self._entity, state=FAILED, failure=failure), None
-                if self._is_remembered():
-                    self._submit(OwnerAborted(failure))
-                host.settle(host.now())
-
-    def _is_remembered(self) -> bool:
-        """Whether the node still has its entity. Once the tombstone is gone, the key may be another room's."""
-        entity = self._host.engine.get(self._machine, self._key)
-        return entity is not None and entity.data.ticket == self._ticket
-
-    def _size(self) -> int:
-        return len(self.metadata or b"")
-
-    def _submit(self, event: Event) -> Record[Event]:
-        return self._host.submit(self._machine, self._key, event)
-
-    def _by_pool(self, given: T | dict[Pool, T], what: str, missing: T) -> list[T]:
-        if not isinstance(given, dict):
-            if len(self._pools) > 1:
-                raise TypeError(f"room {self._key} has several pools, so give {what} as {{pool: ...}}")
-            return [given]
-        by_pool = cast(dict[Pool, T], given)
-        for pool in by_pool:
-            if pool not in self._pools:
-                raise ValueError(f"{what} names {pool!r}, and the pools of room {self._key} are {list(self._pools)}")
-        return [by_pool.get(pool, missing) for pool in self._pools]
-
-    def _read_blocks(self, blocks: Blocks) -> list[tuple[tuple[int, ...], tuple[int, ...] | None]]:
-        """For each pool, its blocks, and the lengths of the row ranges that they came as."""
-        by_pool = list(zip(self._by_pool(cast(Any, blocks), "blocks", ()), self._pools, strict=True))
-        for some, pool in () if self._status is Status.FAILED else by_pool:
-            check_current(some, pool._history)
-        return [block_indices(some, pool.name, pool.blocks) for some, pool in by_pool]
-
-    def _check_blocks(self, indices: Indices) -> None:
-        writes = self._writes_blocks
-        advice = "give this room other blocks" if writes else "send it once that room has succeeded"
-        for pool, blocks in zip(self._pools, indices, strict=True):
-            pool._check_unclaimed(blocks, writes=writes, advice=advice)
-            if pool._owner is not None:
-                pool._owner.check_usable(blocks, writes=writes)
-
-    def _claim(self, indices: Indices) -> None:
-        for pool, blocks in () if self._released else zip(self._pools, indices, strict=True):
-            claimed = self._claimed.setdefault(pool, set())
-            if fresh := [block for block in dict.fromkeys(blocks) if block not in claimed]:
-                claimed.update(fresh)
-                pool._claims.add(fresh, writes=self._writes_blocks)
-                if pool._owner is not None:
-                    pool._owner.pin(fresh)
-                    self._pinned.append((pool._owner, fresh))
-
-    def _let_go(self) -> None:
-        self._released = True
-        while self._claimed:
-            pool, blocks = self._claimed.popitem()
-            pool._claims.remove(blocks, writes=self._writes_blocks)
-        while self._pinned:
-            owner, blocks = self._pinned.pop()
-            owner.unpin(blocks)
-
-    def _publish(self) -> None:
-        status = STATUS_OF[self._entity.state]
-        if status is not self._status or self._released != self._releasable:
-            self._releasable = self._released  # first, for whoever sees SUCCESS without the lock
-            self._status = status
-            self._desk.changes.add(self, self._size() if self._releasable else 0)
-            if self._desk.agreements is not None:
-                self._desk.agreements.changed(self)
-            self._host.waits.wake(self)
-            if self._on_change is not None:
-                self._on_change(self)
-            if self._releasable and status in SETTLED:
-                self._desk.forget_room(self)
+        return repr(self._impl)
 
 
 class Sender(Room):
-    _machine = SENDER
-    _writes_blocks = False
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._before_last_chunk: Callable[[], None] | None = None
-        """Raises if the room's owner cannot have computed all of its blocks yet."""
-        self._computed_by: dict[int, list[Any]] = {}
-        """By chunk and pool, the event after which its blocks may be read, if any."""
+    """The sending side of a room. `Node.sender` and `Assignment.sender` make one."""
 
     @property
     def wanted(self) -> range | dict[Pool, range] | None:
-        """The positions in the request that the receivers want, from `WAITING_FOR_INPUT` on."""
-        wanted: list[range] | None = self._entity.data.wanted()
+        """The positions in the request of the blocks that the receivers want, or None before `WAITING_FOR_INPUT`.
+
+        For a room with several pools, it is a dict with a range for each pool.
+        """
+        wanted: list[range] | None = self._impl.entity.data.wanted()
         if wanted is None:
             return None
-        return wanted[0] if len(self._pools) == 1 else dict(zip(self._pools, wanted, strict=False))
+        pools = self._impl.pool_handles
+        return wanted[0] if len(pools) == 1 else dict(zip(pools, wanted, strict=False))
 
     def send(
         self,
@@ -262,77 +164,77 @@ class Sender(Room):
         layers: int | Iterable[int] | None = None,
         after: Any = None,
     ) -> None:
-        """Adds the request's next blocks, counting from its first. Does nothing on a failed room.
+        """Send the request's next blocks. This does not wait, and it does nothing on a failed room.
 
-        With `layers`, they are the next blocks of those layers only. They are read once the CUDA event `after`
-        has completed: by default, once the current stream has done what is queued on it now.
-        Leave them unchanged until the room is `releasable`.
+        Always begin with the request's first block. Those that the receiver already has are skipped. Leave the blocks
+        unchanged until the room is `releasable`.
+
+        Args:
+            blocks: Block numbers in the request's order, or a list of ranges of them. It may be empty. For a room with
+                several pools, give a dict from pool to blocks; a pool that is left out gets none from this call.
+            last: Pass False if more blocks or layers will follow.
+            metadata: Up to 8 MiB for the receiver, such as the first token.
+            layers: Send only this layer or these layers, numbered as in this rank's pool. Each layer has its own
+                position in the request, so send each chunk once for each layer.
+            after: A recorded `torch.cuda.Event`. The blocks are read only once it has completed. By default they are
+                read once the current stream has done all that is queued on it now.
+
+        Raises:
+            ValueError: The last chunk was already sent, or a block is outside the pool, is not allocated, or is still
+                being written by a receiver.
+            RuntimeError: This is the last chunk of an assignment whose `incoming` room has not yet succeeded.
         """
+        room = self._impl
         attached = None if metadata is None else check_bytes(metadata, "metadata")
         if after is not None and not hasattr(after, "query"):
             raise TypeError(f"after is a torch.cuda.Event, not {type(after).__name__}")
-        read = self._read_blocks(blocks)
+        read = read_blocks(room, blocks)
         rows = tuple([lengths or () for _, lengths in read])
+        indices = tuple([indices for indices, _ in read])
         some_layers = None
         if layers is not None:
-            counts = [pool.layers for pool, (indices, _) in zip(self._pools, read, strict=True) if indices]
-            some_layers = layer_indices(layers, min(counts, default=max(pool.layers for pool in self._pools)))
-        indices = tuple([indices for indices, _ in read])
-        self._send(Chunk(indices, bool(last), attached, some_layers, rows if any(rows) else None), after)
-
-    def _send(self, chunk: Chunk, after: Any) -> None:
+            counts = [pool.layers for pool, some in zip(room.pools, indices, strict=True) if some]
+            some_layers = layer_indices(layers, min(counts, default=max(pool.layers for pool in room.pools)))
         with self._host.lock:
-            if self._status is Status.FAILED:
-                return None
-            self._check_blocks(chunk.blocks)
-            if chunk.last and self._before_last_chunk is not None:
-                self._before_last_chunk()
-            marks = [pool._memory and pool._memory.record_event() if after is None else after for pool in self._pools]
-            self._computed_by[self._entity.data.chunks + 1] = marks
-            record = self._submit(chunk) if self._ticket in self._desk.unclosed else None
-            if record is not None and record.verdict != REJECTED:
-                return self._claim(chunk.blocks)
-            if record is not None and record.reason == OUT_OF_STEP:
-                raise ValueError(f"room {self._key} cannot take this chunk: {OUT_OF_STEP}; name the others in layers=")
-            raise ValueError(f"room {self._key} has had its last chunk; pass last=False for all the others")
+            if room.status is not Status.FAILED:
+                self._submit_chunk(
+                    Chunk(indices, bool(last), attached, some_layers, rows if any(rows) else None), after
+                )
+
+    def _submit_chunk(self, chunk: Chunk, after: Any) -> None:
+        room = self._impl
+        room.check_blocks(chunk.blocks)
+        if chunk.last and room.before_last_chunk is not None:
+            room.before_last_chunk()
+        events = [pool.memory and pool.memory.record_event() if after is None else after for pool in room.pools]
+        room.ready_events[room.entity.data.chunks + 1] = events
+        record = room.submit(chunk) if room.ticket in room.table.followed else None
+        if record is not None and record.reason == OUT_OF_STEP:
+            raise ValueError(f"room {room.key} cannot take this chunk: {OUT_OF_STEP}; name the others in layers=")
+        if record is None or record.verdict == REJECTED:
+            raise ValueError(f"room {room.key} has had its last chunk; pass last=False for all the others")
+        room.claim(chunk.blocks)
+        if room.observer is not None:
+            room.observer.sent(chunk, is_computed=after is None)
 
 
 class Receiver(Room):
-    _machine = RECEIVER
-    _writes_blocks = True
+    """The receiving side of a room. `Node.receiver` and `Assignment.receiver` make one."""
 
     def receive(self, blocks: Blocks, *, start: Starts = 0, partial: bool = False) -> None:
-        """Names the blocks of a room that was opened without. Does nothing on a failed room.
+        """Name the blocks to write to, for a room that was opened without them. It does nothing on a failed room.
 
-        `start` and `partial` are as for `Node.receiver`.
+        `blocks`, `start` and `partial` are as for `Node.receiver`.
+
+        Raises:
+            ValueError: The room already has its blocks, or a block is named twice, is outside the pool, is not
+                allocated, or is in another room that is not releasable.
         """
-        self._desk.await_kernels(self._pools)
+        room = self._impl
+        self._registry.wait_for_kernels(room.pool_handles)
         with self._host.lock:
-            if self._status is Status.FAILED:
+            if room.status is Status.FAILED:
                 return
-            if self._entity.data.destination is not None:
-                raise ValueError(f"room {self._key} already has its blocks")
-            self._submit(BlocksNamed(self._grant(*self._read_destination(blocks, start, partial))))
-
-    def _read_destination(self, blocks: Blocks, start: Starts, partial: bool) -> tuple[Indices, tuple[BlockRange, ...]]:
-        read, wants = self._read_blocks(blocks), list[BlockRange]()
-        starts = [0] * len(read) if start == 0 else self._by_pool(start, "start", 0)
-        for (indices, rows), first in zip(read, starts, strict=True):
-            if len(set(indices)) < len(indices):
-                raise ValueError("a destination block is named twice, so one source block would overwrite another")
-            if rows is not None and first:
-                raise ValueError("start= does not go with row ranges: have the sender leave out those that you have")
-            wants.append(BlockRange(check_int(first, "start"), len(indices), rows, not partial))
-        all_indices = tuple([indices for indices, _ in read])
-        self._check_blocks(all_indices)
-        return all_indices, tuple(wants)
-
-    def _grant(self, indices: Indices, wants: tuple[BlockRange, ...]) -> Destination:
-        targets = [(pool._memory, blocks) for pool, blocks in zip(self._pools, indices, strict=True) if pool._memory]
-        grant = self._desk.transport.grant(self._ticket, targets)
-        self._claim(indices)
-        for pool, blocks in zip(self._pools, indices, strict=True):
-            if pool._receivers is not None:
-                pool._receivers.update(dict.fromkeys(blocks, self))
-        self._granted = dict(zip(self._pools, map(len, indices), strict=True))
-        return Destination(wants, grant)
+            if room.entity.data.destination is not None:
+                raise ValueError(f"room {room.key} already has its blocks")
+            room.submit(BlocksNamed(room.grant(*read_destination(room, blocks, start, partial))))

@@ -1,142 +1,104 @@
-"""Joins the room machines to users' pools and handles."""
+"""The service that joins the room machines to users' pools and handles."""
 
-# pyright: reportPrivateUsage=false
-
-import threading
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any, TypeVar
 
-from ...events.event import Event, Value
-from ...events.record import APPLIED
-from ...fsm.room import hold
-from ...fsm.room.hold import HOLD
-from ...fsm.room.protocol import Closed, Deadlines, RoomConfig, room_key
+from ...events.codec import Envelope
+from ...events.event import Event, Message, Value
+from ...events.peers import node_name_of
+from ...events.record import APPLIED, Cause
+from ...fsm.effects import NODE
+from ...fsm.machine import Machine
+from ...fsm.room.hold import HOLD, QUARANTINED, RELEASED, HoldData, Proof
+from ...fsm.room.join_filter import JoinFilter
+from ...fsm.room.protocol import Deadlines, Find, Found, RoomConfig, room_key
+from ...fsm.room.rank_directory import Present, RankDirectory
 from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.receiver_data import OpenReceiver
 from ...fsm.room.sender import SENDER
 from ...fsm.room.sender_data import OpenSender
-from ...fsm.room.sharding import RankLayout
 from ...fsm.room.status import STATUS_OF, Status
 from ...fsm.table import Entity
-from ...transports.plugin import Fences, Transport
-from ...transports.tensors import memory_of
+from ...transports.plugin import Fences
 from ..core.host import Host
-from ..core.messaging import Switchboard
-from ..handles.changes import Changes
+from ..core.messaging import Messenger, check_peer
+from ..core.service import Service
+from ..handles.handle import impl_of
 from ..handles.validation import check_id, check_int, check_ints
-from .agreement import Agreements
-from .pool import Pool, Shard, layout_of
-from .room import Blocks, Pools, Receiver, Room, RoomExistsError, Sender, Starts
-from .source_cache import Directory
-from .transport_adapter import Dock
+from ..options import NodeOptions
+from .agreement import RankAgreement
+from .block_args import Blocks, Starts, read_destination
+from .pool import PoolImpl, QuarantineError
+from .pool_registry import PoolRegistry, Pools
+from .room import Receiver, Room, RoomExistsError, Sender
+from .room_impl import RoomImpl, RoomObserver, RoomTable
+from .source_cache import SourceCache
+from .transport_adapter import Handshake, TransportAdapter
 
 R = TypeVar("R", bound=Room)
 
-_PROOFS: dict[Fences, hold.Proof] = {True: "fence", "peer": "drain_or_fence", False: "drain"}
+_PROOFS: dict[Fences, Proof] = {True: "fence", "peer": "drain_or_fence", False: "drain"}
+
+_never_freed: list[object] = []
+"""The memory of closed nodes that a peer may still write to. Freeing it could corrupt whatever took its place."""
 
 
 class Quarantined(Value):
-    """A failed room whose blocks in this pool are still held for lack of proof."""
+    """A failed room whose blocks in one pool are still held, since nothing proves that writes to them have stopped."""
 
     id: int | str
+    """The room's id."""
     attempt: int
+    """The room's attempt."""
     pool: str
+    """The name of the pool."""
     writers: tuple[str, ...]
-    """The peers that have not drained. Empty when it is our own transport that has not answered."""
+    """The peers that may still write. It is empty when this node's own transport has not confirmed its fence."""
     since: float
+    """When the quarantine began, on the node's clock."""
 
 
-class RoomDesk:
-    sender_type: type[Sender] = Sender
-    receiver_type: type[Receiver] = Receiver
+class RoomService(Service):
+    """Opens rooms, keeps their handles in step with their entities, and frees their blocks when their holds end."""
 
-    def __init__(self, host: Host, place: RankLayout, transport: Transport, switchboard: Switchboard) -> None:
-        self.host = host
-        self.place = place
-        self.transport = transport
-        self.pools: dict[str, Pool] = {}
-        self.changes: Changes[Room] = Changes(host)
-        self.held: dict[int, Room] = {}
-        """By ticket, the rooms that are not yet releasable."""
-        self.unclosed: dict[int, Room] = {}
-        """By ticket, the rooms that the node still follows: until they are closed, or have ended and are releasable."""
+    machines = (SENDER, RECEIVER, HOLD)
+
+    def __init__(self, host: Host, options: NodeOptions) -> None:
+        super().__init__()
+        self.layout, self.leader, self.transport = options.layout, options.leader, options.transport
+        self.pools = PoolRegistry(host, self.layout, self.transport)
+        self.table = RoomTable(host, self.transport)
         self.on_open: dict[tuple[str, str], Callable[[Room], object]] = {}
-        """By machine and key, the callback to run when that room opens."""
-        self._ended: Changes[Room] = Changes(host)
-        """The latest rooms that ended unclosed, which the first call of `agree` must still cover."""
-        self._quarantined: dict[int, Entity[hold.HoldData]] = {}
-        self.dock = Dock(host, transport, self.held, switchboard)
-        self.agreements: Agreements | None = None
-        """From the first call of `agree` on."""
-        self._whole_group = tuple(place.ranks_of(place.group))
-        self._directory = Directory(host)
-        self._finder = switchboard.finder
+        """By machine and key, the function to call when that room opens."""
+        self.make_observer: Callable[[RoomImpl], RoomObserver] | None = None
+        """If set, it is called with each new room."""
+        self._host = host
+        self._messenger = host.service(Messenger)
+        self._failure_log = options.failure_log
+        self.adapter = TransportAdapter(self.table, self._messenger)
+        self._agreement: RankAgreement | None = None
+        self._quarantined: dict[int, Entity[HoldData]] = {}
+        """By ticket, the holds that are in quarantine."""
+        self._whole_group = tuple(self.layout.ranks_of(self.layout.group))
+        self._sources = SourceCache(host)
+        self._ranks = RankDirectory(host.peer, self.layout, self.leader, host.timeouts.suspect)
+        self._join_filter = JoinFilter(host.engine, drains=self.transport.fences is not True)
         self._tickets = count(1)
-        self._proof: hold.Proof = _PROOFS[transport.fences]
+        self._proof: Proof = _PROOFS[self.transport.fences]
         self._has_fenced_all = False
-        self._registering = threading.Lock()
-        """Pinning memory takes long, so that is not done under the node's lock. This one is taken first."""
+        self.effect_handlers = self.adapter.effect_handlers
+        self.message_handlers = {Find: self._answer_find, Present: self._note_rank, Handshake: self.adapter.hear}
+        self.message_filters = {SENDER: self._join_filter.admits, RECEIVER: self._has_valid_sources}
+        self.pending_addresses = {RECEIVER: lambda room: () if room.data.sources else (room.data.address,)}
+        host.liveness.always_beats = self.leader is not None
         host.engine.watch(SENDER, self._room_changed)
         host.engine.watch(RECEIVER, self._room_changed)
         host.engine.watch(HOLD, self._hold_changed)
 
-    # Pools
-
-    def register(self, name: str, layers: Any, shard: Shard | None) -> Pool:
-        memory = memory_of(check_id(name, "a pool's name"), layers)
-        pool = Pool(self, memory, layout_of(memory.name, memory.geometry, shard, self.place))
-        # Check before taking `_registering`, which may stay locked for ever in a forked child.
-        with self.host.lock:
-            self.host.check_open()
-        with self._registering:
-            with self.host.lock:
-                self.host.check_open()
-                if pool.name in self.pools:
-                    raise ValueError(f"there already is a pool named {name!r}")
-            self.transport.register(memory)
-            with self.host.lock:
-                same_memory = (other for other in self.pools.values() if not other._tensors.isdisjoint(pool._tensors))
-                pool._claims = next(same_memory, pool)._claims
-                self.pools[pool.name] = pool
-        return pool
-
-    def close_transport(self) -> None:
-        with self._registering:
-            self.dock.close()
-            self._has_fenced_all = bool(self.transport.fences)
-
-    def await_kernels(self, pools: Iterable[Pool]) -> None:
-        """Before blocks are granted, and without the lock: work that is queued on a GPU may still use them."""
-        for pool in () if self.transport._awaits_kernels else pools:
-            if (memory := pool._memory) is not None:
-                memory.synchronize()
-
-    def close_pool(self, pool: Pool) -> None:
-        with self.host.lock:
-            pool._closing = True
-            pool._on_close()
-            for room in list(pool._rooms):
-                room.abort(f"pool {pool.name!r} was closed")
-            if pool._stop_copier is not None:
-                pool._stop_copier()
-            self._let_go_if_unused(pool)
-
-    def copier_stopped(self, pool: Pool) -> None:
-        pool._stop_copier = pool._cache_id = pool._owner = pool._history = pool._receivers = None
-        self._let_go_if_unused(pool)
-        self.host.waits.wake(self)
-
-    def _let_go_if_unused(self, pool: Pool) -> None:
-        if pool._closing and pool._memory is not None and not (pool._stop_copier or pool._rooms):
-            if not self.host.closing:
-                self.transport.unregister(pool._memory)
-            pool._memory = None
-            del self.pools[pool.name]
-            self.host.waits.wake(pool)
-
-    # Rooms
+    # Opening rooms. The arguments are those of `Node.sender` and `Node.receiver`.
 
     def sender(
         self,
@@ -147,11 +109,12 @@ class RoomDesk:
         deadlines: Deadlines | None,
         aliases: tuple[str, ...] = (),
     ) -> Sender:
-        with self.host.lock:
-            room = self._new_room(self.sender_type, id, attempt, pools)
-            terms = self._terms(room, request, deadlines)
-            self._open(room, OpenSender(room._ticket, terms, self.host.timeouts.drain, aliases))
-            return room
+        with self._host.lock:
+            handle = self._new_room(Sender, SENDER, id, attempt, pools)
+            room = impl_of(handle)
+            config = self._config(room, request, deadlines)
+            self._open(handle, OpenSender(room.ticket, config, self._host.timeouts.drain, aliases))
+            return handle
 
     def receiver(
         self,
@@ -168,175 +131,195 @@ class RoomDesk:
         aliases: tuple[str, ...] = (),
         partial: bool = False,
     ) -> Receiver:
-        self._finder.check(source, "source")
+        self._messenger.names.check_target(source, "source")
         if blocks is None and (start or partial):
             raise ValueError(f"{'start=' if start else 'partial='} goes with the blocks: pass it to receive()")
         group = None if source_group is None else check_int(source_group, "source_group")
         if blocks is not None:
-            self.await_kernels(self._own_pools(pools))
-        with self.host.lock:
-            room = self._new_room(self.receiver_type, id, attempt, pools)
-            terms = self._terms(room, request, deadlines)
-            room._ranks = None if ranks is None else self._some_ranks(ranks)
+            self.pools.wait_for_kernels(self.pools.check(pools))
+        with self._host.lock:
+            handle = self._new_room(Receiver, RECEIVER, id, attempt, pools)
+            room = impl_of(handle)
+            config = self._config(room, request, deadlines)
+            room.ranks = None if ranks is None else self._check_ranks(ranks)
             # Check this first, or a repeated id would be reported as a conflict over blocks.
-            if room._key in self.host.engine.store(RECEIVER).open:
-                raise _exists(room)
-            named = None if blocks is None else room._read_destination(blocks, start, partial)
-            if self.agreements is not None and self.agreements.has_failed(room):
+            if room.key in self._host.engine.store(RECEIVER).open:
+                raise _exists(handle)
+            named = None if blocks is None else read_destination(room, blocks, start, partial)
+            if self._agreement is not None and self._agreement.has_failed(room):
                 named = None
-            known = "" if group else self._directory.lone_peer(source)
+            known = "" if group else self._sources.cached_peer(source)
             opening = OpenReceiver(
-                room._ticket, terms, self._proof, self.host.timeouts.drain, "" if known else source, known,
-                None if named is None else room._grant(*named), room._ranks or self._whole_group, group, aliases,
+                room.ticket, config, self._proof, self._host.timeouts.drain, "" if known else source, known,
+                None if named is None else room.grant(*named), room.ranks or self._whole_group, group, aliases,
             )  # fmt: skip
             try:
-                self._open(room, opening)
+                self._open(handle, opening)
             except ValueError:
-                self.transport.revoke(room._ticket)
+                self.transport.revoke(room.ticket)
                 raise
-            return room
+            return handle
 
-    def status(self, id: int | str, attempt: int) -> Status | None:
+    def _new_room(self, kind: type[R], machine: Machine[Any], id: int | str, attempt: int, pools: Pools) -> R:
+        self._host.check_usable()
+        attempt = check_int(attempt, "attempt")
         key = room_key(check_id(id, "a room's id"), attempt)
-        with self.host.lock:
-            rooms: list[Entity[Any] | None] = [self.host.engine.get(m, key) for m in (SENDER, RECEIVER)]
-        return min((STATUS_OF[room.state] for room in rooms if room and room.data.ticket), default=None)
+        room = RoomImpl(self.table, machine, id, key, self.pools.check(pools), next(self._tickets))
+        if self.make_observer is not None:
+            room.observer = self.make_observer(room)
+        return kind(room, attempt, self.pools)
 
-    def start_agreeing(self) -> Agreements:
-        with self.host.lock:
-            if self.agreements is None:
-                rooms = self.held | self.unclosed | {room._ticket: room for room in self._ended.take(0)}
-                self.agreements = Agreements(self.host, self.place, rooms.values())
-            return self.agreements
-
-    def quarantined(self) -> list[Quarantined]:
-        with self.host.lock:
-            rooms = ((self.held[ticket], entity) for ticket, entity in sorted(self._quarantined.items()))
-            return [Quarantined(r.id, r.attempt, p.name, h.data.writers, h.since) for r, h in rooms for p in r._pools]
-
-    def quarantined_blocks(self) -> Counter[Pool]:
-        blocks: Counter[Pool] = Counter()
-        for ticket in self._quarantined:
-            blocks.update(self.held[ticket]._granted)
-        return blocks
-
-    def pool_quarantined_beyond(self, share: float) -> Pool | None:
-        return next((pool for pool, count in self.quarantined_blocks().items() if count > share * pool.blocks), None)
-
-    def close_room(self, room: Room) -> None:
-        if room._releasable:
-            self.changes.discard(room)
-            self._ended.discard(room)
-        self._stop_following(room)
-
-    def forget_room(self, room: Room) -> None:
-        """Lets go of a room that has ended and is releasable, whether or not its owner still has the handle."""
-        if self.agreements is None and not room._closed:
-            self._ended.add(room, room._size())
-        self._stop_following(room)
-
-    def collected(self, room: Room) -> None:
-        """Its owner has had the outcome from `wait`."""
-        if room._releasable:
-            self.changes.collected(room, size := room._size())
-            self._ended.collected(room, size)
-
-    def close_all(self) -> None:
-        for room in [*self.unclosed.values(), *self.changes.peek()]:
-            room.close()
-
-    def _stop_following(self, room: Room) -> None:
-        if room._ticket in self.unclosed and room._is_remembered() and self.host.is_running():
-            room._submit(Closed())
-        self.unclosed.pop(room._ticket, None)
-
-    def is_settled(self) -> bool:
-        return not (self.host.engine.store(HOLD).open or any(p._stop_copier for p in self.pools.values()))
-
-    def release_after_stop(self) -> list[Pool]:
-        """Returns the pools that are still unsafe."""
-        with self.host.lock:
-            for room in list(self.held.values()) if self._has_fenced_all else ():
-                self._release(room)
-                room._releasable = True
-            for pool in list(self.pools.values()):
-                pool._closing = True
-                self._let_go_if_unused(pool)
-            return list(self.pools.values())
-
-    def _terms(self, room: Room, request: int | str | None, deadlines: Deadlines | None) -> RoomConfig:
+    def _config(self, room: RoomImpl, request: int | str | None, deadlines: Deadlines | None) -> RoomConfig:
         if deadlines is not None and not isinstance(deadlines, Deadlines):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"deadlines must be a Deadlines(...), not {deadlines!r}")
         label = None if request is None else check_id(request, "request")
-        return RoomConfig(
-            tuple([pool._layout for pool in room._pools]), self.transport.name, self.place, label, deadlines
-        )
+        layouts = tuple([pool.layout for pool in room.pools])
+        return RoomConfig(layouts, self.transport.name, self.layout, label, deadlines)
 
-    def _some_ranks(self, ranks: Iterable[int]) -> tuple[int, ...]:
+    def _check_ranks(self, ranks: Iterable[int]) -> tuple[int, ...]:
         chosen = check_ints(ranks, "ranks")
-        if self.place.rank not in chosen or not set(chosen) <= set(self._whole_group):
-            raise ValueError(f"ranks={list(chosen)} must include rank {self.place.rank}, and only others of its group")
+        if self.layout.rank not in chosen or not set(chosen) <= set(self._whole_group):
+            raise ValueError(f"ranks={list(chosen)} must include rank {self.layout.rank}, and only others of its group")
         return chosen
 
-    def _own_pools(self, given: Pools) -> tuple[Pool, ...]:
-        if type(given) is Pool and given._desk is self and not given._closing:
-            return (given,)
-        pools: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
-        if not pools or not all(isinstance(pool, Pool) and pool._desk is self for pool in pools):
-            raise ValueError("pool must be what this node's register() returned, or a list of such")
-        for pool in pools:
-            if pool._closing:
-                raise ValueError(f"pool {pool.name!r} is closed")
-        return tuple(sorted(set(pools), key=lambda pool: pool.name))
-
-    def _new_room(self, kind: type[R], id: int | str, attempt: int, pools: Pools) -> R:
-        self.host.check_usable()
-        attempt = check_int(attempt, "attempt")
-        key = room_key(check_id(id, "a room's id"), attempt)
-        return kind(self, id, attempt, key, self._own_pools(pools), next(self._tickets))
-
-    def _open(self, room: Room, opening: Event) -> None:
-        self.held[room._ticket] = self.unclosed[room._ticket] = room
-        for pool in room._pools:
-            pool._rooms[room] = None
+    def _open(self, handle: Room, opening: Event) -> None:
+        room = impl_of(handle)
+        self.table.held[room.ticket] = self.table.followed[room.ticket] = room
+        for pool in room.pools:
+            pool.rooms[room] = None
         try:
-            if (self.agreements and self.agreements.is_undecided(room)) or room._submit(opening).verdict != APPLIED:
-                raise _exists(room)
+            if (self._agreement and self._agreement.is_undecided(room)) or room.submit(opening).verdict != APPLIED:
+                raise _exists(handle)
         except ValueError:
-            del self.unclosed[room._ticket]
-            self._release(room)
+            del self.table.followed[room.ticket]
+            room.release_blocks()
             raise
-        if self.agreements is not None:
-            self.agreements.opened(room)
-        if self.on_open and (tell := self.on_open.get((room._machine.name, room._key))):
-            tell(room)
+        if self._agreement is not None:
+            self._agreement.opened(handle)
+        if self.on_open and (on_open := self.on_open.get((room.machine.name, room.key))):
+            on_open(handle)
 
-    def _release(self, room: Room) -> None:
-        room._let_go()
-        for pool in room._pools:
-            pool._rooms.pop(room, None)
-        self._quarantined.pop(room._ticket, None)
-        del self.held[room._ticket]  # This comes last, so that `close` can repeat the rest after Ctrl-C.
-        for pool in room._pools:
-            self._let_go_if_unused(pool)
+    # Questions
+
+    def status(self, id: int | str, attempt: int) -> Status | None:
+        key = room_key(check_id(id, "a room's id"), attempt)
+        with self._host.lock:
+            rooms: list[Entity[Any] | None] = [self._host.engine.get(m, key) for m in (SENDER, RECEIVER)]
+        return min((STATUS_OF[room.state] for room in rooms if room and room.data.ticket), default=None)
+
+    def agreement(self) -> RankAgreement:
+        """Return this rank's part in `Node.agree`. It is made at the first call, so that other nodes pay nothing."""
+        table = self.table
+        with self._host.lock:
+            if self._agreement is None:
+                rooms = {ticket: room.handle for ticket, room in (table.held | table.followed).items()}
+                rooms |= {impl_of(handle).ticket: handle for handle in table.ended.take(0)}
+                self._agreement = RankAgreement(self._host, self.layout, rooms.values())
+                table.report_to_agreement = self._agreement.changed
+            return self._agreement
+
+    def quarantined(self) -> list[Quarantined]:
+        with self._host.lock:
+            rooms = ((self.table.held[ticket], hold) for ticket, hold in sorted(self._quarantined.items()))
+            return [
+                Quarantined(room.id, room.handle.attempt, pool.name, hold.data.writers, hold.since)
+                for room, hold in rooms
+                for pool in room.pools
+            ]
+
+    def quarantined_blocks(self) -> Counter[PoolImpl]:
+        blocks: Counter[PoolImpl] = Counter()
+        for ticket in self._quarantined:
+            blocks.update(self.table.held[ticket].granted)
+        return blocks
+
+    # Following the entities
 
     def _room_changed(self, before: Entity[Any], after: Entity[Any]) -> None:
-        room = self.unclosed.get(after.data.ticket)
+        room = self.table.followed.get(after.data.ticket)
         if room is not None:
-            room._entity = after
+            room.entity = after
             if before.state != after.state or not before.data.ticket:
-                self.host.stale[room] = None
+                self._host.to_refresh[room.refresh] = None
 
-    def _hold_changed(self, _: Entity[hold.HoldData], after: Entity[hold.HoldData]) -> None:
+    def _hold_changed(self, before: Entity[HoldData], after: Entity[HoldData]) -> None:
+        """Give a room's blocks back when its hold is released. While the node runs, nothing else does."""
+        ticket = after.data.ticket
         # A restart also steps the holds of the last incarnation, which have no room here.
-        if after.state == hold.QUARANTINED and after.data.ticket in self.held:
-            self._quarantined[after.data.ticket] = after
-        elif after.state == hold.RELEASED:
-            room = self.held[after.data.ticket]
-            self._release(room)
-            self.host.stale[room] = None
-            if self.host.closing:
-                self.host.waits.wake(self)
+        if after.state == QUARANTINED and ticket in self.table.held:
+            self._quarantined[ticket] = after
+            if before.state != QUARANTINED and self._failure_log is not None:
+                why = f"its blocks lack proof from {', '.join(after.data.writers) or 'our own transport'}"
+                self._failure_log.report(logging.WARNING, HOLD.name, after, QUARANTINED, why)
+        elif after.state == RELEASED:
+            self._quarantined.pop(ticket, None)
+            (room := self.table.held[ticket]).release_blocks()
+            self._host.to_refresh[room.refresh] = None
+            if self._host.is_closing:
+                self._host.waits.wake(self._host)
+
+    # Messages
+
+    def heartbeat(self) -> None:
+        if self.leader is not None:
+            self._messenger.send(self.leader, NODE, "", Present(self.layout), is_heartbeat=True)
+
+    def _note_rank(self, present: Present, envelope: Envelope, now: float) -> None:
+        if why := self._ranks.enter(present.sender, present.place, now):
+            self._messenger.refuse(present.sender, envelope.to, why)
+            self._messenger.log.drop("from a rank of another node")
+
+    def _answer_find(self, find: Find, envelope: Envelope, now: float) -> None:
+        self._messenger.send(find.sender, RECEIVER.name, envelope.key, self._ranks.find(find, now))
+
+    def _has_valid_sources(self, key: str, message: Message, now: float, cause: Cause | None) -> bool:
+        try:
+            for source in message.sources if type(message) is Found else ():
+                check_peer(source.peer)
+        except ValueError:
+            self._messenger.log.drop("unreadable")
+            return False
+        return True
+
+    # Closing
+
+    def is_in_use(self) -> bool:
+        return bool(self.table.followed or self.table.held) or self._has_cache_worker()
+
+    def abort(self) -> None:
+        for handle in [*(room.handle for room in self.table.followed.values()), *self.table.changes.peek()]:
+            handle.close()
+
+    def drain(self, timeout: float) -> None:
+        holds = self._host.engine.store(HOLD).open
+        self._host.waits.wait(self._host, lambda: not (holds or self._has_cache_worker()), timeout)
+
+    def stop(self) -> None:
+        with self.pools.registering:
+            self.adapter.close()
+            self._has_fenced_all = bool(self.transport.fences)
+
+    def close(self) -> None:
+        """Free the pools that are safe, and raise `QuarantineError` if any is not."""
+        with self._host.lock:
+            for room in list(self.table.held.values()) if self._has_fenced_all else ():
+                self._quarantined.pop(room.ticket, None)
+                room.release_blocks()
+                room.is_releasable = True
+            for pool in list(self.pools.by_name.values()):
+                pool.is_closing = True
+                pool.release_if_unused()
+            unsafe = sorted(map(repr, self.pools.by_name))
+        if unsafe:
+            _never_freed.append(self)
+            what = f"{len(self.table.held)} room(s)" if self.table.held else "the tier copies"
+            raise QuarantineError(
+                f"{what} of {node_name_of(self._host.peer)} closed without proof that their writes have stopped,"
+                f" so pool {', '.join(unsafe)} stays allocated; do not reuse it"
+            )
+
+    def _has_cache_worker(self) -> bool:
+        return any(pool.stop_cache_worker for pool in self.pools.by_name.values())
 
 
 def _exists(room: Room) -> RoomExistsError:

@@ -1,4 +1,4 @@
-"""Spares a receiver the round trip that finds its source."""
+"""Remembers which peer is at an address, which saves a receiver the round trip that finds its source."""
 
 from ...events.peers import is_peer, is_rank
 from ...fsm.room.receiver import RECEIVER
@@ -7,18 +7,20 @@ from ...fsm.table import Entity
 from ..core.host import Host
 
 _TRUST_S = 1.0
-"""A host that dies closes no connection, but neither does it come back this soon."""
+"""A host that loses power closes no connection, but it cannot have restarted within this time either."""
 _MAX_ENTRIES = 16_384
 
 
-class Directory:
+class SourceCache:
+    """The recent answers of sources that have only one rank."""
+
     def __init__(self, host: Host) -> None:
         self._driver = host.driver
         self._found: dict[str, tuple[str, float]] = {}
         host.engine.watch(RECEIVER, self._note_answer)
 
-    def lone_peer(self, source: str) -> str:
-        """The peer that `source` stands for, if that is known and has no other ranks. Or else nothing."""
+    def cached_peer(self, source: str) -> str:
+        """Return the peer that `source` stands for, or an empty string if the receiver has to ask."""
         if is_peer(source):
             return "" if is_rank(source) else source
         peer, found_at = self._found.get(source, ("", 0.0))

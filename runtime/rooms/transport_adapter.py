@@ -1,146 +1,144 @@
-"""Joins the room machines to the transport: starts their writes, and brings back how those ended."""
-
-# pyright: reportPrivateUsage=false
+"""Joins the room machines to the transport plugin."""
 
 import math
 from collections import Counter, deque
-from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
+from ...events.codec import Envelope
 from ...events.event import Event, Failure, Message
 from ...events.text import loggable
-from ...fsm.engine import Asked
-from ...fsm.room import protocol, sender_data
+from ...fsm.engine import PendingEffect
 from ...fsm.room.hold import HOLD, Fenced
+from ...fsm.room.protocol import TRANSFERRING, CancelWrites, Fence, Revoke, Write, hold_key
 from ...fsm.room.sender import SENDER, announce_writing
-from ...fsm.room.sender_data import WriteFailed, Written
-from ...fsm.table import Entity
-from ...transports.plugin import EVENT_POLL_S, REVOKED, Transport, WriteOrder
-from ..core.host import Host
-from ..core.messaging import Handshake, Switchboard
-from .room import Room, Sender
-
-_LISTENER = "transport"
+from ...fsm.room.sender_data import SenderData, WriteFailed, Written
+from ...fsm.table import Effect, Entity
+from ...transports.plugin import EVENT_POLL_S, LATE_FRAME, REVOKED, WriteOrder
+from ..core.messaging import Messenger
+from ..core.service import EffectHandler
+from .room_impl import RoomTable
 
 
-class Dock:
-    def __init__(self, host: Host, transport: Transport, held: Mapping[int, Room], switchboard: Switchboard) -> None:
-        self.transport = transport
-        self.held = held
-        """By ticket, the rooms that are not yet releasable."""
+class Handshake(Message):
+    """Bytes that one node's transport sends to another's over the control channel."""
+
+    data: bytes
+
+
+class TransportAdapter:
+    """Turns the rooms' effects into calls of the transport. As its `Listener`, it turns its reports into events."""
+
+    def __init__(self, table: RoomTable, messenger: Messenger) -> None:
         self.sent_bytes: Counter[str] = Counter()
-        """By pool."""
-        self._host = host
-        self._switchboard = switchboard
-        self._awaiting: dict[int, deque[tuple[Any, WriteOrder]]] = {}
-        """By ticket, the writes whose blocks are still being computed, each with the event that will say when."""
-        self._is_awaiting = False
-        host.perform(protocol.Write, self._write)
-        host.perform(protocol.CancelWrites, self._cancel)
-        host.perform(protocol.Revoke, lambda effect, _: transport.revoke(effect.ticket))
-        host.perform(protocol.Fence, lambda effect, _: transport.fence(effect.ticket, effect.writers))
-        switchboard.listeners[_LISTENER] = self._hear
-        host.engine.store(SENDER).time_left = self._time_left
+        """By pool, the bytes that have landed at peers."""
+        self.effect_handlers: dict[type[Effect], EffectHandler] = {
+            Write: self._write,
+            CancelWrites: self._cancel,
+            Revoke: lambda revoke, _: self._is_closed or self._transport.revoke(revoke.ticket),
+            Fence: lambda fence, _: self._is_closed or self._transport.fence(fence.ticket, fence.writers),
+        }
+        self._host, self._transport, self.held = table.host, table.transport, table.held
+        self._messenger = messenger
+        self._uncomputed: dict[int, deque[tuple[Any, WriteOrder]]] = {}
+        """By ticket, the writes whose blocks are still being computed, each with the CUDA event that it waits for."""
+        self._is_polling_events = self._is_closed = False
+        self._host.engine.store(SENDER).time_left = self._time_left
 
     def close(self) -> None:
-        """The transport gets no call after this one."""
+        """Close the transport, which gets no call after that one."""
         with self._host.lock:
-            for effect in (protocol.Write, protocol.CancelWrites, protocol.Revoke, protocol.Fence):
-                self._host.perform(effect, lambda _effect, _asked: None)
-            del self._switchboard.listeners[_LISTENER]
-            self._host.engine.store(SENDER).time_left = None
-        self.transport.close()
+            self._is_closed = True
+        self._transport.close()
+
+    # From the transport
 
     def tell(self, peer: str, message: bytes) -> None:
-        host = self._host
-        with host.lock:
-            if not host.closed:
-                self._switchboard.hint(peer, _LISTENER, Handshake(message))
-                host.driver.flush_sends()
+        with self._host.lock:
+            if not self._host.is_closed:
+                self._messenger.send_unlogged(peer, Handshake(message))
+                self._host.driver.flush_sends()
 
     def landed(self, order: WriteOrder) -> None:
+        size = len(order.blocks) * order.memory.geometry.bytes_per_block(order.source)
         with self._host.lock:
-            self.sent_bytes[order.memory.name] += len(order.blocks) * order.memory.geometry.bytes_per_block(
-                order.source
-            )
+            self.sent_bytes[order.memory.name] += size
             self._end_write(order, Written(order.number))
 
     def failed(self, order: WriteOrder, why: str, *, in_doubt: bool) -> None:
         failure = Failure("aborted" if why == REVOKED else "write_failed", loggable(why), order.peer)
-        self._end_write(order, WriteFailed(order.number, failure, in_doubt))
+        with self._host.lock:
+            self._end_write(order, WriteFailed(order.number, failure, in_doubt))
 
     def fenced(self, ticket: int) -> None:
-        if ticket not in self.held:  # as after every success, so it is worth sparing the lock
+        if ticket not in self.held:  # This is so after every success, so it is worth checking without the lock.
             return
         with self._host.lock:
             room = self.held.get(ticket)
             if room is not None and self._host.is_running():
-                self._host.submit(HOLD, protocol.hold_key(room._key, ticket), Fenced())
+                self._host.submit(HOLD, hold_key(room.key, ticket), Fenced())
 
     def dropped(self, why: str) -> None:
         with self._host.lock:
-            self._switchboard.drop(why)
+            self._messenger.log.drop(why, is_routine=why == LATE_FRAME)
 
-    def _hear(self, message: Message, _: float) -> None:
+    def _end_write(self, order: WriteOrder, event: Event) -> None:
+        room = self.held.get(order.ticket)
+        if room is not None and self._host.is_running():
+            room.submit(event)
+
+    # To the transport
+
+    def hear(self, handshake: Handshake, envelope: Envelope, now: float) -> None:
         try:
-            self.transport.hear(message.sender, cast(Handshake, message).data)
+            if not self._is_closed:
+                self._transport.hear(handshake.sender, handshake.data)
         except Exception:
-            self._switchboard.drop("a message that the transport could not read")
+            self._messenger.log.drop("a message that the transport could not read")
 
-    def _time_left(self, room: Entity[sender_data.SenderData], deadline_s: float) -> float:
-        """A room's `progress` deadline runs only while no byte moves to a peer that it is writing to."""
-        if room.state != protocol.TRANSFERRING:
-            return 0
-        unstarted = {order.number for _, order in self._awaiting.get(room.data.ticket, ())}
-        peers = {write.peer for write in room.data.all_writes() if write.number not in unstarted}
-        # A peer that holds the GIL cannot read, so it does not count as idle. `Timeouts.busy` limits that wait.
-        is_busy = self._host.liveness.is_busy
-        try:
-            idle_s = [0 if is_busy(peer) else self.transport.idle_s(peer, room.data.ticket) for peer in peers]
-            left_s = deadline_s - max(idle_s, default=math.inf)
-        except Exception:  # A plugin's fault must not leave the room without a deadline.
-            return 0
-        if left_s > 0:
-            self._host.engine.effects.extend((send, SENDER.name, room.key, room.seq) for send in announce_writing(room))
-        return left_s
-
-    def _write(self, write: protocol.Write, _: Asked) -> None:
-        room = cast(Sender | None, self.held.get(write.ticket))
-        if room is None:
+    def _write(self, write: Write, _: PendingEffect) -> None:
+        room = self.held.get(write.ticket)
+        if room is None or self._is_closed:
             return
-        memory = room._pools[write.pool]._memory
+        memory = room.pools[write.pool].memory
         assert memory is not None
         order = WriteOrder(
             write.ticket, write.number, write.peer, write.grant, memory, write.blocks, write.source,
             write.pool, write.offset, write.target,
         )  # fmt: skip
-        if (event := room._computed_by[write.chunk][write.pool]) is not None:
-            self._awaiting.setdefault(write.ticket, deque()).append((event, order))
-            if not self._is_awaiting:
-                self._is_awaiting = True
-                self._host.driver.run_in_background(self._await_events)
-        else:
+        if (event := room.ready_events[write.chunk][write.pool]) is None:
             self._start(order)
+            return
+        self._uncomputed.setdefault(write.ticket, deque()).append((event, order))
+        if not self._is_polling_events:
+            self._is_polling_events = True
+            self._host.driver.run_in_background(self._poll_events)
 
     def _start(self, order: WriteOrder) -> None:
         try:
-            self.transport.write(order)
+            self._transport.write(order)
         except Exception as error:
             self.failed(order, f"the transport refused the write: {error!r}", in_doubt=True)
 
-    def _await_events(self) -> None:
-        """On a thread of its own, so that no connection stands still for one room's computation."""
+    def _cancel(self, cancel: CancelWrites, _: PendingEffect) -> None:
+        if not self._is_closed:
+            for _event, order in self._uncomputed.pop(cancel.ticket, ()):
+                self.failed(order, "cancelled", in_doubt=False)
+            self._transport.cancel(cancel.ticket)
+
+    def _poll_events(self) -> None:
+        """Start each write once its blocks are computed. It has its own thread, so that no connection waits for it."""
+        host = self._host
         while True:
-            with self._host.lock:
-                self._is_awaiting = bool(self._awaiting) and self._host.is_running() and not self._host.closing
-                if not self._is_awaiting:
+            with host.lock:
+                self._is_polling_events = bool(self._uncomputed) and host.is_running() and not host.is_closing
+                if not self._is_polling_events:
                     return
-                for ticket in list(self._awaiting):
+                for ticket in list(self._uncomputed):
                     self._start_computed(ticket)
-            self._host.driver.sleep(EVENT_POLL_S)
+            host.driver.sleep(EVENT_POLL_S)
 
     def _start_computed(self, ticket: int) -> None:
-        while writes := self._awaiting.get(ticket):
+        while writes := self._uncomputed.get(ticket):
             event, order = writes[0]
             try:
                 if not order.memory.is_event_done(event):
@@ -150,15 +148,25 @@ class Dock:
                 self.failed(order, f"waiting for its blocks to be computed: {error!r}", in_doubt=False)
             else:
                 self._start(writes.popleft()[1])
-        self._awaiting.pop(ticket, None)
+        self._uncomputed.pop(ticket, None)
 
-    def _cancel(self, cancel: protocol.CancelWrites, _: Asked) -> None:
-        for _event, order in self._awaiting.pop(cancel.ticket, ()):
-            self.failed(order, "cancelled", in_doubt=False)
-        self.transport.cancel(cancel.ticket)
+    def _time_left(self, room: Entity[SenderData], deadline_s: float) -> float:
+        """Return how much longer a sender whose deadline has come may go on.
 
-    def _end_write(self, order: WriteOrder, event: Event) -> None:
-        with self._host.lock:
-            room = self.held.get(order.ticket)
-            if room is not None and self._host.is_running():
-                room._submit(event)
+        The `progress` deadline counts only the time in which no byte has moved to a peer that the room writes to.
+        """
+        if room.state != TRANSFERRING or self._is_closed:
+            return 0
+        unstarted = {order.number for _, order in self._uncomputed.get(room.data.ticket, ())}
+        peers = {write.peer for write in room.data.all_writes() if write.number not in unstarted}
+        # A peer that holds the GIL cannot read, so it does not count as idle. `Timeouts.busy` limits that wait.
+        is_busy = self._host.liveness.is_busy
+        try:
+            idle_s = [0 if is_busy(peer) else self._transport.idle_s(peer, room.data.ticket) for peer in peers]
+            left_s = deadline_s - max(idle_s, default=math.inf)
+        except Exception:  # A plugin's fault must not leave the room without a deadline.
+            return 0
+        if left_s > 0:  # The receivers have the same deadline, and must hear that the room is still moving.
+            sends = announce_writing(room)
+            self._host.engine.effects.extend(PendingEffect(send, SENDER.name, room.key, room.seq) for send in sends)
+        return left_s

@@ -10,21 +10,21 @@ from ...fsm.serving.registration import member_of
 from ...fsm.serving.unlogged_messages import CacheNews, CacheWanted, Pulse
 from ...fsm.serving.worker import REGISTERED, WORKER, WorkerData
 from ...fsm.table import NEW, Entity
-from ..core.messaging import Switchboard
+from ..core.messaging import Messenger
 
 MAX_REPORTED_BLOCKS = 750_000
-"""Stored, and again evicted, in one message. A worker remembers as many of each tier: the newest."""
+"""The most blocks that one message lists as stored, or as evicted. A worker remembers this many of each tier."""
 
 _REPEAT_WHOLE_S = 5
 
 
 class CacheReporter:
-    """The worker's side. It says nothing until a coordinator that has a use for it asks."""
+    """The worker's side. It sends nothing until a coordinator that routes by cache asks for reports."""
 
     def __init__(self, send: Callable[[CacheNews], None]) -> None:
         self.serial = 0
         self.wanted_by: str | None = None
-        """A registration."""
+        """The key of the registration under which reports were asked for, if they were."""
         self._send = send
         self._last_whole = 0, 0.0
         self._cached: dict[Tier, dict[int, None]] = {tier: {} for tier in TIERS}
@@ -41,7 +41,7 @@ class CacheReporter:
             self._send(CacheNews(self.wanted_by, self.serial, stored, evicted, tier=tier))
 
     def report_whole(self, wanted: CacheWanted, now: float) -> None:
-        """It is large, so a question that was asked before the last answer could have come gets none."""
+        """Send all that is cached. That is large, so a request that crossed our last answer is ignored for a while."""
         serial, sent_at = self._last_whole
         if wanted.worker != self.wanted_by or wanted.known >= serial or now - sent_at >= _REPEAT_WHOLE_S:
             self.wanted_by = wanted.worker
@@ -57,38 +57,38 @@ def _newest(cached: dict[int, None]) -> tuple[int, ...]:
 
 
 class CacheFollower:
-    """The coordinator's side. A gap in a worker's serials shows a loss, and then it asks for everything."""
+    """The coordinator's side. If a gap in a worker's serial numbers shows a lost report, it asks for everything."""
 
-    def __init__(self, engine: Engine, switchboard: Switchboard, index: PrefixIndex) -> None:
-        self._switchboard = switchboard
+    def __init__(self, engine: Engine, messenger: Messenger, index: PrefixIndex) -> None:
+        self._messenger = messenger
         self._index = index
         self._serials: dict[str, int] = {}
         self._out_of_step: dict[str, str] = {}
-        """Workers, and their peers."""
+        """The workers whose reports are incomplete, each with its peer."""
         engine.watch(WORKER, self._worker_changed)
-        for worker in engine.store(WORKER).open.values():  # from before a restart
+        for worker in engine.store(WORKER).open.values():  # These are from before a restart.
             self._worker_changed(Entity(worker.key, NEW, WorkerData()), worker)
 
-    def hear(self, hint: CacheNews | Pulse) -> None:
-        worker, known = hint.worker, self._serials.get(hint.worker)
+    def hear(self, message: CacheNews | Pulse) -> None:
+        worker, known = message.worker, self._serials.get(message.worker)
         if known is None:
             return
-        if isinstance(hint, Pulse):
-            if hint.cache_serial > known:
-                self._out_of_step[worker] = hint.sender
-        elif hint.serial > known:
-            if hint.whole:
+        if isinstance(message, Pulse):
+            if message.cache_serial > known:
+                self._out_of_step[worker] = message.sender
+        elif message.serial > known:
+            if message.whole:
                 self._index.forget(worker)
                 self._out_of_step.pop(worker, None)
-            elif hint.serial > known + 1:
-                self._out_of_step[worker] = hint.sender
-            self._serials[worker] = hint.serial
-            self._index.evict(worker, hint.evicted, hint.tier)
-            self._index.store(worker, hint.stored, hint.tier)
+            elif message.serial > known + 1:
+                self._out_of_step[worker] = message.sender
+            self._serials[worker] = message.serial
+            self._index.evict(worker, message.evicted, message.tier)
+            self._index.store(worker, message.stored, message.tier)
 
     def ask_again(self) -> None:
         for worker, peer in self._out_of_step.items():
-            self._switchboard.hint(peer, member_of(worker), CacheWanted(worker, self._serials[worker]))
+            self._messenger.send_unlogged(peer, CacheWanted(worker, self._serials[worker]), member_of(worker))
 
     def _worker_changed(self, before: Entity[WorkerData], after: Entity[WorkerData]) -> None:
         worker, data = after.key, after.data
@@ -98,4 +98,4 @@ class CacheFollower:
             self._out_of_step.pop(worker, None)
         elif before.state == NEW and data.endpoint is not None and data.endpoint.block_tokens:
             self._serials[worker], self._out_of_step[worker] = 0, data.peer
-            self._switchboard.hint(data.peer, member_of(worker), CacheWanted(worker, 0))
+            self._messenger.send_unlogged(data.peer, CacheWanted(worker, 0), member_of(worker))

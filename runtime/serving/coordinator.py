@@ -1,6 +1,4 @@
-"""Takes requests, picks their workers, retries them and keeps the ledger of load."""
-
-# pyright: reportPrivateUsage=false
+"""The coordinator, which takes requests, picks their workers, retries them, and tracks each worker's load."""
 
 import math
 from collections.abc import Mapping
@@ -18,19 +16,56 @@ from ...fsm.serving.registration import member_of
 from ...fsm.serving.request import REQUEST, RetryPolicy, Submitted
 from ...fsm.serving.router_protocol import Call, Complete, Delivered
 from ...fsm.serving.stall_detector import StallDetector
-from ...fsm.serving.unlogged_messages import CacheNews, ListWorkers, Probe, Pulse, WorkerInfo, WorkerList
+from ...fsm.serving.unlogged_messages import (
+    COORDINATOR_KEY,
+    CacheNews,
+    ListWorkers,
+    Probe,
+    Pulse,
+    WorkerInfo,
+    WorkerList,
+)
 from ...fsm.serving.worker_protocol import Role, Task
-from ..handles.validation import check_int, check_role, check_seconds
-from ..node import Node, host_of
+from ..handles.handle import host_of
+from ..handles.validation import check_int, check_seconds
+from ..node import Node
 from .cache_reports import CacheFollower
-from .failover import Succession
+from .failover import FailoverRecovery
 from .name_clashes import NameClashes
-from .request import Receipt, Request
-from .submitter import Intake
+from .request import Answer, Receipt, Request, RequestImpl
+from .service import ServingService, check_role
+from .submitter import RequestSubmitter
 
 
-class Coordinator(Intake):
-    """Lives on `node` until that closes. Workers and remote routers register at the node's address."""
+class Coordinator(RequestSubmitter):
+    """Routes requests to workers, retries them, and tracks the load of each worker.
+
+    It lives on `node` until that closes. Workers and remote routers register at the node's address. On a durable node
+    it resumes from the log after a restart.
+
+    Args:
+        node: The node to live on. A node has at most one coordinator.
+        policy: How to pick a worker: `"least-load"`, `"round-robin"`, `"kv-affinity"`, or a function that takes a
+            list of `Candidate` and a `Demand`, and returns one of the candidates.
+        kv_weights: By role, how much a token of KV that a worker holds counts towards its score, where a token that
+            it has to compute counts 1. The defaults are 0.3 for prefill, 0.15 for union, and 0 for the others.
+        seed: Decides the first order among workers that are equally good. Later, ties go to the worker that has
+            gone longest without a request.
+        retries: How often a request may be tried again.
+        backoff: The seconds before the first retry. The pause doubles with each retry, up to 256 times this.
+        max_queue: How many requests may wait while no worker can take them. One more fails at once with `queue_full`.
+            A retry is never refused.
+        queue_timeout: The seconds that a request may wait for a worker.
+        attempt_timeout: The seconds that an attempt may take to its first token, and again to its last. A request
+            that runs out of this time is not retried.
+        stall_timeout: The seconds for which a worker may have work and make no progress before it is abnormal.
+        index_blocks: How many cached blocks the coordinator remembers for routing by cache. A block counts once for each
+            worker and tier that has it.
+
+    Raises:
+        ValueError: The node already has a coordinator.
+        RuntimeError: The node is closed, or is a standby.
+    """
 
     def __init__(
         self,
@@ -51,106 +86,112 @@ class Coordinator(Intake):
         choose, weights, seed = _policy_of(policy), _weights_of(kv_weights or {}), check_int(seed, "seed")
         max_queue, stall_s = check_int(max_queue, "max_queue"), check_seconds(stall_timeout, "stall_timeout")
         index = PrefixIndex(check_int(index_blocks, "index_blocks"))
-        self._patience = RetryPolicy(
+        self._retry_policy = RetryPolicy(
             check_int(retries, "retries"),
             0.0 if backoff == 0 else check_seconds(backoff, "backoff"),
             check_seconds(queue_timeout, "queue_timeout"),
             check_seconds(attempt_timeout, "attempt_timeout"),
         )
-        self._switchboard = node._switchboard
-        self._unknown = Receipt(host, "unknown")
-        self._receipts = {APPLIED: Receipt(host, "applied"), IGNORED: Receipt(host, "repeat"), REJECTED: self._unknown}
+        service, engine = host.service(ServingService), host.engine
+        self._messenger, leaders = service.messenger, service.leaders
+        self._receipts = {
+            APPLIED: Receipt(host, Answer("applied")),
+            IGNORED: Receipt(host, Answer("repeat")),
+            REJECTED: Receipt(host, Answer("unknown")),
+        }
         with host.lock:
             host.check_open()
-            if host.load_tracker is not None:
+            if leaders.has_coordinator:
                 raise ValueError(f"node {node.name} already has a coordinator")
-            engine = host.engine
+            leaders.has_coordinator = True
             dispatcher = Dispatcher(
-                engine, choose, self._patience, index, host.payloads, kv_weights=weights, max_queue=max_queue, seed=seed
-            )
-            self._lineup = dispatcher.worker_index
-            self._ledger = host.load_tracker = dispatcher.load_tracker
-            self._watchdog = StallDetector(engine, self._ledger, stall_s, host.timeouts.heartbeat)
-            self._caches = (
-                None if unwrap(choose) in BLIND_TO_CACHES else CacheFollower(engine, self._switchboard, index)
-            )
+                engine, choose, self._retry_policy, index, service.payloads,
+                kv_weights=weights, max_queue=max_queue, seed=seed,
+            )  # fmt: skip
+            self._worker_index = dispatcher.worker_index
+            self._load_tracker = service.load_tracker = dispatcher.load_tracker
+            self._stalls = StallDetector(engine, self._load_tracker, stall_s, host.timeouts.heartbeat)
+            service.prefix_index = None if unwrap(choose) in BLIND_TO_CACHES else index
+            self._caches = None if service.prefix_index is None else CacheFollower(engine, self._messenger, index)
+            self._failover = FailoverRecovery(host, service, dispatcher, self._probe)
+            self._name_clashes = NameClashes(host, self._worker_index, self._probe)
             engine.watch(REQUEST, self._request_changed)
-            host.each_beat[self] = self._beat
-            host.on_close[self] = lambda: self._fail_all(
-                f"the coordinator {'was deposed' if host.deposed else 'closed'}"
-            )
-            self._switchboard.serve_as_coordinator(self._hear)
-            self._succession = Succession(host, dispatcher, self._probe)
-            self._name_clashes = NameClashes(host, self._lineup, self._probe)
-            if host.office:
-                self._succession.begin()
+            service.listeners[COORDINATOR_KEY] = self._hear
+            service.on_heartbeat[self] = self._heartbeat
+            service.open_handles[self] = self._end_with_node
+            if leaders.own:
+                self._failover.begin()
             elif host.durable:
-                host.office = coordinator_id_for(host.peer)
-                host.submit(COORDINATOR, host.office, Founded())
+                leaders.own = coordinator_id_for(host.peer)
+                host.submit(COORDINATOR, leaders.own, Founded())
 
     def workers(self, timeout: float | None = 10) -> list[WorkerInfo]:
-        """The registered ones, by name. It never waits: `timeout` lets it stand in for a `Router`."""
+        """Return the registered workers, in the order of their names.
+
+        Args:
+            timeout: Not used, since a coordinator never waits here. It lets the same code call `Router.workers`.
+        """
         self._host.driver.note_poll()
         with self._host.lock:
-            return sorted(map(self._lineup.describe, self._ledger.loads.values()), key=lambda worker: worker.name)
+            workers = map(self._worker_index.describe, self._load_tracker.loads.values())
+            return sorted(workers, key=lambda worker: worker.name)
 
     async def workers_async(self, timeout: float | None = 10) -> list[WorkerInfo]:
+        """The awaitable twin of `workers`."""
         await self._host.driver.sleep_async(0)
         return self.workers()
 
     def _open(self, task: Task) -> Request:
-        host, key = self._host, task.id
+        key = task.id
         if key not in self._requests:
-            now = host.now()
-            request = self._requests[key] = Request(self, key, key, now)
-            verdict = host.engine.submit(REQUEST, key, Submitted(task, self._patience), now).verdict
-            host.settle(now)
-            if verdict == APPLIED:
-                return request
+            with self._host.step() as step:
+                request = self._requests[key] = Request(RequestImpl(self._backend, key, key), step.now)
+                if step.submit(REQUEST, key, Submitted(task, self._retry_policy)).verdict == APPLIED:
+                    return request
             del self._requests[key]
         raise ValueError(f"request {key!r} is under way or ended lately; use a new id")
 
-    def _call(self, request: Request, attempt: str, call: Call) -> Receipt:
+    def _call(self, request: RequestImpl, attempt: str, call: Call) -> Receipt:
         host = self._host
         with host.lock:
-            if not host.is_running():
-                return self._unknown
-            now = host.now()
-            verdict = host.engine.submit(ATTEMPT, attempt, call, now).verdict
-            host.settle(now)
-            return self._receipts[verdict]
+            return self._receipts[host.submit(ATTEMPT, attempt, call).verdict if host.is_running() else REJECTED]
 
-    def _deliver(self, request: Request, attempt: str, call: Delivered | Complete) -> Receipt:
+    def _deliver(self, request: RequestImpl, attempt: str, call: Delivered | Complete) -> Receipt:
         host = self._host
         with host.lock:
             receipt = self._call(request, attempt, call)
-            if request.ended_at is None and request._entity.data.attempt != attempt and host.is_running():
-                host.submit(REQUEST, request._key, OutputBegan(attempt))
+            if not request.has_ended() and request.entity.data.attempt != attempt and host.is_running():
+                host.submit(REQUEST, request.key, OutputBegan(attempt))
             return receipt
 
-    def _beat(self) -> None:
-        is_holding_back = self._host.durable and self._host.log_writer.error  # so a worker may never have got its work
-        for peer, probe in () if is_holding_back else self._watchdog.beat():
-            self._switchboard.hint(peer, member_of(probe.registration), probe)
-        self._succession.beat()
-        self._name_clashes.beat(self._watchdog.beats)
+    def _end_with_node(self) -> None:
+        self._fail_all(f"the coordinator {'was deposed' if self._host.deposed else 'closed'}")
+
+    def _heartbeat(self) -> None:
+        # While a durable node's log fails, its messages are held back, so a worker may never have got its work.
+        if not (self._host.durable and self._host.log_writer.error):
+            for peer, probe in self._stalls.beat():
+                self._messenger.send_unlogged(peer, probe, member_of(probe.registration))
+        self._failover.heartbeat()
+        self._name_clashes.heartbeat(self._stalls.beats)
         if self._caches is not None:
             self._caches.ask_again()
 
-    def _probe(self, account: WorkerLoad) -> None:
-        probe = Probe("worker", account.key, self._watchdog.beats, self._lineup.superseded.get(account, ""))
-        self._switchboard.hint(account.worker.data.peer, member_of(account.key), probe)
+    def _probe(self, load: WorkerLoad) -> None:
+        probe = Probe("worker", load.key, self._stalls.beats, self._worker_index.superseded.get(load, ""))
+        self._messenger.send_unlogged(load.worker.data.peer, probe, member_of(load.key))
 
-    def _hear(self, hint: Message, now: float) -> None:
-        if isinstance(hint, ListWorkers):
-            self._switchboard.hint(hint.sender, hint.router, WorkerList(hint.serial, tuple(self.workers())))
-        elif isinstance(hint, Pulse | CacheNews) and (account := self._ledger.loads.get(hint.worker)):
+    def _hear(self, message: Message, now: float) -> None:
+        if isinstance(message, ListWorkers):
+            answer = WorkerList(message.serial, tuple(self.workers()))
+            self._messenger.send_unlogged(message.sender, answer, message.router)
+        elif isinstance(message, Pulse | CacheNews) and (load := self._load_tracker.loads.get(message.worker)):
             if self._caches is not None:
-                self._caches.hear(hint)
-            if isinstance(hint, Pulse):
-                self._succession.hear(account)
-                self._name_clashes.hear(account, hint)
-                self._watchdog.hear(account, hint, now)
+                self._caches.hear(message)
+            if isinstance(message, Pulse):
+                self._failover.hear(load)
+                self._name_clashes.hear(load, message)
+                self._stalls.hear(load, message, now)
 
 
 def _policy_of(policy: str | Policy) -> Policy:

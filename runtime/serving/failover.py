@@ -1,4 +1,4 @@
-"""A coordinator takes up where the log ends, after a restart or a failover."""
+"""Resumes a coordinator from its log, after a restart or a failover."""
 
 from collections.abc import Callable
 
@@ -10,66 +10,72 @@ from ...fsm.serving.request import REQUEST, UNFINISHED
 from ...fsm.serving.worker import NORMAL, WORKER, Moving
 from ...fsm.table import Fail
 from ..core.host import Host
+from .service import ServingService
 
 _ORPHANED = Failure("restarted", "the coordinator restarted, and whoever submitted it there is gone")
 
 
-class Succession:
-    """A worker gets no request before it has answered. Those that do so within a heartbeat are let in together,
-    or the first of them would get the whole queue."""
+class FailoverRecovery:
+    """Probes the workers that the log lists, and gives each new requests only once it has answered.
 
-    def __init__(self, host: Host, dispatcher: Dispatcher, probe: Callable[[WorkerLoad], None]) -> None:
+    The workers that answer within one heartbeat are confirmed together. Otherwise the first would get the whole queue.
+    """
+
+    def __init__(
+        self, host: Host, service: ServingService, dispatcher: Dispatcher, probe: Callable[[WorkerLoad], None]
+    ) -> None:
         self._host = host
+        self._service = service
         self._dispatcher = dispatcher
-        self._accounts = dispatcher.load_tracker.loads
+        self._loads = dispatcher.load_tracker.loads
         self._probe = probe
         self._awaited: set[str] = set()
-        self._answered: list[WorkerLoad] = []
+        self._responders: list[WorkerLoad] = []
 
     def begin(self) -> None:
-        """What is owed goes out again, and the answers bring the ledger up to date. Each silence is counted afresh."""
+        """Wake the coordinator's entities. They re-send what they owe, and the answers bring the load up to date."""
         host = self._host
-        engine, now = host.engine, host.now()
-        engine.submit(COORDINATOR, host.office, TookOver(host.peer, host.epoch), now)
-        self._dispatcher.take_over()
-        engine.wake_dormant(now)
-        for request in list(engine.store(REQUEST).open.values()):
-            if request.state in UNFINISHED and not request.data.router:
-                engine.submit(REQUEST, request.key, Fail(_ORPHANED), now)
-        host.liveness.beat(now)
-        host.on_beat(list(host.liveness.watched()))
-        for account in list(self._accounts.values()):
-            if account.worker.data.silence is not None:
-                host.liveness.suspect(account.worker.data.peer, now)
-            if account.worker.data.stall is not None:
-                engine.submit(WORKER, account.key, Moving(), now)
-        self._awaited = {key for key, account in self._accounts.items() if account.worker.state == NORMAL}
-        self._call_roll()
-        host.settle(now)
+        with host.step() as step:
+            step.submit(COORDINATOR, self._service.leaders.own, TookOver(host.peer, host.epoch))
+            self._dispatcher.take_over()
+            host.engine.wake_dormant(step.now)
+            for request in list(host.engine.store(REQUEST).open.values()):
+                if request.state in UNFINISHED and not request.data.router:
+                    step.submit(REQUEST, request.key, Fail(_ORPHANED))
+            host.liveness.beat(step.now)
+            self._service.messenger.ping(list(host.liveness.watched()))
+            # A silent worker stays suspect until it is heard, but a stall is measured afresh.
+            for load in list(self._loads.values()):
+                if load.worker.data.silence is not None:
+                    host.liveness.suspect(load.worker.data.peer, step.now)
+                if load.worker.data.stall is not None:
+                    step.submit(WORKER, load.key, Moving())
+            self._awaited = {key for key, load in self._loads.items() if load.worker.state == NORMAL}
+            self._probe_unconfirmed()
 
-    def hear(self, account: WorkerLoad) -> None:
-        if account.key in self._dispatcher.worker_index.unconfirmed:
-            self._answered.append(account)
-            self._awaited.discard(account.key)
-            self._let_in()
+    def hear(self, load: WorkerLoad) -> None:
+        """Note that this worker has answered a probe."""
+        if load.key in self._dispatcher.worker_index.unconfirmed:
+            self._responders.append(load)
+            self._awaited.discard(load.key)
+            self._confirm_responders()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         self._awaited.clear()
-        self._let_in()
-        self._call_roll()
+        self._confirm_responders()
+        self._probe_unconfirmed()
 
-    def _call_roll(self) -> None:
+    def _probe_unconfirmed(self) -> None:
         unconfirmed = self._dispatcher.worker_index.unconfirmed
-        unconfirmed.intersection_update(self._accounts if unconfirmed else ())
+        unconfirmed.intersection_update(self._loads if unconfirmed else ())
         for key in sorted(unconfirmed):
-            self._probe(self._accounts[key])
+            self._probe(self._loads[key])
 
-    def _let_in(self) -> None:
-        if self._answered and not self._awaited:
-            answered, self._answered = self._answered, []
-            for account in answered:
-                if account.key in self._accounts:
-                    self._dispatcher.confirm(account)
-            self._host.submit(
-                COORDINATOR, self._host.office, Reconciled(len(self._dispatcher.worker_index.unconfirmed))
-            )
+    def _confirm_responders(self) -> None:
+        if self._responders and not self._awaited:
+            responders, self._responders = self._responders, []
+            for load in responders:
+                if load.key in self._loads:
+                    self._dispatcher.confirm(load)
+            missing = len(self._dispatcher.worker_index.unconfirmed)
+            self._host.submit(COORDINATOR, self._service.leaders.own, Reconciled(missing))

@@ -1,4 +1,4 @@
-"""Tells two live workers of one name from a restart, and reports them."""
+"""Finds and reports two live workers with the same name."""
 
 import logging
 from collections.abc import Callable
@@ -22,24 +22,24 @@ def report_clash(host: Host, endpoint: Endpoint, older: str, newer: str) -> None
 
 
 class NameClashes:
-    """Probes each worker whose name a newer one has taken. If it answers, it was not restarted."""
+    """Probes each worker whose name a newer one has taken. If it answers, the newer one is not its restart."""
 
-    def __init__(self, host: Host, lineup: WorkerIndex, probe: Callable[[WorkerLoad], None]) -> None:
+    def __init__(self, host: Host, workers: WorkerIndex, probe: Callable[[WorkerLoad], None]) -> None:
         self._host = host
-        self._superseded = lineup.superseded
+        self._superseded = workers.superseded
         self._probe = probe
         self._first_probed: dict[WorkerLoad, int] = {}
         self._reported: set[WorkerLoad] = set()
 
-    def beat(self, beat: int) -> None:
-        self._first_probed = {account: self._first_probed.get(account, beat) for account in self._superseded}
+    def heartbeat(self, beat: int) -> None:
+        self._first_probed = {load: self._first_probed.get(load, beat) for load in self._superseded}
         self._reported.intersection_update(self._superseded)
-        for account in self._superseded:
-            if account not in self._reported:
-                self._probe(account)
+        for load in self._superseded:
+            if load not in self._reported:
+                self._probe(load)
 
-    def hear(self, account: WorkerLoad, pulse: Pulse) -> None:
-        is_fresh = account in self._first_probed and pulse.beat >= self._first_probed[account]
-        if is_fresh and account not in self._reported and (newer := self._superseded.get(account)):
-            self._reported.add(account)
-            report_clash(self._host, account.endpoint, account.worker.data.peer, newer)
+    def hear(self, load: WorkerLoad, pulse: Pulse) -> None:
+        is_fresh = load in self._first_probed and pulse.beat >= self._first_probed[load]
+        if is_fresh and load not in self._reported and (newer := self._superseded.get(load)):
+            self._reported.add(load)
+            report_clash(self._host, load.endpoint, load.worker.data.peer, newer)

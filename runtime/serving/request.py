@@ -1,273 +1,330 @@
-"""The handles that a router holds on its requests, whether its coordinator is embedded or remote."""
-
-# pyright: reportPrivateUsage=false
+"""The handles on a submitted request and its attempts. A coordinator and a remote router return the same ones."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
-
-from msgspec.structs import replace
+from typing import Any, NamedTuple
 
 from ...events.errors import KvratchetError
 from ...events.event import Failure
 from ...events.text import loggable
 from ...fsm.serving import room_args
-from ...fsm.serving.request import DONE, QUEUED, REQUEST, STREAMING, UNFINISHED, RequestView
-from ...fsm.serving.router_protocol import Abandon, Complete, Delivered, Outcome, Release
+from ...fsm.serving.request import DONE, QUEUED, REQUEST, UNFINISHED, RequestView
+from ...fsm.serving.router_protocol import Abandon, Call, Complete, Delivered, Outcome, Release
 from ...fsm.serving.router_request import ROUTER_REQUEST, UNANSWERED
-from ...fsm.serving.worker_protocol import WORKER_ERROR, Endpoint, Role, Task
+from ...fsm.serving.worker_protocol import WORKER_ERROR, Endpoint, Role
 from ...fsm.table import FAILED, Entity
 from ..core.host import Host
-from ..handles.validation import check_bytes, check_role
+from ..core.waits import Waiting, awaitable, blocking
+from ..handles.changes import Changes
+from ..handles.handle import Handle, Scoped
+from ..handles.validation import check_bytes
+from .service import check_role
 
-if TYPE_CHECKING:
-    from .submitter import Intake
-
-_DELIVERED, _NO_TASK = Delivered(), Task()
+_DELIVERED = Delivered()
 
 
 class RequestError(KvratchetError):
+    """A request has failed, and will not be tried again."""
+
     def __init__(self, request: str, failure: Failure) -> None:
         super().__init__(request, failure)
         self.failure = failure
+        """The cause of the request's failure."""
 
     def __str__(self) -> str:
         return f"request {self.args[0]} failed: {self.failure}"
 
 
+@dataclass(slots=True, eq=False)
+class Answer:
+    """The coordinator's answer to a call, once it has come."""
+
+    outcome: Outcome | None = None
+
+
 class Receipt:
-    """What became of a call. An embedded coordinator answers at once; a remote one is asked until it does."""
+    """The result of a call on an `Attempt`.
 
-    __slots__ = ("_host", "_outcome")
+    A coordinator in the same process answers at once. A remote one is asked again until it answers.
+    """
 
-    def __init__(self, host: Host, outcome: Outcome | None = None) -> None:
+    __slots__ = ("_answer", "_host")
+
+    def __init__(self, host: Host, answer: Answer) -> None:
         self._host = host
-        self._outcome: Outcome | None = outcome
+        self._answer = answer
 
     @property
     def outcome(self) -> Outcome | None:
-        """`applied`, `repeat` if there was nothing left for it to do, or `unknown`. None until the answer comes."""
+        """What the call did, or None until the coordinator has answered.
+
+        - `"applied"`: it took effect.
+        - `"repeat"`: nothing was left for it to do, because it had been done or the attempt is over. A call whose
+          first answer was lost also gets this.
+        - `"unknown"`: the attempt has no such role or is long forgotten, or the router's registration has ended.
+        """
         self._host.driver.note_poll()
-        return self._outcome
+        return self._answer.outcome
 
-    def wait(self, timeout: float | None = None) -> Outcome:
-        self._host.waits.until(self, lambda: self._outcome, timeout)
-        return self._answer(timeout)
+    @blocking
+    def wait(self, timeout: float | None = None) -> Waiting[Outcome]:
+        """Wait for the coordinator's answer, and return the `outcome`.
 
-    async def wait_async(self, timeout: float | None = None) -> Outcome:
-        await self._host.waits.until_async(self, lambda: self._outcome, timeout)
-        return self._answer(timeout)
+        Args:
+            timeout: The seconds to wait, or None for no limit.
+
+        Raises:
+            TimeoutError: The time ran out. The coordinator is still being asked.
+        """
+        yield self._host.until(self._answer, lambda: self._answer.outcome, timeout)
+        if self._answer.outcome is None:
+            raise TimeoutError(f"the coordinator has not answered after {timeout} s; it is still being asked")
+        return self._answer.outcome
+
+    wait_async = awaitable(wait)
 
     def __repr__(self) -> str:
-        return f"<Receipt: {self._outcome or 'pending'}>"
+        return f"<Receipt: {self._answer.outcome or 'pending'}>"
 
-    def _answer(self, timeout: float | None) -> Outcome:
-        if self._outcome is None:
-            raise TimeoutError(f"the coordinator has not answered after {timeout} s; it is still being asked")
-        return self._outcome
 
-    def _publish(self) -> None:
-        self._host.waits.wake(self)
+class Backend(NamedTuple):
+    """What a request needs from the coordinator or the router that it was submitted to. `RequestSubmitter` has more."""
+
+    host: Host
+    changes: Changes["Request"]
+    call: Callable[["RequestImpl", str, Call], Receipt]
+    deliver: Callable[["RequestImpl", str, Delivered | Complete], Receipt]
+    fail: Callable[["RequestImpl", Failure], None]
+    is_coordinator_silent: Callable[[], bool]
+
+
+class RequestImpl:
+    """The state of a `Request`, which its attempts and its submitter share."""
+
+    entity: Entity[Any]
+    """A `request` on a coordinator, or a `router_booking` on a remote router. Its data is a `RequestView`."""
+    is_delivering = False
+    """Whether the router has said that output has reached the client."""
+    is_finishing = False
+    """Whether the router has called `finish` on an attempt."""
+
+    def __init__(self, backend: Backend, id: str, key: str) -> None:
+        self.backend = backend
+        self.id = id
+        self.key = key
+
+    def has_ended(self) -> bool:
+        return self.entity.state in (DONE, FAILED)
 
 
 class Attempt:
-    """One try at a request. Its calls never wait, and never touch another attempt."""
+    """One try at a request, with one worker for each role.
 
-    __slots__ = ("_endpoints", "_intake", "_key", "_request", "number")
+    If you submit a request with `assign=False`, you take each attempt to its workers yourself, and report how it goes
+    with `release`, `first_token`, `finish` and `fail`. These never wait, and never affect another attempt.
+    """
 
-    def __init__(self, request: "Request", key: str, progress: RequestView) -> None:
-        self.number = progress.attempts - 1
+    __slots__ = ("_endpoints", "_key", "_request", "number")
+
+    def __init__(self, request: RequestImpl) -> None:
+        view = request.entity.data
+        self.number: int = view.attempts - 1
+        """The count of the request's earlier attempts."""
         self._request = request
-        self._intake = request._intake
-        self._key = key
-        self._endpoints = progress.endpoints
+        self._key: str = view.attempt
+        self._endpoints: tuple[Endpoint, ...] = view.endpoints
 
     @property
     def workers(self) -> dict[Role, Endpoint]:
-        """By role, in the order in which they work."""
+        """The attempt's workers by role, in the order in which they work."""
         return {endpoint.role: endpoint for endpoint in self._endpoints}
 
     @property
     def active(self) -> bool:
-        """False once it is known to have ended, as when one of its workers is lost."""
-        return self._request.state in UNFINISHED and self._request._entity.data.attempt == self._key
+        """False once the attempt is known to have ended, for example because one of its workers was lost."""
+        self._request.backend.host.driver.note_poll()
+        entity = self._request.entity
+        return entity.state in UNFINISHED and entity.data.attempt == self._key
 
     def sender_args(self, role: Role) -> dict[str, Any] | None:
-        """For `Node.sender` on that role's worker, as plain JSON. None if it has nothing to send."""
+        """Return the keyword arguments for `Node.sender` on the worker of that `role`, or None if it sends nothing.
+
+        They are plain JSON values, so that you can pass them to the worker with the request.
+        """
         return room_args.sender_args(self._key, self._request.id, role) if check_role(role) in self.workers else None
 
     def receiver_args(self, role: Role) -> dict[str, Any] | None:
+        """Return the keyword arguments for `Node.receiver` on that `role`'s worker, or None if it receives nothing.
+
+        They are plain JSON values, like those of `sender_args`.
+        """
         pairs = zip(self._endpoints, self._endpoints[1:], strict=False)
-        origin = next((earlier.source for earlier, later in pairs if later.role == role), None)
-        return room_args.receiver_args(self._key, self._request.id, check_role(role), origin)
+        source = next((earlier.source for earlier, later in pairs if later.role == role), None)
+        return room_args.receiver_args(self._key, self._request.id, check_role(role), source)
 
     def release(self, role: Role, *, tokens: bool = True, kv: bool = True) -> Receipt:
-        """Frees that role's reservation, or one half of it. Whatever is left goes when the attempt ends."""
+        """Free the load that the attempt has reserved on one worker. Whatever is left is freed when the attempt ends.
+
+        Args:
+            role: The worker's role.
+            tokens: Whether to free the tokens that it had to compute.
+            kv: Whether to free the KV that it had to hold.
+        """
         if not (tokens or kv):
             raise ValueError("release needs tokens=True, kv=True or both")
-        return self._intake._call(self._request, self._key, Release(check_role(role), bool(tokens), bool(kv)))
+        return self._request.backend.call(self._request, self._key, Release(check_role(role), bool(tokens), bool(kv)))
 
     def first_token(self) -> Receipt:
-        """Say this before any output reaches the client. It ends retries, and frees all roles but the last."""
-        return self._intake._deliver(self._request, self._key, _DELIVERED)
+        """Report that output is about to reach the client. Call it before any does.
+
+        The request is not retried from then on, and the load of every role but the last is freed.
+        """
+        return self._request.backend.deliver(self._request, self._key, _DELIVERED)
 
     def finish(self, result: bytes = b"") -> Receipt:
+        """End the request with success. After this, `cancel` and leaving the request's `with` block do nothing.
+
+        Args:
+            result: Up to 8 MiB, which `Request.wait` returns.
+        """
         complete = Complete(check_bytes(result, "result"))
-        self._request._finished = True
-        return self._intake._deliver(self._request, self._key, complete)
+        self._request.is_finishing = True
+        return self._request.backend.deliver(self._request, self._key, complete)
 
     def fail(self, reason: object, *, role: Role | None = None, retry: bool = True) -> Receipt:
-        """The next attempt avoids the worker of `role` if it can, or without one, all of this attempt's."""
+        """Fail the attempt, so that the request is tried again.
+
+        Args:
+            reason: What went wrong, such as an exception. It becomes the failure's message.
+            role: The worker at fault, which the next attempt avoids if it can. Without it, the next attempt avoids
+                all of this attempt's workers.
+            retry: Pass False to fail the whole request, with the code `refused`.
+        """
         failure = Failure(WORKER_ERROR if retry else "refused", loggable(reason))
-        abandon = Abandon(failure, role and check_role(role), bool(retry) and not self._request._delivering)
-        return self._intake._call(self._request, self._key, abandon)
+        abandon = Abandon(failure, role and check_role(role), bool(retry) and not self._request.is_delivering)
+        return self._request.backend.call(self._request, self._key, abandon)
 
     def __repr__(self) -> str:
         return f"<Attempt {self.number} of {self._request.id} on {', '.join(e.name for e in self._endpoints)}>"
 
 
-class Request:
-    """A submitted request. Its times are the node's, in seconds. Leaving its `with` block cancels it, if need be."""
+class Request(Handle[RequestImpl], Scoped):
+    """A request that has been submitted. Leaving its `with` or `async with` block cancels it, unless it has ended."""
 
-    _entity: Entity[Any]
-    _returned: str | None = None
-    """The attempt that `next_attempt` gave last."""
-    _delivering = False
-    _finished = False
     first_token_at: float | None = None
+    """When its first token was reported, on the node's clock, or None."""
     ended_at: float | None = None
+    """When it succeeded or failed, on the node's clock, or None."""
+    _last_returned: str | None = None
+    """The attempt that `next_attempt` returned last."""
 
-    def __init__(self, intake: "Intake", id: str, key: str, now: float) -> None:
-        self.id = id
+    def __init__(self, impl: RequestImpl, now: float) -> None:
+        self.id = impl.id
+        """The id that it was submitted with, as text."""
         self.submitted_at = now
-        self._intake = intake
-        self._host = intake._host
-        self._key = key
+        """When it was submitted, on the node's clock."""
+        self._impl, self._host = impl, impl.backend.host
 
     @property
     def state(self) -> str:
-        """`queued`, `running`, `backing_off`, `streaming`, `done` or `failed`."""
+        """One of `"queued"`, `"running"`, `"backing_off"`, `"streaming"`, `"done"` and `"failed"`."""
         self._host.driver.note_poll()
-        state = self._entity.state
+        state = self._impl.entity.state
         return QUEUED if state in UNANSWERED else state
 
     @property
     def attempts(self) -> int:
-        return self._entity.data.attempts
+        """The number of attempts so far."""
+        return self._impl.entity.data.attempts
 
     @property
     def attempt(self) -> Attempt | None:
-        """The one under way, or that gave the result."""
-        entity = self._entity
-        key = entity.data.attempt
-        return None if key is None or entity.failure is not None else Attempt(self, key, entity.data)
+        """The attempt that is under way or that gave the result, or None."""
+        with self._host.lock:
+            entity = self._impl.entity
+            return None if entity.data.attempt is None or entity.failure is not None else Attempt(self._impl)
 
     @property
     def failure(self) -> Failure | None:
-        return self._entity.failure
+        """The cause of the request's failure, or None if it has not failed."""
+        return self._impl.entity.failure
 
-    def wait(self, timeout: float | None = None) -> bytes:
-        """The result. Raises `RequestError`, or `TimeoutError`, which changes nothing."""
-        return self._checked(self._host.waits.until(self, self._has_ended, timeout), timeout).result
+    @blocking
+    def wait(self, timeout: float | None = None) -> Waiting[bytes]:
+        """Wait until the request is done, and return the result of its last worker.
 
-    async def wait_async(self, timeout: float | None = None) -> bytes:
-        return self._checked(await self._host.waits.until_async(self, self._has_ended, timeout), timeout).result
+        Args:
+            timeout: The seconds to wait, or None for no limit.
 
-    def wait_first_token(self, timeout: float | None = None) -> Attempt:
-        """The attempt that has begun to answer. No other will follow it."""
-        return self._answering(self._checked(self._host.waits.until(self, self._has_output, timeout), timeout))
+        Raises:
+            RequestError: The request has failed.
+            TimeoutError: The time ran out. The request goes on.
+        """
+        return (yield from self._wait_until(lambda: False, timeout)).result
 
-    async def wait_first_token_async(self, timeout: float | None = None) -> Attempt:
-        return self._answering(
-            self._checked(await self._host.waits.until_async(self, self._has_output, timeout), timeout)
-        )
+    wait_async = awaitable(wait)
 
-    def next_attempt(self, timeout: float | None = None) -> Attempt | None:
-        """An attempt that this has not returned before, or None once the request is done. Raises as `wait` does."""
-        with_news = self._host.waits.until(self, self._take_attempt(taken := list[Attempt]()), timeout)
-        return self._next(taken, with_news, timeout)
+    @blocking
+    def wait_first_token(self, timeout: float | None = None) -> Waiting[Attempt]:
+        """Wait until an attempt has begun to answer, and return it. No other attempt will follow that one.
 
-    async def next_attempt_async(self, timeout: float | None = None) -> Attempt | None:
-        with_news = await self._host.waits.until_async(self, self._take_attempt(taken := list[Attempt]()), timeout)
-        return self._next(taken, with_news, timeout)
+        Tokens do not pass through the coordinator, so fetch them from the attempt's last worker. `timeout` and the
+        errors are as for `wait`.
+        """
+        yield from self._wait_until(lambda: self.first_token_at is not None, timeout)
+        return Attempt(self._impl)
+
+    wait_first_token_async = awaitable(wait_first_token)
+
+    @blocking
+    def next_attempt(self, timeout: float | None = None) -> Waiting[Attempt | None]:
+        """Wait for an attempt that this call has not returned before, and return it, or None once the request is done.
+
+        `timeout` and the errors are as for `wait`.
+        """
+        taken: list[Attempt] = []
+
+        def take() -> bool:
+            if self.ended_at is None and (key := self._impl.entity.data.attempt) not in (None, self._last_returned):
+                self._last_returned = key
+                taken.append(Attempt(self._impl))
+            return bool(taken) or self.ended_at is not None
+
+        in_time = yield self._host.until(self, take, timeout)
+        if not taken:
+            self._check(in_time, timeout)
+        return taken[0] if taken else None
+
+    next_attempt_async = awaitable(next_attempt)
 
     def cancel(self, reason: object = "cancelled by the client") -> None:
-        """Fails the request, stops its workers and frees its load. Does nothing once it has ended."""
-        if self.ended_at is None and not self._finished:
-            self._intake._fail(self, Failure("cancelled", loggable(reason)))
+        """Fail the request with the code `cancelled`, stop its workers and free its load, unless it has ended.
 
-    def __enter__(self) -> Self:
-        return self
+        Args:
+            reason: The message of the failure.
+        """
+        if self.ended_at is None and not self._impl.is_finishing:
+            self._impl.backend.fail(self._impl, Failure("cancelled", loggable(reason)))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.cancel("its router left it" if error is None else f"its router left it with {type(error).__name__}")
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.__exit__(kind, error, traceback)  # it awaits nothing, so no cancellation can cut it short
-
     def __repr__(self) -> str:
         return f"<Request {self.id}: {self.state}>"
 
-    def _has_ended(self) -> bool:
-        return self.ended_at is not None
+    def _wait_until(self, ready: Callable[[], bool], timeout: float | None) -> Waiting[RequestView]:
+        """Wait until `ready` holds or the request has ended, and raise if it has failed."""
+        self._check((yield self._host.until(self, lambda: self.ended_at is not None or ready(), timeout)), timeout)
+        return self._impl.entity.data
 
-    def _has_output(self) -> bool:
-        return self.first_token_at is not None or self.ended_at is not None
-
-    def _take_attempt(self, taken: list[Attempt]) -> Callable[[], bool]:
-        def take() -> bool:
-            key = self._entity.data.attempt
-            if self.ended_at is None and key not in (None, self._returned):
-                self._returned = key
-                taken.append(Attempt(self, key, self._entity.data))
-            return bool(taken) or self.ended_at is not None
-
-        return take
-
-    def _next(self, taken: list[Attempt], in_time: bool, timeout: float | None) -> Attempt | None:
-        if taken:
-            return taken[0]
-        self._checked(in_time, timeout)
-        return None
-
-    def _answering(self, progress: RequestView) -> Attempt:
-        assert progress.attempt is not None
-        return Attempt(self, progress.attempt, progress)
-
-    def _checked(self, in_time: bool, timeout: float | None) -> RequestView:
-        entity = self._entity
+    def _check(self, in_time: bool, timeout: float | None) -> None:
+        entity, backend = self._impl.entity, self._impl.backend
         if not in_time:
-            machine = ROUTER_REQUEST if entity.state in UNANSWERED else REQUEST
-            waits_for = f"{machine.states[entity.state].waits_for}{self._intake._silence()}"
+            waits_for = (ROUTER_REQUEST if entity.state in UNANSWERED else REQUEST).states[entity.state].waits_for
+            waits_for += "; the coordinator is silent" * backend.is_coordinator_silent()
             raise TimeoutError(f"request {self.id} is still {self.state} after {timeout} s, and waits for {waits_for}")
         if self.ended_at is not None:
-            self._intake._changes.collected(self, len(entity.data.result))
+            backend.changes.collected(self, len(entity.data.result))
         if entity.failure is not None:
             raise RequestError(self.id, entity.failure)
-        return entity.data
-
-    def _follow(self, before: Entity[Any], after: Entity[Any]) -> None:
-        self._entity = after
-        if after.state == STREAMING:
-            if before.state == STREAMING:
-                return
-            self.first_token_at = after.since
-        elif after.state in (DONE, FAILED):
-            if after.failure is None and self.first_token_at is None:
-                self.first_token_at = after.since
-            if after.data.task.payload or after.data.task.block_hashes:  # the handle may be kept for long
-                self._entity = replace(after, data=replace(after.data, task=_NO_TASK))
-            self.ended_at = after.since
-        elif after.data.attempt in (None, before.data.attempt):
-            return
-        elif after.data.task.assign:
-            self._host.waits.wake(self)  # for `next_attempt`; it is no news for `changes`
-            return
-        self._host.stale[self] = None
-
-    def _publish(self) -> None:
-        self._intake._changes.add(self, len(self._entity.data.result))
-        self._host.waits.wake(self)

@@ -1,37 +1,42 @@
-"""Taking requests, which is the same with an embedded coordinator and with a remote one."""
-
-# pyright: reportPrivateUsage=false
+"""Submitting requests, which works the same on a coordinator and on a remote router."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from ...events.event import Failure
 from ...fsm.machine import Machine
+from ...fsm.serving.request import DONE, STREAMING
 from ...fsm.serving.reservation import image_tokens
 from ...fsm.serving.router_protocol import Call, Complete, Delivered
 from ...fsm.serving.worker_protocol import Task
-from ...fsm.table import Entity, Fail
+from ...fsm.table import FAILED, Entity, Fail
 from ..core.host import Host
 from ..handles.changes import Changes
+from ..handles.handle import impl_of
 from ..handles.validation import MAX_BLOCK_HASHES, check_bytes, check_hashes, check_id, check_int, check_length
-from .request import Receipt, Request
+from .request import Backend, Receipt, Request, RequestImpl
 
 MAX_REQUEST_ID_CHARACTERS = 512
-"""It becomes part of its rooms' ids."""
-
+"""A request's id becomes part of its rooms' ids, which may have twice as many."""
 MAX_IMAGES = 100_000
 
-_NO_IMAGES = ()
+_NO_IMAGES, _NO_TASK = (), Task()
 
 
-class Intake(ABC):
+class RequestSubmitter(ABC):
+    """The calls that `Coordinator` and `Router` share."""
+
     def __init__(self, host: Host, machine: Machine[Any]) -> None:
         self._host = host
         self._machine = machine
         self._changes: Changes[Request] = Changes(host)
         self._requests: dict[str, Request] = {}
-        """Those that have not ended, by key."""
+        """By key, the requests that have not ended."""
+        self._backend = Backend(host, self._changes, self._call, self._deliver, self._fail, self._is_coordinator_silent)
 
     def submit(
         self,
@@ -44,7 +49,27 @@ class Intake(ABC):
         payload: bytes = b"",
         assign: bool = True,
     ) -> Request:
-        """Never waits. `images` are heights and widths. With `assign=False`, you take it to its workers yourself."""
+        """Submit a request. This does not wait for it to be routed.
+
+        Args:
+            id: Names the request, in up to 512 characters. It is compared as text.
+            prompt_tokens: The length of the prompt.
+            output_tokens: The most tokens that the answer may have.
+            block_hashes: Up to 500,000 hashes of the prompt's blocks, of 64 bits each. Routing by cache uses them, and
+                they reach the workers.
+            images: The height and the width of each image, in pixels, for up to 100,000 images.
+            payload: Up to 8 MiB for the workers, such as the prompt. Logs usually hold only its length.
+            assign: Pass False to take each attempt to its workers yourself. They then get no assignment.
+
+        Returns:
+            The handle on the request.
+
+        Raises:
+            ValueError: A request with this id is under way. A coordinator also refuses the id of a request that ended
+                within the last ten minutes or 20,000 requests.
+            LogError: The node's log cannot be written.
+            RuntimeError: The node or the router is closed.
+        """
         task = Task(
             check_id(id, "a request's id", MAX_REQUEST_ID_CHARACTERS),
             check_int(prompt_tokens, "prompt_tokens"),
@@ -59,40 +84,69 @@ class Intake(ABC):
             return self._open(task)
 
     def changes(self, timeout: float | None = 0) -> list[Request]:
-        """The requests that got their first token, ended, or with `assign=False` got a new attempt."""
+        """Return the requests that have got their first token or have ended since the last call.
+
+        A request with `assign=False` is also listed when it gets a new attempt.
+
+        Args:
+            timeout: The seconds to wait if there is none yet, or None for no limit.
+        """
         return self._changes.take(timeout)
 
     async def changes_async(self, timeout: float | None = 0) -> list[Request]:
+        """The awaitable twin of `changes`."""
         return await self._changes.take_async(timeout)
 
     @abstractmethod
     def _open(self, task: Task) -> Request: ...
 
     @abstractmethod
-    def _call(self, request: Request, attempt: str, call: Call) -> Receipt: ...
+    def _call(self, request: RequestImpl, attempt: str, call: Call) -> Receipt:
+        """Pass a report about an attempt to the coordinator."""
 
     @abstractmethod
-    def _deliver(self, request: Request, attempt: str, call: Delivered | Complete) -> Receipt:
-        """As `_call`, and sees to it that no other attempt answers the client."""
+    def _deliver(self, request: RequestImpl, attempt: str, call: Delivered | Complete) -> Receipt:
+        """As `_call`, and also make sure that no other attempt answers the client."""
 
-    def _silence(self) -> str:
-        """For a message, if requests wait because the coordinator cannot be heard."""
-        return ""
+    def _is_coordinator_silent(self) -> bool:
+        return False
 
-    def _fail(self, request: Request, failure: Failure) -> None:
+    def _fail(self, request: RequestImpl, failure: Failure) -> None:
         with self._host.lock:
-            if request.ended_at is None and self._host.is_running():
-                self._host.submit(self._machine, request._key, Fail(failure))
+            if not request.has_ended() and self._host.is_running():
+                self._host.submit(self._machine, request.key, Fail(failure))
 
     def _fail_all(self, why: str) -> None:
         for request in list(self._requests.values()):
-            self._fail(request, Failure("cancelled", why))
+            self._fail(impl_of(request), Failure("cancelled", why))
 
     def _request_changed(self, before: Entity[Any], after: Entity[Any]) -> None:
-        if request := self._requests.get(after.key):
-            request._follow(before, after)
-            if request.ended_at is not None:
-                del self._requests[after.key]
+        """Keep a request's handle in step with its entity, and list it in `changes` if its owner should know."""
+        if (request := self._requests.get(after.key)) is None:
+            return
+        impl = impl_of(request)
+        impl.entity = after
+        if after.state == STREAMING:
+            if before.state == STREAMING:
+                return
+            request.first_token_at = after.since
+        elif after.state in (DONE, FAILED):
+            if after.failure is None and request.first_token_at is None:
+                request.first_token_at = after.since
+            if after.data.task.payload or after.data.task.block_hashes:  # The owner may keep the handle for long.
+                impl.entity = replace(after, data=replace(after.data, task=_NO_TASK))
+            request.ended_at = after.since
+            del self._requests[after.key]
+        elif after.data.attempt in (None, before.data.attempt):
+            return
+        elif after.data.task.assign:  # Only `next_attempt` cares about a new attempt that the workers are told of.
+            self._host.waits.wake(request)
+            return
+        self._host.to_refresh[partial(self._list_change, request)] = None
+
+    def _list_change(self, request: Request) -> None:
+        self._changes.add(request, len(impl_of(request).entity.data.result))
+        self._host.waits.wake(request)
 
 
 def _tokens_of(images: Iterable[Any]) -> int:

@@ -1,6 +1,4 @@
-"""An engine's side of the cluster: it registers, says how it is, and takes assignments."""
-
-# pyright: reportPrivateUsage=false
+"""A worker, which is an engine's side of the cluster: it registers, reports its health, and takes assignments."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,30 +10,59 @@ from ...events.event import Message
 from ...events.peers import check_name
 from ...events.text import loggable
 from ...events.tiers import TIERS, Tier
-from ...fsm.serving.assignment import ASSIGNMENT, UNFINISHED, AssignmentData
-from ...fsm.serving.registration import ACTIVE, REGISTRATION, Change
+from ...fsm.serving.assignment import ASSIGNMENT, AssignmentData
+from ...fsm.serving.registration import REGISTRATION, Change
 from ...fsm.serving.router_protocol import Outcome
-from ...fsm.serving.unlogged_messages import COORDINATOR_KEY, CacheNews, CacheWanted, Probe, Pulse
+from ...fsm.serving.unlogged_messages import CacheWanted, Probe, Pulse
 from ...fsm.serving.worker_protocol import Device, Endpoint, Role, RoomSource, WorkerStatus
 from ...fsm.table import NEW, Entity
 from ...transports.address import split_address
 from ..handles.changes import Changes
-from ..handles.validation import check_hashes, check_id, check_int, check_role
-from ..node import Node, host_of
-from .assignment import Assignment
+from ..handles.handle import host_of
+from ..handles.validation import check_hashes, check_id, check_int
+from ..node import Node
+from ..rooms.service import RoomService
+from .assignment import Assignment, AssignmentTable, WaitsFor
 from .cache_reports import MAX_REPORTED_BLOCKS, CacheReporter
-from .client import Member
+from .client import CoordinatorClient
 from .name_clashes import report_clash
+from .service import ServingService, check_role
 
 QUARANTINE_SHARE = 0.5
-"""Of a pool's blocks. With more than this in quarantine, a worker is abnormal."""
+"""A worker is abnormal while more than this share of one of its pools is in quarantine."""
 
 
-class Worker(Member):
-    """One endpoint of an instance. It registers with the coordinator at that address, and again whenever needed.
+class Worker(CoordinatorClient):
+    """An engine's side of the cluster: it gets assignments from a coordinator, and reports on them.
 
-    By default a node is an instance and its ranks are the endpoints: the first rank of each data-parallel group
-    takes requests, and the others are its headless followers.
+    It registers in the background, and again if the coordinator retires it or restarts without resuming.
+
+    An *instance* is a set of workers that run one model together, and each of those is an *endpoint*. By default, the
+    node is the instance and its ranks are the endpoints. The first rank of each data-parallel group takes requests, and
+    the others are *headless* followers.
+
+    Args:
+        node: The node to live on. Several workers may share one, if their names or their roles differ.
+        role: `"encode"`, `"prefill"`, `"decode"` or `"union"`.
+        coordinator: The coordinator's address, or its name if the node has discovery. Without discovery, list a
+            leader and its standbys with commas between their addresses.
+        started: Pass False to get no work until you call `start`.
+        max_requests: The most requests that it takes at once. Further ones wait at the coordinator.
+        block_tokens: The tokens in one block of its cache. `report_cache` needs this.
+        host: The host of the engine's server, by default the node's. This and the two ports are for routers to
+            read; the library never connects to them.
+        port: The port of the engine's server.
+        management_port: The port of the engine's management interface.
+        devices: The accelerators that it runs on, also for routers to read.
+        instance: The name of its instance, by default the node's.
+        endpoint_id: Its number within the instance, by default the node's rank.
+        headless: Whether it takes no requests itself. By default it follows from the node's rank.
+        followers: How many headless endpoints of the instance must be normal before this one gets work. By default,
+            all of the node's.
+
+    Raises:
+        ValueError: The node already has a worker with this name and role.
+        RuntimeError: The node is closed, or is a standby.
     """
 
     def __init__(
@@ -57,60 +84,77 @@ class Worker(Member):
         followers: int | None = None,
     ) -> None:
         self._host = host_of(node)
-        place = node._desk.place
+        self._rooms = self._host.service(RoomService)
+        layout, service = self._rooms.layout, self._host.service(ServingService)
         instance = node.name if instance is None else check_name(instance, "an instance")
-        id = place.rank if endpoint_id is None else check_int(endpoint_id, "endpoint_id")
+        id = layout.rank if endpoint_id is None else check_int(endpoint_id, "endpoint_id")
         self.endpoint = Endpoint(
-            name=instance if endpoint_id is None and place.world_size == 1 else f"{instance}:{id}",
+            name=instance if endpoint_id is None and layout.world_size == 1 else f"{instance}:{id}",
             role=check_role(role),
             instance=instance,
-            source=RoomSource(node._leader or node.peer, place.group if place.groups > 1 else None),
+            source=RoomSource(self._rooms.leader or node.peer, layout.group if layout.groups > 1 else None),
             id=id,
-            headless=place.rank != place.ranks_of(place.group)[0] if headless is None else bool(headless),
-            followers=place.world_size - place.groups if followers is None else check_int(followers, "followers"),
+            headless=layout.rank != layout.ranks_of(layout.group)[0] if headless is None else bool(headless),
+            followers=layout.world_size - layout.groups if followers is None else check_int(followers, "followers"),
             host=split_address(node.address)[0] if host is None else check_id(host, "host"),
             port=_port(port, "port"),
             management_port=_port(management_port, "management_port"),
             max_requests=None if max_requests is None else check_int(max_requests, "max_requests", 1),
             block_tokens=None if block_tokens is None else check_int(block_tokens, "block_tokens", 1),
         )
-        self._desk = node._desk
+        """How routers see this worker."""
         self._changes: Changes[Assignment] = Changes(self._host)
-        self._assignments: dict[str, Assignment] = {}
-        self._cache = CacheReporter(self._tell_coordinator)
-        self._steps = 0
+        self._table = AssignmentTable(self._host, self._rooms, service.payloads, self.endpoint.name, self._changes)
+        self._cache = CacheReporter(self._send_unlogged)
         self._superseded_by = ""
         self._trouble: str | None = None
         own_devices: tuple[Device, ...] = ()
         for device in devices:
             own_devices = _with_device(own_devices, device)
-        condition = WorkerStatus(1, bool(started), devices=own_devices)
+        status = WorkerStatus(1, bool(started), devices=own_devices)
         with self._host.lock:
-            others = (other.endpoint for other in self._host.on_close if isinstance(other, Worker))
+            others = (other.endpoint for other in service.open_handles if isinstance(other, Worker))
             if any(other.name == self.endpoint.name and other.role == role for other in others):
                 raise ValueError(f"{node.name} has a {role} worker {self.endpoint.name}; set instance= or endpoint_id=")
-            self._enlist(node, coordinator, self.endpoint, condition, {ASSIGNMENT: self._assignment_changed})
-            self._host.each_beat[self] = self._check_health
+            self._register(coordinator, self.endpoint, status, {ASSIGNMENT: self._assignment_changed})
+            service.on_heartbeat[self] = self._check_health
 
     # Work
 
     def changes(self, timeout: float | None = 0) -> list[Assignment]:
-        """The assignments that need attention, waiting for one if asked, or until the worker stops.
+        """Return the assignments that need the engine's attention.
 
-        One is listed when it is new or has ended, and when a room of its can be sent into, has ended, or has
-        become releasable after that.
+        An assignment is listed when it is new and when it has ended. It is also listed when its sender is ready for
+        blocks, and when one of its rooms has ended or has become releasable. When the worker stops, one call returns
+        at once, even with an empty list.
+
+        Args:
+            timeout: The seconds to wait if there is none yet, or None for no limit.
         """
         return self._changes.take(timeout)
 
     async def changes_async(self, timeout: float | None = 0) -> list[Assignment]:
+        """The awaitable twin of `changes`."""
         return await self._changes.take_async(timeout)
 
     def progress(self) -> None:
-        """Call it on each step of the engine. A worker that has work and makes no progress turns abnormal."""
-        self._steps += 1
+        """Note that the engine has taken a step. Call it on each step; it costs one addition.
+
+        A worker that has work and makes no progress for the coordinator's `stall_timeout` becomes abnormal.
+        """
+        self._table.steps += 1
 
     def report_cache(self, *, stored: Iterable[int] = (), evicted: Iterable[int] = (), tier: Tier = "device") -> None:
-        """Tells routing which blocks have entered and left that tier, by hash. `evicted` counts first."""
+        """Tell the coordinator which blocks have entered and left the engine's cache, for routing by cache.
+
+        Args:
+            stored: The hashes of the blocks that have entered it, up to 750,000.
+            evicted: The hashes of the blocks that have left it, up to 750,000. These are applied first.
+            tier: `"device"`, `"host"` or `"disk"`.
+
+        Raises:
+            ValueError: The worker was made without `block_tokens`.
+        """
         if tier not in TIERS:
             raise ValueError(f"tier is one of {', '.join(TIERS)}, not {tier!r}")
         if self.endpoint.block_tokens is None:
@@ -126,40 +170,52 @@ class Worker(Member):
 
     @property
     def stopped(self) -> bool:
-        """It has been closed, or has finished draining."""
+        """Whether the worker has been closed, or has finished draining."""
         self._host.driver.note_poll()
         with self._host.lock:
-            return self._registration.state not in ACTIVE
+            return self._has_left()
 
     def start(self) -> None:
-        """For a worker made with `started=False`, once its engine is ready."""
+        """Begin to take work. Call it once the engine is ready, on a worker that was made with `started=False`."""
         self._change(started=True)
 
     def pause(self) -> None:
-        """No new work until `resume`. What it has goes on."""
+        """Take no new work until `resume`. The work that the worker has goes on."""
         self._change(paused=True)
 
     def resume(self) -> None:
+        """Take new work again, after `pause`."""
         self._change(paused=False)
 
     def drain(self) -> None:
-        """No new work, for good. It stops once nothing is reserved on it, so keep serving until `stopped`."""
+        """Take no new work, and stop once the work that the worker has is done. Keep serving until it is `stopped`."""
         self._change(draining=True)
 
     def report_trouble(self, reason: object | None) -> None:
-        """Abnormal for that reason, until this is called with None. What it has goes on."""
+        """Mark the worker as abnormal, so that it gets no new work. The work that it has goes on.
+
+        Args:
+            reason: What is wrong, or None once all is well again.
+        """
         self._trouble = None if reason is None else loggable(reason) or "it gave no reason"
         self._check_health()
 
     @property
     def devices(self) -> tuple[Device, ...]:
+        """The accelerators that the worker runs on."""
         return self._registration.data.condition.devices
 
     def add_device(self, device: Device) -> Outcome:
+        """Add a `device`, and return `"applied"`, or `"repeat"` if the worker already has it.
+
+        Raises:
+            ValueError: The worker has a different device with the same id.
+        """
         with self._host.lock:
             return "applied" if self._change(devices=_with_device(self.devices, device)) else "repeat"
 
     def remove_device(self, id: int) -> Outcome:
+        """Remove the device with this `id`, and return `"applied"`, or `"unknown"` if there is none."""
         id = check_int(id, "a device's id")
         with self._host.lock:
             return "applied" if self._change(devices=tuple(d for d in self.devices if d.id != id)) else "unknown"
@@ -168,11 +224,12 @@ class Worker(Member):
         return f"<Worker {self.endpoint.name}, {self.endpoint.role}: {self._registration.state}>"
 
     def _change(self, **changes: Any) -> bool:
+        """Change the status that the worker reports, and return whether anything changed."""
         with self._host.lock:
             registration = self._registration
             old = registration.data.condition
             new = replace(old, **changes)
-            if new == old or registration.state not in ACTIVE or not self._host.is_running():
+            if new == old or self._has_left() or not self._host.is_running():
                 return False
             self._host.submit(REGISTRATION, registration.key, Change(replace(new, serial=old.serial + 1)))
             return True
@@ -182,46 +239,35 @@ class Worker(Member):
             trouble = self._trouble
             if trouble is None and (self._host.log_writer.error or self._host.deposed):
                 trouble = "its log cannot be written"
-            if trouble is None and (pool := self._desk.pool_quarantined_beyond(QUARANTINE_SHARE)):
-                trouble = f"over {QUARANTINE_SHARE:.0%} of pool {pool.name!r} is in quarantine"
+            for pool, blocks in self._rooms.quarantined_blocks().items():
+                if trouble is None and blocks > QUARANTINE_SHARE * pool.blocks:
+                    trouble = f"over {QUARANTINE_SHARE:.0%} of pool {pool.name!r} is in quarantine"
             self._change(trouble=trouble)
 
-    def _publish(self) -> None:
-        super()._publish()
+    def _refresh(self) -> None:
+        super()._refresh()
         if self._cache.wanted_by != self._registration.key:
             self._cache.wanted_by = None
-        if self._registration.state not in ACTIVE:
-            self._changes.interrupt()
 
-    def _tell_coordinator(self, hint: CacheNews | Pulse) -> None:
-        data = self._registration.data
-        self._switchboard.hint(data.coordinator or data.address, COORDINATOR_KEY, hint)
-
-    def _hear(self, hint: Message, now: float) -> None:
+    def _hear(self, message: Message, now: float) -> None:
         key = self._registration.key
-        if isinstance(hint, CacheWanted) and hint.worker == key:
-            self._cache.report_whole(hint, now)
-        elif isinstance(hint, Probe):
-            if hint.superseded_by not in ("", self._superseded_by):
-                self._superseded_by = hint.superseded_by
-                report_clash(self._host, self.endpoint, self._host.peer, hint.superseded_by)
-            waiting = {job._waits_for_peer() for job in self._assignments.values()} - {None} == {True}
-            self._tell_coordinator(
-                Pulse(key, hint.beat, self._steps, waiting, self._changes.has_any(), self._cache.serial)
-            )
+        if isinstance(message, CacheWanted) and message.worker == key:
+            self._cache.report_whole(message, now)
+        elif isinstance(message, Probe):
+            if message.superseded_by not in ("", self._superseded_by):
+                self._superseded_by = message.superseded_by
+                report_clash(self._host, self.endpoint, self._host.peer, message.superseded_by)
+            causes = {assignment.waits_for() for assignment in self._table.unfinished.values()}
+            is_waiting, has_unread = causes - {WaitsFor.BLOCKS} == {WaitsFor.OTHER_WORKER}, self._changes.has_any()
+            self._send_unlogged(Pulse(key, message.beat, self._table.steps, is_waiting, has_unread, self._cache.serial))
 
     def _assignment_changed(self, before: Entity[AssignmentData], after: Entity[AssignmentData]) -> None:
         if before.state == NEW:
             assign = after.data.assign
             if assign is not None and assign.worker == self._registration.key:
-                assignment = self._assignments[after.key] = Assignment(self, after, assign)
-                self._host.stale[assignment] = None
-        elif assignment := self._assignments.get(after.key):
-            assignment._entity = after
-            if after.state not in UNFINISHED:
-                del self._assignments[after.key]
-                assignment._stop_expecting_rooms()
-                self._host.stale[assignment] = None
+                Assignment(self._table, after, assign)  # It enters itself in the table.
+        elif assignment := self._table.unfinished.get(after.key):
+            assignment.entity_changed(after)
 
 
 def _port(port: int | None, what: str) -> int | None:

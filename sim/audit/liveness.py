@@ -1,10 +1,8 @@
 """The progress invariants: once faults stop, all work ends, and every block and all load comes back."""
 
-# pyright: reportPrivateUsage=false
-
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...events.peers import name_of
 from ...fsm.group.group import GROUP
@@ -18,35 +16,44 @@ from ...fsm.serving.worker import DRAINING, INITIAL, WORKER, WorkerData
 from ...fsm.table import Entity
 from ...runtime.services import BUILT_IN
 from ..data_plane import SimDataPlane
-from ..driver import SimNode
+from ...runtime import Node
+from ...runtime.handles.handle import host_of
+from ...runtime.serving.service import ServingService
+from ..driver import driver_of
 
-Leftover = tuple[SimNode, Machine[Any], Entity[Any]]
+
+class Unfinished(NamedTuple):
+    """An entity that still waits for something."""
+
+    node: Node
+    machine: Machine[Any]
+    entity: Entity[Any]
 
 
-def unfinished(nodes: Mapping[str, SimNode], wire: SimDataPlane, *, users_too: bool = False) -> Iterator[Leftover]:
+def unfinished(nodes: Mapping[str, Node], data_plane: SimDataPlane, *, users_too: bool = False) -> Iterator[Unfinished]:
     """Entities that still wait for something that should come."""
     for node in nodes.values():
         if not _is_running(node):
             continue
-        for store in node._host.engine.stores.values():
+        for store in host_of(node).engine.stores.values():
             machine = store.machine
             for entity in store.open.values():
                 state = machine.states[entity.state]
-                if machine in BUILT_IN:
-                    if not state.final and not _may_rest(node, machine, entity, nodes, wire):
-                        yield node, machine, entity
+                if machine.is_built_in:
+                    if not state.final and not _may_rest(node, machine, entity, nodes, data_plane):
+                        yield Unfinished(node, machine, entity)
                 elif users_too and not state.final and (state.deadline != math.inf or state.owes):
-                    yield node, machine, entity
+                    yield Unfinished(node, machine, entity)
 
 
-def describe(leftover: Leftover) -> str:
-    node, machine, entity = leftover
+def describe(stuck: Unfinished) -> str:
+    node, machine, entity = stuck
     waits_for = machine.states[entity.state].waits_for or "its next event"
-    return f"{machine.name} {entity.key} on {node.driver.name} is {entity.state}, and waits for {waits_for}"
+    return f"{machine.name} {entity.key} on {driver_of(node).name} is {entity.state}, and waits for {waits_for}"
 
 
 def _may_rest(
-    node: SimNode, machine: Machine[Any], entity: Entity[Any], nodes: Mapping[str, SimNode], wire: SimDataPlane
+    node: Node, machine: Machine[Any], entity: Entity[Any], nodes: Mapping[str, Node], data_plane: SimDataPlane
 ) -> bool:
     if machine is COORDINATOR:
         return True
@@ -65,50 +72,50 @@ def _may_rest(
     if machine is HOLD and entity.state == QUARANTINED:
         hold: HoldData = entity.data
         # Without a fence, only a writer that is gone, or whose write failed, has no way to give proof.
-        in_doubt = (node.peer, hold.ticket) in wire.in_doubt
+        in_doubt = (node.peer, hold.ticket) in data_plane.in_doubt
         return hold.proof == "drain" and (in_doubt or not any(is_alive(w, nodes) for w in hold.writers))
     return False
 
 
-def is_alive(peer: str, nodes: Mapping[str, SimNode]) -> bool:
+def is_alive(peer: str, nodes: Mapping[str, Node]) -> bool:
     return _node_of(peer, nodes) is not None
 
 
-def _is_running(node: SimNode) -> bool:
-    return not (node.driver.dead or node._host.closed or node._host.is_inert)
+def _is_running(node: Node) -> bool:
+    return host_of(node).is_active and not (driver_of(node).dead or host_of(node).is_closed)
 
 
-def _node_of(peer: str, nodes: Mapping[str, SimNode]) -> SimNode | None:
+def _node_of(peer: str, nodes: Mapping[str, Node]) -> Node | None:
     candidates = [nodes[name]] if (name := name_of(peer)) in nodes else nodes.values()
-    return next((n for n in candidates if peer in (n.peer, n._host.office) and _is_running(n)), None)
+    return next((n for n in candidates if peer in (n.peer, host_of(n).service(ServingService).leaders.own) and _is_running(n)), None)
 
 
-def _entity_at(peer: str, machine: Machine[Any], key: str, nodes: Mapping[str, SimNode]) -> Entity[Any] | None:
+def _entity_at(peer: str, machine: Machine[Any], key: str, nodes: Mapping[str, Node]) -> Entity[Any] | None:
     node = _node_of(peer, nodes)
-    return None if node is None else node._host.engine.get(machine, key)
+    return None if node is None else host_of(node).engine.get(machine, key)
 
 
-def _is_open_at(peer: str, machine: Machine[Any], key: str, nodes: Mapping[str, SimNode]) -> bool:
+def _is_open_at(peer: str, machine: Machine[Any], key: str, nodes: Mapping[str, Node]) -> bool:
     entity = _entity_at(peer, machine, key, nodes)
     return entity is not None and not machine.states[entity.state].final
 
 
-def _coordinates_at(node: SimNode, target: str) -> bool:
+def _coordinates_at(node: Node, target: str) -> bool:
     is_meant = {node.address, node.name} & set(target.split(","))
-    return bool(is_meant) and not node._host.closed and node._host.load_tracker is not None
+    return bool(is_meant) and not host_of(node).is_closed and host_of(node).service(ServingService).leaders.has_coordinator
 
 
-def _is_known_to_coordinator(registration: Entity[Any], nodes: Mapping[str, SimNode]) -> bool:
+def _is_known_to_coordinator(registration: Entity[Any], nodes: Mapping[str, Node]) -> bool:
     machine = WORKER if registration.data.endpoint else ROUTER
     return _is_open_at(registration.data.coordinator, machine, registration.key, nodes)
 
 
-def _registration_of(member: Entity[Any], nodes: Mapping[str, SimNode]) -> Entity[RegistrationData] | None:
+def _registration_of(member: Entity[Any], nodes: Mapping[str, Node]) -> Entity[RegistrationData] | None:
     registration = _entity_at(member.data.peer, REGISTRATION, member.key, nodes)
     return registration if registration and registration.state == REGISTERED else None
 
 
-def _is_as_it_says(worker: Entity[WorkerData], nodes: Mapping[str, SimNode]) -> bool:
+def _is_as_it_says(worker: Entity[WorkerData], nodes: Mapping[str, Node]) -> bool:
     """Only its own word keeps it from being normal. A stall may last: it can be the engine that a test leaves idle."""
     registration = _registration_of(worker, nodes)
     if registration is None or worker.state in (INITIAL, DRAINING) or worker.data.silence is not None:

@@ -1,7 +1,5 @@
 """The invariants that hold after every step of a node."""
 
-# pyright: reportPrivateUsage=false
-
 from collections import defaultdict
 from functools import partial
 from typing import Any
@@ -14,20 +12,24 @@ from ...fsm.serving.router import LIVE, ROUTER
 from ...fsm.serving.worker import NORMAL, WORKER
 from ...fsm.table import NEW, Entity
 from ...runtime.services import BUILT_IN
-from ..driver import SimNode
+from ...runtime.core.host import Host
+from ...runtime.serving.service import ServingService
 from .monotonicity import broken_rule
 from .safety import SafetyChecker
 
 
 class StepChecker:
-    def __init__(self, auditor: SafetyChecker, node: SimNode) -> None:
-        self._report = auditor.report
-        self._name = node.driver.name
-        self._host = node._host
+    def __init__(self, checker: SafetyChecker, host: Host, name: str) -> None:
+        self._report = checker.report
+        self._name = name
+        self._host = host
         self._reserved: defaultdict[str, dict[str, Reservation]] = defaultdict(dict)
         """By worker and attempt, the open reservations."""
         self._to_add_up: dict[str, str] = {}
         self._ended_routers: set[str] = set()
+        self._serving = host.service(ServingService)
+
+    def start(self) -> None:
         for store in self._host.engine.stores.values():
             self._host.engine.watch(store.machine, partial(self._check_step, store.machine))
         self._host.engine.watch(ATTEMPT, self._attempt_changed)
@@ -39,7 +41,7 @@ class StepChecker:
         if broken := broken_rule(machine, before, after):
             self._report("stray_event", self._name, after.key, broken)
         failure = after.failure
-        if failure is not before.failure and failure and failure.code == "exception" and machine in BUILT_IN:
+        if failure is not before.failure and failure and failure.code == "exception" and machine.is_built_in:
             self._report("stray_event", self._name, after.key, f"{machine.name} {after.key} raised {failure.message}")
 
     def _attempt_changed(self, before: Entity[AttemptData], after: Entity[AttemptData]) -> None:
@@ -51,12 +53,12 @@ class StepChecker:
             if before.state == NEW and (unfit := self._unfit(leg.worker)):
                 self._report("stale_peer", self._name, after.key, f"attempt {after.key} went to {leg.worker}, {unfit}")
             self._to_add_up[leg.worker] = after.key
-        self._host.stale[self] = None
+        self._host.to_refresh[self._check_load] = None
 
     def _router_changed(self, _: Entity[Any], router: Entity[Any]) -> None:
         if router.state != LIVE:
             self._ended_routers.add(router.key)
-            self._host.stale[self] = None
+            self._host.to_refresh[self._check_load] = None
 
     def _unfit(self, key: str) -> str | None:
         workers = self._host.engine.store(WORKER)
@@ -71,7 +73,7 @@ class StepChecker:
         followers = {other.id for other in others if other and other.headless and other.instance == endpoint.instance}
         return "which lacks a follower" if len(followers) < endpoint.followers else None
 
-    def _publish(self) -> None:
+    def _check_load(self) -> None:
         """After the cascade, when the ledger has seen it too."""
         routers, self._ended_routers = self._ended_routers, set()
         for request in self._host.engine.store(REQUEST).open.values() if routers else ():
@@ -79,7 +81,7 @@ class StepChecker:
                 self._report("load_drift", self._name, request.key, f"request {request.key} has outlived its router")
         workers, self._to_add_up = self._to_add_up, {}
         for worker, attempt in workers.items():
-            account = self._host.load_tracker and self._host.load_tracker.loads.get(worker)
+            account = self._serving.load_tracker and self._serving.load_tracker.loads.get(worker)
             legs = self._reserved[worker].values()
             due = (sum(leg.tokens for leg in legs), sum(leg.kv for leg in legs), len(legs))
             if account and (load := (account.tokens, account.kv, len(account.attempts))) != due:

@@ -1,12 +1,11 @@
 """Continuous batching: which sequences a step computes, and which of them loses its blocks when those run out."""
 
-# pyright: reportPrivateUsage=false
-
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from heapq import heappop, heappush
 
+from ...runtime.handles.handle import impl_of
 from ...runtime import Assignment, Lease, WorkerError
 from ...runtime.cache.block_cache import BlockCache
 from .timing import StepWork
@@ -98,7 +97,7 @@ class Batch:
         if not self._may_repeat:
             return 1
         steps = min([sequence.last_token - sequence.tokens for sequence in self.running])
-        size, available = self._limits.block_tokens, self._cache._available
+        size, available = self._limits.block_tokens, impl_of(self._cache).tiers.device.available
         if len(self.running) * -(-steps // size) <= available:
             return steps
         spare = [sequence.blocks * size - sequence.tokens + 1 for sequence in self.running]

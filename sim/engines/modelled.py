@@ -1,7 +1,5 @@
 """The loop of every modelled engine. Steps in which the batch does not change are skipped in closed form."""
 
-# pyright: reportPrivateUsage=false
-
 from bisect import bisect_left
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +8,9 @@ from typing import NamedTuple, cast
 
 from msgspec.structs import asdict
 
+from ...runtime.handles.handle import impl_of
+from ...runtime.handles.handle import host_of
+from ..driver import driver_of
 from ...events.log.store import LogError
 from ...events.tiers import Tier
 from ...fsm.cache.sizing import Sizes
@@ -17,7 +18,6 @@ from ...fsm.serving.worker_protocol import Role, Task
 from ...runtime import Assignment, CacheWorker, Lease, Node, TieredCache, Worker
 from ...runtime.cache.block_cache import BlockCache
 from ...transports.memory import SizeOnlyPool
-from ..driver import SimNode
 from .batch import Batch, Limits, Sequence
 from .timing import StepWork, Timing
 
@@ -67,13 +67,13 @@ class ModelledEngine:
         self.pool = node.register(*self._pool_to_register())
         self.worker = Worker(node, self.role, coordinator=setup.coordinator, block_tokens=self.limits.block_tokens)
         self._has_tiers = setup.tiers is not None and self.caches_prompts
-        self.cache = self._tiered_cache() if self._has_tiers else BlockCache(node._host, self.limits.blocks)
+        self.cache = self._tiered_cache() if self._has_tiers else BlockCache(host_of(node), self.limits.blocks)
         self.batch = Batch(self.limits, self.cache, self._began, self._preempted)
         self.sequences: dict[Assignment, Sequence] = {}
         """Until their blocks are back."""
         self._serials = count()
-        self._clock = cast(SimNode, node).driver.working_time
-        self._freed = partial(cast(SimNode, node).driver.world.freed, self.pool)
+        self._clock = driver_of(node).working_time
+        self._freed = partial(driver_of(node).env.checker.check_freed, impl_of(self.pool))
 
     @staticmethod
     def tokens_held(task: Task | Assignment) -> int:
@@ -92,12 +92,12 @@ class ModelledEngine:
 
     def gauges(self) -> Gauges:
         waiting = sum(self._waits_here(s) for s in self.sequences.values() if not s.is_dropped)
-        return Gauges(waiting, len(self.batch.running), self.limits.blocks - self.cache._available)
+        return Gauges(waiting, len(self.batch.running), self.limits.blocks - impl_of(self.cache).tiers.device.available)
 
     def blocks_unaccounted(self) -> int:
         """Neither free, nor cached, nor waiting for their room to become releasable."""
         leases = [s.lease for job, s in self.sequences.items() if s.lease and not self._is_releasable(job)]
-        return self.limits.blocks - self.cache._available - len({block for lease in leases for block in lease.blocks})
+        return self.limits.blocks - impl_of(self.cache).tiers.device.available - len({block for lease in leases for block in lease.blocks})
 
     # What differs by role
 

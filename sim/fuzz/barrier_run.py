@@ -1,12 +1,11 @@
 """Plays a barrier's leader and members. Each side's data is its index here, so what arrives tells where it is from."""
 
-# pyright: reportPrivateUsage=false
-
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from ...runtime.handles.handle import impl_of
 from ...runtime import BarrierError, BarrierLeader, BarrierMember, Node
 from ..world import World
 from .barriers import GENERATION, BarrierSetup, Conduct, Opening, Visit
@@ -48,7 +47,7 @@ class BarrierRun(LedRun[BarrierSetup, Visit]):
     def check(self) -> None:
         if not self._await_loops():
             return
-        self._world._drain()
+        impl_of(self._world).drain()
         # A member that gave up before it found its leader still means to tell the next opening of its generation.
         generation = GENERATION + any(attendance.gave_up for attendance in self._attendances)
         self._play(
@@ -68,7 +67,7 @@ class BarrierRun(LedRun[BarrierSetup, Visit]):
     def _open(self, node: Node, opening: Opening, generation: int) -> None:
         setup, index = self._setup, len(self._meetings)
         with BarrierLeader(node, _NAME, setup.nodes, generation=generation, timeout=setup.timeout_s) as leader:
-            self._meetings.append(meeting := _Meeting(leader._key, generation, self._world.now()))
+            self._meetings.append(meeting := _Meeting(impl_of(leader).key, generation, self._world.now()))
             try:
                 if opening.releases_after_s is None:
                     leader.release(index)
@@ -121,7 +120,7 @@ class BarrierRun(LedRun[BarrierSetup, Visit]):
                 self._report(node.name, meeting.key, f"{visit.member} passed twice")
         except BarrierError as error:
             if error.missing:  # only the leader's word names any
-                self._check_missing(node.name, member._key, visit.generation, error.missing)
+                self._check_missing(node.name, impl_of(member).key, visit.generation, error.missing)
         finally:
             attendance.ended_at = self._world.now()
 

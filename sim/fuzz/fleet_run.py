@@ -1,14 +1,15 @@
 """Starts a fleet, and checks it once its faults have healed."""
 
-# pyright: reportPrivateUsage=false
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from ...runtime.handles.handle import impl_of
+from ...runtime.handles.handle import host_of
 from ...runtime import Coordinator, Node, WorkerInfo
 from ..audit.liveness import is_alive
 from ..planning.scenario import COORDINATOR
+from ...runtime.serving.service import ServingService
 from ..world import World
 from .fleets import Fleet, Order, Post
 from .patience import PROMPT_S, run_patiently
@@ -20,7 +21,7 @@ class FleetRun:
         self._world = world
         self._fleet = fleet
         self._orders = orders
-        self._report = world._auditor.report
+        self._report = impl_of(world).checker.report
         self._await = partial(run_patiently, world)
         self._routers: dict[str, RouterLoop] = {}
         self._workers: dict[str, WorkerLoop] = {}
@@ -44,9 +45,9 @@ class FleetRun:
         for name, request in self._under_way():
             self._report("blocking", name, request, f"it is unfinished {PROMPT_S} s after all was healed")
         self._check_load()
-        world._drain()
+        impl_of(world).drain()
         self._declare_the_dead()
-        if not any(node.quarantined() for node in world._nodes.values()):
+        if not any(node.quarantined() for node in impl_of(world).nodes.values()):
             self._check_workers()
             self._check_routers()
 
@@ -64,8 +65,8 @@ class FleetRun:
         loop.run()
 
     def _has_one_leader(self) -> bool:
-        nodes = [self._world._nodes[name] for name in self._fleet.standbys or [COORDINATOR]]
-        leading = [node for node in nodes if node._host.is_running()]
+        nodes = [impl_of(self._world).nodes[name] for name in self._fleet.standbys or [COORDINATOR]]
+        leading = [node for node in nodes if host_of(node).is_running()]
         return COORDINATOR in self._routers and leading == [self._routers[COORDINATOR].node]
 
     def _under_way(self) -> list[tuple[str, str]]:
@@ -85,14 +86,15 @@ class FleetRun:
             self._report("load_drift", COORDINATOR, worker.name, f"no router has a request, but there is {worker}")
 
     def _declare_the_dead(self) -> None:
-        nodes = self._world._nodes
+        nodes = impl_of(self._world).nodes
         for node in nodes.values():
             for writer in dict.fromkeys(writer for held in node.quarantined() for writer in held.writers):
                 if not is_alive(writer, nodes):
                     node.declare_dead(writer)
 
     def _check_workers(self) -> None:
-        coordinator = self._coordinator()
+        coordinator, serving = self._coordinator(), host_of(self._routers[COORDINATOR].node).service(ServingService)
+        index, loads = serving.prefix_index, serving.load_tracker.loads if serving.load_tracker else {}
 
         def amiss() -> list[tuple[str, str]]:
             found: list[tuple[str, str]] = []
@@ -101,8 +103,9 @@ class FleetRun:
                 worker = listed.get(loop.worker.endpoint)
                 if worker is None or worker.state != "normal" or worker.serving == worker.endpoint.headless:
                     found.append((name, f"all is healed, but the coordinator has it as {worker}"))
-                elif coordinator._caches:
-                    indexed = coordinator._caches._index.blocks_of(loop.worker._registration.key)
+                elif index is not None:
+                    keys = (key for key, load in loads.items() if load.endpoint == worker.endpoint)
+                    indexed = index.blocks_of(next(keys))
                     if indexed != frozenset(loop.cached):
                         found.append((name, f"it has {loop.cached} cached, and the index says {indexed}"))
             return found

@@ -1,11 +1,10 @@
 """Plays a group's leader and ranks. Each rank notes what it runs, and answers with whose answer it is."""
 
-# pyright: reportPrivateUsage=false
-
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from ...runtime.handles.handle import impl_of
 from ...events.log.store import LogError
 from ...runtime import BarrierError, Node, WorkerError, WorkerGroup, serve_commands
 from ...runtime.groups.rank import Commands
@@ -48,7 +47,7 @@ class GroupRun(LedRun[GroupSetup, Call]):
         if self._await_loops([LEADER]):
             self._play(partial(self._probe_and_close, may_be_lost=not self._is_spared(LEADER, *self._setup.nodes)))
         if self._await_loops():
-            self._world._drain()
+            impl_of(self._world).drain()
             self._play(self._probe_a_new_group, self._serve)
             self._await_loops()
         for history in self._histories:

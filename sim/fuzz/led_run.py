@@ -1,14 +1,14 @@
 """What the runs of barriers, groups and caches share: a leader, its followers, and loops on them that all must end."""
 
-# pyright: reportPrivateUsage=false
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
+from ...runtime.handles.handle import impl_of
+from ..driver import driver_of
+from ..nodes import run_loop
 from ...runtime import Node
-from ..driver import SimNode
 from ..world import World
 from .barriers import BarrierSetup
 from .cases import LEADER, Case
@@ -50,8 +50,7 @@ class LedRun(ABC, Generic[Setup, Item]):
     def _follow(self, node: Node) -> None: ...
 
     def _fork(self, node: Node, loop: Callable[[Node], object]) -> None:
-        assert isinstance(node, SimNode)
-        node.driver.run_effect_handler(partial(node.run_loop, loop))
+        driver_of(node).run_effect_handler(partial(run_loop, node, loop))
 
     def _play(self, leader: Callable[[Node], object], follower: Callable[[Node], object] | None = None) -> None:
         """Runs one more loop on the leader to its end, and perhaps one on each follower."""
@@ -65,7 +64,7 @@ class LedRun(ABC, Generic[Setup, Item]):
         """By default on every node. Whether they ended."""
 
         def running() -> list[str]:
-            return [owner.name for owner in self._world._scheduler.loops.values() if not names or owner.name in names]
+            return [owner.name for owner in impl_of(self._world).scheduler.loops.values() if not names or owner.name in names]
 
         run_patiently(self._world, lambda: not running())
         for name in dict.fromkeys(running()):
@@ -78,4 +77,4 @@ class LedRun(ABC, Generic[Setup, Item]):
         return not (plan.drop or plan.delay or any(name in fault.nodes for fault in plan.faults for name in names))
 
     def _report(self, name: str, key: str, message: str, kind: str | None = None) -> None:
-        self._world._auditor.report(kind or self._kind, name, key, message)
+        impl_of(self._world).checker.report(kind or self._kind, name, key, message)

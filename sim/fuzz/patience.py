@@ -1,7 +1,5 @@
 """How long anything may take once all faults have healed."""
 
-# pyright: reportPrivateUsage=false
-
 from collections.abc import Callable
 
 from ..world import World

@@ -1,11 +1,12 @@
 """What the logs of a finished case must show."""
 
-# pyright: reportPrivateUsage=false
-
 from collections.abc import Iterator
 
 from msgspec import Raw
 
+from ...runtime.handles.handle import impl_of
+from ...runtime.handles.handle import host_of
+from ..driver import driver_of
 from ...events.log.reading import UNDECODED_EVENTS, read_stream
 from ...events.record import APPLIED, Record
 from ...fsm.engine import Engine
@@ -19,29 +20,29 @@ Edge = tuple[str, str, str, str]
 
 def check_logs(world: World, edges: set[Edge]) -> None:
     """Also notes the edges that were taken."""
-    world._store_everything()
-    for stream in dict.fromkeys(node.driver.stream for node in world._nodes.values()):
+    impl_of(world).store_logs()
+    for stream in dict.fromkeys(driver_of(node).stream for node in impl_of(world).nodes.values()):
         engine, records = Engine(stream, BUILT_IN), list[Record[Raw]]()
-        for _, some in read_stream(world._disks.of(stream), stream, UNDECODED_EVENTS):
+        for _, some in read_stream(impl_of(world).disks.of(stream), stream, UNDECODED_EVENTS):
             records += some
         for record, mismatch in engine.replay(records):
-            world._auditor.report("replay", stream, record.key, f"record {record.seq}: {mismatch}")
+            impl_of(world).checker.report("replay", stream, record.key, f"record {record.seq}: {mismatch}")
         for record in records:
             if (record.reason or "").startswith("raised"):
-                world._auditor.report("stray_event", stream, record.key, f"record {record.seq} {record.reason}")
+                impl_of(world).checker.report("stray_event", stream, record.key, f"record {record.seq} {record.reason}")
             if record.verdict == APPLIED:
                 event = engine.stores[record.machine].machine.codec.decode(record.event)
                 edges.add((record.machine, record.before, type(event).__name__, record.after))
         for kind, why in (*_differences(world, stream, engine), *_words_of_the_deposed(world, records)):
-            world._auditor.report(kind, stream, stream, why)
+            impl_of(world).checker.report(kind, stream, stream, why)
 
 
 def _differences(world: World, stream: str, replayed: Engine) -> Iterator[tuple[str, str]]:
-    for machine, live in world.node(stream)._host.engine.stores.items():
+    for machine, live in host_of(world.node(stream)).engine.stores.items():
         again = replayed.stores[machine]
         if (again.open, again.tombstones) != (live.open, live.tombstones):
             yield "replay", f"replaying {machine} does not give the live state"
-    for seq in (disk := world._disks.of(stream)).snapshots(stream):
+    for seq in (disk := impl_of(world).disks.of(stream)).snapshots(stream):
         rebuilt, resumed = Recovery(), Engine(stream, BUILT_IN)
         rebuilt.begin(resumed, disk, stream, until=seq)
         rebuilt.replay_tail(resumed, disk, stream)
@@ -51,8 +52,8 @@ def _differences(world: World, stream: str, replayed: Engine) -> Iterator[tuple[
 
 def _words_of_the_deposed(world: World, records: list[Record[Raw]]) -> Iterator[tuple[str, str]]:
     """A node may act on a leader's record only if the log has it, and never after acting on a successor's."""
-    for stream, row in world._leases.items():
-        stored = read_stream(world._disks.of(stream), stream, UNDECODED_EVENTS)
+    for stream, row in impl_of(world).leases.items():
+        stored = read_stream(impl_of(world).disks.of(stream), stream, UNDECODED_EVENTS)
         writers = {record.seq: record.node for _, some in stored for record in some}
         epochs, highest = {holder: epoch for epoch, holder in enumerate(row.holders, 1)}, dict[str, int]()
         for record in records:
@@ -66,4 +67,4 @@ def _words_of_the_deposed(world: World, records: list[Record[Raw]]) -> Iterator[
 
 
 def _contents(engine: Engine) -> list[object]:
-    return [population.contents() for population in engine.stores.values()]
+    return [population.snapshot() for population in engine.stores.values()]

@@ -1,7 +1,5 @@
 """Runs one case: safety while its faults last, then progress once they are healed, then a replay of its logs."""
 
-# pyright: reportPrivateUsage=false
-
 import traceback
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -10,6 +8,7 @@ from itertools import permutations
 
 from msgspec.structs import asdict, replace
 
+from ...runtime.handles.handle import impl_of
 from ...events.peers import name_of
 from ...fsm.compiler import BUILT_IN_EVENTS, moves
 from ...fsm.room.receiver import RECEIVER
@@ -76,16 +75,16 @@ def run_case(case: Case) -> Outcome:
         disk_bytes_per_s=bytes_per_s,
         limit_s=_LIMIT_S,
     )
-    world._disks.snapshot_every_bytes = _SNAPSHOT_BYTES[case.seed % len(_SNAPSHOT_BYTES)]
+    impl_of(world).disks.snapshot_every_bytes = _SNAPSHOT_BYTES[case.seed % len(_SNAPSHOT_BYTES)]
     with _room_tombstones(case.room_tombstones):
         try:
             run = _run_cluster if case.scenario else _run_transfers if case.nodes else _run_and_check
             run(case, world)
             check_logs(world, outcome.edges)
         except Exception:
-            world._auditor.report("exception", "", "", traceback.format_exc(limit=-3))
+            impl_of(world).checker.report("exception", "", "", traceback.format_exc(limit=-3))
         finally:
-            world._shut_down()
+            impl_of(world).shut_down()
     outcome.violations = world.violations
     if outcome.violations and outcome.violations[0].key:
         outcome.story = world.story(outcome.violations[0].key)
@@ -128,11 +127,11 @@ def _run_cluster(case: Case, world: World) -> None:
     healed_at = world.now()
     cluster.finish()
     # A long deadline would hide a hang. Only blocks lost to quarantine may make a request wait for one.
-    held_back = any(node.quarantined() for node in world._nodes.values())
+    held_back = any(node.quarantined() for node in impl_of(world).nodes.values())
     if not held_back:
         for index, ended_at in enumerate(cluster.clients.served.ended_at.tolist()):
             if (late_s := ended_at - healed_at) > PROMPT_S:
-                world._auditor.report(
+                impl_of(world).checker.report(
                     "blocking",
                     COORDINATOR,
                     str(index),
@@ -143,9 +142,9 @@ def _run_cluster(case: Case, world: World) -> None:
     # With idle workers, every policy takes each in turn.
     for probe in range(2):
         request = cluster.coordinator.submit(f"probe-{probe}", prompt_tokens=0, output_tokens=0)
-        world._run_until(lambda request=request: request.ended_at is not None)
+        impl_of(world).run_until(lambda request=request: request.ended_at is not None)
         if request.failure or request.attempts > 1:
-            world._auditor.report("stale_peer", COORDINATOR, request.id, "a request failed after all was healed")
+            impl_of(world).checker.report("stale_peer", COORDINATOR, request.id, "a request failed after all was healed")
 
 
 def _run_and_check(case: Case, world: World) -> None:
@@ -175,22 +174,22 @@ def _run_transfers(case: Case, world: World) -> None:
     for name in case.nodes:
         world.spawn(name, play, timeouts=case.timeouts, durable=case.durable, **asdict(case.ranks.get(name, Ranks())))
     _suffer_then_heal(case, world)
-    world._run_until(lambda: not any(loop.agenda for loop in loops.values()))
-    world._drain()
+    impl_of(world).run_until(lambda: not any(loop.agenda for loop in loops.values()))
+    impl_of(world).drain()
     if case.agrees:
         world.run(case.deadlines.meet + 2)
     for loop in loops.values():
         loop.check_blocks()
     for source, target in permutations(case.nodes[:2]):
         probe = f"probe-{source}"
-        for rank in world._ranks_named(source):
+        for rank in impl_of(world).nodes.ranks_named(source):
             world.node(rank).sender(probe, loops[rank].kv).send([])
-        ranks = world._ranks_named(target)
+        ranks = impl_of(world).nodes.ranks_named(target)
         for room in [world.node(r).receiver(probe, loops[r].kv, [], source=world.address(source)) for r in ranks]:
-            world._run_until(lambda room=room: room.poll() in (Status.SUCCESS, Status.FAILED))
+            impl_of(world).run_until(lambda room=room: room.poll() in (Status.SUCCESS, Status.FAILED))
             if room.failure:
                 why = f"a room failed after all was healed: {room.failure}"
-                world._auditor.report("stale_peer", target, probe, why)
+                impl_of(world).checker.report("stale_peer", target, probe, why)
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 """Plays an engine on a tiered cache. The leader's loops stand in for the model, and write every rank's blocks."""
 
-# pyright: reportPrivateUsage=false
-
 import random
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +8,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from ...runtime.handles.handle import impl_of
+from ...runtime.handles.handle import host_of
 from ...events.tiers import Tier
 from ...runtime import CacheWorker, Lease, Node, Pool, TieredCache, WorkerError
 from ..world import World
@@ -37,7 +37,7 @@ class TierRun(LedRun[TierSetup, Prompt]):
 
     def check(self) -> None:
         if self._await_loops([LEADER]):
-            self._world._drain()
+            impl_of(self._world).drain()
             self._play(partial(self._probe_and_close, may_be_lost=not self._is_spared(LEADER, *self._setup.nodes)))
         if self._await_loops():
             self._play(self._probe_a_new_cache, self._serve)
@@ -75,7 +75,8 @@ class TierRun(LedRun[TierSetup, Prompt]):
             node, self._pools[node.name][0], leader=self._leader_address, directory=".", rank=ranks.index(node.name),
             world_size=len(ranks), timeout=START_S,
         )  # fmt: skip
-        node._host.waits.until(worker, lambda: worker._stopped, None)
+        with suppress(WorkerError):  # `ready` raises this once the worker has stopped.
+            host_of(node).waits.wait(worker, lambda: worker.ready() and False, None)
 
     def _try_prompt(self, prompt: Prompt, node: Node) -> None:
         node.sleep(prompt.at_s)
@@ -131,7 +132,7 @@ class TierRun(LedRun[TierSetup, Prompt]):
                     self._report(LEADER, "", f"after all was healed, {error}")
 
     def _probe(self, node: Node, cache: TieredCache) -> None:
-        for tier, blocks in cache._tiers.caches.items():
+        for tier, blocks in impl_of(cache).tiers.caches.items():
             if lost := blocks.total - blocks.available:
                 return self._report(LEADER, "", f"{lost} blocks of the {tier} tier never came back", "leak")
         self._prefill(_PROBE, node)

@@ -1,7 +1,5 @@
 """An engine loop that plays a list of transfers with small real tensors, and reuses blocks as soon as it may."""
 
-# pyright: reportPrivateUsage=false
-
 import random
 from contextlib import suppress
 from functools import partial
@@ -9,6 +7,7 @@ from typing import cast
 
 import numpy as np
 
+from ...runtime.handles.handle import impl_of
 from ...events.log.store import LogError
 from ...events.peers import name_of
 from ...fsm.room.status import SETTLED
@@ -75,13 +74,13 @@ class TransferLoop:
         """Once all has ended, only a quarantine may hold any back."""
         for pool, allocator in self._allocators.items():
             if self._owned or (allocator.available < pool.blocks and not self._node.quarantined()):
-                key = next((room._key for room in self._owned), "")
+                key = next((impl_of(room).key for room in self._owned), "")
                 self._report("leak", key, f"{pool.blocks - allocator.available} blocks of {pool.name} never came back")
 
     def _follow_agreement(self) -> None:
         agreements = self._node.agree()
         told = [agreement[:-1] for agreement in agreements]
-        this_round = self._world._collectives.last_round.get(name_of(self._node.peer))
+        this_round = impl_of(self._world).collectives.last_round.get(name_of(self._node.peer))
         if this_round is not None and self._agreed.setdefault(this_round, told) != told:
             self._report("rank_split", "", f"it was told {told}, and another rank {self._agreed[this_round]}")
         for agreement in agreements:
@@ -94,10 +93,10 @@ class TransferLoop:
         if agreement.status is Status.SUCCESS and (room is None or not room.releasable):
             self._report("rank_split", str(agreement.id), "the ranks agreed on a success that this one has not seen")
         if agreement.releasable and room is not None and not room.releasable:
-            self._report("rank_split", room._key, "the ranks agreed to release blocks that this one still holds")
+            self._report("rank_split", impl_of(room).key, "the ranks agreed to release blocks that this one still holds")
 
     def _report(self, kind: str, key: str, message: str) -> None:
-        self._world._auditor.report(kind, name_of(self._node.peer), key, message)
+        impl_of(self._world).checker.report(kind, name_of(self._node.peer), key, message)
 
     def _after(self, seconds: float | None, action: Action) -> None:
         if seconds is not None:
@@ -184,7 +183,7 @@ class TransferLoop:
 
     def _try_busy_blocks(self, source: str) -> None:
         """The auditor reports it if this is not refused."""
-        in_use = (taken for room, owned in self._owned.items() if not room._releasable for taken in owned)
+        in_use = (taken for room, owned in self._owned.items() if not impl_of(room).is_releasable for taken in owned)
         if busy := next((blocks for pool, blocks in in_use if pool is self.kv and blocks), None):
             with suppress(ValueError):
                 self._node.receiver("intruder", self.kv, busy, source=source).close()

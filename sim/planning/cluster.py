@@ -1,12 +1,12 @@
 """Replays a trace on a scenario's cluster: the real coordinator and workers, around modelled engines."""
 
-# pyright: reportPrivateUsage=false
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
 
+from ...runtime.handles.handle import impl_of
+from ...runtime.handles.handle import host_of
 from ...analysis.replay import Outcomes, outcomes_of
 from ...fsm.serving.policies import POLICIES, Candidate, Demand, Policy
 from ...runtime import Coordinator, Node, kv_affinity
@@ -58,9 +58,9 @@ def make_world(scenario: Scenario, trace: Trace, seed: int = 0, log: File | None
     )
     # Memory stays flat: only a node that will restart needs its whole log.
     crashing = {node for fault in plan.faults if isinstance(fault, Crash | Shutdown) for node in fault.nodes}
-    world._disks.forgetful = {COORDINATOR, *scenario.workers()} - crashing
+    impl_of(world).disks.forgetful = {COORDINATOR, *scenario.workers()} - crashing
     # Without faults a run is for planning. The wire's audit and the checks at its end remain.
-    world._inspects_steps = bool(plan.faults or plan.drop or plan.duplicate or plan.delay)
+    impl_of(world).checks_steps = bool(plan.faults or plan.drop or plan.duplicate or plan.delay)
     return world
 
 
@@ -80,37 +80,37 @@ class Cluster:
         self.clients = Clients(trace, scenario.model.block_tokens, concurrency, world.now)
         self.engines: dict[str, ModelledEngine] = {}
         """Each worker's latest."""
-        self._scenario, self._trace, self._policy = scenario, trace, policy
+        self.scenario, self._trace, self._policy = scenario, trace, policy
         self._setups = {name: self._setup_of(group) for name, group in scenario.workers().items()}
         if concurrency is not None:  # the trace's times say nothing of how long it takes
-            world._limit_s += _OVERTIME_S * len(trace)
+            impl_of(world).limit_s += _OVERTIME_S * len(trace)
 
     def run(self) -> Run:
         world, clients = self.world, self.clients
         try:
             self.start()
             self.finish()
-            outcomes = outcomes_of(node._host.engine for node in world._nodes.values())
+            outcomes = outcomes_of(host_of(node).engine for node in impl_of(world).nodes.values())
         finally:
-            world._shut_down()
-        digest = world._disks.digest.hex()
-        return Run(self._scenario, self._trace, clients.served, clients.started_at, world.violations, digest, outcomes)
+            impl_of(world).shut_down()
+        digest = impl_of(world).disks.digest.hex()
+        return Run(self.scenario, self._trace, clients.served, clients.started_at, world.violations, digest, outcomes)
 
     def start(self, **node_options: Any) -> None:
         self.world.spawn(COORDINATOR, self._coordinate, **node_options)
-        for name, (role, pool) in self._scenario.workers().items():
+        for name, (role, pool) in self.scenario.workers().items():
             self.world.spawn(name, partial(self._work, ENGINES[role]), **node_options)
             if pool.gigabytes_per_second is not None:
-                self.world._wire.links.bytes_per_s[name] = pool.gigabytes_per_second * 1e9
+                impl_of(self.world).data_plane.links.bytes_per_s[name] = pool.gigabytes_per_second * 1e9
 
     def finish(self) -> None:
         """Serves the rest of the trace, heals, and checks that all blocks and load have come back."""
-        self.world._run_until(lambda: self.clients.is_done)
-        self.world._drain()
+        impl_of(self.world).run_until(lambda: self.clients.is_done)
+        impl_of(self.world).drain()
         self._check_returns()
 
     def _setup_of(self, group: Group) -> Setup:
-        scenario, model, pool = self._scenario, self._scenario.model, group.pool
+        scenario, model, pool = self.scenario, self.scenario.model, group.pool
         embedding_blocks = max((other.pool.blocks for other in scenario.groups() if other.role == "encode"), default=0)
         embedding_bytes = model.block_tokens * model.embedding_bytes_per_token
         return Setup(
@@ -128,12 +128,12 @@ class Cluster:
         engine.run()
 
     def _coordinate(self, node: Node) -> None:
-        routing, setups = self._scenario.routing, self._setups
+        routing, setups = self.scenario.routing, self._setups
         self.coordinator = coordinator = Coordinator(
             node,
             policy=self._among_those_that_fit(self._policy or self._scenarios_policy()),
             kv_weights={role: getattr(routing, f"{role}_kv_weight") for role in ("prefill", "decode", "union")},
-            seed=self.world._seed % 2**53,
+            seed=impl_of(self.world).seed % 2**53,
             max_queue=len(self._trace) + 1,
             stall_timeout=_STALL_S + 2 * max(map(_longest_step_s, setups.values())),
         )
@@ -143,7 +143,7 @@ class Cluster:
         self.clients.run(node, coordinator)
 
     def _scenarios_policy(self) -> Policy:
-        r = self._scenario.routing
+        r = self.scenario.routing
         affinity = kv_affinity(
             cache_credit=r.cache_credit, host_share=r.host_share, disk_share=r.disk_share, contention=r.contention
         )
@@ -151,7 +151,7 @@ class Cluster:
 
     def _among_those_that_fit(self, policy: Policy) -> Policy:
         """Where a role's workers differ in size. If none fits, the one that is chosen says so."""
-        sizes = {(role, pool.blocks) for role, pool in self._scenario.groups()}
+        sizes = {(role, pool.blocks) for role, pool in self.scenario.groups()}
         if len(sizes) == len(dict(sizes)):
             return policy
         room = {name: setup.limits.blocks * setup.limits.block_tokens for name, setup in self._setups.items()}
@@ -165,14 +165,14 @@ class Cluster:
 
     def _check_returns(self) -> None:
         world = self.world
-        while world._scheduler.timed_waits and world.now() < world._limit_s:
+        while impl_of(world).scheduler.timed_waits and world.now() < impl_of(world).limit_s:
             world.run(1)  # an engine in mid-step has yet to see its last changes
         for name, engine in self.engines.items():
             if lost := engine.blocks_unaccounted():
-                world._auditor.report("leak", name, name, f"{lost} blocks are neither free nor quarantined")
+                impl_of(world).checker.report("leak", name, name, f"{lost} blocks are neither free nor quarantined")
         for load in self.coordinator.workers():
             if load.tokens or load.kv or load.requests:
-                world._auditor.report("load_drift", COORDINATOR, load.name, f"it is idle, but has {load}")
+                impl_of(world).checker.report("load_drift", COORDINATOR, load.name, f"it is idle, but has {load}")
 
 
 def _longest_step_s(setup: Setup) -> float:

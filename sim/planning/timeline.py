@@ -1,10 +1,10 @@
 """Looks at a cluster at even intervals while it runs, which changes nothing in it."""
 
-# pyright: reportPrivateUsage=false
-
 from collections import defaultdict
 from typing import NamedTuple
 
+from ...runtime.handles.handle import impl_of
+from ..driver import driver_of
 from .cluster import Cluster
 
 _MAX_SAMPLES = 2000
@@ -25,9 +25,9 @@ class Timeline:
         self.samples: defaultdict[str, list[Sample]] = defaultdict(list)
         """By role. The coordinator's count the requests that have no worker."""
         self._cluster = cluster
-        self._roles = {name: group.role for name, group in cluster._scenario.workers().items()}
+        self._roles = {name: group.role for name, group in cluster.scenario.workers().items()}
         self._every_s = 0.01
-        cluster.world._scheduler.at(0, None, self._sample)
+        impl_of(cluster.world).scheduler.at(0, None, self._sample)
 
     def _sample(self, _: None) -> None:
         cluster, world = self._cluster, self._cluster.world
@@ -36,7 +36,7 @@ class Timeline:
         unrouted = sum(request.state in ("queued", "backing_off") for request in cluster.clients.under_way)
         totals = {role: [0, 0, 0, 0] for role in self._roles.values()} | {"coordinator": [unrouted, 0, 0, 0]}
         for name, engine in cluster.engines.items():
-            if not world._nodes[name].driver.dead:
+            if not driver_of(impl_of(world).nodes[name]).dead:
                 total = totals[self._roles[name]]
                 total[:] = map(sum, zip(total, (*engine.gauges(), engine.limits.blocks), strict=True))
         for role, total in totals.items():
@@ -45,4 +45,4 @@ class Timeline:
             self._every_s *= 2
             for samples in self.samples.values():
                 del samples[1::2]
-        world._scheduler.at(world.now() + self._every_s, None, self._sample)
+        impl_of(world).scheduler.at(world.now() + self._every_s, None, self._sample)

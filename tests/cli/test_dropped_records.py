@@ -31,7 +31,7 @@ def whole(tmp_path_factory):
     pool = WorkerPool(workers=1, timing=Timing(step_ms=100))
     scenario = Scenario(model=Model(block_tokens=48), prefill=pool, decode=pool)
     world = make_world(scenario, trace, log=path)
-    world._disks._file.snapshot_every_bytes = 20_000
+    world._impl.disks._file.snapshot_every_bytes = 20_000
     Cluster(scenario, trace, world).run()
     return path
 

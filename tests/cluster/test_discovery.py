@@ -57,7 +57,7 @@ def test_ranks_find_their_leader_and_only_that_is_listed(etcd, start):
     ranks = [start("prefill", etcd.url, rank=rank, world_size=2) for rank in (1, 0)]
     decode = start("decode", etcd.url)
     sees(decode, decode, ranks[1])
-    eventually(lambda: len(ranks[1]._switchboard._roster._ranks) == 2)
+    eventually(lambda: len(ranks[1]._rooms._ranks._ranks) == 2)
 
 
 def test_a_name_goes_with_a_close_or_with_its_lease_and_the_newest_has_it(etcd, start):

@@ -196,7 +196,7 @@ def test_a_standby_that_retention_has_overtaken_starts_from_a_snapshot(url):
             leader.submit(LAMP, "last", Installed(1))
         leader.close()
         other.wait_leading(10)
-        assert other._host.engine.store(LAMP).contents() == leader._host.engine.store(LAMP).contents()
+        assert other._host.engine.store(LAMP).snapshot() == leader._host.engine.store(LAMP).snapshot()
 
 
 @pytest.mark.parametrize("records", [1, 3000], ids=["by its records", "by its snapshot"])

@@ -96,7 +96,7 @@ def test_work_under_way_cannot_grow_the_backlog_for_ever():
 @pytest.mark.parametrize("awaited", [False, True])
 def test_a_burst_waits_for_a_log_that_works_and_is_not_refused(tmp_path, monkeypatch, awaited):
     def append_once_waited_for(batches):
-        eventually(lambda: host.log_writer in host.waits._waiters or host.closing or host.log_writer.error)
+        eventually(lambda: host.log_writer in host.waits._waiters or host.is_closing or host.log_writer.error)
         append(batches)
 
     async def burst():

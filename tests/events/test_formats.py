@@ -38,7 +38,7 @@ def test_an_old_log_replays_and_its_snapshots_and_index_hold(folder, name, expec
         engines = [Engine(stream, (*BUILT_IN, LAMP)) for stream in store.streams()]
         for engine in engines:
             (rebuilt := Recovery()).begin(engine, store, engine.node)
-            rebuilt.go_on(engine, store, engine.node)
+            rebuilt.replay_tail(engine, store, engine.node)
             assert (rebuilt.snapshot is None) == (not store.snapshots(engine.node))
         assert outcomes_of(engines) == expected["outcomes"]
         last = list(read_log(path))[-1]

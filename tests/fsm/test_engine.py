@@ -49,7 +49,7 @@ def test_what_is_owed_goes_on_entry_and_again_until_the_deadline():
     engine, times = engine_after(Installed(), SwitchedOn()), []
     for second in range(40):
         engine.fire_timers(second)
-        times += [second for effect, *_ in engine.effects if effect == Heat(40)]
+        times += [second for pending in engine.effects if pending.effect == Heat(40)]
         engine.effects.clear()
     assert times == [0, 1, 3, 7, 15]
     assert engine.get(LAMP, "k").failure == Failure("deadline", "waited 20 s for heat")

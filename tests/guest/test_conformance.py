@@ -18,7 +18,7 @@ def counts():
 
 
 def break_pair(agent, writer):
-    agent._node._desk.transport._inbound._writers[writer].pair.fence()
+    agent._node._rooms.transport._inbound._writers[writer].pair.fence()
 
 
 class Emulated(TransportSuite):
@@ -65,7 +65,7 @@ class TestMooncake(Emulated):
         for bound, port in (("MIN", "16000"), ("MAX", "16001")):
             for spelling in ("RPC", "PRC"):
                 monkeypatch.setenv(f"MC_{bound}_{spelling}_PORT", port)
-        monkeypatch.setattr(Agent, "segment", lambda agent: agent._node._desk.transport._segment, raising=False)
+        monkeypatch.setattr(Agent, "segment", lambda agent: agent._node._rooms.transport._segment, raising=False)
         d = self._start("d", target)
         self._await_grant(p, d, "room", [3])
         segment = d.segment()

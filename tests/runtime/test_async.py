@@ -109,7 +109,7 @@ def test_asyncios_own_cancel_loses_no_agreement_and_leaves_no_node_open(after_s)
     assert asyncio.run(cancel(node.agree_async(slow_gather))) and len(rounds) == 1
     assert [(agreed.id, agreed.releasable) for agreed in node.agree()] == [(1, True)]
     asyncio.run(cancel(node.aclose()))
-    assert node._host.closed
+    assert node._host.is_closed
 
 
 def test_a_task_that_is_cancelled_just_as_it_is_given_blocks_gives_them_to_the_next():

@@ -13,7 +13,7 @@ from kvratchet.transports.cuda_memory import CudaMemory
 from kvratchet.transports.memory import Memory
 from kvratchet.transports.tcp import TcpTransport, wire
 
-needs_gpu = pytest.record_event.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 SLOW_KERNEL_CYCLES = 10**9
 
 
@@ -24,7 +24,7 @@ def device(request, monkeypatch):
     return request.param
 
 
-@pytest.record_event.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
 def test_staged_blocks_arrive_bit_for_bit_over_several_frames_and_ranks(device, dtype, monkeypatch):
     monkeypatch.setattr(wire, "FRAME_BYTES", 1000)
     with torch.inference_mode():  # as engines make their caches
@@ -42,7 +42,7 @@ def test_staged_blocks_arrive_bit_for_bit_over_several_frames_and_ranks(device, 
     assert torch.equal(got[there], source.view(torch.uint8)[here]) and not got[[6, 8]].any()
 
 
-@pytest.record_event.parametrize("tier", ["host", "disk"])
+@pytest.mark.parametrize("tier", ["host", "disk"])
 def test_staged_blocks_come_back_from_a_tier_bit_for_bit(device, tier, tmp_path):
     with torch.inference_mode(), Node("engine") as node, TieredCache(node, **{f"{tier}_blocks": 9}) as cache:
         layers = torch.randn(5, 3, 4, 8, device=device).to(torch.bfloat16)
@@ -81,7 +81,7 @@ def events(monkeypatch):
     return recorded
 
 
-@pytest.record_event.parametrize("aborted", [False, True])
+@pytest.mark.parametrize("aborted", [False, True])
 def test_each_copy_waits_for_the_callers_stream_and_is_itself_awaited(events, aborted):
     source, target = torch.zeros(4, 8), torch.zeros(4, 8)
     with Node("p") as p, Node("d") as d:
@@ -101,7 +101,7 @@ def test_each_copy_waits_for_the_callers_stream_and_is_itself_awaited(events, ab
     assert (copies, target[2].tolist()) == (([True], [0] * 8) if aborted else ([True, True], [7] * 8))
 
 
-@pytest.record_event.parametrize("direction", ["offload", "onboard"])
+@pytest.mark.parametrize("direction", ["offload", "onboard"])
 def test_a_tier_copy_waits_for_every_stream_on_which_a_lease_was_published_or_closed(events, direction):
     def release(stream):
         eventually(lambda: any(event.stream is stream and not event.passed for event in events))
@@ -137,7 +137,7 @@ def test_an_assignments_receiver_waits_for_the_gpu_without_the_nodes_lock(monkey
             waited.append(other.submit(lambda: d._host.lock.acquire(timeout=5) and not d._host.lock.release()).result())
 
     waited = []
-    monkeypatch.setattr(TcpTransport, "_awaits_kernels", False)
+    monkeypatch.setattr(TcpTransport, "awaits_kernels", False)
     monkeypatch.setattr(Memory, "synchronize", synchronize)
     with Node("r") as r, Node("d") as d:
         coordinator = Coordinator(r)
@@ -160,7 +160,7 @@ def warmed_up(p, d, source, target):
 
 
 @needs_gpu
-@pytest.record_event.parametrize("explicit", [False, True], ids=["the current stream", "after="])
+@pytest.mark.parametrize("explicit", [False, True], ids=["the current stream", "after="])
 def test_a_send_waits_for_the_kernels_that_compute_its_blocks(explicit):
     source, target, stream = torch.zeros(4, 1024, device="cuda"), torch.zeros(4, 1024), torch.cuda.Stream()
     with Node("p") as p, Node("d") as d:

@@ -18,6 +18,7 @@ import group_ranks
 import pytest
 from helpers import eventually, free_address, kvratchet
 
+from kvratchet.runtime.core.messaging import Messenger
 from kvratchet.runtime import BarrierLeader, BarrierMember, Node, WorkerError, WorkerGroup
 
 
@@ -197,7 +198,7 @@ def test_closing_after_a_loss_kills_the_busy_ranks_at_once():
 
 def test_a_launched_rank_is_not_lost_with_its_connection():
     with WorkerGroup.launch("group_ranks:plain", world_size=1) as group:
-        group._node._switchboard.hung_up(list(group._commander._entity.data.peers))
+        group._node._host.service(Messenger).hung_up(list(group._leader.entity.data.peers))
         assert group.call("getenv", {"key": "RANK"}) == ["0"]
 
 
@@ -212,7 +213,7 @@ def test_an_interrupt_just_before_a_command_is_recorded_does_not_hold_up_the_nex
 def test_an_interrupt_that_stops_the_node_ends_other_threads_calls():
     with WorkerGroup.launch("group_ranks:plain", world_size=1) as group, ThreadPoolExecutor() as threads:
         waiting, host = threads.submit(group.call, "sleep", {"seconds": 100}), group._node._host
-        eventually(lambda: group._commander._commands)
+        eventually(lambda: group._leader._commands)
         with host.lock:
             host.engine.seq += 1  # as a cascade that was cut short leaves it
         with pytest.raises(RuntimeError, match="cut short"):

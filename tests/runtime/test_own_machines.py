@@ -6,6 +6,7 @@ import pytest
 from helpers import eventually
 from lamp import LAMP, Dimmed, Heat, Installed, Lamp, SwitchedOn, Warm
 
+from kvratchet.runtime.core.messaging import Messenger
 from kvratchet.events import LogError, read_log
 from kvratchet.fsm import FAILED, NEW, Machine, Send, State, edge
 from kvratchet.runtime import Node, Timeouts
@@ -88,8 +89,8 @@ def test_a_message_names_its_sender_and_cause_and_other_events_are_not_accepted(
         with Node("switch", machines=[switch]) as here:
             pressed = here.submit(switch, "s", Warm())
             [record] = eventually(lambda: records)
-            here._switchboard.send(there.address, "lamp", "k", Warm())
-            eventually(lambda: there._switchboard.dropped["not declared as a message"])
+            here._host.service(Messenger).send(there.address, "lamp", "k", Warm())
+            eventually(lambda: there.dropped()["not declared as a message"])
         assert (record.event.sender, record.cause) == (here.peer, (pressed.node, pressed.seq))
         assert state_of(there) == "warming"
 

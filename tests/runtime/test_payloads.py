@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 from clusters import ask, hire
 
+from kvratchet.runtime.serving.service import ServingService
 from kvratchet.events import read_log
 from kvratchet.runtime import Coordinator, Node, Router, Worker
 from kvratchet.sim import Crash, World
@@ -30,7 +31,7 @@ def test_a_log_has_a_prompts_length_and_the_prompt_only_if_it_can_be_resumed(tmp
                 payloads.append(job.payload)
                 job.finish() if job.attempt else job.fail("once")
         request.wait(10)
-        assert payloads == routed == [PROMPT] * 2 and not any(node._host.payloads._kept for node in (c, r))
+        assert payloads == routed == [PROMPT] * 2 and not any(node._host.service(ServingService).payloads._kept for node in (c, r))
     tasks = {name: [r.event["task"] for r in read_log(tmp_path / f"{name}.db") if "task" in r.event] for name in "crw"}
     whole = {name: sum("payload" in task for task in some) for name, some in tasks.items()}
     assert whole == {"c": remote and durable, "r": 0, "w": 0}
@@ -44,12 +45,12 @@ def test_a_coordinator_that_resumes_sends_the_prompts_of_remote_requests_and_non
         world.spawn("r", lambda node: coordinators.append(Coordinator(node)), durable=True)
         worker, router = hire(world, "u"), Router(world.node("front"), coordinator=world.address("r"))
         world.run(1)
-        world._network.interceptor = lambda message: [] if b"Assign" in message else None
+        world._impl.control_plane.interceptor = lambda message: [] if b"Assign" in message else None
         ask(coordinators[0], "embedded", payload=b"its caller dies")
         remote = ask(router, "remote", payload=PROMPT)
         world.run(0.5)
         world.inject(Crash(nodes=["r"], for_s=0.1))
-        world._network.interceptor = None
+        world._impl.control_plane.interceptor = None
         world.run(3)
         [job] = worker.changes()
         assert (job.request, job.payload) == ("remote", PROMPT)

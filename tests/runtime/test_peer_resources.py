@@ -13,6 +13,7 @@ import zmq
 from helpers import eventually, free_address
 from remote import Remote
 
+from kvratchet.runtime.core.messaging import Messenger
 from kvratchet.events import Event, Message
 from kvratchet.fsm import NEW, NO_DEADLINE, STAY, Data, Machine, Send, State, edge
 from kvratchet.runtime import Coordinator, Node, Router, Timeouts
@@ -118,7 +119,7 @@ def test_re_sends_to_a_frozen_coordinator_take_no_more_room_and_all_arrives_when
         address = coordinator("coordinator = Coordinator(node := Node('c'))", "node.address")
         router = Router(node, coordinator=address)
         first = router.submit("first", prompt_tokens=1, output_tokens=1)
-        booked = "len(node._host.engine.populations['request'].open)"
+        booked = "len(node._host.engine.stores['request'].open)"
         eventually(lambda: coordinator(booked) == 1 and first.state == "queued")
         coordinator.process.send_signal(signal.SIGSTOP)
         driver, sent = node._host.driver, []
@@ -211,7 +212,7 @@ def test_a_killed_worker_is_still_told_of_its_dismissal_but_no_outbox_is_kept_fo
 def test_a_peer_that_dies_while_its_connection_is_full_is_noticed():
     with Remote() as peer, Node("n") as node:
         peer_id, driver = peer("node = Node('p')", "node.peer"), node._host.driver
-        node._switchboard.hung_up = (lost := []).extend
+        node._host.service(Messenger).hung_up = (lost := []).extend
         driver.send(peer_id, b"", 0)
         driver.flush_sends()
         eventually(lambda: driver.is_connected(peer_id))

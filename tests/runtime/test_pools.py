@@ -69,8 +69,8 @@ def test_blocks_are_read_only_after_their_event_and_hold_up_no_other_room(p, d):
     sender.send([1], after=(event := Computed()))
     eventually(lambda: hasattr(event, "awaited"))
     (done := Computed()).set()
-    p.sender(2, sender._pools).send([2], after=done)
-    d.receiver(2, receiver._pools, [6], source=p.address).wait(10)
+    p.sender(2, sender._impl.pool_handles).send([2], after=done)
+    d.receiver(2, receiver._impl.pool_handles, [6], source=p.address).wait(10)
     source[:, 1] = 7
     event.set()
     receiver.wait(10)

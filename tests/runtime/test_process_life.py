@@ -135,12 +135,12 @@ def test_a_dropped_node_first_finishes_its_rooms_and_serves_for_as_long_as_it_ha
         gc.collect()
         d.sleep(0.1)
         d.receiver(1, d.register("kv", target), [2], source=address).wait(10)
-        eventually(lambda: host.closed)
+        eventually(lambda: host.is_closed)
         request = Coordinator(d).submit(1, prompt_tokens=1, output_tokens=1)
         worker.changes(10)[0].finish(b"served")
         assert request.wait(10) == b"served" and np.array_equal(target[2], source[1])
         worker.close()
-        eventually(lambda: worker._host.closed)
+        eventually(lambda: worker._host.is_closed)
 
 
 def test_a_dropped_node_goes_on_for_as_long_as_a_machine_of_its_own_can_get_an_event():
@@ -154,8 +154,8 @@ def test_a_dropped_node_goes_on_for_as_long_as_a_machine_of_its_own_can_get_an_e
     gc.collect()
     time.sleep(0.2)
     may_warm.set()
-    eventually(lambda: host.closed and states)
-    assert states == ["warm"] and not takes_messages.host.closed
+    eventually(lambda: host.is_closed and states)
+    assert states == ["warm"] and not takes_messages.host.is_closed
     takes_messages.close(1)
 
 

@@ -92,7 +92,7 @@ def writers(senders, receivers, heads):
                     node.receiver(1, pool[0], [0], source=world.address("p"))
         world.run()
         writes = world.story(1).count("Written")
-        assert all(world.node(name).status(1) == 5 for name in world._nodes)
+        assert all(world.node(name).status(1) == 5 for name in world._impl.nodes)
     return [sorted(set(pools["d", rank][1][0])) for rank in range(receivers)], writes
 
 

@@ -142,7 +142,7 @@ def test_misuse_raises_and_leaves_the_room_alone(pair):
         (TypeError, "a set has no order", lambda: sender.send({1, 2})),
         (ValueError, "0 to 0", lambda: sender.send([1], layers=torch.tensor(1))),
         (ValueError, "positive number", lambda: Deadlines(meet=None)),
-        (TypeError, "source is an address", lambda: pair.d.receiver(2, receiver._pools, source=pair.p)),
+        (TypeError, "source is an address", lambda: pair.d.receiver(2, receiver._impl.pool_handles, source=pair.p)),
         (TypeError, "must be a Deadlines", lambda: pair.sender(2, deadlines=5)),
         (TypeError, "an int or a str", lambda: pair.sender(1.0)),
         (ValueError, "register", lambda: pair.p.sender(2, pair.source)),

@@ -49,7 +49,7 @@ def test_a_write_waits_for_a_receiver_that_holds_the_gil():
 @contextmanager
 def throttled(node, pieces):
     """Puts a proxy before the node's data port, which passes on 2 KiB every 20 ms, and stops after that many."""
-    inbound, done = node._desk.transport._inbound, threading.Event()
+    inbound, done = node._rooms.transport._inbound, threading.Event()
 
     def relay(source, target, pieces, pause_s):
         with suppress(OSError):
@@ -109,7 +109,7 @@ def test_a_write_that_is_stuck_on_an_old_connection_fails_while_others_reach_its
         return sender, d.receiver(id, there, [block], source=p.address)
 
     with Node("p") as p, Node("d") as d, socket.create_server(("127.0.0.1", 0)) as server:
-        here, there, inbound = p.register("kv", filled()), d.register("kv", filled()), d._desk.transport._inbound
+        here, there, inbound = p.register("kv", filled()), d.register("kv", filled()), d._rooms.transport._inbound
         port, inbound._port = inbound._port, server.getsockname()[1]
         threading.Thread(target=serve, daemon=True).start()
         room("first", 0)[1].wait(20)

@@ -103,7 +103,7 @@ def test_the_work_of_a_run_does_not_follow_generated_tokens():
         arrivals = [Arrival(index / 10, 100, output_tokens) for index in range(10)]
         simulated = cluster(arrivals, decode={"timing": Timing(step_ms=100 / output_tokens), "blocks": 20_000})
         simulated.run()
-        return next(simulated.world._scheduler._serial)
+        return next(simulated.world._impl.scheduler._serial)
 
     assert steps(100_000) < 1.2 * steps(10)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from msgspec import Raw
 
+from kvratchet.runtime.core.messaging import Messenger
 from kvratchet.events.codec import PROTOCOL_VERSION, Envelope, encode
 from kvratchet.runtime import Timeouts
 from kvratchet.runtime.core.messaging import Goodbye, NotHere
@@ -13,14 +14,14 @@ from kvratchet.sim import World
 
 
 def tell(node, sender, message):
-    node.driver.receive(encode(Envelope(PROTOCOL_VERSION, sender, node.peer, "node", "", Raw(encode(message)))))
+    node._host.driver.callbacks.receive(encode(Envelope(PROTOCOL_VERSION, sender, node.peer, "node", "", Raw(encode(message)))))
 
 
 ENDINGS = {
     "silence": lambda world, node, peers: world.run(6),
     "goodbye": lambda world, node, peers: [tell(node, peer, Goodbye()) for peer in peers],
     "successor": lambda world, node, peers: [tell(node, "x#1@tcp://x:1", NotHere(peer)) for peer in peers],
-    "refusal": lambda world, node, peers: [node._switchboard.refused(peer, "no") for peer in peers],
+    "refusal": lambda world, node, peers: [node._host.service(Messenger).refused(peer, "no") for peer in peers],
 }
 
 

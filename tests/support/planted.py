@@ -33,7 +33,7 @@ from kvratchet.fsm.serving.router_request import ROUTER_REQUEST
 from kvratchet.fsm.serving.worker import WORKER, Failing, Moving
 from kvratchet.fsm.serving.worker_loss import WorkerLossHandler
 from kvratchet.runtime import Assignment
-from kvratchet.runtime.core.names import Finder
+from kvratchet.runtime.serving.leader_tracker import LeaderTracker
 from kvratchet.runtime.groups import barrier
 from kvratchet.runtime.groups.leader import GroupLeader
 from kvratchet.runtime.rooms.claims import Claims
@@ -337,8 +337,8 @@ def a_resumed_ledger_forgets_its_attempts(patch):
 
 @bug("stale_peer", seed=1)
 def a_worker_obeys_a_deposed_leader(patch):
-    admits = Finder.admits
-    patch.setattr(Finder, "admits", lambda *arguments: admits(*arguments) or True)
+    admits = LeaderTracker.accepts
+    patch.setattr(LeaderTracker, "accepts", lambda *arguments: admits(*arguments) or True)
 
 
 @bug("stale_peer", seed=183)
@@ -359,7 +359,7 @@ def the_lease_fences_nobody(patch):
 
 @bug("replay", seed=0)
 def a_snapshot_leaves_out_tombstones(patch):
-    patch.setattr(EntityStore, "fill", lambda into, full: into.open.update({e.key: e for e in full.open}))
+    patch.setattr(EntityStore, "restore", lambda into, full: into.open.update({e.key: e for e in full.open}))
 
 
 def a_second_receiver_takes_the_seat(patch):

@@ -178,7 +178,7 @@ class Search:
         )
         floors = (tuple(gate._floors.items()), tuple(gate._in_doubt))
         opened = isinstance(action[-1], sender_data.OpenSender | receiver_data.OpenReceiver)
-        effects += [effect for effect, *_ in engine.effects]
+        effects += [pending.effect for pending in engine.effects]
         sent = sum({self._bit(node.name, effect) for effect in effects if isinstance(effect, Send)})
         writes = frozenset((node.name, effect) for effect in effects if isinstance(effect, protocol.Write))
         revokes = frozenset(pair for effect in effects for pair in self._cut_off_by(node.name, effect))

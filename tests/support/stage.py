@@ -81,7 +81,7 @@ class Ranks:
         """One round. What every rank was told, which must be the same."""
         told = {}
         for node in self.nodes:
-            self.world._scheduler.spawn(node.driver, lambda node=node: told.update({node: node.agree()}))
+            self.world._impl.scheduler.spawn(node._host.driver, lambda node=node: told.update({node: node.agree()}))
         self.world.run(0)
         first, *others = ([agreement[:-1] for agreement in told[node]] for node in self.nodes)
         assert all(other == first for other in others)
@@ -93,7 +93,7 @@ class Post:
 
     def __init__(self, world):
         self.rules, self.caught = [], []
-        world._network.interceptor = self._intercept
+        world._impl.control_plane.interceptor = self._intercept
 
     def lose(self, tag, **which):
         self.delay(tag, **which)

@@ -29,7 +29,7 @@ from kvratchet.runtime.services import BUILT_IN
 from kvratchet.sim.audit.safety import Violation
 from kvratchet.sim.planning.scenario import Scenario
 from kvratchet.sim.traces.trace import Arrival
-from kvratchet.sim.world import _NODE_OPTIONS, _PLACE_OPTIONS
+from kvratchet.sim.nodes import NODE_OPTIONS, RANK_OPTIONS
 
 PACKAGES = ["runtime", "fsm", "events", "transports", "sim", "sim.planning", "sim.testing", "sim.conformance"]
 RETURNED = [Arrival, CacheStats, Quarantined, Task, Violation]
@@ -49,6 +49,7 @@ INTERNAL = {
     " scatter synchronize tensors writing",
     "Site": "advertised is_loopback port",
     "Task": "assign payload_bytes",
+    **dict.fromkeys(["Transport", "RdmaTransport", "MooncakeTransport"], "awaits_kernels is_taken"),
     "TransportSuite": "setup_method teardown_method",
     "WriteOrder": "blocks memory number offset pool source target",
 }
@@ -66,7 +67,7 @@ def _python():
             yield from _described(f"{package}.{name}", getattr(module, name))
     for name in import_module("kvratchet.connectors.vllm").__all__:
         yield f"connectors.vllm.{name}"
-    yield f"sim.World.spawn options: {' '.join(sorted([*_NODE_OPTIONS, *_PLACE_OPTIONS]))}"
+    yield f"sim.World.spawn options: {' '.join(sorted([*NODE_OPTIONS, *RANK_OPTIONS]))}"
     for kind in RETURNED:
         yield from _described(f"returned {kind.__name__}", kind)
 

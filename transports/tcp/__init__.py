@@ -12,7 +12,7 @@ from .outbound import Outbound
 class TcpTransport(Transport):
     name = "tcp"
     fences = True
-    _awaits_kernels = True
+    awaits_kernels = True
 
     def start(self, site: Site, listener: Listener) -> None:
         self._inbound = Inbound(site, listener)

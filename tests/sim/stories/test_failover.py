@@ -6,6 +6,7 @@ import pytest
 from clusters import ask, loads
 from stage import Post
 
+from kvratchet.runtime.serving.service import ServingService
 from kvratchet.runtime import Coordinator, Node, Router, Timeouts, Worker
 from kvratchet.sim import Crash, FailLog, Partition, Pause, Shutdown, World
 
@@ -122,7 +123,7 @@ def test_a_stranger_at_the_dead_leaders_address_ends_no_registration():
         request = ask(router)
         [job] = worker.changes(1)
         world.inject(Crash(nodes=("a",), for_s=30))
-        world._network.listening["tcp://a:7000"] = world.node("stranger").driver
+        world._impl.control_plane.listening["tcp://a:7000"] = world.node("stranger")._host.driver
         job.finish(b"answer")
         assert request.wait(LEASE_S + 1) == b"answer"
 
@@ -143,10 +144,10 @@ def test_a_message_for_a_name_is_taken_by_no_other():
         hire_at = world.node("other")
         Coordinator(hire_at)
         world.node("r")
-        world._network.listening[world.address("r")] = hire_at.driver
+        world._impl.control_plane.listening[world.address("r")] = hire_at._host.driver
         Worker(world.node("u"), "union", coordinator="r")
         world.run(3)
-        assert not hire_at._host.load_tracker.loads and hire_at.dropped()
+        assert not hire_at._host.service(ServingService).load_tracker.loads and hire_at.dropped()
 
 
 def test_a_name_needs_discovery():

@@ -93,13 +93,13 @@ def test_a_sender_that_has_forgotten_which_writes_failed_still_calls_none_of_the
         p.sends(block, [block])
     rooms = [d.receives(block, [block], p) for block in range(6)]
     world.run(TOMBSTONE_S + 60)
-    assert len(p.node._switchboard._gate._in_doubt) == 2 and not any(room.releasable for room in rooms)
+    assert len(p.node._rooms._join_filter._in_doubt) == 2 and not any(room.releasable for room in rooms)
 
     Post(world).lose("Drained", times=1000)
     later = d.receives("later", [9], p)
     world.run(1)
     later.abort()
     world.run(TOMBSTONE_S + 60)
-    world._network.interceptor = None
+    world._impl.control_plane.interceptor = None
     world.run(10)
     assert later.releasable

@@ -158,7 +158,7 @@ def test_closing_fails_the_calls_under_way(world, ranks):
     group, errors = ranks.adopt(), []
     for tag in ("running", "queued"):
         call = lambda tag=tag: errors.append(error_of(group, tag=tag, takes={0: 3}).failure.code)  # noqa: E731
-        world._scheduler.spawn(world.node("leader").driver, call)
+        world._impl.scheduler.spawn(world.node("leader")._host.driver, call)
         world.run(0.1)
     group.close()
     assert errors == ["closed"] * 2 and world.now() < 1

@@ -180,7 +180,7 @@ def test_blocks_go_to_the_oldest_waiter_that_fits(world, p):
     allocator, served = BlockAllocator(p.kv), []
     blocks = allocator.allocate(16)
     for name, count in {"large": 9, "first": 2, "second": 1, "third": 2}.items():
-        p.node.driver.run_work(lambda name=name, count=count: allocator.allocate(count, None) and served.append(name))
+        p.node._host.driver.run_effect_handler(lambda name=name, count=count: allocator.allocate(count, None) and served.append(name))
         world.run(0.1)
     for start, end in ((0, 2), (2, 5), (5, 16)):
         allocator.free(blocks[start:end])
@@ -273,7 +273,7 @@ def test_a_caller_that_waits_for_blocks_gets_them_once_its_prefix_is_published(w
             hits.append(lease.hits)
 
     with cache.acquire(12) as lease:
-        d.node.driver.run_work(wait_for_blocks)
+        d.node._host.driver.run_effect_handler(wait_for_blocks)
         world.run(1)
         assert not hits
         lease.publish(hashes)

@@ -4,6 +4,7 @@ import pytest
 from clusters import ask, cluster, states
 from stage import FAILED, Post, Side, either, one_sided
 
+from kvratchet.runtime.core.messaging import Messenger
 from kvratchet.events import LogError
 from kvratchet.events.codec import decode_envelope
 from kvratchet.runtime import Deadlines, Status, Timeouts, TransferError
@@ -59,8 +60,8 @@ def test_what_waited_out_a_partition_does_not_clear_its_sender(world, p, d, deaf
 
     p.sends("a", [1], last=False), d.receives("a", [5, 6], p)
     world.run(1.3)
-    cut_at, world._network.interceptor = world.now(), as_tcp
-    d.node._switchboard.send(p.node.peer, "node", "", Ping(0))
+    cut_at, world._impl.control_plane.interceptor = world.now(), as_tcp
+    d.node._host.service(Messenger).send(p.node.peer, "node", "", Ping(0))
     world.run(17.5)
     assert "Silent" in world.story("d") and "Heard" not in world.story("d")
     world.run(1)
@@ -143,7 +144,7 @@ def test_a_node_aborts_a_send_and_a_receive_and_each_is_released_once_when_its_w
 
 @either
 def test_a_truncated_message_is_counted_and_the_next_one_works(world, p, d):
-    world._network.interceptor = lambda message: p.node.driver.receive(message[:-9])
+    world._impl.control_plane.interceptor = lambda message: p.node._host.driver.callbacks.receive(message[:-9])
     p.sends("a", [1])
     d.receives("a", [5], p).wait(1)
     assert p.node.dropped()["unreadable"] >= 1
@@ -161,9 +162,9 @@ def test_a_truncated_message_is_counted_and_the_next_one_works(world, p, d):
 def test_a_message_that_decodes_but_makes_no_sense_changes_nothing(world, p, d, right, garbled):
     def garble(message):
         if right in message:
-            (d if b"Found" in message else p).node.driver.receive(message.replace(right, garbled))
+            (d if b"Found" in message else p).node._host.driver.callbacks.receive(message.replace(right, garbled))
 
-    world._network.interceptor = garble
+    world._impl.control_plane.interceptor = garble
     p.sends("a", [1])
     d.receives("a", [5], p).wait(1)
     assert p.node.dropped().get("unreadable", 0) + d.node.dropped().get("unreadable", 0) == 1

@@ -283,7 +283,7 @@ def test_ranks_that_call_agree_unequally_often_are_caught():
 
 def test_the_gather_raises_on_one_rank_in_the_deciding_round_and_that_rank_catches_up(world, p, d):
     def gather_and_raise(ballot):
-        d.nodes[1].driver.all_gather(None, ballot)
+        d.nodes[1]._host.driver.all_gather(None, ballot)
         raise TimeoutError
 
     def rank_1():
@@ -296,7 +296,7 @@ def test_the_gather_raises_on_one_rank_in_the_deciding_round_and_that_rank_catch
     d.receives("a", [5], p)
     world.run(1)
     told = [[], []]
-    world._scheduler.spawn(d.nodes[1].driver, rank_1)
+    world._impl.scheduler.spawn(d.nodes[1]._host.driver, rank_1)
     for _ in range(4):
         told[0] += d.nodes[0].agree()
     world.run(1)

@@ -99,7 +99,7 @@ def test_three_samples_and_a_retry_each_have_a_room_of_their_own():
         world.inject(Crash(nodes=[on(samples[1], "prefill")], for_s=0.1))
         for sample in samples:
             sample.wait()
-        rooms = {key for node in world._nodes.values() for key in node._host.engine.store("receiver").tombstones}
+        rooms = {key for node in world._impl.nodes.values() for key in node._host.engine.store("receiver").tombstones}
         assert [sample.attempts for sample in samples] == [1, 2, 1] and len(rooms) == 4
 
 
@@ -204,6 +204,6 @@ def test_nothing_keeps_a_payload_once_its_request_has_ended():
     with cluster() as (world, coordinator):
         (request := ask(coordinator, payload=b"the prompt")).wait()
         world.run(1)
-        populations = [p for node in world._nodes.values() for p in node._host.engine.stores.values()]
+        populations = [p for node in world._impl.nodes.values() for p in node._host.engine.stores.values()]
         kept = repr([(population.open, population.tombstones) for population in populations]) + repr(vars(request))
         assert "'a'" in kept and "the prompt" not in kept

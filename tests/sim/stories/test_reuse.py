@@ -111,13 +111,13 @@ def test_a_successor_at_the_same_address_is_no_proof_but_the_operators_word_is(w
 @one_sided
 def test_a_frozen_p_is_replaced_under_its_name_and_then_wakes(world, p, d):
     _, receiving = begin_slow_write(world, p, d)
-    frozen, old_memory = p.node.driver, p.memory
+    frozen, old_memory = p.node._host.driver, p.memory
     frozen.running = False
-    world._boot("p")
+    world._impl.nodes.boot("p")
     world.run(100)
     assert receiving.failure.code == "peer_gone" and not receiving.releasable
-    world._scheduler.resume(frozen)
-    world._wire.retry_stalled()
+    world._impl.scheduler.resume(frozen)
+    world._impl.data_plane.retry_stalled()
     receiving.wait_releasable(30)
     assert (d.memory[5] == old_memory[1]).all()
 
@@ -125,9 +125,9 @@ def test_a_frozen_p_is_replaced_under_its_name_and_then_wakes(world, p, d):
 @either
 def test_p_closes_in_mid_write_and_its_blocks_are_releasable_only_if_nothing_can_read_them(world, p, d):
     sending, _ = begin_slow_write(world, p, d, seconds=10)
-    with nullcontext() if world._wire.fences else pytest.raises(QuarantineError):
+    with nullcontext() if world._impl.data_plane.fences else pytest.raises(QuarantineError):
         p.node.close(timeout=1)
-    assert sending.releasable == bool(world._wire.fences)
+    assert sending.releasable == bool(world._impl.data_plane.fences)
 
 
 @one_sided

@@ -6,6 +6,7 @@ import pytest
 from clusters import ask, cluster, hire, loads, on, staffed
 from stage import Post
 
+from kvratchet.runtime.core.messaging import Messenger
 from kvratchet.fsm.serving.attempt import ATTEMPT
 from kvratchet.fsm.serving.request import REQUEST
 from kvratchet.fsm.serving.router_protocol import Book
@@ -270,7 +271,7 @@ def test_a_booking_with_counts_that_no_log_could_hold_is_dropped():
     with staffed("u") as (world, coordinator, _):
         router = router_on(world)
         book = Book("key", Task("a", prompt_tokens=2**63, output_tokens=2**63))
-        router._switchboard.send(world.address("r"), "router", router._registration.key, book)
+        router._host.service(Messenger).send(world.address("r"), "router", router._registration.key, book)
         world.run(1)
         assert world.node("r").dropped() == {"unreadable": 1} and loads(coordinator) == {"u": 0}
 

@@ -45,7 +45,7 @@ def test_d_aborts_and_p_has_died_silently(world, p, d):
     receiving.abort()
     assert receiving.poll() is FAILED
     world.run(600)
-    assert receiving.releasable == bool(world._wire.fences)
+    assert receiving.releasable == bool(world._impl.data_plane.fences)
     d.node.declare_dead(p.node.peer)
     assert receiving.releasable
 

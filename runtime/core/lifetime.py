@@ -1,0 +1,88 @@
+"""Closes a node. Nothing here refers to the `Node`, so that a node that its owner drops can be collected."""
+
+import logging
+import threading
+from contextlib import ExitStack, suppress
+
+from ...events.errors import KvratchetError
+from ...events.log.store import LogError
+from ...events.peers import address_of
+from .host import Host
+from .messaging import Goodbye, Messenger
+from .waits import check_timeout
+
+_CLOSE_TIMEOUT_S = 5
+_CHECK_IDLE_S = 0.5
+
+_logger = logging.getLogger("kvratchet")
+
+
+class Lifetime:
+    """Takes a node's services through the stages of closing."""
+
+    def __init__(self, name: str, host: Host) -> None:
+        self.host = host
+        self._name = name
+
+    def close(self, timeout: float | None) -> None:
+        """Close the node, or wait for the thread that is already closing it."""
+        host = self.host
+        if host.is_forked_copy:
+            return
+        end = host.driver.now() + check_timeout(timeout)
+        with host.lock:
+            is_first, host.is_closing = not host.is_closing, True
+            peers = list(host.liveness.watched())
+        if not is_first:
+            host.waits.wait(host, lambda: host.is_closed, None)
+            return
+        with ExitStack() as later:  # These run in reverse order, even after an error or Ctrl-C.
+            for service in host.services.values():
+                later.callback(service.close)
+            later.callback(lambda: host.stop(end - host.driver.now()))
+            for service in host.services.values():
+                later.callback(service.stop)
+            self._wind_down(peers, end)
+
+    def close_unasked(self) -> None:
+        """Close a node that its owner has not closed. There is nobody to raise an error to, so it is logged."""
+        try:
+            self.close(_CLOSE_TIMEOUT_S)
+        except KvratchetError as error:
+            _logger.error("%s was not closed by its owner, and closing it failed: %s", self._name, error)
+
+    def note_dropped(self) -> None:
+        """Arrange for the node to close once it is idle.
+
+        The garbage collector calls this, on any thread and under any lock, so it only queues a job.
+        """
+        if not self.host.is_closing:
+            closer = threading.Thread(target=self._close_once_idle, name="kvratchet-close", daemon=True)
+            self.host.driver.run_log_write(closer.start)
+
+    def _close_once_idle(self) -> None:
+        while not self.host.waits.wait(self, self._is_idle, _CHECK_IDLE_S):
+            pass
+        self.close_unasked()
+
+    def _is_idle(self) -> bool:
+        return not (self.host.is_running() and any(service.is_in_use() for service in self.host.services.values()))
+
+    def _wind_down(self, peers: list[str], end: float) -> None:
+        """Abort what is unfinished, wait until `end` for that to take effect, and say goodbye to these peers."""
+        host = self.host
+        with host.lock:
+            if not host.is_running():
+                return
+            host.abort_services()
+            last_abort_seq = host.engine.seq
+        timeout = end - host.driver.now()
+        for service in reversed(host.services.values()):
+            service.drain(end - host.driver.now())
+        if host.durable:  # The aborts' messages wait for the log, and must leave before the goodbye.
+            with suppress(LogError):
+                host.wait_stored(last_abort_seq, timeout)
+        with host.lock:
+            for peer in peers:
+                if address_of(peer) != host.driver.address:
+                    host.service(Messenger).send_unlogged(peer, Goodbye())

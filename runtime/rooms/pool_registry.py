@@ -1,0 +1,64 @@
+"""The pools of one node."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ...fsm.room.sharding import RankLayout
+from ...transports.plugin import Transport
+from ...transports.tensors import memory_of
+from ..core.host import Host
+from ..handles.handle import impl_of
+from ..handles.validation import check_id
+from .pool import Pool, PoolImpl
+from .shard import Shard, layout_of
+
+Pools = Pool | Sequence[Pool]
+
+
+class PoolRegistry:
+    """Registers memory with the transport, and checks the pools that users pass in."""
+
+    def __init__(self, host: Host, layout: RankLayout, transport: Transport) -> None:
+        self.by_name: dict[str, PoolImpl] = {}
+        self.registering = threading.Lock()
+        """Held while the transport pins memory, which takes too long for the node's lock. Take this one first."""
+        self._host = host
+        self._layout = layout
+        self._transport = transport
+
+    def register(self, name: str, layers: Any, shard: Shard | None) -> Pool:
+        host, memory = self._host, memory_of(check_id(name, "a pool's name"), layers)
+        layout = layout_of(memory.name, memory.geometry, shard, self._layout)
+        pool = PoolImpl(host, self._transport, self.by_name, memory, layout)
+        with host.lock:  # Check first, since `registering` may stay locked for ever in a forked child.
+            host.check_open()
+        with self.registering:
+            with host.lock:
+                host.check_open()
+                if pool.name in self.by_name:
+                    raise ValueError(f"there already is a pool named {name!r}")
+            self._transport.register(memory)
+            with host.lock:
+                same_memory = (other for other in self.by_name.values() if not other.tensors.isdisjoint(pool.tensors))
+                pool.claims = next(same_memory, pool).claims
+                self.by_name[pool.name] = pool
+        return Pool(pool)
+
+    def check(self, given: Pools) -> tuple[Pool, ...]:
+        """Return the pools in the order of their names. Raises `ValueError` unless each is open and of this node."""
+        if type(given) is Pool and (impl := impl_of(given)).host is self._host and not impl.is_closing:
+            return (given,)
+        pools: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+        if not pools or not all(isinstance(pool, Pool) and impl_of(pool).host is self._host for pool in pools):
+            raise ValueError("pool must be what this node's register() returned, or a list of such")
+        for pool in pools:
+            if impl_of(pool).is_closing:
+                raise ValueError(f"pool {pool.name!r} is closed")
+        return tuple(sorted(set(pools), key=lambda pool: pool.name))
+
+    def wait_for_kernels(self, pools: Iterable[Pool]) -> None:
+        """Wait for queued GPU work, which may still use blocks that a peer is about to write. Do not hold the lock."""
+        for pool in () if self._transport.awaits_kernels else pools:
+            if (memory := impl_of(pool).memory) is not None:
+                memory.synchronize()

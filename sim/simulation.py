@@ -1,0 +1,86 @@
+"""The implementation of a `World`. The fuzzer and the planner also use it directly."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from ..runtime.core.waits import check_timeout
+from ..runtime.handles.handle import host_of
+from .audit.liveness import describe, unfinished
+from .driver import driver_of
+from .environment import Environment
+from .faults import FaultPlan
+from .injector import Injector
+from .scheduler import StalledError
+
+_DRAIN_S = 3 * 3600
+"""This is longer than every default deadline."""
+_CHECK_EVERY_S = 1.0
+
+
+class Simulation(Environment):
+    """An environment with nodes and faults in it, and the ways to let its time pass."""
+
+    def __init__(self, plan: FaultPlan, limit_s: float, *environment: Any) -> None:
+        super().__init__(*environment)
+        self.limit_s = limit_s
+        self.injector = Injector(self, plan)
+        self.nodes = self.injector.nodes
+
+    def run_for(self, seconds: float) -> None:
+        end = self.scheduler.now + check_timeout(seconds)
+        self.scheduler.run(end)
+        while self.scheduler.interrupted:
+            self.scheduler.run(end)
+
+    def run_until(self, done: Callable[[], bool]) -> None:
+        scheduler = self.scheduler
+        while not done():
+            if scheduler.is_empty() or scheduler.now > self.limit_s:
+                why = "nothing more can happen" if scheduler.is_empty() else f"limit_s={self.limit_s:g} has passed"
+                waiting = [describe(entity) for entity in islice(unfinished(self.nodes, self.data_plane), 10)]
+                if scheduler.timed_waits:
+                    loops = ", ".join(dict.fromkeys(process.name for process in scheduler.loops.values()))
+                    waiting.append(f"loops on {loops} have not returned; for one that never does, use run(seconds)")
+                raise StalledError("\n  ".join([f"the simulation stalled at {scheduler.now:g} s: {why}", *waiting]))
+            scheduler.run(scheduler.now + _CHECK_EVERY_S)
+
+    def is_idle(self) -> bool:
+        """Return whether every loop has returned or waits with no time limit, and nothing is under way."""
+        scheduler = self.scheduler
+        if scheduler.is_empty():
+            return True
+        if scheduler.timed_waits or scheduler.has_mail() or self.injector.has_more_to_do():
+            return False
+        if not scheduler.loops and self.nodes.has_loops():
+            return True
+        return not any(unfinished(self.nodes, self.data_plane, users_too=True))
+
+    def drain(self) -> None:
+        """Heal every fault, let all work end, and report what does not end as a violation."""
+        self.injector.heal()
+        end = max(self.scheduler.now, self.control_plane.quiet_at, self.data_plane.quiet_at) + _DRAIN_S
+        self.run_for(2 * self.control_plane.latency_s)
+        while self.scheduler.now < end and not self._is_drained():
+            self.run_for(_CHECK_EVERY_S)
+        for stuck in unfinished(self.nodes, self.data_plane):
+            why = f"{describe(stuck)}, long after all faults ended"
+            self.checker.report("leak", driver_of(stuck.node).name, stuck.entity.key, why)
+        running = [name for name, node in self.nodes.items() if driver_of(node) in self.scheduler.loops.values()]
+        for name in self.collectives.stuck(running):
+            self.checker.report("rank_split", name, name, "it waits in agree() for a rank whose loop has returned")
+
+    def store_logs(self) -> None:
+        for name in self.nodes:
+            self.nodes.store_log(name)
+
+    def shut_down(self) -> None:
+        for name in self.nodes:
+            self.nodes.kill(name, keep_log_tail=True)
+        self.disks.close()
+
+    def _is_drained(self) -> bool:
+        if self.data_plane.in_flight or self.scheduler.now < self.control_plane.quiet_at:
+            return False
+        logs_work = all(host.is_closed or not host.log_writer.error for host in map(host_of, self.nodes.values()))
+        return logs_work and not any(unfinished(self.nodes, self.data_plane))
