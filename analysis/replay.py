@@ -17,29 +17,43 @@ from ..runtime.core.recovery import Recovery
 from ..runtime.services import BUILT_IN
 
 Outcomes = dict[str, dict[str, int]]
+"""Counts of entities, by machine and then by state."""
 
 
 @dataclass
 class Replay:
+    """The result of replaying some logs."""
+
     records: int = 0
+    """How many records were replayed."""
     skipped: int = 0
-    """Records before the snapshots that it began from."""
+    """How many records precede the snapshots from which the replay began."""
     digest: str = ""
+    """A hash of the replayed records, which does not depend on how they were batched."""
     outcomes: Outcomes = field(default_factory=Outcomes)
     mismatches: list[str] = field(default_factory=list[str])
+    """A message for each record that its machine disagrees with, and for any damage."""
     unchecked: Counter[str] = field(default_factory=Counter[str])
-    """Records of machines that were not given, by machine."""
+    """How many records were not checked because their machine was not given, by machine."""
 
 
 def outcomes_of(engines: Iterable[Engine]) -> Outcomes:
+    """Count the entities of all these engines, by machine and state."""
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for engine in engines:
-        for name, population in engine.stores.items():
-            totals[name] += population.outcomes()
+        for name, entity_store in engine.stores.items():
+            totals[name] += entity_store.outcomes()
     return {name: dict(sorted(counts.items())) for name, counts in sorted(totals.items()) if counts}
 
 
 def replay(paths: Iterable[str | os.PathLike[str]], machines: Iterable[Machine[Any]] = ()) -> Replay:
+    """Replay every stream of the logs through the built-in machines and the given ones.
+
+    A stream whose first records were dropped is replayed from its oldest snapshot. Damage counts as a mismatch.
+
+    Raises:
+        LogError: A log cannot be opened, or two logs hold a stream of the same name.
+    """
     result, digest = Replay(), Digest()
     known = (*BUILT_IN, *machines)
     engines: dict[str, Engine] = {}
@@ -58,9 +72,10 @@ def replay(paths: Iterable[str | os.PathLike[str]], machines: Iterable[Machine[A
 
 
 def _replay_stream(store: LogStore, stream: str, engine: Engine, digest: Digest, result: Replay) -> None:
+    """Replay one stream into `engine`, verify its snapshots, and add the findings to `digest` and `result`."""
     try:
-        snapshots, forgotten = store.snapshots(stream), store.truncated_through(stream)
-        if forgotten:
+        snapshots, truncated_through = store.snapshots(stream), store.truncated_through(stream)
+        if truncated_through:
             Recovery().begin(engine, store, stream, until=min(snapshots, default=0))
             result.skipped += engine.seq
         for batch, records in read_stream(store, stream, UNDECODED_EVENTS, engine.seq):

@@ -1,4 +1,4 @@
-"""What happened to one request, room or worker, told from the records of every node."""
+"""Collects and formats a *story*: what happened to one request, room or worker, from the records of every node."""
 
 import re
 from collections import defaultdict, deque
@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from ..events.event import TAG_FIELD
 from ..events.log.reading import Stored, read_store
-from ..events.log.snapshot import described
+from ..events.log.snapshot import latest_sections
 from ..events.log.store import DamagedLogError, LogStore
 from ..events.peers import incarnation_of, name_of, node_name_of
 from ..events.record import APPLIED
@@ -17,50 +17,61 @@ from ..fsm.table import FAILED
 from ..runtime.services import BUILT_IN
 
 _MACHINES = {machine.name: machine for machine in BUILT_IN}
-_WAITS = {m.name: {s.name: s.waits_for for s in m.states.values() if not s.final} for m in BUILT_IN}
+_WAITS_FOR = {m.name: {s.name: s.waits_for for s in m.states.values() if not s.final} for m in BUILT_IN}
+"""What each built-in state that is not final waits for, by machine and state."""
 _ROOM_MACHINES = ("sender", "receiver", "hold", "attempt", "assignment", "router_call")
 _REQUEST_MACHINES = ("request", "router_booking")
 _NODE_MACHINES = ("worker", "registration", "router", "peer")
-_NAMED_MACHINES = ("barrier_leader", "barrier_member", "worker_group", "group_command", "group_rank")
-"""Their keys begin with a name and a generation."""
+_GROUP_MACHINES = ("barrier_leader", "barrier_member", "worker_group", "group_command", "group_rank")
+"""The machines of barriers and groups. Their keys begin with a name and a generation."""
 _PEER = re.compile(r"[\w.:-]+#\d+@tcp://[\w.:\[\]-]+")
-_NOISE = {
+_HIDDEN_FIELDS = {
     *(TAG_FIELD, "sender", "terms", "grant", "ticket", "drain_s", "patience", "block_hashes", "abort", "endpoints"),
     *("seat", "due_at", "grace_s", "traceback"),
 }
-_LONGEST_VALUE = 160
+"""The fields of built-in events that are left out of the text, since they rarely explain anything."""
+_MAX_VALUE_CHARS = 160
 
 
 @dataclass
 class Story:
+    """The records about one key, with notes on what is unfinished or missing. `str(story)` formats it as a table."""
+
     key: str
     records: list[Stored]
-    """In causal order: after each record's cause, and after earlier records of its node."""
+    """The records in causal order: each comes after its cause, and after the earlier records of its node."""
     waiting: list[str]
+    """A sentence for each entity that has not ended."""
     missing_logs: list[str]
+    """The names of the nodes that the records mention but whose logs were not given."""
     gaps: list[str]
+    """A sentence for each relevant stream whose early records retention has dropped."""
     damage: list[str]
+    """A message for each damaged log."""
 
     def __str__(self) -> str:
         if not self.records:
             return f"No record mentions {self.key!r}."
         start = min(record.time for record in self.records)
         keys = dict.fromkeys((r.machine, r.key) for r in self.records)
-        repeated = {machine for machine, _ in keys if sum(m == machine for m, _ in keys) > 1}
+        ambiguous_machines = {machine for machine, _ in keys if sum(m == machine for m, _ in keys) > 1}
         rows: list[tuple[str, str, str, str, str]] = []
-        told: set[object] = set()
+        seen_rows: set[object] = set()
         for r in self.records:
             row = (
                 f"+{(r.time - start) * 1000:.3f} ms",
                 name_of(r.node),
-                _subject(r, repeated),
+                _entity_label(r, ambiguous_machines),
                 change_text(r),
                 event_text(r),
             )
-            # Re-sent messages would bury the rest. On a user's machine, a second copy may well count.
-            echo = r.before == r.after and "sender" in r.event and (r.machine in _MACHINES or r.verdict != APPLIED)
-            if not echo or (r.node, r.key, row[2:]) not in told:
-                told.add((r.node, r.key, row[2:]))
+            # Re-sent messages would bury the rest, so each is shown once. A user's machine may act on a repeat
+            # without changing state, so its applied records are always shown.
+            may_be_resent = (
+                r.before == r.after and "sender" in r.event and (r.machine in _MACHINES or r.verdict != APPLIED)
+            )
+            if not may_be_resent or (r.node, r.key, row[2:]) not in seen_rows:
+                seen_rows.add((r.node, r.key, row[2:]))
                 rows.append(row)
         widths = [max(len(row[column]) for row in rows) for column in range(4)]
         lines = [
@@ -69,14 +80,21 @@ class Story:
         ]
         if len(rows) < len(self.records):
             lines.append(f"{len(self.records) - len(rows)} repeats of messages above are left out.")
-        lines += [*_endings(self.records), *self.waiting, *self.gaps]
+        lines += [*_outcome_lines(self.records), *self.waiting, *self.gaps]
         if self.missing_logs:
             lines.append(f"Logs that are lacking: {', '.join(self.missing_logs)}")
         return "\n".join(map(printable, lines))
 
 
 def tell(key: str, stores: Sequence[LogStore]) -> Story:
-    """Reads twice: to learn which rooms and requests `key` stands for, then to collect their records."""
+    """Collect the story of a key from some logs.
+
+    The logs are read twice: first to learn which rooms, requests and workers `key` refers to, then to collect their
+    records.
+
+    Args:
+        key: The id or alias of a request or a room, the name of a worker, barrier or group, or any entity's key.
+    """
     damage: dict[str, None] = {}
 
     def read(*names: str) -> Iterator[Stored]:
@@ -86,59 +104,57 @@ def tell(key: str, stores: Sequence[LogStore]) -> Story:
             except DamagedLogError as error:
                 damage[str(error)] = None
 
-    rooms, requests, workers = _meanings(key, read(key))
+    rooms, requests, workers = _resolve_key(key, read(key))
     records = [
-        r for r in read(key, *rooms, *requests, *workers) if r.key in workers or _belongs(r, key, rooms, requests)
+        r for r in read(key, *rooms, *requests, *workers) if r.key in workers or _is_relevant(r, key, rooms, requests)
     ]
     streams = {stream: store for store in stores for stream in store.streams()}
     mentioned = {name_of(record.cause[0]) for record in records if record.cause}
     mentioned.update(name_of(peer) for record in records for peer in _PEER.findall(str(record.event)))
-    waits = dict(_WAITS)
+    waits = dict(_WAITS_FOR)
     for stream in {name_of(record.node) for record in records if record.machine not in _MACHINES}:
-        waits |= {name: section.waits_for for name, section in described(streams[stream], stream).items()}
+        waits |= {name: section.waits_for for name, section in latest_sections(streams[stream], stream).items()}
     gaps = [
-        f"{stream} no longer keeps its records up to {forgotten}."
+        f"{stream} no longer keeps its records up to {truncated_through}."
         for stream in sorted({name_of(record.node) for record in records} or streams)
-        if (forgotten := streams[stream].truncated_through(stream))
+        if (truncated_through := streams[stream].truncated_through(stream))
     ]
-    waiting, missing = list(_still_waiting(records, waits)), sorted(mentioned - streams.keys())
+    waiting, missing = list(_waiting_lines(records, waits)), sorted(mentioned - streams.keys())
     return Story(key, list(_in_causal_order(records)), waiting, missing, gaps, list(damage))
 
 
-def _meanings(key: str, records: Iterable[Stored]) -> tuple[set[str], set[str], set[str]]:
-    """The keys of the rooms, requests and workers that it stands for."""
+def _resolve_key(key: str, records: Iterable[Stored]) -> tuple[set[str], set[str], set[str]]:
+    """Return the keys of the rooms, of the requests and of the workers that `key` refers to."""
     rooms, requests, workers = set[str](), {key}, set[str]()
     for record in records:
-        if record.machine in _REQUEST_MACHINES and key == _label(record.event):
-            requests.add(record.key)  # a remote router's requests have longer keys than their ids
+        if record.machine in _REQUEST_MACHINES and key == _request_id(record.event):
+            requests.add(record.key)  # The key of a remote router's request is longer than its id.
         elif record.machine in _NODE_MACHINES and (endpoint := record.event.get("endpoint")):
-            workers.update([record.key] * (key in (endpoint["name"], endpoint["instance"])))
+            workers.update([record.key] if key in (endpoint["name"], endpoint["instance"]) else [])
         elif record.machine == "group_command" and key == record.event.get("request"):
             requests.add(record.key)
         elif record.machine in _ROOM_MACHINES:
             room = _room_of(record)
-            if key in (
-                record.key,
-                room,
-                room.rpartition("@")[0],
-                _label(record.event),
-                *record.event.get("aliases", ()),
-            ):
+            aliases = record.event.get("aliases", ())
+            if key in (record.key, room, room.rpartition("@")[0], _request_id(record.event), *aliases):
                 rooms.add(room)
     return rooms, requests, workers
 
 
 def _room_of(record: Stored) -> str:
+    """Return the key of the room that a record of one of `_ROOM_MACHINES` is about."""
     if record.machine == "hold":
         return record.key.rpartition("#")[0]
     return record.key.rpartition("/")[0] if record.machine in ("assignment", "router_call") else record.key
 
 
-def _label(event: dict[str, Any]) -> str | None:
+def _request_id(event: dict[str, Any]) -> str | None:
+    """Return the id of the request that an event submits, or the request label with which it opens a room."""
     return event.get("task", {}).get("id") or event.get("terms", {}).get("request")
 
 
-def _belongs(record: Stored, key: str, rooms: set[str], requests: set[str]) -> bool:
+def _is_relevant(record: Stored, key: str, rooms: set[str], requests: set[str]) -> bool:
+    """Return whether a record is about `key`, or about one of the rooms or requests that `key` refers to."""
     if record.machine in _ROOM_MACHINES:
         return _room_of(record) in rooms
     if record.machine == "router" and record.event.get("request") in requests:
@@ -147,14 +163,14 @@ def _belongs(record: Stored, key: str, rooms: set[str], requests: set[str]) -> b
         return key in (record.key, name_of(record.key), node_name_of(record.key))
     if record.machine in _REQUEST_MACHINES:
         return record.key in requests or record.event.get("attempt") in rooms
-    if record.machine in _NAMED_MACHINES:
+    if record.machine in _GROUP_MACHINES:
         id = record.key.partition("/")[0]
         return key in (id, id.partition("@")[0]) or not requests.isdisjoint((record.key, record.event.get("command")))
     return record.key == key
 
 
 def _in_causal_order(records: list[Stored]) -> Iterator[Stored]:
-    """Clocks only break ties, since two nodes' clocks may be hours apart."""
+    """Yield the records so that each follows its cause. Times only break ties, since clocks may be hours apart."""
     queues: defaultdict[str, deque[Stored]] = defaultdict(deque)
     for record in sorted(records, key=lambda record: record.seq):
         queues[record.node].append(record)
@@ -162,14 +178,15 @@ def _in_causal_order(records: list[Stored]) -> Iterator[Stored]:
     def awaits_cause(record: Stored) -> bool:
         if record.cause is None or record.cause[0] == record.node:
             return False
-        untold = queues.get(record.cause[0])
-        return bool(untold) and untold[0].seq <= record.cause[1]
+        pending = queues.get(record.cause[0])
+        return bool(pending) and pending[0].seq <= record.cause[1]
 
     while heads := [queue[0] for queue in queues.values() if queue]:
         yield queues[min(heads, key=lambda r: (awaits_cause(r), r.time, r.node)).node].popleft()
 
 
-def _still_waiting(records: list[Stored], waits: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
+def _waiting_lines(records: list[Stored], waits: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
+    """Yield a sentence for each entity that its last applied record leaves in a state that is not final."""
     own = (r for r in records if r.verdict == APPLIED and (r.machine, r.event[TAG_FIELD]) != ("router", "Book"))
     latest = {(name_of(r.node), r.machine, r.key): r for r in own}
     for (node, machine, key), record in latest.items():
@@ -178,66 +195,71 @@ def _still_waiting(records: list[Stored], waits: Mapping[str, Mapping[str, str]]
             yield f"{machine} {key} on {node} is still {record.after}, and waits for {what}."
 
 
-def _endings(records: list[Stored]) -> list[str]:
-    """How its requests ended, or if it has none, its rooms."""
+def _outcome_lines(records: list[Stored]) -> list[str]:
+    """Return a sentence on how each request ended or, if the story has no requests, each room."""
     has_requests = any(record.machine in _REQUEST_MACHINES for record in records)
     machines = _REQUEST_MACHINES if has_requests else ("sender", "receiver")
-    moves = (r for r in records if r.machine in machines and r.before != r.after)
-    latest = {(record.node, record.machine, record.key): record for record in moves}
+    transitions = (r for r in records if r.machine in machines and r.before != r.after)
+    latest = {(record.node, record.machine, record.key): record for record in transitions}
     return [
-        f"{r.machine} {r.key} on {name_of(r.node)} ended as {r.after}{_why(r, records)}."
+        f"{r.machine} {r.key} on {name_of(r.node)} ended as {r.after}{_failure_text(r, records)}."
         for r in latest.values()
-        if r.after not in _WAITS[r.machine]
+        if r.after not in _WAITS_FOR[r.machine]
     ]
 
 
-def _why(record: Stored, records: list[Stored]) -> str:
+def _failure_text(record: Stored, records: list[Stored]) -> str:
+    """Return the end of an outcome's sentence, which says why the entity failed. It is empty if it did not fail."""
     event = record.event
     if record.after != FAILED:
         return ""
     if event[TAG_FIELD] == "Expired":
-        return f": waited {event['after_s']:g} s for {_WAITS[record.machine][record.before]} (deadline)"
-    # A cause that the machine worked out is in no event of its own, but in the abort that its peer heard.
-    heard = (r.event for r in records if r.key == record.key and r.cause and r.cause[0] == record.node)
-    if failure := next(filter(None, (each.get("failure") for each in (event, *heard))), None):
-        return f": {failure['message'][:_LONGEST_VALUE]} ({failure['code']})"
+        return f": waited {event['after_s']:g} s for {_WAITS_FOR[record.machine][record.before]} (deadline)"
+    # A failure that the machine itself detected is not in its own event, only in the abort that its peer received.
+    caused_by_node = (r.event for r in records if r.key == record.key and r.cause and r.cause[0] == record.node)
+    if failure := next(filter(None, (each.get("failure") for each in (event, *caused_by_node))), None):
+        return f": {failure['message'][:_MAX_VALUE_CHARS]} ({failure['code']})"
     return f", on {event[TAG_FIELD]}"
 
 
-def _subject(record: Stored, repeated: set[str]) -> str:
-    if record.machine not in repeated:
+def _entity_label(record: Stored, ambiguous_machines: set[str]) -> str:
+    """Return the record's machine, with part of its key if the story has several entities of that machine."""
+    if record.machine not in ambiguous_machines:
         return record.machine
     if record.machine in _ROOM_MACHINES:
         return f"{record.machine}@{_room_of(record).rpartition('@')[2]}"
-    if record.machine in _NAMED_MACHINES:
+    if record.machine in _GROUP_MACHINES:
         return f"{record.machine}/{record.key.rpartition('/')[2]}"
     return f"{record.machine} {incarnation_of(record.key)}"
 
 
 def change_text(record: Stored) -> str:
+    """Return what a record did: its new state after an arrow, its unchanged state, or its verdict in brackets."""
     if record.verdict != APPLIED:
         return f"({record.verdict})"
     return record.after if record.before == record.after else f"-> {record.after}"
 
 
 def event_text(record: Stored) -> str:
+    """Return a record's event on one line: its tag, its sender, its fields, and why it was not applied."""
     event = record.event
     sender = f" from {name_of(event['sender'])}" if event.get("sender") else ""
-    hidden = _NOISE if record.machine in _MACHINES else {TAG_FIELD, "sender"}
-    fields = "".join(f" {name}={_brief(value, hidden)}" for name, value in event.items() if name not in hidden)
+    hidden = _HIDDEN_FIELDS if record.machine in _MACHINES else {TAG_FIELD, "sender"}
+    fields = "".join(f" {name}={_value_text(value, hidden)}" for name, value in event.items() if name not in hidden)
     return f"{event[TAG_FIELD]}{sender}{fields}{f' [{record.reason}]' if record.reason else ''}"
 
 
-def _brief(value: object, hidden: set[str]) -> str:
+def _value_text(value: object, hidden: set[str]) -> str:
+    """Return a short form of a field's value, without the inner fields in `hidden`."""
     if isinstance(value, dict):
         fields = cast(dict[str, object], value)
-        return f"({' '.join(f'{k}={_brief(v, hidden)}' for k, v in fields.items() if k not in hidden)})"
+        return f"({' '.join(f'{k}={_value_text(v, hidden)}' for k, v in fields.items() if k not in hidden)})"
     if isinstance(value, list):
         items = cast(list[object], value)
         more = f", ... {len(items)} in all" if len(items) > 4 else ""
-        return f"[{', '.join(_brief(item, hidden) for item in items[:4])}{more}]"
+        return f"[{', '.join(_value_text(item, hidden) for item in items[:4])}{more}]"
     if isinstance(value, bytes):
         return f"<{len(value)} bytes>"
     text = incarnation_of(value) if isinstance(value, str) and _PEER.fullmatch(value) else str(value)
-    text = text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
+    text = text if len(text) <= _MAX_VALUE_CHARS else f"{text[:_MAX_VALUE_CHARS]}..."
     return f'"{text}"' if " " in text else text

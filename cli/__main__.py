@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m kvratchet.cli`."""
+
 import sys
 
 from .main import main

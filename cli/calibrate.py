@@ -1,3 +1,5 @@
+"""`kvratchet calibrate`: fits a scenario's timings to a measured run."""
+
 from argparse import Namespace
 from pathlib import Path
 
@@ -5,21 +7,21 @@ from ..sim.inputs import read_settings
 from ..sim.planning.scenario_file import read_scenario
 from ..sim.planning.targets import LATENCIES
 from .output import UsageError, print_json, print_table
-from .planning import checking_input, executor_of, from_the_extra, trace_of, warn
+from .planning import checking_input, import_plan_module, load_trace, make_executor, print_warnings
 
 
 def run(arguments: Namespace) -> int:
     with checking_input(arguments):
-        calibration = from_the_extra("planning.calibration", "calibrate")
-        trace, scenario = trace_of(arguments), read_scenario(arguments.config)
+        calibration = import_plan_module("planning.calibration", "calibrate")
+        trace, scenario = load_trace(arguments), read_scenario(arguments.config)
         if not (scenario.union or scenario.prefill):
             raise UsageError(f"{arguments.config}: describe the run's workers in [union], or [prefill] and [decode]")
         text = read_settings(arguments.config)
-        with executor_of(arguments) as executor:
+        with make_executor(arguments) as executor:
             result = calibration.calibrate(trace, scenario, executor)
         text = calibration.with_timing(text, result["timing"], Path(arguments.config), Path(arguments.out))
         Path(arguments.out).write_text(text, encoding="utf-8")
-    warn(result["warnings"])
+    print_warnings(result["warnings"])
     if arguments.json:
         print_json(result)
     else:

@@ -1,4 +1,4 @@
-"""Serves a coordinator until it is interrupted or terminated."""
+"""`kvratchet coordinator`: serves a coordinator until it is interrupted or terminated."""
 
 import signal
 import sys
@@ -15,10 +15,10 @@ from ..events.text import printable
 from ..runtime import Coordinator, Metrics, Node, Timeouts
 from ..sim import World
 from ..transports.address import make_site
-from .naming import find_policy
+from .lookup import find_policy
 from .output import UsageError
 
-_PASSED_ON = (
+_COORDINATOR_OPTIONS = (
     "seed",
     "retries",
     "backoff",
@@ -28,98 +28,99 @@ _PASSED_ON = (
     "stall_timeout",
     "index_blocks",
 )
-_OF_NODE = ("listen", "advertise", "insecure", "discovery", "log", "log_gb", "durable", "standby")
-_TIMEOUTS = ("heartbeat", "suspect", "busy", "retire", "lease")
-_LOOK_EVERY_S = 0.25
+_NODE_OPTIONS = ("listen", "advertise", "insecure", "discovery", "log", "log_gb", "durable", "standby")
+_TIMEOUT_OPTIONS = ("heartbeat", "suspect", "busy", "retire", "lease")
+_POLL_S = 0.25
 
 
 def run(arguments: Namespace) -> int:
+    """Serve until a signal arrives. With `--standby`, a deposed node is reopened and stands by again."""
     given: dict[str, Any] = {name: value for name, value in vars(arguments).items() if value is not None}
-    given["durable"] |= is_url(arguments.log)  # or a standby that joins it later could not resume its work
+    given["durable"] |= is_url(arguments.log)  # Otherwise a standby that joins later could not resume the work.
     if arguments.standby and not is_url(arguments.log):
         raise UsageError("--standby needs a log that hosts can share: --log postgresql://...")
     if arguments.durable and not arguments.log:
         raise UsageError("--durable needs --log")
-    options = {name: given[name] for name in _PASSED_ON if name in given}
-    policy, weights = find_policy(arguments.policy), dict(map(_weight, arguments.kv_weight))
-    coordinate = partial(Coordinator, policy=policy, kv_weights=weights, **options)
-    stops: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):  # an exception could cut a step short
-        signal.signal(number, lambda number, _: stops.append(number))
-    with _usage_errors():
-        with World() as world:  # a standby must not find a bad option only on the day that it takes over
-            coordinate(trial := world.node("rehearsal"))
+    options = {name: given[name] for name in _COORDINATOR_OPTIONS if name in given}
+    policy, weights = find_policy(arguments.policy), dict(map(_parse_weight, arguments.kv_weight))
+    make_coordinator = partial(Coordinator, policy=policy, kv_weights=weights, **options)
+    stop_signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):  # KeyboardInterrupt could stop a step halfway.
+        signal.signal(number, lambda number, _: stop_signals.append(number))
+    try:
+        # Try the options on a simulated node, so that a standby does not discover a bad one only when it takes over.
+        with World() as world:
+            make_coordinator(trial := world.node("rehearsal"))
             if arguments.metrics_port:
                 Metrics(trial)
-        timeouts = Timeouts(**{name: given[name] for name in _TIMEOUTS if name in given})
-        open_node = partial(Node, arguments.name, timeouts=timeouts, **{n: given[n] for n in _OF_NODE if n in given})
+        timeouts = Timeouts(**{name: given[name] for name in _TIMEOUT_OPTIONS if name in given})
+        open_node = partial(
+            Node, arguments.name, timeouts=timeouts, **{n: given[n] for n in _NODE_OPTIONS if n in given}
+        )
         if arguments.metrics_port:
             _serve_metrics(
                 make_site(arguments.listen, arguments.advertise, 0, None, arguments.insecure).ip, arguments.metrics_port
             )
         node = open_node()
+    except (ValueError, TypeError, OSError) as error:
+        raise UsageError(getattr(error, "strerror", None) or str(error)) from None
     while node is not None:
         with node:
-            is_deposed = _serve(node, coordinate, arguments, stops)
+            is_deposed = _serve(node, make_coordinator, arguments, stop_signals)
         if is_deposed and not arguments.standby:
             raise UsageError(f"{arguments.name} was deposed; with --standby it would stand by again")
-        node = _reopened(open_node, stops)
+        node = _reopen(open_node, stop_signals)
     return 0
 
 
-def _serve(node: Node, coordinate: Callable[[Node], Coordinator], arguments: Namespace, stops: list[int]) -> bool:
-    """Until it is stopped, or returns True."""
+def _serve(
+    node: Node, make_coordinator: Callable[[Node], Coordinator], arguments: Namespace, stop_signals: list[int]
+) -> bool:
+    """Run a coordinator on the node, after standing by if asked to. Return True if deposed, or False on a signal."""
     if arguments.standby:
         print(node.address, flush=True)
-        _tell(f"{node.name} stands by")
+        _print_status(f"{node.name} stands by")
         try:
-            if not _has_taken_over(node, stops):
+            if not _wait_for_takeover(node, stop_signals):
                 return False
         except DeposedError:
             return True
-        _tell(f"{node.name} leads")
+        _print_status(f"{node.name} leads")
     try:
-        coordinator = coordinate(node)
+        coordinator = make_coordinator(node)
     except RuntimeError:
         if node.wait_deposed(0):
             return True
         raise
-    with _collected(node) if arguments.metrics_port else nullcontext():
+    with _exporting_metrics(node) if arguments.metrics_port else nullcontext():
         if not arguments.standby:
             print(node.address, flush=True)
         known: dict[str, str] = {}
-        while not (stops or node.wait_deposed(_LOOK_EVERY_S)):
-            known = _tell_changes(coordinator, known)
-    return not stops
+        while not (stop_signals or node.wait_deposed(_POLL_S)):
+            known = _print_worker_changes(coordinator, known)
+    return not stop_signals
 
 
-def _has_taken_over(node: Node, stops: list[int]) -> bool:
-    while not stops:
+def _wait_for_takeover(node: Node, stop_signals: list[int]) -> bool:
+    """Wait until the standby leads and return True, or return False on a signal."""
+    while not stop_signals:
         with suppress(TimeoutError):
-            node.wait_leading(_LOOK_EVERY_S)
+            node.wait_leading(_POLL_S)
             return True
     return False
 
 
-def _reopened(open_node: Callable[[], Node], stops: list[int]) -> Node | None:
-    """What cost it the lease may still keep it from the log."""
-    trouble = ""
-    while not stops:
+def _reopen(open_node: Callable[[], Node], stop_signals: list[int]) -> Node | None:
+    """Open a new node, or return None on a signal. It retries, since the outage that cost the lease may continue."""
+    last_error = ""
+    while not stop_signals:
         try:
             return open_node()
         except (LogError, OSError) as error:
-            if trouble != (trouble := str(error)):
-                _tell(f"going on trying: {trouble}")
-            time.sleep(_LOOK_EVERY_S)
+            if last_error != (last_error := str(error)):
+                _print_status(f"going on trying: {last_error}")
+            time.sleep(_POLL_S)
     return None
-
-
-@contextmanager
-def _usage_errors() -> Generator[None]:
-    try:
-        yield
-    except (ValueError, TypeError, OSError) as error:
-        raise UsageError(getattr(error, "strerror", None) or str(error)) from None
 
 
 def _serve_metrics(host: str, port: int) -> None:
@@ -132,7 +133,8 @@ def _serve_metrics(host: str, port: int) -> None:
 
 
 @contextmanager
-def _collected(node: Node) -> Generator[None]:
+def _exporting_metrics(node: Node) -> Generator[None]:
+    """Register the node's metrics with Prometheus for the duration of the block."""
     from prometheus_client import REGISTRY
 
     REGISTRY.register(metrics := Metrics(node))
@@ -140,11 +142,11 @@ def _collected(node: Node) -> Generator[None]:
     REGISTRY.unregister(metrics)
 
 
-def _tell(news: str) -> None:
-    print(printable(news), file=sys.stderr, flush=True)
+def _print_status(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
 
 
-def _weight(text: str) -> tuple[Any, float]:
+def _parse_weight(text: str) -> tuple[Any, float]:
     role, _, weight = text.partition("=")
     try:
         return role, float(weight)
@@ -152,11 +154,12 @@ def _weight(text: str) -> tuple[Any, float]:
         raise UsageError(f"--kv-weight takes ROLE=WEIGHT, such as prefill=0.3, not {text!r}") from None
 
 
-def _tell_changes(coordinator: Coordinator, known: dict[str, str]) -> dict[str, str]:
-    # A worker's dead incarnation is listed beside its successor until it is retired.
+def _print_worker_changes(coordinator: Coordinator, known: dict[str, str]) -> dict[str, str]:
+    """Print each worker whose state differs from `known`, and return the current states for the next call."""
+    # A worker's dead incarnation is listed until it is retired. Sorting lets its serving successor take the key.
     workers = sorted(coordinator.workers(), key=lambda worker: worker.serving)
     now = {f"{w.name} ({w.role})": w.state + f": {w.reason}" * bool(w.reason) for w in workers}
     for worker in known | now:
         if known.get(worker) != now.get(worker):
-            _tell(f"{worker} is {now.get(worker, 'stopped or failed')}")
+            _print_status(f"{worker} is {now.get(worker, 'stopped or failed')}")
     return now

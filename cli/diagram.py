@@ -1,6 +1,8 @@
+"""`kvratchet diagram`: prints a machine as Mermaid."""
+
 from argparse import Namespace
 
-from .naming import find_machine
+from .lookup import find_machine
 
 
 def run(arguments: Namespace) -> int:

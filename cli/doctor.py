@@ -1,3 +1,5 @@
+"""`kvratchet doctor`: moves blocks with each transport, and says why those that fail cannot work here."""
+
 from argparse import Namespace
 from collections.abc import Generator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,7 +20,7 @@ def run(arguments: Namespace) -> int:
     installed = installed_transports()
     if unknown := [name for name in arguments.transports if name not in installed]:
         raise UsageError(f"no transport named {unknown[0]!r} is installed; there is {', '.join(installed)}")
-    findings = {name: _examine(name, arguments.insecure) for name in arguments.transports or installed}
+    findings = {name: _try_transport(name, arguments.insecure) for name in arguments.transports or installed}
     if arguments.json:
         print_json({"transports": {name: {"works": works, "detail": text} for name, (works, text) in findings.items()}})
     else:
@@ -28,12 +30,13 @@ def run(arguments: Namespace) -> int:
     return 1 if arguments.transports and not all(works for works, _ in findings.values()) else 0
 
 
-def _examine(name: str, insecure: bool) -> tuple[bool, str]:
+def _try_transport(name: str, insecure: bool) -> tuple[bool, str]:
+    """Return whether the transport works, with its description of itself or the reason why it does not."""
     try:
         return True, _move_blocks(name, insecure)
     except UnavailableError as error:
         return False, str(error).replace("insecure=True to the node", "--insecure here, and insecure=True to a node")
-    except Exception as error:  # anyone's plugin may raise anything
+    except Exception as error:  # A third-party plugin may raise any exception.
         return False, f"{type(error).__name__}: {error}"
 
 
@@ -43,12 +46,12 @@ def _node(transport: Transport, insecure: bool) -> Generator[Node]:
     try:
         yield node
     finally:
-        with suppress(QuarantineError):  # it would hide why the write failed
+        with suppress(QuarantineError):  # This error would hide why the write failed.
             node.close(timeout=0)
 
 
 def _move_blocks(name: str, insecure: bool) -> str:
-    """Between two nodes in this process. Returns what the transport says that it used."""
+    """Move blocks between two nodes in this process and check them. Return the transport's description of itself."""
     source = np.random.default_rng().integers(1, 256, (_BLOCKS, _BLOCK_BYTES), np.uint8)
     target, transports = np.zeros_like(source), [load_transport(name) for _ in range(2)]
     with ExitStack() as stack:

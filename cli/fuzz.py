@@ -1,3 +1,5 @@
+"""`kvratchet fuzz`: runs random clusters under random faults, and reports violations and unreached edges."""
+
 import logging
 import multiprocessing
 import os
@@ -10,7 +12,7 @@ from itertools import groupby
 from ..sim.fuzz.runner import Outcome, all_edges, run_seed
 from .output import UsageError, print_json, without_logging
 
-_TOLD_IN_FULL = 3
+_DETAILED_REPORTS = 3
 
 
 def run(arguments: Namespace) -> int:
@@ -21,27 +23,27 @@ def run(arguments: Namespace) -> int:
         raise UsageError(f"--jobs takes 1 to 1024, not {arguments.jobs}")
     seeds = range(int(bounds[1]), int(bounds[2]))
     unreached, failed, violations = all_edges(), list[int](), 0
-    for outcome in _outcomes(seeds, arguments.jobs):
+    for outcome in _run_seeds(seeds, arguments.jobs):
         unreached -= outcome.edges
         if outcome.violations:
             failed.append(outcome.case.seed)
             violations += len(outcome.violations)
-            report = _report(outcome, in_full=len(failed) <= _TOLD_IN_FULL)
+            report = _failure_report(outcome, in_full=len(failed) <= _DETAILED_REPORTS)
             print(report, file=sys.stderr if arguments.json else sys.stdout, flush=True)
     edges = [(machine, f"{before} -{event}-> {after}") for machine, before, event, after in sorted(unreached)]
     by_machine = {machine: [edge for _, edge in group] for machine, group in groupby(edges, lambda pair: pair[0])}
     if arguments.json:
         print_json({"seeds": len(seeds), "violations": violations, "failed_seeds": failed, "unreached": by_machine})
-        return 1 if failed else 0
-    if not failed:
-        print(f"No seed reached these {len(edges)} of {len(all_edges())} edges:")
-        for machine, edge in edges:
-            print(f"  {machine:13} {edge}")
-    print(f"{len(seeds):,} seeds, {violations:,} violations")
+    else:
+        if not failed:
+            print(f"No seed reached these {len(edges)} of {len(all_edges())} edges:")
+            for machine, edge in edges:
+                print(f"  {machine:13} {edge}")
+        print(f"{len(seeds):,} seeds, {violations:,} violations")
     return 1 if failed else 0
 
 
-def _outcomes(seeds: range, jobs: int) -> Iterator[Outcome]:
+def _run_seeds(seeds: range, jobs: int) -> Iterator[Outcome]:
     if jobs == 1:
         with without_logging():
             yield from map(run_seed, seeds)
@@ -51,7 +53,8 @@ def _outcomes(seeds: range, jobs: int) -> Iterator[Outcome]:
             yield from pool.imap(run_seed, seeds, chunksize=10)
 
 
-def _report(outcome: Outcome, in_full: bool) -> str:
+def _failure_report(outcome: Outcome, in_full: bool) -> str:
+    """Return the command that repeats a seed, and its first violation. `in_full` adds the shrunk case and story."""
     case = outcome.case
     lines = [f"kvratchet fuzz --seeds {case.seed}:{case.seed + 1}", f"  {outcome.violations[0]}"]
     if in_full:

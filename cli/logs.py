@@ -1,4 +1,4 @@
-"""What the commands that read logs have in common."""
+"""Helpers for the commands that read logs."""
 
 import os
 from collections.abc import Generator, Iterable, Sequence
@@ -12,11 +12,12 @@ from ..events.log.locations import is_url, open_log
 from ..events.log.sql_log import SqlLog
 from ..events.peers import node_name_of
 from ..fsm.machine import Machine
-from .naming import find_machine
-from .output import UsageError, complain
+from .lookup import find_machine
+from .output import UsageError, print_error
 
 
-def logs_and_machines(names: Sequence[str]) -> tuple[list[str], list[Machine[Any]]]:
+def split_logs_and_machines(names: Sequence[str]) -> tuple[list[str], list[Machine[Any]]]:
+    """Split the arguments into the locations of logs and the machines that are named as `module:name`."""
     machines = [name for name in names if ":" in name and not (is_url(name) or os.path.exists(name))]
     if len(machines) == len(names):
         raise UsageError(f"no such file: {names[0]}")
@@ -24,41 +25,45 @@ def logs_and_machines(names: Sequence[str]) -> tuple[list[str], list[Machine[Any
 
 
 @contextmanager
-def opened(paths: Iterable[str]) -> Generator[list[SqlLog]]:
-    """Each file once. A folder stands for the logs in it."""
-    files = {os.path.realpath(file): file for path in paths for file in files_in(path)}
+def open_logs(paths: Iterable[str]) -> Generator[list[SqlLog]]:
+    """Open the logs for reading, each file once. A folder stands for the logs in it."""
+    files = {os.path.realpath(file): file for path in paths for file in log_files_in(path)}
     with ExitStack() as stack:
         yield [stack.enter_context(closing(open_log(file, "read"))) for file in files.values()]
 
 
-def files_in(path: str) -> list[str]:
+def log_files_in(path: str) -> list[str]:
+    """Return the logs in a folder, or the path itself if it is not a folder."""
     if not os.path.isdir(path):
         return [path]
-    # One that is empty is being made, or its node was killed at that.
+    # An empty file is skipped: its node is still creating it, or was killed while doing so.
     if not (files := sorted(str(file) for file in Path(path).glob("*.db") if file.is_file() and file.stat().st_size)):
         raise UsageError(f"{path}: this folder has no .db file")
     return files
 
 
-def streams_of(stores: Sequence[SqlLog], node: str | None) -> list[tuple[SqlLog, str]]:
+def select_streams(stores: Sequence[SqlLog], node: str | None) -> list[tuple[SqlLog, str]]:
+    """Return the streams of the named node, or all if `node` is None. Raise `UsageError` for an unknown name."""
     streams = [(store, stream) for store in stores for stream in store.streams()]
-    chosen = [(store, stream) for store, stream in streams if is_of(stream, node)]
+    chosen = [(store, stream) for store, stream in streams if matches_node(stream, node)]
     if node is not None and not chosen:
         raise UsageError(f"no node is named {node!r}: there is {', '.join(stream for _, stream in streams) or 'none'}")
     return chosen
 
 
-def is_of(stream: str, node: str | None) -> bool:
+def matches_node(stream: str, node: str | None) -> bool:
+    """Return whether `--node` selects a stream. A node's name selects all of its ranks, and None selects any."""
     return node in (None, stream, node_name_of(stream))
 
 
 def as_json(value: msgspec.Struct) -> dict[str, Any]:
-    """By field name, with bytes in Base64 and NaN as null."""
+    """Convert a struct to a JSON object by field name, with bytes in Base64 and NaN as null."""
     return msgspec.json.decode(msgspec.json.encode(msgspec.structs.asdict(value)))
 
 
-def status_after(damage: Iterable[str | None]) -> int:
+def report_damage(damage: Iterable[str | None]) -> int:
+    """Print each message about damage, and return the exit status: 1 if there was any, or else 0."""
     found = list(filter(None, damage))
     for message in found:
-        complain(message)
+        print_error(message)
     return 1 if found else 0

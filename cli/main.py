@@ -1,4 +1,7 @@
-"""Arguments and exit statuses. A command's module is imported only when it runs, so `--help` is quick."""
+"""Defines the arguments of every command, runs the chosen command, and turns its errors into exit statuses.
+
+A command's module is imported only when the command runs, so `--help` is quick.
+"""
 
 import argparse
 import os
@@ -8,21 +11,23 @@ from importlib import import_module
 from typing import Any
 
 BAD_INPUT = 2
+"""The exit status for bad arguments and unusable files."""
 _POLICIES = "least-load, round-robin, kv-affinity, or module:name for your own"
 _TRACES = "CSV or JSON Lines, plain or .gz, or a coordinator's log"
-
 _LOGS = "a log's file or postgresql:// URL, or a folder of files"
 
-_Add = Callable[..., object]
+_AddArgument = Callable[..., object]
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that accepts no abbreviated flags."""
+
     def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)  # or any new flag could break a script
+        super().__init__(allow_abbrev=False, **options)  # A new flag could make an abbreviation ambiguous.
 
 
 class _Version(argparse.Action):
-    """argparse's own would look it up on every run."""
+    """Prints the version. Unlike argparse's own action, it looks the version up only when asked."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         print(import_module("importlib.metadata").version("kvratchet"))
@@ -31,7 +36,7 @@ class _Version(argparse.Action):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="kvratchet", description="The control plane of disaggregated LLM serving.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="print it and exit")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, about: str, *, json: bool = True) -> argparse.ArgumentParser:
@@ -50,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     replay = command("replay", "rebuild state from logs, checking each record against its machine")
     replay.add_argument("logs", nargs="+", metavar="LOG", help="a log, or module:name for a machine of your own")
 
-    story = command("story", "tell what happened to a request, a room or a worker")
+    story = command("story", "show what happened to a request, a room or a worker")
     story.add_argument("key", metavar="KEY", help="a request's or room's id, a worker's name, or any entity's key")
     story.add_argument("logs", nargs="+", metavar="LOG", help=_LOGS)
 
@@ -70,158 +75,169 @@ def _parser() -> argparse.ArgumentParser:
 
     doctor = command("doctor", "move blocks with each transport, and say why those that fail cannot work here")
     doctor.add_argument("transports", nargs="*", metavar="TRANSPORT", help="only these, with status 1 if one fails")
-    doctor.add_argument("--insecure", action="store_true", help="also start those that listen on every address")
+    doctor.add_argument("--insecure", action="store_true", help="also try transports that listen on every address")
 
     _add_coordinator(command("coordinator", "serve a coordinator, and print its address", json=False).add_argument)
     return parser
 
 
-def _add_stuck(add: _Add) -> None:
+def _add_stuck(add: _AddArgument) -> None:
     add("logs", nargs="+", metavar="LOG", help=_LOGS)
-    add("--after", type=float, default=60, metavar="SECONDS", help="in one state is too long (default: %(default)s)")
-    add("--node", metavar="NAME", help="only this one")
+    add("--after", type=float, default=60, metavar="SECONDS", help="the least wait to list (default: %(default)s)")
+    add("--node", metavar="NAME", help="only this node")
 
 
-def _add_state(add: _Add) -> None:
+def _add_state(add: _AddArgument) -> None:
     add("logs", nargs="+", metavar="LOG", help=f"{_LOGS}; or module:name, for the data of a machine of your own")
-    add("--node", metavar="NAME", help="only this one")
-    add("--at", type=_count, metavar="SEQ", help="as of this record (default: the last)")
-    add("--all", action="store_true", help="also those that have ended")
+    add("--node", metavar="NAME", help="only this node")
+    add("--at", type=_positive_int, metavar="SEQ", help="as of this record (default: the last)")
+    add("--all", action="store_true", help="also the entities that have ended")
 
 
-def _add_records(add: _Add) -> None:
+def _add_records(add: _AddArgument) -> None:
     add("logs", nargs="+", metavar="LOG", help=_LOGS)
     add("--json", action="store_true", help="print JSON Lines")
-    add("--follow", action="store_true", help="then go on with new ones, until interrupted")
-    add("--new", action="store_true", help="follow, without the records so far")
-    add("--node", metavar="NAME")
-    add("--machine", metavar="NAME")
-    add("--key", metavar="PATTERN", help="with * and ? as in a shell")
-    add("--event", metavar="TAG")
-    add("--state", metavar="NAME", help="after the event")
-    add("--verdict", choices=["applied", "ignored", "rejected"])
+    add("--follow", action="store_true", help="keep printing new records, until interrupted")
+    add("--new", action="store_true", help="like --follow, but skip the existing records")
+    add("--node", metavar="NAME", help="only this node")
+    add("--machine", metavar="NAME", help="only this machine")
+    add("--key", metavar="PATTERN", help="only matching keys, with * and ? as in a shell")
+    add("--event", metavar="TAG", help="only this type of event")
+    add("--state", metavar="NAME", help="only records that leave their entity in this state")
+    add("--verdict", choices=["applied", "ignored", "rejected"], help="only this verdict")
 
 
-def _add_report(add: _Add) -> None:
+def _add_report(add: _AddArgument) -> None:
     add("logs", nargs="+", metavar="LOG", help=_LOGS)
-    add("--out", required=True, metavar="FILE")
+    add("--out", required=True, metavar="FILE", help="write the page here")
     _add_targets(add)
 
 
-def _add_targets(add: _Add) -> None:
+def _add_targets(add: _AddArgument) -> None:
     for flag, what in {"ttft": "the first token", "tpot": "each further token", "e2e": "the whole answer"}.items():
         add(f"--{flag}-ms", action="append", default=[], metavar="p99=MS", help=f"a target for {what}; or mean=, p50=")
 
 
-def _add_reading(add: _Add) -> None:
+def _add_trace_options(add: _AddArgument) -> None:
     add("--map", metavar="FIELDS", help="for any other format, as in time=created_at:ms,input=prompt,output=completion")
     add("--window", metavar="FROM:TO", help="only the requests of these seconds, counted from the first")
-    add("--trace-block-tokens", type=_count, metavar="N", help="that each of the trace's hashes stands for")
-    add("--image-tokens", type=_count, default=576, metavar="N", help="for each image (default: %(default)s)")
+    add("--trace-block-tokens", type=_positive_int, metavar="N", help="the tokens that one hash in the trace covers")
+    add("--image-tokens", type=_positive_int, default=576, metavar="N", help="tokens per image (default: %(default)s)")
 
 
-def _add_run(add: _Add) -> None:
+def _add_simulation_options(add: _AddArgument) -> None:
     add("trace", nargs="?", metavar="TRACE", help=f"{_TRACES} (default: generated chat traffic)")
     add("--config", metavar="FILE", help="the cluster and its faults, in TOML")
     _add_targets(add)
-    add("--concurrency", type=_count, metavar="N", help="keep this many requests under way, whatever their times")
-    add("--seed", type=int, default=0, metavar="N")
+    add(
+        "--concurrency", type=_positive_int, metavar="N", help="keep this many requests under way, whatever their times"
+    )
+    add("--seed", type=int, default=0, metavar="N", help="the random seed (default: %(default)s)")
     add("--report", metavar="FILE", help="write an HTML page with charts")
-    _add_reading(add)
+    _add_trace_options(add)
 
 
-def _add_executor(add: _Add) -> None:
-    add("--jobs", type=_count, metavar="N", help="processes to run on (default, and at most: one for each core)")
-    add("--executor", metavar="MODULE:NAME", help="in place of those, a concurrent.futures executor or what makes one")
+def _add_executor(add: _AddArgument) -> None:
+    add("--jobs", type=_positive_int, metavar="N", help="processes to run on (default, and at most: one for each core)")
+    add("--executor", metavar="MODULE:NAME", help="run on this concurrent.futures executor, or factory of one")
 
 
-def _add_sim(add: _Add) -> None:
-    _add_run(add)
-    add("--policy", metavar="NAME", help=f"in place of the scenario's: {_POLICIES}")
+def _add_sim(add: _AddArgument) -> None:
+    _add_simulation_options(add)
+    add("--policy", metavar="NAME", help=f"overrides the scenario's routing policy: {_POLICIES}")
     add("--rate", type=float, default=1, metavar="TIMES", help="multiplies the rate of arrivals")
     add("--log", metavar="FILE", help="write every node's records here")
     add("--requests", metavar="FILE", help="write one JSON line for each request, in trace order")
 
 
-def _add_trace(add: _Add) -> None:
+def _add_trace(add: _AddArgument) -> None:
     add("trace", metavar="TRACE", help=_TRACES)
     add("--rate", type=float, default=1, metavar="TIMES", help="multiplies the rate of arrivals")
-    _add_reading(add)
+    _add_trace_options(add)
 
 
-def _add_sweep(add: _Add) -> None:
-    _add_run(add)
+def _add_sweep(add: _AddArgument) -> None:
+    _add_simulation_options(add)
     for role in ("prefill", "decode", "union", "encode"):
-        add(f"--{role}", action="append", default=[], metavar="COUNTS", help="of workers to try, as in 1-4 or 2,4,8")
-    add("--policy", action="append", default=[], metavar="NAMES", help=f"to try, with commas: {_POLICIES}")
+        add(f"--{role}", action="append", default=[], metavar="COUNTS", help="worker counts to try, as in 1-4 or 2,4,8")
+    add("--policy", action="append", default=[], metavar="NAMES", help=f"comma-separated policies to try: {_POLICIES}")
     add("--rate", action="append", default=[], metavar="TIMES", help="multipliers of the rate to try, as in 1,1.5,2")
     add("--one-down", action="store_true", help="the targets must also hold without any one worker")
     _add_executor(add)
 
 
-def _add_calibrate(add: _Add) -> None:
+def _add_calibrate(add: _AddArgument) -> None:
     add("trace", metavar="RUN", help="a measured run, or what vllm bench serve --save-detailed wrote")
     add("--config", required=True, metavar="FILE", help="the cluster that it ran on, in TOML")
     add("--out", required=True, metavar="FILE", help="write that scenario here, with the timings")
-    _add_reading(add)
+    _add_trace_options(add)
     _add_executor(add)
 
 
-def _count(text: str) -> int:
+def _positive_int(text: str) -> int:
     if not (text.isdecimal() and int(text)):
         raise argparse.ArgumentTypeError(f"it is a whole number from 1 up, not {text!r}")
     return int(text)
 
 
-def _add_coordinator(add: _Add) -> None:
+def _add_coordinator(add: _AddArgument) -> None:
     add("--listen", default="tcp://127.0.0.1:7100", metavar="ADDRESS", help="default: %(default)s")
-    add("--advertise", metavar="ADDRESS", help="what peers dial, if that differs")
+    add("--advertise", metavar="ADDRESS", help="the address that peers connect to, if it differs from --listen")
     add("--insecure", action="store_true", help="listen beyond loopback without KVRATCHET_SECRET")
-    add("--name", default="coordinator", help="of its node")
-    add("--discovery", metavar="URL", help="publish it under that name, as in etcd://10.0.0.1:2379,10.0.0.2:2379")
+    add("--name", default="coordinator", help="the node's name (default: %(default)s)")
+    add("--discovery", metavar="URL", help="publish the address under --name, as in etcd://10.0.0.1:2379,10.0.0.2:2379")
     add("--log", metavar="LOG", help="write its records to this file or postgresql:// URL")
     add("--standby", action="store_true", help="follow a shared log, and lead whenever no other of this name does")
-    add("--log-gb", type=float, default=1, metavar="GB", help="of history to keep (default: %(default)s)")
+    add("--log-gb", type=float, default=1, metavar="GB", help="history to keep (default: %(default)s)")
     add("--durable", action="store_true", help="sync the log before each effect, and resume from it after a restart")
-    add("--metrics-port", type=_count, metavar="PORT", help="serve Prometheus there, on the host of --listen")
+    add("--metrics-port", type=_positive_int, metavar="PORT", help="serve Prometheus metrics on the host of --listen")
     add("--policy", default="least-load", metavar="NAME", help=f"{_POLICIES} (default: %(default)s)")
-    add("--kv-weight", action="append", default=[], metavar="ROLE=WEIGHT", help="of KV in that role's score")
+    add("--kv-weight", action="append", default=[], metavar="ROLE=WEIGHT", help="the weight of KV in a role's score")
     for flag, about in {
-        "--seed": "decides ties",
-        "--retries": "for each request",
+        "--seed": "the random seed that breaks ties",
+        "--retries": "retries for each request",
         "--max-queue": "requests that may wait for a worker",
         "--index-blocks": "cached blocks that routing remembers",
     }.items():
         add(flag, type=int, metavar="N", help=about)
     for flag, about in {
-        "--backoff": "before the first retry",
-        "--queue-timeout": "for a request to get workers",
-        "--attempt-timeout": "for the first token, and again for the last",
-        "--stall-timeout": "without progress, after which a worker is abnormal",
-        "--heartbeat": "between heartbeats",
-        "--suspect": "of silence, after which a worker is abnormal and a router's requests end",
-        "--busy": "of silence, after which that holds even for one whose process is seen to run",
-        "--retire": "of silence, after which a worker is dropped",
-        "--lease": "of a leader's silence, after which a standby takes over",
+        "--backoff": "the delay before the first retry",
+        "--queue-timeout": "the time for a request to get workers",
+        "--attempt-timeout": "the time for the first token, and again for the last",
+        "--stall-timeout": "the time without progress after which a worker is abnormal",
+        "--heartbeat": "the time between heartbeats",
+        "--suspect": "the silence after which a worker is abnormal and a router's requests end",
+        "--busy": "like --suspect, for a peer whose process is seen to be running",
+        "--retire": "the silence after which a worker is dropped",
+        "--lease": "a leader's silence after which a standby takes over",
     }.items():
         add(flag, type=float, metavar="SECONDS", help=about)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status.
+
+    Args:
+        argv: The arguments without the program's name. By default, those of the process.
+
+    Returns:
+        0 on success, 1 if a check failed or a log is damaged, 2 for bad input, and 130 after an interrupt.
+    """
     arguments = _parser().parse_args(argv)
     from ..events.extras import MissingExtraError
     from ..events.log.store import DamagedLogError, LogError
     from ..sim.scheduler import StalledError
-    from .output import UsageError, complain
+    from .output import UsageError, print_error
 
     try:
         status: int = import_module(f".{arguments.command}", __package__).run(arguments)
         sys.stdout.flush()
-    except BrokenPipeError:  # as under `| head`; Python would complain again while it exits
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`. Redirect the output, or Python's flush at exit would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (UsageError, LogError, MissingExtraError, StalledError) as error:
-        complain(str(error))
+        print_error(str(error))
         return 1 if isinstance(error, DamagedLogError | StalledError) else BAD_INPUT
     except KeyboardInterrupt:
         return 130

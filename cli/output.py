@@ -1,4 +1,4 @@
-"""Results go to standard output; everything else goes to standard error."""
+"""Prints results to standard output, and errors and warnings to standard error."""
 
 import json
 import logging
@@ -13,12 +13,12 @@ from ..sim.figures import figure_text
 
 
 class UsageError(KvratchetError):
-    """Bad input, told in one line."""
+    """Bad input. `main` prints the message on one line and exits with status 2."""
 
 
 @contextmanager
 def without_logging() -> Generator[None]:
-    """Simulated nodes would report each simulated failure of their logs."""
+    """Disable logging in the block, since simulated nodes would report each simulated failure of their logs."""
     logging.disable()
     try:
         yield
@@ -26,7 +26,7 @@ def without_logging() -> Generator[None]:
         logging.disable(logging.NOTSET)
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     print(f"kvratchet: {printable(message)}", file=sys.stderr)
 
 
@@ -34,12 +34,13 @@ def print_json(result: Mapping[str, object]) -> None:
     print(json.dumps(result, indent=2))
 
 
-def counts(by_name: Mapping[str, int]) -> str:
+def counts_text(by_name: Mapping[str, int]) -> str:
+    """Format counts on one line, as in "3 done, 1 failed"."""
     return ", ".join(f"{count:,} {printable(name)}" for name, count in by_name.items())
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], notes: Sequence[str] = ()) -> None:
-    """The first column is set to the left, and the others to the right. A note follows its row."""
+    """Print a table with its first column aligned left and the others right. `notes[i]` is appended to `rows[i]`."""
     lines = [header, *([printable(figure_text(cell)) for cell in row] for row in rows)]
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     for (label, *cells), note in zip_longest(lines, ["", *notes], fillvalue=""):

@@ -1,4 +1,4 @@
-"""What the commands that plan have in common."""
+"""Helpers for the capacity planning commands, which turn their shared arguments into the planner's inputs."""
 
 import math
 import os
@@ -18,15 +18,18 @@ from ..sim.planning.targets import LATENCIES, Targets, check_targets
 from ..sim.traces.generator import generate_conversations
 from ..sim.traces.reader import read_trace, within
 from ..sim.traces.trace import Trace
-from .naming import imported
-from .output import UsageError, complain, without_logging
+from .lookup import import_object
+from .output import UsageError, print_error, without_logging
 
 _OUTPUTS = ("log", "requests", "report", "out")
 
 
 @contextmanager
 def checking_input(arguments: Namespace) -> Generator[None]:
-    """Also sees, before any work, that the results can be written and replace no input."""
+    """Run the block with logging off, and report the errors that bad input causes as `UsageError`.
+
+    Before the block, check that each output file can be written and would not replace an input.
+    """
     given = {name: path for name in ("trace", "config", *_OUTPUTS) if (path := getattr(arguments, name, None))}
     if len(set(map(os.path.realpath, given.values()))) < len(given):
         names = ", ".join("the trace" if name == "trace" else f"--{name}" for name in given)
@@ -50,7 +53,8 @@ def checking_input(arguments: Namespace) -> Generator[None]:
         raise UsageError(f"{error.filename or 'writing the result'}: {error.strerror}") from None
 
 
-def trace_of(arguments: Namespace) -> Trace:
+def load_trace(arguments: Namespace) -> Trace:
+    """Read the trace, or generate chat traffic if none was given, and cut it to `--window`."""
     if arguments.trace and arguments.trace.endswith(".toml"):
         raise UsageError(f"{arguments.trace} is no trace: give a scenario with --config")
     if arguments.trace:
@@ -68,14 +72,15 @@ def trace_of(arguments: Namespace) -> Trace:
     return within(trace, *window)
 
 
-def scenario_of(arguments: Namespace) -> Scenario:
+def load_scenario(arguments: Namespace) -> Scenario:
     return read_scenario(arguments.config) if arguments.config else Scenario()
 
 
-def targets_of(arguments: Namespace) -> Targets:
+def parse_targets(arguments: Namespace) -> Targets:
+    """Parse `--ttft-ms` and the like. If a statistic is given twice, the lower limit holds."""
     targets: dict[str, dict[str, float]] = {}
     for latency in LATENCIES:
-        for text in items(getattr(arguments, latency)):
+        for text in split_items(getattr(arguments, latency)):
             name, _, limit = text.partition("=")
             try:
                 limits, name = targets.setdefault(latency, {}), name.strip().lower()
@@ -86,12 +91,13 @@ def targets_of(arguments: Namespace) -> Targets:
     return targets
 
 
-def executor_of(arguments: Namespace) -> Executor:
+def make_executor(arguments: Namespace) -> Executor:
+    """Return the executor that `--executor` names, or else a pool of `--jobs` processes."""
     if arguments.executor is None:
         # macOS has no sched_getaffinity.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return ProcessPoolExecutor(min(arguments.jobs or cores, cores))  # More would only take memory.
-    found = imported(arguments.executor)
+    found = import_object(arguments.executor)
     try:
         executor = found() if callable(found) else found
     except Exception as error:
@@ -101,16 +107,17 @@ def executor_of(arguments: Namespace) -> Executor:
     return executor
 
 
-def items(options: Iterable[str]) -> list[str]:
-    """Of an option that may be repeated, or hold several with commas."""
+def split_items(options: Iterable[str]) -> list[str]:
+    """Return all values of an option that may be repeated, and may hold several values separated by commas."""
     return [item.strip() for option in options for item in option.split(",")]
 
 
-def from_the_extra(module: str, feature: str) -> ModuleType:
+def import_plan_module(module: str, feature: str) -> ModuleType:
+    """Import a module of `sim` that needs the `plan` extra. If that is missing, the error names `feature`."""
     with from_extra("plan", feature):
         return import_module(f"..sim.{module}", __package__)
 
 
-def warn(warnings: Iterable[str]) -> None:
+def print_warnings(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        complain(f"warning: {warning}")
+        print_error(f"warning: {warning}")

@@ -1,3 +1,5 @@
+"""`kvratchet sim`: replays a trace on a simulated cluster."""
+
 import json
 import tempfile
 from argparse import Namespace
@@ -9,19 +11,19 @@ from ..sim.planning.summary import request_rows, summarise
 from ..sim.planning.sweeping import paced, with_policy
 from ..sim.planning.targets import LATENCIES
 from ..sim.planning.timeline import Timeline
-from .naming import policy_or_name
-from .output import complain, counts, print_json, print_table
-from .planning import checking_input, from_the_extra, scenario_of, targets_of, trace_of, warn
+from .lookup import policy_or_name
+from .output import counts_text, print_error, print_json, print_table
+from .planning import checking_input, import_plan_module, load_scenario, load_trace, parse_targets, print_warnings
 
 _SHOWN_VIOLATIONS = 10
 
 
 def run(arguments: Namespace) -> int:
     with checking_input(arguments), tempfile.TemporaryDirectory() as folder:
-        report = arguments.report and from_the_extra("report", "--report")
-        scenario, policy = with_policy(scenario_of(arguments), arguments.policy and policy_or_name(arguments.policy))
-        targets, trace = targets_of(arguments), paced(trace_of(arguments), arguments.rate, arguments.concurrency)
-        log = arguments.log or (report and Path(folder, "run.db"))  # a report tells stories from it
+        report = arguments.report and import_plan_module("report", "--report")
+        scenario, policy = with_policy(load_scenario(arguments), arguments.policy and policy_or_name(arguments.policy))
+        targets, trace = parse_targets(arguments), paced(load_trace(arguments), arguments.rate, arguments.concurrency)
+        log = arguments.log or (report and Path(folder, "run.db"))  # A report takes its stories from the log.
         world = make_world(scenario, trace, arguments.seed, log)
         cluster = Cluster(scenario, trace, world, policy=policy, concurrency=arguments.concurrency)
         timeline = report and Timeline(cluster)
@@ -33,9 +35,9 @@ def run(arguments: Namespace) -> int:
         if report:
             page = report.run_page(result, summary, targets, timeline, log)
             Path(arguments.report).write_text(page, encoding="utf-8", errors="replace")
-    warn(summary["warnings"])
+    print_warnings(summary["warnings"])
     for violation in result.violations[:_SHOWN_VIOLATIONS]:
-        complain(str(violation))
+        print_error(str(violation))
     if arguments.json:
         print_json(summary)
     else:
@@ -44,16 +46,16 @@ def run(arguments: Namespace) -> int:
 
 
 def print_summary(summary: dict[str, Any], *, has_targets: bool = False) -> None:
-    print(counts({name: summary[name] for name in ("requests", "completed", "failed", "retries", "violations")}))
+    print(counts_text({name: summary[name] for name in ("requests", "completed", "failed", "retries", "violations")}))
     if summary["failures"]:
-        print(f"failures: {counts(summary['failures'])}")
+        print(f"failures: {counts_text(summary['failures'])}")
     print_table(["ms", *summary["ttft_ms"]], [[label, *summary[name].values()] for name, label in LATENCIES.items()])
     if summary["preemptions"]:
         print(f"{summary['preemptions']:,} preemptions, for lack of KV blocks")
     if summary["prefix_hit_ratio"] is not None:
         print(f"prefix hit ratio {summary['prefix_hit_ratio']:.4f} ({summary['cached_tokens']:,} tokens)")
     if summary["cached_tokens"] > summary["cached_tokens_by_tier"]["device"]:
-        print(f"by tier: {counts(summary['cached_tokens_by_tier'])}")
+        print(f"by tier: {counts_text(summary['cached_tokens_by_tier'])}")
     if has_targets:
         verdict = "; ".join(miss["message"] for miss in summary["misses"]) or "every target is met"
         print(f"goodput {summary['goodput_per_s']:,.2f} requests a second; {verdict}")

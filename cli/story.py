@@ -1,22 +1,24 @@
+"""`kvratchet story`: shows what happened to a request, a room or a worker."""
+
 import os
 from argparse import Namespace
 
 from ..analysis.story import tell
 from ..events.log.locations import is_url, shown
-from .logs import as_json, opened, status_after
+from .logs import as_json, open_logs, report_damage
 from .output import UsageError, print_json
 
 
 def run(arguments: Namespace) -> int:
     if os.path.exists(arguments.key) and not (os.path.exists(arguments.logs[-1]) or is_url(arguments.logs[-1])):
         raise UsageError(f"{arguments.logs[-1]}: no such file; the key comes first, and then the logs")
-    with opened(arguments.logs) as stores:
+    with open_logs(arguments.logs) as stores:
         story = tell(arguments.key, stores)
     if not (story.records or story.damage):
-        nobody = (
+        not_found = (
             f"{', '.join(map(shown, arguments.logs))}: no request, room, worker or entity is named {arguments.key!r}."
         )
-        raise UsageError(" ".join([nobody, *story.gaps[:3]]))
+        raise UsageError(" ".join([not_found, *story.gaps[:3]]))
     if arguments.json:
         records = list(map(as_json, story.records))
         print_json(
@@ -24,4 +26,4 @@ def run(arguments: Namespace) -> int:
         )
     else:
         print(story)
-    return status_after(story.damage)
+    return report_damage(story.damage)

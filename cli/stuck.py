@@ -1,10 +1,12 @@
+"""`kvratchet stuck`: lists the entities that have waited too long or are quarantined."""
+
 from argparse import Namespace
 from typing import Any
 
-from ..analysis.entity_status import EntityStatus, present_time, state_of
+from ..analysis.entity_status import EntityStatus, current_time, read_stream_state
 from ..events.peers import name_of
 from ..events.text import printable
-from .logs import opened, status_after, streams_of
+from .logs import open_logs, report_damage, select_streams
 from .output import UsageError, print_json
 
 
@@ -12,10 +14,13 @@ def run(arguments: Namespace) -> int:
     if not arguments.after >= 0:
         raise UsageError(f"--after is seconds, from 0 up, not {arguments.after}")
     rows: list[dict[str, Any]] = []
-    with opened(arguments.logs) as stores:
-        states = {(store, stream): state_of(store, stream) for store, stream in streams_of(stores, arguments.node)}
+    with open_logs(arguments.logs) as stores:
+        states = {
+            (store, stream): read_stream_state(store, stream)
+            for store, stream in select_streams(stores, arguments.node)
+        }
         for (store, stream), state in states.items():
-            now = present_time(store, stream, max(other.time for (of, _), other in states.items() if of is store))
+            now = current_time(store, stream, max(other.time for (of, _), other in states.items() if of is store))
             waiting = (
                 e for e in state.entities if (e.should_end and now - e.since >= arguments.after) or e.is_quarantined
             )
@@ -29,7 +34,7 @@ def run(arguments: Namespace) -> int:
             print(printable(line + "".join(f", from {name_of(peer)} ({peer})" for peer in row["writers"])))
         if not rows:
             print(f"Nothing has waited for {arguments.after:g} s, and nothing is quarantined.")
-    return status_after(state.damage for state in states.values())
+    return report_damage(state.damage for state in states.values())
 
 
 def _row(entity: EntityStatus, now: float) -> dict[str, Any]:

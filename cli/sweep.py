@@ -1,3 +1,5 @@
+"""`kvratchet sweep`: finds the smallest cluster that meets the latency targets."""
+
 import re
 from argparse import Namespace
 from pathlib import Path
@@ -6,23 +8,36 @@ from typing import Any
 from ..fsm.serving.worker_protocol import ROLES
 from ..sim.planning.scenario import MAX_WORKERS
 from ..sim.planning.sweeping import columns_of, shape_of, sweep, verdicts
-from .naming import policy_or_name
-from .output import UsageError, complain, print_json, print_table
-from .planning import checking_input, executor_of, from_the_extra, items, scenario_of, targets_of, trace_of, warn
+from .lookup import policy_or_name
+from .output import UsageError, print_error, print_json, print_table
+from .planning import (
+    checking_input,
+    import_plan_module,
+    load_scenario,
+    load_trace,
+    make_executor,
+    parse_targets,
+    print_warnings,
+    split_items,
+)
 
 
 def run(arguments: Namespace) -> int:
     with checking_input(arguments):
-        report = arguments.report and from_the_extra("report", "--report")
-        trace, scenario = trace_of(arguments), scenario_of(arguments)
-        with executor_of(arguments) as executor:
+        report = arguments.report and import_plan_module("report", "--report")
+        trace, scenario = load_trace(arguments), load_scenario(arguments)
+        with make_executor(arguments) as executor:
             result = sweep(
                 trace,
                 scenario,
-                targets=targets_of(arguments),
-                workers={role: _counts(role, given) for role in ROLES if (given := items(getattr(arguments, role)))},
-                policies=map(policy_or_name, items(arguments.policy)),
-                rates=list(map(_rate, items(arguments.rate))) or [1.0],
+                targets=parse_targets(arguments),
+                workers={
+                    role: _parse_counts(role, given)
+                    for role in ROLES
+                    if (given := split_items(getattr(arguments, role)))
+                },
+                policies=map(policy_or_name, split_items(arguments.policy)),
+                rates=list(map(_parse_rate, split_items(arguments.rate))) or [1.0],
                 one_down=arguments.one_down,
                 concurrency=arguments.concurrency,
                 seed=arguments.seed,
@@ -30,17 +45,18 @@ def run(arguments: Namespace) -> int:
             )
         if report:
             Path(arguments.report).write_text(report.sweep_page(result, trace), encoding="utf-8", errors="replace")
-    warn(result["warnings"])
+    print_warnings(result["warnings"])
     if result["violations"]:
-        complain(f"{result['violations']:,} invariants were broken; kvratchet sim on such a cluster tells which")
+        print_error(f"{result['violations']:,} invariants were broken; kvratchet sim on such a cluster tells which")
     if arguments.json:
         print_json(result)
     else:
-        _print(result)
+        _print_sweep(result)
     return 1 if result["violations"] else 0
 
 
-def _counts(role: str, given: list[str]) -> list[int]:
+def _parse_counts(role: str, given: list[str]) -> list[int]:
+    """Expand items such as `1-4` and `8` into a sorted list of worker counts."""
     spans = [re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", item) for item in given]
     if not all(span and int(span[1]) <= int(span[2] or span[1]) for span in spans):
         raise UsageError(f"--{role} takes counts of workers, as in 1-4 or 2,4,8, not {','.join(given)!r}")
@@ -50,14 +66,14 @@ def _counts(role: str, given: list[str]) -> list[int]:
     return sorted(set[int]().union(*ranges))
 
 
-def _rate(text: str) -> float:
+def _parse_rate(text: str) -> float:
     try:
         return float(text)
     except ValueError:
         raise UsageError(f"--rate takes multipliers, as in 1,1.5,2, not {text!r}") from None
 
 
-def _print(result: dict[str, Any]) -> None:
+def _print_sweep(result: dict[str, Any]) -> None:
     shown = columns_of(result)
     header = ["workers", "policy", "rate", "cost", "goodput/s", *(f"{n[:-3]} {s}" for n, s in shown), "failed"]
     rows = [

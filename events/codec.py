@@ -1,4 +1,4 @@
-"""Events and envelopes to bytes and back, as MessagePack."""
+"""Encodes and decodes events and control messages, as MessagePack."""
 
 from collections.abc import Iterable
 from typing import Any, Union, cast
@@ -11,34 +11,37 @@ from .event import Event
 PROTOCOL_VERSION = 2
 MAX_MESSAGE_BYTES = 16 * 2**20
 
-# Deep nesting surfaces as RecursionError, and a bad string as UnicodeDecodeError.
 UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
+"""The errors that decoding bad bytes can raise. Deep nesting gives a `RecursionError`."""
 
 encode = msgspec.msgpack.Encoder().encode
 
 
 class Envelope(Struct, frozen=True, array_like=True, gc=False):
-    """One control message between nodes."""
+    """One control message between nodes: an encoded event, with its sender and its destination."""
 
     version: int
+    """The sender's `PROTOCOL_VERSION`."""
     sender: str
+    """The peer id of the sending node."""
     to: str
-    """A peer; or a bare address or a name, when any incarnation will do."""
+    """The recipient's peer id. It is a bare address or a name if any incarnation may take the message."""
     machine: str
     key: str
+    """The key of the entity of `machine` that the event is for."""
     event: Raw
     cause_seq: int = 0
-    """The sender's record that led to this message; 0 for a heartbeat."""
+    """The `seq` of the sender's record that led to this message, or 0 for a heartbeat."""
     unheard: bool = False
-    """The sender has not heard from us lately, so this message shows only half of a link."""
-    stable_id: str = ""
-    """The peer that the sender speaks as, if it does so as a durable coordinator."""
+    """Whether the sender has not heard from the recipient lately, so that the link may work in one direction only."""
+    office: str = ""
+    """The stable peer id that the sender speaks under. It is empty unless the sender is a durable coordinator."""
     epoch: int = 0
-    """Of its lease on that office, where the log is shared."""
+    """The epoch of the sender's lease on a shared log, or 0. Recipients use it to drop a deposed leader's messages."""
 
 
 class Preamble(Struct, frozen=True, array_like=True):
-    """How a message begins in every version of the protocol."""
+    """The fields with which a message begins in every version of the protocol."""
 
     version: int
     sender: str
@@ -46,13 +49,16 @@ class Preamble(Struct, frozen=True, array_like=True):
 
 
 class Refusal(Preamble, frozen=True):
-    """The same in every version, and never answered. `to` is as in the message that is refused."""
+    """The reply to a message that a node cannot accept, such as one of another protocol version.
+
+    Its layout is the same in every version, and it is never answered. `to` is copied from the refused message.
+    """
 
     why: str
 
 
 REFUSAL = 0
-"""In place of a version."""
+"""The value of `version` that marks a message as a `Refusal`."""
 
 decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
 decode_preamble = msgspec.msgpack.Decoder(Preamble).decode
@@ -60,17 +66,20 @@ decode_refusal = msgspec.msgpack.Decoder(Refusal).decode
 
 
 class EventCodec:
-    """Reads one set of event types."""
+    """Decodes the events of one set of types, such as those of one machine."""
 
     def __init__(self, types: Iterable[type[Event]]) -> None:
         union = cast(Any, Union)[*types]
         self.decode = msgspec.msgpack.Decoder[Event](union).decode
 
     def read_back(self, event: Event) -> Event:
-        """The event as a replay would see it.
+        """Return the event as a replay would see it, by encoding and decoding it.
 
-        Encoding checks no types, so this is what keeps an unreadable event out of a log. Working on
-        the copy also means that live and replayed state cannot differ by a list for a tuple.
+        Encoding checks no types, so this round trip is what keeps an unreadable event out of a log. Applying the copy
+        also keeps live and replayed state equal, for example where a list was passed for a tuple.
+
+        Raises:
+            ValueError: The event does not match its field types, or cannot be encoded.
         """
         try:
             return self.decode(encode(event))

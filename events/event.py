@@ -1,40 +1,59 @@
-"""The vocabulary that every machine shares."""
+"""The base classes of events and stored values, and `Failure`."""
 
 from typing import ClassVar, dataclass_transform
 
 from msgspec import Struct, field
 
 TAG_FIELD = "@"
+"""The key under which an encoded event holds the name of its type."""
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Value(Struct, frozen=True, omit_defaults=True, gc=False):
-    """An immutable struct that is stored by field name, so a log reads without its author's code."""
+    """An immutable struct that is stored by field name, so a log can be read without the code that defined it."""
 
 
 class Event(Value, tag=True, tag_field=TAG_FIELD):
     """Something that happened to one entity. Subclass it and annotate its fields.
 
-    The class name is the tag under which it is stored; pass `tag="Old"` when renaming the class.
+    An event is a frozen msgspec struct. It is stored by field name, with its class name as its tag. To keep old logs
+    readable when the class changes:
+
+    - To rename the class, keep its tag: `class Ordered(Event, tag="Placed")`.
+    - To rename a field, keep its stored name: `cents: int = msgspec.field(name="price")`.
+    - Give a new field a default. Never change a default, because a value that equals it is not stored.
+    - A field may be removed. Its stored values are then ignored.
     """
 
     _skip_validation: ClassVar[bool] = False
-    """Only our own code makes it, for a valid key and from values that are known to read back, so it is not checked."""
+    """Whether to skip the checks of the key and of the codec round trip.
+
+    Only built-in events set it, if they are always made for a valid key and from values that decode unchanged.
+    """
 
 
 class Message(Event, kw_only=True):
-    """An event that other nodes may send. No other event is accepted from the wire."""
+    """An event that other nodes may send, with the `Send` effect. No other event is accepted from the network.
+
+    A message may be lost, repeated or late.
+    """
 
     sender: str = ""
-    """The peer that it came from. The receiving node fills this in."""
+    """The peer id of the node that sent the message. The receiving node fills it in.
+
+    A reply that is sent to this id reaches only that incarnation of the node.
+    """
 
 
 class Failure(Value):
-    """Why an entity failed: a stable code, a sentence for people, and the peer involved, if any."""
+    """The reason why an entity failed. `str(failure)` gives the code and the message on one line."""
 
     code: str
+    """A short, stable name for the kind of failure, such as `"deadline"`. Programs may compare it."""
     message: str
+    """A sentence for people that describes the failure."""
     peer: str | None = None
+    """The id of the peer that was involved, or None."""
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"

@@ -1,4 +1,4 @@
-"""What is said when a feature's optional dependency is missing."""
+"""Reports a missing optional dependency, with the command that installs it."""
 
 from collections.abc import Generator
 from contextlib import contextmanager
@@ -7,12 +7,12 @@ from .errors import KvratchetError
 
 
 class MissingExtraError(KvratchetError, ModuleNotFoundError):
-    pass
+    """A feature needs a package from an extra that is not installed."""
 
 
 @contextmanager
 def from_extra(extra: str, feature: str) -> Generator[None]:
-    """Around the imports that need it."""
+    """Turn an `ImportError` in the block into a `MissingExtraError` that names the feature and its extra."""
     try:
         yield
     except ImportError as error:

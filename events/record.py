@@ -1,10 +1,11 @@
-"""One line of the log: an event, and what a machine made of it."""
+"""The record, which is the unit of a log."""
 
 from typing import Final, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
 Verdict = Literal["applied", "ignored", "rejected"]
+"""What a machine did with an event."""
 APPLIED: Final = "applied"
 IGNORED: Final = "ignored"
 REJECTED: Final = "rejected"
@@ -15,20 +16,32 @@ Cause = tuple[str, int]
 E = TypeVar("E", covariant=True)
 
 
+# A record is stored by position, so new fields must go last and have defaults.
 class Record(Struct, Generic[E], frozen=True, array_like=True, gc=False):
-    """Stored by position: only ever append fields, and give them defaults."""
+    """One entry of a log: an event, the entity that received it, and what the entity's machine did with it.
+
+    Records are immutable. Heartbeats and model steps are not recorded, but the changes that they cause are.
+    """
 
     node: str
-    """The incarnation that wrote it, as `name#number`."""
+    """The incarnation of the node that wrote the record, as `name#number`."""
     seq: int
+    """The record's number in its node's stream. It counts from 1, and continues across restarts on the same log."""
     time: float
+    """When the event was handled, in seconds on the writer's clock."""
     machine: str
+    """The name of the entity's machine."""
     key: str
+    """The key of the entity."""
     event: E
+    """The event. `read_log` gives it as a dict, with its tag under `"@"`."""
     before: str
+    """The entity's state before the event."""
     after: str
+    """The entity's state after the event."""
     verdict: Verdict
+    """What the machine did with the event: `"applied"`, `"ignored"` or `"rejected"`."""
     reason: str | None = None
-    """Why the event was ignored or rejected."""
+    """Why the event was ignored or rejected. It is None for an applied event."""
     cause: Cause | None = None
-    """The record that led to this one, on this node or another."""
+    """The `node` and `seq` of the record that led to this one, on this node or another. It is None if there is none."""

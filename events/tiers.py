@@ -1,4 +1,4 @@
-"""Where a cached block can be, and how it gets from one place to another."""
+"""The tiers of a block cache, and the description of a copy between two of them."""
 
 from typing import Literal, get_args
 
@@ -6,11 +6,11 @@ from .event import Value
 
 Tier = Literal["device", "host", "disk"]
 TIERS: tuple[Tier, ...] = get_args(Tier)
-"""The fastest first."""
+"""All tiers, the fastest first."""
 
 
 class Copy(Value, array_like=True):
-    """On every rank, block `sources[i]` of one tier goes to block `targets[i]` of another."""
+    """A copy between tiers. On every rank, block `sources[i]` of `source` goes to block `targets[i]` of `target`."""
 
     source: Tier
     target: Tier

@@ -4,11 +4,11 @@ from .event import Value
 
 
 class Window(Value, array_like=True):
-    """In slicing terms: `layers[first_layer:end_layer]`, and of each block `start:stop` along `axis`."""
+    """A slice of a pool: `layers[first_layer:end_layer]`, and within each block `start:stop` along `axis`."""
 
     first_layer: int
     end_layer: int
     axis: int = 0
-    """Of the tensors, where 0 counts the blocks. So 0 stands for whole blocks."""
+    """The tensor axis that is sliced. Axis 0 indexes the blocks, so 0 means that whole blocks are covered."""
     start: int = 0
     stop: int = 0

@@ -1,4 +1,9 @@
-"""A tour: real processes, one of them killed, their logs told and replayed, and a simulation."""
+"""`kvratchet demo`: runs real processes, kills one, shows and replays their logs, and then runs a simulation.
+
+- `rooms.py`: two processes move blocks.
+- `serving.py`: a coordinator retries the requests of a killed worker.
+- `checking.py`: the timeout and the check that both use.
+"""
 
 import tempfile
 from argparse import Namespace
@@ -9,7 +14,7 @@ from ...analysis.story import tell
 from ...sim.planning import simulate
 from ...sim.planning.scenario import Scenario
 from ...sim.traces.generator import generate_conversations
-from ..logs import opened
+from ..logs import open_logs
 from ..replay import print_replay
 from ..sim import print_summary
 from .rooms import move_blocks
@@ -21,7 +26,7 @@ def run(arguments: Namespace) -> int:
         print("1. A prefill and a decode process move KV blocks over TCP\n", flush=True)
         logs = move_blocks(Path(folder))
         print("\n2. The aborted room, from both logs (kvratchet story)\n")
-        with opened(map(str, logs)) as stores:
+        with open_logs(map(str, logs)) as stores:
             print(tell("doomed", stores))
         print("\n3. A coordinator, two prefill processes and a decode process serve requests, and one is killed\n")
         logs.append(serve_through_a_kill(Path(folder)))

@@ -1,4 +1,4 @@
-"""Keeps a second writer away from a stream of a log file."""
+"""The lock files that keep a second writer away from a stream of a SQLite log."""
 
 import fcntl
 import os
@@ -8,19 +8,23 @@ from .private_files import FILE_MODE, descriptors_lock
 from .sqlite_files import identity_of
 from .store import LogError
 
-_claimed_here: dict[tuple[int, str], "StreamLock"] = {}
-"""By process and lock file. A POSIX lock is not inherited by a fork, but neither does it bar its own process."""
+_held_locks: dict[tuple[int, str], "StreamLock"] = {}
+"""The locks of this process, by process id and path.
+
+A POSIX lock does not exclude the process that holds it, so this table does. The process id is in the key because a
+forked child inherits the table but not the locks.
+"""
 
 
 def lock_file(log: str | os.PathLike[str], stream: str) -> str:
-    """The path of a file that exists while that node runs, and after it was killed."""
+    """Return the path of a stream's lock file, which exists while the node runs and remains if the node is killed."""
     return f"{os.path.realpath(log)}-{stream}.lock"
 
 
 def is_locked(path: str) -> bool:
-    """Whether a running node holds this lock file. One that cannot be opened counts as held."""
+    """Return whether a running node holds this lock file. A file that exists but cannot be opened counts as held."""
     with descriptors_lock:
-        if (os.getpid(), path) in _claimed_here:
+        if (os.getpid(), path) in _held_locks:
             return True
         try:
             with open(path, "r+b") as file:
@@ -31,37 +35,41 @@ def is_locked(path: str) -> bool:
 
 
 class StreamLock:
-    """A lock on a file beside the log. One on the log itself would disturb SQLite's own."""
+    """An exclusive lock on one stream of a log file. Creating it raises `LogError` if the stream is already locked.
+
+    It locks a separate file beside the log, because a lock on the log itself would disturb SQLite's own locks.
+    """
 
     def __init__(self, log: str | os.PathLike[str], stream: str) -> None:
         self._path = lock_file(log, stream)
         self._key = (os.getpid(), self._path)
-        self._taken = f"{os.fspath(log)}: a running node named {stream} already writes to it"
+        self._in_use_message = f"{os.fspath(log)}: a running node named {stream} already writes to it"
         with descriptors_lock:
-            if self._key in _claimed_here:
-                raise LogError(self._taken)
+            if self._key in _held_locks:
+                raise LogError(self._in_use_message)
             self._descriptor, self._identity = self._lock()
-            _claimed_here[self._key] = self
+            _held_locks[self._key] = self
 
     def is_held(self) -> bool:
-        return _claimed_here.get(self._key) is self
+        return _held_locks.get(self._key) is self
 
-    def keep(self) -> None:
-        """Locks a new file if ours was removed. Raises `LogError` if another node has done so first."""
+    def relock_if_removed(self) -> None:
+        """Lock a new file if ours was removed. Raise `LogError` if another node has locked one first."""
         if identity_of(self._path) != self._identity:
             old, (self._descriptor, self._identity) = self._descriptor, self._lock()
             os.close(old)
 
     def release(self) -> None:
+        """Release the lock and remove its file, unless the path now leads to another node's file."""
         if self.is_held():
             with suppress(OSError):
                 if identity_of(self._path) == self._identity:
                     os.remove(self._path)
             os.close(self._descriptor)
-            del _claimed_here[self._key]
+            del _held_locks[self._key]
 
     def _lock(self) -> tuple[int, tuple[int, int]]:
-        """Returns the locked file's descriptor and identity."""
+        """Create and lock the file, and return its descriptor and identity."""
         while True:
             try:
                 descriptor = os.open(self._path, os.O_CREAT | os.O_WRONLY, FILE_MODE)
@@ -71,8 +79,8 @@ class StreamLock:
                 fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError:
                 os.close(descriptor)
-                raise LogError(self._taken) from None
-            # No links means that the previous holder removed the file after we opened it, so we try again.
+                raise LogError(self._in_use_message) from None
+            # A file without links was removed by its previous holder after we opened it, so we try again.
             if (status := os.fstat(descriptor)).st_nlink:
                 return descriptor, (status.st_dev, status.st_ino)
             os.close(descriptor)

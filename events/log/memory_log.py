@@ -1,4 +1,4 @@
-"""The log of a node that was given no path."""
+"""The in-memory log of a node that was given no path."""
 
 import math
 from collections import deque
@@ -10,7 +10,10 @@ RING_BYTES = 4 * 2**20
 
 
 class MemoryLog:
-    """One stream's newest batches, up to a number of bytes. Only without a limit is it worth a snapshot."""
+    """A `LogStore` that keeps the newest batches of one stream in memory, up to `limit_bytes`.
+
+    It asks for snapshots only if it has no limit.
+    """
 
     name = "the log in memory"
     is_indexed = False
@@ -19,14 +22,14 @@ class MemoryLog:
         self.snapshot_every_bytes = snapshot_every_bytes if limit_bytes == math.inf else math.inf
         self._batches: deque[RecordBatch] = deque()
         self._snapshots: dict[int, bytes] = {}
-        self._room_bytes = limit_bytes
+        self._remaining_bytes = limit_bytes
 
     def append(self, batches: Sequence[RecordBatch]) -> None:
         for batch in batches:
             self._batches.append(batch)
-            self._room_bytes -= len(batch.payload)
-        while self._room_bytes < 0 and len(self._batches) > 1:
-            self._room_bytes += len(self._batches.popleft().payload)
+            self._remaining_bytes -= len(batch.payload)
+        while self._remaining_bytes < 0 and len(self._batches) > 1:
+            self._remaining_bytes += len(self._batches.popleft().payload)
 
     def add_snapshot(self, stream: str, seq: int, payload: bytes, span_bytes: int) -> None:
         self._snapshots[seq] = payload
@@ -47,4 +50,4 @@ class MemoryLog:
         return self._snapshots[seq]
 
     def close(self) -> None:
-        pass
+        """Do nothing. The batches stay readable, so a node can be dumped after it has closed."""

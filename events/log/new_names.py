@@ -16,14 +16,16 @@ _NAMES_SHOWN = 5
 
 
 class RenamedError(LogError):
-    """A log holds a new node's machines under the name of a node that has stopped."""
+    """A node's name is new to a log in which a stopped node left entities of the same machines."""
 
 
 def admit(log: SqlLog, node: str, machines: Set[str]) -> None:
-    """Lists a node's stream in the log, unless the node may be an earlier one under a new name.
+    """Add a node's stream to the log, unless the node may be an earlier one under a new name.
+
+    A node finds its entities by its name, so a renamed node would silently lose them.
 
     Args:
-        node: The incarnation, as `name#number`. The number is its start, in microseconds.
+        node: The incarnation, as `name#number`. The number is its start time, in microseconds.
         machines: The names of the user's machines that survive a restart.
 
     Raises:
@@ -33,23 +35,23 @@ def admit(log: SqlLog, node: str, machines: Set[str]) -> None:
     if stream in others:
         return
     if machines and not log.snapshots(stream):  # Earlier versions listed a stream only with its first record.
-        # Hosts that share a database do not share a clock.
+        # Start times cannot be compared in a shared database, since its hosts do not share a clock.
         started_at = math.inf if isinstance(log, Leased) else int(node.partition("#")[2]) / 1e6
         held: dict[str, set[str]] = {}
         for other in others:
             if is_rank(stream) and is_rank(other) and node_name_of(stream) == node_name_of(other):
                 continue
-            found, written_at = contents_of(log, other)
-            # A node that wrote after we started ran beside us, so we are not that node renamed.
+            found, written_at = summarize_stream(log, other)
+            # A node that wrote after this one started ran at the same time, so it is a different node.
             if found & machines and not started_at < written_at <= time.time():
                 held[other] = found & machines
-        if stopped := log.stopped(list(held)):
-            raise RenamedError(_refusal(log, stream, stopped, held[stopped[0]]))
+        if stopped := log.stopped_streams(list(held)):
+            raise RenamedError(_renamed_message(log, stream, stopped, held[stopped[0]]))
     log.add_stream(stream)
 
 
-def contents_of(log: SqlLog, stream: str) -> tuple[set[str], float]:
-    """The machines of which a stream may have entities, and the time of its last record."""
+def summarize_stream(log: SqlLog, stream: str) -> tuple[set[str], float]:
+    """Return the machines of which a stream may have entities, and the time of its last record."""
     machines, written_at, after = set[str](), 0.0, log.truncated_through(stream)
     for seq in reversed(log.snapshots(stream)):
         with suppress(DamagedLogError):
@@ -57,14 +59,14 @@ def contents_of(log: SqlLog, stream: str) -> tuple[set[str], float]:
             machines = {name for name, section in snapshot.machines.items() if section.open or section.tombstones}
             written_at, after = snapshot.time, seq
             break
-    with suppress(DamagedLogError):  # Damage to another's stream must not stop this node.
+    with suppress(DamagedLogError):  # Damage to another node's stream must not stop this node.
         for _, records in read_stream(log, stream, UNDECODED_EVENTS, after, may_skip=True):
             machines.update(record.machine for record in records if record.verdict == APPLIED)
             written_at = records[-1].time
     return machines, written_at
 
 
-def _refusal(log: SqlLog, stream: str, stopped: list[str], machines: set[str]) -> str:
+def _renamed_message(log: SqlLog, stream: str, stopped: list[str], machines: set[str]) -> str:
     names = " or ".join(map(repr, stopped[:_NAMES_SHOWN]))
     return (
         f"{log.name}: it holds machine {', '.join(sorted(machines))} under the node name {names}, and nothing under"

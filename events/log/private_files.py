@@ -1,4 +1,4 @@
-"""Makes files and folders that only their owner can open, since logs hold prompts."""
+"""Creates files and folders that only their owner can open, since logs may hold prompts."""
 
 import os
 import stat
@@ -9,30 +9,33 @@ FILE_MODE = 0o600
 _FOLDER_MODE = 0o700
 
 descriptors_lock = threading.Lock()
-"""Closing any descriptor of a file drops all of the process's POSIX locks on it. So a thread holds this while it has
-a descriptor of a file that another thread might lock."""
+"""Held by a thread while it briefly opens a file that another thread might lock.
+
+Closing any descriptor of a file drops all of the process's POSIX locks on that file.
+"""
 os.register_at_fork(
     before=descriptors_lock.acquire, after_in_parent=descriptors_lock.release, after_in_child=descriptors_lock.release
 )
 
 
 def create_file(path: str) -> None:
-    """Creates an empty file, unless there is one."""
+    """Create an empty private file, unless the file exists."""
     with descriptors_lock, suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, FILE_MODE))
 
 
 def create_folder(path: str) -> None:
-    """Creates a folder and its missing parents. `os.makedirs` would apply the mode to the last one only."""
+    """Create a private folder and its missing parents. `os.makedirs` would apply the mode to the last one only."""
     if not os.path.lexists(parent := os.path.dirname(os.path.abspath(path))):
         create_folder(parent)
     os.makedirs(path, _FOLDER_MODE, exist_ok=True)
 
 
 def restrict_if_public(path: str) -> bool:
-    """Removes the rights of "others" from a file of ours, and returns whether it had any.
+    """Remove the permissions of "others" from a file that we own, and return whether it had any.
 
-    The group's rights stay only if it may write, since nodes of other users in that group may then share the file.
+    The group keeps its permissions only if it may write, since nodes of other users in that group may then share the
+    file.
     """
     with suppress(OSError):  # The file may be missing, or on a file system that has no modes.
         status = os.stat(path)
@@ -43,8 +46,8 @@ def restrict_if_public(path: str) -> bool:
     return False
 
 
-def copy_rights(old: os.stat_result, path: str) -> None:
-    """Gives a private file the group and mode of the file that it replaces, except for the rights of "others"."""
+def copy_permissions(old: os.stat_result, path: str) -> None:
+    """Give a private file the group and mode of the file that it replaces, without the permissions of "others"."""
     with suppress(OSError):  # If the group cannot be set, the file stays private rather than open to another group.
         os.chown(path, -1, old.st_gid)
         os.chmod(path, stat.S_IMODE(old.st_mode) & ~stat.S_IRWXO)

@@ -1,4 +1,4 @@
-"""Batches back into records."""
+"""Reads the batches of a log back into records."""
 
 import logging
 import os
@@ -19,6 +19,7 @@ from .store import DamagedLogError, LogError, LogStore, RecordBatch
 T = TypeVar("T")
 
 Stored = Record[dict[str, Any]]
+"""A record as read without its machine's code: its event is a dict."""
 
 UNDECODED_EVENTS = Decoder(list[Record[Raw]])
 EVENTS_AS_DICTS = Decoder(list[Stored])
@@ -29,7 +30,17 @@ _logger = logging.getLogger("kvratchet")
 def read_stream(
     store: LogStore, stream: str, decoder: Decoder[list[Record[T]]], after: int = 0, *, may_skip: bool = False
 ) -> Iterator[tuple[RecordBatch, list[Record[T]]]]:
-    """From the end of one batch on. Raises `DamagedLogError` at a gap or an unreadable batch."""
+    """Yield each batch of a stream with its decoded records.
+
+    Args:
+        decoder: `UNDECODED_EVENTS` or `EVENTS_AS_DICTS`.
+        after: The record to start after. It must be the last of a batch, or 0.
+        may_skip: Whether to warn and continue, instead of raising, if retention drops records that are still unread.
+
+    Raises:
+        DamagedLogError: A batch is missing or unreadable.
+        LogError: Retention dropped unread records, or the log cannot be read.
+    """
     for batch in store.batches(stream, after):
         if batch.first_seq != after + 1:
             gap = f"{store.name}: {stream} goes on at record {batch.first_seq} where {after + 1} is due"
@@ -39,22 +50,24 @@ def read_stream(
                 raise LogError(f"{gap}, since its writer has dropped those meanwhile; try again")
             _logger.warning("%s, since its writer has dropped those meanwhile", gap)
         after = batch.last_seq
-        yield batch, decoded(store, batch, decoder)
+        yield batch, decode_batch(store, batch, decoder)
 
 
 def read_store(store: LogStore, names: Collection[str] | None = None) -> Iterator[Stored]:
-    """All that is kept, or at least the records that have to do with those names. Damage ends only its own stream."""
+    """Yield the records of every stream. With `names`, skip batches that the index shows to mention none of them.
+
+    Damage ends only its own stream. `DamagedLogError` is raised after the other streams have been read.
+    """
     damage: list[str] = []
     for stream in store.streams():
         try:
             if names is None:
-                for _, records in read_stream(
-                    store, stream, EVENTS_AS_DICTS, store.truncated_through(stream), may_skip=True
-                ):
+                after = store.truncated_through(stream)
+                for _, records in read_stream(store, stream, EVENTS_AS_DICTS, after, may_skip=True):
                     yield from records
             else:
                 for batch in store.batches(stream, topics=set(map(index_hash, names))):
-                    yield from decoded(store, batch, EVENTS_AS_DICTS)
+                    yield from decode_batch(store, batch, EVENTS_AS_DICTS)
         except DamagedLogError as error:
             damage.append(str(error))
     if damage:
@@ -62,18 +75,33 @@ def read_store(store: LogStore, names: Collection[str] | None = None) -> Iterato
 
 
 def last_writer(log: SqlLog, stream: str) -> str | None:
-    """The incarnation that wrote a stream's last record, if it has one."""
+    """Return the incarnation that wrote a stream's last record, or None if the stream has no records."""
     batches = read_stream(log, stream, UNDECODED_EVENTS, log.before_last_batch(stream))
     return next((records[-1].node for _, records in batches), None)
 
 
 def read_log(path: str | os.PathLike[str]) -> Iterator[Stored]:
-    """Every record that a log keeps, node by node. An event comes as a dict, with its tag under `"@"`."""
+    """Read every record that a log still keeps, node by node.
+
+    Reading changes nothing, needs none of the machines' code, and works while the log is being written. If retention
+    drops records before they are read, the reader logs a warning and continues.
+
+    Args:
+        path: A log file, or a `postgresql://` URL.
+
+    Yields:
+        Each `Record`, in order within its node. Its `event` is a dict, with the event's tag under `"@"`.
+
+    Raises:
+        LogError: The log cannot be opened, has a newer format, or is damaged. It is raised during iteration. A damaged
+            batch ends its node's records, and the error that names it comes after the other nodes' records.
+    """
     with closing(open_log(path, "read")) as store:
         yield from read_store(store)
 
 
-def decoded(store: LogStore, batch: RecordBatch, decoder: Decoder[list[Record[T]]]) -> list[Record[T]]:
+def decode_batch(store: LogStore, batch: RecordBatch, decoder: Decoder[list[Record[T]]]) -> list[Record[T]]:
+    """Return a batch's records, or raise `DamagedLogError` if they cannot be decoded."""
     try:
         return decoder.decode(batch.payload)
     except UNREADABLE as error:

@@ -1,4 +1,4 @@
-"""A node's whole state after one record. It reads without the code of its machines."""
+"""The stored form of a snapshot, which can be read without the code of its machines."""
 
 from contextlib import suppress
 
@@ -10,22 +10,27 @@ from .store import DamagedLogError, LogError, LogStore
 
 
 class Section(Struct, frozen=True):
-    """One machine's entities, as arrays of up to some thousands each."""
+    """The part of a snapshot that holds one machine's entities and describes its states."""
 
     fingerprint: str
-    """Of the code that made them."""
+    """The fingerprint of the machine's code when the snapshot was taken."""
     waits_for: dict[str, str]
-    """By unfinished state."""
+    """What each state that is not final waits for, by the state's name."""
     unhurried: list[str]
-    """The states that have no deadline."""
+    """The names of the states that have no deadline."""
     open: list[Raw]
+    """The open entities, as encoded arrays of up to a few thousand each."""
     tombstones: list[Raw]
+    """The closed entities that are still remembered, in the same form."""
     evicted_at: list[float]
+    """When each tombstone is due to be evicted."""
     gone: dict[str, int]
-    """By state, how many were evicted."""
+    """How many tombstones have been evicted, by state."""
 
 
 class Snapshot(Struct, frozen=True):
+    """A node's whole state after the record `seq`, with one section for each machine's name."""
+
     node: str
     seq: int
     time: float
@@ -36,6 +41,7 @@ _DECODER = Decoder(Snapshot)
 
 
 def read_snapshot(store: LogStore, stream: str, seq: int) -> Snapshot:
+    """Return the snapshot taken after record `seq`, or raise `DamagedLogError` if it does not verify."""
     try:
         return _DECODER.decode(store.snapshot(stream, seq))
     except UNREADABLE as error:
@@ -43,8 +49,8 @@ def read_snapshot(store: LogStore, stream: str, seq: int) -> Snapshot:
         raise DamagedLogError(f"{where} is unreadable: {error}") from None
 
 
-def described(store: LogStore, stream: str) -> dict[str, Section]:
-    """The machines that its writer had, as its newest sound snapshot tells."""
+def latest_sections(store: LogStore, stream: str) -> dict[str, Section]:
+    """Return the sections of the stream's newest readable snapshot, by machine. They are empty if there is none."""
     for seq in reversed(store.snapshots(stream)):
         with suppress(LogError):
             return read_snapshot(store, stream, seq).machines

@@ -1,4 +1,4 @@
-"""A log in three SQL tables, with one checksummed row for each batch and snapshot."""
+"""The base class of the logs that are kept in a SQL database."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,48 +10,57 @@ from .store import SNAPSHOT_EVERY_BYTES, DamagedLogError, LogError, RecordBatch,
 
 FORMAT_VERSION = 1
 PAGE_BYTES = 2**20
-"""Read at a time. A reader that paused within a query would keep the database from reusing space."""
+"""About how much one query reads. A reader that paused within a query would keep the database from reusing space."""
 
 _MAX_TOPICS = 200
+"""With more topics than this, a query reads every batch instead of filtering."""
 
 Row = tuple[Any, ...]
 
 
 class SqlLog(ABC):
-    """One thread at a time may use it."""
+    """A `LogStore` in three tables, `streams`, `batches` and `snapshots`, with a checksum on each batch and snapshot.
+
+    This class holds the queries that SQLite and PostgreSQL share, and retention. Only one thread at a time may use it.
+    """
 
     is_indexed = True
 
     def __init__(self, name: str, keep_bytes: float = math.inf) -> None:
         self.name = self.identity = name
-        """Names hide passwords, so two may be equal. An identity is never shown."""
+        """`name` is for messages and hides any password, so two logs may share it. `identity` is never shown."""
         self.snapshot_every_bytes = min(SNAPSHOT_EVERY_BYTES, keep_bytes / 4)
         self._keep_bytes = keep_bytes
+        self._listed_streams: set[str] = set()
+        """The streams that are known to have a row in `streams`, so that an append need not insert one."""
 
     @abstractmethod
-    def append(self, batches: Sequence[RecordBatch]) -> None: ...
+    def append(self, batches: Sequence[RecordBatch]) -> None:
+        """Store all of the batches or none, as `LogStore.append` describes."""
 
     @abstractmethod
-    def add_stream(self, stream: str, forgotten: int = 0) -> None:
-        """Lists a stream that begins after that record, unless the stream is listed already."""
+    def add_stream(self, stream: str, truncated_through: int = 0) -> None:
+        """List a stream that begins after the record `truncated_through`, unless the stream is listed already."""
 
     @abstractmethod
     def is_written(self, stream: str) -> bool:
-        """Whether its node is running, or was killed."""
+        """Return whether the stream's node has not closed the log: it is running, or it was killed."""
 
     @abstractmethod
-    def stopped(self, streams: list[str]) -> list[str]:
-        """Those of the streams whose node has closed or was killed. It may wait for as long as a lease lasts."""
+    def stopped_streams(self, streams: list[str]) -> list[str]:
+        """Return the streams whose node has closed or was killed. This may wait for as long as a lease lasts."""
 
     @abstractmethod
     def erase(self) -> None:
-        """Every stream, for good. It can then only be closed."""
+        """Delete every stream. Afterwards the log can only be closed."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the connection, and release any lock or lease."""
 
     def add_snapshot(self, stream: str, seq: int, payload: bytes, span_bytes: int) -> None:
-        with self._writing(stream):
+        """Store a snapshot, and drop all that precedes the newest snapshot that leaves at least `keep_bytes`."""
+        with self._write_transaction(stream):
             self._rows(
                 "INSERT INTO snapshots VALUES (?, ?, ?, ?, ?) ON CONFLICT (stream, seq)"
                 " DO UPDATE SET checksum = excluded.checksum, payload = excluded.payload",
@@ -68,13 +77,13 @@ class SqlLog(ABC):
                 kept_bytes += span
 
     def drop(self, stream: str) -> None:
-        """Removes a stream whose node will never run again."""
-        with self._explained("write"):
-            for table in ("snapshots", "batches", "streams"):  # While it is listed, a later call can finish the job.
+        """Remove a stream whose node will never run again."""
+        with self._as_log_errors("write"):
+            for table in ("snapshots", "batches", "streams"):  # The listing goes last, so a retry can finish the job.
                 self._rows(f"DELETE FROM {table} WHERE stream = ?", stream)
 
     def size_of(self, stream: str) -> int:
-        """The bytes of a stream's records and snapshots."""
+        """Return the size in bytes of a stream's records and snapshots."""
         query = "SELECT coalesce(sum(length(payload)), 0) FROM {} WHERE stream = ?"
         return sum(self._column(query.format(table), stream)[0] for table in ("batches", "snapshots"))
 
@@ -85,19 +94,20 @@ class SqlLog(ABC):
         return sum(self._column("SELECT forgotten FROM streams WHERE stream = ?", stream))
 
     def end(self, stream: str) -> int:
-        """Its last record."""
+        """Return the `seq` of the stream's last record, or 0 if it never had one."""
         query = "SELECT first_seq + count - 1 FROM batches WHERE stream = ? ORDER BY first_seq DESC LIMIT 1"
         return sum(self._column(query, stream)) or self.truncated_through(stream)
 
     def before_last_batch(self, stream: str) -> int:
-        """The record after which its last batch begins, or 0."""
+        """Return the `seq` of the record just before the stream's last batch, or 0."""
         query = "SELECT first_seq - 1 FROM batches WHERE stream = ? ORDER BY first_seq DESC LIMIT 1"
         return sum(self._column(query, stream))
 
     def batches(self, stream: str, after: int = 0, topics: Collection[bytes] | None = None) -> Iterator[RecordBatch]:
+        # To `_batch_rows`, no topics means every batch. So an empty filter becomes a placeholder topic.
         wanted, end = () if topics is None or len(topics) > _MAX_TOPICS else topics or [b"no topic"], self.end(stream)
         while after < end:
-            page, error = self._page(stream, after, end, wanted)
+            page, error = self._read_page(stream, after, end, wanted)
             yield from page
             if error is not None:
                 raise error
@@ -108,7 +118,7 @@ class SqlLog(ABC):
 
     def snapshot(self, stream: str, seq: int) -> bytes:
         query = f"SELECT checksum, {self._as_bytes('payload')} FROM snapshots WHERE stream = ? AND seq = ?"
-        with self._explained("read"):
+        with self._as_log_errors("read"):
             rows = self._rows(query, stream, seq)
         where = f"{self.name}: the snapshot of {stream} at record {seq}"
         if not rows:
@@ -119,41 +129,46 @@ class SqlLog(ABC):
 
     @abstractmethod
     def _rows(self, query: str, *values: object) -> list[Row]:
-        """`?` stands for each value."""
+        """Run a statement and return its rows. Each `?` stands for a value."""
 
     @abstractmethod
     def _batch_rows(self, stream: str, after: int, end: int, topics: Collection[bytes]) -> Generator[Row]:
-        """A batch's fields and its checksum, for at least a page. With no topics, of every batch."""
+        """Yield `(first_seq, count, payload, topics, checksum)` for at least a page of batches, in order.
+
+        If `topics` is not empty, indexed batches that have none of them may be left out.
+        """
 
     @abstractmethod
-    def _writing(self, stream: str) -> AbstractContextManager[None]:
-        """A transaction, which raises only `LogError`."""
+    def _write_transaction(self, stream: str) -> AbstractContextManager[None]:
+        """Return a context that writes to the stream in one transaction, and raises `LogError` if that fails."""
 
     @abstractmethod
-    def _explained(self, verb: str) -> AbstractContextManager[None]:
-        """Turns the database's errors into `LogError`."""
+    def _as_log_errors(self, verb: str) -> AbstractContextManager[None]:
+        """Return a context that turns the database's errors into a `LogError` that says "cannot VERB the log"."""
 
     def _as_bytes(self, column: str) -> str:
+        """Return the SQL expression that reads a column as bytes."""
         return column
 
     def _check_version(self, version: int) -> None:
         if version > FORMAT_VERSION:
             raise LogError(f"{self.name}: log format {version} is newer than this kvratchet; upgrade it")
 
-    def _second_writer(self, stream: str) -> str:
+    def _second_writer_message(self, stream: str) -> str:
         return f"{self.name}: another node named {stream} writes to it"
 
     def _column(self, query: str, *values: object) -> list[Any]:
-        with self._explained("read"):
+        """Run a query and return the first value of each row."""
+        with self._as_log_errors("read"):
             return [row[0] for row in self._rows(query, *values)]
 
-    def _page(
+    def _read_page(
         self, stream: str, after: int, end: int, topics: Collection[bytes]
     ) -> tuple[list[RecordBatch], LogError | None]:
-        """The next batches, and the damage that ended them early."""
-        page, room_bytes = list[RecordBatch](), PAGE_BYTES
+        """Return about `PAGE_BYTES` of verified batches, and the error that cut the page short, if any."""
+        page, remaining_bytes = list[RecordBatch](), PAGE_BYTES
         try:
-            with self._explained("read"), closing(self._batch_rows(stream, after, end, topics)) as rows:
+            with self._as_log_errors("read"), closing(self._batch_rows(stream, after, end, topics)) as rows:
                 for *columns, checksum in rows:
                     if (batch := RecordBatch(stream, *columns)).checksum() != checksum:
                         return page, DamagedLogError(
@@ -161,7 +176,7 @@ class SqlLog(ABC):
                             " does not match its checksum"
                         )
                     page.append(batch)
-                    if (room_bytes := room_bytes - batch.stored_bytes) < 0:
+                    if (remaining_bytes := remaining_bytes - batch.stored_bytes) < 0:
                         break
         except LogError as error:
             last = page[-1].last_seq if page else after

@@ -12,7 +12,7 @@ from .file_lock import is_locked, lock_file
 from .private_files import create_file, restrict_if_public
 from .sql_log import FORMAT_VERSION, Row, SqlLog
 from .sqlite_connection import Connection
-from .sqlite_files import COMPANIONS, identity_of, remove_files
+from .sqlite_files import COMPANION_SUFFIXES, remove_files
 from .store import DamagedLogError, LogError, Mode, RecordBatch
 
 _APPLICATION_ID = int.from_bytes(b"kvra")
@@ -43,31 +43,29 @@ _logger = logging.getLogger("kvratchet")
 
 
 class SqliteLog(SqlLog):
-    """In `"durable"` mode, `append` returns only after a sync."""
+    """A `SqlLog` in one SQLite file, which several nodes on a host may share. Opening it to write creates it.
+
+    In `"durable"` mode, `append` returns only after the data is synced to disk.
+    """
 
     def __init__(self, path: str | os.PathLike[str], mode: Mode, *, keep_bytes: float = math.inf) -> None:
         super().__init__(os.fspath(path), keep_bytes)
-        self._named: set[str] = set()
         self._path = str(Path(path).absolute())
         if mode == "read" and not os.path.isfile(path):
             raise LogError(f"{self.name}: no such file")
-        uri = f"{Path(self._path).as_uri()}?mode={'ro' if mode == 'read' else 'rw'}"
-        real = Path(os.path.realpath(path))
-        self._wal, self._wal_limit_bytes = f"{real}-wal", _IDLE_WAL_BYTES
-        if mode == "read" and not (os.access(real.parent, os.W_OK) or os.path.exists(self._wal)):
-            uri += "&immutable=1"  # even to read, SQLite would make files beside it
-        with self._explained("open"):
+        real = os.path.realpath(path)
+        self._wal_limit_bytes = _IDLE_WAL_BYTES
+        with self._as_log_errors("open"):
             if mode != "read":
-                create_file(str(real))  # SQLite gives the files beside it the same mode.
-            self._main = identity_of(self._path)  # Before opening, so that a replacement in between is noticed.
-            self._db = Connection(uri)
+                create_file(real)  # SQLite gives its -wal and -shm files the same permissions.
+            self._db = Connection(self._path, read_only=mode == "read")
         try:
-            with self._explained("open"):
+            with self._as_log_errors("open"):
                 if mode != "read":
                     self._create_if_empty()
                 self._check_format()
                 if mode != "read":
-                    if [suffix for suffix in ("", *COMPANIONS) if restrict_if_public(f"{real}{suffix}")]:
+                    if [suffix for suffix in ("", *COMPANION_SUFFIXES) if restrict_if_public(f"{real}{suffix}")]:
                         _logger.warning("%s was open to all users, so its mode has been restricted", self.name)
                     self._rows("PRAGMA journal_mode = WAL")
                     self._rows(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
@@ -78,36 +76,66 @@ class SqliteLog(SqlLog):
 
     def append(self, batches: Sequence[RecordBatch]) -> None:
         rows = [(b.stream, b.first_seq, b.count, b.checksum(), b.topics, b.payload) for b in batches]
-        with self._writing((first := batches[0]).stream):
-            if first.stream not in self._named:
+        with self._write_transaction((first := batches[0]).stream):
+            if first.stream not in self._listed_streams:
                 self._rows("INSERT OR IGNORE INTO streams VALUES (?, ?)", first.stream, first.first_seq - 1)
             try:
                 self._db.insert_all("INSERT INTO batches VALUES (?, ?, ?, ?, ?, ?)", rows)
             except sqlite3.IntegrityError:
-                raise LogError(self._second_writer(first.stream)) from None
-        self._named.add(first.stream)
+                raise LogError(self._second_writer_message(first.stream)) from None
+        self._listed_streams.add(first.stream)
 
-    def add_stream(self, stream: str, forgotten: int = 0) -> None:
-        with self._writing(stream):
-            self._rows("INSERT OR IGNORE INTO streams VALUES (?, ?)", stream, forgotten)
+    def add_stream(self, stream: str, truncated_through: int = 0) -> None:
+        with self._write_transaction(stream):
+            self._rows("INSERT OR IGNORE INTO streams VALUES (?, ?)", stream, truncated_through)
 
     def is_written(self, stream: str) -> bool:
         return os.path.exists(lock_file(self._path, stream))
 
-    def stopped(self, streams: list[str]) -> list[str]:
+    def stopped_streams(self, streams: list[str]) -> list[str]:
         return [stream for stream in streams if not is_locked(lock_file(self._path, stream))]
 
     def drop(self, stream: str) -> None:
-        with self._explained("write"):
+        with self._as_log_errors("write"):
             remove_files(lock_file(self._path, stream), "")
         super().drop(stream)
 
     def erase(self) -> None:
         self._db.close()
-        remove_files(self._path, "", *COMPANIONS)
+        remove_files(self._path, "", *COMPANION_SUFFIXES)
 
     def close(self) -> None:
         self._db.close()
+
+    def passes_integrity_check(self) -> bool:
+        """Return whether SQLite finds the file's structure sound. This reads the whole file."""
+        return self._column("PRAGMA integrity_check(1)") == ["ok"]
+
+    def batch_checksum_at(self, stream: str, seq: int) -> list[Row]:
+        """Return one row with the `first_seq` and checksum of the last batch that starts by `seq`, or no row."""
+        query = "SELECT first_seq, checksum FROM batches WHERE stream = ? AND first_seq <= ? ORDER BY 1 DESC LIMIT 1"
+        return self._rows(query, stream, seq)
+
+    def import_stream(self, source: Connection, stream: str, after: int, truncated_through: int) -> None:
+        """Copy the rest of a stream from another file, in one transaction.
+
+        Args:
+            after: The last record that this file already has, or 0.
+            truncated_through: The last record that retention has dropped from `source`.
+        """
+        with self._write_transaction(stream):
+            if not after:
+                self._rows("INSERT OR REPLACE INTO streams VALUES (?, ?)", stream, truncated_through)
+            for table, column, floor in (("batches", "first_seq", after), ("snapshots", "seq", after - 1)):
+                query = f"SELECT * FROM {table} WHERE stream = ? AND {column} > ?"
+                with closing(source.cursor(query, stream, floor)) as rows:
+                    for row in rows:
+                        self._rows(f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", *row)
+
+    def exchange_connection(self, replacement: Connection) -> Connection:
+        """Hand this log's connection to the caller, and take over `replacement`, which `close` will then close."""
+        connection, self._db = self._db, replacement
+        return connection
 
     def _rows(self, query: str, *values: object) -> list[Row]:
         return self._db.rows(query, *values)
@@ -122,7 +150,7 @@ class SqliteLog(SqlLog):
             yield from rows
 
     def _as_bytes(self, column: str) -> str:
-        return f"CAST({column} AS BLOB)"  # damage can leave any type in any column
+        return f"CAST({column} AS BLOB)"  # Damage can leave a value of any type in any column.
 
     def _create_if_empty(self) -> None:
         if self._rows("SELECT 1 FROM sqlite_master"):  # Opening an existing log need not wait for its writers.
@@ -142,21 +170,21 @@ class SqliteLog(SqlLog):
         self._check_version(self._rows("PRAGMA user_version")[0][0])
 
     def _limit_wal(self) -> None:
-        """Empties a large WAL. SQLite does so only in a pause between writes, and busy writers leave none."""
+        """Empty a large WAL. SQLite does so only in a pause between writes, and busy writers leave none."""
         with suppress(OSError):
-            if (size := os.path.getsize(self._wal)) <= _IDLE_WAL_BYTES:
+            if (size := os.path.getsize(self._db.wal_path)) <= _IDLE_WAL_BYTES:
                 self._wal_limit_bytes = _IDLE_WAL_BYTES
             elif size > self._wal_limit_bytes and not self._db.empty_wal():
                 self._wal_limit_bytes = size + _WAL_RETRY_BYTES
 
     @contextmanager
-    def _writing(self, stream: str) -> Generator[None]:
-        with self._explained("write"), self._db.transaction():
+    def _write_transaction(self, stream: str) -> Generator[None]:
+        with self._as_log_errors("write"), self._db.transaction():
             yield
         self._limit_wal()
 
     @contextmanager
-    def _explained(self, verb: str) -> Generator[None]:
+    def _as_log_errors(self, verb: str) -> Generator[None]:
         try:
             yield
         except sqlite3.Error as error:

@@ -1,7 +1,8 @@
-"""What every log store has in common: streams of checksummed batches, one writer each."""
+"""The interface of a log store, its errors, and the batch in which it stores records."""
 
 import hashlib
 import zlib
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, Protocol, runtime_checkable
 
@@ -15,19 +16,28 @@ from .key_index import index_hashes
 SNAPSHOT_EVERY_BYTES = 8 * 2**20
 
 Mode = Literal["read", "write", "durable"]
+"""How a log is opened. In `"durable"` mode, each write is synced before it returns."""
 
 _ROW_BYTES = 64
-"""About what a store spends on a batch, beside its contents."""
+"""About how many bytes a store spends on a batch, in addition to its contents."""
 _ARRAY_16, _ARRAY_32 = b"\xdc", b"\xdd"
 _HEADER_BYTES = {_ARRAY_16: 3, _ARRAY_32: 5}
+"""The length of a MessagePack array's header, by its first byte. A short array's header is one byte."""
 
 
 class LogError(KvratchetError):
-    """A log could not be opened, read or written."""
+    """A log could not be opened, read or written.
+
+    While a node's log cannot be written, calls that would start new work raise this error with the cause. The node
+    keeps its records in memory and retries, and `Node.dump_log` can save them to a new log.
+
+    Opening a node raises it too if another running node has the same name in that log, if the log does not fit the
+    node's machines, or if the node seems to have been renamed.
+    """
 
 
 class DamagedLogError(LogError):
-    """A log opens, but what it holds does not verify."""
+    """A log opens, but a batch or a snapshot in it is missing, unreadable or fails its checksum."""
 
 
 class DeposedError(LogError):
@@ -35,23 +45,26 @@ class DeposedError(LogError):
 
 
 class RecordBatch(Struct, frozen=True, gc=False):
-    """Consecutive records of one stream, stored all or not at all."""
+    """Consecutive records of one stream, which are stored together or not at all."""
 
     stream: str
     first_seq: int
     count: int
     payload: bytes
+    """The records, as a MessagePack array."""
     topics: bytes = b""
-    """Empty if it is not indexed, and so may be about anything."""
+    """The batch's hashes from `key_index`. If it is empty, the batch is not indexed and may mention any key."""
 
     @staticmethod
     def of(stream: str, records: Sequence[Record[Any]], *, indexed: bool = False) -> "RecordBatch":
+        """Encode records as a batch, with topics if `indexed` is true."""
         return RecordBatch(
             stream, records[0].seq, len(records), encode(records), index_hashes(records) if indexed else b""
         )
 
     @staticmethod
     def joined(batches: Sequence["RecordBatch"]) -> "RecordBatch":
+        """Merge consecutive batches into one, without decoding their records."""
         count = sum(batch.count for batch in batches)
         payload = b"".join([_ARRAY_32, count.to_bytes(4), *(batch.body() for batch in batches)])
         return RecordBatch(
@@ -59,7 +72,7 @@ class RecordBatch(Struct, frozen=True, gc=False):
         )
 
     def body(self) -> memoryview:
-        """The records, without the header of their MessagePack array."""
+        """Return the encoded records, without the header of their MessagePack array."""
         return memoryview(self.payload)[_HEADER_BYTES.get(self.payload[:1], 1) :]
 
     @property
@@ -68,6 +81,7 @@ class RecordBatch(Struct, frozen=True, gc=False):
 
     @property
     def stored_bytes(self) -> int:
+        """About how many bytes the batch takes in a store."""
         return len(self.payload) + len(self.topics) + _ROW_BYTES
 
     def checksum(self) -> int:
@@ -75,65 +89,82 @@ class RecordBatch(Struct, frozen=True, gc=False):
 
 
 def checksum_of(payload: bytes, *other_columns: object) -> int:
+    """Return the CRC-32 of a row's payload and its other columns."""
     return zlib.crc32(payload, zlib.crc32(encode(other_columns)))
 
 
 class LogStore(Protocol):
+    """The interface of every log: streams of record batches and snapshots, with one writer for each stream."""
+
     name: str
-    """What to call it in an error."""
+    """What to call the log in an error message."""
     is_indexed: bool
-    """Whether it has a use for a batch's topics."""
+    """Whether the store uses batches' topics, so that a writer should compute them."""
     snapshot_every_bytes: float
+    """How many bytes of records a writer should store between two snapshots, at least."""
 
     def append(self, batches: Sequence[RecordBatch]) -> None:
-        """Stores all of them or none. After a `LogError` it may be either, so the same ones are offered again."""
+        """Store all of the batches or none of them.
+
+        An append that raises `LogError` may still have committed, so a retry must pass exactly the same batches.
+        """
 
     def add_snapshot(self, stream: str, seq: int, payload: bytes, span_bytes: int) -> None:
-        """`span_bytes` were stored since the one before. It may then drop what lies before any snapshot."""
+        """Store the state after record `seq`. The store may then drop whatever precedes any of its snapshots.
 
-    def streams(self) -> list[str]: ...
+        `span_bytes` is the size of the batches that were stored since the previous snapshot.
+        """
+
+    def streams(self) -> list[str]:
+        """Return the names of the streams."""
+        ...
 
     def truncated_through(self, stream: str) -> int:
-        """The last record that it no longer keeps, or 0."""
+        """Return the `seq` of the last record that retention has dropped, or 0."""
         ...
 
     def batches(self, stream: str, after: int = 0, topics: Collection[bytes] | None = None) -> Iterator[RecordBatch]:
-        """Those that begin after that record; with topics, at least those that have one of them."""
+        """Yield the batches that begin after record `after`. With `topics`, those with none of them may be left out."""
         ...
 
     def snapshots(self, stream: str) -> list[int]:
-        """The records after which there is one, in order."""
+        """Return the `seq` of each snapshot, in ascending order."""
         ...
 
-    def snapshot(self, stream: str, seq: int) -> bytes: ...
+    def snapshot(self, stream: str, seq: int) -> bytes:
+        """Return the encoded snapshot that was taken after record `seq`."""
+        ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release whatever the store has open."""
 
 
 @runtime_checkable
 class Leased(Protocol):
-    """A log that several hosts reach. Time only elects a stream's writer; it is the epoch that fences the last one."""
+    """A log that several hosts share, in which a lease decides who may write a stream.
+
+    Time only decides when a lease may be taken over. Safety comes from the epoch, which rises with each new lease: the
+    store rejects writes that carry an older one.
+    """
 
     epoch: int
-    """Of our lease, or 0 before we have it."""
+    """The epoch of our lease, or 0 before we have one."""
 
     def acquire(self, stream: str, holder: str, lease_s: float) -> float:
-        """Takes the lease if it is free, and returns 0. Or else returns the seconds that it has left."""
+        """Take the lease and return 0, or return the seconds that it has left if another node holds it."""
         ...
 
     def renew(self) -> None:
-        """Raises `DeposedError`, as any write does, once another has the lease."""
+        """Extend our lease. Like any write, this raises `DeposedError` once another node has taken the lease."""
 
 
 class Digest:
     """A hash of records that does not depend on how they were batched or how streams interleave."""
 
     def __init__(self) -> None:
-        self._streams: dict[str, Any] = {}
+        self._streams: defaultdict[str, Any] = defaultdict(hashlib.sha256)
 
     def add(self, batch: RecordBatch) -> None:
-        if batch.stream not in self._streams:
-            self._streams[batch.stream] = hashlib.sha256()
         self._streams[batch.stream].update(batch.body())
 
     def hex(self) -> str:

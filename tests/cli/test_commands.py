@@ -1,3 +1,5 @@
+"""The commands run as real processes: the demo, simulations, replays, and bad input."""
+
 import json
 import os
 import shutil
@@ -17,6 +19,7 @@ from kvratchet.runtime.services import BUILT_IN
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
+    """The folder and the JSON output of one simulation."""
     folder = tmp_path_factory.mktemp("run")
     files = ("--log", "run.db", "--requests", "rows.jsonl")
     result = kvratchet("sim", "--seed", 3, "--json", *files, cwd=folder, env=os.environ | {"PYTHONHASHSEED": "2"})
@@ -27,14 +30,14 @@ def run(tmp_path_factory):
 def test_the_demo_runs():
     result = kvratchet("demo")
     assert result.returncode == 0, result.stderr
-    for said in (
+    for expected in (
         "33,554,432 bytes are right",
         "still FAILED",
         "went to prefill-0, retried on prefill-1",
         "0 mismatches",
         "0 failed, 0 retries, 0 violations",
     ):
-        assert said in result.stdout
+        assert expected in result.stdout
 
 
 def test_a_simulation_is_the_same_in_any_process_and_differs_by_seed(run):
@@ -62,30 +65,28 @@ def test_replay_agrees_with_the_run(run):
     assert replayed["outcomes"]["request"] == {"done": summary["requests"]}
 
 
-@pytest.mark.parametrize(("mend_checksum", "complaint"), [(False, "checksum"), (True, "the machine says")])
-def test_replay_exits_1_for_an_altered_batch(run, tmp_path, mend_checksum, complaint):
+@pytest.mark.parametrize(("fix_checksum", "message"), [(False, "checksum"), (True, "the machine says")])
+def test_replay_exits_1_for_an_altered_batch(run, tmp_path, fix_checksum, message):
     path = shutil.copy(run[0] / "run.db", tmp_path)
     with closing(sqlite3.connect(path)) as db, db:
         row, *fields, checksum, topics, payload = db.execute("SELECT rowid, * FROM batches LIMIT 1 OFFSET 5").fetchone()
         records = msgspec.msgpack.decode(payload)
         records[0][7] = "elsewhere"
         altered = RecordBatch(*fields, msgspec.msgpack.encode(records), topics)
-        checksum = altered.checksum() if mend_checksum else checksum
+        checksum = altered.checksum() if fix_checksum else checksum
         db.execute("UPDATE batches SET payload = ?, checksum = ? WHERE rowid = ?", (altered.payload, checksum, row))
     result = kvratchet("replay", path, "--json")
-    assert (result.returncode, json.loads(result.stdout)["mismatches"]) == (
-        1,
-        1,
-    ) and complaint in result.stderr
+    assert (result.returncode, json.loads(result.stdout)["mismatches"]) == (1, 1)
+    assert message in result.stderr
 
 
 def test_a_story_crosses_three_nodes_in_causal_order(run):
     story = json.loads(kvratchet("story", "17", run[0] / "run.db", "--json").stdout)
-    told = [(record["node"], record["seq"]) for record in story["records"]]
-    assert {node.split("-")[0].split("#")[0] for node, _ in told} == {"coordinator", "prefill", "decode"}
+    order = [(record["node"], record["seq"]) for record in story["records"]]
+    assert {node.split("-")[0].split("#")[0] for node, _ in order} == {"coordinator", "prefill", "decode"}
     for position, record in enumerate(story["records"]):
         assert record["key"].split("/")[0] == "17"
-        assert record["cause"] is None or tuple(record["cause"]) in told[:position]
+        assert record["cause"] is None or tuple(record["cause"]) in order[:position]
     assert story["waiting"] == story["missing_logs"] == []
 
 
@@ -95,7 +96,7 @@ def test_diagram_prints_mermaid(name):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "complaint"),
+    ("arguments", "message"),
     [
         (["sim", "absent.jsonl"], "absent.jsonl: No such file"),
         (["sim", "notes.txt"], "notes.txt:1: it is not CSV"),
@@ -110,17 +111,14 @@ def test_diagram_prints_mermaid(name):
         (["diagram", "os:sep"], "not a Machine"),
     ],
 )
-def test_bad_input_exits_2_with_one_line_and_changes_no_file(tmp_path, arguments, complaint):
+def test_bad_input_exits_2_with_one_line_and_changes_no_file(tmp_path, arguments, message):
     (tmp_path / "notes.txt").write_text("my notes\n" * 100)
     with Node("n", machines=[LAMP], log=tmp_path / "live.db") as node:
         node.submit(LAMP, "k", Installed())
     before = [(tmp_path / name).read_bytes() for name in ("notes.txt", "live.db")]
     result = kvratchet(*arguments, cwd=tmp_path)
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (
-        2,
-        "",
-        1,
-    ) and complaint in result.stderr
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
     assert before == [(tmp_path / name).read_bytes() for name in ("notes.txt", "live.db")]
 
 

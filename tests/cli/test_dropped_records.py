@@ -1,4 +1,4 @@
-"""A request arrives each second and lasts 3 s. The start of a stream is dropped as retention does it."""
+"""The commands report correctly on a log whose first records retention has dropped."""
 
 import json
 import re
@@ -24,8 +24,11 @@ REQUESTS = 120
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    """Blocks of 48 tokens, a size that cannot be guessed from the hashes."""
+def full_log(tmp_path_factory):
+    """A log in which a request arrives each second and lasts 3 s.
+
+    Its blocks have 48 tokens, a size that cannot be guessed from the hashes.
+    """
     path = tmp_path_factory.mktemp("whole") / "run.db"
     trace = Trace.of([Arrival(at, 96, 29, (1, at + 2)) for at in range(REQUESTS)], 48)
     pool = WorkerPool(workers=1, timing=Timing(step_ms=100))
@@ -37,13 +40,13 @@ def whole(tmp_path_factory):
 
 
 @pytest.fixture
-def log(whole, tmp_path, monkeypatch):
+def log(full_log, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return shutil.copy(whole, "run.db")
+    return shutil.copy(full_log, "run.db")
 
 
 def drop(log, stream):
-    """Drops up to the first snapshot after 30 s. Returns the number of requests that the log still has."""
+    """Drop a stream's records up to its first snapshot after 30 s, and return how many requests the log still has."""
     with closing(SqliteLog(log, "read")) as store:
         seq = next(seq for seq in store.snapshots(stream) if read_snapshot(store, stream, seq).time > 30)
     with closing(sqlite3.connect(log)) as db, db:
@@ -75,10 +78,10 @@ def test_a_trace_counts_what_was_dropped_and_has_the_right_figures_for_the_rest(
 
 @pytest.mark.parametrize("line", ["trace", "sim --window :3", "sweep --window :3 --prefill 1 --jobs 1"])
 def test_each_command_that_takes_a_log_as_its_trace_says_what_was_dropped(log, capsys, line):
-    told = f"dropped {REQUESTS - drop(log, 'coordinator')} earlier requests"
+    warning = f"dropped {REQUESTS - drop(log, 'coordinator')} earlier requests"
     assert main([*line.split(), log, "--json"]) == 0
     printed = capsys.readouterr()
-    assert told in printed.err and told in " ".join(json.loads(printed.out)["warnings"])
+    assert warning in printed.err and warning in " ".join(json.loads(printed.out)["warnings"])
 
 
 def test_records_says_what_was_dropped(log, capsys):
@@ -90,8 +93,8 @@ def test_records_says_what_was_dropped(log, capsys):
 def test_a_report_covers_only_the_period_whose_requests_are_kept(log, capsys):
     expected = ms_by_state(page_of(log))
     kept = drop(log, "coordinator")
-    page, told = page_of(log), f"dropped {REQUESTS - kept} earlier requests"
-    assert told in page and told in capsys.readouterr().err and f"<b>{kept}</b> of {kept} completed" in page
+    page, warning = page_of(log), f"dropped {REQUESTS - kept} earlier requests"
+    assert warning in page and warning in capsys.readouterr().err and f"<b>{kept}</b> of {kept} completed" in page
     assert float(re.search(r"<b>([\d.]+)</b> good a second", page)[1]) == pytest.approx(1, abs=0.08)
     assert ms_by_state(page) == pytest.approx(expected, rel=0.05)
 

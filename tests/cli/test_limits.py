@@ -1,4 +1,4 @@
-"""Input that is too large is refused by name. Each command runs under a cap on memory that the input far exceeds."""
+"""Input that is too large is refused with an error that names the limit."""
 
 import gzip
 import json
@@ -22,6 +22,8 @@ TIERS = "[union]\nworkers = {}\n[cache]\ndisk_blocks = 50_000_000"
 
 @pytest.fixture
 def capped(tmp_path):
+    """Return a function that runs a command under a memory limit that the input far exceeds, and returns its stderr."""
+
     def capped(*arguments, status=2):
         result = kvratchet(
             *arguments,

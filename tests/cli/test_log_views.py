@@ -1,3 +1,5 @@
+"""The commands that read logs, and the `coordinator` command."""
+
 import json
 import os
 import shutil
@@ -26,6 +28,7 @@ from kvratchet.sim import Crash, World
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
+    """Return a function that runs a command in this process and returns its output. `command.err` has its stderr."""
     monkeypatch.chdir(tmp_path)
 
     def command(*arguments, status=0):
@@ -39,6 +42,7 @@ def command(tmp_path, monkeypatch, capsys):
 
 @contextmanager
 def started(*arguments, **options):
+    """Run a command in another process for the duration of the block."""
     line = [sys.executable, "-m", "kvratchet.cli", *map(str, arguments)]
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
@@ -49,7 +53,7 @@ def started(*arguments, **options):
 
 @contextmanager
 def lamps(path="n.db"):
-    """Records 1 to 5: one lamp rests, one warms up for ever, and one has ended."""
+    """Run a node with records 1 to 5: one lamp is off, one warms up for ever, and one has been removed."""
     with Node("n", machines=[LAMP], effects={Heat: lambda _: None}, log=path, durable=True) as node:
         for key in ("resting", "warm\x1b", "gone"):
             node.submit(LAMP, key, Installed())
@@ -73,7 +77,7 @@ def test_state_counts_a_running_nodes_time_until_now(command):
         assert "has been warming for 0." in command("state", "n.db", "--at", 4)
 
 
-def test_a_misspelt_filter_and_swapped_arguments_are_told(command):
+def test_a_misspelt_filter_and_swapped_arguments_are_reported(command):
     with lamps():
         assert command("records", "n.db", "--state", "WARMING") == "" and "did you mean warming" in command.err
         assert command("records", "n.db", "--state", "warming") and not command.err
@@ -128,7 +132,7 @@ def test_records_of_a_misspelt_node_are_refused_and_not_waited_for(command, mode
         assert command("records", "n.db", "--node", "m", mode, status=2) == "" and "there is n" in command.err
 
 
-def test_a_misspelt_filter_is_told_before_new_records_are_awaited(command):
+def test_a_misspelt_filter_is_reported_before_new_records_are_awaited(command):
     filters = ("--machine", "sender", "--event", "Expired", "--state", "faild")
     with lamps(), started("records", "n.db", "--new", *filters, stderr=subprocess.PIPE) as process:
         assert "did you mean failed" in process.stderr.readline()
@@ -162,7 +166,7 @@ def test_a_log_is_read_from_a_folder_that_cannot_be_written(command, tmp_path, m
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    """Three requests from a remote router, in small batches. One fails, under a name that is markup."""
+    """A log of three requests from a remote router, in small batches. One fails, and its id is HTML markup."""
     path = tmp_path_factory.mktemp("served") / "all.db"
     options = {"log": path, "durable": True}
     with Node("r", **options) as r, Node("u", **options) as u, Node("f", **options) as f:

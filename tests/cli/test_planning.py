@@ -1,4 +1,7 @@
-"""A request comes every 50 ms and takes a worker 120 ms, so three workers keep up and two do not."""
+"""The capacity planning commands.
+
+A request comes every 50 ms and takes a worker 120 ms, so three workers keep up and two do not.
+"""
 
 import json
 import re
@@ -20,6 +23,7 @@ RUN = (NAME, "--config", "cluster.toml")
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
+    """Return a function that runs a command in this process and returns its output, or its stderr if it should fail."""
     rows = "".join(f"{at / 20},100,1\n" for at in range(40))
     (tmp_path / NAME).write_text("arrived_at,num_prefill_tokens,num_decode_tokens\n" + rows)
     (tmp_path / "cluster.toml").write_text("[union]\nworkers = 3\nmax_sequences = 1\ntiming = { step_ms = 120 }\n")
@@ -34,6 +38,7 @@ def command(tmp_path, monkeypatch, capsys):
 
 
 def smallest(result):
+    """Return the size of the smallest cluster that meets the targets at each rate, or None where there is none."""
     return [each["cluster"] and each["cluster"]["workers"]["union"] for each in result["smallest"]]
 
 
@@ -66,7 +71,7 @@ def test_a_sweep_shows_each_statistic_that_has_a_target(command, tmp_path):
     assert re.findall(r"<br>(p\d+)", (tmp_path / "page.html").read_text()) == ["p50", "p90", "p99", "p99"]
 
 
-def test_settings_that_can_have_no_effect_are_told(command, tmp_path):
+def test_settings_that_can_have_no_effect_are_reported(command, tmp_path):
     (tmp_path / "cluster.toml").write_text("[union]\ntiming = { prefill_token_ms = 1 }")
     no_hashes, no_time = command("sim", *RUN, "--policy", "kv-affinity", "--json")["warnings"]
     assert "no prefix data" in no_hashes and "decodes in no time" in no_time
@@ -89,7 +94,7 @@ def test_a_policy_without_a_name_is_called_the_same_in_every_run(command):
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "expected"),
     [
         ({"trace": NAME}, "what read_trace"),
         ({"policies": "kv-affinity"}, "policies takes a list"),
@@ -98,8 +103,8 @@ def test_a_policy_without_a_name_is_called_the_same_in_every_run(command):
         ({"targets": {"ttft_ms": 500}}, "names its statistic"),
     ],
 )
-def test_a_mistake_in_a_call_says_what_to_pass(command, options, said):
-    with pytest.raises((TypeError, ValueError), match=said):
+def test_a_mistake_in_a_call_says_what_to_pass(command, options, expected):
+    with pytest.raises((TypeError, ValueError), match=expected):
         sweep(**{"trace": read_trace(NAME), "scenario": read_scenario("cluster.toml")} | options)
 
 
@@ -120,7 +125,7 @@ def test_a_failed_request_misses_every_target(command, tmp_path):
     assert command("sweep", *RUN, "--union", "3", "--json")["warnings"] == result["warnings"]
 
 
-def test_no_cluster_escapes_a_fault_and_one_that_comes_too_late_is_told(command, tmp_path):
+def test_no_cluster_escapes_a_fault_and_one_that_comes_too_late_is_reported(command, tmp_path):
     with open(tmp_path / "cluster.toml", "a") as scenario:
         scenario.writelines(
             f'[[faults]]\nkind = "pause"\nnodes = ["union-2"]\nat_s = {at}\nfor_s = 2\n' for at in (1, 600)
@@ -163,21 +168,21 @@ class Page(HTMLParser):
 
 
 @pytest.mark.parametrize(
-    ("name", "said"),
+    ("name", "expected"),
     [("sim", ["crash union-0 at 1", "Where the time went", "Request 39, on line 41"]), ("sweep", ["no cluster meets"])],
 )
-def test_a_report_stands_alone_and_a_traces_text_stays_text(command, tmp_path, name, said):
+def test_a_report_stands_alone_and_a_traces_text_stays_text(command, tmp_path, name, expected):
     with open(tmp_path / "cluster.toml", "a") as scenario:
         scenario.write('[[faults]]\nkind = "crash"\nnodes = ["union-0"]\nat_s = 1\nfor_s = 0.2\n')
     arguments = (name, *RUN, "--ttft-ms", "p99=100", "--json")
     assert command(*arguments, "--report", "page.html") == command(*arguments)
     page = Page(tmp_path / "page.html")
     assert page.sources and all(source.startswith("data:") for source in page.sources) and "script" not in page.tags
-    assert [text for text in (NAME, *said) if text not in page.text] == []
+    assert [text for text in (NAME, *expected) if text not in page.text] == []
 
 
 @pytest.mark.parametrize(
-    ("arguments", "complaint"),
+    ("arguments", "message"),
     [
         (("sim", *RUN, "--ttft-ms", "500"), "takes p99=500"),
         (("sim", *RUN, "--rate", "0"), "above 0"),
@@ -193,9 +198,9 @@ def test_a_report_stands_alone_and_a_traces_text_stays_text(command, tmp_path, n
         (("trace", "missing.csv"), "missing.csv: No such file"),
     ],
 )
-def test_bad_input_exits_2_with_one_line(command, arguments, complaint):
+def test_bad_input_exits_2_with_one_line(command, arguments, message):
     [line] = command(*arguments, status=2).splitlines()
-    assert complaint in line
+    assert message in line
 
 
 def test_without_the_extra_a_report_says_what_to_install(command, monkeypatch):

@@ -11,7 +11,7 @@ from kvratchet.events import LogError, Record, read_log
 from kvratchet.events.log.memory_log import MemoryLog
 from kvratchet.events.log.store import DeposedError
 from kvratchet.runtime import Node
-from kvratchet.runtime.core import journal as journal_module
+from kvratchet.runtime.core import log_writer
 from kvratchet.runtime.core.log_writer import LogWriter
 
 KIB = 1024
@@ -21,10 +21,12 @@ PROMPT = Dimmed(1, ("x" * KIB,))
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     for name, kib in {"_BEHIND_BYTES": 4, "_REFUSE_BYTES": 16, "_GROWTH_BYTES": 32, "_APPEND_BYTES": 4}.items():
-        monkeypatch.setattr(journal_module, name, kib * KIB, raising=False)
+        monkeypatch.setattr(log_writer, name, kib * KIB)
 
 
-class Counting(MemoryLog):
+class CountingLog(MemoryLog):
+    """Notes how many records each append has, and fails while `fails` is set."""
+
     def __init__(self):
         super().__init__()
         self.appends, self.fails = [], False
@@ -35,62 +37,63 @@ class Counting(MemoryLog):
         self.appends.append(sum(batch.count for batch in batches))
 
 
-def add(journal, first, count=1):
+def add(writer, first, count=1):
+    """Give the writer `count` records of about 1 KiB each, as one step."""
     seqs = range(first, first + count)
-    journal.add([Record("a#1", seq, 0.0, "lamp", "k", PROMPT, "off", "off", "ignored") for seq in seqs])
+    writer.add([Record("a#1", seq, 0.0, "lamp", "k", PROMPT, "off", "off", "ignored") for seq in seqs])
 
 
-def waiting_bytes(journal):
-    return sum(len(batch.payload) for batch in journal.backlog())
+def waiting_bytes(writer):
+    return sum(len(batch.payload) for batch in writer.backlog())
 
 
 def test_a_disk_that_hangs_refuses_new_work_by_bytes_and_loses_nothing(tmp_path, monkeypatch):
     with Node("n", machines=[LAMP], log=tmp_path / "n.db") as node:
-        journal, wakes, taken = node._host.log_writer, threading.Event(), 0
-        append = journal.log.append
-        monkeypatch.setattr(journal.log, "append", lambda batches: wakes.wait() and append(batches))
-        monkeypatch.setattr(journal, "is_keeping_up", lambda: True, raising=False)
-        node.subscribe(lambda _: None)  # Each step then goes to the journal at once.
+        writer, disk_resumes, last_seq = node._host.log_writer, threading.Event(), 0
+        append = writer.log.append
+        monkeypatch.setattr(writer.log, "append", lambda batches: disk_resumes.wait() and append(batches))
+        monkeypatch.setattr(writer, "is_keeping_up", lambda: True)
+        node.subscribe(lambda _: None)  # Each step then goes to the log writer at once.
         try:
             with pytest.raises(LogError, match="16,384 bytes of records wait"):
-                while taken < 100:
-                    taken = node.submit(LAMP, "k", PROMPT).seq
-            assert waiting_bytes(journal) < 20 * KIB
+                while last_seq < 100:
+                    last_seq = node.submit(LAMP, "k", PROMPT).seq
+            assert waiting_bytes(writer) < 20 * KIB
         finally:
-            wakes.set()
-        eventually(lambda: journal.error is None)
+            disk_resumes.set()
+        eventually(lambda: writer.error is None)
         node.submit(LAMP, "k", PROMPT)
-    assert len(list(read_log(tmp_path / "n.db"))) == taken + 1
+    assert len(list(read_log(tmp_path / "n.db"))) == last_seq + 1
 
 
 def test_one_cascade_above_the_limit_refuses_nothing_and_is_stored_at_once(monkeypatch):
-    monkeypatch.setattr(journal_module, "_MAX_BATCH_BYTES", 2 * KIB)
-    add(journal := LogWriter(log := Counting(), "a"), 1, count=100)
-    assert journal.error is None and not journal.is_keeping_up()
-    add(journal, 101)
-    journal.store()
-    assert (log.appends, journal.error, journal.backlog_bytes, journal._continuations) == ([100, 1], None, 0, set())
+    monkeypatch.setattr(log_writer, "_MAX_BATCH_BYTES", 2 * KIB)
+    add(writer := LogWriter(log := CountingLog(), "a"), 1, count=100)
+    assert writer.error is None and not writer.is_keeping_up()
+    add(writer, 101)
+    writer.store()
+    assert (log.appends, writer.error, writer.backlog_bytes, writer._continuations) == ([100, 1], None, 0, set())
 
 
 def test_a_backlog_is_stored_in_parts():
-    journal = LogWriter(log := Counting(), "a")
+    writer = LogWriter(log := CountingLog(), "a")
     for seq in range(1, 11):
-        add(journal, seq)
-    journal.store()
-    assert log.appends == [4, 4, 2] and journal.stored_seq == 10
+        add(writer, seq)
+    writer.store()
+    assert log.appends == [4, 4, 2] and writer.stored_seq == 10
 
 
 def test_work_under_way_cannot_grow_the_backlog_for_ever():
-    journal = LogWriter(log := Counting(), "a")
+    writer = LogWriter(log := CountingLog(), "a")
     log.fails = True
     for seq in range(1, 100):
-        add(journal, seq)
-        assert waiting_bytes(journal) < 36 * KIB
-        journal.store()
+        add(writer, seq)
+        assert waiting_bytes(writer) < 36 * KIB
+        writer.store()
     log.fails = False
-    journal.store()
-    assert isinstance(journal.error, DeposedError) and "the disk is full" in str(journal.error)
-    assert log.appends == journal.backlog() == []
+    writer.store()
+    assert isinstance(writer.error, DeposedError) and "the disk is full" in str(writer.error)
+    assert log.appends == writer.backlog() == []
 
 
 @pytest.mark.parametrize("awaited", [False, True])

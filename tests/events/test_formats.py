@@ -1,4 +1,4 @@
-"""What any version has stored opens in this one. Nothing under tests/logs/format-* is ever changed or removed."""
+"""Logs that any earlier version wrote still open. Nothing under tests/logs/format-* is ever changed or removed."""
 
 import gzip
 import json
@@ -37,9 +37,9 @@ def test_an_old_log_replays_and_its_snapshots_and_index_hold(folder, name, expec
     with closing(SqliteLog(path, "read")) as store:
         engines = [Engine(stream, (*BUILT_IN, LAMP)) for stream in store.streams()]
         for engine in engines:
-            (rebuilt := Recovery()).begin(engine, store, engine.node)
-            rebuilt.replay_tail(engine, store, engine.node)
-            assert (rebuilt.snapshot is None) == (not store.snapshots(engine.node))
+            (recovery := Recovery()).begin(engine, store, engine.node)
+            recovery.replay_tail(engine, store, engine.node)
+            assert (recovery.snapshot is None) == (not store.snapshots(engine.node))
         assert outcomes_of(engines) == expected["outcomes"]
         last = list(read_log(path))[-1]
         assert name != "lamps.db" or last in tell(last.key, [store]).records

@@ -1,3 +1,5 @@
+"""The SQLite and in-memory stores, digests, the writer's batching, and passwords in errors."""
+
 import sqlite3
 from contextlib import closing
 from functools import partial
@@ -69,26 +71,26 @@ def test_a_digest_holds_for_batches_with_the_longest_array_header():
 
 
 def test_a_backlog_is_stored_as_one_row_with_the_same_records():
-    journal = LogWriter(MemoryLog(), "a")
-    journal._backlog.extend([batch(1, 3), batch(3, 40), batch(40, 41)])
-    journal.store()
-    [row] = journal.log.batches("a")
-    assert digest(row) == digest(batch(1, 41)) and journal.stored_seq == 40
-    assert [record.seq for record in read_store(journal.log)] == list(range(1, 41))
+    writer = LogWriter(MemoryLog(), "a")
+    writer._backlog.extend([batch(1, 3), batch(3, 40), batch(40, 41)])
+    writer.store()
+    [row] = writer.log.batches("a")
+    assert digest(row) == digest(batch(1, 41)) and writer.stored_seq == 40
+    assert [record.seq for record in read_store(writer.log)] == list(range(1, 41))
 
 
 def test_a_row_that_may_have_been_stored_is_offered_again_unchanged():
-    class Mute(MemoryLog):
+    class FailsOnce(MemoryLog):
         def append(self, batches):
-            offers.append([(row.first_seq, row.count) for row in batches])
-            if len(offers) == 1:
+            attempts.append([(row.first_seq, row.count) for row in batches])
+            if len(attempts) == 1:
                 raise LogError("no answer")
 
-    offers, journal = [], LogWriter(Mute(), "a")
+    attempts, writer = [], LogWriter(FailsOnce(), "a")
     for rows in ([batch(1, 3), batch(3, 4)], [batch(4, 9)]):
-        journal._backlog.extend(rows)
-        journal.store()
-    assert (offers, journal.stored_seq, journal.error) == ([[(1, 3)], [(1, 3)], [(4, 5)]], 8, None)
+        writer._backlog.extend(rows)
+        writer.store()
+    assert (attempts, writer.stored_seq, writer.error) == ([[(1, 3)], [(1, 3)], [(4, 5)]], 8, None)
 
 
 @pytest.mark.parametrize(

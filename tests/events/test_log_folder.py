@@ -1,4 +1,4 @@
-"""`KVRATCHET_LOG_DIR` stays bounded, and keeps what matters."""
+"""`KVRATCHET_LOG_DIR` stays bounded, and keeps the logs that explain a crash."""
 
 import os
 import shutil
@@ -25,8 +25,8 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def ran(folder):
-    """Leaves the files of one start, a day after the one before, and lets a start of another node clear up."""
+def add_log(folder):
+    """Return a function that leaves the files of one start, a day after the previous one, and then removes old logs."""
     starts = count(1_600_000_000, DAY_S)
 
     def run(name="n", *, killed=False, seconds=1, kib=0):
@@ -45,6 +45,7 @@ def ran(folder):
 
 
 def kept(paths):
+    """Return the indexes of the paths that still exist."""
     return [number for number, path in enumerate(paths) if path.exists()]
 
 
@@ -59,47 +60,47 @@ def test_starts_leave_the_newest_logs_and_those_of_running_nodes(folder):
     assert {path.name.partition(".db")[0] for path in folder.iterdir()} == {path.stem for path in (running, *ended)}
 
 
-def test_clean_starts_do_not_displace_a_crash(ran):
-    assert kept([ran("n:1", killed=True), *(ran("n:1") for _ in range(7))]) == [0, 3, 4, 5, 6, 7]
+def test_clean_starts_do_not_displace_a_crash(add_log):
+    assert kept([add_log("n:1", killed=True), *(add_log("n:1") for _ in range(7))]) == [0, 3, 4, 5, 6, 7]
 
 
-def test_a_crash_loop_keeps_its_beginning_and_its_end(ran, folder):
-    paths = [ran(killed=True), ran(), *(ran(killed=True) for _ in range(8))]
+def test_a_crash_loop_keeps_its_beginning_and_its_end(add_log, folder):
+    paths = [add_log(killed=True), add_log(), *(add_log(killed=True) for _ in range(8))]
     assert kept(paths) == [0, 1, 2, 5, 6, 7, 8, 9] and len(list(folder.glob("*.lock"))) == 7
 
 
 @pytest.mark.parametrize("killed", [False, True])
-def test_the_long_run_before_a_loop_of_short_ones_is_kept(ran, killed):
-    paths = [ran(killed=killed, seconds=seconds) for seconds in (1, 1, 3600, 70, *[50] * 6)]
+def test_the_long_run_before_a_loop_of_short_ones_is_kept(add_log, killed):
+    paths = [add_log(killed=killed, seconds=seconds) for seconds in (1, 1, 3600, 70, *[50] * 6)]
     assert kept(paths) == [0] * killed + [2, 5, 6, 7, 8, 9]
 
 
-def test_nodes_with_ever_new_names_are_bounded_too(ran, monkeypatch):
+def test_nodes_with_ever_new_names_are_bounded_too(add_log, monkeypatch):
     monkeypatch.setattr(log_folder, "_MAX_LOGS", 3)
-    assert kept([ran(f"group-{number}", killed=number < 5) for number in range(10)]) == [0, 3, 4, 7, 8, 9]
+    assert kept([add_log(f"group-{number}", killed=number < 5) for number in range(10)]) == [0, 3, 4, 7, 8, 9]
 
 
-def test_bytes_are_bounded_but_the_newest_log_stays(ran, monkeypatch):
+def test_bytes_are_bounded_but_the_newest_log_stays(add_log, monkeypatch):
     monkeypatch.setattr(log_folder, "_MAX_BYTES", 600_000)
-    paths = [ran(kib=200) for _ in range(4)]
+    paths = [add_log(kib=200) for _ in range(4)]
     assert kept(paths) == [2, 3]
-    assert kept([*paths, ran(kib=900)]) == [4]
+    assert kept([*paths, add_log(kib=900)]) == [4]
 
 
-def test_files_that_were_not_made_this_way_stay(ran, folder, monkeypatch):
+def test_files_that_were_not_made_this_way_stay(add_log, folder, monkeypatch):
     monkeypatch.setattr(log_folder, "_MAX_LOGS", 1)
     notes, own, link, copy = (folder / f"n-150000000000000{number}.db" for number in range(4))
     notes.write_text("some notes" * 100)
     with Node("n", machines=[LAMP], log=own) as node:
         node.submit(LAMP, "k", Installed())
-    shutil.copy(first := ran(), renamed := folder / "keep.db")
+    shutil.copy(first := add_log(), renamed := folder / "keep.db")
     shutil.copy(first, copy)
     link.symlink_to(renamed)
-    assert kept([first, ran(), notes, own, link, copy, renamed]) == [1, 2, 3, 4, 5, 6]
+    assert kept([first, add_log(), notes, own, link, copy, renamed]) == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_killed_log_of_a_newer_format_stays_and_an_empty_one_goes(ran):
-    first, newer, empty = (ran(killed=True) for _ in range(3))
+def test_a_killed_log_of_a_newer_format_stays_and_an_empty_one_goes(add_log):
+    first, newer, empty = (add_log(killed=True) for _ in range(3))
     with closing(sqlite3.connect(newer)) as db:
         db.execute("PRAGMA user_version = 99")
     times = empty.stat()
@@ -107,7 +108,7 @@ def test_a_killed_log_of_a_newer_format_stays_and_an_empty_one_goes(ran):
     for path in (newer, empty):
         os.utime(path, (0, times.st_mtime - 2 * DAY_S))
     for _ in range(5):
-        ran(killed=True)
+        add_log(killed=True)
     assert kept([first, newer, empty]) == [0, 1]
 
 

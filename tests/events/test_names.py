@@ -1,3 +1,5 @@
+"""Which node names a SQLite log accepts."""
+
 import time
 from contextlib import closing
 

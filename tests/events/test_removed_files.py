@@ -48,8 +48,11 @@ REMOVALS = {
 }
 
 
-def after_a_kill(path, stream="a"):
-    """The records that a restart would find now. Another process copies, since that would drop our locks."""
+def seqs_after_kill(path, stream="a"):
+    """Return the `seq` of each record that a restart would find now.
+
+    Another process copies the files, since closing them in this one would drop our locks.
+    """
     copy = path.parent.parent / "copy"
     shutil.rmtree(copy, ignore_errors=True)
     subprocess.run(["cp", "-r", path.parent, copy], check=True)
@@ -68,9 +71,9 @@ def test_a_write_returns_only_once_a_restart_would_find_the_whole_log(path, how,
             with pytest.raises(LogError, match=r"n\.db\S* was (removed|replaced)"):
                 log.append([batch(3, 4)])
         log.append([batch(3, 4)])
-        assert after_a_kill(path) == [1, 2, 3]
+        assert seqs_after_kill(path) == [1, 2, 3]
         log.append([batch(4, 5)])
-        assert after_a_kill(path) == [1, 2, 3, 4] and log.snapshot("a", 2) == b"state"
+        assert seqs_after_kill(path) == [1, 2, 3, 4] and log.snapshot("a", 2) == b"state"
         assert path.stat().st_mode & 0o777 == 0o600 and os.path.exists(lock_file(path, "a"))
 
 
@@ -82,7 +85,7 @@ def test_nodes_that_share_the_file_each_bring_their_records(path, how):
             b.append([batch(seq, seq + 1, "b")])
             if seq == 1:
                 REMOVALS[how](path)
-        assert after_a_kill(path, "a") == after_a_kill(path, "b") == [1, 2, 3]
+        assert seqs_after_kill(path, "a") == seqs_after_kill(path, "b") == [1, 2, 3]
 
 
 def test_what_a_removed_wal_held_is_safe_as_soon_as_that_is_noticed(path):
@@ -91,7 +94,7 @@ def test_what_a_removed_wal_held_is_safe_as_soon_as_that_is_noticed(path):
         REMOVALS["wal"](path)
         with pytest.raises(LogError):
             log.append([batch(3, 4)])
-        assert after_a_kill(path) == [1, 2, 3]
+        assert seqs_after_kill(path) == [1, 2, 3]
 
 
 @pytest.mark.parametrize(("durable", "how"), [(True, "folder"), (False, "main")])
@@ -121,7 +124,7 @@ def copy_over(path):
     shutil.copyfile(another_log(path, batch(1, 90_000, "z")), path)
 
 
-RUINS = {
+UNRECOVERABLE_CHANGES = {
     "by notes": lambda path: notes(path).replace(path),
     "by other records": lambda path: another_log(path, batch(1, 2, "n")).replace(path),
     "emptied": lambda path: os.truncate(path, 0),
@@ -130,14 +133,14 @@ RUINS = {
 }
 
 
-@pytest.mark.parametrize("how", RUINS)
+@pytest.mark.parametrize("how", UNRECOVERABLE_CHANGES)
 def test_a_log_that_cannot_be_restored_refuses_work_and_a_dump_saves_the_state(path, how):
     node = Node("n", machines=[LAMP], log=path, durable=True)
     if "shared" in how:
         Node("other", log=path).close()
     node.submit(LAMP, "before", Installed())
     node._host.log_writer.log._db.empty_wal()
-    RUINS[how](path)
+    UNRECOVERABLE_CHANGES[how](path)
     for key in ("after", "refused"):
         with pytest.raises(LogError, match=r"was (replaced|overwritten)"):
             node.submit(LAMP, key, Installed())
@@ -151,7 +154,7 @@ def test_a_log_that_cannot_be_restored_refuses_work_and_a_dump_saves_the_state(p
 def test_a_change_beside_a_running_node_gets_the_slow_check_only_once_that_node_is_idle(path, monkeypatch):
     with closing(open_log(path, "write", claim="a")) as a, closing(open_log(path, "write", claim="b")) as b:
         checks = []
-        monkeypatch.setattr(a, "_is_whole", lambda: not checks.append(1))
+        monkeypatch.setattr(a, "_is_intact", lambda: not checks.append(1))
         b.append([batch(1, 90_000, "b")])
         a.append([batch(1, 2)])
         b._rows("PRAGMA wal_checkpoint")
@@ -174,7 +177,7 @@ def test_a_vacuum_a_touch_and_a_change_of_directory_are_no_trouble(path, monkeyp
             log.append([batch(2, 3)])
             db.executescript("DROP TABLE t; VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
         log.append([batch(3, 4)])
-    assert after_a_kill(path) == [1, 2, 3] and not caplog.text
+    assert seqs_after_kill(path) == [1, 2, 3] and not caplog.text
 
 
 def test_a_removed_lock_is_taken_again_unless_another_process_has_it(path):
@@ -189,15 +192,15 @@ def test_a_removed_lock_is_taken_again_unless_another_process_has_it(path):
             finally:
                 other.communicate(b"\n")
         log.append([batch(1, 2)])
-    assert not os.path.exists(lock) and after_a_kill(path) == [1]
+    assert not os.path.exists(lock) and seqs_after_kill(path) == [1]
 
 
 def test_nodes_take_turns_at_restoring_a_file(path):
     with closing(open_log(path, "write", claim="a")) as log:
         REMOVALS["all"](path)
-        turn = StreamLock(path, "(restoring)")
+        restore_lock = StreamLock(path, "(restoring)")
         with pytest.raises(LogError, match="another node is restoring it"):
             log.append([batch(1, 2)])
-        turn.release()
+        restore_lock.release()
         log.append([batch(1, 2)])
-        assert after_a_kill(path) == [1]
+        assert seqs_after_kill(path) == [1]

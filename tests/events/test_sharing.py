@@ -14,7 +14,7 @@ from kvratchet.events.log.sqlite_log import SqliteLog
 
 @pytest.fixture
 def other(tmp_path):
-    """Another process's connection to a log."""
+    """A plain SQLite connection to the log, which stands in for another process."""
     SqliteLog(tmp_path / "n.db", "write").close()
     with closing(sqlite3.connect(tmp_path / "n.db", isolation_level=None)) as db:
         yield db
@@ -22,7 +22,7 @@ def other(tmp_path):
 
 @pytest.fixture
 def on_each_pause(monkeypatch):
-    """Calls a function with the number of each pause. One pause counts as a second."""
+    """Return a function that replaces each pause between retries by a callback. One pause counts as a second."""
 
     def install(act):
         def sleep(_):

@@ -1,4 +1,4 @@
-"""What every log store must do about the names of its nodes. A subclass gives `location`, where there is no log yet."""
+"""The tests that every log store must pass about the names of its nodes."""
 
 import subprocess
 import sys
@@ -29,17 +29,20 @@ def start(name, location, **options):
 
 
 def install(name, location, **options):
+    """Start a node, leave one lamp in its log, and close it."""
     with start(name, location, **options) as node:
         node.submit(LAMP, name, Installed())
 
 
-def lead(node, name):
-    """Leaves the records of a group whose rank never came."""
+def record_failed_group(node, name):
+    """Leave the records of a group that the node led and whose rank never joined."""
     with pytest.raises(WorkerError):
         WorkerGroup.adopt(node, world_size=1, name=name, timeout=0.01)
 
 
 class NamesSuite:
+    """A subclass provides the fixture `location`, a path or URL where there is no log yet."""
+
     def test_a_renamed_node_is_refused_each_time_and_nothing_is_lost(self, location):
         install("old", location)
         for _ in range(2):
@@ -93,16 +96,16 @@ class NamesSuite:
         for name in (*users, "group-ffffffff-0"):
             Node(name, log=location).close()
         with start("group-00000000", location) as running:
-            lead(running, running.name)
+            record_failed_group(running, running.name)
             install("group-20261229", location)
             with start("group-20261230", location) as node:
-                lead(node, "another")
+                record_failed_group(node, "another")
             with start("group-20261231", location) as node:
-                lead(node, node.name)
+                record_failed_group(node, node.name)
                 node.submit(LAMP, "k", Installed())
             for name in ("group-ffffffff", "group-11111111"):
                 with start(name, location, machines=[]) as node:
-                    lead(node, name)
+                    record_failed_group(node, name)
             with WorkerGroup.launch("group_ranks:plain", world_size=1, log=location) as group:
                 new = [group._node.name, f"{group._node.name}-0"]
         with closing(open_log(location, "read")) as log:

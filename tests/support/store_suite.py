@@ -1,4 +1,4 @@
-"""What every log store must do. A subclass gives `location`, where there is no log yet, and `change`."""
+"""The tests that every log store must pass."""
 
 import json
 import math
@@ -16,17 +16,24 @@ from kvratchet.runtime import Coordinator, Node
 
 
 def batch(first, end, stream="a", key="k"):
+    """Return a batch of the records from `first` up to `end`. It is indexed only if `key` is given."""
     records = [Record("a#1", n, 0.0, "lamp", key, Installed(n), "(new)", "off", "applied") for n in range(first, end)]
     return RecordBatch.of(stream, records, indexed=key != "k")
 
 
-def printed(*arguments):
+def run_json(*arguments):
     result = kvratchet(*arguments, "--json")
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 
 
 class StoreSuite:
+    """A subclass provides two fixtures and a constant.
+
+    `location` is a path or URL where there is no log yet, `change` runs a SQL statement on that log, and `SET_FORMAT_2`
+    is the statement that marks the log as format 2.
+    """
+
     @pytest.fixture
     def path(self, location):
         with closing(open_log(location, "write")) as log:
@@ -39,7 +46,7 @@ class StoreSuite:
         assert [record.event for record in read_log(path)] == [{"@": "Installed", "watts": n} for n in range(1, 7)]
 
     @pytest.mark.parametrize(
-        ("statement", "complaint"),
+        ("statement", "message"),
         [
             (
                 "UPDATE batches SET payload = (SELECT payload FROM batches WHERE first_seq = 1) WHERE first_seq = 3",
@@ -49,10 +56,10 @@ class StoreSuite:
             ("DELETE FROM batches WHERE first_seq = 3", "goes on at record 5 where 3 is due"),
         ],
     )
-    def test_damage_is_named_and_what_precedes_it_is_read(self, path, change, statement, complaint):
+    def test_damage_is_named_and_what_precedes_it_is_read(self, path, change, statement, message):
         change(statement)
         seen = []
-        with pytest.raises(DamagedLogError, match=complaint):
+        with pytest.raises(DamagedLogError, match=message):
             seen.extend(record.seq for record in read_log(path))
         assert seen == [1, 2]
 
@@ -85,11 +92,8 @@ class StoreSuite:
             for first in range(1, 50, 10):
                 log.append([batch(first, first + 10)])
                 log.add_snapshot("a", first + 9, b"state %d" % first, 1000)
-            assert (log.truncated_through("a"), log.snapshots("a"), log.snapshot("a", 50)) == (
-                30,
-                [30, 40, 50],
-                b"state 41",
-            )
+            assert (log.truncated_through("a"), log.snapshots("a")) == (30, [30, 40, 50])
+            assert log.snapshot("a", 50) == b"state 41"
             assert [record.seq for record in read_store(log)] == list(range(31, 51))
             change("UPDATE snapshots SET checksum = 1")
             with pytest.raises(DamagedLogError, match="checksum"):
@@ -107,9 +111,8 @@ class StoreSuite:
             before = node.get(LAMP, "lamp-7-1")
         with Node("n", **options) as node, closing(open_log(location, "read")) as log:
             assert node.get(LAMP, "lamp-7-1") == before is not None
-            assert (
-                bool(log.truncated_through("n")) == (log_gb < 1) and log.is_written("n") and not log.is_written("other")
-            )
+            assert bool(log.truncated_through("n")) == (log_gb < 1)
+            assert log.is_written("n") and not log.is_written("other")
 
     def test_a_dump_goes_only_where_nothing_is_lost(self, location):
         with Node("n", machines=[LAMP]) as node:
@@ -122,10 +125,10 @@ class StoreSuite:
     def test_every_command_takes_it(self, location, tmp_path):
         (trace := tmp_path / "trace.jsonl").write_text('{"timestamp": 0, "input_length": 9, "output_length": 2}\n' * 3)
         for _ in range(2):
-            simulated = printed("sim", trace, "--log", location, "--report", tmp_path / "sim.html")
-        assert printed("replay", location)["digest"] == simulated["digest"]
-        assert printed("story", "1", location)["records"] and printed("state", location)["nodes"]
-        assert (printed("stuck", location), printed("trace", location)["requests"]) == ({"stuck": []}, 3)
+            simulated = run_json("sim", trace, "--log", location, "--report", tmp_path / "sim.html")
+        assert run_json("replay", location)["digest"] == simulated["digest"]
+        assert run_json("story", "1", location)["records"] and run_json("state", location)["nodes"]
+        assert (run_json("stuck", location), run_json("trace", location)["requests"]) == ({"stuck": []}, 3)
         assert "Submitted" in kvratchet("records", location, "--machine", "request").stdout
         assert kvratchet("report", location, "--out", tmp_path / "sim.html").returncode == 0
 

@@ -1,4 +1,4 @@
-"""Every struct that a log can hold, by the way that leads to it: its fields in order, and their defaults."""
+"""Describes every struct that a log can hold, so that tests notice a change to the stored format."""
 
 import msgspec
 from msgspec import inspect
@@ -12,6 +12,7 @@ REQUIRED = "(required)"
 
 
 def stored_shapes():
+    """Return each stored struct's fields and their defaults, in order, by the path that leads to the struct."""
     roots = {"record": Record, "snapshot": Snapshot, "entity": Entity}
     for machine in BUILT_IN:
         roots[f"{machine.name} data"] = type(machine.initial_data)

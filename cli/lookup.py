@@ -1,4 +1,4 @@
-"""Finding the machine or the policy that an argument names."""
+"""Finds the machine, policy or other object that an argument names. Each function raises `UsageError` on failure."""
 
 import os
 import sys
@@ -13,30 +13,32 @@ from .output import UsageError
 
 
 def find_machine(name: str) -> Machine[Any]:
+    """Return the built-in machine of that name, or the user's machine at `module:name`."""
     built_in = {machine.name: machine for machine in BUILT_IN}
     if ":" not in name:
         if name not in built_in:
             raise UsageError(f"no machine {name!r}: there are {', '.join(built_in)}, and module:name for your own")
         return built_in[name]
-    found = imported(name)
+    found = import_object(name)
     if not isinstance(found, Machine):
         raise UsageError(f"{name} is a {type(found).__name__}, not a Machine")
     return cast(Machine[Any], found)
 
 
 def find_policy(name: str) -> Policy:
+    """Return the built-in routing policy of that name, or the user's function at `module:name`."""
     if ":" not in name:
         if name not in POLICIES:
             raise UsageError(f"no policy {name!r}: there are {', '.join(POLICIES)}, and module:name for your own")
         return POLICIES[name]
-    found = imported(name)
+    found = import_object(name)
     if not callable(found):
         raise UsageError(f"{name} is a {type(found).__name__}, not a function")
     return cast(Policy, found)
 
 
-class _Named:
-    """A policy that reaches other processes by its name, since a closure cannot be pickled."""
+class _PolicyByName:
+    """A policy that is pickled as its name, so that it reaches other processes even if it is a closure."""
 
     def __init__(self, name: str) -> None:
         self.__name__, self.__wrapped__ = name, find_policy(name)
@@ -45,15 +47,16 @@ class _Named:
         return self.__wrapped__(workers, demand)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Named, (self.__name__,)
+        return _PolicyByName, (self.__name__,)
 
 
 def policy_or_name(name: str) -> Policy | str:
-    """A built-in one stays a name, so that it gets a scenario's weights."""
-    return name if name in POLICIES else _Named(name)
+    """Return a user's policy in a picklable form. A built-in policy stays a name, to get the scenario's weights."""
+    return name if name in POLICIES else _PolicyByName(name)
 
 
-def imported(name: str) -> object:
+def import_object(name: str) -> object:
+    """Import `module:name`, looking in the current folder too."""
     sys.path.append(os.getcwd())
     try:
         return resolve_name(name)
