@@ -15,10 +15,10 @@ def run(arguments: Namespace) -> int:
     with open_logs(arguments.logs) as stores:
         story = tell(arguments.key, stores)
     if not (story.records or story.damage):
-        not_found = (
-            f"{', '.join(map(shown, arguments.logs))}: no request, room, worker or entity is named {arguments.key!r}."
+        logs = ", ".join(map(shown, arguments.logs))
+        raise UsageError(
+            " ".join([f"{logs}: no request, room, worker or entity is named {arguments.key!r}.", *story.gaps[:3]])
         )
-        raise UsageError(" ".join([not_found, *story.gaps[:3]]))
     if arguments.json:
         records = list(map(as_json, story.records))
         print_json(
