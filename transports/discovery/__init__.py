@@ -1,42 +1,22 @@
-"""Finding a node by its name. It is only ever a hint: whoever gets a message checks that it was meant."""
+"""Finding a node's address by its name.
 
-from collections.abc import Callable
-from typing import Protocol
+A result may be stale, so the recipient of a message checks that the message was meant for it.
 
-from msgspec import Struct
+- `interface.py`: what a node needs from a discovery service, and the listing that it publishes there.
+- `etcd.py`: the implementation on etcd.
+- `etcd_client.py`: a client for etcd's JSON gateway.
+
+This package imports only `events` and `transports.address`.
+"""
 
 from ...events.extras import from_extra
+from .interface import Discovery, Listing
 
-
-class Listing(Struct, frozen=True):
-    name: str
-    incarnation: int
-    address: str
-    epoch: int = 0
-    """Of its lease on a shared log."""
-
-    def seniority(self) -> tuple[int, int]:
-        """A name stands for the highest, since its predecessor's listing may not have run out yet."""
-        return self.epoch, self.incarnation
-
-
-class Discovery(Protocol):
-    """No call but `close` waits."""
-
-    def start(self, on_change: Callable[[set[str]], None]) -> None:
-        """`on_change` gets the names that may stand for another address now."""
-
-    def publish(self, listing: Listing | None) -> None:
-        """In place of what this node has published so far."""
-
-    def locate(self, name: str) -> str | None: ...
-
-    def addresses(self) -> dict[str, str]: ...
-
-    def close(self) -> None: ...
+__all__ = ["Discovery", "Listing", "open_discovery"]
 
 
 def open_discovery(url: str, lease_s: float) -> Discovery:
+    """Return a discovery client for an etcd URL, not yet started. Its listing expires `lease_s` after a renewal."""
     with from_extra("etcd", "discovery"):
         from .etcd import EtcdDiscovery
     return EtcdDiscovery(url, lease_s)

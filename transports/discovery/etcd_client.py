@@ -1,6 +1,6 @@
-"""etcd's JSON gateway, at whichever of several endpoints answers.
+"""A client for etcd's JSON gateway, which fails over between several endpoints.
 
-Keys and values are in Base64, 64-bit integers are strings, and a field that is zero is left out.
+In that API, keys and values are in Base64, 64-bit integers are strings, and a field that is zero is left out.
 """
 
 import re
@@ -19,18 +19,19 @@ from ...events.errors import KvratchetError
 from ...events.log.locations import without_password
 from ..address import split_address
 
-ANSWER_S = 2.0
+TIMEOUT_S = 2.0
 
 _URL = re.compile(r"etcd(\+tls)?://(?:([^:/@]+):([^/@]*)@)?([^/?@]+)(?:/([\w./-]*))?(?:\?(.*))?")
-_FORM = "etcd://HOST:PORT,HOST:PORT/PREFIX, or etcd+tls://...?ca=FILE&cert=FILE&key=FILE"
+_URL_FORMAT = "etcd://HOST:PORT,HOST:PORT/PREFIX, or etcd+tls://...?ca=FILE&cert=FILE&key=FILE"
 _TLS_FILES = ("ca", "cert", "key")
-_ONLY_WITH_A_QUORUM = {"Grpc-Metadata-hasleader": "true"}
+_REQUIRE_LEADER = {"Grpc-Metadata-hasleader": "true"}
+"""The header that makes an etcd member refuse requests while it has no quorum."""
 
 T = TypeVar("T")
 
 
 class EtcdError(KvratchetError):
-    pass
+    """A request to etcd failed."""
 
 
 class _Token(msgspec.Struct):
@@ -38,88 +39,99 @@ class _Token(msgspec.Struct):
 
 
 class EtcdClient:
-    """One thread may call while another streams."""
+    """Sends requests to one endpoint until one fails, and then to the next.
+
+    One thread may call while another streams.
+    """
 
     def __init__(self, url: str) -> None:
         self.name = without_password(url)
         if (parts := _URL.fullmatch(url)) is None:
-            raise ValueError(f"discovery looks like {_FORM}, not {self.name!r}")
+            raise ValueError(f"discovery looks like {_URL_FORMAT}, not {self.name!r}")
         tls, user, password, hosts, prefix, query = parts.groups("")
         self.prefix = f"{prefix.strip('/') or 'kvratchet'}/"
-        self._endpoints = [_endpoint(host, bool(tls)) for host in hosts.split(",")]
+        self._endpoints = [_endpoint_url(host, bool(tls)) for host in hosts.split(",")]
         self._login = {"name": unquote(user), "password": unquote(password)} if user else None
-        self._new_client = partial(httpx.Client, verify=_tls_of(query, bool(tls)), trust_env=False)
-        self._client = self._new_client(timeout=ANSWER_S)
-        self._turn = 0
+        self._new_client = partial(httpx.Client, verify=_tls_context(query, bool(tls)), trust_env=False)
+        self._client = self._new_client(timeout=TIMEOUT_S)
+        self._endpoint_index = 0
         self._token: str | None = None
-        self._streaming: socket.socket | None = None
+        self._stream_socket: socket.socket | None = None
 
-    def call(self, path: str, body: dict[str, Any], answer: type[T]) -> T:
-        with self._endpoint() as endpoint:
-            return self._post(endpoint + path, body, answer, self._headers(endpoint))
+    def call(self, path: str, body: dict[str, Any], response_type: type[T]) -> T:
+        """Post a request and return the decoded response, or raise `EtcdError`."""
+        with self._current_endpoint() as endpoint:
+            return self._post(endpoint + path, body, response_type, self._headers(endpoint))
 
-    def stream(self, path: str, body: dict[str, Any], line: type[T]) -> Iterator[T]:
-        """Until it breaks, or a call fails at its endpoint: a stream that is merely silent shows nothing."""
+    def stream(self, path: str, body: dict[str, Any], line_type: type[T]) -> Iterator[T]:
+        """Post a request and yield each decoded line of the response.
+
+        The stream has no read timeout, since silence is normal. It ends when it breaks, or on `switch_endpoint`.
+        """
         with (
-            self._endpoint() as endpoint,
-            self._new_client(timeout=httpx.Timeout(ANSWER_S, read=None)) as client,
+            self._current_endpoint() as endpoint,
+            self._new_client(timeout=httpx.Timeout(TIMEOUT_S, read=None)) as client,
             client.stream(
                 "POST", endpoint + path, content=msgspec.json.encode(body), headers=self._headers(endpoint),
-                extensions={"trace": partial(self._note_socket, self._turn)},
+                extensions={"trace": partial(self._note_socket, self._endpoint_index)},
             ) as response,
         ):  # fmt: skip
-            _check(response)
+            _check_status(response)
             for text in response.iter_lines():
-                yield msgspec.json.decode(text, type=line, strict=False)
+                yield msgspec.json.decode(text, type=line_type, strict=False)
 
-    def move_on(self) -> None:
-        """To the next endpoint, ending the stream at this one."""
-        self._turn, self._token = self._turn + 1, None
+    def switch_endpoint(self) -> None:
+        """Use the next endpoint from now on, and end the stream at the current one."""
+        self._endpoint_index, self._token = self._endpoint_index + 1, None
         self._break_stream()
 
     def close(self) -> None:
         self._client.close()
 
     def _break_stream(self) -> None:
-        if (streaming := self._streaming) is not None:
+        if (stream_socket := self._stream_socket) is not None:
             with suppress(OSError):
-                socket.socket.shutdown(streaming, socket.SHUT_RDWR)  # not TLS's own, which is not for two threads
+                # Bypass `SSLSocket.shutdown`, which is not safe while another thread reads.
+                socket.socket.shutdown(stream_socket, socket.SHUT_RDWR)
 
-    def _note_socket(self, turn: int, event: str, info: dict[str, Any]) -> None:
+    def _note_socket(self, index: int, event: str, info: dict[str, Any]) -> None:
+        """Record the stream's socket from an httpx trace event, so that another thread can shut it down."""
         if event in ("connection.connect_tcp.complete", "connection.start_tls.complete"):
-            self._streaming = info["return_value"].get_extra_info("socket")
-            if turn != self._turn:
+            self._stream_socket = info["return_value"].get_extra_info("socket")
+            if index != self._endpoint_index:
                 self._break_stream()
 
     def _headers(self, endpoint: str) -> dict[str, str]:
+        """Return the headers for a request, logging in first if a token is needed."""
         token = self._token
         if self._login is not None and token is None:
             token = self._token = self._post(f"{endpoint}/v3/auth/authenticate", self._login, _Token, {}).token
-        return _ONLY_WITH_A_QUORUM | ({"Authorization": token} if token else {})
+        return _REQUIRE_LEADER | ({"Authorization": token} if token else {})
 
-    def _post(self, url: str, body: dict[str, Any], answer: type[T], headers: dict[str, str]) -> T:
+    def _post(self, url: str, body: dict[str, Any], response_type: type[T], headers: dict[str, str]) -> T:
         response = self._client.post(url, content=msgspec.json.encode(body), headers=headers)
-        _check(response)
-        return msgspec.json.decode(response.content, type=answer, strict=False)
+        _check_status(response)
+        return msgspec.json.decode(response.content, type=response_type, strict=False)
 
     @contextmanager
-    def _endpoint(self) -> Generator[str]:
-        turn = self._turn
-        endpoint = self._endpoints[turn % len(self._endpoints)]
+    def _current_endpoint(self) -> Generator[str]:
+        """Yield the current endpoint's URL. If the request fails, switch endpoints and raise `EtcdError`."""
+        index = self._endpoint_index
+        endpoint = self._endpoints[index % len(self._endpoints)]
         try:
             yield endpoint
         except (httpx.HTTPError, msgspec.DecodeError, EtcdError) as error:
-            if turn == self._turn:
-                self.move_on()
+            if index == self._endpoint_index:
+                self.switch_endpoint()
             raise EtcdError(f"{endpoint}: {str(error) or type(error).__name__}") from None
 
 
-def _check(response: httpx.Response) -> None:
+def _check_status(response: httpx.Response) -> None:
     if not response.is_success:
         raise EtcdError(f"{response.status_code} {response.read().decode(errors='replace').strip():.300}")
 
 
-def _endpoint(host: str, has_tls: bool) -> str:
+def _endpoint_url(host: str, has_tls: bool) -> str:
     try:
         split_address(f"tcp://{host}")
     except ValueError:
@@ -127,7 +139,8 @@ def _endpoint(host: str, has_tls: bool) -> str:
     return f"{'https' if has_tls else 'http'}://{host}"
 
 
-def _tls_of(query: str, has_tls: bool) -> ssl.SSLContext:
+def _tls_context(query: str, has_tls: bool) -> ssl.SSLContext:
+    """Build the TLS context from the URL's `ca`, `cert` and `key` options. Raise `ValueError` for a bad option."""
     files = dict(parse_qsl(query, keep_blank_values=True))
     if unknown := files.keys() - (_TLS_FILES if has_tls else ()):
         raise ValueError(f"discovery takes no option {min(unknown)!r}; only etcd+tls:// has ca=, cert= and key=")
