@@ -1,4 +1,18 @@
-"""What moves: the control channel and the data-plane plugins. What is exported is for choosing or writing a plugin."""
+"""Everything that moves bytes: the control channel, the data-plane plugins, tier copies and discovery.
+
+The exported names are for choosing a transport or writing one.
+
+- `plugin.py`: the interface between a node and a data-plane plugin.
+- `tcp/`, `rdma/`, `mooncake.py`: the built-in plugins. `devices.py` finds RDMA ports for the last two.
+- `copying.py`, `direct.py`: helpers for plugins whose receiver copies, and for those that write one-sidedly.
+- `tensors.py`, `memory.py`, `cuda_memory.py`, `plan.py`: registered pools, and the addresses of their blocks.
+- `tiers.py`: the host and disk storage of a tiered cache.
+- `control/`: the ZMQ channel for control messages. `address.py` parses addresses and the settings for listening.
+- `discovery/`: finding nodes by name.
+- `collective.py`: an all-gather over `torch.distributed`.
+
+Of the rest of kvratchet, this package imports only `events`.
+"""
 
 from .address import Site
 from .copying import land_write, pack_write

@@ -1,4 +1,4 @@
-"""Addresses, `tcp://host:port`, and where a node listens."""
+"""Addresses of the form `tcp://host:port`, and the settings with which a node listens."""
 
 import hashlib
 import ipaddress
@@ -17,32 +17,36 @@ _ADDRESS = re.compile(r"tcp://(?:([\w.-]{1,253})|\[([\da-fA-F:.]{2,45})\]):(\d{1
 
 @dataclass(frozen=True)
 class Site:
-    """Where a node listens, and who may come in."""
+    """Where a node listens, and how it authenticates peers. A plugin receives it in `Transport.start`."""
 
     ip: str
+    """The IP address to listen on. It may be a wildcard."""
     port: int = 0
+    """The control port, or 0 for a free one."""
     data_port: int = 0
+    """The port on which to listen for data, or 0 for a free one. Peers connect to it at `host`."""
     advertised: tuple[str, int] | None = None
-    """What peers dial, if not `ip` and `port`."""
+    """The host and control port that peers connect to, if those differ from `ip` and `port`."""
     key: bytes = field(default=b"", repr=False)
-    """Made from the secret, or empty."""
+    """A key derived from the node's secret, or empty if the node has no secret."""
     insecure: bool = False
-    """The user has allowed listening where strangers can come in."""
+    """Whether the user allows connections that are not authenticated, by passing `insecure=True` to the node."""
 
     @property
     def host(self) -> str:
-        """What peers dial."""
+        """The host name or IP address that peers connect to."""
         return self.advertised[0] if self.advertised else self.ip
 
     @property
     def is_loopback(self) -> bool:
-        """Whether only this host can dial it."""
+        """Whether `host` is a loopback address, which other hosts cannot reach."""
         advertised = literal_ip(self.host)
         return advertised is not None and advertised.is_loopback
 
 
 @lru_cache(maxsize=4096)
 def split_address(address: str) -> tuple[str, int]:
+    """Return the host and port of an address. Raise `ValueError` if it is malformed."""
     match = _ADDRESS.fullmatch(address)
     if match is None or int(match[3]) > 65535 or (match[2] and literal_ip(match[2]) is None):
         raise ValueError(f"an address looks like tcp://127.0.0.1:7000 or tcp://[::1]:7000, not {address!r}")
@@ -54,6 +58,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def literal_ip(host: str) -> IP | None:
+    """Return the host as an IP address, or None if it is a name."""
     try:
         return ipaddress.ip_address(host)
     except ValueError:
@@ -61,7 +66,10 @@ def literal_ip(host: str) -> IP | None:
 
 
 def resolve(host: str) -> IP:
-    """A name with both kinds of address means the IPv4 one, to whoever listens and whoever dials."""
+    """Look up a host's IP address, or raise `OSError`.
+
+    IPv4 is preferred, so that the listening and the connecting side agree on a name that has both kinds of address.
+    """
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -74,6 +82,7 @@ def family_of(ip: IP) -> socket.AddressFamily:
 
 
 def is_this_host(ip: IP) -> bool:
+    """Return whether the address belongs to one of this host's interfaces."""
     try:
         with socket.socket(family_of(ip), socket.SOCK_DGRAM) as probe:
             probe.bind((str(ip), 0))
@@ -83,6 +92,7 @@ def is_this_host(ip: IP) -> bool:
 
 
 def make_site(listen: str, advertise: str | None, data_port: int, secret: str | bytes | None, insecure: bool) -> Site:
+    """Build a `Site` from a node's network options. Raise `ValueError` if one is invalid or unsafe."""
     host, port = _split_setting("listen", listen)
     try:
         ip = resolve(host)
@@ -92,8 +102,8 @@ def make_site(listen: str, advertise: str | None, data_port: int, secret: str | 
         raise ValueError(f"data_port must be a port number, not {data_port!r}")
     if advertise is None and ip.is_unspecified:
         raise ValueError(f"listen={listen!r}: peers cannot dial a wildcard; pass advertise= with this host's address")
-    advertised = None if advertise is None else _advertised(advertise, ip)
-    key = _key_of(secret)
+    advertised = None if advertise is None else _parse_advertise(advertise, ip)
+    key = _derive_key(secret)
     if not (ip.is_loopback or key or insecure):
         raise ValueError(
             f"listen={listen!r}: anyone who reaches that address could open rooms;"
@@ -103,18 +113,20 @@ def make_site(listen: str, advertise: str | None, data_port: int, secret: str | 
 
 
 def _split_setting(name: str, address: object) -> tuple[str, int]:
+    """Split an address, naming the option that it came from in any error."""
     try:
         return split_address(str(address))
     except ValueError as error:
         raise ValueError(f"{name}=: {error}") from None
 
 
-def _advertised(advertise: str, listening_on: IP) -> tuple[str, int]:
+def _parse_advertise(advertise: str, listening_on: IP) -> tuple[str, int]:
+    """Return the host and port of `advertise`. Raise `ValueError` if peers could not connect to them."""
     host, port = _split_setting("advertise", advertise)
     try:
         ip = resolve(host)
     except OSError:
-        return host, port  # peers may know a name that we do not, or not yet
+        return host, port  # Peers may be able to resolve a name that we cannot.
     if ip.is_unspecified:
         raise ValueError(f"advertise={advertise!r}: peers cannot dial a wildcard; give this host's own address")
     if ip.is_loopback and not listening_on.is_loopback:
@@ -122,10 +134,11 @@ def _advertised(advertise: str, listening_on: IP) -> tuple[str, int]:
     return host, port
 
 
-def _key_of(secret: object) -> bytes:
+def _derive_key(secret: object) -> bytes:
+    """Derive the key from the given secret, or else from the environment's. Return an empty key if there is none."""
     if secret is None and not (secret := os.environ.get(SECRET_VARIABLE)):
         return b""
     if not isinstance(secret, str | bytes) or not secret:
         raise ValueError("secret must be a str or bytes, and not empty")
-    # Slow on purpose: whoever has seen a handshake can test guesses against it.
+    # The hash is slow on purpose, because a recorded handshake lets an attacker test guesses.
     return hashlib.scrypt(os.fsencode(secret), salt=b"kvratchet", n=2**14, r=8, p=1, dklen=32)

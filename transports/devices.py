@@ -1,4 +1,4 @@
-"""The RDMA ports that the kernel lists, and which of them to use."""
+"""Lists the host's RDMA ports from sysfs, and chooses one."""
 
 import ipaddress
 import os
@@ -17,14 +17,14 @@ NO_DEVICE = (
 
 
 class Port(NamedTuple):
-    """One way in and out: a port, under one of its addresses."""
+    """A port of an RDMA device, with one of its addresses (GIDs)."""
 
     device: str
     number: int
     gid_index: int
     gid: ipaddress.IPv6Address
     kind: str
-    """`InfiniBand`, `RoCE v2` or `RoCE v1`."""
+    """One of `InfiniBand`, `RoCE v2` and `RoCE v1`."""
 
     def __str__(self) -> str:
         address = self.gid.ipv4_mapped or self.gid
@@ -32,10 +32,11 @@ class Port(NamedTuple):
 
 
 def active_ports() -> list[Port]:
+    """Return a `Port` for each address of each active port. Raise `UnavailableError` if there is none."""
     folders = sorted(SYSFS.glob("*/ports/*"))
     if not folders:
         raise UnavailableError(NO_DEVICE)
-    ports = [port for folder in folders if _read(folder / "state").endswith(": ACTIVE") for port in _gids(folder)]
+    ports = [port for folder in folders if _read(folder / "state").endswith(": ACTIVE") for port in _ports_in(folder)]
     if not ports:
         states = ", ".join(f"{f.parents[1].name} port {f.name} is {_read(f / 'state').split()[-1]}" for f in folders)
         raise UnavailableError(f"no RDMA port is active and has an address: {states}; see `rdma link`")
@@ -43,22 +44,28 @@ def active_ports() -> list[Port]:
 
 
 def choose_port(ip: str, device: str | None = None, number: int | None = None, gid_index: int | None = None) -> Port:
-    """Of those that match, the one with the node's own address; else InfiniBand; else the most routable."""
+    """Return the best active port that matches the arguments, or raise `UnavailableError`.
+
+    The order of preference is the RoCE v2 GID that equals `ip`, InfiniBand, any other RoCE v2 GID, and RoCE v1. Within
+    each, a routable address is preferred to a link-local one.
+    """
     ports, wanted = active_ports(), {"device": device, "port": number, "gid_index": gid_index}
-    matching = [port for port in ports if all(w in (None, has) for w, has in zip(wanted.values(), port, strict=False))]
+    matching = [
+        port for port in ports if all(w in (None, actual) for w, actual in zip(wanted.values(), port, strict=False))
+    ]
     if not matching:
         given = ", ".join(f"{name}={value!r}" for name, value in wanted.items() if value is not None)
         raise UnavailableError(f"no active RDMA port has {given}; there is {'; '.join(map(str, ports))}")
 
-    def merit(port: Port) -> tuple[bool, ...]:
+    def preference(port: Port) -> tuple[bool, ...]:
         address, is_v2 = port.gid.ipv4_mapped or port.gid, port.kind == "RoCE v2"
         return is_v2 and str(address) == ip, port.kind == "InfiniBand", is_v2, not address.is_link_local
 
-    return max(matching, key=merit)
+    return max(matching, key=preference)
 
 
-def lockable_advice() -> str | None:
-    """What to do, if the limit on locked memory may be why a call failed."""
+def memlock_advice() -> str | None:
+    """Return advice on raising the limit on locked memory, or None if there is no limit."""
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if limit == resource.RLIM_INFINITY:
         return None
@@ -68,11 +75,12 @@ def lockable_advice() -> str | None:
     )
 
 
-def _gids(folder: Path) -> Iterator[Port]:
+def _ports_in(folder: Path) -> Iterator[Port]:
+    """Yield a `Port` for each GID in a port's sysfs folder."""
     is_infiniband = _read(folder / "link_layer") == "InfiniBand"
     for index in sorted(map(int, os.listdir(folder / "gids"))):
         gid = ipaddress.IPv6Address(_read(folder / f"gids/{index}"))
-        if int(gid) % 2**64:  # an empty slot has only a prefix, and no type to read
+        if int(gid) % 2**64:  # An empty slot has only a prefix, and no type to read.
             kind = "InfiniBand" if is_infiniband else _read(folder / f"gid_attrs/types/{index}").removeprefix("IB/")
             yield Port(folder.parents[1].name, int(folder.name), index, gid, kind)
 

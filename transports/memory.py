@@ -9,81 +9,104 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..events.window import Window
-from .plan import ByteSlice, Runs, cut_of, plan
+from .plan import ByteSlice, Runs, byte_slice_of, plan_runs
 
-Loan = tuple[Runs, Any]
-"""Runs of memory, and what keeps them valid."""
+BufferView = tuple[Runs, Any]
+"""Runs of host memory, and the object that must stay referenced for as long as they are used."""
 Bytes = NDArray[np.uint8]
 
 MAX_BLOCK_BYTES = 2**30
-"""In one layer."""
+"""The largest size of one block in one layer."""
 
 
 @dataclass(frozen=True)
 class SizeOnlyPool:
-    """Stands in for tensors in a simulation: blocks that have a size and no bytes."""
+    """A stand-in for a pool's tensors in a simulation. Its blocks have a size but hold no bytes."""
 
     blocks: int
+    """The number of blocks."""
     block_bytes: int
+    """The size of each block."""
 
 
 class Geometry(NamedTuple):
+    """The shape of a pool. All of its tensors have the same dtype and shape."""
+
     blocks: int
     layers: int
     tensors_per_layer: int
     dtype: str
     block_shape: tuple[int, ...]
     block_bytes: int
-    """In one tensor."""
+    """The size of one block in one tensor."""
 
     @property
     def whole_block_bytes(self) -> int:
+        """The size of one block, summed over all tensors."""
         return self.layers * self.tensors_per_layer * self.block_bytes
 
-    def cut(self, window: Window) -> ByteSlice:
-        """Raises `ValueError` if the window lies outside the blocks."""
+    def byte_slice(self, window: Window) -> ByteSlice:
+        """Return the bytes that the window covers in a tensor's block.
+
+        Raise `ValueError` if it lies outside the pool.
+        """
         if not 0 <= window.first_layer < window.end_layer <= self.layers:
             raise ValueError(f"{window} lies outside {self.layers} layers")
-        return cut_of(self.block_shape, self.block_bytes, window)
+        return byte_slice_of(self.block_shape, self.block_bytes, window)
 
-    def tensors(self, window: Window) -> slice:
+    def tensor_slice(self, window: Window) -> slice:
+        """Return the slice of the pool's tensors that the window's layers cover."""
         return slice(window.first_layer * self.tensors_per_layer, window.end_layer * self.tensors_per_layer)
 
     def bytes_per_block(self, window: Window) -> int:
-        return (window.end_layer - window.first_layer) * self.tensors_per_layer * self.cut(window).size
+        """Return how many bytes of each block the window covers, summed over its tensors."""
+        return (window.end_layer - window.first_layer) * self.tensors_per_layer * self.byte_slice(window).size
 
 
 class Memory:
-    """On its own it has no bytes, which only a simulation accepts."""
+    """A registered pool, as a transport sees it.
+
+    A plugin gets one in `Transport.register` and in each `Target`. It may pin the pool's `regions`, and leaves reading
+    and writing to helpers such as `land_write` and `plan_write`.
+
+    Subclasses hold the bytes. An instance of this class itself has none, and works only in a simulation.
+    """
 
     def __init__(self, name: str, geometry: Geometry) -> None:
         self.name = name
         self.geometry = geometry
 
     def record_event(self) -> Any:
-        """An event that completes when the work that the caller has queued so far does. None if it has no queue."""
+        """Return an event that completes with the GPU work that the caller has queued so far. None on the host."""
         return None
 
     def is_event_done(self, event: Any) -> bool:
-        """Never waits, and is not called on the engine's own thread."""
+        """Return whether the event has completed, without waiting. It is not called on the engine's own thread."""
         return event.query()
 
     def synchronize(self) -> None:
-        """Waits for the work that the caller has queued so far."""
+        """Wait for the GPU work that the caller has queued so far."""
 
     def note_stream(self) -> None:
-        """Remembers the caller's current stream as one on which the engine uses this memory."""
+        """Remember the caller's current CUDA stream as one on which the engine uses this pool."""
 
     def record_events_on_noted_streams(self) -> list[Any]:
-        """For each of the engine's streams, an event that completes when the work queued on it so far does."""
+        """Return an event for each of the engine's streams, which completes with the work queued there so far."""
         return []
 
     def tensors(self) -> list[tuple[int, int]]:
-        """Each one's address, and the distance between its blocks."""
+        """Return each tensor's address, and the stride between its blocks in bytes."""
         raise ValueError(f"pool {self.name!r} has no memory, so it works only in a simulation")
 
     def regions(self) -> list[tuple[int, int]]:
-        """The address and length of each stretch of memory that its tensors lie in: rising, and apart."""
+        """List the ranges of memory that hold the pool's tensors, for a plugin to pin.
+
+        Returns:
+            The address and length of each range, in ascending order. Ranges do not overlap.
+
+        Raises:
+            ValueError: The pool has no memory, or its tensors have moved since it was registered.
+        """
         last, spans = self.geometry.blocks - 1, list[tuple[int, int]]()
         for start, stride in sorted(self.tensors()):
             end = start + last * stride + self.geometry.block_bytes
@@ -93,49 +116,52 @@ class Memory:
                 spans.append((start, end))
         return [(start, end - start) for start, end in spans]
 
-    def gather(self, blocks: Sequence[int], window: Window) -> Loan:
-        """Where those bytes can be read by the host."""
-        return plan(self.tensors()[self.geometry.tensors(window)], blocks, self.geometry.cut(window)), self
+    def gather(self, blocks: Sequence[int], window: Window) -> BufferView:
+        """Return host memory from which `window` of the blocks can be read."""
+        return plan_runs(
+            self.tensors()[self.geometry.tensor_slice(window)], blocks, self.geometry.byte_slice(window)
+        ), self
 
-    def prepare(self, blocks: Sequence[int], window: Window) -> Loan:
-        """Where to put those bytes, before `scatter`."""
+    def prepare(self, blocks: Sequence[int], window: Window) -> BufferView:
+        """Return host memory to fill with the bytes for `window` of the blocks. Pass it to `scatter` afterwards."""
         return self.gather(blocks, window)
 
-    def scatter(self, loan: Loan, blocks: Sequence[int], window: Window) -> None:
-        """Once this returns, they have landed."""
+    def scatter(self, view: BufferView, blocks: Sequence[int], window: Window) -> None:
+        """Move the bytes of a view from `prepare` into the blocks. They are in place when this returns."""
 
     def read(self, blocks: Sequence[int]) -> Iterable[Sequence[Bytes]]:
-        """For each block, its bytes in each tensor."""
-        return self._arrays(self.gather(blocks, Window(0, self.geometry.layers)), blocks)
+        """Return the bytes of each block, as one array for each tensor."""
+        return self._block_arrays(self.gather(blocks, Window(0, self.geometry.layers)), blocks)
 
     @contextmanager
     def writing(self, blocks: Sequence[int]) -> Generator[Iterable[Sequence[Bytes]]]:
-        """As `read`, to be filled. They have landed when the `with` block ends."""
+        """Yield arrays to fill, laid out as by `read`. Their bytes are in the blocks when the `with` block ends."""
         whole = Window(0, self.geometry.layers)
-        loan = self.prepare(blocks, whole)
-        yield self._arrays(loan, blocks)
-        self.scatter(loan, blocks, whole)
+        view = self.prepare(blocks, whole)
+        yield self._block_arrays(view, blocks)
+        self.scatter(view, blocks, whole)
 
-    def _arrays(self, loan: Loan, blocks: Sequence[int]) -> Iterable[Sequence[Bytes]]:
+    def _block_arrays(self, view: BufferView, blocks: Sequence[int]) -> Iterable[Sequence[Bytes]]:
+        """Return a view of whole blocks as arrays, by block and then by tensor."""
         raise NotImplementedError
 
 
 class HostMemory(Memory):
-    """Read and written in place."""
+    """A pool in host memory, which is read and written in place."""
 
     def __init__(self, name: str, geometry: Geometry, rows: Sequence[Any]) -> None:
         super().__init__(name, geometry)
         self.rows: list[Bytes] = [np.asarray(tensor) for tensor in rows]
-        """For each tensor, a row of bytes for each block."""
+        """Each tensor as an array of bytes, with one row for each block."""
         self._tensors = [(tensor.ctypes.data, tensor.strides[0]) for tensor in self.rows]
-        # Torch can move a tensor's storage and free the old one, whatever views there are of it.
-        self._addresses_now = [getattr(tensor, "data_ptr", None) for tensor in rows]
+        # Torch can move a tensor's storage and free the old memory even while views exist, so `tensors` checks.
+        self._address_getters = [getattr(tensor, "data_ptr", None) for tensor in rows]
 
     def tensors(self) -> list[tuple[int, int]]:
-        for address_now, (address, _) in zip(self._addresses_now, self._tensors, strict=True):
-            if address_now is not None and address_now() != address:
+        for get_address, (address, _) in zip(self._address_getters, self._tensors, strict=True):
+            if get_address is not None and get_address() != address:
                 raise ValueError(f"pool {self.name!r} has moved in memory, as by share_memory_(); register it anew")
         return self._tensors
 
-    def _arrays(self, loan: Loan, blocks: Sequence[int]) -> Iterable[Sequence[Bytes]]:
+    def _block_arrays(self, view: BufferView, blocks: Sequence[int]) -> Iterable[Sequence[Bytes]]:
         return ([tensor[block] for tensor in self.rows] for block in blocks)

@@ -1,4 +1,4 @@
-"""One-sided writes by the Mooncake transfer engine, which spreads them over several cards."""
+"""The `mooncake` transport: one-sided writes by the Mooncake transfer engine, over several network cards."""
 
 import json
 import math
@@ -17,15 +17,15 @@ import numpy as np
 
 from ..events.codec import encode
 from .address import Site, resolve
-from .devices import active_ports, lockable_advice
+from .devices import active_ports, memlock_advice
 from .direct import describe_targets, plan_write
 from .memory import Memory
 from .plugin import Listener, Target, Transport, UnavailableError, WriteOrder
 
-_BATCH = 1024
-"""Pieces in one call, which cannot be cut short."""
+_BATCH_PIECES = 1024
+"""The most pieces in one call to Mooncake. A call cannot be cancelled."""
 _MAX_PEERS = 1024
-"""That are written to at one time."""
+"""The most peers that can be written to at once."""
 _INSECURE = (
     "Mooncake listens on every address, and whoever reaches it can read and write the pools, whatever the secret:"
     " pass insecure=True to the node, on a network that you trust"
@@ -37,10 +37,12 @@ _NO_LIBRARY = (
 
 
 class _Grant(msgspec.Struct, array_like=True):
+    """A grant as sent to the writer: Mooncake's address of the receiver, the blocks, and the receiver's instance id."""
+
     segment: str
     targets: bytes
-    mark: int
-    mark_address: int
+    instance_id: int
+    instance_id_address: int
 
 
 @dataclass(slots=True, eq=False)
@@ -50,71 +52,97 @@ class _Write:
 
 
 class MooncakeTransport(Transport):
-    """Over `devices`, by default all that are active. It cannot fence, so a failed room may quarantine its blocks."""
+    """One-sided RDMA writes by the Mooncake transfer engine, which spreads them over several network cards.
+
+    It needs an RDMA device, the `mooncake` extra, and enough lockable memory to pin whole pools. Mooncake's own `MC_`
+    variables apply, except that `MC_FORCE_TCP` is refused.
+
+    Mooncake listens on every address, and anyone who reaches it can read and write the pools, whatever the secret. The
+    node must therefore have `insecure=True`.
+
+    It cannot fence. If a failed room's writer never drains, the room's blocks stay in quarantine until that writer is
+    declared dead.
+
+    Args:
+        devices: The names of the RDMA devices to use, as a sequence or separated by commas. By default it uses all that
+            are active.
+    """
 
     name = "mooncake"
+    """The name by which `Node(transport=...)` chooses it."""
     fences = False
+    """False, because Mooncake cannot cut off a writer."""
 
     def __init__(self, *, devices: Sequence[str] | str | None = None) -> None:
         self._devices = devices.split(",") if isinstance(devices, str) else list(devices or ())
         self._engine: Any = None
         self._lock = threading.Lock()
         self._queues: dict[str, OrderedDict[_Write, None]] = {}
-        """By peer, while it has a thread. The first is under way."""
+        """The writes to each peer that has a writing thread. The first in each queue is in progress."""
         self._by_ticket: dict[int, dict[_Write, None]] = {}
-        self._moved_at: dict[str, float] = {}
-        self._marks = np.full(1 + _MAX_PEERS, secrets.randbits(63) | 1, np.int64)
-        """Ours, and places to read others' into. A successor may get our port and addresses, but not our mark."""
-        self._free_marks = list(range(1, len(self._marks)))
+        self._progress_at: dict[str, float] = {}
+        self._instance_ids = np.full(1 + _MAX_PEERS, secrets.randbits(63) | 1, np.int64)
+        """This plugin's random id in slot 0, and further slots into which the ids of receivers are read.
+
+        A restarted receiver may get the same port and addresses, but has another id.
+        """
+        self._free_slots = list(range(1, len(self._instance_ids)))
         self._registering = threading.Lock()
         self._addresses: dict[Memory, Sequence[int]] = {}
-        self._unregistered: deque[Memory] = deque()
-        """They stay allocated until Mooncake has let go, since it would take a new pool there for the old one."""
+        self._pools_to_release: deque[Memory] = deque()
+        """Pools that Mooncake has yet to unregister.
+
+        They stay allocated until then, or Mooncake would mistake a new pool at the same address for the old one.
+        """
 
     def start(self, site: Site, listener: Listener) -> None:
-        module, engine_ip = self._check_all_is_there(site), resolve(site.host)
+        module, engine_ip = self._check_requirements(site), resolve(site.host)
         engine = module.TransferEngine()
         host = f"[{engine_ip}]" if engine_ip.version == 6 else str(engine_ip)
         status = engine.initialize(host, "P2PHANDSHAKE", "rdma", ",".join(self._devices))
-        # Where it finds no card that it can open, it reports success and uses TCP.
+        # If Mooncake can open no card, it reports success and uses TCP, so check which cards it has.
         topology: dict[str, list[list[str]]] = {} if status else json.loads(engine.get_local_topology()) or {}
         unused = set(self._devices) - {name for cards in topology.values() for some in cards for name in some}
-        if unused or engine.register_memory(self._marks.ctypes.data, self._marks.nbytes):
+        if unused or engine.register_memory(self._instance_ids.ctypes.data, self._instance_ids.nbytes):
             raise UnavailableError(
                 f"Mooncake cannot use {', '.join(sorted(unused or self._devices))}, and says why on standard error;"
-                f" {lockable_advice() or 'check that ibverbs-providers is installed and /dev/infiniband readable'}"
+                f" {memlock_advice() or 'check that ibverbs-providers is installed and /dev/infiniband readable'}"
             )
         self._engine, self._listener, self._segment = engine, listener, f"{host}:{engine.get_rpc_port()}"
 
     def register(self, memory: Memory) -> None:
         addresses, lengths = zip(*memory.regions(), strict=True)
         with self._registering:
-            self._let_go()
+            self._release_pools()
             for done, region in enumerate(zip(addresses, lengths, strict=True)):
                 if self._engine.register_memory(*region):
                     for address in addresses[:done]:
                         self._engine.unregister_memory(address)
-                    why = lockable_advice() or "it takes no pool that lies in between another's blocks"
+                    why = memlock_advice() or "it takes no pool that lies in between another's blocks"
                     raise UnavailableError(f"Mooncake cannot pin the {sum(lengths):,} bytes of {memory.name!r}: {why}")
             self._addresses[memory] = addresses
 
     def unregister(self, memory: Memory) -> None:
-        self._unregistered.append(memory)
-        threading.Thread(target=self._unregister, name="kvratchet-mooncake", daemon=True).start()
+        self._pools_to_release.append(memory)
+        threading.Thread(target=self._lock_and_release_pools, name="kvratchet-mooncake", daemon=True).start()
 
     def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
-        return encode(_Grant(self._segment, describe_targets(targets), self._marks.item(0), self._marks.ctypes.data))
+        return encode(
+            _Grant(self._segment, describe_targets(targets), self._instance_ids.item(0), self._instance_ids.ctypes.data)
+        )
 
     def write(self, order: WriteOrder) -> None:
         with self._lock:
-            if order.peer not in self._queues:  # a thread for each, so that a dead one delays nobody else
-                serve = threading.Thread(target=self._serve, args=[order.peer], name="kvratchet-mooncake", daemon=True)
-                serve.start()
+            if order.peer not in self._queues:  # Each peer has its own thread, so a dead peer delays no other.
+                thread = threading.Thread(
+                    target=self._run_writes, args=[order.peer], name="kvratchet-mooncake", daemon=True
+                )
+                thread.start()
             self._queues.setdefault(order.peer, OrderedDict())[write := _Write(order)] = None
             self._by_ticket.setdefault(order.ticket, {})[write] = None
 
     def idle_s(self, peer: str, ticket: int) -> float:
-        return time.monotonic() - self._moved_at.get(peer, -math.inf)
+        return time.monotonic() - self._progress_at.get(peer, -math.inf)
 
     def cancel(self, ticket: int) -> None:
         unstarted: list[_Write] = []
@@ -128,7 +156,7 @@ class MooncakeTransport(Transport):
             self._listener.failed(write.order, "cancelled", in_doubt=False)
 
     def close(self) -> None:
-        """The engine stops with its last reference, which a call that is under way keeps."""
+        """Drop the engine. It stops with its last reference, so a call that is in progress keeps it running."""
         with self._registering:
             self._engine = None
             self._addresses.clear()
@@ -136,37 +164,39 @@ class MooncakeTransport(Transport):
     def __str__(self) -> str:
         return ", ".join(self._devices) or self.name
 
-    def _check_all_is_there(self, site: Site) -> Any:
-        """Before anything listens."""
-        lacks, module = [] if site.insecure else [_INSECURE], None
+    def _check_requirements(self, site: Site) -> Any:
+        """Return Mooncake's module, or raise `UnavailableError` with every unmet requirement. Nothing listens yet."""
+        problems, module = [] if site.insecure else [_INSECURE], None
         try:
             active = list(dict.fromkeys(port.device for port in active_ports()))
             self._devices = self._devices or active
             if unknown := [device for device in self._devices if device not in active]:
-                lacks.append(f"{unknown[0]!r} is not an active RDMA device; there is {', '.join(active)}")
+                problems.append(f"{unknown[0]!r} is not an active RDMA device; there is {', '.join(active)}")
         except UnavailableError as error:
-            lacks.append(str(error))
+            problems.append(str(error))
         try:
             module = import_module("mooncake.engine")
         except ImportError as error:
-            lacks.append(_NO_LIBRARY.format(error))
+            problems.append(_NO_LIBRARY.format(error))
         if "MC_FORCE_TCP" in os.environ:
-            lacks.append('MC_FORCE_TCP would turn RDMA off: unset it, or use transport="tcp"')
-        if lacks:
-            raise UnavailableError("; and ".join(lacks))
+            problems.append('MC_FORCE_TCP would turn RDMA off: unset it, or use transport="tcp"')
+        if problems:
+            raise UnavailableError("; and ".join(problems))
         return module
 
-    def _unregister(self) -> None:
+    def _lock_and_release_pools(self) -> None:
         with self._registering:
-            self._let_go()
+            self._release_pools()
 
-    def _let_go(self) -> None:
-        while self._unregistered and self._engine is not None:
-            memory = self._unregistered.popleft()
+    def _release_pools(self) -> None:
+        """Unregister the queued pools from Mooncake. The caller holds `_registering`."""
+        while self._pools_to_release and self._engine is not None:
+            memory = self._pools_to_release.popleft()
             for address in self._addresses.pop(memory):
                 self._engine.unregister_memory(address)
 
-    def _serve(self, peer: str) -> None:
+    def _run_writes(self, peer: str) -> None:
+        """Carry out the writes to one peer in order, until its queue is empty."""
         is_last = False
         while not is_last:
             with self._lock:
@@ -176,7 +206,7 @@ class MooncakeTransport(Transport):
                 self._remove(write)
                 if is_last := not queue:
                     del self._queues[peer]
-                    self._moved_at.pop(peer, None)
+                    self._progress_at.pop(peer, None)
             if why is None:
                 self._listener.landed(write.order)
             else:
@@ -188,32 +218,40 @@ class MooncakeTransport(Transport):
             del self._by_ticket[write.order.ticket]
 
     def _transfer(self, write: _Write) -> tuple[str | None, bool]:
-        """Why it failed, if it did, and whether it is in doubt. An error does not stop what Mooncake has begun."""
+        """Carry out a write. Return why it failed, or None, and whether it is in doubt.
+
+        An error from Mooncake leaves the write in doubt, because it does not stop the pieces that have begun.
+        """
         try:
             grant = msgspec.msgpack.decode(write.order.grant, type=_Grant)
             pieces = plan_write(write.order, grant.targets)
         except Exception as error:
             return str(error), False
-        for first in range(0, len(pieces), _BATCH):
+        for first in range(0, len(pieces), _BATCH_PIECES):
             if write.cancelled or (engine := self._engine) is None:
                 return "cancelled", False
             try:
-                if not self._is_its_grantor(engine, grant):
+                if not self._is_same_receiver(engine, grant):
                     return f"whoever granted these blocks does not answer at {grant.segment}", False
-                # The synchronous call submits again after an error, and can succeed with the first try still under way.
-                batch = engine.batch_transfer_async_write(grant.segment, *pieces[first : first + _BATCH].T.tolist())
+                # The synchronous call retries after an error, and can return while its first try is still writing.
+                batch = engine.batch_transfer_async_write(
+                    grant.segment, *pieces[first : first + _BATCH_PIECES].T.tolist()
+                )
                 status = engine.get_batch_transfer_status([batch]) if batch else -1
             except Exception as error:
                 status = error
             if status:
                 return f"Mooncake's write to {grant.segment} failed with {status!r}; see its standard error", True
-            self._moved_at[write.order.peer] = time.monotonic()
+            self._progress_at[write.order.peer] = time.monotonic()
         return None, False
 
-    def _is_its_grantor(self, engine: Any, grant: _Grant) -> bool:
-        place = self._marks[(slot := self._free_marks.pop()) :][:1]
-        place[0] = 0
-        status = engine.transfer_sync_read(grant.segment, place.ctypes.data, grant.mark_address, place.nbytes)
-        is_same = not status and place.item() == grant.mark
-        self._free_marks.append(slot)
+    def _is_same_receiver(self, engine: Any, grant: _Grant) -> bool:
+        """Return whether the process at the grant's address is the one that made it, by reading its instance id."""
+        id_buffer = self._instance_ids[(slot := self._free_slots.pop()) :][:1]
+        id_buffer[0] = 0
+        status = engine.transfer_sync_read(
+            grant.segment, id_buffer.ctypes.data, grant.instance_id_address, id_buffer.nbytes
+        )
+        is_same = not status and id_buffer.item() == grant.instance_id
+        self._free_slots.append(slot)
         return is_same

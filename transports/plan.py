@@ -1,4 +1,4 @@
-"""Transfer plans: which bytes a window covers, as few runs as can be. Pure and vectorised."""
+"""Transfer plans: the bytes that a window covers, as the fewest runs of contiguous memory. Nothing here does I/O."""
 
 from array import array
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from ..events.window import Window
 
 Runs: TypeAlias = "array[int]"
-"""Each run's address and then its length, as 64-bit numbers. That is how C lays out an array of `iovec`."""
+"""Each run's address and then its length, as 64-bit integers. This is the layout of a C array of `iovec`."""
 
 _FEW_PIECES = 32
-"""Up to here, a loop is done before NumPy has begun."""
+"""Up to this many pieces, a Python loop is faster than NumPy."""
 
 
 class ByteSlice(Struct, frozen=True, gc=False):
-    """One tensor's block as `rows` rows of `row_bytes` each. Of every row, the bytes `start:stop` are taken."""
+    """A part of one tensor's block: the bytes `start:stop` of each of its `rows` rows of `row_bytes` bytes."""
 
     rows: int
     row_bytes: int
@@ -31,7 +31,8 @@ class ByteSlice(Struct, frozen=True, gc=False):
         return self.rows * (self.stop - self.start)
 
 
-def cut_of(block_shape: tuple[int, ...], block_bytes: int, window: Window) -> ByteSlice:
+def byte_slice_of(block_shape: tuple[int, ...], block_bytes: int, window: Window) -> ByteSlice:
+    """Return the bytes that the window covers in a block. Raise `ValueError` if it lies outside the block."""
     if not window.axis:
         return ByteSlice(1, block_bytes, 0, block_bytes)
     if not (0 < window.axis <= len(block_shape) and 0 <= window.start < window.stop <= block_shape[window.axis - 1]):
@@ -41,10 +42,16 @@ def cut_of(block_shape: tuple[int, ...], block_bytes: int, window: Window) -> By
     return ByteSlice(rows, block_bytes // rows, window.start * step, window.stop * step)
 
 
-def plan(tensors: Sequence[tuple[int, int]], blocks: Sequence[int], cut: ByteSlice) -> Runs:
-    """Tensor by tensor, then block by block. Each tensor is an address, and the distance between its blocks."""
-    length, rows = cut.stop - cut.start, range(cut.start, cut.rows * cut.row_bytes, cut.row_bytes)
-    if len(tensors) * len(blocks) * cut.rows <= _FEW_PIECES:
+def plan_runs(tensors: Sequence[tuple[int, int]], blocks: Sequence[int], byte_slice: ByteSlice) -> Runs:
+    """Return the runs that cover `byte_slice` of the blocks, ordered by tensor and then by block.
+
+    Each tensor is given as its address and the stride between its blocks.
+    """
+    length, rows = (
+        byte_slice.stop - byte_slice.start,
+        range(byte_slice.start, byte_slice.rows * byte_slice.row_bytes, byte_slice.row_bytes),
+    )
+    if len(tensors) * len(blocks) * byte_slice.rows <= _FEW_PIECES:
         pieces = [base + stride * block + row for base, stride in tensors for block in blocks for row in rows]
         return _merge_few(pieces, length)
     bases, strides = np.array(tensors, np.int64).T[..., None]
@@ -53,6 +60,7 @@ def plan(tensors: Sequence[tuple[int, int]], blocks: Sequence[int], cut: ByteSli
 
 
 def _merge_few(addresses: list[int], length: int) -> Runs:
+    """Merge adjacent pieces of `length` bytes each into runs."""
     runs = array("q")
     for address in addresses:
         if runs and runs[-2] + runs[-1] == address:
@@ -63,6 +71,7 @@ def _merge_few(addresses: list[int], length: int) -> Runs:
 
 
 def _merge_many(addresses: NDArray[np.int64], length: int) -> Runs:
+    """Merge pieces as `_merge_few` does, with NumPy."""
     begins_run = np.ones(len(addresses) + 1, np.bool_)
     np.not_equal(addresses[1:], addresses[:-1] + length, out=begins_run[1:-1])
     edges = begins_run.nonzero()[0]

@@ -1,4 +1,4 @@
-"""Blocks over Unix sockets, on one Linux host. It is written to be read, not to be fast."""
+"""An example transport that moves blocks over Unix sockets on one Linux host. It favours clarity over speed."""
 
 import secrets
 import socket
@@ -14,8 +14,10 @@ TIMEOUT_S = 30
 
 
 class UnixTransport(Transport):
+    """Sends each write on a new connection, as the grant's token followed by the packed write."""
+
     name = "unix"
-    fences = True  # the receiver copies, so it can refuse to
+    fences = True  # The receiver does the copying, so it can refuse a late write.
 
     def start(self, site: Site, listener: Listener) -> None:
         self._listener = listener
@@ -23,7 +25,7 @@ class UnixTransport(Transport):
         self._tokens: dict[int, bytes] = {}
         self._grants: dict[bytes, Sequence[Target]] = {}
         self._writers: dict[str, ThreadPoolExecutor] = {}
-        self._address = b"\0" + secrets.token_bytes(NAME_BYTES - 1)  # abstract, so there is no file to remove
+        self._address = b"\0" + secrets.token_bytes(NAME_BYTES - 1)  # An abstract address leaves no file.
         self._server = socket.socket(socket.AF_UNIX)
         self._server.bind(self._address)
         self._server.listen()
@@ -40,18 +42,18 @@ class UnixTransport(Transport):
     # Receiving
 
     def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
-        """Only the sender learns the token, over the control channel, so nobody else can write."""
+        """Return our address and a new token. Only the sender learns the token, so nobody else can write."""
         token = self._tokens[ticket] = secrets.token_bytes(NAME_BYTES)
         self._grants[token] = targets
         return self._address + token
 
     def revoke(self, ticket: int) -> None:
-        with self._lock:  # a copy into its blocks ends first
+        with self._lock:  # The lock waits for any copy that is in progress.
             self._grants.pop(self._tokens.pop(ticket, b""), None)
         self._listener.fenced(ticket)
 
     def _accept(self) -> None:
-        with suppress(OSError):  # it was closed
+        with suppress(OSError):  # `accept` raises once the server is closed.
             while True:
                 threading.Thread(target=self._receive, args=[self._server.accept()[0]], daemon=True).start()
 
@@ -62,6 +64,7 @@ class UnixTransport(Transport):
             connection.sendall(self._land(token, stream.read()).encode())
 
     def _land(self, token: bytes, packed: bytes) -> str:
+        """Copy a write into its blocks. Return the answer for the sender: "landed", or why it was refused."""
         with self._lock:
             if token not in self._grants:
                 return REVOKED
@@ -74,7 +77,7 @@ class UnixTransport(Transport):
     # Sending
 
     def write(self, order: WriteOrder) -> None:
-        if order.peer not in self._writers:  # a thread for each, so that a frozen one delays nobody else
+        if order.peer not in self._writers:  # Each peer has its own thread, so a frozen peer delays no other.
             self._writers[order.peer] = ThreadPoolExecutor(1)
         self._writers[order.peer].submit(self._write, order)
 
@@ -89,6 +92,7 @@ class UnixTransport(Transport):
             self._listener.failed(order, answer or "the receiver hung up", in_doubt=True)
 
     def _send(self, address: bytes, token: bytes, packed: bytes) -> str:
+        """Send one write, and return the receiver's answer."""
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile() as answer:
             connection.settimeout(TIMEOUT_S)
             connection.connect(address)

@@ -1,3 +1,5 @@
+"""Runs the conformance suite on the example transport, which must be installed."""
+
 from kvratchet.sim.conformance import TransportSuite
 
 

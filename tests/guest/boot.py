@@ -45,10 +45,12 @@ cd {root}
 
 
 def output(*command, **options):
+    """Run a command, and return its standard output."""
     return subprocess.check_output(command, text=True, env=os.environ | {"PATH": PATH}, **options)
 
 
 def unpack_kernel():
+    """Download Debian's kernel package, and unpack it into `KERNEL`."""
     package = re.search(r"Depends: (linux-image-\S+)", output("apt-cache", "depends", "linux-image-amd64"))[1]
     with tempfile.TemporaryDirectory(dir=KERNEL.parent) as folder:
         output("apt-get", "-qq", "download", package, cwd=folder)
@@ -60,6 +62,7 @@ def unpack_kernel():
 
 
 def make_initramfs(folder, version, command):
+    """Build an initramfs in `folder` that sets up Soft-RoCE, runs the command and powers off."""
     needs = output("modprobe", "-d", KERNEL, "-S", version, "--all", "--show-depends", *MODULES)
     modules = [Path(path) for path in dict.fromkeys(re.findall(r"^insmod (\S+)", needs, re.MULTILINE))]
     for file in [*modules, Path("/bin/busybox")]:
@@ -82,6 +85,7 @@ def make_initramfs(folder, version, command):
 
 
 def main(command):
+    """Run the command in the guest. Return its exit status, or a message if the guest stopped early."""
     if not KERNEL.exists():
         unpack_kernel()
     [image] = (KERNEL / "boot").glob("vmlinuz-*")

@@ -1,4 +1,4 @@
-"""Between two processes in the guest. Its speeds mean nothing."""
+"""Runs the two-host benchmark between two processes in the guest. Speeds under emulation mean nothing."""
 
 import os
 import subprocess

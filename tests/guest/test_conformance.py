@@ -1,3 +1,5 @@
+"""The conformance suite on the `rdma` and `mooncake` transports, and tests of what is special to each."""
+
 from pathlib import Path
 
 import pytest
@@ -12,29 +14,33 @@ COUNTERS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters")
 MAX_PACKET_BYTES = 4096
 
 
-def counts():
+def traffic_counters():
+    """Return the packets that the RDMA device has received, and the bytes that the loopback interface has."""
     loopback_bytes = int(Path("/sys/class/net/lo/statistics/rx_bytes").read_text())
     return int((COUNTERS / "rcvd_pkts").read_text()), loopback_bytes
 
 
 def break_pair(agent, writer):
-    agent._node._rooms.transport._inbound._writers[writer].pair.fence()
+    """Break the receiver's queue pair for a writer, as a fence for another room would."""
+    agent._node._desk.transport._inbound._writers[writer].pair.fence()
 
 
-class Emulated(TransportSuite):
+class GuestSuite(TransportSuite):
+    """The suite with sizes and timeouts that suit emulation."""
+
     big_bytes, many_blocks, patience_s = 24 * 2**20, 5000, 120
 
     def test_the_bytes_go_over_verbs_and_not_over_tcp(self):
         source, target = filled(64, 2**16), blank(64, 2**16)
         p, d = self._start("p", source), self._start("d", target)
-        packets, tcp_bytes = counts()
+        packets, tcp_bytes = traffic_counters()
         self._move(p, d, list(range(64)), list(range(64))[::-1])
         assert (target[::-1] == source).all()
-        assert counts()[0] - packets >= source.nbytes // MAX_PACKET_BYTES
-        assert counts()[1] - tcp_bytes < source.nbytes // 20
+        assert traffic_counters()[0] - packets >= source.nbytes // MAX_PACKET_BYTES
+        assert traffic_counters()[1] - tcp_bytes < source.nbytes // 20
 
 
-class TestRdma(Emulated):
+class TestRdma(GuestSuite):
     transport = "rdma"
 
     def test_a_write_that_is_cancelled_while_its_pair_is_broken_drains_without_another_fence(self, monkeypatch):
@@ -49,13 +55,13 @@ class TestRdma(Emulated):
         self._await_release(d, "room")
         assert not target[3].any()
 
-    def test_without_its_fence_it_would_fail(self, monkeypatch):
+    def test_the_suite_fails_when_fencing_is_disabled(self, monkeypatch):
         monkeypatch.setattr(QueuePair, "fence", lambda _: None)
         with pytest.raises(AssertionError, match="were releasable"):
             self.test_nothing_lands_in_the_released_blocks_of_a_write_that_was_queued()
 
 
-class TestMooncake(Emulated):
+class TestMooncake(GuestSuite):
     transport = "mooncake"
     options = {"insecure": True}  # noqa: RUF012
 

@@ -1,3 +1,5 @@
+"""The RDMA transports on a Soft-RoCE device: their errors, `kvratchet doctor`, and the resources that they hold."""
+
 import gc
 import os
 import resource
@@ -16,15 +18,15 @@ from kvratchet.transports import RdmaTransport, UnavailableError
 NOBODY = 65534
 
 
-def in_a_process(function, *arguments):
-    """Mooncake's threads would not survive the forks of later tests."""
+def run_in_subprocess(function, *arguments):
+    """Call a function in another process, because Mooncake's threads would not survive the forks of later tests."""
     with ProcessPoolExecutor(1) as process:
         return process.submit(function, *arguments).result()
 
 
 def register_without_privileges(transport, lockable_bytes):
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (lockable_bytes, lockable_bytes))
-    os.chmod("/dev/infiniband/uverbs0", 0o666)  # as udev would
+    os.chmod("/dev/infiniband/uverbs0", 0o666)  # The guest has no udev to do this.
     os.setuid(NOBODY)
     with Node("p", transport=transport, insecure=True) as node:
         node.register("kv", np.zeros((32, 2**20), np.uint8))
@@ -34,11 +36,11 @@ def register_without_privileges(transport, lockable_bytes):
 @pytest.mark.parametrize("lockable_bytes", [0, 2**23])
 def test_too_little_lockable_memory_is_named(transport, lockable_bytes):
     with pytest.raises(UnavailableError, match=f"may lock only {lockable_bytes:,} bytes.*ulimit -l unlimited"):
-        in_a_process(register_without_privileges, transport, lockable_bytes)
+        run_in_subprocess(register_without_privileges, transport, lockable_bytes)
 
 
 def test_doctor_finds_that_all_work(capfd):
-    assert in_a_process(main, ["doctor", "--insecure", "tcp", "rdma", "mooncake"]) == 0
+    assert run_in_subprocess(main, ["doctor", "--insecure", "tcp", "rdma", "mooncake"]) == 0
     assert "works, on rxe0 port 1, GID 1 (RoCE v2, 10.7.0.1)" in capfd.readouterr().out
 
 
@@ -48,19 +50,19 @@ def test_a_gid_that_the_device_lacks_is_named():
 
 
 def test_a_connected_plugin_sleeps_and_a_closed_one_leaves_nothing():
-    def owned():
+    def resources_in_use():
         gc.collect()
         pinned = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmPin" in line)
         return len(os.listdir("/proc/self/fd")), threading.active_count(), pinned
 
-    before, source, target = owned(), np.ones((4, 4096)), np.zeros((4, 4096))
-    patient = Timeouts(suspect=60)
-    with Node("p", transport="rdma", timeouts=patient) as p, Node("d", transport="rdma", timeouts=patient) as d:
+    before, source, target = resources_in_use(), np.ones((4, 4096)), np.zeros((4, 4096))
+    timeouts = Timeouts(suspect=60)
+    with Node("p", transport="rdma", timeouts=timeouts) as p, Node("d", transport="rdma", timeouts=timeouts) as d:
         p.sender(1, p.register("kv", source)).send([0])
         d.receiver(1, d.register("kv", target), [1], source=p.address).wait(60)
-        assert target[1].all() and owned()[2] != before[2]
+        assert target[1].all() and resources_in_use()[2] != before[2]
         clocks = [time.pthread_getcpuclockid(t.ident) for t in threading.enumerate() if t.name == "kvratchet-rdma"]
         busy_s = sum(map(time.clock_gettime, clocks))
         time.sleep(2)
         assert len(clocks) == 2 and sum(map(time.clock_gettime, clocks)) - busy_s < 0.5
-    assert owned() == before
+    assert resources_in_use() == before

@@ -1,4 +1,4 @@
-"""Choosing a transport and its port, and being told why one cannot work."""
+"""Choosing a transport and its port, and the errors that say why one cannot work."""
 
 import json
 import sys
@@ -17,7 +17,7 @@ ROCE = [("IB/RoCE v1", "fe80::1"), ("RoCE v2", "fe80::1"), ("IB/RoCE v1", "::fff
 
 @pytest.fixture(autouse=True)
 def add_port(tmp_path, monkeypatch):
-    """A host with no RDMA library, and with only the ports that a test adds."""
+    """Fake a host with no RDMA library and no ports. Return a function that adds a port to its sysfs."""
 
     def add(device, gids, link="Ethernet", state="4: ACTIVE"):
         files = {"state": state, "link_layer": link, f"gids/{len(gids)}": IPv6Address("fe80::").exploded}
@@ -45,7 +45,7 @@ def test_the_port_with_the_nodes_address_is_chosen_and_else_the_most_routable(ad
 
 
 @pytest.mark.parametrize(
-    ("transport", "complaint"),
+    ("transport", "message"),
     [
         (RdmaTransport(device="mlx5_9"), r"no active RDMA port has device='mlx5_9'; there is mlx5_0 port 1, GID 0 \("),
         (RdmaTransport(gid_index=3), "no active RDMA port has gid_index=3"),
@@ -54,9 +54,9 @@ def test_the_port_with_the_nodes_address_is_chosen_and_else_the_most_routable(ad
         (MooncakeTransport(), "pass insecure=True.*; and Mooncake cannot be imported.*pip install"),
     ],
 )
-def test_a_node_says_what_its_transport_lacks(add_port, transport, complaint):
+def test_a_node_says_what_its_transport_lacks(add_port, transport, message):
     add_port("mlx5_0", ROCE)
-    with pytest.raises(UnavailableError, match=complaint):
+    with pytest.raises(UnavailableError, match=message):
         Node("p", transport=transport)
 
 
@@ -69,7 +69,7 @@ def test_nothing_falls_back_to_tcp_without_an_active_port(add_port, name):
         Node("p", transport=name, insecure=True)
 
 
-def test_what_is_no_transport_is_refused():
+def test_a_class_or_an_instance_in_use_is_refused_as_a_transport():
     with pytest.raises(TypeError, match="an instance of a subclass of Transport"):
         Node("p", transport=TcpTransport)
     with Node("p", transport=(shared := TcpTransport())), pytest.raises(ValueError, match="make one for each"):
@@ -86,7 +86,9 @@ def test_doctor_says_what_works_and_fails_only_for_a_transport_that_was_named(ca
     assert {name: finding["works"] for name, finding in found.items()} == {"tcp": True, "rdma": False}
 
 
-class Broken(Transport):
+class BrokenTransport(Transport):
+    """Fails every write."""
+
     name = "broken"
 
     def start(self, site, listener):
@@ -102,15 +104,15 @@ class Broken(Transport):
         pass
 
 
-def test_doctor_tells_why_a_write_failed(monkeypatch, capsys):
-    monkeypatch.setattr("kvratchet.cli.doctor.load_transport", lambda _: Broken())
+def test_doctor_reports_why_a_write_failed(monkeypatch, capsys):
+    monkeypatch.setattr("kvratchet.cli.doctor.load_transport", lambda _: BrokenTransport())
     assert main(["doctor", "tcp"]) == 1 and "no carrier" in capsys.readouterr().out
 
 
-def test_a_plugin_that_cannot_close_stops_its_node_and_proves_nothing(monkeypatch):
-    monkeypatch.setattr(Broken, "fences", True)
-    monkeypatch.setattr(Broken, "close", lambda _: 1 / 0)
-    node = Node("d", transport=Broken())
+def test_a_plugin_that_fails_to_close_stops_its_node_and_releases_no_blocks(monkeypatch):
+    monkeypatch.setattr(BrokenTransport, "fences", True)
+    monkeypatch.setattr(BrokenTransport, "close", lambda _: 1 / 0)
+    node = Node("d", transport=BrokenTransport())
     node.sender(1, pool := node.register("kv", np.zeros((4, 4))))
     room = node.receiver(1, pool, [1], source=node.address)
     with pytest.raises(QuarantineError) as raised:

@@ -1,4 +1,4 @@
-"""The `rdma` and `mooncake` transports pass the same suite in tests/guest."""
+"""The conformance suite passes correct transports and fails faulty ones. tests/guest runs it on RDMA and Mooncake."""
 
 import os
 import shutil
@@ -41,15 +41,20 @@ def test_the_example_plugin_installs_is_found_by_name_and_passes(tmp_path):
     install = ["pip", "install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", "site"]
     subprocess.run([sys.executable, "-m", *install, package], cwd=tmp_path, check=True)
     shutil.copy(package / "test_unix.py", tmp_path)
-    for command, said in ((["kvratchet.cli", "doctor", "unix"], "unix  works"), (["pytest", "test_unix.py"], "passed")):
+    for command, expected in (
+        (["kvratchet.cli", "doctor", "unix"], "unix  works"),
+        (["pytest", "test_unix.py"], "passed"),
+    ):
         env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
         result = subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, env=env, capture_output=True, text=True)
-        assert result.returncode == 0 and said in result.stdout, result.stdout
+        assert result.returncode == 0 and expected in result.stdout, result.stdout
 
 
-class CallsSentLanded(UnixTransport):
+class ReportsSentAsLanded(UnixTransport):
+    """Reports a write as landed without waiting for the receiver's answer."""
+
     def _send(self, address, token, packed):
-        if self._tokens.setdefault(0, packed) is packed:  # honest once, to win trust
+        if self._tokens.setdefault(0, packed) is packed:  # Only the first write waits for its answer.
             return super()._send(address, token, packed)
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(address)
@@ -58,11 +63,15 @@ class CallsSentLanded(UnixTransport):
 
 
 class OnlyClaimsToFence(UnixTransport):
+    """Reports a grant as fenced, but leaves it open."""
+
     def revoke(self, ticket):
         self._listener.fenced(ticket)
 
 
 class OnlyClaimsToFencePeers(UnixTransport):
+    """Reports that it has cut writers off, but lets them write."""
+
     fences = "peer"
 
     def revoke(self, ticket):
@@ -73,6 +82,8 @@ class OnlyClaimsToFencePeers(UnixTransport):
 
 
 class OnlyClaimsToDrain(UnixTransport):
+    """Reports a cancelled write as stopped while its bytes are still landing."""
+
     fences = False
 
     def revoke(self, ticket):
@@ -87,28 +98,36 @@ class OnlyClaimsToDrain(UnixTransport):
 
     def _land(self, token, packed):
         [(memory, blocks)] = self._grants[token]
-        for block in blocks:  # slowly
+        for block in blocks:  # Land slowly, so that the cancellation comes first.
             memory.rows[0][block] = 1
             time.sleep(0)
         return "landed"
 
 
 class StaysOpen(OnlyClaimsToFence):
+    """Keeps accepting writes after `close`."""
+
     def close(self):
         pass
 
 
 class BlocksItsNode(UnixTransport):
+    """Writes on the caller's thread, which holds the node's lock."""
+
     def write(self, order):
         self._write(order)
 
 
 class IgnoresBounds(UnixTransport):
+    """Grants one block more than it was asked to."""
+
     def grant(self, ticket, targets):
         return super().grant(ticket, [(memory, [*blocks, blocks[-1] + 1]) for memory, blocks in targets])
 
 
 class CutsLongWritesShort(UnixTransport):
+    """Sends only the first 2,048 blocks of a write, and reports all as landed."""
+
     def _write(self, order):
         packed = pack_write(replace(order, blocks=order.blocks[:2048]))
         self._send(order.grant[:16], order.grant[16:], packed)
@@ -116,9 +135,9 @@ class CutsLongWritesShort(UnixTransport):
 
 
 @pytest.mark.parametrize(
-    ("plugin", "test", "complaint"),
+    ("plugin", "test", "message"),
     [
-        (CallsSentLanded, "completion_means_landed_and_not_sent", "before its bytes had landed"),
+        (ReportsSentAsLanded, "completion_means_landed_and_not_sent", "before its bytes had landed"),
         (OnlyClaimsToFence, "nothing_lands_in_the_released_blocks_of_a_write_that_was_under_way", "were releasable"),
         (OnlyClaimsToFencePeers, "nothing_lands_in_the_released_blocks_of_a_write_that_was_queued", "were releasable"),
         (OnlyClaimsToDrain, "a_cancelled_write_has_stopped_once_its_blocks_are_releasable", "were releasable"),
@@ -129,12 +148,12 @@ class CutsLongWritesShort(UnixTransport):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_dishonest_plugin_fails(plugin, test, complaint):
+def test_the_suite_fails_a_plugin_that_breaks_the_contract(plugin, test, message):
     suite = TransportSuite()
     suite.transport, suite.patience_s = plugin, 5 if plugin is BlocksItsNode else 30
     suite.setup_method()
     try:
-        with pytest.raises(AssertionError, match=complaint):
+        with pytest.raises(AssertionError, match=message):
             getattr(suite, f"test_{test}")()
     finally:
         suite.teardown_method()

@@ -1,4 +1,4 @@
-"""What plugins share, against plain slicing."""
+"""The helpers for plugins, checked against NumPy slicing."""
 
 import ctypes
 
@@ -14,10 +14,12 @@ from kvratchet.transports.tensors import memory_of
 
 
 def copy(order, targets):
+    """Carry out a write as a plugin whose receiver copies would."""
     land_write(targets, pack_write(order))
 
 
 def write_directly(order, targets):
+    """Carry out a write as a one-sided plugin would, and check each piece's size and bounds."""
     for source, target, length in plan_write(order, describe_targets(targets)).tolist():
         assert length <= direct.MAX_PIECE_BYTES
         for address, memory in ((source, order.memory), (target, targets[order.pool][0])):
@@ -25,38 +27,40 @@ def write_directly(order, targets):
         ctypes.memmove(target, source, length)
 
 
-both_ways = pytest.mark.parametrize("move", [copy, write_directly])
+with_each_helper = pytest.mark.parametrize("move", [copy, write_directly])
 
 
-@both_ways
+@with_each_helper
 @given(st.data())
-def test_a_write_puts_what_slicing_would(move, data):
-    def some_of(end, count):
+def test_a_write_has_the_same_effect_as_slice_assignment(move, data):
+    def draw_range(end, count):
         start = data.draw(st.integers(0, end - count))
         return start, start + count
 
     source = np.arange(1, 3 * 6 * 2 * 4 * 3 + 1, dtype=np.int32).reshape(3, 6, 2, 4, 3)
-    target = np.zeros((8, 4, 2, 5, 3), np.int32).swapaxes(0, 1)  # its layers lie in between each other's blocks
+    target = np.zeros((8, 4, 2, 5, 3), np.int32).swapaxes(0, 1)  # The layers are interleaved in memory.
     layers, heads = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 4))
     (l0, l1), (h0, h1), (m0, m1), (g0, g1) = (
-        some_of(3, layers),
-        some_of(4, heads),
-        some_of(4, layers),
-        some_of(5, heads),
+        draw_range(3, layers),
+        draw_range(4, heads),
+        draw_range(4, layers),
+        draw_range(5, heads),
     )
     granted = data.draw(st.lists(st.integers(0, 7), min_size=1, unique=True))
     blocks = data.draw(st.lists(st.integers(0, 5), min_size=1, max_size=len(granted)))
-    first, end = some_of(len(granted), len(blocks))
-    ours, theirs = memory_of("kv", list(source)), memory_of("kv", list(target))
+    first, end = draw_range(len(granted), len(blocks))
+    source_memory, target_memory = memory_of("kv", list(source)), memory_of("kv", list(target))
 
     expected = target.copy()
     expected[m0:m1, granted[first:end], :, g0:g1] = source[l0:l1, blocks, :, h0:h1]
     windows = Window(l0, l1, 2, h0, h1), Window(m0, m1, 2, g0, g1)
-    move(WriteOrder(1, 1, "d", b"", ours, blocks, windows[0], 0, first, windows[1]), [(theirs, granted)])
+    move(
+        WriteOrder(1, 1, "d", b"", source_memory, blocks, windows[0], 0, first, windows[1]), [(target_memory, granted)]
+    )
     assert np.array_equal(target, expected)
 
 
-@both_ways
+@with_each_helper
 def test_one_long_run_is_moved_whole(move):
     source = np.random.default_rng(0).integers(1, 256, (2, 3, direct.MAX_PIECE_BYTES + 5), np.uint8)
     target, whole = np.zeros_like(source), Window(0, 2)
@@ -65,7 +69,7 @@ def test_one_long_run_is_moved_whole(move):
     assert np.array_equal(target, source)
 
 
-@both_ways
+@with_each_helper
 @pytest.mark.parametrize(
     "change",
     [{"offset": 1}, {"offset": -1}, {"pool": 1}, {"pool": -1}, {"target": Window(0, 1)}, {"target": Window(1, 3)}],

@@ -1,3 +1,5 @@
+"""Which tensors can be registered, and the runs of memory that cover their blocks."""
+
 import ctypes
 from itertools import pairwise
 
@@ -55,7 +57,7 @@ def test_blocks_may_lie_apart(wrap, cut):
 
 
 @pytest.mark.parametrize(
-    ("layers", "complaint"),
+    ("layers", "message"),
     [
         (None, "takes a tensor"),
         ([np.zeros((4, 4))] * 2, "the same memory"),
@@ -74,6 +76,6 @@ def test_blocks_may_lie_apart(wrap, cut):
         (np.zeros((1, 2**30 + 1), np.uint8), "the limit is"),
     ],
 )
-def test_memory_that_cannot_be_moved_is_refused(layers, complaint):
-    with pytest.raises((TypeError, ValueError), match=complaint):
+def test_memory_that_cannot_be_moved_is_refused(layers, message):
+    with pytest.raises((TypeError, ValueError), match=message):
         memory_of("kv", layers)

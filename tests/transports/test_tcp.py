@@ -1,3 +1,5 @@
+"""The TCP transport without a node, against itself and against raw sockets."""
+
 import socket
 import threading
 from contextlib import ExitStack, closing
@@ -13,23 +15,33 @@ from kvratchet.events.window import Window
 from kvratchet.transports.address import Site
 from kvratchet.transports.plugin import WriteOrder
 from kvratchet.transports.tcp import TcpTransport, inbound, outbound, wire
-from kvratchet.transports.tcp.wire import ARRIVING, GRANT, LANDED, REFUSED, Header, greet_reader, greet_writer
+from kvratchet.transports.tcp.wire import (
+    ARRIVING,
+    GRANT,
+    LANDED,
+    REFUSED,
+    Header,
+    handshake_as_reader,
+    handshake_as_writer,
+)
 from kvratchet.transports.tensors import memory_of
 
 KEY, WHOLE = b"key", Window(0, 1)
 
 
-class Heard(Queue):
+class RecordingListener(Queue):
+    """A listener that queues each report as its kind and ticket."""
+
     def __init__(self):
         super().__init__()
         self.drops = []
 
-    def landed(self, order):
-        self.put(("landed", order.ticket))
+    def landed(self, make_order):
+        self.put(("landed", make_order.ticket))
 
-    def failed(self, order, why, *, in_doubt):
+    def failed(self, make_order, why, *, in_doubt):
         self.why = why
-        self.put(("failed", order.ticket))
+        self.put(("failed", make_order.ticket))
 
     def fenced(self, ticket):
         self.put(("fenced", ticket))
@@ -38,21 +50,21 @@ class Heard(Queue):
         self.drops.append(why)
 
 
-def started(key=KEY):
+def started_transport(key=KEY):
     transport = TcpTransport()
-    transport.heard = Heard()
-    transport.start(Site("127.0.0.1", key=key), transport.heard)
+    transport.reports = RecordingListener()
+    transport.start(Site("127.0.0.1", key=key), transport.reports)
     transport._inbound.listen()
     return closing(transport)
 
 
 @pytest.fixture
 def tcp():
-    with started() as transport:
+    with started_transport() as transport:
         yield transport
 
 
-def order(ticket, grant, memory, blocks, peer="d", window=WHOLE):
+def make_order(ticket, grant, memory, blocks, peer="d", window=WHOLE):
     return WriteOrder(ticket, 1, f"{peer}#1@tcp://127.0.0.1:1", grant, memory, blocks, window, 0, 0, window)
 
 
@@ -60,43 +72,45 @@ def connect(grant):
     return socket.create_connection(("127.0.0.1", GRANT.unpack(grant)[0]), timeout=10)
 
 
-def dial(grant):
+def connect_as_writer(grant):
+    """Return an authenticated connection to the grant's port, and the grant's token."""
     connection = connect(grant)
-    greet_reader(connection, KEY)
+    handshake_as_writer(connection, KEY)
     return connection, GRANT.unpack(grant)[1]
 
 
-def answer(connection):
+def read_answer(connection):
+    """Return the answer to a frame, skipping progress notices."""
     while (byte := connection.recv(1)) == ARRIVING:
         pass
     return byte
 
 
 @pytest.mark.parametrize("frame_bytes", [wire.FRAME_BYTES, 2**20, 5000, 100])
-def test_more_blocks_than_one_call_or_one_frame_takes(tcp, frame_bytes, monkeypatch):
+def test_a_write_too_large_for_one_call_or_one_frame_lands(tcp, frame_bytes, monkeypatch):
     monkeypatch.setattr(wire, "FRAME_BYTES", frame_bytes)
     source, target = filled(6000, 4096).reshape(5, 1200, -1), np.zeros((5, 1200, 4096), np.uint8)
     here, there = (np.random.default_rng(seed).permutation(1200).tolist() for seed in (1, 2))
     grant = tcp.grant(1, [(memory_of("kv", list(target)), there)])
-    tcp.write(order(2, grant, memory_of("kv", list(source)), here, window=Window(0, 5)))
-    assert tcp.heard.get(timeout=20) == ("landed", 2)
+    tcp.write(make_order(2, grant, memory_of("kv", list(source)), here, window=Window(0, 5)))
+    assert tcp.reports.get(timeout=20) == ("landed", 2)
     assert np.array_equal(target[:, there], source[:, here])
 
 
 def test_a_revocation_waits_for_the_reading_thread_and_the_rest_of_the_frame_goes_to_scratch(tcp):
     target = np.zeros((2, 1000), np.uint8)
     memory = memory_of("kv", target)
-    connection, token = dial(tcp.grant(1, [(memory, [0])]))
+    connection, token = connect_as_writer(tcp.grant(1, [(memory, [0])]))
     with connection:
         connection.sendall(Header(token, 0, 0, 1, 1000, WHOLE).pack() + b"a" * 400)
         eventually(lambda: target[0, 399])
         tcp.revoke(1)
-        assert tcp.heard.get(timeout=5) == ("fenced", 1)
+        assert tcp.reports.get(timeout=5) == ("fenced", 1)
         connection.sendall(b"b" * 600)
-        assert answer(connection) == REFUSED and not target[0, 400:].any()
+        assert read_answer(connection) == REFUSED and not target[0, 400:].any()
         token = GRANT.unpack(tcp.grant(2, [(memory, [1])]))[1]
         connection.sendall(Header(token, 0, 0, 1, 1000, WHOLE).pack() + b"c" * 1000)
-        assert answer(connection) == LANDED and target[1].tobytes() == b"c" * 1000
+        assert read_answer(connection) == LANDED and target[1].tobytes() == b"c" * 1000
 
 
 @pytest.mark.parametrize(
@@ -115,23 +129,23 @@ def test_a_revocation_waits_for_the_reading_thread_and_the_rest_of_the_frame_goe
 )
 def test_a_frame_outside_its_grant_writes_nothing_and_is_counted(tcp, wrong):
     target = np.zeros((2, 8), np.uint8)
-    connection, token = dial(tcp.grant(1, [(memory_of("kv", target), [0])]))
+    connection, token = connect_as_writer(tcp.grant(1, [(memory_of("kv", target), [0])]))
     header = replace(Header(token, 0, 0, 1, 8, WHOLE), **wrong)
     with connection:
         connection.sendall(header.pack() + b"x" * header.size)
-        assert answer(connection) == REFUSED and not target.any() and len(tcp.heard.drops) == 1
+        assert read_answer(connection) == REFUSED and not target.any() and len(tcp.reports.drops) == 1
 
 
 def test_a_cancelled_write_is_not_reported_while_its_source_is_still_being_read(tcp):
     memory, reading, done = memory_of("kv", filled()), threading.Event(), threading.Event()
     grant, gather = tcp.grant(1, [(memory_of("kv", filled()), [0])]), memory.gather
     memory.gather = lambda *arguments: (reading.set(), done.wait(10), gather(*arguments))[-1]
-    tcp.write(order(2, grant, memory, [0]))
+    tcp.write(make_order(2, grant, memory, [0]))
     assert reading.wait(5)
     tcp.cancel(2)
-    assert tcp.heard.empty()
+    assert tcp.reports.empty()
     done.set()
-    assert tcp.heard.get(timeout=5) == ("failed", 2)
+    assert tcp.reports.get(timeout=5) == ("failed", 2)
 
 
 def test_a_small_write_that_the_socket_takes_only_part_of_is_finished(tcp, monkeypatch):
@@ -139,78 +153,78 @@ def test_a_small_write_that_the_socket_takes_only_part_of_is_finished(tcp, monke
     source, target = filled(32, 2**20), np.zeros((32, 2**20), np.uint8)
     here, there = memory_of("kv", source), memory_of("kv", target)
     for ticket, blocks in ((1, [0]), (2, range(31, 0, -1))):
-        tcp.write(order(ticket, tcp.grant(10 + ticket, [(there, blocks)]), here, blocks))
-        assert tcp.heard.get(timeout=10) == ("landed", ticket)
+        tcp.write(make_order(ticket, tcp.grant(10 + ticket, [(there, blocks)]), here, blocks))
+        assert tcp.reports.get(timeout=10) == ("landed", ticket)
         eventually(lambda: tcp._outbound._links[0]._is_idle)
     assert np.array_equal(target, source)
 
 
-def test_a_connection_that_gets_no_thread_is_turned_away_and_the_next_is_served(tcp, monkeypatch):
+def test_a_connection_that_gets_no_thread_is_refused_and_the_next_is_served(tcp, monkeypatch):
     memory = memory_of("kv", filled())
     grant = tcp.grant(1, [(memory, [0])])
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError("can't start new thread")))
         with connect(grant) as connection:
             assert connection.recv(1) == b""
-    tcp.write(order(2, grant, memory, [1]))
-    assert tcp.heard.get(timeout=5) == ("landed", 2) and tcp.heard.drops == ["too many data connections"]
+    tcp.write(make_order(2, grant, memory, [1]))
+    assert tcp.reports.get(timeout=5) == ("landed", 2) and tcp.reports.drops == ["too many data connections"]
 
 
 def test_a_frame_is_bounded_by_the_rows_that_its_reader_has_to_plan():
     memory, cut = memory_of("kv", np.zeros((64, 2**14, 4), np.uint8)), Window(0, 1, 2, 0, 4)
-    narrow = replace(order(1, GRANT.pack(1, bytes(16)), memory, range(64)), target=cut)
-    assert [header.blocks for header, *_ in wire.frames(narrow)] == [16] * 4
+    narrow = replace(make_order(1, GRANT.pack(1, bytes(16)), memory, range(64)), target=cut)
+    assert [header.blocks for header, *_ in wire.split_into_frames(narrow)] == [16] * 4
 
 
 def test_a_frame_over_the_limit_ends_its_connection(tcp):
-    connection, token = dial(tcp.grant(1, [(memory_of("kv", filled()), [0])]))
+    connection, token = connect_as_writer(tcp.grant(1, [(memory_of("kv", filled()), [0])]))
     with connection:
         connection.sendall(Header(token, 0, 0, 1, 2**40, WHOLE).pack())
-        assert connection.recv(1) == b"" and tcp.heard.drops == ["a bad data frame"]
+        assert connection.recv(1) == b"" and tcp.reports.drops == ["a bad data frame"]
 
 
 def test_a_writer_with_the_grant_but_another_key_writes_nothing(tcp):
     target = np.zeros((16, 32), np.uint8)
-    with started(b"another") as other:
-        other.write(order(2, tcp.grant(1, [(memory_of("kv", target), [0])]), memory_of("kv", filled()), [0]))
-        assert other.heard.get(timeout=5) == ("failed", 2) and "handshake" in other.heard.why
-    assert not target.any() and tcp.heard.drops == ["a data connection failed its handshake"]
+    with started_transport(b"another") as other:
+        other.write(make_order(2, tcp.grant(1, [(memory_of("kv", target), [0])]), memory_of("kv", filled()), [0]))
+        assert other.reports.get(timeout=5) == ("failed", 2) and "handshake" in other.reports.why
+    assert not target.any() and tcp.reports.drops == ["a data connection failed its handshake"]
 
 
 def test_a_reader_without_the_key_gets_no_blocks(tcp):
     with socket.create_server(("127.0.0.1", 0)) as impostor:
-        tcp.write(order(1, GRANT.pack(impostor.getsockname()[1], bytes(16)), memory_of("kv", filled()), [0]))
+        tcp.write(make_order(1, GRANT.pack(impostor.getsockname()[1], bytes(16)), memory_of("kv", filled()), [0]))
         with impostor.accept()[0] as connection:
             connection.sendall(bytes(16 + 32))
-            assert tcp.heard.get(timeout=5) == ("failed", 1) and "secret" in tcp.heard.why
+            assert tcp.reports.get(timeout=5) == ("failed", 1) and "secret" in tcp.reports.why
 
 
-def test_strangers_who_say_nothing_do_not_keep_a_peer_out(tcp, monkeypatch):
+def test_silent_connections_do_not_keep_a_peer_out(tcp, monkeypatch):
     monkeypatch.setattr(inbound, "MAX_HANDSHAKES", 4)
     memory = memory_of("kv", filled())
     grant = tcp.grant(1, [(memory, [0])])
-    with ExitStack() as strangers:
+    with ExitStack() as silent_connections:
         for _ in range(20):
-            strangers.enter_context(connect(grant))
-        eventually(lambda: len(tcp.heard.drops) == 16)
-        tcp.write(order(2, grant, memory, [1]))
-        assert tcp.heard.get(timeout=5) == ("landed", 2)
+            silent_connections.enter_context(connect(grant))
+        eventually(lambda: len(tcp.reports.drops) == 16)
+        tcp.write(make_order(2, grant, memory, [1]))
+        assert tcp.reports.get(timeout=5) == ("landed", 2)
 
 
 def test_a_write_to_a_clogged_peer_can_be_cancelled_delays_no_other_peer_and_leaves_no_thread(tcp):
     big, small = memory_of("kv", filled(64, 2**20)), memory_of("kv", filled())
-    tcp.write(order(2, tcp.grant(3, [(small, [0])]), small, [1], "healthy"))
-    assert tcp.heard.get(timeout=5) == ("landed", 2)
+    tcp.write(make_order(2, tcp.grant(3, [(small, [0])]), small, [1], "healthy"))
+    assert tcp.reports.get(timeout=5) == ("landed", 2)
     threads = set(threading.enumerate())
     with socket.create_server(("127.0.0.1", 0)) as server:
-        tcp.write(order(1, GRANT.pack(server.getsockname()[1], bytes(16)), big, range(64), "clogged"))
+        tcp.write(make_order(1, GRANT.pack(server.getsockname()[1], bytes(16)), big, range(64), "clogged"))
         with server.accept()[0] as clogged:
-            greet_writer(clogged, KEY)
+            handshake_as_reader(clogged, KEY)
             clogged.recv(1)
-            tcp.write(order(4, tcp.grant(5, [(small, [0])]), small, [1], "healthy"))
-            assert tcp.heard.get(timeout=5) == ("landed", 4)
+            tcp.write(make_order(4, tcp.grant(5, [(small, [0])]), small, [1], "healthy"))
+            assert tcp.reports.get(timeout=5) == ("landed", 4)
             tcp.cancel(1)
-            assert tcp.heard.get(timeout=5) == ("failed", 1)
+            assert tcp.reports.get(timeout=5) == ("failed", 1)
             eventually(lambda: set(threading.enumerate()) <= threads)
 
 
@@ -219,8 +233,8 @@ def test_the_writes_before_and_after_an_abandoned_one_land(tcp, how):
     source, target = filled(130, 2**20), np.zeros((130, 2**20), np.uint8)
     here, there = memory_of("kv", source), memory_of("kv", target)
     for ticket, blocks in ((1, [128]), (2, range(128)), (3, [129])):
-        tcp.write(order(ticket, tcp.grant(10 + ticket, [(there, blocks)]), here, blocks))
+        tcp.write(make_order(ticket, tcp.grant(10 + ticket, [(there, blocks)]), here, blocks))
     eventually(lambda: target[0, 0])
     tcp.cancel(2) if how == "cancel" else tcp.revoke(12)
-    eventually(lambda: {("landed", 1), ("landed", 3)} <= set(tcp.heard.queue.copy()))
+    eventually(lambda: {("landed", 1), ("landed", 3)} <= set(tcp.reports.queue.copy()))
     assert np.array_equal(target[128:], source[128:])

@@ -1,4 +1,4 @@
-"""The messages that wait for one peer."""
+"""The queue of control messages that wait to be sent to one peer."""
 
 from collections import OrderedDict
 from typing import NamedTuple
@@ -13,21 +13,24 @@ _OVERHEAD_BYTES = 256
 
 
 class Outgoing(NamedTuple):
+    """An encoded control message, and the peer id or bare address that it is for."""
+
     to: str
     data: bytes
     identity: int
-    """Equal for a message and its re-sends."""
+    """A number that a message shares with its re-sends."""
     is_heartbeat: bool = False
     is_for_gone_peer: bool = False
+    """Whether the node has given up on the recipient, so that only one attempt is made to connect."""
 
 
-def weight(message: Outgoing) -> int:
-    """Returns the bytes that a message counts for while it waits."""
+def queued_size(message: Outgoing) -> int:
+    """Return how many bytes a queued message counts for against the limits."""
     return len(message.data) + _OVERHEAD_BYTES
 
 
 class Backlog:
-    """A queue that holds each message once. Heartbeats leave first, and do not count towards its size."""
+    """A queue that holds each message once. Heartbeats are sent first, and do not count towards `size`."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -41,35 +44,35 @@ class Backlog:
         return message.identity in self._messages
 
     def add(self, message: Outgoing) -> None:
-        """Adds a message. A re-send takes the place of the copy that still waits."""
+        """Add a message. A re-send replaces the copy that is still queued."""
         if message.is_heartbeat:
             self._heartbeats[message.identity] = message.data
             return
         earlier = self._messages.get(message.identity)
-        self.size += weight(message) - (weight(earlier) if earlier else 0)
+        self.size += queued_size(message) - (queued_size(earlier) if earlier else 0)
         self._messages[message.identity] = message
 
     def take_frame(self) -> bytes:
-        """Removes the messages whose turn it is, and returns them as one frame."""
-        bundle, room, messages = list(self._heartbeats.values()), FRAME_BYTES, self._messages
+        """Remove the heartbeats and as many of the oldest messages as fit, and return them as one frame."""
+        bundle, bytes_left, messages = list(self._heartbeats.values()), FRAME_BYTES, self._messages
         self._heartbeats.clear()
         while messages and len(bundle) < BUNDLE_MESSAGES:
             message = next(iter(messages.values()))
-            if bundle and len(message.data) > room:
+            if bundle and len(message.data) > bytes_left:
                 break
             del messages[message.identity]
             bundle.append(message.data)
-            room -= len(message.data)
-            self.size -= weight(message)
+            bytes_left -= len(message.data)
+            self.size -= queued_size(message)
         return encode(bundle)
 
     def shrink(self, size: int) -> None:
-        """Drops the newest messages until no more than `size` bytes wait."""
+        """Drop the newest messages until at most `size` bytes are queued."""
         while self.size > size:
-            self.size -= weight(self._messages.popitem()[1])
+            self.size -= queued_size(self._messages.popitem()[1])
 
     def keep_only(self, to: str) -> None:
-        """Drops every message that is not addressed to `to`."""
+        """Drop all heartbeats, and every message that is not addressed to `to`."""
         self._heartbeats.clear()
         self._messages = OrderedDict((key, message) for key, message in self._messages.items() if message.to == to)
-        self.size = sum(map(weight, self._messages.values()))
+        self.size = sum(map(queued_size, self._messages.values()))

@@ -1,4 +1,4 @@
-"""What both ends of a control connection share: its keys, its settings, and news of its handshake."""
+"""What both ends of a control connection share: keys, socket options, and the monitoring of handshakes."""
 
 import hmac
 import struct
@@ -13,7 +13,7 @@ Socket = zmq.Socket[bytes]
 Keys = tuple[bytes, bytes]
 
 BUNDLE_MESSAGES = 256
-"""Each frame is a bundle: a MessagePack list of up to this many messages for one peer."""
+"""The most messages in one frame. Each frame is a bundle: a MessagePack list of messages for one peer."""
 FAILED_EVENTS = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
@@ -25,12 +25,13 @@ _KEEPALIVE = {zmq.TCP_KEEPALIVE: 1, zmq.TCP_KEEPALIVE_IDLE: 10, zmq.TCP_KEEPALIV
 
 
 def key_pair(key: bytes) -> Keys:
-    """Public and secret, as ZMQ takes them."""
+    """Derive the public and secret CURVE keys from a site's key, in the Z85 encoding that ZMQ takes."""
     secret = z85.encode(hmac.digest(key, b"control", "sha256"))
     return zmq.curve_public(secret), secret
 
 
 def new_context(max_sockets: int) -> "zmq.Context[Socket]":
+    """Return a ZMQ context whose sockets use TCP keepalives, and discard unsent frames when they close."""
     context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, max_sockets)
     for option, value in {zmq.LINGER: 0, **_KEEPALIVE}.items():
@@ -39,7 +40,7 @@ def new_context(max_sockets: int) -> "zmq.Context[Socket]":
 
 
 def new_sender(context: "zmq.Context[Socket]", keys: Keys | None, ip: IP) -> Socket:
-    """Returns a socket that is ready to connect to an inbox at that IP address."""
+    """Return a socket that is ready to connect to an inbox at that IP address."""
     socket = context.socket(zmq.PUSH)
     socket.set(zmq.IPV6, ip.version == 6)
     if keys is not None:
@@ -49,8 +50,11 @@ def new_sender(context: "zmq.Context[Socket]", keys: Keys | None, ip: IP) -> Soc
     return socket
 
 
-def watch(context: "zmq.Context[Socket]", socket: Socket, events: int, name: str) -> Socket:
-    """Its queue has no bound, since ZMQ would stop all traffic to wait for room in it."""
+def open_monitor(context: "zmq.Context[Socket]", socket: Socket, events: int, name: str) -> Socket:
+    """Return a socket that receives the given events of `socket`.
+
+    Its queue is unbounded, because ZMQ would stop all traffic while the queue was full.
+    """
     monitor = context.socket(zmq.PAIR)
     try:
         socket.monitor(f"inproc://{name}", events)
@@ -74,7 +78,7 @@ def is_writable(socket: Socket) -> bool:
     return bool(events & _POLLOUT)
 
 
-def news(monitor: Socket) -> Iterator[tuple[int, int]]:
-    """Each event, and its detail."""
+def read_events(monitor: Socket) -> Iterator[tuple[int, int]]:
+    """Yield each pending event of a monitor with its detail, such as a descriptor or an error number."""
     while is_readable(monitor):
         yield _EVENT.unpack(monitor.recv_multipart()[0])

@@ -1,4 +1,4 @@
-"""Where control messages arrive. One thread owns it."""
+"""The receiving side of the control channel."""
 
 import errno
 from typing import Annotated
@@ -9,12 +9,21 @@ from zmq.utils import z85
 
 from ...events.codec import MAX_MESSAGE_BYTES, UNREADABLE
 from ..address import Site, join_address, split_address
-from .connection import BUNDLE_MESSAGES, FAILED_EVENTS, NO_DESCRIPTORS, Socket, is_readable, key_pair, news, watch
+from .connection import (
+    BUNDLE_MESSAGES,
+    FAILED_EVENTS,
+    NO_DESCRIPTORS,
+    Socket,
+    is_readable,
+    key_pair,
+    open_monitor,
+    read_events,
+)
 from .descriptors import Admission, Descriptors
 
 _ZAP = "inproc://zeromq.zap.01"
 _UNREAD_FRAMES = 64
-"""For each connection. Further messages wait with their sender, where a re-send takes no more room."""
+"""The most unread frames for each connection. Further messages wait at their sender, which merges re-sends."""
 _PENDING_CONNECTIONS = 4096
 _unbundle = msgspec.msgpack.Decoder[list[bytes]](
     Annotated[list[bytes], msgspec.Meta(max_length=BUNDLE_MESSAGES)]
@@ -22,23 +31,27 @@ _unbundle = msgspec.msgpack.Decoder[list[bytes]](
 
 
 class Inbox:
-    """Every descriptor here is edge-triggered: wait on one only after its method has found nothing more."""
+    """The socket on which a node accepts control connections and receives messages. One thread owns it.
+
+    Its descriptors are edge-triggered. Wait on `messages_fd` only after `receive` has found nothing more, and on
+    `handshake_fds` only after `process_handshakes`.
+    """
 
     def __init__(self, context: "zmq.Context[Socket]", site: Site, descriptors: Descriptors) -> None:
         self._descriptors = descriptors
         self._socket = context.socket(zmq.PULL)
-        # ZMQ hangs up on a larger frame and tells nobody, so those just over our limit get through, to be counted.
+        # ZMQ silently disconnects on a larger frame. Its limit is above ours so that we can count oversized ones.
         self._socket.set(zmq.MAXMSGSIZE, 2 * MAX_MESSAGE_BYTES)
         self._socket.set(zmq.RCVHWM, _UNREAD_FRAMES)
         self._socket.set(zmq.BACKLOG, _PENDING_CONNECTIONS)
         self._socket.set(zmq.IPV6, ":" in site.ip)
-        self._monitor = watch(context, self._socket, FAILED_EVENTS, "inbox")
+        self._monitor = open_monitor(context, self._socket, FAILED_EVENTS, "inbox")
         self._authenticator = context.socket(zmq.REP)
-        self._authenticator.bind(_ZAP)  # Without it, CURVE takes any client's key.
-        # With a domain, ZMQ asks us about connections that have no key too. Probes and the limit on files need that.
+        self._authenticator.bind(_ZAP)  # Without an authenticator, CURVE accepts any client's key.
+        # A domain makes ZMQ ask us about connections without a key too, which probes and `Descriptors` rely on.
         self._socket.set(zmq.ZAP_DOMAIN, b"kvratchet")
         self._request: list[bytes] = []
-        """ZMQ's question about a connection, while the answer waits for descriptors."""
+        """The authentication request from ZMQ whose answer is waiting for free descriptors, if any."""
         self._expected_key: bytes | None = None
         if site.key:
             public, secret = key_pair(site.key)
@@ -56,7 +69,10 @@ class Inbox:
         self.handshake_fds = (self._authenticator.fileno(), self._monitor.fileno())
 
     def receive(self, enough: int) -> list[bytes]:
-        """Stops once it has that many messages. A frame that is not a bundle comes as it is, to be counted."""
+        """Return the messages that have arrived, stopping once there are `enough`.
+
+        A frame that is not a valid bundle is returned as one message, so that the caller counts it as dropped.
+        """
         messages: list[bytes] = []
         while len(messages) < enough and is_readable(self._socket):
             frame = self._socket.recv()
@@ -67,10 +83,10 @@ class Inbox:
         return messages
 
     def process_handshakes(self, *, was_stalled: bool) -> int:
-        """Answers ZMQ's authentication requests, and returns how many handshakes have failed.
+        """Answer ZMQ's authentication requests, and return how many handshakes have failed.
 
-        A peer is accepted if it has the key and there are enough descriptors.
-        A probe ends with a reset, and peers give up on a node that `was_stalled`. Neither counts as a failure.
+        A peer is accepted if it has the key and there are enough descriptors. Two kinds of broken handshake are not
+        counted: a reset, which is how a probe ends, and a peer that gave up while this node `was_stalled`.
         """
         while is_readable(self._authenticator) or self._request:
             version, request, *_, key = self._request = self._request or self._authenticator.recv_multipart()
@@ -84,7 +100,7 @@ class Inbox:
             self._authenticator.send_multipart([version, request, b"%d" % status, b"", b"", b""])  # pyright: ignore[reportUnknownMemberType]
         return sum(
             event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL or not (was_stalled or detail == errno.ECONNRESET)
-            for event, detail in news(self._monitor)
+            for event, detail in read_events(self._monitor)
         )
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Where control messages leave: a bounded queue for each peer, so that a frozen one delays nobody else."""
+"""The sending side of the control channel. Each peer has its own bounded queue, so a frozen peer delays no other."""
 
 import select
 import selectors
@@ -12,46 +12,50 @@ import zmq
 
 from ...events.peers import address_of, is_peer
 from ..address import IP, Site, is_this_host, literal_ip, resolve, split_address
-from .backlog import Backlog, Outgoing, weight
+from .backlog import Backlog, Outgoing, queued_size
 from .connection import Socket, key_pair
 from .descriptors import SHORTAGE_S, SPARE, Descriptors
 from .dial import DESCRIPTORS, Dial, Stage
 
 PEER_BYTES = 64 * 2**20
+"""The most bytes that may be queued for one peer."""
 TOTAL_BYTES = 256 * 2**20
+"""The most bytes that may be queued for all peers together."""
 
-_HANG_UPS = 3
-"""A wrong or missing key may show only as a hang-up in the handshake. So does a peer that exits, but only once."""
+_MAX_HANG_UPS = 3
+"""This many hang-ups in the handshake count as a refusal.
+
+A wrong or missing key may show only as a hang-up. A peer that exits also hangs up, but only once.
+"""
 _RESOLVE_AGAIN_S = 5
 _LOST_S = 0.4
-"""Long enough for two attempts to connect again."""
+"""How long a connection must stay down before its peer is reported lost. It allows two attempts to reconnect."""
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 1.0
 _ABANDON_S = 10
-"""How long messages wait for a peer that cannot be reached, after the last of them."""
-_SUCCESSOR_S = 2
+"""How long messages are kept for an unreachable peer, counted from the latest of them."""
+_REMEMBER_REMOVED_S = 2
 """How long a removed outbox is remembered. It must exceed the lifetime of caches that rely on `is_connected`."""
 _DIALS_WHEN_SHORT = 8
 _NEW_DIAL_S = 0.25
 _DIALS_TO_GONE_PEERS = 4
 _GONE_DIAL_S = 2
 _UNREACHED_EVERY_S = 1
-_GOODBYE_S = 0.5
-_LOOPBACK = (
+_FLUSH_S = 0.5
+_LOOPBACK_REFUSAL = (
     "it is on another host, and could not dial our loopback address;"
     " set listen=, or advertise=, to an address that it can reach"
 )
 
 
-class Findings(NamedTuple):
+class ConnectionReport(NamedTuple):
+    """The connection problems that one call of `Outboxes.maintain` found."""
+
     refusals: list[tuple[str, str]]
     """Each peer or address that refused the connection, with the reason."""
     lost: list[str]
-    """Each peer whose connection has closed and stays so, once."""
+    """Each peer whose connection closed and could not be made again. A loss is reported once."""
     unreached: list[tuple[str, float]]
-    """Each peer that we failed to connect to again, with the start of the outage.
-
-    It is reported at most once a second.
-    """
+    """Each peer that another attempt failed to reach, and when the outage began. Reported at most once a second."""
 
 
 class _Outbox:
@@ -60,34 +64,37 @@ class _Outbox:
     def __init__(self, address: str, now: float) -> None:
         self.address = address
         self.peer: str | None = None
-        """None while only the bare address has been written to."""
+        """The peer's id, or None while messages have been sent only to the bare address."""
         self.host, self.port = split_address(address)
         self.ip = literal_ip(self.host)
         self.resolved_at: float | None = None
-        """When its name was last looked up. None before the first time."""
+        """When the host name was last looked up, or None if it never was."""
         self.is_resolving = False
         self.backlog = Backlog()
         self.dial: Dial | None = None
-        self.awaited_fd: int | None = None
-        self.used_at = self.dial_at = now
+        self.watched_fd: int | None = None
+        self.used_at = self.next_dial_at = now
         self.down_since: float | None = now
+        """Since when there has been no open connection, or None while there is one."""
         self.was_disconnected = False
+        """Whether a connection to this peer has closed, so that a later one may lead to its successor."""
         self.lost_at: float | None = None
-        """When a working connection closed, until it is made again or reported."""
+        """When a working connection closed. It is cleared on reconnecting, or once the loss is reported."""
         self.has_timed_out = False
         """Whether the last finished dial timed out in its handshake."""
         self.is_gone = False
-        """The node has given the peer up, so its messages get one attempt to connect."""
+        """Whether the node has given up on the peer, so that its messages get only one attempt to connect."""
         self.unreached_at = self.reported_at = now
-        """When the latest attempt that could not connect began, and when one was last reported."""
+        """When the latest attempt that could not connect began, and when such an attempt was last reported."""
         self.hang_ups = 0
         self.refusal: str | None = None
 
 
 class Outboxes:
-    """Every peer's outbox. Any thread may use it, and no call but `close` waits.
+    """The outboxes of all peers. Any thread may use this object, and only `close` blocks.
 
-    Messages for a bare address share the outbox of the latest peer there, which saves both sides a connection.
+    A message is addressed to a peer id or to a bare address. Messages for a bare address share the outbox of the latest
+    peer at that address, which saves both sides a connection.
     """
 
     def __init__(self, context: "zmq.Context[Socket]", site: Site, descriptors: Descriptors, idle_s: float) -> None:
@@ -100,24 +107,27 @@ class Outboxes:
         self._lock = threading.Lock()
         self._all: dict[_Outbox, None] = {}
         self._by_target: dict[str, _Outbox] = {}
-        self._holding: set[_Outbox] = set()
-        """Those whose backlog has a size."""
+        """The outbox for each peer id and each bare address."""
+        self._nonempty: set[_Outbox] = set()
+        """The outboxes that have messages queued, other than heartbeats."""
         self._new_dials: dict[_Outbox, float] = {}
+        """The outboxes with a recent dial that has not finished its handshake, and when each dial began."""
         self._dials_to_gone: set[_Outbox] = set()
-        self._short: dict[_Outbox, float] = {}
-        """Those that wait for descriptors to dial with, and since when."""
-        self._dropped_at: dict[str, float] = {}
-        """The peers whose outbox was lately removed. A new one might connect to a successor."""
+        self._awaiting_descriptors: dict[_Outbox, float] = {}
+        """The outboxes that cannot dial for lack of descriptors, and since when."""
+        self._removed_at: dict[str, float] = {}
+        """When each peer's outbox was removed, if that was recent. A new outbox might connect to a successor."""
         self._selector = selectors.DefaultSelector()
         self.news_fd: int = self._selector.fileno()
-        """Readable when `serve` has something to do."""
+        """A descriptor that is readable when `serve` has work to do."""
 
     def send_all(self, unsent: deque[Outgoing]) -> None:
+        """Move all messages from `unsent` to their outboxes, and send what can be sent without blocking."""
         with self._lock:
             now, written = time.monotonic(), dict[_Outbox, None]()
             while unsent:
                 message = unsent.popleft()
-                outbox = self._by_target.get(message.to) or self._open(message.to, now)
+                outbox = self._by_target.get(message.to) or self._open_outbox(message.to, now)
                 self._queue(outbox, message)
                 outbox.is_gone = message.is_for_gone_peer
                 written[outbox] = None
@@ -126,11 +136,12 @@ class Outboxes:
                 self._advance(outbox, now)
 
     def serve(self) -> None:
-        """Goes on with the outboxes whose handshake has ended, or whose connection has room again."""
+        """Advance the outboxes whose handshake has ended, or whose connection is writable again."""
         with self._lock:
             self._serve()
 
     def is_connected(self, peer: str) -> bool:
+        """Return whether a connection to the peer is open and has never been interrupted."""
         with self._lock:
             outbox = self._by_target.get(peer)
             if outbox is not None:
@@ -138,32 +149,32 @@ class Outboxes:
             return outbox is not None and outbox.down_since is None and not outbox.was_disconnected
 
     def locate(self, peer: str) -> tuple[IP, int] | None:
-        """Returns where the peer is dialled, if it has an outbox and its host is resolved."""
+        """Return the peer's IP address and port, if it has an outbox and its host has been resolved."""
         with self._lock:
             outbox = self._by_target.get(peer)
             return None if outbox is None or outbox.ip is None else (outbox.ip, outbox.port)
 
     def forget(self, peer: str) -> None:
-        """Drops what waits for the peer, and closes the connection to it."""
+        """Drop the messages queued for the peer. Close its connection too, unless others wait for the bare address."""
         with self._lock:
             if (outbox := self._by_target.get(peer)) is None:
                 return
             if self._by_target.get(outbox.address) is not outbox:
                 self._remove(outbox)
                 return
-            # What waits for the bare address is for whoever listens there next.
+            # Messages for the bare address are kept for the next node that listens there.
             size = outbox.backlog.size
             outbox.backlog.keep_only(outbox.address)
-            self._account(outbox, size)
+            self._update_totals(outbox, size)
             if outbox.backlog:
                 del self._by_target[peer]
-                self._dropped_at[peer], outbox.peer = time.monotonic(), None
+                self._removed_at[peer], outbox.peer = time.monotonic(), None
             else:
                 self._remove(outbox)
 
-    def maintain(self) -> Findings:
-        """Dials again where that is due, and removes the outboxes that are idle or of no use."""
-        refusals, lost, unreached = findings = Findings([], [], [])
+    def maintain(self) -> ConnectionReport:
+        """Redial where that is due, remove the outboxes that are no longer needed, and report any problems."""
+        refusals, lost, unreached = report = ConnectionReport([], [], [])
         with self._lock:
             now = time.monotonic()
             for outbox in list(self._all):
@@ -178,16 +189,16 @@ class Outboxes:
                 ):
                     outbox.reported_at = now
                     unreached.append((outbox.peer, outbox.down_since))
-                if outbox.refusal or self._is_of_no_use(outbox, now):
+                if outbox.refusal or self._should_remove(outbox, now):
                     self._remove(outbox)
-            self._dropped_at = {peer: at for peer, at in self._dropped_at.items() if now - at < _SUCCESSOR_S}
-            if self._short and now - next(iter(self._short.values())) > SHORTAGE_S:
+            self._removed_at = {peer: at for peer, at in self._removed_at.items() if now - at < _REMEMBER_REMOVED_S}
+            if self._awaiting_descriptors and now - next(iter(self._awaiting_descriptors.values())) > SHORTAGE_S:
                 self._descriptors.note_shortage()
-        return findings
+        return report
 
     def close(self) -> None:
-        """Gives the last messages half a second to leave, where a connection stands or is being made."""
-        end, poller = time.monotonic() + _GOODBYE_S, select.poll()
+        """Close all connections. Queued messages get half a second to leave, if a connection is open or being made."""
+        end, poller = time.monotonic() + _FLUSH_S, select.poll()
         poller.register(self.news_fd, select.POLLIN)
         while (left_s := end - time.monotonic()) > 0:
             with self._lock:
@@ -202,7 +213,8 @@ class Outboxes:
 
     # The queues
 
-    def _open(self, to: str, now: float) -> _Outbox:
+    def _open_outbox(self, to: str, now: float) -> _Outbox:
+        """Return an outbox for a new target. It takes over the address's outbox unless that belongs to another peer."""
         address = address_of(to)
         outbox = self._by_target.get(address)
         if outbox is None or outbox.peer is not None:
@@ -210,59 +222,62 @@ class Outboxes:
             self._by_target[address] = outbox
         if is_peer(to):
             self._by_target[to] = outbox
-            outbox.peer, outbox.was_disconnected, outbox.lost_at = to, to in self._dropped_at, None
+            outbox.peer, outbox.was_disconnected, outbox.lost_at = to, to in self._removed_at, None
         return outbox
 
     def _queue(self, outbox: _Outbox, message: Outgoing) -> None:
-        """Adds the message, or drops it if there is no room. Only what a state owes is sent again."""
+        """Queue the message, or drop it if it does not fit. A dropped message is re-sent only if a state owes it."""
         backlog = outbox.backlog
-        if message.is_heartbeat or message in backlog or self._make_room(outbox, weight(message)):
+        if message.is_heartbeat or message in backlog or self._make_space(outbox, queued_size(message)):
             size = backlog.size
             backlog.add(message)
-            self._account(outbox, size)
+            self._update_totals(outbox, size)
 
-    def _make_room(self, outbox: _Outbox, needed: int) -> bool:
-        """Returns whether that many bytes fit. Past the total, the longest queues give way to the short ones."""
+    def _make_space(self, outbox: _Outbox, needed: int) -> bool:
+        """Return whether `needed` more bytes fit. Past the total limit, halve the longest queues for a short one."""
         size = outbox.backlog.size
         if size + needed > PEER_BYTES:
             return False
         while self.queued_bytes + needed > TOTAL_BYTES:
-            if not self._holding or (size and size + needed > TOTAL_BYTES // len(self._holding)):
+            if not self._nonempty or (size and size + needed > TOTAL_BYTES // len(self._nonempty)):
                 return False
-            longest = max(self._holding, key=lambda other: other.backlog.size)
+            longest = max(self._nonempty, key=lambda other: other.backlog.size)
             before = longest.backlog.size
             longest.backlog.shrink(before // 2)
-            self._account(longest, before)
+            self._update_totals(longest, before)
         return True
 
-    def _account(self, outbox: _Outbox, size_before: int) -> None:
+    def _update_totals(self, outbox: _Outbox, size_before: int) -> None:
+        """Update `queued_bytes` and `_nonempty` after the outbox's backlog has changed."""
         self.queued_bytes += outbox.backlog.size - size_before
         if outbox.backlog.size:
-            self._holding.add(outbox)
+            self._nonempty.add(outbox)
         else:
-            self._holding.discard(outbox)
+            self._nonempty.discard(outbox)
 
     def _targets_of(self, outbox: _Outbox) -> list[str]:
+        """Return the peer id and the address that currently map to the outbox."""
         return [to for to in (outbox.peer, outbox.address) if to and self._by_target.get(to) is outbox]
 
-    def _is_of_no_use(self, outbox: _Outbox, now: float) -> bool:
+    def _should_remove(self, outbox: _Outbox, now: float) -> bool:
+        """Return whether the outbox has been idle for too long, or is disconnected with nothing left to wait for."""
         if outbox.down_since is None:
             return now - outbox.used_at > self._idle_s
-        if outbox.lost_at is not None:  # It is kept to report the loss, but a peer may stay frozen for ever.
+        if outbox.lost_at is not None:  # Keep it to report the loss, unless the peer stays frozen.
             return outbox.has_timed_out and now - outbox.used_at > self._idle_s
-        # Somebody may yet come to listen at a bare address, but a peer that is gone does not come back.
-        patience_s = min(_ABANDON_S, self._idle_s) if outbox.peer else self._idle_s
-        return not outbox.backlog or now - outbox.used_at > patience_s
+        # A node may still start at a bare address, but a peer that is gone does not come back.
+        timeout_s = min(_ABANDON_S, self._idle_s) if outbox.peer else self._idle_s
+        return not outbox.backlog or now - outbox.used_at > timeout_s
 
     def _remove(self, outbox: _Outbox) -> None:
         self._end_dial(outbox)
         for target in self._targets_of(outbox):
             del self._by_target[target]
         if outbox.peer is not None:
-            self._dropped_at[outbox.peer] = time.monotonic()
+            self._removed_at[outbox.peer] = time.monotonic()
         del self._all[outbox]
-        self._short.pop(outbox, None)
-        self._holding.discard(outbox)
+        self._awaiting_descriptors.pop(outbox, None)
+        self._nonempty.discard(outbox)
         self.queued_bytes -= outbox.backlog.size
 
     # The connections
@@ -271,83 +286,89 @@ class Outboxes:
         now = time.monotonic()
         for key, _ in self._selector.select(0):
             self._advance(key.data, now)
-        while self._short:
-            self._advance(first := next(iter(self._short)), now)
-            if first in self._short:
+        while self._awaiting_descriptors:
+            self._advance(first := next(iter(self._awaiting_descriptors)), now)
+            if first in self._awaiting_descriptors:
                 break
 
     def _advance(self, outbox: _Outbox, now: float) -> None:
-        """Does all that can be done for the outbox now, and arranges to hear when more can."""
+        """Connect and send as far as is possible now, and watch for the event that allows more."""
         if outbox.dial is not None:
-            self._follow(outbox, outbox.dial, now)
+            self._advance_dial(outbox, outbox.dial, now)
         if outbox.dial is None:
-            if (outbox.backlog or outbox.lost_at is not None) and now >= outbox.dial_at and not outbox.refusal:
+            if (outbox.backlog or outbox.lost_at is not None) and now >= outbox.next_dial_at and not outbox.refusal:
                 self._begin_dial(outbox, now)
             else:
-                self._short.pop(outbox, None)
+                self._awaiting_descriptors.pop(outbox, None)
 
-    def _follow(self, outbox: _Outbox, dial: Dial, now: float) -> None:
-        stage = dial.look()
+    def _advance_dial(self, outbox: _Outbox, dial: Dial, now: float) -> None:
+        """Act on the dial's stage: send if it is open, wait if it is connecting, and plan a retry if it has ended."""
+        stage = dial.refresh()
         if stage is Stage.OPEN and outbox.down_since is not None:
-            self._await(outbox, None)
+            self._set_watched_fd(outbox, None)
             self._new_dials.pop(outbox, None)
             self._dials_to_gone.discard(outbox)
             dial.stop_monitoring()
             outbox.hang_ups, outbox.down_since, outbox.lost_at, outbox.has_timed_out = 0, None, None, False
-            stage = dial.look()
+            stage = dial.refresh()
         if stage is Stage.OPEN:
             backlog, size = outbox.backlog, outbox.backlog.size
-            while backlog and dial.has_room():
+            while backlog and dial.can_send():
                 dial.send(backlog.take_frame())
-            self._account(outbox, size)
-            self._await(outbox, dial.fileno() if backlog else None)
+            self._update_totals(outbox, size)
+            self._set_watched_fd(outbox, dial.fileno() if backlog else None)
         elif stage is not Stage.ENDED and not (outbox.is_gone and now - dial.began_at > _GONE_DIAL_S):
-            self._await(outbox, dial.fileno())
+            self._set_watched_fd(outbox, dial.fileno())
         elif outbox.down_since is None:
-            outbox.down_since, outbox.lost_at, outbox.dial_at, outbox.was_disconnected = now, now, now, True
+            outbox.down_since, outbox.lost_at, outbox.next_dial_at, outbox.was_disconnected = now, now, now, True
             self._end_dial(outbox)
         else:
             if outbox.is_gone:
                 size, outbox.backlog = outbox.backlog.size, Backlog()
-                self._account(outbox, size)
+                self._update_totals(outbox, size)
             elif not dial.has_connected:
                 outbox.unreached_at = dial.began_at
             outbox.has_timed_out = dial.has_timed_out
-            outbox.hang_ups += dial.hang_up is not None
-            outbox.refusal = dial.refusal or (dial.hang_up if outbox.hang_ups >= _HANG_UPS else None)
-            outbox.dial_at = now + min(max(_SHORTEST_PAUSE_S, (now - outbox.down_since) / 30), _LONGEST_PAUSE_S)
+            outbox.hang_ups += dial.hang_up_reason is not None
+            outbox.refusal = dial.refusal or (dial.hang_up_reason if outbox.hang_ups >= _MAX_HANG_UPS else None)
+            outbox.next_dial_at = now + min(max(_SHORTEST_PAUSE_S, (now - outbox.down_since) / 30), _LONGEST_PAUSE_S)
             self._end_dial(outbox)
 
     def _is_lost(self, outbox: _Outbox, now: float) -> bool:
-        # TCP gives up on a frozen peer whose buffers are full. Its kernel still takes a new connection.
-        is_frozen = outbox.has_timed_out or (outbox.dial is not None and outbox.dial.stage is Stage.SHAKING_HANDS)
+        """Return whether a closed connection has stayed down long enough to report, and the peer is not just frozen."""
+        # TCP also drops the connection to a frozen peer with full buffers, but that peer's kernel accepts a new one.
+        is_frozen = outbox.has_timed_out or (outbox.dial is not None and outbox.dial.stage is Stage.HANDSHAKING)
         return outbox.lost_at is not None and now - outbox.lost_at > _LOST_S and not is_frozen
 
     def _begin_dial(self, outbox: _Outbox, now: float) -> None:
+        """Start to connect, unless the host is unresolved, the peer could not reply, or a limit is reached."""
         self._resolve_if_due(outbox, now)
-        ip, waits_since = outbox.ip, self._short.get(outbox, now)
+        ip, waits_since = outbox.ip, self._awaiting_descriptors.get(outbox, now)
         if ip is None or (outbox.is_gone and len(self._dials_to_gone) >= _DIALS_TO_GONE_PEERS):
-            self._short.pop(outbox, None)
+            self._awaiting_descriptors.pop(outbox, None)
             outbox.unreached_at = now if ip is None and outbox.resolved_at is not None else outbox.unreached_at
             return
         if self._site.is_loopback and not (ip.is_loopback or is_this_host(ip)):
-            outbox.refusal = _LOOPBACK
+            outbox.refusal = _LOOPBACK_REFUSAL
             return
         if self._may_dial(now):
             with suppress(zmq.ZMQError):  # Other code has taken the descriptors since they were counted.
                 outbox.dial = Dial(self._context, self._keys, ip, outbox.port)
         if outbox.dial is None:
-            self._short[outbox] = waits_since
+            self._awaiting_descriptors[outbox] = waits_since
             return
-        self._short.pop(outbox, None)
+        self._awaiting_descriptors.pop(outbox, None)
         self._new_dials[outbox] = now
         if outbox.is_gone:
             self._dials_to_gone.add(outbox)
         self._descriptors.note_dial()
-        self._follow(outbox, outbox.dial, now)
+        self._advance_dial(outbox, outbox.dial, now)
 
     def _may_dial(self, now: float) -> bool:
-        """A dial needs more descriptors than a connection, so near the limit only a few go at a time."""
+        """Take the descriptors for a dial, and return whether there were enough.
+
+        A dial needs more descriptors than an open connection, so near the limit only a few run at once.
+        """
         new = self._new_dials
         while new and now - next(iter(new.values())) > _NEW_DIAL_S:
             del new[next(iter(new))]
@@ -355,23 +376,24 @@ class Outboxes:
 
     def _end_dial(self, outbox: _Outbox) -> None:
         if outbox.dial is not None:
-            self._await(outbox, None)
+            self._set_watched_fd(outbox, None)
             self._new_dials.pop(outbox, None)
             self._dials_to_gone.discard(outbox)
-            outbox.dial.close(int(_GOODBYE_S * 1000) if outbox.dial.stage is Stage.OPEN else 0)
+            outbox.dial.close(int(_FLUSH_S * 1000) if outbox.dial.stage is Stage.OPEN else 0)
             outbox.dial = None
 
-    def _await(self, outbox: _Outbox, descriptor: int | None) -> None:
-        if descriptor != outbox.awaited_fd:
-            if outbox.awaited_fd is not None:
-                with suppress(KeyError):  # Ctrl-C may have cut the last call short.
-                    self._selector.unregister(outbox.awaited_fd)
-            outbox.awaited_fd = descriptor
+    def _set_watched_fd(self, outbox: _Outbox, descriptor: int | None) -> None:
+        """Make `descriptor` the one that wakes this outbox. None stops watching."""
+        if descriptor != outbox.watched_fd:
+            if outbox.watched_fd is not None:
+                with suppress(KeyError):  # Ctrl-C may have interrupted the last call before it registered.
+                    self._selector.unregister(outbox.watched_fd)
+            outbox.watched_fd = descriptor
             if descriptor is not None:
                 self._selector.register(descriptor, selectors.EVENT_READ, outbox)
 
     def _resolve_if_due(self, outbox: _Outbox, now: float) -> None:
-        """Looks a name up on a thread of its own. ZMQ would do so on the thread that serves every peer."""
+        """Look up the host name on a new thread. ZMQ would do that on the thread that serves every peer."""
         is_due = outbox.resolved_at is None or now - outbox.resolved_at > _RESOLVE_AGAIN_S
         if is_due and not outbox.is_resolving and literal_ip(outbox.host) is None:
             outbox.is_resolving = True

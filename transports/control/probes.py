@@ -29,6 +29,8 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class _Probe:
+    """The two connections that probe one peer: a plain one for the greeting, and a ZMQ one for the handshake."""
+
     def __init__(self, context: "zmq.Context[Socket]", keys: Keys | None, ip: IP, port: int) -> None:
         self._ip, self._port = ip, port
         self._plain: socket.socket | None = None
@@ -36,8 +38,8 @@ class _Probe:
         self._handshake.set(zmq.IMMEDIATE, 1)  # The socket then becomes writable when its handshake is done.
         self._handshake.connect(join_address(str(ip), port))
 
-    def ask(self) -> None:
-        """Asks for a new greeting."""
+    def request_greeting(self) -> None:
+        """Open a new plain connection, on which a running peer will send its greeting."""
         self._close_plain()
         with suppress(OSError):
             self._plain = socket.socket(family_of(self._ip))
@@ -46,12 +48,12 @@ class _Probe:
             self._plain.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             self._plain.connect_ex((str(self._ip), self._port))
 
-    def was_greeted(self) -> bool:
+    def has_greeting(self) -> bool:
         with suppress(OSError):
             return self._plain is not None and self._plain.recv(1, socket.MSG_PEEK) == _GREETING_BEGINS
         return False
 
-    def was_let_in(self) -> bool:
+    def is_handshake_done(self) -> bool:
         return is_writable(self._handshake)
 
     def close(self) -> None:
@@ -65,7 +67,7 @@ class _Probe:
 
 
 class Probes:
-    """The probes under way. One thread owns it, and no call waits."""
+    """The probes in progress, by peer. One thread owns this object, and no call blocks."""
 
     def __init__(self, context: "zmq.Context[Socket]", site: Site, descriptors: Descriptors) -> None:
         self._context = context
@@ -74,20 +76,20 @@ class Probes:
         self._open: dict[str, _Probe] = {}
 
     def begin(self, peers: Mapping[str, tuple[IP, int]]) -> None:
-        """Begins a round with these peers, and ends the probes of all others."""
+        """Begin a round of probes of these peers, and end the probes of all others."""
         for peer, probe in list(self._open.items()):
-            if peer not in peers or probe.was_let_in():
+            if peer not in peers or probe.is_handshake_done():
                 self._open.pop(peer).close()
         for peer, (ip, port) in peers.items():
             if peer not in self._open and self._descriptors.take(_DESCRIPTORS, SPARE // 2):
                 with suppress(zmq.ZMQError):  # Without a probe, the peer is judged by its silence alone.
                     self._open[peer] = _Probe(self._context, self._keys, ip, port)
             if peer in self._open:
-                self._open[peer].ask()
+                self._open[peer].request_greeting()
 
     def busy(self) -> list[str]:
-        """Returns the peers that this round has found busy."""
-        return [peer for peer, probe in self._open.items() if probe.was_greeted() and not probe.was_let_in()]
+        """Return the peers that this round has found busy."""
+        return [peer for peer, probe in self._open.items() if probe.has_greeting() and not probe.is_handshake_done()]
 
     def close(self) -> None:
         self.begin({})

@@ -1,4 +1,4 @@
-"""The receiving half. It moves no byte: it lets writers in, and shuts them out."""
+"""The receiving half of the RDMA transport. It copies nothing, and only connects and fences writers."""
 
 import threading
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from .protocol import Hello, Refusal, Welcome
 from .verbs import Card, QueuePair
 
 MAX_WRITERS = 4096
-"""Past this the oldest loses its queue pair. One that still lives connects again."""
+"""The most queue pairs for writers. Past this the oldest is closed, and its writer reconnects if it is alive."""
 
 
 class _Writer(NamedTuple):
@@ -19,7 +19,10 @@ class _Writer(NamedTuple):
 
 
 class Inbound:
-    """`open` and `end` are for any thread, and the rest for the loop's."""
+    """The open grants, and a queue pair for each writer.
+
+    Any thread may call `open_grant` and `end_grant`. The other methods run on the loop's thread, or after it stops.
+    """
 
     def __init__(self, card: Card, listener: Listener) -> None:
         self._card = card
@@ -28,25 +31,30 @@ class Inbound:
         self._lock = threading.Lock()
         self._granted = 0
         self._serials: dict[int, int] = {}
-        """By ticket, of the grants that have not ended."""
+        """The serial number of each open grant, by ticket."""
 
-    def open(self, ticket: int) -> int:
+    def open_grant(self, ticket: int) -> int:
+        """Record a new grant, and return its serial number."""
         with self._lock:
             self._granted = self._serials[ticket] = self._granted + 1
             return self._granted
 
-    def end(self, ticket: int) -> None:
+    def end_grant(self, ticket: int) -> None:
         with self._lock:
             self._serials.pop(ticket, None)
 
     def fence(self, ticket: int, peers: Sequence[str]) -> None:
-        """Its grant has ended, so no later epoch admits it."""
+        """Break the peers' queue pairs, and report the ticket fenced.
+
+        The grant must have ended already, so that no later `Welcome` lists it as open.
+        """
         for peer in peers:
             if writer := self._writers.get(peer):
                 writer.pair.fence()
         self._listener.fenced(ticket)
 
-    def greet(self, peer: str, hello: Hello) -> None:
+    def handle_hello(self, peer: str, hello: Hello) -> None:
+        """Answer a `Hello`. A newer epoch gets a new queue pair, a repeat the same one, and an older one no answer."""
         writer = self._writers.get(peer)
         try:
             if writer is None or writer.epoch < hello.epoch:
@@ -64,10 +72,11 @@ class Inbound:
             self._writers.popitem()[1].pair.close()
 
     def _admit(self, peer: str, hello: Hello) -> _Writer:
+        """Connect a new queue pair to the writer. Close its earlier one, or the oldest of all if there are too many."""
         pair = QueuePair(self._card, writes=False)
         try:
             pair.connect(hello.end)
-            # Before the welcome, which so tells the writer that nothing of an earlier epoch can land.
+            # Close the old pair first, because a `Welcome` promises that nothing of an earlier epoch can land.
             if peer in self._writers or len(self._writers) >= MAX_WRITERS:
                 replaced = peer if peer in self._writers else next(iter(self._writers))
                 self._writers[replaced].pair.close()

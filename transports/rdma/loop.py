@@ -1,4 +1,4 @@
-"""The plugin's one thread. It alone touches the queue pairs, and it sleeps until there is something to do."""
+"""The RDMA transport's only thread. No other thread uses the queue pairs while it runs."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-_TEND_EVERY_S = 0.25
+_MAINTAIN_EVERY_S = 0.25
 
 Job = Callable[[], object]
 
@@ -16,24 +16,26 @@ _logger = logging.getLogger("kvratchet")
 
 
 class Loop:
-    def __init__(self, tend: Job) -> None:
-        """`maintain` is called regularly while anything is watched."""
-        self._tend = tend
+    """A thread that runs queued jobs and the callbacks of readable descriptors, and otherwise sleeps."""
+
+    def __init__(self, maintain: Job) -> None:
+        """Start the thread. It calls `maintain` regularly while any descriptor is watched."""
+        self._maintain = maintain
         self._jobs: deque[Job] = deque()
         self._lock = threading.Lock()
         self._stopped = False
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC)
+        self._wake_fd = os.eventfd(0, os.EFD_CLOEXEC)
         self._selector = selectors.DefaultSelector()
-        self.watch(self._bell, self._run_jobs)
+        self.watch(self._wake_fd, self._run_jobs)
         self._thread = threading.Thread(target=self._run, name="kvratchet-rdma", daemon=True)
         self._thread.start()
 
     def call(self, job: Job) -> None:
-        """From any thread."""
+        """Queue a job for the loop's thread, unless the loop has stopped. Any thread may call this."""
         with self._lock:
             if not self._stopped:
                 self._jobs.append(job)
-                os.eventfd_write(self._bell, 1)
+                os.eventfd_write(self._wake_fd, 1)
 
     def watch(self, descriptor: int, on_readable: Job) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, on_readable)
@@ -44,30 +46,30 @@ class Loop:
     def stop(self) -> None:
         with self._lock:
             self._stopped = True
-            os.eventfd_write(self._bell, 1)
+            os.eventfd_write(self._wake_fd, 1)
         self._thread.join()
 
     def close(self) -> None:
         self._selector.close()
-        os.close(self._bell)
+        os.close(self._wake_fd)
 
     def _run(self) -> None:
-        watched, tend_at = self._selector.get_map(), 0.0
+        watched, maintain_at = self._selector.get_map(), 0.0
         while not self._stopped:
-            for key, _ in self._selector.select(_TEND_EVERY_S if len(watched) > 1 else None):
-                if watched.get(key.fd) is key:  # an earlier one may have closed it
-                    _guarded(key.data)
-            if (now := time.monotonic()) >= tend_at:
-                tend_at = now + _TEND_EVERY_S
-                _guarded(self._tend)
+            for key, _ in self._selector.select(_MAINTAIN_EVERY_S if len(watched) > 1 else None):
+                if watched.get(key.fd) is key:  # An earlier callback may have closed this descriptor.
+                    _run_logging_errors(key.data)
+            if (now := time.monotonic()) >= maintain_at:
+                maintain_at = now + _MAINTAIN_EVERY_S
+                _run_logging_errors(self._maintain)
 
     def _run_jobs(self) -> None:
-        os.eventfd_read(self._bell)
+        os.eventfd_read(self._wake_fd)
         for _ in range(len(self._jobs)):
-            _guarded(self._jobs.popleft())
+            _run_logging_errors(self._jobs.popleft())
 
 
-def _guarded(job: Job) -> None:
+def _run_logging_errors(job: Job) -> None:
     try:
         job()
     except Exception:

@@ -1,4 +1,4 @@
-"""The sending half: for each peer, a link that posts its writes in order, and outlives its queue pairs."""
+"""The sending half of the RDMA transport. Each peer has a link that posts its writes in order."""
 
 import math
 import time
@@ -19,44 +19,60 @@ from .protocol import Hello, Keys, Refusal, Welcome, decode_grant
 from .verbs import DEPTH, Card, QueuePair
 
 IDLE_S = 60
-_BATCH = 128
+"""How long an unused queue pair stays open."""
+_BATCH_PIECES = 128
 _HELLO_AGAIN_S = 0.5
 _DOUBT_S = 2
-"""How long a failed write waits for the next welcome, which ends its doubt. Reported, it would bring another fence."""
+"""How long a failed write that is in doubt waits for the next `Welcome`, which removes the doubt.
+
+Reporting it as in doubt would make the receiver fence this writer again.
+"""
 _MAX_BREAKS = 4
-"""In a row, under one write. Fewer could all be fences for other rooms."""
+"""A write fails after this many broken queue pairs without progress. Fewer could all be fences for other rooms."""
 
 
 @dataclass(slots=True, eq=False)
 class _Write:
+    """A write whose end has not been reported. `posted` and `landed` count its pieces."""
+
     order: WriteOrder
     serial: int
+    """The serial number of the write's grant."""
     pieces: NDArray[np.int64]
+    """A row for each piece, as `QueuePair.post` takes them."""
     posted: int = 0
     landed: int = 0
     breaks: int = 0
     in_doubt: bool = False
-    """It had pieces on a queue pair that broke, and the receiver is not yet known to have closed its end."""
+    """Whether it had pieces on a queue pair that broke, and the receiver is not yet known to have closed its end."""
     error: str | None = None
     report_by: float | None = None
+    """When to report the failure, even if it is still in doubt."""
 
 
 class _Batch(NamedTuple):
+    """Pieces of one write that were posted together, and that one completion confirms."""
+
     write: _Write
     pieces: int
 
 
 class _Link:
+    """The writes to one peer, and the queue pair that carries them.
+
+    A broken queue pair is replaced under a new epoch.
+    """
+
     def __init__(self, peer: str, card: Card, loop: Loop, listener: Listener, epochs: Iterator[int]) -> None:
         self.writes: dict[_Write, None] = {}
-        """In order, those whose end has not been reported."""
+        """The writes whose end has not been reported, in order."""
         self.used_at = time.monotonic()
-        self.moved_at = -math.inf
+        self.progress_at = -math.inf
         self._by_ticket: dict[int, dict[_Write, None]] = {}
         self._peer, self._card, self._loop, self._listener, self._epochs = peer, card, loop, listener, epochs
         self._pair: QueuePair | None = None
         self._epoch = 0
-        self._greeted_at = 0.0
+        self._hello_sent_at = 0.0
         self._welcome: Welcome | None = None
         self._unposted: deque[_Write] = deque()
         self._batches: deque[_Batch] = deque()
@@ -71,32 +87,34 @@ class _Link:
         for write in list(self._by_ticket.get(ticket, ())):
             self._fail(write, "cancelled")
 
-    def hear(self, answer: Welcome | Refusal) -> None:
-        if self._pair is None or self._welcome is not None or answer.epoch != self._epoch:
+    def handle_reply(self, reply: Welcome | Refusal) -> None:
+        """Connect the queue pair on a `Welcome`, or fail all writes on a `Refusal`. Ignore a stale reply."""
+        if self._pair is None or self._welcome is not None or reply.epoch != self._epoch:
             return
-        if isinstance(answer, Refusal):
-            self._give_up(f"the receiver could not connect: {answer.why}")
+        if isinstance(reply, Refusal):
+            self._fail_all(f"the receiver could not connect: {reply.why}")
             return
         try:
-            self._pair.connect(answer.end)
+            self._pair.connect(reply.end)
         except OSError as error:
-            self._give_up(f"{self._card.port} cannot connect to {answer.end.gid}: {error}")
+            self._fail_all(f"{self._card.port} cannot connect to {reply.end.gid}: {error}")
             return
-        self._welcome = answer
+        self._welcome = reply
         for write in list(self.writes):
             write.in_doubt = False
             self._report_if_ended(write)
         self._advance()
 
     def maintain(self) -> None:
+        """While no `Welcome` has come, report the failures that are due and repeat the `Hello`."""
         if self._welcome is None:
             for write in list(self.writes):
                 self._report_if_ended(write)
-            if self.writes and self._pair is not None and time.monotonic() > self._greeted_at + _HELLO_AGAIN_S:
-                self._greet()
+            if self.writes and self._pair is not None and time.monotonic() > self._hello_sent_at + _HELLO_AGAIN_S:
+                self._send_hello()
 
     def disconnect(self) -> None:
-        """Nothing reads a source block from here on. What was unconfirmed is to be posted again."""
+        """Close the queue pair, so that it reads no more source blocks. Queue the unconfirmed pieces again."""
         if self._pair is not None:
             self._loop.unwatch(self._pair.descriptor)
             self._pair.close()
@@ -107,32 +125,35 @@ class _Link:
         self._unposted = deque(self.writes)
 
     def _advance(self) -> None:
+        """Open a queue pair if writes need one, or post more pieces if it is connected."""
         self.used_at = time.monotonic()
         try:
             if self._pair is None and self.writes:
                 self._pair, self._epoch = QueuePair(self._card), next(self._epochs)
                 self._loop.watch(self._pair.descriptor, self._take_completions)
-                self._greet()
+                self._send_hello()
             elif self._pair is not None and self._welcome is not None:
                 self._post(self._pair, self._welcome)
-        except Exception as error:  # whatever it is, these writes must end
-            self._give_up(f"{self._card.port}: {error}")
+        except Exception as error:  # Every write must be reported, whatever the error.
+            self._fail_all(f"{self._card.port}: {error}")
 
-    def _greet(self) -> None:
+    def _send_hello(self) -> None:
         assert self._pair is not None
-        self._greeted_at = time.monotonic()
+        self._hello_sent_at = time.monotonic()
         self._listener.tell(self._peer, encode(Hello(self._epoch, self._pair.end)))
 
     def _post(self, pair: QueuePair, welcome: Welcome) -> None:
-        while self._unposted and self._outstanding + _BATCH <= DEPTH:
+        """Post batches until the queue pair is full. Fail the writes whose grant has ended."""
+        while self._unposted and self._outstanding + _BATCH_PIECES <= DEPTH:
             write = self._unposted[0]
             if not welcome.admits(write.serial):
                 self._fail(write, REVOKED)
             if write.error is not None or write.posted == len(write.pieces):
                 self._unposted.popleft()
                 continue
-            pieces = write.pieces[write.posted : write.posted + _BATCH].tolist()
-            self._batches.append(_Batch(write, len(pieces)))  # first, since a post that fails may have begun
+            pieces = write.pieces[write.posted : write.posted + _BATCH_PIECES].tolist()
+            # Record the batch first, because a post that fails may still have started some pieces.
+            self._batches.append(_Batch(write, len(pieces)))
             write.posted += len(pieces)
             self._outstanding += len(pieces)
             pair.post(pieces)
@@ -145,15 +166,16 @@ class _Link:
             completions = [str(error)]
         for problem in completions:
             if problem is not None:
-                self._broke(problem)
+                self._handle_break(problem)
                 break
             write, pieces = self._batches.popleft()
             write.landed, write.breaks = write.landed + pieces, 0
-            self._outstanding, self.moved_at = self._outstanding - pieces, time.monotonic()
+            self._outstanding, self.progress_at = self._outstanding - pieces, time.monotonic()
             self._report_if_ended(write)
         self._advance()
 
-    def _broke(self, problem: str) -> None:
+    def _handle_break(self, problem: str) -> None:
+        """Disconnect after a failed completion, and count the break against the oldest posted write."""
         if self._batches:
             oldest = self._batches[0].write
             oldest.breaks += 1
@@ -163,7 +185,8 @@ class _Link:
         for write in list(self.writes):
             self._report_if_ended(write)
 
-    def _give_up(self, why: str) -> None:
+    def _fail_all(self, why: str) -> None:
+        """Disconnect, and report every write as failed at once, even if it is in doubt."""
         self.disconnect()
         for write in list(self.writes):
             write.report_by = 0
@@ -174,6 +197,7 @@ class _Link:
         self._report_if_ended(write)
 
     def _report_if_ended(self, write: _Write) -> None:
+        """Report the write, once, if it has landed or failed and none of its pieces is in flight."""
         if write not in self.writes or write.posted > write.landed:
             return
         if write.landed == len(write.pieces):
@@ -192,14 +216,14 @@ class _Link:
 
 
 class Outbound:
-    """For the loop's thread only, until `close`."""
+    """The links to all peers. Except for `idle_s` and `close`, its methods run on the loop's thread."""
 
     def __init__(self, card: Card, listener: Listener) -> None:
         self._card = card
         self._listener = listener
         self._links: dict[str, _Link] = {}
         self._epochs = count(1)
-        self.loop = Loop(self._tend)
+        self.loop = Loop(self._maintain)
 
     def write(self, order: WriteOrder, local_keys: Keys) -> None:
         try:
@@ -218,12 +242,12 @@ class Outbound:
             link.cancel(ticket)
 
     def idle_s(self, peer: str) -> float:
-        """Any thread may call this."""
-        return time.monotonic() - link.moved_at if (link := self._links.get(peer)) else math.inf
+        """Return the seconds since a batch last landed at the peer. Any thread may call this."""
+        return time.monotonic() - link.progress_at if (link := self._links.get(peer)) else math.inf
 
-    def hear(self, peer: str, answer: Welcome | Refusal) -> None:
+    def handle_reply(self, peer: str, reply: Welcome | Refusal) -> None:
         if link := self._links.get(peer):
-            link.hear(answer)
+            link.handle_reply(reply)
 
     def close(self) -> None:
         self.loop.stop()
@@ -231,7 +255,8 @@ class Outbound:
             self._links.popitem()[1].disconnect()
         self.loop.close()
 
-    def _tend(self) -> None:
+    def _maintain(self) -> None:
+        """Maintain each link, and close those that have been idle for `IDLE_S`."""
         for peer, link in list(self._links.items()):
             link.maintain()
             if not link.writes and time.monotonic() > link.used_at + IDLE_S:
@@ -239,5 +264,6 @@ class Outbound:
 
 
 def _keys_at(addresses: NDArray[np.int64], regions: Keys) -> NDArray[np.int64]:
+    """Return the memory key of the region that contains each address."""
     starts, keys = np.array(regions, np.int64).T
     return keys[np.searchsorted(starts, addresses, "right") - 1]

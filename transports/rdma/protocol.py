@@ -1,4 +1,4 @@
-"""What two ends say to each other."""
+"""The RDMA transport's grant, and the messages of its handshake."""
 
 from typing import Annotated
 
@@ -8,11 +8,11 @@ from msgspec.msgpack import Decoder
 _Bits24 = Annotated[int, Meta(ge=0, lt=2**24)]
 
 Keys = list[tuple[int, int]]
-"""For each region of a pool, in rising order: its address and its key."""
+"""The address and memory key of each region of a pool, in ascending order of address."""
 
 
-class End(Struct, frozen=True):
-    """Of a queue pair."""
+class QueuePairInfo(Struct, frozen=True):
+    """What a peer needs in order to connect to a queue pair."""
 
     number: _Bits24
     first_packet: _Bits24
@@ -22,29 +22,38 @@ class End(Struct, frozen=True):
 
 
 class Grant(Struct, frozen=True, array_like=True):
+    """A grant as sent to the writer: its serial number, the result of `describe_targets`, and each pool's keys."""
+
     serial: int
     targets: bytes
     keys: list[Keys]
 
 
 class Hello(Struct, frozen=True, tag=True):
+    """A writer's request to connect to its queue pair `end`. Each new queue pair has a higher `epoch`."""
+
     epoch: int
-    end: End
+    end: QueuePairInfo
 
 
 class Welcome(Struct, frozen=True, tag=True):
+    """The receiver's acceptance of the `Hello` of that epoch, with its own queue pair and the state of its grants."""
+
     epoch: int
-    end: End
+    end: QueuePairInfo
     granted: int
-    """The serial of the latest grant."""
+    """The serial number of the latest grant."""
     open: frozenset[int]
-    """Those up to it that have not ended."""
+    """The serial numbers, up to `granted`, of the grants that have not ended."""
 
     def admits(self, serial: int) -> bool:
+        """Return whether the grant may be written to: it was open at this welcome, or was made later."""
         return serial > self.granted or serial in self.open
 
 
 class Refusal(Struct, frozen=True, tag=True):
+    """The receiver's answer to a `Hello` when it could not connect a queue pair."""
+
     epoch: int
     why: str
 

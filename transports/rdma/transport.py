@@ -1,4 +1,4 @@
-"""The plugin, as a node calls it. Each call only hands its work to the loop."""
+"""The RDMA plugin that a node calls. It passes all work on queue pairs to the loop's thread."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -22,10 +22,30 @@ _NO_LIBRARY = (
 
 
 class RdmaTransport(Transport):
-    """One-sided writes with pyverbs, on one port. What is left out is chosen: see `kvratchet doctor`."""
+    """One-sided RDMA writes with pyverbs, on one port of one device.
+
+    It needs an RDMA device, the system's pyverbs, and enough lockable memory to pin whole pools. It neither
+    authenticates nor encrypts the blocks, so the fabric must be trusted. If a failed room's writer has not drained
+    within `Timeouts.drain`, the receiver fences it, which only delays that writer's other rooms.
+
+    Among the active ports that match the arguments, it prefers the RoCE v2 GID that is the node's own address, then
+    InfiniBand, then any other RoCE v2 GID, and a routable GID to a link-local one. `kvratchet doctor rdma` shows the
+    default choice. If no port matches, `Node` raises `UnavailableError`.
+
+    Args:
+        device: The name of the device, such as "mlx5_0". By default any.
+        port: The number of the port on the device. By default any.
+        gid_index: The index of the port's GID. By default any.
+        traffic_class: The traffic class of its packets, for a fabric that gives lossless service by class.
+
+    Raises:
+        ValueError: `traffic_class` is not between 0 and 255.
+    """
 
     name = "rdma"
+    """The name by which `Node(transport=...)` chooses it."""
     fences = "peer"
+    """It fences one writer at a time, by breaking that writer's queue pair."""
 
     def __init__(
         self,
@@ -43,23 +63,28 @@ class RdmaTransport(Transport):
         self._pools: dict[Memory, Registration] = {}
 
     def start(self, site: Site, listener: Listener) -> None:
-        lacks: list[str] = []
+        problems: list[str] = []
         try:
             self._port = choose_port(site.host, *self._wanted)
         except UnavailableError as error:
-            lacks.append(str(error))
+            problems.append(str(error))
         try:
             from . import inbound, outbound, verbs
         except ImportError as error:
-            raise UnavailableError("; and ".join([*lacks, _NO_LIBRARY.format(error)])) from None
+            raise UnavailableError("; and ".join([*problems, _NO_LIBRARY.format(error)])) from None
         if self._port is None:
-            raise UnavailableError(*lacks)
+            raise UnavailableError(*problems)
         self._card = verbs.Card(self._port, self._traffic_class)
         self._inbound = inbound.Inbound(self._card, listener)
         self._outbound = outbound.Outbound(self._card, listener)
         self._call = self._outbound.loop.call
 
     def register(self, memory: Memory) -> None:
+        """Pin a pool, or raise `UnavailableError`.
+
+        pyverbs holds the GIL while it pins, which stops the node's heartbeats. Register large pools before opening the
+        first room.
+        """
         from .verbs import Registration
 
         self._pools[memory] = Registration(self._card, memory)
@@ -69,13 +94,13 @@ class RdmaTransport(Transport):
 
     def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
         described, keys = describe_targets(targets), [self._pools[memory].remote_keys for memory, _ in targets]
-        return encode(Grant(self._inbound.open(ticket), described, keys))
+        return encode(Grant(self._inbound.open_grant(ticket), described, keys))
 
     def revoke(self, ticket: int) -> None:
-        self._inbound.end(ticket)
+        self._inbound.end_grant(ticket)
 
     def fence(self, ticket: int, writers: Sequence[str]) -> None:
-        self._inbound.end(ticket)
+        self._inbound.end_grant(ticket)
         self._call(partial(self._inbound.fence, ticket, writers))
 
     def write(self, order: WriteOrder) -> None:
@@ -88,11 +113,11 @@ class RdmaTransport(Transport):
         self._call(partial(self._outbound.cancel, ticket))
 
     def hear(self, peer: str, message: bytes) -> None:
-        said = decode_message(message)
-        if isinstance(said, Hello):
-            self._call(partial(self._inbound.greet, peer, said))
+        decoded = decode_message(message)
+        if isinstance(decoded, Hello):
+            self._call(partial(self._inbound.handle_hello, peer, decoded))
         else:
-            self._call(partial(self._outbound.hear, peer, said))
+            self._call(partial(self._outbound.handle_reply, peer, decoded))
 
     def close(self) -> None:
         self._outbound.close()

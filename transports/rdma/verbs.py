@@ -1,4 +1,4 @@
-"""All that calls pyverbs."""
+"""Wrappers for the pyverbs objects that the RDMA transport uses. No other module imports pyverbs."""
 
 # pyverbs is a system package, without types.
 # pyright: basic, reportMissingImports=false
@@ -19,43 +19,46 @@ from pyverbs.pyverbs_error import PyverbsError
 from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 from pyverbs.wr import SGE, SendWR
 
-from ..devices import Port, lockable_advice
+from ..devices import Port, memlock_advice
 from ..memory import Memory
 from ..plugin import UnavailableError
-from .protocol import End, Keys
+from .protocol import Keys, QueuePairInfo
 
 DEPTH = 1024
-"""Pieces that may be outstanding on one queue pair."""
+"""The most pieces that may be in flight on one queue pair."""
 
-# From verbs.h. The module that has these differs between releases of pyverbs.
+# These constants are copied from verbs.h, because pyverbs moves them between modules from release to release.
 _RELIABLE, _STATE, _RESET, _ERR = 2, 1, 0, 6
 _WRITABLE = 1 | 2
 _WRITE, _SIGNALLED = 0, 2
 
 _ACK_TIMEOUT, _RETRIES = 16, 3
-"""4.096 µs times 2**16, four times: a dead peer shows in about a second. With 7 retries, Soft-RoCE never shows one."""
+"""Four tries of 4.096 µs * 2**16 each detect a dead peer in about a second. With 7 retries, Soft-RoCE never does."""
 
-_finding_descriptor = threading.Lock()
+_descriptor_search_lock = threading.Lock()
 
 
 @contextmanager
 def _as_os_error() -> Iterator[None]:
+    """Raise pyverbs' errors as `OSError`, with advice if the limit on locked memory may be the cause."""
     try:
         yield
     except PyverbsError as error:
         lacks_memory = getattr(error, "error_code", None) in (errno.ENOMEM, errno.EPERM)
-        advice = lockable_advice() if lacks_memory else None
+        advice = memlock_advice() if lacks_memory else None
         raise OSError(f"{error}; {advice}" if advice else str(error)) from None
 
 
 class Card:
+    """An open RDMA device and its protection domain. The constructor raises `UnavailableError` if it cannot be used."""
+
     def __init__(self, port: Port, traffic_class: int) -> None:
         self.port, self.traffic_class = port, traffic_class
         try:
             with _as_os_error():
                 self.context = Context(name=port.device)
                 self.domain = PD(self.context)
-            QueuePair(self).close()  # it locks memory too
+            QueuePair(self).close()  # A queue pair locks memory too, so check now that one can be made.
         except OSError as error:
             raise UnavailableError(
                 f"cannot use {port}: {error}. Its driver must be installed (Debian's ibverbs-providers) and"
@@ -63,14 +66,16 @@ class Card:
             ) from None
 
     def close(self) -> None:
-        """With every queue pair and region."""
+        """Close the device, with all its queue pairs and memory regions."""
         self.context.close()
 
 
 class Registration:
+    """The pinned memory regions of one pool, and their keys."""
+
     def __init__(self, card: Card, memory: Memory) -> None:
         regions = memory.regions()
-        self._memory = memory  # stays allocated until it is unpinned
+        self._memory = memory  # Keep the pool allocated until it is unpinned.
         self._regions = []
         try:
             with _as_os_error():
@@ -91,7 +96,7 @@ class Registration:
 
 
 class QueuePair:
-    """Every method raises `OSError`."""
+    """A reliable queue pair, which either posts writes or accepts them. Every method raises `OSError` on failure."""
 
     @_as_os_error()
     def __init__(self, card: Card, *, writes: bool = True) -> None:
@@ -112,11 +117,13 @@ class QueuePair:
             self._pair = QP(card.domain, kind, attributes)
             parts.callback(self._pair.close)
             link = card.context.query_port(card.port.number)
-            self.end = End(self._pair.qp_num, secrets.randbits(24), card.port.gid.exploded, link.lid, link.active_mtu)
+            self.end = QueuePairInfo(
+                self._pair.qp_num, secrets.randbits(24), card.port.gid.exploded, link.lid, link.active_mtu
+            )
             self._parts = parts.pop_all()
 
     @_as_os_error()
-    def connect(self, other: End) -> None:
+    def connect(self, other: QueuePairInfo) -> None:
         port, attributes = self._card.port, self._attributes
         route = GlobalRoute(
             dgid=GID(other.gid), sgid_index=port.gid_index, hop_limit=64, traffic_class=self._card.traffic_class
@@ -129,33 +136,39 @@ class QueuePair:
 
     @_as_os_error()
     def post(self, pieces: Sequence[Sequence[int]]) -> None:
-        """Each is a source, a target, a length, a local and a remote key. Only the last reports, unless one fails."""
+        """Post a batch of writes. It yields one completion, for its last piece, unless a piece fails.
+
+        Each piece is a source address, a target address, a length, a local key and a remote key.
+        """
         chain, flags = [], _SIGNALLED
         for source, target, length, local_key, remote_key in reversed(pieces):
             request = SendWR(opcode=_WRITE, num_sge=1, sg=[SGE(source, length, local_key)], send_flags=flags)
             request.set_wr_rdma(remote_key, target)
             if chain:
                 request.next_wr = chain[-1]
-            chain.append(request)  # a request does not keep the next one alive
+            chain.append(request)  # `next_wr` holds no reference, so the list keeps the requests alive.
             flags = 0
         self._pair.post_send(chain[-1])
 
     @_as_os_error()
     def take_completions(self) -> list[str | None]:
-        """Once `descriptor` is readable. In order: None for a batch that has landed, and else what went wrong."""
+        """Return the completions in order: None for a batch that landed, or else the error.
+
+        Call this only when `descriptor` is readable.
+        """
         assert self._channel is not None
         self._channel.get_cq_event(self._completions)
         self._completions.ack_events(1)
-        self._completions.req_notify()  # before polling, or one that comes in between would wake nobody
+        self._completions.req_notify()  # Do this before polling, or a completion in between would be missed.
         _, completions = self._completions.poll(DEPTH)
         return [cqe_status_to_str(done.status) if done.status else None for done in completions]
 
     @_as_os_error()
     def fence(self) -> None:
-        """It keeps its number, so that no new pair gets the packets that are still aimed at it."""
+        """Stop accepting writes. The pair stays allocated, so that no new pair gets its number and its late packets."""
         if not self._is_fenced:
             self._pair.modify(QPAttr(qp_state=_ERR), _STATE)
-            # On Soft-RoCE, only this waits for a packet that another core is in the middle of.
+            # On Soft-RoCE, only a reset waits for a packet that another core is still processing.
             self._pair.modify(QPAttr(qp_state=_RESET), _STATE)
             self._is_fenced = True
 
@@ -165,16 +178,20 @@ class QueuePair:
 
 
 def _open_channel(context: Context) -> tuple[CompChannel, int]:
-    """With its descriptor, since pyverbs' own wait holds the GIL. Older releases do not say which that is."""
+    """Open a completion channel, and return it with its descriptor.
+
+    We wait on the descriptor because pyverbs' own wait holds the GIL. Older releases do not expose the descriptor, so
+    it is found by comparing the process's open files before and after.
+    """
     if hasattr(CompChannel, "fd"):
         channel = CompChannel(context)
         return channel, channel.fd
-    with _finding_descriptor:
+    with _descriptor_search_lock:
         for _ in range(10):
             before, channel = _channel_descriptors(), CompChannel(context)
             if len(new := _channel_descriptors() - before) == 1:
                 return channel, new.pop()
-            channel.close()  # another library opened or closed one meanwhile
+            channel.close()  # Another library opened or closed a channel at the same time.
     raise OSError("cannot find a completion channel's descriptor in /proc/self/fd")
 
 

@@ -1,4 +1,11 @@
-"""Blocks over TCP, gathered from and scattered into the pools with no copy in between."""
+"""The `tcp` transport, which sends from and receives into host pools with no copy in between.
+
+- `inbound.py`, `outbound.py`: the receiving and the sending half.
+- `wire.py`: the handshake and the format of frames.
+- `sockets.py`: socket options and vectored I/O.
+
+This package imports only `events` and the modules at the top of `transports`.
+"""
 
 from collections.abc import Sequence
 
@@ -10,6 +17,8 @@ from .outbound import Outbound
 
 
 class TcpTransport(Transport):
+    """The default transport. The receiver copies bytes from its socket, so it can fence without the sender's help."""
+
     name = "tcp"
     fences = True
     awaits_kernels = True
@@ -19,7 +28,7 @@ class TcpTransport(Transport):
         self._outbound = Outbound(site.key, listener)
 
     def register(self, memory: Memory) -> None:
-        memory.tensors()  # raises if it has none
+        memory.tensors()  # This raises if the pool has no memory.
         self._inbound.listen()
 
     def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:

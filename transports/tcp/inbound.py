@@ -1,4 +1,4 @@
-"""The receiving half: one thread for each connection, reading straight into granted blocks."""
+"""The receiving half of the TCP transport. Each connection has a thread that reads straight into granted blocks."""
 
 import logging
 import secrets
@@ -13,16 +13,16 @@ from typing import Any
 
 from ..address import Site, join_address
 from ..plugin import EVENT_POLL_S, LATE_FRAME, Listener, Target
-from .sockets import Pump, configure, hang_up
-from .wire import ARRIVING, GRANT, HANDSHAKE_S, HEADER, LANDED, REFUSED, Header, greet_writer
+from .sockets import VectoredIO, configure, shut_down
+from .wire import ARRIVING, GRANT, HANDSHAKE_S, HEADER, LANDED, REFUSED, Header, handshake_as_reader
 
 MAX_CONNECTIONS = 4096
 MAX_HANDSHAKES = 256
-"""Past this the oldest is cut off, so that strangers who say nothing cannot keep peers out."""
+"""The most handshakes at once. Past this the oldest is closed, so that silent connections cannot keep peers out."""
 SILENCE_S = 120
-"""How long a connection may be silent while it fills no room. A writer closes its own well before."""
+"""How long a connection may be silent while it fills no room. A writer closes an idle connection well before that."""
 _SCRATCH_BYTES = 2**18
-_TELL_ARRIVING_S = 0.04
+_ARRIVING_EVERY_S = 0.04
 _WAIT_ALL = int(socket.MSG_WAITALL)
 
 _logger = logging.getLogger("kvratchet")
@@ -30,14 +30,19 @@ _logger = logging.getLogger("kvratchet")
 
 @dataclass(slots=True)
 class _Grant:
+    """The blocks that frames with one token may fill."""
+
     ticket: int
     token: bytes
     targets: Sequence[Target]
-    marks: list[Any]
+    ready_events: list[Any]
+    """For each target, the CUDA event after which its blocks may be overwritten, or None."""
     readers: int = 0
+    """How many threads are reading a frame into these blocks."""
     revoked: bool = False
 
     def fits(self, header: Header) -> bool:
+        """Return whether the frame lies inside the grant and has the right size."""
         try:
             memory, blocks = self.targets[header.pool]
             size = header.blocks * memory.geometry.bytes_per_block(header.window)
@@ -47,21 +52,23 @@ class _Grant:
 
 
 class _ArrivalNotice:
-    """Tells the writer, at intervals, that the bytes of its frame are arriving."""
+    """A callback that sends `ARRIVING` to the writer, at a limited rate, while a frame is being received."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        self._told_at = time.monotonic()
+        self._sent_at = time.monotonic()
 
     def __call__(self) -> None:
-        if (now := time.monotonic()) - self._told_at >= _TELL_ARRIVING_S:
-            self._told_at = now
+        if (now := time.monotonic()) - self._sent_at >= _ARRIVING_EVERY_S:
+            self._sent_at = now
             # Never block here, or a writer that does not read would delay revoking the blocks.
             with suppress(BlockingIOError):
                 self._connection.send(ARRIVING, socket.MSG_DONTWAIT)
 
 
 class Inbound:
+    """Accepts data connections, and copies their frames into granted blocks."""
+
     def __init__(self, site: Site, listener: Listener) -> None:
         self._site = site
         self._server: socket.socket | None = None
@@ -70,11 +77,11 @@ class Inbound:
         self._by_token: dict[bytes, _Grant] = {}
         self._by_ticket: dict[int, _Grant] = {}
         self._readers: dict[socket.socket, threading.Thread] = {}
-        self._greeting: dict[socket.socket, None] = {}
+        self._handshaking: dict[socket.socket, None] = {}
         self._closing = False
 
     def listen(self) -> None:
-        """Only from the first pool on, so that a node without any has no data port."""
+        """Open the data port if it is not open. This waits for the first pool, so a node without pools has no port."""
         if self._server is None:
             self._server = server = _listen(self._site)
             self._port: int = server.getsockname()[1]
@@ -90,13 +97,14 @@ class Inbound:
         return GRANT.pack(self._port, grant.token)
 
     def revoke(self, ticket: int) -> None:
+        """End a grant, and report it fenced as soon as no thread is reading into its blocks."""
         with self._lock:
             grant = self._by_ticket.get(ticket)
             if grant is not None:
                 grant.revoked = True
                 self._by_token.pop(grant.token, None)
                 if grant.readers:
-                    return  # the last one to leave reports the fence
+                    return  # The last reader to finish reports the fence.
                 del self._by_ticket[ticket]
         self._listener.fenced(ticket)
 
@@ -104,13 +112,13 @@ class Inbound:
         self._closing = True
         if self._server is None:
             return
-        hang_up(self._server)
+        shut_down(self._server)
         self._acceptor.join()
         self._server.close()
         with self._lock:
             readers = list(self._readers.values())
             for connection in self._readers:
-                hang_up(connection)
+                shut_down(connection)
         for reader in readers:
             reader.join()
 
@@ -119,38 +127,39 @@ class Inbound:
             try:
                 connection, _ = server.accept()
             except OSError:
-                time.sleep(0 if self._closing else 0.05)  # out of descriptors, most likely
+                time.sleep(0 if self._closing else 0.05)  # The process is probably out of descriptors.
                 continue
             if not self._admit(connection):
                 connection.close()
                 self._listener.dropped("too many data connections")
 
     def _admit(self, connection: socket.socket) -> bool:
+        """Start a thread for a new connection. Return False if there are too many connections or threads."""
         reader = threading.Thread(target=self._serve, args=[connection], name="kvratchet-tcp-read", daemon=True)
         with self._lock:
-            if len(self._greeting) >= MAX_HANDSHAKES:
-                oldest = next(iter(self._greeting))
-                del self._greeting[oldest]
-                hang_up(oldest)
+            if len(self._handshaking) >= MAX_HANDSHAKES:
+                oldest = next(iter(self._handshaking))
+                del self._handshaking[oldest]
+                shut_down(oldest)
             if len(self._readers) >= MAX_CONNECTIONS:
                 return False
-            self._readers[connection], self._greeting[connection] = reader, None
+            self._readers[connection], self._handshaking[connection] = reader, None
         try:
             reader.start()
-        except RuntimeError:  # the system has no more threads for us
+        except RuntimeError:  # The system cannot start another thread.
             with self._lock:
-                del self._readers[connection], self._greeting[connection]
+                del self._readers[connection], self._handshaking[connection]
             return False
         return True
 
     def _serve(self, connection: socket.socket) -> None:
         try:
-            if self._greet(connection):
+            if self._handshake(connection):
                 configure(connection, socket.SO_RCVTIMEO)
                 while not self._closing:
                     self._read_frame(connection)
         except OSError:
-            pass  # the writer sees the same break, and fails its rooms
+            pass  # The writer sees the broken connection too, and fails its rooms.
         except Exception:
             _logger.exception("a frame could not be put in its blocks")
         finally:
@@ -158,30 +167,32 @@ class Inbound:
                 del self._readers[connection]
                 connection.close()
 
-    def _greet(self, connection: socket.socket) -> bool:
+    def _handshake(self, connection: socket.socket) -> bool:
+        """Return whether the writer proved that it has the key."""
         try:
             connection.settimeout(HANDSHAKE_S)
-            greet_writer(connection, self._site.key)
+            handshake_as_reader(connection, self._site.key)
         except OSError:
             self._listener.dropped("a data connection failed its handshake")
             return False
         finally:
             with self._lock:
-                self._greeting.pop(connection, None)
+                self._handshaking.pop(connection, None)
         return True
 
     def _read_frame(self, connection: socket.socket) -> None:
+        """Read one frame and answer it. Bytes that may not land are read and discarded."""
         try:
             header = Header.unpack(_receive(connection, HEADER.size))
         except ValueError:
             self._listener.dropped("a bad data frame")
             raise ConnectionError from None
         unread, landed, arriving = header.size, False, _ArrivalNotice(connection)
-        if grant := self._enter(header):
+        if grant := self._acquire_grant(header):
             try:
                 unread, landed = self._fill(connection, grant, header, arriving)
             finally:
-                self._leave(grant)
+                self._release_grant(grant)
         for skipped in range(0, unread, _SCRATCH_BYTES):
             _receive(connection, min(_SCRATCH_BYTES, unread - skipped))
             arriving()
@@ -190,25 +201,29 @@ class Inbound:
     def _fill(
         self, connection: socket.socket, grant: _Grant, header: Header, arriving: _ArrivalNotice
     ) -> tuple[int, bool]:
-        """Stops if the grant is revoked. Returns how many bytes are unread, and whether all have landed."""
+        """Read a frame into its blocks, stopping early if the grant is revoked.
+
+        Return how many bytes are left unread, and whether the frame has landed.
+        """
 
         def stop() -> bool:
             return grant.revoked or self._closing
 
-        (memory, granted), mark = grant.targets[header.pool], grant.marks[header.pool]
+        (memory, granted), event = grant.targets[header.pool], grant.ready_events[header.pool]
         blocks = granted[header.offset : header.offset + header.blocks]
-        loan = memory.prepare(blocks, header.window)
-        pump = Pump(connection.fileno(), loan, header.size)
-        pump.receive(stop, arriving)
-        # Kernels that were queued before the blocks were named may still use them.
-        while not (mark is None or stop() or memory.is_event_done(mark)):
+        view = memory.prepare(blocks, header.window)
+        frame_io = VectoredIO(connection.fileno(), view, header.size)
+        frame_io.receive(stop, arriving)
+        # GPU kernels that were queued before the grant may still be using the blocks.
+        while not (event is None or stop() or memory.is_event_done(event)):
             time.sleep(EVENT_POLL_S)
         if stop():
-            return pump.left, False
-        memory.scatter(loan, blocks, header.window)
+            return frame_io.left, False
+        memory.scatter(view, blocks, header.window)
         return 0, True
 
-    def _enter(self, header: Header) -> _Grant | None:
+    def _acquire_grant(self, header: Header) -> _Grant | None:
+        """Return the frame's grant, and count this thread as its reader. Return None if the frame is refused."""
         with self._lock:
             grant = self._by_token.get(header.token)
             if grant is not None and grant.fits(header):
@@ -217,7 +232,7 @@ class Inbound:
         self._listener.dropped(LATE_FRAME if grant is None else "a bad data frame")
         return None
 
-    def _leave(self, grant: _Grant) -> None:
+    def _release_grant(self, grant: _Grant) -> None:
         with self._lock:
             grant.readers -= 1
         if grant.revoked:
@@ -234,11 +249,12 @@ def _listen(site: Site) -> socket.socket:
 
 
 def _receive(connection: socket.socket, size: int) -> bytes:
+    """Read exactly `size` bytes. Raise `OSError` if the connection closes, or is silent for `SILENCE_S`."""
     data = b""
     while len(data) < size:
         try:
             more = connection.recv(size - len(data), _WAIT_ALL)
-        except BlockingIOError:  # rather than wake every 50 ms while idle
+        except BlockingIOError:  # Wait in `poll`, so that an idle connection does not wake every 50 ms.
             readable = select.poll()
             readable.register(connection, select.POLLIN)
             if readable.poll(SILENCE_S * 1000):

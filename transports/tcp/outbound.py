@@ -1,4 +1,7 @@
-"""The sending half: for each peer, one thread that writes frames and one that reads the answers."""
+"""The sending half of the TCP transport.
+
+Each connection has one thread that writes frames and one that reads answers.
+"""
 
 import math
 import socket
@@ -14,11 +17,12 @@ from ...events.peers import address_of
 from ..address import family_of, join_address, resolve, split_address
 from ..memory import HostMemory
 from ..plugin import REVOKED, Listener, WriteOrder
-from .sockets import Pump, configure, hang_up
-from .wire import ARRIVING, GRANT, HANDSHAKE_S, LANDED, Frame, frames, greet_reader
+from .sockets import VectoredIO, configure, shut_down
+from .wire import ARRIVING, GRANT, HANDSHAKE_S, LANDED, Frame, handshake_as_writer, split_into_frames
 
 IDLE_S = 30
-_ANSWER_S = 300
+"""How long an unused connection stays open."""
+_READER_HANDSHAKE_S = 300
 """Seconds to wait for the reader's handshake. It is long because the reader may hold the GIL."""
 _SMALL_BYTES = 2**16
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
@@ -26,92 +30,100 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 @dataclass(slots=True, eq=False)
 class _Write:
+    """A write whose end has not been reported, and its progress."""
+
     order: WriteOrder
     frames: list[Frame]
-    """Those not yet begun, last first."""
+    """The frames that have not begun, in reverse order."""
     frames_unanswered: int
-    pump: Pump | None = None
+    frame_io: VectoredIO | None = None
+    """The rest of a frame that `_Link.add` could send only in part."""
     link: "_Link | None" = None
-    """The connection on which it has begun."""
-    reading: bool = False
-    """The writing thread is inside its source blocks, so its end cannot be reported yet."""
+    """The connection on which the write has begun, if it has."""
+    is_reading: bool = False
+    """Whether the writing thread may be reading the source blocks, so that the end cannot be reported yet."""
     error: str | None = None
 
 
 @dataclass(slots=True, eq=False)
 class _Route:
-    """What the connections to one peer share, so that a new one takes over from the last at no cost."""
+    """The state that successive connections to one peer share, so that a new one takes over the queue as it is."""
 
     address: tuple[str, int]
     queue: deque[_Write] = field(default_factory=deque[_Write])
     """The writes that have not begun. A cancelled one is dropped when it comes to the front."""
     link: "_Link | None" = None
-    """The connection that takes them."""
-    moved_at: float = -math.inf
+    """The connection that takes writes from the queue."""
+    progress_at: float = -math.inf
+    """When the peer last answered on any connection."""
 
     def next_write(self) -> _Write | None:
+        """Return the first queued write that has not failed, and leave it in the queue."""
         while self.queue and self.queue[0].error is not None:
             self.queue.popleft()
         return self.queue[0] if self.queue else None
 
 
 def _is_small(write: _Write) -> bool:
+    """Return whether the write is one small frame from host memory, which the caller's thread may send."""
     in_place = isinstance(write.order.memory, HostMemory)
     return in_place and len(write.frames) == 1 and write.frames[0][0].size <= _SMALL_BYTES
 
 
 class _Link:
-    """One connection. When it breaks, all its writes fail, and the next write makes a new one.
+    """One data connection. When it breaks, all its writes fail, and the next write makes a new connection.
 
-    A write that is given up halfway retires it: half a frame cannot be taken back, and the link may be
-    clogged. It then ends once its earlier writes are answered, and those that had not begun move on.
+    Abandoning a write that has begun retires the link, because half a frame cannot be recalled and the link may be
+    clogged. A retired link closes once its earlier writes are answered. Writes that had not begun move to a new link.
     """
 
     def __init__(self, outbound: "Outbound", route: _Route) -> None:
         self.retired = False
-        self.moved_at = -math.inf
+        self.progress_at = -math.inf
         self.writes: dict[_Write, None] = {}
-        """Those that have begun on it, and whose end has not been reported."""
+        """The writes that have begun on this link, and whose end has not been reported."""
         self._outbound = outbound
         self._route = route
         self._address = route.address
         self._lock = outbound.lock
         self._changed = threading.Condition(self._lock)
-        self._frames: deque[_Write] = deque()
+        self._unanswered: deque[_Write] = deque()
+        """For each frame that awaits its answer, in order, the write that it belongs to."""
         self._socket: socket.socket | None = None
         self._descriptor = -1
         self._answered_frames = 0
         self._is_idle = False
-        """Connected, with nothing to send."""
-        self._begun: _Write | None = None
-        """One that `add` could send only part of."""
+        """Whether the link is connected and has nothing to send."""
+        self._partly_sent: _Write | None = None
+        """A write that `add` could send only in part, for the writing thread to finish."""
         self.thread = threading.Thread(target=self._run, name="kvratchet-tcp-write", daemon=True)
         self.thread.start()
 
     def add(self, write: _Write) -> None:
-        """With the lock held."""
-        # For a small one, waking the thread would take longer than sending it.
+        """Queue a write, or send it at once if it is small and the link is idle. The caller holds the lock."""
+        # For a small write, waking the thread would take longer than sending it.
         if self._is_idle and _is_small(write):
-            pump = self._next_frame(write)
+            frame_io = self._next_frame(write)
             self._begin(write)
-            pump.send_what_fits()
-            if not pump.left:
+            frame_io.send_what_fits()
+            if not frame_io.left:
                 return
-            write.reading, write.pump, self._begun = True, pump, write
+            write.is_reading, write.frame_io, self._partly_sent = True, frame_io, write
         else:
             self._route.queue.append(write)
         self._is_idle = False
         self._changed.notify()
 
     def retire(self) -> None:
-        """Takes no more writes, and wakes its thread to see that. With the lock held."""
+        """Stop taking writes, and wake the writing thread so that it notices. The caller holds the lock."""
         self.retired = True
         self.wake()
 
     def wake(self) -> None:
         self._changed.notify()
 
-    def shut(self, why: str) -> None:
+    def abort(self, why: str) -> None:
+        """Shut the connection down and fail its writes, including the queued ones unless another link took over."""
         with self._lock:
             writes = list(self.writes)
             if self._route.link is self:
@@ -120,7 +132,7 @@ class _Link:
                 self._route.link = None
             self.retire()
             if self._socket is not None:
-                hang_up(self._socket)
+                shut_down(self._socket)
         self._outbound.fail(writes, why)
 
     def _begin(self, write: _Write) -> None:
@@ -128,6 +140,7 @@ class _Link:
         self.writes[write] = None
 
     def _run(self) -> None:
+        """Connect, send until the link is retired, wait for the last answers, and close."""
         answers = threading.Thread(target=self._read_answers, name="kvratchet-tcp-answers", daemon=True)
         why = "the connection was closed"
         try:
@@ -135,15 +148,15 @@ class _Link:
             answers.start()
             while self._send_next():
                 pass
-            hang_up(connection, socket.SHUT_WR)
+            shut_down(connection, socket.SHUT_WR)
             with self._changed:
                 self._changed.wait_for(lambda: not self.writes)
         except Exception as error:
             why = f"{join_address(*self._address)}: {error}"
-        self.shut(why)
+        self.abort(why)
         if answers.ident is not None:
             answers.join()
-        self._frames.clear()  # or they would keep a closed pool's tensors alive
+        self._unanswered.clear()  # These writes would keep a closed pool's tensors alive.
         with self._lock:
             if self._socket is not None:
                 self._socket.close()
@@ -154,63 +167,67 @@ class _Link:
             if self.retired:
                 raise ConnectionError("the node closed")
             connection = self._socket = socket.socket(family_of(ip))
-        # Nothing that is unsent at the close is wanted, and the kernel would go on trying for minutes.
+        # Discard unsent bytes on close, or the kernel would keep trying to deliver them for minutes.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         connection.settimeout(HANDSHAKE_S)
         connection.connect((str(ip), self._address[1]))
-        connection.settimeout(_ANSWER_S)
-        greet_reader(connection, self._outbound.key)
+        connection.settimeout(_READER_HANDSHAKE_S)
+        handshake_as_writer(connection, self._outbound.key)
         configure(connection, socket.SO_SNDTIMEO)
         self._descriptor = connection.fileno()
         return connection
 
-    def _next(self) -> _Write | None:
+    def _wait_for_write(self) -> _Write | None:
+        """Return the next write to send, or None once the link is retired. Retire it after `IDLE_S` without use."""
         with self._changed:
-            while not (self.retired or self._begun):
+            while not (self.retired or self._partly_sent):
                 if write := self._route.next_write():
                     self._begin(write)
-                    self._is_idle, write.reading = False, True
+                    self._is_idle, write.is_reading = False, True
                     return self._route.queue.popleft()
                 self._is_idle, answered = True, self._answered_frames
                 is_quiet = not self._changed.wait(IDLE_S) and answered == self._answered_frames
                 if is_quiet and not (self.retired or self.writes or self._route.queue):
                     self.retired, self._route.link = True, None
-            begun, self._begun = self._begun, None
-            return begun
+            write_to_finish, self._partly_sent = self._partly_sent, None
+            return write_to_finish
 
     def _send_next(self) -> bool:
-        write = self._next()
+        """Wait for a write and send its frames. Return False if the link was retired instead."""
+        write = self._wait_for_write()
         if write is None:
             return False
         try:
-            while write.error is None and (write.pump or write.frames):  # whoever sets an error retires the link
-                (write.pump or self._next_frame(write)).send(lambda: write.error is not None)
-                write.pump = None
+            # Stopping halfway through a frame is safe, because setting an error also retires the link.
+            while write.error is None and (write.frame_io or write.frames):
+                (write.frame_io or self._next_frame(write)).send(lambda: write.error is not None)
+                write.frame_io = None
         except Exception as error:
             self._outbound.fail([write], f"{join_address(*self._address)}: {error}")
-        write.reading = False
+        write.is_reading = False
         self._outbound.report_if_ended(write)
         return True
 
-    def _next_frame(self, write: _Write) -> Pump:
+    def _next_frame(self, write: _Write) -> VectoredIO:
+        """Take the write's next frame, note that it awaits an answer, and return its header and bytes to send."""
         header, blocks, window = write.frames.pop()
-        loan, packed = write.order.memory.gather(blocks, window), array("B", header.pack())
-        self._frames.append(write)
-        runs = array("q", packed.buffer_info()) + loan[0]
-        return Pump(self._descriptor, (runs, (packed, loan)), len(packed) + header.size)
+        view, packed = write.order.memory.gather(blocks, window), array("B", header.pack())
+        self._unanswered.append(write)
+        runs = array("q", packed.buffer_info()) + view[0]
+        return VectoredIO(self._descriptor, (runs, (packed, view)), len(packed) + header.size)
 
     def _read_answers(self) -> None:
         assert self._socket is not None
         try:
             while answers := self._socket.recv(4096):
-                self.moved_at = self._route.moved_at = time.monotonic()
+                self.progress_at = self._route.progress_at = time.monotonic()
                 for answer in answers.replace(ARRIVING, b""):
-                    self._answered(self._frames.popleft(), answer == LANDED[0])
-            self.shut("the receiver closed the connection")
+                    self._handle_answer(self._unanswered.popleft(), answer == LANDED[0])
+            self.abort("the receiver closed the connection")
         except (OSError, IndexError) as error:
-            self.shut(f"the connection broke: {error}")
+            self.abort(f"the connection broke: {error}")
 
-    def _answered(self, write: _Write, landed: bool) -> None:
+    def _handle_answer(self, write: _Write, landed: bool) -> None:
         if not landed:
             self._outbound.fail([write], REVOKED)
         with self._lock:
@@ -220,6 +237,8 @@ class _Link:
 
 
 class Outbound:
+    """Sends writes to peers, and reports how each ends. One lock guards this object and all its links."""
+
     def __init__(self, key: bytes, listener: Listener) -> None:
         self.key = key
         self.lock = threading.Lock()
@@ -228,11 +247,11 @@ class Outbound:
         self._unreported: dict[int, dict[_Write, None]] = {}
         """By ticket, the writes whose end has not been reported."""
         self._links: list[_Link] = []
-        """Retired ones too, until some time after their threads have ended."""
+        """All links, including retired ones. Those whose thread has ended are pruned from time to time."""
         self._prune_above = 0
 
     def write(self, order: WriteOrder) -> None:
-        unsent = frames(order)[::-1]
+        unsent = split_into_frames(order)[::-1]
         write = _Write(order, unsent, len(unsent))
         with self.lock:
             route = self._routes.get(order.peer)
@@ -243,11 +262,14 @@ class Outbound:
             self._unreported.setdefault(order.ticket, {})[write] = None
 
     def idle_s(self, peer: str, ticket: int) -> float:
-        """A write that has begun depends on its own connection, which another may have replaced since."""
+        """Return the seconds since the peer last answered.
+
+        A write that began on a link that is now retired is judged by that link, and not by its replacement.
+        """
         with self.lock:
             writes = (write for write in self._unreported.get(ticket, ()) if write.order.peer == peer)
-            carriers = {write.link for write in writes if write.link and write.link.retired} or {self._routes.get(peer)}
-            return time.monotonic() - min(carrier.moved_at if carrier else -math.inf for carrier in carriers)
+            paths = {write.link for write in writes if write.link and write.link.retired} or {self._routes.get(peer)}
+            return time.monotonic() - min(path.progress_at if path else -math.inf for path in paths)
 
     def cancel(self, ticket: int) -> None:
         with self.lock:
@@ -255,7 +277,7 @@ class Outbound:
         self.fail(writes, "cancelled")
 
     def fail(self, writes: Iterable[_Write], why: str) -> None:
-        """Gives these writes up, and retires the connections on which they had begun."""
+        """Fail these writes, and retire the links on which they had begun."""
         with self.lock:
             failed = [write for write in writes if self._is_unreported(write)]
             for write in failed:
@@ -268,8 +290,9 @@ class Outbound:
             self.report_if_ended(write)
 
     def report_if_ended(self, write: _Write) -> None:
+        """Report the write to the listener, once, if it has landed or failed and its source is no longer being read."""
         with self.lock:
-            if not self._is_unreported(write) or write.reading or (write.frames_unanswered and write.error is None):
+            if not self._is_unreported(write) or write.is_reading or (write.frames_unanswered and write.error is None):
                 return
             del (of_ticket := self._unreported[write.order.ticket])[write]
             if not of_ticket:
@@ -285,9 +308,9 @@ class Outbound:
 
     def close(self) -> None:
         seen: set[_Link] = set()
-        while links := self._links_but(seen):
+        while links := self._take_unseen_links(seen):
             for link in links:
-                link.shut("the node closed")
+                link.abort("the node closed")
         for link in seen:
             link.thread.join()
 
@@ -304,18 +327,22 @@ class Outbound:
         return link
 
     def _replace_link(self, route: _Route) -> list[_Write]:
-        """Has a new connection take the writes that have not begun. Returns those that fail for want of one."""
+        """Start a new link for the queued writes, if there are any.
+
+        If that fails, fail those writes and return them.
+        """
         route.link = None
         try:
             if route.next_write():
                 self._connect(route)
-        except RuntimeError as error:  # The system has no thread for it.
+        except RuntimeError as error:  # The system cannot start another thread.
             for write in route.queue:
                 write.error = write.error or str(error)
             return [route.queue.popleft() for _ in range(len(route.queue))]
         return []
 
-    def _links_but(self, seen: set[_Link]) -> list[_Link]:
+    def _take_unseen_links(self, seen: set[_Link]) -> list[_Link]:
+        """Return the links that are not in `seen`, and add them to it."""
         with self.lock:
             links = [link for link in self._links if link not in seen]
         seen.update(links)

@@ -1,8 +1,8 @@
-"""The data connection's format.
+"""The protocol of a TCP data connection.
 
-Each end first proves that it has the key. Then the writer sends frames, each a header and that many
-bytes, and the reader answers each frame with one byte. While a slow frame is arriving, the reader says so
-now and then, since buffers on the way hide that from the writer.
+Each end first proves that it has the key. Then the writer sends frames, each a header followed by its bytes, and the
+reader answers each frame with `LANDED` or `REFUSED`. While a slow frame is arriving, the reader sends `ARRIVING` at
+intervals, because buffers along the path hide that progress from the writer.
 """
 
 import hmac
@@ -21,18 +21,23 @@ from ..plugin import WriteOrder
 
 MAGIC = b"KVR2"
 GRANT = struct.Struct("!H16s")
-"""The port, and a token that nobody can guess or mint twice. The host is the peer's own."""
+"""A grant: the receiver's data port, and a random token. The host comes from the receiver's peer id."""
 HEADER = struct.Struct("!16s9Q")
 LANDED, REFUSED, ARRIVING = b"\x01", b"\x00", b"\x02"
 
 FRAME_BYTES = 32 * 2**20
-"""Large, since each frame takes a few turns at the GIL. Only one block of one layer may be larger."""
+"""The largest frame, unless one block of one layer is larger.
+
+It is big because each frame takes the GIL a few times.
+"""
 HANDSHAKE_S = 10
 _MAX_FRAME_ROWS = 2**18
 _NONCE_BYTES, _PROOF_BYTES = 16, 32
 
 
 class Header(Struct, frozen=True, gc=False):
+    """The header of a frame: the grant's token, and where in the grant the `size` bytes go. `blocks` is a count."""
+
     token: bytes
     pool: int
     offset: int
@@ -55,11 +60,20 @@ Frame = tuple[Header, Sequence[int], Window]
 """A header, and the blocks and the window that its bytes come from."""
 
 
-def frames(order: WriteOrder) -> list[Frame]:
+def split_into_frames(order: WriteOrder) -> list[Frame]:
+    """Split a write, by layers and then by blocks, into frames that keep to the limits on bytes and rows.
+
+    A cell is one block of one layer, and is never split.
+    """
     geometry, source, count = order.memory.geometry, order.source, len(order.blocks)
-    token, cut, layers = GRANT.unpack(order.grant)[1], geometry.cut(source), source.end_layer - source.first_layer
-    cell_bytes = cut.size * geometry.tensors_per_layer
-    rows = prod(geometry.block_shape[: max(1, source.axis, order.target.axis) - 1])  # on whichever side is cut
+    token, byte_slice, layers = (
+        GRANT.unpack(order.grant)[1],
+        geometry.byte_slice(source),
+        source.end_layer - source.first_layer,
+    )
+    cell_bytes = byte_slice.size * geometry.tensors_per_layer
+    # Count the rows on whichever side slices its blocks more finely.
+    rows = prod(geometry.block_shape[: max(1, source.axis, order.target.axis) - 1])
     cells = max(1, min(FRAME_BYTES // cell_bytes, _MAX_FRAME_ROWS // rows))
     if count * layers <= cells:
         header = Header(token, order.pool, order.offset, count, count * layers * cell_bytes, order.target)
@@ -68,29 +82,40 @@ def frames(order: WriteOrder) -> list[Frame]:
     result: list[Frame] = []
     for layer in range(0, layers, layer_step):
         end = min(layers, layer + layer_step)
-        here, there = _narrowed(source, layer, end), _narrowed(order.target, layer, end)
+        source_window, target_window = _narrowed(source, layer, end), _narrowed(order.target, layer, end)
         for first in range(0, count, block_step):
             blocks = order.blocks[first : first + block_step]
             size = len(blocks) * (end - layer) * cell_bytes
-            result.append((Header(token, order.pool, order.offset + first, len(blocks), size, there), blocks, here))
+            result.append(
+                (
+                    Header(token, order.pool, order.offset + first, len(blocks), size, target_window),
+                    blocks,
+                    source_window,
+                )
+            )
     return result
 
 
 def _narrowed(window: Window, first: int, end: int) -> Window:
+    """Return the layers `first:end` of the window, counted from its first layer."""
     return replace(window, first_layer=window.first_layer + first, end_layer=window.first_layer + end)
 
 
-def greet_reader(connection: socket.socket, key: bytes) -> None:
+def handshake_as_writer(connection: socket.socket, key: bytes) -> None:
+    """Authenticate a connection that we made. Raise `ConnectionError` if the reader lacks the key."""
     hello = MAGIC + secrets.token_bytes(_NONCE_BYTES)
     connection.sendall(hello)
-    said = hello + _receive(connection, _NONCE_BYTES)
-    connection.sendall(_proof(key, b"writer", said))
-    if not hmac.compare_digest(_receive(connection, _PROOF_BYTES), _proof(key, b"reader", said)):
+    transcript = hello + _receive(connection, _NONCE_BYTES)
+    connection.sendall(_proof(key, b"writer", transcript))
+    if not hmac.compare_digest(_receive(connection, _PROOF_BYTES), _proof(key, b"reader", transcript)):
         raise ConnectionError("it does not have our secret")
 
 
-def greet_writer(connection: socket.socket, key: bytes) -> None:
-    """The writer proves itself first, so a stranger gets nothing to test guesses against."""
+def handshake_as_reader(connection: socket.socket, key: bytes) -> None:
+    """Authenticate a connection that we accepted. Raise `ConnectionError` if the writer lacks the key.
+
+    The writer gives its proof first, so that an attacker who connects gets nothing to test guesses against.
+    """
     hello, nonce = _receive(connection, len(MAGIC) + _NONCE_BYTES), secrets.token_bytes(_NONCE_BYTES)
     if not hello.startswith(MAGIC):
         raise ConnectionError("it does not speak our protocol")
@@ -100,8 +125,8 @@ def greet_writer(connection: socket.socket, key: bytes) -> None:
     connection.sendall(_proof(key, b"reader", hello + nonce))
 
 
-def _proof(key: bytes, role: bytes, said: bytes) -> bytes:
-    return hmac.digest(key, role + said, "sha256")
+def _proof(key: bytes, role: bytes, transcript: bytes) -> bytes:
+    return hmac.digest(key, role + transcript, "sha256")
 
 
 def _receive(connection: socket.socket, size: int) -> bytes:
