@@ -1,4 +1,8 @@
-"""Which workers have which blocks cached, by their own reports. It only guides routing, so it may lag or forget."""
+"""An index of which workers have which blocks cached, built from the workers' own reports.
+
+The index only guides routing, so it may lag behind the workers or forget blocks. Each pair of a worker and a tier is
+given one bit, so that a set of such pairs is an int.
+"""
 
 from bisect import bisect_left
 from collections import OrderedDict, deque
@@ -9,21 +13,24 @@ from msgspec import Struct
 
 from ...events.tiers import TIERS, Tier
 
+# A block is common if at least 4 of the latest 16 prompts had it.
 _RECENT_PROMPTS, _COMMON_AMONG = 16, 4
 
 
 class Match(Struct, frozen=True, gc=False):
-    """Who has how much of one prompt."""
+    """How much of one prompt each worker has cached."""
 
     bits: Mapping[Tier, Mapping[str, int]]
+    """For each tier and worker, the bit that stands for the pair."""
     depths: Sequence[tuple[int, int]]
-    """Sets of workers' tiers, as bits, and how many leading blocks each of them has; the deepest first."""
+    """Pairs of a bit set and a number of leading blocks that all in the set have, the largest number first."""
     common_blocks: int
-    """The leading ones that a quarter of the latest prompts had too."""
+    """How many of the cached leading blocks are common to many recent prompts, as a system prompt is."""
     holders: Collection[str]
-    """The workers that have more than those."""
+    """The workers that have more of the prompt than the common blocks."""
 
     def blocks_on(self, worker: str, tier: Tier = "device") -> int:
+        """Return how many of the prompt's leading blocks the worker has in that tier."""
         bit = self.bits[tier].get(worker, 0)
         for workers, blocks in self.depths:
             if workers & bit:
@@ -35,20 +42,27 @@ NO_MATCH = Match({tier: {} for tier in TIERS}, (), 0, ())
 
 
 class PrefixIndex:
-    """Holds up to `limit` pairs of a worker's tier and a block, and forgets those that were longest not asked for."""
+    """Maps block hashes to the workers and tiers that have them.
+
+    It holds up to `limit` entries, each of one block in one tier of one worker. Beyond that, it forgets the blocks that
+    were least recently stored or matched.
+    """
 
     def __init__(self, limit: int) -> None:
         self.size = 0
+        """The number of entries."""
         self._limit = limit
         self._holders: OrderedDict[int, int] = OrderedDict()
-        """By block hash, a bit for each worker and tier that has it."""
+        """For each block hash, the bit set of those that have the block. The least recently used comes first."""
         self._bits: dict[Tier, dict[str, int]] = {tier: {} for tier in TIERS}
         self._blocks: dict[int, set[int]] = {}
-        """By bit."""
+        """For each bit, its block hashes."""
         self._workers: dict[int, str] = {}
+        """For each bit, its worker."""
         self._recent: deque[Sequence[int]] = deque(maxlen=_RECENT_PROMPTS)
 
     def store(self, worker: str, hashes: Sequence[int], tier: Tier = "device") -> None:
+        """Record that the worker has these blocks in that tier."""
         bits = self._bits[tier]
         if worker not in bits:
             bit = bits[worker] = next(1 << place for place in count() if 1 << place not in self._workers)
@@ -58,7 +72,7 @@ class PrefixIndex:
         self.size -= len(blocks)
         blocks.update(hashes)
         self.size += len(blocks)
-        # Last block first, here and in `match`, so that a chain is forgotten from its tail.
+        # The last block goes first, here and in `match`, so that a prompt is forgotten from its end.
         for block in reversed(hashes):
             holders[block] = holders.pop(block, 0) | bit
         while self.size > self._limit:
@@ -68,6 +82,7 @@ class PrefixIndex:
                 self.size -= 1
 
     def evict(self, worker: str, hashes: Iterable[int], tier: Tier = "device") -> None:
+        """Record that the worker no longer has these blocks in that tier."""
         if bit := self._bits[tier].get(worker):
             gone = self._blocks[bit].intersection(hashes)
             self._blocks[bit] -= gone
@@ -79,6 +94,7 @@ class PrefixIndex:
                     del self._holders[block]
 
     def forget(self, worker: str) -> None:
+        """Remove everything about a worker, and free its bits."""
         for tier, bits in self._bits.items():
             if bit := bits.get(worker):
                 self.evict(worker, self._blocks[bit], tier)
@@ -88,29 +104,33 @@ class PrefixIndex:
         return frozenset(self._blocks.get(self._bits[tier].get(worker, 0), ()))
 
     def match(self, hashes: Sequence[int]) -> Match:
+        """Return how much of a prompt each worker has. The prompt counts as recent, and its blocks as just used."""
         holders, depths = self._holders, list[tuple[int, int]]()
-        still, depth = holders.get(hashes[0], 0) if hashes else 0, 0
-        if not still:
+        matching, depth = holders.get(hashes[0], 0) if hashes else 0, 0
+        if not matching:
             self._recent.append(hashes)
             return NO_MATCH
         for block in hashes:
-            further = still & holders.get(block, 0)
-            if not further:
+            matching_next = matching & holders.get(block, 0)
+            if not matching_next:
                 break
-            if further != still:
-                depths.append((still, depth))
-            still, depth = further, depth + 1
-        depths.append((still, depth))
+            if matching_next != matching:
+                depths.append((matching, depth))
+            matching, depth = matching_next, depth + 1
+        depths.append((matching, depth))
         depths.reverse()
         for block in hashes[depth - 1 :: -1]:
             holders.move_to_end(block)
-        common = bisect_left(range(depth), True, key=lambda at: self._is_rare(hashes[at], at))
+        common = bisect_left(range(depth), True, key=lambda position: self._is_rare(hashes[position], position))
         self._recent.append(hashes)
         beyond = next((workers for workers, blocks in reversed(depths) if blocks > common), 0)
         return Match(self._bits, depths, common, {self._workers[bit] for bit in _each_bit(beyond)})
 
-    def _is_rare(self, block: int, at: int) -> bool:
-        return len([None for other in self._recent if at < len(other) and other[at] == block]) < _COMMON_AMONG
+    def _is_rare(self, block: int, position: int) -> bool:
+        """Return whether too few recent prompts had this block at this position for it to be common."""
+        return (
+            len([None for other in self._recent if position < len(other) and other[position] == block]) < _COMMON_AMONG
+        )
 
 
 def _each_bit(bits: int) -> Iterator[int]:

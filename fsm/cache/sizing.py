@@ -1,4 +1,4 @@
-"""From the sizes that a user asks for, and what the ranks have, to the blocks of each tier."""
+"""Works out the number of blocks in each tier from the sizes that a user asks for and the ranks' pools."""
 
 import math
 from collections.abc import Sequence
@@ -12,21 +12,27 @@ MAX_TIER_BLOCKS = 50_000_000
 
 
 class RankPool(Value):
+    """The size of one rank's device pool."""
+
     blocks: int
     block_bytes: int
-    """Over all of the rank's layers."""
+    """The bytes of one block, over all of the rank's layers."""
 
 
 class Plan(Value):
+    """The sizes of a cache's tiers, which the leader sends to every rank."""
+
     blocks: dict[Tier, int]
-    """The fastest tier first."""
+    """The number of blocks in each tier, the fastest tier first."""
     block_bytes: int
-    """Over all ranks: each stores its own part of every block."""
+    """The bytes of one block, summed over the ranks, each of which stores its own part of every block."""
     settings: dict[Tier, str]
-    """What sized each slower tier, for errors."""
+    """For each slower tier, the setting that sized it, such as `host_gb=4`, to quote in errors."""
 
 
 class Sizes(Value):
+    """The sizes that a user asked for. A gigabyte is 10**9 bytes, and a count of blocks overrides gigabytes."""
+
     host_gb: float | None
     host_blocks: int | None
     disk_gb: float | None
@@ -42,6 +48,11 @@ class Sizes(Value):
             raise ValueError("a tiered cache needs a tier: set host_gb, host_blocks, disk_gb or disk_blocks")
 
     def plan(self, pools: Sequence[RankPool]) -> Plan:
+        """Return the tiers' sizes for these ranks. The device tier is as large as the smallest pool.
+
+        Raises:
+            ValueError: A pool is empty, or a tier comes to no blocks or to more than `MAX_TIER_BLOCKS`.
+        """
         for rank, pool in enumerate(pools):
             if pool.block_bytes <= 0 or pool.blocks <= 0:
                 raise ValueError(f"the pool of rank {rank} has {pool.blocks} blocks of {pool.block_bytes} bytes")
@@ -55,7 +66,7 @@ def _add_tier(plan: Plan, tier: Tier, blocks: int | None, gigabytes: float | Non
     if blocks is not None:
         setting = f"{tier}_blocks={blocks}"
     elif gigabytes is not None:
-        # As it was written: in floating point, 4.1 GB is just short of 4,100 blocks of 1 MB.
+        # Use the exact decimal, because in floating point 4.1 GB is just short of 4,100 blocks of 1 MB.
         setting, blocks = f"{tier}_gb={gigabytes}", Fraction(str(gigabytes)) * 10**9 // plan.block_bytes
     else:
         return

@@ -1,7 +1,8 @@
-"""Which tier has which block, and what is to be copied next. It is kept once, for all ranks.
+"""The directory of a tiered cache: which tier has which block, and what to copy next. One serves all ranks.
 
-Blocks are written through: a computed block is copied down tier by tier, and stays where it was. So an eviction
-never has to wait for a copy.
+To offload is to copy blocks to the next slower tier, and to onboard is to copy them back to the device. The cache is
+write-through: a computed block is offloaded tier by tier, and also stays where it was. So an eviction never has to wait
+for a copy.
 """
 
 from collections import Counter, OrderedDict
@@ -15,103 +16,130 @@ from .prefix import PrefixCache
 
 @dataclass(slots=True, eq=False)
 class Holding:
-    """One prompt's device blocks, in order."""
+    """The device blocks that one prompt holds."""
 
     blocks: list[int]
+    """The blocks, in the prompt's order."""
     computed: list[int]
-    """The hashes of the leading ones that hold their KV."""
+    """The hashes of the leading blocks that already contain their KV."""
     hits: Counter[Tier]
+    """How many blocks came from each tier of the cache."""
     released: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class Transfer:
-    """The blocks of its copies are in use until it is settled."""
+    """One offload or one onboarding. Its source and target blocks are in use until `Tiers.settle` ends it."""
 
     copies: list[Copy]
     hashes: list[int]
-    """Of those blocks, in order."""
+    """The hash of each copied block, in order."""
     owners: list[Holding]
-    """Whose prompt each is part of."""
+    """The prompt that each copied block belongs to."""
 
     def is_onboarding(self) -> bool:
         return self.copies[0].target == "device"
 
 
 class Tiers:
+    """Allocates device blocks to prompts, and plans the transfers between tiers. The caller carries them out.
+
+    Args:
+        blocks: The number of blocks in each tier, the fastest tier first.
+    """
+
     def __init__(self, blocks: Mapping[Tier, int]) -> None:
         self.caches: dict[Tier, PrefixCache] = {tier: PrefixCache(total) for tier, total in blocks.items()}
-        """The fastest first."""
+        """The tiers, the fastest first."""
         self.device = self.caches["device"]
         self.hits: Counter[Tier] = Counter()
+        """How many blocks prompts have got from each tier."""
         self.damaged = 0
+        """How many disk blocks were found damaged."""
         self.onboarding: set[int] = set()
         """The device blocks that a transfer may still write."""
         self._below: dict[Tier, Tier] = dict(pairwise(self.caches))
-        self._due: dict[Tier, OrderedDict[int, Holding]] = {tier: OrderedDict() for tier in self._below}
-        """The hashes that are yet to be offloaded from each tier.
+        """For each tier but the slowest, the next slower tier."""
+        self._offload_queues: dict[Tier, OrderedDict[int, Holding]] = {tier: OrderedDict() for tier in self._below}
+        """For each tier, the hashes that wait to be offloaded from it.
 
-        A host block is in use meanwhile. A device block is not, since new prompts matter more than old ones.
+        A queued host block counts as in use. A queued device block does not, since new prompts matter more than old
+        ones.
         """
         self._offloading: set[int] = set()
-        self._most_due_to_disk = max(self.device.total, blocks.get("host", 0) // 2)
-        """So that a slow disk holds up only a host that is too small to add hits of its own."""
-        self._longest_kept = max((blocks[tier] for tier in self._below.values()), default=0)
-        """What lies beyond the size of every slower tier would only push out the start of its own prompt."""
-        self._most_offloaded = max(1, self.device.total // 4)
+        """The hashes of the offload that is under way."""
+        self._max_disk_queue = max(self.device.total, blocks.get("host", 0) // 2)
+        """Limits the host blocks that wait for a slow disk, unless the host is too small to add hits anyway."""
+        self._max_prefix_blocks = max((blocks[tier] for tier in self._below.values()), default=0)
+        """How many of a prompt's blocks are offloaded. More would only evict the start of the same prompt."""
+        self._max_device_offload = max(1, self.device.total // 4)
+        """Limits one offload from the device, since new prompts cannot have its blocks until it ends."""
 
     def lookup(self, hashes: Iterable[int], onboard: bool = True) -> list[Tier]:
-        """For each block of the longest cached prefix, the fastest tier that has it."""
+        """Return the fastest tier of each block of the longest cached prefix. Without `onboard`, search the device."""
         return self._find(hashes, self.caches if onboard else ["device"])
 
     def acquire(self, count: int, hashes: Sequence[int], onboard: bool) -> tuple[Holding, Transfer | None] | None:
-        """None if `count` blocks do not fit now. `hashes` are those to look for."""
+        """Allocate device blocks to a prompt, sharing those of its prefix that are cached on the device.
+
+        Args:
+            count: How many blocks the prompt needs.
+            hashes: The hashes of the leading blocks to look for.
+            onboard: Whether to look in the slower tiers too.
+
+        Returns:
+            The prompt's blocks, and the transfer that onboards more of its prefix, if any. None if the blocks do not
+            fit now.
+        """
         shared = self.device.leading_blocks(hashes)
         if count - len(shared) > self.device.available_beside(shared):
             return None
         self.device.use(shared)
-        # All that follows is the holder's own, so that it can compute whatever turns out to be damaged.
+        # The remaining blocks are not shared, so the prompt can recompute any that turn out to be damaged.
         own = self.device.take(count - len(shared))
-        holding = Holding(shared + own, [], Counter[Tier](repeat("device", len(shared))))
-        self.hits.update(holding.hits)
+        prompt = Holding(shared + own, [], Counter[Tier](repeat("device", len(shared))))
+        self.hits.update(prompt.hits)
         self._touch(hashes, self._below.values())
-        self.publish(holding, hashes[: len(shared)])
-        return holding, self._onboarding(holding, hashes[len(shared) :]) if onboard else None
+        self.publish(prompt, hashes[: len(shared)])
+        return prompt, self._plan_onboarding(prompt, hashes[len(shared) :]) if onboard else None
 
-    def grow(self, holding: Holding, count: int) -> bool:
+    def grow(self, prompt: Holding, count: int) -> bool:
+        """Add `count` blocks to a prompt if they fit, and return whether they did."""
         if fits := count <= self.device.available:
-            holding.blocks += self.device.take(count)
+            prompt.blocks += self.device.take(count)
         return fits
 
-    def publish(self, holding: Holding, further: Sequence[int]) -> None:
-        """The next blocks are computed, and have those hashes."""
-        start = len(holding.computed)
-        holding.computed += further
-        self.device.publish(holding.blocks[start : start + len(further)], further)
+    def publish(self, prompt: Holding, hashes: Sequence[int]) -> None:
+        """Cache the prompt's next computed blocks under these hashes, and queue them to be offloaded."""
+        start = len(prompt.computed)
+        prompt.computed += hashes
+        self.device.publish(prompt.blocks[start : start + len(hashes)], hashes)
         for tier in self._below:
-            self._queue(tier, zip(further[: max(0, self._longest_kept - start)], repeat(holding)))
+            self._enqueue(tier, zip(hashes[: max(0, self._max_prefix_blocks - start)], repeat(prompt)))
 
-    def release(self, holding: Holding) -> None:
-        holding.released = True
-        self.device.release(holding.blocks)
-        self._touch(holding.computed, self._below.values())
-        if self._below:  # while it was held, the slower tiers may have evicted it
+    def release(self, prompt: Holding) -> None:
+        """Give a prompt's blocks back. Those that are cached stay so until they are evicted."""
+        prompt.released = True
+        self.device.release(prompt.blocks)
+        self._touch(prompt.computed, self._below.values())
+        # The slower tiers may have evicted these blocks while the prompt held them, so offload those again.
+        if self._below:
             kept = [self._offloading, *(self.caches[tier].block_of for tier in self._below.values())]
-            lost = (h for h in holding.computed[: self._longest_kept] if not any(h in some for some in kept))
-            self._queue("device", zip(lost, repeat(holding)))
+            lost = (h for h in prompt.computed[: self._max_prefix_blocks] if not any(h in known for known in kept))
+            self._enqueue("device", zip(lost, repeat(prompt)))
 
-    def next_offload(self, most_blocks: int) -> Transfer | None:
-        """Only once the one before is settled."""
-        for tier, due in self._due.items():
+    def next_offload(self, max_blocks: int) -> Transfer | None:
+        """Return the next offload, or None if nothing is queued or fits. The previous one must have been settled."""
+        for tier, queue in self._offload_queues.items():
             source, target = self.caches[tier], self.caches[self._below[tier]]
-            transfer, room = Transfer([], [], []), min(most_blocks, target.available)
-            if tier == "device":  # they cannot be had for a new prompt meanwhile
-                room = min(room, self._most_offloaded)
-            while due and len(transfer.hashes) < room:
-                block_hash, holding = due.popitem(last=False)
+            transfer, limit = Transfer([], [], []), min(max_blocks, target.available)
+            if tier == "device":
+                limit = min(limit, self._max_device_offload)
+            while queue and len(transfer.hashes) < limit:
+                block_hash, prompt = queue.popitem(last=False)
                 if block_hash in source.block_of and block_hash not in target.block_of:
                     transfer.hashes.append(block_hash)
-                    transfer.owners.append(holding)
+                    transfer.owners.append(prompt)
                     source.use([source.block_of[block_hash]])
                 if tier != "device":
                     source.release([source.block_of[block_hash]])
@@ -123,25 +151,30 @@ class Tiers:
         return None
 
     def settle(self, transfer: Transfer, damaged: Collection[int] | None) -> None:
-        """Once no rank can still be copying. `damaged` are disk blocks, and None means that some rank failed."""
+        """End a transfer that no rank can still be running: cache what it copied, and release its blocks.
+
+        Args:
+            transfer: The transfer.
+            damaged: The disk blocks that were read back damaged. None if a rank failed, so that nothing is cached.
+        """
         if not transfer.is_onboarding():
             self._offloading.clear()
         else:
             self.onboarding.difference_update(*(copy.targets for copy in transfer.copies))
         if damaged is not None and transfer.is_onboarding():
-            self._onboarded(transfer, damaged)
+            self._finish_onboarding(transfer, damaged)
         elif damaged is not None:
             [copy] = transfer.copies
             self.caches[copy.target].publish(copy.targets, transfer.hashes)
             if copy.target in self._below:
-                self._queue(copy.target, zip(transfer.hashes, transfer.owners, strict=True))
+                self._enqueue(copy.target, zip(transfer.hashes, transfer.owners, strict=True))
         for copy in reversed(transfer.copies):
             self.caches[copy.source].release(copy.sources)
             self.caches[copy.target].release(copy.targets)
-        # A prompt that went in several batches would now look oldest at its start.
-        for block_hash, holding in zip(transfer.hashes, transfer.owners, strict=True):
-            if holding.released and holding.computed[-1:] == [block_hash]:
-                self._touch(holding.computed, self.caches)
+        # A prompt that was offloaded in several batches would look oldest at its start, and be evicted from there.
+        for block_hash, prompt in zip(transfer.hashes, transfer.owners, strict=True):
+            if prompt.released and prompt.computed[-1:] == [block_hash]:
+                self._touch(prompt.computed, self.caches)
 
     def _find(self, hashes: Iterable[int], tiers: Collection[Tier]) -> list[Tier]:
         found: list[Tier] = []
@@ -152,10 +185,11 @@ class Tiers:
             found.append(holders[0])
         return found
 
-    def _onboarding(self, holding: Holding, hashes: Sequence[int]) -> Transfer | None:
+    def _plan_onboarding(self, prompt: Holding, hashes: Sequence[int]) -> Transfer | None:
+        """Return the transfer that fills the prompt's next blocks from the slower tiers, or None if they miss."""
         found = self._find(hashes, self._below.values())
-        transfer, start = Transfer([], list(hashes[: len(found)]), [holding] * len(found)), 0
-        own = holding.blocks[len(holding.computed) :]
+        transfer, start = Transfer([], list(hashes[: len(found)]), [prompt] * len(found)), 0
+        own = prompt.blocks[len(prompt.computed) :]
         for tier, run in groupby(found):
             end = start + len(list(run))
             copy = Copy(tier, "device", self.caches[tier].leading_blocks(hashes[start:end]), own[start:end])
@@ -166,28 +200,31 @@ class Tiers:
             start = end
         return transfer if found else None
 
-    def _onboarded(self, transfer: Transfer, damaged: Collection[int]) -> None:
-        holding = transfer.owners[0]
+    def _finish_onboarding(self, transfer: Transfer, damaged: Collection[int]) -> None:
+        """Publish the onboarded blocks up to the first damaged one, and drop the damaged ones from the disk tier."""
+        prompt = transfer.owners[0]
         read: list[tuple[Tier, int]] = [(copy.source, block) for copy in transfer.copies for block in copy.sources]
-        sound = next((at for at, (tier, block) in enumerate(read) if tier == "disk" and block in damaged), len(read))
+        intact = next((at for at, (tier, block) in enumerate(read) if tier == "disk" and block in damaged), len(read))
         for block in damaged:
             self.caches["disk"].forget(block)
         self.damaged += len(damaged)
-        for hits in (holding.hits, self.hits):
-            hits.update(tier for tier, _ in read[:sound])
-        self.publish(holding, transfer.hashes[:sound])
+        for hits in (prompt.hits, self.hits):
+            hits.update(tier for tier, _ in read[:intact])
+        self.publish(prompt, transfer.hashes[:intact])
 
-    def _queue(self, tier: Tier, blocks: Iterable[tuple[int, Holding]]) -> None:
-        source, target, due = self.caches[tier], self.caches[self._below[tier]], self._due[tier]
-        for block_hash, holding in blocks:
-            if tier != "device" and len(due) >= self._most_due_to_disk:
+    def _enqueue(self, tier: Tier, blocks: Iterable[tuple[int, Holding]]) -> None:
+        """Queue for offload those of the hashes that are in `tier` and not yet in the tier below."""
+        source, target, queue = self.caches[tier], self.caches[self._below[tier]], self._offload_queues[tier]
+        for block_hash, prompt in blocks:
+            if tier != "device" and len(queue) >= self._max_disk_queue:
                 break
-            if block_hash in source.block_of and block_hash not in target.block_of and block_hash not in due:
-                due[block_hash] = holding
+            if block_hash in source.block_of and block_hash not in target.block_of and block_hash not in queue:
+                queue[block_hash] = prompt
                 if tier != "device":
                     source.use([source.block_of[block_hash]])
-        if len(due) > 2 * source.total:
-            self._due[tier] = OrderedDict(entry for entry in due.items() if entry[0] in source.block_of)
+        # Queued device blocks can be evicted, so drop their entries now and then to bound the queue.
+        if len(queue) > 2 * source.total:
+            self._offload_queues[tier] = OrderedDict(entry for entry in queue.items() if entry[0] in source.block_of)
 
     def _touch(self, hashes: Sequence[int], tiers: Iterable[Tier]) -> None:
         for tier in tiers:

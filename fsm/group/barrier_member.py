@@ -1,4 +1,12 @@
-"""One member's part in a barrier."""
+"""The machine for one member's part in a barrier.
+
+States:
+    knocking: The member is asking the leader's node for the barrier, which may not be open yet.
+    preparing: The member has found the leader, and its user has not arrived.
+    arrived: The user has arrived, and the member waits for the barrier's outcome.
+    passed: The leader has released the barrier.
+    failed: The member or the barrier has failed. The entity stays open while the leader still has to be told.
+"""
 
 from collections.abc import Iterator
 
@@ -27,68 +35,92 @@ from .barrier_protocol import (
 
 KNOCKING, PREPARING, ARRIVED, PASSED = "knocking", "preparing", "arrived", "passed"
 
-_TELL_S = 600
+_NOTIFY_S = 600
+"""How long a failed member keeps trying to tell the leader."""
 
 
 class Attend(Event):
+    """From the user: it takes part in a barrier as a member."""
+
     barrier: str
+    """The barrier's name and generation, as `barrier_id` joins them."""
     member: str
+    """This member's name."""
     address: str
+    """The address of the leader's node."""
     patience_s: Seconds
+    """How many seconds to look for the leader."""
 
 
 class Arrive(Event):
+    """From the user: it has reached the barrier."""
+
     data: bytes
+    """The member's data for the leader."""
 
 
 class Refrain(Event):
-    """Its user cannot arrive. The leader is to be told, even if it has yet to be found."""
+    """From the user: it will not arrive. The leader must be told, even if it has not been found yet."""
 
     failure: Failure
+    """The cause, which fails the barrier for everyone."""
 
 
 class BarrierMemberData(Data):
-    barrier: str = ""
-    """The name and generation, and then the key of the leader's opening."""
-    member: str = ""
-    address: str = ""
-    patience_s: float = 0.0
-    leader: str | None = None
-    data: bytes | None = None
-    note: str = ""
-    seated: bool = False
-    delivered: bool = False
-    answer: bytes = b""
-    missing: tuple[str, ...] = ()
-    insists: bool = False
-    told: bool = False
-    """The leader knows that it has failed, or never will."""
+    """What a member remembers."""
 
-    def begun(self, event: Attend) -> "BarrierMemberData":
+    barrier: str = ""
+    """The barrier's name and generation. Once the leader is found, the key of the leader's entity."""
+    member: str = ""
+    """This member's name."""
+    address: str = ""
+    """The address of the leader's node."""
+    patience_s: float = 0.0
+    """The timeout in seconds: the member's own, and the leader's once the leader is found."""
+    leader: str | None = None
+    """The leader's peer id, or None until it is found."""
+    data: bytes | None = None
+    """The member's data. None before it arrives, and again after it has passed."""
+    note: str = ""
+    """The note of the latest `Progress`."""
+    seated: bool = False
+    """Whether the leader has acknowledged that the member joined."""
+    delivered: bool = False
+    """Whether the leader has acknowledged the member's data."""
+    answer: bytes = b""
+    """The leader's data, once the barrier has been passed."""
+    missing: tuple[str, ...] = ()
+    """The members that the leader named as lost or not arrived when the barrier failed."""
+    insists: bool = False
+    """Whether the user failed the barrier, so that the member keeps looking for a leader to tell."""
+    told: bool = False
+    """Whether the leader needs no more `Withdraw`: it knows that the barrier has ended, or was given up."""
+
+    def open(self, event: Attend) -> "BarrierMemberData":
         return BarrierMemberData(event.barrier, event.member, event.address, event.patience_s)
 
-    def admitted(self, event: Opened) -> "BarrierMemberData":
+    def set_leader(self, event: Opened) -> "BarrierMemberData":
         return replace(self, barrier=event.barrier, patience_s=event.patience_s, leader=event.sender)
 
-    def progressed(self, event: Progress) -> "BarrierMemberData":
+    def set_note(self, event: Progress) -> "BarrierMemberData":
         return replace(self, note=event.note)
 
-    def arrived(self, event: Arrive) -> "BarrierMemberData":
+    def arrive(self, event: Arrive) -> "BarrierMemberData":
         return replace(self, data=event.data)
 
-    def acknowledged(self, event: Seated) -> "BarrierMemberData":
+    def record_ack(self, event: Seated) -> "BarrierMemberData":
         return replace(self, seated=True, delivered=self.delivered or event.arrived)
 
-    def released(self, event: Released) -> "BarrierMemberData":
+    def set_answer(self, event: Released) -> "BarrierMemberData":
         return replace(self, answer=event.data, data=None)
 
-    def broken(self, event: Broken) -> "BarrierMemberData":
+    def mark_broken(self, event: Broken) -> "BarrierMemberData":
         return replace(self, missing=event.missing, told=True)
 
-    def refrained(self, _: Refrain) -> "BarrierMemberData":
+    def require_notifying(self, _: Refrain) -> "BarrierMemberData":
         return replace(self, insists=True)
 
-    def let_go(self, _: Event) -> "BarrierMemberData":
+    def stop_notifying(self, _: Event) -> "BarrierMemberData":
         return replace(self, told=True)
 
     def has_not_arrived(self, _: Arrive) -> bool:
@@ -97,91 +129,94 @@ class BarrierMemberData(Data):
     def lacks_leader(self, _: Opened) -> bool:
         return self.leader is None
 
-    def stage(self) -> str:
+    def next_state(self) -> str:
+        """Return the state of a member that has just found its leader."""
         return PREPARING if self.data is None else ARRIVED
 
-    def must_tell(self) -> bool:
+    def must_notify_leader(self) -> bool:
+        """Return whether a failed member still has to tell the leader."""
         return not self.told and (self.insists or self.leader is not None)
 
 
-def _to_leader(seat: Entity[BarrierMemberData], message: Message) -> Effect:
-    return Send(seat.data.leader or seat.data.address, LEADER_MACHINE, seat.data.barrier, message)
+def _to_leader(member: Entity[BarrierMemberData], message: Message) -> Effect:
+    return Send(member.data.leader or member.data.address, LEADER_MACHINE, member.data.barrier, message)
 
 
-def _knock(seat: Entity[BarrierMemberData]) -> Iterator[Effect]:
-    yield Send(seat.data.address, NODE, seat.data.barrier, Knock(seat.key))
+def _find_leader(member: Entity[BarrierMemberData]) -> Iterator[Effect]:
+    yield Send(member.data.address, NODE, member.data.barrier, Knock(member.key))
 
 
-def _report(seat: Entity[BarrierMemberData]) -> Iterator[Effect]:
-    """Once it has arrived, this also asks for an outcome that may have been lost."""
-    data = seat.data
-    if seat.state == ARRIVED or not data.seated:
-        yield _to_leader(seat, Report(data.member, seat.key, None if data.delivered else data.data))
+def _report(member: Entity[BarrierMemberData]) -> Iterator[Effect]:
+    """Send `Report` until the leader acknowledges it. After arrival, keep sending it in case the outcome was lost."""
+    data = member.data
+    if member.state == ARRIVED or not data.seated:
+        yield _to_leader(member, Report(data.member, member.key, None if data.delivered else data.data))
 
 
-def _answer_roll(seat: Entity[BarrierMemberData], _: RollCall) -> Iterator[Effect]:
-    yield _to_leader(seat, Here(seat.data.member, seat.key))
+def _confirm(member: Entity[BarrierMemberData], _: RollCall) -> Iterator[Effect]:
+    yield _to_leader(member, Here(member.data.member, member.key))
 
 
-def _withdraw(seat: Entity[BarrierMemberData]) -> Iterator[Effect]:
-    if seat.data.must_tell() and seat.failure is not None:
-        withdraw = Withdraw(seat.data.member, seat.key, seat.failure)
-        yield from _knock(seat) if seat.data.leader is None else [_to_leader(seat, withdraw)]
+def _withdraw(member: Entity[BarrierMemberData]) -> Iterator[Effect]:
+    """Tell the leader of this member's failure, or keep looking for the leader in order to do so."""
+    if member.data.must_notify_leader() and member.failure is not None:
+        withdraw = Withdraw(member.data.member, member.key, member.failure)
+        yield from _find_leader(member) if member.data.leader is None else [_to_leader(member, withdraw)]
 
 
-def _no_leader(seat: BarrierMemberData, event: Expired) -> Failure:
-    return Failure("deadline", f"no leader at {seat.address} opened it within {event.after_s:g} s")
+def _no_leader_failure(member: BarrierMemberData, event: Expired) -> Failure:
+    return Failure("deadline", f"no leader at {member.address} opened it within {event.after_s:g} s")
 
 
-def _stuck(seat: BarrierMemberData, event: Expired) -> Failure:
-    since = f" after {seat.note!r}" if seat.note else ""
+def _no_progress_failure(member: BarrierMemberData, event: Expired) -> Failure:
+    since = f" after {member.note!r}" if member.note else ""
     return Failure("deadline", f"it made no progress for {event.after_s:g} s{since}: call arrive() or progress()")
 
 
-def _patience(seat: Entity[BarrierMemberData]) -> float:
-    return seat.data.patience_s
+def _timeout(member: Entity[BarrierMemberData]) -> float:
+    return member.data.patience_s
 
 
 UNFINISHED = (KNOCKING, PREPARING, ARRIVED)
-_ADMITTED = (PREPARING, ARRIVED)
+_WITH_LEADER = (PREPARING, ARRIVED)
 
 # fmt: off
 BARRIER_MEMBER: Machine[BarrierMemberData] = BuiltInMachine(
     MEMBER_MACHINE,
     data=BarrierMemberData,
     states=[
-        State(KNOCKING,  rank=0, deadline=_patience, owes=_knock, waits_for="a leader to open the barrier"),
-        State(PREPARING, rank=1, deadline=_patience, owes=_report, waits_for="its user to arrive, or to make progress"),
+        State(KNOCKING,  rank=0, deadline=_timeout, owes=_find_leader, waits_for="a leader to open the barrier"),
+        State(PREPARING, rank=1, deadline=_timeout, owes=_report, waits_for="its user to arrive, or to make progress"),
         State(ARRIVED,   rank=2, deadline=NO_DEADLINE, owes=_report, waits_for="the others, who have deadlines"),
         State(PASSED, final=True),
-        State(FAILED, final=True, deadline=_TELL_S, owes=_withdraw),
+        State(FAILED, final=True, deadline=_NOTIFY_S, owes=_withdraw),
     ],
     edges=[
-        edge(NEW, Attend, KNOCKING, apply=BarrierMemberData.begun),
-        edge(KNOCKING, Opened, _ADMITTED, apply=BarrierMemberData.admitted, choose=BarrierMemberData.stage),
-        edge(KNOCKING, Progress, KNOCKING, apply=BarrierMemberData.progressed),
-        edge(PREPARING, Progress, PREPARING, apply=BarrierMemberData.progressed),
-        edge(KNOCKING, Arrive, STAY, when=BarrierMemberData.has_not_arrived, apply=BarrierMemberData.arrived),
-        edge(PREPARING, Arrive, ARRIVED, apply=BarrierMemberData.arrived),
-        edge(_ADMITTED, Seated, STAY, apply=BarrierMemberData.acknowledged),
-        edge(ARRIVED, RollCall, STAY, react=_answer_roll),
-        edge(ARRIVED, Released, PASSED, apply=BarrierMemberData.released),
+        edge(NEW, Attend, KNOCKING, apply=BarrierMemberData.open),
+        edge(KNOCKING, Opened, _WITH_LEADER, apply=BarrierMemberData.set_leader, choose=BarrierMemberData.next_state),
+        edge(KNOCKING, Progress, KNOCKING, apply=BarrierMemberData.set_note),
+        edge(PREPARING, Progress, PREPARING, apply=BarrierMemberData.set_note),
+        edge(KNOCKING, Arrive, STAY, when=BarrierMemberData.has_not_arrived, apply=BarrierMemberData.arrive),
+        edge(PREPARING, Arrive, ARRIVED, apply=BarrierMemberData.arrive),
+        edge(_WITH_LEADER, Seated, STAY, apply=BarrierMemberData.record_ack),
+        edge(ARRIVED, RollCall, STAY, react=_confirm),
+        edge(ARRIVED, Released, PASSED, apply=BarrierMemberData.set_answer),
 
-        edge(KNOCKING, Expired, FAILED, failure=_no_leader),
-        edge(PREPARING, Expired, FAILED, failure=_stuck),
-        edge(UNFINISHED, Refrain, FAILED, apply=BarrierMemberData.refrained),
-        edge(_ADMITTED, Broken, FAILED, apply=BarrierMemberData.broken),
-        edge(_ADMITTED, PeerSilent, FAILED),
-        *(edge(UNFINISHED, loss, FAILED, apply=BarrierMemberData.let_go) for loss in (PeerGone, PeersHungUp)),
+        edge(KNOCKING, Expired, FAILED, failure=_no_leader_failure),
+        edge(PREPARING, Expired, FAILED, failure=_no_progress_failure),
+        edge(UNFINISHED, Refrain, FAILED, apply=BarrierMemberData.require_notifying),
+        edge(_WITH_LEADER, Broken, FAILED, apply=BarrierMemberData.mark_broken),
+        edge(_WITH_LEADER, PeerSilent, FAILED),
+        *(edge(UNFINISHED, loss, FAILED, apply=BarrierMemberData.stop_notifying) for loss in (PeerGone, PeersHungUp)),
 
-        # Telling the leader.
-        edge(FAILED, Opened, FAILED, when=BarrierMemberData.lacks_leader, apply=BarrierMemberData.admitted),
-        edge(FAILED, Broken, STAY, apply=BarrierMemberData.broken),
-        *(edge(FAILED, end, STAY, apply=BarrierMemberData.let_go) for end in (Released, Expired)),
+        # A failed member still has to tell the leader.
+        edge(FAILED, Opened, FAILED, when=BarrierMemberData.lacks_leader, apply=BarrierMemberData.set_leader),
+        edge(FAILED, Broken, STAY, apply=BarrierMemberData.mark_broken),
+        *(edge(FAILED, end, STAY, apply=BarrierMemberData.stop_notifying) for end in (Released, Expired)),
     ],
-    keep_open=lambda seat: seat.state == FAILED and seat.data.must_tell(),
-    shed=lambda seat: replace(seat, data=None, answer=b""),
-    watched_peers=lambda seat: [seat.data.leader] if seat.data.leader and seat.state != FAILED else [],
+    keep_open=lambda member: member.state == FAILED and member.data.must_notify_leader(),
+    shed=lambda member: replace(member, data=None, answer=b""),
+    watched_peers=lambda member: [member.data.leader] if member.data.leader and member.state != FAILED else [],
     survives_restart=False,
     max_tombstones=1000,
 )

@@ -1,4 +1,4 @@
-"""What a barrier's leader and its members say to each other."""
+"""The messages between a barrier's leader and its members."""
 
 from typing import Annotated
 
@@ -16,58 +16,87 @@ def barrier_id(name: str, generation: int) -> str:
 
 
 class Knock(Message):
-    """For the leader's node. It changes nothing there, so one from a process that has since died does no harm."""
+    """From a member to the leader's node: asks for the current opening of a barrier.
 
+    It changes no entity, so a `Knock` from a process that has since died does no harm.
+    """
+
+    seat: str
+    """The key of the member's entity, to which the answer goes."""
+
+
+class Opened(Message):
+    """From the leader's node to a member: the barrier is open."""
+
+    barrier: str
+    """The key of the leader's entity for this opening."""
+    patience_s: Seconds
+    """The leader's timeout, which from now on is how long the member may go without progress."""
+
+
+class Report(Message):
+    """From a member to the leader: the member joins, or has arrived. A repeat also asks for the outcome."""
+
+    member: str
+    """The member's name."""
+    seat: str
+    """The key of the member's entity."""
+    data: bytes | None = None
+    """The member's data, from its arrival until the leader acknowledges the data. Otherwise None."""
+
+
+class Seated(Message):
+    """From the leader to a member: acknowledges a `Report`."""
+
+    arrived: bool
+    """Whether that `Report` carried the member's data."""
+
+
+class RollCall(Message):
+    """From the leader to a member: all members have arrived, so confirm that you are still alive."""
+
+
+class Here(Message):
+    """From a member to the leader: the answer to `RollCall`."""
+
+    member: str
+    """The member's name."""
     seat: str
     """The key of the member's entity."""
 
 
-class Opened(Message):
-    barrier: str
-    patience_s: Seconds
-
-
-class Report(Message):
-    member: str
-    seat: str
-    data: bytes | None = None
-    """From its arrival until the leader is known to have it."""
-
-
-class Seated(Message):
-    arrived: bool
-
-
-class RollCall(Message):
-    pass
-
-
-class Here(Message):
-    member: str
-    seat: str
-
-
 class Withdraw(Message):
+    """From a member to the leader: the member has failed, which fails the barrier."""
+
     member: str
+    """The member's name."""
     seat: str
+    """The key of the member's entity."""
     failure: Failure
+    """Why the member failed."""
 
 
 class Released(Message):
+    """From the leader to a member: the barrier has been passed."""
+
     data: bytes
+    """The leader's data."""
 
 
 class Broken(Message):
-    """The barrier has failed, or has no place for this member."""
+    """From the leader to a member: the barrier has failed, or has refused this member."""
 
     failure: Failure
+    """The cause."""
     missing: tuple[str, ...] = ()
+    """The members that were lost or had not arrived."""
 
 
 class Progress(Event):
-    """On either side: its user is slow, not stuck."""
+    """From the user, on either side: it is still making progress, so its deadline starts again."""
 
     note: str = ""
+    """What the user is doing. A member quotes it if its deadline passes later."""
 
 
 FromMember = Report | Here | Withdraw

@@ -1,4 +1,11 @@
-"""One rank's place in a group. The key is the group's."""
+"""A rank's machine for its part in a worker group. The entity has the same key as the group.
+
+States:
+    idle: The rank waits for the next command.
+    busy: The rank is running a command.
+    stopped: The leader has closed the group.
+    failed: The group has failed, the leader was lost, or the rank itself has failed.
+"""
 
 from collections.abc import Iterator
 
@@ -15,33 +22,48 @@ IDLE, BUSY, STOPPED = "idle", "busy", "stopped"
 
 
 class Enrol(Event):
+    """From the rank's own process: it has passed the group's barrier, and now serves commands."""
+
     leader: str
+    """The leader's peer id."""
     rank: int
+    """This rank's number."""
 
 
 class Conclude(Event):
+    """From the rank's own process: the current command has returned or failed."""
+
     _skip_validation = True
 
     command: str
+    """The key of the command's entity on the leader."""
     result: bytes = b""
+    """The encoded return value."""
     failure: RankFailure | None = None
+    """Why there is no result, or None if the command returned."""
 
 
 class RankData(Data):
-    leader: str = ""
-    rank: int = 0
-    serial: int = 0
-    """Of the latest command that it has begun. It runs only the next, so it needs no list of those that it has run."""
-    run: Run | None = None
-    answer: Ran | None = None
+    """What a rank remembers."""
 
-    def enrolled(self, event: Enrol) -> "RankData":
+    leader: str = ""
+    """The leader's peer id."""
+    rank: int = 0
+    """This rank's number."""
+    serial: int = 0
+    """The serial of the latest command begun. Only the next serial is accepted, so no command runs twice."""
+    run: Run | None = None
+    """The command that is running, if any."""
+    answer: Ran | None = None
+    """The answer to the latest command once it has ended, kept to answer a repeated `Run`."""
+
+    def open(self, event: Enrol) -> "RankData":
         return RankData(event.leader, event.rank)
 
-    def begun(self, event: Run) -> "RankData":
+    def begin_command(self, event: Run) -> "RankData":
         return RankData(self.leader, self.rank, event.serial, event)
 
-    def concluded(self, event: Conclude) -> "RankData":
+    def finish_command(self, event: Conclude) -> "RankData":
         return RankData(self.leader, self.rank, self.serial, None, Ran(self.rank, event.result, event.failure))
 
     def is_next(self, event: Run) -> bool:
@@ -51,24 +73,26 @@ class RankData(Data):
         return event.serial == self.serial and event.sender == self.leader
 
     def is_orderly(self, event: Disband) -> bool:
+        """Return whether the group was closed, as opposed to having failed."""
         return event.failure is None
 
 
 def _answer(rank: Entity[RankData], event: Run | Conclude) -> Iterator[Effect]:
+    """Send the leader the latest command's answer, or `Running` if the command has not ended."""
     yield Send(rank.data.leader, COMMAND_MACHINE, event.command, rank.data.answer or Running(rank.data.rank))
 
 
-def _why(failure: Failure | None) -> str:
+def _leave_reason(failure: Failure | None) -> str:
     return "it was dismissed" if failure is None else failure.message
 
 
 def _acknowledge(rank: Entity[RankData], event: Disband) -> Iterator[Effect]:
-    yield Send(event.sender, GROUP_MACHINE, rank.key, Left(event.rank, _why(rank.failure)))
+    yield Send(event.sender, GROUP_MACHINE, rank.key, Left(event.rank, _leave_reason(rank.failure)))
 
 
 def _leave(rank: Entity[RankData], _: Run | None = None) -> Iterator[Effect]:
     if rank.data.leader:
-        yield Send(rank.data.leader, GROUP_MACHINE, rank.key, Left(rank.data.rank, _why(rank.failure)))
+        yield Send(rank.data.leader, GROUP_MACHINE, rank.key, Left(rank.data.rank, _leave_reason(rank.failure)))
 
 
 SERVING = (IDLE, BUSY)
@@ -84,13 +108,13 @@ RANK: Machine[RankData] = BuiltInMachine(
         State(FAILED,  final=True, entered=_leave),
     ],
     edges=[
-        edge(NEW, Enrol, IDLE, apply=RankData.enrolled),
-        edge(IDLE, Run, BUSY, when=RankData.is_next, apply=RankData.begun),
+        edge(NEW, Enrol, IDLE, apply=RankData.open),
+        edge(IDLE, Run, BUSY, when=RankData.is_next, apply=RankData.begin_command),
         ignore(SERVING, Run, "repeated", when=RankData.is_latest, react=_answer),
         ignore(SERVING, Run, "late"),
-        edge(BUSY, Conclude, IDLE, apply=RankData.concluded, react=_answer),
+        edge(BUSY, Conclude, IDLE, apply=RankData.finish_command, react=_answer),
 
-        # A dismissal can overtake the barrier's release, so it opens the entity too.
+        # `Disband` can overtake the barrier's `Released`, and so arrive before `Enrol` has created the entity.
         edge((NEW, *SERVING), Disband, STOPPED, when=RankData.is_orderly, react=_acknowledge),
         edge((NEW, *SERVING), Disband, FAILED, react=_acknowledge),
         edge(SERVING, PeerGone, FAILED),

@@ -1,6 +1,7 @@
-"""What the two sides of a room, their holds and their transport say to each other.
+"""The messages, shared events and transport effects of the room protocol.
 
-Every message carries the ticket that the receiver minted when it opened.
+In every message, `ticket` is the ticket that the receiver picked when it opened the room. It distinguishes this opening
+from any other under the same room key. `Drained` has no such field, since the hold's key contains the ticket.
 """
 
 from numbers import Real
@@ -20,9 +21,10 @@ BOOTSTRAPPING, BOOTSTRAPPED = "bootstrapping", "bootstrapped"
 WAITING_FOR_INPUT, TRANSFERRING, SUCCESS = "waiting_for_input", "transferring", "success"
 
 TOMBSTONE_S = 600
+"""How long a closed room is remembered, so that late messages get the right answer."""
 MAX_TOMBSTONES = 20_000
-TELL_FAILURE_S = 60
-"""How long a failed room keeps telling a peer. Past that, the peer's own heartbeats or deadlines tell it."""
+NOTIFY_FAILURE_S = 60
+"""How long a failed room re-sends `Abort`. After that, the peer's own heartbeats or deadlines fail its side."""
 
 
 def room_key(id: int | str, attempt: int) -> str:
@@ -39,14 +41,27 @@ def hold_key(room: str, ticket: int) -> str:
 
 
 class Deadlines(Value, kw_only=True):
-    """How long a room may wait, in seconds."""
+    """How long a room may wait at each step, in seconds.
+
+    A room that passes one of its deadlines fails with the code `deadline`, and the failure's message says what the room
+    waited for. Only durations cross processes, so the clocks of the two sides need not agree.
+
+    Raises:
+        ValueError: A value is not a positive number.
+    """
 
     meet: float = 120.0
-    """For the other side to open."""
+    """How long to wait for the other side to open the room."""
     queued: float = 3600.0
-    """For an engine to name its blocks, or to send its next chunk."""
+    """How long to wait for an engine to name its blocks or to send its next chunk.
+
+    Between chunks, a receiver allows this time plus `progress`.
+    """
     progress: float = 30.0
-    """For any byte of an outstanding write to move. The shorter of the two sides' values holds."""
+    """How long to wait for any byte to reach the receiver while a chunk is outstanding.
+
+    A link that is slow but moving therefore does not fail a room. The shorter of the two sides' values applies.
+    """
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
@@ -56,70 +71,93 @@ class Deadlines(Value, kw_only=True):
 
 
 class RoomConfig(Value):
-    """How one side opened the room."""
+    """The options with which one side opened the room."""
 
     layouts: tuple[PoolLayout, ...] = ()
-    """By the pools' names. Whatever else comes once for each pool is in this order."""
+    """The layout of each pool, sorted by the pool's name. Every other per-pool tuple follows this order."""
     transport: str = ""
+    """The name of the data-plane transport."""
     place: RankLayout = SINGLE_RANK
+    """This rank's position among its node's ranks."""
     request: str | None = None
+    """The owner's label for the request. If both sides give one, the labels must match."""
     deadlines: Deadlines | None = None
+    """The owner's deadlines, or None for the defaults."""
 
 
 class BlockRange(Value, array_like=True):
-    """Of one pool, the receiver wants `count` blocks from the request's block `start` on."""
+    """The part of a request that a receiver wants of one pool."""
 
     start: Count
+    """The position in the request of the first wanted block."""
     count: Count
+    """How many blocks are wanted."""
     rows: tuple[Count, ...] | None = None
-    """The length of each row range, if it named its blocks so."""
+    """The length of each row range, if the receiver named its blocks as row ranges."""
     ends_request: bool = False
-    """Its last block is the request's last, so a sender that has more does not fit."""
+    """Whether the range must reach the end of the request, so that a sender with more blocks fails the room."""
 
 
 class Destination(Value):
+    """Which blocks a receiver wants, and where they are to be written."""
+
     wants: tuple[BlockRange, ...]
+    """The wanted range of each pool."""
     grant: bytes
-    """From the receiver's transport to the sender's: where the blocks go."""
+    """Opaque data from the receiver's transport that tells the sender's transport where to write."""
 
 
 class Source(Value):
-    """A sending rank, as one of its receivers sees it."""
+    """A sending rank that a receiver has to join."""
 
     peer: str
+    """The sending rank's peer id."""
     ranks: tuple[int, ...] = (0,)
-    """All receiving ranks that join it."""
+    """All the receiving ranks that join this sending rank."""
 
 
 class Find(Message):
+    """From a receiver to rank 0 of the sending node: asks which sending ranks to join."""
+
     ticket: int
     place: RankLayout = SINGLE_RANK
+    """The receiver's position among its node's ranks."""
     ranks: tuple[int, ...] = (0,)
-    """All receiving ranks of the room."""
+    """All the receiving ranks of the room."""
     heads: tuple[Annotated[int, Meta(ge=1)], ...] = (1,)
+    """The number of heads in each of the receiver's pools."""
     group: int | None = None
-    """The source's data-parallel group."""
+    """The data-parallel group of the sending node that has the blocks."""
 
 
 class Found(Message):
+    """The answer to a valid `Find`. Exactly one of `sources` and `missing` is filled in."""
+
     ticket: int
     sources: tuple[Source, ...] = ()
-    """Lowest rank first."""
+    """The sending ranks to join, lowest rank first."""
     missing: tuple[int, ...] = ()
-    """In their place: the ranks that the leader has yet to hear from."""
+    """The needed ranks that rank 0 has not heard from recently. The receiver keeps asking."""
 
 
 class NotFound(Message):
+    """The answer to a `Find` that can never succeed, such as one sent to the wrong rank."""
+
     ticket: int
     failure: Failure
+    """Why, which becomes the receiver's failure."""
 
 
 class Join(Message):
+    """From a receiver to a sender: the receiver has opened the room. Sent again once the destination is known."""
+
     ticket: int
     terms: RoomConfig
+    """The receiver's options."""
     destination: Destination | None = None
+    """Where to write, or None if the receiver has not named its blocks yet."""
     ranks: tuple[int, ...] = (0,)
-    """All receiving ranks that join this sender."""
+    """All the receiving ranks that join this sender."""
 
     def __post_init__(self) -> None:
         if self.destination is not None and len(self.destination.wants) != len(self.terms.layouts):
@@ -131,91 +169,127 @@ class Join(Message):
 
 
 class Met(Message):
+    """From a sender to a receiver: the sender is open too, and has accepted the `Join`."""
+
     ticket: int
     has_destination: bool
+    """Whether the sender has the destination. Until it does, a receiver that has named its blocks re-sends `Join`."""
 
 
 class Writing(Message):
+    """From a sender to a receiver: bytes are moving. It restarts the receiver's deadline."""
+
     ticket: int
 
 
 class Sent(Message):
+    """From a sender to a receiver: the last chunk has been given, and every write has landed."""
+
     ticket: int
     metadata: bytes | None = None
+    """The bytes that the sender's owner attached to the transfer."""
     shares: tuple[Share | None, ...] | None = None
-    """What it wrote of each pool. A node of one rank need not say: it has everything."""
+    """The layers and heads that this sender wrote of each pool. None from a node of one rank, which writes them all."""
 
 
 class Received(Message):
+    """From a receiver to its senders: the room has succeeded."""
+
     ticket: int
 
 
 class Abort(Message):
+    """From either side to the other: the room has failed. Re-sent until `AbortHeard` arrives."""
+
     ticket: int
     failure: Failure
+    """Why the room failed."""
     rank: int = 0
+    """The rank of an aborting receiver, by which a sender places an `Abort` that arrives before its `Join`."""
 
 
 class AbortHeard(Message):
+    """Acknowledges an `Abort`. It says nothing about writes, so it frees no blocks."""
+
     ticket: int
 
 
 class Drained(Message):
-    """Every write under this ticket completed without error, and none will follow."""
+    """From a sender to a receiver's hold: no write under this ticket can still land, and none will follow."""
 
 
 class OwnerAborted(Event):
-    """By the owner's `abort`, or by its ranks' agreement."""
+    """The room's owner called `abort`, or its ranks agreed that the room has failed."""
 
     failure: Failure
+    """The cause, which becomes the room's failure."""
 
 
 class Closed(Event):
+    """The owner has closed its handle. An unfinished room fails."""
+
     _skip_validation = True
 
 
 class Write(Effect):
-    """Write `blocks` of the room's `pool`th pool to the granted destination, from its `offset`th block on."""
+    """Asks the transport to write some of the sender's blocks to one receiver."""
 
     ticket: int
+    """The sender's own ticket."""
     number: int
+    """Identifies the write within its room, counting from 1."""
     peer: str
+    """The receiver's peer id."""
     grant: bytes
+    """The receiver's `Destination.grant`."""
     chunk: int
+    """The chunk that the blocks came in, counting from 1."""
     pool: int
+    """The pool's index in `RoomConfig.layouts`."""
     offset: int
+    """The position, among the destination's blocks, at which the first block lands."""
     blocks: tuple[int, ...]
+    """The blocks to read from the sender's pool."""
     source: Window
+    """The layers and heads to read of each block."""
     target: Window
+    """The layers and heads that they fill in the receiver's blocks."""
 
 
 class CancelWrites(Effect):
+    """Asks the sender's transport to stop the writes under a ticket. It still reports the end of each."""
+
     ticket: int
 
 
 class Revoke(Effect):
-    """Take back a grant. A transport whose receiver copies reports when nothing more can land under it."""
+    """Asks the receiver's transport to withdraw the grant under a ticket.
+
+    A transport that copies the bytes in on the receiver answers `Fenced` once no more can land.
+    """
 
     ticket: int
 
 
 class Fence(Effect):
-    """Take back a grant, and cut off those who write directly under it. The transport reports when it has."""
+    """Asks the receiver's transport to withdraw a grant and cut off its direct writers. It answers `Fenced`."""
 
     ticket: int
     writers: tuple[str, ...]
 
 
-def closed_early(_: object, closed: Closed) -> Failure:
+def failure_from_close(_: object, closed: Closed) -> Failure:
+    """Return the failure of a room that its owner closed before it finished."""
     return Failure("aborted", "the room was closed before it finished")
 
 
-def blame_sender(_: object, abort: Abort) -> Failure:
+def failure_from_peer(_: object, abort: Abort) -> Failure:
+    """Return the failure that an `Abort` carries, attributed to the peer that sent the message."""
     return Failure(abort.failure.code, abort.failure.message, abort.sender)
 
 
 _DEFAULT_DEADLINES = Deadlines()
 
 
-def deadlines_of(terms: RoomConfig) -> Deadlines:
-    return terms.deadlines or _DEFAULT_DEADLINES
+def deadlines_of(config: RoomConfig) -> Deadlines:
+    return config.deadlines or _DEFAULT_DEADLINES

@@ -1,4 +1,4 @@
-"""A leader's list of its node's ranks, by which a receiver finds them all from one address."""
+"""The list of a node's ranks that rank 0, their leader, keeps so that a receiver can find them from one address."""
 
 import math
 
@@ -9,13 +9,23 @@ from .sharding import RankLayout, pairings
 
 
 class Present(Message):
-    """From a rank to its leader, with each heartbeat, so that either may restart."""
+    """From a rank to its leader: the rank is alive. It goes with every heartbeat, so either side may restart."""
 
     place: RankLayout
+    """The rank's position among its node's ranks."""
 
 
 class RankDirectory:
-    """It follows heartbeats, so it is not logged. What a receiver was told from it is, in `Found`."""
+    """Tracks the peer id of each of a node's ranks, and answers `Find`.
+
+    The directory is built from heartbeats and is not logged. Its answers are, by the receivers that get them.
+
+    Args:
+        peer: This rank's peer id.
+        place: This rank's position among its node's ranks.
+        leader: The address of rank 0, to put in the error when a receiver asks another rank.
+        silence_s: How many seconds after its last `Present` a rank counts as missing.
+    """
 
     def __init__(self, peer: str, place: RankLayout, leader: str | None, silence_s: float) -> None:
         self._peer = peer
@@ -23,23 +33,26 @@ class RankDirectory:
         self._leader = leader
         self._silence_s = silence_s
         self._ranks: dict[int, tuple[str, float]] = {place.rank: (peer, math.inf)}
+        """For each rank, its peer id and when it was last heard."""
 
     def enter(self, peer: str, place: RankLayout, now: float) -> str | None:
-        """Returns why that rank does not belong here, if it does not."""
+        """Record a rank's `Present`. Return why the rank does not belong to this leader, or None if it does."""
         ours = self._place
         if ours.rank or not place.rank or node_name_of(peer) != node_name_of(self._peer):
             return f"leader= must be rank 0 of {node_name_of(peer)}, and it is {name_of(self._peer)}"
         for setting in ("world_size", "stages", "groups"):
             if (theirs := getattr(place, setting)) != getattr(ours, setting):
                 return f"{setting} is {theirs} on {name_of(peer)} and {getattr(ours, setting)} on its leader"
-        holder, heard_at = self._ranks.get(place.rank, (peer, now))
-        # Incarnations rise with their host's clock, which a successor on another host may not share.
-        if _birth(peer) >= _birth(holder) or now - heard_at > self._silence_s:
+        known_peer, heard_at = self._ranks.get(place.rank, (peer, now))
+        # Incarnation numbers come from a host's clock, so a successor on another host may have a lower one.
+        # Such a peer takes over the rank once the known peer has gone silent.
+        if _incarnation_order(peer) >= _incarnation_order(known_peer) or now - heard_at > self._silence_s:
             self._ranks[place.rank] = (peer, now)
         return None
 
     def find(self, find: Find, now: float) -> Found | NotFound:
-        if problem := self._problem(find):
+        """Return the sending ranks to join, those that are missing, or why the request is wrong."""
+        if problem := self._check_request(find):
             return NotFound(find.ticket, Failure("bad_source", problem, self._peer))
         senders = self._place.ranks_of(find.group or 0)
         pairs = pairings(senders, self._place.tensor_size, find.ranks, find.place.tensor_size, find.heads)
@@ -49,7 +62,8 @@ class RankDirectory:
             return Found(find.ticket, missing=missing)
         return Found(find.ticket, tuple([Source(self._ranks[rank][0], pairs[rank]) for rank in needed]))
 
-    def _problem(self, find: Find) -> str | None:
+    def _check_request(self, find: Find) -> str | None:
+        """Return why this `Find` can never succeed, or None."""
         groups = self._place.groups
         if self._place.rank:
             return f"source= is {name_of(self._peer)}; give the address of its leader, {self._leader}"
@@ -60,6 +74,7 @@ class RankDirectory:
         return None
 
 
-def _birth(peer: str) -> tuple[int, str]:
+def _incarnation_order(peer: str) -> tuple[int, str]:
+    """Return a key that sorts peers by their incarnation numbers, without parsing text that came from a peer."""
     digits = incarnation_of(peer).partition("#")[2]
     return len(digits), digits

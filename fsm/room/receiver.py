@@ -1,4 +1,13 @@
-"""The receiving side of a room. It names its blocks, and it alone declares success."""
+"""The table of the receiver machine: the side of a room that names the destination and alone declares success.
+
+States:
+    bootstrapping: The receiver is finding its sources, or some source has not answered its `Join`.
+    bootstrapped: Every source is open, and the owner has not named the blocks.
+    waiting_for_input: The blocks are named, and no source has begun to write.
+    transferring: Some source has begun to write, and not all have finished.
+    success: Every source has reported `Sent`, and together they covered every layer and head.
+    failed: The room has failed, and is telling its sources so. Its hold decides when the blocks are free.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,8 +24,8 @@ from .protocol import (
     BOOTSTRAPPED,
     BOOTSTRAPPING,
     MAX_TOMBSTONES,
+    NOTIFY_FAILURE_S,
     SUCCESS,
-    TELL_FAILURE_S,
     TOMBSTONE_S,
     TRANSFERRING,
     WAITING_FOR_INPUT,
@@ -32,36 +41,37 @@ from .protocol import (
     Received,
     Sent,
     Writing,
-    blame_sender,
-    closed_early,
     deadlines_of,
+    failure_from_close,
+    failure_from_peer,
     hold_key,
 )
 from .receiver_data import HAS_DESTINATION, MET, SENT, BlocksNamed, OpenReceiver, ReceiverData
 
 
-def _hold_blocks(room: Entity[ReceiverData], event: OpenReceiver) -> tuple[Effect]:
+def _open_hold(room: Entity[ReceiverData], event: OpenReceiver) -> tuple[Effect]:
     held = Held(room.key, event.ticket, event.proof, event.drain_s)
     return (Submit(HOLD, hold_key(room.key, event.ticket), held),)
 
 
-def _find(room: Entity[ReceiverData]) -> Effect:
+def _send_find(room: Entity[ReceiverData]) -> Effect:
     data = room.data
     heads = tuple([layout.heads for layout in data.terms.layouts])
     return Send(data.address, NODE, room.key, Find(data.ticket, data.terms.place, data.ranks, heads, data.group))
 
 
-def _join(room: Entity[ReceiverData]) -> Iterator[Effect]:
+def _find_or_join(room: Entity[ReceiverData]) -> Iterator[Effect]:
+    """Ask for the sources if they are unknown. Otherwise, send `Join` to each source that still lacks something."""
     data = room.data
     if not data.sources:
-        yield _find(room)
+        yield _send_find(room)
     needed = MET if data.destination is None else HAS_DESTINATION
-    for source, company, step in zip(data.sources, data.companies, data.reached, strict=True):
+    for source, ranks, step in zip(data.sources, data.ranks_by_source, data.reached, strict=True):
         if step < needed:
-            yield Send(source, "sender", room.key, Join(data.ticket, data.terms, data.destination, company))
+            yield Send(source, "sender", room.key, Join(data.ticket, data.terms, data.destination, ranks))
 
 
-def _never_met(room: ReceiverData, event: Expired) -> Failure:
+def _meet_failure(room: ReceiverData, event: Expired) -> Failure:
     if room.sources:
         unmet = [name_of(source) for source, step in zip(room.sources, room.reached, strict=True) if step < MET]
         awaited = f"{', '.join(unmet)} to open the room"
@@ -72,14 +82,14 @@ def _never_met(room: ReceiverData, event: Expired) -> Failure:
     return Failure("deadline", f"waited {event.after_s:g} s for {awaited}")
 
 
-def _gap(room: ReceiverData, _: Sent) -> Failure:
+def _coverage_failure(room: ReceiverData, _: Sent) -> Failure:
     layout = room.unfilled_pool()
     assert layout is not None
     message = f"pool {layout.pool!r}: the sending ranks do not hold each layer and head once; check their Shard(...)"
     return Failure("layout_mismatch", message)
 
 
-def _succeeded(room: Entity[ReceiverData]) -> Iterator[Effect]:
+def _on_success(room: Entity[ReceiverData]) -> Iterator[Effect]:
     yield Submit(HOLD, hold_key(room.key, room.data.ticket), Release("every byte landed"))
     for source in room.data.sources:
         yield Send(source, "sender", room.key, Received(room.data.ticket))
@@ -91,26 +101,30 @@ def _abort_of(room: Entity[ReceiverData]) -> Abort:
 
 
 def _recall_blocks(room: Entity[ReceiverData]) -> Iterator[Effect]:
+    """On failure, give the hold the sources that may still write. If no blocks were named, release the hold."""
     data = room.data
     writers = tuple(s for s, step in zip(data.sources, data.reached, strict=True) if step < SENT)
     event = Recall(writers, _abort_of(room)) if data.destination else Release("no blocks were named")
     yield Submit(HOLD, hold_key(room.key, data.ticket), event)
 
 
-def _tell_failure(room: Entity[ReceiverData], _: object = None) -> Iterator[Effect]:
+def _notify_failure(room: Entity[ReceiverData], _: object = None) -> Iterator[Effect]:
+    """Send `Abort` to each source that does not know of the failure, and keep looking for unknown sources."""
     data = room.data
-    for peer in data.untold():
+    for peer in data.unnotified_peers():
         if not data.sources:
-            yield _find(room)
-        if data.sources or not data.group:  # the leader is in group 0
+            yield _send_find(room)
+        # The address is that of rank 0, which is a source only for group 0.
+        if data.sources or not data.group:
             yield Send(peer, "sender", room.key, _abort_of(room))
 
 
-def _sources_awaited(room: Entity[ReceiverData]) -> Sequence[str]:
+def _awaited_sources(room: Entity[ReceiverData]) -> Sequence[str]:
+    """Return the peers whose liveness matters to the room. A bare address names no peer, so it is not watched."""
     data = room.data
     if room.state == SUCCESS or not (data.sources or is_peer(data.address)):
         return ()
-    return data.untold() if room.state == FAILED else data.sources or (data.address,)
+    return data.unnotified_peers() if room.state == FAILED else data.sources or (data.address,)
 
 
 def _acknowledge(room: Entity[ReceiverData], event: Abort) -> tuple[Effect]:
@@ -125,93 +139,101 @@ def _repeat_failure(room: Entity[ReceiverData], event: Sent) -> tuple[Effect]:
     return (Send(event.sender, "sender", room.key, _abort_of(room)),)
 
 
-def _disown(room: Entity[ReceiverData], event: Met | Sent) -> tuple[Effect]:
+def _reply_unknown_room(room: Entity[ReceiverData], event: Met | Sent) -> tuple[Effect]:
+    """Abort a sender that is serving a ticket which this receiver does not have."""
     failure = Failure("stale", "the receiver no longer knows this room")
     return (Send(event.sender, "sender", room.key, Abort(event.ticket, failure)),)
 
 
-def _meet(room: Entity[ReceiverData]) -> float:
+def _meet_timeout(room: Entity[ReceiverData]) -> float:
     return deadlines_of(room.data.terms).meet
 
 
-def _queued(room: Entity[ReceiverData]) -> float:
+def _queued_timeout(room: Entity[ReceiverData]) -> float:
     return deadlines_of(room.data.terms).queued
 
 
-def _next_chunk(room: Entity[ReceiverData]) -> float:
-    return _queued(room) + deadlines_of(room.data.terms).progress
+def _next_chunk_timeout(room: Entity[ReceiverData]) -> float:
+    return _queued_timeout(room) + deadlines_of(room.data.terms).progress
 
 
 _UNFINISHED = (BOOTSTRAPPING, BOOTSTRAPPED, WAITING_FOR_INPUT, TRANSFERRING)
 _OPENED = (*_UNFINISHED, SUCCESS, FAILED)
-_STRANGER = "another ticket, or not one of its sources"
-_phase = ReceiverData.phase
+_FOREIGN = "another ticket, or not one of its sources"
+_next_state = ReceiverData.next_state
 
 # fmt: off
 RECEIVER: Machine[ReceiverData] = BuiltInMachine(
     "receiver",
     data=ReceiverData,
     states=[
-        State(BOOTSTRAPPING,     rank=1, deadline=_meet,   owes=_join, waits_for="the sender to open the room"),
-        State(BOOTSTRAPPED,      rank=2, deadline=_queued, waits_for="its own engine to name the blocks"),
-        State(WAITING_FOR_INPUT, rank=3, deadline=_queued, owes=_join, waits_for="the sender's first chunk"),
-        # Only the sender knows when bytes are outstanding, so it keeps the progress deadline for both.
-        State(TRANSFERRING,      rank=4, deadline=_next_chunk, owes=_join, waits_for="the sender's next chunk"),
-        State(SUCCESS, final=True, entered=_succeeded),
-        State(FAILED,  final=True, entered=_recall_blocks, owes=_tell_failure, deadline=TELL_FAILURE_S),
+        State(BOOTSTRAPPING,     rank=1, deadline=_meet_timeout,   owes=_find_or_join,
+              waits_for="the sender to open the room"),
+        State(BOOTSTRAPPED,      rank=2, deadline=_queued_timeout, waits_for="its own engine to name the blocks"),
+        State(WAITING_FOR_INPUT, rank=3, deadline=_queued_timeout, owes=_find_or_join,
+              waits_for="the sender's first chunk"),
+        # Only the sender knows when bytes are outstanding, so it keeps the progress deadline for both sides.
+        State(TRANSFERRING,      rank=4, deadline=_next_chunk_timeout, owes=_find_or_join,
+              waits_for="the sender's next chunk"),
+        State(SUCCESS, final=True, entered=_on_success),
+        State(FAILED,  final=True, entered=_recall_blocks, owes=_notify_failure, deadline=NOTIFY_FAILURE_S),
     ],
     edges=[
-        # The owner
-        edge(NEW, OpenReceiver, BOOTSTRAPPING, apply=ReceiverData.opened, react=_hold_blocks),
+        # Events from the owner.
+        edge(NEW, OpenReceiver, BOOTSTRAPPING, apply=ReceiverData.open, react=_open_hold),
         reject(_OPENED, OpenReceiver, "the room exists"),
-        edge(BOOTSTRAPPING, BlocksNamed, BOOTSTRAPPING, when=ReceiverData.lacks_blocks, apply=ReceiverData.with_blocks),
-        edge(BOOTSTRAPPED, BlocksNamed, WAITING_FOR_INPUT, apply=ReceiverData.with_blocks),
+        edge(BOOTSTRAPPING, BlocksNamed, BOOTSTRAPPING,
+             when=ReceiverData.lacks_blocks, apply=ReceiverData.set_destination),
+        edge(BOOTSTRAPPED, BlocksNamed, WAITING_FOR_INPUT, apply=ReceiverData.set_destination),
         edge((*_UNFINISHED, SUCCESS), OwnerAborted, FAILED),
-        edge(_UNFINISHED, Closed, FAILED, apply=ReceiverData.closed_by_owner, failure=closed_early),
-        edge((SUCCESS, FAILED), Closed, STAY, apply=ReceiverData.closed_by_owner),
+        edge(_UNFINISHED, Closed, FAILED, apply=ReceiverData.close, failure=failure_from_close),
+        edge((SUCCESS, FAILED), Closed, STAY, apply=ReceiverData.close),
 
-        # The sources, on the way to success
-        edge(BOOTSTRAPPING, Found, BOOTSTRAPPING, when=ReceiverData.is_looking_for, apply=ReceiverData.found),
-        edge(BOOTSTRAPPING, Found, STAY, when=ReceiverData.learns_who_is_missing, apply=ReceiverData.found_missing),
+        # Messages from the sources, on the way to success.
+        edge(BOOTSTRAPPING, Found, BOOTSTRAPPING, when=ReceiverData.ends_lookup, apply=ReceiverData.set_sources),
+        edge(BOOTSTRAPPING, Found, STAY, when=ReceiverData.changes_missing, apply=ReceiverData.set_missing),
         ignore(BOOTSTRAPPING, Found, "repeated"),
-        ignore(NEW, Met, "no such room", react=_disown),
-        ignore(NEW, Sent, "no such room", react=_disown),
-        ignore(_OPENED, Met, _STRANGER, when=ReceiverData.is_stranger, react=_disown),
-        ignore(_OPENED, Sent, _STRANGER, when=ReceiverData.is_stranger, react=_disown),
-        ignore(_OPENED, Writing, _STRANGER, when=ReceiverData.is_stranger),
+        ignore(NEW, Met, "no such room", react=_reply_unknown_room),
+        ignore(NEW, Sent, "no such room", react=_reply_unknown_room),
+        ignore(_OPENED, Met, _FOREIGN, when=ReceiverData.is_foreign, react=_reply_unknown_room),
+        ignore(_OPENED, Sent, _FOREIGN, when=ReceiverData.is_foreign, react=_reply_unknown_room),
+        ignore(_OPENED, Writing, _FOREIGN, when=ReceiverData.is_foreign),
         reject(_UNFINISHED, Writing, "no blocks were named", when=ReceiverData.lacks_blocks),
         reject(_UNFINISHED, Sent, "no blocks were named", when=ReceiverData.lacks_blocks),
         edge(BOOTSTRAPPING, Met, (STAY, BOOTSTRAPPED, WAITING_FOR_INPUT, TRANSFERRING),
-             apply=ReceiverData.met, choose=_phase),
-        edge((WAITING_FOR_INPUT, TRANSFERRING), Met, STAY, apply=ReceiverData.met),
+             apply=ReceiverData.record_met, choose=_next_state),
+        edge((WAITING_FOR_INPUT, TRANSFERRING), Met, STAY, apply=ReceiverData.record_met),
         edge((BOOTSTRAPPING, WAITING_FOR_INPUT), Writing, (STAY, TRANSFERRING),
-             apply=ReceiverData.writing, choose=_phase),
-        edge(TRANSFERRING, Writing, TRANSFERRING, apply=ReceiverData.writing),
+             apply=ReceiverData.record_writing, choose=_next_state),
+        edge(TRANSFERRING, Writing, TRANSFERRING, apply=ReceiverData.record_writing),
         edge((BOOTSTRAPPING, WAITING_FOR_INPUT), Sent, (STAY, TRANSFERRING, SUCCESS, FAILED),
-             apply=ReceiverData.sent, choose=_phase, failure=_gap),
-        edge(TRANSFERRING, Sent, (STAY, SUCCESS, FAILED), apply=ReceiverData.sent, choose=_phase, failure=_gap),
+             apply=ReceiverData.record_sent, choose=_next_state, failure=_coverage_failure),
+        edge(TRANSFERRING, Sent, (STAY, SUCCESS, FAILED),
+             apply=ReceiverData.record_sent, choose=_next_state, failure=_coverage_failure),
         ignore(SUCCESS, Sent, "already success", react=_repeat_success),
         ignore(FAILED, Sent, "already failed", react=_repeat_failure),
 
-        # Failure
-        edge((BOOTSTRAPPING, FAILED), NotFound, FAILED, when=ReceiverData.is_looking_for, apply=ReceiverData.not_found),
-        edge(FAILED, Found, STAY, when=ReceiverData.is_looking_for, apply=ReceiverData.found, react=_tell_failure),
+        # Failures.
+        edge((BOOTSTRAPPING, FAILED), NotFound, FAILED,
+             when=ReceiverData.ends_lookup, apply=ReceiverData.mark_not_found),
+        edge(FAILED, Found, STAY, when=ReceiverData.ends_lookup, apply=ReceiverData.set_sources, react=_notify_failure),
         ignore(NEW, Abort, "no such room", react=_acknowledge),
-        ignore(_OPENED, Abort, _STRANGER, when=ReceiverData.is_stranger, react=_acknowledge),
-        edge(_UNFINISHED, Abort, FAILED, apply=ReceiverData.knows_of_failure, failure=blame_sender, react=_acknowledge),
+        ignore(_OPENED, Abort, _FOREIGN, when=ReceiverData.is_foreign, react=_acknowledge),
+        edge(_UNFINISHED, Abort, FAILED,
+             apply=ReceiverData.mark_notified, failure=failure_from_peer, react=_acknowledge),
         ignore(SUCCESS, Abort, "a peer cannot undo success", react=_acknowledge),
-        edge(FAILED, Abort, STAY, apply=ReceiverData.knows_of_failure, react=_acknowledge),
-        ignore(FAILED, AbortHeard, _STRANGER, when=ReceiverData.has_other_ticket),
-        edge(FAILED, AbortHeard, STAY, apply=ReceiverData.knows_of_failure),
-        edge(BOOTSTRAPPING, Expired, FAILED, failure=_never_met),
-        edge(FAILED, Expired, STAY, apply=ReceiverData.given_up_telling),
+        edge(FAILED, Abort, STAY, apply=ReceiverData.mark_notified, react=_acknowledge),
+        ignore(FAILED, AbortHeard, _FOREIGN, when=ReceiverData.has_other_ticket),
+        edge(FAILED, AbortHeard, STAY, apply=ReceiverData.mark_notified),
+        edge(BOOTSTRAPPING, Expired, FAILED, failure=_meet_failure),
+        edge(FAILED, Expired, STAY, apply=ReceiverData.stop_notifying),
         edge(_UNFINISHED, PeerSilent, FAILED),
         edge(_UNFINISHED, PeerGone, FAILED),
-        edge(FAILED, PeerGone, STAY, apply=ReceiverData.given_up_on),
+        edge(FAILED, PeerGone, STAY, apply=ReceiverData.stop_notifying_peer),
     ],
-    keep_open=lambda room: not room.data.closed or (room.state == FAILED and bool(room.data.untold())),
+    keep_open=lambda room: not room.data.closed or (room.state == FAILED and bool(room.data.unnotified_peers())),
     shed=lambda room: replace(room, metadata=None),
-    watched_peers=_sources_awaited,
+    watched_peers=_awaited_sources,
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,
     max_tombstones=MAX_TOMBSTONES,

@@ -1,5 +1,6 @@
-"""What the receiving side of a room remembers, and how each event changes that."""
+"""The receiver machine's local events and its data, with the pure functions that its table applies."""
 
+from msgspec import field
 from msgspec.structs import replace
 
 from ...events.event import Event
@@ -24,127 +25,158 @@ from .protocol import (
     Sent,
     Writing,
 )
-from .sharding import PoolLayout, Share, fill_exactly
+from .sharding import PoolLayout, Share, covers_exactly
 
-# How far one source has come. It only rises, so messages may arrive in any order.
+# These are the steps that one source goes through. Its step only rises, so messages may arrive in any order.
 UNMET, MET, HAS_DESTINATION, WRITING, SENT = range(5)
 
 FromSource = Met | Writing | Sent | Abort | AbortHeard
 
 
 class OpenReceiver(Event):
+    """From the owner: it has opened the receiving side."""
+
     ticket: int
+    """Identifies this opening in messages. Each node's tickets rise."""
     terms: RoomConfig
+    """The receiver's options."""
     proof: Proof
+    """What frees the blocks if the room fails."""
     drain_s: float
+    """How many seconds the hold waits for proof before it fences or counts as quarantined."""
     address: str = ""
-    """Where to find the sources, if they are not known yet."""
+    """Where to send `Find`, if `source` is not given."""
     source: str = ""
-    """In its place, the one sending rank."""
+    """The peer id of the only sending rank, if that is already known."""
     destination: Destination | None = None
+    """The blocks to fill, or None if the owner will name them later."""
     ranks: tuple[int, ...] = (0,)
-    """All receiving ranks."""
+    """All the receiving ranks of the room."""
     group: int | None = None
+    """The data-parallel group of the sending node that has the blocks."""
     aliases: tuple[str, ...] = ()
+    """Further ids by which `story` finds the room."""
 
 
 class BlocksNamed(Event):
+    """From the owner: it has named the blocks of a receiver that was opened without any."""
+
     destination: Destination
+    """The blocks to fill."""
 
 
 class ReceiverData(Data):
-    ticket: int = 0
-    terms: RoomConfig = RoomConfig()
-    address: str = ""
-    group: int | None = None
-    ranks: tuple[int, ...] = (0,)
-    missing: tuple[int, ...] = ()
-    """The sending ranks that their leader had not heard from."""
-    sources: tuple[str, ...] = ()
-    """Lowest rank first, and the next two follow that order."""
-    companies: tuple[tuple[int, ...], ...] = ()
-    """The receiving ranks that join each source."""
-    reached: tuple[int, ...] = ()
-    shares: tuple[tuple[int, tuple[Share | None, ...]], ...] = ()
-    """Each with its source's index."""
-    destination: Destination | None = None
-    metadata: bytes | None = None
-    metadata_from: int = 0
-    told: tuple[str, ...] = ()
-    """The sources, or the address, that know of the failure."""
-    closed: bool = False
+    """What the receiving side of a room remembers."""
 
-    def opened(self, event: OpenReceiver) -> "ReceiverData":
+    ticket: int = 0
+    """Identifies this opening in messages."""
+    terms: RoomConfig = RoomConfig()
+    """The options with which the owner opened the room."""
+    address: str = ""
+    """Where to send `Find`."""
+    group: int | None = None
+    """The data-parallel group of the sending node that has the blocks."""
+    ranks: tuple[int, ...] = (0,)
+    """All the receiving ranks of the room."""
+    missing: tuple[int, ...] = ()
+    """The sending ranks that their rank 0 had not heard from, according to the latest `Found` without sources."""
+    sources: tuple[str, ...] = ()
+    """The peer ids of the sending ranks to join, lowest rank first. Empty until they are found."""
+    ranks_by_source: tuple[tuple[int, ...], ...] = field(default=(), name="companies")
+    """For each of `sources`, the receiving ranks that join it."""
+    reached: tuple[int, ...] = ()
+    """For each of `sources`, how far it has come, from `UNMET` to `SENT`."""
+    shares: tuple[tuple[int, tuple[Share | None, ...]], ...] = ()
+    """The `Sent.shares` of each source that reported any, paired with the source's index."""
+    destination: Destination | None = None
+    """The blocks to fill, or None until the owner names them."""
+    metadata: bytes | None = None
+    """The metadata from the lowest sending rank that gave any."""
+    metadata_from: int = 0
+    """The index of the source that `metadata` came from."""
+    told: tuple[str, ...] = ()
+    """The sources, or the address, that need no more `Abort`: they know of the failure, or were given up."""
+    closed: bool = False
+    """Whether the owner has closed its handle."""
+
+    def open(self, event: OpenReceiver) -> "ReceiverData":
         room = ReceiverData(
             event.ticket, event.terms, event.address, event.group, event.ranks, destination=event.destination
         )
-        return (
-            replace(room, sources=(event.source,), companies=(event.ranks,), reached=(UNMET,)) if event.source else room
-        )
+        if event.source:
+            return replace(room, sources=(event.source,), ranks_by_source=(event.ranks,), reached=(UNMET,))
+        return room
 
-    def found(self, event: Found) -> "ReceiverData":
-        sources, companies = tuple([s.peer for s in event.sources]), tuple([s.ranks for s in event.sources])
-        return replace(self, sources=sources, companies=companies, reached=(UNMET,) * len(sources))
+    def set_sources(self, event: Found) -> "ReceiverData":
+        sources, ranks = tuple([s.peer for s in event.sources]), tuple([s.ranks for s in event.sources])
+        return replace(self, sources=sources, ranks_by_source=ranks, reached=(UNMET,) * len(sources))
 
-    def found_missing(self, event: Found) -> "ReceiverData":
+    def set_missing(self, event: Found) -> "ReceiverData":
         return replace(self, missing=event.missing)
 
-    def not_found(self, _: NotFound) -> "ReceiverData":
+    def mark_not_found(self, _: NotFound) -> "ReceiverData":
+        """Note that the address has no sender for this room, so that it is sent no `Abort`."""
         return replace(self, told=(self.address,))
 
-    def with_blocks(self, event: BlocksNamed) -> "ReceiverData":
+    def set_destination(self, event: BlocksNamed) -> "ReceiverData":
         return replace(self, destination=event.destination)
 
-    def met(self, event: Met) -> "ReceiverData":
-        return self._advanced(event.sender, HAS_DESTINATION if event.has_destination else MET)
+    def record_met(self, event: Met) -> "ReceiverData":
+        return self._advance(event.sender, HAS_DESTINATION if event.has_destination else MET)
 
-    def writing(self, event: Writing) -> "ReceiverData":
-        return self._advanced(event.sender, WRITING)
+    def record_writing(self, event: Writing) -> "ReceiverData":
+        return self._advance(event.sender, WRITING)
 
-    def sent(self, event: Sent) -> "ReceiverData":
+    def record_sent(self, event: Sent) -> "ReceiverData":
         index = self.sources.index(event.sender)
         if self.reached[index] == SENT:
             return self
-        room = self._advanced(event.sender, SENT)
+        room = self._advance(event.sender, SENT)
         if event.shares is not None:
             room = replace(room, shares=tuple(sorted((*room.shares, (index, event.shares)))))
         if event.metadata is not None and (room.metadata is None or index < room.metadata_from):
             room = replace(room, metadata=event.metadata, metadata_from=index)
         return room
 
-    def knows_of_failure(self, event: Abort | AbortHeard) -> "ReceiverData":
-        # A leader answers only for itself. Its other ranks have yet to be found and told.
+    def mark_notified(self, event: Abort | AbortHeard) -> "ReceiverData":
+        """Note that the peer that sent this message knows of the failure."""
+        # Only a node of one rank answers for its whole address. Other ranks must still be found and notified.
         whole_node = () if self.sources or is_rank(event.sender) else (self.address,)
         return replace(self, told=tuple(sorted({*self.told, event.sender, *whole_node})))
 
-    def given_up_on(self, event: PeerGone) -> "ReceiverData":
+    def stop_notifying_peer(self, event: PeerGone) -> "ReceiverData":
         return replace(self, told=tuple(sorted({*self.told, event.failure.peer or self.address})))
 
-    def given_up_telling(self, _: Expired) -> "ReceiverData":
+    def stop_notifying(self, _: Expired) -> "ReceiverData":
         return replace(self, told=self.sources or (self.address,))
 
-    def closed_by_owner(self, _: Closed) -> "ReceiverData":
+    def close(self, _: Closed) -> "ReceiverData":
         return replace(self, closed=True)
 
-    def is_looking_for(self, event: Found | NotFound) -> bool:
+    def ends_lookup(self, event: Found | NotFound) -> bool:
+        """Return whether this is the first definite answer to the room's `Find`: its sources, or a refusal."""
         return event.ticket == self.ticket and not self.sources and (isinstance(event, NotFound) or bool(event.sources))
 
-    def learns_who_is_missing(self, event: Found) -> bool:
+    def changes_missing(self, event: Found) -> bool:
+        """Return whether this answer to the room's `Find` lists other missing ranks than the last one did."""
         return event.ticket == self.ticket and not self.sources and event.missing != self.missing
 
     def lacks_blocks(self, _: Event) -> bool:
         return self.destination is None
 
-    def is_stranger(self, event: FromSource) -> bool:
+    def is_foreign(self, event: FromSource) -> bool:
+        """Return whether the message is for another ticket, or from a peer that is not one of the sources."""
         return event.ticket != self.ticket or event.sender not in self.sources
 
     def has_other_ticket(self, event: FromSource) -> bool:
         return event.ticket != self.ticket
 
-    def untold(self) -> list[str]:
+    def unnotified_peers(self) -> list[str]:
+        """Return the sources that still need an `Abort`. While the sources are unknown, the address stands for them."""
         return [peer for peer in self.sources or (self.address,) if peer not in self.told]
 
-    def phase(self) -> str:
+    def next_state(self) -> str:
+        """Return the state that this data calls for."""
         slowest = min(self.reached)
         if slowest == UNMET:
             return BOOTSTRAPPING
@@ -155,9 +187,12 @@ class ReceiverData(Data):
         return TRANSFERRING if max(self.reached) >= WRITING else WAITING_FOR_INPUT
 
     def unfilled_pool(self) -> PoolLayout | None:
-        """Each source knows only its own part, so only here can a gap between them be seen."""
+        """Return the first pool whose layers and heads the sources did not cover exactly once, if there is one.
+
+        Each source knows only its own share, so only the receiver can see a gap or an overlap.
+        """
         for pool, layout in enumerate(self.terms.layouts):
-            if not fill_exactly(
+            if not covers_exactly(
                 [share for _, shares in self.shares for share in shares[pool : pool + 1] if share],
                 layout,
                 self.terms.place,
@@ -165,6 +200,6 @@ class ReceiverData(Data):
                 return layout
         return None
 
-    def _advanced(self, source: str, step: int) -> "ReceiverData":
+    def _advance(self, source: str, step: int) -> "ReceiverData":
         index, reached = self.sources.index(source), self.reached
         return replace(self, reached=(*reached[:index], max(step, reached[index]), *reached[index + 1 :]))

@@ -1,4 +1,16 @@
-"""The sending side of a room. It always does the writing."""
+"""The table of the sender machine: the side of a room that has the blocks and does the writing.
+
+States:
+    parked: A receiver has joined, but the local owner has not opened the room.
+    bootstrapping: The owner has opened the room, and some receiving rank has not joined.
+    bootstrapped: Every receiving rank has joined, and some have not sent a destination.
+    waiting_for_input: Every destination is known, and nothing has been written yet.
+    transferring: At least one write is outstanding.
+    between_chunks: Every write so far has landed, and the owner has more chunks to give.
+    sent: Every write has landed. The source blocks are released, and the receivers' verdicts are awaited.
+    success: Every receiving rank has answered `Received`.
+    failed: The room has failed. It stays open until its writes have ended and the receivers know.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -14,8 +26,8 @@ from .protocol import (
     BOOTSTRAPPED,
     BOOTSTRAPPING,
     MAX_TOMBSTONES,
+    NOTIFY_FAILURE_S,
     SUCCESS,
-    TELL_FAILURE_S,
     TOMBSTONE_S,
     TRANSFERRING,
     WAITING_FOR_INPUT,
@@ -30,58 +42,64 @@ from .protocol import (
     Sent,
     Write,
     Writing,
-    blame_sender,
-    closed_early,
     deadlines_of,
+    failure_from_close,
+    failure_from_peer,
     hold_key,
 )
 from .sender_data import BETWEEN_CHUNKS, PARKED, SENT, Chunk, Declined, OpenSender, SenderData, WriteFailed, Written
 
 OUT_OF_STEP = "its layers have not all come equally far"
+"""The reason for rejecting a chunk whose layers are at different positions in the request."""
 _CLASH = Failure("id_clash", "another receiver already has this room id and attempt")
 
 
-def _tell_hold(room: Entity[SenderData], event: Held | Release | Recall) -> Effect:
+def _submit_to_hold(room: Entity[SenderData], event: Held | Release | Recall) -> Effect:
     return Submit(HOLD, hold_key(room.key, room.data.ticket), event)
 
 
-def _met(room: Entity[SenderData], join: Join) -> Effect:
+def _send_met(room: Entity[SenderData], join: Join) -> Effect:
     return Send(join.sender, "receiver", room.key, Met(join.ticket, join.destination is not None))
 
 
-def _open(room: Entity[SenderData], event: OpenSender) -> Iterator[Effect]:
-    yield _tell_hold(room, Held(room.key, event.ticket, "writes_ended", event.drain_s))
+def _on_open(room: Entity[SenderData], event: OpenSender) -> Iterator[Effect]:
+    """Open the hold, and answer the receivers that joined while the room was parked."""
+    yield _submit_to_hold(room, Held(room.key, event.ticket, "writes_ended", event.drain_s))
     if room.state == FAILED:
-        yield _tell_hold(room, Release("it failed as it opened"))
+        yield _submit_to_hold(room, Release("it failed as it opened"))
     else:
-        for seat in room.data.seats:
-            yield _met(room, seat.join)
+        for joined in room.data.seats:
+            yield _send_met(room, joined.join)
 
 
-def _welcome(room: Entity[SenderData], event: Join) -> Iterator[Effect]:
-    seat = room.data.seat_of(event)
-    if seat is not None and room.state not in (PARKED, FAILED):
-        yield _met(room, seat.join)
+def _answer_join(room: Entity[SenderData], event: Join) -> Iterator[Effect]:
+    joined = room.data.joined_rank(event)
+    if joined is not None and room.state not in (PARKED, FAILED):
+        yield _send_met(room, joined.join)
 
 
-def _welcome_unless_writing(room: Entity[SenderData], event: Join) -> Iterable[Effect]:
-    """Entering those states has just told the receiver more than `Met` would."""
-    return () if room.state in (TRANSFERRING, SENT) else _welcome(room, event)
+def _answer_unless_writing(room: Entity[SenderData], event: Join) -> Iterable[Effect]:
+    """Answer a `Join` with `Met`, unless the room has just sent `Writing` or `Sent`, which imply it."""
+    return () if room.state in (TRANSFERRING, SENT) else _answer_join(room, event)
 
 
-def _refuse(room: Entity[SenderData], event: Join) -> Iterator[Effect]:
+def _send_abort(room: Entity[SenderData], event: Join) -> Iterator[Effect]:
+    """Answer a `Join` with the room's failure. A healthy room refuses only a receiver that clashes with another."""
     yield Send(event.sender, "receiver", room.key, Abort(event.ticket, room.failure or _CLASH))
 
 
 def announce_writing(room: Entity[SenderData], _: object = None) -> Iterator[Effect]:
-    """Tells the receivers that bytes are moving, so that their deadlines start afresh."""
+    """Tell the receivers that bytes are moving, which restarts their deadlines."""
     if room.state != SENT:
-        for seat in room.data.seats:
-            yield Send(seat.join.sender, "receiver", room.key, Writing(seat.join.ticket))
+        for joined in room.data.seats:
+            yield Send(joined.join.sender, "receiver", room.key, Writing(joined.join.ticket))
 
 
 def _start_writing(room: Entity[SenderData]) -> Iterator[Effect]:
-    """Each write is issued once. It needs no re-send, because the transport is local and no room survives a restart."""
+    """Issue the outstanding writes, and announce them if they are the room's first.
+
+    A write is never re-sent, because the transport is local and no room survives a restart.
+    """
     yield from (writes := room.data.all_writes())
     if len(writes) == room.data.writes_issued:
         yield from announce_writing(room)
@@ -92,41 +110,44 @@ def _write_chunk(room: Entity[SenderData], _: Chunk) -> list[Write]:
 
 
 def _release_source(room: Entity[SenderData]) -> tuple[Effect]:
-    return (_tell_hold(room, Release("every write ended")),)
+    return (_submit_to_hold(room, Release("every write ended")),)
 
 
-def _tell_sent(room: Entity[SenderData]) -> Iterator[Effect]:
-    for seat in room.data.seats:
-        if not seat.ended:
-            sent = Sent(seat.join.ticket, room.data.metadata, room.data.shares_for(seat.join))
-            yield Send(seat.join.sender, "receiver", room.key, sent)
+def _notify_sent(room: Entity[SenderData]) -> Iterator[Effect]:
+    for joined in room.data.seats:
+        if not joined.ended:
+            sent = Sent(joined.join.ticket, room.data.metadata, room.data.shares_for(joined.join))
+            yield Send(joined.join.sender, "receiver", room.key, sent)
 
 
-def _tell_failure(room: Entity[SenderData]) -> Iterator[Effect]:
-    for seat in room.data.seats:
-        if not seat.ended:
-            yield from _refuse(room, seat.join)
+def _notify_failure(room: Entity[SenderData]) -> Iterator[Effect]:
+    for joined in room.data.seats:
+        if not joined.ended:
+            yield from _send_abort(room, joined.join)
 
 
 def _stop_writing(room: Entity[SenderData]) -> Iterator[Effect]:
+    """On failure, have the hold cancel the outstanding writes. If there are none, the room has already drained."""
     if room.data.writes:
-        yield _tell_hold(room, Recall())
+        yield _submit_to_hold(room, Recall())
     else:
         yield from _release_if_drained(room)
 
 
 def _release_if_drained(room: Entity[SenderData], _: object = None) -> Iterator[Effect]:
+    """If a failed room has no write left, release its source blocks and tell the receivers."""
     if not room.data.writes:
         if room.data.ticket:
             yield from _release_source(room)
-        for seat in room.data.seats:
-            yield from _tell_drained(room, seat.join)
+        for joined in room.data.seats:
+            yield from _notify_drained(room, joined.join)
 
 
-def _tell_drained(room: Entity[SenderData], about: Join | Abort) -> Iterator[Effect]:
-    seat = room.data.seat_of(about)
-    if seat is None or not (room.data.writes or seat.in_doubt):
-        yield Send(about.sender, HOLD, hold_key(room.key, about.ticket), Drained())
+def _notify_drained(room: Entity[SenderData], message: Join | Abort) -> Iterator[Effect]:
+    """Send `Drained` to that receiver's hold, unless a write to that receiver may still land."""
+    joined = room.data.joined_rank(message)
+    if joined is None or not (room.data.writes or joined.in_doubt):
+        yield Send(message.sender, HOLD, hold_key(room.key, message.ticket), Drained())
 
 
 def _acknowledge(room: Entity[SenderData], event: Abort) -> Iterator[Effect]:
@@ -135,137 +156,143 @@ def _acknowledge(room: Entity[SenderData], event: Abort) -> Iterator[Effect]:
 
 def _acknowledge_and_drain(room: Entity[SenderData], event: Abort) -> Iterator[Effect]:
     yield from _acknowledge(room, event)
-    yield from _tell_drained(room, event)
+    yield from _notify_drained(room, event)
 
 
-def _parked(room: Entity[SenderData]) -> float:
+def _parked_timeout(room: Entity[SenderData]) -> float:
     return deadlines_of(room.data.seats[0].join.terms).meet
 
 
-def _meet(room: Entity[SenderData]) -> float:
+def _meet_timeout(room: Entity[SenderData]) -> float:
     return deadlines_of(room.data.terms).meet
 
 
-def _queued(room: Entity[SenderData]) -> float:
+def _queued_timeout(room: Entity[SenderData]) -> float:
     return deadlines_of(room.data.terms).queued
 
 
-def _progress(room: Entity[SenderData]) -> float:
-    theirs = [deadlines_of(seat.join.terms).progress for seat in room.data.seats]
+def _progress_timeout(room: Entity[SenderData]) -> float:
+    theirs = [deadlines_of(joined.join.terms).progress for joined in room.data.seats]
     return min(deadlines_of(room.data.terms).progress, *theirs)
 
 
-def _problem(room: SenderData, _: object) -> Failure:
+def _mismatch(room: SenderData, _: object) -> Failure:
     assert room.problem is not None
     return room.problem
 
 
-def _never_met(room: SenderData, event: Expired) -> Failure:
-    absent = sorted(set(room.seats[0].join.ranks if room.seats else ()) - {seat.join.rank for seat in room.seats})
+def _meet_failure(room: SenderData, event: Expired) -> Failure:
+    absent = sorted(set(room.seats[0].join.ranks if room.seats else ()) - {j.join.rank for j in room.seats})
     who = f"receiving ranks {absent}" if absent else "the receiver"
     return Failure("deadline", f"waited {event.after_s:g} s for {who} to open the room")
 
 
-def _after_receipt(room: SenderData) -> str:
-    return SUCCESS if all(seat.ended for seat in room.seats) else STAY
+def _state_after_received(room: SenderData) -> str:
+    return SUCCESS if all(joined.ended for joined in room.seats) else STAY
 
 
 def _keep_open(room: Entity[SenderData]) -> bool:
+    """Return whether a finished room still waits for a write, for its owner's close, or to notify a receiver."""
     data = room.data
     if data.writes or (data.ticket and not data.closed):
         return True
-    return room.state == FAILED and not all(seat.ended for seat in data.seats)
+    return room.state == FAILED and not all(joined.ended for joined in data.seats)
 
 
-def _receivers(room: Entity[SenderData]) -> list[str]:
-    return [s.join.sender for s in room.data.seats if not s.ended]
+def _awaited_receivers(room: Entity[SenderData]) -> list[str]:
+    return [joined.join.sender for joined in room.data.seats if not joined.ended]
 
 
 _TAKING_INPUT = (BOOTSTRAPPING, BOOTSTRAPPED, WAITING_FOR_INPUT, TRANSFERRING, BETWEEN_CHUNKS)
 _OWNED = (*_TAKING_INPUT, SENT)
 _UNFINISHED = (PARKED, *_OWNED)
 _FINAL = (SUCCESS, FAILED)
-_DESTINED = (WAITING_FOR_INPUT, TRANSFERRING, SENT, FAILED)
-_phase = SenderData.phase
+_WITH_DESTINATIONS = (WAITING_FOR_INPUT, TRANSFERRING, SENT, FAILED)
+_next_state = SenderData.next_state
 
 # fmt: off
 SENDER: Machine[SenderData] = BuiltInMachine(
     "sender",
     data=SenderData,
     states=[
-        State(PARKED,            rank=0, deadline=_parked, waits_for="the sender to open the room"),
-        State(BOOTSTRAPPING,     rank=1, deadline=_meet,   waits_for="the receiver to open the room"),
-        State(BOOTSTRAPPED,      rank=2, deadline=_queued, waits_for="the receiver to name its blocks"),
-        State(WAITING_FOR_INPUT, rank=3, deadline=_queued, waits_for="its own engine's first chunk"),
-        State(TRANSFERRING,      rank=4, deadline=_progress, waits_for="a write to land", entered=_start_writing),
-        State(BETWEEN_CHUNKS,    rank=4, deadline=_queued, waits_for="its own engine's next chunk"),
-        State(SENT,              rank=5, deadline=_queued, waits_for="the receiver's verdict",
-              owes=_tell_sent, entered=_release_source),
+        State(PARKED,            rank=0, deadline=_parked_timeout, waits_for="the sender to open the room"),
+        State(BOOTSTRAPPING,     rank=1, deadline=_meet_timeout,   waits_for="the receiver to open the room"),
+        State(BOOTSTRAPPED,      rank=2, deadline=_queued_timeout, waits_for="the receiver to name its blocks"),
+        State(WAITING_FOR_INPUT, rank=3, deadline=_queued_timeout, waits_for="its own engine's first chunk"),
+        State(TRANSFERRING,      rank=4, deadline=_progress_timeout, waits_for="a write to land",
+              entered=_start_writing),
+        State(BETWEEN_CHUNKS,    rank=4, deadline=_queued_timeout, waits_for="its own engine's next chunk"),
+        State(SENT,              rank=5, deadline=_queued_timeout, waits_for="the receiver's verdict",
+              owes=_notify_sent, entered=_release_source),
         State(SUCCESS, final=True),
-        State(FAILED,  final=True, entered=_stop_writing, owes=_tell_failure, deadline=TELL_FAILURE_S),
+        State(FAILED,  final=True, entered=_stop_writing, owes=_notify_failure, deadline=NOTIFY_FAILURE_S),
     ],
     edges=[
-        # The owner
-        edge(NEW, OpenSender, BOOTSTRAPPING, apply=SenderData.opened, react=_open),
+        # Events from the owner.
+        edge(NEW, OpenSender, BOOTSTRAPPING, apply=SenderData.open, react=_on_open),
         edge(PARKED, OpenSender, (BOOTSTRAPPING, BOOTSTRAPPED, WAITING_FOR_INPUT, FAILED),
-             apply=SenderData.opened, choose=_phase, failure=_problem, react=_open),
-        edge(FAILED, OpenSender, STAY, when=SenderData.is_unopened, apply=SenderData.opened_failed, react=_open),
+             apply=SenderData.open, choose=_next_state, failure=_mismatch, react=_on_open),
+        edge(FAILED, OpenSender, STAY, when=SenderData.is_unopened, apply=SenderData.record_opening, react=_on_open),
         reject((*_OWNED, *_FINAL), OpenSender, "the room exists"),
         edge((NEW, PARKED), Declined, FAILED),
-        reject((*_OWNED, SUCCESS), Chunk, "the last chunk was already sent", when=SenderData.has_ended_input),
+        reject((*_OWNED, SUCCESS), Chunk, "the last chunk was already sent", when=SenderData.has_last_chunk),
         reject(_TAKING_INPUT, Chunk, OUT_OF_STEP, when=SenderData.is_out_of_step),
-        edge((BOOTSTRAPPING, BOOTSTRAPPED), Chunk, STAY, apply=SenderData.with_chunk),
+        edge((BOOTSTRAPPING, BOOTSTRAPPED), Chunk, STAY, apply=SenderData.add_chunk),
         edge(WAITING_FOR_INPUT, Chunk, (WAITING_FOR_INPUT, TRANSFERRING, SENT, FAILED),
-             apply=SenderData.with_chunk, choose=_phase, failure=_problem),
+             apply=SenderData.add_chunk, choose=_next_state, failure=_mismatch),
         edge(BETWEEN_CHUNKS, Chunk, (BETWEEN_CHUNKS, TRANSFERRING, SENT, FAILED),
-             apply=SenderData.with_chunk, choose=_phase, failure=_problem),
-        # More input is not progress, so this edge leaves the deadline running.
+             apply=SenderData.add_chunk, choose=_next_state, failure=_mismatch),
+        # A new chunk does not show that bytes are moving, so STAY leaves the progress deadline running.
         edge(TRANSFERRING, Chunk, (STAY, FAILED),
-             apply=SenderData.with_chunk, choose=_phase, failure=_problem, react=_write_chunk),
+             apply=SenderData.add_chunk, choose=_next_state, failure=_mismatch, react=_write_chunk),
         edge((*_OWNED, SUCCESS), OwnerAborted, FAILED),
-        edge(_OWNED, Closed, FAILED, apply=SenderData.closed_by_owner, failure=closed_early),
-        edge(_FINAL, Closed, STAY, apply=SenderData.closed_by_owner),
+        edge(_OWNED, Closed, FAILED, apply=SenderData.close, failure=failure_from_close),
+        edge(_FINAL, Closed, STAY, apply=SenderData.close),
 
-        # The transport
+        # Reports from the transport.
         edge(TRANSFERRING, Written, (TRANSFERRING, BETWEEN_CHUNKS, SENT),
-             when=SenderData.awaits, apply=SenderData.written, choose=_phase, react=announce_writing),
-        edge(TRANSFERRING, WriteFailed, FAILED, when=SenderData.awaits, apply=SenderData.write_failed),
-        edge(FAILED, Written, STAY, when=SenderData.awaits, apply=SenderData.written, react=_release_if_drained),
-        edge(FAILED, WriteFailed, STAY, when=SenderData.awaits, apply=SenderData.write_failed, react=_release_if_drained),
+             when=SenderData.is_outstanding, apply=SenderData.end_write, choose=_next_state, react=announce_writing),
+        edge(TRANSFERRING, WriteFailed, FAILED, when=SenderData.is_outstanding, apply=SenderData.fail_write),
+        edge(FAILED, Written, STAY,
+             when=SenderData.is_outstanding, apply=SenderData.end_write, react=_release_if_drained),
+        edge(FAILED, WriteFailed, STAY,
+             when=SenderData.is_outstanding, apply=SenderData.fail_write, react=_release_if_drained),
 
-        # The receivers, on the way to success
-        edge(NEW, Join, PARKED, apply=SenderData.joined),
-        edge(PARKED, Join, STAY, when=SenderData.learns_from, apply=SenderData.joined),
-        edge(BOOTSTRAPPING, Join, (STAY, BOOTSTRAPPED, *_DESTINED),
-             when=SenderData.learns_from, apply=SenderData.joined, choose=_phase, failure=_problem,
-             react=_welcome_unless_writing),
-        edge(BOOTSTRAPPED, Join, (STAY, *_DESTINED),
-             when=SenderData.learns_from, apply=SenderData.joined, choose=_phase, failure=_problem,
-             react=_welcome_unless_writing),
-        ignore((*_UNFINISHED, SUCCESS), Join, "repeated", when=SenderData.is_seated, react=_welcome),
-        ignore(FAILED, Join, "already failed", when=SenderData.is_seated, react=_refuse),
-        edge((*_UNFINISHED, *_FINAL), Join, STAY, apply=SenderData.turning_away, react=_refuse),
-        edge(SENT, Received, (STAY, SUCCESS), when=SenderData.is_seated, apply=SenderData.heard_end, choose=_after_receipt),
+        # Messages from the receivers, on the way to success.
+        edge(NEW, Join, PARKED, apply=SenderData.add_join),
+        edge(PARKED, Join, STAY, when=SenderData.is_new_join, apply=SenderData.add_join),
+        edge(BOOTSTRAPPING, Join, (STAY, BOOTSTRAPPED, *_WITH_DESTINATIONS),
+             when=SenderData.is_new_join, apply=SenderData.add_join, choose=_next_state, failure=_mismatch,
+             react=_answer_unless_writing),
+        edge(BOOTSTRAPPED, Join, (STAY, *_WITH_DESTINATIONS),
+             when=SenderData.is_new_join, apply=SenderData.add_join, choose=_next_state, failure=_mismatch,
+             react=_answer_unless_writing),
+        ignore((*_UNFINISHED, SUCCESS), Join, "repeated", when=SenderData.has_joined, react=_answer_join),
+        ignore(FAILED, Join, "already failed", when=SenderData.has_joined, react=_send_abort),
+        edge((*_UNFINISHED, *_FINAL), Join, STAY, apply=SenderData.refuse_ticket, react=_send_abort),
+        edge(SENT, Received, (STAY, SUCCESS),
+             when=SenderData.has_joined, apply=SenderData.mark_ended, choose=_state_after_received),
 
-        # Failure. An abort that overtakes its Join opens the room, so that the Join finds it failed.
+        # Failures. An `Abort` that overtakes its `Join` creates the room as failed, so that the `Join` is refused.
         edge(_UNFINISHED, Abort, FAILED,
-             when=SenderData.is_seated, apply=SenderData.heard_end, failure=blame_sender, react=_acknowledge),
+             when=SenderData.has_joined, apply=SenderData.mark_ended, failure=failure_from_peer, react=_acknowledge),
         edge((NEW, PARKED, BOOTSTRAPPING), Abort, FAILED,
-             when=SenderData.has_vacancy_for, apply=SenderData.turning_away, failure=blame_sender,
+             when=SenderData.can_join, apply=SenderData.refuse_ticket, failure=failure_from_peer,
              react=_acknowledge_and_drain),
-        ignore(SUCCESS, Abort, "a peer cannot undo success", when=SenderData.is_seated, react=_acknowledge_and_drain),
-        edge(FAILED, Abort, STAY, when=SenderData.is_seated, apply=SenderData.heard_end, react=_acknowledge_and_drain),
-        edge((*_UNFINISHED, *_FINAL), Abort, STAY, apply=SenderData.turning_away, react=_acknowledge_and_drain),
-        edge(FAILED, AbortHeard, STAY, when=SenderData.is_seated, apply=SenderData.heard_end),
-        edge(BOOTSTRAPPING, Expired, FAILED, failure=_never_met),
-        edge(FAILED, Expired, STAY, apply=SenderData.given_up_telling),
-        edge(FAILED, PeerGone, STAY, apply=SenderData.given_up_on),
+        ignore(SUCCESS, Abort, "a peer cannot undo success", when=SenderData.has_joined, react=_acknowledge_and_drain),
+        edge(FAILED, Abort, STAY,
+             when=SenderData.has_joined, apply=SenderData.mark_ended, react=_acknowledge_and_drain),
+        edge((*_UNFINISHED, *_FINAL), Abort, STAY, apply=SenderData.refuse_ticket, react=_acknowledge_and_drain),
+        edge(FAILED, AbortHeard, STAY, when=SenderData.has_joined, apply=SenderData.mark_ended),
+        edge(BOOTSTRAPPING, Expired, FAILED, failure=_meet_failure),
+        edge(FAILED, Expired, STAY, apply=SenderData.stop_notifying),
+        edge(FAILED, PeerGone, STAY, apply=SenderData.stop_notifying_peer),
         edge(_UNFINISHED, PeerSilent, FAILED),
         edge(_UNFINISHED, PeerGone, FAILED),
     ],
     keep_open=_keep_open,
     shed=lambda room: replace(room, sent=(), rows=(), unissued=(), more_unissued=(), metadata=None),
-    watched_peers=_receivers,
+    watched_peers=_awaited_receivers,
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,
     max_tombstones=MAX_TOMBSTONES,

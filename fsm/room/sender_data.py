@@ -1,4 +1,4 @@
-"""What the sending side of a room remembers, and how each event changes that."""
+"""The sender machine's local events and its data, with the pure functions that its table applies."""
 
 from bisect import bisect_left
 from operator import attrgetter
@@ -10,8 +10,8 @@ from ...events.event import Event, Failure, Value
 from ...events.peers import node_name_of
 from ..peer.machine import PeerGone
 from ..table import FAILED, Data, Expired
-from .matching import miscount, mismatch
-from .pages import Pages, extended, without
+from .matching import find_config_mismatch, find_count_mismatch
+from .pages import Pages, append_items, remove_item
 from .protocol import (
     BOOTSTRAPPED,
     BOOTSTRAPPING,
@@ -36,103 +36,143 @@ _number = attrgetter("number")
 
 
 class OpenSender(Event):
+    """From the owner: it has opened the sending side."""
+
     ticket: int
+    """The sender's own ticket, which identifies its hold and its writes."""
     terms: RoomConfig
+    """The sender's options."""
     drain_s: float
+    """How many seconds the hold waits for proof before it counts as quarantined."""
     aliases: tuple[str, ...] = ()
+    """Further ids by which `story` finds the room."""
 
 
 class Declined(Event):
-    """The owner will never open the room."""
+    """From the owner: it will never open the room, so receivers should not wait for it."""
 
     failure: Failure
+    """The cause that the receivers are given."""
 
 
 class Chunk(Event):
+    """From the owner: the request's next blocks are ready to be sent."""
+
     _skip_validation = True
 
     blocks: tuple[tuple[int, ...], ...]
-    """For each pool, the request's next blocks."""
+    """The blocks of each pool, in the request's order."""
     last: bool = True
+    """Whether this is the final chunk."""
     metadata: bytes | None = None
+    """Bytes to deliver with the transfer. They replace those of any earlier chunk."""
     layers: tuple[int, ...] | None = None
-    """Only of these, in rising order. Each layer has its own place in the request."""
+    """The layers to send, in rising order, or None for all. Each layer advances through the request separately."""
     rows: tuple[tuple[int, ...], ...] | None = None
-    """For each pool, the length of each row range, if its blocks were given so."""
+    """For each pool, the length of each row range, if the blocks were given as row ranges."""
 
 
 class Written(Event):
+    """From the transport: a write has landed."""
+
     _skip_validation = True
 
     number: int
+    """The write's `Write.number`."""
 
 
 class WriteFailed(Event):
+    """From the transport: a write has failed or was cancelled."""
+
     number: int
+    """The write's `Write.number`."""
     failure: Failure
+    """The cause."""
     in_doubt: bool = True
-    """Some of its bytes may land yet."""
+    """Whether some of the write's bytes may still land."""
 
 
 class JoinedRank(Value):
-    """One receiving rank."""
+    """A receiving rank that has joined the room."""
 
     join: Join
+    """The rank's most complete `Join`."""
     ended: bool = False
-    """It has told us its outcome, or knows of our failure."""
+    """Whether the rank needs no more messages: it reported its outcome, knows of the failure, or was given up."""
     in_doubt: bool = False
-    """A write to it failed, so we can never tell it that we have drained."""
+    """Whether a failed write to this rank may still land. If so, the rank is never sent `Drained`."""
 
 
 class Piece(NamedTuple):
-    """A chunk's blocks of one pool and one run of layers."""
+    """The part of a chunk that belongs to one pool and one run of consecutive layers."""
 
     chunk: int
+    """The chunk's number, counting from 1."""
     pool: int
+    """The pool's index."""
     position: int
+    """The position in the request of the first block."""
     blocks: tuple[int, ...]
+    """The blocks in the sender's pool."""
     layers: tuple[int, int]
+    """The first layer and the end layer, as in a slice."""
 
 
 class SenderData(Data):
+    """What the sending side of a room remembers."""
+
     ticket: int = 0
-    """Zero until the owner opens the room."""
+    """The sender's own ticket, or 0 until the owner opens the room."""
     terms: RoomConfig = RoomConfig()
+    """The options with which the owner opened the room."""
     seats: tuple[JoinedRank, ...] = ()
+    """The receiving ranks that have joined, lowest rank first."""
     turned_away: tuple[tuple[str, int], ...] = ()
-    """Peers and tickets under which this room will never write."""
+    """The peer and ticket of each receiver that was refused, or that aborted before it joined."""
     chunks: int = 0
+    """How many chunks the owner has given."""
     sent: tuple[tuple[int, ...], ...] = ()
     """For each pool and layer, how many of the request's blocks the owner has given."""
     rows: tuple[tuple[int, ...], ...] = ()
+    """For each pool, the lengths of the row ranges that the owner has given."""
     last: bool = False
+    """Whether the owner has given the final chunk."""
     metadata: bytes | None = None
+    """The bytes to deliver in `Sent`."""
     unissued: tuple[Piece, ...] = ()
-    """The first page of the pieces that wait for the destinations."""
+    """The first page of the pieces that cannot be written until every destination is known."""
     writes_issued: int = 0
+    """How many writes have been issued, which is also the latest write's number."""
     writes: tuple[Write, ...] = ()
-    """The first page of the outstanding writes, in order of their numbers."""
+    """The first page of the outstanding writes, in order of their numbers. Empty only if none is outstanding."""
     problem: Failure | None = None
+    """A mismatch between the two sides, which fails the room."""
     closed: bool = False
+    """Whether the owner has closed its handle."""
     more_unissued: Pages[Piece] = ()
+    """The pages that follow `unissued`."""
     more_writes: Pages[Write] = ()
+    """The pages that follow `writes`."""
 
-    def opened(self, event: OpenSender) -> "SenderData":
-        return self.opened_failed(event)._checked()
+    def open(self, event: OpenSender) -> "SenderData":
+        return self.record_opening(event)._check_and_issue()
 
-    def opened_failed(self, event: OpenSender) -> "SenderData":
+    def record_opening(self, event: OpenSender) -> "SenderData":
+        """Store the owner's ticket and options without checking the receivers, as a room that has failed does."""
         sent = tuple([(0,) * len(layout.held_layers()) for layout in event.terms.layouts])
         return replace(self, ticket=event.ticket, terms=event.terms, sent=sent, rows=((),) * len(sent))
 
-    def joined(self, event: Join) -> "SenderData":
-        lower = [seat for seat in self.seats if seat.join.rank < event.rank]
-        higher = [seat for seat in self.seats if seat.join.rank > event.rank]
-        return replace(self, seats=(*lower, JoinedRank(event), *higher))._checked()
+    def add_join(self, event: Join) -> "SenderData":
+        """Add a receiving rank, or replace its earlier `Join` with this one."""
+        lower = [joined for joined in self.seats if joined.join.rank < event.rank]
+        higher = [joined for joined in self.seats if joined.join.rank > event.rank]
+        return replace(self, seats=(*lower, JoinedRank(event), *higher))._check_and_issue()
 
-    def with_chunk(self, event: Chunk) -> "SenderData":
+    def add_chunk(self, event: Chunk) -> "SenderData":
+        """Split a chunk into pieces, and turn them into writes if every destination is known."""
         chunk, sent, rows, pieces = self.chunks + 1, list(self.sent), list(self.rows), list[Piece]()
         for pool, blocks in enumerate(event.blocks):
-            runs = [(0, len(sent[pool]))] if event.layers is None else _runs(event.layers)
+            runs = [(0, len(sent[pool]))] if event.layers is None else _consecutive_runs(event.layers)
             for first, end in runs if blocks else ():
                 counts = sent[pool]
                 pieces.append(Piece(chunk, pool, counts[first], blocks, (first, end)))
@@ -140,75 +180,83 @@ class SenderData(Data):
             if event.rows and runs[0][0] == 0:
                 rows[pool] += event.rows[pool]
         metadata = self.metadata if event.metadata is None else event.metadata
-        unissued = extended((self.unissued, *self.more_unissued), pieces)
+        unissued = append_items((self.unissued, *self.more_unissued), pieces)
         return replace(
             self, chunks=chunk, sent=tuple(sent), rows=tuple(rows), unissued=unissued[0], more_unissued=unissued[1:],
             last=event.last, metadata=metadata,
-        )._issued()  # fmt: skip
+        )._issue_writes()  # fmt: skip
 
-    def written(self, event: Written | WriteFailed) -> "SenderData":
-        if (place := self._place_of_write(event.number)) is None:
+    def end_write(self, event: Written | WriteFailed) -> "SenderData":
+        """Remove a write from the outstanding ones."""
+        if (location := self._locate_write(event.number)) is None:
             return self
-        pages = without(self._write_pages(), *place)
+        pages = remove_item(self._write_pages(), *location)
         return replace(self, writes=pages[0], more_writes=pages[1:])
 
-    def write_failed(self, event: WriteFailed) -> "SenderData":
-        place = self._place_of_write(event.number)
-        doubted = self._write_pages()[place[0]][place[1]].peer if place and event.in_doubt else None
-        seats = tuple(replace(s, in_doubt=True) if s.join.sender == doubted else s for s in self.seats)
-        return replace(self.written(event), seats=seats)
+    def fail_write(self, event: WriteFailed) -> "SenderData":
+        """Remove a failed write, and mark its receiver as in doubt if bytes may still land."""
+        location = self._locate_write(event.number)
+        peer_in_doubt = self._write_pages()[location[0]][location[1]].peer if location and event.in_doubt else None
+        seats = tuple(replace(j, in_doubt=True) if j.join.sender == peer_in_doubt else j for j in self.seats)
+        return replace(self.end_write(event), seats=seats)
 
-    def heard_end(self, event: Received | Abort | AbortHeard) -> "SenderData":
-        ended = self.seat_of(event)
-        return replace(self, seats=tuple([replace(s, ended=True) if s is ended else s for s in self.seats]))
+    def mark_ended(self, event: Received | Abort | AbortHeard) -> "SenderData":
+        ended = self.joined_rank(event)
+        return replace(self, seats=tuple([replace(j, ended=True) if j is ended else j for j in self.seats]))
 
-    def turning_away(self, event: Join | Abort) -> "SenderData":
+    def refuse_ticket(self, event: Join | Abort) -> "SenderData":
+        """Record a refused ticket, so that `JoinFilter` still refuses it after the room is gone."""
         return replace(self, turned_away=tuple(sorted({*self.turned_away, (event.sender, event.ticket)})))
 
-    def given_up_telling(self, _: Expired) -> "SenderData":
-        return replace(self, seats=tuple(replace(seat, ended=True) for seat in self.seats))
+    def stop_notifying(self, _: Expired) -> "SenderData":
+        return replace(self, seats=tuple(replace(joined, ended=True) for joined in self.seats))
 
-    def given_up_on(self, event: PeerGone) -> "SenderData":
+    def stop_notifying_peer(self, event: PeerGone) -> "SenderData":
         gone = event.failure.peer
-        return replace(self, seats=tuple(replace(s, ended=True) if s.join.sender == gone else s for s in self.seats))
+        return replace(self, seats=tuple(replace(j, ended=True) if j.join.sender == gone else j for j in self.seats))
 
-    def closed_by_owner(self, _: Closed) -> "SenderData":
+    def close(self, _: Closed) -> "SenderData":
         return replace(self, closed=True)
 
-    def seat_of(self, event: FromReceiver) -> JoinedRank | None:
-        for seat in self.seats:
-            if seat.join.ticket == event.ticket and seat.join.sender == event.sender:
-                return seat
+    def joined_rank(self, event: FromReceiver) -> JoinedRank | None:
+        """Return the joined rank that sent this message under this ticket, if there is one."""
+        for joined in self.seats:
+            if joined.join.ticket == event.ticket and joined.join.sender == event.sender:
+                return joined
         return None
 
-    def is_seated(self, event: FromReceiver) -> bool:
-        return self.seat_of(event) is not None
+    def has_joined(self, event: FromReceiver) -> bool:
+        return self.joined_rank(event) is not None
 
-    def has_vacancy_for(self, event: Join | Abort) -> bool:
-        """The first receiver to come decides the group: its name, and which ranks are to follow."""
+    def can_join(self, event: Join | Abort) -> bool:
+        """Return whether the message is from a rank that the room still expects.
+
+        The first receiver to join fixes the receiving node's name and the ranks that are to follow.
+        """
         if not self.seats:
             return True
         first = self.seats[0].join
         return (
             event.rank in first.ranks
             and node_name_of(event.sender) == node_name_of(first.sender)
-            and all(seat.join.rank != event.rank for seat in self.seats)
+            and all(joined.join.rank != event.rank for joined in self.seats)
         )
 
-    def learns_from(self, event: Join) -> bool:
-        seat = self.seat_of(event)
-        if seat is None:
-            return self.has_vacancy_for(event)
-        return seat.join.destination is None and event.destination is not None
+    def is_new_join(self, event: Join) -> bool:
+        """Return whether this `Join` adds an expected rank, or gives a joined rank its destination."""
+        joined = self.joined_rank(event)
+        if joined is None:
+            return self.can_join(event)
+        return joined.join.destination is None and event.destination is not None
 
     def is_unopened(self, _: Event) -> bool:
         return not self.ticket
 
-    def has_ended_input(self, _: Chunk) -> bool:
+    def has_last_chunk(self, _: Chunk) -> bool:
         return self.last
 
-    def awaits(self, event: Written | WriteFailed) -> bool:
-        return self._place_of_write(event.number) is not None
+    def is_outstanding(self, event: Written | WriteFailed) -> bool:
+        return self._locate_write(event.number) is not None
 
     def all_writes(self) -> list[Write]:
         return [write for page in self._write_pages() for write in page]
@@ -223,19 +271,19 @@ class SenderData(Data):
         return found[::-1]
 
     def is_out_of_step(self, event: Chunk) -> bool:
-        """A chunk goes to one position in the request, so all its layers must have come equally far."""
+        """Return whether the chunk's layers are at different positions in the request. A chunk has only one."""
         if event.layers is None:
             return any(blocks and min(sent) != max(sent) for blocks, sent in zip(event.blocks, self.sent, strict=True))
         pools = zip(event.blocks, self.sent, strict=True)
         return any(blocks and len({sent[layer] for layer in event.layers}) > 1 for blocks, sent in pools)
 
     def destinations(self) -> list[Destination] | None:
-        """Each seat's, once every receiver has said."""
-        destinations = [seat.join.destination for seat in self.seats if seat.join.destination is not None]
+        """Return each receiving rank's destination, in the order of `seats`, or None until all are known."""
+        destinations = [joined.join.destination for joined in self.seats if joined.join.destination is not None]
         return destinations if destinations and len(destinations) >= len(self.seats[0].join.ranks) else None
 
     def wanted(self) -> list[range] | None:
-        """For each pool, the request's blocks that any receiver wants."""
+        """Return, for each pool, the range of the request that covers what the receivers want, or None if unknown."""
         destinations = self.destinations()
         if destinations is None or self.problem is not None:
             return None
@@ -243,13 +291,15 @@ class SenderData(Data):
         return [range(min([w.start for w in wants]), max([w.start + w.count for w in wants])) for wants in by_pool]
 
     def shares_for(self, join: Join) -> tuple[Share | None, ...] | None:
+        """Return the value of `Sent.shares` for that receiver."""
         place = self.terms.place
         if place.world_size == 1:
             return None
         pools = zip(self.terms.layouts, join.terms.layouts, strict=True)
         return tuple(share_of(ours, place, theirs, join.terms.place) for ours, theirs in pools)
 
-    def phase(self) -> str:
+    def next_state(self) -> str:
+        """Return the state that this data calls for."""
         if self.problem is not None:
             return FAILED
         if self.writes:
@@ -258,8 +308,8 @@ class SenderData(Data):
             return PARKED
         if not self.seats or len(self.seats) < len(self.seats[0].join.ranks):
             return BOOTSTRAPPING
-        for seat in self.seats:
-            if seat.join.destination is None:
+        for joined in self.seats:
+            if joined.join.destination is None:
                 return BOOTSTRAPPED
         if self.last:
             return SENT
@@ -268,8 +318,8 @@ class SenderData(Data):
     def _write_pages(self) -> Pages[Write]:
         return (self.writes, *self.more_writes)
 
-    def _place_of_write(self, number: int) -> tuple[int, int] | None:
-        """The page and the index of that write, if it is outstanding."""
+    def _locate_write(self, number: int) -> tuple[int, int] | None:
+        """Return the page and the index of that write, or None if it is not outstanding."""
         page, writes = 0, self.writes
         if self.more_writes and number > writes[-1].number:
             page = 1 + bisect_left(self.more_writes, number, hi=len(self.more_writes) - 1, key=_last_number)
@@ -277,34 +327,39 @@ class SenderData(Data):
         index = bisect_left(writes, number, key=_number)
         return (page, index) if index < len(writes) and writes[index].number == number else None
 
-    def _checked(self) -> "SenderData":
+    def _check_and_issue(self) -> "SenderData":
+        """Record a `problem` if a receiver's options do not match the sender's. Otherwise, issue the writes."""
         if self.ticket:
-            for seat in self.seats:
-                if problem := mismatch(self.terms, seat.join, self.seats[0].join):
+            for joined in self.seats:
+                if problem := find_config_mismatch(self.terms, joined.join, self.seats[0].join):
                     return replace(self, problem=problem)
-        return self._issued()
+        return self._issue_writes()
 
-    def _issued(self) -> "SenderData":
-        """Turns what was sent so far into writes, once every destination is known."""
+    def _issue_writes(self) -> "SenderData":
+        """Turn the unissued pieces into writes, once every destination is known. A wrong count sets `problem`."""
         if not self.chunks or (destinations := self.destinations()) is None:
             return self
         ours, writes, number = self.terms, list[Write](), self.writes_issued
         pieces = [piece for page in (self.unissued, *self.more_unissued) for piece in page]
-        for seat, to in zip(self.seats, destinations, strict=True):
-            for layout, want, sent, rows in zip(ours.layouts, to.wants, self.sent, self.rows, strict=True):
-                if problem := miscount(layout, want, sent, rows, self.last):
+        for joined, destination in zip(self.seats, destinations, strict=True):
+            for layout, want, sent, rows in zip(ours.layouts, destination.wants, self.sent, self.rows, strict=True):
+                if problem := find_count_mismatch(layout, want, sent, rows, self.last):
                     return replace(self, problem=problem)
-            theirs = seat.join.terms
+            theirs = joined.join.terms
             for chunk, pool, position, blocks, layers in pieces:
-                want = to.wants[pool]
+                want = destination.wants[pool]
                 first = max(position, want.start)
                 blocks = blocks[first - position : max(0, want.start + want.count - position)]
-                both = windows(ours.layouts[pool], ours.place, theirs.layouts[pool], theirs.place, range(*layers))
-                if blocks and both:
+                window_pair = windows(
+                    ours.layouts[pool], ours.place, theirs.layouts[pool], theirs.place, range(*layers)
+                )
+                if blocks and window_pair:
                     number += 1
-                    peer, offset = seat.join.sender, first - want.start
-                    writes.append(Write(self.ticket, number, peer, to.grant, chunk, pool, offset, blocks, *both))
-        pages = extended(self._write_pages(), writes)
+                    peer, offset = joined.join.sender, first - want.start
+                    writes.append(
+                        Write(self.ticket, number, peer, destination.grant, chunk, pool, offset, blocks, *window_pair)
+                    )
+        pages = append_items(self._write_pages(), writes)
         return replace(
             self, unissued=(), more_unissued=(), writes=pages[0], more_writes=pages[1:], writes_issued=number
         )
@@ -314,7 +369,8 @@ def _last_number(page: tuple[Write, ...]) -> int:
     return page[-1].number
 
 
-def _runs(layers: tuple[int, ...]) -> list[tuple[int, int]]:
+def _consecutive_runs(layers: tuple[int, ...]) -> list[tuple[int, int]]:
+    """Group rising layers into (first, end) runs: (0, 1, 3) gives (0, 2) and (3, 4)."""
     runs: list[tuple[int, int]] = []
     for layer in layers:
         if runs and runs[-1][1] == layer:

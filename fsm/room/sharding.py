@@ -1,4 +1,7 @@
-"""Who holds which heads and layers, and so who sends what to whom. Every rank can work this out alone."""
+"""Works out which ranks hold which heads and layers, and so what each sending rank writes to each receiving rank.
+
+These are pure functions of the two sides' layouts, so every rank gets the same answers without asking another.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -14,12 +17,19 @@ MAX_RANKS = 4096
 
 
 class RankLayout(Value):
-    """A rank among its node's. They are numbered by data-parallel group, then by stage, then by tensor rank."""
+    """One rank's position among its node's ranks.
+
+    Ranks are numbered by data-parallel group, then by pipeline stage, then by tensor rank.
+    """
 
     rank: int = 0
+    """This rank's number."""
     world_size: int = 1
+    """How many ranks the node has."""
     stages: int = 1
+    """How many pipeline stages each group has."""
     groups: int = 1
+    """How many data-parallel groups the node has."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.world_size <= MAX_RANKS:
@@ -33,13 +43,16 @@ class RankLayout(Value):
 
     @property
     def tensor_size(self) -> int:
+        """The number of tensor ranks in each stage."""
         return self.world_size // (self.stages * self.groups)
 
     @property
     def group(self) -> int:
+        """This rank's data-parallel group."""
         return self.rank * self.groups // self.world_size
 
     def ranks_of(self, group: int) -> range:
+        """Return the ranks of a data-parallel group."""
         size = self.world_size // self.groups
         return range(group * size, (group + 1) * size)
 
@@ -48,19 +61,24 @@ SINGLE_RANK = RankLayout()
 
 
 class PoolLayout(Value):
-    """One pool, described as the whole model would hold it, so that any two ranks can compare theirs."""
+    """The shape of one pool as the whole model would hold it, so that any two ranks can compare their pools."""
 
     pool: str = ""
+    """The pool's name."""
     layers: int = 0
+    """The number of layers over all pipeline stages."""
     dtype: str = ""
+    """The name of the element type."""
     block_shape: tuple[int, ...] = ()
+    """The shape of one block of one tensor, with all heads."""
     tensors_per_layer: int = 1
+    """How many tensors each layer has, such as 2 for separate keys and values."""
     heads: int = 1
-    """Ranks that outnumber the heads hold copies. So with one head, every rank holds everything."""
+    """The number of heads. Ranks that outnumber the heads hold copies, so with one head each holds everything."""
     axis: int = 0
     """The tensors' axis that runs over the heads, or 0 if none was given."""
     stage: tuple[int, int] | None = None
-    """The first and the end layer that this rank holds, unless it holds them all."""
+    """The first layer and the end layer that this rank holds, or None if it holds all layers."""
 
     def __post_init__(self) -> None:
         first, end = self.stage or (0, self.layers)
@@ -74,22 +92,30 @@ class PoolLayout(Value):
 
 
 class Share(Value, array_like=True):
-    """What one sending rank owes one receiving rank of a pool, in the whole model's numbering."""
+    """The layers and heads of a pool that one sending rank writes to one receiving rank.
+
+    Both are numbered as in the whole model, and each range excludes its end.
+    """
 
     first_layer: int
     end_layer: int
     first_head: int
     end_head: int
     heads: Annotated[int, Meta(ge=1)]
+    """The number of heads in the whole model."""
 
 
 def heads_held(heads: int, rank: int, tensor_size: int) -> range:
+    """Return the heads that a rank holds."""
     first = rank % tensor_size * heads // tensor_size
     return range(first, first + max(1, heads // tensor_size))
 
 
 def heads_sent(heads: int, source: int, source_size: int, target: int, target_size: int) -> range:
-    """Where several ranks hold copies of a head, the receivers that want it are spread evenly over them."""
+    """Return the heads that rank `source` sends to rank `target`. The sizes count each side's tensor ranks.
+
+    Where several sending ranks hold copies of a head, the receivers that want it are spread evenly over them.
+    """
     source_copies, target_copies = max(1, source_size // heads), max(1, target_size // heads)
     if target % target_copies * source_copies // target_copies != source % source_copies:
         return range(0)
@@ -104,10 +130,11 @@ def overlap(one: range, other: range) -> range:
 def pairings(
     senders: range, source_size: int, receivers: tuple[int, ...], target_size: int, heads: tuple[int, ...]
 ) -> dict[int, tuple[int, ...]]:
-    """For each sending rank, the receiving ranks that join it. `heads` are those of the receivers' pools.
+    """Return, for each sending rank, the receiving ranks that join it. `heads` has a count for each receiving pool.
 
-    A receiver joins its tensor ranks in every stage, so it need not know where the stages divide, and
-    the last stage's metadata reaches it. A sender that nobody needs still gets one, or it could not finish.
+    A receiver joins its tensor ranks in every stage. It therefore need not know where the stages divide, and it gets
+    the last stage's metadata. A sender that no receiver needs is still given one, because otherwise it could not
+    finish.
     """
 
     def needs(target: int, source: int) -> bool:
@@ -120,8 +147,8 @@ def pairings(
     }
 
 
-def difference(ours: PoolLayout, our_place: RankLayout, theirs: PoolLayout, their_place: RankLayout) -> str:
-    """Why the sender's pool cannot fill the receiver's, or nothing if it can."""
+def describe_difference(ours: PoolLayout, our_place: RankLayout, theirs: PoolLayout, their_place: RankLayout) -> str:
+    """Return why the sender's pool cannot fill the receiver's, or an empty string if it can."""
     fields = ["layers", "dtype", "block_shape", "tensors_per_layer"]
     # A side with one tensor rank has every head, so it need not say where they are.
     if (ours.axis or our_place.tensor_size > 1) and (theirs.axis or their_place.tensor_size > 1):
@@ -131,6 +158,7 @@ def difference(ours: PoolLayout, our_place: RankLayout, theirs: PoolLayout, thei
 
 
 def share_of(ours: PoolLayout, our_place: RankLayout, theirs: PoolLayout, their_place: RankLayout) -> Share | None:
+    """Return what the sender (ours) writes of this pool to the receiver (theirs), or None if it writes nothing."""
     heads, layers = max(ours.heads, theirs.heads), overlap(ours.held_layers(), theirs.held_layers())
     sent = heads_sent(heads, our_place.rank, our_place.tensor_size, their_place.rank, their_place.tensor_size)
     return Share(layers.start, layers.stop, sent.start, sent.stop, heads) if layers and sent else None
@@ -140,7 +168,10 @@ def share_of(ours: PoolLayout, our_place: RankLayout, theirs: PoolLayout, their_
 def windows(
     ours: PoolLayout, our_place: RankLayout, theirs: PoolLayout, their_place: RankLayout, layers: range
 ) -> tuple[Window, Window] | None:
-    """Where a write of the sender's own `layers` reads, and where it lands. None if the receiver gets none of it."""
+    """Return the window that a write reads and the window that it fills, or None if the receiver gets none of it.
+
+    `layers` are the layers to write, numbered from the sender's own first layer.
+    """
     share, base = share_of(ours, our_place, theirs, their_place), ours.held_layers().start
     if share is None:
         return None
@@ -150,6 +181,7 @@ def windows(
 
 
 def _window(layout: PoolLayout, place: RankLayout, share: Share, layers: range, axis: int) -> Window:
+    """Translate whole-model layers and heads into a window of one rank's own tensors."""
     base, held = layout.held_layers().start, heads_held(share.heads, place.rank, place.tensor_size)
     if len(held) == share.end_head - share.first_head:
         return Window(layers.start - base, layers.stop - base)
@@ -158,8 +190,8 @@ def _window(layout: PoolLayout, place: RankLayout, share: Share, layers: range, 
     return Window(layers.start - base, layers.stop - base, axis, start, stop)
 
 
-def fill_exactly(shares: Sequence[Share], layout: PoolLayout, place: RankLayout) -> bool:
-    """Whether these shares give the receiver each of its heads in each of its layers once."""
+def covers_exactly(shares: Sequence[Share], layout: PoolLayout, place: RankLayout) -> bool:
+    """Return whether these shares give the receiver each of its heads, in each of its layers, exactly once."""
     if not shares or any(share.heads != shares[0].heads for share in shares):
         return False
     boxes = [(range(s.first_layer, s.end_layer), range(s.first_head, s.end_head)) for s in shares]

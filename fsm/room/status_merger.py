@@ -1,6 +1,7 @@
-"""Agreement among ranks. Each counts the same ballots in the same order, so each comes to the same verdicts.
+"""Merges the room statuses of a group of ranks into one verdict for each room.
 
-A ballot holds only what changed on its rank, so a round costs nothing for rooms that are waiting.
+In each round, the ranks exchange reports. Every rank merges the same reports in the same order, so all reach the same
+verdicts. A report holds only the rooms that changed on its rank, so a waiting room costs nothing.
 """
 
 from collections.abc import Sequence
@@ -10,73 +11,95 @@ from ...events.event import Failure, Value
 from .status import SETTLED, Status
 
 RoomSide = tuple[str, str]
-"""A room's key, and `sender` or `receiver`: one node may be both."""
+"""A room's key, and `sender` or `receiver`, since one node may have both sides."""
 
 
 class RoomReport(Value, array_like=True):
+    """One rank's status for one side of a room, or the verdict that merges those of all ranks."""
+
     subject: RoomSide
+    """The room and side that the report is about."""
     status: Status
     releasable: bool
+    """Whether the blocks may be reused. In a verdict, whether they may on every rank."""
     failure: Failure | None
     numeric_id: bool = False
+    """Whether the owner gave the room's id as an int, which the key does not show."""
     ranks: tuple[int, ...] | None = None
-    """Those that take part in the room, unless all do."""
+    """The ranks that take part in the room, or None if all do."""
 
 
 class RankReport(Value, array_like=True):
+    """What one rank sends to the others in one round."""
+
     peer: str
     rank: int
     group: int
+    """The rank's data-parallel group. Each group agrees separately."""
     round: int
+    """How many rounds the rank has merged."""
     votes: list[RoomReport]
+    """The rooms that have changed on this rank since its last report."""
     counted: "list[RankReport] | None" = None
-    """After a round in which the ranks were out of step: the last ballots that this one counted."""
+    """The last reports that this rank merged. Sent only after a round that found the ranks out of step."""
 
 
 @dataclass(slots=True)
-class _Count:
-    votes: dict[int, RoomReport] = field(default_factory=dict[int, RoomReport])
+class _RoomState:
+    """Each rank's latest report about one side of a room, and the latest verdict."""
+
+    reports: dict[int, RoomReport] = field(default_factory=dict[int, RoomReport])
     verdict: RoomReport | None = None
 
 
 class StatusMerger:
+    """Keeps the ranks' latest reports about each room, until the room is releasable on all of them."""
+
     def __init__(self) -> None:
         self.round = 0
+        """How many rounds have been merged."""
         self.absent: dict[RoomSide, list[int]] = {}
-        """For each room that has no final verdict, the ranks that have not opened it, if any."""
-        self._counts: dict[RoomSide, _Count] = {}
+        """For each unfinished room that some ranks have not opened, those ranks."""
+        self._rooms: dict[RoomSide, _RoomState] = {}
 
-    def count(self, ballots: Sequence[RankReport]) -> list[RoomReport]:
-        """The verdicts that changed, by key. A room's last is the one that is releasable."""
+    def count(self, rank_reports: Sequence[RankReport]) -> list[RoomReport]:
+        """Merge one round, and return the verdicts that changed, sorted by room. A releasable one is a room's last."""
         self.round += 1
         touched: set[RoomSide] = set()
-        for ballot in ballots:
-            for vote in ballot.votes:
-                touched.add(vote.subject)
-                self._counts.setdefault(vote.subject, _Count()).votes[ballot.rank] = vote
-        voters = sorted(ballot.rank for ballot in ballots)
+        for rank_report in rank_reports:
+            for report in rank_report.votes:
+                touched.add(report.subject)
+                self._rooms.setdefault(report.subject, _RoomState()).reports[rank_report.rank] = report
+        all_ranks = sorted(rank_report.rank for rank_report in rank_reports)
         changed: list[RoomReport] = []
         for subject in sorted(touched):
-            count = self._counts[subject]
-            verdict = self._verdict(subject, count, voters)
-            if verdict != count.verdict:
-                count.verdict = verdict
+            room = self._rooms[subject]
+            verdict = self._verdict(subject, room, all_ranks)
+            if verdict != room.verdict:
+                room.verdict = verdict
                 changed.append(verdict)
             if verdict.releasable:
-                del self._counts[subject]
+                del self._rooms[subject]
         return changed
 
-    def _verdict(self, subject: RoomSide, count: _Count, voters: list[int]) -> RoomReport:
-        votes = [vote for _, vote in sorted(count.votes.items())]
-        first = count.verdict or votes[0]
-        absent = [rank for rank in voters if rank not in count.votes and (first.ranks is None or rank in first.ranks)]
-        if count.verdict is not None and count.verdict.status in SETTLED:
-            status, failure = count.verdict.status, count.verdict.failure
+    def _verdict(self, subject: RoomSide, room: _RoomState, all_ranks: list[int]) -> RoomReport:
+        """Return a room's verdict, and update `absent`.
+
+        The status is the lowest over the ranks, where a rank that has not opened the room counts as bootstrapping. Once
+        a verdict is a success or a failure, its status no longer changes.
+        """
+        reports = [report for _, report in sorted(room.reports.items())]
+        first = room.verdict or reports[0]
+        absent = [
+            rank for rank in all_ranks if rank not in room.reports and (first.ranks is None or rank in first.ranks)
+        ]
+        if room.verdict is not None and room.verdict.status in SETTLED:
+            status, failure = room.verdict.status, room.verdict.failure
         else:
-            status = min([vote.status for vote in votes] + [Status.BOOTSTRAPPING] * len(absent))
-            failure = next((vote.failure for vote in votes if vote.status is Status.FAILED), None)
+            status = min([report.status for report in reports] + [Status.BOOTSTRAPPING] * len(absent))
+            failure = next((report.failure for report in reports if report.status is Status.FAILED), None)
         self.absent.pop(subject, None)
         if absent and status not in SETTLED:
             self.absent[subject] = absent
-        releasable = status in SETTLED and not absent and all(vote.releasable for vote in votes)
+        releasable = status in SETTLED and not absent and all(report.releasable for report in reports)
         return RoomReport(subject, status, releasable, failure, first.numeric_id, first.ranks)

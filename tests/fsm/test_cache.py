@@ -1,3 +1,5 @@
+"""The block allocator, the tiers' directory, and the sizing of tiers."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,15 +20,15 @@ def test_the_allocator_gives_all_or_nothing_and_refuses_a_double_free():
 
 
 def serve(tiers, hashes, batch=100):
-    """Returns the tiers that its hits came from."""
-    holding, transfer = tiers.acquire(len(hashes), hashes, onboard=True)
+    """Run one prompt through the cache, finish every offload, and return the prompt's hits by tier."""
+    allocation, transfer = tiers.acquire(len(hashes), hashes, onboard=True)
     if transfer:
         tiers.settle(transfer, ())
-    tiers.publish(holding, hashes[len(holding.computed) :])
-    tiers.release(holding)
+    tiers.publish(allocation, hashes[len(allocation.computed) :])
+    tiers.release(allocation)
     while transfer := tiers.next_offload(batch):
         tiers.settle(transfer, ())
-    return dict(holding.hits)
+    return dict(allocation.hits)
 
 
 def test_the_least_recently_used_chain_is_evicted_from_its_tail():
@@ -36,7 +38,7 @@ def test_the_least_recently_used_chain_is_evicted_from_its_tail():
 
 
 @pytest.mark.parametrize("batch", [1, 100])
-def test_so_it_is_in_every_tier_however_it_was_batched(batch):
+def test_every_tier_evicts_a_chain_from_its_tail_whatever_the_batch_size(batch):
     tiers = Tiers({"device": 3, "host": 4, "disk": 5})
     for prompt in ([1, 2, 3], [7, 8], [9]):
         serve(tiers, prompt, batch)
@@ -63,10 +65,10 @@ def test_a_prompt_passes_through_a_small_host_to_disk_and_a_small_tier_keeps_its
 def test_a_prefix_that_was_held_while_the_host_turned_over_is_offloaded_again():
     tiers = Tiers({"device": 4, "host": 5})
     serve(tiers, [1, 2])
-    holding, _ = tiers.acquire(2, [1, 2], onboard=True)
+    allocation, _ = tiers.acquire(2, [1, 2], onboard=True)
     for other in range(10, 20):
         serve(tiers, [other])
-    tiers.release(holding)
+    tiers.release(allocation)
     serve(tiers, [30])
     tiers.acquire(4, (), onboard=True)
     assert tiers.lookup([1, 2]) == ["host"] * 2
@@ -75,9 +77,9 @@ def test_a_prefix_that_was_held_while_the_host_turned_over_is_offloaded_again():
 def test_a_disk_that_never_gets_its_turn_does_not_keep_new_blocks_from_the_host():
     tiers = Tiers({"device": 2, "host": 8, "disk": 100})
     for block_hash in range(30):
-        holding, _ = tiers.acquire(1, (), onboard=True)
-        tiers.publish(holding, [block_hash])
-        tiers.release(holding)
+        allocation, _ = tiers.acquire(1, (), onboard=True)
+        tiers.publish(allocation, [block_hash])
+        tiers.release(allocation)
         transfer = tiers.next_offload(1)
         assert transfer.copies[0].target == "host"
         tiers.settle(transfer, ())
@@ -85,9 +87,9 @@ def test_a_disk_that_never_gets_its_turn_does_not_keep_new_blocks_from_the_host(
 
 def test_an_offload_leaves_most_of_the_device_to_new_prompts():
     tiers = Tiers({"device": 8, "host": 99})
-    holding, _ = tiers.acquire(8, (), onboard=True)
-    tiers.publish(holding, range(8))
-    tiers.release(holding)
+    allocation, _ = tiers.acquire(8, (), onboard=True)
+    tiers.publish(allocation, range(8))
+    tiers.release(allocation)
     assert tiers.next_offload(100) and tiers.device.available == 6
 
 
@@ -101,14 +103,16 @@ STEPS = st.text("ab", min_size=1, max_size=4) | st.tuples(
     st.lists(STEPS, min_size=20, max_size=80), st.sampled_from([{}, {"host": 9}, {"disk": 9}, {"host": 2, "disk": 9}])
 )
 def test_a_hit_holds_the_right_tokens_and_every_block_comes_back(steps, sizes):
-    tiers, holdings, transfers, contents = Tiers({"device": 5} | sizes), {}, [], {}
+    tiers, held, transfers, contents = Tiers({"device": 5} | sizes), {}, [], {}
 
-    def compute(holding):
-        hashes, hits = holdings[holding], holding.hits.total()
-        assert [contents["device", block] for block in holding.blocks[:hits]] == hashes[:hits]
-        assert not {b for other in holdings if other is not holding for b in other.blocks} & set(holding.blocks[hits:])
-        contents.update({("device", block): h for block, h in zip(holding.blocks, hashes, strict=True)})
-        tiers.publish(holding, hashes[hits:])
+    def compute(allocation):
+        hashes, hits = held[allocation], allocation.hits.total()
+        assert [contents["device", block] for block in allocation.blocks[:hits]] == hashes[:hits]
+        assert not {b for other in held if other is not allocation for b in other.blocks} & set(
+            allocation.blocks[hits:]
+        )
+        contents.update({("device", block): h for block, h in zip(allocation.blocks, hashes, strict=True)})
+        tiers.publish(allocation, hashes[hits:])
 
     def end(transfer, fails):
         damaged = set()
@@ -117,7 +121,7 @@ def test_a_hit_holds_the_right_tokens_and_every_block_comes_back(steps, sizes):
                 contents[copy.target, target] = "torn" if fails else contents[copy.source, source]
                 damaged.update([source] * (contents[copy.source, source] == "damaged"))
         tiers.settle(transfer, None if fails else damaged)
-        if transfer.is_onboarding() and transfer.owners[0] in holdings:
+        if transfer.is_onboarding() and transfer.owners[0] in held:
             compute(transfer.owners[0])
 
     def offload():
@@ -128,19 +132,19 @@ def test_a_hit_holds_the_right_tokens_and_every_block_comes_back(steps, sizes):
         if isinstance(step, str):
             hashes = [int.from_bytes(step[: end + 1].encode()) for end in range(len(step))]
             if acquired := tiers.acquire(len(step), hashes, onboard=True):
-                holdings[acquired[0]] = hashes
+                held[acquired[0]] = hashes
                 transfers.append(acquired[1]) if acquired[1] else compute(acquired[0])
         elif step[0] == "damage":
             contents["disk", step[1]] = "damaged"
-        elif step[0] == "release" and holdings:
-            holding = list(holdings)[step[1] % len(holdings)]
-            del holdings[holding]
-            tiers.release(holding)
+        elif step[0] == "release" and held:
+            allocation = list(held)[step[1] % len(held)]
+            del held[allocation]
+            tiers.release(allocation)
         elif transfers:
             end(transfers.pop(0), step[0] == "fail")
         offload()
-    while transfers or holdings:
-        end(transfers.pop(0), False) if transfers else tiers.release(holdings.popitem()[0])
+    while transfers or held:
+        end(transfers.pop(0), False) if transfers else tiers.release(held.popitem()[0])
         offload()
     assert all(cache.available == cache.total for cache in tiers.caches.values())
 
@@ -150,7 +154,7 @@ def plan(pools=((8, 600_000), (6, 400_000)), **sizes):
     return Sizes(**unset | sizes).plan([RankPool(*pool) for pool in pools]).blocks
 
 
-def test_device_blocks_are_the_least_over_ranks_and_bytes_their_sum_and_a_count_wins():
+def test_sizing_takes_the_smallest_pool_sums_block_bytes_and_prefers_a_count_to_gigabytes():
     assert plan(host_gb=4.1, disk_gb=0.0129) == {"device": 6, "host": 4100, "disk": 12}
     assert plan(disk_gb=1, disk_blocks=7) == {"device": 6, "disk": 7}
 
@@ -167,6 +171,6 @@ def test_device_blocks_are_the_least_over_ranks_and_bytes_their_sum_and_a_count_
         ({"host_blocks": 1, "pools": [(8, 1), (8, 0)]}, "the pool of rank 1 has 8 blocks of 0 bytes"),
     ],
 )
-def test_a_bad_size_is_named(sizes, error):
+def test_the_error_for_a_bad_size_names_the_setting(sizes, error):
     with pytest.raises(ValueError, match=error):
         plan(**sizes)

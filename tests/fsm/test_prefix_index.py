@@ -1,3 +1,5 @@
+"""The coordinator's index of which workers have which blocks."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,7 +13,7 @@ STEPS = st.lists(st.tuples(st.sampled_from(["store", "store", "evict", "forget"]
 
 
 @given(STEPS, CHAINS, st.sampled_from([0, 4, 100]))
-def test_it_stays_within_its_limit_and_matches_what_it_holds(steps, prompt, limit):
+def test_the_index_stays_within_its_limit_and_matches_what_it_holds(steps, prompt, limit):
     index, truth = PrefixIndex(limit), {worker: set() for worker in WORKERS}
     for step, worker, chain in steps:
         if step == "store":
@@ -32,7 +34,7 @@ def test_it_stays_within_its_limit_and_matches_what_it_holds(steps, prompt, limi
         assert match.blocks_on(worker) == leading and (worker in match.holders) == bool(leading)
 
 
-def test_a_full_index_forgets_the_tail_of_the_chain_that_was_longest_not_asked_for():
+def test_a_full_index_forgets_the_tail_of_the_least_recently_used_chain():
     index = PrefixIndex(6)
     index.store("a", [1, 2, 3])
     index.store("a", [4, 5, 6])

@@ -1,3 +1,5 @@
+"""Exhaustive searches of the room protocol, and checks that the search finds planted bugs."""
+
 import pytest
 from planted import BUGS
 from room_search import Search
@@ -15,13 +17,15 @@ def test_no_order_loss_or_repetition_of_messages_breaks_a_room(fences):
     search.run()
     reached = {(machine, entity.state) for node in search.nodes for machine, _, entity in node.entities}
     assert {("sender", "parked"), ("sender", "between_chunks"), ("receiver", "success")} <= reached
-    assert ("hold", "quarantined") in reached and any(node.floors[0] and node.openings == 2 for node in search.nodes)
+    assert ("hold", "quarantined") in reached and any(
+        node.filter_state[0] and node.openings == 2 for node in search.nodes
+    )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("senders", "receivers", "upsets"), [(2, 1, 1), (1, 2, 1), (2, 2, 0)])
-def test_nor_a_room_of_several_ranks(senders, receivers, upsets):
-    search = Search(fences=False, chunks=1, senders=senders, receivers=receivers, upsets=upsets)
+@pytest.mark.parametrize(("senders", "receivers", "faults"), [(2, 1, 1), (1, 2, 1), (2, 2, 0)])
+def test_no_order_of_messages_breaks_a_room_of_several_ranks(senders, receivers, faults):
+    search = Search(fences=False, chunks=1, senders=senders, receivers=receivers, faults=faults)
     search.run(owners_first=senders == receivers)
     ended = {node.name for node in search.nodes for *_, entity in node.entities if entity.state == "success"}
     assert len(ended) == senders + receivers
@@ -29,22 +33,22 @@ def test_nor_a_room_of_several_ranks(senders, receivers, upsets):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("aborter", ["p:0#1", "d:0#1"])
-def test_nor_an_abort_with_two_ranks_on_each_side(aborter):
-    """The messages that only spare a re-send, or report progress, would make this search too large."""
-    search = Search(False, 1, 2, 2, upsets=1, always_lost=(AbortHeard, Met, Writing, Received), aborter=aborter)
+def test_an_abort_is_safe_with_two_ranks_on_each_side(aborter):
+    """Messages that only save a re-send or report progress are dropped, since they would make the search too large."""
+    search = Search(False, 1, 2, 2, faults=1, always_lost=(AbortHeard, Met, Writing, Received), aborter=aborter)
     search.run(owners_first=True)
     assert len({node.name for node in search.nodes for *_, entity in node.entities if entity.state == "failed"}) == 4
 
 
 def test_the_search_finds_a_bug_that_needs_two_ranks(monkeypatch):
     BUGS["one_sending_rank_is_enough"][0](monkeypatch)
-    Search(fences=False, chunks=1, upsets=0).run()
+    Search(fences=False, chunks=1, faults=0).run()
     with pytest.raises(AssertionError, match=r"reuse|false success"):
-        Search(fences=False, chunks=1, senders=2, receivers=2, upsets=0).run(owners_first=True)
+        Search(fences=False, chunks=1, senders=2, receivers=2, faults=0).run(owners_first=True)
 
 
 @pytest.mark.parametrize(
-    ("name", "complaint"),
+    ("name", "violation"),
     [
         ("free_on_timeout", "reuse"),
         ("free_the_source_under_a_write", "reuse"),
@@ -57,7 +61,7 @@ def test_the_search_finds_a_bug_that_needs_two_ranks(monkeypatch):
         ("a_late_success_lifts_failed", "fell from failed"),
     ],
 )
-def test_the_search_finds_a_planted_bug(name, complaint, monkeypatch):
+def test_the_search_finds_a_planted_bug(name, violation, monkeypatch):
     BUGS[name][0](monkeypatch)
-    with pytest.raises(AssertionError, match=complaint):
+    with pytest.raises(AssertionError, match=violation):
         Search(fences=False, chunks=1).run()

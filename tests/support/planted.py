@@ -90,7 +90,7 @@ def a_failed_write_counts_as_drained(patch):
             source,
             sender_data.WriteFailed,
             target,
-            apply=sender_data.SenderData.written,
+            apply=sender_data.SenderData.end_write,
             react=row.react,
         )
 
@@ -112,12 +112,12 @@ def no_ticket_floor(patch):
 
 @bug("false_success", seed=23)
 def no_ticket(patch):
-    def is_stranger(room, event):
+    def is_foreign(room, event):
         return event.sender not in room.sources
 
     for by_event in RECEIVER.table.values():
         rows = [
-            dataclasses.replace(r, when=is_stranger) if r.when is ReceiverData.is_stranger else r
+            dataclasses.replace(r, when=is_foreign) if r.when is ReceiverData.is_foreign else r
             for r in by_event[Sent]
         ]
         patch.setitem(by_event, Sent, tuple(rows))
@@ -125,12 +125,12 @@ def no_ticket(patch):
 
 @bug("false_success", seed=38)
 def no_check_of_the_request(patch):
-    patch.setattr(sender_data, "mismatch", lambda *_: None)
+    patch.setattr(sender_data, "find_config_mismatch", lambda *_: None)
 
 
 @bug("false_success", seed=45)
 def a_cached_prefix_is_not_skipped(patch):
-    joined = sender_data.SenderData.joined
+    joined = sender_data.SenderData.add_join
 
     def from_the_start(room, join):
         wants = join.destination and tuple(replace(want, start=0) for want in join.destination.wants)
@@ -150,7 +150,7 @@ def one_sending_rank_is_enough(patch):
     def all_advance(room, source, step):
         return replace(room, reached=tuple(max(step, reached) for reached in room.reached))
 
-    patch.setattr(ReceiverData, "_advanced", all_advance)
+    patch.setattr(ReceiverData, "_advance", all_advance)
     patch.setattr(ReceiverData, "unfilled_pool", lambda _: None)
 
 
@@ -182,9 +182,11 @@ def two_rooms_share_a_block(patch):
 
 @bug("false_success", seed=32)
 def surplus_blocks_are_left_out(patch):
-    miscount = sender_data.miscount
+    miscount = sender_data.find_count_mismatch
     patch.setattr(
-        sender_data, "miscount", lambda pool, want, *sent: miscount(pool, replace(want, ends_request=False), *sent)
+        sender_data,
+        "find_count_mismatch",
+        lambda pool, want, *sent: miscount(pool, replace(want, ends_request=False), *sent),
     )
 
 
@@ -304,7 +306,7 @@ def a_repeated_command_runs_again(patch):
     def is_not_old(rank, run):
         return run.serial >= rank.serial and bool(run.arguments)
 
-    set_edge(patch, RANK, IDLE, Run, BUSY, when=is_not_old, apply=RankData.begun)
+    set_edge(patch, RANK, IDLE, Run, BUSY, when=is_not_old, apply=RankData.begin_command)
 
 
 @bug("rank_split", seed=85)
@@ -314,8 +316,8 @@ def a_failed_command_does_not_hold_up_the_next(patch):
 
 @bug("false_success", seed=17)
 def a_damaged_block_is_a_hit(patch):
-    onboarded = Tiers._onboarded
-    patch.setattr(Tiers, "_onboarded", lambda tiers, transfer, _: onboarded(tiers, transfer, ()))
+    onboarded = Tiers._finish_onboarding
+    patch.setattr(Tiers, "_finish_onboarding", lambda tiers, transfer, _: onboarded(tiers, transfer, ()))
 
 
 @bug("reuse", seed=197)

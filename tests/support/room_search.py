@@ -1,11 +1,11 @@
 """Explores every state that one room can reach, on the real machines.
 
-The network is the set of all messages ever sent, any of which may be delivered at any time, again and
-again or never. So every order, loss and repetition is covered, without bound. What is bounded is the rest:
-`chunks` chunks of one block each, one opening of each receiver, and two of each sender, the second after
-its tombstone is gone. Each owner may abort or close at any point, every deadline may pass, each peer may be
-suspected, and each write may land, fail, or fail and land later. `upsets` bounds how many of those happen,
-counting also each eviction, and each receiver that names its blocks late.
+The network is the set of all messages ever sent. Any of them may be delivered at any time, repeatedly or never, so
+every order, loss and repetition is covered without bound. The rest is bounded: there are `chunks` chunks of one block
+each, each receiver opens once, and each sender opens twice, the second time after its tombstone is gone.
+
+These count as faults, and `faults` bounds how many happen: an owner aborts or closes, a deadline passes, a peer is
+suspected, a write fails (and may land later), tombstones are evicted, or a receiver names its blocks late.
 
 Two senders are pipeline stages and two receivers are tensor ranks, so each sender writes to each receiver.
 """
@@ -33,102 +33,120 @@ from kvratchet.fsm.table import Crashed
 from kvratchet.runtime.rooms.service import _PROOFS
 from kvratchet.sim.audit.monotonicity import broken_rule
 
-KEY, WHY, LEADER = "r@0", Failure("test", ""), "the leader's address"
+KEY, FAILURE, LEADER = "r@0", Failure("test", ""), "the leader's address"
 EVICT, RESEND = "evict", "resend"
 OUTSTANDING, MAY_LAND_YET = "outstanding", "may land yet"
-UPSETS = (protocol.OwnerAborted, protocol.Closed, Expired, PeerSilent)
+FAULT_EVENTS = (protocol.OwnerAborted, protocol.Closed, Expired, PeerSilent)
 
 
-class Node(NamedTuple):
-    """All that one engine holds, without the times and record numbers that would tell equal states apart."""
+class NodeState(NamedTuple):
+    """All that one engine holds, without the times and record numbers that would make equal states differ."""
 
     name: str
     entities: frozenset = frozenset()
-    floors: tuple = ((), ())
+    """A (machine name, is open, entity) for each entity."""
+    filter_state: tuple = ((), ())
+    """The join filter's highest evicted tickets, and its tickets in doubt."""
     openings: int = 0
 
 
-class Room(NamedTuple):
+class RoomState(NamedTuple):
+    """One state of the search: every node, the network and the writes."""
+
     nodes: tuple
+    """For each node, the index of its state in `Search.nodes`."""
     network: int = 0
-    """A bit for each message."""
+    """A bit for each message that has been sent."""
     writes: frozenset = frozenset()
+    """A (sender, write, stage) for each write that may still land."""
     started: frozenset = frozenset()
     landed: frozenset = frozenset()
     revoked: frozenset = frozenset()
-    """Each writer that can no longer reach a receiver, with that receiver."""
-    upsets: int = 0
+    """A (writer, receiver) for each writer that can no longer reach that receiver."""
+    faults: int = 0
 
 
 def _without_cause(value):
-    """No row looks at why a room failed."""
+    """Replace any failure with one constant, which merges states. No row depends on why a room failed."""
     if isinstance(getattr(value, "data", None), hold.HoldData) and value.data.abort:
         return replace(value, data=replace(value.data, abort=_without_cause(value.data.abort)))
-    return replace(value, failure=WHY) if getattr(value, "failure", None) else value
+    return replace(value, failure=FAILURE) if getattr(value, "failure", None) else value
 
 
 def _can_expire(machine, entity):
     return machine.states[entity.state].deadline not in (None, math.inf)
 
 
-def _is_upset(action):
+def _is_fault(action):
     event = action[-1]
-    queues = isinstance(event, receiver_data.OpenReceiver) and event.destination is None
-    return action == EVICT or isinstance(event, UPSETS) or queues
+    names_blocks_later = isinstance(event, receiver_data.OpenReceiver) and event.destination is None
+    return action == EVICT or isinstance(event, FAULT_EVENTS) or names_blocks_later
 
 
-def _sets_up(action):
+def _is_setup(action):
+    """Return whether the action is a fault-free step towards an open room with all its blocks given."""
     opening = (sender_data.OpenSender, sender_data.Chunk, receiver_data.OpenReceiver, protocol.Found)
-    return isinstance(action[-1], opening) and not _is_upset(action)
+    return isinstance(action[-1], opening) and not _is_fault(action)
 
 
 class Search:
-    def __init__(self, fences, chunks, senders=1, receivers=1, upsets=None, always_lost=(), aborter=None):
-        """With an `aborter`, its abort is the only kind of upset."""
-        self.fences, self.chunks, self.upsets, self.always_lost = fences, chunks, upsets, always_lost
-        self.aborter, self.terms = aborter, {}
+    """A breadth-first search over the states of one room.
+
+    Args:
+        fences: The transport's `fences`, which selects the receivers' kind of proof.
+        chunks: How many chunks each sender gives.
+        senders: The number of sending ranks.
+        receivers: The number of receiving ranks.
+        faults: The most faults on one path, or None for no limit.
+        always_lost: Message types that are never delivered, to make the search smaller.
+        aborter: A node whose abort is then the only kind of fault.
+    """
+
+    def __init__(self, fences, chunks, senders=1, receivers=1, faults=None, always_lost=(), aborter=None):
+        self.fences, self.chunks, self.faults, self.always_lost = fences, chunks, faults, always_lost
+        self.aborter, self.configs = aborter, {}
         for rank in range(senders):
             layout = PoolLayout("kv", 2, block_shape=(2,), stage=(rank, rank + 1) if senders > 1 else None)
-            self.terms[f"{rank_name('p', rank, senders)}#1"] = protocol.RoomConfig(
+            self.configs[f"{rank_name('p', rank, senders)}#1"] = protocol.RoomConfig(
                 (layout,), "", RankLayout(rank, senders, senders)
             )
         for rank in range(receivers):
             layout = PoolLayout("kv", 2, block_shape=(2,), heads=2, axis=1)
-            self.terms[f"{rank_name('d', rank, receivers)}#1"] = protocol.RoomConfig(
+            self.configs[f"{rank_name('d', rank, receivers)}#1"] = protocol.RoomConfig(
                 (layout,), "", RankLayout(rank, receivers)
             )
-        self.names = list(self.terms)
+        self.names = list(self.configs)
         self.senders, self.receivers = self.names[:senders], self.names[senders:]
         self.index = {name: index for index, name in enumerate(self.names)} | {LEADER: 0}
-        self.roster = RankDirectory(self.senders[0], self.terms[self.senders[0]].place, None, 1)
+        self.directory = RankDirectory(self.senders[0], self.configs[self.senders[0]].place, None, 1)
         for name in self.senders[1:]:
-            self.roster.enter(name, self.terms[name].place, 0)
+            self.directory.enter(name, self.configs[name].place, 0)
         self.nodes, self.node_numbers, self.messages, self.message_bits = [], {}, [], {}
         self.step, self.view, self.choices = cache(self._step), cache(self._view), cache(self._choices)
-        self.inbox, self.echoes = cache(self._inbox), cache(self._echoes)
+        self.inbox, self.saturate = cache(self._inbox), cache(self._saturate)
 
     def run(self, owners_first=False):
-        """Raises AssertionError, with the shortest path to it, if an invariant can be broken.
+        """Return the states reached. Raise AssertionError, with the shortest path, if an invariant can be broken.
 
         With `owners_first`, every rank has opened, sent its blocks and found its sources before the search begins.
         """
-        start = Room(tuple(self._number(Node(name)) for name in self.names))
-        while owners_first and (due := [room for step, room in self._successors(start) if _sets_up(step[1])]):
-            start = due[0]._replace(network=self.echoes(*due[0][:2]))
+        start = RoomState(tuple(self._number(NodeState(name)) for name in self.names))
+        while owners_first and (due := [room for step, room in self._successors(start) if _is_setup(step[1])]):
+            start = due[0]._replace(network=self.saturate(*due[0][:2]))
         came_from, queue, networks = {start: None}, deque([start]), defaultdict(list)
         settled = set()
         while queue:
             room = queue.popleft()
             try:
                 self._check(room)
-                if (silenced := room._replace(network=0, upsets=0)) not in settled:
-                    settled.add(silenced)
-                    self._check_that_it_ends(silenced)
+                if (without_messages := room._replace(network=0, faults=0)) not in settled:
+                    settled.add(without_messages)
+                    self._check_that_it_ends(without_messages)
                 for action, after in self._successors(room):
-                    # More messages only allow more, so a state is covered by its like with a larger network.
+                    # More messages only allow more steps, so the same state with a larger network covers this one.
                     seen = networks[after.nodes, after[2:]]
                     if not any(after.network | network == network for network in seen):
-                        after = after._replace(network=self.echoes(*after[:2]))
+                        after = after._replace(network=self.saturate(*after[:2]))
                         seen.append(after.network)
                         came_from.setdefault(after, (room, action))
                         queue.append(after)
@@ -140,149 +158,159 @@ class Search:
                 raise AssertionError("\n".join([str(error), *reversed(path)])) from None
         return came_from.keys()
 
-    # One engine's step. Each distinct one runs once.
+    # These methods work on one node. Their results are cached, so each distinct step runs once.
 
     def _step(self, number, action):
+        """Apply an action to one node state. Return the new state's index, and the messages, writes and revocations."""
         node = self.nodes[number]
         engine = Engine(node.name, [SENDER, RECEIVER, HOLD, PEER])
-        gate = JoinFilter(engine, drains=self.fences is not True)
-        gate._floors, gate._in_doubt = dict(node.floors[0]), dict.fromkeys(node.floors[1])
+        join_filter = JoinFilter(engine, drains=self.fences is not True)
+        join_filter._highest_evicted_ticket = dict(node.filter_state[0])
+        join_filter._in_doubt = dict.fromkeys(node.filter_state[1])
         for machine, is_open, entity in node.entities:
-            population = engine.store(machine)
-            (population.open if is_open else population.tombstones)[entity.key] = entity
+            store = engine.store(machine)
+            (store.open if is_open else store.tombstones)[entity.key] = entity
             if not is_open:
-                population._evictions.append((math.inf, entity.key))
+                store._evictions.append((math.inf, entity.key))
         broken = []
         for machine in (SENDER, RECEIVER, HOLD):
             engine.watch(machine, lambda *change, machine=machine: broken.append(broken_rule(machine, *change)))
         effects = []
         if action == EVICT:
-            for population in engine.stores.values():
-                population.drop_tombstones()
+            for store in engine.stores.values():
+                store.drop_tombstones()
         elif action == RESEND:
             for name, is_open, entity in node.entities:
                 owes = engine.store(name).machine.states[entity.state].owes
                 effects += owes(entity) if owes and is_open else ()
         elif action[0] == "node":
-            effects.append(Send(action[2].sender, RECEIVER, KEY, self.roster.find(action[2], 0)))
-        elif action[0] != SENDER.name or gate.admits(action[1], action[2], 0.0, None):
+            effects.append(Send(action[2].sender, RECEIVER, KEY, self.directory.find(action[2], 0)))
+        elif action[0] != SENDER.name or join_filter.admits(action[1], action[2], 0.0, None):
             engine.submit(*action, 0.0)
         assert not any(broken), broken
         assert not any(isinstance(record.event, Crashed) for record in engine.records), engine.records
 
         entities = frozenset(
-            (name, kept is population.open, _without_cause(replace(entity, seq=0)))
-            for name, population in engine.stores.items()
-            for kept in (population.open, population.tombstones)
+            (name, kept is store.open, _without_cause(replace(entity, seq=0)))
+            for name, store in engine.stores.items()
+            for kept in (store.open, store.tombstones)
             for entity in kept.values()
         )
-        floors = (tuple(gate._floors.items()), tuple(gate._in_doubt))
+        filter_state = (tuple(join_filter._highest_evicted_ticket.items()), tuple(join_filter._in_doubt))
         opened = isinstance(action[-1], sender_data.OpenSender | receiver_data.OpenReceiver)
         effects += [pending.effect for pending in engine.effects]
         sent = sum({self._bit(node.name, effect) for effect in effects if isinstance(effect, Send)})
         writes = frozenset((node.name, effect) for effect in effects if isinstance(effect, protocol.Write))
-        revokes = frozenset(pair for effect in effects for pair in self._cut_off_by(node.name, effect))
-        return self._number(Node(node.name, entities, floors, node.openings + opened)), sent, writes, revokes
+        revokes = frozenset(pair for effect in effects for pair in self._revoked_by(node.name, effect))
+        return self._number(NodeState(node.name, entities, filter_state, node.openings + opened)), sent, writes, revokes
 
-    def _cut_off_by(self, name, effect):
+    def _revoked_by(self, name, effect):
+        """Return the (writer, receiver) pairs that this effect of the node `name` cuts off."""
         if isinstance(effect, protocol.Fence):
             return [(writer, name) for writer in effect.writers]
         copies = self.fences is True and isinstance(effect, protocol.Revoke)
         return [(writer, name) for writer in self.senders if copies]
 
     def _number(self, node):
+        """Return the index of a node state, adding the state if it is new."""
         if node not in self.node_numbers:
             self.node_numbers[node] = len(self.nodes)
             self.nodes.append(node)
         return self.node_numbers[node]
 
     def _bit(self, sender, send):
+        """Return the bit that stands for this message in a network, or 0 if the message is always lost."""
         if isinstance(send.message, self.always_lost):
             return 0
         machine = getattr(send.machine, "name", send.machine)
-        letter = (self.index[send.to], (machine, send.key, _without_cause(replace(send.message, sender=sender))))
-        if letter not in self.message_bits:
-            self.message_bits[letter] = 1 << len(self.messages)
-            self.messages.append(letter)
-        return self.message_bits[letter]
+        delivery = (self.index[send.to], (machine, send.key, _without_cause(replace(send.message, sender=sender))))
+        if delivery not in self.message_bits:
+            self.message_bits[delivery] = 1 << len(self.messages)
+            self.messages.append(delivery)
+        return self.message_bits[delivery]
 
     def _inbox(self, network):
-        return [letter for index, letter in enumerate(self.messages) if network >> index & 1]
+        """Return a (node index, action) for each message in the network."""
+        return [delivery for index, delivery in enumerate(self.messages) if network >> index & 1]
 
-    def _echoes(self, nodes, network):
-        """The network, with all that the nodes would send without changing: re-sends, and answers to repeats."""
-        louder = network
+    def _saturate(self, nodes, network):
+        """Return the network plus all that the nodes can send without changing: re-sends, and answers to repeats."""
+        grown = network
         for index, action in [*((index, RESEND) for index in range(len(nodes))), *self.inbox(network)]:
             after, sent, _, _ = self.step(nodes[index], action)
-            louder |= sent if after == nodes[index] else 0
-        return network if louder == network else self.echoes(nodes, louder)
+            grown |= sent if after == nodes[index] else 0
+        return network if grown == network else self.saturate(nodes, grown)
 
     def _view(self, number):
-        """The node's room, whether that is still open, and its holds by ticket."""
+        """Return the node's room, whether that room is still open, and the node's holds by ticket."""
         entities = self.nodes[number].entities
         rooms = [(entity, is_open) for machine, is_open, entity in entities if machine != HOLD.name]
         holds = {entity.data.ticket: entity for machine, _, entity in entities if machine == HOLD.name}
         return *(rooms[0] if rooms else (None, False)), holds
 
     def _choices(self, number):
-        """What the node's owner, its timers and its heartbeats can do next."""
+        """Return what the node's owner, timers and heartbeats can do next, and whether each is a fault."""
         node, (room, is_open, _) = self.nodes[number], self.view(number)
-        sends, terms = node.name in self.senders, self.terms[node.name]
+        sends, config = node.name in self.senders, self.configs[node.name]
         machine, events = SENDER if sends else RECEIVER, []
         destination = protocol.Destination((protocol.BlockRange(0, self.chunks),), b"")
         if room is None or not room.data.ticket:
             if sends and node.openings < 2:
-                events.append(sender_data.OpenSender(node.openings + 1, terms, 1.0))
+                events.append(sender_data.OpenSender(node.openings + 1, config, 1.0))
             elif not sends and not node.openings:
                 where = {"source": self.senders[0]} if len(self.senders) == 1 else {"address": LEADER}
                 proof, ranks = _PROOFS[self.fences], tuple(range(len(self.receivers)))
-                opening = receiver_data.OpenReceiver(1, terms, proof, 1.0, ranks=ranks, **where)
+                opening = receiver_data.OpenReceiver(1, config, proof, 1.0, ranks=ranks, **where)
                 events += [opening, replace(opening, destination=destination)]
         elif not room.data.closed:
-            events += [protocol.OwnerAborted(WHY), protocol.Closed()]
+            events += [protocol.OwnerAborted(FAILURE), protocol.Closed()]
             if sends and not room.data.last:
                 block = room.data.chunks
                 events.append(sender_data.Chunk(((block,),), last=block == self.chunks - 1))
             elif not sends and room.data.destination is None:
                 events.append(receiver_data.BlocksNamed(destination))
         if is_open:
-            events += [Expired(1.0)] * _can_expire(machine, room) + [PeerSilent(WHY)] * bool(machine.watched_peers(room))
+            events += [Expired(1.0)] * _can_expire(machine, room)
+            events += [PeerSilent(FAILURE)] * bool(machine.watched_peers(room))
         holds = [
             (HOLD.name, held.key, Expired(1.0)) for held in self.view(number)[2].values() if _can_expire(HOLD, held)
         ]
         actions = [(machine.name, KEY, event) for event in events] + holds + [RESEND, EVICT]
         if self.aborter is not None:
-            abort = [(machine.name, KEY, protocol.OwnerAborted(WHY))] * (node.name == self.aborter)
-            actions = [action for action in actions if action in abort or not _is_upset(action)]
-        return [(action, _is_upset(action)) for action in actions]
+            abort = [(machine.name, KEY, protocol.OwnerAborted(FAILURE))] * (node.name == self.aborter)
+            actions = [action for action in actions if action in abort or not _is_fault(action)]
+        return [(action, _is_fault(action)) for action in actions]
 
-    # The room as a whole
+    # These methods work on the room as a whole.
 
-    def _act(self, room, index, action, upset=False):
+    def _act(self, room, index, action, is_fault=False):
+        """Return the room's state after one node takes an action."""
         number, sent, writes, revokes = self.step(room.nodes[index], action)
         fresh = writes - room.started
-        return Room(
+        return RoomState(
             (*room.nodes[:index], number, *room.nodes[index + 1 :]),
             room.network | sent,
             room.writes | {(*write, OUTSTANDING) for write in fresh} if fresh else room.writes,
             room.started | fresh if fresh else room.started,
             room.landed,
             room.revoked | revokes if revokes else room.revoked,
-            room.upsets + (upset and self.upsets is not None),
+            room.faults + (is_fault and self.faults is not None),
         )
 
     def _successors(self, room):
-        may_upset = room.upsets != self.upsets
+        """Yield each possible next step, with the state that it leads to."""
+        may_fault = room.faults != self.faults
         for index, number in enumerate(room.nodes):
-            for action, upset in self.choices(number):
-                if may_upset or not upset:
-                    yield (self.names[index], action), self._act(room, index, action, upset)
+            for action, is_fault in self.choices(number):
+                if may_fault or not is_fault:
+                    yield (self.names[index], action), self._act(room, index, action, is_fault)
         for index, action in self.inbox(room.network):
-            if self.step(room.nodes[index], action)[0] != room.nodes[index]:  # the others are echoes
+            if self.step(room.nodes[index], action)[0] != room.nodes[index]:  # `saturate` covers the others.
                 yield (self.names[index], action), self._act(room, index, action)
-        yield from self._transport(room, may_upset and self.aborter is None)
+        yield from self._transport(room, may_fault and self.aborter is None)
 
     def _transport(self, room, may_fail):
+        """Yield each step that the data plane can take: a fence completes, or a write lands or fails."""
         for name in {name for _, name in room.revoked}:
             if held := self._view_of(room, name)[2].get(1):
                 yield "the fence completes", self._act(room, self.index[name], (HOLD.name, held.key, hold.Fenced()))
@@ -291,20 +319,21 @@ class Search:
             ended = room._replace(writes=room.writes - {(name, write, stage)})
             blocks = {(name, write.peer, *placed) for placed in enumerate(write.blocks, write.offset)}
             landed = ended if refused else ended._replace(landed=room.landed | blocks)
-            failed = (SENDER.name, KEY, sender_data.WriteFailed(write.number, WHY))
+            failed = (SENDER.name, KEY, sender_data.WriteFailed(write.number, FAILURE))
             if stage == MAY_LAND_YET:
                 yield f"{write} lands late", landed
                 continue
             written = (SENDER.name, KEY, sender_data.Written(write.number))
             yield f"{write} ends", self._act(landed, index, failed if refused else written)
             if may_fail:
-                doubted = ended._replace(writes=ended.writes | {(name, write, MAY_LAND_YET)})
-                yield f"{write} fails", self._act(doubted, index, failed, upset=True)
+                in_doubt = ended._replace(writes=ended.writes | {(name, write, MAY_LAND_YET)})
+                yield f"{write} fails", self._act(in_doubt, index, failed, is_fault=True)
 
     def _view_of(self, room, name):
         return self.view(room.nodes[self.index[name]])
 
     def _check(self, room):
+        """Check safety: no write can touch released blocks, and a receiver succeeds only with every block."""
         for name, write, stage in room.writes:
             source_holds, destination_holds = self._view_of(room, name)[2], self._view_of(room, write.peer)[2]
             assert stage != OUTSTANDING or write.ticket in source_holds, "reuse: a released source block is being read"
@@ -317,9 +346,9 @@ class Search:
                 assert {landed for landed in room.landed if landed[1] == name} == due, "false success"
 
     def _check_that_it_ends(self, room):
-        """Every message so far is lost and the owners do nothing more. Re-sends and deadlines must end it all."""
+        """Check liveness: with all messages lost and idle owners, re-sends and deadlines end the room and its holds."""
         for _ in range(4 * len(self.names)):
-            room = self._quiet(room)
+            room = self._run_until_stable(room)
             waiting = [
                 (name, SENDER if name in self.senders else RECEIVER, entity)
                 for name in self.names
@@ -332,23 +361,24 @@ class Search:
                     room = self._act(room, self.index[name], (machine.name, KEY, Expired(1.0)))
                     break
         assert not waiting, f"leak: {[name for name, *_ in waiting]} never ends"
-        doubted = set()
+        in_doubt = set()
         for name in self.senders:
             entity, _, holds = self._view_of(room, name)
             assert not holds, "leak: the source blocks never come back"
-            doubted |= {peer for peer, _ in self.nodes[room.nodes[self.index[name]]].floors[1]}
-            doubted |= {seat.join.sender for seat in (entity.data.seats if entity else ()) if seat.in_doubt}
+            in_doubt |= {peer for peer, _ in self.nodes[room.nodes[self.index[name]]].filter_state[1]}
+            in_doubt |= {seat.join.sender for seat in (entity.data.seats if entity else ()) if seat.in_doubt}
         for name in self.receivers:
-            for held in self._view_of(room, name)[2].values() if self.fences == "peer" and name in doubted else ():
-                room = self._quiet(self._act(room, self.index[name], (HOLD.name, held.key, Expired(1.0))))
-            may_stay = name in doubted and not self.fences
+            for held in self._view_of(room, name)[2].values() if self.fences == "peer" and name in in_doubt else ():
+                room = self._run_until_stable(self._act(room, self.index[name], (HOLD.name, held.key, Expired(1.0))))
+            may_stay = name in in_doubt and not self.fences
             assert may_stay or not self._view_of(room, name)[2], "leak: the destination never comes back"
 
-    def _quiet(self, room):
+    def _run_until_stable(self, room):
+        """Deliver messages and complete writes, without faults, until nothing changes."""
         before = None
         while room != before:
             before = room
-            room = room._replace(network=self.echoes(room.nodes, room.network))
+            room = room._replace(network=self.saturate(room.nodes, room.network))
             for index, action in self.inbox(room.network):
                 if self.step(room.nodes[index], action)[0] != room.nodes[index]:
                     room = self._act(room, index, action)
