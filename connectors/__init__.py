@@ -1,1 +1,6 @@
-"""What other engines load to use kvratchet. They are written on its public calls alone."""
+"""Plugins that LLM engines load in order to use kvratchet.
+
+    vllm/  The KV connector for vLLM.
+
+Connectors import only the public names of `runtime` and `events`.
+"""

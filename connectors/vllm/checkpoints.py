@@ -10,15 +10,17 @@ from typing import NamedTuple
 from .facts import digest
 
 _SAMPLE_BYTES = 1024
-_MOST_TENSORS = 4096
+_MAX_SAMPLED_TENSORS = 4096
 _SAMPLES_OF_OTHER_FILES = 1024
 _LONGEST_HEADER = 100_000_000
 """The limit of the safetensors format."""
 _PATTERNS = ("consolidated*.safetensors", "*.safetensors", "*model*.bin", "*.gguf", "consolidated*.pt*", "*model*.pt")
-"""In vLLM's order of preference. It downloads only one kind, while a cloned folder may have several."""
+"""The kinds of weight file, in vLLM's order of preference. A cloned folder may have several kinds."""
 
 
 class _Tensor(NamedTuple):
+    """A tensor in a safetensors file. `kind` is its dtype and shape, and `start` and `size` are in bytes."""
+
     name: str
     kind: str
     file: Path
@@ -54,6 +56,7 @@ def weights_digest(checkpoint: Path) -> str | None:
 
 
 def _weight_files(checkpoint: Path) -> list[Path]:
+    """Return the files that vLLM would load the weights from."""
     if checkpoint.is_file():
         return [checkpoint]
     for pattern in _PATTERNS:
@@ -67,12 +70,12 @@ def _weight_files(checkpoint: Path) -> list[Path]:
 
 
 def _tensor_samples(files: list[Path]) -> Iterator[bytes]:
-    """Yield each tensor's name and shape, and its start, middle and end. How they are split into files is left out."""
+    """Yield each tensor's name, shape and samples, in an order that does not depend on the split into files."""
     # A large model has tens of thousands of experts' tensors, so those are the ones that go unread.
     tensors = sorted((t for file in files for t in _tensors_in(file)), key=lambda t: (".experts." in t.name, t))
     for number, tensor in enumerate(tensors):
         yield f"{tensor.name} {tensor.kind}".encode()
-        if number < _MOST_TENSORS:
+        if number < _MAX_SAMPLED_TENSORS:
             yield _sample(tensor.file, tensor.start, tensor.size, places=3)
 
 
@@ -89,6 +92,7 @@ def _tensors_in(file: Path) -> list[_Tensor]:
 
 
 def _file_samples(files: list[Path]) -> Iterator[bytes]:
+    """Yield evenly spaced samples of files whose format is not parsed."""
     for file in files:
         yield _sample(file, 0, file.stat().st_size, places=max(3, _SAMPLES_OF_OTHER_FILES // len(files)))
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 
 Facts = Mapping[str, str]
+"""The properties that must be equal on both engines, by name."""
 
 _LONGEST_VALUE = 56
 """A pool's name has at most 1,024 characters, and each room logs it."""
@@ -25,7 +26,7 @@ def pool_name(index: int, facts: Facts) -> str:
 
 
 def explain(message: str) -> str:
-    """Reduce a failure's message to the facts that differ. One that lists no such facts is returned as it is."""
+    """Reduce a failure's message to the facts that differ. A message without such facts is returned unchanged."""
     senders, _, receivers = message.partition(" on the sender and ")
     if not senders.startswith("the pools are "):
         return message

@@ -14,18 +14,18 @@ class Format:
     Attributes:
         dtype: What the bytes mean. vLLM keeps most quantized types in uint8 tensors.
         backend: The attention backend, which decides the order within a page.
-        own_heads: The KV heads on this rank.
-        most_heads: An upper bound on the layer's KV heads across all ranks. Ranks beyond this number hold copies.
-        is_copied: Every rank holds the whole layer.
+        local_heads: The KV heads on this rank.
+        max_heads: An upper bound on the layer's KV heads across all ranks. Ranks beyond this number hold copies.
+        is_replicated: Every rank holds the whole layer.
         splits_by_head: Each head is one run of the tensor's head axis, so ranks can exchange parts of a page.
         scales: The factors by which K and V were quantized, unless they are all 1.
     """
 
     dtype: str
     backend: str
-    own_heads: int
-    most_heads: int
-    is_copied: bool = False
+    local_heads: int
+    max_heads: int
+    is_replicated: bool = False
     splits_by_head: bool = True
     scales: str = ""
 
@@ -49,6 +49,7 @@ def read_formats(config: Any, cache_config: Any, caches: dict[str, Any], *, is_f
 
 
 def _specs_of(group: Any) -> dict[str, Any]:
+    """Return the KV cache spec of each layer in a group."""
     if hasattr(group, "kv_cache_specs"):
         return group.kv_cache_specs
     shared = group.kv_cache_spec  # In vLLM 0.32 a group has one spec, which may hold one for each layer.
@@ -62,16 +63,16 @@ def _format(config: Any, spec: Any, module: Any, cache: Any, is_fnuz: bool) -> F
     return Format(
         dtype=dtype,
         backend=_backend(config, module),
-        own_heads=cache.shape[1] if has_plain_heads else spec.num_kv_heads,
-        most_heads=_most_heads(config, module),
-        is_copied=spec.max_tp_shards == 1,
+        local_heads=cache.shape[1] if has_plain_heads else spec.num_kv_heads,
+        max_heads=_max_heads(config, module),
+        is_replicated=spec.max_tp_shards == 1,
         splits_by_head=getattr(spec, "kv_head_major_slots", False) or (has_plain_heads and not has_own_pages),
         scales=_scales(config, module),
     )
 
 
 def _dtype(config: Any, module: Any, is_fnuz: bool) -> str:
-    """A layer's own type counts, since a checkpoint or `--kv-cache-dtype-skip-layers` can override the engine's."""
+    """Return the layer's KV type. A checkpoint or `--kv-cache-dtype-skip-layers` can override the engine's type."""
     dtype = getattr(module, "kv_cache_dtype", None) or config.cache_config.cache_dtype
     dtype = {"auto": config.model_config.dtype, "fp8": "fp8_e4m3"}.get(dtype, dtype)
     dtype = str(dtype).removeprefix("torch.")
@@ -86,7 +87,8 @@ def _backend(config: Any, module: Any) -> str:
     return f"{name}:{module.isa}" if hasattr(module, "isa") else name
 
 
-def _most_heads(config: Any, module: Any) -> int:
+def _max_heads(config: Any, module: Any) -> int:
+    """Return an upper bound on the KV heads of a layer, which may belong to the target or to a draft model."""
     target, draft = config.model_config, getattr(config.speculative_config, "draft_model_config", None)
     if draft is None:
         models = [target]
@@ -102,6 +104,7 @@ def _is_draft(module: Any) -> bool:
 
 
 def _scales(config: Any, module: Any) -> str:
+    """Return the layer's K and V scales as text, or an empty string if they are all 1."""
     scales = [getattr(module, name).flatten().tolist() for name in ("_k_scale", "_v_scale") if hasattr(module, name)]
     quantization: dict[str, Any] = getattr(config.model_config.hf_config, "quantization_config", None) or {}
     scheme: dict[str, Any] = quantization.get("kv_cache_scheme") or {}

@@ -1,4 +1,4 @@
-"""Labels a room with all that a request puts into its KV, so that a room between two different requests fails."""
+"""Labels a room with everything that a request's KV depends on, so that a room between two different requests fails."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ _LONGEST_NAME = 200
 
 
 def label_of(request: Any, model: str) -> str:
-    """Return the label of vLLM's `Request`. It spells out the served name and the adapter's, for a failure to quote."""
+    """Return the label of a vLLM `Request`. The model's and adapter's names are in clear, for a failure to quote."""
     media = [feature.identifier for feature in request.mm_features]
     prompt = hashlib.sha256(msgspec.msgpack.encode([model, media, list(request.prompt_token_ids or ())]))
     if (embeddings := request.prompt_embeds) is not None:
@@ -28,6 +28,7 @@ def label_of(request: Any, model: str) -> str:
 
 
 def _last_change(folder: str) -> int:
+    """Return when a file in the folder last changed, in nanoseconds, or 0 if the folder cannot be read."""
     try:
         with os.scandir(folder) as entries:
             return max((entry.stat().st_ctime_ns for entry in entries), default=0)
@@ -37,5 +38,5 @@ def _last_change(folder: str) -> int:
 
 @lru_cache(maxsize=4096)
 def _adapter_digest(path: str, last_change: int) -> str:
-    """`last_change` only keys the cache: vLLM can load an adapter again from the same path."""
+    """Return a digest of an adapter. `last_change` only keys the cache, since vLLM can reload the same path."""
     return digest(adapter_identity(path).encode(errors="backslashreplace"))

@@ -1,4 +1,4 @@
-"""Makes pools of vLLM's KV tensors."""
+"""Registers vLLM's KV tensors as pools."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -21,29 +21,29 @@ def register(
         blocks: The scheduler's number of blocks. Each may be several kernel blocks.
         facts: What else two engines must share. They go into the first pool's name.
     """
-    alike: defaultdict[object, list[tuple[int, Any, Format]]] = defaultdict(list)
+    by_kind: defaultdict[object, list[tuple[int, Any, Format]]] = defaultdict(list)
     for number, (cache, format) in enumerate(_distinct(caches, formats)):
         _check_layout(cache, blocks)
         layer = cache if len(cache) == blocks else cache.unflatten(0, (blocks, -1))
-        alike[cache.shape, cache.dtype, replace(format, scales="")].append((number, layer, format))
+        by_kind[cache.shape, cache.dtype, replace(format, scales="")].append((number, layer, format))
     pools: list[Pool] = []
-    for index, members in enumerate(alike.values()):
+    for index, members in enumerate(by_kind.values()):
         format, layers = members[0][2], [layer for _, layer, _ in members]
-        own = {"kv_cache_dtype": format.dtype, "attention_backend": format.backend}
+        pool_facts = {"kv_cache_dtype": format.dtype, "attention_backend": format.backend}
         if any(each.scales for _, _, each in members):
             scales = [each.scales or "1,1" for _, _, each in members]
-            own["kv_scales"] = scales[0] if len(set(scales)) == 1 else "/".join(scales)
-        if len(alike) > 1:
-            own["layers"] = ",".join(str(number) for number, _, _ in members)
+            pool_facts["kv_scales"] = scales[0] if len(set(scales)) == 1 else "/".join(scales)
+        if len(by_kind) > 1:
+            pool_facts["layers"] = ",".join(str(number) for number, _, _ in members)
         heads = _heads(format, node.world_size)
         if format.splits_by_head:
             shard = Shard(heads=heads, axis=-3)
         else:
             # A rank's page moves whole, as if it were one head, and only to a rank that holds the same heads.
-            own["unsplittable_heads_per_rank"] = str(format.own_heads)
-            layers, shard = [layer.unsqueeze(1) for layer in layers], Shard(heads=heads // format.own_heads, axis=1)
-        name = pool_name(index, own if index else {**facts, **own})
-        pools.append(node.register(name, layers, shard=None if format.is_copied else shard))
+            pool_facts["unsplittable_heads_per_rank"] = str(format.local_heads)
+            layers, shard = [layer.unsqueeze(1) for layer in layers], Shard(heads=heads // format.local_heads, axis=1)
+        name = pool_name(index, pool_facts if index else {**facts, **pool_facts})
+        pools.append(node.register(name, layers, shard=None if format.is_replicated else shard))
     return pools
 
 
@@ -70,6 +70,6 @@ def _check_layout(cache: Any, blocks: int) -> None:
 
 def _heads(format: Format, ranks: int) -> int:
     """Return the whole layer's KV heads. Ranks hold copies of a head only once each is down to a single one."""
-    if format.is_copied:
-        return format.own_heads
-    return format.own_heads * ranks if format.own_heads > 1 else min(format.most_heads, ranks)
+    if format.is_replicated:
+        return format.local_heads
+    return format.local_heads * ranks if format.local_heads > 1 else min(format.max_heads, ranks)

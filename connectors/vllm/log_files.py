@@ -1,7 +1,7 @@
 """Gives each of an engine's processes a log file of its own, and removes old ones that no engine will open again.
 
-SQLite's WAL needs all of a file's writers on one host, and an engine's folder is often shared between hosts. A hidden
-owner file beside each log is locked while its process runs, and says who that is.
+SQLite's WAL needs all of a file's writers on one host, and an engine's folder is often shared between hosts. Beside
+each log is a hidden owner file, which names the process that writes the log and is locked while that process runs.
 """
 
 import fcntl
@@ -21,7 +21,7 @@ _ENDED_LOGS_KEPT = 8
 """The limit applies to closed and killed logs separately, so that clean restarts never displace a crash."""
 _LONG_RUN_S = 60.0
 _LOCK_TRIES, _LOCK_PAUSE_S = 20, 0.05
-"""A process that looks for old logs holds each lock for a moment."""
+"""Locking is retried because a process that looks for old logs holds each lock for a moment."""
 _URL = re.compile(r"://|password\s*=|^\s*\w+:", re.IGNORECASE)
 
 
@@ -51,12 +51,12 @@ class LogFile:
 
     def __init__(self, path: str | None, owner: Owner) -> None:
         rank, replica = f".rank{owner.rank}" * (owner.rank > 0), f".dp{owner.replica}" * (owner.replica > 0)
-        by_name = Path(f"{owner.name}{rank}.db") if path is None else _marked(path, f".{owner.name}{rank}")
-        self.path = by_name if path is None else _marked(path, replica + rank)
+        by_name = Path(f"{owner.name}{rank}.db") if path is None else _with_infix(path, f".{owner.name}{rank}")
+        self.path = by_name if path is None else _with_infix(path, replica + rank)
         try:
-            self._descriptor = _lock_patiently(self.path)
+            self._descriptor = _lock_with_retries(self.path)
             if self._descriptor is None and not ((holder := _owner_of(self.path)) and holder.name == owner.name):
-                self.path, self._descriptor = by_name, _lock_patiently(by_name)  # Two engines were given one path.
+                self.path, self._descriptor = by_name, _lock_with_retries(by_name)  # Two engines were given one path.
             if self._descriptor is None:
                 raise LogError(f"{self.path}: a running engine named {owner.name} already writes to it")
             # A file that the user named is never removed, whatever its engine is called.
@@ -68,19 +68,21 @@ class LogFile:
         _remove_old_logs(self.path.parent, owner)
 
     def release(self) -> None:
+        """Let other processes use the path."""
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
 
 
 def is_url(log: str) -> bool:
-    """Return whether `log` names a database, or is a mistyped attempt at that, which may hold a password."""
+    """Return whether `log` is a database URL. A mistyped URL counts too: its password must not become a file name."""
     return _URL.search(log) is not None
 
 
-def _marked(path: str, mark: str) -> Path:
+def _with_infix(path: str, infix: str) -> Path:
+    """Return the path with `infix` inserted before its extension."""
     stem, extension = os.path.splitext(path)
-    return Path(f"{stem}{mark}{extension}")
+    return Path(f"{stem}{infix}{extension}")
 
 
 def _owner_file(log: Path) -> Path:
@@ -94,7 +96,7 @@ def _owner_of(log: Path) -> Owner | None:
     return None
 
 
-def _lock_patiently(log: Path) -> int | None:
+def _lock_with_retries(log: Path) -> int | None:
     for _ in range(_LOCK_TRIES):
         if (descriptor := _lock(log)) is not None:
             return descriptor
@@ -136,6 +138,7 @@ def _remove_old_logs(folder: Path, ours: Owner) -> None:
 
 
 def _ended_runs(folder: Path, ours: Owner) -> Iterator[_Run]:
+    """Yield the logs that unnamed engines wrote from our replica and rank, and that no process has locked."""
     for file in folder.glob(".*.owner"):
         log = file.with_name(file.name[1:].removesuffix(".owner"))
         owner = _owner_of(log)

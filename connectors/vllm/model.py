@@ -23,6 +23,7 @@ _IRRELEVANT = re.compile(
 _SHOWN = ("model_type", "num_hidden_layers", "num_key_value_heads", "rms_norm_eps", "sliding_window")
 """Keys whose values a refusal quotes. The others only enter a digest."""
 _PER_RANK_FORMATS = ("sharded_state", "runai_streamer_sharded")
+"""Load formats whose files depend on the number of ranks, so that their digests cannot be compared."""
 
 
 def model_facts(model: Any, load: Any, weights: str | None = None) -> Facts:
@@ -45,7 +46,7 @@ def model_facts(model: Any, load: Any, weights: str | None = None) -> Facts:
 
 
 def adapter_identity(path: str) -> str:
-    """Return what tells a LoRA adapter from others of its name: its weights and scaling, or else its path."""
+    """Return text that identifies a LoRA adapter: its weights' digest and its scaling, or else its path."""
     folder = find_checkpoint(path)
     if folder is None or (weights := weights_digest(folder)) is None:
         return path
@@ -57,6 +58,7 @@ def adapter_identity(path: str) -> str:
 
 
 def _weights(model: Any, load: Any) -> str:
+    """Return a digest of the model's weights or, if they cannot be read, their origin and revision."""
     if load.load_format == "dummy":
         return "dummy"
     source = model.model_weights or model.model
@@ -69,7 +71,10 @@ def _weights(model: Any, load: Any) -> str:
 
 
 def _long_rope(rope: Mapping[str, Any], config: Mapping[str, Any], max_model_len: int) -> str | None:
-    """With LongRoPE, vLLM rotates all keys by one of two sets of factors, and `max_model_len` picks the set."""
+    """Return which of LongRoPE's two sets of factors rotates the keys, or None without LongRoPE.
+
+    vLLM picks the set by `max_model_len`, which otherwise does not affect the KV.
+    """
     original = rope.get("original_max_position_embeddings") or config.get("original_max_position_embeddings")
     if "long_factor" not in rope or original is None:
         return None

@@ -1,4 +1,10 @@
-"""One worker's part in one attempt, as that worker sees it."""
+"""The `assignment` machine, on a worker: that worker's part in one attempt.
+
+States:
+    assigned: The engine has the work, and has produced no token yet.
+    producing: The engine has produced its first token.
+    finished, failed: The work has ended. The outcome is re-sent until the coordinator acknowledges it.
+"""
 
 from collections.abc import Iterator
 
@@ -13,7 +19,7 @@ from .registration import ACTIVE, REGISTRATION, DropAssignments
 from .worker_protocol import (
     MAX_TOMBSTONES,
     NOT_REGISTERED,
-    TELL_OUTCOME_S,
+    NOTIFY_OUTCOME_S,
     TOMBSTONE_S,
     Accepted,
     Assign,
@@ -29,34 +35,53 @@ ASSIGNED, PRODUCING, FINISHED = "assigned", "producing", "finished"
 
 
 class FirstToken(Event):
-    pass
+    """The engine has produced its first token."""
 
 
 class Finish(Event):
+    """The engine has finished its part."""
+
     result: bytes = b""
+    """What the worker returns. The last worker's result is the request's result."""
 
 
 class GiveUp(Event):
+    """The engine, or one of the assignment's rooms, has failed."""
+
     failure: Failure
+    """The cause."""
     retry: bool = True
+    """Whether the request may be tried again."""
 
 
 class CheckRegistration(Effect):
-    """Fails an assignment that was meant for a registration that has ended."""
+    """Fails a new assignment if the registration that it was sent to has ended."""
 
     assignment: str
+    """The assignment's key."""
     worker: str
+    """The registration's key."""
 
 
 class AssignmentData(Data):
+    """The data of an `assignment` entity."""
+
     coordinator: str = ""
+    """The peer that gets the reports."""
     attempt: str = ""
+    """The attempt's key."""
     role: Role = "prefill"
+    """The worker's role in the attempt."""
     assign: Assign | None = None
+    """The message that opened the assignment. It is None in a tombstone, or if `Cancel` arrived first."""
     result: bytes = b""
+    """The result that the engine gave."""
     retry: bool = True
+    """Whether a failure of this assignment allows another attempt."""
     first_token_noted: bool = False
+    """Whether the coordinator has acknowledged the first token."""
     outcome_noted: bool = False
+    """Whether the outcome needs no more reporting: it was acknowledged, cancelled, or reported for too long."""
 
     def assigned(self, event: Assign) -> "AssignmentData":
         return AssignmentData(event.sender, event.attempt, event.role, event)
@@ -65,7 +90,7 @@ class AssignmentData(Data):
         return replace(self, coordinator=event.sender, attempt=event.attempt, role=event.role, outcome_noted=True)
 
     def produced(self, _: FirstToken) -> "AssignmentData":
-        """In case the report of a failure arrives and that of the first token does not."""
+        """Forbid a retry once the client may have output, in case `GaveUp` arrives but `Producing` was lost."""
         return replace(self, retry=self.role not in ("decode", "union"))
 
     def finished(self, event: Finish) -> "AssignmentData":
@@ -74,14 +99,15 @@ class AssignmentData(Data):
     def given_up(self, event: GiveUp) -> "AssignmentData":
         return replace(self, retry=self.retry and event.retry)
 
-    def noted(self, event: Noted) -> "AssignmentData":
+    def acknowledged(self, event: Noted) -> "AssignmentData":
         return replace(self, first_token_noted=True, outcome_noted=self.outcome_noted or event.outcome)
 
-    def given_up_telling(self, _: Expired) -> "AssignmentData":
+    def stop_notifying(self, _: Expired) -> "AssignmentData":
         return replace(self, outcome_noted=True)
 
 
 def _report(assignment: Entity[AssignmentData], _: object = None) -> tuple[Effect]:
+    """Send the assignment's current state to its attempt."""
     data = assignment.data
     report: Message
     if assignment.failure is not None:
@@ -108,7 +134,7 @@ ASSIGNMENT: Machine[AssignmentData] = BuiltInMachine(
     "assignment",
     data=AssignmentData,
     states=[
-        # The attempt has the deadline, and cancels this when it passes.
+        # The attempt has the deadline, and cancels the assignment when that passes.
         State(ASSIGNED, rank=0, deadline=NO_DEADLINE, waits_for="its engine to produce a token"),
         State(
             PRODUCING,
@@ -117,8 +143,8 @@ ASSIGNMENT: Machine[AssignmentData] = BuiltInMachine(
             owes=_report_first_token,
             waits_for="its engine to finish",
         ),
-        State(FINISHED, final=True, owes=_report, deadline=TELL_OUTCOME_S),
-        State(FAILED, final=True, owes=_report, deadline=TELL_OUTCOME_S),
+        State(FINISHED, final=True, owes=_report, deadline=NOTIFY_OUTCOME_S),
+        State(FAILED, final=True, owes=_report, deadline=NOTIFY_OUTCOME_S),
     ],
     edges=[
         edge(NEW, Assign, ASSIGNED, apply=AssignmentData.assigned, react=_check_registration),
@@ -126,14 +152,14 @@ ASSIGNMENT: Machine[AssignmentData] = BuiltInMachine(
         edge(ASSIGNED, FirstToken, PRODUCING, apply=AssignmentData.produced),
         edge(UNFINISHED, Finish, FINISHED, apply=AssignmentData.finished),
         edge(UNFINISHED, GiveUp, FAILED, apply=AssignmentData.given_up),
-        # A cancellation that overtakes its assignment opens it, as failed.
+        # A Cancel that arrives before its Assign opens the assignment as failed, so the late Assign is ignored.
         edge((NEW, *UNFINISHED), Cancel, FAILED, apply=AssignmentData.cancelled, react=_report),
         ignore(_FINAL, Cancel, "it has ended", react=_report),
-        edge((PRODUCING, *_FINAL), Noted, STAY, apply=AssignmentData.noted),
-        edge(_FINAL, Expired, STAY, apply=AssignmentData.given_up_telling),
+        edge((PRODUCING, *_FINAL), Noted, STAY, apply=AssignmentData.acknowledged),
+        edge(_FINAL, Expired, STAY, apply=AssignmentData.stop_notifying),
     ],
     keep_open=lambda assignment: not assignment.data.outcome_noted,
-    shed=lambda duty: replace(duty, assign=None, result=b""),
+    shed=lambda data: replace(data, assign=None, result=b""),
     survives_restart=False,
     tombstone_s=TOMBSTONE_S,
     max_tombstones=MAX_TOMBSTONES,
@@ -141,20 +167,20 @@ ASSIGNMENT: Machine[AssignmentData] = BuiltInMachine(
 
 
 def add_assignment_resolvers(engine: Engine) -> None:
-    """An assignment lasts only as long as the registration that it was made to."""
+    """Add the resolvers that fail a worker's assignments when its registration ends."""
     assignments, registrations = engine.store(ASSIGNMENT), engine.store(REGISTRATION)
 
-    def check(question: CheckRegistration) -> Iterator[Effect]:
-        registration = registrations.open.get(question.worker)
+    def check(query: CheckRegistration) -> Iterator[Effect]:
+        registration = registrations.open.get(query.worker)
         if registration is None or registration.state not in ACTIVE:
             failure = Failure(NOT_REGISTERED, "the worker's registration had ended")
-            yield Submit(ASSIGNMENT, question.assignment, Fail(failure))
+            yield Submit(ASSIGNMENT, query.assignment, Fail(failure))
 
-    def drop(order: DropAssignments) -> Iterator[Effect]:
+    def drop(effect: DropAssignments) -> Iterator[Effect]:
         for assignment in assignments.open.values():
             assign = assignment.data.assign
-            if assign is not None and assign.worker == order.registration and assignment.state in UNFINISHED:
-                yield Submit(ASSIGNMENT, assignment.key, Fail(order.failure))
+            if assign is not None and assign.worker == effect.registration and assignment.state in UNFINISHED:
+                yield Submit(ASSIGNMENT, assignment.key, Fail(effect.failure))
 
     engine.add_resolver(CheckRegistration, check)
     engine.add_resolver(DropAssignments, drop)

@@ -1,4 +1,4 @@
-"""The choices that look beyond one entity: who gets a request, who waits, and who may leave."""
+"""The coordinator's decisions that span entities: where a request goes, which requests wait, and who may leave."""
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from .load_tracker import LoadTracker, WorkerLoad
 from .payloads import Payloads
 from .policies import Candidate, Demand, Policy
 from .request import QUEUED, REQUEST, Dispatched, RequestData, RetryPolicy, Route, Submitted
-from .reservation import OFFERED, Reservation, demand_of
+from .reservation import OFFERED, Reservation, amounts_to_reserve
 from .router import Admit
 from .worker import DRAINING, WORKER, Idle
 from .worker_index import WorkerIndex
@@ -24,24 +24,28 @@ from .worker_loss import WorkerLossHandler
 from .worker_protocol import Endpoint, Role
 
 Path = tuple[Role, ...]
-Free = Mapping[Role, Sequence[Candidate]]
+"""The roles that serve a request, in order."""
+FreeWorkers = Mapping[Role, Sequence[Candidate]]
+"""For each role, the workers that have capacity for another request, by rising score."""
 
-_RETRIES, _RETRIES_LOOKED_AT = 2, 32
+_RETRY_QUEUE, _MAX_RETRIES_SCANNED = 2, 32
 _WITH_ENCODE: Path = ("encode", "prefill", "decode")
 _SPLIT: Path = ("prefill", "decode")
 _UNION: Path = ("union",)
 
 
-class Review(Effect):
-    """A queued request may now have somewhere to go, or a draining worker nothing left to do."""
+class ReviewWaiting(Effect):
+    """Checks whether a queued request can now be routed, or a draining worker has become idle."""
 
 
 class Dispatcher:
+    """Resolves the `Route` and `Admit` effects, and keeps the queue of requests that no worker can take yet."""
+
     def __init__(
         self,
         engine: Engine,
         policy: Policy,
-        patience: RetryPolicy,
+        retry_policy: RetryPolicy,
         index: PrefixIndex,
         payloads: Payloads,
         *,
@@ -53,42 +57,48 @@ class Dispatcher:
         self.worker_index = WorkerIndex(self.load_tracker, seed)
         self._engine = engine
         self._policy = policy
-        self._patience = patience
-        self._index = index
+        self._retry_policy = retry_policy
+        self._prefix_index = index
         self._payloads = payloads
         self._max_queue = max_queue
         self._requests = engine.store(REQUEST)
         self._turn = 0
+        """The number of routing choices so far."""
         self._queues = [OrderedDict[str, Entity[RequestData]]() for _ in range(3)]
-        """Without images, with images, and retries: each waits for other workers, and must not hold up the rest."""
+        """Three queues: requests without images, requests with images, and retries.
+
+        Each kind waits for different workers, so one kind must not hold up the others.
+        """
         self._draining: dict[WorkerLoad, None] = {}
-        self._losses = WorkerLossHandler(engine, self.worker_index)
-        self.load_tracker.on_worker += [self._worker_changed, self._losses.follow]
-        self._failures = FailureTracker(engine, self.load_tracker, self.worker_index, retries=patience.retries > 0)
+        """The draining workers that are not yet known to be idle."""
+        self._loss_handler = WorkerLossHandler(engine, self.worker_index)
+        self.load_tracker.on_worker += [self._worker_changed, self._loss_handler.worker_changed]
+        self._failures = FailureTracker(engine, self.load_tracker, self.worker_index, retries=retry_policy.retries > 0)
         engine.watch(REQUEST, self._request_changed)
-        # Deferred, so that each choice sees the load of the one before it.
+        # These are deferred so that each choice sees the load that the previous choice reserved.
         engine.add_resolver(Route, self._route, deferred=True)
-        engine.add_resolver(Review, self._review, deferred=True)
+        engine.add_resolver(ReviewWaiting, self._review, deferred=True)
         engine.add_resolver(Admit, self._admit)
 
     def take_over(self) -> None:
-        """The workers, the load and the queue that a coordinator had before its restart."""
+        """Rebuild the queue, the workers and their load from the entities that were restored after a restart."""
         for request in sorted(self._requests.open.values(), key=lambda request: request.seq):
             if request.state == QUEUED and request.data.router:
-                self._queues[_queue_of(request.data)][request.key] = request
+                self._queues[_queue_index(request.data)][request.key] = request
         workers, attempts = self._engine.store(WORKER).open, self._engine.store(ATTEMPT).open
         self.worker_index.unconfirmed = set(workers)
         self.load_tracker.take_over(workers.values(), attempts.values())
-        self._losses.take_over(self.load_tracker.loads.values())
+        self._loss_handler.take_over(self.load_tracker.loads.values())
 
-    def confirm(self, account: WorkerLoad) -> None:
-        """It is there. The queue is reviewed with the next event."""
-        self.worker_index.unconfirmed.discard(account.key)
-        self._worker_changed(account)
+    def confirm(self, load: WorkerLoad) -> None:
+        """Let a worker that has answered since the take-over get work. The queue is reviewed with the next event."""
+        self.worker_index.unconfirmed.discard(load.key)
+        self._worker_changed(load)
 
     # Routing
 
     def _route(self, route: Route) -> tuple[Effect, ...]:
+        """Choose a worker for each role and dispatch the request, or queue it if no path has free workers."""
         request = self._requests.open.get(route.request)
         if request is None or request.state != QUEUED:
             return ()
@@ -99,30 +109,31 @@ class Dispatcher:
             return self._enqueue(request)
         if task.payload_bytes:
             task = self._payloads.restored(REQUEST.name, request.key, task) or task
-        match = self._index.match(task.block_hashes) if self._index.size else NO_MATCH
+        match = self._prefix_index.match(task.block_hashes) if self._prefix_index.size else NO_MATCH
         self._turn += 1
-        legs: list[Reservation] = []
+        reservations: list[Reservation] = []
         endpoints: list[Endpoint] = []
         source: Candidate | None = None
         for role in path:
             # A retry also avoids workers that fail other requests, or it could use up its attempts on those.
             avoided = (self._failures.failed_lately, *suspects)
-            candidates = _unsuspected(free[role], avoided) if suspects else tuple(free[role])
+            candidates = _without_suspects(free[role], avoided) if suspects else tuple(free[role])
             demand = Demand(role, task, source, match)
             chosen = self._policy(candidates, demand)
             if type(chosen) is not Candidate or chosen.endpoint.role != role or not self.worker_index.has(chosen):
                 raise TypeError(f"a policy must return one of the workers that it is given, not {chosen!r}")
             peer = self.worker_index.choose(chosen, self._turn).worker.data.peer
-            tokens, kv = demand_of(role, task, 0 if match is NO_MATCH else demand.cached(chosen))
-            origin = source.endpoint.source if source and task.assign else None
-            legs.append(Reservation(role, chosen.key, peer, tokens, kv, True, OFFERED, origin))
+            tokens, kv = amounts_to_reserve(role, task, 0 if match is NO_MATCH else demand.cached(chosen))
+            room_source = source.endpoint.source if source and task.assign else None
+            reservations.append(Reservation(role, chosen.key, peer, tokens, kv, True, OFFERED, room_source))
             endpoints.append(chosen.endpoint)
             source = chosen
-        # The turn keeps two uses of one id apart, in the workers' tombstones too.
+        # The turn makes the key unique even if the request's id is reused while workers still have its tombstones.
         attempt = room_key(f"{task.id}/{self._engine.node}.{self._turn}", data.attempts)
-        return (Submit(REQUEST, request.key, Dispatched(attempt, tuple(legs), tuple(endpoints))),)
+        return (Submit(REQUEST, request.key, Dispatched(attempt, tuple(reservations), tuple(endpoints))),)
 
-    def _path(self, request: RequestData, free: Free) -> Path | None:
+    def _path(self, request: RequestData, free: FreeWorkers) -> Path | None:
+        """Return the roles that can serve the request now, or None if it must wait."""
         split = _WITH_ENCODE if request.task.image_tokens and self.worker_index.serving["encode"] else _SPLIT
         if request.suspects:
             return self._path_for_retry((split, _UNION), set[str]().union(*request.suspects), free)
@@ -130,26 +141,34 @@ class Dispatcher:
             return split
         return _UNION if free["union"] else None
 
-    def _path_for_retry(self, paths: Sequence[Path], suspects: set[str], free: Free) -> Path | None:
-        """It waits for another worker rather than go back: one that fails at once is always free."""
+    def _path_for_retry(self, paths: Sequence[Path], suspects: set[str], free: FreeWorkers) -> Path | None:
+        """Return the first path that has free workers, preferring paths that can avoid all suspects.
+
+        A retry waits for another worker rather than return to a suspect, because a worker that fails at once is always
+        free.
+        """
 
         def has_others(role: Role) -> bool:
             return not self.worker_index.serving[role] <= suspects
 
-        def is_open(role: Role) -> bool:
+        def has_free_worker(role: Role) -> bool:
             return any(worker.key not in suspects for worker in free[role]) if has_others(role) else bool(free[role])
 
         untried = [path for path in paths if all(map(has_others, path))]
-        return next((path for path in untried or paths if all(map(is_open, path))), None)
+        return next((path for path in untried or paths if all(map(has_free_worker, path))), None)
 
     # The queue
 
     def _admit(self, admit: Admit) -> tuple[Effect]:
+        """Open a remote router's request with this coordinator's retry policy."""
         book = admit.book
-        return (Submit(REQUEST, book.request, Submitted(book.task, self._patience, book.sender, admit.registration)),)
+        return (
+            Submit(REQUEST, book.request, Submitted(book.task, self._retry_policy, book.sender, admit.registration)),
+        )
 
     def _enqueue(self, request: Entity[RequestData]) -> tuple[Effect, ...]:
-        queue, waiting = self._queues[_queue_of(request.data)], sum(map(len, self._queues))
+        """Queue the request, or fail it if the queue is full."""
+        queue, waiting = self._queues[_queue_index(request.data)], sum(map(len, self._queues))
         # A retry was accepted once, so it is not refused now.
         if waiting >= self._max_queue and not request.data.attempts and request.key not in queue:
             why = f"no worker can take it, and the queue is full with {waiting:,} requests (max_queue)"
@@ -160,34 +179,36 @@ class Dispatcher:
 
     def _request_changed(self, before: Entity[RequestData], after: Entity[RequestData]) -> None:
         if before.state == QUEUED != after.state:
-            self._queues[_queue_of(before.data)].pop(before.key, None)
+            self._queues[_queue_index(before.data)].pop(before.key, None)
         if after.failure is not None:
             self._failures.forget(after.key)
 
-    def _worker_changed(self, account: WorkerLoad) -> None:
-        self.worker_index.follow(account)
-        if account.worker.state == DRAINING and not account.worker.data.idle:
-            self._draining[account] = None
+    def _worker_changed(self, load: WorkerLoad) -> None:
+        self.worker_index.worker_changed(load)
+        if load.worker.state == DRAINING and not load.worker.data.idle:
+            self._draining[load] = None
         else:
-            self._draining.pop(account, None)
-        self._review_later(account)
+            self._draining.pop(load, None)
+        self._review_later(load)
 
-    def _review_later(self, account: WorkerLoad) -> None:
+    def _review_later(self, load: WorkerLoad) -> None:
+        """Schedule a review if anything is waiting. Only then is a callback on each release worth its cost."""
         if any(self._queues) or self._draining:
-            self._engine.defer(Review(), WORKER, account.key)
+            self._engine.defer(ReviewWaiting(), WORKER, load.key)
             self.load_tracker.on_release = self._review_later
         else:
             self.load_tracker.on_release = None
 
-    def _review(self, review: Review) -> Iterator[Effect]:
-        for account in self._draining:
-            workers = self.worker_index.leaders_of(account.endpoint) if account.endpoint.headless else [account]
+    def _review(self, review: ReviewWaiting) -> Iterator[Effect]:
+        """Report idle draining workers, and route the oldest request that can be routed. Repeat until none can."""
+        for load in self._draining:
+            workers = self.worker_index.leaders_of(load.endpoint) if load.endpoint.headless else [load]
             if not any(worker.attempts for worker in workers):
-                yield Submit(WORKER, account.key, Idle())
+                yield Submit(WORKER, load.key, Idle())
         free = self.worker_index.free()
         heads = (
             next((request for request in islice(queue.values(), depth) if self._path(request.data, free)), None)
-            for queue, depth in zip(self._queues, (1, 1, _RETRIES_LOOKED_AT), strict=True)
+            for queue, depth in zip(self._queues, (1, 1, _MAX_RETRIES_SCANNED), strict=True)
         )
         if ready := [request for request in heads if request is not None]:
             oldest = min(ready, key=lambda request: request.seq).key
@@ -195,12 +216,12 @@ class Dispatcher:
             self._engine.defer(review, REQUEST, oldest)
 
 
-def _unsuspected(candidates: Sequence[Candidate], suspects: Sequence[Collection[str]]) -> tuple[Candidate, ...]:
-    """Those that failed the request longest ago, if all have."""
+def _without_suspects(candidates: Sequence[Candidate], suspects: Sequence[Collection[str]]) -> tuple[Candidate, ...]:
+    """Return the candidates that are not suspects. If all are, prefer those that failed longest ago."""
     for workers in reversed(suspects):
         candidates = [candidate for candidate in candidates if candidate.key not in workers] or candidates
     return tuple(candidates)
 
 
-def _queue_of(request: RequestData) -> int:
-    return _RETRIES if request.attempts else int(request.task.image_tokens > 0)
+def _queue_index(request: RequestData) -> int:
+    return _RETRY_QUEUE if request.attempts else int(request.task.image_tokens > 0)

@@ -1,4 +1,4 @@
-"""Each worker's load, which is the sum of its open reservations and nothing else."""
+"""Tracks each worker's load, which is the sum of its open reservations."""
 
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
@@ -11,12 +11,15 @@ from .worker import REGISTERED, WORKER, WorkerData
 from .worker_protocol import Endpoint, Role
 
 KV_WEIGHTS: Mapping[Role, float] = MappingProxyType({"encode": 0.0, "prefill": 0.3, "decode": 0.0, "union": 0.15})
+"""For each role, the default weight of a token of KV in a worker's score."""
 
-_NOTHING = Reservation("union", "", "", held=False)
+_RELEASED = Reservation("union", "", "", held=False)
 
 
 class WorkerLoad:
-    __slots__ = ("advances", "arriving", "attempts", "endpoint", "key", "kv", "kv_weight", "tokens", "worker")
+    """One registered worker and the totals of its reservations."""
+
+    __slots__ = ("advances", "attempts", "endpoint", "incoming_tokens", "key", "kv", "kv_weight", "tokens", "worker")
 
     def __init__(self, worker: Entity[WorkerData], endpoint: Endpoint, kv_weight: float) -> None:
         self.key = worker.key
@@ -25,33 +28,34 @@ class WorkerLoad:
         self.kv_weight = kv_weight
         self.tokens = self.kv = 0
         self.attempts: dict[str, int] = {}
-        """Those that hold a reservation on it, and the record by which each began."""
-        self.arriving: dict[str, int] = {}
-        """By prefill worker, the prompt tokens of the attempts that it is to decode and has not begun to."""
+        """The attempts that hold a reservation on the worker, each with the sequence number at which it began."""
+        self.incoming_tokens: dict[str, int] = {}
+        """The prompt tokens that this worker is to decode and has not begun to, by the prefill worker's key."""
         self.advances = 0
-        """Rises whenever one of its legs gets further, as opposed to being called off."""
+        """A count that rises when the worker's part in an attempt makes progress. A cancellation does not count."""
 
     def score(self) -> float:
         return self.tokens + self.kv_weight * self.kv
 
 
 class LoadTracker:
-    """Follows the attempts. Nothing else can change it."""
+    """Derives the workers' loads from changes in the attempts. Nothing else can change a load."""
 
     def __init__(self, engine: Engine, kv_weights: Mapping[Role, float]) -> None:
         self.loads: dict[str, WorkerLoad] = {}
-        """One for each registered worker."""
+        """The load of each registered worker, by its key."""
         self.changed: dict[WorkerLoad, None] = {}
-        """Those whose load has changed since this was last cleared."""
+        """The workers whose load has changed since `WorkerIndex` last cleared this."""
         self.on_worker: list[Callable[[WorkerLoad], None]] = []
+        """Called after each change in a worker's entity."""
         self.on_release: Callable[[WorkerLoad], None] | None = None
-        """Set only while something waits for a worker to have less."""
+        """Called when an attempt no longer needs a worker. It is set only while something waits for that."""
         self._kv_weights = kv_weights
         engine.watch(WORKER, self._worker_changed)
         engine.watch(ATTEMPT, self._attempt_changed)
 
     def take_over(self, workers: Iterable[Entity[WorkerData]], attempts: Iterable[Entity[AttemptData]]) -> None:
-        """Those that a coordinator had before its restart."""
+        """Rebuild the loads from the entities that were restored after a restart."""
         for worker in workers:
             self._worker_changed(worker, worker)
         for attempt in attempts:
@@ -59,52 +63,54 @@ class LoadTracker:
                 self._reserve(attempt)
 
     def _worker_changed(self, _: Entity[WorkerData], worker: Entity[WorkerData]) -> None:
-        account, endpoint = self.loads.get(worker.key), worker.data.endpoint
+        load, endpoint = self.loads.get(worker.key), worker.data.endpoint
         if worker.state not in REGISTERED:
             self.loads.pop(worker.key, None)
-        elif account is None and endpoint is not None:
-            account = self.loads[worker.key] = WorkerLoad(worker, endpoint, self._kv_weights[endpoint.role])
-        if account is not None:
-            account.worker = worker
-            for follow in self.on_worker:
-                follow(account)
+        elif load is None and endpoint is not None:
+            load = self.loads[worker.key] = WorkerLoad(worker, endpoint, self._kv_weights[endpoint.role])
+        if load is not None:
+            load.worker = worker
+            for listener in self.on_worker:
+                listener(load)
 
     def _attempt_changed(self, before: Entity[AttemptData], after: Entity[AttemptData]) -> None:
-        legs, was, now = after.data.legs, before.state, after.state
+        reservations, was, now = after.data.legs, before.state, after.state
         if was == NEW and now == DISPATCHED:
             self._reserve(after)
         elif was in UNFINISHED:
             for index, old in enumerate(before.data.legs):
                 if old.held and now not in UNFINISHED:
-                    self._release(after.key, old, _NOTHING, advanced=now == DONE)
-                elif old.held and (new := legs[index]) is not old:
+                    self._release(after.key, old, _RELEASED, advanced=now == DONE)
+                elif old.held and (new := reservations[index]) is not old:
                     self._release(after.key, old, new, advanced=new.stage != ACCEPTED or old.stage == ACCEPTED)
             if was == DISPATCHED != now:
-                self._post_arrival(legs, -after.data.task.prompt_tokens)
+                self._add_incoming_tokens(reservations, -after.data.task.prompt_tokens)
 
     def _reserve(self, attempt: Entity[AttemptData]) -> None:
-        for leg in attempt.data.legs:
-            if leg.held and (account := self.loads.get(leg.worker)):
-                account.tokens += leg.tokens
-                account.kv += leg.kv
-                account.attempts[attempt.key] = attempt.seq
-                self.changed[account] = None
+        for reservation in attempt.data.legs:
+            if reservation.held and (load := self.loads.get(reservation.worker)):
+                load.tokens += reservation.tokens
+                load.kv += reservation.kv
+                load.attempts[attempt.key] = attempt.seq
+                self.changed[load] = None
         if attempt.state == DISPATCHED:
-            self._post_arrival(attempt.data.legs, attempt.data.task.prompt_tokens)
+            self._add_incoming_tokens(attempt.data.legs, attempt.data.task.prompt_tokens)
 
     def _release(self, attempt: str, old: Reservation, new: Reservation, advanced: bool) -> None:
-        if account := self.loads.get(old.worker):
-            account.advances += advanced
-            account.tokens -= old.tokens - new.tokens
-            account.kv -= old.kv - new.kv
-            self.changed[account] = None
+        """Subtract the difference between a reservation's old and new values from its worker's load."""
+        if load := self.loads.get(old.worker):
+            load.advances += advanced
+            load.tokens -= old.tokens - new.tokens
+            load.kv -= old.kv - new.kv
+            self.changed[load] = None
             if not new.held:
-                account.attempts.pop(attempt, None)
+                load.attempts.pop(attempt, None)
                 if self.on_release is not None:
-                    self.on_release(account)
+                    self.on_release(load)
 
-    def _post_arrival(self, legs: tuple[Reservation, ...], tokens: int) -> None:
-        if len(legs) > 1 and (account := self.loads.get(legs[-1].worker)):
-            arriving, source = account.arriving, legs[-2].worker
-            if left := arriving.pop(source, 0) + tokens:
-                arriving[source] = left
+    def _add_incoming_tokens(self, reservations: tuple[Reservation, ...], tokens: int) -> None:
+        """Add tokens, which may be negative, to what the last worker expects from the worker before it."""
+        if len(reservations) > 1 and (load := self.loads.get(reservations[-1].worker)):
+            incoming_tokens, source = load.incoming_tokens, reservations[-2].worker
+            if left := incoming_tokens.pop(source, 0) + tokens:
+                incoming_tokens[source] = left

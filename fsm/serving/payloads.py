@@ -24,13 +24,16 @@ from .worker_protocol import Assign, SendTask, Task
 
 
 class Payloads:
-    """The payloads of a node's open requests, bookings and assignments."""
+    """Holds the payloads of a node's open requests, router requests and assignments.
+
+    It removes the payload from each event before the event is logged, and puts it back when the task is sent.
+    """
 
     def __init__(self, engine: Engine, *, is_durable: bool) -> None:
         self._requests = engine.store(REQUEST)
         self._is_durable = is_durable
         self._kept: dict[tuple[str, str], bytes] = {}
-        """By machine and key."""
+        """The payloads, by machine name and entity key."""
         self._removed = b""
         """The payload of the event that is being stepped. It is kept if that event opens an entity."""
         self._requests.for_log[Submitted] = self._submitted_for_log
@@ -42,11 +45,11 @@ class Payloads:
             (ASSIGNMENT, assignment.UNFINISHED),
         ):
             holder: Machine[Any] = machine
-            engine.watch(holder, partial(self._follow, machine.name, states))
+            engine.watch(holder, partial(self._entity_changed, machine.name, states))
         engine.add_resolver(SendTask, self._send)
 
     def restored(self, machine: str, key: str, task: Task) -> Task | None:
-        """That entity's task with its payload, or None if the payload did not survive a restart."""
+        """Return an entity's task with its payload, or None if the payload did not survive a restart."""
         if not task.payload_bytes:
             return task
         payload = self._kept.get((machine, key))
@@ -55,6 +58,7 @@ class Payloads:
         return replace(task, payload=payload, payload_bytes=0) if payload else None
 
     def _without_payload(self, _: str, event: Any) -> Any:
+        """Return the event with the payload's length in place of the payload."""
         task: Task = event.task
         self._removed = task.payload
         if not task.payload:
@@ -62,19 +66,21 @@ class Payloads:
         return replace(event, task=replace(task, payload=b"", payload_bytes=len(task.payload)))
 
     def _submitted_for_log(self, key: str, event: Submitted) -> Submitted:
+        """Return the event to log. It keeps its payload only if a restart could resume the request."""
         if self._is_durable and event.router and self._requests.get(key) is None:
             self._removed = b""
             return event
         return self._without_payload(key, event)
 
-    def _follow(self, machine: str, needed_in: Sequence[str], before: Entity[Any], after: Entity[Any]) -> None:
+    def _entity_changed(self, machine: str, needed_in: Sequence[str], before: Entity[Any], after: Entity[Any]) -> None:
+        """Keep the payload of an entity that has just opened, and drop it once the entity no longer needs it."""
         if after.state not in needed_in:
             if self._kept:
                 self._kept.pop((machine, after.key), None)
         elif before.state == NEW and self._removed:
             self._kept[machine, after.key], self._removed = self._removed, b""
 
-    def _send(self, order: SendTask) -> Iterator[Effect]:
-        message: Any = order.send.message
-        if (task := self.restored(order.machine, order.key, message.task)) is not None:
-            yield replace(order.send, message=replace(message, task=task))
+    def _send(self, effect: SendTask) -> Iterator[Effect]:
+        message: Any = effect.send.message
+        if (task := self.restored(effect.machine, effect.key, message.task)) is not None:
+            yield replace(effect.send, message=replace(message, task=task))

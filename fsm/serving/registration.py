@@ -1,4 +1,14 @@
-"""A worker's or a router's standing with its coordinator. When one fails, the next begins under a new key."""
+"""The `registration` machine, on a worker or a remote router: its registration with the coordinator.
+
+When a registration fails, the next one begins under a new key, unless the worker is draining.
+
+States:
+    registering: `Register` is re-sent until a coordinator answers.
+    registered: The coordinator has accepted it. Each change of status is re-sent until it is acknowledged.
+    leaving: `Leave` is re-sent until the coordinator confirms it, for at most a minute.
+    stopped: The worker or router has left.
+    failed: The coordinator has dropped the registration, or is gone.
+"""
 
 from collections.abc import Iterator
 
@@ -20,33 +30,48 @@ _ROUTER_CLOSED = Failure("cancelled", "the router closed")
 
 
 class Enlist(Event):
+    """A worker or a remote router begins to register."""
+
     member: str
+    """The id of the worker or router, which all of its registrations share."""
     address: str
+    """The coordinator's address or name."""
     endpoint: Endpoint | None = None
-    """None for a router."""
+    """The worker's endpoint, or None for a router."""
     condition: WorkerStatus = WorkerStatus()
+    """The status to report first."""
     generation: int = 0
+    """The number of earlier registrations of this member."""
 
 
 class Change(Event):
+    """The worker's status has changed."""
+
     condition: WorkerStatus
+    """The whole new status."""
 
 
 class Stop(Event):
-    pass
+    """The worker or router is closing."""
 
 
 class DropAssignments(Effect):
+    """Fails the unfinished assignments of a worker's registration that has ended."""
+
     registration: str
     failure: Failure
 
 
 class DropRouterRequests(Effect):
+    """Detaches the requests and fails the calls of a router's registration that has ended."""
+
     registration: str
     failure: Failure
 
 
 class SendRouterRequests(Effect):
+    """Sends the requests that were waiting for this registration of a router."""
+
     registration: str
 
 
@@ -55,20 +80,29 @@ def registration_key(member: str, generation: int) -> str:
 
 
 def member_of(registration: str) -> str:
+    """Return the id of the worker or router that a registration's key belongs to."""
     return registration.rpartition(".")[0]
 
 
 class RegistrationData(Data):
-    member: str = ""
-    address: str = ""
-    endpoint: Endpoint | None = None
-    condition: WorkerStatus = WorkerStatus()
-    generation: int = 0
-    coordinator: str | None = None
-    seen: int = 0
-    """The latest condition that the coordinator is known to have."""
+    """The data of a `registration` entity."""
 
-    def enlisted(self, event: Enlist) -> "RegistrationData":
+    member: str = ""
+    """The id of the worker or router, which all of its registrations share."""
+    address: str = ""
+    """The coordinator's address or name."""
+    endpoint: Endpoint | None = None
+    """The worker's endpoint, or None for a router."""
+    condition: WorkerStatus = WorkerStatus()
+    """The latest status."""
+    generation: int = 0
+    """The number of earlier registrations of this member."""
+    coordinator: str | None = None
+    """The peer id of the coordinator that accepted the registration, once one has."""
+    seen: int = 0
+    """The serial of the latest status that the coordinator has acknowledged."""
+
+    def opened(self, event: Enlist) -> "RegistrationData":
         return RegistrationData(event.member, event.address, event.endpoint, event.condition, event.generation)
 
     def welcomed(self, event: Welcome) -> "RegistrationData":
@@ -116,7 +150,8 @@ def _stop_work(registration: Entity[RegistrationData]) -> Iterator[Effect]:
         yield DropAssignments(registration.key, registration.failure or LEFT)
 
 
-def _begin_again(registration: Entity[RegistrationData]) -> Iterator[Effect]:
+def _register_again(registration: Entity[RegistrationData]) -> Iterator[Effect]:
+    """Drop the failed registration's work, and open the next registration unless the worker is draining."""
     yield from _stop_work(registration)
     data = registration.data
     if not data.condition.draining:
@@ -135,10 +170,10 @@ REGISTRATION: Machine[RegistrationData] = BuiltInMachine(
         State(REGISTERED,  rank=1, deadline=NO_DEADLINE, owes=_update, entered=_start_work, waits_for="work"),
         State(LEAVING,     rank=2, deadline=_LEAVE_S, owes=_leave, entered=_stop_work, waits_for="its dismissal"),
         State(STOPPED, final=True),
-        State(FAILED,  final=True, entered=_begin_again),
+        State(FAILED,  final=True, entered=_register_again),
     ],
     edges=[
-        edge(NEW, Enlist, REGISTERING, apply=RegistrationData.enlisted),
+        edge(NEW, Enlist, REGISTERING, apply=RegistrationData.opened),
         edge(REGISTERING, Welcome, REGISTERED, apply=RegistrationData.welcomed),
         edge(REGISTERING, Change, LEAVING, when=RegistrationData.begins_draining, apply=RegistrationData.changed),
         edge(REGISTERING, Change, STAY, apply=RegistrationData.changed),

@@ -1,4 +1,12 @@
-"""A client's request: queued, then tried until an attempt is done or none is left."""
+"""The `request` machine, on the coordinator: a client's request, which is tried until it succeeds or cannot be retried.
+
+States:
+    queued: The request waits for workers.
+    running: An attempt is under way, and has no output yet.
+    backing_off: An attempt has failed, and the request waits before it is queued again.
+    streaming: The attempt has produced output, so there will be no other attempt.
+    done, failed: The request has ended. A remote router is notified until it acknowledges that.
+"""
 
 from collections.abc import Iterator
 from typing import cast
@@ -12,69 +20,94 @@ from ..table import FAILED, NEW, NO_DEADLINE, STAY, Data, Effect, Entity, Expire
 from .attempt import ATTEMPT, AttemptDone, AttemptFailed, Begin, OutputBegan
 from .reservation import Reservation
 from .router_protocol import RequestState, Standing, StandingSeen, Withdraw
-from .worker_protocol import MAX_TOMBSTONES, TELL_OUTCOME_S, TOMBSTONE_S, Endpoint, Task
+from .worker_protocol import MAX_TOMBSTONES, NOTIFY_OUTCOME_S, TOMBSTONE_S, Endpoint, Task
 
 QUEUED, RUNNING, BACKING_OFF, STREAMING, DONE = "queued", "running", "backing_off", "streaming", "done"
 
 
 class RetryPolicy(Value):
+    """A request's limits on retries and waiting. They are logged with it, so replay does not depend on settings."""
+
     retries: int = 5
+    """The most attempts that may follow the first."""
     backoff_s: float = 0.2
-    """Before the first retry. It doubles with each one."""
+    """The pause before the first retry. It doubles with each retry, up to 256 times this value."""
     queue_s: float = 120.0
-    """For workers to be available."""
+    """How long the request may wait for workers, each time that it is queued."""
     attempt_s: float = 3600.0
-    """For the first token, and again for the last."""
+    """The time that an attempt has for its first token, and again for its last."""
 
 
 class Submitted(Event):
+    """A router has submitted the request."""
+
     _skip_validation = True
     task: Task
+    """What the request asks for."""
     patience: RetryPolicy
+    """The coordinator's retry policy at that time."""
     router: str = ""
-    """The peer to keep informed, unless the router is embedded."""
+    """The remote router's peer id, or empty if the router is embedded."""
     registration: str = ""
+    """The key of the remote router's registration."""
 
 
 class Dispatched(Event):
-    """The choice of workers, recorded so that a log replays under any policy."""
+    """Workers were chosen for a new attempt. The choice is recorded so that a log replays under any policy."""
 
     _skip_validation = True
     attempt: str
+    """The new attempt's key."""
     legs: tuple[Reservation, ...]
+    """One reservation for each role, in the order in which the workers run."""
     endpoints: tuple[Endpoint, ...]
+    """The workers' endpoints, in the same order."""
 
 
 class RouterLost(Event):
+    """The registration of the request's remote router has ended."""
+
     failure: Failure
+    """Why it ended."""
 
 
 class Route(Effect):
+    """Asks the dispatcher to choose workers for a queued request."""
+
     request: str
 
 
 class RequestView(Data):
-    """What a request and its booking at a remote router both know."""
+    """The fields that a request and a remote router's copy of it share."""
 
     task: Task = Task()
+    """What the request asks for."""
     attempts: int = 0
+    """The number of attempts so far."""
     attempt: str | None = None
-    """The one under way, or that gave the result."""
+    """The key of the attempt that is under way or that gave the result, if any."""
     endpoints: tuple[Endpoint, ...] = ()
+    """The workers of that attempt, in the order in which they run."""
     result: bytes = b""
+    """The result, once the request is done."""
 
     def is_current(self, event: OutputBegan | AttemptDone | AttemptFailed) -> bool:
         return event.attempt == self.attempt
 
 
 class RequestData(RequestView):
+    """The data of a `request` entity."""
+
     patience: RetryPolicy = RetryPolicy()
+    """The request's retry policy."""
     router: str = ""
+    """The peer id of the remote router to notify, or empty if there is none to notify."""
     registration: str = ""
+    """The key of the remote router's registration."""
     seen: int = 0
-    """The latest standing that the router is known to have."""
+    """The version of the latest `Standing` that the router has acknowledged."""
     suspects: tuple[tuple[str, ...], ...] = ()
-    """For each attempt that failed, the workers that may be to blame."""
+    """For each failed attempt, the keys of the workers that may be at fault."""
 
     def submitted(self, event: Submitted) -> "RequestData":
         return RequestData(event.task, 0, None, (), b"", event.patience, event.router, event.registration)
@@ -94,39 +127,41 @@ class RequestData(RequestView):
     def acknowledged(self, event: StandingSeen) -> "RequestData":
         return replace(self, seen=max(self.seen, event.version))
 
-    def given_up_telling(self, _: Event) -> "RequestData":
+    def stop_notifying(self, _: Event) -> "RequestData":
         return replace(self, router="")
 
     def may_retry(self, event: AttemptFailed) -> bool:
         return self.is_current(event) and event.retry and self.attempts <= self.patience.retries
 
-    def is_booked_again(self, event: Submitted) -> bool:
+    def is_from_remote_router(self, event: Submitted) -> bool:
         return bool(event.router)
 
 
 def _is_router_behind(request: Entity[RequestData]) -> bool:
+    """Return whether a remote router has yet to acknowledge the request's latest state."""
     return request.data.router != "" and request.data.seen < request.seq
 
 
-def _standing(request: Entity[RequestData], router: str) -> tuple[Effect]:
+def _send_state(request: Entity[RequestData], router: str) -> tuple[Effect]:
     data, state = request.data, cast(RequestState, request.state)
     standing = Standing(request.seq, state, data.attempts, data.attempt, data.endpoints, request.failure, data.result)
     return (Send(router, "router_booking", request.key, standing),)
 
 
-def _inform(request: Entity[RequestData]) -> tuple[Effect, ...]:
-    return _standing(request, request.data.router) if request.data.router and _is_router_behind(request) else ()
+def _update_router(request: Entity[RequestData]) -> tuple[Effect, ...]:
+    return _send_state(request, request.data.router) if request.data.router and _is_router_behind(request) else ()
 
 
 def _confirm_end(request: Entity[RequestData], event: Withdraw) -> tuple[Effect]:
-    return _standing(request, event.sender)
+    """Answer a late `Withdraw` with the request's final state."""
+    return _send_state(request, event.sender)
 
 
 def _route(request: Entity[RequestData]) -> tuple[Effect]:
     return (Route(request.key),)
 
 
-def _begin(request: Entity[RequestData], event: Dispatched) -> tuple[Effect]:
+def _begin_attempt(request: Entity[RequestData], event: Dispatched) -> tuple[Effect]:
     data = request.data
     return (Submit(ATTEMPT, event.attempt, Begin(request.key, data.task, event.legs, data.patience.attempt_s)),)
 
@@ -136,13 +171,15 @@ def _end_attempt(request: Entity[RequestData]) -> Iterator[Effect]:
         yield Submit(ATTEMPT, request.data.attempt, Fail(request.failure))
 
 
-def _last_cause(request: RequestData, event: AttemptFailed) -> Failure:
+def _last_failure(request: RequestData, event: AttemptFailed) -> Failure:
+    """Return the last attempt's failure, with the attempt's number if there were several."""
     if request.attempts == 1:
         return event.failure
     return replace(event.failure, message=f"{event.failure.message} (attempt {request.attempts})")
 
 
-def no_second_answer(*_: object) -> Failure:
+def output_began_failure(*_: object) -> Failure:
+    """Return the failure of a request whose client has output from an attempt that has failed."""
     return Failure("output_began", "its attempt failed after output had reached the client")
 
 
@@ -165,35 +202,35 @@ REQUEST: Machine[RequestData] = BuiltInMachine(
     "request",
     data=RequestData,
     states=[
-        State(QUEUED,      rank=0, deadline=_queue_time, owes=_inform, entered=_route,
+        State(QUEUED,      rank=0, deadline=_queue_time, owes=_update_router, entered=_route,
               waits_for="a prefill and a decode worker, or a union worker, to be serving and not full"),
-        State(RUNNING,     rank=0, deadline=NO_DEADLINE, owes=_inform, waits_for="its workers' first token"),
-        State(BACKING_OFF, rank=0, deadline=_backoff,    owes=_inform, waits_for="the time to retry"),
-        State(STREAMING,   rank=1, deadline=NO_DEADLINE, owes=_inform, waits_for="its last worker to finish"),
-        State(DONE,   final=True, deadline=TELL_OUTCOME_S, owes=_inform),
-        State(FAILED, final=True, deadline=TELL_OUTCOME_S, owes=_inform, entered=_end_attempt),
+        State(RUNNING,     rank=0, deadline=NO_DEADLINE, owes=_update_router, waits_for="its workers' first token"),
+        State(BACKING_OFF, rank=0, deadline=_backoff,    owes=_update_router, waits_for="the time to retry"),
+        State(STREAMING,   rank=1, deadline=NO_DEADLINE, owes=_update_router, waits_for="its last worker to finish"),
+        State(DONE,   final=True, deadline=NOTIFY_OUTCOME_S, owes=_update_router),
+        State(FAILED, final=True, deadline=NOTIFY_OUTCOME_S, owes=_update_router, entered=_end_attempt),
     ],
     edges=[
         edge(NEW, Submitted, QUEUED, apply=RequestData.submitted),
-        ignore((*UNFINISHED, *_FINAL), Submitted, "repeated", when=RequestData.is_booked_again),
+        ignore((*UNFINISHED, *_FINAL), Submitted, "repeated", when=RequestData.is_from_remote_router),
         reject((*UNFINISHED, *_FINAL), Submitted, "the id is in use"),
-        edge(QUEUED, Dispatched, RUNNING, apply=RequestData.dispatched, react=_begin),
+        edge(QUEUED, Dispatched, RUNNING, apply=RequestData.dispatched, react=_begin_attempt),
         edge(RUNNING, OutputBegan, STREAMING, when=_current),
         ignore(STREAMING, OutputBegan, "repeated", when=_current),
-        edge(UNFINISHED, OutputBegan, FAILED, failure=no_second_answer),
+        edge(UNFINISHED, OutputBegan, FAILED, failure=output_began_failure),
         edge((RUNNING, STREAMING), AttemptDone, DONE, when=_current, apply=RequestData.done),
         edge(RUNNING, AttemptFailed, BACKING_OFF, when=RequestData.may_retry, apply=RequestData.attempt_failed),
         edge((RUNNING, STREAMING), AttemptFailed, FAILED,
-             when=_current, apply=RequestData.attempt_failed, failure=_last_cause),
+             when=_current, apply=RequestData.attempt_failed, failure=_last_failure),
         edge(BACKING_OFF, Expired, QUEUED),
 
-        # With a remote router. A withdrawal that overtakes its booking opens the request, as failed.
+        # These rows serve a remote router. A Withdraw that arrives before its Book opens the request as failed.
         edge((*UNFINISHED, *_FINAL), StandingSeen, STAY, apply=RequestData.acknowledged),
         edge((NEW, *UNFINISHED), Withdraw, FAILED, apply=RequestData.withdrawn),
         ignore(_FINAL, Withdraw, "it has ended", react=_confirm_end),
-        edge(UNFINISHED, RouterLost, FAILED, apply=RequestData.given_up_telling),
-        edge(_FINAL, RouterLost, STAY, apply=RequestData.given_up_telling),
-        edge(_FINAL, Expired, STAY, apply=RequestData.given_up_telling),
+        edge(UNFINISHED, RouterLost, FAILED, apply=RequestData.stop_notifying),
+        edge(_FINAL, RouterLost, STAY, apply=RequestData.stop_notifying),
+        edge(_FINAL, Expired, STAY, apply=RequestData.stop_notifying),
     ],
     keep_open=_is_router_behind,
     shed=lambda _: _CLOSED,

@@ -1,4 +1,10 @@
-"""A router, as its coordinator sees it. Its requests last only as long as this does."""
+"""The `router` machine, on the coordinator: one registration of a remote router. Its requests fail when it ends.
+
+States:
+    live: The router may submit requests.
+    stopped: The router has closed.
+    failed: The router has gone silent, is gone, or has registered anew.
+"""
 
 from collections.abc import Iterator
 
@@ -7,7 +13,7 @@ from ...events.peers import name_of
 from ..machine import BuiltInMachine, Machine
 from ..peer.machine import PeerGone, PeerSilent
 from ..table import FAILED, NEW, NO_DEADLINE, STAY, Effect, Entity, Expired, Fail, State, edge, ignore
-from .membership import STOPPED, TELL_DROPPED_S, MembershipData, admit_to, dismiss, tell_dropped, welcome
+from .membership import NOTIFY_DROPPED_S, STOPPED, MembershipData, accept_registration, dismiss, notify_dropped, welcome
 from .router_protocol import Book
 from .worker_protocol import Leave, Register
 
@@ -15,13 +21,15 @@ LIVE = "live"
 
 
 class Admit(Effect):
-    """Opens the booked request, with the coordinator's settings."""
+    """Opens the request in a `Book` message, with the coordinator's retry policy."""
 
     registration: str
     book: Book
 
 
 class RouterUnavailable(Effect):
+    """Fails the requests of a router's registration that has ended."""
+
     registration: str
     failure: Failure
 
@@ -47,10 +55,10 @@ ROUTER: Machine[MembershipData] = BuiltInMachine(
     states=[
         State(LIVE, rank=0, deadline=NO_DEADLINE, waits_for="requests"),
         State(STOPPED, final=True, entered=_unavailable),
-        State(FAILED,  final=True, entered=_unavailable, owes=tell_dropped, deadline=TELL_DROPPED_S),
+        State(FAILED,  final=True, entered=_unavailable, owes=notify_dropped, deadline=NOTIFY_DROPPED_S),
     ],
     edges=[
-        edge(NEW, Register, LIVE, apply=_registered, react=admit_to("router")),
+        edge(NEW, Register, LIVE, apply=_registered, react=accept_registration("router")),
         ignore(LIVE, Register, "repeated", react=welcome),
         ignore((STOPPED, FAILED), Register, "this registration has ended", react=dismiss),
         edge(LIVE, Book, STAY, react=_admit),
@@ -59,9 +67,9 @@ ROUTER: Machine[MembershipData] = BuiltInMachine(
         edge(LIVE, PeerGone, FAILED, apply=MembershipData.dropped),
         edge((NEW, LIVE), Leave, STOPPED, react=dismiss),
         ignore(STOPPED, Leave, "repeated", react=dismiss),
-        edge(FAILED, Leave, STAY, apply=MembershipData.told, react=dismiss),
-        edge(FAILED, Fail, STAY, apply=MembershipData.told),
-        edge(FAILED, Expired, STAY, apply=MembershipData.told),
+        edge(FAILED, Leave, STAY, apply=MembershipData.stop_notifying, react=dismiss),
+        edge(FAILED, Fail, STAY, apply=MembershipData.stop_notifying),
+        edge(FAILED, Expired, STAY, apply=MembershipData.stop_notifying),
     ],
     keep_open=lambda router: router.data.must_be_told,
     watched_peers=lambda router: (router.data.peer,) if router.state == LIVE else (),

@@ -1,4 +1,10 @@
-"""A release, or another call about an attempt, which its router keeps until the coordinator has answered."""
+"""The `router_call` machine, on a remote router: one call about an attempt, such as a release.
+
+States:
+    pending: The call is re-sent until the coordinator answers.
+    answered: The outcome is known.
+    failed: The router's registration ended first.
+"""
 
 from msgspec.structs import replace
 
@@ -13,15 +19,25 @@ PENDING, ANSWERED = "pending", "answered"
 
 
 class Make(Event):
+    """The router makes a call."""
+
     registration: str
+    """The key of the router's registration."""
     coordinator: str
+    """The coordinator's peer id."""
     attempt: str
+    """The key of the attempt that the call is about."""
     call: Call
+    """The message to send."""
 
 
 class RouterCallData(Data):
+    """The data of a `router_call` entity."""
+
     made: Make | None = None
+    """The event that opened the call. It is dropped when the call ends."""
     outcome: Outcome = "unknown"
+    """The coordinator's answer, once there is one."""
 
     def begun(self, event: Make) -> "RouterCallData":
         return RouterCallData(event)
@@ -40,7 +56,7 @@ ROUTER_CALL: Machine[RouterCallData] = BuiltInMachine(
     "router_call",
     data=RouterCallData,
     states=[
-        # It fails with its registration, which takes all of the router's reservations with it.
+        # A call needs no deadline. It fails when the registration ends, which frees all of the router's reservations.
         State(PENDING, rank=0, deadline=NO_DEADLINE, owes=_send, waits_for="the coordinator's answer"),
         State(ANSWERED, final=True),
     ],

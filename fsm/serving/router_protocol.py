@@ -1,4 +1,4 @@
-"""What a router and its coordinator say to each other. An embedded router makes the same calls, with no sender."""
+"""The messages between a router and its coordinator. An embedded router submits the same calls, with no `sender`."""
 
 from typing import Literal
 
@@ -6,70 +6,102 @@ from ...events.event import Failure, Message
 from .worker_protocol import Endpoint, Role, Task
 
 Outcome = Literal["applied", "repeat", "unknown"]
+"""What a call did: it took effect, nothing was left for it to do, or its attempt or role is not known."""
 RequestState = Literal["queued", "running", "backing_off", "streaming", "done", "failed"]
 
 
 class Book(Message):
+    """From a remote router: submits a request."""
+
     request: str
     """The request's key, which no other router and no later use of its id shares."""
     task: Task
+    """What the request asks for."""
 
 
 class Withdraw(Message):
+    """From a remote router: cancels a request."""
+
     failure: Failure
+    """The failure that the request is to end with."""
 
 
 class Standing(Message):
-    """All that a router has to know of a request, so that only the latest one has to arrive."""
+    """To a remote router: a request's current state. It is complete, so only the latest one has to arrive."""
 
     version: int
+    """The sequence number of the request's latest change, which orders these messages."""
     state: RequestState
+    """The request's state."""
     attempts: int = 0
+    """The number of attempts so far."""
     attempt: str | None = None
+    """The key of the attempt that is under way or that gave the result, if any."""
     endpoints: tuple[Endpoint, ...] = ()
+    """The workers of that attempt, in the order in which they run."""
     failure: Failure | None = None
+    """The cause, if the request has failed."""
     result: bytes = b""
+    """The result, if the request is done."""
 
 
 class StandingSeen(Message):
+    """From a remote router: acknowledges a `Standing`."""
+
     version: int
+    """The version of that `Standing`."""
 
 
 class Release(Message):
+    """From a router: frees one role's reservation, or a part of it."""
+
     _skip_validation = True
     role: Role
+    """The role whose reservation is freed."""
     tokens: bool = True
+    """Whether to free the tokens to compute."""
     kv: bool = True
+    """Whether to free the KV."""
 
 
 class Delivered(Message):
-    """Output of this attempt has reached the client."""
+    """From a router: output of this attempt has reached the client."""
 
     _skip_validation = True
 
 
 class Complete(Message):
+    """From a router: the attempt has succeeded."""
+
     _skip_validation = True
     result: bytes = b""
+    """The request's result."""
 
 
 class Abandon(Message):
+    """From a router: the attempt has failed."""
+
     failure: Failure
+    """The cause."""
     role: Role | None = None
-    """The one at fault, if the router knows."""
+    """The role at fault, if the router knows it."""
     retry: bool = True
+    """Whether the request may be tried again."""
 
 
 Call = Release | Delivered | Complete | Abandon
-"""What a router says about an attempt."""
+"""The messages that a router sends about an attempt."""
 
 
 class Answer(Message):
+    """To a remote router: answers a call."""
+
     outcome: Outcome
+    """What the call did."""
 
 
 def call_id(attempt: str, call: Call) -> str:
-    """Follows from what the call does, so every copy of it has the same one."""
+    """Return the key of a call's `router_call` entity. It follows from the call's effect, so repeats share it."""
     if isinstance(call, Release):
         return f"{attempt}/release-{call.role}{'-tokens' * call.tokens}{'-kv' * call.kv}"
     return f"{attempt}/{type(call).__name__.lower()}"

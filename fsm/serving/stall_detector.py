@@ -1,4 +1,7 @@
-"""Finds the workers that answer heartbeats while their work stands still, and members that have left unheard."""
+"""Finds workers that answer heartbeats but make no progress on their work.
+
+The same probes also go to routers. They reveal any worker or router whose `Leave` never arrived.
+"""
 
 import math
 from dataclasses import dataclass
@@ -15,84 +18,96 @@ from .unlogged_messages import Probe, Pulse
 from .worker import WORKER, Moving, Stalled
 
 _PROBES_PER_TIMEOUT = 4
-_LONGEST_PAUSE_S = 30
+_MAX_PROBE_INTERVAL_S = 30
 
 
 @dataclass(slots=True)
-class _Mark:
-    """A worker's count of progress, and what has happened since that last rose."""
+class _ProgressSample:
+    """A worker's count of progress, and what has happened since that count last rose."""
 
     progress: int
-    still_probes: int = 0
+    probes_without_progress: int = 0
+    """The number of probes that the worker has answered while it had work to do."""
     stalls: int = 0
-    deaf_pulses: int = 0
-    """How many in a row have said that the engine leaves its changes unread."""
+    """The number of times that it was declared stalled. Each one doubles the wait for another chance."""
+    unread_pulses: int = 0
+    """The number of pulses in a row which said that the engine has not read its changes."""
 
 
 class StallDetector:
-    """Like silence, a stall is counted in our own beats, so a pause of ours blames nobody."""
+    """Probes workers, and submits `Stalled` and `Moving` according to their answers.
 
-    def __init__(self, engine: Engine, ledger: LoadTracker, stall_s: float, heartbeat_s: float) -> None:
+    Time is counted in the coordinator's own heartbeats, so a pause of the coordinator makes no worker look stalled.
+    """
+
+    def __init__(self, engine: Engine, load_tracker: LoadTracker, stall_s: float, heartbeat_s: float) -> None:
         self.beats = 0
         self._engine = engine
-        self._accounts = ledger.loads
+        self._loads = load_tracker.loads
         self._stall_s = stall_s
         self._beats_to_stall = stall_s / heartbeat_s
-        self._beats_to_probe = math.ceil(min(stall_s / _PROBES_PER_TIMEOUT, _LONGEST_PAUSE_S) / heartbeat_s)
-        self._marks: dict[WorkerLoad, _Mark] = {}
+        self._beats_to_probe = math.ceil(min(stall_s / _PROBES_PER_TIMEOUT, _MAX_PROBE_INTERVAL_S) / heartbeat_s)
+        self._samples: dict[WorkerLoad, _ProgressSample] = {}
         self._busy: set[WorkerLoad] = set()
+        """The workers that had work at the last round of probes, and have not been counted for that round."""
         self._stalled: dict[WorkerLoad, int] = {}
-        """The beat from which each may have another chance."""
+        """For each stalled worker, the heartbeat from which it may have another chance."""
 
     def beat(self) -> list[tuple[str, Probe]]:
-        """The probes to send, and to which peers."""
+        """Count one heartbeat, and return the probes to send, each with its peer."""
         self.beats += 1
-        self._stalled = {account: beat for account, beat in self._stalled.items() if account.key in self._accounts}
+        self._stalled = {load: beat for load, beat in self._stalled.items() if load.key in self._loads}
         if self.beats % self._beats_to_probe:
-            return [self._probe(WORKER, account.worker) for account in self._stalled]
-        self._marks = {account: mark for account, mark in self._marks.items() if account.key in self._accounts}
-        self._busy = self._with_work()
+            return [self._probe(WORKER, load.worker) for load in self._stalled]
+        self._samples = {load: sample for load, sample in self._samples.items() if load.key in self._loads}
+        self._busy = self._busy_workers()
         routers = [router for router in self._engine.store(ROUTER).open.values() if router.state == LIVE]
-        probes = [self._probe(WORKER, account.worker) for account in self._accounts.values()]
+        probes = [self._probe(WORKER, load.worker) for load in self._loads.values()]
         return probes + [self._probe(ROUTER, router) for router in routers]
 
-    def hear(self, account: WorkerLoad, pulse: Pulse, now: float) -> None:
-        progress, mark = pulse.steps + account.advances, self._marks.get(account)
-        has_moved = mark is None or progress > mark.progress
-        if mark is None or has_moved:
-            mark = self._marks[account] = _Mark(progress)
+    def hear(self, load: WorkerLoad, pulse: Pulse, now: float) -> None:
+        """Handle a worker's answer to a probe."""
+        progress, sample = pulse.steps + load.advances, self._samples.get(load)
+        has_progressed = sample is None or progress > sample.progress
+        if sample is None or has_progressed:
+            sample = self._samples[load] = _ProgressSample(progress)
         # An idle engine that reads its changes again after a long gap has recovered, though it has no step to report.
-        has_recovered = mark.deaf_pulses > 1 and not pulse.deaf and account not in self._busy
-        mark.deaf_pulses = mark.deaf_pulses + 1 if pulse.deaf else 0
-        if account in self._stalled:
-            # With its work called off, an engine may have no way to show progress, so it gets another chance.
-            if has_moved or (not pulse.deaf and pulse.beat >= self._stalled[account]):
-                del self._stalled[account]
-                self._engine.submit(WORKER, account.key, Moving(), now)
+        has_recovered = sample.unread_pulses > 1 and not pulse.deaf and load not in self._busy
+        sample.unread_pulses = sample.unread_pulses + 1 if pulse.deaf else 0
+        if load in self._stalled:
+            # Its work was cancelled, so the engine may have no way to show progress. It gets another chance instead.
+            if has_progressed or (not pulse.deaf and pulse.beat >= self._stalled[load]):
+                del self._stalled[load]
+                self._engine.submit(WORKER, load.key, Moving(), now)
         elif pulse.waiting or has_recovered:
-            mark.still_probes = 0
-        elif account in self._busy and pulse.beat == self.beats - self.beats % self._beats_to_probe:
-            self._busy.remove(account)
-            mark.still_probes += 1  # idle times between do not clear it, or impatient clients would hide a stall
-            if (mark.still_probes - 1) * self._beats_to_probe >= self._beats_to_stall:
-                self._stall(account, mark, now)
+            sample.probes_without_progress = 0
+        elif load in self._busy and pulse.beat == self.beats - self.beats % self._beats_to_probe:
+            self._busy.remove(load)
+            # Idle periods do not reset the count, or clients that give up early would hide a stall.
+            sample.probes_without_progress += 1
+            if (sample.probes_without_progress - 1) * self._beats_to_probe >= self._beats_to_stall:
+                self._stall(load, sample, now)
 
-    def _stall(self, account: WorkerLoad, mark: _Mark, now: float) -> None:
-        self._stalled[account] = self.beats + math.ceil(self._beats_to_stall * 2**mark.stalls)
-        mark.stalls, mark.still_probes = mark.stalls + 1, 0
-        why = f"{account.endpoint.name} has work, but has reported no progress() for {self._stall_s:g} s"
-        self._engine.submit(WORKER, account.key, Stalled(Failure("stalled", why, account.worker.data.peer)), now)
+    def _stall(self, load: WorkerLoad, sample: _ProgressSample, now: float) -> None:
+        self._stalled[load] = self.beats + math.ceil(self._beats_to_stall * 2**sample.stalls)
+        sample.stalls, sample.probes_without_progress = sample.stalls + 1, 0
+        why = f"{load.endpoint.name} has work, but has reported no progress() for {self._stall_s:g} s"
+        self._engine.submit(WORKER, load.key, Stalled(Failure("stalled", why, load.worker.data.peer)), now)
 
     def _probe(self, machine: Machine[Any], member: Entity[Any]) -> tuple[str, Probe]:
         return member.data.peer, Probe("worker" if machine is WORKER else "router", member.key, self.beats)
 
-    def _with_work(self) -> set[WorkerLoad]:
-        """A worker knows when an assignment waits for another. Where it has none, it is one leg's turn at a time."""
+    def _busy_workers(self) -> set[WorkerLoad]:
+        """Return the workers that have work.
+
+        A worker with assignments reports for itself when it is waiting for another. Without assignments it cannot know,
+        so only the first role that still holds tokens counts as busy.
+        """
         workers: set[str] = set()
         for attempt in self._engine.store(ATTEMPT).open.values():
             if attempt.state in UNFINISHED:
-                legs = attempt.data.legs
+                reservations = attempt.data.legs
                 if not attempt.data.task.assign:
-                    legs = (next((leg for leg in legs if leg.tokens), legs[-1]),)
-                workers.update(leg.worker for leg in legs if leg.held)
-        return {self._accounts[worker] for worker in workers if worker in self._accounts}
+                    reservations = (next((each for each in reservations if each.tokens), reservations[-1]),)
+                workers.update(reservation.worker for reservation in reservations if reservation.held)
+        return {self._loads[worker] for worker in workers if worker in self._loads}

@@ -1,4 +1,4 @@
-"""Messages that, like heartbeats, are not records. The choices and changes that they lead to are."""
+"""Serving messages that, like heartbeats, are not logged. The choices and changes that they lead to are logged."""
 
 from typing import Literal
 
@@ -7,79 +7,114 @@ from ...events.tiers import Tier
 from .worker_protocol import Device, Endpoint, Role
 
 COORDINATOR_KEY = "coordinator"
-"""The key under which a coordinator takes hints. A worker or a router takes them under its id."""
+"""The key to which these messages are addressed on a coordinator. A worker or a router uses its own id."""
 
 
 class WorkerInfo(Value):
-    """A registered worker, as its coordinator sees it."""
+    """A registered worker as its coordinator sees it. `workers()` on a coordinator or a router returns these."""
 
     name: str
+    """The worker's name, which is `endpoint.name`."""
     role: Role
+    """The worker's role."""
     state: str
+    """One of `initial`, `wait2start`, `normal`, `paused`, `abnormal` and `draining`."""
     serving: bool
-    """Whether it gets work: it is normal and not headless, has all its followers, and is the newest of its name."""
+    """Whether the worker gets requests.
+
+    It must be normal and not headless, have all its followers, and be the newest worker of its name and role.
+    """
     reason: str | None
-    """Why not, where `state` does not say it all."""
+    """Why the worker is not serving, or None if it is serving or `state` is explanation enough."""
     tokens: int
-    """Tokens still to compute, over its open reservations."""
+    """The tokens that the worker still has to compute, summed over its open reservations."""
     kv: int
-    """Tokens of KV that those hold."""
+    """The tokens of KV that the worker's open reservations hold."""
     requests: int
+    """The number of attempts that hold a reservation on the worker."""
     score: float
+    """The worker's load: `tokens`, plus `kv` times the coordinator's `kv_weights` entry for its role."""
     devices: tuple[Device, ...]
+    """The accelerators that the worker has reported."""
     endpoint: Endpoint
+    """The worker's identity and address."""
 
 
 class Probe(Message):
-    """To a worker or a router. If that registration has ended, its node answers with `Leave`."""
+    """From the coordinator: asks a worker for a `Pulse`.
+
+    Routers get probes too. If the registration has ended, the node of the worker or router answers with `Leave`.
+    """
 
     machine: Literal["worker", "router"]
+    """The coordinator's machine that has the registration."""
     registration: str
+    """The registration's key."""
     beat: int
+    """The coordinator's count of heartbeats."""
     superseded_by: str = ""
-    """The peer of a newer worker with the same name, which gets the work."""
+    """The peer id of a newer worker with the same name, which gets the work, or empty."""
 
 
 class Pulse(Message):
-    """Answers a probe."""
+    """From a worker: answers a `Probe`."""
 
     worker: str
+    """The key of the worker's registration."""
     beat: int
+    """The probe's `beat`."""
     steps: int
-    """Rises whenever its engine gets anywhere."""
+    """A count that rises whenever the engine makes progress."""
     waiting: bool
-    """It has assignments, and each of them waits for another worker."""
+    """Whether the worker has assignments, and each of them waits for another worker."""
     deaf: bool
-    """Its engine has changes to read, and has not."""
+    """Whether the engine has changes to read and has not read them."""
     cache_serial: int
+    """The serial of the worker's latest cache report, which reveals a lost report."""
 
 
 class CacheWanted(Message):
-    """Asks for all that a worker has cached, and for each change from then on."""
+    """From the coordinator: asks for all that a worker has cached, and for each change from then on."""
 
     worker: str
+    """The key of the worker's registration."""
     known: int
-    """The serial of the latest news that has arrived."""
+    """The serial of the latest cache report that has arrived."""
 
 
 class CacheNews(Message):
+    """From a worker: reports changes in one tier of its prefix cache."""
+
     worker: str
+    """The key of the worker's registration."""
     serial: int
+    """The report's number. A gap shows that a report was lost."""
     stored: tuple[int, ...] = ()
+    """The hashes of the blocks that entered the tier."""
     evicted: tuple[int, ...] = ()
+    """The hashes of the blocks that left the tier."""
     whole: bool = False
-    """All that was said before, of any tier, is void."""
+    """Whether this report replaces all earlier reports, of every tier."""
     tier: Tier = "device"
+    """The tier that changed."""
 
 
 class ListWorkers(Message):
+    """From a remote router: asks for the registered workers."""
+
     router: str
+    """The router's id."""
     serial: int
+    """A number that the answer repeats."""
 
 
 class WorkerList(Message):
+    """To a remote router: answers `ListWorkers`."""
+
     serial: int
+    """The serial of the `ListWorkers`."""
     workers: tuple[WorkerInfo, ...]
+    """The registered workers."""
 
 
 UNLOGGED_MESSAGES = (Probe, Pulse, CacheWanted, CacheNews, ListWorkers, WorkerList)

@@ -1,4 +1,4 @@
-"""What a lost worker or router takes with it."""
+"""Fails the attempts of a lost worker, and the requests of a lost router."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,47 +15,57 @@ from .worker import NORMAL, WorkerUnavailable
 from .worker_index import WorkerIndex
 
 
-class _Need(NamedTuple):
-    """A worker that attempts may depend on, and the record from which that has been so: at the earliest and latest."""
+class _Dependency(NamedTuple):
+    """A worker that attempts may depend on, and since when.
 
-    account: WorkerLoad
+    `earliest` and `latest` bound the sequence number at which the worker became normal. They differ only after a
+    take-over, when the exact number is not known.
+    """
+
+    load: WorkerLoad
     earliest: int
     latest: int
 
 
 class WorkerLossHandler:
-    def __init__(self, engine: Engine, lineup: WorkerIndex) -> None:
+    """Resolves the `WorkerUnavailable` and `RouterUnavailable` effects."""
+
+    def __init__(self, engine: Engine, worker_index: WorkerIndex) -> None:
         self._engine = engine
-        self._lineup = lineup
-        self._needed: dict[str, _Need] = {}
+        self._worker_index = worker_index
+        self._dependencies: dict[str, _Dependency] = {}
         engine.add_resolver(WorkerUnavailable, self._abandon_attempts)
         engine.add_resolver(RouterUnavailable, self._abandon_requests)
 
-    def take_over(self, accounts: Iterable[WorkerLoad]) -> None:
-        """Those of before a restart, except the ones that were lost by then."""
-        sound = (a for a in accounts if a.worker.data.silence is None and a.worker.data.stall is None)
-        self._needed = {account.key: _Need(account, 0, account.worker.seq) for account in sound}
+    def take_over(self, loads: Iterable[WorkerLoad]) -> None:
+        """Track the workers that were restored after a restart, except those that were already silent or stalled."""
+        alive = (a for a in loads if a.worker.data.silence is None and a.worker.data.stall is None)
+        self._dependencies = {load.key: _Dependency(load, 0, load.worker.seq) for load in alive}
 
-    def follow(self, account: WorkerLoad) -> None:
-        if account.worker.state == NORMAL:
-            self._needed.setdefault(account.key, _Need(account, self._engine.seq, self._engine.seq))
+    def worker_changed(self, load: WorkerLoad) -> None:
+        if load.worker.state == NORMAL:
+            self._dependencies.setdefault(load.key, _Dependency(load, self._engine.seq, self._engine.seq))
 
     def _abandon_attempts(self, lost: WorkerUnavailable) -> Iterator[Effect]:
-        if lost.worker not in self._needed:
+        """Report the loss to the worker's attempts or, for a follower, to the attempts of its leaders."""
+        if lost.worker not in self._dependencies:
             return
-        account, since, latest = self._needed.pop(lost.worker)
-        leaders, until = [account], math.inf
-        if account.endpoint.headless:
-            leaders, until = self._lineup.leaders_of(account.endpoint), self._succeeded_at(account, latest)
+        load, since, latest = self._dependencies.pop(lost.worker)
+        leaders, until = [load], math.inf
+        if load.endpoint.headless:
+            leaders, until = self._worker_index.leaders_of(load.endpoint), self._replaced_at(load, latest)
         for leader in leaders:
             for attempt, began in leader.attempts.items():
                 if since < began < until:
-                    yield Submit(ATTEMPT, attempt, WorkerLost(account.endpoint.role, lost.failure))
+                    yield Submit(ATTEMPT, attempt, WorkerLost(load.endpoint.role, lost.failure))
 
-    def _succeeded_at(self, follower: WorkerLoad, since: int) -> float:
-        """A restarted follower may be back before it is missed. Attempts from then on are on the new one."""
-        same = (a for a in self._lineup.followers_of(follower.endpoint) if a.endpoint.id == follower.endpoint.id)
-        times = (self._needed[account.key].latest for account in same if account.key in self._needed)
+    def _replaced_at(self, follower: WorkerLoad, since: int) -> float:
+        """Return the sequence number at which a restarted copy of a follower became normal, or infinity.
+
+        A follower may be back before its loss is noticed. Attempts that began after that depend on the new copy.
+        """
+        same = (a for a in self._worker_index.followers_of(follower.endpoint) if a.endpoint.id == follower.endpoint.id)
+        times = (self._dependencies[load.key].latest for load in same if load.key in self._dependencies)
         return min((time for time in times if time > since), default=math.inf)
 
     def _abandon_requests(self, lost: RouterUnavailable) -> Iterator[Effect]:

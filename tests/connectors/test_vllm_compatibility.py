@@ -39,7 +39,7 @@ def plain_page(heads):
 
 
 def nvfp4_page(heads):
-    """All heads' K, and then all heads' V."""
+    """Lay out a page as all heads' K, and then all heads' V."""
     return heads.transpose(1, 2).reshape(BLOCKS, -1, TOKENS, WIDTH)
 
 
@@ -54,10 +54,10 @@ def head_major_page(heads):
 def model_config(folder="/nowhere/model", *, heads=8, config=None, **fields):
     config = Plain(**CONFIG | (config or {}))
     config.to_dict = lambda: {key: value for key, value in vars(config).items() if key != "to_dict"}
-    usual = {"model_weights": "", "revision": None, "quantization": None, "max_model_len": 4096, "use_mla": False}
+    defaults = {"model_weights": "", "revision": None, "quantization": None, "max_model_len": 4096, "use_mla": False}
     return Plain(
         model=str(folder), hf_config=config, hf_text_config=config, get_total_num_kv_heads=lambda: heads,
-        **usual | {"dtype": torch.bfloat16} | fields,
+        **defaults | {"dtype": torch.bfloat16} | fields,
     )  # fmt: skip
 
 
@@ -65,7 +65,7 @@ def engine(
     ranks=1, *, page=plain_page, heads=8, model=None, draft=None, dtypes=("auto",), backend="FLASH_ATTN", mode="NONE",
     scales=(1.0,), is_fnuz=False, shards=None, weights=None, load_format="auto", **module,
 ):  # fmt: skip
-    """Return a function that registers the engine's ranks, and returns each one's node, pools and right tensors."""
+    """Return a function that registers the engine's ranks, and returns each one's node, pools and expected tensors."""
     model, own = model or model_config(heads=heads), max(1, heads // ranks)
     # Each number of the whole layer, as [block, head, K or V, the rest], is different.
     whole = torch.arange(1, 1 + BLOCKS * heads * 2 * TOKENS * WIDTH).view(BLOCKS, heads, 2, -1)
@@ -96,17 +96,17 @@ def engine(
         world.node(name, world_size=ranks)
         for rank in range(ranks):
             node = world.node(f"{name}:{rank}" if ranks > 1 else name)
-            right = page(whole[:, rank * heads // ranks :][:, :own]).contiguous()
-            caches = {layer: right.clone() * filled for layer in modules}
+            expected = page(whole[:, rank * heads // ranks :][:, :own]).contiguous()
+            caches = {layer: expected.clone() * filled for layer in modules}
             formats = read_formats(config, groups, caches, is_fnuz=is_fnuz)
             pools = layers.register(node, caches, formats, blocks=BLOCKS, facts=facts)
-            started.append(Plain(node=node, pools=pools, caches=caches, right=right))
+            started.append(Plain(node=node, pools=pools, caches=caches, expected=expected))
         return started
 
     return start
 
 
-def refusal(producer, consumer):
+def mismatch_between(producer, consumer):
     """Move all blocks. Return None if the right bytes arrived, or the reason if nothing was written."""
     with World() as world:
         sending, loading = producer(world, "p", filled=True), consumer(world, "d", filled=False)
@@ -116,7 +116,7 @@ def refusal(producer, consumer):
         rooms = [r.node.receiver(1, r.pools, dict.fromkeys(r.pools, range(BLOCKS)), source=source) for r in loading]
         world.run(10)
         if all(room.poll() is Status.SUCCESS for room in rooms):
-            assert all(torch.equal(cache, rank.right) for rank in loading for cache in rank.caches.values())
+            assert all(torch.equal(cache, rank.expected) for rank in loading for cache in rank.caches.values())
             return None
         assert not any(cache.any() for rank in loading for cache in rank.caches.values())
         assert {room.failure.code for room in rooms} == {"layout_mismatch"}
@@ -133,7 +133,7 @@ def differs(field, produced, consumed):
 @pytest.mark.parametrize("ranks", [(1, 2), (4, 1), (2, 16), (16, 8)], ids=str)
 @pytest.mark.parametrize("options", [{}, {"page": head_major_page, "mode": "NVFP4"}], ids=["plain", "head-major"])
 def test_pages_whose_heads_lie_apart_move_between_any_ranks(ranks, options):
-    assert refusal(engine(ranks[0], **options), engine(ranks[1], **options)) is None
+    assert mismatch_between(engine(ranks[0], **options), engine(ranks[1], **options)) is None
 
 
 UNSPLITTABLE = {
@@ -146,29 +146,29 @@ UNSPLITTABLE = {
 @pytest.mark.parametrize("kind", UNSPLITTABLE)
 @pytest.mark.parametrize("ranks", [(1, 2), (4, 2), (2, 8)], ids=str)
 def test_other_pages_are_not_split(kind, ranks):
-    reason = refusal(*(engine(count, **UNSPLITTABLE[kind]) for count in ranks))
+    reason = mismatch_between(*(engine(count, **UNSPLITTABLE[kind]) for count in ranks))
     assert reason == differs("unsplittable_heads_per_rank", 8 // ranks[0], 8 // ranks[1])
 
 
 @pytest.mark.parametrize("kind", UNSPLITTABLE)
 @pytest.mark.parametrize("ranks", [(1, 1), (4, 4), (8, 16), (16, 8)], ids=str)
 def test_other_pages_move_whole_between_ranks_with_the_same_heads(kind, ranks):
-    assert refusal(*(engine(count, **UNSPLITTABLE[kind]) for count in ranks)) is None
+    assert mismatch_between(*(engine(count, **UNSPLITTABLE[kind]) for count in ranks)) is None
 
 
 @pytest.mark.parametrize("marks", [{"is_draft_layer": True}, {}], ids=["marked", "unmarked"])
 @pytest.mark.parametrize("target", [model_config(heads=2), model_config(use_mla=True)], ids=["gqa", "mla"])
 def test_a_draft_layer_with_more_heads_than_its_target(target, marks):
     options = {"model": target, "heads": 4, "draft": model_config(heads=4), **marks}
-    assert refusal(engine(8, **options), engine(4, **options)) is None
-    assert refusal(engine(1, **options), engine(4, **options)) is None
+    assert mismatch_between(engine(8, **options), engine(4, **options)) is None
+    assert mismatch_between(engine(1, **options), engine(4, **options)) is None
 
 
 @pytest.mark.parametrize(
     "options", [{"model": model_config(use_mla=True)}, {"model": model_config(), "shards": 1}], ids=["mla", "indexer"]
 )
 def test_a_layer_that_every_rank_copies(options):
-    assert refusal(engine(2, heads=1, **options), engine(4, heads=1, **options)) is None
+    assert mismatch_between(engine(2, heads=1, **options), engine(4, heads=1, **options)) is None
 
 
 def test_tokens_before_heads_are_refused_at_start_up():
@@ -195,7 +195,7 @@ def test_tokens_before_heads_are_refused_at_start_up():
     ],
 )
 def test_a_difference_in_format_is_named(produced, consumed, reason):
-    assert reason in refusal(engine(2, **produced), engine(1, **consumed))
+    assert reason in mismatch_between(engine(2, **produced), engine(1, **consumed))
 
 
 @pytest.mark.parametrize(
@@ -204,12 +204,12 @@ def test_a_difference_in_format_is_named(produced, consumed, reason):
     ids=str,
 )
 def test_two_names_for_one_dtype(produced, consumed):
-    assert refusal(engine(2, dtypes=produced), engine(1, dtypes=consumed)) is None
+    assert mismatch_between(engine(2, dtypes=produced), engine(1, dtypes=consumed)) is None
 
 
 def test_scales_for_each_head_do_not_keep_ranks_apart():
     model = model_config(config={"quantization_config": {"kv_cache_scheme": {"strategy": "attn_head"}}})
-    assert refusal(engine(4, model=model, scales=[0.5, 0.25]), engine(8, model=model, scales=[0.5])) is None
+    assert mismatch_between(engine(4, model=model, scales=[0.5, 0.25]), engine(8, model=model, scales=[0.5])) is None
 
 
 # The model
@@ -233,7 +233,7 @@ LONG_ROPE = {"rope_parameters": {"long_factor": [2.0] * 64}, "original_max_posit
     ],
 )
 def test_a_difference_in_the_model_is_named(produced, consumed, reason):
-    assert reason in refusal(engine(model=model_config(**produced)), engine(model=model_config(**consumed)))
+    assert reason in mismatch_between(engine(model=model_config(**produced)), engine(model=model_config(**consumed)))
 
 
 def test_one_checkpoint_from_other_paths_files_and_settings(tmp_path):
@@ -247,13 +247,15 @@ def test_one_checkpoint_from_other_paths_files_and_settings(tmp_path):
         revision="v1",
     )
     (tmp_path / "b" / "left-over.safetensors").write_bytes(b"The index does not list this.")
-    assert refusal(engine(2, model=one), engine(4, model=other)) is None
+    assert mismatch_between(engine(2, model=one), engine(4, model=other)) is None
 
 
 @pytest.mark.parametrize("changed", ["layers.0.weight", "layers.1.k_scale"])
 def test_other_weights_under_one_config(tmp_path, changed):
     one, other = write_checkpoint(tmp_path / "a"), write_checkpoint(tmp_path / "b", changed=changed)
-    assert refusal(engine(model=model_config(one)), engine(model=model_config(other))).startswith("weights is ")
+    assert mismatch_between(engine(model=model_config(one)), engine(model=model_config(other))).startswith(
+        "weights is "
+    )
 
 
 def test_weights_in_another_format_or_damaged(tmp_path):
@@ -284,8 +286,8 @@ def test_a_revision_in_the_hugging_face_cache_equals_its_local_copy(tmp_path):
 
 
 def label(**fields):
-    usual = {"prompt_token_ids": None, "prompt_embeds": None, "lora_request": None, "mm_features": []}
-    return label_of(Plain(num_prompt_tokens=2, **usual | fields), "served")
+    defaults = {"prompt_token_ids": None, "prompt_embeds": None, "lora_request": None, "mm_features": []}
+    return label_of(Plain(num_prompt_tokens=2, **defaults | fields), "served")
 
 
 def test_prompt_embeddings_enter_the_label():

@@ -87,8 +87,8 @@ def test_only_the_oldest_ended_logs_of_engines_without_a_name_are_removed():
     assert not [file for file in os.listdir() if "ended-00" in file]
 
 
-def ran(name, start, end, *, killed):
-    """Leaves the files of an engine without a name that ran between those times."""
+def leave_old_log(name, start, end, *, killed):
+    """Leave the files of an unnamed engine that ran between those times."""
     file = LogFile(None, Owner(name, 0, 0, is_named=False))
     times = {f".{name}.db.owner": start, f"{name}.db": end}
     if killed:
@@ -102,19 +102,19 @@ def ran(name, start, end, *, killed):
 
 @pytest.mark.parametrize("killed", [False, True])
 def test_logs_are_ranked_by_their_last_write(killed):
-    ran("oldest", 1, 2, killed=killed)
-    ran("veteran", 10, 50, killed=killed)
+    leave_old_log("oldest", 1, 2, killed=killed)
+    leave_old_log("veteran", 10, 50, killed=killed)
     for number in range(10):
-        ran(f"short-{number}", 20 + number, 21 + number, killed=killed)
+        leave_old_log(f"short-{number}", 20 + number, 21 + number, killed=killed)
     assert "veteran.db" in logs() and "short-0.db" not in logs()
 
 
 def test_a_crash_loop_keeps_its_first_crash_also_after_earlier_kills():
-    ran("first", 1, 2, killed=True)
-    ran("second", 3, 4, killed=True)
-    ran("veteran", 10, 9000, killed=True)
+    leave_old_log("first", 1, 2, killed=True)
+    leave_old_log("second", 3, 4, killed=True)
+    leave_old_log("veteran", 10, 9000, killed=True)
     for number in range(12):
-        ran(f"loop-{number:02}", 10_000 + 100 * number, 10_090 + 100 * number, killed=True)
+        leave_old_log(f"loop-{number:02}", 10_000 + 100 * number, 10_090 + 100 * number, killed=True)
     assert logs() == ["first.db", *(f"loop-{number:02}.db" for number in range(3, 12)), "veteran.db"]
     assert not [file for file in os.listdir() if "second" in file]
 

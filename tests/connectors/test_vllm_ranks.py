@@ -9,33 +9,33 @@ from helpers import eventually
 from stage import Side
 
 from kvratchet.connectors.vllm import layers
+from kvratchet.connectors.vllm.commands import Cancel, Expect, Load, Offer, RoomArgs, RoomSpec
 from kvratchet.connectors.vllm.formats import Format
 from kvratchet.connectors.vllm.limits import check_engine
-from kvratchet.connectors.vllm.mover import Mover, Report
-from kvratchet.connectors.vllm.orders import CallOff, Expect, Load, Offer, Opening, RoomArgs
 from kvratchet.connectors.vllm.settings import read_settings
+from kvratchet.connectors.vllm.worker_side import Report, WorkerSide
 from kvratchet.runtime import Coordinator, Deadlines, Node
 from kvratchet.sim import SlowWrites, World
 
 
-def test_a_load_that_is_called_off_is_reported_once_and_only_after_its_last_write():
+def test_a_load_that_is_cancelled_is_reported_once_and_only_after_its_last_write():
     with World(fences=False) as world:
         p, d = Side(world, "p"), Side(world, "d")
-        producer, consumer = (Mover(side.node, [side.kv], Deadlines()) for side in (p, d))
-        opening = Opening(RoomArgs("room", source=p.node.peer), "prompt", ("vllm-id",))
+        producer, consumer = (WorkerSide(side.node, [side.kv], Deadlines()) for side in (p, d))
+        spec = RoomSpec(RoomArgs("room", source=p.node.peer), "prompt", ("vllm-id",))
         world.inject(SlowWrites(nodes=["p"], by_s=3))
-        producer.carry_out(Offer("first", opening, [1, 2]))
-        consumer.carry_out(Expect("r", opening))
+        producer.execute(Offer("first", spec, [1, 2]))
+        consumer.execute(Expect("r", spec))
         world.run(0.1)
-        assert consumer.take_met() == {"r"} and not consumer.take_met()
-        consumer.carry_out(Load("r", [5, 6], 0))
+        assert consumer.take_ready() == {"r"} and not consumer.take_ready()
+        consumer.execute(Load("r", [5, 6], 0))
         world.run(1)
-        consumer.carry_out(CallOff("r", "its client left"))
+        consumer.execute(Cancel("r", "its client left"))
         world.run(1)
         assert producer.take_report() == consumer.take_report() == Report()
         world.run(2)
         assert (producer.take_report(), consumer.take_report()) == (Report(sent={"first"}), Report(set(), {"r"}, {"r"}))
-        consumer.carry_out(CallOff("r", "again"))
+        consumer.execute(Cancel("r", "again"))
         assert producer.take_report() == consumer.take_report() == Report()
         assert "its client left" in str(world.story("vllm-id"))
 
@@ -100,7 +100,7 @@ def test_an_engine_gets_work_only_once_it_serves_http():
         http.bind(("127.0.0.1", 0))
         settings = read_settings({"coordinator": node.address, "port": http.getsockname()[1], "log": None})
         with settings.open_node("engine", offset=0) as engine:
-            settings.enlist(engine, "decode")
+            settings.register_worker(engine, "decode")
             eventually(lambda: [worker.state for worker in coordinator.workers()] == ["wait2start"])
             http.listen()
             eventually(lambda: coordinator.workers()[0].serving)

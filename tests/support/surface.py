@@ -17,7 +17,7 @@ import numpy as np
 from helpers import ROOT, eventually
 
 from kvratchet.cli.main import BAD_INPUT, _parser, main
-from kvratchet.connectors.vllm.orders import Params
+from kvratchet.connectors.vllm.commands import Params
 from kvratchet.connectors.vllm.settings import Settings
 from kvratchet.events import read_log
 from kvratchet.fsm.serving.policies import POLICIES
@@ -40,7 +40,8 @@ MADE_BY_THE_LIBRARY = re.compile(
 # Other modules of ours use these, so they have no underscore. The manual never mentions them.
 INTERNAL = {
     "Arrival": "image_tokens ttft_s e2e_s",
-    "Candidate": "key",
+    "Candidate": "incoming_tokens key",
+    "Demand": "prefix_match",
     "Endpoint": "source",
     "Entity": "seq",
     "Machine": "accepts codec edges events has_mutable_types initial_data is_built_in keep_open max_tombstones"

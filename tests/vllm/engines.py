@@ -18,12 +18,14 @@ from kvratchet.events import read_log
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PORTS = {"front": 8000, "prefill": 8100, "decode": 8200}
 PAGE = ROOT / "docs/vllm.md"
-STARTING, ASKING = samples(PAGE, "sh")
+START_SAMPLE, REQUEST_SAMPLE = samples(PAGE, "sh")
 ON_A_CPU = re.search("On a CPU, add `(.*?)`", PAGE.read_text())[1]
-LONG = " ".join(f"Room {number} holds {number * 7 % 13} chairs." for number in range(60))
+LONG_PROMPT = " ".join(f"Room {number} holds {number * 7 % 13} chairs." for number in range(60))
 
 
 class Cluster:
+    """The processes of the manual's example: a coordinator, a front end and two engines."""
+
     def __init__(self, stack, folder, flags="", ranks=(1, 1)):
         assert [name for _, name in socket.if_nameindex()] == ["lo"], "vLLM listens widely: use `make test-vllm`"
         self.stack, self.folder, self.processes = stack, folder, {}
@@ -36,8 +38,8 @@ class Cluster:
         eventually(self.is_serving, timeout=400)
 
     def start(self, name, beginning, more="", **variables):
-        """Runs the page's line with that beginning."""
-        definition, _, lines = STARTING.rpartition("\n}\n")
+        """Run the line of the manual's sample that starts with `beginning`."""
+        definition, _, lines = START_SAMPLE.rpartition("\n}\n")
         [line] = [line.removesuffix("&") for line in lines.splitlines() if line.startswith(beginning)]
         with open(self.folder / f"{name}.txt", "a") as output:
             self.processes[name] = process = subprocess.Popen(
@@ -65,7 +67,7 @@ class Cluster:
         signal_all(self.processes[name], number)
 
     def moved(self, id):
-        """By the decode engine's log: the first block and the count of the one successful load with that id."""
+        """Return the first block and the block count of each successful load with that id, from the decode log."""
         records = [record for record in read_log(self.folder / "decode-0.db") if record.machine == "receiver"]
         rooms = {record.key for record in records if id in record.event.get("aliases", ())}
         rooms &= {record.key for record in records if record.after == "success"}
@@ -90,7 +92,7 @@ def complete(name, prompt, *, id="", max_tokens=16, stream=False, **more):
 
 
 def from_one_engine(prompt):
-    """The salt keeps it out of the prefix cache that the other requests use."""
+    """Return the tokens that the prefill engine generates alone. A salt keeps them out of its prefix cache."""
     return complete("prefill", prompt, cache_salt=os.urandom(8).hex()).choices[0].token_ids
 
 

@@ -36,7 +36,7 @@ kv_cache_utils.init_none_hash(sha256)
 
 
 def kv_of(tokens):
-    """By layer, head and position."""
+    """Return the made-up model's KV for these tokens, by layer, head and position."""
     sums = torch.tensor(tokens).cumsum(0)
     return sums * torch.arange(1, len(LAYERS) * HEADS + 1).view(len(LAYERS), HEADS, 1) % 10_007 + 1
 
@@ -45,7 +45,8 @@ def token_after(kv):
     return int((kv * torch.arange(1, kv.numel() + 1).view(kv.shape)).sum() % VOCABULARY)
 
 
-def right_answer(prompt, length):
+def expected_tokens(prompt, length):
+    """Return the tokens that the made-up model generates from a correct cache."""
     tokens = list(prompt)
     for _ in range(length):
         tokens.append(token_after(kv_of(tokens)))
@@ -53,6 +54,8 @@ def right_answer(prompt, length):
 
 
 class Engine:
+    """A vLLM engine without a model runner, which the test steps by hand."""
+
     def __init__(
         self, folder, name, role, *, ranks=1, blocks=64, policy="fail", manager=FULL_ATTENTION,
         model=None, adjust=lambda config: None, pack=lambda spec: spec, **settings,
@@ -70,7 +73,7 @@ class Engine:
             kv_load_failure_policy=policy,
             kv_connector_extra_config={"name": name, "log": str(self.log), **settings},
         )
-        whole = config.VllmConfig(
+        vllm_config = config.VllmConfig(
             model_config=config.ModelConfig(str(own_copy), **model),
             scheduler_config=config.SchedulerConfig(
                 max_model_len=1024, max_num_batched_tokens=64, max_num_seqs=16, is_encoder_decoder=False,
@@ -80,13 +83,13 @@ class Engine:
             device_config=config.DeviceConfig("cpu"),
             kv_transfer_config=transfer,
         )  # fmt: skip
-        whole.cache_config.num_gpu_blocks, whole.cache_config.kv_cache_layout = blocks, "LBHNC"
-        adjust(whole)
+        vllm_config.cache_config.num_gpu_blocks, vllm_config.cache_config.kv_cache_layout = blocks, "LBHNC"
+        adjust(vllm_config)
         spec = pack(AttentionSpec(BLOCK, num_kv_heads=HEADS // ranks, head_size=1, dtype=torch.float32))
         layout = get_kv_cache_config_from_groups(
-            whole, [KVCacheGroup(dict.fromkeys(LAYERS, spec), manager, BLOCK)], blocks
+            vllm_config, [KVCacheGroup(dict.fromkeys(LAYERS, spec), manager, BLOCK)], blocks
         )
-        self.scheduler = Scheduler(whole, layout, StructuredOutputManager(whole), BLOCK)
+        self.scheduler = Scheduler(vllm_config, layout, StructuredOutputManager(vllm_config), BLOCK)
         self.caches = [
             torch.zeros(len(LAYERS), blocks, HEADS // ranks, BLOCK, 1, dtype=torch.int64) for _ in range(ranks)
         ]
@@ -94,7 +97,7 @@ class Engine:
         for rank, cache in enumerate(self.caches):
             group = SimpleNamespace(rank_in_group=rank, world_size=ranks)
             group.broadcast_object = lambda value: broadcast.append(value) or broadcast[0]
-            self.ranks.append(KVConnectorFactory.create_connector(whole, KVConnectorRole.WORKER, layout))
+            self.ranks.append(KVConnectorFactory.create_connector(vllm_config, KVConnectorRole.WORKER, layout))
             with patch("kvratchet.connectors.vllm.connector.get_tp_group", return_value=group):
                 self.ranks[-1].register_kv_caches(dict(zip(LAYERS, cache, strict=True)))
         self.source = self.ranks[0].get_handshake_metadata().peer
@@ -110,7 +113,7 @@ class Engine:
         return request
 
     def step(self):
-        if not self.scheduler.has_requests():  # as in vLLM, an idle engine calls no hook
+        if not self.scheduler.has_requests():  # As in vLLM, an idle engine calls no hook.
             return
         batch = self.scheduler.schedule()
         ids, sampled = list(batch.num_scheduled_tokens), []
@@ -129,6 +132,7 @@ class Engine:
                     self.ends[each.request_id] = each
 
     def compute(self, request, count):
+        """Write the KV of a request's scheduled tokens, and return its next token if one is due."""
         self.computed[request.request_id] += count
         end = request.num_computed_tokens
         positions = torch.arange(end)
@@ -152,9 +156,8 @@ class Engine:
 
     @property
     def used_blocks(self):
-        return (
-            self.blocks - 1 - self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
-        )  # one is its null block
+        """The number of blocks in use, apart from vLLM's null block."""
+        return self.blocks - 1 - self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
 
     def close(self):
         for rank in self.ranks:

@@ -7,7 +7,18 @@ from contextlib import ExitStack
 
 import openai
 import pytest
-from engines import ASKING, LONG, MODEL, Cluster, client, complete, from_one_engine, has_no_load, is_idle, metric
+from engines import (
+    LONG_PROMPT,
+    MODEL,
+    REQUEST_SAMPLE,
+    Cluster,
+    client,
+    complete,
+    from_one_engine,
+    has_no_load,
+    is_idle,
+    metric,
+)
 from helpers import eventually, kvratchet
 from manual import run_shell
 
@@ -24,12 +35,16 @@ def cluster(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("id", "prompt", "cached_blocks"),
-    [("short", "The capital of France is", 0), ("long", LONG, 0), ("cached", LONG + " The last room holds", None)],
+    [
+        ("short", "The capital of France is", 0),
+        ("long", LONG_PROMPT, 0),
+        ("cached", LONG_PROMPT + " The last room holds", None),
+    ],
     ids=["short", "long", "prefix-cached"],
 )
 def test_greedy_tokens_equal_one_engines_and_the_blocks_moved(cluster, id, prompt, cached_blocks):
     if cached_blocks is None:
-        cached_blocks = complete("front", LONG, max_tokens=1).usage.prompt_tokens // 32
+        cached_blocks = complete("front", LONG_PROMPT, max_tokens=1).usage.prompt_tokens // 32
     loaded_before = metric("decode", "external_prefix_cache_hits_total")
     answer = complete("front", prompt, id=id)
     assert answer.choices[0].token_ids == from_one_engine(prompt)
@@ -41,7 +56,7 @@ def test_greedy_tokens_equal_one_engines_and_the_blocks_moved(cluster, id, promp
 
 
 def test_the_pages_first_request_and_its_story(cluster):
-    output = run_shell(ASKING, cluster.folder)
+    output = run_shell(REQUEST_SAMPLE, cluster.folder)
     assert "data: [DONE]" in output and "ended as success" in output
 
 
@@ -63,16 +78,16 @@ def test_chat_streams_the_same_answer(cluster):
 
 
 def test_several_samples_and_clients_at_once(cluster):
-    prompts = [f"{LONG[: 40 * size]} That makes" for size in range(1, 7)]
+    prompts = [f"{LONG_PROMPT[: 40 * size]} That makes" for size in range(1, 7)]
     with ThreadPoolExecutor(6) as pool:
         answers = list(pool.map(lambda prompt: complete("front", prompt).choices[0].token_ids, prompts))
     assert answers == list(map(from_one_engine, prompts))
-    assert len(client("front").completions.create(model=MODEL, prompt=LONG[::-1][:200], n=3).choices) == 3
+    assert len(client("front").completions.create(model=MODEL, prompt=LONG_PROMPT[::-1][:200], n=3).choices) == 3
 
 
 def test_an_engines_refusal_reaches_the_client(cluster):
     with pytest.raises(openai.BadRequestError, match="1024"):
-        complete("front", LONG * 3)
+        complete("front", LONG_PROMPT * 3)
     eventually(lambda: has_no_load() and is_idle("prefill") and is_idle("decode"))
 
 
@@ -92,7 +107,7 @@ def test_a_client_that_disconnects_frees_all_blocks(cluster):
 
 
 def test_the_decode_engine_outlives_a_killed_prefill_engine_and_the_front_end_retries(cluster):
-    prompt = f"In the annex: {LONG}"
+    prompt = f"In the annex: {LONG_PROMPT}"
     wanted = from_one_engine(prompt)
     params = complete("prefill", prompt, max_tokens=1, kv_transfer_params={"do_remote_decode": True}).kv_transfer_params
     cluster.signal("prefill", signal.SIGSTOP)

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 import pytest
-from engines import LONG, MODEL, Cluster, complete, from_one_engine, has_no_load, is_idle, metric
+from engines import LONG_PROMPT, MODEL, Cluster, complete, from_one_engine, has_no_load, is_idle, metric
 from helpers import eventually
 
 WITH_EVEN_HEADS = f"--model distilbert/distilgpt2 --served-model-name {MODEL}"
@@ -14,7 +14,7 @@ WITH_EVEN_HEADS = f"--model distilbert/distilgpt2 --served-model-name {MODEL}"
 def test_greedy_tokens_equal_one_engines(tmp_path, ranks):
     with ExitStack() as stack:
         Cluster(stack, tmp_path, WITH_EVEN_HEADS, ranks)
-        prompts = ["The capital of France is", LONG]
+        prompts = ["The capital of France is", LONG_PROMPT]
         answers = [complete("front", prompt) for prompt in prompts]
         assert [answer.choices[0].token_ids for answer in answers] == list(map(from_one_engine, prompts))
         loaded = metric("decode", "external_prefix_cache_hits_total")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 from helpers import eventually, kvratchet
-from stepped import BLOCK, Engine, right_answer
+from stepped import BLOCK, Engine, expected_tokens
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 from vllm.v1.kv_cache_interface import KVQuantMode, ManagerConfig
@@ -18,7 +18,7 @@ SEND = {"do_remote_decode": True, "room": {"id": "room"}}
 
 @pytest.fixture
 def start(tmp_path):
-    """Every test ends with all blocks free, and no request reported twice."""
+    """Return a function that starts an engine. After the test, check that no block is held or reported twice."""
     engines = []
 
     def start(name, role=None, **options):
@@ -48,7 +48,10 @@ def load_from(producer, room="room", **more):
 
 
 def prefilled(producer, id="first", prompt=PROMPT):
-    """As behind vLLM's own proxy. The producer's ranks hear of it in its next step."""
+    """Prefill a prompt as vLLM's own proxy would, and return the consumer's `kv_transfer_params`.
+
+    The producer's ranks get the offer only in its next step.
+    """
     producer.add(id, prompt, 1, {"do_remote_decode": True, "do_remote_prefill": False, "remote_host": None})
     run(producer, until=lambda: id in producer.ends)
     return producer.ends[id].kv_transfer_params
@@ -64,7 +67,7 @@ def test_a_load(start, ranks, length):
     p, d = start("p", ranks=ranks[0]), start("d", ranks=ranks[1])
     d.add("r", PROMPT[:length], 5, prefilled(p, prompt=PROMPT[:length]))
     run(p, d, until=lambda: "r" in d.ends)
-    assert d.tokens["r"] == right_answer(PROMPT[:length], 5)
+    assert d.tokens["r"] == expected_tokens(PROMPT[:length], 5)
     assert d.computed["r"] == 5 and d.reports["r"] == 1
 
 
@@ -75,7 +78,7 @@ def test_a_consumer_that_comes_first_takes_no_blocks_until_its_producer_has_fini
     assert d.used_blocks == 0
     p.add("first", PROMPT, 1, SEND)
     run(p, d, until=lambda: "r" in d.ends)
-    assert d.tokens["r"] == right_answer(PROMPT, 5) and d.computed["r"] == 5
+    assert d.tokens["r"] == expected_tokens(PROMPT, 5) and d.computed["r"] == 5
 
 
 def test_a_local_prefix_hit_is_neither_loaded_nor_overwritten(start):
@@ -86,7 +89,7 @@ def test_a_local_prefix_hit_is_neither_loaded_nor_overwritten(start):
     p.caches[0][:, p.scheduler.kv_cache_manager.get_block_ids("first")[0][:4]] = -1
     d.add("r", PROMPT, 5, params)
     run(p, d, until=lambda: "r" in d.ends)
-    assert d.tokens["r"] == right_answer(PROMPT, 5) and d.computed["r"] == 5
+    assert d.tokens["r"] == expected_tokens(PROMPT, 5) and d.computed["r"] == 5
 
 
 def test_the_producers_blocks_are_freed_only_once_they_are_sent(start):
@@ -148,7 +151,7 @@ def test_a_failure(start, policy, fault, caplog):
     if policy == "fail":
         assert str(d.ends["r"].finish_reason) == "error" and not d.tokens["r"]
     else:
-        assert d.tokens["r"] == right_answer(PROMPT, 5) and d.computed["r"] == len(PROMPT) + 4
+        assert d.tokens["r"] == expected_tokens(PROMPT, 5) and d.computed["r"] == len(PROMPT) + 4
     assert d.reports == {"r": 1}
     assert ("request_mismatch" in caplog.text) == (fault == "other prompt")
 
@@ -203,7 +206,7 @@ def test_compatible_engines_exchange_kv(start, produced, consumed):
     p, d = start("p", **produced), start("d", **consumed)
     d.add("r", PROMPT, 5, prefilled(p))
     run(p, d, until=lambda: "r" in d.ends)
-    assert d.tokens["r"] == right_answer(PROMPT, 5) and d.computed["r"] == 5
+    assert d.tokens["r"] == expected_tokens(PROMPT, 5) and d.computed["r"] == 5
 
 
 def test_a_preempted_request_is_recomputed_and_not_loaded_again(start):
@@ -212,7 +215,7 @@ def test_a_preempted_request_is_recomputed_and_not_loaded_again(start):
     requests = [d.add(id, prompt, 60, prefilled(p, id, prompt)) for id, prompt in prompts.items()]
     run(p, d, until=lambda: len(d.ends) == 2)
     assert any(request.num_preemptions for request in requests) and d.reports == {"r": 1, "s": 1}
-    assert d.tokens == {id: right_answer(prompt, 60) for id, prompt in prompts.items()}
+    assert d.tokens == {id: expected_tokens(prompt, 60) for id, prompt in prompts.items()}
 
 
 def test_samples_that_share_a_room_load_it_once(start, caplog):
@@ -221,7 +224,7 @@ def test_samples_that_share_a_room_load_it_once(start, caplog):
     for sample in range(3):
         d.add(f"{sample}_r", PROMPT, 5, params)
     run(p, d, until=lambda: len(d.ends) == 3)
-    assert list(d.tokens.values()) == [right_answer(PROMPT, 5)] * 3
+    assert list(d.tokens.values()) == [expected_tokens(PROMPT, 5)] * 3
     assert len(d.reports) == 1 and max(d.computed.values()) < BLOCK and "loads nothing" not in caplog.text
     d.add("late", PROMPT, 5, params)
     assert "'late' loads nothing" in caplog.text
@@ -233,7 +236,7 @@ def test_a_proxy_that_asks_the_producer_for_more_tokens_and_samples_still_gets_t
         p.add(f"{sample}_first", PROMPT, 30, SEND)
     d.add("r", PROMPT, 5, load_from(p))
     run(p, d, until=lambda: "r" in d.ends)
-    assert d.tokens["r"] == right_answer(PROMPT, 5) and d.computed["r"] == 5
+    assert d.tokens["r"] == expected_tokens(PROMPT, 5) and d.computed["r"] == 5
 
 
 @pytest.mark.parametrize("params", [{"do_remote_prefill": True}, {"room": 7}, {"do_remote_decode": True}])
@@ -241,25 +244,25 @@ def test_bad_params_leave_the_engine_serving(start, params, caplog):
     d = start("d")
     d.add("r", PROMPT, 5, params)
     run(d, until=lambda: "r" in d.ends)
-    assert d.tokens["r"] == right_answer(PROMPT, 5) and "without its kv_transfer_params" in caplog.text
+    assert d.tokens["r"] == expected_tokens(PROMPT, 5) and "without its kv_transfer_params" in caplog.text
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_two_small_engines_that_each_send_and_load_survive_random_aborts(start, seed):
-    dice, wanted = random.Random(seed), {}
+    rng, wanted = random.Random(seed), {}
     engines = [
         start(name, "kv_both", blocks=20, policy="recompute", ranks=ranks) for name, ranks in (("a", 1), ("b", 2))
     ]
     for number in range(60):
-        p, d = dice.sample(engines, 2)
-        prompt = PROMPT[: dice.randrange(50)] + [dice.randrange(900) for _ in range(dice.randrange(1, 70))]
+        p, d = rng.sample(engines, 2)
+        prompt = PROMPT[: rng.randrange(50)] + [rng.randrange(900) for _ in range(rng.randrange(1, 70))]
         p.add(f"p{number}", prompt, 1, {"do_remote_decode": True, "room": {"id": number}})
         d.add(f"d{number}", prompt, 20, load_from(p, number))
-        wanted[f"d{number}"] = d, right_answer(prompt, 20)
-        for _ in range(dice.randrange(8)):
-            dice.choice(engines).step()
-        if dice.random() < 0.5:
-            victim = f"{dice.choice('pd')}{dice.randint(max(0, number - 3), number)}"
+        wanted[f"d{number}"] = d, expected_tokens(prompt, 20)
+        for _ in range(rng.randrange(8)):
+            rng.choice(engines).step()
+        if rng.random() < 0.5:
+            victim = f"{rng.choice('pd')}{rng.randint(max(0, number - 3), number)}"
             wanted.pop(victim, None)
             for engine in engines:
                 abort(engine, victim)
