@@ -17,12 +17,14 @@ FIXED = "--fixed" in sys.argv
 
 
 def prefill(node, requests):
+    """Send one block for each request."""
     kv = node.register("kv", np.arange(8 * 4).reshape(8, 4))
     for number in range(len(requests)):
         node.sender(number, kv).send([number])
 
 
 def decode(node, requests, source, freed):
+    """Receive each request into a free block, and call `freed` on giving the block back."""
     kv = node.register("kv", np.zeros((8, 4), int))
     free, taken = list(range(8)), {}
     for number, request in enumerate(requests):

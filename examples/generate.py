@@ -10,7 +10,7 @@ import multiprocessing
 import sys
 
 import torch
-from model import MODEL, PATIENCE_S, PagedCache, blocks_for, load_model, next_token, prefill_into
+from model import MODEL, TIMEOUT_S, PagedCache, blocks_for, load_model, next_token, prefill_into
 from transformers import AutoTokenizer
 
 from kvratchet.runtime import Node
@@ -20,6 +20,7 @@ NEW_TOKENS = 24
 
 
 def prefill(prompts, decode):
+    """Compute each prompt and send its KV. `decode` is a pipe on which the other process gets this node's address."""
     model = load_model()
     with Node("prefill") as node:
         cache = PagedCache(node, model.config)
@@ -27,16 +28,17 @@ def prefill(prompts, decode):
         for id, prompt in enumerate(prompts):
             with node.sender(id, cache.pool) as room:
                 prefill_into(room, model, cache, prompt)
-                room.wait(PATIENCE_S)
+                room.wait(TIMEOUT_S)
 
 
 def decode(model, prompts, source):
+    """Receive each prompt's KV, and yield the tokens that are generated from it."""
     with Node("decode") as node:
         cache = PagedCache(node, model.config)
         for id, prompt in enumerate(prompts):
-            blocks = cache.blocks.allocate(blocks_for(len(prompt)))[::-1]  # they need not be those that prefill used
+            blocks = cache.blocks.allocate(blocks_for(len(prompt)))[::-1]  # They need not match prefill's blocks.
             with node.receiver(id, cache.pool, blocks, source=source) as room:
-                room.wait(PATIENCE_S)
+                room.wait(TIMEOUT_S)
                 tokens, past = [int(room.metadata)], cache.load(blocks, len(prompt))
             cache.blocks.free(blocks)
             while len(tokens) < NEW_TOKENS and tokens[-1] != model.config.eos_token_id:

@@ -32,30 +32,40 @@ MAX_TRIES = 4
 
 
 class Ordered(Event):
+    """The boss was asked to run a command."""
+
     command: str
     runner: str
 
 
 class Run(Message):
+    """From the boss: run one try of a job."""
+
     command: str
     job: str
     number: int
 
 
 class Exited(Event):
+    """The command has exited on the runner."""
+
     status: int
 
 
 class Ran(Message):
+    """From the runner: the exit status of one try."""
+
     number: int
     status: int
 
 
 class Execute(Work):
+    """The effect that runs a command. `execute` handles it."""
+
     command: str
 
 
-# The boss's side: a job is tried until it succeeds, each time after twice the pause.
+# The boss's side: a job is tried up to MAX_TRIES times, and the pause between tries doubles.
 
 
 class Job(Data):
@@ -105,7 +115,7 @@ def answer(attempt, _):
 
 
 def remember_asker(attempt, run):
-    return replace(attempt, run=run)  # a restarted boss is a new peer
+    return replace(attempt, run=run)  # A restarted boss is a new peer, so the answer goes to the latest sender.
 
 
 RUN = Machine(
@@ -143,16 +153,18 @@ def execute(work):
 
 
 def runner(listen, log):
+    """Run the commands that a boss sends, until this process is killed."""
     with Node("runner", listen=listen, log=log, durable=True, machines=[RUN], effects={Execute: execute}) as node:
         while True:
             node.sleep(60)
 
 
 def boss(listen, log, runner_address, *commands):
+    """Submit each command as a job, wait for all of them, and print how each ended."""
     with Node("boss", listen=listen, log=log, durable=True, machines=[JOB]) as node:
         keys = [f"job-{index}" for index in range(len(commands))]
         for key, command in zip(keys, commands, strict=True):
-            node.submit(JOB, key, Ordered(command, runner_address))  # after a restart, a repeat that is ignored
+            node.submit(JOB, key, Ordered(command, runner_address))  # After a restart, this repeat is ignored.
         for key in keys:
             while (job := node.get(JOB, key)).state not in ("done", FAILED):
                 node.sleep(0.05)

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from kvratchet.runtime import BlockAllocator
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BLOCKS, BLOCK_TOKENS, PATIENCE_S = 64, 16, 120
+BLOCKS, BLOCK_TOKENS, TIMEOUT_S = 64, 16, 120
 
 
 def load_model():
@@ -20,7 +20,7 @@ def blocks_for(tokens):
 
 
 class PagedCache:
-    """For each layer, K and V as [block, token, head, width]."""
+    """A KV cache that is registered as a pool. Each layer has K and V as [block, token, head, width]."""
 
     def __init__(self, node, config):
         shape = (config.num_hidden_layers, 2, BLOCKS, BLOCK_TOKENS, config.num_key_value_heads, config.head_dim)
@@ -29,6 +29,7 @@ class PagedCache:
         self.blocks = BlockAllocator(self.pool)
 
     def slots(self, blocks, tokens):
+        """Return the position in the cache of each of a prompt's tokens."""
         return (torch.tensor(blocks)[:, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)).flatten()[:tokens]
 
     def store(self, layer, blocks, keys, values):
@@ -36,6 +37,7 @@ class PagedCache:
         self.memory[layer].flatten(1, 2)[:, self.slots(blocks, computed.shape[1])] = computed
 
     def load(self, blocks, tokens):
+        """Return the KV in these blocks as a cache that the model can decode from."""
         cache = DynamicCache()
         for layer, both in enumerate(self.memory.flatten(2, 3)[:, :, self.slots(blocks, tokens)]):
             cache.update(*both.transpose(1, 2).split(1), layer)
@@ -44,17 +46,17 @@ class PagedCache:
 
 @torch.inference_mode()
 def prefill_into(room, model, cache, prompt):
-    """Sends each layer's KV while it computes the next. The first token rides with the end."""
+    """Compute a prompt, and send each layer's KV while computing the next. The first token goes as metadata."""
 
     def send_layer(layer, *_):
         cache.store(layer, blocks, computed.layers[layer].keys, computed.layers[layer].values)
         room.send(blocks, layers=layer, last=False)
 
-    blocks, computed = cache.blocks.allocate(blocks_for(len(prompt)), timeout=PATIENCE_S), DynamicCache()
+    blocks, computed = cache.blocks.allocate(blocks_for(len(prompt)), timeout=TIMEOUT_S), DynamicCache()
     hooks = [module.register_forward_hook(partial(send_layer, i)) for i, module in enumerate(model.model.layers)]
     first_token = model(torch.tensor([prompt]), cache=computed).logits[0, -1].argmax()
     room.send([], metadata=b"%d" % first_token)
-    cache.blocks.free(blocks)  # they are handed out again only once the room is releasable
+    cache.blocks.free(blocks)  # The allocator reuses them only once the room is releasable.
     for hook in hooks:
         hook.remove()
 

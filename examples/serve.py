@@ -26,6 +26,7 @@ WORKERS = {"prefill-0": "prefill", "prefill-1": "prefill", "decode-0": "decode"}
 
 
 async def serve(coordinator, listener, processes):
+    """Wait until all workers are serving, and then serve HTTP until a signal arrives."""
     stop, tokenizer = stop_on_signals(), AutoTokenizer.from_pretrained(MODEL)
     async with open_session() as session, Node("front-end") as node, Router(node, coordinator=coordinator) as router:
         while not stop.is_set() and sum(worker.serving for worker in await router.workers_async()) < len(WORKERS):

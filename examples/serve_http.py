@@ -1,6 +1,7 @@
 """The HTTP front end of `serve.py` and `serve_vllm.py`: OpenAI's routes, and a list of the workers.
 
-A backend has `answer(call)` and `list_models(call)`. If the client leaves they are cancelled, which ends the request.
+A backend has the methods `answer(call)` and `list_models(call)`. If the client disconnects, the method is cancelled,
+which ends the request.
 """
 
 import asyncio
@@ -16,15 +17,15 @@ from aiohttp import web
 from kvratchet.runtime import RequestError
 
 MAX_BYTES = 64 * 2**20
-"""Of a request, and of one event of an answer."""
+"""The size limit of a request, and of one event of an answer."""
 
 
 class BadRequest(Exception):
-    pass
+    """The client's request is invalid. It is answered with status 400."""
 
 
 class Call:
-    """One client's request, and the answer so far: either `whole`, or the events sent."""
+    """One client's HTTP request and its answer. A backend either sets `whole` to a response, or calls `send`."""
 
     def __init__(self, http):
         self.http, self.is_chat = http, http.path.endswith("/chat/completions")
@@ -45,13 +46,15 @@ class Call:
             raise BadRequest(error) from None
 
     async def send(self, event):
-        with suppress(ConnectionResetError):  # the client has left, so this is about to be cancelled
+        """Send one server-sent event, and start the stream if this is the first."""
+        with suppress(ConnectionResetError):  # The client has left, so this task is about to be cancelled.
             if self.stream is None:
                 self.stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
                 await self.stream.prepare(self.http)
             await self.stream.write(b"data: %s\n\n" % event)
 
     async def fail(self, status, why):
+        """Report an error: as an event if the stream has begun, and otherwise as the response."""
         error = {"error": {"message": str(why), "code": status}}
         if self.stream is not None:
             await self.send(json.dumps(error).encode())
@@ -88,9 +91,9 @@ def make_app(router, backend):
 
 
 def open_session():
-    """With no limit on connections or on time: the coordinator has the queue and the deadlines.
+    """Return a client session with no limit on connections or time, since the coordinator enforces both.
 
-    A connection is not kept, since its server may close it just as it is used again.
+    Connections are not reused, because a server may close one just as it is used again.
     """
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(), read_bufsize=MAX_BYTES // 2)
@@ -101,6 +104,7 @@ def url_of(endpoint, path):
 
 
 def stop_on_signals():
+    """Return an event that SIGINT and SIGTERM set."""
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

@@ -20,6 +20,7 @@ from kvratchet.runtime import Node, Status, TransferError, Worker
 
 
 def prefill(node, coordinator, model, cache):
+    """Serve as a prefill worker: open each job's room, compute once the receiver is ready, and then finish."""
     worker = Worker(node, "prefill", coordinator=coordinator)
     while True:
         for job in worker.changes(timeout=None):
@@ -33,6 +34,8 @@ def prefill(node, coordinator, model, cache):
 
 
 class Decoder:
+    """A decode worker. It receives each job's KV, and generates when the front end asks for the tokens."""
+
     def __init__(self, node, coordinator, model, cache):
         self.model, self.cache = model, cache
         self.listener = socket.create_server(("127.0.0.1", 0))
@@ -55,10 +58,11 @@ class Decoder:
                     self.ready.pop((job.request, str(job.attempt)), None)
 
     async def receive(self, job, room):
+        """Receive a job's KV, and keep it until the front end asks for the tokens."""
         blocks = await self.cache.blocks.allocate_async(blocks_for(job.prompt_tokens), timeout=None)
         try:
             room.receive(blocks)
-            with suppress(TransferError):  # the job has failed with it, and is retried
+            with suppress(TransferError):  # The job fails with its room, and the coordinator retries it.
                 await room.wait_async()
                 self.ready[job.request, str(job.attempt)] = job, self.cache.load(blocks, job.prompt_tokens)
                 job.first_token()
@@ -66,7 +70,7 @@ class Decoder:
             self.cache.blocks.free(blocks)
 
     async def stream(self, http):
-        """One token id on each line."""
+        """Generate a job's answer, and stream it as one token id on each line."""
         job, past = self.ready.pop((http.query["request"], http.query["attempt"]), (None, None))
         if job is None:
             raise web.HTTPNotFound
@@ -82,7 +86,7 @@ class Decoder:
             job.finish(b"stop" if token == self.model.config.eos_token_id else b"length")
             return response
         finally:
-            job.fail("its stream was cut off")  # does nothing if it has finished
+            job.fail("its stream was cut off")  # This does nothing if the job has finished.
 
 
 def main(role, name, coordinator):

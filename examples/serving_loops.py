@@ -15,6 +15,7 @@ BLOCKS, BLOCK_BYTES = 8, 64
 
 
 def prefill(node, coordinator):
+    """Serve as a prefill worker. `jobs` maps each assignment to its block, or to None until it has one."""
     memory = np.zeros((BLOCKS, BLOCK_BYTES), np.uint8)
     kv = node.register("kv", memory)
     worker = Worker(node, "prefill", coordinator=coordinator)
@@ -26,7 +27,7 @@ def prefill(node, coordinator):
                 jobs[job] = None
         for job, block in list(jobs.items()):
             if job.outgoing.releasable and job.outgoing.poll() in (Status.SUCCESS, Status.FAILED):
-                job.finish()  # does nothing if the job has failed
+                job.finish()  # This does nothing if the job has failed.
                 del jobs[job]
                 free += [] if block is None else [block]
         for job, block in jobs.items():
@@ -37,6 +38,7 @@ def prefill(node, coordinator):
 
 
 def decode(node, coordinator):
+    """Serve as a decode worker. `jobs` maps each assignment to its block, or to None until it has one."""
     memory = np.zeros((BLOCKS, BLOCK_BYTES), np.uint8)
     kv = node.register("kv", memory)
     worker = Worker(node, "decode", coordinator=coordinator)
@@ -49,7 +51,7 @@ def decode(node, coordinator):
         for job, block in list(jobs.items()):
             if job.incoming.poll() is Status.SUCCESS:
                 job.finish(memory[block].tobytes().strip().upper())
-            if job.incoming.releasable:  # not merely failed: a write may still be under way
+            if job.incoming.releasable:  # Having failed is not enough, since a write may still be under way.
                 del jobs[job]
                 free += [] if block is None else [block]
         for job, block in jobs.items():
@@ -59,6 +61,7 @@ def decode(node, coordinator):
 
 
 def client(node):
+    """Run a coordinator, submit 20 requests to it, and check the answers."""
     coordinator = Coordinator(node)
     prompts = [f"hello {number}".encode() for number in range(20)]
     requests = [coordinator.submit(i, prompt_tokens=2, output_tokens=2, payload=p) for i, p in enumerate(prompts)]
@@ -68,7 +71,7 @@ def client(node):
 
 
 def until_closed(loop, *arguments):
-    with suppress(RuntimeError):  # what a closed node raises
+    with suppress(RuntimeError):  # A closed node raises this.
         loop(*arguments)
 
 
