@@ -1,4 +1,4 @@
-"""How long bytes take. Writes to one peer go in turn, and each node's link is shared evenly among its peers."""
+"""Models how long transfers take when they share the nodes' links."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -12,27 +12,37 @@ T = TypeVar("T")
 
 @dataclass(slots=True, eq=False)
 class _Stream(Generic[T]):
+    """The transfers from one node to another, and the progress of the first."""
+
     source: str
     target: str
     queue: deque[tuple[T, float]]
-    """Loads and their bytes. The first is under way."""
+    """Each transfer with its size in bytes. The first is in progress."""
     left_bytes: float = 0.0
+    """The bytes of the first transfer that remained at the time `since`."""
     bytes_per_s: float = 0.0
     since: float = 0.0
     version: int = 0
+    """Rises with each change of speed, so that an end that was scheduled at an earlier speed is ignored."""
 
 
 class BandwidthModel(Generic[T]):
+    """Schedules the start and end of transfers between nodes, and calls `began` and `ended` with each.
+
+    Transfers to one peer run one after another, and each node's link is shared evenly among its peers.
+    """
+
     def __init__(
         self, scheduler: Scheduler, bytes_per_s: float, began: Callable[[T], None], ended: Callable[[T], None]
     ) -> None:
         self.bytes_per_s: defaultdict[str, float] = defaultdict(lambda: bytes_per_s)
-        """By node, in each direction."""
+        """The speed of each node's link, in each direction."""
         self._scheduler, self._began, self._ended = scheduler, began, ended
         self._outgoing: defaultdict[str, dict[str, _Stream[T]]] = defaultdict(dict)
         self._incoming: defaultdict[str, dict[str, _Stream[T]]] = defaultdict(dict)
 
     def carry(self, source: str, target: str, load: T, size: float) -> None:
+        """Queue a transfer of `size` bytes. It begins at once if no other is in progress between those nodes."""
         if stream := self._outgoing[source].get(target):
             stream.queue.append((load, size))
         else:
@@ -41,6 +51,7 @@ class BandwidthModel(Generic[T]):
             self._begin(stream)
 
     def is_busy(self, source: str, target: str) -> bool:
+        """Return whether a transfer from `source` to `target` is in progress."""
         return target in self._outgoing[source]
 
     def _begin(self, stream: _Stream[T]) -> None:
@@ -61,7 +72,10 @@ class BandwidthModel(Generic[T]):
             self._share(stream)
 
     def _share(self, changed: _Stream[T]) -> None:
-        """Each stream runs at the smaller of its shares of its two links."""
+        """Recompute the speed and end of every stream that shares a link with `changed`.
+
+        A stream runs at the smaller of its shares of its two links.
+        """
         now, speeds, outgoing, incoming = self._scheduler.now, self.bytes_per_s, self._outgoing, self._incoming
         for stream in (*outgoing[changed.source].values(), *incoming[changed.target].values()):
             source, target = stream.source, stream.target

@@ -1,4 +1,4 @@
-"""Statistics, as every result gives them."""
+"""Computes and formats the means and percentiles that all results use."""
 
 import re
 from typing import Any
@@ -8,15 +8,19 @@ from numpy.typing import NDArray
 
 STATISTICS = ("mean", "p50", "p90", "p99")
 _NEVER = 1e300
-"""Stands for infinity, between two of which NumPy cannot interpolate."""
+"""Replaces infinity, because NumPy cannot interpolate a percentile between two infinite values."""
 
 
 def is_statistic(name: str) -> bool:
+    """Return whether the name is `mean` or a percentile such as `p99.9`."""
     return bool(re.fullmatch(r"mean|p(100|\d\d?(\.\d+)?)", name))
 
 
 def statistic(name: str, values: NDArray[Any]) -> float | None:
-    """Leaves out NaN. None if nothing is left, or if it depends on a value that is infinite."""
+    """Return the named statistic of the values, ignoring NaN.
+
+    The result is None if there are no other values, or if it depends on an infinite one.
+    """
     known = values[~np.isnan(values)].astype(float)
     if not len(known):
         return None
@@ -25,10 +29,12 @@ def statistic(name: str, values: NDArray[Any]) -> float | None:
 
 
 def distribution(values: NDArray[Any]) -> dict[str, float | None]:
+    """Return each of the `STATISTICS` of the values, by name."""
     return {name: statistic(name, values) for name in STATISTICS}
 
 
 def figure_text(figure: object) -> str:
+    """Format a value for a table: a number with thousands separators, or a dash for None."""
     if isinstance(figure, int | float):
         return f"{figure:,}" if isinstance(figure, int) else f"{figure:,.1f}"
     return "-" if figure is None else str(figure)

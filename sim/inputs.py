@@ -1,4 +1,4 @@
-"""Opening the files that users bring, and saying what is wrong with them."""
+"""Opens users' input files, and reports what is wrong with them."""
 
 import difflib
 import gzip
@@ -18,7 +18,10 @@ MAX_SETTINGS_CHARACTERS = 16_000_000
 
 
 class InputError(KvratchetError, ValueError):
-    """A file cannot be used. The message names it, the line if there is one, and the cause."""
+    """A trace, a scenario or a model's config cannot be used.
+
+    The message has the form `FILE:LINE: CAUSE`, without the line if none is at fault.
+    """
 
     def __init__(self, path: File, line: int | None, cause: str) -> None:
         super().__init__(shown(path), line, cause)
@@ -30,6 +33,7 @@ class InputError(KvratchetError, ValueError):
 
 @contextmanager
 def open_text(path: File) -> Generator[TextIO]:
+    """Open a UTF-8 file, as gzip if its name ends in `.gz`. Errors in opening or reading become `InputError`."""
     try:
         with (gzip.open if os.fspath(path).lower().endswith(".gz") else open)(path, "rb") as file:
             yield io.TextIOWrapper(file, encoding="utf-8-sig")
@@ -42,7 +46,7 @@ def open_text(path: File) -> Generator[TextIO]:
 
 
 def read_settings(path: File) -> str:
-    """Returns the whole text of a scenario or a model's config."""
+    """Return the whole text of a scenario or a model's config."""
     with open_text(path) as file:
         text = file.read(MAX_SETTINGS_CHARACTERS + 1)
     if len(text) > MAX_SETTINGS_CHARACTERS:
@@ -52,6 +56,7 @@ def read_settings(path: File) -> str:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Return "; did you mean X?" for the choice closest to a misspelt word, or "" if none is close."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f"; did you mean {by_lower_case[nearest[0]]}?" if nearest else ""

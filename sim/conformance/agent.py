@@ -1,4 +1,4 @@
-"""What the suite can have a node do. Arguments and results are plain data, since it may be in another process."""
+"""The operations that a conformance test can run on a node."""
 
 # pyright: reportPrivateUsage=false
 
@@ -10,18 +10,26 @@ from msgspec.structs import replace
 from ...runtime import Deadlines, Node, Pool, QuarantineError, Receiver, Sender, Shard
 
 _PATIENT = Deadlines(meet=3600, progress=3600)
+"""Deadlines so long that no room times out during a test."""
 
 Blocks = dict[str, list[int]]
-"""By the pools' names."""
+"""Block numbers, by the name of their pool."""
 
 
 class Look(NamedTuple):
+    """The state of a room at one moment. `failure` is empty unless the room has failed."""
+
     status: str
     releasable: bool
     failure: str
 
 
 class Agent:
+    """Wraps the node under test, and keeps its pools and rooms by name.
+
+    Arguments and results are plain data, because the test may be in another process.
+    """
+
     def __init__(self, node: Node, tensors: Mapping[str, Any]) -> None:
         self._node = node
         self._tensors = tensors
@@ -31,24 +39,29 @@ class Agent:
         self._rooms: dict[str, Sender | Receiver] = {}
 
     def introduce(self) -> tuple[str, str, bool]:
+        """Return the node's address, its peer id, and whether its transport can fence."""
         return self._node.address, self._node.peer, bool(self._node._desk.transport.fences)
 
     def register(self, tensors: str = "kv", name: str | None = None, heads: int | None = None) -> None:
+        """Register the named tensors as a pool, closing any pool of that name first. `heads` shards the pool."""
         name, shard = name or tensors, None if heads is None else Shard(heads=heads, axis=2)
         if name in self._pools:
             self._pools[name].close(timeout=None)
         self._pools[name] = self._node.register(name, self._tensors[tensors], shard=shard)
 
     def offer(self, id: str, pools: list[str]) -> None:
+        """Open the sending side of a room."""
         offered = [self._pools[name] for name in pools]
         self._rooms[id] = self._senders[id] = self._node.sender(id, offered, deadlines=_PATIENT)
 
     def send(self, id: str, blocks: Blocks, last: bool = True, layers: list[int] | None = None) -> None:
+        """Send blocks, opening the room first if it is new."""
         if id not in self._senders:
             self.offer(id, list(blocks))
         self._senders[id].send(self._by_pool(blocks), last=last, layers=layers)
 
     def receive(self, rooms: dict[str, Blocks], source: str, start: int = 0) -> None:
+        """Open the receiving side of each room in `rooms`, which gives the destination blocks by room id."""
         for id, blocks in rooms.items():
             by_pool = self._by_pool(blocks)
             self._rooms[id] = self._node.receiver(
@@ -57,7 +70,7 @@ class Agent:
 
     def look(self, id: str) -> Look:
         room = self._rooms[id]
-        releasable = room.releasable  # first, so that the status is no older
+        releasable = room.releasable  # Read this first, so that the status is at least as recent.
         return Look(room.poll().name, releasable, str(room.failure or ""))
 
     def abort(self, id: str) -> None:
@@ -67,16 +80,17 @@ class Agent:
         self._node.declare_dead(peer)
 
     def overshoot(self) -> None:
-        """From now on it aims each write one block too far, as a peer with a bug might."""
+        """Aim every later write one block too far, as a peer with a bug might."""
         transport = self._node._desk.transport
         write = transport.write
         transport.write = lambda order: write(replace(order, offset=order.offset + 1))
 
     def ignore_cancels(self) -> None:
-        """As if each abort reached it late."""
+        """Hold back the transport's cancellations, as if each abort reached this node late."""
         self._node._desk.transport.cancel = lambda ticket: self._ignored.append(ticket)
 
     def heed_cancels(self) -> None:
+        """Undo `defer_cancels`, and deliver the cancellations that were held back."""
         transport = self._node._desk.transport
         with self._node._host.lock:
             vars(transport).pop("cancel", None)
@@ -84,7 +98,7 @@ class Agent:
                 transport.cancel(self._ignored.pop())
 
     def close(self) -> bool:
-        """Whether it vouches for its blocks."""
+        """Close the node at once, and return whether all its blocks are safe to reuse."""
         try:
             self._node.close(timeout=0)
         except QuarantineError:

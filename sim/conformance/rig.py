@@ -1,4 +1,4 @@
-"""The suite's settings, and the steps that its tests share."""
+"""The conformance suite's settings, and the steps that its tests share."""
 
 import mmap
 from collections.abc import Callable, Mapping
@@ -18,54 +18,66 @@ Bytes = NDArray[np.uint8]
 
 BLOCK_BYTES = 4096
 SPARE = 8
-"""The first blocks of a big pool, which its big rooms leave to small ones."""
+"""How many blocks at the start of a big pool are kept for small rooms."""
 
 _TRUSTING = Timeouts(suspect=3600, retire=3600, drain=0.5)
-"""So that nothing passes only because a peer was suspected."""
+"""Timeouts so long that no test passes only because a peer was suspected."""
 _TRIES = 5
 _CHUNKS = 4
 
 
 def blank(*shape: int) -> Bytes:
-    """Zeros, which the test sees change even while the node that has them is frozen."""
+    """Return zeros in shared memory, so that the test sees them change even while their node is frozen."""
     return np.frombuffer(mmap.mmap(-1, prod(shape)), np.uint8).reshape(shape)
 
 
 def filled(*shape: int) -> Bytes:
-    """Random, and nowhere zero."""
+    """Return random bytes in shared memory, none of which is zero."""
     tensor = blank(*shape)
     tensor[...] = np.random.default_rng(shape).integers(1, 256, shape, np.uint8)
     return tensor
 
 
 def shuffled(first: int, end: int) -> list[int]:
+    """Return the numbers from `first` up to `end`, in a random but repeatable order."""
     return np.random.default_rng(end).permutation(np.arange(first, end)).tolist()
 
 
 class Scene(NamedTuple):
-    """P is frozen in the middle of room "first" to D, with room "second" behind it."""
+    """A sender `p` that is frozen partway through room "first" to `d`, with room "second" queued behind it."""
 
     p: Side
     d: Side
     source: Bytes
     target: Bytes
     blocks: dict[str, list[int]]
-    """By room. Each goes to its own number."""
+    """The blocks of each room. Each source block goes to the target block with the same number."""
 
 
 class Rig:
+    """The settings of `TransportSuite`, and the steps that its tests share."""
+
     transport: str | Callable[[], Transport]
-    """A name, or a class. For one with arguments, define this as a method."""
+    """The transport to test: its name, or its class.
+
+    For a class that takes arguments, define this as a method that returns an instance.
+    """
     options: Mapping[str, Any] = MappingProxyType({})
-    """For each `Node`."""
+    """Keyword arguments for each `Node`, such as `{"insecure": True}`."""
     big_bytes = 128 * 2**20
-    """More than the transport buffers, and enough to take it some tens of milliseconds."""
+    """The size of a large write, 128 MiB by default.
+
+    It must be more than the transport buffers, and take the transport some tens of milliseconds.
+    """
     many_blocks = 50_000
+    """The number of blocks in the test of one huge batch."""
     patience_s = 30.0
+    """How many seconds any one step of a test may take."""
     settle_s = 0.5
-    """How long bytes that are under way may take to land."""
+    """How many seconds bytes that are in flight may take to land."""
 
     def setup_method(self) -> None:
+        """Create the environment for one test. Called by pytest."""
         self._serials = count()
         self._stage: Stage
         if self.transport == "sim":
@@ -74,25 +86,29 @@ class Rig:
             self._stage = LiveStage(self.transport, self.options, self.patience_s)
 
     def teardown_method(self) -> None:
+        """Stop the test's nodes. Called by pytest."""
         self._stage.close()
 
     def _start(self, role: str, kv: Any, timeouts: Timeouts = _TRUSTING, **others: Any) -> Side:
+        """Start a node with `kv` registered as its pool "kv". `others` are tensors that the test may register later."""
         side = self._stage.start(f"{role}{next(self._serials)}", {"kv": kv} | others, timeouts, 0, 1)
         side.register()
         return side
 
     def _start_ranks(self, role: str, parts: list[Bytes], heads: int) -> list[Side]:
+        """Start one rank for each of `parts`. Together they hold `heads` attention heads."""
         sides = [self._stage.start(role, {"kv": part}, _TRUSTING, rank, len(parts)) for rank, part in enumerate(parts)]
         for side in sides:
             side.register(heads=heads)
         return sides
 
     def _big_pools(self) -> tuple[Bytes, Bytes]:
+        """Return a random source and a zeroed target, each of `big_bytes` plus the spare blocks."""
         blocks = SPARE + self.big_bytes // BLOCK_BYTES
         return filled(blocks, BLOCK_BYTES), blank(blocks, BLOCK_BYTES)
 
     def _await_end(self, side: Side, id: str) -> str:
-        """Returns its failure, if any."""
+        """Wait until the room has ended on that node, and return its failure, or "" if it succeeded."""
         self._stage.wait_for(f"room {id} to end on {side.name}", lambda: side.look(id).status in ("SUCCESS", "FAILED"))
         return side.look(id).failure
 
@@ -104,29 +120,36 @@ class Rig:
         self._stage.wait_for(f"room {id} to be releasable on {side.name}", lambda: side.look(id).releasable)
 
     def _await_grant(self, p: Side, d: Side, id: str, blocks: list[int]) -> None:
+        """Open both sides of a room, and wait until the sender knows the receiver's blocks."""
         p.offer(id, ["kv"])
         d.receive({id: {"kv": blocks}}, p.address)
         self._stage.wait_for(f"{p.name} to learn the blocks", lambda: p.look(id).status == "WAITING_FOR_INPUT")
 
     def _move(self, p: Side, d: Side, sources: list[int], targets: list[int]) -> None:
+        """Send blocks from `p` to `d` in a new room, and wait for success."""
         id = f"room-{next(self._serials)}"
         p.send(id, {"kv": sources})
         d.receive({id: {"kv": targets}}, p.address)
         self._await_success(d, id)
 
     def _check_serves(self, p: Side, d: Side, source: Bytes, target: Bytes) -> None:
+        """Check that a small transfer from `p` to `d` delivers the right bytes. It overwrites target blocks 0 and 1."""
         target[:2] = 0
         self._move(p, d, [0, 1], [1, 0])
         assert np.array_equal(target[[1, 0]], source[:2]), f"{d.name} has wrong bytes from {p.name}"
 
     def _settle(self, target: Bytes) -> None:
-        """Until nothing more lands."""
+        """Wait until no more blocks land in `target`."""
         before = -1
         while before != (before := np.count_nonzero(target[:, -1])):
             self._stage.sleep(self.settle_s)
 
     def _freeze_mid_write(self, timeouts: Timeouts = _TRUSTING, *, stubborn: bool = False) -> Scene:
-        """A fence needs no help from the writer, so a `stubborn` one goes on with its writes."""
+        """Start two large rooms between new nodes, and freeze the sender before either has landed in full.
+
+        With `ignore_cancels`, a sender whose transport fences keeps writing after an abort. A fence must hold without
+        the writer's help.
+        """
         source, target = self._big_pools()
         everything = shuffled(SPARE, len(source))
         blocks = {"first": everything[::2], "second": everything[1::2]}

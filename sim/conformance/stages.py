@@ -1,4 +1,4 @@
-"""Where the suite's nodes run: each in a process of its own, or all in a simulated world."""
+"""The environments in which the suite's nodes run: one process for each node, or one simulated world."""
 
 import multiprocessing
 import os
@@ -26,29 +26,33 @@ _POLL_S = 0.0005
 
 
 class Side:
-    """A node, whose other methods are those of `Agent`."""
+    """A test's handle on one node. Calls to other methods are forwarded to the node's `Agent`."""
 
     def __init__(self, name: str, call: Callable[..., Any]) -> None:
         self.name = name
         self._call = call
-        self.address, self.peer, self.fences = call("introduce")
+        self.address, self.peer, self.fences = call("identify")
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         return partial(self._call, method)
 
     def look(self, id: str) -> Look:
-        return Look(*self._call("look", id))
+        return Look(*self._call("snapshot", id))
 
 
 class Stage(ABC):
+    """Starts, freezes and kills the nodes of one test, and provides its clock."""
+
     def __init__(self, patience_s: float) -> None:
         self._patience_s = patience_s
 
     @abstractmethod
-    def start(self, name: str, tensors: Mapping[str, Any], timeouts: Timeouts, rank: int, ranks: int) -> Side: ...
+    def start(self, name: str, tensors: Mapping[str, Any], timeouts: Timeouts, rank: int, ranks: int) -> Side:
+        """Start one rank of a node, which can register `tensors` by name. Rank 0 must start first."""
 
     @abstractmethod
-    def freeze(self, side: Side) -> None: ...
+    def freeze(self, side: Side) -> None:
+        """Stop the node's process until `thaw`."""
 
     @abstractmethod
     def thaw(self, side: Side) -> None: ...
@@ -66,6 +70,10 @@ class Stage(ABC):
     def close(self) -> None: ...
 
     def wait_for(self, what: str, condition: Callable[[], object], *, keenly: bool = False) -> None:
+        """Poll until the condition holds, or raise `AssertionError` after the time limit.
+
+        The interval between polls grows with the wait, unless `poll_fast` is set.
+        """
         start = self.now()
         while not condition():
             waited_s = self.now() - start
@@ -75,7 +83,7 @@ class Stage(ABC):
 
 
 class LiveStage(Stage):
-    """The processes are forked, so they share the test's tensors, and a transport need not be importable."""
+    """Runs each node in a forked process, which shares the test's tensors and need not import the transport."""
 
     def __init__(self, transport: str | Callable[[], Transport], options: Mapping[str, Any], patience_s: float) -> None:
         super().__init__(patience_s)
@@ -134,6 +142,7 @@ class LiveStage(Stage):
         process.join()
 
     def _call(self, name: str, pipe: Connection, method: str, *arguments: object, **options: object) -> Any:
+        """Call a method in a node's process. Raises `AssertionError` if it blocks or raises, or the process dies."""
         try:
             pipe.send_bytes(encode((method, arguments, options)))
             if not pipe.poll(self._patience_s):
@@ -146,7 +155,8 @@ class LiveStage(Stage):
         return result
 
     def _serve(self, pipe: Connection, make_agent: Callable[[], Agent]) -> None:
-        for inherited in self._pipes:  # or the test's death would not end this loop
+        """Answer the test's calls until its end of the pipe closes. This runs in the node's process."""
+        for inherited in self._pipes:  # Otherwise the pipe would stay open if the test died.
             inherited.close()
         agent = None
         with suppress(EOFError, OSError):
@@ -162,6 +172,8 @@ class LiveStage(Stage):
 
 
 class SimStage(Stage):
+    """Runs all nodes in one simulated world."""
+
     def __init__(self, options: Mapping[str, Any], bytes_per_s: float, patience_s: float) -> None:
         super().__init__(patience_s)
         self._world = World(bytes_per_s=bytes_per_s, **options)
@@ -193,5 +205,5 @@ class SimStage(Stage):
         self._world.run(seconds)
 
     def close(self) -> None:
-        """The world's own invariants must hold too."""
+        """Close the world, which checks its own invariants too."""
         self._world.__exit__(None, None, None)

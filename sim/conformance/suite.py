@@ -1,4 +1,4 @@
-"""The tests. P is a sending node, and D a receiving one."""
+"""The conformance tests. In each, `p` is a sending node and `d` a receiving one, as in prefill and decode."""
 
 import numpy as np
 
@@ -6,15 +6,23 @@ from ...runtime import Timeouts
 from .rig import BLOCK_BYTES, SPARE, Rig, Scene, blank, filled, shuffled
 
 _WARY = Timeouts(drain=0.5)
+"""Timeouts under which a dead peer is suspected as soon as usual."""
 
 
 class TransportSuite(Rig):
-    """Subclass it under a name that pytest collects, and set `transport`."""
+    """The tests that every transport must pass. Subclass it under a name that pytest collects, and set `transport`.
+
+    The tests check that bytes land in the right blocks, that writes stay within their grants, that completion means
+    that the bytes have landed, that clogged and dead peers are handled, and that nothing lands in a releasable block.
+
+    Each node runs in a forked process, with its pools in shared memory, so start nothing at import that cannot survive
+    a fork. A pass is evidence and not proof: the suite cannot force a race inside a plugin, and it uses no GPU.
+    """
 
     # Bytes
 
     def test_scattered_blocks_land_and_nothing_else_changes(self) -> None:
-        """Two layers of K and V, with gaps between the blocks, and unlike gaps on the two sides."""
+        """Use two layers of K and V, with gaps between the blocks that differ on the two sides."""
         source, target = filled(2, 2, 16, 100), blank(16, 2, 2, 120)
         inner = target.transpose(1, 2, 0, 3)[..., 10:106]
         p = self._start("p", [tuple(layer) for layer in source[..., :96]])
@@ -206,9 +214,10 @@ class TransportSuite(Rig):
         assert not (d.fences and target.any()), "bytes landed after the node had closed"
 
     def _abort_then_resume(self, scene: Scene, doomed: str, healthy: str) -> None:
+        """Abort one room at the receiver and resume the sender. Only the other room's bytes may land afterwards."""
         p, d, source, target, blocks = scene
         d.abort(doomed)
-        if not d.fences:  # the blocks come back once the writer has drained
+        if not d.fences:  # Without a fence, the blocks are released only once the writer has drained.
             self._stage.sleep(2 * self.settle_s)
             self._stage.thaw(p)
         self._await_release(d, doomed)

@@ -1,4 +1,17 @@
-"""Planning: a trace on a cluster that you do not have. The results are what the commands print with `--json`."""
+"""Capacity planning: simulate a trace on a cluster that you do not have.
+
+`simulate` and `sweep` return what the commands print with `--json`.
+
+- `scenario.py`, `scenario_file.py`: the description of a cluster, and its TOML file.
+- `roofline.py`: estimates timings and KV capacity from a model and a GPU.
+- `cluster.py`, `clients.py`, `timeline.py`: run one simulation, submit its requests, and sample its queues.
+- `memory.py`: refuses a simulation that would not fit in memory.
+- `targets.py`, `summary.py`: latency targets, and the results of a run.
+- `sweeping.py`: `simulate` and `sweep`.
+- `calibration.py`, `capacity.py`: fit timings to a measured run, after checking that the scenario could serve it.
+
+This package may import the top of `sim`, its `audit`, `engines` and `traces`, and every layer below `sim`.
+"""
 
 from ..inputs import InputError
 from ..traces.reader import read_trace

@@ -29,36 +29,52 @@ from .targets import Latencies, latencies
 
 Vector = NDArray[np.float64]
 _Teams = list[tuple[str, ...] | None]
-"""The workers of each request."""
+"""The names of the workers that served each request, or None for a request that failed."""
 
 MIN_MEASURED = 5
+"""How many requests must have token times."""
 _TERMS = ("step_ms", "prefill_token_ms", "sequence_ms", "context_token_ms")
+"""The fields of `Timing` that are always fitted."""
 _LONG_PROMPT_TOKENS = 16_384
-"""From here on, attention takes enough of a prompt's time to be fitted."""
+"""From this length on, attention takes enough of a prompt's time to be fitted."""
 _PAIR_PER_TOKEN = 3e-5
-"""For a start: the cost of an attention pair over that of a token, in an 8B model."""
+"""The first guess at an attention pair's cost, relative to a token's. It is that of an 8B model."""
 _RADII = (0.3, 0.3, 0.2, 0.2, 0.15, 0.1, 0.1, 0.05, 0.05)
-"""Each round fits a plane to runs this far around: nearer ones differ only in who joins which step or is preempted."""
+"""How far from the current point each round samples, relative to each term.
+
+Runs that are closer together differ mostly by noise: which request joins which step, or is preempted.
+"""
 _TRUST = 2.5
-"""How far a plane is followed, in radii."""
+"""How far one round may move the point, in radii."""
 _OUTLIER = 0.02
-"""Errors above this share count in proportion, and not squared."""
+"""Relative errors above this count linearly instead of squared."""
 _PULL = 0.05
-"""To move a term by its own size, the error has to fall by this share. In a run whose KV is always full, little else
-tells a step's cost from its context's."""
+"""The regularisation: to move a term by its own size, the error has to fall by this share.
+
+In a run whose KV is always full, little else separates the cost of a step from that of its context.
+"""
 _FLOOR = 0.05
-"""A request's error is relative, so that those that did not queue count too, down to this share of the mean."""
+"""The share of the mean latency that is added to both sides before a relative error is taken.
+
+Errors are relative so that requests that did not queue count too. The floor keeps the fastest from dominating.
+"""
 _LUCKY_STEPS = 20
-"""Where in a step a request arrives is luck, so a first token's error is relative to no less than this many steps."""
+"""The floor for a first token's error, in steps, because where in a step a request arrives is chance."""
 _PINNED = 6
-"""A term is known if doubling it, whatever the others do, makes this many times the error that is left."""
+"""A term counts as determined if doubling it causes this many times the remaining error, whatever the others do."""
 _POOR_FIT = 0.1
+"""A mean that is still off by more than this share gets a warning."""
 
 
 def calibrate(trace: Trace, scenario: Scenario, executor: Executor) -> dict[str, Any]:
-    """One timing for every pool but encode, and how well the run then matches."""
+    """Fit one timing for all pools but encode, and return what `kvratchet calibrate --json` prints.
+
+    Raises:
+        InputError: Too few requests have token times, or the scenario could not have served the run.
+        ValueError: The scenario has faults, or several pools of one role.
+    """
     _check(trace, scenario)
-    # What arrives after the last measured token changes none of them.
+    # Requests that arrive after the last measured token cannot affect any measurement.
     trace = trace.part(slice(np.searchsorted(trace.time_s, np.nanmax(trace.time_s + trace.e2e_s), "right")))
     measured = latencies(trace.ttft_s.astype(float), trace.e2e_s.astype(float), trace.output_tokens)
     group = next(group for group in scenario.groups() if group.role != "encode")
@@ -69,15 +85,17 @@ def calibrate(trace: Trace, scenario: Scenario, executor: Executor) -> dict[str,
     start["image_token_ms"] *= group.pool.timing is not None or bool(trace.image_tokens.any())
 
     def timing_at(factors: Vector) -> Timing:
+        """Return the timing whose fitted terms are the first guess multiplied by `factors`."""
         factor = dict(zip(guess, factors, strict=True))
-        fitted = {"attention_pair_ms": start["attention_pair_ms"] * factor["prefill_token_ms"]}  # unless it has its own
+        # The cost of attention scales with that of a prompt token, unless it is fitted itself.
+        fitted = {"attention_pair_ms": start["attention_pair_ms"] * factor["prefill_token_ms"]}
         fitted |= {term: ms * factor[term] for term, ms in guess.items()}
         return Timing(**start | {term: float(f"{ms:.5g}") for term, ms in fitted.items()})
 
     with tqdm(unit="run", leave=False, disable=None) as progress:
 
         def replay(points: list[Vector]) -> list[Latencies]:
-            """All route as the first does, so that they differ by their timings and not by luck."""
+            """Simulate each point. All reuse the first one's routing, so that only their timings differ."""
             progress.update(len(points))
             first, teams = _replay(trace, scenario, None, timing_at(points[0]))
             others = executor.map(partial(_replay, trace, scenario, teams), map(timing_at, points[1:]))
@@ -95,7 +113,10 @@ def calibrate(trace: Trace, scenario: Scenario, executor: Executor) -> dict[str,
 
 
 def with_timing(scenario_text: str, timing: dict[str, float], source: Path, target: Path) -> str:
-    """The text of `source`, with its comments and order, to be saved as `target`."""
+    """Return the scenario's text with the timing written into every pool but encode, keeping comments and order.
+
+    The text was read from `source` and will be saved as `target`, so a relative path to the model's config is adjusted.
+    """
     document: Any = tomlkit.parse(scenario_text)
     if (config := document.get("model", {}).get("config")) and not Path(config).expanduser().is_absolute():
         document["model"]["config"] = os.path.relpath(source.parent / config, target.parent)
@@ -107,6 +128,7 @@ def with_timing(scenario_text: str, timing: dict[str, float], source: Path, targ
 
 
 def _check(trace: Trace, scenario: Scenario) -> None:
+    """Raise an error if this run and scenario cannot be calibrated."""
     if (count := int((trace.e2e_s >= trace.ttft_s).sum())) < MIN_MEASURED:
         formats = "a measured run, or what vllm bench serve --save-detailed writes"
         raise InputError(
@@ -121,6 +143,8 @@ def _check(trace: Trace, scenario: Scenario) -> None:
 
 
 def _replay(trace: Trace, scenario: Scenario, teams: _Teams | None, timing: Timing) -> tuple[Latencies, _Teams]:
+    """Simulate the run with this timing, and return its latencies and routes. Follows `routes` if they are given."""
+
     def as_before(workers: Sequence[Candidate], demand: Demand) -> Candidate:
         team = teams and teams[int(demand.task.id)]
         return next((worker for worker in workers if worker.name in (team or ())), workers[0])
@@ -137,11 +161,15 @@ def _replay(trace: Trace, scenario: Scenario, teams: _Teams | None, timing: Timi
 def _fit(
     replay: Callable[[list[Vector]], list[Latencies]], measured: Latencies, terms: int
 ) -> tuple[Vector, list[bool]]:
-    """The factor of each term, and whether it is loose. A common one comes first, for a roughly right schedule."""
+    """Return the factor that fits each term, and whether the run leaves that term undetermined.
+
+    A factor common to all terms is found first, so that the schedule is roughly right. Each round then simulates points
+    around the current one, fits a linear model to their errors, and moves to that model's best nearby point.
+    """
     scale = np.ones(terms)
     for _ in range(5):
         ratio = np.nanmedian(measured["e2e_ms"] / replay([scale])[0]["e2e_ms"])
-        scale *= np.clip(np.nan_to_num(ratio, nan=0.1), 0.01, 100) ** 0.6  # queues make more of a change
+        scale *= np.clip(np.nan_to_num(ratio, nan=0.1), 0.01, 100) ** 0.6  # Damped, as queues amplify a change.
     point, planes = np.ones(terms), list[Vector]()
     for radius in _RADII:
         reach = np.diag(radius * np.maximum(point, 0.3))
@@ -156,12 +184,13 @@ def _fit(
 
 
 def _own_effect(slopes: Vector, term: int) -> float:
-    """What no change of the other terms can mimic."""
+    """Return the mean size of the part of a term's effect that no change to the other terms can imitate."""
     others = np.delete(slopes, term, 0)
     return float(np.abs(slopes[term] - slopes[term] @ np.linalg.pinv(others) @ others).mean())
 
 
 def _lowest_on(plane: Vector, point: Vector, reach: Vector) -> Vector:
+    """Return the point within `reach` of `point` at which the linear model `plane` predicts the least error."""
     pull = _PULL * np.abs(plane[0] + point @ plane[1:]).sum()
 
     def errors(near: Vector) -> Vector:
@@ -172,7 +201,11 @@ def _lowest_on(plane: Vector, point: Vector, reach: Vector) -> Vector:
 
 
 def _errors(measured: Latencies, simulated: Latencies) -> Vector:
-    """Of each request; and of each rank in sorted order, which holds even if requests went to other workers."""
+    """Return the relative errors of a simulation's latencies.
+
+    They are compared request by request, and again in sorted order. The second comparison holds even if requests went
+    to other workers than in the measured run.
+    """
     errors: list[Vector] = []
     for name, all_theirs in measured.items():
         known = all_theirs > 0
@@ -186,6 +219,7 @@ def _errors(measured: Latencies, simulated: Latencies) -> Vector:
 
 
 def _comparison(measured: Latencies, simulated: Latencies) -> dict[str, Any]:
+    """Return the measured and simulated mean of each latency, with a warning for each that fits poorly."""
     means: dict[str, dict[str, float | None]] = {}
     for name, theirs in measured.items():
         real, ours = statistic("mean", theirs), statistic("mean", simulated[name][~np.isnan(theirs)])

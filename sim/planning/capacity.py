@@ -1,4 +1,4 @@
-"""Checks that a scenario's workers could have held what a measured run had under way at once."""
+"""Checks that a scenario's workers could have held all the requests that a measured run served at once."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,15 +8,15 @@ from ..traces.trace import Trace
 from .scenario import Scenario
 
 _SLACK = 1.25
-"""A client hears of a last token late, so requests seem to overlap more than they did."""
+"""How far a peak may exceed its limit. A client sees a last token late, which overstates the overlap of requests."""
 _SPARE_SEQUENCES = 2
 
 
 def check_capacity(run: Trace, scenario: Scenario) -> None:
-    """Raises `InputError` if more requests, or more prompt tokens, were being answered at once than the pool holds.
+    """Raise `InputError` if more requests or prompt tokens were being answered at once than the pool can hold.
 
-    An engine resumes preempted sequences before it admits new ones, so neither can exceed its limit. Only a union
-    pool is checked: behind a prefill worker, a request may have its first token and still wait for decode.
+    An engine resumes preempted sequences before it admits new ones, so neither number can exceed its limit. Only a
+    union pool is checked: behind a prefill worker, a request may have its first token and still wait for decode.
     """
     [(role, pool), *others] = scenario.groups()
     if role != "union" or others:
@@ -27,7 +27,7 @@ def check_capacity(run: Trace, scenario: Scenario) -> None:
         raise InputError(run.source, None, f"{cause}: set workers and max_sequences to the run's")
     room = pool.workers * pool.blocks * scenario.model.block_tokens
     longest = int(run.prompt_tokens.max(where=run.e2e_s >= run.ttft_s, initial=0))
-    if run.has_hashes or longest > room / pool.workers:  # The replay names the line of a prompt that fits no worker.
+    if run.has_hashes or longest > room / pool.workers:  # The replay reports a prompt that fits no worker, by its line.
         return
     if (peak := _peak(run, run.prompt_tokens.astype(float))) > _SLACK * room + _SPARE_SEQUENCES * longest:
         cause = f"prompts of {peak:,} tokens were being answered at once, and the scenario's workers hold {room:,}"
@@ -36,7 +36,7 @@ def check_capacity(run: Trace, scenario: Scenario) -> None:
 
 
 def _peak(run: Trace, weights: NDArray[np.float64]) -> int:
-    """Returns the highest total weight of the requests that are between their first and last token."""
+    """Return the highest total weight of the requests that are between their first and last token."""
     timed = run.e2e_s > run.ttft_s
     times = np.concatenate([(run.time_s + run.e2e_s)[timed], (run.time_s + run.ttft_s)[timed]])
     changes = np.concatenate([-weights[timed], weights[timed]])

@@ -1,4 +1,4 @@
-"""The simulated clients: they submit a trace to the real coordinator, and note how each request fares."""
+"""The simulated clients, which submit a trace to the real coordinator and record each request's outcome."""
 
 import math
 from collections.abc import Callable
@@ -16,23 +16,25 @@ from ..engines import Witness
 from ..traces.trace import Trace
 
 Served = np.recarray[Any, Any]
-"""A row for each request of a trace, with the columns of `_UNSERVED`."""
+"""The outcomes of a run: a row for each request of the trace, with the columns of `_INITIAL_ROW`."""
 
 _UNSERVED: dict[str, Any] = {
     "arrival_s": math.nan,
-    "began_s": math.nan,  # this and the next two count from its arrival
+    "began_s": math.nan,  # This and the next two count from the request's arrival.
     "ttft_s": math.nan,
     "e2e_s": math.nan,
-    "ended_at": 0.0,  # in the world's time
+    "ended_at": 0.0,  # This is on the world's clock.
     "attempts": np.int32(),
     "preemptions": np.int32(),
-    **dict.fromkeys(TIERS, np.int32()),  # cached prompt tokens
+    **dict.fromkeys(TIERS, np.int32()),  # The prompt tokens that were cached in each tier.
     "workers": None,
     "failure": None,
 }
 
 
 class Clients(Witness):
+    """Submits every request of a trace, and fills in its row of `served` from the coordinator and the engines."""
+
     def __init__(self, trace: Trace, block_tokens: int, concurrency: int | None, clock: Callable[[], float]) -> None:
         columns = [(name, np.array(value).dtype) for name, value in _UNSERVED.items()]
         self._rows = np.array([tuple(_UNSERVED.values())], columns).repeat(len(trace))
@@ -42,10 +44,13 @@ class Clients(Witness):
         self.under_way: set[Request] = set()
         self._trace, self._block_tokens, self._concurrency, self._clock = trace, block_tokens, concurrency, clock
         self._teams: dict[tuple[str, ...], tuple[str, ...]] = {}
-        """So that requests with the same workers share one tuple."""
+        """Interns the tuples of worker names, so that requests with the same workers share one."""
 
     def run(self, node: Node, coordinator: Coordinator) -> None:
-        """At the trace's times; or, with a concurrency, each as soon as there are fewer than that."""
+        """Submit all the requests, and return when they have ended.
+
+        Each is submitted at its time in the trace or, with a concurrency, as soon as fewer than that are in progress.
+        """
         self.started_at, start, arrivals = self._clock(), node.now(), self._rows["arrival_s"]
         for row in range(len(self._trace)):
             if self._concurrency is None:
@@ -67,6 +72,7 @@ class Clients(Witness):
         self.is_done = True
 
     def began(self, job: Assignment, cached_tokens: dict[Tier, int]) -> None:
+        """Record when a prompt entered a batch, and how many of its tokens were cached. A retry overwrites both."""
         if job.request.isdecimal():
             row = self._rows[int(job.request)]
             row["began_s"] = self._clock() - self.started_at - row["arrival_s"]
@@ -79,7 +85,7 @@ class Clients(Witness):
     def _submit(self, coordinator: Coordinator, row: int) -> Request:
         trace, image_tokens = self._trace, self._trace.image_tokens.item(row)
         if trace.hash_count[row] and trace.prompt_tokens.item(row) // self._block_tokens > MAX_BLOCK_HASHES:
-            # The coordinator would refuse them too, but only after they had been computed.
+            # The coordinator would refuse this many hashes too, but checking here avoids computing them.
             raise ValueError(f"its prompt has over {MAX_BLOCK_HASHES:,} blocks with hashes: raise block_tokens")
         return coordinator.submit(
             row,
@@ -90,6 +96,7 @@ class Clients(Witness):
         )
 
     def _collect(self, changed: list[Request], start: float) -> None:
+        """Record the outcome of each changed request that has ended. `start` is the run's start on the node's clock."""
         for request in changed:
             if request.ended_at is not None and request in self.under_way:
                 self.under_way.remove(request)

@@ -8,18 +8,19 @@ from pathlib import Path
 from .scenario import Scenario
 
 _BLOCK_BYTES = 40
-"""An entry in an allocator's list of free blocks."""
+"""The size of an entry in an allocator's list of free blocks."""
 _WORKER_BYTES = 100_000
 _REQUEST_BYTES = 100
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def needed_bytes(scenario: Scenario, requests: int) -> int:
+    """Estimate the memory that a simulation takes at its start. Blocks in use and open requests take more."""
     return scenario.total_blocks() * _BLOCK_BYTES + scenario.total_workers() * _WORKER_BYTES + requests * _REQUEST_BYTES
 
 
 def machine_bytes() -> int:
-    """Returns the memory of the machine, or that of its container if that is less."""
+    """Return the memory of the machine, or that of its container if that is less."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # Without a limit, the file is missing or says "max".
@@ -28,7 +29,7 @@ def machine_bytes() -> int:
 
 
 def check_memory(scenario: Scenario, requests: int) -> None:
-    """Raises `ValueError` if the simulation exceeds a scenario's limits, or the memory that this process may have."""
+    """Raise `ValueError` if the simulation exceeds a scenario's limits, or the memory that this process may have."""
     if cause := scenario.excess():
         raise ValueError(cause)
     of_process, _ = resource.getrlimit(resource.RLIMIT_AS)

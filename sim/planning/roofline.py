@@ -1,4 +1,4 @@
-"""An estimate of timings and capacity, from a Hugging Face `config.json` and a GPU's public figures."""
+"""Estimates timings and KV capacity from a Hugging Face `config.json` and a GPU's published specifications."""
 
 from typing import Annotated, Any, NamedTuple
 
@@ -17,13 +17,14 @@ _FIGURES = {
     "RTX-4090": (165, 1008, 24, 32),
     "RTX-PRO-6000": (504, 1792, 96, 64),
 }
+"""The specifications of the known GPUs, in the order of the fields of `Gpu`."""
 GPUS = {name: Gpu(**dict(zip(Gpu.__struct_fields__, figures, strict=True))) for name, figures in _FIGURES.items()}
 
-# Of the peaks, the shares that good kernels reach. These are rules of thumb, and were fitted to nothing.
+# Good kernels reach these shares of the peak speeds. They are rules of thumb, not fitted to measurements.
 _COMPUTE_SHARE, _MEMORY_SHARE, _LINK_SHARE = 0.7, 0.8, 0.5
 _USABLE_MEMORY_SHARE, _WORKING_BYTES = 0.9, 2e9
 _VALUE_BYTES = 2
-"""Of KV and activations."""
+"""The size of one value of KV or of activations."""
 
 _Size = Annotated[int, msgspec.Meta(ge=1, le=10**7)]
 _MaybeSize = Annotated[int, msgspec.Meta(ge=0, le=10**7)] | None
@@ -35,6 +36,8 @@ class _Quantization(Struct):
 
 
 class _Config(Struct):
+    """The fields of a Hugging Face `config.json` that the estimate uses."""
+
     hidden_size: _Size
     num_hidden_layers: _Size
     num_attention_heads: _Size
@@ -44,7 +47,7 @@ class _Config(Struct):
     head_dim: _MaybeSize = None
     tie_word_embeddings: bool = False
     quantization_config: _Quantization | None = None
-    # Mixtures of experts, as their several families spell them
+    # Each family of mixture-of-experts models has its own names for these.
     num_local_experts: _MaybeSize = None
     num_experts: _MaybeSize = None
     n_routed_experts: _MaybeSize = None
@@ -52,31 +55,36 @@ class _Config(Struct):
     num_experts_per_tok: _MaybeSize = None
     moe_intermediate_size: _MaybeSize = None
     first_k_dense_replace: _MaybeSize = None
-    # Latent attention
+    # Only models with latent attention have these.
     kv_lora_rank: _MaybeSize = None
     qk_rope_head_dim: _MaybeSize = None
 
 
 class Architecture(NamedTuple):
+    """The sizes of a model that decide its speed and its use of memory."""
+
     layers: int
     hidden: int
     attention_width: int
+    """The number of attention heads times the size of one."""
     kv_heads: int
     kv_bytes_per_token: int
     weight_bytes: float
     read_bytes: float
-    """Of weights, in a step whose batch reaches every expert."""
+    """The bytes of weights that a step reads, if its batch reaches every expert."""
     active_parameters: int
-    """That each token passes through, without the output head."""
+    """The parameters that each token passes through, without the output head."""
     head_parameters: int
+    """The parameters of the output head."""
 
 
 def read_architecture(path: File) -> Architecture:
+    """Read a model's `config.json`. Raises `InputError` unless the model is Llama-like."""
     text = read_settings(path)
     try:
         fields = msgspec.json.decode(text, type=dict[str, Any])
         fields |= msgspec.convert(fields.get("text_config", {}), dict[str, Any])
-        config = msgspec.convert(fields, _Config, strict=False)  # so that 4.0 is 4
+        config = msgspec.convert(fields, _Config, strict=False)  # Not strict, so that 4.0 is read as 4.
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(path, None, f"not the config.json of a Llama-like model: {error}") from None
     bits = 16
@@ -99,6 +107,7 @@ def _architecture(c: _Config, bytes_per_weight: float) -> Architecture:
     expert = 3 * hidden * c.moe_intermediate_size if c.moe_intermediate_size else dense
 
     def parameters(routed: int) -> int:
+        """Count the parameters of all layers, with this many routed experts in each layer that has experts."""
         mixtures = (layers - dense_layers) * (routed + (c.n_shared_experts or 0)) * expert
         return layers * hidden * (2 * heads * head_size + kv_width) + dense_layers * dense + mixtures
 
@@ -110,7 +119,10 @@ def _architecture(c: _Config, bytes_per_weight: float) -> Architecture:
 
 
 def estimate_timing(model: Architecture, gpu: Gpu, gpus: int) -> Estimate:
-    """A step reads the weights and its sequences' KV once, and does two operations for each token and parameter."""
+    """Estimate the timing of a worker that splits the model over `gpus` GPUs by tensor parallelism.
+
+    A step reads the weights and its sequences' KV once, and does two operations for each token and parameter.
+    """
     operation_ms = 1000 / (gpus * gpu.teraflops * 1e12 * _COMPUTE_SHARE)
     byte_ms = 1000 / (gpu.memory_gigabytes_per_second * 1e9 * _MEMORY_SHARE)
     # Each layer has two all-reduces, and each of those sends all but one GPU's part twice.
@@ -127,6 +139,7 @@ def estimate_timing(model: Architecture, gpu: Gpu, gpus: int) -> Estimate:
 
 
 def blocks_that_fit(model: Architecture, gpu: Gpu, gpus: int, kv: Model) -> int:
+    """Return how many KV blocks fit in a worker beside the weights. Raises `ValueError` if none does."""
     usable = gpu.memory_gib * 2**30 * _USABLE_MEMORY_SHARE - _WORKING_BYTES
     blocks = (usable - model.weight_bytes / gpus) * min(gpus, model.kv_heads) // kv.block_bytes
     if blocks < 1:

@@ -1,4 +1,4 @@
-"""A scenario: the cluster to simulate, and what goes wrong in it. Every key has a default."""
+"""The tables of a scenario, which describes the cluster to simulate and its faults."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -17,6 +17,7 @@ from ..faults import Fault, FaultPlan
 from ..tiers import DISK_BYTES_PER_S, HOST_BYTES_PER_S
 
 COORDINATOR = "coordinator"
+"""The name of the coordinator's node."""
 MAX_WORKERS = 10_000
 MAX_BLOCKS = 10_000_000
 MAX_TOTAL_WORKERS = 100_000
@@ -29,14 +30,20 @@ _Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 class _Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
+    """The base of every table of a scenario file. Unknown keys are refused."""
 
 
 class Model(_Table, frozen=True, kw_only=True):
+    """The `[model]` table: the sizes of the model's KV and embeddings."""
+
     block_tokens: _Count = 512
+    """The tokens in one KV block."""
     kv_bytes_per_token: _Count = 131_072
+    """The bytes of KV for one token, over all layers. If left out, it is computed from `config` where that is given."""
     embedding_bytes_per_token: _Count = 8192
+    """The bytes that an encode worker sends for each token of an image."""
     config: str | None = None
+    """The path of a Hugging Face `config.json`, relative to the scenario's folder. A pool's `gpu` needs it."""
 
     @property
     def block_bytes(self) -> int:
@@ -44,77 +51,127 @@ class Model(_Table, frozen=True, kw_only=True):
 
 
 class Network(_Table, frozen=True, kw_only=True):
+    """The `[network]` table: the speed of the links, and the faults of control messages."""
+
     gigabytes_per_second: Annotated[float, Meta(gt=0)] = 50
+    """The bandwidth of each worker's link, in each direction."""
     latency_us: _Amount = 20
+    """The one-way latency, in microseconds."""
     fences: Fences = True
+    """How writes can be stopped: `true` as over `tcp`, `"peer"` as over `rdma`, and `false` as over `mooncake`."""
     drop: _Share = 0
+    """The share of control messages that is lost."""
     duplicate: _Share = 0
+    """The share of control messages that is delivered twice."""
     delay: _Share = 0
+    """The share of control messages that is delayed, and so reordered."""
     max_delay_s: Annotated[float, Meta(ge=0, le=1e6)] = 1
+    """The longest time by which a message is delayed, up to 1,000,000 s."""
 
 
 class Routing(_Table, frozen=True, kw_only=True):
+    """The `[routing]` table: how the coordinator chooses workers."""
+
     policy: Literal["round-robin", "least-load", "kv-affinity"] = "least-load"
+    """The built-in routing policy."""
     cache_credit: _Amount = CACHE_CREDIT
+    """Under `kv-affinity`, how much each cached token of the prompt lowers a worker's cost."""
     host_share: _Share = HOST_SHARE
+    """Under `kv-affinity`, the share of `cache_credit` for a token that is only in the host tier."""
     disk_share: _Share = DISK_SHARE
+    """Under `kv-affinity`, the share of `cache_credit` for a token that is only in the disk tier."""
     contention: _Amount = CONTENTION
+    """Under `kv-affinity`, a worker's cost for each token that other prefill workers have yet to send to it."""
     prefill_kv_weight: _Amount = KV_WEIGHTS["prefill"]
+    """The weight of KV in a prefill worker's load score."""
     decode_kv_weight: _Amount = KV_WEIGHTS["decode"]
+    """The weight of KV in a decode worker's load score."""
     union_kv_weight: _Amount = KV_WEIGHTS["union"]
+    """The weight of KV in a union worker's load score."""
 
 
 class Gpu(_Table, frozen=True, kw_only=True):
-    """As its maker gives them."""
+    """The specifications of one GPU, as its maker publishes them."""
 
     teraflops: _Positive
-    """Dense, at 16 bits."""
+    """The peak speed of dense 16-bit arithmetic."""
     memory_gigabytes_per_second: _Positive
+    """The peak bandwidth of its memory."""
     memory_gib: _Positive
+    """The size of its memory."""
     link_gigabytes_per_second: _Positive = 32
-    """To another of the same worker, in one direction."""
+    """The bandwidth to another GPU of the same worker, in one direction."""
 
 
 class Estimate(Timing, frozen=True, kw_only=True):
-    """From a roofline."""
+    """A timing that was estimated from a roofline. Every run that uses one warns of it."""
 
 
 class WorkerPool(_Table, frozen=True, kw_only=True):
+    """A pool of identical workers: an `[encode]`, `[prefill]`, `[decode]` or `[union]` table."""
+
     workers: Annotated[int, Meta(ge=1, le=MAX_WORKERS)] = 2
+    """The number of workers, up to 10,000. They are named `ROLE-INDEX`, counting from 0 across the role's pools."""
     blocks: Annotated[int, Meta(ge=1, le=MAX_BLOCKS)] = 2000
+    """The KV capacity of each worker in blocks, up to 10,000,000. If left out, it is estimated from any `gpu`."""
     max_batch_tokens: _Count = 8192
+    """The most tokens that a worker computes in one step. Longer prompts are split into chunks."""
     max_sequences: _Count = 256
+    """The most sequences in a worker's batch."""
     gigabytes_per_second: _Positive | None = None
+    """The bandwidth of each worker's link. By default, that of `[network]`."""
     gpu: str | Gpu | None = None
+    """The GPU from which `blocks` and `timing` are estimated, if they are left out.
+
+    Either a table of specifications or a name: `A100`, `H100`, `H200`, `L40S`, `MI300X`, `RTX-4090` or `RTX-PRO-6000`.
+    The first three are the SXM cards, with 80, 80 and 141 GB. It needs `config` in `[model]`, and an encode pool cannot
+    have one.
+    """
     gpus: Annotated[int, Meta(ge=1, le=1024)] = 1
+    """The GPUs of each worker, which split the model by tensor parallelism. Up to 1,024."""
     cost: _Positive | None = None
+    """The cost of each worker, which a sweep minimises. By default, `gpus`."""
     timing: Timing | None = None
+    """How long a step takes. A key that the table leaves out is 0.
+
+    With neither this table nor a `gpu`, the pool runs on guessed timings, and the run warns of it.
+    """
 
 
 _Pools = WorkerPool | Annotated[tuple[WorkerPool, ...], Meta(min_length=1)] | None
 
 
 class Cache(_Table, frozen=True, kw_only=True):
-    """The slower tiers of each prefill and union worker."""
+    """The `[cache]` table, which gives each prefill and union worker host and disk tiers.
+
+    It needs at least one size. A tier may have up to 50,000,000 blocks.
+    """
 
     host_gb: float | None = None
+    """The size of each worker's host tier, in gigabytes."""
     host_blocks: int | None = None
+    """The size of each worker's host tier in blocks, in place of `host_gb`."""
     disk_gb: float | None = None
+    """The size of each worker's disk tier, in gigabytes."""
     disk_blocks: int | None = None
+    """The size of each worker's disk tier in blocks, in place of `disk_gb`."""
     host_gigabytes_per_second: Annotated[float, Meta(ge=0.001)] = HOST_BYTES_PER_S / 1e9
+    """The speed of copies between device and host. The default is a guess."""
     disk_gigabytes_per_second: Annotated[float, Meta(ge=0.001)] = DISK_BYTES_PER_S / 1e9
+    """The speed of copies to or from disk. The default is a guess."""
 
     def sizes(self) -> Sizes:
         return Sizes(self.host_gb, self.host_blocks, self.disk_gb, self.disk_blocks)
 
 
 class Group(NamedTuple):
-    """Like workers."""
+    """A pool of workers together with its role."""
 
     role: Role
     pool: WorkerPool
 
     def changed(self, **changes: object) -> "Group":
+        """Return a copy with those fields of the pool replaced."""
         return Group(self.role, replace(self.pool, **changes))
 
     @property
@@ -123,21 +180,44 @@ class Group(NamedTuple):
 
     @property
     def cost(self) -> float:
+        """The cost of all the group's workers."""
         return self.pool.workers * (self.pool.cost or self.pool.gpus)
 
 
 class Scenario(_Table, frozen=True, kw_only=True):
+    """A cluster to simulate, and its faults.
+
+    A scenario that names no pool has two prefill and two decode workers. Otherwise it has only the pools that it names.
+    A role may have several pools of different workers, written as `[[prefill]]`; a request then goes only to workers
+    that it fits.
+    """
+
     model: Model = Model()
+    """The sizes of the model's KV and embeddings."""
     network: Network = Network()
+    """The speed of the links, and the faults of control messages."""
     routing: Routing = Routing()
+    """The routing policy and its weights."""
     encode: _Pools = None
+    """The workers that encode images and send the embeddings to prefill. They need a `prefill` pool."""
     prefill: _Pools = None
+    """The workers that compute prompts. They need a `decode` pool."""
     decode: _Pools = None
+    """The workers that generate answers. They need a `prefill` pool."""
     union: _Pools = None
+    """The workers that serve whole requests. Beside other pools, they serve only while a role has no worker."""
     cache: Cache | None = None
+    """The host and disk tiers of each prefill and union worker. By default there are none."""
     faults: tuple[Fault, ...] = ()
+    """The `[[faults]]` tables. Each has a fault's fields, and its name as `kind`, such as `hold_gil`.
+
+    A fault may name workers and `coordinator`. The coordinator cannot crash or shut down, because the simulated clients
+    run in it. `at_s` counts from the start of the run, and a fault without `for_s` lasts until the trace has been
+    served.
+    """
 
     def groups(self) -> list[Group]:
+        """Return every pool with its role, or the default pools if the scenario names none."""
         named: dict[Role, _Pools] = {role: getattr(self, role) for role in ROLES}
         return [
             Group(role, pool)
@@ -146,7 +226,11 @@ class Scenario(_Table, frozen=True, kw_only=True):
         ] or [Group("prefill", WorkerPool()), Group("decode", WorkerPool())]
 
     def with_groups(self, groups: Iterable[Group]) -> "Scenario":
-        """A fault on a worker that is no longer there falls on another of its role, so that no cluster is spared."""
+        """Return a copy with these groups in place of its own.
+
+        A fault on a worker that no longer exists moves to another worker of the same role, so that small clusters do
+        not escape it.
+        """
         groups = list(groups)
         pools = {role: tuple(group.pool for group in groups if group.role == role) or None for role in ROLES}
         counts = Counter[str](group.role for group in replace(self, **pools).workers().values())
@@ -159,7 +243,7 @@ class Scenario(_Table, frozen=True, kw_only=True):
         return replace(self, **pools, faults=tuple(replace(fault, nodes=nodes) for fault, nodes in kept if nodes))
 
     def workers(self) -> dict[str, Group]:
-        """By name."""
+        """Return the group of each worker, by the worker's name."""
         counts, named = Counter[str](), dict[str, Group]()
         for group in self.groups():
             for _ in range(group.pool.workers):
@@ -171,7 +255,7 @@ class Scenario(_Table, frozen=True, kw_only=True):
         return sum(pool.workers for _, pool in self.groups())
 
     def total_blocks(self) -> int:
-        """Counts the blocks of all workers: of KV, of cache tiers, and those in which prefill receives embeddings."""
+        """Count the blocks of all workers: of KV, of cache tiers, and those in which prefill receives embeddings."""
         groups, tiers = self.groups(), 0
         if self.cache is not None:
             blocks = self.cache.sizes().plan([RankPool(1, self.model.block_bytes)]).blocks
@@ -181,7 +265,7 @@ class Scenario(_Table, frozen=True, kw_only=True):
         return sum(pool.workers * (pool.blocks + beside_kv.get(role, 0)) for role, pool in groups)
 
     def excess(self) -> str | None:
-        """Returns which limit on the whole cluster it exceeds, if any."""
+        """Return an error message if the whole cluster has too many workers or blocks, or else None."""
         if (workers := self.total_workers()) > MAX_TOTAL_WORKERS:
             return f"its pools have {workers:,} workers in all, and the limit is {MAX_TOTAL_WORKERS:,}"
         if (blocks := self.total_blocks()) > MAX_TOTAL_BLOCKS:
@@ -192,6 +276,7 @@ class Scenario(_Table, frozen=True, kw_only=True):
         return None
 
     def fault_plan(self) -> FaultPlan:
+        """Return the faults of the network and of the nodes as one plan."""
         n = self.network
         return FaultPlan(
             drop=n.drop, duplicate=n.duplicate, delay=n.delay, max_delay_s=n.max_delay_s, faults=self.faults

@@ -1,4 +1,4 @@
-"""Reads a scenario, and says where it is wrong."""
+"""Reads a scenario from TOML, and reports each mistake with its line."""
 
 import math
 import re
@@ -20,16 +20,32 @@ from .roofline import GPUS, blocks_that_fit, estimate_timing, read_architecture
 from .scenario import COORDINATOR, MAX_TOTAL_WORKERS, Scenario
 
 Keys = list[str | int]
-"""The way from the top of the file to a value."""
+"""The path of keys and array indexes from the top of the file to a value."""
 
 
 class _MistakeError(KvratchetError):
+    """A mistake in a scenario, with the keys that lead to it. `read_scenario` turns it into an `InputError`."""
+
     def __init__(self, where: Keys, cause: str) -> None:
         self.where, self.cause = where, cause
 
 
 def read_scenario(path: File) -> Scenario:
-    """Raises `InputError`."""
+    """Read a scenario: a TOML file that describes a cluster and its faults.
+
+    Every key has a default. If the file gives a model's `config` and a pool's `gpu`, then whichever of
+    `kv_bytes_per_token`, `blocks` and `timing` it leaves out are estimated from them.
+
+    Args:
+        path: The file, of at most 16,000,000 characters.
+
+    Returns:
+        The scenario, for `simulate` and `sweep`.
+
+    Raises:
+        InputError: The file or the model's config cannot be read, or has a mistake. The message gives the line and, for
+            an unknown key, the nearest valid one. All pools together may have 100,000 workers and 2,000,000,000 blocks.
+    """
     text = read_settings(path)
     try:
         tables = tomllib.loads(text)
@@ -38,7 +54,7 @@ def read_scenario(path: File) -> Scenario:
         raise InputError(path, int(line[1]) if line else None, f"not valid TOML: {error}") from None
     try:
         scenario = _converted(tables)
-        if scenario.total_workers() > MAX_TOTAL_WORKERS:  # Both of the next steps list the workers.
+        if scenario.total_workers() > MAX_TOTAL_WORKERS:  # Checked first, as the next steps list every worker.
             raise _MistakeError([], str(scenario.excess()))
         scenario = _with_hardware(scenario, tables, Path(path).parent)
         for where, cause in _contradictions(scenario):
@@ -49,7 +65,7 @@ def read_scenario(path: File) -> Scenario:
 
 
 def pool_tables(tables: dict[str, Any]) -> Iterator[tuple[Keys, dict[str, Any]]]:
-    """In the order of the scenario's groups."""
+    """Yield the keys and the TOML table of each pool, in the order of `Scenario.groups`."""
     for role in filter(tables.__contains__, ROLES):
         if isinstance(pools := tables[role], list):
             yield from (([role, index], pool) for index, pool in enumerate(cast(list[Any], pools)))
@@ -58,8 +74,9 @@ def pool_tables(tables: dict[str, Any]) -> Iterator[tuple[Keys, dict[str, Any]]]
 
 
 def _converted(tables: dict[str, Any]) -> Scenario:
+    """Convert parsed TOML to a scenario. A validation error is reworded, with a suggestion where possible."""
     try:
-        return msgspec.convert(tables, Scenario, strict=False)  # so that 4.0 is 4
+        return msgspec.convert(tables, Scenario, strict=False)  # Not strict, so that 4.0 is read as 4.
     except msgspec.ValidationError as error:
         cause, _, at = str(error).partition(" - at `$")
     where: Keys = [int(key) if key.isdigit() else key for key in re.findall(r"\w+", at)]
@@ -80,6 +97,7 @@ def _converted(tables: dict[str, Any]) -> Scenario:
 
 
 def _types_at(where: Keys, kind: inspect.Type | None = None) -> Iterator[inspect.Type]:
+    """Yield each type that a scenario allows at those keys."""
     kind = kind or inspect.type_info(Scenario)
     if isinstance(kind, inspect.UnionType):
         for each in kind.types:
@@ -94,7 +112,7 @@ def _types_at(where: Keys, kind: inspect.Type | None = None) -> Iterator[inspect
 
 
 def _with_hardware(scenario: Scenario, tables: dict[str, Any], folder: Path) -> Scenario:
-    """Fills in what the file leaves out and the model's config and the GPUs imply."""
+    """Fill in the values that the file leaves out and that the model's config and the GPUs imply."""
     config = scenario.model.config
     path = None if config is None else folder / Path(config).expanduser()
     if path is not None and not path.exists():
@@ -124,6 +142,7 @@ def _with_hardware(scenario: Scenario, tables: dict[str, Any], folder: Path) -> 
 
 
 def _contradictions(scenario: Scenario) -> Iterator[tuple[Keys, str]]:
+    """Yield the keys and the cause of each mistake that involves more than one value."""
     groups, cache, names = scenario.groups(), scenario.cache, scenario.workers()
     roles = {group.role for group in groups}
     for named, other in (("prefill", "decode"), ("decode", "prefill"), ("encode", "prefill")):
@@ -150,10 +169,10 @@ def _contradictions(scenario: Scenario) -> Iterator[tuple[Keys, str]]:
 
 
 def _line_of(lines: list[str], where: Keys) -> int | None:
-    """TOML parsers keep no positions, so this follows the keys down the file."""
+    """Return the line of the value at those keys. TOML parsers keep no positions, so this searches the text."""
     line, previous = None, ""
     for key in where:
-        # An entry of an array is found by its header, and not by those of the tables within it.
+        # An array's entry is found by counting its [[headers]], skipping those of nested tables.
         word, follows, skip = (previous, r"\]\]", key) if isinstance(key, int) else (key, r"[=.\]]", 0)
         pattern = re.compile(rf"[^#]*(?<![\w-]){re.escape(word)}\W*{follows}")
         matches = [n for n, text in enumerate(lines, 1) if n >= (line or 1) and pattern.match(text)]

@@ -1,4 +1,4 @@
-"""A run's figures. None of them depends on the wall clock."""
+"""Computes the results and warnings of a simulated run. None of them depends on the wall clock."""
 
 import math
 from collections import Counter
@@ -21,6 +21,7 @@ def latencies_of(run: Run) -> Latencies:
 
 
 def summarise(run: Run, targets: Targets | None = None) -> dict[str, Any]:
+    """Return what `kvratchet sim --json` prints."""
     served, measured, targets = run.served, latencies_of(run), targets or {}
     completed, prompt_tokens = int((~np.isnan(served.e2e_s)).sum()), int(run.trace.prompt_tokens.sum())
     cached = {tier: int(served[tier].sum()) for tier in TIERS}
@@ -54,6 +55,7 @@ def summarise(run: Run, targets: Targets | None = None) -> dict[str, Any]:
 
 
 def timing_warnings(scenario: Scenario) -> list[str]:
+    """Return a warning for each role whose timings are guessed or estimated."""
     warnings = [
         f"[{role}] runs on default timings, which are guesses: give it a gpu or a timing table, or calibrate it"
         if pool.timing is None
@@ -65,7 +67,7 @@ def timing_warnings(scenario: Scenario) -> list[str]:
 
 
 def request_rows(run: Run) -> Iterator[dict[str, Any]]:
-    """In the order of the trace's file."""
+    """Yield the row that `kvratchet sim --requests` writes for each request, in the order of the trace's file."""
     trace, measured = run.trace, latencies_of(run)
     for id in np.argsort(trace.line, kind="stable").tolist():
         served = dict[str, Any](zip(run.served.dtype.names or (), run.served.item(id), strict=True))
@@ -87,6 +89,7 @@ def request_rows(run: Run) -> Iterator[dict[str, Any]]:
 
 
 def _run_warnings(run: Run) -> Iterator[str]:
+    """Yield warnings about failed requests, and about settings that had no effect or look like mistakes."""
     failed = [(id, failure) for id, failure in enumerate(run.served.failure) if failure]
     first_with = {failure.code: (id, failure) for id, failure in reversed(failed)}
     for code, count in Counter(failure.code for _, failure in failed).items():

@@ -1,4 +1,4 @@
-"""Runs a trace on one cluster, or on many to find the smallest that meets its targets."""
+"""Simulates a trace on one cluster, or on many clusters to find the cheapest that meets the latency targets."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,18 +26,24 @@ T = TypeVar("T")
 
 MAX_CLUSTERS = 100_000
 _LIFETIMES = 10
+"""A trace should last at least this many times a request's mean latency."""
 _MEMORY_ADDRESS = re.compile(" at 0x[0-9a-f]+")
 _FIGURES = ("completed", "failed", "violations", "goodput_per_s", "prefix_hit_ratio", *LATENCIES, "misses", "warnings")
+"""The keys of a run's summary that a sweep keeps."""
 
 
 class _Point(NamedTuple):
+    """One combination that a sweep simulates."""
+
     rate: float
     counts: tuple[int, ...]
-    """Of the workers in each of the scenario's groups."""
+    """The number of workers in each of the scenario's groups."""
     policy: str | Policy
 
 
 class _Study(NamedTuple):
+    """The inputs that all runs of a sweep share."""
+
     trace: Trace
     scenario: Scenario
     targets: Targets
@@ -45,10 +51,12 @@ class _Study(NamedTuple):
     seed: int
 
     def groups_at(self, point: _Point) -> list[Group]:
+        """Return the scenario's groups with the point's worker counts, leaving out empty groups."""
         sized = zip(self.scenario.groups(), point.counts, strict=True)
         return [group.changed(workers=count) for group, count in sized if count]
 
     def measure(self, point: _Point) -> dict[str, Any]:
+        """Simulate one point, and return the part of its summary that a sweep keeps."""
         summary = simulate(
             self.trace, self.scenario.with_groups(self.groups_at(point)), targets=self.targets,
             policy=point.policy, rate=point.rate, concurrency=self.concurrency, seed=self.seed,
@@ -56,7 +64,10 @@ class _Study(NamedTuple):
         return {name: summary[name] for name in _FIGURES}
 
     def without_one(self, point: _Point) -> Iterator[tuple[str, _Point | None]]:
-        """For each group, its role, and the cluster less one of it, or None if that cannot serve."""
+        """Yield each group's role, and the point with one worker fewer in that group.
+
+        The point is None if the remaining workers could not serve any request.
+        """
         for at, (role, _) in enumerate(self.scenario.groups()):
             smaller = point._replace(counts=(*point.counts[:at], point.counts[at] - 1, *point.counts[at + 1 :]))
             roles = {group.role for group in self.groups_at(smaller)}
@@ -64,7 +75,10 @@ class _Study(NamedTuple):
 
 
 def with_policy(scenario: Scenario, policy: str | Policy | None) -> tuple[Scenario, Policy | None]:
-    """A built-in one keeps the scenario's weights."""
+    """Apply a choice of routing policy, and return the scenario and the custom policy, if any.
+
+    A built-in policy's name is written into the scenario, so that the scenario's weights still apply.
+    """
     if not isinstance(policy, str):
         return scenario, policy
     if policy not in POLICIES:
@@ -73,6 +87,7 @@ def with_policy(scenario: Scenario, policy: str | Policy | None) -> tuple[Scenar
 
 
 def paced(trace: Trace, rate: float, concurrency: int | None) -> Trace:
+    """Return the trace at `rate` times its own rate. Raises `ValueError` if a concurrency is given too."""
     if concurrency is not None and rate != 1:
         raise ValueError("a fixed concurrency ignores the trace's times, so it takes no rate")
     return trace.faster(rate)
@@ -88,7 +103,33 @@ def simulate(
     concurrency: int | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """What `kvratchet sim --json` prints."""
+    """Replay a trace on a scenario's cluster, in virtual time. The same arguments always give the same result.
+
+    Args:
+        trace: The requests, from `read_trace`.
+        scenario: The cluster and its faults, from `read_scenario`.
+        targets: Limits in milliseconds, by latency and statistic, as in `{"ttft_ms": {"p99": 500}}`. The latencies are
+            `ttft_ms`, `tpot_ms` and `e2e_ms`, and a statistic is `mean` or any percentile. A failed request counts as
+            infinitely slow.
+        policy: Replaces the scenario's routing policy. Either a built-in policy's name or a function.
+        rate: Multiplies the trace's rate of arrivals. From 1e-9 to 1e9.
+        concurrency: Keeps this many requests in progress, in the trace's order, and ignores the trace's times. It
+            cannot be combined with `rate`.
+        seed: Decides ties and random faults.
+
+    Returns:
+        What `kvratchet sim --json` prints. `ttft_ms`, `tpot_ms` and `e2e_ms` each have the `mean`, `p50`, `p90` and
+            `p99` of the completed requests. `misses` lists the targets that were missed. `goodput_per_s` is the rate of
+            requests that completed within the loosest limit on each latency. `violations` counts broken invariants. The
+            other keys are `requests`, `completed`, `failed`, `retries`, `preemptions`, `duration_s`, `cached_tokens`,
+            `cached_tokens_by_tier`, `prefix_hit_ratio`, `failures`, `served_by`, `pools`, `outcomes`, `digest` and
+            `warnings`.
+
+    Raises:
+        InputError: The trace's block size does not fit its hashes, or the trace has a gap of over seven days.
+        ValueError: An option is invalid, or the simulation would not fit in memory.
+        TypeError: `trace` or `scenario` has the wrong type, or a target names no statistic.
+    """
     _check_inputs(trace, scenario)
     check_targets(targets or {})
     (scenario, own), trace = with_policy(scenario, policy), paced(trace, rate, concurrency)
@@ -109,7 +150,39 @@ def sweep(
     seed: int = 0,
     executor: Executor | None = None,
 ) -> dict[str, Any]:
-    """What `kvratchet sweep --json` prints. `workers` has the counts to try, by role."""
+    """Simulate every combination of worker counts, policy and rate, and find the cheapest that meets the targets.
+
+    A worker costs its number of GPUs, unless its pool has a `cost`. Among equal costs, the highest goodput wins. A
+    fault on a worker that a cluster lacks is moved to another worker of the same role.
+
+    Args:
+        trace: The requests, from `read_trace`.
+        scenario: The kinds of worker and the faults, from `read_scenario`.
+        targets: Latency limits, as for `simulate`.
+        workers: The counts to try for each role, as in `{"decode": range(1, 5)}`. Such a role must have exactly one
+            pool, and the other roles keep their size. By default, every role with one pool goes from 1 to twice its
+            count, or to 4 if that is more.
+        policies: The routing policies to try, as names or functions. By default, the scenario's. A sweep on processes
+            raises at the first run of a function that cannot be pickled.
+        rates: The multipliers of the trace's rate to try.
+        one_down: Whether the targets must also hold for the whole trace without any one worker.
+        concurrency: As for `simulate`.
+        seed: As for `simulate`.
+        executor: Runs the simulations. By default, a pool with one process for each core. A process or thread pool is
+            given only as many runs at once as fit in memory.
+
+    Returns:
+        What `kvratchet sweep --json` prints. `clusters` has an entry for each combination, with its `workers`,
+            `policy`, `rate`, `cost`, `goodput_per_s`, `misses` and latencies. If there are targets, `smallest` has an
+            entry for each `rate`, whose `cluster` is the cheapest that meets them, or None. The other keys are
+            `targets`, `one_down`, `violations` and `warnings`.
+
+    Raises:
+        InputError: The trace cannot be simulated at one of the rates.
+        ValueError: An option is invalid, there are over 100,000 combinations, or the largest cluster would not fit in
+            memory.
+        TypeError: `trace` or `scenario` has the wrong type, or a single value was given in place of a list.
+    """
     _check_inputs(trace, scenario, policies=policies, rates=rates, **(workers or {}))
     check_targets(targets := targets or {})
     study, rates = _Study(trace, scenario, targets, concurrency, seed), _distinct("rates", rates)
@@ -134,7 +207,8 @@ def sweep(
     rows.sort(
         key=lambda row: (rates.index(row["rate"]), row["cost"], -row["goodput_per_s"], row["e2e_ms"]["mean"] or 0)
     )
-    largest = [point for point in points if point.counts == points[-1].counts]  # what ails them, no size cures
+    # Only the largest clusters' warnings are reported, because adding workers does not remove those.
+    largest = [point for point in points if point.counts == points[-1].counts]
     meeting = [row for row in rows if not row["misses"]]
     smallest = {rate: next((row for row in meeting if row["rate"] == rate), None) for rate in rates if targets}
     warnings = [warning for point in largest for warning in found[point]["warnings"]]
@@ -151,11 +225,12 @@ def sweep(
 
 
 def shape_of(row: Mapping[str, Any]) -> str:
+    """Return the worker counts of a sweep's cluster as text, such as "2 prefill + 4 decode"."""
     return " + ".join(f"{count} {role}" for role, count in row["workers"].items())
 
 
 def columns_of(result: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """The latencies and statistics that a table shows."""
+    """Return the latency and statistic of each column of a sweep's table: the usual ones with a target, or p99."""
     return [
         (latency, statistic)
         for latency in LATENCIES
@@ -164,6 +239,7 @@ def columns_of(result: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def verdicts(result: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a sentence for each rate of a sweep that names the smallest cluster to meet the targets."""
     goal = f"meets the targets{' with any one worker down' * result['one_down']}"
     for rate, row in (smallest.values() for smallest in result["smallest"]):
         opening = "Of those tried," if rate == 1 else f"At {rate:g} times the trace's rate,"
@@ -174,6 +250,7 @@ def verdicts(result: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _check_inputs(trace: object, scenario: object, **lists: object) -> None:
+    """Raise `TypeError` unless the trace and scenario have their types, and each of `lists` is a collection."""
     if not (isinstance(trace, Trace) and isinstance(scenario, Scenario)):
         raise TypeError("pass what read_trace() and read_scenario() return, in that order")
     for name, given in lists.items():
@@ -182,7 +259,10 @@ def _check_inputs(trace: object, scenario: object, **lists: object) -> None:
 
 
 def _doubts(trace: Trace, targets: Targets, smallest: Mapping[str, Any]) -> Iterator[str]:
-    """On a short trace, a cluster that cannot keep up meets its targets before its queue has grown."""
+    """Yield warnings if the trace is too short to trust the result.
+
+    On a short trace, a cluster that cannot keep up meets its targets before its queue has grown.
+    """
     if trace.duration_s / smallest["rate"] < _LIFETIMES * (smallest["e2e_ms"]["mean"] or 0) / 1000:
         yield (
             f"at rate {smallest['rate']:g} the trace lasts less than {_LIFETIMES} requests in a row,"
@@ -194,7 +274,7 @@ def _doubts(trace: Trace, targets: Targets, smallest: Mapping[str, Any]) -> Iter
 
 
 def _counts_to_try(scenario: Scenario, wanted: Mapping[str, Iterable[int]] | None) -> list[list[int]]:
-    """A role that is not named stays as it is. If none is, each goes from 1 to twice its size, or to 4."""
+    """Return the worker counts to try for each of the scenario's groups, as `sweep` describes under `workers`."""
     groups = scenario.groups()
     roles: list[str] = [group.role for group in groups]
     wanted = wanted or {
@@ -218,13 +298,14 @@ def _counts_to_try(scenario: Scenario, wanted: Mapping[str, Iterable[int]] | Non
 
 
 def _distinct(name: str, given: Iterable[T]) -> list[T]:
+    """Return the values in order, without repeats. Raises `ValueError` if there are more than `MAX_CLUSTERS`."""
     if len(some := list(islice(given, MAX_CLUSTERS + 1))) > MAX_CLUSTERS:
         raise ValueError(f"{name} has more to try than the limit of {MAX_CLUSTERS:,} runs")
     return list(dict.fromkeys(some))
 
 
 def _runs_at_once(study: _Study, points: list[_Point], executor: Executor) -> int:
-    """Returns how many runs fit in memory together. Raises `ValueError` if not even the largest one does."""
+    """Return how many runs fit in memory together. Raises `ValueError` if the largest does not fit alone."""
     if not (points and isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor)):
         return MAX_CLUSTERS  # Another executor may run them on other machines, and each run checks its own.
     largest = study.scenario.with_groups(study.groups_at(points[-1]))
@@ -233,6 +314,7 @@ def _runs_at_once(study: _Study, points: list[_Point], executor: Executor) -> in
 
 
 def _measure_all(study: _Study, points: list[_Point], executor: Executor, at_once: int) -> dict[_Point, dict[str, Any]]:
+    """Simulate the points, at most `at_once` at a time, and return the results by point."""
     points, found = list(dict.fromkeys(points)), dict[_Point, dict[str, Any]]()
     with tqdm(total=len(points), unit="run", leave=False, disable=None) as progress:
         for start in range(0, len(points), at_once):
@@ -248,6 +330,7 @@ def _measure_all(study: _Study, points: list[_Point], executor: Executor, at_onc
 
 
 def _row(study: _Study, point: _Point, found: Mapping[_Point, dict[str, Any]], one_down: bool) -> dict[str, Any]:
+    """Return a point's entry in `clusters`. With `one_down`, its misses include those with a worker down."""
     groups, misses = study.groups_at(point), list(found[point]["misses"])
     for role, less in study.without_one(point) if one_down and not misses else ():
         for miss in found[less]["misses"] if less else unserved(study.targets):

@@ -1,4 +1,4 @@
-"""Latency targets, and how a run does against them. A failed request misses every one."""
+"""Latency targets, and the checks of a run against them. A failed request counts as infinitely slow."""
 
 import math
 from collections.abc import Mapping
@@ -10,20 +10,24 @@ from numpy.typing import NDArray
 from ..figures import is_statistic, statistic
 
 LATENCIES = {"ttft_ms": "first token", "tpot_ms": "per token", "e2e_ms": "end to end"}
+"""The label that tables and charts show for each latency."""
 
 Latencies = dict[str, NDArray[np.float64]]
-"""For each request. NaN where it failed, or has too few tokens for a time between them."""
+"""For each latency, the milliseconds of each request. NaN if the request failed, or has no gap between tokens."""
 Targets = Mapping[str, Mapping[str, float]]
-"""By latency and statistic, such as `{"ttft_ms": {"p99": 500}}`."""
+"""Limits in milliseconds, by latency and statistic, such as `{"ttft_ms": {"p99": 500}}`."""
 Miss = dict[str, Any]
+"""A target that was missed, as `--json` prints it."""
 
 
 def latencies(ttft_s: NDArray[Any], e2e_s: NDArray[Any], output_tokens: NDArray[Any]) -> Latencies:
+    """Compute the three latencies from each request's seconds to its first and last token."""
     gaps = np.where(output_tokens > 1, output_tokens - 1.0, math.nan)
     return {"ttft_ms": 1000.0 * ttft_s, "tpot_ms": 1000.0 * (e2e_s - ttft_s) / gaps, "e2e_ms": 1000.0 * e2e_s}
 
 
 def check_targets(targets: Targets) -> None:
+    """Raise `ValueError` or `TypeError` if the targets are malformed."""
     for latency, limits in targets.items():
         if latency not in LATENCIES:
             raise ValueError(f"a target is for {', '.join(LATENCIES)}, not {latency!r}")
@@ -37,6 +41,7 @@ def check_targets(targets: Targets) -> None:
 
 
 def misses(targets: Targets, measured: Latencies) -> list[Miss]:
+    """Return the targets that the measured latencies miss."""
     failed, found = np.isnan(measured["e2e_ms"]), list[Miss]()
     for latency, limits in targets.items():
         values = np.where(failed, math.inf, measured[latency])
@@ -51,6 +56,7 @@ def misses(targets: Targets, measured: Latencies) -> list[Miss]:
 
 
 def unserved(targets: Targets) -> list[Miss]:
+    """Return a miss for every target, for a cluster that can serve no request."""
     each = ((latency, *target) for latency, limits in targets.items() for target in limits.items())
     return [_miss(latency, name, None, limit, "nothing is served") for latency, name, limit in each]
 
@@ -60,7 +66,7 @@ def _miss(latency: str, name: str, value: float | None, limit: float, message: s
 
 
 def good_requests(targets: Targets, measured: Latencies) -> NDArray[np.bool_]:
-    """Those that completed, each within the loosest limit on each of its latencies."""
+    """Return a mask of the requests that completed within the loosest limit on each latency."""
     good = ~np.isnan(measured["e2e_ms"])
     for latency, limits in targets.items():
         good &= ~(measured[latency] > max(limits.values(), default=math.inf))

@@ -1,6 +1,6 @@
-"""Each chart is an SVG image, as a data URL. Nothing in an image can act on the page around it."""
+"""Draws the charts of a report. Each is an SVG image in a data URL, so nothing in it can act on the page."""
 
-# Matplotlib leaves the types of its keyword arguments open.
+# Matplotlib does not annotate its keyword arguments.
 # pyright: reportUnknownMemberType=false
 
 import base64
@@ -21,7 +21,7 @@ from ..planning.targets import LATENCIES, Latencies, Targets
 P = ParamSpec("P")
 Values = NDArray[Any]
 Series = Mapping[str, tuple[Values, Values]]
-"""By label: times, and values at them."""
+"""The lines of one panel: for each label, the times and the values at those times."""
 
 _RED, _GREY = "#c0392b", "#9aa3ad"
 _COLOURS = {
@@ -36,7 +36,9 @@ _COLOURS = {
     "failed": _RED,
 }
 _NAMED_FAULTS = 12
+"""How many faults get a label on a chart."""
 _NAMED_CLUSTERS = 24
+"""How many clusters of each rate get a label on a chart."""
 _STYLE: dict[Any, Any] = {
     "svg.hashsalt": "kvratchet",
     "text.parse_math": False,
@@ -55,7 +57,7 @@ _STYLE: dict[Any, Any] = {
 
 
 class Mark(NamedTuple):
-    """A fault."""
+    """A fault to shade on the time axis: when it begins, how long it lasts, and its label."""
 
     at_s: float
     for_s: float
@@ -63,6 +65,8 @@ class Mark(NamedTuple):
 
 
 def _as_image(draw: Callable[P, Figure]) -> Callable[P, str]:
+    """Wrap a function that draws a figure, so that it uses the report's style and returns a data URL."""
+
     @wraps(draw)
     def image(*arguments: P.args, **options: P.kwargs) -> str:
         with matplotlib.style.context(_STYLE, after_reset=True):
@@ -74,6 +78,7 @@ def _as_image(draw: Callable[P, Figure]) -> Callable[P, str]:
 
 @_as_image
 def distributions(measured: Latencies, targets: Targets) -> Figure:
+    """Draw the cumulative distribution of each latency, with its targets."""
     figure, shares = Figure((11, 2.5)), np.linspace(0, 100, 501)
     for axes, (name, label) in zip(figure.subplots(1, 3, sharey=True), LATENCIES.items(), strict=True):
         axes.set(title=f"{label.capitalize()}, ms", ylim=(0, 102))
@@ -95,6 +100,7 @@ def distributions(measured: Latencies, targets: Targets) -> Figure:
 
 @_as_image
 def over_time(panels: Mapping[str, Series], faults: Sequence[Mark], end_s: float) -> Figure:
+    """Draw the panels, keyed by title, on one time axis, with the faults shaded."""
     figure = Figure((11, 0.4 + 1.35 * len(panels)))
     faults = sorted((fault for fault in faults if fault.at_s <= end_s), key=lambda fault: fault.at_s)
     rows = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
@@ -115,6 +121,10 @@ def over_time(panels: Mapping[str, Series], faults: Sequence[Mark], end_s: float
 
 @_as_image
 def cost_against_goodput(clusters: Sequence[Mapping[str, Any]], smallest: Sequence[Mapping[str, Any]]) -> Figure:
+    """Draw each cluster of a sweep by cost and goodput, with a line through the best at each cost.
+
+    Clusters that miss a target are hollow, and those in `smallest` are circled.
+    """
     figure = Figure((11, 4.2))
     axes = figure.subplots()
     for at, (rate, group) in enumerate(groupby(clusters, lambda row: row["rate"])):

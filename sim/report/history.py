@@ -1,4 +1,4 @@
-"""What a report takes from a run's logs, in one pass."""
+"""Reads a run's logs in one pass, and measures how long requests and rooms spent in each state."""
 
 import math
 from array import array
@@ -22,10 +22,13 @@ from ...fsm.table import NEW
 from ..traces.retention import Dropped, dropped_from, kept_records
 
 _TOLD = (REQUEST, SENDER, RECEIVER)
+"""The machines whose states the report's table lists. Holds are timed too, but only for a chart."""
 _TIMED = {machine.name: machine for machine in (*_TOLD, HOLD)}
 
 
 class Stay(NamedTuple):
+    """The total time that the entities of one machine spent in one state."""
+
     machine: str
     state: str
     total_s: float
@@ -34,23 +37,29 @@ class Stay(NamedTuple):
 
 
 class History:
-    """How long requests and rooms stayed in each state.
+    """The intervals that requests, rooms and holds spent in each state.
 
-    Retention drops the start of each node's stream at another time. Requests therefore count from when every
-    coordinator's stream is kept, and rooms from when every stream is.
+    Retention drops the start of each node's stream at a different time. Requests therefore count from the time when
+    every coordinator's stream is kept, and rooms from the time when every stream is.
     """
 
     def __init__(self) -> None:
         self.first_at, self.last_at = math.inf, -math.inf
         self.damage: list[str] = []
+        """The error message of each log that is damaged."""
         self.dropped: list[tuple[str, Dropped]] = []
+        """Each stream that has lost its start, with what it lost."""
         self.requests_since = self.rooms_since = -math.inf
         self._requests = self._requests_with_rooms = 0
         self._followed: set[tuple[str, str, str]] = set()
+        """The node, machine and key of each open entity that began late enough to count."""
         self._entered: dict[tuple[str, str, str], tuple[str, float]] = {}
+        """The current state of each tracked entity, and when the entity entered it."""
         self._spans: defaultdict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
+        """For each machine and state, the start and end times of all visits, in one flat array."""
 
     def read(self, stores: Sequence[LogStore]) -> None:
+        """Read every kept record of the logs. A visit that is still open ends with the last record."""
         dropped = [dropped_from(store) for store in stores]
         self.dropped = [each for by_stream in dropped for each in by_stream.items()]
         self.requests_since = max((each.until for _, each in self.dropped if each.requests), default=-math.inf)
@@ -68,18 +77,20 @@ class History:
             self._spans[machine, state].extend((since, self.last_at))
 
     def spans(self, machine: str, *states: str) -> NDArray[np.float64]:
-        """A row for each visit: when it began and ended."""
+        """Return the start and end time of each visit to those states, as an array with two columns."""
         return np.concatenate([self._spans[machine, state] for state in states]).reshape(-1, 2)
 
     def stays(self) -> list[Stay]:
+        """Return the total time in each state of requests and rooms, leaving out states that took none."""
         visits = ((m.name, state, self.spans(m.name, state.name)) for m in _TOLD for state in m.states.values())
         stays = (Stay(name, s.name, float(np.diff(spans).sum()), len(spans), s.waits_for) for name, s, spans in visits)
-        # A page divides by all its requests, so the rooms of a shorter period are scaled up to that many.
+        # The report divides by all requests. Rooms may cover a shorter period, so their times are scaled up.
         scale = self._requests / self._requests_with_rooms if self._requests_with_rooms else 1
         scaled = (s if s.machine == REQUEST.name else s._replace(total_s=s.total_s * scale) for s in stays)
         return [stay for stay in scaled if stay.total_s]
 
     def _follow(self, record: Stored) -> None:
+        """Update the visits from one applied record."""
         machine, is_restart = _TIMED.get(record.machine), record.event[TAG_FIELD] == "Restarted"
         if machine is not None and (record.before != record.after or is_restart):
             entity = (name_of(record.node), record.machine, record.key)
@@ -95,6 +106,7 @@ class History:
                 self._entered[entity] = record.after, record.time
 
     def _begin(self, entity: tuple[str, str, str], record: Stored) -> None:
+        """Start to track a new entity, unless it began before the period that the logs cover in full."""
         is_request = record.machine == REQUEST.name
         if record.time >= (self.requests_since if is_request else self.rooms_since):
             self._followed.add(entity)

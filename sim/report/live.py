@@ -1,4 +1,4 @@
-"""The page of a run that is known only from its logs."""
+"""Builds the report of a run that is known only from its logs."""
 
 import math
 from collections import Counter
@@ -26,25 +26,34 @@ from .pages import MAX_BINS, goodput_panel, page_of_run, worth_telling
 
 @dataclass(slots=True)
 class _Request:
+    """The times and outcome of one request, as the log shows them."""
+
     id: str
     arrived_at: float
     tokens: tuple[int, int]
+    """The lengths of the prompt and of the answer."""
     retries: int = -1
+    """Starts at -1, because the first attempt is not a retry."""
     first_token_at: float = math.nan
     ended_at: float = math.nan
     failure: str | None = None
 
 
 class _LiveHistory(History):
+    """A history that also collects the finished requests, and the faults that the logs reveal."""
+
     def __init__(self) -> None:
         super().__init__()
         self.requests: list[_Request] = []
         self.marks: list[Mark] = []
+        """The restarts of nodes, and the periods in which a peer was silent."""
         self.left_out = 0
-        """Requests that one coordinator's stream keeps, from a time that another's has dropped."""
+        """How many requests were skipped because another coordinator's stream has dropped their period."""
         self._open: dict[tuple[str, str], _Request] = {}
         self._suspects: dict[tuple[str, str], int] = {}
+        """For each node and peer that it suspects, the index of the unfinished entry in `marks`."""
         self._writers: dict[str, str] = {}
+        """The latest incarnation of each node."""
 
     def _follow(self, record: Stored) -> None:
         super()._follow(record)
@@ -69,6 +78,7 @@ class _LiveHistory(History):
             self._advance(entity, record)
 
     def _advance(self, entity: tuple[str, str], record: Stored) -> None:
+        """Record an open request's change of state."""
         request = self._open[entity]
         request.retries += record.after == RUNNING
         if record.after in (STREAMING, DONE) and math.isnan(request.first_token_at):
@@ -81,7 +91,14 @@ class _LiveHistory(History):
 
 
 def live_page(stores: Sequence[LogStore], targets: Targets) -> tuple[str, list[str], list[str]]:
-    """Returns the page of the requests that began and ended within the logs, the damage met, and what was dropped."""
+    """Build the report of the requests that began and ended within the logs.
+
+    Returns:
+        The HTML, the messages about damaged logs, and the warnings about records that retention has dropped.
+
+    Raises:
+        ValueError: The logs hold no readable record.
+    """
     history = _LiveHistory()
     history.read(stores)
     if history.first_at == math.inf:
@@ -140,6 +157,7 @@ def live_page(stores: Sequence[LogStore], targets: Targets) -> tuple[str, list[s
 
 
 def _losses(history: _LiveHistory) -> Iterator[str]:
+    """Yield warnings about the records that retention has dropped."""
     counts = [dropped.requests for _, dropped in history.dropped]
     count = None if None in counts else sum(filter(None, counts)) + history.left_out
     if count != 0:
@@ -151,7 +169,7 @@ def _losses(history: _LiveHistory) -> Iterator[str]:
 
 
 def _level(spans: Values, weights: Values, end_s: float) -> tuple[Values, Values]:
-    """The mean weight of the spans that are open, in each bin."""
+    """Return the middle of each time bin, and the total weight of the open spans averaged over that bin."""
     edges = np.linspace(0, end_s, MAX_BINS + 1)
 
     def area_since(times: Values) -> Values:

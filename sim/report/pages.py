@@ -1,4 +1,4 @@
-"""From results to pages. The templates escape all that goes into them."""
+"""Renders results as HTML pages. The templates escape every value that they insert."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -34,6 +34,7 @@ _TEMPLATES.filters.update(figure=figure_text, shape=shape_of)  # pyright: ignore
 
 
 def run_page(run: Run, summary: Mapping[str, Any], targets: Targets, timeline: Timeline, log: File) -> str:
+    """Return the report of a simulated run, whose records are in `log`."""
     measured, trace, end_s = latencies_of(run), run.trace, max(float(run.served.ended_at.max()), 0.001)
     source = f"{Path(trace.source).name} on {' + '.join(f'{g.pool.workers} {g.role}' for g in run.scenario.groups())}"
     panels = goodput_panel(run.started_at + run.served.arrival_s, measured, targets, end_s) | _panels(timeline, end_s)
@@ -61,7 +62,10 @@ def page_of_run(
     told: Mapping[int, dict[str, Any]],
     stores: Sequence[LogStore],
 ) -> str:
-    """`told` describes the requests whose stories it shows, by their place in `measured`."""
+    """Render the report of a simulated or real run.
+
+    `examples` describes the requests whose stories the report shows, keyed by their index in `measured`.
+    """
     return _TEMPLATES.get_template("run.html").render(
         source=source,
         summary=summary,
@@ -81,12 +85,14 @@ def page_of_run(
 
 
 def worth_telling(measured: Latencies) -> list[int]:
+    """Return the indexes of the requests whose stories a report shows: the slowest, and the first that failed."""
     slowest = [np.argsort(-measured[name], kind="stable")[:n] for name, n in (("ttft_ms", _STORIES), ("e2e_ms", 2))]
     failed = np.flatnonzero(np.isnan(measured["e2e_ms"]))[:_FAILED_STORIES]
     return list(dict.fromkeys(np.concatenate([*slowest, failed]).tolist()))
 
 
 def goodput_panel(arrived_at: Values, measured: Latencies, targets: Targets, end_s: float) -> dict[str, Series]:
+    """Return the panel with the rates of all, good and failed requests, by their time of arrival."""
     edges = np.linspace(0, end_s, 1 + int(np.clip(len(arrived_at) / _REQUESTS_PER_BIN, 10, MAX_BINS)))
 
     def rate(chosen: Values | slice) -> tuple[Values, Values]:
@@ -99,6 +105,7 @@ def goodput_panel(arrived_at: Values, measured: Latencies, targets: Targets, end
 
 
 def sweep_page(result: Mapping[str, Any], trace: Trace) -> str:
+    """Return the report of a sweep."""
     smallest = [each["cluster"] for each in result["smallest"] if each["cluster"]]
     return _TEMPLATES.get_template("sweep.html").render(
         source=Path(trace.source).name,
@@ -113,6 +120,8 @@ def sweep_page(result: Mapping[str, Any], trace: Trace) -> str:
 
 
 def _panels(timeline: Timeline, end_s: float) -> dict[str, Series]:
+    """Return the panels of queues, load and KV use, with a line for each role."""
+
     def by_role(value: Callable[[Sample], float], *, coordinator: bool = False) -> Series:
         return {
             role: _means(np.array([s.time_s for s in samples]), np.array([value(s) for s in samples]), end_s)
@@ -128,6 +137,7 @@ def _panels(timeline: Timeline, end_s: float) -> dict[str, Series]:
 
 
 def _means(times: Values, values: Values, end_s: float) -> tuple[Values, Values]:
+    """Return the middle of each time bin that has samples, and the mean of those samples."""
     counts, edges = np.histogram(times, MAX_BINS, (0, end_s))
     sums, middles = np.histogram(times, edges, weights=values)[0], (edges[1:] + edges[:-1]) / 2
     return middles[counts > 0], sums[counts > 0] / counts[counts > 0]

@@ -1,4 +1,11 @@
-"""Hypothesis strategies and a ready-made stateful test, for users' own suites."""
+"""Hypothesis strategies and a ready-made stateful test, for users' own suites. They need the `testing` extra.
+
+- `core_rules.py`: the stateful test of a machine.
+- `event_strategies.py`: strategies for a machine's events.
+- `world_strategies.py`: strategies for faults and workloads.
+
+This package may import the top of `sim`, its `audit` and `traces`, and every layer below `sim`.
+"""
 
 from ...events.extras import from_extra
 

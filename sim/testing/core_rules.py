@@ -21,6 +21,7 @@ from . import event_strategies
 
 _KEYS = st.sampled_from(["a", "b"])
 _NOT_PROGRESS = (Crashed, Expired, Fail, Restarted, WorkFailed)
+"""The events that fail or restart an entity instead of advancing it."""
 
 
 def core_rules_test(
@@ -30,12 +31,22 @@ def core_rules_test(
     events: st.SearchStrategy[Event] | None = None,
     allow_exceptions: bool = False,
 ) -> type[RuleBasedStateMachine]:
-    """Use it as `TestJob = core_rules_test(JOB).TestCase`.
+    """Build a Hypothesis stateful test of the rules that every machine must follow.
 
-    It submits events in any order, lets deadlines pass and restarts the node. It fails if a rank falls,
-    if Failed lifts or changes its cause, if an event gets no verdict, if a replay of the log differs from
-    the live state, or, unless that is allowed, if one of the machine's functions raises. `others` are the
-    machines that its reactions submit to.
+    In a test module, write `TestJob = core_rules_test(JOB).TestCase`. The test submits events in any order, lets
+    deadlines pass and restarts the node. It fails if a state's rank falls, an entity leaves Failed or changes its
+    cause, an event gets no verdict, a replay of the log differs from the live state, data is changed in place, or one
+    of the machine's functions raises.
+
+    Args:
+        machine: The machine to test.
+        others: The machines that its reactions submit to. The built-in machines are always present.
+        events: A strategy to use in place of `events(machine)`. Give one if guards or events need particular values,
+            because the test checks only the edges that its events reach.
+        allow_exceptions: Whether the machine's functions may raise. An exception then only fails its entity.
+
+    Returns:
+        A subclass of `RuleBasedStateMachine`.
     """
     machines = list({m.name: m for m in (*BUILT_IN, *others, machine)}.values())
     blank = machine.initial_data, repr(machine.initial_data)
@@ -65,7 +76,7 @@ def core_rules_test(
         @precondition(draws_own_events)
         @rule(key=_KEYS, data=st.data())
         def submit_what_the_state_expects(self, key: str, data: st.DataObject) -> None:
-            """Without this bias, few runs would get past the first states."""
+            """Submit events that the current state has edges for. Otherwise few runs would pass the first states."""
             for _ in range(3):
                 entity = self.live.get(machine, key)
                 table = machine.table[entity.state if entity else NEW]
@@ -89,6 +100,7 @@ def core_rules_test(
 
         @invariant()
         def rules_hold(self) -> None:
+            """Check the records of the last step, then log them and compare their replay with the live state."""
             records, self.live.records = self.live.records, []
             self.live.effects.clear()
             for record in records:
@@ -110,6 +122,7 @@ def core_rules_test(
                     )
 
         def _watched(self, engine: Engine) -> Engine:
+            """Make the engine report broken rules and data changed in place to `broken`, and return it."""
             shown: dict[str, tuple[object, str]] = {}
 
             def check(before: Entity[Any], after: Entity[Any]) -> None:

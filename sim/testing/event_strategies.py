@@ -1,4 +1,4 @@
-"""Strategies for events, made from their annotations."""
+"""Hypothesis strategies for events, derived from the annotations of their fields."""
 
 import math
 from functools import cache
@@ -12,12 +12,19 @@ from ...fsm.machine import Machine
 from ...fsm.table import Crashed, Expired, Restarted
 
 _ENGINE_ONLY = (Crashed, Expired, Restarted)
+"""The events that only the engine may submit."""
 
 
 def events(machine: Machine[Any]) -> st.SearchStrategy[Event]:
-    """Any event that can be submitted to the machine.
+    """Return a strategy for any event that can be submitted to a machine.
 
     Fields mostly draw from a few small values, so that two events often agree on an id and guards come true.
+
+    Args:
+        machine: The machine whose events to draw.
+
+    Raises:
+        TypeError: A field has a type for which there is no strategy.
     """
     return st.one_of([events_of_type(kind) for kind in machine.events if kind not in _ENGINE_ONLY])
 
@@ -28,6 +35,7 @@ def events_of_type(kind: type[Event]) -> st.SearchStrategy[Event]:
 
 
 def _values(info: inspect.Type, within: tuple[type, ...]) -> st.SearchStrategy[Any]:
+    """Return a strategy for values of that type. `enclosing` lists the classes being built, to stop recursion."""
     match info:
         case inspect.Metadata():
             return _values(info.type, within)
@@ -82,14 +90,19 @@ _PLAIN: dict[type, st.SearchStrategy[Any]] = {
 
 
 def _built(kind: type, fields: dict[str, Any]) -> st.SearchStrategy[Any]:
+    """Return a strategy for the instance with those fields, or an empty strategy if the class refuses them."""
     try:
         return st.just(kind(**fields))
-    except ValueError:  # its own __post_init__ refuses these values
+    except ValueError:  # The class's __post_init__ refuses these values.
         return st.nothing()
 
 
 def _numbers(info: inspect.IntType | inspect.FloatType) -> st.SearchStrategy[Any]:
-    """Mostly one of the four smallest whole multiples that are allowed; now and then any up to a million."""
+    """Return a strategy for numbers that meet the type's constraints.
+
+    It mostly draws one of the four smallest allowed multiples, and sometimes any allowed one. Without an upper bound,
+    it draws from the first million.
+    """
     step = info.multiple_of or 1
     low = info.ge if info.ge is not None else info.gt
     high = info.le if info.le is not None else info.lt

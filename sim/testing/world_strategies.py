@@ -1,4 +1,4 @@
-"""Strategies for what happens in a world. Each shrinks towards less happening."""
+"""Hypothesis strategies for a world's faults and requests. Each shrinks towards fewer and simpler ones."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -37,18 +37,31 @@ _OPTIONS: dict[type[Fault], dict[str, st.SearchStrategy[Any]]] = {
     FailLog: {},
     DamageDisk: {"share": st.sampled_from([1.0, 0.5])},
 }
+"""For each kind of fault, the strategies for its own fields."""
 
 
 def _instants(within_s: float) -> st.SearchStrategy[float]:
+    """Return a strategy for 21 evenly spaced times from 0 to `within_s`."""
     return st.integers(0, 20).map(lambda step: step * within_s / 20)
 
 
 def fault_plans(
     nodes: Sequence[str], *, kinds: Iterable[type[Fault]] | None = None, within_s: float = 2.0, max_faults: int = 4
 ) -> st.SearchStrategy[FaultPlan]:
-    """Lost, repeated and late messages, and faults on `nodes` that begin within the first `within_s` and end.
+    """Return a strategy for a `FaultPlan` with lost, repeated and delayed messages, and faults on nodes.
 
-    By default every kind but `FailLog`, under which a loop has to expect `LogError`.
+    Every fault ends, after at most 70 s. Give the test `@settings(deadline=None)`, because a world may take longer to
+    run than Hypothesis allows by default.
+
+    Args:
+        nodes: The names of the nodes that faults may affect.
+        kinds: The classes of fault to draw. By default, all but `FailLog`, under which a loop has to expect `LogError`.
+        within_s: Faults begin within this many seconds of the start.
+        max_faults: The most faults in one plan.
+
+    Raises:
+        ValueError: `nodes` is empty, or is a single string.
+        TypeError: An entry of `kinds` is not a class of fault.
     """
     if isinstance(nodes, str) or not nodes:
         raise ValueError(f"nodes must be a list of names, not {nodes!r}")
@@ -75,9 +88,18 @@ def fault_plans(
 def workloads(
     *, max_requests: int = 6, max_tokens: int = 64, block_tokens: int = 16, within_s: float = 2.0
 ) -> st.SearchStrategy[list[Arrival]]:
-    """Requests in order of time, with `time_s`, `prompt_tokens`, `output_tokens` and `block_hashes`.
+    """Return a strategy for a list of requests in order of time, some of which share a prefix.
 
-    Some share a prefix.
+    Each request has `time_s`, `prompt_tokens`, `output_tokens` and `block_hashes`.
+
+    Args:
+        max_requests: The most requests in one list. There is at least one.
+        max_tokens: The most tokens in a prompt, and in an answer.
+        block_tokens: How many tokens each block hash covers.
+        within_s: Requests arrive within this many seconds of the start.
+
+    Raises:
+        ValueError: `max_requests`, `max_tokens` or `block_tokens` is below 1.
     """
     if min(max_requests, max_tokens, block_tokens) < 1:
         raise ValueError("max_requests, max_tokens and block_tokens must be at least 1")

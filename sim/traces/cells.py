@@ -1,4 +1,7 @@
-"""From what a cell holds to what it means. Each raises `ValueError` with the rest of a sentence about its field."""
+"""Parses the cells of a trace: token counts, times and block ids.
+
+A bad cell raises `ValueError`. Its message completes a sentence that begins "FIELD is VALUE, ".
+"""
 
 import math
 import re
@@ -12,29 +15,39 @@ from .formats import UNITS_PER_S
 from .trace import MAX_TOKENS
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.'\s])\d{3}(?:(?P=mark)\d{3})*(?!(?P=mark))(?:[.,]\d+)?")
+"""A number with thousands separators, such as 1,234,567.8."""
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+"""A number such as 1,234, whose mark may be a decimal mark or a thousands separator."""
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
 AMBIGUOUS = "which may have a decimal mark or a thousands separator: save the file without the latter"
 _NOTHING = ("", "null", "none", "nan", "n/a", "na")
 
 
 def is_missing(value: Any) -> bool:
+    """Return whether a cell is empty, or holds a placeholder such as null or N/A."""
     return not isinstance(value, list) and str(value).strip().lower() in _NOTHING
 
 
 class Cells:
-    """Of one file. Its delimiter says which marks in a number are safe to read, and its first time is the origin."""
+    """Parses the cells of one file, and remembers how it read the commas and points in their numbers.
+
+    The file's delimiter decides how an ambiguous mark is read. Times are counted from the first time parsed.
+    """
 
     def __init__(self, delimiter: str, unit: str | None) -> None:
         self._delimiter = delimiter
         self._unit = unit
         self.origin: Any = None
+        """The first time that was parsed, as the file gives it: a number or a date."""
         self.line = 0
+        """The line being parsed. The caller keeps it up to date."""
         self._shown: set[tuple[str, bool]] = set()
-        """Marks, and whether they are decimal, from numbers that leave no doubt."""
+        """Each mark seen in an unambiguous number, with whether it was a decimal mark there."""
         self._assumed: dict[tuple[str, bool], tuple[int, str]] = {}
+        """For each mark and the meaning assumed for it, the line and text of the first ambiguous number."""
 
     def count(self, value: Any) -> int:
+        """Parse a count of tokens or images."""
         number = int(value) if type(value) is str and value.isdecimal() else value
         if type(number) is not int:
             if type(value) is str and _EITHER_WAY.fullmatch(value.strip()):
@@ -47,6 +60,7 @@ class Cells:
         return int(number)
 
     def time_s(self, value: Any) -> float:
+        """Parse a number or a date, and return the seconds since `origin`."""
         is_date = type(value) is str and _DATE.match(value.lstrip())
         time = _date(value) if is_date else self._number(value, "a number or a date like 2024-05-12 13:00:00.5")
         if not (is_date or self._unit):
@@ -59,6 +73,7 @@ class Cells:
         return since.total_seconds() if is_date else since / UNITS_PER_S[self._unit or "s"]
 
     def hashes(self, value: Any) -> list[int]:
+        """Parse block ids, given as a JSON list or as text with separators."""
         if type(value) is not list:
             if is_missing(value):
                 return []
@@ -68,7 +83,11 @@ class Cells:
         return [each if type(each) is int else _id(each) for each in cast(list[Any], value)]
 
     def doubts(self) -> Iterator[tuple[int, str]]:
-        """After the last row: the lines and numbers whose reading the others contradict, or were needed to confirm."""
+        """Yield the line and text of ambiguous numbers that may have been misread. Call it after the last row.
+
+        A reading is rejected if another row contradicts it, or if it is unusual for the file's delimiter and no other
+        row confirms it.
+        """
         for (mark, is_decimal), where in self._assumed.items():
             is_usual = self._delimiter == "," or (mark == ",") == (self._delimiter == ";")
             if (mark, not is_decimal) in self._shown or not (is_usual or (mark, is_decimal) in self._shown):
@@ -81,6 +100,7 @@ class Cells:
         return cast(float, number)
 
     def _without_marks(self, text: str) -> str:
+        """Remove thousands separators and turn a decimal comma into a point, recording how each mark was read."""
         if _EITHER_WAY.fullmatch(text):
             is_decimal = not (text[-4] == self._delimiter == ",")
             self._assumed.setdefault((text[-4], is_decimal), (self.line, text))
@@ -94,7 +114,7 @@ class Cells:
 
 
 def _parse(text: str) -> float:
-    """Exact for whole numbers, since nanoseconds from 1970 do not fit a float."""
+    """Parse a number, or return NaN. Whole numbers stay `int`, because nanoseconds since 1970 do not fit a float."""
     try:
         return int(text) if text.isdecimal() else float(text)
     except ValueError:
@@ -109,6 +129,7 @@ def _date(text: str) -> datetime:
 
 
 def _id(value: Any) -> int:
+    """Convert a block id to an integer. Text that is not a number is hashed."""
     if type(value) is float and value.is_integer() and abs(value) <= 2**53:
         return int(value)
     if type(value) is not str:

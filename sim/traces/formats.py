@@ -1,4 +1,4 @@
-"""The formats that are recognised from their fields, and the one that a user spells out."""
+"""The trace formats that are recognised from their fields, and the custom format that `--map` describes."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -9,22 +9,27 @@ from ..inputs import suggestion
 UNITS_PER_S = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 REQUIRED = ("time", "input", "output")
 MEANINGS = (*REQUIRED, "hashes", "images", "first_token", "last_token")
+"""What a field of a trace can hold. These are also the keys of `--map`."""
 MAP_EXAMPLE = "--map time=created_at:ms,input=prompt,output=completion"
 
 
 class Format(NamedTuple):
+    """A layout of trace rows: which field holds what, and in which units."""
+
     name: str
     fields: Mapping[str, str]
-    """By meaning."""
+    """The name of the field for each of the `MEANINGS` that the format has."""
     unit: str | None
-    """Of a time that is a number."""
+    """The unit of a numeric time. None if times must be dates."""
     block_tokens: int = 512
+    """How many tokens each block id covers."""
     optional: tuple[str, ...] = ("hashes", "images")
     """The meanings whose fields may be missing."""
     telltales: tuple[str, ...] = ()
-    """Fields that only set it apart from another format."""
+    """Fields that must be present but are not read. They distinguish this format from a similar one."""
 
     def needs(self) -> list[str]:
+        """Return the fields that a file must have to be in this format."""
         return [field for meaning, field in self.fields.items() if meaning not in self.optional] + [*self.telltales]
 
 
@@ -45,16 +50,18 @@ FORMATS = (
 
 
 def plain(field: str) -> str:
-    """What stays the same however a name is typed."""
+    """Return a field's name in lower case, without spaces, underscores, hyphens or a byte order mark."""
     return re.sub(r"[\s_\ufeff-]", "", field).casefold()
 
 
 def recognise(fields: Iterable[str], formats: Iterable[Format]) -> Format | None:
+    """Return the first format whose required fields are all present, or None."""
     there = set(map(plain, fields))
     return next((format for format in formats if there.issuperset(map(plain, format.needs()))), None)
 
 
 def why_unrecognised(fields: list[str], formats: Iterable[Format]) -> str:
+    """Return the error message for fields that match no format, naming the closest format if there is one."""
     there = set(map(plain, fields))
     nearest = max(formats, key=lambda format: sum(1 if plain(f) in there else -0.1 for f in format.needs()))
     missing = next(field for field in nearest.needs() if plain(field) not in there)
@@ -69,6 +76,7 @@ def why_unrecognised(fields: list[str], formats: Iterable[Format]) -> str:
 
 
 def mapped_format(text: str) -> Format:
+    """Parse the text of `--map`. Raises `ValueError` if it is malformed."""
     fields: dict[str, str] = {}
     for part in text.split(","):
         meaning, _, field = (word.strip() for word in part.partition("="))

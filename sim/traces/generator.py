@@ -1,4 +1,4 @@
-"""Made-up chat traffic, for when there is no trace."""
+"""Generates synthetic chat traffic, for users who have no trace."""
 
 import random
 from itertools import count
@@ -10,7 +10,10 @@ _SYSTEM_PROMPTS = 4
 
 
 def generate_conversations(seed: int, conversations: int = 300, per_s: float = 2.0) -> Trace:
-    """Each turn's prompt is its conversation so far, which opens with one of a few system prompts."""
+    """Return a trace of multi-turn conversations, of which `per_s` begin each second on average.
+
+    Each turn's prompt is the conversation so far, which opens with one of a few shared system prompts.
+    """
     chance = random.Random(f"{seed}/trace")
     fresh_hash = count()
     system_prompts = [[next(fresh_hash) for _ in range(chance.randint(8, 24))] for _ in range(_SYSTEM_PROMPTS)]
@@ -26,5 +29,5 @@ def generate_conversations(seed: int, conversations: int = 300, per_s: float = 2
             output = 1 + int(chance.lognormvariate(5, 0.7))
             arrivals.append(Arrival(round(time_s, 3), tokens, output, tuple(hashes)))
             tokens += output
-            time_s += 0.02 * output + chance.expovariate(1 / 15)  # the answer, then the user's thinking
+            time_s += 0.02 * output + chance.expovariate(1 / 15)  # The answer streams, then the user thinks.
     return Trace.of(sorted(arrivals, key=lambda arrival: arrival.time_s), _BLOCK_TOKENS)

@@ -1,4 +1,4 @@
-"""Reads a trace's text in lines, and refuses one that would not fit in memory before all of it is read."""
+"""Reads a trace's text line by line, and refuses an oversized line or JSON value before it fills the memory."""
 
 import io
 import re
@@ -9,15 +9,17 @@ from typing import TextIO
 from ..inputs import File, InputError
 
 MAX_ROW_CHARACTERS = 64_000_000
-"""A row may hold a whole prompt of some million tokens."""
+"""Large enough for a row that holds a whole prompt of several million tokens."""
 MAX_ROW_VALUES = 5_000_000
 MAX_WHOLE_CHARACTERS = 500_000_000
-"""Of JSON that is decoded at once: an array of rows, or a result of vLLM's, which has a time for each token."""
+"""The limit for JSON that is decoded at once: an array of rows, or a vLLM result with a time for each token."""
 MAX_WHOLE_VALUES = 50_000_000
 _PIECE_CHARACTERS = 2**20
 _BEGINS_WHOLE = re.compile(r'\s*(\[\s*\{|\{.{0,100000}?"(input_lens|total_input_tokens)")')
+"""Matches the start of JSON that is decoded at once, to which the larger limits apply."""
 
 Lines = Iterator[tuple[int, str]]
+"""Pairs of a line number, from 1, and the line's text."""
 
 
 def numbered_lines(path: File, file: TextIO) -> Lines:
@@ -29,7 +31,7 @@ def numbered_lines(path: File, file: TextIO) -> Lines:
 
 
 def whole_text(path: File, first_line: int, lines: Iterable[str]) -> str:
-    """Joins the lines of one JSON value."""
+    """Join the lines of one JSON value. Raises `InputError` if it is too large to decode at once."""
     text, characters, values = io.StringIO(), 0, 0
     for line in lines:
         characters, values = characters + len(line), values + _values_in(line)
@@ -39,6 +41,7 @@ def whole_text(path: File, first_line: int, lines: Iterable[str]) -> str:
 
 
 def check_row(path: File, line: int, characters: int, values: int = 0) -> None:
+    """Raise `InputError` if a row has too many characters or values."""
     for size, limit, what in ((characters, MAX_ROW_CHARACTERS, "characters"), (values, MAX_ROW_VALUES, "values")):
         if size > limit:
             raise InputError(path, line, f"a row has at most {limit:,} {what}, and this one has more")
@@ -52,6 +55,7 @@ def _check_whole(path: File, line: int, characters: int, values: int) -> None:
 
 
 def _long_line(path: File, number: int, file: TextIO, piece: str) -> str:
+    """Read the rest of the line that begins with `piece`, checking the limits after each piece."""
     check = _check_whole if _BEGINS_WHOLE.match(piece) else check_row
     pieces, characters, values = list[str](), 0, 0
     while piece:
@@ -63,5 +67,8 @@ def _long_line(path: File, number: int, file: TextIO, piece: str) -> str:
 
 
 def _values_in(text: str) -> int:
-    """An upper bound. Once decoded, a value takes up to 70 bytes, however short its text is."""
+    """Return an upper bound on the number of values in the text.
+
+    Values are limited as well as characters, because a decoded value takes up to 70 bytes however short its text is.
+    """
     return sum(map(text.count, ",;\t|:[{"))

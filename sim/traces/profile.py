@@ -1,4 +1,4 @@
-"""What a trace asks of a cluster, before any is chosen."""
+"""Describes a trace without simulating it: its totals, lengths, rate over time and prefix reuse."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,10 +13,11 @@ from .trace import Trace
 _PERIODS = 20
 _CACHE_SIZES = 5
 _QUIET_SHARE = 0.25
-"""Of the mean rate."""
+"""A period is quiet if its rate is below this share of the mean rate."""
 
 
 def profile(trace: Trace) -> dict[str, Any]:
+    """Return the statistics that `kvratchet trace --json` prints."""
     input_tokens, duration_s = int(trace.prompt_tokens.sum()), trace.duration_s
     counts, edges = np.histogram(trace.time_s, _PERIODS) if duration_s else (np.zeros(0), np.zeros(1))
     rates: list[float] = (counts / np.diff(edges)).tolist()
@@ -48,13 +49,14 @@ def profile(trace: Trace) -> dict[str, Any]:
 
 
 def trace_warnings(trace: Trace) -> Iterator[str]:
-    """Those that bear on a simulation too."""
+    """Yield the warnings about a trace that a simulation reports too."""
     yield from trace.warnings
     if zeros := int(((trace.prompt_tokens == 0) | (trace.output_tokens == 0)).sum()):
         yield f"{zeros:,} rows have zero input or output tokens, as failed requests do; each is kept, and takes a step"
 
 
 def _oddities(trace: Trace, rates: list[float]) -> Iterator[str]:
+    """Yield the warnings that only a profile reports."""
     if not trace.has_hashes:
         yield "it has no prefix data, so no cache can hit and kv-affinity is least-load"
     if rates and len(trace) >= 5 * _PERIODS:
@@ -64,7 +66,7 @@ def _oddities(trace: Trace, rates: list[float]) -> Iterator[str]:
 
 
 def _reuse(trace: Trace) -> tuple[int, int]:
-    """The tokens that a cache without a limit would hit, and the blocks that it would hold."""
+    """Return how many tokens an unlimited cache would hit, and how many blocks it would hold."""
     full = np.minimum(trace.hash_count, trace.prompt_tokens // trace.block_tokens).astype(np.int64)
     places = np.arange(int(full.sum()))
     places += np.repeat(trace.first_hash - (np.cumsum(full) - full), full)
@@ -73,7 +75,7 @@ def _reuse(trace: Trace) -> tuple[int, int]:
 
 
 def _hit_tokens(trace: Trace, blocks: int) -> int:
-    """In one cache that serves the requests one by one."""
+    """Return how many tokens a cache of that many blocks hits when it serves the requests one by one."""
     cache, hits = PrefixCache(blocks), 0
     for row in np.flatnonzero(trace.hash_count).tolist():
         hashes = trace.hashes_for(row, trace.block_tokens)[:blocks]

@@ -1,4 +1,4 @@
-"""From a user's file to a trace."""
+"""Reads a trace from a user's file, and checks whether it can be simulated."""
 
 import math
 import re
@@ -20,11 +20,11 @@ from .trace import MAX_TOKENS, Arrival, TooLongError, Trace
 from .units import unit_doubt
 
 MAX_GAP_DAYS = 7
-"""Heartbeats go on through a gap, so a row on another clock would keep a run busy for days."""
+"""The longest gap that is simulated. Heartbeats continue through a gap, so a wrong time could stall a run for days."""
 _JSON = re.compile(r'\{|\[\s*(\{|$)|(?!#|.*"").*\w":')
-"""How a row or an array begins, or what is left of a damaged row. A cell of CSV has its quotes doubled."""
+"""Matches the start of a JSON row or array, or the remains of a damaged row. Doubled quotes mark a CSV cell instead."""
 _FEWEST_ROWS_WITH_TOTALS = 6
-"""Among fewer, a request may be the sum of the others by chance."""
+"""With fewer rows, a real request may equal the sum of the others by chance."""
 _BLOCK_SIZES = [2**power for power in range(17)]
 
 
@@ -36,7 +36,32 @@ def read_trace(
     block_tokens: int | None = None,
     image_tokens: int = 576,
 ) -> Trace:
-    """The options are those of the command line. Raises `InputError` for the file, and `ValueError` for an option."""
+    """Read a trace of requests from a file.
+
+    The file may be CSV, JSON Lines or a JSON array, a result of `vllm bench serve --save-detailed`, or a coordinator's
+    log. A table's format is recognised from its fields: `mooncake`, `qwen-bailian`, `azure`, `burstgpt`, `vidur` or
+    `measured-run`. No row is dropped: a bad or ambiguous one raises an error.
+
+    Args:
+        path: The file, or a log's URL. Text must be UTF-8, and a name that ends in `.gz` is read as gzip.
+        map: Names the fields of any other format, as in `"time=created_at:ms,input=prompt,output=completion"`. A time
+            is a date, or a number whose unit (`s`, `ms`, `us` or `ns`) follows the colon. `hashes=` may name a list of
+            block ids, and `images=` a count. `first_token=` and `last_token=`, on the same clock as `time`, make the
+            trace a measured run. A nested JSON field is named with dots.
+        window: Keeps only the requests from `window[0]` up to `window[1]` seconds after the first request.
+        block_tokens: How many tokens each block id covers. The default is the format's size. If that does not fit the
+            rows and exactly one power of two does, that one is used, with a warning.
+        image_tokens: How many tokens each image counts as.
+
+    Returns:
+        The trace, for `simulate` and `sweep`. Its requests are sorted by time, and the first arrives at 0.
+
+    Raises:
+        InputError: The file cannot be read, has a bad row, seems to use another unit of time than its format, or has no
+            request in the window. A trace may have 100,000,000 requests and 1,000,000,000 block ids.
+        ValueError: `map` is malformed, or `block_tokens` or `image_tokens` is not from 1 to 100,000,000.
+        TypeError: `map` is not text, or `window` is text.
+    """
     if not (0 < (1 if block_tokens is None else block_tokens) <= MAX_TOKENS and 0 < image_tokens <= MAX_TOKENS):
         raise ValueError(f"a block and an image each have 1 to {MAX_TOKENS:,} tokens")
     if not isinstance(map, str | None) or isinstance(window, str):  # pyright: ignore[reportUnnecessaryIsInstance]
@@ -53,6 +78,7 @@ def read_trace(
 
 
 def within(trace: Trace, start_s: float, end_s: float) -> Trace:
+    """Return the requests that arrive from `start_s` up to `end_s`. Raises `InputError` if there are none."""
     part = trace.part(slice(*np.searchsorted(trace.time_s, [start_s, end_s]).tolist()))
     if not len(part):
         cause = f"no request arrives from {start_s:g} to {end_s:g} s; the last does at {trace.duration_s:g} s"
@@ -61,7 +87,10 @@ def within(trace: Trace, start_s: float, end_s: float) -> Trace:
 
 
 def obstacles(trace: Trace) -> Iterator[InputError]:
-    """To simulating it. It can be described all the same."""
+    """Yield the errors that prevent simulating the trace: a wrong block size, or too long a gap.
+
+    Such a trace can still be profiled.
+    """
     for row in trace.misfits(trace.block_tokens)[:1]:
         has = f"its {trace.prompt_tokens[row]} tokens and {trace.hash_count[row]} hashes"
         fitting = _fitting_block_sizes(trace)
@@ -74,6 +103,7 @@ def obstacles(trace: Trace) -> Iterator[InputError]:
 
 
 def _read_text(path: File, formats: Sequence[Format], image_tokens: int) -> Trace:
+    """Read a trace from CSV or JSON."""
     with open_text(path) as file:
         lines = dropwhile(lambda line: line[1].isspace(), numbered_lines(path, file))
         head = list(_head(lines))
@@ -99,7 +129,7 @@ def _read_text(path: File, formats: Sequence[Format], image_tokens: int) -> Trac
 
 
 def _line_of_totals(trace: Trace) -> int | None:
-    """Returns the last row's line if both its counts are the sums of the others', as at the foot of a spreadsheet."""
+    """Return the last row's line if both its counts are the sums of the others', as in a spreadsheet's totals."""
     if len(trace) < _FEWEST_ROWS_WITH_TOTALS:
         return None
     last = int(trace.line.argmax())
@@ -108,7 +138,7 @@ def _line_of_totals(trace: Trace) -> int | None:
 
 
 def _head(lines: Lines) -> Lines:
-    """Takes the first lines, among which the header or the first row of JSON must be."""
+    """Yield the file's first lines, which must include the header or the first row of JSON."""
     characters = 0
     for number, line in islice(lines, MAX_TITLE_LINES):
         yield number, line
@@ -117,7 +147,10 @@ def _head(lines: Lines) -> Lines:
 
 
 def _start_of_json(lines: list[str]) -> int | None:
-    """Below any title. Two delimiters make a line a header, unless JSON comes next."""
+    """Return the index of the first line of JSON below any title, or None if the file is CSV.
+
+    A line with two or more of one delimiter is taken for a CSV header, unless JSON follows it.
+    """
     lines_are_json = [bool(_JSON.match(line)) for line in lines]
     for at, line in enumerate(lines):
         if lines_are_json[at]:
@@ -129,6 +162,7 @@ def _start_of_json(lines: list[str]) -> int | None:
 
 
 def _arrivals(path: File, table: Table, cells: Cells, image_tokens: int) -> Iterator[tuple[int, Arrival]]:
+    """Parse each row of the table, and yield its line number and its arrival."""
     fields = table.format.fields
     others: dict[str, Callable[[Any], Any]] = {"hashes": cells.hashes}
     others |= dict.fromkeys(("time", "first_token", "last_token"), cells.time_s)
@@ -156,6 +190,10 @@ def _arrivals(path: File, table: Table, cells: Cells, image_tokens: int) -> Iter
 
 
 def _with_block_size(trace: Trace, given: int | None) -> Trace:
+    """Return the trace with the given block size.
+
+    If none is given, the format's size is kept, unless it does not fit the hashes and exactly one other size does.
+    """
     size = trace.block_tokens
     if given is None and len(trace.misfits(size)) and len(fitting := _fitting_block_sizes(trace)) == 1:
         warning = f"a block size of {size} does not fit its hashes; {fitting[0]} does, and is used"

@@ -1,4 +1,4 @@
-"""Traces that are no tables: a coordinator's log, and the result of `vllm bench serve`."""
+"""Reads the traces that are not tables: a coordinator's log, and the result of `vllm bench serve`."""
 
 import math
 import os
@@ -24,25 +24,29 @@ _Seconds = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 
 
 class _BenchResult(msgspec.Struct):
+    """The lists of a detailed `vllm bench serve` result. Each has one entry for each request."""
+
     start_times: list[_Seconds]
     input_lens: list[_Tokens]
     output_lens: list[_Tokens]
     ttfts: list[_Seconds]
     itls: list[list[_Seconds]]
+    """The gaps between each request's tokens."""
     errors: list[str | None]
 
 
 def is_log(path: File) -> bool:
+    """Return whether the path is a log's URL or an SQLite file."""
     if is_url(path):
         return True
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # a pipe can be read only once
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # A pipe can be read only once.
         return False
     with open(path, "rb") as file:
         return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
 
 
 def trace_of_log(path: File) -> Trace:
-    """Returns the requests of the period that the log has in full. A record's number counts as its line."""
+    """Return the requests of the period that the log covers in full. A record's number counts as its line."""
     with closing(open_log(path, "read")) as store:
         dropped = dropped_from(store)
         coordinators = [each for each in dropped.values() if each.requests != 0]
@@ -87,13 +91,14 @@ def _arrival(path: File, submitted: Stored) -> Arrival:
 
 
 def is_bench_result(row: dict[str, Any]) -> bool:
+    """Return whether a JSON object is a result of `vllm bench serve`, detailed or not."""
     return "input_lens" in row or {"total_input_tokens", "completed"} <= row.keys()
 
 
 def trace_of_bench_result(path: File, row: dict[str, Any]) -> Trace:
-    """A request's place in the lists counts as its line."""
+    """Return the measured run in a `vllm bench serve` result. A request's position counts as its line."""
     try:
-        result = msgspec.convert(row, _BenchResult, strict=False)  # so that 4.0 is 4
+        result = msgspec.convert(row, _BenchResult, strict=False)  # Not strict, so that 4.0 is read as 4.
         requests = list(zip(*msgspec.structs.astuple(result), strict=True))
     except msgspec.ValidationError as error:
         needs = "a result of vllm bench serve needs --save-detailed, and a version that saves start_times"
@@ -102,7 +107,7 @@ def trace_of_bench_result(path: File, row: dict[str, Any]) -> Trace:
         raise InputError(
             path, None, "its lists of start_times, lengths, ttfts, itls and errors differ in length"
         ) from None
-    # One that failed before it was sent has no start.
+    # A request that failed before it was sent has no start time, so it gets the earliest one.
     began_s = min((start for start in result.start_times if start), default=0)
     arrivals: list[Arrival] = []
     for start, prompt, output, ttft, gaps, error in requests:

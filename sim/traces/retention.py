@@ -1,4 +1,4 @@
-"""Finds out what a log's retention has dropped, so that figures from the rest can say so and cover the right period."""
+"""Finds out what a log's retention has dropped, so that results can report the loss and cover the right period."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -16,29 +16,30 @@ from ...fsm.table import NEW, Entity
 
 
 class Dropped(NamedTuple):
-    """The start of one stream, which its log no longer keeps."""
+    """The records at the start of one stream that retention has dropped."""
 
     records: int
+    """How many records were dropped."""
     until: float
     """The time of the first record that is kept."""
     requests: int | None
-    """How many were submitted in it. None if no snapshot can tell."""
+    """How many requests were submitted in the dropped records. None if there is no snapshot to count them from."""
     block_sizes: set[int]
-    """Those of the workers that were registered, whose registrations may have been dropped."""
+    """The block sizes of the workers in the snapshot, whose registrations may have been dropped."""
 
 
 def dropped_from(store: LogStore) -> dict[str, Dropped]:
-    """Returns what was dropped, for each stream that lacks its start."""
+    """Return what was dropped from each stream that has lost its start."""
     forgotten = {stream: store.truncated_through(stream) for stream in store.streams()}
     return {stream: _dropped(store, stream, records) for stream, records in forgotten.items() if records}
 
 
 def kept_records(store: LogStore, dropped: Mapping[str, Dropped]) -> Iterator[Stored]:
-    """Yields every record after those that `dropped` counts, stream by stream.
+    """Yield every record after those that `dropped` counts, stream by stream.
 
     Raises:
-        DamagedLogError: After the other streams, if one is damaged.
-        LogError: The writer has dropped more meanwhile, which would leave a gap in the figures.
+        DamagedLogError: A stream is damaged. This is raised after the other streams have been read.
+        LogError: The writer has dropped more records meanwhile, which would leave a gap in the results.
     """
     damage: list[str] = []
     for stream in store.streams():
@@ -57,9 +58,13 @@ def requests_text(count: int | None) -> str:
 
 
 def _dropped(store: LogStore, stream: str, forgotten: int) -> Dropped:
+    """Describe the dropped start of one stream.
+
+    The dropped requests are all those that a snapshot has seen, less those whose records before it are still kept.
+    """
     snapshot = next(_sound_snapshots(store, stream, forgotten), None)
     until, kept_before_snapshot = None, 0
-    with suppress(DamagedLogError):  # Whoever reads the records reports it.
+    with suppress(DamagedLogError):  # The damage is reported later, by `kept_records`.
         for batch, records in read_stream(store, stream, UNDECODED_EVENTS, forgotten):
             until = records[0].time if until is None else until
             if snapshot is None or batch.first_seq > snapshot.seq:
@@ -75,6 +80,7 @@ def _dropped(store: LogStore, stream: str, forgotten: int) -> Dropped:
 
 
 def _sound_snapshots(store: LogStore, stream: str, forgotten: int) -> Iterator[Snapshot]:
+    """Yield the undamaged snapshots that cover all the dropped records."""
     for seq in store.snapshots(stream):
         if seq >= forgotten:
             with suppress(DamagedLogError):
@@ -82,6 +88,7 @@ def _sound_snapshots(store: LogStore, stream: str, forgotten: int) -> Iterator[S
 
 
 def _requests_so_far(snapshot: Snapshot) -> int:
+    """Return how many requests were submitted before the snapshot, whether open, closed or evicted."""
     if (section := snapshot.machines.get(REQUEST.name)) is None:
         return 0
     chunks = (msgspec.msgpack.decode(chunk, type=list[msgspec.Raw]) for chunk in (*section.open, *section.tombstones))

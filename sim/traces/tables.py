@@ -1,4 +1,4 @@
-"""The rows of a CSV or JSON file, one at a time, with the format that its fields show."""
+"""Reads the rows of a CSV or JSON file one at a time, and recognises the file's format from its fields."""
 
 import csv
 import json
@@ -16,21 +16,27 @@ MAX_TITLE_LINES = 100
 MAX_TITLE_CHARACTERS = 1_000_000
 _DELIMITERS = ",;\t|"
 _SUMMARIES = ("total", "totals", "subtotal", "grand total", "average")
+"""The labels of a spreadsheet's summary rows."""
 _NUMBER = re.compile(r"\s*\d[\d.,\s]*")
 
 Row = tuple[int, Sequence[Any]]
-"""A line, and a value or None for each of the format's fields."""
+"""A line number, and a value or None for each of the format's fields."""
 
 
 class Table(NamedTuple):
+    """A file whose format has been recognised, with its rows still to be read."""
+
     format: Format
     delimiter: str
     rows: Iterator[Row]
 
 
 def csv_table(path: File, head: list[tuple[int, str]], rest: Lines, formats: Sequence[Format]) -> Table:
-    """`head` is its first lines, which hold the header. What stands above that is a title."""
-    csv.field_size_limit(max(2 * MAX_ROW_CHARACTERS, csv.field_size_limit()))  # a column may hold whole prompts
+    """Find the header and delimiter of a CSV file, and return its table.
+
+    `head` holds the file's first lines, which include the header. Lines above the header are skipped as a title.
+    """
+    csv.field_size_limit(max(2 * MAX_ROW_CHARACTERS, csv.field_size_limit()))  # A column may hold whole prompts.
     short = [(at, line) for at, (_, line) in enumerate(head) if len(line) <= MAX_TITLE_CHARACTERS]
     headers = [(at, d, _split(line, d)) for at, line in short for d in _DELIMITERS if d in line]
     for at, delimiter, fields in headers:
@@ -48,7 +54,7 @@ def csv_table(path: File, head: list[tuple[int, str]], rest: Lines, formats: Seq
 
 
 def json_table(path: File, objects: Iterator[tuple[int, dict[str, Any]]], formats: Sequence[Format]) -> Table:
-    """A nested field is named with dots."""
+    """Recognise the format from the first JSON object, and return the table. Nested fields are named with dots."""
     head = list(islice(objects, 1))
     if not head:
         raise InputError(path, None, "it holds no requests")
@@ -59,7 +65,10 @@ def json_table(path: File, objects: Iterator[tuple[int, dict[str, Any]]], format
 
 
 def json_objects(path: File, lines: Lines) -> Iterator[tuple[int, dict[str, Any]]]:
-    """One on each line; or else the whole file is one, or an array of them, whose entries then count as lines."""
+    """Yield each JSON object of the file with its line number.
+
+    The file is JSON Lines, a single object, or an array of objects. An entry's position in an array counts as its line.
+    """
     first_number, first = next(lines)
     if first.strip() == "{" or first.lstrip().startswith("["):
         whole = _decoded(
@@ -77,7 +86,7 @@ def json_objects(path: File, lines: Lines) -> Iterator[tuple[int, dict[str, Any]
 
 def _decoded(path: File, line: int, text: str) -> Any:
     try:
-        return json.loads(text)  # which, unlike msgspec, takes the NaN and the half emoji that Python writes
+        return json.loads(text)  # Unlike msgspec, this accepts the NaN and lone surrogates that Python writes.
     except json.JSONDecodeError as error:
         cause = f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}"
         raise InputError(path, line + error.lineno - 1, cause) from None
@@ -97,6 +106,7 @@ def _json_rows(path: File, objects: Iterable[tuple[int, dict[str, Any]]], format
 
 
 def _flattened(row: dict[str, Any], depth: int = 8) -> dict[str, Any]:
+    """Return the row with nested objects replaced by dotted keys, such as `usage.prompt_tokens`."""
     flat: dict[str, Any] = {}
     for key, value in row.items():
         if isinstance(value, dict) and depth:
@@ -111,6 +121,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def _columns(path: File, line: int, fields: Sequence[str], format: Format) -> list[int | None]:
+    """Return the index in `fields` of each of the format's fields, or None for one that is absent."""
     names, columns = list(map(plain, fields)), list[int | None]()
     for field in format.fields.values():
         if names.count(plain(field)) > 1:
@@ -122,7 +133,8 @@ def _columns(path: File, line: int, fields: Sequence[str], format: Format) -> li
 def _csv_rows(
     path: File, lines: Iterable[str], header_line: int, delimiter: str, header: list[str], columns: list[int | None]
 ) -> Iterator[Row]:
-    # Strict, or a quote that is never closed would take the rest of the file into one cell.
+    """Yield the rows below the header, skipping empty rows, comments and repeated headers."""
+    # A strict reader refuses spaces after a closing quote, so they are removed first.
     padded = re.compile(rf'" +(?={re.escape(delimiter)}|$)')
     row_characters = 0
 
@@ -134,13 +146,15 @@ def _csv_rows(
                 check_row(path, number, row_characters)
             yield padded.sub('"', line) if '" ' in line else line
 
+    # Unless the reader is strict, a quote that is never closed takes the rest of the file into one cell.
     reader = csv.reader(counted(), delimiter=delimiter, skipinitialspace=True, strict=True)
     number, width, names = header_line + 1, len(header), list(map(plain, header))
     try:
         for cells in reader:
             first = cells[0].lstrip("\ufeff ") if cells else ""
-            is_header = not first[:1].isdecimal() and list(map(plain, cells)) == names  # as where files were joined
-            # A row may begin with # too, as a spreadsheet's #N/A does.
+            # The header repeats where files were concatenated.
+            is_header = not first[:1].isdecimal() and list(map(plain, cells)) == names
+            # A row with numbers is not a comment, because a spreadsheet's #N/A begins with # too.
             is_comment = first.startswith("#") and not any(_NUMBER.fullmatch(cell) for cell in cells)
             if is_comment and header_line + reader.line_num > number:
                 raise csv.Error("this comment would take in the lines below it")

@@ -1,4 +1,4 @@
-"""A trace in memory. It is kept as columns, since one may have tens of millions of rows."""
+"""A trace in memory. It is stored as columns, because a trace may have tens of millions of rows."""
 
 import math
 from array import array
@@ -27,6 +27,7 @@ _COLUMNS = {
     "ttft_s": "f",
     "e2e_s": "f",
 }
+"""The `array` type code of each column that is filled row by row."""
 
 
 class TooLongError(KvratchetError, ValueError):
@@ -34,45 +35,66 @@ class TooLongError(KvratchetError, ValueError):
 
 
 class Arrival(Struct, frozen=True, gc=False):
+    """One request of a trace: when it arrives, and how many tokens it has."""
+
     time_s: float
+    """When the request arrives, in seconds."""
     prompt_tokens: int
+    """The length of the prompt."""
     output_tokens: int
+    """The length of the answer."""
     block_hashes: Sequence[int] = ()
-    """One for each block of the prompt, if the trace says."""
+    """One hash for each block of the prompt. Empty if the trace has no prefix data."""
     image_tokens: int = 0
+    """The tokens of all the request's images together."""
     ttft_s: float = math.nan
-    """As measured, in a trace that is a measured run."""
+    """The measured seconds from arrival to the first token. NaN unless the trace is a measured run."""
     e2e_s: float = math.nan
+    """The measured seconds from arrival to the last token. NaN unless the trace is a measured run."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
-    """Requests in order of time, from 0. Those of one instant are in the order in which they were given."""
+    """Requests in order of arrival, with one array for each field of `Arrival`.
+
+    The first request arrives at time 0. Requests with equal times keep the order in which they were given.
+    """
 
     line: NDArray[np.uint64]
+    """The line of the file that each request came from, for error messages."""
     time_s: NDArray[np.float64]
     prompt_tokens: NDArray[np.uint32]
     output_tokens: NDArray[np.uint32]
     image_tokens: NDArray[np.uint32]
     hash_count: NDArray[np.uint32]
+    """How many block hashes each request has."""
     ttft_s: NDArray[np.float32]
     e2e_s: NDArray[np.float32]
     first_hash: NDArray[np.int64]
+    """The index in `hashes` of each request's first hash."""
     hashes: NDArray[np.int64]
-    """Chained: each stands for the prompt up to the end of its block."""
+    """The block hashes of all requests. They are chained: each identifies the prompt up to the end of its block."""
     block_tokens: int
+    """How many tokens each hash covers."""
     source: str = "generated traffic"
+    """The file's name, as messages show it."""
     format: str = "generated"
     warnings: list[str] = field(default_factory=list[str])
     dropped_requests: int | None = 0
-    """Earlier requests that a log no longer keeps. None if their number is unknown."""
+    """How many earlier requests a log's retention has dropped. None if the number is unknown."""
 
     @staticmethod
     def of(arrivals: Iterable[Arrival], block_tokens: int) -> "Trace":
+        """Build a trace from arrivals in any order, numbering their lines from 1."""
         return Trace.of_lines(enumerate(arrivals, 1), block_tokens)
 
     @staticmethod
     def of_lines(arrivals: Iterable[tuple[int, Arrival]], block_tokens: int) -> "Trace":
+        """Build a trace from pairs of a line number and an arrival, in any order.
+
+        Raises:
+            TooLongError: There are too many requests or hashes.
+        """
         columns: dict[str, array[Any]] = {name: array(code) for name, code in _COLUMNS.items()}
         hashes = array("q")
         line, time_s, prompt, output, image, hash_count, ttft_s, e2e_s = (c.append for c in columns.values())
@@ -88,7 +110,7 @@ class Trace:
             hash_count(len(arrival.block_hashes))
             ttft_s(arrival.ttft_s)
             e2e_s(arrival.e2e_s)
-            # Some formats hash each block alone. Ids that are chained already lose nothing by it.
+            # Some formats hash each block alone, so chain the ids. Chaining them twice does no harm.
             hashes.extend(islice(accumulate(arrival.block_hashes, _chain, initial=0), 1, None))
         arrays: dict[str, Any] = {name: np.asarray(column) for name, column in columns.items()}
         first_hash = np.cumsum(arrays["hash_count"], dtype=np.int64) - arrays["hash_count"]
@@ -111,25 +133,30 @@ class Trace:
         return bool(self.hash_count.any())
 
     def misfits(self, block_tokens: int) -> NDArray[np.int64]:
-        """The rows with too few or too many hashes for blocks of that size."""
+        """Return the rows that have too few or too many hashes for blocks of that size."""
         tokens, counts = self.prompt_tokens.astype(np.int64), self.hash_count
         return np.flatnonzero(
             (counts > 0) & ((counts < tokens // block_tokens) | (counts > -(-tokens // block_tokens)))
         )
 
     def part(self, rows: slice | NDArray[np.int64]) -> "Trace":
+        """Return a trace of those rows, with times counted from the first of them."""
         columns = {name: getattr(self, name)[rows] for name in (*_COLUMNS, "first_hash")}
-        # To the microsecond, so that the same times in another unit or from another origin are the same.
+        # Round to microseconds, so that the file's unit and origin of time do not affect the result.
         columns["time_s"] = (columns["time_s"] - columns["time_s"][:1]).round(6)
         return replace(self, **columns)
 
     def faster(self, rate: float) -> "Trace":
+        """Return the trace with its rate of arrivals multiplied by `rate`."""
         if not 1e-9 <= rate <= 1e9:
             raise ValueError(f"a rate multiplies the trace's own, so it is above 0, from 1e-9 to 1e9, not {rate}")
         return replace(self, time_s=self.time_s / rate)
 
     def hashes_for(self, row: int, block_tokens: int) -> list[int]:
-        """One hash for each full block of that size. A block is known by the trace's block that it ends in."""
+        """Return one hash for each full block of a request's prompt, for blocks of the given size.
+
+        If the trace has another block size, a block's hash is derived from that of the trace's block in which it ends.
+        """
         first, ours, tokens = self.first_hash.item(row), self.block_tokens, self.prompt_tokens.item(row)
         hashes = self.hashes[first : first + self.hash_count.item(row)]
         if block_tokens == ours or not len(hashes):

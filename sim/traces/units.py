@@ -9,21 +9,22 @@ from .trace import Trace
 
 _NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _UNIX_TIMES_S = (1.5e9, 2.2e9)
-"""From 2017 to 2039."""
+"""The range of plausible Unix times, from 2017 to 2039."""
 _ENOUGH_TIMES = 20
 _SLOWEST_TOKEN_S = 2
 _RUSH_PER_S, _LONGEST_RUSH_S = 1000, 100
-"""Seconds that are read as milliseconds give a short rush: a day at one request a second takes 86 s."""
+"""Seconds that are misread as milliseconds give a short burst: a day at one request a second takes 86 s."""
 _BUSY_SLICE_PER_S = 20
 _HOUR_S = 3600
 _LONGEST_GAP_S, _LONGEST_BURSTGPT_GAP_S = 100, 300
-"""BurstGPT's public files have quiet days."""
+"""The longest plausible median gap between requests. BurstGPT's is longer, because its public files have quiet days."""
 
 
 def unit_doubt(trace: Trace, format: Format, first_time: object) -> str | None:
-    """Returns why the times may be in another unit, and the options that settle it, or None if they fit.
+    """Return an error message if the times seem to be in another unit than the format's, or None if they fit.
 
-    `first_time` is the first row's time as the file gives it, before any unit is applied.
+    The message gives the reason, and the command-line options for either unit. `first_time` is the first row's time as
+    the file gives it, before any unit is applied.
     """
     if format.name == "mapped" or format.unit is None or not isinstance(first_time, int | float):
         return None
@@ -36,7 +37,7 @@ def unit_doubt(trace: Trace, format: Format, first_time: object) -> str | None:
             why = f"its first time, {first_time}, looks like {_NAMES[other]} since 1970"
             return None if other == unit else _advice(trace, format, why, other)
     timed = (trace.output_tokens > 1) & (trace.e2e_s > trace.ttft_s)
-    if timed.any():  # The speed of tokens says more than that of arrivals.
+    if timed.any():  # The time per token is better evidence than the rate of arrivals.
         token_s = float(np.median((trace.e2e_s - trace.ttft_s)[timed] / (trace.output_tokens[timed] - 1)))
         why = f"a token would then take {token_s:,.1f} s"
         return (
@@ -56,7 +57,7 @@ def unit_doubt(trace: Trace, format: Format, first_time: object) -> str | None:
 
 
 def _finer(unit: str, seconds: float, most_s: float) -> str:
-    """Returns the first unit finer than `unit` in which what was read as `seconds` takes at most `most_s`."""
+    """Return the first unit finer than `unit` in which what was read as `seconds` takes at most `most_s`."""
     finer = [other for other, per_s in UNITS_PER_S.items() if per_s > UNITS_PER_S[unit]]
     return next((other for other in finer if seconds * UNITS_PER_S[unit] / UNITS_PER_S[other] <= most_s), "ns")
 
@@ -71,7 +72,7 @@ def _advice(trace: Trace, format: Format, why: str, suspected: str) -> str:
 
 
 def _options(trace: Trace, format: Format, unit: str) -> str:
-    """Returns the command-line options that read the file as this format, with its times in `unit`."""
+    """Return the command-line options that read the file as this format, with its times in `unit`."""
     is_measured = not (np.isnan(trace.ttft_s).all() and np.isnan(trace.e2e_s).all())
     is_used = {"hashes": trace.has_hashes, "first_token": is_measured, "last_token": is_measured}
     fields = {**format.fields, "time": f"{format.fields['time']}:{unit}"}

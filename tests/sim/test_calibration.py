@@ -1,3 +1,5 @@
+"""Tests of fitting a scenario's timings to a measured run."""
+
 import json
 import runpy
 from concurrent.futures import ProcessPoolExecutor
@@ -26,6 +28,7 @@ def test_the_first_half_of_a_measured_run_predicts_the_second(data, tmp_path, ru
 
 
 def measured_run(workers):
+    """Return a trace whose token times were simulated with `TRUE_TIMING` on that many workers."""
     chance = np.random.default_rng(0)
     columns = chance.exponential(0.4, 40).cumsum(), chance.integers(50, 3000, 40), chance.integers(20, 300, 40)
     trace = Trace.of(map(Arrival, *columns), 16)
@@ -36,10 +39,10 @@ def measured_run(workers):
 def test_known_timings_are_found_again_on_two_replicas():
     with ProcessPoolExecutor(2) as executor:
         found = calibrate(measured_run(2), Scenario(union=WorkerPool(workers=2)), executor)
-    assert found["timing"]["step_ms"] == pytest.approx(TRUE.step_ms, rel=0.1)  # it makes up for the loose terms
+    assert found["timing"]["step_ms"] == pytest.approx(TRUE.step_ms, rel=0.1)  # It absorbs the undetermined terms.
     assert found["timing"]["prefill_token_ms"] == pytest.approx(TRUE.prefill_token_ms, rel=0.05)
     assert abs(found["e2e_ms"]["error"]) < 0.01
-    [warning] = found["warnings"]  # its batches are all small
+    [warning] = found["warnings"]  # The run's batches are all small.
     assert "does not pin down" in warning and "context_token_ms" in warning and "prefill_token_ms" not in warning
 
 

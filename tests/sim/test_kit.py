@@ -1,4 +1,4 @@
-"""A user's loops, unchanged, under whatever Hypothesis picks."""
+"""Tests of the Hypothesis strategies and the stateful test in `kvratchet.sim.testing`."""
 
 import runpy
 from typing import Annotated

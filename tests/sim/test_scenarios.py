@@ -1,3 +1,5 @@
+"""Tests of reading scenario files, and of the roofline estimate."""
+
 import json
 
 import pytest
@@ -83,7 +85,7 @@ def test_a_config_gives_the_models_published_size(tmp_path, config, billions, kv
 def test_a_roofline_is_labelled_and_gives_way_to_what_the_file_says(read):
     scenario = read(LLAMA + '[prefill]\ngpu = "RTX-4090"\n[decode]\ngpu = "H100"\nblocks = 9\ntiming = {step_ms = 1}')
     prefill, decode = (group.pool for group in scenario.groups())
-    assert prefill.blocks == pytest.approx(2588, rel=0.1)  # what vLLM took on that card
+    assert prefill.blocks == pytest.approx(2588, rel=0.1)  # vLLM allocated this many on that card.
     assert prefill.timing.step_ms == pytest.approx(15.01 / (1008 * 0.8) * 1000, rel=0.001)
     assert (decode.blocks, decode.timing) == (9, Timing(step_ms=1))
     [warning] = timing_warnings(scenario)
@@ -91,7 +93,7 @@ def test_a_roofline_is_labelled_and_gives_way_to_what_the_file_says(read):
 
 
 def test_a_roofline_on_paper(read, tmp_path):
-    """Two layers of width 100, with 8-bit weights and latent attention, on two GPUs with round effective figures."""
+    """The model has two layers of width 100, 8-bit weights and latent attention. Its GPUs have round speeds."""
     config = {"hidden_size": 100, "intermediate_size": 200, "num_hidden_layers": 2, "num_attention_heads": 4}
     config |= {"vocab_size": 1000, "kv_lora_rank": 30, "qk_rope_head_dim": 10, "quantization_config": {"bits": 8}}
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -105,7 +107,7 @@ def test_a_roofline_on_paper(read, tmp_path):
             "step_ms": (parameters + 2 * head) / 2 * byte_ms,
             "prefill_token_ms": token_ms,
             "sequence_ms": token_ms + 2 * head * operation_ms,
-            "context_token_ms": kv_bytes * byte_ms,  # each GPU holds the whole latent
+            "context_token_ms": kv_bytes * byte_ms,  # Each GPU holds the whole latent KV.
             "attention_pair_ms": 2 * 4 * 100 * operation_ms,
             "image_token_ms": 0,
         }

@@ -1,3 +1,5 @@
+"""Tests of the check that a trace's times are in its format's unit."""
+
 import json
 import re
 import shlex
@@ -19,6 +21,7 @@ ROWS = {
 
 
 def written(folder, format, first, step, count):
+    """Write a trace of `count` rows with times `step` apart, and return its path."""
     (path := folder / "file").write_text("\n".join(json.dumps(ROWS[format](first + step * n)) for n in range(count)))
     return path
 

@@ -1,3 +1,5 @@
+"""Tests of reading, profiling and generating traces."""
+
 import gzip
 import json
 import math
@@ -93,6 +95,7 @@ SAVED = {
         [{"arrived_at": t, "num_prefill_tokens": str(i), "num_decode_tokens": o / 1} for t, i, o in REQUESTS], indent=1
     ),
 }
+"""The same three requests, as various tools and people would save them."""
 
 
 @pytest.mark.parametrize("how", SAVED)
@@ -228,7 +231,7 @@ def test_hashes_follow_the_scenarios_block_size():
 
 
 def test_a_profile_has_hit_ratios_by_cache_size():
-    """Four prompts of four blocks come round twice."""
+    """Four prompts of four blocks each are sent twice, in the same order."""
     arrivals = [Arrival(at, 40, 1, range(at % 4 * 4, at % 4 * 4 + 4)) for at in range(8)]
     sizes = profile(Trace.of(arrivals, 10))["hit_ratio_by_cache_size"]
     assert [tuple(size.values()) for size in sizes] == [(10, 0), (40, 0), (160, 0.5)]
