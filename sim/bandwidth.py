@@ -41,12 +41,12 @@ class BandwidthModel(Generic[T]):
         self._outgoing: defaultdict[str, dict[str, _Stream[T]]] = defaultdict(dict)
         self._incoming: defaultdict[str, dict[str, _Stream[T]]] = defaultdict(dict)
 
-    def carry(self, source: str, target: str, load: T, size: float) -> None:
+    def carry(self, source: str, target: str, item: T, size: float) -> None:
         """Queue a transfer of `size` bytes. It begins at once if no other is in progress between those nodes."""
         if stream := self._outgoing[source].get(target):
-            stream.queue.append((load, size))
+            stream.queue.append((item, size))
         else:
-            stream = _Stream(source, target, deque([(load, size)]))
+            stream = _Stream(source, target, deque([(item, size)]))
             self._outgoing[source][target] = self._incoming[target][source] = stream
             self._begin(stream)
 
@@ -55,10 +55,10 @@ class BandwidthModel(Generic[T]):
         return target in self._outgoing[source]
 
     def _begin(self, stream: _Stream[T]) -> None:
-        load, stream.left_bytes = stream.queue[0]
+        item, stream.left_bytes = stream.queue[0]
         stream.bytes_per_s = 0.0
-        self._share(stream)
-        self._began(load)
+        self._update_speeds(stream)
+        self._began(item)
 
     def _end(self, due: tuple[_Stream[T], int]) -> None:
         stream, version = due
@@ -69,9 +69,9 @@ class BandwidthModel(Generic[T]):
             self._begin(stream)
         else:
             del self._outgoing[stream.source][stream.target], self._incoming[stream.target][stream.source]
-            self._share(stream)
+            self._update_speeds(stream)
 
-    def _share(self, changed: _Stream[T]) -> None:
+    def _update_speeds(self, changed: _Stream[T]) -> None:
         """Recompute the speed and end of every stream that shares a link with `changed`.
 
         A stream runs at the smaller of its shares of its two links.

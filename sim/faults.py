@@ -20,7 +20,7 @@ class _Fault(Struct, frozen=True, kw_only=True, tag_field="kind", forbid_unknown
     at_s: float = 0.0
     """The virtual time at which the fault begins, in seconds."""
     for_s: float = math.inf
-    """How many seconds the fault lasts. By default, it lasts until the world heals."""
+    """How many seconds the fault lasts. By default, until the world heals. `Cancel` and `DamageDisk` ignore it."""
 
     def __post_init__(self) -> None:
         if isinstance(self.nodes, str) or not self.nodes:

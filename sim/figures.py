@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 STATISTICS = ("mean", "p50", "p90", "p99")
-_NEVER = 1e300
+_ALMOST_INFINITE = 1e300
 """Replaces infinity, because NumPy cannot interpolate a percentile between two infinite values."""
 
 
@@ -24,7 +24,7 @@ def statistic(name: str, values: NDArray[Any]) -> float | None:
     known = values[~np.isnan(values)].astype(float)
     if not len(known):
         return None
-    figure = known.mean() if name == "mean" else np.percentile(np.minimum(known, _NEVER), float(name[1:]))
+    figure = known.mean() if name == "mean" else np.percentile(np.minimum(known, _ALMOST_INFINITE), float(name[1:]))
     return round(float(figure), 3) if figure < 1e100 else None
 
 

@@ -3,13 +3,13 @@
 import numpy as np
 
 from ...runtime import Timeouts
-from .rig import BLOCK_BYTES, SPARE, Rig, Scene, blank, filled, shuffled
+from .suite_base import BLOCK_BYTES, SPARE_BLOCKS, FrozenTransfer, SuiteBase, blank, filled, shuffled
 
-_WARY = Timeouts(drain=0.5)
+_SUSPECT_AS_USUAL = Timeouts(drain=0.5)
 """Timeouts under which a dead peer is suspected as soon as usual."""
 
 
-class TransportSuite(Rig):
+class TransportSuite(SuiteBase):
     """The tests that every transport must pass. Subclass it under a name that pytest collects, and set `transport`.
 
     The tests check that bytes land in the right blocks, that writes stay within their grants, that completion means
@@ -39,8 +39,8 @@ class TransportSuite(Rig):
             assert not target[2:].any(), f"with blocks of {size} bytes, some landed outside the granted ones"
 
     def test_chunks_layers_and_pools_land_in_their_places(self) -> None:
-        source, target, state, its_target = filled(3, 8, 64), blank(3, 8, 64), filled(8, 24), blank(8, 24)
-        p, d = self._start("p", list(source), state=state), self._start("d", list(target), state=its_target)
+        source, target, state, state_target = filled(3, 8, 64), blank(3, 8, 64), filled(8, 24), blank(8, 24)
+        p, d = self._start("p", list(source), state=state), self._start("d", list(target), state=state_target)
         p.register("state")
         d.register("state")
         d.receive({"room": {"kv": [6, 2, 4], "state": [5]}}, p.address, start=1)
@@ -49,7 +49,7 @@ class TransportSuite(Rig):
             p.send("room", {"kv": [7, 3]}, last=layer == 1, layers=[layer])
         self._await_success(d, "room")
         assert np.array_equal(target[:, [6, 2, 4]], source[:, [1, 7, 3]]), "the first pool's bytes are wrong"
-        assert np.array_equal(its_target[5], state[3]), "the second pool's bytes are wrong"
+        assert np.array_equal(state_target[5], state[3]), "the second pool's bytes are wrong"
 
     def test_heads_are_split_among_ranks_and_joined_again(self) -> None:
         source, halves, joined = filled(4, 3, 2, 16), [blank(4, 3, 1, 16) for _ in range(2)], blank(4, 3, 2, 16)
@@ -80,7 +80,7 @@ class TransportSuite(Rig):
     def test_a_write_outside_its_grant_fails(self) -> None:
         source, target = filled(8, BLOCK_BYTES), blank(8, BLOCK_BYTES)
         p, d = self._start("p", source), self._start("d", target)
-        p.overshoot()
+        p.misplace_writes()
         p.send("room", {"kv": [0, 1]})
         d.receive({"room": {"kv": [2, 3]}}, p.address)
         assert self._await_end(d, "room"), "a write that did not fit its grant was reported as landed"
@@ -114,7 +114,7 @@ class TransportSuite(Rig):
         self._stage.freeze(d)
         p.send("room", {"kv": [3]})
         self._stage.sleep(2 * self.settle_s)
-        if p.look("room").releasable:
+        if p.snapshot("room").releasable:
             assert np.array_equal(target[3], source[3]), "a write ended before its bytes had landed"
         self._stage.thaw(d)
         self._await_success(d, "room")
@@ -125,7 +125,7 @@ class TransportSuite(Rig):
         p, d, blocks = self._start("p", source), self._start("d", target), list(range(len(source)))
         self._await_grant(p, d, "room", blocks)
         p.send("room", {"kv": blocks})
-        self._stage.wait_for("the write to end", lambda: p.look("room").releasable, keenly=True)
+        self._stage.wait_for("the write to end", lambda: p.snapshot("room").releasable, poll_fast=True)
         assert target[::-1, -1].all(), "a write ended before its bytes had landed"
         self._await_success(d, "room")
         assert np.array_equal(target, source), "the bytes are wrong"
@@ -133,7 +133,7 @@ class TransportSuite(Rig):
     # Peers that are clogged or dead
 
     def test_a_clogged_peer_delays_no_call_and_no_other_peer(self) -> None:
-        (source, target), other_target = self._big_pools(), blank(SPARE, BLOCK_BYTES)
+        (source, target), other_target = self._big_pools(), blank(SPARE_BLOCKS, BLOCK_BYTES)
         p, d, other = self._start("p", source), self._start("d", target), self._start("d", other_target)
         self._check_serves(p, d, source, target)
         self._await_grant(p, d, "clogged", blocks := list(range(len(source))))
@@ -145,17 +145,17 @@ class TransportSuite(Rig):
         assert np.array_equal(target, source), "the bytes are wrong"
 
     def test_a_killed_receiver_frees_the_senders_blocks(self) -> None:
-        p, d, source, _, blocks = self._freeze_mid_write(_WARY)
+        p, d, source, _, blocks = self._freeze_mid_write(_SUSPECT_AS_USUAL)
         self._stage.kill(d)
         self._stage.thaw(p)
         for id in blocks:
             assert self._await_end(p, id), "a room succeeded without its receiver"
             self._await_release(p, id)
-        target = blank(SPARE, BLOCK_BYTES)
+        target = blank(SPARE_BLOCKS, BLOCK_BYTES)
         self._check_serves(p, self._start("d", target), source, target)
 
-    def test_a_killed_senders_blocks_come_back_by_a_fence_or_else_by_the_operators_word(self) -> None:
-        p, d, source, target, blocks = self._freeze_mid_write(_WARY)
+    def test_a_killed_senders_blocks_are_released_by_a_fence_or_by_declare_dead(self) -> None:
+        p, d, source, target, blocks = self._freeze_mid_write(_SUSPECT_AS_USUAL)
         self._stage.kill(p)
         assert all(self._await_end(d, id) for id in blocks), "a room succeeded without all of its bytes"
         if not d.fences:
@@ -165,21 +165,21 @@ class TransportSuite(Rig):
         target[:] = 0
         self._check_serves(self._start("p", source), d, source, target)
         self._settle(target)
-        assert not target[SPARE:].any(), "bytes landed in blocks that were releasable"
+        assert not target[SPARE_BLOCKS:].any(), "bytes landed in blocks that were releasable"
 
     # Fences and drains
 
     def test_nothing_lands_in_the_released_blocks_of_a_write_that_was_under_way(self) -> None:
-        self._abort_then_resume(self._freeze_mid_write(stubborn=True), doomed="first", healthy="second")
+        self._abort_then_resume(self._freeze_mid_write(defer_cancels=True), aborted="first", healthy="second")
 
     def test_nothing_lands_in_the_released_blocks_of_a_write_that_was_queued(self) -> None:
-        self._abort_then_resume(self._freeze_mid_write(stubborn=True), doomed="second", healthy="first")
+        self._abort_then_resume(self._freeze_mid_write(defer_cancels=True), aborted="second", healthy="first")
 
     def test_nothing_lands_after_an_abort_by_the_sender(self) -> None:
         p, d, source, target, blocks = self._freeze_mid_write()
         self._stage.thaw(p)
         p.abort("second")
-        self._stage.wait_for("the blocks to be releasable", lambda: d.look("second").releasable, keenly=True)
+        self._stage.wait_for("the blocks to be releasable", lambda: d.snapshot("second").releasable, poll_fast=True)
         target[blocks["second"]] = 0
         self._await_success(d, "first")
         self._await_release(p, "second")
@@ -194,38 +194,38 @@ class TransportSuite(Rig):
             target[:] = 0
             self._await_grant(p, d, id, blocks)
             p.send(id, {"kv": blocks})
-            self._stage.wait_for("the first bytes to land", target[::16, 0].any, keenly=True)
+            self._stage.wait_for("the first bytes to land", target[::16, 0].any, poll_fast=True)
             aborter.abort(id)
-            self._stage.wait_for("the blocks to be releasable", lambda id=id: d.look(id).releasable, keenly=True)
+            self._stage.wait_for("the blocks to be releasable", lambda id=id: d.snapshot(id).releasable, poll_fast=True)
             landed = np.count_nonzero(target[:, -1])
             self._settle(target)
             assert np.count_nonzero(target[:, -1]) == landed, "bytes landed in blocks that were releasable"
 
     def test_nothing_lands_after_a_close_that_vouches_for_its_blocks(self) -> None:
-        p, d, _, target, blocks = self._freeze_mid_write(stubborn=True)
+        p, d, _, target, blocks = self._freeze_mid_write(defer_cancels=True)
         assert d.close() == d.fences, "only a transport that fences can close safely under a write"
         target[:] = 0
         self._stage.thaw(p)
         self._settle(target)
-        p.heed_cancels()
+        p.deliver_cancels()
         for id in blocks:
             self._await_release(p, id)
         self._settle(target)
         assert not (d.fences and target.any()), "bytes landed after the node had closed"
 
-    def _abort_then_resume(self, scene: Scene, doomed: str, healthy: str) -> None:
+    def _abort_then_resume(self, transfer: FrozenTransfer, aborted: str, healthy: str) -> None:
         """Abort one room at the receiver and resume the sender. Only the other room's bytes may land afterwards."""
-        p, d, source, target, blocks = scene
-        d.abort(doomed)
+        p, d, source, target, blocks = transfer
+        d.abort(aborted)
         if not d.fences:  # Without a fence, the blocks are released only once the writer has drained.
             self._stage.sleep(2 * self.settle_s)
             self._stage.thaw(p)
-        self._await_release(d, doomed)
-        target[blocks[doomed]] = 0
+        self._await_release(d, aborted)
+        target[blocks[aborted]] = 0
         self._stage.thaw(p)
         self._await_success(d, healthy)
-        self._await_release(p, doomed)
+        self._await_release(p, aborted)
         self._check_serves(p, d, source, target)
         self._settle(target)
-        assert not target[blocks[doomed]].any(), "bytes landed in blocks that were releasable"
+        assert not target[blocks[aborted]].any(), "bytes landed in blocks that were releasable"
         assert np.array_equal(target[blocks[healthy]], source[blocks[healthy]]), "the other room's bytes are wrong"

@@ -28,7 +28,7 @@ from .summary import latencies_of
 from .targets import Latencies, latencies
 
 Vector = NDArray[np.float64]
-_Teams = list[tuple[str, ...] | None]
+_Routes = list[tuple[str, ...] | None]
 """The names of the workers that served each request, or None for a request that failed."""
 
 MIN_MEASURED = 5
@@ -44,12 +44,12 @@ _RADII = (0.3, 0.3, 0.2, 0.2, 0.15, 0.1, 0.1, 0.05, 0.05)
 
 Runs that are closer together differ mostly by noise: which request joins which step, or is preempted.
 """
-_TRUST = 2.5
+_TRUST_RADII = 2.5
 """How far one round may move the point, in radii."""
 _OUTLIER = 0.02
 """Relative errors above this count linearly instead of squared."""
-_PULL = 0.05
-"""The regularisation: to move a term by its own size, the error has to fall by this share.
+_REGULARISATION = 0.05
+"""The share by which the error has to fall to justify moving a term by its own size.
 
 In a run whose KV is always full, little else separates the cost of a step from that of its context.
 """
@@ -58,9 +58,9 @@ _FLOOR = 0.05
 
 Errors are relative so that requests that did not queue count too. The floor keeps the fastest from dominating.
 """
-_LUCKY_STEPS = 20
+_TTFT_FLOOR_STEPS = 20
 """The floor for a first token's error, in steps, because where in a step a request arrives is chance."""
-_PINNED = 6
+_MIN_SIGNAL_TO_NOISE = 6
 """A term counts as determined if doubling it causes this many times the remaining error, whatever the others do."""
 _POOR_FIT = 0.1
 """A mean that is still off by more than this share gets a warning."""
@@ -73,7 +73,7 @@ def calibrate(trace: Trace, scenario: Scenario, executor: Executor) -> dict[str,
         InputError: Too few requests have token times, or the scenario could not have served the run.
         ValueError: The scenario has faults, or several pools of one role.
     """
-    _check(trace, scenario)
+    _check_can_calibrate(trace, scenario)
     # Requests that arrive after the last measured token cannot affect any measurement.
     trace = trace.part(slice(np.searchsorted(trace.time_s, np.nanmax(trace.time_s + trace.e2e_s), "right")))
     measured = latencies(trace.ttft_s.astype(float), trace.e2e_s.astype(float), trace.output_tokens)
@@ -97,18 +97,18 @@ def calibrate(trace: Trace, scenario: Scenario, executor: Executor) -> dict[str,
         def replay(points: list[Vector]) -> list[Latencies]:
             """Simulate each point. All reuse the first one's routing, so that only their timings differ."""
             progress.update(len(points))
-            first, teams = _replay(trace, scenario, None, timing_at(points[0]))
-            others = executor.map(partial(_replay, trace, scenario, teams), map(timing_at, points[1:]))
+            first, routes = _replay(trace, scenario, None, timing_at(points[0]))
+            others = executor.map(partial(_replay, trace, scenario, routes), map(timing_at, points[1:]))
             return [first, *(simulated for simulated, _ in others)]
 
-        factors, is_loose = _fit(replay, measured, len(guess))
+        factors, is_undetermined = _fit(replay, measured, len(guess))
         [simulated] = replay([factors])
     timing = {term: ms for term, ms in asdict(timing_at(factors)).items() if ms or term in _TERMS}
     comparison = _comparison(measured, simulated)
     comparison["warnings"] += trace.warnings
-    if loose := ", ".join(compress(guess, is_loose)):
+    if undetermined := ", ".join(compress(guess, is_undetermined)):
         advice = "trust the timings for loads like its own, or measure batches of more varied sizes and lengths"
-        comparison["warnings"].append(f"this run does not pin down {loose}: {advice}")
+        comparison["warnings"].append(f"this run does not pin down {undetermined}: {advice}")
     return {"timing": timing, **comparison}
 
 
@@ -127,7 +127,7 @@ def with_timing(scenario_text: str, timing: dict[str, float], source: Path, targ
     return cast(str, document.as_string())
 
 
-def _check(trace: Trace, scenario: Scenario) -> None:
+def _check_can_calibrate(trace: Trace, scenario: Scenario) -> None:
     """Raise an error if this run and scenario cannot be calibrated."""
     if (count := int((trace.e2e_s >= trace.ttft_s).sum())) < MIN_MEASURED:
         formats = "a measured run, or what vllm bench serve --save-detailed writes"
@@ -142,15 +142,15 @@ def _check(trace: Trace, scenario: Scenario) -> None:
     check_capacity(trace, scenario)
 
 
-def _replay(trace: Trace, scenario: Scenario, teams: _Teams | None, timing: Timing) -> tuple[Latencies, _Teams]:
+def _replay(trace: Trace, scenario: Scenario, routes: _Routes | None, timing: Timing) -> tuple[Latencies, _Routes]:
     """Simulate the run with this timing, and return its latencies and routes. Follows `routes` if they are given."""
 
-    def as_before(workers: Sequence[Candidate], demand: Demand) -> Candidate:
-        team = teams and teams[int(demand.task.id)]
-        return next((worker for worker in workers if worker.name in (team or ())), workers[0])
+    def repeat_route(workers: Sequence[Candidate], demand: Demand) -> Candidate:
+        route = routes and routes[int(demand.task.id)]
+        return next((worker for worker in workers if worker.name in (route or ())), workers[0])
 
     groups = (group if group.role == "encode" else group.changed(timing=timing) for group in scenario.groups())
-    run = Cluster(scenario.with_groups(groups), trace, policy=as_before if teams else None).run()
+    run = Cluster(scenario.with_groups(groups), trace, policy=repeat_route if routes else None).run()
     for row in np.flatnonzero(np.isnan(run.served.e2e_s) & ~np.isnan(trace.e2e_s)):
         if run.served.failure[row].code == "refused":
             cause = f"it was measured, but in the scenario {run.served.failure[row].message}"
@@ -176,25 +176,26 @@ def _fit(
         around = [point, *(point + reach), *np.maximum(point - reach, 0)]
         errors = np.array([_errors(measured, simulated) for simulated in replay([scale * near for near in around])])
         plane = np.linalg.lstsq(np.column_stack([np.ones(len(around)), around]), errors, rcond=None)[0].astype(float)
-        point = _lowest_on(plane, point, _TRUST * reach.diagonal())
+        point = _minimise_on_plane(plane, point, _TRUST_RADII * reach.diagonal())
         planes.append(plane)
     slopes = np.average(planes, 0, np.square(_RADII))[1:] * np.maximum(point, 0.3)[:, None]
     noise = np.abs(_errors(measured, replay([scale * point])[0])).mean()
-    return scale * point.round(5), [_own_effect(slopes, term) < _PINNED * noise for term in range(terms)]
+    is_undetermined = [_independent_effect(slopes, term) < _MIN_SIGNAL_TO_NOISE * noise for term in range(terms)]
+    return scale * point.round(5), is_undetermined
 
 
-def _own_effect(slopes: Vector, term: int) -> float:
+def _independent_effect(slopes: Vector, term: int) -> float:
     """Return the mean size of the part of a term's effect that no change to the other terms can imitate."""
     others = np.delete(slopes, term, 0)
     return float(np.abs(slopes[term] - slopes[term] @ np.linalg.pinv(others) @ others).mean())
 
 
-def _lowest_on(plane: Vector, point: Vector, reach: Vector) -> Vector:
+def _minimise_on_plane(plane: Vector, point: Vector, reach: Vector) -> Vector:
     """Return the point within `reach` of `point` at which the linear model `plane` predicts the least error."""
-    pull = _PULL * np.abs(plane[0] + point @ plane[1:]).sum()
+    penalty = _REGULARISATION * np.abs(plane[0] + point @ plane[1:]).sum()
 
     def errors(near: Vector) -> Vector:
-        return np.append(plane[0] + near @ plane[1:], pull * (near - 1))
+        return np.append(plane[0] + near @ plane[1:], penalty * (near - 1))
 
     bounds = np.maximum(point - reach, 0), point + reach
     return cast(Any, scipy.optimize).least_squares(errors, point, bounds=bounds, loss="soft_l1", f_scale=_OUTLIER).x
@@ -207,26 +208,29 @@ def _errors(measured: Latencies, simulated: Latencies) -> Vector:
     to other workers than in the measured run.
     """
     errors: list[Vector] = []
-    for name, all_theirs in measured.items():
-        known = all_theirs > 0
+    for name, all_real_ms in measured.items():
+        known = all_real_ms > 0
         if known.any():
-            theirs = all_theirs[known]
-            ours = np.nan_to_num(simulated[name][known], nan=10 * theirs.max())
-            least = _LUCKY_STEPS * (statistic("mean", measured["tpot_ms"]) or 0) if name == "ttft_ms" else 0
-            floor, unit = max(least, _FLOOR * theirs.mean()), max(least, theirs.mean())
-            errors += [np.log((ours + floor) / (theirs + floor)), (np.sort(ours) - np.sort(theirs)) / unit]
+            real_ms = all_real_ms[known]
+            simulated_ms = np.nan_to_num(simulated[name][known], nan=10 * real_ms.max())
+            least = _TTFT_FLOOR_STEPS * (statistic("mean", measured["tpot_ms"]) or 0) if name == "ttft_ms" else 0
+            floor, unit = max(least, _FLOOR * real_ms.mean()), max(least, real_ms.mean())
+            errors += [
+                np.log((simulated_ms + floor) / (real_ms + floor)),
+                (np.sort(simulated_ms) - np.sort(real_ms)) / unit,
+            ]
     return np.concatenate(errors)
 
 
 def _comparison(measured: Latencies, simulated: Latencies) -> dict[str, Any]:
     """Return the measured and simulated mean of each latency, with a warning for each that fits poorly."""
     means: dict[str, dict[str, float | None]] = {}
-    for name, theirs in measured.items():
-        real, ours = statistic("mean", theirs), statistic("mean", simulated[name][~np.isnan(theirs)])
+    for name, real_ms in measured.items():
+        real, predicted = statistic("mean", real_ms), statistic("mean", simulated[name][~np.isnan(real_ms)])
         means[name] = {
             "measured": real,
-            "simulated": ours,
-            "error": round(ours / real - 1, 4) if real and ours else None,
+            "simulated": predicted,
+            "error": round(predicted / real - 1, 4) if real and predicted else None,
         }
     poor = [name for name, mean in means.items() if abs(mean["error"] or 0) > _POOR_FIT]
     advice = "check the scenario's workers, blocks, max_batch_tokens and max_sequences against the run's"

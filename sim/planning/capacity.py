@@ -21,16 +21,19 @@ def check_capacity(run: Trace, scenario: Scenario) -> None:
     [(role, pool), *others] = scenario.groups()
     if role != "union" or others:
         return
-    seats = pool.workers * pool.max_sequences
-    if (peak := _peak(run, np.ones(len(run)))) > _SLACK * seats + _SPARE_SEQUENCES:
-        cause = f"{peak:,} requests were being answered at once, and the scenario's workers take {seats:,}"
+    max_sequences = pool.workers * pool.max_sequences
+    if (peak := _peak(run, np.ones(len(run)))) > _SLACK * max_sequences + _SPARE_SEQUENCES:
+        cause = f"{peak:,} requests were being answered at once, and the scenario's workers take {max_sequences:,}"
         raise InputError(run.source, None, f"{cause}: set workers and max_sequences to the run's")
-    room = pool.workers * pool.blocks * scenario.model.block_tokens
+    max_tokens = pool.workers * pool.blocks * scenario.model.block_tokens
     longest = int(run.prompt_tokens.max(where=run.e2e_s >= run.ttft_s, initial=0))
-    if run.has_hashes or longest > room / pool.workers:  # The replay reports a prompt that fits no worker, by its line.
+    # Prompts with hashes may share blocks. A prompt that fits no worker is reported by the replay, with its line.
+    if run.has_hashes or longest > max_tokens / pool.workers:
         return
-    if (peak := _peak(run, run.prompt_tokens.astype(float))) > _SLACK * room + _SPARE_SEQUENCES * longest:
-        cause = f"prompts of {peak:,} tokens were being answered at once, and the scenario's workers hold {room:,}"
+    if (peak := _peak(run, run.prompt_tokens.astype(float))) > _SLACK * max_tokens + _SPARE_SEQUENCES * longest:
+        cause = (
+            f"prompts of {peak:,} tokens were being answered at once, and the scenario's workers hold {max_tokens:,}"
+        )
         advice = "set workers, blocks and block_tokens to the run's; if those are right, its prompts shared prefixes"
         raise InputError(run.source, None, f"{cause}: {advice}, so measure again with the prefix cache off")
 

@@ -18,7 +18,7 @@ from ..traces.trace import Trace
 Served = np.recarray[Any, Any]
 """The outcomes of a run: a row for each request of the trace, with the columns of `_INITIAL_ROW`."""
 
-_UNSERVED: dict[str, Any] = {
+_INITIAL_ROW: dict[str, Any] = {
     "arrival_s": math.nan,
     "began_s": math.nan,  # This and the next two count from the request's arrival.
     "ttft_s": math.nan,
@@ -36,14 +36,14 @@ class Clients(Witness):
     """Submits every request of a trace, and fills in its row of `served` from the coordinator and the engines."""
 
     def __init__(self, trace: Trace, block_tokens: int, concurrency: int | None, clock: Callable[[], float]) -> None:
-        columns = [(name, np.array(value).dtype) for name, value in _UNSERVED.items()]
-        self._rows = np.array([tuple(_UNSERVED.values())], columns).repeat(len(trace))
+        columns = [(name, np.array(value).dtype) for name, value in _INITIAL_ROW.items()]
+        self._rows = np.array([tuple(_INITIAL_ROW.values())], columns).repeat(len(trace))
         self.served: Served = self._rows.view(np.recarray)
         self.is_done = False
         self.started_at = math.inf
         self.under_way: set[Request] = set()
         self._trace, self._block_tokens, self._concurrency, self._clock = trace, block_tokens, concurrency, clock
-        self._teams: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._routes: dict[tuple[str, ...], tuple[str, ...]] = {}
         """Interns the tuples of worker names, so that requests with the same workers share one."""
 
     def run(self, node: Node, coordinator: Coordinator) -> None:
@@ -104,6 +104,6 @@ class Clients(Witness):
                 row["attempts"], row["failure"] = request.attempts, request.failure
                 row["ended_at"] = request.ended_at - start + self.started_at
                 if (attempt := request.attempt) and request.first_token_at is not None and not request.failure:
-                    team = tuple([endpoint.name for endpoint in attempt.workers.values()])
-                    row["workers"], arrived = self._teams.setdefault(team, team), start + row["arrival_s"]
+                    route = tuple([endpoint.name for endpoint in attempt.workers.values()])
+                    row["workers"], arrived = self._routes.setdefault(route, route), start + row["arrival_s"]
                     row["ttft_s"], row["e2e_s"] = request.first_token_at - arrived, request.ended_at - arrived

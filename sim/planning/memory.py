@@ -30,7 +30,7 @@ def machine_bytes() -> int:
 
 def check_memory(scenario: Scenario, requests: int) -> None:
     """Raise `ValueError` if the simulation exceeds a scenario's limits, or the memory that this process may have."""
-    if cause := scenario.excess():
+    if cause := scenario.size_error():
         raise ValueError(cause)
     of_process, _ = resource.getrlimit(resource.RLIMIT_AS)
     limit = machine_bytes() if of_process == resource.RLIM_INFINITY else min(machine_bytes(), of_process)

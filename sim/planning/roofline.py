@@ -8,7 +8,7 @@ from msgspec import Struct
 from ..inputs import File, InputError, read_settings
 from .scenario import MAX_BLOCKS, Estimate, Gpu, Model
 
-_FIGURES = {
+_GPU_SPECS = {
     "A100": (312, 2039, 80, 300),
     "H100": (989, 3350, 80, 450),
     "H200": (989, 4800, 141, 450),
@@ -18,7 +18,7 @@ _FIGURES = {
     "RTX-PRO-6000": (504, 1792, 96, 64),
 }
 """The specifications of the known GPUs, in the order of the fields of `Gpu`."""
-GPUS = {name: Gpu(**dict(zip(Gpu.__struct_fields__, figures, strict=True))) for name, figures in _FIGURES.items()}
+GPUS = {name: Gpu(**dict(zip(Gpu.__struct_fields__, figures, strict=True))) for name, figures in _GPU_SPECS.items()}
 
 # Good kernels reach these shares of the peak speeds. They are rules of thumb, not fitted to measurements.
 _COMPUTE_SHARE, _MEMORY_SHARE, _LINK_SHARE = 0.7, 0.8, 0.5

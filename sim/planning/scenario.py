@@ -234,12 +234,12 @@ class Scenario(_Table, frozen=True, kw_only=True):
         groups = list(groups)
         pools = {role: tuple(group.pool for group in groups if group.role == role) or None for role in ROLES}
         counts = Counter[str](group.role for group in replace(self, **pools).workers().values())
-        stand_ins = {COORDINATOR: COORDINATOR} | {
+        replacements = {COORDINATOR: COORDINATOR} | {
             name: f"{role}-{int(name.removeprefix(f'{role}-')) % counts[role]}"
             for name, (role, _) in self.workers().items()
             if counts[role]
         }
-        kept = ((f, tuple(dict.fromkeys(filter(None, map(stand_ins.get, f.nodes))))) for f in self.faults)
+        kept = ((f, tuple(dict.fromkeys(filter(None, map(replacements.get, f.nodes))))) for f in self.faults)
         return replace(self, **pools, faults=tuple(replace(fault, nodes=nodes) for fault, nodes in kept if nodes))
 
     def workers(self) -> dict[str, Group]:
@@ -264,7 +264,7 @@ class Scenario(_Table, frozen=True, kw_only=True):
         beside_kv = {"prefill": tiers + embeddings, "union": tiers}
         return sum(pool.workers * (pool.blocks + beside_kv.get(role, 0)) for role, pool in groups)
 
-    def excess(self) -> str | None:
+    def size_error(self) -> str | None:
         """Return an error message if the whole cluster has too many workers or blocks, or else None."""
         if (workers := self.total_workers()) > MAX_TOTAL_WORKERS:
             return f"its pools have {workers:,} workers in all, and the limit is {MAX_TOTAL_WORKERS:,}"

@@ -23,7 +23,7 @@ Keys = list[str | int]
 """The path of keys and array indexes from the top of the file to a value."""
 
 
-class _MistakeError(KvratchetError):
+class _ScenarioError(KvratchetError):
     """A mistake in a scenario, with the keys that lead to it. `read_scenario` turns it into an `InputError`."""
 
     def __init__(self, where: Keys, cause: str) -> None:
@@ -53,13 +53,13 @@ def read_scenario(path: File) -> Scenario:
         line = re.search(r"at line (\d+)", str(error))
         raise InputError(path, int(line[1]) if line else None, f"not valid TOML: {error}") from None
     try:
-        scenario = _converted(tables)
+        scenario = _convert(tables)
         if scenario.total_workers() > MAX_TOTAL_WORKERS:  # Checked first, as the next steps list every worker.
-            raise _MistakeError([], str(scenario.excess()))
+            raise _ScenarioError([], str(scenario.size_error()))
         scenario = _with_hardware(scenario, tables, Path(path).parent)
         for where, cause in _contradictions(scenario):
-            raise _MistakeError(where, cause)
-    except _MistakeError as mistake:
+            raise _ScenarioError(where, cause)
+    except _ScenarioError as mistake:
         raise InputError(path, _line_of(text.split("\n"), mistake.where), mistake.cause) from None
     return scenario
 
@@ -73,7 +73,7 @@ def pool_tables(tables: dict[str, Any]) -> Iterator[tuple[Keys, dict[str, Any]]]
             yield [role], pools
 
 
-def _converted(tables: dict[str, Any]) -> Scenario:
+def _convert(tables: dict[str, Any]) -> Scenario:
     """Convert parsed TOML to a scenario. A validation error is reworded, with a suggestion where possible."""
     try:
         return msgspec.convert(tables, Scenario, strict=False)  # Not strict, so that 4.0 is read as 4.
@@ -85,7 +85,7 @@ def _converted(tables: dict[str, Any]) -> Scenario:
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", cause, re.DOTALL):
         keys = sorted({field.name for struct in structs for field in struct.fields} - {unknown[1]})
         advice = suggestion(unknown[1], keys) or f"; here there is {', '.join(keys)}"
-        raise _MistakeError([*where, unknown[1]], f"unknown key {f'{name}.' * bool(name)}{unknown[1]}{advice}")
+        raise _ScenarioError([*where, unknown[1]], f"unknown key {f'{name}.' * bool(name)}{unknown[1]}{advice}")
     choices = [str(value) for kind in expected if isinstance(kind, inspect.LiteralType) for value in kind.values]
     if where[-1:] == ["kind"]:
         choices = [str(kind.tag) for kind in _types_at(where[:-1]) if isinstance(kind, inspect.StructType)]
@@ -93,7 +93,7 @@ def _converted(tables: dict[str, Any]) -> Scenario:
         cause += suggestion(given[1], choices) or f"; there is {', '.join(choices)}"
     if where == ["faults"]:
         cause += "; begin each fault with [[faults]]"
-    raise _MistakeError(where, f"{name}: {cause}")
+    raise _ScenarioError(where, f"{name}: {cause}")
 
 
 def _types_at(where: Keys, kind: inspect.Type | None = None) -> Iterator[inspect.Type]:
@@ -116,7 +116,7 @@ def _with_hardware(scenario: Scenario, tables: dict[str, Any], folder: Path) -> 
     config = scenario.model.config
     path = None if config is None else folder / Path(config).expanduser()
     if path is not None and not path.exists():
-        raise _MistakeError(["model", "config"], f"there is no file {path}: download the model's config.json")
+        raise _ScenarioError(["model", "config"], f"there is no file {path}: download the model's config.json")
     architecture = path and read_architecture(path)
     if architecture is not None and "kv_bytes_per_token" not in tables["model"]:
         scenario = replace(scenario, model=replace(scenario.model, kv_bytes_per_token=architecture.kv_bytes_per_token))
@@ -127,15 +127,15 @@ def _with_hardware(scenario: Scenario, tables: dict[str, Any], folder: Path) -> 
             continue
         if architecture is None or role == "encode":
             cause = "an encoder has no roofline" if architecture else 'it needs config = "config.json" in [model]'
-            raise _MistakeError([*where, "gpu"], f"gpu: {cause}")
+            raise _ScenarioError([*where, "gpu"], f"gpu: {cause}")
         gpu = GPUS.get(re.sub("[ _]", "-", pool.gpu.upper())) if isinstance(pool.gpu, str) else pool.gpu
         if gpu is None:
             known = f"there is {', '.join(GPUS)}, or give its figures as a table"
-            raise _MistakeError([*where, "gpu"], f"no GPU is called {pool.gpu!r}: {known}")
+            raise _ScenarioError([*where, "gpu"], f"no GPU is called {pool.gpu!r}: {known}")
         try:
             blocks = pool.blocks if "blocks" in table else blocks_that_fit(architecture, gpu, pool.gpus, scenario.model)
         except ValueError as error:
-            raise _MistakeError([*where, "gpu"], str(error)) from None
+            raise _ScenarioError([*where, "gpu"], str(error)) from None
         timing = pool.timing or estimate_timing(architecture, gpu, pool.gpus)
         groups[index] = groups[index].changed(blocks=blocks, timing=timing)
     return scenario if groups == scenario.groups() else replace(scenario.with_groups(groups), faults=scenario.faults)
@@ -153,7 +153,7 @@ def _contradictions(scenario: Scenario) -> Iterator[tuple[Keys, str]]:
             cache.sizes().plan([RankPool(groups[0].pool.blocks, scenario.model.block_bytes)])
         except ValueError as error:
             yield ["cache", *re.findall(r"^(?:host|disk)_\w+", str(error))], f"[cache]: {error}"
-    if cause := scenario.excess():
+    if cause := scenario.size_error():
         yield ["cache"] * (cache is not None), cause
     for index, fault in enumerate(scenario.faults):
         if isinstance(fault, DamageDisk) and not (cache and (cache.disk_gb or cache.disk_blocks)):

@@ -26,7 +26,7 @@ def summarise(run: Run, targets: Targets | None = None) -> dict[str, Any]:
     completed, prompt_tokens = int((~np.isnan(served.e2e_s)).sum()), int(run.trace.prompt_tokens.sum())
     cached = {tier: int(served[tier].sum()) for tier in TIERS}
     duration_s = float(served.ended_at.max()) - run.started_at
-    served_by = Counter(worker for team in served.workers if team for worker in team)
+    served_by = Counter(worker for route in served.workers if route for worker in route)
     has_hashes = run.trace.has_hashes and prompt_tokens
     return {
         "requests": len(served),

@@ -20,15 +20,24 @@ from .cluster import Cluster, make_world
 from .memory import check_memory, machine_bytes, needed_bytes
 from .scenario import MAX_WORKERS, Group, Scenario
 from .summary import summarise
-from .targets import LATENCIES, Targets, check_targets, unserved
+from .targets import LATENCIES, Targets, all_missed, check_targets
 
 T = TypeVar("T")
 
 MAX_CLUSTERS = 100_000
-_LIFETIMES = 10
+_MIN_LIFETIMES = 10
 """A trace should last at least this many times a request's mean latency."""
 _MEMORY_ADDRESS = re.compile(" at 0x[0-9a-f]+")
-_FIGURES = ("completed", "failed", "violations", "goodput_per_s", "prefix_hit_ratio", *LATENCIES, "misses", "warnings")
+_KEPT_KEYS = (
+    "completed",
+    "failed",
+    "violations",
+    "goodput_per_s",
+    "prefix_hit_ratio",
+    *LATENCIES,
+    "misses",
+    "warnings",
+)
 """The keys of a run's summary that a sweep keeps."""
 
 
@@ -41,7 +50,7 @@ class _Point(NamedTuple):
     policy: str | Policy
 
 
-class _Study(NamedTuple):
+class _SweepInputs(NamedTuple):
     """The inputs that all runs of a sweep share."""
 
     trace: Trace
@@ -61,9 +70,9 @@ class _Study(NamedTuple):
             self.trace, self.scenario.with_groups(self.groups_at(point)), targets=self.targets,
             policy=point.policy, rate=point.rate, concurrency=self.concurrency, seed=self.seed,
         )  # fmt: skip
-        return {name: summary[name] for name in _FIGURES}
+        return {name: summary[name] for name in _KEPT_KEYS}
 
-    def without_one(self, point: _Point) -> Iterator[tuple[str, _Point | None]]:
+    def with_one_worker_down(self, point: _Point) -> Iterator[tuple[str, _Point | None]]:
         """Yield each group's role, and the point with one worker fewer in that group.
 
         The point is None if the remaining workers could not serve any request.
@@ -119,11 +128,11 @@ def simulate(
 
     Returns:
         What `kvratchet sim --json` prints. `ttft_ms`, `tpot_ms` and `e2e_ms` each have the `mean`, `p50`, `p90` and
-            `p99` of the completed requests. `misses` lists the targets that were missed. `goodput_per_s` is the rate of
-            requests that completed within the loosest limit on each latency. `violations` counts broken invariants. The
-            other keys are `requests`, `completed`, `failed`, `retries`, `preemptions`, `duration_s`, `cached_tokens`,
-            `cached_tokens_by_tier`, `prefix_hit_ratio`, `failures`, `served_by`, `pools`, `outcomes`, `digest` and
-            `warnings`.
+        `p99` of the completed requests. `misses` lists the targets that were missed. `goodput_per_s` is the rate of
+        requests that completed within the loosest limit on each latency. `violations` counts broken invariants. The
+        other keys are `requests`, `completed`, `failed`, `retries`, `preemptions`, `duration_s`, `cached_tokens`,
+        `cached_tokens_by_tier`, `prefix_hit_ratio`, `failures`, `served_by`, `pools`, `outcomes`, `digest` and
+        `warnings`.
 
     Raises:
         InputError: The trace's block size does not fit its hashes, or the trace has a gap of over seven days.
@@ -132,8 +141,8 @@ def simulate(
     """
     _check_inputs(trace, scenario)
     check_targets(targets or {})
-    (scenario, own), trace = with_policy(scenario, policy), paced(trace, rate, concurrency)
-    cluster = Cluster(scenario, trace, make_world(scenario, trace, seed), policy=own, concurrency=concurrency)
+    (scenario, custom_policy), trace = with_policy(scenario, policy), paced(trace, rate, concurrency)
+    cluster = Cluster(scenario, trace, make_world(scenario, trace, seed), policy=custom_policy, concurrency=concurrency)
     return summarise(cluster.run(), targets)
 
 
@@ -173,9 +182,9 @@ def sweep(
 
     Returns:
         What `kvratchet sweep --json` prints. `clusters` has an entry for each combination, with its `workers`,
-            `policy`, `rate`, `cost`, `goodput_per_s`, `misses` and latencies. If there are targets, `smallest` has an
-            entry for each `rate`, whose `cluster` is the cheapest that meets them, or None. The other keys are
-            `targets`, `one_down`, `violations` and `warnings`.
+        `policy`, `rate`, `cost`, `goodput_per_s`, `misses` and latencies. If there are targets, `smallest` has an
+        entry for each `rate`, whose `cluster` is the cheapest that meets them, or None. The other keys are
+        `targets`, `one_down`, `violations` and `warnings`.
 
     Raises:
         InputError: The trace cannot be simulated at one of the rates.
@@ -185,7 +194,7 @@ def sweep(
     """
     _check_inputs(trace, scenario, policies=policies, rates=rates, **(workers or {}))
     check_targets(targets := targets or {})
-    study, rates = _Study(trace, scenario, targets, concurrency, seed), _distinct("rates", rates)
+    inputs, rates = _SweepInputs(trace, scenario, targets, concurrency, seed), _distinct("rates", rates)
     policies = _distinct("policies", policies) or [scenario.routing.policy]
     counts = _counts_to_try(scenario, workers)
     if (total := len(rates) * len(policies) * prod(map(len, counts))) > MAX_CLUSTERS:
@@ -198,12 +207,18 @@ def sweep(
     points = [_Point(*point) for point in product(rates, product(*counts), policies)]
     with ExitStack() as stack:
         executor = executor or stack.enter_context(ProcessPoolExecutor())
-        at_once = _runs_at_once(study, points, executor)
-        found = _measure_all(study, points, executor, at_once)
+        at_once = _runs_at_once(inputs, points, executor)
+        results = _measure_all(inputs, points, executor, at_once)
         if one_down:
-            fallbacks = (less for point in points if not found[point]["misses"] for _, less in study.without_one(point))
-            found |= _measure_all(study, [less for less in fallbacks if less and less not in found], executor, at_once)
-    rows = [_row(study, point, found, one_down) for point in points]
+            fallbacks = (
+                reduced
+                for point in points
+                if not results[point]["misses"]
+                for _, reduced in inputs.with_one_worker_down(point)
+                if reduced and reduced not in results
+            )
+            results |= _measure_all(inputs, list(fallbacks), executor, at_once)
+    rows = [_row(inputs, point, results, one_down) for point in points]
     rows.sort(
         key=lambda row: (rates.index(row["rate"]), row["cost"], -row["goodput_per_s"], row["e2e_ms"]["mean"] or 0)
     )
@@ -211,15 +226,17 @@ def sweep(
     largest = [point for point in points if point.counts == points[-1].counts]
     meeting = [row for row in rows if not row["misses"]]
     smallest = {rate: next((row for row in meeting if row["rate"] == rate), None) for rate in rates if targets}
-    warnings = [warning for point in largest for warning in found[point]["warnings"]]
+    warnings = [warning for point in largest for warning in results[point]["warnings"]]
     if concurrency is None:
-        warnings += [doubt for row in smallest.values() if row for doubt in _doubts(trace, targets, row)]
+        warnings += [
+            warning for row in smallest.values() if row for warning in _short_trace_warnings(trace, targets, row)
+        ]
     return {
         "targets": {latency: dict(limits) for latency, limits in targets.items()},
         "one_down": one_down,
         "smallest": [{"rate": rate, "cluster": row} for rate, row in smallest.items()],
         "clusters": rows,
-        "violations": sum(figures["violations"] for figures in found.values()),
+        "violations": sum(figures["violations"] for figures in results.values()),
         "warnings": list(dict.fromkeys(warnings)),
     }
 
@@ -258,14 +275,14 @@ def _check_inputs(trace: object, scenario: object, **lists: object) -> None:
             raise TypeError(f"{name} takes a list of what to try, as in [{given!r}]")
 
 
-def _doubts(trace: Trace, targets: Targets, smallest: Mapping[str, Any]) -> Iterator[str]:
+def _short_trace_warnings(trace: Trace, targets: Targets, smallest: Mapping[str, Any]) -> Iterator[str]:
     """Yield warnings if the trace is too short to trust the result.
 
     On a short trace, a cluster that cannot keep up meets its targets before its queue has grown.
     """
-    if trace.duration_s / smallest["rate"] < _LIFETIMES * (smallest["e2e_ms"]["mean"] or 0) / 1000:
+    if trace.duration_s / smallest["rate"] < _MIN_LIFETIMES * (smallest["e2e_ms"]["mean"] or 0) / 1000:
         yield (
-            f"at rate {smallest['rate']:g} the trace lasts less than {_LIFETIMES} requests in a row,"
+            f"at rate {smallest['rate']:g} the trace lasts less than {_MIN_LIFETIMES} requests in a row,"
             " so a growing queue may not show: take more"
         )
     for name in (name for limits in targets.values() for name in limits if name not in ("mean", "p100")):
@@ -282,64 +299,68 @@ def _counts_to_try(scenario: Scenario, wanted: Mapping[str, Iterable[int]] | Non
         for role, pool in groups
         if roles.count(role) == 1
     }
-    counts = {role: sorted(_distinct(role, some)) for role, some in wanted.items()}
-    for role, some in counts.items():
+    counts = {role: sorted(_distinct(role, values)) for role, values in wanted.items()}
+    for role, values in counts.items():
         if role not in roles:
             raise ValueError(f"the scenario has no [{role}] to sweep: add that table, or leave its counts out")
         if roles.count(role) != 1:
             raise ValueError(
                 f"only a role with one pool can be swept, and the scenario has {roles.count(role)} [{role}]"
             )
-        if not some or some[0] < 1 or some[-1] > MAX_WORKERS:
+        if not values or values[0] < 1 or values[-1] > MAX_WORKERS:
             raise ValueError(
-                f"a pool has 1 to {MAX_WORKERS:,} workers, so {role} cannot have {some[:1] + some[1:][-1:]}"
+                f"a pool has 1 to {MAX_WORKERS:,} workers, so {role} cannot have {values[:1] + values[1:][-1:]}"
             )
     return [counts.get(role, [pool.workers]) for role, pool in groups]
 
 
 def _distinct(name: str, given: Iterable[T]) -> list[T]:
     """Return the values in order, without repeats. Raises `ValueError` if there are more than `MAX_CLUSTERS`."""
-    if len(some := list(islice(given, MAX_CLUSTERS + 1))) > MAX_CLUSTERS:
+    if len(values := list(islice(given, MAX_CLUSTERS + 1))) > MAX_CLUSTERS:
         raise ValueError(f"{name} has more to try than the limit of {MAX_CLUSTERS:,} runs")
-    return list(dict.fromkeys(some))
+    return list(dict.fromkeys(values))
 
 
-def _runs_at_once(study: _Study, points: list[_Point], executor: Executor) -> int:
+def _runs_at_once(inputs: _SweepInputs, points: list[_Point], executor: Executor) -> int:
     """Return how many runs fit in memory together. Raises `ValueError` if the largest does not fit alone."""
     if not (points and isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor)):
         return MAX_CLUSTERS  # Another executor may run them on other machines, and each run checks its own.
-    largest = study.scenario.with_groups(study.groups_at(points[-1]))
-    check_memory(largest, len(study.trace))
-    return machine_bytes() // needed_bytes(largest, len(study.trace))
+    largest = inputs.scenario.with_groups(inputs.groups_at(points[-1]))
+    check_memory(largest, len(inputs.trace))
+    return machine_bytes() // needed_bytes(largest, len(inputs.trace))
 
 
-def _measure_all(study: _Study, points: list[_Point], executor: Executor, at_once: int) -> dict[_Point, dict[str, Any]]:
+def _measure_all(
+    inputs: _SweepInputs, points: list[_Point], executor: Executor, at_once: int
+) -> dict[_Point, dict[str, Any]]:
     """Simulate the points, at most `at_once` at a time, and return the results by point."""
-    points, found = list(dict.fromkeys(points)), dict[_Point, dict[str, Any]]()
+    points, results = list(dict.fromkeys(points)), dict[_Point, dict[str, Any]]()
     with tqdm(total=len(points), unit="run", leave=False, disable=None) as progress:
         for start in range(0, len(points), at_once):
-            futures = {executor.submit(study.measure, point): point for point in points[start : start + at_once]}
+            futures = {executor.submit(inputs.measure, point): point for point in points[start : start + at_once]}
             try:
                 for future in as_completed(futures):
-                    found[futures[future]] = future.result()
+                    results[futures[future]] = future.result()
                     progress.update()
             finally:
                 for future in futures:
                     future.cancel()
-    return found
+    return results
 
 
-def _row(study: _Study, point: _Point, found: Mapping[_Point, dict[str, Any]], one_down: bool) -> dict[str, Any]:
+def _row(
+    inputs: _SweepInputs, point: _Point, results: Mapping[_Point, dict[str, Any]], one_down: bool
+) -> dict[str, Any]:
     """Return a point's entry in `clusters`. With `one_down`, its misses include those with a worker down."""
-    groups, misses = study.groups_at(point), list(found[point]["misses"])
-    for role, less in study.without_one(point) if one_down and not misses else ():
-        for miss in found[less]["misses"] if less else unserved(study.targets):
+    groups, misses = inputs.groups_at(point), list(results[point]["misses"])
+    for role, reduced in inputs.with_one_worker_down(point) if one_down and not misses else ():
+        for miss in results[reduced]["misses"] if reduced else all_missed(inputs.targets):
             misses.append(miss | {"down": role, "message": f"with one {role} down, {miss['message']}"})
     return {
         "workers": {r: count for r in ROLES if (count := sum(pool.workers for role, pool in groups if role == r))},
         "policy": getattr(point.policy, "__name__", _MEMORY_ADDRESS.sub("", str(point.policy))),
         "rate": point.rate,
         "cost": round(sum(group.cost for group in groups), 6),
-        **found[point],
+        **results[point],
         "misses": misses,
     }

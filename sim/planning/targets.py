@@ -55,7 +55,7 @@ def misses(targets: Targets, measured: Latencies) -> list[Miss]:
     return found
 
 
-def unserved(targets: Targets) -> list[Miss]:
+def all_missed(targets: Targets) -> list[Miss]:
     """Return a miss for every target, for a cluster that can serve no request."""
     each = ((latency, *target) for latency, limits in targets.items() for target in limits.items())
     return [_miss(latency, name, None, limit, "nothing is served") for latency, name, limit in each]

@@ -56,7 +56,7 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-class Mark(NamedTuple):
+class FaultMark(NamedTuple):
     """A fault to shade on the time axis: when it begins, how long it lasts, and its label."""
 
     at_s: float
@@ -99,7 +99,7 @@ def distributions(measured: Latencies, targets: Targets) -> Figure:
 
 
 @_as_image
-def over_time(panels: Mapping[str, Series], faults: Sequence[Mark], end_s: float) -> Figure:
+def over_time(panels: Mapping[str, Series], faults: Sequence[FaultMark], end_s: float) -> Figure:
     """Draw the panels, keyed by title, on one time axis, with the faults shaded."""
     figure = Figure((11, 0.4 + 1.35 * len(panels)))
     faults = sorted((fault for fault in faults if fault.at_s <= end_s), key=lambda fault: fault.at_s)

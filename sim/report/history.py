@@ -21,12 +21,12 @@ from ...fsm.serving.request import REQUEST
 from ...fsm.table import NEW
 from ..traces.retention import Dropped, dropped_from, kept_records
 
-_TOLD = (REQUEST, SENDER, RECEIVER)
+_LISTED = (REQUEST, SENDER, RECEIVER)
 """The machines whose states the report's table lists. Holds are timed too, but only for a chart."""
-_TIMED = {machine.name: machine for machine in (*_TOLD, HOLD)}
+_TIMED = {machine.name: machine for machine in (*_LISTED, HOLD)}
 
 
-class Stay(NamedTuple):
+class StateTime(NamedTuple):
     """The total time that the entities of one machine spent in one state."""
 
     machine: str
@@ -51,7 +51,7 @@ class History:
         """Each stream that has lost its start, with what it lost."""
         self.requests_since = self.rooms_since = -math.inf
         self._requests = self._requests_with_rooms = 0
-        self._followed: set[tuple[str, str, str]] = set()
+        self._tracked: set[tuple[str, str, str]] = set()
         """The node, machine and key of each open entity that began late enough to count."""
         self._entered: dict[tuple[str, str, str], tuple[str, float]] = {}
         """The current state of each tracked entity, and when the entity entered it."""
@@ -69,7 +69,7 @@ class History:
                 for record in kept_records(store, by_stream):
                     self.first_at, self.last_at = min(self.first_at, record.time), max(self.last_at, record.time)
                     if record.verdict == APPLIED:
-                        self._follow(record)
+                        self._observe(record)
             except DamagedLogError as error:
                 self.damage.append(str(error))
         self.first_at = max(self.first_at, self.requests_since)
@@ -80,35 +80,37 @@ class History:
         """Return the start and end time of each visit to those states, as an array with two columns."""
         return np.concatenate([self._spans[machine, state] for state in states]).reshape(-1, 2)
 
-    def stays(self) -> list[Stay]:
+    def state_times(self) -> list[StateTime]:
         """Return the total time in each state of requests and rooms, leaving out states that took none."""
-        visits = ((m.name, state, self.spans(m.name, state.name)) for m in _TOLD for state in m.states.values())
-        stays = (Stay(name, s.name, float(np.diff(spans).sum()), len(spans), s.waits_for) for name, s, spans in visits)
+        visits = ((m.name, state, self.spans(m.name, state.name)) for m in _LISTED for state in m.states.values())
+        totals = (
+            StateTime(name, s.name, float(np.diff(spans).sum()), len(spans), s.waits_for) for name, s, spans in visits
+        )
         # The report divides by all requests. Rooms may cover a shorter period, so their times are scaled up.
         scale = self._requests / self._requests_with_rooms if self._requests_with_rooms else 1
-        scaled = (s if s.machine == REQUEST.name else s._replace(total_s=s.total_s * scale) for s in stays)
-        return [stay for stay in scaled if stay.total_s]
+        scaled = (s if s.machine == REQUEST.name else s._replace(total_s=s.total_s * scale) for s in totals)
+        return [total for total in scaled if total.total_s]
 
-    def _follow(self, record: Stored) -> None:
+    def _observe(self, record: Stored) -> None:
         """Update the visits from one applied record."""
         machine, is_restart = _TIMED.get(record.machine), record.event[TAG_FIELD] == "Restarted"
         if machine is not None and (record.before != record.after or is_restart):
             entity = (name_of(record.node), record.machine, record.key)
             if record.before == NEW:
-                self._begin(entity, record)
-            if entity not in self._followed:
+                self._track(entity, record)
+            if entity not in self._tracked:
                 return
             if (entered := self._entered.pop(entity, None)) is not None and record.before != NEW:
                 self._spans[record.machine, entered[0]].extend((entered[1], record.time))
             if machine.states[record.after].final:
-                self._followed.remove(entity)
+                self._tracked.remove(entity)
             elif not is_restart:
                 self._entered[entity] = record.after, record.time
 
-    def _begin(self, entity: tuple[str, str, str], record: Stored) -> None:
+    def _track(self, entity: tuple[str, str, str], record: Stored) -> None:
         """Start to track a new entity, unless it began before the period that the logs cover in full."""
         is_request = record.machine == REQUEST.name
         if record.time >= (self.requests_since if is_request else self.rooms_since):
-            self._followed.add(entity)
+            self._tracked.add(entity)
             self._requests += is_request
             self._requests_with_rooms += is_request and record.time >= self.rooms_since

@@ -19,9 +19,9 @@ from ...fsm.table import FAILED
 from ..figures import distribution
 from ..planning.targets import Targets, good_requests, latencies, misses
 from ..traces.retention import requests_text
-from .charts import Mark, Series, Values
+from .charts import FaultMark, Series, Values
 from .history import History
-from .pages import MAX_BINS, goodput_panel, page_of_run, worth_telling
+from .pages import MAX_BINS, goodput_panel, pick_examples, render_run
 
 
 @dataclass(slots=True)
@@ -45,25 +45,25 @@ class _LiveHistory(History):
     def __init__(self) -> None:
         super().__init__()
         self.requests: list[_Request] = []
-        self.marks: list[Mark] = []
+        self.marks: list[FaultMark] = []
         """The restarts of nodes, and the periods in which a peer was silent."""
         self.left_out = 0
         """How many requests were skipped because another coordinator's stream has dropped their period."""
         self._open: dict[tuple[str, str], _Request] = {}
         self._suspects: dict[tuple[str, str], int] = {}
         """For each node and peer that it suspects, the index of the unfinished entry in `marks`."""
-        self._writers: dict[str, str] = {}
+        self._incarnations: dict[str, str] = {}
         """The latest incarnation of each node."""
 
-    def _follow(self, record: Stored) -> None:
-        super()._follow(record)
+    def _observe(self, record: Stored) -> None:
+        super()._observe(record)
         entity = (node := name_of(record.node)), record.key
-        if self._writers.setdefault(node, record.node) != record.node:
-            self._writers[node] = record.node
-            self.marks.append(Mark(record.time, 0, f"{node} restarted"))
+        if self._incarnations.setdefault(node, record.node) != record.node:
+            self._incarnations[node] = record.node
+            self.marks.append(FaultMark(record.time, 0, f"{node} restarted"))
         if record.machine == PEER.name and record.after == SUSPECT != record.before:
             self._suspects[entity] = len(self.marks)
-            self.marks.append(Mark(record.time - record.event["for_s"], math.inf, f"{name_of(record.key)} silent"))
+            self.marks.append(FaultMark(record.time - record.event["for_s"], math.inf, f"{name_of(record.key)} silent"))
         elif record.machine == PEER.name and record.after != SUSPECT and entity in self._suspects:
             mark = self.marks[at := self._suspects.pop(entity)]
             self.marks[at] = mark._replace(for_s=record.time - mark.at_s)
@@ -109,22 +109,24 @@ def live_page(stores: Sequence[LogStore], targets: Targets) -> tuple[str, list[s
     waited = np.where(np.array([r.failure is None for r in requests])[:, None], times - times[:, :1], math.nan)
     measured, failures = latencies(waited[:, 1], waited[:, 2], tokens[:, 1]), Counter(r.failure for r in requests)
 
-    def level(machine: str, *states: str) -> tuple[Values, Values]:
-        return _level(spans := history.spans(machine, *states) - start, np.ones(len(spans)), end_s)
+    def open_count(machine: str, *states: str) -> tuple[Values, Values]:
+        return _mean_over_time(spans := history.spans(machine, *states) - start, np.ones(len(spans)), end_s)
 
     panels: dict[str, Series] = {}
     if requests:
         panels |= goodput_panel(times[:, 0], measured, targets, end_s) | {
-            "Queues: requests that wait": {"coordinator": level(REQUEST.name, QUEUED, BACKING_OFF)},
+            "Queues: requests that wait": {"coordinator": open_count(REQUEST.name, QUEUED, BACKING_OFF)},
             "Load: requests before and after their first token": {
-                "prefill": level(REQUEST.name, RUNNING),
-                "decode": level(REQUEST.name, STREAMING),
+                "prefill": open_count(REQUEST.name, RUNNING),
+                "decode": open_count(REQUEST.name, STREAMING),
             },
-            "KV: tokens of the requests under way": {"coordinator": _level(times[:, ::2], tokens.sum(1), end_s)},
+            "KV: tokens of the requests under way": {
+                "coordinator": _mean_over_time(times[:, ::2], tokens.sum(1), end_s)
+            },
         }
     panels["Rooms that hold blocks"] = {
-        "held": level(HOLD.name, HELD),
-        "failed": level(HOLD.name, DRAINING, FENCING, QUARANTINED),
+        "held": open_count(HOLD.name, HELD),
+        "failed": open_count(HOLD.name, DRAINING, FENCING, QUARANTINED),
     }
     summary = {
         "requests": len(requests),
@@ -136,15 +138,15 @@ def live_page(stores: Sequence[LogStore], targets: Targets) -> tuple[str, list[s
         "misses": misses(targets, measured),
         "warnings": [
             *history.damage,
-            *(losses := list(_losses(history))),
+            *(losses := list(_retention_warnings(history))),
             *["no request began and ended in these logs: add the coordinator's"] * (not requests),
         ],
         **dict.fromkeys(("violations", "preemptions", "prefix_hit_ratio")),
         **{name: distribution(values) for name, values in measured.items()},
     }
-    told = {
+    examples = {
         at: {"id": (r := requests[at]).id, "line": None, "failure": r.failure, "tokens": r.tokens}
-        for at in worth_telling(measured)
+        for at in pick_examples(measured)
     }
     marks = {
         (round(m.at_s), m.name): m._replace(at_s=max(0, m.at_s - start), for_s=m.for_s + min(0, m.at_s - start))
@@ -152,11 +154,11 @@ def live_page(stores: Sequence[LogStore], targets: Targets) -> tuple[str, list[s
         if m.at_s + m.for_s >= start
     }
     source = Path(stores[0].name).name + f" and {len(stores) - 1} more" * (len(stores) > 1)
-    page = page_of_run(source, summary, targets, measured, panels, [*marks.values()], end_s, history, told, stores)
+    page = render_run(source, summary, targets, measured, panels, [*marks.values()], end_s, history, examples, stores)
     return page, history.damage, losses
 
 
-def _losses(history: _LiveHistory) -> Iterator[str]:
+def _retention_warnings(history: _LiveHistory) -> Iterator[str]:
     """Yield warnings about the records that retention has dropped."""
     counts = [dropped.requests for _, dropped in history.dropped]
     count = None if None in counts else sum(filter(None, counts)) + history.left_out
@@ -168,7 +170,7 @@ def _losses(history: _LiveHistory) -> Iterator[str]:
         yield f"retention has dropped early records of {stream}, so rooms count only from {since_s:,.1f} s on"
 
 
-def _level(spans: Values, weights: Values, end_s: float) -> tuple[Values, Values]:
+def _mean_over_time(spans: Values, weights: Values, end_s: float) -> tuple[Values, Values]:
     """Return the middle of each time bin, and the total weight of the open spans averaged over that bin."""
     edges = np.linspace(0, end_s, MAX_BINS + 1)
 

@@ -20,7 +20,7 @@ from ..planning.targets import LATENCIES, Latencies, Targets, good_requests
 from ..planning.timeline import Sample, Timeline
 from ..traces.trace import Trace
 from . import charts
-from .charts import Mark, Series, Values
+from .charts import FaultMark, Series, Values
 from .history import History
 
 _STORIES, _FAILED_STORIES = 5, 3
@@ -37,29 +37,30 @@ def run_page(run: Run, summary: Mapping[str, Any], targets: Targets, timeline: T
     """Return the report of a simulated run, whose records are in `log`."""
     measured, trace, end_s = latencies_of(run), run.trace, max(float(run.served.ended_at.max()), 0.001)
     source = f"{Path(trace.source).name} on {' + '.join(f'{g.pool.workers} {g.role}' for g in run.scenario.groups())}"
-    panels = goodput_panel(run.started_at + run.served.arrival_s, measured, targets, end_s) | _panels(timeline, end_s)
-    marks = [Mark(f.at_s, f.for_s, f"{f.__struct_config__.tag} {', '.join(f.nodes)}") for f in run.scenario.faults]
-    told = {
+    panels = goodput_panel(run.started_at + run.served.arrival_s, measured, targets, end_s)
+    panels |= _timeline_panels(timeline, end_s)
+    marks = [FaultMark(f.at_s, f.for_s, f"{f.__struct_config__.tag} {', '.join(f.nodes)}") for f in run.scenario.faults]
+    examples = {
         id: {"id": id, "line": trace.line[id], "failure": run.served.failure[id]}
         | {"tokens": (trace.prompt_tokens.item(id), trace.output_tokens.item(id))}
-        for id in worth_telling(measured)
+        for id in pick_examples(measured)
     }
     with closing(open_log(log, "read")) as store:
         (history := History()).read([store])
         summary = {**summary, "queued_ms": 1000 * float(np.nansum(run.served.began_s)) / len(trace)}
-        return page_of_run(source, summary, targets, measured, panels, marks, end_s, history, told, [store])
+        return render_run(source, summary, targets, measured, panels, marks, end_s, history, examples, [store])
 
 
-def page_of_run(
+def render_run(
     source: str,
     summary: Mapping[str, Any],
     targets: Targets,
     measured: Latencies,
     panels: Mapping[str, Series],
-    faults: Sequence[Mark],
+    faults: Sequence[FaultMark],
     end_s: float,
     history: History,
-    told: Mapping[int, dict[str, Any]],
+    examples: Mapping[int, dict[str, Any]],
     stores: Sequence[LogStore],
 ) -> str:
     """Render the report of a simulated or real run.
@@ -74,17 +75,17 @@ def page_of_run(
         faults=faults,
         distributions=charts.distributions(measured, targets),
         over_time=charts.over_time(panels, faults, end_s),
-        stays=history.stays(),
+        state_times=history.state_times(),
         requests=[
             request
             | {name: values.item(at) for name, values in measured.items()}
             | {"story": tell(str(request["id"]), stores)}
-            for at, request in told.items()
+            for at, request in examples.items()
         ],
     )
 
 
-def worth_telling(measured: Latencies) -> list[int]:
+def pick_examples(measured: Latencies) -> list[int]:
     """Return the indexes of the requests whose stories a report shows: the slowest, and the first that failed."""
     slowest = [np.argsort(-measured[name], kind="stable")[:n] for name, n in (("ttft_ms", _STORIES), ("e2e_ms", 2))]
     failed = np.flatnonzero(np.isnan(measured["e2e_ms"]))[:_FAILED_STORIES]
@@ -113,18 +114,18 @@ def sweep_page(result: Mapping[str, Any], trace: Trace) -> str:
         targets=result["targets"],
         labels=LATENCIES,
         columns=columns_of(result),
-        verdicts=list(verdicts(result)),
+        conclusions=list(verdicts(result)),
         smallest=smallest,
         chart=charts.cost_against_goodput(result["clusters"], smallest),
     )
 
 
-def _panels(timeline: Timeline, end_s: float) -> dict[str, Series]:
+def _timeline_panels(timeline: Timeline, end_s: float) -> dict[str, Series]:
     """Return the panels of queues, load and KV use, with a line for each role."""
 
     def by_role(value: Callable[[Sample], float], *, coordinator: bool = False) -> Series:
         return {
-            role: _means(np.array([s.time_s for s in samples]), np.array([value(s) for s in samples]), end_s)
+            role: _bin_means(np.array([s.time_s for s in samples]), np.array([value(s) for s in samples]), end_s)
             for role, samples in timeline.samples.items()
             if coordinator or role != "coordinator"
         }
@@ -136,7 +137,7 @@ def _panels(timeline: Timeline, end_s: float) -> dict[str, Series]:
     }
 
 
-def _means(times: Values, values: Values, end_s: float) -> tuple[Values, Values]:
+def _bin_means(times: Values, values: Values, end_s: float) -> tuple[Values, Values]:
     """Return the middle of each time bin that has samples, and the mean of those samples."""
     counts, edges = np.histogram(times, MAX_BINS, (0, end_s))
     sums, middles = np.histogram(times, edges, weights=values)[0], (edges[1:] + edges[:-1]) / 2

@@ -49,7 +49,7 @@ def core_rules_test(
         A subclass of `RuleBasedStateMachine`.
     """
     machines = list({m.name: m for m in (*BUILT_IN, *others, machine)}.values())
-    blank = machine.initial_data, repr(machine.initial_data)
+    initial = machine.initial_data, repr(machine.initial_data)
     any_event = event_strategies.events(machine) if events is None else events
 
     # Old versions of Hypothesis parse the source of a lambda at every step, which takes most of the time.
@@ -65,7 +65,7 @@ def core_rules_test(
             self.now = 0.0
             self.restarts = 0
             self.log: list[RecordBatch] = []
-            self.live = self._watched(Engine("node#0", machines))
+            self.live = self._with_checks(Engine("node#0", machines))
             self.replayed = Engine("replay", machines)
             self.broken: list[str] = []
 
@@ -96,7 +96,7 @@ def core_rules_test(
             self.live = Engine(f"node#{self.restarts}", machines)
             for batch in self.log:
                 self._replay(batch, self.live)
-            self._watched(self.live).resume(self.now)
+            self._with_checks(self.live).resume(self.now)
 
         @invariant()
         def rules_hold(self) -> None:
@@ -121,15 +121,15 @@ def core_rules_test(
                         f" {live.open | live.tombstones}: is an apply impure?"
                     )
 
-        def _watched(self, engine: Engine) -> Engine:
+        def _with_checks(self, engine: Engine) -> Engine:
             """Make the engine report broken rules and data changed in place to `broken`, and return it."""
-            shown: dict[str, tuple[object, str]] = {}
+            last_seen: dict[str, tuple[object, str]] = {}
 
             def check(before: Entity[Any], after: Entity[Any]) -> None:
-                data, was = blank if before.state == NEW else shown.get(before.key, blank)
-                if repr(data) != was:
-                    self.broken.append(f"{was} was changed in place; an apply must return new data")
-                shown[after.key] = after.data, repr(after.data)
+                data, old_repr = initial if before.state == NEW else last_seen.get(before.key, initial)
+                if repr(data) != old_repr:
+                    self.broken.append(f"{old_repr} was changed in place; an apply must return new data")
+                last_seen[after.key] = after.data, repr(after.data)
                 if broken := broken_rule(machine, before, after):
                     self.broken.append(broken)
 

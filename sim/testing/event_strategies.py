@@ -24,7 +24,7 @@ def events(machine: Machine[Any]) -> st.SearchStrategy[Event]:
         machine: The machine whose events to draw.
 
     Raises:
-        TypeError: A field has a type for which there is no strategy.
+        TypeError: A field has a type for which there is no strategy. Write a strategy of your own for that event.
     """
     return st.one_of([events_of_type(kind) for kind in machine.events if kind not in _ENGINE_ONLY])
 
@@ -34,19 +34,19 @@ def events_of_type(kind: type[Event]) -> st.SearchStrategy[Event]:
     return _values(inspect.type_info(kind), ())
 
 
-def _values(info: inspect.Type, within: tuple[type, ...]) -> st.SearchStrategy[Any]:
+def _values(info: inspect.Type, enclosing: tuple[type, ...]) -> st.SearchStrategy[Any]:
     """Return a strategy for values of that type. `enclosing` lists the classes being built, to stop recursion."""
     match info:
         case inspect.Metadata():
-            return _values(info.type, within)
+            return _values(info.type, enclosing)
         case inspect.StructType() | inspect.DataclassType() | inspect.NamedTupleType() | inspect.TypedDictType():
-            if info.cls in within:
+            if info.cls in enclosing:
                 return st.nothing()
-            required = {f.name: _values(f.type, (*within, info.cls)) for f in info.fields if f.required}
-            optional = {f.name: _values(f.type, (*within, info.cls)) for f in info.fields if not f.required}
-            return st.fixed_dictionaries(required, optional=optional).flatmap(lambda kw: _built(info.cls, kw))
+            required = {f.name: _values(f.type, (*enclosing, info.cls)) for f in info.fields if f.required}
+            optional = {f.name: _values(f.type, (*enclosing, info.cls)) for f in info.fields if not f.required}
+            return st.fixed_dictionaries(required, optional=optional).flatmap(lambda kw: _instance(info.cls, kw))
         case inspect.UnionType():
-            return st.one_of([_values(member, within) for member in info.types])
+            return st.one_of([_values(member, enclosing) for member in info.types])
         case inspect.IntType() | inspect.FloatType():
             return _numbers(info)
         case inspect.StrType() if info.pattern is not None:
@@ -60,15 +60,15 @@ def _values(info: inspect.Type, within: tuple[type, ...]) -> st.SearchStrategy[A
         case inspect.EnumType():
             return st.sampled_from(info.cls)
         case inspect.TupleType():
-            return st.tuples(*(_values(item, within) for item in info.item_types))
+            return st.tuples(*(_values(item, enclosing) for item in info.item_types))
         case inspect.CollectionType():
             least = info.min_length or 0
-            items = st.lists(_values(info.item_type, within), min_size=least, max_size=info.max_length or least + 2)
+            items = st.lists(_values(info.item_type, enclosing), min_size=least, max_size=info.max_length or least + 2)
             return items.map(_COLLECTIONS[type(info)])
         case inspect.DictType():
-            return st.dictionaries(_values(info.key_type, within), _values(info.value_type, within), max_size=2)
-        case _ if type(info) in _PLAIN:
-            return _PLAIN[type(info)]
+            return st.dictionaries(_values(info.key_type, enclosing), _values(info.value_type, enclosing), max_size=2)
+        case _ if type(info) in _SIMPLE_TYPES:
+            return _SIMPLE_TYPES[type(info)]
         case _:
             raise TypeError(f"no strategy for a field of {info}: pass a strategy of your own as events=")
 
@@ -79,7 +79,7 @@ _COLLECTIONS: dict[type, Any] = {
     inspect.SetType: set,
     inspect.FrozenSetType: frozenset,
 }
-_PLAIN: dict[type, st.SearchStrategy[Any]] = {
+_SIMPLE_TYPES: dict[type, st.SearchStrategy[Any]] = {
     inspect.NoneType: st.none(),
     inspect.BoolType: st.booleans(),
     inspect.AnyType: st.none() | st.integers(0, 2),
@@ -89,7 +89,7 @@ _PLAIN: dict[type, st.SearchStrategy[Any]] = {
 }
 
 
-def _built(kind: type, fields: dict[str, Any]) -> st.SearchStrategy[Any]:
+def _instance(kind: type, fields: dict[str, Any]) -> st.SearchStrategy[Any]:
     """Return a strategy for the instance with those fields, or an empty strategy if the class refuses them."""
     try:
         return st.just(kind(**fields))

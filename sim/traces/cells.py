@@ -14,21 +14,21 @@ from xxhash import xxh3_64_intdigest
 from .formats import UNITS_PER_S
 from .trace import MAX_TOKENS
 
-_GROUPED = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.'\s])\d{3}(?:(?P=mark)\d{3})*(?!(?P=mark))(?:[.,]\d+)?")
+_GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.'\s])\d{3}(?:(?P=mark)\d{3})*(?!(?P=mark))(?:[.,]\d+)?")
 """A number with thousands separators, such as 1,234,567.8."""
-_EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_AMBIGUOUS_NUMBER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 """A number such as 1,234, whose mark may be a decimal mark or a thousands separator."""
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
-AMBIGUOUS = "which may have a decimal mark or a thousands separator: save the file without the latter"
-_NOTHING = ("", "null", "none", "nan", "n/a", "na")
+AMBIGUOUS_ADVICE = "which may have a decimal mark or a thousands separator: save the file without the latter"
+_PLACEHOLDERS = ("", "null", "none", "nan", "n/a", "na")
 
 
 def is_missing(value: Any) -> bool:
     """Return whether a cell is empty, or holds a placeholder such as null or N/A."""
-    return not isinstance(value, list) and str(value).strip().lower() in _NOTHING
+    return not isinstance(value, list) and str(value).strip().lower() in _PLACEHOLDERS
 
 
-class Cells:
+class CellParser:
     """Parses the cells of one file, and remembers how it read the commas and points in their numbers.
 
     The file's delimiter decides how an ambiguous mark is read. Times are counted from the first time parsed.
@@ -41,7 +41,7 @@ class Cells:
         """The first time that was parsed, as the file gives it: a number or a date."""
         self.line = 0
         """The line being parsed. The caller keeps it up to date."""
-        self._shown: set[tuple[str, bool]] = set()
+        self._confirmed: set[tuple[str, bool]] = set()
         """Each mark seen in an unambiguous number, with whether it was a decimal mark there."""
         self._assumed: dict[tuple[str, bool], tuple[int, str]] = {}
         """For each mark and the meaning assumed for it, the line and text of the first ambiguous number."""
@@ -50,9 +50,9 @@ class Cells:
         """Parse a count of tokens or images."""
         number = int(value) if type(value) is str and value.isdecimal() else value
         if type(number) is not int:
-            if type(value) is str and _EITHER_WAY.fullmatch(value.strip()):
+            if type(value) is str and _AMBIGUOUS_NUMBER.fullmatch(value.strip()):
                 if not ("," in value and self._delimiter == ","):
-                    raise ValueError(AMBIGUOUS)
+                    raise ValueError(AMBIGUOUS_ADVICE)
                 value = value.replace(",", "")
             number = self._number(value)
         if not 0 <= number <= MAX_TOKENS or number % 1:
@@ -62,7 +62,7 @@ class Cells:
     def time_s(self, value: Any) -> float:
         """Parse a number or a date, and return the seconds since `origin`."""
         is_date = type(value) is str and _DATE.match(value.lstrip())
-        time = _date(value) if is_date else self._number(value, "a number or a date like 2024-05-12 13:00:00.5")
+        time = _parse_date(value) if is_date else self._number(value, "a number or a date like 2024-05-12 13:00:00.5")
         if not (is_date or self._unit):
             raise ValueError("a number, so give its unit (s, ms, us or ns), as in --map time=FIELD:ms")
         self.origin = time if self.origin is None else self.origin
@@ -80,9 +80,9 @@ class Cells:
             if type(value) is not str:
                 raise ValueError("not a list of ids")
             value = re.findall(r"[^\s,;|\[\]'\"]+", value)
-        return [each if type(each) is int else _id(each) for each in cast(list[Any], value)]
+        return [each if type(each) is int else _parse_id(each) for each in cast(list[Any], value)]
 
-    def doubts(self) -> Iterator[tuple[int, str]]:
+    def ambiguous_numbers(self) -> Iterator[tuple[int, str]]:
         """Yield the line and text of ambiguous numbers that may have been misread. Call it after the last row.
 
         A reading is rejected if another row contradicts it, or if it is unusual for the file's delimiter and no other
@@ -90,30 +90,30 @@ class Cells:
         """
         for (mark, is_decimal), where in self._assumed.items():
             is_usual = self._delimiter == "," or (mark == ",") == (self._delimiter == ";")
-            if (mark, not is_decimal) in self._shown or not (is_usual or (mark, is_decimal) in self._shown):
+            if (mark, not is_decimal) in self._confirmed or not (is_usual or (mark, is_decimal) in self._confirmed):
                 yield where
 
     def _number(self, value: Any, kind: str = "a number") -> float:
-        number = _parse(self._without_marks(value.strip())) if type(value) is str else value
+        number = _parse_number(self._normalise_marks(value.strip())) if type(value) is str else value
         if type(number) not in (int, float) or not abs(cast(float, number)) < 1e30:
             raise ValueError(f"not {kind}")
         return cast(float, number)
 
-    def _without_marks(self, text: str) -> str:
+    def _normalise_marks(self, text: str) -> str:
         """Remove thousands separators and turn a decimal comma into a point, recording how each mark was read."""
-        if _EITHER_WAY.fullmatch(text):
+        if _AMBIGUOUS_NUMBER.fullmatch(text):
             is_decimal = not (text[-4] == self._delimiter == ",")
             self._assumed.setdefault((text[-4], is_decimal), (self.line, text))
             return text.replace(",", "." if is_decimal else "")
-        if grouped := _GROUPED.fullmatch(text):
-            self._shown.add((grouped["mark"], False))
+        if grouped := _GROUPED_NUMBER.fullmatch(text):
+            self._confirmed.add((grouped["mark"], False))
             text = text.replace(grouped["mark"], "")
         if "." in text or "," in text:
-            self._shown.add(("." if "." in text else ",", True))
+            self._confirmed.add(("." if "." in text else ",", True))
         return text.replace(",", ".")
 
 
-def _parse(text: str) -> float:
+def _parse_number(text: str) -> float:
     """Parse a number, or return NaN. Whole numbers stay `int`, because nanoseconds since 1970 do not fit a float."""
     try:
         return int(text) if text.isdecimal() else float(text)
@@ -121,14 +121,14 @@ def _parse(text: str) -> float:
         return math.nan
 
 
-def _date(text: str) -> datetime:
+def _parse_date(text: str) -> datetime:
     try:
         return datetime.fromisoformat(text.strip().replace("/", "-").replace(" UTC", "Z"))
     except ValueError:
         raise ValueError("not a date like 2024-05-12 13:00:00.5") from None
 
 
-def _id(value: Any) -> int:
+def _parse_id(value: Any) -> int:
     """Convert a block id to an integer. Text that is not a number is hashed."""
     if type(value) is float and value.is_integer() and abs(value) <= 2**53:
         return int(value)

@@ -25,12 +25,12 @@ class Format(NamedTuple):
     """How many tokens each block id covers."""
     optional: tuple[str, ...] = ("hashes", "images")
     """The meanings whose fields may be missing."""
-    telltales: tuple[str, ...] = ()
+    marker_fields: tuple[str, ...] = ()
     """Fields that must be present but are not read. They distinguish this format from a similar one."""
 
-    def needs(self) -> list[str]:
+    def required_fields(self) -> list[str]:
         """Return the fields that a file must have to be in this format."""
-        return [field for meaning, field in self.fields.items() if meaning not in self.optional] + [*self.telltales]
+        return [field for meaning, field in self.fields.items() if meaning not in self.optional] + [*self.marker_fields]
 
 
 def _fields(time: str, input: str, output: str, **others: str) -> dict[str, str]:
@@ -40,7 +40,7 @@ def _fields(time: str, input: str, output: str, **others: str) -> dict[str, str]
 _MOONCAKE = _fields("timestamp", "input_length", "output_length", hashes="hash_ids")
 _MEASURED = _fields("queued_ts", "input_toks", "output_toks", first_token="first_token_ts", last_token="last_token_ts")
 FORMATS = (
-    Format("qwen-bailian", _MOONCAKE, "s", block_tokens=16, telltales=("chat_id",)),
+    Format("qwen-bailian", _MOONCAKE, "s", block_tokens=16, marker_fields=("chat_id",)),
     Format("mooncake", _MOONCAKE, "ms"),
     Format("azure", _fields("TIMESTAMP", "ContextTokens", "GeneratedTokens", images="NumImages"), None),
     Format("burstgpt", _fields("Timestamp", "Request tokens", "Response tokens"), "s"),
@@ -49,26 +49,30 @@ FORMATS = (
 )
 
 
-def plain(field: str) -> str:
+def normalise_name(field: str) -> str:
     """Return a field's name in lower case, without spaces, underscores, hyphens or a byte order mark."""
     return re.sub(r"[\s_\ufeff-]", "", field).casefold()
 
 
 def recognise(fields: Iterable[str], formats: Iterable[Format]) -> Format | None:
     """Return the first format whose required fields are all present, or None."""
-    there = set(map(plain, fields))
-    return next((format for format in formats if there.issuperset(map(plain, format.needs()))), None)
+    present = set(map(normalise_name, fields))
+    return next(
+        (format for format in formats if present.issuperset(map(normalise_name, format.required_fields()))), None
+    )
 
 
 def why_unrecognised(fields: list[str], formats: Iterable[Format]) -> str:
     """Return the error message for fields that match no format, naming the closest format if there is one."""
-    there = set(map(plain, fields))
-    nearest = max(formats, key=lambda format: sum(1 if plain(f) in there else -0.1 for f in format.needs()))
-    missing = next(field for field in nearest.needs() if plain(field) not in there)
+    present = set(map(normalise_name, fields))
+    nearest = max(
+        formats, key=lambda format: sum(1 if normalise_name(f) in present else -0.1 for f in format.required_fields())
+    )
+    missing = next(field for field in nearest.required_fields() if normalise_name(field) not in present)
     shown = ", ".join(repr(field[:40]) for field in fields[:20])
     if nearest.name == "mapped":
         return f"--map names {missing!r}, and the fields are {shown}{suggestion(missing, fields)}"
-    if len(there & set(map(plain, nearest.needs()))) > 1:
+    if len(present & set(map(normalise_name, nearest.required_fields()))) > 1:
         return (
             f"it looks like the {nearest.name} format, but lacks {missing!r}; or name its fields, as in {MAP_EXAMPLE}"
         )

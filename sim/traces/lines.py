@@ -27,14 +27,14 @@ def numbered_lines(path: File, file: TextIO) -> Lines:
         line = file.readline(_PIECE_CHARACTERS)
         if not line:
             return
-        yield number, line if len(line) < _PIECE_CHARACTERS else _long_line(path, number, file, line)
+        yield number, line if len(line) < _PIECE_CHARACTERS else _read_long_line(path, number, file, line)
 
 
 def whole_text(path: File, first_line: int, lines: Iterable[str]) -> str:
     """Join the lines of one JSON value. Raises `InputError` if it is too large to decode at once."""
     text, characters, values = io.StringIO(), 0, 0
     for line in lines:
-        characters, values = characters + len(line), values + _values_in(line)
+        characters, values = characters + len(line), values + _count_values(line)
         _check_whole(path, first_line, characters, values)
         text.write(line)
     return text.getvalue()
@@ -54,19 +54,19 @@ def _check_whole(path: File, line: int, characters: int, values: int) -> None:
             raise InputError(path, line, cause)
 
 
-def _long_line(path: File, number: int, file: TextIO, piece: str) -> str:
+def _read_long_line(path: File, number: int, file: TextIO, piece: str) -> str:
     """Read the rest of the line that begins with `piece`, checking the limits after each piece."""
     check = _check_whole if _BEGINS_WHOLE.match(piece) else check_row
     pieces, characters, values = list[str](), 0, 0
     while piece:
         pieces.append(piece)
-        characters, values = characters + len(piece), values + _values_in(piece)
+        characters, values = characters + len(piece), values + _count_values(piece)
         check(path, number, characters, values)
         piece = "" if piece.endswith("\n") else file.readline(_PIECE_CHARACTERS)
     return "".join(pieces)
 
 
-def _values_in(text: str) -> int:
+def _count_values(text: str) -> int:
     """Return an upper bound on the number of values in the text.
 
     Values are limited as well as characters, because a decoded value takes up to 70 bytes however short its text is.

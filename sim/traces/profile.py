@@ -21,8 +21,8 @@ def profile(trace: Trace) -> dict[str, Any]:
     input_tokens, duration_s = int(trace.prompt_tokens.sum()), trace.duration_s
     counts, edges = np.histogram(trace.time_s, _PERIODS) if duration_s else (np.zeros(0), np.zeros(1))
     rates: list[float] = (counts / np.diff(edges)).tolist()
-    has_prefixes = trace.has_hashes and not len(trace.misfits(trace.block_tokens)) and input_tokens > 0
-    reusable, distinct = _reuse(trace) if has_prefixes else (None, 0)
+    has_prefixes = trace.has_hashes and not len(trace.mismatched_rows(trace.block_tokens)) and input_tokens > 0
+    reusable, distinct = _unlimited_cache_use(trace) if has_prefixes else (None, 0)
     return {
         "format": trace.format,
         "requests": len(trace),
@@ -44,7 +44,7 @@ def profile(trace: Trace) -> dict[str, Any]:
             {"tokens": size * trace.block_tokens, "hit_ratio": round(_hit_tokens(trace, size) / input_tokens, 6)}
             for size in sorted({-(-distinct // 4**step) for step in range(_CACHE_SIZES)} - {0})
         ],
-        "warnings": [*map(str, obstacles(trace)), *trace_warnings(trace), *_oddities(trace, rates)],
+        "warnings": [*map(str, obstacles(trace)), *trace_warnings(trace), *_profile_warnings(trace, rates)],
     }
 
 
@@ -55,7 +55,7 @@ def trace_warnings(trace: Trace) -> Iterator[str]:
         yield f"{zeros:,} rows have zero input or output tokens, as failed requests do; each is kept, and takes a step"
 
 
-def _oddities(trace: Trace, rates: list[float]) -> Iterator[str]:
+def _profile_warnings(trace: Trace, rates: list[float]) -> Iterator[str]:
     """Yield the warnings that only a profile reports."""
     if not trace.has_hashes:
         yield "it has no prefix data, so no cache can hit and kv-affinity is least-load"
@@ -65,7 +65,7 @@ def _oddities(trace: Trace, rates: list[float]) -> Iterator[str]:
             yield f"a quiet start, at under {_QUIET_SHARE:.0%} of its mean rate; --window {quiet_s:g}: skips that"
 
 
-def _reuse(trace: Trace) -> tuple[int, int]:
+def _unlimited_cache_use(trace: Trace) -> tuple[int, int]:
     """Return how many tokens an unlimited cache would hit, and how many blocks it would hold."""
     full = np.minimum(trace.hash_count, trace.prompt_tokens // trace.block_tokens).astype(np.int64)
     places = np.arange(int(full.sum()))

@@ -11,13 +11,13 @@ import numpy as np
 
 from ...events.log.locations import shown
 from ..inputs import File, InputError, open_text
-from .cells import AMBIGUOUS, Cells, is_missing
+from .cells import AMBIGUOUS_ADVICE, CellParser, is_missing
 from .formats import FORMATS, REQUIRED, Format, mapped_format
 from .lines import Lines, numbered_lines
 from .recordings import is_bench_result, is_log, trace_of_bench_result, trace_of_log
 from .tables import MAX_TITLE_CHARACTERS, MAX_TITLE_LINES, Table, csv_table, json_objects, json_table
 from .trace import MAX_TOKENS, Arrival, TooLongError, Trace
-from .units import unit_doubt
+from .units import unit_error
 
 MAX_GAP_DAYS = 7
 """The longest gap that is simulated. Heartbeats continue through a gap, so a wrong time could stall a run for days."""
@@ -91,7 +91,7 @@ def obstacles(trace: Trace) -> Iterator[InputError]:
 
     Such a trace can still be profiled.
     """
-    for row in trace.misfits(trace.block_tokens)[:1]:
+    for row in trace.mismatched_rows(trace.block_tokens)[:1]:
         has = f"its {trace.prompt_tokens[row]} tokens and {trace.hash_count[row]} hashes"
         fitting = _fitting_block_sizes(trace)
         advice = f"--trace-block-tokens {fitting[0]} fits every row" if fitting else "give --trace-block-tokens"
@@ -119,12 +119,12 @@ def _read_text(path: File, formats: Sequence[Format], image_tokens: int) -> Trac
                     raise InputError(path, number, "a second result begins here: keep one in each file")
                 return trace_of_bench_result(path, first[0][1])
             table = json_table(path, chain(first, objects), formats)
-        cells = Cells(table.delimiter, table.format.unit)
-        trace = Trace.of_lines(_arrivals(path, table, cells, image_tokens), table.format.block_tokens)
+        parser = CellParser(table.delimiter, table.format.unit)
+        trace = Trace.of_lines(_arrivals(path, table, parser, image_tokens), table.format.block_tokens)
     if line := _line_of_totals(trace):
         raise InputError(path, line, "this row holds the totals of those above it, and is no request: remove it")
-    if doubt := unit_doubt(trace, table.format, cells.origin):
-        raise InputError(path, None, doubt)
+    if message := unit_error(trace, table.format, parser.origin):
+        raise InputError(path, None, message)
     return replace(trace, format=table.format.name)
 
 
@@ -161,15 +161,15 @@ def _start_of_json(lines: list[str]) -> int | None:
     return None
 
 
-def _arrivals(path: File, table: Table, cells: Cells, image_tokens: int) -> Iterator[tuple[int, Arrival]]:
+def _arrivals(path: File, table: Table, parser: CellParser, image_tokens: int) -> Iterator[tuple[int, Arrival]]:
     """Parse each row of the table, and yield its line number and its arrival."""
     fields = table.format.fields
-    others: dict[str, Callable[[Any], Any]] = {"hashes": cells.hashes}
-    others |= dict.fromkeys(("time", "first_token", "last_token"), cells.time_s)
-    readers = [(meaning, others.get(meaning, cells.count), meaning in REQUIRED) for meaning in fields]
+    others: dict[str, Callable[[Any], Any]] = {"hashes": parser.hashes}
+    others |= dict.fromkeys(("time", "first_token", "last_token"), parser.time_s)
+    readers = [(meaning, others.get(meaning, parser.count), meaning in REQUIRED) for meaning in fields]
     for number, values in table.rows:
         row: dict[str, Any] = {}
-        cells.line = number
+        parser.line = number
         for (meaning, read, is_required), value in zip(readers, values, strict=True):
             try:
                 if is_required or not is_missing(value):
@@ -185,8 +185,8 @@ def _arrivals(path: File, table: Table, cells: Cells, image_tokens: int) -> Iter
         if images > MAX_TOKENS:
             raise InputError(path, number, f"its images come to over {MAX_TOKENS:,} tokens")
         yield number, Arrival(time_s, row["input"], row["output"], row.get("hashes", ()), images, ttft_s, e2e_s)
-    for number, text in cells.doubts():
-        raise InputError(path, number, f"it has {text!r}, {AMBIGUOUS}")
+    for number, text in parser.ambiguous_numbers():
+        raise InputError(path, number, f"it has {text!r}, {AMBIGUOUS_ADVICE}")
 
 
 def _with_block_size(trace: Trace, given: int | None) -> Trace:
@@ -195,11 +195,11 @@ def _with_block_size(trace: Trace, given: int | None) -> Trace:
     If none is given, the format's size is kept, unless it does not fit the hashes and exactly one other size does.
     """
     size = trace.block_tokens
-    if given is None and len(trace.misfits(size)) and len(fitting := _fitting_block_sizes(trace)) == 1:
+    if given is None and len(trace.mismatched_rows(size)) and len(fitting := _fitting_block_sizes(trace)) == 1:
         warning = f"a block size of {size} does not fit its hashes; {fitting[0]} does, and is used"
         return replace(trace, block_tokens=fitting[0], warnings=[*trace.warnings, warning])
     return replace(trace, block_tokens=given or size)
 
 
 def _fitting_block_sizes(trace: Trace) -> list[int]:
-    return [size for size in _BLOCK_SIZES if not len(trace.misfits(size))]
+    return [size for size in _BLOCK_SIZES if not len(trace.mismatched_rows(size))]

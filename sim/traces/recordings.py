@@ -53,25 +53,25 @@ def trace_of_log(path: File) -> Trace:
         # Where several coordinators share a log, an earlier start would give a period with only some of the traffic.
         since = max((each.until for each in coordinators if each.requests), default=-math.inf)
         block_sizes = {size for each in dropped.values() for size in each.block_sizes}
-        lacking = sum(each.requests or 0 for each in coordinators)
+        missing = sum(each.requests or 0 for each in coordinators)
 
         def arrivals() -> Iterator[tuple[int, Arrival]]:
-            nonlocal lacking
+            nonlocal missing
             for record in kept_records(store, dropped):
                 event = record.event
                 if record.machine == "worker" and (size := event.get("endpoint", {}).get("block_tokens")):
                     block_sizes.add(size)
                 elif record.machine == "request" and event[TAG_FIELD] == "Submitted" and record.verdict == APPLIED:
                     if record.time < since:
-                        lacking += 1
+                        missing += 1
                     else:
                         yield record.seq, _arrival(path, record)
 
         trace = Trace.of_lines(arrivals(), 0)
-    count = None if any(each.requests is None for each in coordinators) else lacking
+    count = None if any(each.requests is None for each in coordinators) else missing
     loss = f"the log's retention has dropped {requests_text(count)}"
     if not len(trace):
-        cause = f"{loss}, and it keeps none" if lacking else "this log holds no requests: give the coordinator's"
+        cause = f"{loss}, and it keeps none" if missing else "this log holds no requests: give the coordinator's"
         raise InputError(path, None, cause)
     warning = f"{loss}; the figures cover only what came after. A larger log_gb keeps more"
     return replace(

@@ -30,8 +30,8 @@ class Dropped(NamedTuple):
 
 def dropped_from(store: LogStore) -> dict[str, Dropped]:
     """Return what was dropped from each stream that has lost its start."""
-    forgotten = {stream: store.truncated_through(stream) for stream in store.streams()}
-    return {stream: _dropped(store, stream, records) for stream, records in forgotten.items() if records}
+    truncated = {stream: store.truncated_through(stream) for stream in store.streams()}
+    return {stream: _describe_dropped(store, stream, records) for stream, records in truncated.items() if records}
 
 
 def kept_records(store: LogStore, dropped: Mapping[str, Dropped]) -> Iterator[Stored]:
@@ -57,15 +57,15 @@ def requests_text(count: int | None) -> str:
     return "an unknown number of earlier requests" if count is None else f"{count:,} earlier requests"
 
 
-def _dropped(store: LogStore, stream: str, forgotten: int) -> Dropped:
+def _describe_dropped(store: LogStore, stream: str, truncated: int) -> Dropped:
     """Describe the dropped start of one stream.
 
     The dropped requests are all those that a snapshot has seen, less those whose records before it are still kept.
     """
-    snapshot = next(_sound_snapshots(store, stream, forgotten), None)
+    snapshot = next(_readable_snapshots(store, stream, truncated), None)
     until, kept_before_snapshot = None, 0
     with suppress(DamagedLogError):  # The damage is reported later, by `kept_records`.
-        for batch, records in read_stream(store, stream, UNDECODED_EVENTS, forgotten):
+        for batch, records in read_stream(store, stream, UNDECODED_EVENTS, truncated):
             until = records[0].time if until is None else until
             if snapshot is None or batch.first_seq > snapshot.seq:
                 break
@@ -74,15 +74,15 @@ def _dropped(store: LogStore, stream: str, forgotten: int) -> Dropped:
                 for r in records
             )
     if snapshot is None:
-        return Dropped(forgotten, until or 0, None, set())
+        return Dropped(truncated, until or 0, None, set())
     requests = _requests_so_far(snapshot) - kept_before_snapshot
-    return Dropped(forgotten, snapshot.time if until is None else until, requests, _block_sizes(snapshot))
+    return Dropped(truncated, snapshot.time if until is None else until, requests, _block_sizes(snapshot))
 
 
-def _sound_snapshots(store: LogStore, stream: str, forgotten: int) -> Iterator[Snapshot]:
+def _readable_snapshots(store: LogStore, stream: str, truncated: int) -> Iterator[Snapshot]:
     """Yield the undamaged snapshots that cover all the dropped records."""
     for seq in store.snapshots(stream):
-        if seq >= forgotten:
+        if seq >= truncated:
             with suppress(DamagedLogError):
                 yield read_snapshot(store, stream, seq)
 

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, cast
 
 from ..inputs import File, InputError
-from .formats import Format, plain, recognise, why_unrecognised
+from .formats import Format, normalise_name, recognise, why_unrecognised
 from .lines import MAX_ROW_CHARACTERS, Lines, check_row, whole_text
 
 MAX_TITLE_LINES = 100
@@ -58,7 +58,7 @@ def json_table(path: File, objects: Iterator[tuple[int, dict[str, Any]]], format
     head = list(islice(objects, 1))
     if not head:
         raise InputError(path, None, "it holds no requests")
-    fields = list(_flattened(head[0][1]))
+    fields = list(_flatten(head[0][1]))
     if not (format := recognise(fields, formats)):
         raise InputError(path, head[0][0], why_unrecognised(fields, formats))
     return Table(format, ",", _json_rows(path, chain(head, objects), format))
@@ -71,20 +71,20 @@ def json_objects(path: File, lines: Lines) -> Iterator[tuple[int, dict[str, Any]
     """
     first_number, first = next(lines)
     if first.strip() == "{" or first.lstrip().startswith("["):
-        whole = _decoded(
+        whole = _decode_json(
             path, first_number, whole_text(path, first_number, chain([first], (line for _, line in lines)))
         )
         values = enumerate(cast(list[Any], whole) if isinstance(whole, list) else [whole], 1)
     else:
         rows = ((number, line.strip("\ufeff \t\n")) for number, line in chain([(first_number, first)], lines))
-        values = ((number, _decoded(path, number, line)) for number, line in rows if line and line[0] != "#")
+        values = ((number, _decode_json(path, number, line)) for number, line in rows if line and line[0] != "#")
     for number, value in values:
         if not isinstance(value, dict):
             raise InputError(path, number, f"a row is a JSON object, not {value!r:.40}")
         yield number, value
 
 
-def _decoded(path: File, line: int, text: str) -> Any:
+def _decode_json(path: File, line: int, text: str) -> Any:
     try:
         return json.loads(text)  # Unlike msgspec, this accepts the NaN and lone surrogates that Python writes.
     except json.JSONDecodeError as error:
@@ -101,16 +101,16 @@ def _json_rows(path: File, objects: Iterable[tuple[int, dict[str, Any]]], format
 
     is_nested = any("." in field for field in format.fields.values())
     for number, row in objects:
-        flat = _flattened(row) if is_nested else row
+        flat = _flatten(row) if is_nested else row
         yield number, [flat.get(key) for key in keys_among(tuple(flat))]
 
 
-def _flattened(row: dict[str, Any], depth: int = 8) -> dict[str, Any]:
+def _flatten(row: dict[str, Any], depth: int = 8) -> dict[str, Any]:
     """Return the row with nested objects replaced by dotted keys, such as `usage.prompt_tokens`."""
     flat: dict[str, Any] = {}
     for key, value in row.items():
         if isinstance(value, dict) and depth:
-            flat |= {f"{key}.{inner}": each for inner, each in _flattened(cast(Any, value), depth - 1).items()}
+            flat |= {f"{key}.{inner}": each for inner, each in _flatten(cast(Any, value), depth - 1).items()}
         else:
             flat[key] = value
     return flat
@@ -122,11 +122,11 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 def _columns(path: File, line: int, fields: Sequence[str], format: Format) -> list[int | None]:
     """Return the index in `fields` of each of the format's fields, or None for one that is absent."""
-    names, columns = list(map(plain, fields)), list[int | None]()
+    names, columns = list(map(normalise_name, fields)), list[int | None]()
     for field in format.fields.values():
-        if names.count(plain(field)) > 1:
+        if names.count(normalise_name(field)) > 1:
             raise InputError(path, line, f"there are several fields named {field!r}")
-        columns.append(names.index(plain(field)) if plain(field) in names else None)
+        columns.append(names.index(normalise_name(field)) if normalise_name(field) in names else None)
     return columns
 
 
@@ -148,12 +148,12 @@ def _csv_rows(
 
     # Unless the reader is strict, a quote that is never closed takes the rest of the file into one cell.
     reader = csv.reader(counted(), delimiter=delimiter, skipinitialspace=True, strict=True)
-    number, width, names = header_line + 1, len(header), list(map(plain, header))
+    number, width, names = header_line + 1, len(header), list(map(normalise_name, header))
     try:
         for cells in reader:
             first = cells[0].lstrip("\ufeff ") if cells else ""
             # The header repeats where files were concatenated.
-            is_header = not first[:1].isdecimal() and list(map(plain, cells)) == names
+            is_header = not first[:1].isdecimal() and list(map(normalise_name, cells)) == names
             # A row with numbers is not a comment, because a spreadsheet's #N/A begins with # too.
             is_comment = first.startswith("#") and not any(_NUMBER.fullmatch(cell) for cell in cells)
             if is_comment and header_line + reader.line_num > number:

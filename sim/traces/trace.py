@@ -132,7 +132,7 @@ class Trace:
     def has_hashes(self) -> bool:
         return bool(self.hash_count.any())
 
-    def misfits(self, block_tokens: int) -> NDArray[np.int64]:
+    def mismatched_rows(self, block_tokens: int) -> NDArray[np.int64]:
         """Return the rows that have too few or too many hashes for blocks of that size."""
         tokens, counts = self.prompt_tokens.astype(np.int64), self.hash_count
         return np.flatnonzero(
@@ -157,12 +157,12 @@ class Trace:
 
         If the trace has another block size, a block's hash is derived from that of the trace's block in which it ends.
         """
-        first, ours, tokens = self.first_hash.item(row), self.block_tokens, self.prompt_tokens.item(row)
+        first, trace_block_tokens, tokens = self.first_hash.item(row), self.block_tokens, self.prompt_tokens.item(row)
         hashes = self.hashes[first : first + self.hash_count.item(row)]
-        if block_tokens == ours or not len(hashes):
-            return hashes[: tokens // ours].tolist()
-        ends = np.arange(block_tokens - 1, min(tokens, len(hashes) * ours), block_tokens)
-        return (hashes[ends // ours] ^ (ends % ours)).tolist()
+        if block_tokens == trace_block_tokens or not len(hashes):
+            return hashes[: tokens // trace_block_tokens].tolist()
+        ends = np.arange(block_tokens - 1, min(tokens, len(hashes) * trace_block_tokens), block_tokens)
+        return (hashes[ends // trace_block_tokens] ^ (ends % trace_block_tokens)).tolist()
 
 
 def _chain(before: int, block: int) -> int:

@@ -7,12 +7,14 @@ import numpy as np
 from .formats import UNITS_PER_S, Format
 from .trace import Trace
 
-_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+_UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _UNIX_TIMES_S = (1.5e9, 2.2e9)
 """The range of plausible Unix times, from 2017 to 2039."""
 _ENOUGH_TIMES = 20
+"""With fewer distinct times than this, the rate of arrivals is not checked."""
 _SLOWEST_TOKEN_S = 2
-_RUSH_PER_S, _LONGEST_RUSH_S = 1000, 100
+"""The longest plausible median time per token."""
+_BURST_PER_S, _LONGEST_BURST_S = 1000, 100
 """Seconds that are misread as milliseconds give a short burst: a day at one request a second takes 86 s."""
 _BUSY_SLICE_PER_S = 20
 _HOUR_S = 3600
@@ -20,7 +22,7 @@ _LONGEST_GAP_S, _LONGEST_BURSTGPT_GAP_S = 100, 300
 """The longest plausible median gap between requests. BurstGPT's is longer, because its public files have quiet days."""
 
 
-def unit_doubt(trace: Trace, format: Format, first_time: object) -> str | None:
+def unit_error(trace: Trace, format: Format, first_time: object) -> str | None:
     """Return an error message if the times seem to be in another unit than the format's, or None if they fit.
 
     The message gives the reason, and the command-line options for either unit. `first_time` is the first row's time as
@@ -34,44 +36,49 @@ def unit_doubt(trace: Trace, format: Format, first_time: object) -> str | None:
         # Milliseconds from day 17 to day 25 of a trace look like Unix seconds, so the rate must be high too.
         may_be_slice = (unit, other) == ("ms", "s") and requests_per_s < _BUSY_SLICE_PER_S
         if _UNIX_TIMES_S[0] <= first_time / per_s <= _UNIX_TIMES_S[1] and not may_be_slice:
-            why = f"its first time, {first_time}, looks like {_NAMES[other]} since 1970"
-            return None if other == unit else _advice(trace, format, why, other)
+            why = f"its first time, {first_time}, looks like {_UNIT_NAMES[other]} since 1970"
+            return None if other == unit else _error_message(trace, format, why, other)
     timed = (trace.output_tokens > 1) & (trace.e2e_s > trace.ttft_s)
     if timed.any():  # The time per token is better evidence than the rate of arrivals.
         token_s = float(np.median((trace.e2e_s - trace.ttft_s)[timed] / (trace.output_tokens[timed] - 1)))
         why = f"a token would then take {token_s:,.1f} s"
         return (
-            _advice(trace, format, why, _finer(unit, token_s, _SLOWEST_TOKEN_S)) if token_s > _SLOWEST_TOKEN_S else None
+            _error_message(trace, format, why, _finer_unit(unit, token_s, _SLOWEST_TOKEN_S))
+            if token_s > _SLOWEST_TOKEN_S
+            else None
         )
     gaps_s = np.diff(trace.time_s)
     gaps_s = gaps_s[gaps_s > 0]
     if len(gaps_s) + 1 < _ENOUGH_TIMES:
         return None
-    if unit == "ms" and round(requests_per_s) >= _RUSH_PER_S and trace.duration_s <= _LONGEST_RUSH_S:
-        return _advice(trace, format, f"its {len(trace):,} requests would then arrive in {trace.duration_s:.3g} s", "s")
+    if unit == "ms" and round(requests_per_s) >= _BURST_PER_S and trace.duration_s <= _LONGEST_BURST_S:
+        why = f"its {len(trace):,} requests would then arrive in {trace.duration_s:.3g} s"
+        return _error_message(trace, format, why, "s")
     gap_s = float(np.median(gaps_s))
     longest_gap_s = _LONGEST_BURSTGPT_GAP_S if format.name == "burstgpt" else _LONGEST_GAP_S
     if gap_s >= longest_gap_s and trace.duration_s >= _HOUR_S:
-        return _advice(trace, format, f"its requests would then be {gap_s:,.0f} s apart", _finer(unit, gap_s, 10))
+        return _error_message(
+            trace, format, f"its requests would then be {gap_s:,.0f} s apart", _finer_unit(unit, gap_s, 10)
+        )
     return None
 
 
-def _finer(unit: str, seconds: float, most_s: float) -> str:
+def _finer_unit(unit: str, seconds: float, most_s: float) -> str:
     """Return the first unit finer than `unit` in which what was read as `seconds` takes at most `most_s`."""
     finer = [other for other, per_s in UNITS_PER_S.items() if per_s > UNITS_PER_S[unit]]
     return next((other for other in finer if seconds * UNITS_PER_S[unit] / UNITS_PER_S[other] <= most_s), "ns")
 
 
-def _advice(trace: Trace, format: Format, why: str, suspected: str) -> str:
+def _error_message(trace: Trace, format: Format, why: str, suspected: str) -> str:
     own = format.unit or "s"
     return (
-        f"the unit of {format.fields['time']} is in doubt: the {format.name} format has {_NAMES[own]}, but {why}."
-        f" If the times are {_NAMES[own]}, give {_options(trace, format, own)};"
-        f" if they are {_NAMES[suspected]}, give {_options(trace, format, suspected)}"
+        f"the unit of {format.fields['time']} is in doubt: the {format.name} format has {_UNIT_NAMES[own]}, but {why}."
+        f" If the times are {_UNIT_NAMES[own]}, give {_map_options(trace, format, own)};"
+        f" if they are {_UNIT_NAMES[suspected]}, give {_map_options(trace, format, suspected)}"
     )
 
 
-def _options(trace: Trace, format: Format, unit: str) -> str:
+def _map_options(trace: Trace, format: Format, unit: str) -> str:
     """Return the command-line options that read the file as this format, with its times in `unit`."""
     is_measured = not (np.isnan(trace.ttft_s).all() and np.isnan(trace.e2e_s).all())
     is_used = {"hashes": trace.has_hashes, "first_token": is_measured, "last_token": is_measured}

@@ -6,8 +6,8 @@ import pytest
 
 from kvratchet.runtime import Timeouts
 from kvratchet.sim.conformance import TransportSuite
-from kvratchet.sim.conformance.agent import Agent
-from kvratchet.sim.conformance.rig import blank, filled
+from kvratchet.sim.conformance.node_harness import Agent
+from kvratchet.sim.conformance.suite_base import blank, filled
 from kvratchet.transports.rdma.verbs import QueuePair
 
 COUNTERS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters")

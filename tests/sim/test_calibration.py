@@ -17,7 +17,7 @@ from kvratchet.sim.planning.scenario import Scenario, WorkerPool
 from kvratchet.sim.traces.trace import Arrival, Trace
 
 ACCURACY = runpy.run_path(ROOT / "benchmarks/accuracy.py")
-TRUE = Timing(step_ms=21, prefill_token_ms=0.11, sequence_ms=0.4, context_token_ms=0.0002)
+TRUE_TIMING = Timing(step_ms=21, prefill_token_ms=0.11, sequence_ms=0.4, context_token_ms=0.0002)
 
 
 @pytest.mark.timeout(600)
@@ -29,18 +29,19 @@ def test_the_first_half_of_a_measured_run_predicts_the_second(data, tmp_path, ru
 
 def measured_run(workers):
     """Return a trace whose token times were simulated with `TRUE_TIMING` on that many workers."""
-    chance = np.random.default_rng(0)
-    columns = chance.exponential(0.4, 40).cumsum(), chance.integers(50, 3000, 40), chance.integers(20, 300, 40)
+    rng = np.random.default_rng(0)
+    columns = rng.exponential(0.4, 40).cumsum(), rng.integers(50, 3000, 40), rng.integers(20, 300, 40)
     trace = Trace.of(map(Arrival, *columns), 16)
-    served = Cluster(Scenario(union=WorkerPool(workers=workers, timing=TRUE)), trace).run().served
+    served = Cluster(Scenario(union=WorkerPool(workers=workers, timing=TRUE_TIMING)), trace).run().served
     return replace(trace, ttft_s=served.ttft_s, e2e_s=served.e2e_s)
 
 
 def test_known_timings_are_found_again_on_two_replicas():
     with ProcessPoolExecutor(2) as executor:
         found = calibrate(measured_run(2), Scenario(union=WorkerPool(workers=2)), executor)
-    assert found["timing"]["step_ms"] == pytest.approx(TRUE.step_ms, rel=0.1)  # It absorbs the undetermined terms.
-    assert found["timing"]["prefill_token_ms"] == pytest.approx(TRUE.prefill_token_ms, rel=0.05)
+    # The step's time is less exact, because it absorbs the undetermined terms.
+    assert found["timing"]["step_ms"] == pytest.approx(TRUE_TIMING.step_ms, rel=0.1)
+    assert found["timing"]["prefill_token_ms"] == pytest.approx(TRUE_TIMING.prefill_token_ms, rel=0.05)
     assert abs(found["e2e_ms"]["error"]) < 0.01
     [warning] = found["warnings"]  # The run's batches are all small.
     assert "does not pin down" in warning and "context_token_ms" in warning and "prefill_token_ms" not in warning
@@ -71,13 +72,13 @@ def test_a_run_that_the_scenario_cannot_hold_or_that_has_no_token_times_is_refus
 
 
 @pytest.mark.parametrize(
-    ("pool", "complaint"),
+    ("pool", "message"),
     [
         (WorkerPool(workers=1, max_sequences=4), "20 requests were being answered at once, .* take 4"),
         (WorkerPool(workers=1, blocks=4), "prompts of 10,000 tokens .* hold 2,048"),
     ],
 )
-def test_a_scenario_that_could_not_have_served_the_run_is_refused(pool, complaint):
+def test_a_scenario_that_could_not_have_served_the_run_is_refused(pool, message):
     run = Trace.of([Arrival(at / 100, 500, 50, ttft_s=0.1, e2e_s=2) for at in range(20)], 16)
-    with ProcessPoolExecutor(1) as executor, pytest.raises(ValueError, match=complaint):
+    with ProcessPoolExecutor(1) as executor, pytest.raises(ValueError, match=message):
         calibrate(run, Scenario(union=pool), executor)

@@ -23,12 +23,12 @@ def test_the_example_loops_never_give_a_wrong_answer(requests, faults):
     outcomes = []
 
     def client(node):
-        coordinator, asked = Coordinator(node), {}
+        coordinator, submitted = Coordinator(node), {}
         for number, request in enumerate(requests):
             node.sleep(max(0, request.time_s - node.now()))
             prompt = b"prompt %d" % number
-            asked[prompt] = coordinator.submit(number, prompt_tokens=1, output_tokens=1, payload=prompt)
-        for prompt, request in asked.items():
+            submitted[prompt] = coordinator.submit(number, prompt_tokens=1, output_tokens=1, payload=prompt)
+        for prompt, request in submitted.items():
             try:
                 outcomes.append(request.wait() == prompt.upper())
             except RequestError:

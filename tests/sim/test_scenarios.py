@@ -30,13 +30,13 @@ def test_a_scenario_as_saved_on_windows_reads_and_a_timing_table_leaves_out_zero
     assert (scenario.prefill.timing, scenario.decode.workers) == (Timing(step_ms=3), 5)
 
 
-def test_unlike_workers_are_numbered_through(read):
+def test_workers_are_numbered_across_the_pools_of_a_role(read):
     workers = read("[[union]]\nworkers = 1\nblocks = 7\n[[union]]\nblocks = 9").workers()
     assert {name: group.pool.blocks for name, group in workers.items()} == {"union-0": 7, "union-1": 9, "union-2": 9}
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "message"),
     [
         ("[prefill]\nworkers = 1\n[decode]\nworker = 2", ":4: unknown key decode.worker; did you mean workers?"),
         ("\n[Union]", ":2: unknown key Union; did you mean union?"),
@@ -57,8 +57,8 @@ def test_unlike_workers_are_numbered_through(read):
         (LLAMA.replace("llama-3.1-8b", "qwen3-32b") + '[union]\ngpu = "rtx 4090"', ":5: the weights take 66 GB"),
     ],
 )
-def test_a_bad_scenario_is_named_by_line(read, text, complaint):
-    with pytest.raises(InputError, match=f"file{complaint}"):
+def test_a_bad_scenario_is_named_by_line(read, text, message):
+    with pytest.raises(InputError, match=f"file{message}"):
         read(text)
 
 
@@ -82,7 +82,7 @@ def test_a_config_gives_the_models_published_size(tmp_path, config, billions, kv
     assert (model.weight_bytes / 2e9, model.kv_bytes_per_token) == (pytest.approx(billions, abs=0.01), kv_bytes)
 
 
-def test_a_roofline_is_labelled_and_gives_way_to_what_the_file_says(read):
+def test_a_roofline_warns_and_is_overridden_by_values_in_the_file(read):
     scenario = read(LLAMA + '[prefill]\ngpu = "RTX-4090"\n[decode]\ngpu = "H100"\nblocks = 9\ntiming = {step_ms = 1}')
     prefill, decode = (group.pool for group in scenario.groups())
     assert prefill.blocks == pytest.approx(2588, rel=0.1)  # vLLM allocated this many on that card.
@@ -92,7 +92,7 @@ def test_a_roofline_is_labelled_and_gives_way_to_what_the_file_says(read):
     assert warning.startswith("[prefill] runs on a roofline estimate")
 
 
-def test_a_roofline_on_paper(read, tmp_path):
+def test_a_roofline_matches_a_calculation_by_hand(read, tmp_path):
     """The model has two layers of width 100, 8-bit weights and latent attention. Its GPUs have round speeds."""
     config = {"hidden_size": 100, "intermediate_size": 200, "num_hidden_layers": 2, "num_attention_heads": 4}
     config |= {"vocab_size": 1000, "kv_lora_rank": 30, "qk_rope_head_dim": 10, "quantization_config": {"bits": 8}}

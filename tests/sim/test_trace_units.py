@@ -20,7 +20,7 @@ ROWS = {
 }
 
 
-def written(folder, format, first, step, count):
+def write_trace(folder, format, first, step, count):
     """Write a trace of `count` rows with times `step` apart, and return its path."""
     (path := folder / "file").write_text("\n".join(json.dumps(ROWS[format](first + step * n)) for n in range(count)))
     return path
@@ -46,7 +46,7 @@ def written(folder, format, first, step, count):
 def test_times_in_another_unit_are_refused_with_options_that_read_them(
     tmp_path, capsys, format, first, step, count, duration_s
 ):
-    path = written(tmp_path, format, first, step, count)
+    path = write_trace(tmp_path, format, first, step, count)
     with pytest.raises(InputError, match=r"the unit of .* is in doubt") as refusal:
         read_trace(path)
     own, suspected = map(shlex.split, re.findall("give (--map [^;]*)", str(refusal.value)))
@@ -82,9 +82,9 @@ def test_times_in_another_unit_are_refused_with_options_that_read_them(
     ],
 )
 def test_times_that_fit_their_formats_unit_are_read(tmp_path, format, first, step, count, duration_s):
-    assert read_trace(written(tmp_path, format, first, step, count)).duration_s == duration_s
+    assert read_trace(write_trace(tmp_path, format, first, step, count)).duration_s == duration_s
 
 
-def test_a_unit_that_the_user_gives_is_believed(tmp_path):
+def test_a_unit_that_the_user_gives_is_not_checked(tmp_path):
     fields = "time=timestamp:ms,input=input_length,output=output_length"
-    assert read_trace(written(tmp_path, "mooncake", 0, 0.5, 600), map=fields).duration_s == 0.2995
+    assert read_trace(write_trace(tmp_path, "mooncake", 0, 0.5, 600), map=fields).duration_s == 0.2995

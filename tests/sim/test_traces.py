@@ -104,7 +104,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, how):
 
 
 @pytest.mark.parametrize(
-    ("content", "complaint"),
+    ("content", "message"),
     [
         (VIDUR.replace("1200", "-1"), ":3: num_prefill_tokens is '-1', not a whole number"),
         (VIDUR.replace("1200", "12.5"), ":3: .*not a whole number"),
@@ -140,8 +140,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, how):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_bad_file_is_named_with_its_line_and_cause(read, content, complaint):
-    with pytest.raises(InputError, match=f"file{complaint}"):
+def test_a_bad_file_is_named_with_its_line_and_cause(read, content, message):
+    with pytest.raises(InputError, match=f"file{message}"):
         read(content)
 
 
@@ -159,7 +159,7 @@ def test_a_map_names_any_fields_and_nanoseconds_since_1970_stay_exact(read):
 
 
 @pytest.mark.parametrize(
-    ("map", "complaint"),
+    ("map", "message"),
     [
         ("time=t,input=i,output=o", "file:2: t is '0', a number, so give its unit"),
         ("time=t:min,input=i,output=o", "not 'min'"),
@@ -167,8 +167,8 @@ def test_a_map_names_any_fields_and_nanoseconds_since_1970_stay_exact(read):
         ("time=t:s,input=i,output=prompts", "--map names 'prompts'.*did you mean prompt"),
     ],
 )
-def test_a_bad_map_is_refused(read, map, complaint):
-    with pytest.raises(ValueError, match=complaint):
+def test_a_bad_map_is_refused(read, map, message):
+    with pytest.raises(ValueError, match=message):
         read("t,i,o,prompt\n0,1,1,hello", map=map)
 
 
@@ -207,7 +207,7 @@ def test_ids_may_be_text_in_a_cell(read):
     assert profile(trace)["reusable_tokens"] == 4
 
 
-def test_a_block_size_that_does_not_fit_is_told_and_stops_a_simulation(read):
+def test_a_block_size_that_does_not_fit_is_reported_and_stops_a_simulation(read):
     trace = read(ROW.replace("600", "100"))
     assert trace.block_tokens == 64 and "512 does not fit its hashes; 64 does" in profile(trace)["warnings"][0]
     trace = read(ROW, block_tokens=16)
@@ -226,8 +226,8 @@ def test_a_row_on_another_clock_stops_a_simulation(read):
 def test_hashes_follow_the_scenarios_block_size():
     trace = Trace.of([Arrival(0, 1100, 1, (1, 2, 3)), Arrival(0, 1100, 1, (1, 8, 9))], 512)
     for size, full, shared in [(512, 2, 1), (128, 8, 4), (1024, 1, 0), (200, 5, 2)]:
-        ours, theirs = trace.hashes_for(0, size), trace.hashes_for(1, size)
-        assert (len(set(ours)), len(set(ours) & set(theirs))) == (full, shared)
+        first, second = trace.hashes_for(0, size), trace.hashes_for(1, size)
+        assert (len(set(first)), len(set(first) & set(second))) == (full, shared)
 
 
 def test_a_profile_has_hit_ratios_by_cache_size():
@@ -237,7 +237,7 @@ def test_a_profile_has_hit_ratios_by_cache_size():
     assert [tuple(size.values()) for size in sizes] == [(10, 0), (40, 0), (160, 0.5)]
 
 
-def test_zero_token_rows_and_a_quiet_start_are_told_and_every_row_is_served():
+def test_zero_token_rows_and_a_quiet_start_are_reported_and_every_row_is_served():
     trace = Trace.of([Arrival(0, 0, 5), Arrival(10, 5, 0), *(Arrival(50 + at / 2, 9, 2) for at in range(101))], 16)
     zeros, prefixes, quiet = profile(trace)["warnings"]
     assert zeros.startswith("2 rows have zero") and "no prefix data" in prefixes and "--window 50:" in quiet

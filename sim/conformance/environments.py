@@ -20,12 +20,12 @@ from ...runtime import Node, Timeouts
 from ...transports import Transport
 from ..faults import Crash, Pause
 from ..world import World
-from .agent import Agent, Look
+from .node_harness import Agent, RoomSnapshot
 
 _POLL_S = 0.0005
 
 
-class Side:
+class NodeProxy:
     """A test's handle on one node. Calls to other methods are forwarded to the node's `Agent`."""
 
     def __init__(self, name: str, call: Callable[..., Any]) -> None:
@@ -36,29 +36,29 @@ class Side:
     def __getattr__(self, method: str) -> Callable[..., Any]:
         return partial(self._call, method)
 
-    def look(self, id: str) -> Look:
-        return Look(*self._call("snapshot", id))
+    def snapshot(self, id: str) -> RoomSnapshot:
+        return RoomSnapshot(*self._call("snapshot", id))
 
 
-class Stage(ABC):
+class Environment(ABC):
     """Starts, freezes and kills the nodes of one test, and provides its clock."""
 
-    def __init__(self, patience_s: float) -> None:
-        self._patience_s = patience_s
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
 
     @abstractmethod
-    def start(self, name: str, tensors: Mapping[str, Any], timeouts: Timeouts, rank: int, ranks: int) -> Side:
+    def start(self, name: str, tensors: Mapping[str, Any], timeouts: Timeouts, rank: int, ranks: int) -> NodeProxy:
         """Start one rank of a node, which can register `tensors` by name. Rank 0 must start first."""
 
     @abstractmethod
-    def freeze(self, side: Side) -> None:
+    def freeze(self, node: NodeProxy) -> None:
         """Stop the node's process until `thaw`."""
 
     @abstractmethod
-    def thaw(self, side: Side) -> None: ...
+    def thaw(self, node: NodeProxy) -> None: ...
 
     @abstractmethod
-    def kill(self, side: Side) -> None: ...
+    def kill(self, node: NodeProxy) -> None: ...
 
     @abstractmethod
     def now(self) -> float: ...
@@ -69,7 +69,7 @@ class Stage(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def wait_for(self, what: str, condition: Callable[[], object], *, keenly: bool = False) -> None:
+    def wait_for(self, what: str, condition: Callable[[], object], *, poll_fast: bool = False) -> None:
         """Poll until the condition holds, or raise `AssertionError` after the time limit.
 
         The interval between polls grows with the wait, unless `poll_fast` is set.
@@ -77,24 +77,27 @@ class Stage(ABC):
         start = self.now()
         while not condition():
             waited_s = self.now() - start
-            if waited_s > self._patience_s:
-                raise AssertionError(f"waited {self._patience_s:g} s for {what}")
-            self.sleep(_POLL_S if keenly else _POLL_S + waited_s / 10)
+            if waited_s > self._timeout_s:
+                raise AssertionError(f"waited {self._timeout_s:g} s for {what}")
+            self.sleep(_POLL_S if poll_fast else _POLL_S + waited_s / 10)
 
 
-class LiveStage(Stage):
-    """Runs each node in a forked process, which shares the test's tensors and need not import the transport."""
+class ProcessEnvironment(Environment):
+    """Runs each node in a forked process.
 
-    def __init__(self, transport: str | Callable[[], Transport], options: Mapping[str, Any], patience_s: float) -> None:
-        super().__init__(patience_s)
+    Because of the fork, a node shares the test's tensors, and its transport need not be importable.
+    """
+
+    def __init__(self, transport: str | Callable[[], Transport], options: Mapping[str, Any], timeout_s: float) -> None:
+        super().__init__(timeout_s)
         self._transport = transport
         self._options = options
         self._processes: dict[str, BaseProcess] = {}
         self._pipes: list[Connection] = []
         self._leaders: dict[str, str] = {}
 
-    def start(self, name: str, tensors: Mapping[str, Any], timeouts: Timeouts, rank: int, ranks: int) -> Side:
-        def make_agent() -> Agent:
+    def start(self, name: str, tensors: Mapping[str, Any], timeouts: Timeouts, rank: int, ranks: int) -> NodeProxy:
+        def make_harness() -> Agent:
             transport = self._transport if isinstance(self._transport, str) else self._transport()
             place: dict[str, Any] = {"rank": rank, "world_size": ranks, "leader": self._leaders.get(name)}
             return Agent(Node(name, transport=transport, timeouts=timeouts, **place, **self._options), tensors)
@@ -102,22 +105,22 @@ class LiveStage(Stage):
         context, full_name = multiprocessing.get_context("fork"), rank_name(name, rank, ranks)
         ours, theirs = context.Pipe()
         self._pipes.append(ours)
-        self._processes[full_name] = context.Process(target=self._serve, args=[theirs, make_agent], daemon=True)
+        self._processes[full_name] = context.Process(target=self._serve, args=[theirs, make_harness], daemon=True)
         with theirs:
             self._processes[full_name].start()
-        side = Side(full_name, partial(self._call, full_name, ours))
-        self._leaders.setdefault(name, side.address)
-        return side
+        node = NodeProxy(full_name, partial(self._call, full_name, ours))
+        self._leaders.setdefault(name, node.address)
+        return node
 
-    def freeze(self, side: Side) -> None:
-        os.kill(pid := self._pid(side), signal.SIGSTOP)
+    def freeze(self, node: NodeProxy) -> None:
+        os.kill(pid := self._pid(node), signal.SIGSTOP)
         os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
-    def thaw(self, side: Side) -> None:
-        os.kill(self._pid(side), signal.SIGCONT)
+    def thaw(self, node: NodeProxy) -> None:
+        os.kill(self._pid(node), signal.SIGCONT)
 
-    def kill(self, side: Side) -> None:
-        self._end(side.name)
+    def kill(self, node: NodeProxy) -> None:
+        self._end(node.name)
 
     def now(self) -> float:
         return time.monotonic()
@@ -131,8 +134,8 @@ class LiveStage(Stage):
         for pipe in self._pipes:
             pipe.close()
 
-    def _pid(self, side: Side) -> int:
-        pid = self._processes[side.name].pid
+    def _pid(self, node: NodeProxy) -> int:
+        pid = self._processes[node.name].pid
         assert pid is not None
         return pid
 
@@ -145,8 +148,8 @@ class LiveStage(Stage):
         """Call a method in a node's process. Raises `AssertionError` if it blocks or raises, or the process dies."""
         try:
             pipe.send_bytes(encode((method, arguments, options)))
-            if not pipe.poll(self._patience_s):
-                raise AssertionError(f"{name}'s {method} has blocked for {self._patience_s:g} s")
+            if not pipe.poll(self._timeout_s):
+                raise AssertionError(f"{name}'s {method} has blocked for {self._timeout_s:g} s")
             result, error = decode(pipe.recv_bytes())
         except (EOFError, OSError):
             raise AssertionError(f"{name}'s process has died in {method}") from None
@@ -154,49 +157,49 @@ class LiveStage(Stage):
             raise AssertionError(f"{name} raised in {method}:\n{error}")
         return result
 
-    def _serve(self, pipe: Connection, make_agent: Callable[[], Agent]) -> None:
+    def _serve(self, pipe: Connection, make_harness: Callable[[], Agent]) -> None:
         """Answer the test's calls until its end of the pipe closes. This runs in the node's process."""
         for inherited in self._pipes:  # Otherwise the pipe would stay open if the test died.
             inherited.close()
-        agent = None
+        harness = None
         with suppress(EOFError, OSError):
             while True:
                 method, arguments, options = decode(pipe.recv_bytes())
                 try:
-                    agent = agent or make_agent()
-                    answer = getattr(agent, method)(*arguments, **options), None
+                    harness = harness or make_harness()
+                    answer = getattr(harness, method)(*arguments, **options), None
                 except Exception:
                     answer = None, traceback.format_exc()
                 pipe.send_bytes(encode(answer))
         os._exit(0)
 
 
-class SimStage(Stage):
+class SimEnvironment(Environment):
     """Runs all nodes in one simulated world."""
 
-    def __init__(self, options: Mapping[str, Any], bytes_per_s: float, patience_s: float) -> None:
-        super().__init__(patience_s)
+    def __init__(self, options: Mapping[str, Any], bytes_per_s: float, timeout_s: float) -> None:
+        super().__init__(timeout_s)
         self._world = World(bytes_per_s=bytes_per_s, **options)
 
-    def start(self, name: str, tensors: Mapping[str, Any], timeouts: Timeouts, rank: int, ranks: int) -> Side:
+    def start(self, name: str, tensors: Mapping[str, Any], timeouts: Timeouts, rank: int, ranks: int) -> NodeProxy:
         if rank == 0:
             self._world.node(name, timeouts=timeouts, world_size=ranks)
         name = rank_name(name, rank, ranks)
-        agent = Agent(self._world.node(name), tensors)
+        harness = Agent(self._world.node(name), tensors)
 
         def call(method: str, *arguments: object, **options: object) -> Any:
-            return getattr(agent, method)(*arguments, **options)
+            return getattr(harness, method)(*arguments, **options)
 
-        return Side(name, call)
+        return NodeProxy(name, call)
 
-    def freeze(self, side: Side) -> None:
-        self._world.inject(Pause(nodes=(side.name,)))
+    def freeze(self, node: NodeProxy) -> None:
+        self._world.inject(Pause(nodes=(node.name,)))
 
-    def thaw(self, side: Side) -> None:
+    def thaw(self, node: NodeProxy) -> None:
         self._world.heal()
 
-    def kill(self, side: Side) -> None:
-        self._world.inject(Crash(nodes=(side.name,)))
+    def kill(self, node: NodeProxy) -> None:
+        self._world.inject(Crash(nodes=(node.name,)))
 
     def now(self) -> float:
         return self._world.now()

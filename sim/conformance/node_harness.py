@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from ...runtime import Deadlines, Node, Pool, QuarantineError, Receiver, Sender, Shard
 
-_PATIENT = Deadlines(meet=3600, progress=3600)
+_LONG_DEADLINES = Deadlines(meet=3600, progress=3600)
 """Deadlines so long that no room times out during a test."""
 
 Blocks = dict[str, list[int]]
 """Block numbers, by the name of their pool."""
 
 
-class Look(NamedTuple):
+class RoomSnapshot(NamedTuple):
     """The state of a room at one moment. `failure` is empty unless the room has failed."""
 
     status: str
@@ -34,11 +34,12 @@ class Agent:
         self._node = node
         self._tensors = tensors
         self._ignored: list[int] = []
+        """The tickets whose cancellation `defer_cancels` has held back."""
         self._pools: dict[str, Pool] = {}
         self._senders: dict[str, Sender] = {}
         self._rooms: dict[str, Sender | Receiver] = {}
 
-    def introduce(self) -> tuple[str, str, bool]:
+    def identify(self) -> tuple[str, str, bool]:
         """Return the node's address, its peer id, and whether its transport can fence."""
         return self._node.address, self._node.peer, bool(self._node._desk.transport.fences)
 
@@ -49,15 +50,15 @@ class Agent:
             self._pools[name].close(timeout=None)
         self._pools[name] = self._node.register(name, self._tensors[tensors], shard=shard)
 
-    def offer(self, id: str, pools: list[str]) -> None:
+    def open_sender(self, id: str, pools: list[str]) -> None:
         """Open the sending side of a room."""
         offered = [self._pools[name] for name in pools]
-        self._rooms[id] = self._senders[id] = self._node.sender(id, offered, deadlines=_PATIENT)
+        self._rooms[id] = self._senders[id] = self._node.sender(id, offered, deadlines=_LONG_DEADLINES)
 
     def send(self, id: str, blocks: Blocks, last: bool = True, layers: list[int] | None = None) -> None:
         """Send blocks, opening the room first if it is new."""
         if id not in self._senders:
-            self.offer(id, list(blocks))
+            self.open_sender(id, list(blocks))
         self._senders[id].send(self._by_pool(blocks), last=last, layers=layers)
 
     def receive(self, rooms: dict[str, Blocks], source: str, start: int = 0) -> None:
@@ -65,13 +66,18 @@ class Agent:
         for id, blocks in rooms.items():
             by_pool = self._by_pool(blocks)
             self._rooms[id] = self._node.receiver(
-                id, list(by_pool), by_pool, source=source, start=dict.fromkeys(by_pool, start), deadlines=_PATIENT
+                id,
+                list(by_pool),
+                by_pool,
+                source=source,
+                start=dict.fromkeys(by_pool, start),
+                deadlines=_LONG_DEADLINES,
             )
 
-    def look(self, id: str) -> Look:
+    def snapshot(self, id: str) -> RoomSnapshot:
         room = self._rooms[id]
         releasable = room.releasable  # Read this first, so that the status is at least as recent.
-        return Look(room.poll().name, releasable, str(room.failure or ""))
+        return RoomSnapshot(room.poll().name, releasable, str(room.failure or ""))
 
     def abort(self, id: str) -> None:
         self._rooms[id].abort()
@@ -79,17 +85,17 @@ class Agent:
     def declare_dead(self, peer: str) -> None:
         self._node.declare_dead(peer)
 
-    def overshoot(self) -> None:
+    def misplace_writes(self) -> None:
         """Aim every later write one block too far, as a peer with a bug might."""
         transport = self._node._desk.transport
         write = transport.write
         transport.write = lambda order: write(replace(order, offset=order.offset + 1))
 
-    def ignore_cancels(self) -> None:
+    def defer_cancels(self) -> None:
         """Hold back the transport's cancellations, as if each abort reached this node late."""
         self._node._desk.transport.cancel = lambda ticket: self._ignored.append(ticket)
 
-    def heed_cancels(self) -> None:
+    def deliver_cancels(self) -> None:
         """Undo `defer_cancels`, and deliver the cancellations that were held back."""
         transport = self._node._desk.transport
         with self._node._host.lock:

@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 
 from ...runtime import Timeouts
 from ...transports import Transport
-from .stages import LiveStage, Side, SimStage, Stage
+from .environments import Environment, NodeProxy, ProcessEnvironment, SimEnvironment
 
 Bytes = NDArray[np.uint8]
 
 BLOCK_BYTES = 4096
-SPARE = 8
+SPARE_BLOCKS = 8
 """How many blocks at the start of a big pool are kept for small rooms."""
 
-_TRUSTING = Timeouts(suspect=3600, retire=3600, drain=0.5)
+_NEVER_SUSPECT = Timeouts(suspect=3600, retire=3600, drain=0.5)
 """Timeouts so long that no test passes only because a peer was suspected."""
 _TRIES = 5
 _CHUNKS = 4
@@ -43,18 +43,18 @@ def shuffled(first: int, end: int) -> list[int]:
     return np.random.default_rng(end).permutation(np.arange(first, end)).tolist()
 
 
-class Scene(NamedTuple):
+class FrozenTransfer(NamedTuple):
     """A sender `p` that is frozen partway through room "first" to `d`, with room "second" queued behind it."""
 
-    p: Side
-    d: Side
+    p: NodeProxy
+    d: NodeProxy
     source: Bytes
     target: Bytes
     blocks: dict[str, list[int]]
     """The blocks of each room. Each source block goes to the target block with the same number."""
 
 
-class Rig:
+class SuiteBase:
     """The settings of `TransportSuite`, and the steps that its tests share."""
 
     transport: str | Callable[[], Transport]
@@ -79,60 +79,64 @@ class Rig:
     def setup_method(self) -> None:
         """Create the environment for one test. Called by pytest."""
         self._serials = count()
-        self._stage: Stage
+        self._stage: Environment
         if self.transport == "sim":
-            self._stage = SimStage(self.options, 10 * self.big_bytes, self.patience_s)
+            self._stage = SimEnvironment(self.options, 10 * self.big_bytes, self.patience_s)
         else:
-            self._stage = LiveStage(self.transport, self.options, self.patience_s)
+            self._stage = ProcessEnvironment(self.transport, self.options, self.patience_s)
 
     def teardown_method(self) -> None:
         """Stop the test's nodes. Called by pytest."""
         self._stage.close()
 
-    def _start(self, role: str, kv: Any, timeouts: Timeouts = _TRUSTING, **others: Any) -> Side:
+    def _start(self, role: str, kv: Any, timeouts: Timeouts = _NEVER_SUSPECT, **others: Any) -> NodeProxy:
         """Start a node with `kv` registered as its pool "kv". `others` are tensors that the test may register later."""
-        side = self._stage.start(f"{role}{next(self._serials)}", {"kv": kv} | others, timeouts, 0, 1)
-        side.register()
-        return side
+        node = self._stage.start(f"{role}{next(self._serials)}", {"kv": kv} | others, timeouts, 0, 1)
+        node.register()
+        return node
 
-    def _start_ranks(self, role: str, parts: list[Bytes], heads: int) -> list[Side]:
+    def _start_ranks(self, role: str, parts: list[Bytes], heads: int) -> list[NodeProxy]:
         """Start one rank for each of `parts`. Together they hold `heads` attention heads."""
-        sides = [self._stage.start(role, {"kv": part}, _TRUSTING, rank, len(parts)) for rank, part in enumerate(parts)]
-        for side in sides:
-            side.register(heads=heads)
-        return sides
+        nodes = [
+            self._stage.start(role, {"kv": part}, _NEVER_SUSPECT, rank, len(parts)) for rank, part in enumerate(parts)
+        ]
+        for node in nodes:
+            node.register(heads=heads)
+        return nodes
 
     def _big_pools(self) -> tuple[Bytes, Bytes]:
         """Return a random source and a zeroed target, each of `big_bytes` plus the spare blocks."""
-        blocks = SPARE + self.big_bytes // BLOCK_BYTES
+        blocks = SPARE_BLOCKS + self.big_bytes // BLOCK_BYTES
         return filled(blocks, BLOCK_BYTES), blank(blocks, BLOCK_BYTES)
 
-    def _await_end(self, side: Side, id: str) -> str:
+    def _await_end(self, node: NodeProxy, id: str) -> str:
         """Wait until the room has ended on that node, and return its failure, or "" if it succeeded."""
-        self._stage.wait_for(f"room {id} to end on {side.name}", lambda: side.look(id).status in ("SUCCESS", "FAILED"))
-        return side.look(id).failure
+        self._stage.wait_for(
+            f"room {id} to end on {node.name}", lambda: node.snapshot(id).status in ("SUCCESS", "FAILED")
+        )
+        return node.snapshot(id).failure
 
-    def _await_success(self, side: Side, id: str) -> None:
-        failure = self._await_end(side, id)
-        assert not failure, f"room {id} failed on {side.name}: {failure}"
+    def _await_success(self, node: NodeProxy, id: str) -> None:
+        failure = self._await_end(node, id)
+        assert not failure, f"room {id} failed on {node.name}: {failure}"
 
-    def _await_release(self, side: Side, id: str) -> None:
-        self._stage.wait_for(f"room {id} to be releasable on {side.name}", lambda: side.look(id).releasable)
+    def _await_release(self, node: NodeProxy, id: str) -> None:
+        self._stage.wait_for(f"room {id} to be releasable on {node.name}", lambda: node.snapshot(id).releasable)
 
-    def _await_grant(self, p: Side, d: Side, id: str, blocks: list[int]) -> None:
+    def _await_grant(self, p: NodeProxy, d: NodeProxy, id: str, blocks: list[int]) -> None:
         """Open both sides of a room, and wait until the sender knows the receiver's blocks."""
-        p.offer(id, ["kv"])
+        p.open_sender(id, ["kv"])
         d.receive({id: {"kv": blocks}}, p.address)
-        self._stage.wait_for(f"{p.name} to learn the blocks", lambda: p.look(id).status == "WAITING_FOR_INPUT")
+        self._stage.wait_for(f"{p.name} to learn the blocks", lambda: p.snapshot(id).status == "WAITING_FOR_INPUT")
 
-    def _move(self, p: Side, d: Side, sources: list[int], targets: list[int]) -> None:
+    def _move(self, p: NodeProxy, d: NodeProxy, sources: list[int], targets: list[int]) -> None:
         """Send blocks from `p` to `d` in a new room, and wait for success."""
         id = f"room-{next(self._serials)}"
         p.send(id, {"kv": sources})
         d.receive({id: {"kv": targets}}, p.address)
         self._await_success(d, id)
 
-    def _check_serves(self, p: Side, d: Side, source: Bytes, target: Bytes) -> None:
+    def _check_serves(self, p: NodeProxy, d: NodeProxy, source: Bytes, target: Bytes) -> None:
         """Check that a small transfer from `p` to `d` delivers the right bytes. It overwrites target blocks 0 and 1."""
         target[:2] = 0
         self._move(p, d, [0, 1], [1, 0])
@@ -144,29 +148,29 @@ class Rig:
         while before != (before := np.count_nonzero(target[:, -1])):
             self._stage.sleep(self.settle_s)
 
-    def _freeze_mid_write(self, timeouts: Timeouts = _TRUSTING, *, stubborn: bool = False) -> Scene:
+    def _freeze_mid_write(self, timeouts: Timeouts = _NEVER_SUSPECT, *, defer_cancels: bool = False) -> FrozenTransfer:
         """Start two large rooms between new nodes, and freeze the sender before either has landed in full.
 
-        With `ignore_cancels`, a sender whose transport fences keeps writing after an abort. A fence must hold without
+        With `defer_cancels`, a sender whose transport fences keeps writing after an abort. A fence must hold without
         the writer's help.
         """
         source, target = self._big_pools()
-        everything = shuffled(SPARE, len(source))
+        everything = shuffled(SPARE_BLOCKS, len(source))
         blocks = {"first": everything[::2], "second": everything[1::2]}
         for _ in range(_TRIES):
             p, d = self._start("p", source, timeouts), self._start("d", target, timeouts)
             self._check_serves(p, d, source, target)
-            if stubborn and d.fences:
-                p.ignore_cancels()
+            if defer_cancels and d.fences:
+                p.defer_cancels()
             for id, some in blocks.items():
                 for index, chunk in enumerate(np.array_split(some, _CHUNKS), 1):
                     p.send(id, {"kv": chunk.tolist()}, last=index == _CHUNKS)
             d.receive({id: {"kv": some} for id, some in blocks.items()}, p.address)
-            self._stage.wait_for("the first bytes to land", target[SPARE::16, 0].any, keenly=True)
+            self._stage.wait_for("the first bytes to land", target[SPARE_BLOCKS::16, 0].any, poll_fast=True)
             self._stage.freeze(p)
             self._settle(target)
             if not any(target[some, -1].all() for some in blocks.values()):
-                return Scene(p, d, source, target, blocks)
+                return FrozenTransfer(p, d, source, target, blocks)
             self._stage.kill(p)
             self._stage.kill(d)
             target[:] = 0
