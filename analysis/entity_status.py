@@ -112,7 +112,7 @@ def current_time(store: SqlLog, stream: str, last_record_at: float) -> float:
 
     A stuck node writes nothing, so the time of its last record would hide how long it has waited.
     """
-    return max(time.time(), last_record_at) if store.is_written(stream) else last_record_at
+    return max(time.time(), last_record_at) if store.has_writer(stream) else last_record_at
 
 
 def _known_statuses(engine: Engine, stream: str, include_ended: bool) -> Iterator[EntityStatus]:

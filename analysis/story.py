@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from ..events.event import TAG_FIELD
-from ..events.log.reading import Stored, read_store
+from ..events.log.reading import StoredRecord, read_store
 from ..events.log.snapshot import latest_sections
 from ..events.log.store import DamagedLogError, LogStore
 from ..events.peers import incarnation_of, name_of, node_name_of
@@ -38,7 +38,7 @@ class Story:
     """The records about one key, with notes on what is unfinished or missing. `str(story)` formats it as a table."""
 
     key: str
-    records: list[Stored]
+    records: list[StoredRecord]
     """The records in causal order: each comes after its cause, and after the earlier records of its node."""
     waiting: list[str]
     """A sentence for each entity that has not ended."""
@@ -86,7 +86,7 @@ class Story:
         return "\n".join(map(printable, lines))
 
 
-def tell(key: str, stores: Sequence[LogStore]) -> Story:
+def build_story(key: str, stores: Sequence[LogStore]) -> Story:
     """Collect the story of a key from some logs.
 
     The logs are read twice: first to learn which rooms, requests and workers `key` refers to, then to collect their
@@ -97,7 +97,7 @@ def tell(key: str, stores: Sequence[LogStore]) -> Story:
     """
     damage: dict[str, None] = {}
 
-    def read(*names: str) -> Iterator[Stored]:
+    def read(*names: str) -> Iterator[StoredRecord]:
         for store in stores:
             try:
                 yield from read_store(store, names)
@@ -123,7 +123,7 @@ def tell(key: str, stores: Sequence[LogStore]) -> Story:
     return Story(key, list(_in_causal_order(records)), waiting, missing, gaps, list(damage))
 
 
-def _resolve_key(key: str, records: Iterable[Stored]) -> tuple[set[str], set[str], set[str]]:
+def _resolve_key(key: str, records: Iterable[StoredRecord]) -> tuple[set[str], set[str], set[str]]:
     """Return the keys of the rooms, of the requests and of the workers that `key` refers to."""
     rooms, requests, workers = set[str](), {key}, set[str]()
     for record in records:
@@ -141,7 +141,7 @@ def _resolve_key(key: str, records: Iterable[Stored]) -> tuple[set[str], set[str
     return rooms, requests, workers
 
 
-def _room_of(record: Stored) -> str:
+def _room_of(record: StoredRecord) -> str:
     """Return the key of the room that a record of one of `_ROOM_MACHINES` is about."""
     if record.machine == "hold":
         return record.key.rpartition("#")[0]
@@ -153,7 +153,7 @@ def _request_id(event: dict[str, Any]) -> str | None:
     return event.get("task", {}).get("id") or event.get("terms", {}).get("request")
 
 
-def _is_relevant(record: Stored, key: str, rooms: set[str], requests: set[str]) -> bool:
+def _is_relevant(record: StoredRecord, key: str, rooms: set[str], requests: set[str]) -> bool:
     """Return whether a record is about `key`, or about one of the rooms or requests that `key` refers to."""
     if record.machine in _ROOM_MACHINES:
         return _room_of(record) in rooms
@@ -169,13 +169,13 @@ def _is_relevant(record: Stored, key: str, rooms: set[str], requests: set[str]) 
     return record.key == key
 
 
-def _in_causal_order(records: list[Stored]) -> Iterator[Stored]:
+def _in_causal_order(records: list[StoredRecord]) -> Iterator[StoredRecord]:
     """Yield the records so that each follows its cause. Times only break ties, since clocks may be hours apart."""
-    queues: defaultdict[str, deque[Stored]] = defaultdict(deque)
+    queues: defaultdict[str, deque[StoredRecord]] = defaultdict(deque)
     for record in sorted(records, key=lambda record: record.seq):
         queues[record.node].append(record)
 
-    def awaits_cause(record: Stored) -> bool:
+    def awaits_cause(record: StoredRecord) -> bool:
         if record.cause is None or record.cause[0] == record.node:
             return False
         pending = queues.get(record.cause[0])
@@ -185,7 +185,7 @@ def _in_causal_order(records: list[Stored]) -> Iterator[Stored]:
         yield queues[min(heads, key=lambda r: (awaits_cause(r), r.time, r.node)).node].popleft()
 
 
-def _waiting_lines(records: list[Stored], waits: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
+def _waiting_lines(records: list[StoredRecord], waits: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
     """Yield a sentence for each entity that its last applied record leaves in a state that is not final."""
     own = (r for r in records if r.verdict == APPLIED and (r.machine, r.event[TAG_FIELD]) != ("router", "Book"))
     latest = {(name_of(r.node), r.machine, r.key): r for r in own}
@@ -195,7 +195,7 @@ def _waiting_lines(records: list[Stored], waits: Mapping[str, Mapping[str, str]]
             yield f"{machine} {key} on {node} is still {record.after}, and waits for {what}."
 
 
-def _outcome_lines(records: list[Stored]) -> list[str]:
+def _outcome_lines(records: list[StoredRecord]) -> list[str]:
     """Return a sentence on how each request ended or, if the story has no requests, each room."""
     has_requests = any(record.machine in _REQUEST_MACHINES for record in records)
     machines = _REQUEST_MACHINES if has_requests else ("sender", "receiver")
@@ -208,7 +208,7 @@ def _outcome_lines(records: list[Stored]) -> list[str]:
     ]
 
 
-def _failure_text(record: Stored, records: list[Stored]) -> str:
+def _failure_text(record: StoredRecord, records: list[StoredRecord]) -> str:
     """Return the end of an outcome's sentence, which says why the entity failed. It is empty if it did not fail."""
     event = record.event
     if record.after != FAILED:
@@ -222,7 +222,7 @@ def _failure_text(record: Stored, records: list[Stored]) -> str:
     return f", on {event[TAG_FIELD]}"
 
 
-def _entity_label(record: Stored, ambiguous_machines: set[str]) -> str:
+def _entity_label(record: StoredRecord, ambiguous_machines: set[str]) -> str:
     """Return the record's machine, with part of its key if the story has several entities of that machine."""
     if record.machine not in ambiguous_machines:
         return record.machine
@@ -233,14 +233,14 @@ def _entity_label(record: Stored, ambiguous_machines: set[str]) -> str:
     return f"{record.machine} {incarnation_of(record.key)}"
 
 
-def change_text(record: Stored) -> str:
+def change_text(record: StoredRecord) -> str:
     """Return what a record did: its new state after an arrow, its unchanged state, or its verdict in brackets."""
     if record.verdict != APPLIED:
         return f"({record.verdict})"
     return record.after if record.before == record.after else f"-> {record.after}"
 
 
-def event_text(record: Stored) -> str:
+def event_text(record: StoredRecord) -> str:
     """Return a record's event on one line: its tag, its sender, its fields, and why it was not applied."""
     event = record.event
     sender = f" from {name_of(event['sender'])}" if event.get("sender") else ""

@@ -16,7 +16,7 @@ from ..sim.planning.scenario import Scenario
 from ..sim.planning.scenario_file import read_scenario
 from ..sim.planning.targets import LATENCIES, Targets, check_targets
 from ..sim.traces.generator import generate_conversations
-from ..sim.traces.reader import read_trace, within
+from ..sim.traces.reader import read_trace, select_window
 from ..sim.traces.trace import Trace
 from .lookup import import_object
 from .output import UsageError, print_error, without_logging
@@ -69,7 +69,7 @@ def load_trace(arguments: Namespace) -> Trace:
         window = float(start or 0), float(end or math.inf)
     except ValueError:
         raise UsageError(f"--window is FROM:TO in seconds, as in 600:1200 or 600:, not {arguments.window!r}") from None
-    return within(trace, *window)
+    return select_window(trace, *window)
 
 
 def load_scenario(arguments: Namespace) -> Scenario:

@@ -12,7 +12,7 @@ from itertools import count
 
 from ..analysis.story import change_text, event_text
 from ..events.event import TAG_FIELD
-from ..events.log.reading import EVENTS_AS_DICTS, Stored, read_stream
+from ..events.log.reading import EVENTS_AS_DICTS, StoredRecord, read_stream
 from ..events.log.sql_log import SqlLog
 from ..events.log.store import DamagedLogError
 from ..events.peers import name_of
@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> int:
     follows = arguments.follow or arguments.new
     seen = _built_in_kinds() if follows else set[_RecordKind]()
 
-    def unread_records(store: SqlLog, stream: str) -> Iterator[Stored]:
+    def unread_records(store: SqlLog, stream: str) -> Iterator[StoredRecord]:
         """Yield the stream's records that pass the filters, from where the previous call stopped."""
         after = read_up_to.get(stream_id := (store.identity, stream), store.truncated_through(stream))
         try:
@@ -86,7 +86,7 @@ def _warn_of_unknown_filters(wanted: Namespace, seen: set[_RecordKind]) -> None:
             print_error(f"warning: no record so far has the {flag} {given!r}{suggestion(given, known)}")
 
 
-def _is_wanted(record: Stored, wanted: Namespace) -> bool:
+def _is_wanted(record: StoredRecord, wanted: Namespace) -> bool:
     return (
         wanted.machine in (None, record.machine)
         and wanted.event in (None, record.event[TAG_FIELD])
@@ -96,7 +96,7 @@ def _is_wanted(record: Stored, wanted: Namespace) -> bool:
     )
 
 
-def _record_line(record: Stored) -> str:
+def _record_line(record: StoredRecord) -> str:
     is_live = record.time >= _FIRST_LIVE_TIME
     when = datetime.fromtimestamp(record.time, UTC).strftime("%FT%T.%fZ") if is_live else f"{record.time:.6f}"
     what = f"{record.machine} {record.key}  {change_text(record)}  {event_text(record)}"

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..sim.planning.cluster import Cluster, make_world
 from ..sim.planning.summary import request_rows, summarise
-from ..sim.planning.sweeping import paced, with_policy
+from ..sim.planning.sweeping import at_rate, with_policy
 from ..sim.planning.targets import LATENCIES
 from ..sim.planning.timeline import Timeline
 from .lookup import policy_or_name
@@ -22,7 +22,7 @@ def run(arguments: Namespace) -> int:
     with checking_input(arguments), tempfile.TemporaryDirectory() as folder:
         report = arguments.report and import_plan_module("report", "--report")
         scenario, policy = with_policy(load_scenario(arguments), arguments.policy and policy_or_name(arguments.policy))
-        targets, trace = parse_targets(arguments), paced(load_trace(arguments), arguments.rate, arguments.concurrency)
+        targets, trace = parse_targets(arguments), at_rate(load_trace(arguments), arguments.rate, arguments.concurrency)
         log = arguments.log or (report and Path(folder, "run.db"))  # A report takes its stories from the log.
         world = make_world(scenario, trace, arguments.seed, log)
         cluster = Cluster(scenario, trace, world, policy=policy, concurrency=arguments.concurrency)

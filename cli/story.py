@@ -3,8 +3,8 @@
 import os
 from argparse import Namespace
 
-from ..analysis.story import tell
-from ..events.log.locations import is_url, shown
+from ..analysis.story import build_story
+from ..events.log.locations import display_location, is_url
 from .logs import as_json, open_logs, report_damage
 from .output import UsageError, print_json
 
@@ -13,9 +13,9 @@ def run(arguments: Namespace) -> int:
     if os.path.exists(arguments.key) and not (os.path.exists(arguments.logs[-1]) or is_url(arguments.logs[-1])):
         raise UsageError(f"{arguments.logs[-1]}: no such file; the key comes first, and then the logs")
     with open_logs(arguments.logs) as stores:
-        story = tell(arguments.key, stores)
+        story = build_story(arguments.key, stores)
     if not (story.records or story.damage):
-        logs = ", ".join(map(shown, arguments.logs))
+        logs = ", ".join(map(display_location, arguments.logs))
         raise UsageError(
             " ".join([f"{logs}: no request, room, worker or entity is named {arguments.key!r}.", *story.gaps[:3]])
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..fsm.serving.worker_protocol import ROLES
 from ..sim.planning.scenario import MAX_WORKERS
-from ..sim.planning.sweeping import columns_of, shape_of, sweep, verdicts
+from ..sim.planning.sweeping import conclusions, sweep, table_columns, workers_text
 from .lookup import policy_or_name
 from .output import UsageError, print_error, print_json, print_table
 from .planning import (
@@ -74,11 +74,11 @@ def _parse_rate(text: str) -> float:
 
 
 def _print_sweep(result: dict[str, Any]) -> None:
-    shown = columns_of(result)
+    shown = table_columns(result)
     header = ["workers", "policy", "rate", "cost", "goodput/s", *(f"{n[:-3]} {s}" for n, s in shown), "failed"]
     rows = [
         [
-            shape_of(row), row["policy"], f"{row['rate']:g}", f"{row['cost']:g}", f"{row['goodput_per_s']:,.2f}",
+            workers_text(row), row["policy"], f"{row['rate']:g}", f"{row['cost']:g}", f"{row['goodput_per_s']:,.2f}",
             *(row[name][statistic] for name, statistic in shown), row["failed"],
         ]
         for row in result["clusters"]
@@ -88,6 +88,6 @@ def _print_sweep(result: dict[str, Any]) -> None:
         for row in result["clusters"]
     ]
     print_table(header, rows, notes)
-    print("", *verdicts(result), sep="\n")
+    print("", *conclusions(result), sep="\n")
     if not result["targets"]:
         print("To have the smallest cluster named, give a target, such as --ttft-ms p99=500.")

@@ -34,7 +34,7 @@ class Envelope(Struct, frozen=True, array_like=True, gc=False):
     """The `seq` of the sender's record that led to this message, or 0 for a heartbeat."""
     unheard: bool = False
     """Whether the sender has not heard from the recipient lately, so that the link may work in one direction only."""
-    office: str = ""
+    stable_id: str = ""
     """The stable peer id that the sender speaks under. It is empty unless the sender is a durable coordinator."""
     epoch: int = 0
     """The epoch of the sender's lease on a shared log, or 0. Recipients use it to drop a deposed leader's messages."""

@@ -77,7 +77,7 @@ class _NodeFigures:
         self._verdicts = Counter[tuple[str, str]]()
         self._failures = Counter[tuple[str, str]]()
         self._durations = defaultdict[tuple[str, str], list[float]](lambda: [0.0] * (len(_BUCKETS_S) + 2))
-        """By machine and state: the count in each bucket, the count beyond the last bucket, and the sum of the times."""
+        """By machine and state: the count in each bucket, the count beyond them all, and the sum of the times."""
         with self._host.lock:
             if self._host.is_standby:  # The records that a standby replays would go uncounted.
                 self._host.check_open()

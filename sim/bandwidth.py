@@ -41,7 +41,7 @@ class BandwidthModel(Generic[T]):
         self._outgoing: defaultdict[str, dict[str, _Stream[T]]] = defaultdict(dict)
         self._incoming: defaultdict[str, dict[str, _Stream[T]]] = defaultdict(dict)
 
-    def carry(self, source: str, target: str, item: T, size: float) -> None:
+    def enqueue(self, source: str, target: str, item: T, size: float) -> None:
         """Queue a transfer of `size` bytes. It begins at once if no other is in progress between those nodes."""
         if stream := self._outgoing[source].get(target):
             stream.queue.append((item, size))

@@ -71,7 +71,7 @@ class SimDataPlane:
                 break
         self.in_flight += 1
         size = len(order.blocks) * order.memory.geometry.bytes_per_block(order.source)
-        self.links.carry(name, name_of(order.peer), flight, size)
+        self.links.enqueue(name, name_of(order.peer), flight, size)
         return flight
 
     def cancel(self, flight: _Flight, *, for_good: bool = False) -> None:
@@ -127,7 +127,10 @@ class SimDataPlane:
     def _land(self, flight: _Flight, room: ObservedRoom) -> None:
         order, contents = flight.order, self._read(flight) if flight.contents is None else flight.contents
         self._checker.land(flight.source, room, order)
-        memory, blocks = room.impl.pools[order.pool].memory, room.blocks[order.pool][order.offset :][: len(order.blocks)]
+        memory, blocks = (
+            room.impl.pools[order.pool].memory,
+            room.blocks[order.pool][order.offset :][: len(order.blocks)],
+        )
         if contents and blocks and memory is not None and type(memory) is not Memory:
             land_bytes(memory, blocks, order.target, contents)
 
@@ -170,7 +173,7 @@ class SimTransport(Transport):
     awaits_kernels = True
 
     def __init__(self, data_plane: SimDataPlane, process: NodeProcess) -> None:
-        self.fences = wire.fences
+        self.fences = data_plane.fences
         self.process = process
         self.peer = process.peer
         self.granted: set[int] = set()

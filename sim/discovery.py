@@ -46,4 +46,4 @@ class SimDiscovery:
 
     def _address_of(self, name: str) -> str | None:
         living = [listing for process, listing in self._registry.listings[name].items() if not process.dead]
-        return max(living, key=Listing.seniority).address if living else None
+        return max(living, key=Listing.precedence).address if living else None

@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 
-from ..events.log.locations import Location, is_url, open_log, shown
+from ..events.log.locations import Location, display_location, is_url, open_log
 from ..events.log.memory_log import RING_BYTES, MemoryLog
 from ..events.log.reading import read_store
 from ..events.log.sql_log import SqlLog
@@ -91,7 +91,7 @@ def _create(path: Location) -> SqlLog:
     if is_url(path) or (os.path.isfile(path) and os.path.getsize(path)):
         with closing(open_log(path, "write" if is_url(path) else "read")) as old:
             incarnations = (int(record.node.partition("#")[2]) for record in read_store(old))
-            if any(map(old.is_written, old.streams())) or any(number > _LAST_SIMULATED for number in incarnations):
-                raise LogError(f"{shown(path)}: it is the log of a live node; choose another")
+            if any(map(old.has_writer, old.streams())) or any(number > _LAST_SIMULATED for number in incarnations):
+                raise LogError(f"{display_location(path)}: it is the log of a live node; choose another")
             old.erase()
     return open_log(path, "write")

@@ -1,28 +1,22 @@
 """The simulated driver."""
 
 import math
-from collections.abc import Callable, Coroutine, Generator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, cast
 
-from msgspec.structs import asdict
-
 from ..events.log.store import LogStore
-from ..events.peers import address_of, node_name_of, peer_id
-from ..fsm.peer.liveness import Timeouts
+from ..events.peers import address_of
 from ..fsm.room.sharding import RankLayout
-from ..runtime.core.driver import Driver, DriverCallbacks
-from ..runtime.core.log_config import LogConfig
-from ..runtime.node import Node
+from ..runtime.core.driver import DriverCallbacks
+from ..runtime.handles.handle import host_of
 from ..transports.address import Site, split_address
 from ..transports.memory import Memory
 from ..transports.plugin import Transport
-from ..runtime.handles.handle import host_of
-from .environment import Environment
-from .node_process import NodeProcess
 from .data_plane import SimTransport
 from .discovery import SimDiscovery
-from .loop_rules import without_real_sleeps
-from .scheduler import Process, VirtualWaiter
+from .environment import Environment
+from .node_process import NodeProcess
+from .scheduler import VirtualWaiter
 from .shared_log import SharedLog
 from .tiers import SimTiers
 
@@ -35,7 +29,14 @@ class SimDriver(NodeProcess):
     """The `Driver` of a simulated node. Its clock, its network and its disk are those of the environment."""
 
     def __init__(
-        self, env: Environment, name: str, stream: str, incarnation: int, address: str, layout: RankLayout, skew_s: float
+        self,
+        env: Environment,
+        name: str,
+        stream: str,
+        incarnation: int,
+        address: str,
+        layout: RankLayout,
+        skew_s: float,
     ) -> None:
         super().__init__(name, stream, incarnation, address, layout)
         self.env = env
@@ -94,9 +95,7 @@ class SimDriver(NodeProcess):
         env, own = self.env, self.env.disks.of(self.name)
         if stream == self.name:
             return own
-        return SharedLog(
-            env.disks.of(stream), env.leases[stream], self.name, own, env.control_plane, self._scheduler
-        )
+        return SharedLog(env.disks.of(stream), env.leases[stream], self.name, own, env.control_plane, self._scheduler)
 
     def open_discovery(self, url: str | None, lease_s: float) -> SimDiscovery:
         return SimDiscovery(self.env.registry, self)

@@ -17,7 +17,6 @@ from ..runtime.handles.handle import host_of
 from ..runtime.rooms.service import RoomService
 from .driver import driver_of
 from .environment import Environment
-from .nodes import NodeTable
 from .faults import (
     Cancel,
     Crash,
@@ -34,7 +33,7 @@ from .faults import (
     Skew,
     SlowWrites,
 )
-
+from .nodes import NodeTable
 
 _RESTART_S = 0.1
 
@@ -44,7 +43,9 @@ T = TypeVar("T")
 
 class Injector:
     def __init__(self, env: Environment, plan: FaultPlan) -> None:
-        self.nodes = NodeTable(env, self._skew_of, lambda name: self.begin_now(Shutdown(nodes=(name,), for_s=_RESTART_S)))
+        self.nodes = NodeTable(
+            env, self._skew_of, lambda name: self.begin_now(Shutdown(nodes=(name,), for_s=_RESTART_S))
+        )
         self._env = env
         self._random = random.Random(f"{env.seed}/faults")
         self._skews: list[Skew] = []

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from ..events.errors import KvratchetError
-from ..events.log.locations import shown
+from ..events.log.locations import display_location
 
 File = str | os.PathLike[str]
 
@@ -24,7 +24,7 @@ class InputError(KvratchetError, ValueError):
     """
 
     def __init__(self, path: File, line: int | None, cause: str) -> None:
-        super().__init__(shown(path), line, cause)
+        super().__init__(display_location(path), line, cause)
 
     def __str__(self) -> str:
         path, line, cause = self.args

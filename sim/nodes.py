@@ -100,10 +100,11 @@ class NodeTable(dict[str, Node]):
         self._incarnations[stream := standby_for or name] += 1
         driver = SimDriver(self._env, name, stream, self._incarnations[stream], address, layout, self._skew_of(name))
         driver.on_deposed = self._restart if standby_for else None
-        options = options | {"_services": (*options.get("_services", ()), AuditService), **asdict(layout)}
+        arguments: dict[str, Any] = options | asdict(layout)
+        arguments["_services"] = (*options.get("_services", ()), AuditService)
         node_name = node_name_of(stream)
         leader = self.address(node_name)
-        node = self[name] = Node(node_name, leader=leader, standby=bool(standby_for), _driver=driver, **options)
+        node = self[name] = Node(node_name, leader=leader, standby=bool(standby_for), _driver=driver, **arguments)
         if loop is not None:
             self._env.scheduler.spawn(driver, partial(run_loop, node, loop))
         return node
@@ -146,7 +147,9 @@ def run_loop(node: Node, loop: Loop) -> None:
         with without_real_sleeps(driver.name):
             result = loop(node)
     except RuntimeError:
-        if driver.is_shutting_down or host_of(node).deposed:  # This error is how a loop learns that its node has closed.
+        if (
+            driver.is_shutting_down or host_of(node).deposed
+        ):  # This error is how a loop learns that its node has closed.
             return
         raise
     if isinstance(result, Coroutine | Generator):

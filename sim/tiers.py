@@ -16,7 +16,9 @@ HOST_BYTES_PER_S, DISK_BYTES_PER_S = 25e9, 3e9
 
 
 class SimTiers:
-    def __init__(self, env: Environment, name: str, sleep: Callable[[float], None], pool: Memory, directory: str | None) -> None:
+    def __init__(
+        self, env: Environment, name: str, sleep: Callable[[float], None], pool: Memory, directory: str | None
+    ) -> None:
         self._env, self._name, self._sleep = env, name, sleep
         self._block_bytes = pool.geometry.whole_block_bytes
         self._real = None if type(pool) is Memory else LocalTierStore(pool, directory and tempfile.gettempdir())

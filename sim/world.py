@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Set
 from types import TracebackType
 from typing import Any, Self
 
-from ..analysis.story import tell
+from ..analysis.story import build_story
 from ..events.errors import KvratchetError
 from ..runtime import Node, Pool
 from ..runtime.handles.handle import Handle, host_of, impl_of
@@ -164,7 +164,7 @@ class World(Handle[Simulation]):
         """Return what has happened to the request, room or worker with this `key`, over all nodes."""
         self._impl.store_logs()
         with self._impl.disks.readable() as stores:
-            return str(tell(str(key), stores))
+            return str(build_story(str(key), stores))
 
     def __enter__(self) -> Self:
         """Return the world, which checks its invariants when the block ends."""

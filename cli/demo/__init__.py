@@ -10,7 +10,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from ...analysis.replay import replay
-from ...analysis.story import tell
+from ...analysis.story import build_story
 from ...sim.planning import simulate
 from ...sim.planning.scenario import Scenario
 from ...sim.traces.generator import generate_conversations
@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> int:
         logs = move_blocks(Path(folder))
         print("\n2. The aborted room, from both logs (kvratchet story)\n")
         with open_logs(map(str, logs)) as stores:
-            print(tell("doomed", stores))
+            print(build_story("doomed", stores))
         print("\n3. A coordinator, two prefill processes and a decode process serve requests, and one is killed\n")
         logs.append(serve_through_a_kill(Path(folder)))
         print("\n4. The logs, replayed through the machines (kvratchet replay)\n")

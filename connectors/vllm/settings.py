@@ -24,7 +24,7 @@ class _NodeWithLogFile(Node):
 
     on_close: ExitStack
 
-    def close(self, timeout: float = 5) -> None:
+    def close(self, timeout: float | None = 5) -> None:
         with self.on_close:
             super().close(timeout)
 

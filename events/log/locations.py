@@ -24,7 +24,7 @@ def is_url(location: object) -> bool:
     return isinstance(location, str) and _URL.search(location) is not None
 
 
-def shown(location: Location) -> str:
+def display_location(location: Location) -> str:
     """Return a log's location as it may appear in a message, with any password masked."""
     return without_password(text) if is_url(text := os.fspath(location)) else text
 
@@ -47,7 +47,7 @@ def open_log(location: Location, mode: Mode, *, claim: str | None = None, keep_b
         if claim is not None:
             return LockedLog(location, mode, claim, keep_bytes)
         return SqliteLog(location, mode, keep_bytes=keep_bytes)
-    url, name = os.fspath(location), shown(location)
+    url, name = os.fspath(location), display_location(location)
     if not url.startswith(("postgresql://", "postgres://")):
         raise LogError(f"{name}: a log is a file, or a URL that begins with postgresql://")
     # With a second "@", libpq would take part of the password for the host, and quote it in an error.

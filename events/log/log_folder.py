@@ -40,7 +40,7 @@ class _Run:
     """How long the node ran."""
 
 
-def file_name(stream: str, incarnation: int) -> str:
+def log_file_name(stream: str, incarnation: int) -> str:
     """Return the name of the log file for one start of a node."""
     return f"{stream.replace(':', '.')}-{incarnation}.db"
 
@@ -137,7 +137,7 @@ def _is_auto_created(run: _Run) -> bool:
     try:
         with closing(SqliteLog(run.path, "read")) as log:
             return all(
-                file_name(stream, run.incarnation) == os.path.basename(run.path)
+                log_file_name(stream, run.incarnation) == os.path.basename(run.path)
                 and last_writer(log, stream) in (None, f"{stream}#{run.incarnation}")
                 for stream in log.streams()
             )

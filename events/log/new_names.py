@@ -19,7 +19,7 @@ class RenamedError(LogError):
     """A node's name is new to a log in which a stopped node left entities of the same machines."""
 
 
-def admit(log: SqlLog, node: str, machines: Set[str]) -> None:
+def register_stream(log: SqlLog, node: str, machines: Set[str]) -> None:
     """Add a node's stream to the log, unless the node may be an earlier one under a new name.
 
     A node finds its entities by its name, so a renamed node would silently lose them.

@@ -133,7 +133,7 @@ class PostgresLog(SqlLog):
         with self._as_log_errors("write"):
             self._ensure_listed(stream, truncated_through)
 
-    def is_written(self, stream: str) -> bool:
+    def has_writer(self, stream: str) -> bool:
         return any(self._column("SELECT holder IS NOT NULL FROM streams WHERE stream = ?", stream))
 
     def stopped_streams(self, streams: list[str]) -> list[str]:

@@ -18,11 +18,11 @@ from .store import DamagedLogError, LogError, LogStore, RecordBatch
 
 T = TypeVar("T")
 
-Stored = Record[dict[str, Any]]
+StoredRecord = Record[dict[str, Any]]
 """A record as read without its machine's code: its event is a dict."""
 
 UNDECODED_EVENTS = Decoder(list[Record[Raw]])
-EVENTS_AS_DICTS = Decoder(list[Stored])
+EVENTS_AS_DICTS = Decoder(list[StoredRecord])
 
 _logger = logging.getLogger("kvratchet")
 
@@ -53,7 +53,7 @@ def read_stream(
         yield batch, decode_batch(store, batch, decoder)
 
 
-def read_store(store: LogStore, names: Collection[str] | None = None) -> Iterator[Stored]:
+def read_store(store: LogStore, names: Collection[str] | None = None) -> Iterator[StoredRecord]:
     """Yield the records of every stream. With `names`, skip batches that the index shows to mention none of them.
 
     Damage ends only its own stream. `DamagedLogError` is raised after the other streams have been read.
@@ -80,7 +80,7 @@ def last_writer(log: SqlLog, stream: str) -> str | None:
     return next((records[-1].node for _, records in batches), None)
 
 
-def read_log(path: str | os.PathLike[str]) -> Iterator[Stored]:
+def read_log(path: str | os.PathLike[str]) -> Iterator[StoredRecord]:
     """Read every record that a log still keeps, node by node.
 
     Reading changes nothing, needs none of the machines' code, and works while the log is being written. If retention

@@ -43,7 +43,7 @@ class SqlLog(ABC):
         """List a stream that begins after the record `truncated_through`, unless the stream is listed already."""
 
     @abstractmethod
-    def is_written(self, stream: str) -> bool:
+    def has_writer(self, stream: str) -> bool:
         """Return whether the stream's node has not closed the log: it is running, or it was killed."""
 
     @abstractmethod

@@ -89,7 +89,7 @@ class SqliteLog(SqlLog):
         with self._write_transaction(stream):
             self._rows("INSERT OR IGNORE INTO streams VALUES (?, ?)", stream, truncated_through)
 
-    def is_written(self, stream: str) -> bool:
+    def has_writer(self, stream: str) -> bool:
         return os.path.exists(lock_file(self._path, stream))
 
     def stopped_streams(self, streams: list[str]) -> list[str]:

@@ -23,7 +23,7 @@ class PrefixCache:
         self._users: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._changed: dict[int, None] = {}
-        """The hashes that were stored or evicted since `take_news`. A second change cancels the first."""
+        """The hashes that were stored or evicted since `take_changes`. A second change cancels the first."""
 
     @property
     def available(self) -> int:
@@ -95,7 +95,7 @@ class PrefixCache:
             if block is not None and block in self._idle:
                 self._idle.move_to_end(block)
 
-    def take_news(self) -> tuple[list[int], list[int]]:
+    def take_changes(self) -> tuple[list[int], list[int]]:
         """Return the hashes that were stored, and those that were evicted, since the last call."""
         changed, self._changed = self._changed, {}
         return [h for h in changed if h in self.block_of], [h for h in changed if h not in self.block_of]

@@ -15,7 +15,7 @@ from .prefix import PrefixCache
 
 
 @dataclass(slots=True, eq=False)
-class Holding:
+class PromptBlocks:
     """The device blocks that one prompt holds."""
 
     blocks: list[int]
@@ -34,7 +34,7 @@ class Transfer:
     copies: list[Copy]
     hashes: list[int]
     """The hash of each copied block, in order."""
-    owners: list[Holding]
+    owners: list[PromptBlocks]
     """The prompt that each copied block belongs to."""
 
     def is_onboarding(self) -> bool:
@@ -60,7 +60,7 @@ class Tiers:
         """The device blocks that a transfer may still write."""
         self._below: dict[Tier, Tier] = dict(pairwise(self.caches))
         """For each tier but the slowest, the next slower tier."""
-        self._offload_queues: dict[Tier, OrderedDict[int, Holding]] = {tier: OrderedDict() for tier in self._below}
+        self._offload_queues: dict[Tier, OrderedDict[int, PromptBlocks]] = {tier: OrderedDict() for tier in self._below}
         """For each tier, the hashes that wait to be offloaded from it.
 
         A queued host block counts as in use. A queued device block does not, since new prompts matter more than old
@@ -79,7 +79,7 @@ class Tiers:
         """Return the fastest tier of each block of the longest cached prefix. Without `onboard`, search the device."""
         return self._find(hashes, self.caches if onboard else ["device"])
 
-    def acquire(self, count: int, hashes: Sequence[int], onboard: bool) -> tuple[Holding, Transfer | None] | None:
+    def acquire(self, count: int, hashes: Sequence[int], onboard: bool) -> tuple[PromptBlocks, Transfer | None] | None:
         """Allocate device blocks to a prompt, sharing those of its prefix that are cached on the device.
 
         Args:
@@ -97,19 +97,19 @@ class Tiers:
         self.device.use(shared)
         # The remaining blocks are not shared, so the prompt can recompute any that turn out to be damaged.
         own = self.device.take(count - len(shared))
-        prompt = Holding(shared + own, [], Counter[Tier](repeat("device", len(shared))))
+        prompt = PromptBlocks(shared + own, [], Counter[Tier](repeat("device", len(shared))))
         self.hits.update(prompt.hits)
         self._touch(hashes, self._below.values())
         self.publish(prompt, hashes[: len(shared)])
         return prompt, self._plan_onboarding(prompt, hashes[len(shared) :]) if onboard else None
 
-    def grow(self, prompt: Holding, count: int) -> bool:
+    def grow(self, prompt: PromptBlocks, count: int) -> bool:
         """Add `count` blocks to a prompt if they fit, and return whether they did."""
         if fits := count <= self.device.available:
             prompt.blocks += self.device.take(count)
         return fits
 
-    def publish(self, prompt: Holding, hashes: Sequence[int]) -> None:
+    def publish(self, prompt: PromptBlocks, hashes: Sequence[int]) -> None:
         """Cache the prompt's next computed blocks under these hashes, and queue them to be offloaded."""
         start = len(prompt.computed)
         prompt.computed += hashes
@@ -117,7 +117,7 @@ class Tiers:
         for tier in self._below:
             self._enqueue(tier, zip(hashes[: max(0, self._max_prefix_blocks - start)], repeat(prompt)))
 
-    def release(self, prompt: Holding) -> None:
+    def release(self, prompt: PromptBlocks) -> None:
         """Give a prompt's blocks back. Those that are cached stay so until they are evicted."""
         prompt.released = True
         self.device.release(prompt.blocks)
@@ -185,7 +185,7 @@ class Tiers:
             found.append(holders[0])
         return found
 
-    def _plan_onboarding(self, prompt: Holding, hashes: Sequence[int]) -> Transfer | None:
+    def _plan_onboarding(self, prompt: PromptBlocks, hashes: Sequence[int]) -> Transfer | None:
         """Return the transfer that fills the prompt's next blocks from the slower tiers, or None if they miss."""
         found = self._find(hashes, self._below.values())
         transfer, start = Transfer([], list(hashes[: len(found)]), [prompt] * len(found)), 0
@@ -212,7 +212,7 @@ class Tiers:
             hits.update(tier for tier, _ in read[:intact])
         self.publish(prompt, transfer.hashes[:intact])
 
-    def _enqueue(self, tier: Tier, blocks: Iterable[tuple[int, Holding]]) -> None:
+    def _enqueue(self, tier: Tier, blocks: Iterable[tuple[int, PromptBlocks]]) -> None:
         """Queue for offload those of the hashes that are in `tier` and not yet in the tier below."""
         source, target, queue = self.caches[tier], self.caches[self._below[tier]], self._offload_queues[tier]
         for block_hash, prompt in blocks:

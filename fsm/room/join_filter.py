@@ -68,7 +68,7 @@ class JoinFilter:
             return True
         self._engine.refuse(SENDER.name, key, message, failure.message, now, cause)
         answers = self._answer(key, message, failure)
-        self._engine.effects.extend((send, SENDER.name, key, self._engine.seq) for send in answers)
+        self._engine.effects.extend(PendingEffect(send, SENDER.name, key, self._engine.seq) for send in answers)
         return False
 
     def _exceeds_parked_limit(self, key: str, message: Join | Abort) -> bool:

@@ -35,7 +35,7 @@ class RankDirectory:
         self._ranks: dict[int, tuple[str, float]] = {place.rank: (peer, math.inf)}
         """For each rank, its peer id and when it was last heard."""
 
-    def enter(self, peer: str, place: RankLayout, now: float) -> str | None:
+    def register(self, peer: str, place: RankLayout, now: float) -> str | None:
         """Record a rank's `Present`. Return why the rank does not belong to this leader, or None if it does."""
         ours = self._place
         if ours.rank or not place.rank or node_name_of(peer) != node_name_of(self._peer):

@@ -17,7 +17,7 @@ RoomSide = tuple[str, str]
 class RoomReport(Value, array_like=True):
     """One rank's status for one side of a room, or the verdict that merges those of all ranks."""
 
-    subject: RoomSide
+    room_side: RoomSide
     """The room and side that the report is about."""
     status: Status
     releasable: bool
@@ -38,9 +38,9 @@ class RankReport(Value, array_like=True):
     """The rank's data-parallel group. Each group agrees separately."""
     round: int
     """How many rounds the rank has merged."""
-    votes: list[RoomReport]
+    rooms: list[RoomReport]
     """The rooms that have changed on this rank since its last report."""
-    counted: "list[RankReport] | None" = None
+    last_merged: "list[RankReport] | None" = None
     """The last reports that this rank merged. Sent only after a round that found the ranks out of step."""
 
 
@@ -62,27 +62,27 @@ class StatusMerger:
         """For each unfinished room that some ranks have not opened, those ranks."""
         self._rooms: dict[RoomSide, _RoomState] = {}
 
-    def count(self, rank_reports: Sequence[RankReport]) -> list[RoomReport]:
+    def merge(self, rank_reports: Sequence[RankReport]) -> list[RoomReport]:
         """Merge one round, and return the verdicts that changed, sorted by room. A releasable one is a room's last."""
         self.round += 1
         touched: set[RoomSide] = set()
         for rank_report in rank_reports:
-            for report in rank_report.votes:
-                touched.add(report.subject)
-                self._rooms.setdefault(report.subject, _RoomState()).reports[rank_report.rank] = report
+            for report in rank_report.rooms:
+                touched.add(report.room_side)
+                self._rooms.setdefault(report.room_side, _RoomState()).reports[rank_report.rank] = report
         all_ranks = sorted(rank_report.rank for rank_report in rank_reports)
         changed: list[RoomReport] = []
-        for subject in sorted(touched):
-            room = self._rooms[subject]
-            verdict = self._verdict(subject, room, all_ranks)
+        for room_side in sorted(touched):
+            room = self._rooms[room_side]
+            verdict = self._verdict(room_side, room, all_ranks)
             if verdict != room.verdict:
                 room.verdict = verdict
                 changed.append(verdict)
             if verdict.releasable:
-                del self._rooms[subject]
+                del self._rooms[room_side]
         return changed
 
-    def _verdict(self, subject: RoomSide, room: _RoomState, all_ranks: list[int]) -> RoomReport:
+    def _verdict(self, room_side: RoomSide, room: _RoomState, all_ranks: list[int]) -> RoomReport:
         """Return a room's verdict, and update `absent`.
 
         The status is the lowest over the ranks, where a rank that has not opened the room counts as bootstrapping. Once
@@ -98,8 +98,8 @@ class StatusMerger:
         else:
             status = min([report.status for report in reports] + [Status.BOOTSTRAPPING] * len(absent))
             failure = next((report.failure for report in reports if report.status is Status.FAILED), None)
-        self.absent.pop(subject, None)
+        self.absent.pop(room_side, None)
         if absent and status not in SETTLED:
-            self.absent[subject] = absent
+            self.absent[room_side] = absent
         releasable = status in SETTLED and not absent and all(report.releasable for report in reports)
-        return RoomReport(subject, status, releasable, failure, first.numeric_id, first.ranks)
+        return RoomReport(room_side, status, releasable, failure, first.numeric_id, first.ranks)

@@ -189,5 +189,5 @@ class _KvAffinity:
 
 POLICIES: dict[str, Policy] = {"round-robin": round_robin, "least-load": least_load, "kv-affinity": kv_affinity()}
 """The built-in policies, by the names that users give."""
-BLIND_TO_CACHES = (round_robin, least_load)
+CACHE_UNAWARE_POLICIES = (round_robin, least_load)
 """The policies that ignore caches. With these, the coordinator asks for no cache reports."""

@@ -65,7 +65,7 @@ class StallDetector:
         probes = [self._probe(WORKER, load.worker) for load in self._loads.values()]
         return probes + [self._probe(ROUTER, router) for router in routers]
 
-    def hear(self, load: WorkerLoad, pulse: Pulse, now: float) -> None:
+    def handle_report(self, load: WorkerLoad, pulse: Pulse, now: float) -> None:
         """Handle a worker's answer to a probe."""
         progress, sample = pulse.steps + load.advances, self._samples.get(load)
         has_progressed = sample is None or progress > sample.progress

@@ -90,7 +90,7 @@ class BlockCache(Handle[CacheImpl]):
         changes: list[tuple[Tier, list[int], list[int]]] = []
         with self._host.lock:
             for tier, cache in self._impl.tiers.caches.items():
-                stored, evicted = cache.take_news()
+                stored, evicted = cache.take_changes()
                 changes.append((tier, stored if worker is self._reported_to else list(cache.block_of), evicted))
             self._reported_to = worker
         for tier, stored, evicted in changes:

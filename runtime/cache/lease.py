@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass, field
 
 from ...events.tiers import Tier
-from ...fsm.cache.tiers import Holding, Tiers
+from ...fsm.cache.tiers import PromptBlocks, Tiers
 from ...fsm.room.status import Status
 from ..core.host import Host
 from ..core.waits import Waiting, awaitable, blocking
@@ -47,7 +47,7 @@ class Lease(Closable):
     Until it is closed, its blocks are neither evicted nor given to another prompt to write.
     """
 
-    def __init__(self, cache: CacheImpl, holding: Holding, onboarding: Onboarding) -> None:
+    def __init__(self, cache: CacheImpl, holding: PromptBlocks, onboarding: Onboarding) -> None:
         self._cache = cache
         self._host = cache.host
         self._holding = holding

@@ -123,8 +123,8 @@ class LiveDriver:
     def open_tiers(self, pool: Memory, directory: str | None) -> TierStore:
         return LocalTierStore(pool, directory)
 
-    def start(self, driven: DriverCallbacks) -> None:
-        self._thread = threading.Thread(target=self._run, args=[driven], name="kvratchet", daemon=True)
+    def start(self, callbacks: DriverCallbacks) -> None:
+        self._thread = threading.Thread(target=self._run, args=[callbacks], name="kvratchet", daemon=True)
         self._storing.run(lambda: None)  # starts its thread here, where no Ctrl-C in a step can start it twice
         self._thread.start()
 
@@ -209,10 +209,10 @@ class LiveDriver:
             with suppress(OSError):
                 self._clapper.send(b"\0")
 
-    def _run(self, driven: DriverCallbacks) -> None:
+    def _run(self, callbacks: DriverCallbacks) -> None:
         """A bare poll, since a turn of an event loop costs more than the message that it would wait for."""
         poller, inbox, outboxes, bell = select.poll(), self._inbox, self._outboxes, self._bell.fileno()
-        for descriptor in (bell, inbox.messages_fd, outboxes.news_fd, *inbox.handshake_fds):
+        for descriptor in (bell, inbox.messages_fd, outboxes.ready_fd, *inbox.handshake_fds):
             poller.register(descriptor, select.POLLIN)
         tend_at, drained = 0.0, False
         while not self._stopping:
@@ -221,51 +221,51 @@ class LiveDriver:
                 if descriptor == bell:
                     self._bell.recv(4096)
                     self._rung = False
-                elif descriptor == outboxes.news_fd:
+                elif descriptor == outboxes.ready_fd:
                     guarded(outboxes.serve)
                 elif descriptor != inbox.messages_fd:
-                    guarded(self._answer_handshakes, driven)
+                    guarded(self._answer_handshakes, callbacks)
             now = self.now()
-            drained = self._receive(driven)
+            drained = self._receive(callbacks)
             if now >= self._tick_at:
-                guarded(driven.tick)
+                guarded(callbacks.tick)
             if now >= tend_at:
                 tend_at = now + _TEND_EVERY_S
-                guarded(self._tend, driven)
+                guarded(self._tend, callbacks)
 
-    def _receive(self, driven: DriverCallbacks) -> bool:
+    def _receive(self, callbacks: DriverCallbacks) -> bool:
         """Returns whether the inbox is now empty."""
         for turn in range(1, _TURNS_BEFORE_TIMERS + 1):
             self._reading = True
             messages = self._inbox.receive(_MESSAGES_PER_TURN)
             for message in messages:
-                guarded(driven.receive, message)
+                guarded(callbacks.receive, message)
             self._reading = False
             if self._unsent:
                 guarded(self._send_unsent)
             if not messages:
                 return True
             if turn % _TURNS_BEFORE_CONNECTIONS == 0:
-                guarded(self._answer_handshakes, driven)
+                guarded(self._answer_handshakes, callbacks)
                 guarded(self._outboxes.serve)
         return False
 
-    def _answer_handshakes(self, driven: DriverCallbacks) -> None:
+    def _answer_handshakes(self, callbacks: DriverCallbacks) -> None:
         now = self.now()
         if now - self._tended_at > _STALL_S:
             self._stall_ended_at = now
         if turned_away := self._inbox.process_handshakes(was_stalled=now - self._stall_ended_at < _STALL_S):
-            driven.handshakes_failed(turned_away)
+            callbacks.handshakes_failed(turned_away)
 
-    def _tend(self, driven: DriverCallbacks) -> None:
-        self._answer_handshakes(driven)
+    def _tend(self, callbacks: DriverCallbacks) -> None:
+        self._answer_handshakes(callbacks)
         self._tended_at = self.now()
         refusals, lost, unreached = self._outboxes.maintain()
         for to, why in refusals:
-            driven.refused(to, why)
+            callbacks.refused(to, why)
         if lost:
-            driven.hung_up(lost)
+            callbacks.hung_up(lost)
         if unreached:
-            driven.unreached(unreached)
+            callbacks.unreached(unreached)
         if self._descriptors.maintain():
-            driven.ran_short(describe_limit())
+            callbacks.ran_short(describe_limit())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from ...events.log.locations import is_url, open_log
-from ...events.log.log_folder import file_name, remove_old_logs
+from ...events.log.log_folder import log_file_name, remove_old_logs
 from ...events.log.memory_log import MemoryLog
 from ...events.log.private_files import create_folder
 from ...events.log.store import LogError, LogStore
@@ -37,7 +37,7 @@ class LogConfig:
                 raise LogError(f"KVRATCHET_LOG_DIR is {folder}: {error.strerror}") from None
             remove_old_logs(folder)
             # A new file each time: turning logs on must not make a node resume, or clash with one of its name.
-            path = os.path.join(folder, file_name(stream, incarnation))
+            path = os.path.join(folder, log_file_name(stream, incarnation))
         if path is None:
             return MemoryLog()
         return open_log(path, "durable" if durable else "write", claim=stream, keep_bytes=self.keep_gb * 1e9)

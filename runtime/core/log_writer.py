@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 
 from ...events.event import Event
 from ...events.log.locked_log import LockedLog
-from ...events.log.new_names import admit
+from ...events.log.new_names import register_stream
 from ...events.log.sql_log import SqlLog
 from ...events.log.store import DeposedError, LogError, LogStore, RecordBatch
 from ...events.record import Record
@@ -61,7 +61,7 @@ class LogWriter:
         """Lists the stream in its log, before anything else does. Raises `RenamedError` if the node seems renamed."""
         if not self._has_joined and isinstance(self.log, SqlLog):
             own = (p.machine for p in engine.stores.values() if not p.machine.is_built_in)
-            admit(self.log, engine.node, {machine.name for machine in own if machine.survives_restart})
+            register_stream(self.log, engine.node, {machine.name for machine in own if machine.survives_restart})
         self._has_joined = True
 
     def catch_up(self, engine: Engine, lock: AbstractContextManager[object]) -> Recovery:

@@ -131,8 +131,8 @@ class RankAgreement:
                 self._get_in_step(reports)
 
     def _merge(self, reports: list[RankReport]) -> None:
-        self._last_merged = [replace(report, counted=None) for report in reports]
-        self._reached += map(self._accept, self._merger.count(reports))
+        self._last_merged = [replace(report, last_merged=None) for report in reports]
+        self._reached += map(self._accept, self._merger.merge(reports))
 
     def _get_in_step(self, reports: list[RankReport]) -> None:
         """Bring ranks that are in different rounds together again.
@@ -141,7 +141,7 @@ class RankAgreement:
         all start afresh.
         """
         slowest = min(report.round for report in reports)
-        missed = next(report.counted for report in reports if report.round > slowest)
+        missed = next(report.last_merged for report in reports if report.round > slowest)
         if missed is None:
             return  # The ranks that are ahead will include it in their next reports.
         if [(report.peer, report.round) for report in missed] != [(report.peer, slowest) for report in reports]:
@@ -187,7 +187,7 @@ class RankAgreement:
 
     def _accept(self, merged: RoomReport) -> Agreement:
         """Apply what the ranks have agreed to this rank's side of the room."""
-        side = merged.subject
+        side = merged.room_side
         handle = self._rooms[side][0] if side in self._rooms else None
         if merged.failure is not None:
             if handle is not None:

@@ -265,7 +265,7 @@ class RoomService(Service):
             self._messenger.send(self.leader, NODE, "", Present(self.layout), is_heartbeat=True)
 
     def _note_rank(self, present: Present, envelope: Envelope, now: float) -> None:
-        if why := self._ranks.enter(present.sender, present.place, now):
+        if why := self._ranks.register(present.sender, present.place, now):
             self._messenger.refuse(present.sender, envelope.to, why)
             self._messenger.log.drop("from a rank of another node")
 

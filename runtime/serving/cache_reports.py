@@ -69,7 +69,7 @@ class CacheFollower:
         for worker in engine.store(WORKER).open.values():  # These are from before a restart.
             self._worker_changed(Entity(worker.key, NEW, WorkerData()), worker)
 
-    def hear(self, message: CacheNews | Pulse) -> None:
+    def handle_report(self, message: CacheNews | Pulse) -> None:
         worker, known = message.worker, self._serials.get(message.worker)
         if known is None:
             return

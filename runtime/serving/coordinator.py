@@ -11,7 +11,7 @@ from ...fsm.serving.attempt import ATTEMPT, OutputBegan
 from ...fsm.serving.coordinator import COORDINATOR, Founded, coordinator_id_for
 from ...fsm.serving.dispatcher import Dispatcher
 from ...fsm.serving.load_tracker import KV_WEIGHTS, WorkerLoad
-from ...fsm.serving.policies import BLIND_TO_CACHES, POLICIES, Policy
+from ...fsm.serving.policies import CACHE_UNAWARE_POLICIES, POLICIES, Policy
 from ...fsm.serving.registration import member_of
 from ...fsm.serving.request import REQUEST, RetryPolicy, Submitted
 from ...fsm.serving.router_protocol import Call, Complete, Delivered
@@ -59,8 +59,8 @@ class Coordinator(RequestSubmitter):
         attempt_timeout: The seconds that an attempt may take to its first token, and again to its last. A request
             that runs out of this time is not retried.
         stall_timeout: The seconds for which a worker may have work and make no progress before it is abnormal.
-        index_blocks: How many cached blocks the coordinator remembers for routing by cache. A block counts once for each
-            worker and tier that has it.
+        index_blocks: How many cached blocks the coordinator remembers for routing by cache. A block counts once for
+            each worker and tier that has it.
 
     Raises:
         ValueError: The node already has a coordinator.
@@ -111,7 +111,7 @@ class Coordinator(RequestSubmitter):
             self._worker_index = dispatcher.worker_index
             self._load_tracker = service.load_tracker = dispatcher.load_tracker
             self._stalls = StallDetector(engine, self._load_tracker, stall_s, host.timeouts.heartbeat)
-            service.prefix_index = None if unwrap(choose) in BLIND_TO_CACHES else index
+            service.prefix_index = None if unwrap(choose) in CACHE_UNAWARE_POLICIES else index
             self._caches = None if service.prefix_index is None else CacheFollower(engine, self._messenger, index)
             self._failover = FailoverRecovery(host, service, dispatcher, self._probe)
             self._name_clashes = NameClashes(host, self._worker_index, self._probe)
@@ -187,11 +187,11 @@ class Coordinator(RequestSubmitter):
             self._messenger.send_unlogged(message.sender, answer, message.router)
         elif isinstance(message, Pulse | CacheNews) and (load := self._load_tracker.loads.get(message.worker)):
             if self._caches is not None:
-                self._caches.hear(message)
+                self._caches.handle_report(message)
             if isinstance(message, Pulse):
-                self._failover.hear(load)
-                self._name_clashes.hear(load, message)
-                self._stalls.hear(load, message, now)
+                self._failover.handle_report(load)
+                self._name_clashes.handle_report(load, message)
+                self._stalls.handle_report(load, message, now)
 
 
 def _policy_of(policy: str | Policy) -> Policy:

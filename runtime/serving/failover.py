@@ -53,7 +53,7 @@ class FailoverRecovery:
             self._awaited = {key for key, load in self._loads.items() if load.worker.state == NORMAL}
             self._probe_unconfirmed()
 
-    def hear(self, load: WorkerLoad) -> None:
+    def handle_report(self, load: WorkerLoad) -> None:
         """Note that this worker has answered a probe."""
         if load.key in self._dispatcher.worker_index.unconfirmed:
             self._responders.append(load)

@@ -38,7 +38,7 @@ class NameClashes:
             if load not in self._reported:
                 self._probe(load)
 
-    def hear(self, load: WorkerLoad, pulse: Pulse) -> None:
+    def handle_report(self, load: WorkerLoad, pulse: Pulse) -> None:
         is_fresh = load in self._first_probed and pulse.beat >= self._first_probed[load]
         if is_fresh and load not in self._reported and (newer := self._superseded.get(load)):
             self._reported.add(load)

@@ -14,11 +14,10 @@ from ...fsm.serving.registration import REGISTERED, REGISTERING, REGISTRATION, R
 from ...fsm.serving.router import ROUTER
 from ...fsm.serving.worker import DRAINING, INITIAL, WORKER, WorkerData
 from ...fsm.table import Entity
-from ...runtime.services import BUILT_IN
-from ..data_plane import SimDataPlane
 from ...runtime import Node
 from ...runtime.handles.handle import host_of
 from ...runtime.serving.service import ServingService
+from ..data_plane import SimDataPlane
 from ..driver import driver_of
 
 
@@ -87,7 +86,10 @@ def _is_running(node: Node) -> bool:
 
 def _node_of(peer: str, nodes: Mapping[str, Node]) -> Node | None:
     candidates = [nodes[name]] if (name := name_of(peer)) in nodes else nodes.values()
-    return next((n for n in candidates if peer in (n.peer, host_of(n).service(ServingService).leaders.own) and _is_running(n)), None)
+    return next(
+        (n for n in candidates if peer in (n.peer, host_of(n).service(ServingService).leaders.own) and _is_running(n)),
+        None,
+    )
 
 
 def _entity_at(peer: str, machine: Machine[Any], key: str, nodes: Mapping[str, Node]) -> Entity[Any] | None:
@@ -102,7 +104,9 @@ def _is_open_at(peer: str, machine: Machine[Any], key: str, nodes: Mapping[str, 
 
 def _coordinates_at(node: Node, target: str) -> bool:
     is_meant = {node.address, node.name} & set(target.split(","))
-    return bool(is_meant) and not host_of(node).is_closed and host_of(node).service(ServingService).leaders.has_coordinator
+    return (
+        bool(is_meant) and not host_of(node).is_closed and host_of(node).service(ServingService).leaders.has_coordinator
+    )
 
 
 def _is_known_to_coordinator(registration: Entity[Any], nodes: Mapping[str, Node]) -> bool:

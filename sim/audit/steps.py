@@ -11,7 +11,6 @@ from ...fsm.serving.reservation import Reservation
 from ...fsm.serving.router import LIVE, ROUTER
 from ...fsm.serving.worker import NORMAL, WORKER
 from ...fsm.table import NEW, Entity
-from ...runtime.services import BUILT_IN
 from ...runtime.core.host import Host
 from ...runtime.serving.service import ServingService
 from .monotonicity import broken_rule

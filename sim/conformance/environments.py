@@ -20,13 +20,13 @@ from ...runtime import Node, Timeouts
 from ...transports import Transport
 from ..faults import Crash, Pause
 from ..world import World
-from .node_harness import Agent, RoomSnapshot
+from .node_harness import NodeHarness, RoomSnapshot
 
 _POLL_S = 0.0005
 
 
 class NodeProxy:
-    """A test's handle on one node. Calls to other methods are forwarded to the node's `Agent`."""
+    """A test's handle on one node. Calls to other methods are forwarded to the node's `NodeHarness`."""
 
     def __init__(self, name: str, call: Callable[..., Any]) -> None:
         self.name = name
@@ -97,10 +97,10 @@ class ProcessEnvironment(Environment):
         self._leaders: dict[str, str] = {}
 
     def start(self, name: str, tensors: Mapping[str, Any], timeouts: Timeouts, rank: int, ranks: int) -> NodeProxy:
-        def make_harness() -> Agent:
+        def make_harness() -> NodeHarness:
             transport = self._transport if isinstance(self._transport, str) else self._transport()
             place: dict[str, Any] = {"rank": rank, "world_size": ranks, "leader": self._leaders.get(name)}
-            return Agent(Node(name, transport=transport, timeouts=timeouts, **place, **self._options), tensors)
+            return NodeHarness(Node(name, transport=transport, timeouts=timeouts, **place, **self._options), tensors)
 
         context, full_name = multiprocessing.get_context("fork"), rank_name(name, rank, ranks)
         ours, theirs = context.Pipe()
@@ -157,7 +157,7 @@ class ProcessEnvironment(Environment):
             raise AssertionError(f"{name} raised in {method}:\n{error}")
         return result
 
-    def _serve(self, pipe: Connection, make_harness: Callable[[], Agent]) -> None:
+    def _serve(self, pipe: Connection, make_harness: Callable[[], NodeHarness]) -> None:
         """Answer the test's calls until its end of the pipe closes. This runs in the node's process."""
         for inherited in self._pipes:  # Otherwise the pipe would stay open if the test died.
             inherited.close()
@@ -185,7 +185,7 @@ class SimEnvironment(Environment):
         if rank == 0:
             self._world.node(name, timeouts=timeouts, world_size=ranks)
         name = rank_name(name, rank, ranks)
-        harness = Agent(self._world.node(name), tensors)
+        harness = NodeHarness(self._world.node(name), tensors)
 
         def call(method: str, *arguments: object, **options: object) -> Any:
             return getattr(harness, method)(*arguments, **options)

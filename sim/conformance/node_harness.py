@@ -1,13 +1,13 @@
 """The operations that a conformance test can run on a node."""
 
-# pyright: reportPrivateUsage=false
-
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from ...runtime import Deadlines, Node, Pool, QuarantineError, Receiver, Sender, Shard
+from ...runtime.handles.handle import host_of
+from ...runtime.rooms.service import RoomService
 
 _LONG_DEADLINES = Deadlines(meet=3600, progress=3600)
 """Deadlines so long that no room times out during a test."""
@@ -24,7 +24,7 @@ class RoomSnapshot(NamedTuple):
     failure: str
 
 
-class Agent:
+class NodeHarness:
     """Wraps the node under test, and keeps its pools and rooms by name.
 
     Arguments and results are plain data, because the test may be in another process.
@@ -41,7 +41,7 @@ class Agent:
 
     def identify(self) -> tuple[str, str, bool]:
         """Return the node's address, its peer id, and whether its transport can fence."""
-        return self._node.address, self._node.peer, bool(self._node._desk.transport.fences)
+        return self._node.address, self._node.peer, bool(host_of(self._node).service(RoomService).transport.fences)
 
     def register(self, tensors: str = "kv", name: str | None = None, heads: int | None = None) -> None:
         """Register the named tensors as a pool, closing any pool of that name first. `heads` shards the pool."""
@@ -87,18 +87,18 @@ class Agent:
 
     def misplace_writes(self) -> None:
         """Aim every later write one block too far, as a peer with a bug might."""
-        transport = self._node._desk.transport
+        transport = host_of(self._node).service(RoomService).transport
         write = transport.write
         transport.write = lambda order: write(replace(order, offset=order.offset + 1))
 
     def defer_cancels(self) -> None:
         """Hold back the transport's cancellations, as if each abort reached this node late."""
-        self._node._desk.transport.cancel = lambda ticket: self._ignored.append(ticket)
+        host_of(self._node).service(RoomService).transport.cancel = lambda ticket: self._ignored.append(ticket)
 
     def deliver_cancels(self) -> None:
         """Undo `defer_cancels`, and deliver the cancellations that were held back."""
-        transport = self._node._desk.transport
-        with self._node._host.lock:
+        transport = host_of(self._node).service(RoomService).transport
+        with host_of(self._node).lock:
             vars(transport).pop("cancel", None)
             while self._ignored:
                 transport.cancel(self._ignored.pop())

@@ -26,14 +26,14 @@ _TRIES = 5
 _CHUNKS = 4
 
 
-def blank(*shape: int) -> Bytes:
+def shared_zeros(*shape: int) -> Bytes:
     """Return zeros in shared memory, so that the test sees them change even while their node is frozen."""
     return np.frombuffer(mmap.mmap(-1, prod(shape)), np.uint8).reshape(shape)
 
 
-def filled(*shape: int) -> Bytes:
+def shared_random(*shape: int) -> Bytes:
     """Return random bytes in shared memory, none of which is zero."""
-    tensor = blank(*shape)
+    tensor = shared_zeros(*shape)
     tensor[...] = np.random.default_rng(shape).integers(1, 256, shape, np.uint8)
     return tensor
 
@@ -79,26 +79,26 @@ class SuiteBase:
     def setup_method(self) -> None:
         """Create the environment for one test. Called by pytest."""
         self._serials = count()
-        self._stage: Environment
+        self._env: Environment
         if self.transport == "sim":
-            self._stage = SimEnvironment(self.options, 10 * self.big_bytes, self.patience_s)
+            self._env = SimEnvironment(self.options, 10 * self.big_bytes, self.patience_s)
         else:
-            self._stage = ProcessEnvironment(self.transport, self.options, self.patience_s)
+            self._env = ProcessEnvironment(self.transport, self.options, self.patience_s)
 
     def teardown_method(self) -> None:
         """Stop the test's nodes. Called by pytest."""
-        self._stage.close()
+        self._env.close()
 
     def _start(self, role: str, kv: Any, timeouts: Timeouts = _NEVER_SUSPECT, **others: Any) -> NodeProxy:
         """Start a node with `kv` registered as its pool "kv". `others` are tensors that the test may register later."""
-        node = self._stage.start(f"{role}{next(self._serials)}", {"kv": kv} | others, timeouts, 0, 1)
+        node = self._env.start(f"{role}{next(self._serials)}", {"kv": kv} | others, timeouts, 0, 1)
         node.register()
         return node
 
     def _start_ranks(self, role: str, parts: list[Bytes], heads: int) -> list[NodeProxy]:
         """Start one rank for each of `parts`. Together they hold `heads` attention heads."""
         nodes = [
-            self._stage.start(role, {"kv": part}, _NEVER_SUSPECT, rank, len(parts)) for rank, part in enumerate(parts)
+            self._env.start(role, {"kv": part}, _NEVER_SUSPECT, rank, len(parts)) for rank, part in enumerate(parts)
         ]
         for node in nodes:
             node.register(heads=heads)
@@ -107,11 +107,11 @@ class SuiteBase:
     def _big_pools(self) -> tuple[Bytes, Bytes]:
         """Return a random source and a zeroed target, each of `big_bytes` plus the spare blocks."""
         blocks = SPARE_BLOCKS + self.big_bytes // BLOCK_BYTES
-        return filled(blocks, BLOCK_BYTES), blank(blocks, BLOCK_BYTES)
+        return shared_random(blocks, BLOCK_BYTES), shared_zeros(blocks, BLOCK_BYTES)
 
     def _await_end(self, node: NodeProxy, id: str) -> str:
         """Wait until the room has ended on that node, and return its failure, or "" if it succeeded."""
-        self._stage.wait_for(
+        self._env.wait_for(
             f"room {id} to end on {node.name}", lambda: node.snapshot(id).status in ("SUCCESS", "FAILED")
         )
         return node.snapshot(id).failure
@@ -121,32 +121,32 @@ class SuiteBase:
         assert not failure, f"room {id} failed on {node.name}: {failure}"
 
     def _await_release(self, node: NodeProxy, id: str) -> None:
-        self._stage.wait_for(f"room {id} to be releasable on {node.name}", lambda: node.snapshot(id).releasable)
+        self._env.wait_for(f"room {id} to be releasable on {node.name}", lambda: node.snapshot(id).releasable)
 
     def _await_grant(self, p: NodeProxy, d: NodeProxy, id: str, blocks: list[int]) -> None:
         """Open both sides of a room, and wait until the sender knows the receiver's blocks."""
         p.open_sender(id, ["kv"])
         d.receive({id: {"kv": blocks}}, p.address)
-        self._stage.wait_for(f"{p.name} to learn the blocks", lambda: p.snapshot(id).status == "WAITING_FOR_INPUT")
+        self._env.wait_for(f"{p.name} to learn the blocks", lambda: p.snapshot(id).status == "WAITING_FOR_INPUT")
 
-    def _move(self, p: NodeProxy, d: NodeProxy, sources: list[int], targets: list[int]) -> None:
+    def _transfer(self, p: NodeProxy, d: NodeProxy, sources: list[int], targets: list[int]) -> None:
         """Send blocks from `p` to `d` in a new room, and wait for success."""
         id = f"room-{next(self._serials)}"
         p.send(id, {"kv": sources})
         d.receive({id: {"kv": targets}}, p.address)
         self._await_success(d, id)
 
-    def _check_serves(self, p: NodeProxy, d: NodeProxy, source: Bytes, target: Bytes) -> None:
+    def _check_small_transfer(self, p: NodeProxy, d: NodeProxy, source: Bytes, target: Bytes) -> None:
         """Check that a small transfer from `p` to `d` delivers the right bytes. It overwrites target blocks 0 and 1."""
         target[:2] = 0
-        self._move(p, d, [0, 1], [1, 0])
+        self._transfer(p, d, [0, 1], [1, 0])
         assert np.array_equal(target[[1, 0]], source[:2]), f"{d.name} has wrong bytes from {p.name}"
 
     def _settle(self, target: Bytes) -> None:
         """Wait until no more blocks land in `target`."""
         before = -1
         while before != (before := np.count_nonzero(target[:, -1])):
-            self._stage.sleep(self.settle_s)
+            self._env.sleep(self.settle_s)
 
     def _freeze_mid_write(self, timeouts: Timeouts = _NEVER_SUSPECT, *, defer_cancels: bool = False) -> FrozenTransfer:
         """Start two large rooms between new nodes, and freeze the sender before either has landed in full.
@@ -159,19 +159,19 @@ class SuiteBase:
         blocks = {"first": everything[::2], "second": everything[1::2]}
         for _ in range(_TRIES):
             p, d = self._start("p", source, timeouts), self._start("d", target, timeouts)
-            self._check_serves(p, d, source, target)
+            self._check_small_transfer(p, d, source, target)
             if defer_cancels and d.fences:
                 p.defer_cancels()
             for id, some in blocks.items():
                 for index, chunk in enumerate(np.array_split(some, _CHUNKS), 1):
                     p.send(id, {"kv": chunk.tolist()}, last=index == _CHUNKS)
             d.receive({id: {"kv": some} for id, some in blocks.items()}, p.address)
-            self._stage.wait_for("the first bytes to land", target[SPARE_BLOCKS::16, 0].any, poll_fast=True)
-            self._stage.freeze(p)
+            self._env.wait_for("the first bytes to land", target[SPARE_BLOCKS::16, 0].any, poll_fast=True)
+            self._env.freeze(p)
             self._settle(target)
             if not any(target[some, -1].all() for some in blocks.values()):
                 return FrozenTransfer(p, d, source, target, blocks)
-            self._stage.kill(p)
-            self._stage.kill(d)
+            self._env.kill(p)
+            self._env.kill(d)
             target[:] = 0
         raise AssertionError(f"{_TRIES} times, a room had landed before its sender could be frozen: raise big_bytes")

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from heapq import heappop, heappush
 
-from ...runtime.handles.handle import impl_of
 from ...runtime import Assignment, Lease, WorkerError
 from ...runtime.cache.block_cache import BlockCache
+from ...runtime.handles.handle import impl_of
 from .timing import StepWork
 
 

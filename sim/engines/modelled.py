@@ -4,20 +4,19 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from msgspec.structs import asdict
 
-from ...runtime.handles.handle import impl_of
-from ...runtime.handles.handle import host_of
-from ..driver import driver_of
 from ...events.log.store import LogError
 from ...events.tiers import Tier
 from ...fsm.cache.sizing import Sizes
 from ...fsm.serving.worker_protocol import Role, Task
 from ...runtime import Assignment, CacheWorker, Lease, Node, TieredCache, Worker
 from ...runtime.cache.block_cache import BlockCache
+from ...runtime.handles.handle import host_of, impl_of
 from ...transports.memory import SizeOnlyPool
+from ..driver import driver_of
 from .batch import Batch, Limits, Sequence
 from .timing import StepWork, Timing
 
@@ -97,7 +96,11 @@ class ModelledEngine:
     def blocks_unaccounted(self) -> int:
         """Neither free, nor cached, nor waiting for their room to become releasable."""
         leases = [s.lease for job, s in self.sequences.items() if s.lease and not self._is_releasable(job)]
-        return self.limits.blocks - impl_of(self.cache).tiers.device.available - len({block for lease in leases for block in lease.blocks})
+        return (
+            self.limits.blocks
+            - impl_of(self.cache).tiers.device.available
+            - len({block for lease in leases for block in lease.blocks})
+        )
 
     # What differs by role
 

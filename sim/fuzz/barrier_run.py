@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from ...runtime.handles.handle import impl_of
 from ...runtime import BarrierError, BarrierLeader, BarrierMember, Node
+from ...runtime.handles.handle import impl_of
 from ..world import World
 from .barriers import GENERATION, BarrierSetup, Conduct, Opening, Visit
 from .cases import LEADER, Case

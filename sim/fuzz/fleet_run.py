@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ...runtime.handles.handle import impl_of
-from ...runtime.handles.handle import host_of
 from ...runtime import Coordinator, Node, WorkerInfo
+from ...runtime.handles.handle import host_of, impl_of
+from ...runtime.serving.service import ServingService
 from ..audit.liveness import is_alive
 from ..planning.scenario import COORDINATOR
-from ...runtime.serving.service import ServingService
 from ..world import World
 from .fleets import Fleet, Order, Post
 from .patience import PROMPT_S, run_patiently

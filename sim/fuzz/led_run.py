@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
+from ...runtime import Node
 from ...runtime.handles.handle import impl_of
 from ..driver import driver_of
 from ..nodes import run_loop
-from ...runtime import Node
 from ..world import World
 from .barriers import BarrierSetup
 from .cases import LEADER, Case
@@ -64,7 +64,11 @@ class LedRun(ABC, Generic[Setup, Item]):
         """By default on every node. Whether they ended."""
 
         def running() -> list[str]:
-            return [owner.name for owner in impl_of(self._world).scheduler.loops.values() if not names or owner.name in names]
+            return [
+                owner.name
+                for owner in impl_of(self._world).scheduler.loops.values()
+                if not names or owner.name in names
+            ]
 
         run_patiently(self._world, lambda: not running())
         for name in dict.fromkeys(running()):

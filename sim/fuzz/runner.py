@@ -8,13 +8,13 @@ from itertools import permutations
 
 from msgspec.structs import asdict, replace
 
-from ...runtime.handles.handle import impl_of
 from ...events.peers import name_of
 from ...fsm.compiler import BUILT_IN_EVENTS, moves
 from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.sender import SENDER
 from ...fsm.table import STAY, Expired
 from ...runtime import Node, Status
+from ...runtime.handles.handle import impl_of
 from ...runtime.services import BUILT_IN
 from ..audit.safety import Violation
 from ..planning.cluster import Cluster
@@ -144,7 +144,9 @@ def _run_cluster(case: Case, world: World) -> None:
         request = cluster.coordinator.submit(f"probe-{probe}", prompt_tokens=0, output_tokens=0)
         impl_of(world).run_until(lambda request=request: request.ended_at is not None)
         if request.failure or request.attempts > 1:
-            impl_of(world).checker.report("stale_peer", COORDINATOR, request.id, "a request failed after all was healed")
+            impl_of(world).checker.report(
+                "stale_peer", COORDINATOR, request.id, "a request failed after all was healed"
+            )
 
 
 def _run_and_check(case: Case, world: World) -> None:

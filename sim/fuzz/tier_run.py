@@ -8,10 +8,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ...runtime.handles.handle import impl_of
-from ...runtime.handles.handle import host_of
 from ...events.tiers import Tier
 from ...runtime import CacheWorker, Lease, Node, Pool, TieredCache, WorkerError
+from ...runtime.handles.handle import host_of, impl_of
 from ..world import World
 from .cases import LEADER, Case
 from .led_run import START_S, STARTS, LedRun

@@ -7,11 +7,11 @@ from typing import cast
 
 import numpy as np
 
-from ...runtime.handles.handle import impl_of
 from ...events.log.store import LogError
 from ...events.peers import name_of
 from ...fsm.room.status import SETTLED
 from ...runtime import Agreement, BlockAllocator, Node, Pool, Receiver, Room, RoomExistsError, Sender, Shard, Status
+from ...runtime.handles.handle import impl_of
 from ..world import World
 from .agenda import Action, Agenda
 from .cases import POOL_BLOCKS, Case, Ranks, Transfer
@@ -93,7 +93,9 @@ class TransferLoop:
         if agreement.status is Status.SUCCESS and (room is None or not room.releasable):
             self._report("rank_split", str(agreement.id), "the ranks agreed on a success that this one has not seen")
         if agreement.releasable and room is not None and not room.releasable:
-            self._report("rank_split", impl_of(room).key, "the ranks agreed to release blocks that this one still holds")
+            self._report(
+                "rank_split", impl_of(room).key, "the ranks agreed to release blocks that this one still holds"
+            )
 
     def _report(self, kind: str, key: str, message: str) -> None:
         impl_of(self._world).checker.report(kind, name_of(self._node.peer), key, message)

@@ -41,7 +41,7 @@ class Clients(Witness):
         self.served: Served = self._rows.view(np.recarray)
         self.is_done = False
         self.started_at = math.inf
-        self.under_way: set[Request] = set()
+        self.in_progress: set[Request] = set()
         self._trace, self._block_tokens, self._concurrency, self._clock = trace, block_tokens, concurrency, clock
         self._routes: dict[tuple[str, ...], tuple[str, ...]] = {}
         """Interns the tuples of worker names, so that requests with the same workers share one."""
@@ -59,15 +59,15 @@ class Clients(Witness):
                     node.sleep(early)
                     self._collect(coordinator.changes(), start)
             else:
-                while len(self.under_way) >= self._concurrency:
+                while len(self.in_progress) >= self._concurrency:
                     self._collect(coordinator.changes(None), start)
                 arrivals[row] = node.now() - start
             try:
-                self.under_way.add(self._submit(coordinator, row))
+                self.in_progress.add(self._submit(coordinator, row))
             except (LogError, ValueError) as error:
                 code = "log_failed" if isinstance(error, LogError) else "refused"
                 self.served.failure[row], self.served.ended_at[row] = Failure(code, str(error)), self._clock()
-        while self.under_way:
+        while self.in_progress:
             self._collect(coordinator.changes(None), start)
         self.is_done = True
 
@@ -98,8 +98,8 @@ class Clients(Witness):
     def _collect(self, changed: list[Request], start: float) -> None:
         """Record the outcome of each changed request that has ended. `start` is the run's start on the node's clock."""
         for request in changed:
-            if request.ended_at is not None and request in self.under_way:
-                self.under_way.remove(request)
+            if request.ended_at is not None and request in self.in_progress:
+                self.in_progress.remove(request)
                 row = self._rows[int(request.id)]
                 row["attempts"], row["failure"] = request.attempts, request.failure
                 row["ended_at"] = request.ended_at - start + self.started_at

@@ -5,17 +5,16 @@ from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
 
-from ...runtime.handles.handle import impl_of
-from ...runtime.handles.handle import host_of
 from ...analysis.replay import Outcomes, outcomes_of
 from ...fsm.serving.policies import POLICIES, Candidate, Demand, Policy
 from ...runtime import Coordinator, Node, kv_affinity
+from ...runtime.handles.handle import host_of, impl_of
 from ...transports.memory import SizeOnlyPool
 from ..audit.safety import Violation
 from ..engines import ENGINES, Limits, ModelledEngine, Setup, StepWork
 from ..faults import Crash, Shutdown
 from ..inputs import File
-from ..traces.reader import obstacles
+from ..traces.reader import simulation_errors
 from ..traces.trace import Trace
 from ..world import World
 from .clients import Clients, Served
@@ -41,7 +40,7 @@ class Run:
 
 def make_world(scenario: Scenario, trace: Trace, seed: int = 0, log: File | None = None) -> World:
     """Raises `InputError` for a trace that cannot be simulated, and `ValueError` for a cluster that is too large."""
-    for error in obstacles(trace):
+    for error in simulation_errors(trace):
         raise error
     check_memory(scenario, len(trace))
     network, cache, plan = scenario.network, scenario.cache or Cache(), scenario.fault_plan()

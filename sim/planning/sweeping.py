@@ -14,7 +14,7 @@ from tqdm import tqdm
 from ...fsm.serving.policies import POLICIES, Policy
 from ...fsm.serving.worker_protocol import ROLES
 from ..figures import STATISTICS
-from ..traces.reader import obstacles
+from ..traces.reader import simulation_errors
 from ..traces.trace import Trace
 from .cluster import Cluster, make_world
 from .memory import check_memory, machine_bytes, needed_bytes
@@ -95,7 +95,7 @@ def with_policy(scenario: Scenario, policy: str | Policy | None) -> tuple[Scenar
     return replace(scenario, routing=replace(scenario.routing, policy=policy)), None
 
 
-def paced(trace: Trace, rate: float, concurrency: int | None) -> Trace:
+def at_rate(trace: Trace, rate: float, concurrency: int | None) -> Trace:
     """Return the trace at `rate` times its own rate. Raises `ValueError` if a concurrency is given too."""
     if concurrency is not None and rate != 1:
         raise ValueError("a fixed concurrency ignores the trace's times, so it takes no rate")
@@ -141,7 +141,7 @@ def simulate(
     """
     _check_inputs(trace, scenario)
     check_targets(targets or {})
-    (scenario, custom_policy), trace = with_policy(scenario, policy), paced(trace, rate, concurrency)
+    (scenario, custom_policy), trace = with_policy(scenario, policy), at_rate(trace, rate, concurrency)
     cluster = Cluster(scenario, trace, make_world(scenario, trace, seed), policy=custom_policy, concurrency=concurrency)
     return summarise(cluster.run(), targets)
 
@@ -202,7 +202,7 @@ def sweep(
     # Check the policies and rates before any run starts.
     for policy in policies:
         with_policy(scenario, policy)
-    for error in (error for rate in rates for error in obstacles(paced(trace, rate, concurrency))):
+    for error in (error for rate in rates for error in simulation_errors(at_rate(trace, rate, concurrency))):
         raise error
     points = [_Point(*point) for point in product(rates, product(*counts), policies)]
     with ExitStack() as stack:
@@ -241,12 +241,12 @@ def sweep(
     }
 
 
-def shape_of(row: Mapping[str, Any]) -> str:
+def workers_text(row: Mapping[str, Any]) -> str:
     """Return the worker counts of a sweep's cluster as text, such as "2 prefill + 4 decode"."""
     return " + ".join(f"{count} {role}" for role, count in row["workers"].items())
 
 
-def columns_of(result: Mapping[str, Any]) -> list[tuple[str, str]]:
+def table_columns(result: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Return the latency and statistic of each column of a sweep's table: the usual ones with a target, or p99."""
     return [
         (latency, statistic)
@@ -255,7 +255,7 @@ def columns_of(result: Mapping[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def verdicts(result: Mapping[str, Any]) -> Iterator[str]:
+def conclusions(result: Mapping[str, Any]) -> Iterator[str]:
     """Yield a sentence for each rate of a sweep that names the smallest cluster to meet the targets."""
     goal = f"meets the targets{' with any one worker down' * result['one_down']}"
     for rate, row in (smallest.values() for smallest in result["smallest"]):
@@ -263,7 +263,7 @@ def verdicts(result: Mapping[str, Any]) -> Iterator[str]:
         if row is None:
             yield f"{opening} no cluster {goal}."
         else:
-            yield f"{opening} the smallest cluster that {goal} is {shape_of(row)}, under {row['policy']}."
+            yield f"{opening} the smallest cluster that {goal} is {workers_text(row)}, under {row['policy']}."
 
 
 def _check_inputs(trace: object, scenario: object, **lists: object) -> None:

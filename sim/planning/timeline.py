@@ -33,7 +33,7 @@ class Timeline:
         cluster, world = self._cluster, self._cluster.world
         if cluster.clients.is_done:
             return
-        unrouted = sum(request.state in ("queued", "backing_off") for request in cluster.clients.under_way)
+        unrouted = sum(request.state in ("queued", "backing_off") for request in cluster.clients.in_progress)
         totals = {role: [0, 0, 0, 0] for role in self._roles.values()} | {"coordinator": [unrouted, 0, 0, 0]}
         for name, engine in cluster.engines.items():
             if not driver_of(impl_of(world).nodes[name]).dead:

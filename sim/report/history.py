@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...events.event import TAG_FIELD
-from ...events.log.reading import Stored
+from ...events.log.reading import StoredRecord
 from ...events.log.store import DamagedLogError, LogStore
 from ...events.peers import name_of
 from ...events.record import APPLIED
@@ -91,7 +91,7 @@ class History:
         scaled = (s if s.machine == REQUEST.name else s._replace(total_s=s.total_s * scale) for s in totals)
         return [total for total in scaled if total.total_s]
 
-    def _observe(self, record: Stored) -> None:
+    def _observe(self, record: StoredRecord) -> None:
         """Update the visits from one applied record."""
         machine, is_restart = _TIMED.get(record.machine), record.event[TAG_FIELD] == "Restarted"
         if machine is not None and (record.before != record.after or is_restart):
@@ -107,7 +107,7 @@ class History:
             elif not is_restart:
                 self._entered[entity] = record.after, record.time
 
-    def _track(self, entity: tuple[str, str, str], record: Stored) -> None:
+    def _track(self, entity: tuple[str, str, str], record: StoredRecord) -> None:
         """Start to track a new entity, unless it began before the period that the logs cover in full."""
         is_request = record.machine == REQUEST.name
         if record.time >= (self.requests_since if is_request else self.rooms_since):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ...events.event import TAG_FIELD
-from ...events.log.reading import Stored
+from ...events.log.reading import StoredRecord
 from ...events.log.store import LogStore
 from ...events.peers import name_of
 from ...fsm.peer.machine import PEER, SUSPECT
@@ -55,7 +55,7 @@ class _LiveHistory(History):
         self._incarnations: dict[str, str] = {}
         """The latest incarnation of each node."""
 
-    def _observe(self, record: Stored) -> None:
+    def _observe(self, record: StoredRecord) -> None:
         super()._observe(record)
         entity = (node := name_of(record.node)), record.key
         if self._incarnations.setdefault(node, record.node) != record.node:
@@ -77,7 +77,7 @@ class _LiveHistory(History):
         elif record.machine == REQUEST.name and record.before != record.after and entity in self._open:
             self._advance(entity, record)
 
-    def _advance(self, entity: tuple[str, str], record: Stored) -> None:
+    def _advance(self, entity: tuple[str, str], record: StoredRecord) -> None:
         """Record an open request's change of state."""
         request = self._open[entity]
         request.retries += record.after == RUNNING

@@ -8,14 +8,14 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from ...analysis.story import tell
+from ...analysis.story import build_story
 from ...events.log.locations import open_log
 from ...events.log.store import LogStore
 from ..figures import figure_text
 from ..inputs import File
 from ..planning.cluster import Run
 from ..planning.summary import latencies_of
-from ..planning.sweeping import columns_of, shape_of, verdicts
+from ..planning.sweeping import conclusions, table_columns, workers_text
 from ..planning.targets import LATENCIES, Latencies, Targets, good_requests
 from ..planning.timeline import Sample, Timeline
 from ..traces.trace import Trace
@@ -30,7 +30,7 @@ _REQUESTS_PER_BIN = 20
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
 )
-_TEMPLATES.filters.update(figure=figure_text, shape=shape_of)  # pyright: ignore[reportUnknownMemberType]
+_TEMPLATES.filters.update(figure=figure_text, shape=workers_text)  # pyright: ignore[reportUnknownMemberType]
 
 
 def run_page(run: Run, summary: Mapping[str, Any], targets: Targets, timeline: Timeline, log: File) -> str:
@@ -79,7 +79,7 @@ def render_run(
         requests=[
             request
             | {name: values.item(at) for name, values in measured.items()}
-            | {"story": tell(str(request["id"]), stores)}
+            | {"story": build_story(str(request["id"]), stores)}
             for at, request in examples.items()
         ],
     )
@@ -113,8 +113,8 @@ def sweep_page(result: Mapping[str, Any], trace: Trace) -> str:
         summary=result,
         targets=result["targets"],
         labels=LATENCIES,
-        columns=columns_of(result),
-        conclusions=list(verdicts(result)),
+        columns=table_columns(result),
+        conclusions=list(conclusions(result)),
         smallest=smallest,
         chart=charts.cost_against_goodput(result["clusters"], smallest),
     )

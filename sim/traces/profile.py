@@ -7,7 +7,7 @@ import numpy as np
 
 from ...fsm.cache.prefix import PrefixCache
 from ..figures import distribution
-from .reader import obstacles
+from .reader import simulation_errors
 from .trace import Trace
 
 _PERIODS = 20
@@ -44,7 +44,7 @@ def profile(trace: Trace) -> dict[str, Any]:
             {"tokens": size * trace.block_tokens, "hit_ratio": round(_hit_tokens(trace, size) / input_tokens, 6)}
             for size in sorted({-(-distinct // 4**step) for step in range(_CACHE_SIZES)} - {0})
         ],
-        "warnings": [*map(str, obstacles(trace)), *trace_warnings(trace), *_profile_warnings(trace, rates)],
+        "warnings": [*map(str, simulation_errors(trace)), *trace_warnings(trace), *_profile_warnings(trace, rates)],
     }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...events.log.locations import shown
+from ...events.log.locations import display_location
 from ..inputs import File, InputError, open_text
 from .cells import AMBIGUOUS_ADVICE, CellParser, is_missing
 from .formats import FORMATS, REQUIRED, Format, mapped_format
@@ -73,11 +73,11 @@ def read_trace(
         raise InputError(path, *error.args) from None
     if not len(trace):
         raise InputError(path, None, "it holds no requests")
-    trace = _with_block_size(replace(trace, source=shown(path)), block_tokens)
-    return trace if window is None else within(trace, *window)
+    trace = _with_block_size(replace(trace, source=display_location(path)), block_tokens)
+    return trace if window is None else select_window(trace, *window)
 
 
-def within(trace: Trace, start_s: float, end_s: float) -> Trace:
+def select_window(trace: Trace, start_s: float, end_s: float) -> Trace:
     """Return the requests that arrive from `start_s` up to `end_s`. Raises `InputError` if there are none."""
     part = trace.part(slice(*np.searchsorted(trace.time_s, [start_s, end_s]).tolist()))
     if not len(part):
@@ -86,7 +86,7 @@ def within(trace: Trace, start_s: float, end_s: float) -> Trace:
     return part
 
 
-def obstacles(trace: Trace) -> Iterator[InputError]:
+def simulation_errors(trace: Trace) -> Iterator[InputError]:
     """Yield the errors that prevent simulating the trace: a wrong block size, or too long a gap.
 
     Such a trace can still be profiled.

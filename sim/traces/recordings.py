@@ -11,7 +11,7 @@ import msgspec
 
 from ...events.event import TAG_FIELD
 from ...events.log.locations import is_url, open_log
-from ...events.log.reading import Stored
+from ...events.log.reading import StoredRecord
 from ...events.record import APPLIED
 from ...fsm.serving.worker_protocol import Task
 from ..inputs import File, InputError
@@ -83,7 +83,7 @@ def trace_of_log(path: File) -> Trace:
     )
 
 
-def _arrival(path: File, submitted: Stored) -> Arrival:
+def _arrival(path: File, submitted: StoredRecord) -> Arrival:
     task = msgspec.convert(submitted.event["task"], Task)
     if max(task.prompt_tokens, task.output_tokens, task.image_tokens) > MAX_TOKENS:
         raise InputError(path, submitted.seq, f"request {task.id!r} has over {MAX_TOKENS:,} tokens")

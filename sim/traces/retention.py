@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ...events.log.reading import EVENTS_AS_DICTS, UNDECODED_EVENTS, Stored, read_stream
+from ...events.log.reading import EVENTS_AS_DICTS, UNDECODED_EVENTS, StoredRecord, read_stream
 from ...events.log.snapshot import Snapshot, read_snapshot
 from ...events.log.store import DamagedLogError, LogStore
 from ...events.record import APPLIED
@@ -34,7 +34,7 @@ def dropped_from(store: LogStore) -> dict[str, Dropped]:
     return {stream: _describe_dropped(store, stream, records) for stream, records in truncated.items() if records}
 
 
-def kept_records(store: LogStore, dropped: Mapping[str, Dropped]) -> Iterator[Stored]:
+def kept_records(store: LogStore, dropped: Mapping[str, Dropped]) -> Iterator[StoredRecord]:
     """Yield every record after those that `dropped` counts, stream by stream.
 
     Raises:

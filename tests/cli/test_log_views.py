@@ -18,7 +18,7 @@ from helpers import eventually, free_address
 from lamp import LAMP, Heat, Installed, Removed, SwitchedOn
 from stage import Side
 
-from kvratchet.analysis.story import tell
+from kvratchet.analysis.story import build_story
 from kvratchet.cli.main import main
 from kvratchet.events import read_log
 from kvratchet.events.log.sqlite_log import SqliteLog
@@ -184,9 +184,9 @@ def served(tmp_path_factory):
 @pytest.mark.parametrize("key", ["a", "b/c", "<script>", "u", "gpu", "f"])
 def test_the_index_leaves_nothing_out_of_a_story(served, key, monkeypatch):
     with closing(SqliteLog(served, "read")) as store:
-        indexed = tell(key, [store]).records
+        indexed = build_story(key, [store]).records
         monkeypatch.setattr("kvratchet.events.log.sql_log._MAX_TOPICS", 0)
-        assert indexed and indexed == tell(key, [store]).records
+        assert indexed and indexed == build_story(key, [store]).records
 
 
 def test_a_live_run_has_a_report(command, served, tmp_path):

@@ -56,7 +56,7 @@ def test_one_row_elects_and_fences(url):
                 write()
         first.close()
         assert (first.epoch, second.epoch, second.end("a"), second.snapshots("a")) == (1, 2, 2, [])
-        assert second.is_written("a")
+        assert second.has_writer("a")
 
 
 def test_of_many_that_start_together_one_wins(url):

@@ -12,7 +12,7 @@ from lamp import LAMP, Lamp
 from stored_shapes import REQUIRED, stored_shapes
 
 from kvratchet.analysis.replay import outcomes_of, replay
-from kvratchet.analysis.story import tell
+from kvratchet.analysis.story import build_story
 from kvratchet.events import Event, read_log
 from kvratchet.events.log.sqlite_log import FORMAT_VERSION, SqliteLog
 from kvratchet.fsm import NEW, NO_DEADLINE, Data, Machine, State, edge
@@ -42,7 +42,7 @@ def test_an_old_log_replays_and_its_snapshots_and_index_hold(folder, name, expec
             assert (recovery.snapshot is None) == (not store.snapshots(engine.node))
         assert outcomes_of(engines) == expected["outcomes"]
         last = list(read_log(path))[-1]
-        assert name != "lamps.db" or last in tell(last.key, [store]).records
+        assert name != "lamps.db" or last in build_story(last.key, [store]).records
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)

@@ -10,7 +10,7 @@ from names_suite import NamesSuite, install, start
 
 from kvratchet.events import LogError
 from kvratchet.events.log.locations import open_log
-from kvratchet.events.log.new_names import admit
+from kvratchet.events.log.new_names import register_stream
 
 
 @pytest.fixture
@@ -33,5 +33,5 @@ def test_a_node_that_came_and_went_while_this_one_was_starting_is_another_node(l
     incarnation = time.time_ns() // 1000
     install("quick", location)
     with closing(open_log(location, "write")) as log:
-        admit(log, f"slow#{incarnation}", {LAMP.name})
+        register_stream(log, f"slow#{incarnation}", {LAMP.name})
         assert log.streams() == ["quick", "slow"]

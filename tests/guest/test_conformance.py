@@ -6,8 +6,8 @@ import pytest
 
 from kvratchet.runtime import Timeouts
 from kvratchet.sim.conformance import TransportSuite
-from kvratchet.sim.conformance.node_harness import Agent
-from kvratchet.sim.conformance.suite_base import blank, filled
+from kvratchet.sim.conformance.node_harness import NodeHarness
+from kvratchet.sim.conformance.suite_base import shared_random, shared_zeros
 from kvratchet.transports.rdma.verbs import QueuePair
 
 COUNTERS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters")
@@ -22,7 +22,7 @@ def traffic_counters():
 
 def break_pair(agent, writer):
     """Break the receiver's queue pair for a writer, as a fence for another room would."""
-    agent._node._desk.transport._inbound._writers[writer].pair.fence()
+    agent._node._rooms.transport._inbound._writers[writer].pair.fence()
 
 
 class GuestSuite(TransportSuite):
@@ -31,10 +31,10 @@ class GuestSuite(TransportSuite):
     big_bytes, many_blocks, patience_s = 24 * 2**20, 5000, 120
 
     def test_the_bytes_go_over_verbs_and_not_over_tcp(self):
-        source, target = filled(64, 2**16), blank(64, 2**16)
+        source, target = shared_random(64, 2**16), shared_zeros(64, 2**16)
         p, d = self._start("p", source), self._start("d", target)
         packets, tcp_bytes = traffic_counters()
-        self._move(p, d, list(range(64)), list(range(64))[::-1])
+        self._transfer(p, d, list(range(64)), list(range(64))[::-1])
         assert (target[::-1] == source).all()
         assert traffic_counters()[0] - packets >= source.nbytes // MAX_PACKET_BYTES
         assert traffic_counters()[1] - tcp_bytes < source.nbytes // 20
@@ -44,10 +44,10 @@ class TestRdma(GuestSuite):
     transport = "rdma"
 
     def test_a_write_that_is_cancelled_while_its_pair_is_broken_drains_without_another_fence(self, monkeypatch):
-        monkeypatch.setattr(Agent, "break_pair", break_pair, raising=False)
-        source, target = filled(4, 4096), blank(4, 4096)
+        monkeypatch.setattr(NodeHarness, "break_pair", break_pair, raising=False)
+        source, target = shared_random(4, 4096), shared_zeros(4, 4096)
         p, d = self._start("p", source), self._start("d", target, Timeouts(suspect=3600, retire=3600, drain=3600))
-        self._check_serves(p, d, source, target)
+        self._check_small_transfer(p, d, source, target)
         self._await_grant(p, d, "room", [3])
         d.break_pair(p.peer)
         p.send("room", {"kv": [3]})
@@ -66,17 +66,17 @@ class TestMooncake(GuestSuite):
     options = {"insecure": True}  # noqa: RUF012
 
     def test_a_successor_with_the_same_port_and_addresses_gets_no_bytes(self, monkeypatch):
-        source, target = filled(4, 4096), blank(4, 4096)
+        source, target = shared_random(4, 4096), shared_zeros(4, 4096)
         p = self._start("p", source)
         for bound, port in (("MIN", "16000"), ("MAX", "16001")):
             for spelling in ("RPC", "PRC"):
                 monkeypatch.setenv(f"MC_{bound}_{spelling}_PORT", port)
-        monkeypatch.setattr(Agent, "segment", lambda agent: agent._node._rooms.transport._segment, raising=False)
+        monkeypatch.setattr(NodeHarness, "segment", lambda agent: agent._node._rooms.transport._segment, raising=False)
         d = self._start("d", target)
         self._await_grant(p, d, "room", [3])
         segment = d.segment()
         for _ in range(20):
-            self._stage.kill(d)
+            self._env.kill(d)
             if (d := self._start("d", target)).segment() == segment:
                 break
         p.send("room", {"kv": [3]})

@@ -18,8 +18,8 @@ import group_ranks
 import pytest
 from helpers import eventually, free_address, kvratchet
 
-from kvratchet.runtime.core.messaging import Messenger
 from kvratchet.runtime import BarrierLeader, BarrierMember, Node, WorkerError, WorkerGroup
+from kvratchet.runtime.core.messaging import Messenger
 
 
 def are_gone(pids):

@@ -6,10 +6,10 @@ import pytest
 from helpers import eventually
 from lamp import LAMP, Dimmed, Heat, Installed, Lamp, SwitchedOn, Warm
 
-from kvratchet.runtime.core.messaging import Messenger
 from kvratchet.events import LogError, read_log
 from kvratchet.fsm import FAILED, NEW, Machine, Send, State, edge
 from kvratchet.runtime import Node, Timeouts
+from kvratchet.runtime.core.messaging import Messenger
 
 
 def switch_on(node):

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 import pytest
 from clusters import ask, hire
 
-from kvratchet.runtime.serving.service import ServingService
 from kvratchet.events import read_log
 from kvratchet.runtime import Coordinator, Node, Router, Worker
+from kvratchet.runtime.serving.service import ServingService
 from kvratchet.sim import Crash, World
 
 PROMPT = b"a secret prompt " * 100
@@ -31,7 +31,9 @@ def test_a_log_has_a_prompts_length_and_the_prompt_only_if_it_can_be_resumed(tmp
                 payloads.append(job.payload)
                 job.finish() if job.attempt else job.fail("once")
         request.wait(10)
-        assert payloads == routed == [PROMPT] * 2 and not any(node._host.service(ServingService).payloads._kept for node in (c, r))
+        assert payloads == routed == [PROMPT] * 2 and not any(
+            node._host.service(ServingService).payloads._kept for node in (c, r)
+        )
     tasks = {name: [r.event["task"] for r in read_log(tmp_path / f"{name}.db") if "task" in r.event] for name in "crw"}
     whole = {name: sum("payload" in task for task in some) for name, some in tasks.items()}
     assert whole == {"c": remote and durable, "r": 0, "w": 0}

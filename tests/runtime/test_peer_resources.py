@@ -13,10 +13,10 @@ import zmq
 from helpers import eventually, free_address
 from remote import Remote
 
-from kvratchet.runtime.core.messaging import Messenger
 from kvratchet.events import Event, Message
 from kvratchet.fsm import NEW, NO_DEADLINE, STAY, Data, Machine, Send, State, edge
 from kvratchet.runtime import Coordinator, Node, Router, Timeouts
+from kvratchet.runtime.core.messaging import Messenger
 from kvratchet.transports.address import Site
 from kvratchet.transports.control import dial as dial_module
 from kvratchet.transports.control import outboxes as outboxes_module

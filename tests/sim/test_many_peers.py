@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 from msgspec import Raw
 
-from kvratchet.runtime.core.messaging import Messenger
 from kvratchet.events.codec import PROTOCOL_VERSION, Envelope, encode
 from kvratchet.runtime import Timeouts
-from kvratchet.runtime.core.messaging import Goodbye, NotHere
+from kvratchet.runtime.core.messaging import Goodbye, Messenger, NotHere
 from kvratchet.sim import World
 
 
 def tell(node, sender, message):
-    node._host.driver.callbacks.receive(encode(Envelope(PROTOCOL_VERSION, sender, node.peer, "node", "", Raw(encode(message)))))
+    node._host.driver.callbacks.receive(
+        encode(Envelope(PROTOCOL_VERSION, sender, node.peer, "node", "", Raw(encode(message))))
+    )
 
 
 ENDINGS = {

@@ -33,11 +33,11 @@ from kvratchet.fsm.serving.router_request import ROUTER_REQUEST
 from kvratchet.fsm.serving.worker import WORKER, Failing, Moving
 from kvratchet.fsm.serving.worker_loss import WorkerLossHandler
 from kvratchet.runtime import Assignment
-from kvratchet.runtime.serving.leader_tracker import LeaderTracker
 from kvratchet.runtime.groups import barrier
 from kvratchet.runtime.groups.leader import GroupLeader
 from kvratchet.runtime.rooms.claims import Claims
 from kvratchet.runtime.serving.cache_reports import CacheFollower
+from kvratchet.runtime.serving.leader_tracker import LeaderTracker
 from kvratchet.sim.engines import ModelledEngine
 from kvratchet.sim.shared_log import SharedLog
 
@@ -117,8 +117,7 @@ def no_ticket(patch):
 
     for by_event in RECEIVER.table.values():
         rows = [
-            dataclasses.replace(r, when=is_foreign) if r.when is ReceiverData.is_foreign else r
-            for r in by_event[Sent]
+            dataclasses.replace(r, when=is_foreign) if r.when is ReceiverData.is_foreign else r for r in by_event[Sent]
         ]
         patch.setitem(by_event, Sent, tuple(rows))
 

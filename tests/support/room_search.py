@@ -120,7 +120,7 @@ class Search:
         self.index = {name: index for index, name in enumerate(self.names)} | {LEADER: 0}
         self.directory = RankDirectory(self.senders[0], self.configs[self.senders[0]].place, None, 1)
         for name in self.senders[1:]:
-            self.directory.enter(name, self.configs[name].place, 0)
+            self.directory.register(name, self.configs[name].place, 0)
         self.nodes, self.node_numbers, self.messages, self.message_bits = [], {}, [], {}
         self.step, self.view, self.choices = cache(self._step), cache(self._view), cache(self._choices)
         self.inbox, self.saturate = cache(self._inbox), cache(self._saturate)

@@ -112,7 +112,7 @@ class StoreSuite:
         with Node("n", **options) as node, closing(open_log(location, "read")) as log:
             assert node.get(LAMP, "lamp-7-1") == before is not None
             assert bool(log.truncated_through("n")) == (log_gb < 1)
-            assert log.is_written("n") and not log.is_written("other")
+            assert log.has_writer("n") and not log.has_writer("other")
 
     def test_a_dump_goes_only_where_nothing_is_lost(self, location):
         with Node("n", machines=[LAMP]) as node:

@@ -27,9 +27,9 @@ from kvratchet.runtime.cache.block_cache import CacheStats
 from kvratchet.runtime.rooms.service import Quarantined
 from kvratchet.runtime.services import BUILT_IN
 from kvratchet.sim.audit.safety import Violation
+from kvratchet.sim.nodes import NODE_OPTIONS, RANK_OPTIONS
 from kvratchet.sim.planning.scenario import Scenario
 from kvratchet.sim.traces.trace import Arrival
-from kvratchet.sim.nodes import NODE_OPTIONS, RANK_OPTIONS
 
 PACKAGES = ["runtime", "fsm", "events", "transports", "sim", "sim.planning", "sim.testing", "sim.conformance"]
 RETURNED = [Arrival, CacheStats, Quarantined, Task, Violation]

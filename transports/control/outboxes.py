@@ -118,7 +118,7 @@ class Outboxes:
         self._removed_at: dict[str, float] = {}
         """When each peer's outbox was removed, if that was recent. A new outbox might connect to a successor."""
         self._selector = selectors.DefaultSelector()
-        self.news_fd: int = self._selector.fileno()
+        self.ready_fd: int = self._selector.fileno()
         """A descriptor that is readable when `serve` has work to do."""
 
     def send_all(self, unsent: deque[Outgoing]) -> None:
@@ -199,7 +199,7 @@ class Outboxes:
     def close(self) -> None:
         """Close all connections. Queued messages get half a second to leave, if a connection is open or being made."""
         end, poller = time.monotonic() + _FLUSH_S, select.poll()
-        poller.register(self.news_fd, select.POLLIN)
+        poller.register(self.ready_fd, select.POLLIN)
         while (left_s := end - time.monotonic()) > 0:
             with self._lock:
                 self._serve()

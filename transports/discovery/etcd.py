@@ -89,7 +89,7 @@ class EtcdDiscovery:
 
     def locate(self, name: str) -> str | None:
         listings = self._listings.get(name)
-        return max(listings.values(), key=Listing.seniority).address if listings else None
+        return max(listings.values(), key=Listing.precedence).address if listings else None
 
     def addresses(self) -> dict[str, str]:
         return {name: address for name in sorted(self._listings.copy()) if (address := self.locate(name))}

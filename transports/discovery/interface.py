@@ -15,7 +15,7 @@ class Listing(Struct, frozen=True):
     epoch: int = 0
     """The epoch of the node's lease on a shared log, or 0 if it has none."""
 
-    def seniority(self) -> tuple[int, int]:
+    def precedence(self) -> tuple[int, int]:
         """Return the sort key among listings of one name. The highest wins, as a predecessor's may not have expired."""
         return self.epoch, self.incarnation
 

@@ -6,8 +6,8 @@ import pytest
 from clusters import ask, loads
 from stage import Post
 
-from kvratchet.runtime.serving.service import ServingService
 from kvratchet.runtime import Coordinator, Node, Router, Timeouts, Worker
+from kvratchet.runtime.serving.service import ServingService
 from kvratchet.sim import Crash, FailLog, Partition, Pause, Shutdown, World
 
 LEASE_S = Timeouts().lease

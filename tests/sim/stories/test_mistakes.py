@@ -180,7 +180,9 @@ def test_blocks_go_to_the_oldest_waiter_that_fits(world, p):
     allocator, served = BlockAllocator(p.kv), []
     blocks = allocator.allocate(16)
     for name, count in {"large": 9, "first": 2, "second": 1, "third": 2}.items():
-        p.node._host.driver.run_effect_handler(lambda name=name, count=count: allocator.allocate(count, None) and served.append(name))
+        p.node._host.driver.run_effect_handler(
+            lambda name=name, count=count: allocator.allocate(count, None) and served.append(name)
+        )
         world.run(0.1)
     for start, end in ((0, 2), (2, 5), (5, 16)):
         allocator.free(blocks[start:end])

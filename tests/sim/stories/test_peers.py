@@ -4,11 +4,10 @@ import pytest
 from clusters import ask, cluster, states
 from stage import FAILED, Post, Side, either, one_sided
 
-from kvratchet.runtime.core.messaging import Messenger
 from kvratchet.events import LogError
 from kvratchet.events.codec import decode_envelope
 from kvratchet.runtime import Deadlines, Status, Timeouts, TransferError
-from kvratchet.runtime.core.messaging import Ping
+from kvratchet.runtime.core.messaging import Messenger, Ping
 from kvratchet.sim import Crash, FailLog, FailWrites, HoldGil, Partition, Pause, SlowWrites
 
 # Stale peer

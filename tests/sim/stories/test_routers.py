@@ -6,12 +6,12 @@ import pytest
 from clusters import ask, cluster, hire, loads, on, staffed
 from stage import Post
 
-from kvratchet.runtime.core.messaging import Messenger
 from kvratchet.fsm.serving.attempt import ATTEMPT
 from kvratchet.fsm.serving.request import REQUEST
 from kvratchet.fsm.serving.router_protocol import Book
 from kvratchet.fsm.serving.worker_protocol import Task
 from kvratchet.runtime import Coordinator, RequestError, Router
+from kvratchet.runtime.core.messaging import Messenger
 from kvratchet.sim import Crash, FailLog, Partition, Pause, Shutdown, World
 
 either = pytest.mark.parametrize("remote", [False, True], ids=["embedded", "remote"])
