@@ -33,5 +33,5 @@ def pytest_collection_finish():
 def data():
     folder = os.environ.get("KVRATCHET_DATA")
     if not folder:
-        pytest.skip("KVRATCHET_DATA does not name the folder of public traces (see docs/traces.md)")
+        pytest.skip("KVRATCHET_DATA does not name the folder of public traces (see docs/reference/traces.md)")
     return Path(folder).resolve()

@@ -1,3 +1,5 @@
+"""The manual's samples run, its links lead somewhere, and its generated parts are up to date."""
+
 import re
 import subprocess
 import sys
@@ -10,11 +12,11 @@ from manual import IN_A_NAMESPACE, PAGES, blocks, file_name, follow, name_of, sa
 from kvratchet.sim.planning import read_scenario
 from kvratchet.sim.planning.scenario import Scenario
 
-# Their shell samples need more than `make test` has.
+# The shell samples of these pages need more than `make test` has, so other tests run them.
 FOLLOWED_ELSEWHERE = {
     "README.md": "tests/install/test_installation.py",
-    "docs/deployment.md": "tests/cluster/test_manual.py",
-    "docs/vllm.md": "tests/vllm/engines.py",
+    "docs/guides/deployment.md": "tests/cluster/test_manual.py",
+    "docs/guides/vllm.md": "tests/vllm/engines.py",
 }
 
 
@@ -61,7 +63,7 @@ def test_no_sample_is_of_a_kind_that_nothing_runs():
 
 
 def test_the_scenario_shown_as_the_default_is_the_default(tmp_path):
-    (tmp_path / "shown.toml").write_text(samples(ROOT / "docs/scenarios.md", "toml")[0])
+    (tmp_path / "shown.toml").write_text(samples(ROOT / "docs/reference/scenarios.md", "toml")[0])
     assert read_scenario(tmp_path / "shown.toml").with_groups(Scenario().groups()) == Scenario().with_groups(
         Scenario().groups()
     )
@@ -70,7 +72,14 @@ def test_the_scenario_shown_as_the_default_is_the_default(tmp_path):
 
 def test_the_diagrams_are_those_of_todays_tables():
     drawn = subprocess.check_output([sys.executable, ROOT / "docs/diagrams.py"], text=True)
-    assert drawn == (ROOT / "docs/diagrams.md").read_text(), "run python docs/diagrams.py > docs/diagrams.md"
+    page = "docs/reference/diagrams.md"
+    assert drawn == (ROOT / page).read_text(), f"run python docs/diagrams.py > {page}"
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {(index.parent / path).resolve() for path in re.findall(r"(?m)^- \[.*?\]\((.*?)\)", index.read_text())}
+    assert listed == set(PAGES) - {index}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

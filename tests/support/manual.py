@@ -1,4 +1,4 @@
-"""The manual's samples, and following a page as a reader would."""
+"""Reads the manual's samples, and follows a page in a shell as a reader would."""
 
 import os
 import re
@@ -28,12 +28,16 @@ def samples(page, language):
 
 
 def file_name(code):
-    """A sample that begins with a file's name is to be saved, and a later one uses it."""
+    """Return the file name in a sample's first line, if any. Such a sample is saved for later samples to use."""
     return (match := re.match(r"# (\w+\.\w+)\n", code)) and match[1]
 
 
 def as_script(shell):
-    """Lines for other hosts run side by side, and a server counts as working if it is still up after a while."""
+    """Return a shell sample as a script that ends by itself.
+
+    Lines marked `# on HOST` run at the same time. A line marked `# until interrupted` passes if it is still running
+    after 8 s.
+    """
     shell = re.sub(r"(?m)^(.*?) +# on 10\.0\.0\.\d.*", r"\1 & hosts+=($!)", shell)
     shell = re.sub(
         r"(?m)^(.*?) +# until interrupted.*", r"status=0; timeout 8 \1 || status=$?; test $status = 124", shell
@@ -42,7 +46,7 @@ def as_script(shell):
 
 
 def follow(page, folder, before=""):
-    """Saves its files and runs its shell samples in one shell. Each line of a `text` sample must then be printed."""
+    """Save a page's files, run its shell samples in one shell, and check that its `text` samples were printed."""
     for shared in ("examples", "benchmarks"):
         (folder / shared).symlink_to(ROOT / shared)
     script = before
