@@ -8,13 +8,16 @@ import inspect
 import re
 import sys
 import textwrap
+from enum import Enum
 from itertools import groupby
 from pathlib import Path
+
+from sphinx.util.typing import get_type_hints, stringify_annotation
 
 DOCS = Path(__file__).parent
 sys.path.insert(0, str(DOCS.parent / "tests/support"))
 
-from docstrings import RETURNED_PACKAGE, docstring, is_constant, public_names  # noqa: E402
+from docstrings import RETURNED_PACKAGE, docstring, is_constant, member_docstring, public_names  # noqa: E402
 
 project = "kvratchet"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinxcontrib.mermaid"]
@@ -29,7 +32,6 @@ myst_heading_anchors = 3
 myst_fence_as_directive = ["mermaid"]
 mermaid_height = "auto"
 
-autoclass_content = "both"
 autodoc_typehints = "signature"
 python_maximum_signature_line_length = 100
 add_module_names = False
@@ -45,7 +47,7 @@ def setup(app):
     app.connect("builder-inited", write_api_pages)
     app.connect("source-read", add_tables_of_contents)
     app.connect("autodoc-process-signature", hide_private_parameters)
-    app.connect("autodoc-process-docstring", allow_suffixes_after_code)
+    app.connect("autodoc-process-docstring", escape_docstring)
     app.connect("build-finished", write_front_page)
 
 
@@ -63,17 +65,39 @@ def write_api_pages(app):
 
 def directive_for(public):
     if is_constant(public.value):
-        return f".. py:data:: {public.name}\n\n{textwrap.indent(docstring(public), '   ')}"
+        return directive(f"py:data:: {public.name}", value_option(public.value), escape_suffixes(docstring(public)))
     if not inspect.isclass(public.value):
-        return f".. autofunction:: {public.name}"
-    path = f"{public.value.__module__}.{public.name}" if public.package == RETURNED_PACKAGE else public.name
-    if issubclass(public.value, Exception):
-        lines = [f".. autoexception:: {path}", ":show-inheritance:"]
-    else:
-        lines = [f".. autoclass:: {path}"]
-    if public.members:
-        lines += [f":members: {', '.join(public.members)}", ":inherited-members:", ":undoc-members:"]
-    return "\n   ".join(lines)
+        return directive(f"autofunction:: {public.name}")
+    kind = public.value
+    options = [":class-doc-from: both"] if member_docstring(kind, "__init__") else []
+    fields_first = sorted(public.members, key=lambda name: inspect.isroutine(getattr(kind, name, None)))
+    members = "\n\n".join(member_directive(kind, name) for name in fields_first)
+    if issubclass(kind, Exception):
+        return directive(f"autoexception:: {public.name}", [*options, ":show-inheritance:"], members)
+    module = f".. py:currentmodule:: {kind.__module__}\n\n" if public.package == RETURNED_PACKAGE else ""
+    return module + directive(f"autoclass:: {public.name}", options, members)
+
+
+def member_directive(kind, name):
+    member = getattr(kind, name, None)
+    if isinstance(member, property):
+        return directive(f"autoproperty:: {name}")
+    if inspect.isfunction(member) or inspect.ismethod(member):
+        return directive(f"automethod:: {name}")
+    # Autodoc misses a field that a base class sets in `__init__`, so fields are described here.
+    annotation = get_type_hints(kind).get(name)
+    options = [f":type: {stringify_annotation(annotation, 'smart')}"] if annotation else []
+    text = escape_suffixes(member_docstring(kind, name))
+    return directive(f"py:attribute:: {name}", options + value_option(member), text)
+
+
+def value_option(value):
+    value = value.value if isinstance(value, Enum) else value
+    return [f":value: {value!r}"] if isinstance(value, str | int | float) else []
+
+
+def directive(heading, options=(), body=""):
+    return f".. {heading}\n" + textwrap.indent("\n".join([*options, "", body]), "   ")
 
 
 def add_tables_of_contents(app, page, source):
@@ -113,9 +137,13 @@ def has_public_constructor(kind):
     return f".{kind.__name__}(" in (DOCS.parent / "tests/surface.txt").read_text()
 
 
-def allow_suffixes_after_code(app, kind, name, thing, options, lines):
-    """Let a docstring put a letter straight after a code span, as in a plural. reStructuredText needs an escape."""
-    lines[:] = [re.sub(r"(``?[^`]+``?)(\w?)", lambda m: f"{m[1]}\\ {m[2]}" if m[2] else m[1], line) for line in lines]
+def escape_docstring(app, kind, name, thing, options, lines):
+    lines[:] = map(escape_suffixes, lines)
+
+
+def escape_suffixes(text):
+    """Escape a letter that directly follows a code span, as in a plural. reStructuredText would refuse it."""
+    return re.sub(r"(``?[^`]+``?)(\w?)", lambda match: f"{match[1]}\\ {match[2]}" if match[2] else match[1], text)
 
 
 def write_front_page(app, error):
