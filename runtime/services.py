@@ -12,5 +12,5 @@ from .user_machines import UserMachineService
 SERVICES = (RoomService, ServingService, GroupService, UserMachineService)
 """Each may use those before it."""
 
-BUILT_IN: tuple[Machine[Any], ...] = (PEER, *(machine for service in SERVICES for machine in service.machines))
+BUILT_IN: tuple[Machine[Any], ...] = (*(machine for service in SERVICES for machine in service.machines), PEER)
 """Every machine of the library's own, for programs that read logs."""

@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from ...events.errors import KvratchetError
 from ...events.log.store import LogError
@@ -36,13 +37,13 @@ class Lifetime:
         if not is_first:
             host.waits.wait(host, lambda: host.is_closed, None)
             return
-        with ExitStack() as later:  # These run in reverse order, even after an error or Ctrl-C.
-            for service in host.services.values():
-                later.callback(service.close)
-            later.callback(lambda: host.stop(end - host.driver.now()))
-            for service in host.services.values():
-                later.callback(service.stop)
-            self._wind_down(peers, end)
+        services = list(reversed(host.services.values()))
+        _run_all(
+            lambda: self._wind_down(peers, end),
+            *(service.stop for service in services),
+            lambda: host.stop(end - host.driver.now()),
+            *(service.close for service in services),
+        )
 
     def close_unasked(self) -> None:
         """Close a node that its owner has not closed. There is nobody to raise an error to, so it is logged."""
@@ -86,3 +87,12 @@ class Lifetime:
             for peer in peers:
                 if address_of(peer) != host.driver.address:
                     host.service(Messenger).send_unlogged(peer, Goodbye())
+
+
+def _run_all(*stages: Callable[[], None]) -> None:
+    """Run every stage, even after an error or Ctrl-C. A later error is chained to an earlier one."""
+    if stages:
+        try:
+            stages[0]()
+        finally:
+            _run_all(*stages[1:])

@@ -14,7 +14,7 @@ from kvratchet.analysis.replay import replay
 from kvratchet.events import LogError, read_log
 from kvratchet.events.log.sqlite_log import SqliteLog
 from kvratchet.runtime import Node
-from kvratchet.runtime.core import journal as journal_module
+from kvratchet.runtime.core import log_writer as journal_module
 
 
 def interrupt_at_call(number):
@@ -126,7 +126,7 @@ def test_ctrl_c_while_closing_still_stops_every_thread(monkeypatch):
     before = set(threading.enumerate())
     with pytest.raises(KeyboardInterrupt), Node("n") as node:
         node.register("kv", filled())
-        monkeypatch.setattr(node._desk, "is_settled", interrupt)
+        monkeypatch.setattr(node._rooms, "drain", interrupt)
     node.close()
     assert set(threading.enumerate()) <= before
 

@@ -14,7 +14,7 @@ from remote import Remote, two_hosts
 from kvratchet.events.codec import MAX_MESSAGE_BYTES
 from kvratchet.fsm.room import join_filter
 from kvratchet.runtime import Node, Status, Timeouts, TransferError
-from kvratchet.runtime.core import switchboard
+from kvratchet.runtime.core import messaging
 from kvratchet.transports.address import make_site, split_address
 from kvratchet.transports.control.connection import key_pair
 
@@ -134,8 +134,8 @@ def test_knowing_the_public_key_is_not_enough():
 
 
 def test_a_peer_of_a_newer_protocol_is_refused_counted_and_told(monkeypatch):
-    envelope = switchboard.Envelope
-    monkeypatch.setattr(switchboard, "Envelope", lambda version, *rest: envelope(version + 1, *rest))
+    envelope = messaging.Envelope
+    monkeypatch.setattr(messaging, "Envelope", lambda version, *rest: envelope(version + 1, *rest))
     with Node("p") as p, Node("d") as d:
         with pytest.raises(TransferError, match="it speaks protocol 2 and we speak 3"):
             d.receiver(1, d.register("kv", filled()), [1], source=p.address).wait(4)

@@ -90,7 +90,7 @@ def test_a_message_names_its_sender_and_cause_and_other_events_are_not_accepted(
             pressed = here.submit(switch, "s", Warm())
             [record] = eventually(lambda: records)
             here._host.service(Messenger).send(there.address, "lamp", "k", Warm())
-            eventually(lambda: there.dropped()["not declared as a message"])
+            eventually(lambda: "not declared as a message" in there.dropped())
         assert (record.event.sender, record.cause) == (here.peer, (pressed.node, pressed.seq))
         assert state_of(there) == "warming"
 

@@ -12,7 +12,7 @@ from itertools import count
 from helpers import eventually
 from lamp import Installed, lamp_machine
 
-import kvratchet.runtime.core.live  # noqa: F401  (once, and not in each child)
+import kvratchet.runtime.core.live_driver  # noqa: F401  (once, and not in each child)
 from kvratchet.events import LogError
 from kvratchet.runtime import Node
 
