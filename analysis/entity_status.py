@@ -14,10 +14,9 @@ from ..events.log.snapshot import latest_sections
 from ..events.log.sql_log import SqlLog
 from ..events.log.store import DamagedLogError, LogStore
 from ..events.record import APPLIED, Record
+from ..fsm import NO_DEADLINE, Entity, Machine
 from ..fsm.engine import Engine
-from ..fsm.machine import Machine
 from ..fsm.room.hold import HOLD, QUARANTINED
-from ..fsm.table import NO_DEADLINE, Entity
 from ..runtime.core.recovery import Recovery
 from ..runtime.services import BUILT_IN
 

@@ -7,12 +7,11 @@ from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from ..events.event import Event
+from ..events import Event, Record
 from ..events.extras import from_extra
 from ..events.peers import name_of
-from ..events.record import Record
 from ..fsm.table import NEW, Entity
-from .handles.handle import host_of
+from .handles import host_of
 from .node import Node
 from .rooms.service import RoomService
 

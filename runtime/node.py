@@ -6,9 +6,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
 
-from ..events.event import Event
+from ..events import Event, Record
 from ..events.peers import check_name, is_peer, rank_name
-from ..events.record import Record
 from ..fsm.machine import Machine
 from ..fsm.peer.liveness import Timeouts
 from ..fsm.peer.machine import PEER, DeclaredDead
@@ -18,18 +17,16 @@ from ..fsm.room.status import Status
 from ..fsm.table import D, Entity
 from ..transports.address import make_site
 from ..transports.plugin import Transport, check_transport
+from .core import Host, Messenger, Waiting, awaitable, blocking
 from .core.driver import Driver
 from .core.failure_log import FailureLog
-from .core.host import Host
 from .core.lifetime import Lifetime
 from .core.log_config import LogConfig, dump
 from .core.log_lease import LogLease, recover
-from .core.messaging import Messenger
 from .core.names import NameResolver
 from .core.process import track
 from .core.subscription import subscribe
-from .core.waits import Waiting, awaitable, blocking
-from .handles.handle import AsyncClosable, Handle
+from .handles import AsyncClosable, Handle
 from .handles.validation import check_aliases, check_int
 from .options import NodeOptions, WorkHandlers
 from .rooms.agreement import Agreement, AllGather

@@ -9,12 +9,10 @@ from msgspec.structs import replace
 from ..events.codec import encode
 from ..events.event import Message
 from ..events.text import failure_from
-from ..fsm.effects import Work
+from ..fsm import NO_DEADLINE, Work, WorkFailed
 from ..fsm.engine import PendingEffect
 from ..fsm.entity_store import EntityStore
-from ..fsm.table import NO_DEADLINE, WorkFailed
-from .core.host import Host
-from .core.service import Service
+from .core import Host, Service
 from .options import NodeOptions
 
 

@@ -8,7 +8,7 @@ from ..events.log.store import LogStore
 from ..events.peers import address_of
 from ..fsm.room.sharding import RankLayout
 from ..runtime.core.driver import DriverCallbacks
-from ..runtime.handles.handle import host_of
+from ..runtime.handles import host_of
 from ..transports.address import Site, split_address
 from ..transports.memory import Memory
 from ..transports.plugin import Transport

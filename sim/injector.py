@@ -13,7 +13,7 @@ from ..fsm.room.status import SETTLED
 from ..fsm.serving.request import REQUEST
 from ..fsm.serving.router_request import ROUTER_REQUEST
 from ..fsm.table import Fail
-from ..runtime.handles.handle import host_of
+from ..runtime.handles import host_of
 from ..runtime.rooms.service import RoomService
 from .driver import driver_of
 from .environment import Environment

@@ -12,7 +12,7 @@ from ..events.log.store import LogError
 from ..events.peers import check_name, node_name_of, rank_name
 from ..fsm.room.sharding import RankLayout
 from ..runtime import Node, QuarantineError
-from ..runtime.handles.handle import host_of
+from ..runtime.handles import host_of
 from ..transports.address import join_address, split_address
 from .audit.service import AuditService
 from .driver import SimDriver, driver_of

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from ..runtime.core.waits import check_timeout
-from ..runtime.handles.handle import host_of
+from ..runtime.core import check_timeout
+from ..runtime.handles import host_of
 from .audit.liveness import describe, unfinished
 from .driver import driver_of
 from .environment import Environment

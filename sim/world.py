@@ -8,7 +8,7 @@ from typing import Any, Self
 from ..analysis.story import build_story
 from ..events.errors import KvratchetError
 from ..runtime import Node, Pool
-from ..runtime.handles.handle import Handle, host_of, impl_of
+from ..runtime.handles import Handle, host_of, impl_of
 from ..runtime.handles.validation import block_indices
 from ..transports.plugin import Fences, check_fences
 from .audit.safety import Violation

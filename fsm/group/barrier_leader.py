@@ -11,11 +11,9 @@ States:
 
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from ...events.event import Event, Failure, Message, Value
 from ...events.peers import incarnation_of
-from ..effects import Send
+from .. import Send, replace
 from ..machine import BuiltInMachine, Machine
 from ..peer.machine import PeerGone, PeersHungUp, PeerSilent
 from ..table import FAILED, NEW, NO_DEADLINE, STAY, Data, Effect, Entity, Expired, Row, State, edge, ignore, reject

@@ -10,13 +10,11 @@ States:
 
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from ...events.event import Event, Failure, Message
+from .. import FAILED, NEW, NO_DEADLINE, STAY, Data, Effect, Entity, Expired, State, edge, replace
 from ..effects import NODE, Send
 from ..machine import BuiltInMachine, Machine
 from ..peer.machine import PeerGone, PeersHungUp, PeerSilent
-from ..table import FAILED, NEW, NO_DEADLINE, STAY, Data, Effect, Entity, Expired, State, edge
 from .barrier_protocol import (
     LEADER_MACHINE,
     MEMBER_MACHINE,

@@ -13,12 +13,9 @@ States:
 
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from ...events.event import Event, Failure
-from ..effects import Send
+from .. import FAILED, NEW, STAY, Data, Effect, Entity, Expired, Send, State, edge, ignore, replace
 from ..machine import BuiltInMachine, Machine
-from ..table import FAILED, NEW, STAY, Data, Effect, Entity, Expired, State, edge, ignore
 from .protocol import COMMAND_MACHINE, RANK_MACHINE, Ran, RankFailure, RankFailures, Run, Running
 
 QUEUED, RUNNING, FAILING, DONE = "queued", "running", "failing", "done"

@@ -8,13 +8,10 @@ States:
 
 from collections.abc import Iterable, Iterator
 
-from msgspec.structs import replace
-
 from ...events.event import Event, Failure
-from ..effects import Send
+from .. import FAILED, NEW, NO_DEADLINE, STAY, Data, Effect, Entity, Expired, Send, State, edge, replace
 from ..machine import BuiltInMachine, Machine
 from ..peer.machine import PeerGone, PeersHungUp
-from ..table import FAILED, NEW, NO_DEADLINE, STAY, Data, Effect, Entity, Expired, State, edge
 from .protocol import GROUP_MACHINE, RANK_MACHINE, Disband, Left, RankFailure, RankFailures
 
 FORMED, CLOSED = "formed", "closed"

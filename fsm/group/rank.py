@@ -9,13 +9,10 @@ States:
 
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from ...events.event import Event, Failure
-from ..effects import Send
+from .. import FAILED, NEW, NO_DEADLINE, Data, Effect, Entity, Send, State, edge, ignore, replace
 from ..machine import BuiltInMachine, Machine
 from ..peer.machine import PeerGone, PeersHungUp
-from ..table import FAILED, NEW, NO_DEADLINE, Data, Effect, Entity, State, edge, ignore
 from .protocol import COMMAND_MACHINE, GROUP_MACHINE, RANK_MACHINE, Disband, Left, Ran, RankFailure, Run, Running
 
 IDLE, BUSY, STOPPED = "idle", "busy", "stopped"

@@ -6,9 +6,8 @@ from typing import Any
 
 from ...events.event import Failure, Value
 from ...events.peers import name_of
-from ..effects import Submit
+from .. import NEW, Effect, Entity, Submit
 from ..engine import Engine
-from ..table import NEW, Effect, Entity
 from .index import PeerIndex
 from .machine import PEER, Heard, Notify, PeerGone, PeersHungUp, Silent
 

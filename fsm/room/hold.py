@@ -18,13 +18,10 @@ States:
 from collections.abc import Iterator
 from typing import Literal
 
-from msgspec.structs import replace
-
 from ...events.event import Event
-from ..effects import Send
+from .. import NEW, NO_DEADLINE, STAY, Data, Effect, Entity, Expired, Send, State, edge, ignore, replace
 from ..machine import BuiltInMachine, Machine
 from ..peer.machine import PeerDied
-from ..table import NEW, NO_DEADLINE, STAY, Data, Effect, Entity, Expired, State, edge, ignore
 from .protocol import Abort, CancelWrites, Drained, Fence, Revoke
 
 HELD, DRAINING, FENCING, QUARANTINED, RELEASED = "held", "draining", "fencing", "quarantined", "released"

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from ...events.event import Failure, Message
 from ...events.peers import node_name_of
 from ...events.record import Cause
-from ..effects import Send, Submit
+from .. import Effect, Entity, Send, Submit
 from ..engine import Engine, PendingEffect
 from ..peer.machine import DEAD, PEER, PeerDied
-from ..table import Effect, Entity
 from .hold import HOLD, CheckDeaths
 from .protocol import Abort, AbortHeard, Drained, Join, hold_key
 from .sender import SENDER

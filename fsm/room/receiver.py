@@ -11,14 +11,12 @@ States:
 
 from collections.abc import Iterator, Sequence
 
-from msgspec.structs import replace
-
 from ...events.event import Failure
 from ...events.peers import is_peer, name_of
+from .. import FAILED, NEW, STAY, Effect, Entity, Expired, State, edge, ignore, reject, replace
 from ..effects import NODE, Send, Submit
 from ..machine import BuiltInMachine, Machine
 from ..peer.machine import PeerGone, PeerSilent
-from ..table import FAILED, NEW, STAY, Effect, Entity, Expired, State, edge, ignore, reject
 from .hold import HOLD, Held, Recall, Release
 from .protocol import (
     BOOTSTRAPPED,

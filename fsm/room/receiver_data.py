@@ -1,12 +1,11 @@
 """The receiver machine's local events and its data, with the pure functions that its table applies."""
 
 from msgspec import field
-from msgspec.structs import replace
 
 from ...events.event import Event
 from ...events.peers import is_rank
+from .. import FAILED, Data, Expired, replace
 from ..peer.machine import PeerGone
-from ..table import FAILED, Data, Expired
 from .hold import Proof
 from .protocol import (
     BOOTSTRAPPED,

@@ -14,13 +14,10 @@ States:
 
 from collections.abc import Iterable, Iterator
 
-from msgspec.structs import replace
-
 from ...events.event import Failure
-from ..effects import Send, Submit
+from .. import FAILED, NEW, STAY, Effect, Entity, Expired, Send, State, Submit, edge, ignore, reject, replace
 from ..machine import BuiltInMachine, Machine
 from ..peer.machine import PeerGone, PeerSilent
-from ..table import FAILED, NEW, STAY, Effect, Entity, Expired, State, edge, ignore, reject
 from .hold import HOLD, Held, Recall, Release
 from .protocol import (
     BOOTSTRAPPED,

@@ -4,12 +4,10 @@ from bisect import bisect_left
 from operator import attrgetter
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from ...events.event import Event, Failure, Value
 from ...events.peers import node_name_of
+from .. import FAILED, Data, Expired, replace
 from ..peer.machine import PeerGone
-from ..table import FAILED, Data, Expired
 from .matching import find_config_mismatch, find_count_mismatch
 from .pages import Pages, append_items, remove_item
 from .protocol import (

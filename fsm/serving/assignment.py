@@ -8,13 +8,26 @@ States:
 
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from ...events.event import Event, Failure, Message
-from ..effects import Send, Submit
+from .. import (
+    FAILED,
+    NEW,
+    NO_DEADLINE,
+    STAY,
+    Data,
+    Effect,
+    Entity,
+    Expired,
+    Fail,
+    Send,
+    State,
+    Submit,
+    edge,
+    ignore,
+    replace,
+)
 from ..engine import Engine
 from ..machine import BuiltInMachine, Machine
-from ..table import FAILED, NEW, NO_DEADLINE, STAY, Data, Effect, Entity, Expired, Fail, State, edge, ignore
 from .registration import ACTIVE, REGISTRATION, DropAssignments
 from .worker_protocol import (
     MAX_TOMBSTONES,

@@ -10,12 +10,25 @@ States:
 
 from collections.abc import Callable, Iterator, Sequence
 
-from msgspec.structs import replace
-
 from ...events.event import Event, Failure
-from ..effects import Send, Submit
+from .. import (
+    FAILED,
+    NEW,
+    STAY,
+    Data,
+    Effect,
+    Entity,
+    Expired,
+    Fail,
+    Send,
+    State,
+    Submit,
+    edge,
+    ignore,
+    reject,
+    replace,
+)
 from ..machine import BuiltInMachine, Machine
-from ..table import FAILED, NEW, STAY, Data, Effect, Entity, Expired, Fail, State, edge, ignore, reject
 from .reservation import ACCEPTED, ENDED, OFFERED, PRODUCING, Reservation
 from .router_protocol import Abandon, Answer, Call, Complete, Delivered, Outcome, Release, call_id
 from .worker_protocol import (

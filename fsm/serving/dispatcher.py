@@ -5,11 +5,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 
 from ...events.event import Failure
+from .. import Effect, Entity, Fail, Submit
 from ..cache.index import NO_MATCH, PrefixIndex
-from ..effects import Submit
 from ..engine import Engine
 from ..room.protocol import room_key
-from ..table import Effect, Entity, Fail
 from .attempt import ATTEMPT
 from .failure_tracker import FailureTracker
 from .load_tracker import LoadTracker, WorkerLoad

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ...events.event import Failure
-from ..effects import Submit
+from .. import FAILED, Effect, Entity, Submit
 from ..engine import Engine
-from ..table import FAILED, Effect, Entity
 from .attempt import ATTEMPT, DISPATCHED, DONE, UNFINISHED, AttemptData
 from .load_tracker import LoadTracker, WorkerLoad
 from .worker import ABNORMAL, LEFT, NORMAL, REGISTERED, WORKER, Failing, Reinstated

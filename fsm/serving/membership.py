@@ -6,12 +6,9 @@ A *member* is a worker or a remote router.
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from msgspec.structs import replace
-
 from ...events.event import Event, Failure, Message
-from ..effects import Send, Submit
+from .. import Data, Effect, Entity, Fail, Send, Submit, replace
 from ..peer.machine import PeerGone, PeerSilent
-from ..table import Data, Effect, Entity, Fail
 from .worker_protocol import NOT_REGISTERED, Dismiss, Register, Welcome
 
 STOPPED = "stopped"

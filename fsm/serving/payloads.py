@@ -8,11 +8,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
-
+from .. import NEW, Effect, Entity, Machine, replace
 from ..engine import Engine
-from ..machine import Machine
-from ..table import NEW, Effect, Entity
 from . import assignment
 from .assignment import ASSIGNMENT
 from .attempt import ATTEMPT, Begin

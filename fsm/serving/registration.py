@@ -12,13 +12,10 @@ States:
 
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from ...events.event import Event, Failure, Message
-from ..effects import Send, Submit
+from .. import FAILED, NEW, NO_DEADLINE, STAY, Data, Effect, Entity, Expired, Send, State, Submit, edge, replace
 from ..machine import BuiltInMachine, Machine
 from ..peer.machine import PeerGone
-from ..table import FAILED, NEW, NO_DEADLINE, STAY, Data, Effect, Entity, Expired, State, edge
 from .membership import STOPPED
 from .worker import LEFT
 from .worker_protocol import Dismiss, Endpoint, Leave, MayLeave, Register, Update, UpdateSeen, Welcome, WorkerStatus

@@ -11,12 +11,26 @@ States:
 from collections.abc import Iterator
 from typing import cast
 
-from msgspec.structs import replace
-
 from ...events.event import Event, Failure, Value
-from ..effects import Send, Submit
+from .. import (
+    FAILED,
+    NEW,
+    NO_DEADLINE,
+    STAY,
+    Data,
+    Effect,
+    Entity,
+    Expired,
+    Fail,
+    Send,
+    State,
+    Submit,
+    edge,
+    ignore,
+    reject,
+    replace,
+)
 from ..machine import BuiltInMachine, Machine
-from ..table import FAILED, NEW, NO_DEADLINE, STAY, Data, Effect, Entity, Expired, Fail, State, edge, ignore, reject
 from .attempt import ATTEMPT, AttemptDone, AttemptFailed, Begin, OutputBegan
 from .reservation import Reservation
 from .router_protocol import RequestState, Standing, StandingSeen, Withdraw

@@ -6,12 +6,9 @@ States:
     failed: The router's registration ended first.
 """
 
-from msgspec.structs import replace
-
 from ...events.event import Event
-from ..effects import Send
+from .. import NEW, NO_DEADLINE, Data, Effect, Entity, Send, State, edge, ignore, replace
 from ..machine import BuiltInMachine, Machine
-from ..table import NEW, NO_DEADLINE, Data, Effect, Entity, State, edge, ignore
 from .router_protocol import Answer, Call, Outcome
 from .worker_protocol import MAX_TOMBSTONES, TOMBSTONE_S
 

@@ -9,13 +9,10 @@ States:
 
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from ...events.event import Event, Failure
-from ..effects import Send, Submit
+from .. import FAILED, NEW, NO_DEADLINE, STAY, Effect, Entity, Expired, Fail, Send, State, Submit, edge, ignore, replace
 from ..engine import Engine
 from ..machine import BuiltInMachine, Machine
-from ..table import FAILED, NEW, NO_DEADLINE, STAY, Effect, Entity, Expired, Fail, State, edge, ignore
 from .attempt import OutputBegan
 from .registration import REGISTRATION, DropRouterRequests, SendRouterRequests, member_of
 from .request import DONE, STREAMING, TRYING, UNFINISHED, RequestView, output_began_failure

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...events.event import Failure
+from .. import Entity, Machine
 from ..engine import Engine
-from ..machine import Machine
-from ..table import Entity
 from .attempt import ATTEMPT, UNFINISHED
 from .load_tracker import LoadTracker, WorkerLoad
 from .router import LIVE, ROUTER

@@ -13,13 +13,10 @@ States:
 
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from ...events.event import Event, Failure
-from ..effects import Send
+from .. import FAILED, NEW, NO_DEADLINE, STAY, Effect, Entity, Expired, Fail, Send, State, edge, ignore, replace
 from ..machine import BuiltInMachine, Machine
 from ..peer.machine import PeerGone, PeerHeard, PeerSilent
-from ..table import FAILED, NEW, NO_DEADLINE, STAY, Effect, Entity, Expired, Fail, State, edge, ignore
 from .membership import NOTIFY_DROPPED_S, STOPPED, MembershipData, accept_registration, dismiss, notify_dropped, welcome
 from .worker_protocol import Endpoint, Leave, MayLeave, Register, Update, UpdateSeen, WorkerStatus
 

@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ..effects import Submit
+from .. import Effect, Submit
 from ..engine import Engine
-from ..table import Effect
 from .attempt import ATTEMPT, WorkerLost
 from .load_tracker import WorkerLoad
 from .request import REQUEST, RouterLost

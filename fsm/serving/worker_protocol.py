@@ -8,8 +8,7 @@ from typing import Annotated, Literal, get_args
 from msgspec import Meta
 
 from ...events.event import Failure, Message, Value
-from ..effects import Send
-from ..table import Effect
+from .. import Effect, Send
 
 Role = Literal["encode", "prefill", "decode", "union"]
 """What a worker does for a request.

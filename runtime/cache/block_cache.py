@@ -6,10 +6,10 @@ from functools import partial
 from ...events.event import Value
 from ...events.tiers import Tier
 from ...fsm.cache.tiers import Tiers, Transfer
-from ..core.host import Host
+from ..core import Host
 from ..groups.leader import PendingCommand
+from ..handles import Handle
 from ..handles.block_queue import BlockQueue, Shortage
-from ..handles.handle import Handle
 from ..handles.validation import MAX_BLOCK_HASHES, check_chained_hashes, check_hashes, check_int
 from ..serving.cache_reports import MAX_REPORTED_BLOCKS
 from ..serving.worker import Worker

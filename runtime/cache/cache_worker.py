@@ -12,11 +12,11 @@ from ...fsm.cache.sizing import Plan, RankPool
 from ...fsm.group.barrier_protocol import barrier_id
 from ...fsm.group.protocol import CLOSED_FAILURE
 from ...transports.plugin import EVENT_POLL_S
-from ..core.waits import Waiting, awaitable, blocking
+from ..core import Waiting, awaitable, blocking
 from ..groups.barrier import BarrierError
 from ..groups.leader import TIMEOUT_S, WorkerError
 from ..groups.rank import Commands, GroupRank, join_barrier
-from ..handles.handle import AsyncClosable, host_of, impl_of
+from ..handles import AsyncClosable, host_of, impl_of
 from ..node import Node
 from ..rooms.pool import Pool, QuarantineError
 from ..rooms.service import RoomService

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..handles.validation import check_int
+from ..handles import check_int
 
 MAX_TOKENS = 20_000_000
 

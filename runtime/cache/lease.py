@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from ...events.tiers import Tier
 from ...fsm.cache.tiers import PromptBlocks, Tiers
 from ...fsm.room.status import Status
-from ..core.host import Host
-from ..core.waits import Waiting, awaitable, blocking
+from ..core import Host, Waiting, awaitable, blocking
 from ..groups.leader import WorkerError
-from ..handles.handle import Closable
+from ..handles import Closable
 from ..handles.validation import check_chained_hashes, check_int
 from ..rooms.allocation import Allocation, History
 from ..rooms.pool import PoolImpl, PoolUser

@@ -12,11 +12,10 @@ from ...fsm.cache.sizing import RankPool, Sizes
 from ...fsm.cache.tiers import Tiers, Transfer
 from ...fsm.group.barrier_protocol import barrier_id
 from ...fsm.group.protocol import CREATE
-from ..core.waits import Waiting, awaitable, blocking
+from ..core import Waiting, awaitable, blocking
 from ..groups.group import check_world_size
 from ..groups.leader import TIMEOUT_S, GroupLeader, PendingCommand, WorkerError
-from ..handles.handle import AsyncClosable, host_of
-from ..handles.validation import check_seconds
+from ..handles import AsyncClosable, check_seconds, host_of
 from ..handles.values import pack, unpack
 from ..node import Node
 from ..rooms.service import RoomService

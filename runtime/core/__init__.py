@@ -11,5 +11,13 @@
 - `waits.py` has all waiting, blocking or awaitable. `lifetime.py` closes a node, and `process.py` does so at exit.
 - `subscription.py` and `failure_log.py` pass records on to users.
 
-It may import `events/`, `transports/`, the top of `fsm/` and `fsm/peer/`. It must not import any protocol.
+It exports what a service needs. It may import `events/`, `transports/`, the top of `fsm/` and `fsm/peer/`,
+but no protocol.
 """
+
+from .host import Host
+from .messaging import Messenger
+from .service import Service
+from .waits import Waiting, awaitable, blocking, check_timeout
+
+__all__ = ["Host", "Messenger", "Service", "Waiting", "awaitable", "blocking", "check_timeout"]

@@ -5,8 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from ...events.errors import KvratchetError
-from ...events.log.store import LogError
+from ...events import KvratchetError, LogError
 from ...events.peers import address_of
 from .host import Host
 from .messaging import Goodbye, Messenger

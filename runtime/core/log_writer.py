@@ -7,12 +7,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
-from ...events.event import Event
+from ...events import Event, Record
 from ...events.log.locked_log import LockedLog
 from ...events.log.new_names import register_stream
 from ...events.log.sql_log import SqlLog
 from ...events.log.store import DeposedError, LogError, LogStore, RecordBatch
-from ...events.record import Record
 from ...fsm.engine import Engine
 from .recovery import Recovery, capture
 

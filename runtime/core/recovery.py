@@ -17,11 +17,10 @@ from ...events.log.reading import UNDECODED_EVENTS, read_stream
 from ...events.log.snapshot import Section, Snapshot, read_snapshot
 from ...events.log.store import DamagedLogError, LogError, LogStore, RecordBatch
 from ...events.record import Record
+from ...fsm import NO_DEADLINE, Entity, Machine
 from ...fsm.engine import Engine
 from ...fsm.entity_store import StoreSnapshot
 from ...fsm.frozen import PLAIN_TYPES
-from ...fsm.machine import Machine
-from ...fsm.table import NO_DEADLINE, Entity
 from .fingerprint import fingerprint
 
 _ENTITIES_AT_ONCE = 4096

@@ -6,9 +6,8 @@ from typing import Any
 from ...events.codec import Envelope
 from ...events.event import Message
 from ...events.record import Cause
+from ...fsm import Effect, Entity, Machine
 from ...fsm.engine import PendingEffect
-from ...fsm.machine import Machine
-from ...fsm.table import Effect, Entity
 
 EffectHandler = Callable[[Any, PendingEffect], object]
 """Carries out an effect. If it raises, the entity that asked for the effect fails."""

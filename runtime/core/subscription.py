@@ -3,8 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from ...events.event import Event
-from ...events.record import Record
+from ...events import Event, Record
 from .host import Host
 
 _logger = logging.getLogger("kvratchet")

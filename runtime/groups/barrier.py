@@ -8,8 +8,7 @@ from itertools import islice
 from types import TracebackType
 from typing import Any, Generic, TypeVar
 
-from ...events.errors import KvratchetError
-from ...events.event import Failure
+from ...events import Failure, KvratchetError
 from ...events.peers import check_name, name_of
 from ...events.text import failure_from, loggable
 from ...fsm.group.barrier_leader import BARRIER_LEADER, MET, RELEASED, BarrierLeaderData, Lead, Release
@@ -17,10 +16,8 @@ from ...fsm.group.barrier_member import BARRIER_MEMBER, PASSED, Arrive, Attend, 
 from ...fsm.group.barrier_protocol import Opened, Progress, barrier_id
 from ...fsm.machine import Machine
 from ...fsm.table import D
-from ..core.waits import Waiting, awaitable, blocking
-from ..handles.entity_handle import EntityHandle
-from ..handles.handle import Closable, Handle, host_of
-from ..handles.validation import check_id, check_int, check_seconds
+from ..core import Waiting, awaitable, blocking
+from ..handles import Closable, EntityHandle, Handle, check_id, check_int, check_seconds, host_of
 from ..handles.values import check_type, pack, unpack
 from ..node import Node
 from .service import GroupService

@@ -14,9 +14,8 @@ from ...fsm.group.barrier_leader import BARRIER_LEADER
 from ...fsm.group.command import COMMAND
 from ...fsm.group.group import GROUP
 from ...fsm.group.protocol import CREATE
-from ..core.waits import Waiting, awaitable, blocking, check_timeout
-from ..handles.handle import AsyncClosable
-from ..handles.validation import check_id, check_int, check_seconds
+from ..core import Waiting, awaitable, blocking, check_timeout
+from ..handles import AsyncClosable, check_id, check_int, check_seconds
 from ..handles.values import check_type, pack
 from ..node import Node
 from ..services import BUILT_IN

@@ -4,15 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...events.errors import KvratchetError
-from ...events.event import Failure
+from ...events import Failure, KvratchetError
 from ...fsm.group.command import COMMAND, DONE, QUEUED, Abandon, CommandData, Issue, Start
 from ...fsm.group.group import GROUP, Close, Exited, Form, GroupData
 from ...fsm.group.protocol import CLOSED_FAILURE, RankFailure, member_name
 from ...fsm.table import FAILED, Entity, Fail
-from ..core.waits import Waiting, blocking, check_timeout
-from ..handles.entity_handle import EntityHandle
-from ..handles.handle import host_of, impl_of
+from ..core import Waiting, blocking, check_timeout
+from ..handles import EntityHandle, host_of, impl_of
 from ..handles.values import unpack
 from ..node import Node
 from .barrier import BarrierLeader

@@ -19,9 +19,7 @@ from ...fsm.group.barrier_member import Refrain
 from ...fsm.group.protocol import CREATE, RankFailure, Run, member_name
 from ...fsm.group.rank import BUSY, RANK, Conclude, Enrol, RankData
 from ...fsm.peer.liveness import Timeouts
-from ..handles.entity_handle import EntityHandle
-from ..handles.handle import host_of, impl_of
-from ..handles.validation import check_int
+from ..handles import EntityHandle, check_int, host_of, impl_of
 from ..handles.values import pack, unpack
 from ..node import Node
 from .barrier import BarrierError, BarrierMember

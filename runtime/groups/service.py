@@ -7,9 +7,7 @@ from ...fsm.group.barrier_protocol import Knock, Opened
 from ...fsm.group.command import COMMAND
 from ...fsm.group.group import GROUP
 from ...fsm.group.rank import RANK
-from ..core.host import Host
-from ..core.messaging import Messenger
-from ..core.service import Service
+from ..core import Host, Messenger, Service
 from ..options import NodeOptions
 
 _EARLY_MEMBERS_REMEMBERED = 16_384

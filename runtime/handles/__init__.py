@@ -7,3 +7,24 @@
 
 It may import `runtime/core/` and what that may import. It must not import any protocol.
 """
+
+from .changes import Changes
+from .entity_handle import EntityHandle
+from .handle import AsyncClosable, Closable, Handle, Scoped, host_of, impl_of
+from .validation import check_bytes, check_hashes, check_id, check_int, check_seconds
+
+__all__ = [
+    "AsyncClosable",
+    "Changes",
+    "Closable",
+    "EntityHandle",
+    "Handle",
+    "Scoped",
+    "check_bytes",
+    "check_hashes",
+    "check_id",
+    "check_int",
+    "check_seconds",
+    "host_of",
+    "impl_of",
+]

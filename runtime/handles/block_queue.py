@@ -9,8 +9,7 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
-from ..core.host import Host
-from ..core.waits import Waiting, awaitable, blocking
+from ..core import Host, Waiting, awaitable, blocking
 
 T = TypeVar("T")
 _Need = tuple[int, int]

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from ..core.host import Host
+from ..core import Host
 
 UNREAD_LIMIT = 10_000
 """Handles that are kept for the first read. A program that never asks must not grow for it."""

@@ -6,8 +6,7 @@ from typing import Generic
 from ...events.event import Event, Failure
 from ...fsm.machine import Machine
 from ...fsm.table import D, Entity, Fail
-from ..core.host import Host
-from ..core.service import Service
+from ..core import Host, Service
 
 _NODE_CLOSED = Failure("closed", "its node was closed")
 

@@ -5,7 +5,7 @@ from functools import partial
 from types import TracebackType
 from typing import Generic, Self, TypeVar
 
-from ..core.host import Host
+from ..core import Host
 
 T = TypeVar("T", covariant=True)
 

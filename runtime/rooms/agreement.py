@@ -18,8 +18,8 @@ from ...fsm.room.protocol import MAX_TOMBSTONES, TOMBSTONE_S, deadlines_of, spli
 from ...fsm.room.sharding import RankLayout
 from ...fsm.room.status import Status
 from ...fsm.room.status_merger import RankReport, RoomReport, RoomSide, StatusMerger
-from ..core.host import Host
-from ..handles.handle import impl_of
+from ..core import Host
+from ..handles import impl_of
 from .room import Room
 from .room_impl import RoomImpl
 

@@ -8,9 +8,8 @@ from ...fsm.room.sharding import PoolLayout
 from ...fsm.room.status import Status
 from ...transports.memory import Memory
 from ...transports.plugin import Transport
-from ..core.host import Host
-from ..core.waits import Waiting, awaitable, blocking
-from ..handles.handle import AsyncClosable, Handle
+from ..core import Host, Waiting, awaitable, blocking
+from ..handles import AsyncClosable, Handle
 from .allocation import History
 from .claims import BlockOwner, Claims
 

@@ -7,9 +7,8 @@ from typing import Any
 from ...fsm.room.sharding import RankLayout
 from ...transports.plugin import Transport
 from ...transports.tensors import memory_of
-from ..core.host import Host
-from ..handles.handle import impl_of
-from ..handles.validation import check_id
+from ..core import Host
+from ..handles import check_id, impl_of
 from .pool import Pool, PoolImpl
 from .shard import Shard, layout_of
 

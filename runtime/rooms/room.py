@@ -3,16 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ...events.errors import KvratchetError
-from ...events.event import Failure
+from ...events import Failure, KvratchetError
 from ...events.record import REJECTED
 from ...events.text import loggable
 from ...fsm.room.receiver_data import BlocksNamed
 from ...fsm.room.sender import OUT_OF_STEP
 from ...fsm.room.sender_data import Chunk
 from ...fsm.room.status import SETTLED, Status
-from ..core.waits import Waiting, awaitable, blocking
-from ..handles.handle import Closable, Handle
+from ..core import Waiting, awaitable, blocking
+from ..handles import Closable, Handle
 from ..handles.validation import check_bytes, layer_indices
 from .block_args import Blocks, Starts, read_blocks, read_destination
 from .pool import Pool

@@ -5,18 +5,15 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from ...events.event import Event, Failure
-from ...events.record import Record
-from ...fsm.machine import Machine
+from ...events import Event, Failure, Record
+from ...fsm import FAILED, Entity, Machine
 from ...fsm.room.protocol import BlockRange, Closed, Destination, OwnerAborted
 from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.sender_data import Chunk
 from ...fsm.room.status import SETTLED, STATUS_OF, Status
-from ...fsm.table import FAILED, Entity
 from ...transports.plugin import Transport
-from ..core.host import Host
-from ..handles.changes import Changes
-from ..handles.handle import impl_of
+from ..core import Host
+from ..handles import Changes, impl_of
 from .claims import BlockOwner
 from .pool import Pool, PoolImpl
 

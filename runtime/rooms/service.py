@@ -10,8 +10,8 @@ from ...events.codec import Envelope
 from ...events.event import Event, Message, Value
 from ...events.peers import node_name_of
 from ...events.record import APPLIED, Cause
+from ...fsm import Entity, Machine
 from ...fsm.effects import NODE
-from ...fsm.machine import Machine
 from ...fsm.room.hold import HOLD, QUARANTINED, RELEASED, HoldData, Proof
 from ...fsm.room.join_filter import JoinFilter
 from ...fsm.room.protocol import Deadlines, Find, Found, RoomConfig, room_key
@@ -21,12 +21,10 @@ from ...fsm.room.receiver_data import OpenReceiver
 from ...fsm.room.sender import SENDER
 from ...fsm.room.sender_data import OpenSender
 from ...fsm.room.status import STATUS_OF, Status
-from ...fsm.table import Entity
 from ...transports.plugin import Fences
-from ..core.host import Host
+from ..core import Host, Service
 from ..core.messaging import Messenger, check_peer
-from ..core.service import Service
-from ..handles.handle import impl_of
+from ..handles import impl_of
 from ..handles.validation import check_id, check_int, check_ints
 from ..options import NodeOptions
 from .agreement import RankAgreement

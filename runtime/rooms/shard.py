@@ -3,7 +3,7 @@
 from ...events.event import Value
 from ...fsm.room.sharding import PoolLayout, RankLayout, heads_held
 from ...transports.memory import Geometry
-from ..handles.validation import check_int
+from ..handles import check_int
 
 
 class Shard(Value, kw_only=True):

@@ -4,7 +4,7 @@ from ...events.peers import is_peer, is_rank
 from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.receiver_data import ReceiverData
 from ...fsm.table import Entity
-from ..core.host import Host
+from ..core import Host
 
 _TRUST_S = 1.0
 """A host that loses power closes no connection, but it cannot have restarted within this time either."""

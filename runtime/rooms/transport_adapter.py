@@ -14,7 +14,7 @@ from ...fsm.room.sender import SENDER, announce_writing
 from ...fsm.room.sender_data import SenderData, WriteFailed, Written
 from ...fsm.table import Effect, Entity
 from ...transports.plugin import EVENT_POLL_S, LATE_FRAME, REVOKED, WriteOrder
-from ..core.messaging import Messenger
+from ..core import Messenger
 from ..core.service import EffectHandler
 from .room_impl import RoomTable
 

@@ -17,10 +17,8 @@ from ...fsm.serving.assignment import ASSIGNED, ASSIGNMENT, UNFINISHED, Assignme
 from ...fsm.serving.payloads import Payloads
 from ...fsm.serving.worker_protocol import WORKER_ERROR, Assign
 from ...fsm.table import Entity
-from ..core.host import Host
-from ..handles.changes import Changes
-from ..handles.handle import impl_of
-from ..handles.validation import check_bytes
+from ..core import Host
+from ..handles import Changes, check_bytes, impl_of
 from ..rooms.block_args import Blocks, Starts
 from ..rooms.pool_registry import Pools
 from ..rooms.room import Receiver, Room, RoomExistsError, Sender

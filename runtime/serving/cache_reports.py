@@ -10,7 +10,7 @@ from ...fsm.serving.registration import member_of
 from ...fsm.serving.unlogged_messages import CacheNews, CacheWanted, Pulse
 from ...fsm.serving.worker import REGISTERED, WORKER, WorkerData
 from ...fsm.table import NEW, Entity
-from ..core.messaging import Messenger
+from ..core import Messenger
 
 MAX_REPORTED_BLOCKS = 750_000
 """The most blocks that one message lists as stored, or as evicted. A worker remembers this many of each tier."""

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from typing import Any
 
 from ...events.event import Message
-from ...fsm.machine import Machine
+from ...fsm import NEW, Entity, Machine
 from ...fsm.serving.registration import (
     ACTIVE,
     REGISTERED,
@@ -16,11 +16,8 @@ from ...fsm.serving.registration import (
 )
 from ...fsm.serving.unlogged_messages import COORDINATOR_KEY
 from ...fsm.serving.worker_protocol import Endpoint, WorkerStatus
-from ...fsm.table import NEW, Entity
-from ..core.host import Host
-from ..core.waits import Waiting, awaitable, blocking
-from ..handles.changes import Changes
-from ..handles.handle import Closable
+from ..core import Host, Waiting, awaitable, blocking
+from ..handles import Changes, Closable
 from .service import ServingService
 
 

@@ -26,8 +26,7 @@ from ...fsm.serving.unlogged_messages import (
     WorkerList,
 )
 from ...fsm.serving.worker_protocol import Role, Task
-from ..handles.handle import host_of
-from ..handles.validation import check_int, check_seconds
+from ..handles import check_int, check_seconds, host_of
 from ..node import Node
 from .cache_reports import CacheFollower
 from .failover import FailoverRecovery

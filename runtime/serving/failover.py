@@ -9,7 +9,7 @@ from ...fsm.serving.load_tracker import WorkerLoad
 from ...fsm.serving.request import REQUEST, UNFINISHED
 from ...fsm.serving.worker import NORMAL, WORKER, Moving
 from ...fsm.table import Fail
-from ..core.host import Host
+from ..core import Host
 from .service import ServingService
 
 _ORPHANED = Failure("restarted", "the coordinator restarted, and whoever submitted it there is gone")

@@ -17,7 +17,7 @@ from ...fsm.serving.router_call import ROUTER_CALL
 from ...fsm.serving.router_request import ROUTER_REQUEST
 from ...fsm.serving.unlogged_messages import CacheWanted, Probe, WorkerList
 from ...fsm.serving.worker import WORKER
-from ..core.host import Host
+from ..core import Host
 from ..core.messaging import Messenger, Ping, StableIds
 
 _COORDINATOR_MACHINES = frozenset({WORKER.name, ROUTER.name, REQUEST.name, ATTEMPT.name})

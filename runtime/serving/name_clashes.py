@@ -8,7 +8,7 @@ from ...fsm.serving.load_tracker import WorkerLoad
 from ...fsm.serving.unlogged_messages import Pulse
 from ...fsm.serving.worker_index import WorkerIndex
 from ...fsm.serving.worker_protocol import Endpoint
-from ..core.host import Host
+from ..core import Host
 
 _logger = logging.getLogger("kvratchet")
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, NamedTuple
 
-from ...events.errors import KvratchetError
-from ...events.event import Failure
+from ...events import Failure, KvratchetError
 from ...events.text import loggable
 from ...fsm.serving import room_args
 from ...fsm.serving.request import DONE, QUEUED, REQUEST, UNFINISHED, RequestView
@@ -14,11 +13,8 @@ from ...fsm.serving.router_protocol import Abandon, Call, Complete, Delivered, O
 from ...fsm.serving.router_request import ROUTER_REQUEST, UNANSWERED
 from ...fsm.serving.worker_protocol import WORKER_ERROR, Endpoint, Role
 from ...fsm.table import FAILED, Entity
-from ..core.host import Host
-from ..core.waits import Waiting, awaitable, blocking
-from ..handles.changes import Changes
-from ..handles.handle import Handle, Scoped
-from ..handles.validation import check_bytes
+from ..core import Host, Waiting, awaitable, blocking
+from ..handles import Changes, Handle, Scoped, check_bytes
 from .service import check_role
 
 _DELIVERED = Delivered()

@@ -9,9 +9,8 @@ from ...fsm.serving.router_request import ROUTER_REQUEST, UNANSWERED, Ask, Attac
 from ...fsm.serving.unlogged_messages import ListWorkers, WorkerInfo, WorkerList
 from ...fsm.serving.worker_protocol import Task, WorkerStatus
 from ...fsm.table import Entity
-from ..core.waits import Waiting, awaitable, blocking
-from ..handles.handle import host_of, impl_of
-from ..handles.validation import check_int, check_seconds
+from ..core import Waiting, awaitable, blocking
+from ..handles import check_int, check_seconds, host_of, impl_of
 from ..node import Node
 from .client import CoordinatorClient
 from .request import Answer, Receipt, Request, RequestImpl

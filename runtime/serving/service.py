@@ -22,9 +22,7 @@ from ...fsm.serving.router_request import ROUTER_REQUEST, add_router_resolvers
 from ...fsm.serving.unlogged_messages import UNLOGGED_MESSAGES, Probe
 from ...fsm.serving.worker import WORKER
 from ...fsm.serving.worker_protocol import ROLES, Leave, Role
-from ..core.host import Host
-from ..core.messaging import Messenger
-from ..core.service import Service
+from ..core import Host, Messenger, Service
 from ..options import NodeOptions
 from .leader_tracker import LeaderTracker, Outranked
 

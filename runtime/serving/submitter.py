@@ -8,15 +8,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...events.event import Failure
-from ...fsm.machine import Machine
+from ...fsm import FAILED, Entity, Fail, Machine
 from ...fsm.serving.request import DONE, STREAMING
 from ...fsm.serving.reservation import image_tokens
 from ...fsm.serving.router_protocol import Call, Complete, Delivered
 from ...fsm.serving.worker_protocol import Task
-from ...fsm.table import FAILED, Entity, Fail
-from ..core.host import Host
-from ..handles.changes import Changes
-from ..handles.handle import impl_of
+from ..core import Host
+from ..handles import Changes, impl_of
 from ..handles.validation import MAX_BLOCK_HASHES, check_bytes, check_hashes, check_id, check_int, check_length
 from .request import Backend, Receipt, Request, RequestImpl
 

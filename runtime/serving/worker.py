@@ -17,9 +17,7 @@ from ...fsm.serving.unlogged_messages import CacheWanted, Probe, Pulse
 from ...fsm.serving.worker_protocol import Device, Endpoint, Role, RoomSource, WorkerStatus
 from ...fsm.table import NEW, Entity
 from ...transports.address import split_address
-from ..handles.changes import Changes
-from ..handles.handle import host_of
-from ..handles.validation import check_hashes, check_id, check_int
+from ..handles import Changes, check_hashes, check_id, check_int, host_of
 from ..node import Node
 from ..rooms.service import RoomService
 from .assignment import Assignment, AssignmentTable, WaitsFor

@@ -5,17 +5,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ...events.peers import name_of
+from ...fsm import Entity, Machine
 from ...fsm.group.group import GROUP
 from ...fsm.group.rank import IDLE, RANK
-from ...fsm.machine import Machine
 from ...fsm.room.hold import HOLD, QUARANTINED, HoldData
 from ...fsm.serving.coordinator import COORDINATOR
 from ...fsm.serving.registration import REGISTERED, REGISTERING, REGISTRATION, RegistrationData
 from ...fsm.serving.router import ROUTER
 from ...fsm.serving.worker import DRAINING, INITIAL, WORKER, WorkerData
-from ...fsm.table import Entity
 from ...runtime import Node
-from ...runtime.handles.handle import host_of
+from ...runtime.handles import host_of
 from ...runtime.serving.service import ServingService
 from ..data_plane import SimDataPlane
 from ..driver import driver_of

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ...fsm.machine import Machine
-from ...fsm.table import FAILED, Entity
+from ...fsm import FAILED, Entity, Machine
 
 
 def broken_rule(machine: Machine[Any], before: Entity[Any], after: Entity[Any]) -> str | None:

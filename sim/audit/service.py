@@ -4,8 +4,7 @@ from functools import partial
 from typing import cast
 
 from ...fsm.room.status import Status
-from ...runtime.core.host import Host
-from ...runtime.core.service import Service
+from ...runtime.core import Host, Service
 from ...runtime.options import NodeOptions
 from ...runtime.rooms.room_impl import Indices
 from ...runtime.rooms.service import RoomService

@@ -4,14 +4,13 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
-from ...fsm.machine import Machine
+from ...fsm import NEW, Entity, Machine
 from ...fsm.serving.attempt import ATTEMPT, UNFINISHED, AttemptData
 from ...fsm.serving.request import REQUEST
 from ...fsm.serving.reservation import Reservation
 from ...fsm.serving.router import LIVE, ROUTER
 from ...fsm.serving.worker import NORMAL, WORKER
-from ...fsm.table import NEW, Entity
-from ...runtime.core.host import Host
+from ...runtime.core import Host
 from ...runtime.serving.service import ServingService
 from .monotonicity import broken_rule
 from .safety import SafetyChecker

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from ...runtime import Deadlines, Node, Pool, QuarantineError, Receiver, Sender, Shard
-from ...runtime.handles.handle import host_of
+from ...runtime.handles import host_of
 from ...runtime.rooms.service import RoomService
 
 _LONG_DEADLINES = Deadlines(meet=3600, progress=3600)

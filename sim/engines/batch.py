@@ -7,7 +7,7 @@ from heapq import heappop, heappush
 
 from ...runtime import Assignment, Lease, WorkerError
 from ...runtime.cache.block_cache import BlockCache
-from ...runtime.handles.handle import impl_of
+from ...runtime.handles import impl_of
 from .timing import StepWork
 
 

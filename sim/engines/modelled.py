@@ -14,7 +14,7 @@ from ...fsm.cache.sizing import Sizes
 from ...fsm.serving.worker_protocol import Role, Task
 from ...runtime import Assignment, CacheWorker, Lease, Node, TieredCache, Worker
 from ...runtime.cache.block_cache import BlockCache
-from ...runtime.handles.handle import host_of, impl_of
+from ...runtime.handles import host_of, impl_of
 from ...transports.memory import SizeOnlyPool
 from ..driver import driver_of
 from .batch import Batch, Limits, Sequence

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ...runtime import BarrierError, BarrierLeader, BarrierMember, Node
-from ...runtime.handles.handle import impl_of
+from ...runtime.handles import impl_of
 from ..world import World
 from .barriers import GENERATION, BarrierSetup, Conduct, Opening, Visit
 from .cases import LEADER, Case

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ...runtime import Coordinator, Node, WorkerInfo
-from ...runtime.handles.handle import host_of, impl_of
+from ...runtime.handles import host_of, impl_of
 from ...runtime.serving.service import ServingService
 from ..audit.liveness import is_alive
 from ..planning.scenario import COORDINATOR

@@ -7,7 +7,7 @@ from functools import partial
 from ...events.log.store import LogError
 from ...runtime import BarrierError, Node, WorkerError, WorkerGroup, serve_commands
 from ...runtime.groups.rank import Commands
-from ...runtime.handles.handle import impl_of
+from ...runtime.handles import impl_of
 from ..faults import Hang, HoldGil, Pause
 from ..world import World
 from .cases import LEADER, Case

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from ...runtime import Node
-from ...runtime.handles.handle import impl_of
+from ...runtime.handles import impl_of
 from ..driver import driver_of
 from ..nodes import run_loop
 from ..world import World

@@ -8,7 +8,7 @@ from ...events.log.reading import UNDECODED_EVENTS, read_stream
 from ...events.record import APPLIED, Record
 from ...fsm.engine import Engine
 from ...runtime.core.recovery import Recovery
-from ...runtime.handles.handle import host_of, impl_of
+from ...runtime.handles import host_of, impl_of
 from ...runtime.services import BUILT_IN
 from ..driver import driver_of
 from ..world import World

@@ -14,7 +14,7 @@ from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.sender import SENDER
 from ...fsm.table import STAY, Expired
 from ...runtime import Node, Status
-from ...runtime.handles.handle import impl_of
+from ...runtime.handles import impl_of
 from ...runtime.services import BUILT_IN
 from ..audit.safety import Violation
 from ..planning.cluster import Cluster

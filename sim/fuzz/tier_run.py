@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...events.tiers import Tier
 from ...runtime import CacheWorker, Lease, Node, Pool, TieredCache, WorkerError
-from ...runtime.handles.handle import host_of, impl_of
+from ...runtime.handles import host_of, impl_of
 from ..world import World
 from .cases import LEADER, Case
 from .led_run import START_S, STARTS, LedRun

@@ -11,7 +11,7 @@ from ...events.log.store import LogError
 from ...events.peers import name_of
 from ...fsm.room.status import SETTLED
 from ...runtime import Agreement, BlockAllocator, Node, Pool, Receiver, Room, RoomExistsError, Sender, Shard, Status
-from ...runtime.handles.handle import impl_of
+from ...runtime.handles import impl_of
 from ..world import World
 from .agenda import Action, Agenda
 from .cases import POOL_BLOCKS, Case, Ranks, Transfer

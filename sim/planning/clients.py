@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...events.event import Failure
-from ...events.log.store import LogError
+from ...events import Failure, LogError
 from ...events.tiers import TIERS, Tier
 from ...fsm.serving.reservation import PATCH_PIXELS
 from ...runtime import Assignment, Coordinator, Node, Request

@@ -8,7 +8,7 @@ from typing import Any
 from ...analysis.replay import Outcomes, outcomes_of
 from ...fsm.serving.policies import POLICIES, Candidate, Demand, Policy
 from ...runtime import Coordinator, Node, kv_affinity
-from ...runtime.handles.handle import host_of, impl_of
+from ...runtime.handles import host_of, impl_of
 from ...transports.memory import SizeOnlyPool
 from ..audit.safety import Violation
 from ..engines import ENGINES, Limits, ModelledEngine, Setup, StepWork

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from ...runtime.handles.handle import impl_of
+from ...runtime.handles import impl_of
 from ..driver import driver_of
 from .cluster import Cluster
 

@@ -120,7 +120,7 @@ def test_records_too_large_for_one_row_go_in_several(tmp_path, monkeypatch):
 
 
 def test_ctrl_c_while_closing_still_stops_every_thread(monkeypatch):
-    def interrupt():
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     before = set(threading.enumerate())

@@ -18,7 +18,7 @@ from kvratchet.events import read_log
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PORTS = {"front": 8000, "prefill": 8100, "decode": 8200}
 PAGE = ROOT / "docs/guides/vllm.md"
-STARTING, ASKING = samples(PAGE, "sh")
+START_SAMPLE, REQUEST_SAMPLE = samples(PAGE, "sh")
 ON_A_CPU = re.search("On a CPU, add `(.*?)`", PAGE.read_text())[1]
 LONG_PROMPT = " ".join(f"Room {number} holds {number * 7 % 13} chairs." for number in range(60))
 
