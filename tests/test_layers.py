@@ -1,42 +1,102 @@
+"""The rules on what may import what. docs/architecture.md explains them."""
+
 import ast
+import graphlib
 import re
 from importlib import import_module
 
 import pytest
 from helpers import ROOT
 
+from kvratchet.events import KvratchetError
+
 LEVELS = {"events": 0, "fsm": 1, "transports": 1, "runtime": 2, "analysis": 3, "sim": 4, "connectors": 4, "cli": 5}
 OUTSIDE_WORLD = {"time", "datetime", "socket", "select", "threading", "asyncio", "random", "secrets", "os"}
 OUTSIDE_WORLD |= {"anyio", "zmq", "torch", "sqlite3", "greenlet"}
-LOG_STORES = {"events.log", "events.sqlite_log", "events.sql_log", "events.postgres_log", "events.stores"}
-LOG_STORES |= {"events.memory_log", "events.reading", "events"}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for folder in LEVELS
+    for path in (ROOT / folder).rglob("*.py")
+}
 
 
-def imports_of(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        package = path.relative_to(ROOT).parts[:-1]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((path, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                base = package[: len(package) + 1 - node.level] if node.level else ()
-                yield path, ".".join([*base, *filter(None, [node.module])])
+def imported_by(path):
+    """Yield each module that a file imports, also inside a function or only for type checking."""
+    package = path.relative_to(ROOT).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else ()
+            module = ".".join([*base, *filter(None, [node.module])])
+            yield from (f"{module}.{a.name}" if f"{module}.{a.name}" in MODULES else module for a in node.names)
+
+
+def imports_of(folder, pattern="**/*.py"):
+    found = [(path, module) for path in (ROOT / folder).glob(pattern) for module in imported_by(path)]
+    assert found
+    return found
+
+
+def is_in(module, *packages):
+    return any(module == package or module.startswith(f"{package}.") for package in packages)
+
+
+def is_framework(module):
+    """Return whether a module is at the top of `fsm/`, or tracks peers, which every protocol needs."""
+    return MODULES[module].parent in (ROOT / "fsm", ROOT / "fsm/peer")
 
 
 @pytest.mark.parametrize("folder", LEVELS)
 def test_imports_only_go_down(folder):
-    found = list(imports_of(folder))
-    assert found
-    for path, module in found:
+    for path, module in imports_of(folder):
         top = module.split(".")[0]
         assert top not in ("kvratchet", "pickle"), f"{path} imports {module}"
         assert top == folder or LEVELS.get(top, -1) < LEVELS[folder], f"{path} imports {module}"
 
 
-def test_the_runtimes_foundations_import_nothing_that_is_built_on_them():
-    for folder, allowed in {"handles": ["handles", "core"]}.items():
-        for path, module in imports_of(f"runtime/{folder}"):
-            assert not module.startswith("runtime") or module.split(".")[1] in allowed, f"{path} imports {module}"
+@pytest.mark.parametrize(
+    ("folder", "pattern", "allowed"),
+    [
+        ("fsm", "*.py", ()),
+        ("fsm/peer", "*.py", ()),
+        ("runtime/core", "**/*.py", ("runtime.core",)),
+        ("runtime/handles", "**/*.py", ("runtime.core", "runtime.handles")),
+    ],
+)
+def test_the_framework_and_the_core_import_no_protocol(folder, pattern, allowed):
+    for path, module in imports_of(folder, pattern):
+        if is_in(module, "fsm", "runtime"):
+            assert is_framework(module) or is_in(module, *allowed), f"{path} imports {module}"
+
+
+def test_there_is_no_import_cycle():
+    graph = {name: {module for module in imported_by(path) if module in MODULES} for name, path in MODULES.items()}
+    assert "runtime.core.host" in graph["runtime.core.messaging"]
+    graphlib.TopologicalSorter(graph).prepare()  # It raises with the modules of a cycle.
+
+
+def test_no_source_file_switches_off_the_check_of_private_use():
+    switches = r"reportPrivateUsage(?!=error)|pyright: (basic|standard)(?!.*reportPrivateUsage)|: ignore(?!\[)"
+    for path in [*MODULES.values(), ROOT / "pyproject.toml"]:
+        assert not re.search(switches, path.read_text()), path
+
+
+def test_every_exception_has_one_root():
+    names = [
+        (module, name)
+        for module, path in MODULES.items()
+        for name in re.findall(r"(?m)^class (\w+)\([^)]*(?:Error|Exception)\b", path.read_text())
+    ]
+    assert len(names) > 15
+    for module, name in names:
+        assert issubclass(getattr(import_module(f"kvratchet.{module}"), name), KvratchetError), name
+
+
+def test_every_module_says_what_it_is_and_every_package_what_it_may_import():
+    for path in MODULES.values():
+        docstring = ast.get_docstring(ast.parse(path.read_text()))
+        assert docstring and (path.name != "__init__.py" or "import" in docstring), path
 
 
 def test_connectors_use_only_what_is_exported():
@@ -55,7 +115,8 @@ def test_connectors_use_only_what_is_exported():
 
 def test_the_machines_import_nothing_from_the_outside_world():
     for path, module in imports_of("fsm"):
-        assert module.split(".")[0] not in OUTSIDE_WORLD and module not in LOG_STORES, f"{path} imports {module}"
+        assert module.split(".")[0] not in OUTSIDE_WORLD, f"{path} imports {module}"
+        assert module != "events" and not is_in(module, "events.log"), f"{path} imports a log store"
 
 
 def test_the_machines_name_no_transport():

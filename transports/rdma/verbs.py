@@ -1,7 +1,7 @@
 """Wrappers for the pyverbs objects that the RDMA transport uses. No other module imports pyverbs."""
 
 # pyverbs is a system package, without types.
-# pyright: basic, reportMissingImports=false
+# pyright: basic, reportPrivateUsage=error, reportMissingImports=false
 
 import errno
 import os
