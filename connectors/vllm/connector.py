@@ -1,7 +1,7 @@
 """Implements vLLM's connector hooks by passing them to the scheduler side or the worker side."""
 
 # vLLM is not a dependency, so its types are unknown here.
-# pyright: basic, reportMissingImports=false
+# pyright: basic, reportPrivateUsage=error, reportMissingImports=false
 
 import logging
 from dataclasses import dataclass
