@@ -48,6 +48,8 @@ class Metrics:
 
     Raises:
         RuntimeError: A node is still a standby.
+        ValueError: Two of the nodes have the same name.
+        ModuleNotFoundError: The `metrics` extra is not installed.
     """
 
     def __init__(self, *nodes: Node) -> None:

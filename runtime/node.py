@@ -50,28 +50,30 @@ class Node(Handle[Host], AsyncClosable):
         listen: Where to listen, as `tcp://HOST:PORT`. The host is an IPv4 address, an IPv6 address in brackets, a name
             or a wildcard. Port 0 takes a free port.
         advertise: The address that peers connect to, by default the one that it listens on. A wildcard in `listen`
-            needs it. Port 0 stands for the port that it listens on.
-        data_port: The port for blocks over TCP, or 0 for a free one. Peers connect to it at the advertised host.
+            needs it. Port 0 stands for the port that it listens on. It cannot be a wildcard, and it can be loopback
+            only if `listen` is.
+        data_port: The port for blocks over TCP, or 0 for a free one. Peers connect to it at the advertised host, so
+            behind NAT, forward it under the same number.
         secret: Text or bytes that every node of the cluster has, by default `KVRATCHET_SECRET` from the environment.
             Any address but loopback needs one.
         insecure: Allows an address other than loopback without a secret, and a transport that lets anyone in.
         rank: This process's number among the engine's ranks. Ranks are numbered by data-parallel group, then by
             pipeline stage, then by tensor rank.
         world_size: The number of the engine's ranks, up to 4,096.
-        leader: The address of rank 0. Every other rank needs it, unless it has `discovery`.
+        leader: The address of rank 0. Every other rank needs it, unless it has `discovery`. Rank 0 ignores it.
         stages: The number of pipeline stages.
         groups: The number of data-parallel groups. One group serves a room.
         discovery: The URL of an etcd. With it, a node's name can stand wherever its address would.
         transport: What moves blocks: `"tcp"`, `"rdma"`, `"mooncake"`, the name of an installed plugin, or a
             `Transport` that no other node uses.
         log: The path of a SQLite file, or a `postgresql://` URL, to which every record is written. A node that reopens
-            its log resumes from it. Without one, the newest 4 MiB stay in memory, or go to a new file in
-            `KVRATCHET_LOG_DIR` if that is set.
+            its log resumes from it. Without one, the records go to a new file in `KVRATCHET_LOG_DIR` if that is set,
+            and otherwise the newest 4 MiB stay in memory.
         log_gb: How many gigabytes of its records and snapshots the log keeps at least, from 0.0001 to `math.inf`.
         durable: Whether each step is synced to the log before `submit` returns and before its effects run. Otherwise
-            the log is written about 50 ms behind.
+            the log is written about 50 ms behind. A durable node needs `log`.
         standby: Whether to follow another node of this name in a shared log, and take over when that one's lease runs
-            out. A standby is durable. See `wait_leading`.
+            out. A standby is durable, and its `log` must be a `postgresql://` URL. See `wait_leading`.
         machines: Your own machines.
         effects: The handler for each subclass of `Work` that your machines emit. A handler runs on one of 32 threads,
             and the event that it returns is submitted to the entity.
@@ -80,6 +82,8 @@ class Node(Handle[Host], AsyncClosable):
     Raises:
         LogError: The log cannot be opened or does not fit `machines`, or a running node of this name writes to it.
         OSError: It cannot listen at that address.
+        UnavailableError: The transport cannot work on this host.
+        ValueError: A setting is invalid, such as an address other than loopback with neither a secret nor `insecure`.
     """
 
     def __init__(
@@ -167,20 +171,25 @@ class Node(Handle[Host], AsyncClosable):
     def register(self, name: str, layers: Any, *, shard: Shard | None = None) -> Pool:
         """Make a pool of your tensors, so that rooms can use their blocks. Nothing is copied.
 
-        The tensors are torch tensors on the CPU or on one CUDA device, or NumPy arrays. All have the same shape and
-        dtype, with the block on axis 0. Each block is contiguous, and any stride may lie between blocks. They must stay
-        where they are, so call `share_memory_()` before you register them.
+        The tensors are torch tensors of any dtype, on the CPU or on one CUDA device, or NumPy arrays. All have the same
+        shape and dtype, with the block on axis 0. Each block is contiguous, and any stride may lie between blocks. The
+        tensors must stay at their addresses, so if you call `share_memory_()`, do so before you register them.
 
         Args:
             name: Names the pool. The two sides of a room must use pools of the same name.
-            layers: One tensor, or a list with one for each layer, or a list with a tuple such as `(k, v)` for each.
+            layers: One tensor, or a list or a tuple with one for each layer. If a layer's parts lie apart, give a list
+                with a tuple such as `(k, v)` for each layer. `tuple(t)` makes such a tuple from a tensor `t` of shape
+                `[2, blocks, ...]`.
             shard: Which part of the whole model's cache this rank holds.
 
         Returns:
             The pool.
 
         Raises:
-            ValueError: The node already has a pool of that name, or the tensors do not meet the rules above.
+            ValueError: The node already has a pool of that name, the tensors do not meet the rules above, or `shard`
+                does not fit them.
+            UnavailableError: The transport cannot use these tensors.
+            RuntimeError: The node is closed, or is a standby.
         """
         return self._rooms.pools.register(name, layers, shard)
 
@@ -252,7 +261,7 @@ class Node(Handle[Host], AsyncClosable):
 
         Raises:
             ValueError: A block is named twice, is outside the pool, is not allocated, or is in another room that is
-                not releasable.
+                not releasable. Or `start` or `partial` is given without `blocks`; pass them to `Receiver.receive`.
         """
         return self._rooms.receiver(
             id, pool, blocks, source, start, attempt, request, deadlines, ranks, source_group,
@@ -260,7 +269,10 @@ class Node(Handle[Host], AsyncClosable):
         )  # fmt: skip
 
     def status(self, id: int | str, attempt: int = 0) -> Status | None:
-        """Return the status of the room with this `id` and `attempt`, or None if this node does not know it."""
+        """Return the status of the room with this `id` and `attempt`, or None if this node does not know it.
+
+        The node does not know a room that was not opened on it, or that ended long ago.
+        """
         self._host.driver.note_poll()
         return self._rooms.status(id, attempt)
 
@@ -286,15 +298,17 @@ class Node(Handle[Host], AsyncClosable):
         the group does, and raises what the group raises.
 
         Args:
-            group: A gloo group of `torch.distributed`, by default the whole one. It may also be a function that takes
-                this rank's bytes and returns a list of every rank's.
+            group: A gloo group of `torch.distributed`, by default the whole one. It may hold only one stage's ranks.
+                It may span several data-parallel groups, each of which then agrees separately. It may also be a
+                function that takes this rank's bytes and returns a list of every rank's.
 
         Returns:
             One agreement for each room whose agreed status or releasability has changed, ordered by id as text. Every
             rank gets the same list.
 
         Raises:
-            RuntimeError: Another call is under way on this node.
+            RuntimeError: Another call is under way on this node, or the node is closed.
+            ValueError: The group lacks this rank, or has several nodes with the same name and rank.
         """
         agreement = self._rooms.agreement()
         self._host.driver.note_poll()
@@ -357,8 +371,10 @@ class Node(Handle[Host], AsyncClosable):
             The event's record. Its `verdict` and `reason` say whether the event was applied.
 
         Raises:
-            ValueError: The machine has no row for the event, or the event could not be read back from a log.
-            LogError: The log cannot be written.
+            ValueError: The node does not have the machine, the machine has no row for the event, or the event could not
+                be read back from a log.
+            LogError: The log cannot be written. If a durable node finds that out while it stores this event, the event
+                has been applied, and is stored once the log recovers.
             RuntimeError: The node is closed, or is a standby.
         """
         host = self._host
@@ -421,12 +437,15 @@ class Node(Handle[Host], AsyncClosable):
     def wait_leading(self, timeout: float | None = None) -> Waiting[None]:
         """Wait until this standby has taken over. On a node that is not a standby, return at once.
 
+        Until then, you can read the leader's entities with `get`, and calls that start work raise `RuntimeError`.
+
         Args:
             timeout: The seconds to wait, or None for no limit.
 
         Raises:
             TimeoutError: The time ran out. The node goes on standing by.
-            LogError: The node cannot follow the log.
+            LogError: The node is deposed, because its machines do not fit the log or it cannot follow the log.
+            RuntimeError: The node was closed while it was still a standby.
         """
         host = self._host
         if (yield host.until(host, lambda: not host.is_standby, timeout)):
@@ -438,10 +457,14 @@ class Node(Handle[Host], AsyncClosable):
         raise TimeoutError(f"{self.name} is still a standby after {timeout} s")
 
     wait_leading_async = awaitable(wait_leading)
+    """The awaitable twin of `wait_leading`."""
 
     @blocking
     def wait_deposed(self, timeout: float | None = None) -> Waiting[bool]:
         """Wait until another node has taken over this one's log, and return True.
+
+        A durable node then stops: the requests that were submitted on it fail, and its calls raise `RuntimeError`.
+        Close it and make a new one. Making a node raises `LogError` for as long as the database is down.
 
         Args:
             timeout: The seconds to wait, or None for no limit.
@@ -452,6 +475,7 @@ class Node(Handle[Host], AsyncClosable):
         return (yield self._host.until(self._host, lambda: self._host.deposed, timeout))
 
     wait_deposed_async = awaitable(wait_deposed)
+    """The awaitable twin of `wait_deposed`."""
 
     # Time
 

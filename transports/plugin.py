@@ -124,7 +124,7 @@ class Transport(ABC):
 
     A subclass sets `name`, and implements at least `start`, `grant`, `write` and `close`. Pass an instance to
     `Node(transport=...)`, or register the class under the entry point group `kvratchet.transports` and pass its name.
-    An instance serves one node.
+    An instance serves one node. Override `__str__` to tell `kvratchet doctor` what the plugin chose to use.
 
     The node holds its lock during every call except `start`, `register` and `close`, so only those may block. An
     exception from `revoke`, `fence` or `cancel` goes to the room's log. It is no proof that writes have stopped, and

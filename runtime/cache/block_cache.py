@@ -51,6 +51,10 @@ class BlockCache(Handle[CacheImpl]):
         """Return, for each block of the longest cached prefix of `hashes`, the fastest tier that has it.
 
         A tier is `"device"`, `"host"` or `"disk"`. This changes nothing in the cache.
+
+        Raises:
+            WorkerError: The cache has ended.
+            RuntimeError: The cache is not yet ready.
         """
         checked = check_hashes(hashes, "hashes", MAX_BLOCK_HASHES)
         self._host.driver.note_poll()
@@ -63,16 +67,19 @@ class BlockCache(Handle[CacheImpl]):
 
         Args:
             count: The number of blocks.
-            hashes: The chained hashes of the prompt's leading blocks, as from `block_hashes`, up to 500,000. To make
-                sure that the prompt's last token is computed, leave its block out.
+            hashes: The chained hashes of the prompt's leading blocks, up to 500,000. They may come from
+                `block_hashes` or from your engine. To make sure that the prompt's last token is computed, leave its
+                block out.
             timeout: The seconds to wait for free blocks, or None for no limit.
 
         Returns:
             The lease, or None if its blocks did not fit in time.
 
         Raises:
-            ValueError: The device tier has fewer than `count` blocks in all, or there are more hashes than blocks.
+            ValueError: The device tier has fewer than `count` blocks in all, there are more hashes than blocks, or a
+                hash is repeated.
             WorkerError: The cache has ended.
+            RuntimeError: The cache is not yet ready.
         """
         return self._queue.take(partial(self._take, *_check_request(count, hashes)), timeout)
 

@@ -34,8 +34,9 @@ class CacheWorker(AsyncClosable):
     Args:
         node: The node that has the pool.
         pool: The rank's device blocks. It must not also have a `BlockAllocator`.
-        leader: The address of the cache's node.
-        directory: The folder for the disk tier. Its file has no name, and goes when the process ends.
+        leader: The address of the cache's node, or its name if this node has discovery.
+        directory: The folder for the disk tier, which is required if the cache has one. The tier's file has no name,
+            and goes when the process ends.
         rank: This rank's number, by default the node's.
         world_size: The number of ranks, by default the node's.
         name: The same as the cache's.
@@ -84,7 +85,8 @@ class CacheWorker(AsyncClosable):
         """Return whether every rank has allocated its tiers.
 
         Raises:
-            WorkerError: The cache has failed or has been closed.
+            WorkerError: The cache has failed, or it or this worker has been closed. If the cause is a bad size, or
+                memory or disk that a rank could not get, the message names the setting.
         """
         self._host.driver.note_poll()
         with self._host.lock:
@@ -107,6 +109,7 @@ class CacheWorker(AsyncClosable):
             raise TimeoutError(f"after {timeout} s, the cache's leader has not announced that it is ready")
 
     wait_async = awaitable(wait)
+    """The awaitable twin of `wait`."""
 
     def close(self, timeout: float | None = 5) -> None:
         """Leave the cache, which ends it for all ranks. Once this has returned, no tier copy touches the pool.

@@ -62,7 +62,10 @@ class Lease(Closable):
 
     @property
     def hits(self) -> int:
-        """How many of its leading blocks came from the cache. Other prompts may share them, so do not write them."""
+        """How many of its leading blocks came from the cache. Other prompts may share them, so do not write them.
+
+        A receiver on the cache's own node refuses these blocks.
+        """
         return sum(self.hits_by_tier.values())
 
     @property
@@ -75,7 +78,8 @@ class Lease(Closable):
         """Return whether its cached blocks have been copied to the device, which is called onboarding.
 
         Raises:
-            WorkerError: A rank missed the transfer's deadline, and may still write to the blocks. Close the lease.
+            WorkerError: A rank missed the transfer's deadline, or the cache ended during the transfer. A rank may still
+                write to the blocks. Close the lease.
         """
         self._host.driver.note_poll()
         with self._host.lock:
@@ -100,6 +104,7 @@ class Lease(Closable):
         return self.hits
 
     wait_async = awaitable(wait)
+    """The awaitable twin of `wait`."""
 
     def publish(self, hashes: Sequence[int]) -> None:
         """Add the lease's leading blocks to the cache, for later prompts. They must not change afterwards.
@@ -111,8 +116,9 @@ class Lease(Closable):
             hashes: The hash of each block to publish, from the prompt's first block on.
 
         Raises:
-            ValueError: The hashes differ from those that the lease already has, or a receiver may still write one of
-                the blocks.
+            ValueError: There are more hashes than blocks, the hashes differ from those that the lease already has, or a
+                receiver may still write one of the blocks.
+            WorkerError: The cache has ended.
             RuntimeError: The lease is closed, or is not ready.
         """
         if not isinstance(hashes, Sized):  # pyright: ignore[reportUnnecessaryIsInstance]

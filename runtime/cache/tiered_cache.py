@@ -35,7 +35,8 @@ class TieredCache(BlockCache, AsyncClosable):
 
     It lives with the engine's scheduler, and each rank runs a `CacheWorker`. The constructor does not wait for the
     ranks: call `wait`. Give at least one size. Sizes are for all ranks together, a gigabyte is 10^9 bytes, and a tier
-    has 1 to 50,000,000 blocks. The device tier has as many blocks as the smallest of the ranks' pools.
+    has 1 to 50,000,000 blocks. The device tier has as many blocks as the smallest of the ranks' pools, and a block's
+    size is the sum of its parts on all ranks.
 
     Args:
         node: The node that the ranks connect to.
@@ -48,6 +49,9 @@ class TieredCache(BlockCache, AsyncClosable):
         generation: The generation of that barrier.
         timeout: The seconds that the whole start may take.
         transfer_timeout: The seconds that one transfer may take, including its wait behind others.
+
+    Raises:
+        ValueError: No size is given, or a size is not positive.
     """
 
     def __init__(
@@ -85,8 +89,9 @@ class TieredCache(BlockCache, AsyncClosable):
         """Return whether every rank has allocated its tiers.
 
         Raises:
-            ValueError: One of the sizes is bad.
-            WorkerError: A rank could not allocate its tiers, or the cache has ended.
+            ValueError: A size comes to no blocks, or to too many. The message names the setting, and the ranks get it
+                in a `WorkerError`.
+            WorkerError: A rank did not join, a rank could not allocate its tiers, or the cache has ended.
         """
         self._host.driver.note_poll()
         with self._host.lock:
@@ -111,16 +116,19 @@ class TieredCache(BlockCache, AsyncClosable):
             raise TimeoutError(f"after {timeout} s, the cache still waits for its ranks")
 
     wait_async = awaitable(wait)
+    """The awaitable twin of `wait`."""
 
     @blocking
     def flush(self, timeout: float | None = None) -> Waiting[None]:
-        """Wait until all published blocks have been copied to the slower tiers.
+        """Wait until no transfer between tiers is left, so that published blocks have had their turn to be offloaded.
 
         Args:
             timeout: The seconds to wait, or None for no limit.
 
         Raises:
-            WorkerError: An offload has failed since the last call.
+            WorkerError: An offload has failed since the last call, or the cache has ended.
+            LogError: The node's log cannot be written, which holds offloads back.
+            RuntimeError: The cache is not yet ready.
             TimeoutError: The time ran out. The offloads go on.
         """
         in_time = yield self._host.until(self, self._is_flushed, timeout)
@@ -133,6 +141,7 @@ class TieredCache(BlockCache, AsyncClosable):
         self._host.check_usable()
 
     flush_async = awaitable(flush)
+    """The awaitable twin of `flush`."""
 
     def close(self, timeout: float | None = 5) -> None:
         """End the cache. Its ranks drop their host and disk tiers.

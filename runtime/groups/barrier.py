@@ -88,9 +88,12 @@ class _BarrierSide(Handle[EntityHandle[D]], Closable, Generic[D, T]):
         return self._read_data()
 
     wait_async = awaitable(wait)
+    """The awaitable twin of `wait`."""
 
     def progress(self, note: str = "") -> None:
-        """Report that this side is slow and not stuck, which starts its `timeout` again.
+        """Report that this side is slow and not stuck, which starts the time that it is allowed again.
+
+        For a member that has found its leader, that time is the leader's `timeout`. Otherwise it is this side's own.
 
         Args:
             note: What it is doing, for the log.
@@ -99,6 +102,8 @@ class _BarrierSide(Handle[EntityHandle[D]], Closable, Generic[D, T]):
 
     def fail(self, reason: object) -> None:
         """Fail the barrier for everyone with the code `aborted`, unless it is over.
+
+        A member that comes late is told of the failure, until the leader closes the barrier.
 
         Args:
             reason: The message of the failure.
@@ -181,12 +186,15 @@ class BarrierLeader(_BarrierSide[BarrierLeaderData, dict[str, Any]]):
     def release(self, data: object = None) -> None:
         """Let the members pass. You may call it early: they pass only once all have arrived.
 
+        A member that comes after they have passed waits for the barrier's next opening.
+
         Args:
             data: What each member's `wait` returns. It is up to 8 MiB of what msgspec can encode, and it is logged.
 
         Raises:
             BarrierError: The barrier has failed.
             RuntimeError: It has already been released.
+            TypeError: The data cannot be encoded.
         """
         release = Release(pack(data, "the leader's data"))
         with self._host.lock:
@@ -288,6 +296,7 @@ class BarrierMember(_BarrierSide[BarrierMemberData, Any]):
         Raises:
             BarrierError: The barrier has failed.
             RuntimeError: This member has already arrived.
+            TypeError: The data cannot be encoded.
         """
         arrive = Arrive(pack(data, "a member's data"))
         with self._host.lock:

@@ -62,21 +62,32 @@ class WorkerGroup(AsyncClosable):
     ) -> Self:
         """Start the ranks as processes on this machine, which must run Linux, and wait until all are set up.
 
-        Each rank gets the variables that `torchrun` sets. If this process is killed, the kernel kills the ranks.
+        This has no awaitable twin, so from a task, run it in a thread. Each group has its own name and secret, so two
+        groups never meet. If this process is killed, the kernel kills the ranks.
+
+        Each rank gets the variables `RANK`, `LOCAL_RANK`, `WORLD_SIZE`, `LOCAL_WORLD_SIZE`, `GROUP_RANK`,
+        `MASTER_ADDR`, and a `MASTER_PORT` of the group's own. Unless they are already set, `GLOO_SOCKET_IFNAME`,
+        `NCCL_SOCKET_IFNAME` and `TP_SOCKET_IFNAME` are `lo`, and `OMP_NUM_THREADS` is 1 if there are several ranks.
+
+        `MASTER_ADDR` is `127.0.0.1`, and a torch store that a rank serves listens only on the address that it is given.
+        So no other host can reach the ranks, unless you set `MASTER_ADDR` and the three interfaces in `env`.
 
         Args:
             create: A function that each rank can import from this process's `sys.path`, as `"module:function"`. Each
                 rank calls `create(rank, world_size, **arguments)`, which returns a dict of its commands by name.
             world_size: The number of ranks, up to 4,096.
             arguments: Keyword arguments for `create`, as plain data.
-            env: More environment variables for the ranks.
+            env: More environment variables for the ranks. They override all of the above but the ranks and world sizes.
             timeout: The seconds that the whole start may take.
             grace: The seconds to wait for the other ranks after one has raised in a command. They may be stuck in a
                 collective with it.
-            log: One log for the leader and all ranks. The records of old launched groups are dropped from it.
+            log: One log for the leader and all ranks. A launch drops the records of old launched groups from it. It
+                keeps running groups, and keeps ended ones, newest first, until it has kept 200 or their size has
+                reached 1 GB. The records of your own nodes stay, even under a name like `group-20261229`.
 
         Raises:
-            WorkerError: A rank did not start, or `create` raised.
+            WorkerError: A rank did not start, `create` raised, or the time ran out.
+            OSError: This machine does not run Linux.
         """
         from .launcher import Launcher  # It needs Linux, and the rest of the library does not.
 
@@ -111,7 +122,8 @@ class WorkerGroup(AsyncClosable):
     ) -> Self:
         """Form a group of ranks that something else has started, on any machine, and wait until all are set up.
 
-        Each rank calls `serve_commands`. `world_size`, `arguments`, `timeout` and `grace` are as for `launch`.
+        Each rank calls `serve_commands`. `world_size`, `arguments`, `timeout` and `grace` are as for `launch`. This
+        has no awaitable twin, so from a task, run it in a thread.
 
         Args:
             node: The node that the ranks connect to.
@@ -119,7 +131,7 @@ class WorkerGroup(AsyncClosable):
             generation: The generation of that barrier.
 
         Raises:
-            WorkerError: A rank did not join, or its `create` raised.
+            WorkerError: A rank did not join, its `create` raised, or the time ran out.
         """
         size = _check_start(world_size, arguments, timeout, grace)
         group = cls(node, GroupLeader(node, name, generation, size, timeout, grace), size)
@@ -150,7 +162,9 @@ class WorkerGroup(AsyncClosable):
 
         Raises:
             WorkerError: A rank raised, ran out of time or was lost, or the group is closed.
-            ValueError: A result is not of that `type`.
+            ValueError: A result is not of that `type`, or the arguments are too large.
+            LogError: The leader's log cannot be written.
+            RuntimeError: The leader's node stopped during the call, as it may after Ctrl-C.
         """
         name = check_id(command, "a command's name")
         label = None if request is None else check_id(request, "request")
@@ -164,6 +178,7 @@ class WorkerGroup(AsyncClosable):
         return (yield from self._leader.results_of(pending, type))
 
     call_async = awaitable(call)
+    """The awaitable twin of `call`."""
 
     def close(self, timeout: float | None = 5) -> None:
         """Fail the calls that are under way, and dismiss the ranks. Launched ranks are gone when this returns.

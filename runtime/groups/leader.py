@@ -32,7 +32,8 @@ class WorkerError(KvratchetError, RuntimeError):
         super().__init__(what, failure, failures, unfinished)
         self.failure = failure
         """The first cause. Its code is that of a `RankFailure`, except that `busy` is `not_started` here and `lost` is
-        `rank_lost`. After `close` it is `closed`."""
+        `rank_lost`. If a rank is `absent`, it is the code of the barrier at which the ranks meet, such as `deadline`.
+        After `close` it is `closed`."""
         self.failures = dict(failures or {})
         """The cause for each rank that failed."""
         self.unfinished = unfinished

@@ -61,14 +61,18 @@ def serve_commands(
 ) -> None:
     """Join a group that `WorkerGroup.adopt` forms, and run its commands on this thread until it is closed.
 
+    If you pass `node`, `rank` and `world_size`, it also runs in a simulated world.
+
     Args:
-        create: Called as `create(rank, world_size, **arguments)`. It returns a dict of plain functions by name.
-        leader: The address of the leader's node.
+        create: Called as `create(rank, world_size, **arguments)`. It returns a dict of the rank's commands by name.
+            Each is a plain function, and not an `async def`.
+        leader: The address of the leader's node, or its name if `node` has discovery.
         name: The same as the leader's.
         generation: The same as the leader's.
         node: The node to use. The default one listens on loopback, so pass your own on another host than the leader's.
-        rank: This rank's number, by default `RANK` from the environment. With the default, the process exits if the
-            group ends in the middle of a command.
+        rank: This rank's number, by default `RANK` from the environment. With the default, if the group ends in the
+            middle of a command that is still running a second later, the process exits with status 1. Nothing else
+            frees a thread from a collective.
         world_size: The number of ranks, by default `WORLD_SIZE` from the environment.
         timeout: The seconds for which it looks for its leader.
 

@@ -37,13 +37,19 @@ class Agreement(NamedTuple):
     attempt: int
     """The room's attempt."""
     side: Literal["sender", "receiver"]
-    """Which side of the room this node is."""
+    """Which side of the room this node is: `"sender"` or `"receiver"`."""
     status: Status
-    """`FAILED` if the room has failed on any rank, and otherwise the lowest status that it has on any."""
+    """`FAILED` if the room has failed on any rank, and otherwise the lowest status that it has on any.
+
+    A rank that has not opened the room counts as `BOOTSTRAPPING`. An agreed `SUCCESS` or `FAILED` is final.
+    """
     releasable: bool
-    """Whether the room is releasable on every rank. If so, this is the room's last agreement."""
+    """Whether the room is releasable on every rank, which is always so with `SUCCESS`.
+
+    If it is, this is the room's last agreement. Until then, the room's id and attempt cannot be opened again.
+    """
     failure: Failure | None
-    """The cause, if the room has failed."""
+    """The cause from the lowest rank that had one, or None. The room fails with it on the other ranks too."""
     room: Room | None
     """This rank's handle, or None on a rank that has not opened the room."""
 

@@ -17,11 +17,15 @@ class BlockAllocator:
     A block is handed out again only once you have freed it and every room that had it is releasable. The pool's rooms
     refuse blocks that are not allocated.
 
+    The allocator recognizes the lists that it has returned, and their slices. `free` and rooms raise `ValueError` for
+    such a list if it is from another allocator, or if one of its blocks has since been freed and allocated again. A
+    copy, such as `list(blocks)`, is a plain list and is not checked.
+
     Args:
-        pool: A pool that has had no room yet, and has no other allocator or cache.
+        pool: A pool that has no other allocator or cache. Make the allocator before you open the pool's first room.
 
     Raises:
-        ValueError: The pool already has an allocator or a cache, or rooms hold some of its blocks.
+        ValueError: The pool already has an allocator or a cache, or has a room that is not yet releasable.
     """
 
     def __init__(self, pool: Pool) -> None:
@@ -75,12 +79,11 @@ class BlockAllocator:
         """Give blocks back. This is safe at any time, even in the middle of a transfer.
 
         Args:
-            blocks: Block numbers, or ranges of them. The allocator recognizes the lists that it has returned, and
-                their slices. A copy, such as `list(blocks)`, is a plain list whose origin it cannot check.
+            blocks: Block numbers, or ranges of them.
 
         Raises:
-            ValueError: A block is not allocated, the list is from another allocator, or the list was already freed.
-                No block is freed then.
+            ValueError: A block is not allocated, the list is from another allocator, or one of the list's blocks has
+                since been freed and allocated again. No block is freed then.
         """
         in_order = list(blocks) if isinstance(blocks, set) else blocks
         indices, _ = block_indices(in_order, self._pool.name, self._pool.blocks)

@@ -110,13 +110,16 @@ class Pool(Handle[PoolImpl], AsyncClosable):
 
     @blocking
     def close(self, timeout: float | None = 5) -> Waiting[None]:
-        """Abort the rooms that hold its blocks, wait until they are releasable, and free the tensors and the name.
+        """Abort the rooms that hold its blocks, and wait until they are releasable.
+
+        The node then lets go of the tensors, and the name is free again. The end of a `with` block does the same.
 
         Args:
             timeout: The seconds to wait, or None for no limit.
 
         Raises:
-            QuarantineError: A write or a tier copy may still be under way. The pool closes by itself once it has ended.
+            QuarantineError: A write or a tier copy may still be under way. The pool closes by itself once there is
+                proof that it has ended.
         """
         pool = self._impl
         if self._host.is_forked_copy:
@@ -132,6 +135,7 @@ class Pool(Handle[PoolImpl], AsyncClosable):
         )
 
     aclose = awaitable(close)  # pyright: ignore[reportAssignmentType]
+    """The awaitable twin of `close`."""
 
     def __repr__(self) -> str:
         return f"<Pool {self.name}: {self.blocks} blocks, {self.layers} layers>"

@@ -101,6 +101,7 @@ class Room(Handle[RoomImpl], Closable):
             raise TransferError(room.key, self.failure)
 
     wait_async = awaitable(wait)
+    """The awaitable twin of `wait`."""
 
     @blocking
     def wait_releasable(self, timeout: float | None = None) -> Waiting[None]:
@@ -117,6 +118,7 @@ class Room(Handle[RoomImpl], Closable):
             raise TimeoutError(f"the blocks of room {self._impl.key} were still held {until}")
 
     wait_releasable_async = awaitable(wait_releasable)
+    """The awaitable twin of `wait_releasable`."""
 
     def abort(self, reason: str = "aborted by its owner") -> None:
         """Fail the room with the code `aborted`, and the other side too unless that has already succeeded.
@@ -131,7 +133,8 @@ class Room(Handle[RoomImpl], Closable):
     def close(self) -> None:
         """Give the room up, and abort it if it is unfinished. `poll` and `releasable` go on working.
 
-        A room that you do not close runs to its end, and the node forgets it once it is releasable.
+        The end of a `with` block does the same. A room that you do not close runs to its end, and the node forgets it
+        once it is releasable.
         """
         self._impl.close(self)
 
@@ -180,7 +183,7 @@ class Sender(Room):
 
         Raises:
             ValueError: The last chunk was already sent, or a block is outside the pool, is not allocated, or is still
-                being written by a receiver.
+                being written by a receiver. Or the layers of this chunk have not all been sent equally far.
             RuntimeError: This is the last chunk of an assignment whose `incoming` room has not yet succeeded.
         """
         room = self._impl

@@ -16,7 +16,11 @@ class Shard(Value, kw_only=True):
     """The number of KV heads in the whole model. Each tensor rank holds an equal run of them. If there are more ranks
     than heads, several ranks hold copies of one head."""
     axis: int | None = None
-    """The axis of each tensor that runs over the heads. Axis 0 is the block, and negative axes count from the end."""
+    """The axis of each tensor that runs over the heads. Axis 0 is the block, and negative axes count from the end.
+
+    The axis may be fused with the width of a head that follows it. A node with one tensor rank may leave out both
+    `heads` and `axis`, even if the other side gives them.
+    """
     layers: int | None = None
     """The number of layers in the whole model. A node with several pipeline stages needs it."""
     first_layer: int = 0

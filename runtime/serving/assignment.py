@@ -133,6 +133,8 @@ class Assignment:
     def sender(self, pool: Pools, *, deadlines: Deadlines | None = None) -> Sender:
         """Open the room to the next worker, which becomes `outgoing`. `pool` and `deadlines` are as for `Node.sender`.
 
+        An encode worker sends to prefill, and a prefill worker sends to decode.
+
         Raises:
             ValueError: This worker has nothing to send.
             RoomExistsError: The room is already open.
@@ -154,6 +156,7 @@ class Assignment:
     ) -> Receiver:
         """Open the room from the worker before this one, which becomes `incoming`.
 
+        A decode worker receives from prefill, and a prefill worker receives if an encode worker comes before it.
         `pool`, `blocks`, `start`, `partial` and `deadlines` are as for `Node.receiver`.
 
         Raises:

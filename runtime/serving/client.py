@@ -52,9 +52,13 @@ class CoordinatorClient(Closable):
             raise RuntimeError(f"this {type(self).__name__.lower()} has left the cluster")
 
     wait_registered_async = awaitable(wait_registered)
+    """The awaitable twin of `wait_registered`."""
 
     def close(self) -> None:
-        """Leave the cluster at once. A worker's unfinished attempts are retried elsewhere."""
+        """Leave the cluster at once. The end of a `with` block does the same.
+
+        A worker's unfinished attempts fail, and their requests are retried elsewhere unless they have begun to answer.
+        """
         with self._host.lock:
             if self._host.is_running() and not self._has_left():
                 self._host.submit(REGISTRATION, self._registration.key, Stop())

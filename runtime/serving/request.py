@@ -42,7 +42,8 @@ class Answer:
 class Receipt:
     """The result of a call on an `Attempt`.
 
-    A coordinator in the same process answers at once. A remote one is asked again until it answers.
+    For a request that was submitted to a `Coordinator`, the answer is there at once. A `Router` asks its coordinator
+    again until it answers.
     """
 
     __slots__ = ("_answer", "_host")
@@ -79,6 +80,7 @@ class Receipt:
         return self._answer.outcome
 
     wait_async = awaitable(wait)
+    """The awaitable twin of `wait`."""
 
     def __repr__(self) -> str:
         return f"<Receipt: {self._answer.outcome or 'pending'}>"
@@ -118,7 +120,8 @@ class Attempt:
     """One try at a request, with one worker for each role.
 
     If you submit a request with `assign=False`, you take each attempt to its workers yourself, and report how it goes
-    with `release`, `first_token`, `finish` and `fail`. These never wait, and never affect another attempt.
+    with `release`, `first_token`, `finish` and `fail`. These never wait, and never affect another attempt. Each returns
+    a `Receipt` for the coordinator's answer.
     """
 
     __slots__ = ("_endpoints", "_key", "_request", "number")
@@ -189,7 +192,7 @@ class Attempt:
         return self._request.backend.deliver(self._request, self._key, complete)
 
     def fail(self, reason: object, *, role: Role | None = None, retry: bool = True) -> Receipt:
-        """Fail the attempt, so that the request is tried again.
+        """Fail the attempt. The request is tried again if it has retries left and has not begun to answer.
 
         Args:
             reason: What went wrong, such as an exception. It becomes the failure's message.
@@ -209,7 +212,7 @@ class Request(Handle[RequestImpl], Scoped):
     """A request that has been submitted. Leaving its `with` or `async with` block cancels it, unless it has ended."""
 
     first_token_at: float | None = None
-    """When its first token was reported, on the node's clock, or None."""
+    """When its first token was reported, on the node's clock, or None. If it succeeds without one, this is its end."""
     ended_at: float | None = None
     """When it succeeded or failed, on the node's clock, or None."""
     _last_returned: str | None = None
@@ -260,6 +263,7 @@ class Request(Handle[RequestImpl], Scoped):
         return (yield from self._wait_until(lambda: False, timeout)).result
 
     wait_async = awaitable(wait)
+    """The awaitable twin of `wait`."""
 
     @blocking
     def wait_first_token(self, timeout: float | None = None) -> Waiting[Attempt]:
@@ -272,6 +276,7 @@ class Request(Handle[RequestImpl], Scoped):
         return Attempt(self._impl)
 
     wait_first_token_async = awaitable(wait_first_token)
+    """The awaitable twin of `wait_first_token`."""
 
     @blocking
     def next_attempt(self, timeout: float | None = None) -> Waiting[Attempt | None]:
@@ -293,6 +298,7 @@ class Request(Handle[RequestImpl], Scoped):
         return taken[0] if taken else None
 
     next_attempt_async = awaitable(next_attempt)
+    """The awaitable twin of `next_attempt`."""
 
     def cancel(self, reason: object = "cancelled by the client") -> None:
         """Fail the request with the code `cancelled`, stop its workers and free its load, unless it has ended.

@@ -32,6 +32,9 @@ class Router(RequestSubmitter, CoordinatorClient):
             leader and its standbys with commas between their addresses.
         connect_timeout: The seconds that a request may wait for a coordinator to take it.
         max_queue: How many requests may wait for that. One more fails at once with `queue_full`.
+
+    Raises:
+        RuntimeError: The node is closed, or is a standby.
     """
 
     def __init__(self, node: Node, *, coordinator: str, connect_timeout: float = 30, max_queue: int = 10_000) -> None:
@@ -77,6 +80,7 @@ class Router(RequestSubmitter, CoordinatorClient):
         return list(self._worker_list.workers)
 
     workers_async = awaitable(workers)
+    """The awaitable twin of `workers`."""
 
     def close(self) -> None:
         """Cancel the router's requests, and leave the cluster."""

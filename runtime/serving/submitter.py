@@ -66,7 +66,7 @@ class RequestSubmitter(ABC):
             ValueError: A request with this id is under way. A coordinator also refuses the id of a request that ended
                 within the last ten minutes or 20,000 requests.
             LogError: The node's log cannot be written.
-            RuntimeError: The node or the router is closed.
+            RuntimeError: The node is closed or deposed, or the router is closed.
         """
         task = Task(
             check_id(id, "a request's id", MAX_REQUEST_ID_CHARACTERS),
@@ -88,6 +88,9 @@ class RequestSubmitter(ABC):
 
         Args:
             timeout: The seconds to wait if there is none yet, or None for no limit.
+
+        Raises:
+            RuntimeError: The node has closed, and no change is left to report.
         """
         return self._changes.take(timeout)
 

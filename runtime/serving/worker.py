@@ -45,7 +45,8 @@ class Worker(CoordinatorClient):
         coordinator: The coordinator's address, or its name if the node has discovery. Without discovery, list a
             leader and its standbys with commas between their addresses.
         started: Pass False to get no work until you call `start`.
-        max_requests: The most requests that it takes at once. Further ones wait at the coordinator.
+        max_requests: The most requests that it takes at once. While it has that many, further ones go to other
+            workers or wait at the coordinator. By default there is no limit.
         block_tokens: The tokens in one block of its cache. `report_cache` needs this.
         host: The host of the engine's server, by default the node's. This and the two ports are for routers to
             read; the library never connects to them.
@@ -128,6 +129,9 @@ class Worker(CoordinatorClient):
 
         Args:
             timeout: The seconds to wait if there is none yet, or None for no limit.
+
+        Raises:
+            RuntimeError: The node has closed, and no change is left to report.
         """
         return self._changes.take(timeout)
 
@@ -151,7 +155,7 @@ class Worker(CoordinatorClient):
             tier: `"device"`, `"host"` or `"disk"`.
 
         Raises:
-            ValueError: The worker was made without `block_tokens`.
+            ValueError: The worker was made without `block_tokens`, or a list has too many hashes.
         """
         if tier not in TIERS:
             raise ValueError(f"tier is one of {', '.join(TIERS)}, not {tier!r}")

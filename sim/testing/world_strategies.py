@@ -51,7 +51,7 @@ def fault_plans(
     """Return a strategy for a `FaultPlan` with lost, repeated and delayed messages, and faults on nodes.
 
     Every fault ends, after at most 70 s. Give the test `@settings(deadline=None)`, because a world may take longer to
-    run than Hypothesis allows by default.
+    run than Hypothesis allows by default. A plan shrinks towards fewer faults.
 
     Args:
         nodes: The names of the nodes that faults may affect.
@@ -90,7 +90,8 @@ def workloads(
 ) -> st.SearchStrategy[list[Arrival]]:
     """Return a strategy for a list of requests in order of time, some of which share a prefix.
 
-    Each request has `time_s`, `prompt_tokens`, `output_tokens` and `block_hashes`.
+    Each request has `time_s`, `prompt_tokens`, `output_tokens` and `block_hashes`. A list shrinks towards fewer and
+    smaller requests.
 
     Args:
         max_requests: The most requests in one list. There is at least one.
