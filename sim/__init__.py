@@ -1,4 +1,16 @@
-"""The simulated world: users' own nodes and loops in virtual time, under faults, with invariants checked."""
+"""The simulated world: users' own nodes and loops in virtual time, under faults, with invariants checked.
+
+- `world`, `faults`: the public handle, and the faults that it can inject.
+- `simulation`, `environment`, `nodes`, `injector`: what lies behind a `World`.
+- `scheduler`, `node_process`, `driver`, `loop_rules`: virtual time, and how a real node runs in it.
+- `control_plane`, `data_plane`, `bandwidth`, `collective`, `discovery`: the simulated networks.
+- `disks`, `shared_log`, `tiers`: the simulated storage.
+- `audit/`: the invariants. `fuzz/`: random clusters under random faults.
+- `testing/`, `conformance/`: the test kits for users' machines and transports.
+- `engines/`, `traces/`, `planning/`, `report/`, `inputs`, `figures`: modelled engines, and capacity planning on them.
+
+This package may import `analysis`, `runtime`, `fsm`, `transports` and `events`.
+"""
 
 from .faults import (
     Cancel,

@@ -2,52 +2,54 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
-from itertools import count
-from typing import Any
+from typing import NamedTuple
 
 from ..events.peers import node_name_of
 from .node_process import NodeProcess
 from .scheduler import VirtualWaiter
 
 
-@dataclass
-class _Round:
-    arrived: dict[int, tuple[NodeProcess, bytes, VirtualWaiter]] = field(default_factory=dict[int, Any])
-    gathered: list[bytes] | None = None
+class _Arrival(NamedTuple):
+    """One rank that waits in an all-gather, with what it contributes."""
+
+    process: NodeProcess
+    data: bytes
+    waiter: VirtualWaiter
 
 
 class Collectives:
-    """It takes no time and loses nothing. A rank that is down holds the others up until its successor comes."""
+    """The all-gathers of a simulation. They take no time and lose nothing.
+
+    A rank that is down makes the others wait until its next incarnation arrives.
+    """
 
     def __init__(self) -> None:
-        self._rounds: defaultdict[tuple[str, int], _Round] = defaultdict(_Round)
-        self.last_round: dict[str, int] = {}
-        """By rank, a number that it shares with those that it last met."""
-        self._serials = count()
+        self._rounds: defaultdict[tuple[str, int], dict[int, _Arrival]] = defaultdict(dict)
+        """By node and data-parallel group, the ranks that wait in the current round."""
+        self.last_round: dict[str, object] = {}
+        """By rank, a token that identifies the last round that the rank completed."""
 
     def stuck(self, running: Collection[str]) -> Iterator[str]:
-        """The ranks that wait for others on which no loop runs any more."""
-        for (name, _), this in self._rounds.items():
-            for process, _, _ in this.arrived.values():
-                ranks = [rank for rank in process.layout.ranks_of(process.layout.group) if rank not in this.arrived]
-                if not process.dead and any(f"{name}:{r}" not in running for r in ranks):
+        """Yield the ranks that wait for a rank which is not among those `running` a loop."""
+        for (name, _), arrived in self._rounds.items():
+            for process, _, _ in arrived.values():
+                missing = [rank for rank in process.layout.ranks_of(process.layout.group) if rank not in arrived]
+                if not process.dead and any(f"{name}:{rank}" not in running for rank in missing):
                     yield process.name
 
     def all_gather(self, process: NodeProcess, data: bytes, waiter: VirtualWaiter) -> list[bytes]:
+        """Wait for every rank of the process's group, and return their data in order of rank."""
         layout = process.layout
-        key = (node_name_of(process.name), layout.group)
-        this = self._rounds[key]
-        this.arrived = {rank: entry for rank, entry in this.arrived.items() if not entry[0].dead}
-        others = [entry[2] for entry in this.arrived.values()]
-        this.arrived[layout.rank] = (process, data, waiter)
-        if len(this.arrived) == len(layout.ranks_of(layout.group)):
+        arrived = self._rounds[key := (node_name_of(process.name), layout.group)]
+        for rank in [rank for rank, entry in arrived.items() if entry.process.dead]:
+            del arrived[rank]
+        others = [entry.waiter for entry in arrived.values()]
+        arrived[layout.rank] = _Arrival(process, data, waiter)
+        if len(arrived) == len(layout.ranks_of(layout.group)):
             del self._rounds[key]
-            this.gathered = [this.arrived[rank][1] for rank in sorted(this.arrived)]
-            self.last_round |= dict.fromkeys([entry[0].name for entry in this.arrived.values()], next(self._serials))
+            self.last_round |= dict.fromkeys([entry.process.name for entry in arrived.values()], object())
             for other in others:
                 other.wake()
         else:
             waiter.wait(None)
-        assert this.gathered is not None
-        return this.gathered
+        return [arrived[rank].data for rank in sorted(arrived)]

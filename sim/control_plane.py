@@ -4,22 +4,28 @@ import random
 from collections.abc import Callable, Sequence
 
 from ..events.peers import address_of
+from .faults import FaultPlan
 from .node_process import NodeProcess
 from .scheduler import Scheduler
 
 _HANG_UP_S = 0.6
-"""About what a live node takes to be sure of a closed connection."""
+"""About how long a live node takes to be sure that a connection has closed."""
 
 Interceptor = Callable[[bytes], Sequence[float] | None]
-"""Given a message, the extra delay of each copy to deliver, or None to leave it to the network."""
+"""A test's hook. It returns the extra delay of each copy of a message, or None to leave that to the fault plan."""
 
 
 class SimControlPlane:
+    """The network for control messages, which can lose, repeat, delay and partition them."""
+
     def __init__(self, scheduler: Scheduler, seed: int, latency_s: float) -> None:
         self.latency_s = latency_s
         self.listening: dict[str, NodeProcess] = {}
-        self.drop = self.duplicate = self.delay = self.max_delay_s = 0.0
+        """By address, the process that listens there."""
+        self.plan = FaultPlan()
+        """The plan whose shares of lost, repeated and delayed messages apply."""
         self.cuts: list[Callable[[str, str], bool]] = []
+        """For each partition, a function that says whether it separates a source from a target."""
         self.interceptor: Interceptor | None = None
         self.quiet_at = 0.0
         """When the last delayed message arrives."""
@@ -30,11 +36,12 @@ class SimControlPlane:
         return any(cut(source, target) for cut in self.cuts)
 
     def send(self, source: str, to: str, message: bytes) -> None:
-        scheduler, address = self._scheduler, address_of(to)
+        """Send a message from the node named `source` to a peer or an address."""
+        scheduler, plan, address = self._scheduler, self.plan, address_of(to)
         target = self.listening.get(address)
         if target is None or (self.cuts and self.is_cut(source, target.name)):
             return
-        unreliable = (self.drop or self.duplicate or self.delay) and source != target.name
+        unreliable = (plan.drop or plan.duplicate or plan.delay) and source != target.name
         if not (unreliable or self.interceptor):
             scheduler.at(scheduler.now + self.latency_s, target, target.callbacks.receive, message)
             return
@@ -45,18 +52,20 @@ class SimControlPlane:
             scheduler.at(arrival, None, self._arrive, (address, message))
 
     def hang_up(self, source: str, peer: str) -> None:
+        """Let every node that can be reached see that the connections of `peer` have closed."""
         for target in self.listening.values():
             if not self.is_cut(source, target.name):
                 self._scheduler.at(self._scheduler.now + _HANG_UP_S, target, target.callbacks.hung_up, [peer])
 
     def _fate(self) -> list[float]:
-        chance = self._random
-        copies = 0 if chance() < self.drop else 2 if chance() < self.duplicate else 1
-        # Cubed, so that most delays only reorder and a few outlast everything that they were about.
-        return [self.max_delay_s * chance() ** 3 if chance() < self.delay else 0.0 for _ in range(copies)]
+        """Draw the extra delay of each copy of a message. A lost message has no copies."""
+        chance, plan = self._random, self.plan
+        copies = 0 if chance() < plan.drop else 2 if chance() < plan.duplicate else 1
+        # The cube makes most delays short enough only to reorder, while a few outlast the entity concerned.
+        return [plan.max_delay_s * chance() ** 3 if chance() < plan.delay else 0.0 for _ in range(copies)]
 
-    def _arrive(self, letter: tuple[str, bytes]) -> None:
-        """At whoever listens there by now."""
-        address, message = letter
+    def _arrive(self, addressed: tuple[str, bytes]) -> None:
+        """Deliver a message to the process that listens at its address by now, which may be a new incarnation."""
+        address, message = addressed
         if target := self.listening.get(address):
             self._scheduler.at(self._scheduler.now, target, target.callbacks.receive, message)

@@ -1,4 +1,4 @@
-"""The `sim` transport. It moves blocks in virtual time, and shows the auditor every byte that lands."""
+"""The `sim` transport. It moves blocks in virtual time, and shows every write that lands to the safety checker."""
 
 import math
 from collections.abc import Sequence
@@ -21,46 +21,57 @@ from .scheduler import Action, Scheduler
 
 @dataclass(slots=True, eq=False)
 class _Flight:
+    """One write, from when the transport takes it until it lands or is lost."""
+
     order: WriteOrder
     transport: "SimTransport"
     source: ObservedRoom
     target: tuple[str, int]
+    """The receiving peer and its room's ticket."""
     delay_s: float | None = None
-    """From leaving the link to landing. None if it never does."""
+    """The time from leaving the link to landing, or None if the write never lands."""
     breaks: bool = False
+    """Whether a `FailWrites` fault makes the write report an error as it begins."""
     has_begun: bool = False
     reported: bool = False
-    """Its end was reported early. The bytes have left their source, and travel on by themselves."""
+    """Whether the sender has been given the outcome. After an early error, the bytes may still land."""
     contents: bytes | None = None
+    """The bytes, if they were read from the source at an early error."""
     withdrawn: bool = False
-    """It was cancelled before it began."""
+    """Whether the write was cancelled before it began."""
 
 
 class SimDataPlane:
-    """Where `fences` is True the receiver copies, as over TCP. Otherwise writes are one-sided, as over RDMA."""
+    """The network for writes, which all the simulated transports of a world share."""
 
     def __init__(
         self, scheduler: Scheduler, network: SimControlPlane, checker: SafetyChecker, bytes_per_s: float, fences: Fences
     ) -> None:
         self.fences: Fences = fences
         self.copies = fences is True
+        """Whether the receiver copies the bytes into its blocks, as over TCP. Otherwise writes are one-sided."""
         self.destinations: dict[tuple[str, int], ObservedRoom] = {}
-        """By peer and ticket. An entry goes once no write can be aimed at it any more."""
+        """The receiving rooms, by peer and ticket. An entry goes once no write can reach its room any more."""
         self.in_doubt: set[tuple[str, int]] = set()
+        """The peers and tickets for which a write has reported an error although it may still land."""
         self.in_flight = 0
         self.quiet_at = 0.0
         """When the last write is due to land."""
         self.slowed: list[tuple[Sequence[str], float]] = []
+        """The nodes and the delay of each `SlowWrites` fault."""
         self.failing: list[tuple[Sequence[str], float | None]] = []
+        """The nodes and the `land_after_s` of each `FailWrites` fault."""
         self.links = BandwidthModel(scheduler, bytes_per_s, self._begin, self._leave_link)
         self._scheduler = scheduler
         self._network = network
         self._checker = checker
         self._stalled: list[_Flight] = []
+        """The writes that wait for a pause or a partition to end."""
         self._carried_at: dict[tuple[str, str], float] = {}
         """By writer and reader, when a write last left their link."""
 
     def launch(self, order: WriteOrder, transport: "SimTransport", source: ObservedRoom) -> _Flight:
+        """Queue a write on the link to its receiver, under the faults that hold now."""
         name = transport.process.name
         flight = _Flight(order, transport, source, (order.peer, int(order.grant)))
         flight.delay_s = self._network.latency_s + sum(delay for nodes, delay in self.slowed if name in nodes)
@@ -75,13 +86,15 @@ class SimDataPlane:
         return flight
 
     def cancel(self, flight: _Flight, *, for_good: bool = False) -> None:
+        """End a write early if the transport can. A one-sided write that has begun ends only if the transport closes."""
         if self.copies or for_good:
             self._report_early(flight, "cancelled")
         elif not flight.has_begun:
-            flight.reported = flight.withdrawn = True
+            flight.withdrawn = True
             self._report(flight, "cancelled", in_doubt=False)
 
     def idle_s(self, writer: NodeProcess, peer: str) -> float:
+        """Return the seconds since a byte of the writer's last reached the peer, as `Transport.idle_s` does."""
         reader = self._network.listening.get(address_of(peer))
         if reader is None or self._is_blocked(writer, reader):
             return math.inf
@@ -100,7 +113,7 @@ class SimDataPlane:
     def _begin(self, flight: _Flight) -> None:
         flight.has_begun = True
         if flight.breaks:
-            self._scheduler.at(self._scheduler.now, None, self._break, flight)
+            self._scheduler.at(self._scheduler.now, None, lambda _: self._report_early(flight, "the link failed"))
 
     def _leave_link(self, flight: _Flight) -> None:
         self._carried_at[flight.transport.process.name, name_of(flight.order.peer)] = self._scheduler.now
@@ -110,43 +123,37 @@ class SimDataPlane:
             self.quiet_at = max(self.quiet_at, end := self._scheduler.now + flight.delay_s)
             self._scheduler.at(end, None, self._arrive, flight)
 
-    def _break(self, flight: _Flight) -> None:
-        self._report_early(flight, "the link failed")
-
     def _report_early(self, flight: _Flight, why: str) -> None:
+        """Report an error for a write that may still land. Its bytes are read now, since its source is then freed."""
         if not flight.reported and not flight.transport.process.dead:
             flight.contents = self._read(flight)
-            flight.reported = True
             self._report(flight, why, in_doubt=True)
 
     def _read(self, flight: _Flight) -> bytes:
-        order = flight.order
         self._checker.source_read(flight.source)
-        return b"" if type(order.memory) is Memory else read_bytes(order)
+        return b"" if type(flight.order.memory) is Memory else read_bytes(flight.order)
 
     def _land(self, flight: _Flight, room: ObservedRoom) -> None:
         order, contents = flight.order, self._read(flight) if flight.contents is None else flight.contents
         self._checker.land(flight.source, room, order)
-        memory, blocks = (
-            room.impl.pools[order.pool].memory,
-            room.blocks[order.pool][order.offset :][: len(order.blocks)],
-        )
+        memory = room.impl.pools[order.pool].memory
+        blocks = room.blocks[order.pool][order.offset :][: len(order.blocks)]
         if contents and blocks and memory is not None and type(memory) is not Memory:
             land_bytes(memory, blocks, order.target, contents)
 
     def _arrive(self, flight: _Flight) -> None:
+        """Land a write that has reached its receiver, or have it refused, or hold it while either side is blocked."""
         writer, room = flight.transport.process, self.destinations.get(flight.target)
         if room is not None and not room.process.dead and not writer.dead and self._is_blocked(writer, room.process):
             self._stalled.append(flight)
             return
         self.in_flight -= 1
         if writer.dead and not self.copies:
-            return  # a dead process writes nothing; over TCP, what it had buffered still arrives
+            return  # A dead process makes no one-sided write. Over TCP, what it had buffered still arrives.
         landed = room is not None and not room.process.dead and self._accepts(room, flight)
         if room is not None and landed and not flight.withdrawn:
             self._land(flight, room)
         if not flight.reported:
-            flight.reported = True
             self._report(flight, None if landed else "the receiver refused the write", in_doubt=False)
 
     def _is_blocked(self, writer: NodeProcess, reader: NodeProcess) -> bool:
@@ -155,34 +162,37 @@ class SimDataPlane:
         return bool(self._network.cuts) and self._network.is_cut(writer.name, reader.name)
 
     def _accepts(self, room: ObservedRoom, flight: _Flight) -> bool:
+        """Return whether the write fits the room's blocks, and has been neither revoked nor fenced."""
         order, theirs = flight.order, cast(SimTransport, room.impl.table.transport)
         if order.offset + len(order.blocks) > len(room.blocks[order.pool]):
             return False
         if self.fences == "peer":
-            return not (theirs.closed or (room.impl.ticket, flight.transport.peer) in theirs.cut_off)
+            return not (theirs.closed or (room.impl.ticket, flight.transport.process.peer) in theirs.cut_off)
         return not self.copies or room.impl.ticket in theirs.granted
 
     def _report(self, flight: _Flight, error: str | None, *, in_doubt: bool) -> None:
+        flight.reported = True
         if in_doubt:
             self.in_doubt.add(flight.target)
         self.after_latency(flight.transport.process, flight.transport.end, (flight, error, in_doubt))
 
 
 class SimTransport(Transport):
+    """One node's transport plugin in a simulation."""
+
     name = "sim"
     awaits_kernels = True
 
     def __init__(self, data_plane: SimDataPlane, process: NodeProcess) -> None:
         self.fences = data_plane.fences
         self.process = process
-        self.peer = process.peer
         self.granted: set[int] = set()
         self.cut_off: set[tuple[int, str]] = set()
-        """Tickets and their writers. A real fence also makes those send their other rooms' writes again."""
+        """The tickets and writers that are fenced. Unlike a real fence, this spares the writers' other rooms."""
         self.closed = False
         self._data_plane = data_plane
         self._flights: dict[int, dict[_Flight, None]] = {}
-        """By ticket."""
+        """By ticket, the writes whose outcome the node has yet to get."""
 
     def start(self, site: Site, listener: Listener) -> None:
         self._adapter = cast(TransportAdapter, listener)
@@ -194,7 +204,7 @@ class SimTransport(Transport):
     def revoke(self, ticket: int) -> None:
         self.granted.discard(ticket)
         if self._data_plane.copies:
-            self._data_plane.destinations.pop((self.peer, ticket), None)
+            self._data_plane.destinations.pop((self.process.peer, ticket), None)
             self._report_fence(ticket)
 
     def fence(self, ticket: int, writers: Sequence[str]) -> None:
@@ -202,7 +212,7 @@ class SimTransport(Transport):
         self._report_fence(ticket)
 
     def _report_fence(self, ticket: int) -> None:
-        """Not at once: a thread would first have to leave the blocks, or to cut the writers off."""
+        """Report a fence after a delay, as a real transport must first stop copying or cut the writers off."""
         if ticket in self._adapter.held:
             self._data_plane.after_latency(self.process, self._adapter.fenced, ticket)
 
@@ -227,6 +237,7 @@ class SimTransport(Transport):
                 self._data_plane.cancel(flight, for_good=True)
 
     def end(self, outcome: tuple[_Flight, str | None, bool]) -> None:
+        """Give the node a write's outcome: the write, its error if any, and whether it may still land."""
         flight, error, in_doubt = outcome
         del (flights := self._flights[flight.order.ticket])[flight]
         if not flights:

@@ -1,4 +1,4 @@
-"""Simulated discovery, which every node of a world has, and which has no outages."""
+"""Simulated discovery. Every node of a world has it, and it has no outages."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,13 +8,19 @@ from .scheduler import Process, Scheduler
 
 
 class Registry:
+    """The simulated discovery server."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.listings = defaultdict[str, dict[Process, Listing]](dict)
+        """By name, what each process has published."""
         self.seekers = defaultdict[str, dict[Process, Callable[[set[str]], None]]](dict)
+        """By name, the processes that have looked it up, each with its callback for changes."""
 
 
 class SimDiscovery:
+    """One node's `Discovery` client for the registry."""
+
     def __init__(self, registry: Registry, process: Process) -> None:
         self._registry = registry
         self._process = process

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing, contextmanager
 
 from ..events.log.locations import Location, display_location, is_url, open_log
@@ -12,14 +12,20 @@ from ..events.log.sql_log import SqlLog
 from ..events.log.store import SNAPSHOT_EVERY_BYTES, Digest, LogError, LogStore, RecordBatch
 
 _LAST_SIMULATED = 10**9
-"""A live incarnation is a time in microseconds."""
+"""The highest incarnation that counts as simulated. A live one is a time in microseconds, and so is larger."""
 
 
 class Disk:
+    """One node's `LogStore`. It adds each batch to the world's digest, and refuses writes under a `FailLog` fault."""
+
     def __init__(self, node: str, store: LogStore, digest: Digest) -> None:
         self.name = f"the log of {node}"
         self.is_indexed, self.snapshot_every_bytes = store.is_indexed, store.snapshot_every_bytes
+        # Reads never fail, so they go straight to the store.
+        self.streams, self.batches, self.truncated_through = store.streams, store.batches, store.truncated_through
+        self.snapshots, self.snapshot = store.snapshots, store.snapshot
         self.failures = 0
+        """The number of `FailLog` faults on the disk."""
         self._store = store
         self._digest = digest
 
@@ -33,23 +39,8 @@ class Disk:
         self._check_works()
         self._store.add_snapshot(stream, seq, payload, span_bytes)
 
-    def streams(self) -> list[str]:
-        return self._store.streams()
-
-    def truncated_through(self, stream: str) -> int:
-        return self._store.truncated_through(stream)
-
-    def batches(self, stream: str, after: int = 0, topics: Collection[bytes] | None = None) -> Iterator[RecordBatch]:
-        return self._store.batches(stream, after, topics)
-
-    def snapshots(self, stream: str) -> list[int]:
-        return self._store.snapshots(stream)
-
-    def snapshot(self, stream: str, seq: int) -> bytes:
-        return self._store.snapshot(stream, seq)
-
     def close(self) -> None:
-        pass
+        """Do nothing, because the disk outlives the node's incarnation."""
 
     def _check_works(self) -> None:
         if self.failures:
@@ -57,16 +48,20 @@ class Disk:
 
 
 class Disks:
+    """The disks of all nodes. They are in memory, or share one log at `path`."""
+
     def __init__(self, path: Location | None) -> None:
         self._path = path
         self.digest = Digest()
+        """A hash of every record stored, by which two runs can be compared."""
         self.forgetful: set[str] = set()
-        """Nodes that keep only a ring, since nobody will read their past."""
+        """The nodes that keep only their latest records, because nobody will read the rest."""
         self.snapshot_every_bytes = SNAPSHOT_EVERY_BYTES
         self._file = None if path is None else _create(path)
         self._disks: dict[str, Disk] = {}
 
     def of(self, node: str) -> Disk:
+        """Return the disk of a node, and make it if it is new."""
         if node not in self._disks:
             limit_bytes = RING_BYTES / 16 if node in self.forgetful else math.inf
             store = self._file or MemoryLog(limit_bytes, self.snapshot_every_bytes)
@@ -75,6 +70,7 @@ class Disks:
 
     @contextmanager
     def readable(self) -> Generator[list[LogStore]]:
+        """Open the stores that hold the nodes' whole logs, for reading."""
         if self._path is None:
             yield [self._disks[node] for node in sorted(self._disks.keys() - self.forgetful)]
         else:
@@ -87,7 +83,7 @@ class Disks:
 
 
 def _create(path: Location) -> SqlLog:
-    """Replaces an earlier simulation's log, which its seed can make again, and nothing else."""
+    """Open an empty log at `path`. Erase an earlier simulation's log, which its seed can make again, but no other."""
     if is_url(path) or (os.path.isfile(path) and os.path.getsize(path)):
         with closing(open_log(path, "write" if is_url(path) else "read")) as old:
             incarnations = (int(record.node.partition("#")[2]) for record in read_store(old))

@@ -1,4 +1,4 @@
-"""The simulated driver."""
+"""The driver that connects a real node to a simulated environment."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,6 +21,7 @@ from .shared_log import SharedLog
 from .tiers import SimTiers
 
 _SYNC_S = 0.0005
+"""How long a write to the log takes."""
 _TIMER_RANK = 1
 _NO_ASYNC = "a simulated node has no awaitable calls; use their blocking twins, which wait in virtual time"
 
@@ -43,18 +44,20 @@ class SimDriver(NodeProcess):
         self.site = Site(*split_address(address))
         self.is_shutting_down = False
         self.on_deposed: Callable[[str], None] | None = None
+        """On a standby, the function that restarts it, given its name."""
         self.tiers: list[SimTiers] = []
         self._scheduler = env.scheduler
         self._greeted_by: dict[str, NodeProcess] = {}
-        """The probed peers whose process answered."""
+        """The probed peers whose process has answered although their node is not running."""
         self._skew_s = skew_s
         self._tick_at = math.inf
         self._ticked_at = -math.inf
         self._storing: dict[Callable[[], None], None] = {}
+        """The log writes that wait for the next sync, in order."""
 
     @property
     def flush_s(self) -> float:
-        """Large batches are quicker, but a node has to meet a failing disk as soon as a live one would."""
+        """How long a record may wait in memory. It is long, for speed, unless the node has a failing disk to notice."""
         return 0.05 if self.env.disks.of(self.name).failures else 30.0
 
     def now(self) -> float:
@@ -64,13 +67,13 @@ class SimDriver(NodeProcess):
         return now if now > self._ticked_at else self._ticked_at
 
     def working_time(self) -> float:
-        """A clock for its loops that stops while they are paused or hung."""
+        """Return the time on a clock that stops while the node's loops are paused or hung."""
         return self._scheduler.now - self.still_s
 
     def sleep(self, seconds: float) -> None:
         if seconds < 0:
             raise ValueError("sleep length must be non-negative")
-        self.waiter().wait(max(seconds, 1e-6))  # as on a real clock, even sleep(0) lets time pass
+        self.waiter().wait(max(seconds, 1e-6))  # As on a real clock, even sleep(0) lets time pass.
 
     def waiter(self) -> VirtualWaiter:
         self._scheduler.check_thread()
@@ -121,18 +124,18 @@ class SimDriver(NodeProcess):
     ) -> None:
         if self.running:
             self.env.control_plane.send(self.name, to, message)
-        else:  # the test itself called a frozen node
+        else:  # The test itself has called a paused node, which sends once it resumes.
             self._scheduler.at(self._scheduler.now, self, lambda _: self.send(to, message, identity))
 
     def flush_sends(self) -> None:
-        pass
+        """Do nothing, because `send` holds no message back."""
 
     def is_connected(self, peer: str) -> bool:
         there = self.env.control_plane.listening.get(address_of(peer))
         return there is not None and peer == there.peer
 
     def forget(self, peer: str) -> None:
-        pass
+        """Do nothing, because there are no connections to give up."""
 
     def probe(self, peers: Sequence[str]) -> None:
         network = self.env.control_plane
@@ -168,6 +171,7 @@ class SimDriver(NodeProcess):
             self.unplug()
 
     def unplug(self) -> None:
+        """Give up the node's address, unless a later incarnation has taken it."""
         if self.env.control_plane.listening.get(self.address) is self:
             del self.env.control_plane.listening[self.address]
 

@@ -1,4 +1,4 @@
-"""All that lies outside the nodes of a simulation."""
+"""Everything in a simulation that lies outside its nodes."""
 
 from abc import ABC, abstractmethod
 from collections import Counter

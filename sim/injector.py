@@ -1,4 +1,4 @@
-"""Begins and ends faults."""
+"""Begins and ends the faults of a simulation."""
 
 import math
 import random
@@ -36,12 +36,15 @@ from .faults import (
 from .nodes import NodeTable
 
 _RESTART_S = 0.1
+"""How long a deposed standby stays down."""
 
 Undo = Callable[[], None]
 T = TypeVar("T")
 
 
 class Injector:
+    """Applies each fault at its time, and undoes it when it ends or the world heals."""
+
     def __init__(self, env: Environment, plan: FaultPlan) -> None:
         self.nodes = NodeTable(
             env, self._skew_of, lambda name: self.begin_now(Shutdown(nodes=(name,), for_s=_RESTART_S))
@@ -50,31 +53,37 @@ class Injector:
         self._random = random.Random(f"{env.seed}/faults")
         self._skews: list[Skew] = []
         self._pending: dict[object, Fault] = {}
-        self._active: dict[object, tuple[Fault, Undo]] = {}
+        """The faults that have yet to begin, each under a token, since two faults may be equal."""
+        self._active: dict[Undo, Fault] = {}
+        """The faults that hold now, by the function that ends each."""
         self._down: Counter[str] = Counter()
+        """By node, the number of faults that keep it down."""
         self._paused: Counter[str] = Counter()
-        """By node, the faults under which its Python code stands still."""
-        network = env.control_plane
-        network.drop, network.duplicate = plan.drop, plan.duplicate
-        network.delay, network.max_delay_s = plan.delay, plan.max_delay_s
+        """By node, the number of faults under which its Python code stands still."""
+        env.control_plane.plan = plan
         for fault in plan.faults:
             self.schedule(fault)
 
     def schedule(self, fault: Fault) -> None:
+        """Begin a fault at its `at_s`. A skew is only noted, and applies to the nodes that start while it lasts."""
         if isinstance(fault, Skew):
             self._skews.append(fault)
         else:
             token = object()
             self._pending[token] = fault
-            self._env.scheduler.at(fault.at_s, None, self._begin, token)
+            self._env.scheduler.at(fault.at_s, None, self._begin_if_pending, token)
 
     def begin_now(self, fault: Fault) -> None:
-        token = object()
-        self._pending[token] = fault
-        self._begin(token)
+        """Begin a fault at once, and schedule its end if it has one."""
+        self._check_names(fault)
+        if undo := self._apply(self._spelled_out(fault)):
+            self._active[undo] = fault
+            if fault.for_s < math.inf:
+                self._env.scheduler.at(self._env.scheduler.now + fault.for_s, None, self._end, undo)
 
     def has_more_to_do(self) -> bool:
-        return bool(self._pending) or any(fault.for_s < math.inf for fault, _ in self._active.values())
+        """Return whether a fault has yet to begin, or will end by itself."""
+        return bool(self._pending) or any(fault.for_s < math.inf for fault in self._active.values())
 
     def _skew_of(self, node: str) -> float:
         now = self._env.scheduler.now
@@ -83,16 +92,15 @@ class Injector:
         )
 
     def heal(self) -> None:
-        network = self._env.control_plane
-        network.drop = network.duplicate = network.delay = 0.0
-        network.interceptor = None
+        """End every fault, and drop those that have yet to begin."""
+        self._env.control_plane.plan, self._env.control_plane.interceptor = FaultPlan(), None
         self._pending.clear()
         self._skews.clear()
-        for token in list(self._active):
-            self._end(token)
+        for undo in list(self._active):
+            self._end(undo)
 
     def check_skewed_names(self) -> None:
-        """Only now, since a skew has to be given before its node is made."""
+        """Raise `ValueError` if a skew names no node. This is checked last, because a skew precedes its node."""
         for skew in self._skews:
             self._check_names(skew)
 
@@ -102,34 +110,21 @@ class Injector:
             raise ValueError(f"{fault} names {unknown[0]!r}; the nodes are {known}")
 
     def _spelled_out(self, fault: Fault) -> Fault:
-        """A node's name stands for all its ranks."""
+        """Return the fault with each name replaced by the ranks that it stands for."""
         ranks = tuple(rank for node in fault.nodes for rank in self.nodes.ranks_named(node) or [node])
         return replace(fault, nodes=ranks)
 
-    def _begin(self, token: object) -> None:
-        fault = self._pending.pop(token, None)
-        if fault is None:
-            return
-        self._check_names(fault)
-        fault = self._spelled_out(fault)
-        if isinstance(fault, Cancel):
-            self._cancel(fault)
-            return
-        if isinstance(fault, DamageDisk):
-            for tiers in [tiers for name in fault.nodes for tiers in driver_of(self.nodes[name]).tiers]:
-                tiers.damage(fault.share, self._random)
-            return
-        self._active[token] = (fault, self._apply(fault))
-        if fault.for_s < math.inf:
-            scheduler = self._env.scheduler
-            scheduler.at(scheduler.now + fault.for_s, None, self._end, token)
+    def _begin_if_pending(self, token: object) -> None:
+        if fault := self._pending.pop(token, None):
+            self.begin_now(fault)
 
-    def _end(self, token: object) -> None:
-        if active := self._active.pop(token, None):
-            active[1]()
+    def _end(self, undo: Undo) -> None:
+        if self._active.pop(undo, None):
+            undo()
             self._env.data_plane.retry_stalled()
 
-    def _apply(self, fault: Fault) -> Undo:
+    def _apply(self, fault: Fault) -> Undo | None:
+        """Put a fault into effect. Return the function that ends it, or None if the fault has no duration."""
         match fault:
             case Crash() | Shutdown():
                 return self._take_down(fault)
@@ -145,15 +140,19 @@ class Injector:
                 return _listed(self._env.data_plane.failing, (fault.nodes, fault.land_after_s))
             case FailLog():
                 return self._fail_log(fault)
-            case Skew() | Cancel() | DamageDisk():
-                raise AssertionError(f"{fault} has no duration")
+            case Cancel():
+                return self._cancel(fault)
+            case DamageDisk():
+                return self._damage_disks(fault)
+            case Skew():
+                raise AssertionError(f"{fault} takes effect only when a node starts")
 
     def _take_down(self, fault: Crash | Shutdown) -> Undo:
         self._down.update(fault.nodes)
         for name in fault.nodes:
             if isinstance(fault, Crash):
                 self.nodes.kill(name, keep_log_tail=not fault.lose_log_tail)
-                if not fault.lose_log_tail:  # a machine that loses power closes no connection
+                if not fault.lose_log_tail:  # A machine that loses power closes no connection.
                     self._env.control_plane.hang_up(name, self.nodes[name].peer)
             else:
                 self.nodes.shut_down(name)
@@ -163,7 +162,7 @@ class Injector:
             self._down.subtract(fault.nodes)
             for name in dict.fromkeys(fault.nodes):
                 if not self._down[name]:
-                    self.nodes.kill(name, keep_log_tail=True)  # if it is still closing
+                    self.nodes.kill(name, keep_log_tail=True)  # The node may still be closing.
                     driver_of(self.nodes.boot(name)).running = not self._paused[name]
 
         return restart
@@ -182,7 +181,6 @@ class Injector:
             for name in fault.nodes:
                 if not self._paused[name]:
                     self._env.scheduler.resume(driver_of(self.nodes[name]))
-                    driver_of(self.nodes[name]).note_motion(self._env.scheduler.now)
 
         return resume
 
@@ -192,47 +190,53 @@ class Injector:
             process.hangs += 1
             process.note_motion(self._env.scheduler.now)
 
-        def go_on() -> None:
+        def resume() -> None:
             for process in processes:
                 process.hangs -= 1
-                process.note_motion(self._env.scheduler.now)
                 self._env.scheduler.offer_backlog(process)
 
-        return go_on
+        return resume
 
     def _fail_log(self, fault: FailLog) -> Undo:
-        def change(by: int) -> None:
-            for name in fault.nodes:
-                self._env.disks.of(name).failures += by
+        scheduler, disks = self._env.scheduler, [self._env.disks.of(name) for name in fault.nodes]
+        for disk, node in zip(disks, [self.nodes[name] for name in fault.nodes], strict=True):
+            disk.failures += 1
+            # A live node flushes often, so it would meet the failure almost at once.
+            scheduler.at(scheduler.now, driver_of(node), lambda host: host.is_running() and host.flush(), host_of(node))
 
-        change(1)
-        for name in fault.nodes:  # a live node would find out within its short flush interval
-            node = self.nodes[name]
-            self._env.scheduler.at(
-                self._env.scheduler.now, driver_of(node), lambda host: host.is_running() and host.flush(), host_of(node)
-            )
-        return lambda: change(-1)
+        def repair() -> None:
+            for disk in disks:
+                disk.failures -= 1
+
+        return repair
+
+    def _damage_disks(self, fault: DamageDisk) -> None:
+        for tiers in [tiers for name in fault.nodes for tiers in driver_of(self.nodes[name]).tiers]:
+            tiers.damage(fault.share, self._random)
 
     def _cancel(self, fault: Cancel) -> None:
-        for name in fault.nodes:
-            node = self.nodes[name]
-            if not driver_of(node).running or host_of(node).is_closing or not host_of(node).is_active:
+        for node in [self.nodes[name] for name in fault.nodes]:
+            host = host_of(node)
+            if not driver_of(node).running or host.is_closing or not host.is_active:
                 continue
             for machine in (REQUEST.name, ROUTER_REQUEST.name):
-                for key in list(host_of(node).engine.stores[machine].open):
+                for key in list(host.engine.stores[machine].open):
                     if self._random.random() < fault.share:
-                        host_of(node).submit(machine, key, Fail(Failure("cancelled", "the client left")))
-            for room in list(host_of(node).service(RoomService).table.followed.values()):
+                        host.submit(machine, key, Fail(Failure("cancelled", "the client left")))
+            for room in list(host.service(RoomService).table.followed.values()):
                 if room.status not in SETTLED and self._random.random() < fault.share:
                     room.abort("the client left")
 
 
 def _listed(items: list[T], item: T) -> Undo:
+    """Add an item to a list, and return the function that removes it."""
     items.append(item)
     return lambda: items.remove(item)
 
 
 def _cut(fault: Partition) -> Callable[[str, str], bool]:
+    """Return a function that says whether the partition blocks traffic from a source to a target."""
+
     def is_cut(source: str, target: str) -> bool:
         leaving, entering = source in fault.nodes, target in fault.nodes
         return leaving != entering and fault.direction in ("both", "out" if leaving else "in")

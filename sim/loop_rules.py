@@ -13,7 +13,7 @@ from greenlet import getcurrent, greenlet
 
 
 def _is_library_code(frame: FrameType) -> bool:
-    """Returns whether the frame runs kvratchet, the standard library or an installed package."""
+    """Return whether the frame runs kvratchet, the standard library or an installed package."""
     path = Path(frame.f_code.co_filename)
     return (
         str(frame.f_globals.get("__name__")).startswith("kvratchet.")
@@ -39,6 +39,7 @@ class _SleepGuard:
 
     @contextmanager
     def watching(self, name: str) -> Generator[None]:
+        """Refuse `time.sleep` in the calling loop, which belongs to the node `name`, until the block ends."""
         with self._lock:
             # A replacement that the test has put there, such as one that calls node.sleep(), is left alone.
             if time.sleep is self._real_sleep:

@@ -1,4 +1,4 @@
-"""One incarnation of a simulated node, as the simulated network sees it."""
+"""One incarnation of a simulated node, as the simulated networks see it."""
 
 from ..events.peers import peer_id
 from ..fsm.room.sharding import RankLayout

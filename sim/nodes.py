@@ -58,7 +58,12 @@ class NodeTable(dict[str, Node]):
             return [name]
         return [rank for rank, spec in self._specs.items() if name in (node_name_of(rank), spec.standby_for)]
 
+    def current(self, name: str) -> Node:
+        """Return the node that a name stands for: its first rank, or the standby that led last."""
+        return max((self[rank] for rank in self.ranks_named(name)), key=lambda node: host_of(node).epoch)
+
     def address(self, name: str) -> str:
+        """Return what peers dial to reach a name, whether or not the node exists yet."""
         if name in self._env.leases:
             return name
         ranks = self.ranks_named(name)
@@ -89,7 +94,7 @@ class NodeTable(dict[str, Node]):
             raise ValueError(f"this world already has a node named {name!r} or listening on {join_address(host, port)}")
         self._specs |= specs
         try:
-            return next(iter([self.boot(rank) for rank in specs]))
+            return [self.boot(rank) for rank in specs][0]  # noqa: RUF015 (every rank has to start)
         except Exception:
             self._specs = {rank: spec for rank, spec in self._specs.items() if rank not in specs}
             raise
@@ -147,9 +152,8 @@ def run_loop(node: Node, loop: Loop) -> None:
         with without_real_sleeps(driver.name):
             result = loop(node)
     except RuntimeError:
-        if (
-            driver.is_shutting_down or host_of(node).deposed
-        ):  # This error is how a loop learns that its node has closed.
+        # This error is how a loop learns that its node has closed.
+        if driver.is_shutting_down or host_of(node).deposed:
             return
         raise
     if isinstance(result, Coroutine | Generator):

@@ -1,4 +1,4 @@
-"""Virtual time, and the simulated processes that things are scheduled on."""
+"""Virtual time: the queue of timed actions, the processes that own them, and the loops that wait in greenlets."""
 
 import math
 import random
@@ -13,59 +13,70 @@ from greenlet import GreenletExit, getcurrent, greenlet
 from ..events.errors import KvratchetError
 
 MAX_POLLS = 1_000_000
+"""How often a loop may poll without waiting before it counts as a busy loop."""
 _LOOP_RANK = 2
 
 Action = Callable[[Any], object]
 
 
 class StalledError(KvratchetError, RuntimeError):
-    """Virtual time cannot bring about what a simulation waits for."""
+    """A simulation waits for something that cannot happen, or that has not happened by the world's `limit_s`.
+
+    The message says what waits for what. A loop that polls without ever waiting raises it too.
+    """
 
 
 class Process:
-    """One incarnation of a node. What falls due while it is paused waits; once it is dead, nothing runs."""
+    """A simulated process. Its actions are put off while it is paused, and dropped once it is dead."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.running = True
         self.dead = False
         self.hangs = 0
-        """While there are any, only its loops wait."""
+        """The number of `Hang` faults on the process. While there are any, its loops wait but its node runs."""
         self.backlog: list[tuple[float, Action, Any]] = []
+        """The actions that fell due while the process could not run them, each with its rank and argument."""
         self.still_s = 0.0
-        """How long its loops have stood still, up to the last time that they went on."""
+        """The seconds for which its loops have been paused or hung, up to when they last resumed."""
         self._still_since: float | None = None
 
     def note_motion(self, now: float) -> None:
-        """After each change of `running` or `hangs`."""
+        """Bring `stopped_s` up to date. Call this after each change of `running` or `hangs`."""
         self.still_s += 0 if self._still_since is None else now - self._still_since
         self._still_since = None if self.running and not self.hangs else now
 
 
 class Scheduler:
+    """The virtual clock. It runs actions in order of time, and the seed orders the loops of one instant."""
+
     def __init__(self, seed: int) -> None:
         self.now = 0.0
         self.polls = 0
         self.loops: dict[greenlet, Process] = {}
+        """The loops that have not returned, each with its process."""
         self.timed_waits = 0
-        """Loops that will wake without anything else happening."""
+        """The number of loops that will wake even if nothing else happens."""
         self.interrupted = False
+        """Whether `run` must return early, because the test's own wait or the last loop has ended."""
         self._order = random.Random(f"{seed}/loops").random
         self._queue: list[tuple[float, float, int, Process | None, Action, Any]] = []
         self._serial = count()
         self._running_on: int | None = None
         """The thread that is inside `run`."""
         self._misuse: RuntimeError | None = None
+        """The error that another thread got for using the world, which `run` raises too."""
 
     def at(self, time: float, process: Process | None, action: Action, argument: Any = None, rank: float = 0) -> None:
-        """Within one instant, lower ranks go first: messages, then timers, then loops."""
+        """Schedule `action(argument)`. Within one instant lower ranks go first: messages, then timers, then loops."""
         heappush(self._queue, (time, rank, next(self._serial), process, action, argument))
 
     def loop_at(self, time: float, process: Process | None, action: Action, argument: Any = None) -> None:
+        """Schedule an action that resumes a loop, in a random place among the other loops of that instant."""
         heappush(self._queue, (time, _LOOP_RANK + self._order(), next(self._serial), process, action, argument))
 
     def run(self, until: float) -> None:
-        """Runs to that time, unless something sets `interrupted` first."""
+        """Run the actions that are due up to the time `until`, unless one sets `interrupted` first."""
         self.check_thread()
         outer, self._running_on = self._running_on, get_ident()
         try:
@@ -77,7 +88,7 @@ class Scheduler:
             raise misuse
 
     def check_thread(self) -> None:
-        """Refuses a call from another thread while the world runs. `run` raises the same, so that the test fails."""
+        """Refuse a call from another thread while the world runs. `run` raises the same error, so the test fails."""
         if self._running_on is not None and self._running_on != get_ident():
             self._misuse = RuntimeError(
                 "another thread used a simulated node while the world was running, so the run would not repeat:"
@@ -106,22 +117,27 @@ class Scheduler:
         return not self._queue
 
     def has_mail(self) -> bool:
-        """Whether anything is due at this very instant."""
+        """Return whether an action is due at this very instant."""
         return bool(self._queue) and self._queue[0][0] <= self.now
 
     def is_inside_loop(self) -> bool:
         return getcurrent() in self.loops
 
     def resume(self, process: Process) -> None:
+        """End the pause of a process."""
         process.running = not process.dead
         self.offer_backlog(process)
 
     def offer_backlog(self, process: Process) -> None:
+        """Queue again what a paused or hung process has missed. What it still cannot run returns to its backlog."""
+        process.note_motion(self.now)
         backlog, process.backlog = process.backlog, []
         for rank, action, argument in backlog:
             self.at(self.now, process, action, argument, rank)
 
     def spawn(self, process: Process, function: Callable[[], object]) -> None:
+        """Start `function` as a loop of the process, in this instant."""
+
         def run() -> None:
             try:
                 function()
@@ -140,6 +156,7 @@ class Scheduler:
         self.loop_at(self.now, process, start)
 
     def kill(self, process: Process) -> None:
+        """End a process, and unwind its loops from where they wait."""
         process.running, process.dead = False, True
         for loop in [loop for loop, owner in self.loops.items() if owner is process]:
             if not loop:
@@ -149,10 +166,11 @@ class Scheduler:
             loop.parent = getcurrent()
             try:
                 loop.throw()
-            except Exception:  # a killed process has no say, whatever its `finally` blocks raise
+            except Exception:  # What the `finally` blocks of a killed process raise is ignored.
                 continue
 
     def count_poll(self) -> None:
+        """Count one poll by a loop, and raise `StalledError` if it has polled too often without waiting."""
         self.polls += 1
         if self.polls > MAX_POLLS:
             self.polls = 0
@@ -160,7 +178,7 @@ class Scheduler:
 
 
 class VirtualWaiter:
-    """A spawned loop switches away while it waits. The test's own code runs the world instead."""
+    """A `Waiter` in virtual time. A spawned loop switches away while it waits; the test's own code runs the world."""
 
     __slots__ = ("_ended", "_loop", "_process", "_run_world", "_scheduler", "_woken")
 
@@ -172,16 +190,16 @@ class VirtualWaiter:
         self._woken = self._ended = False
 
     def wait(self, timeout: float | None) -> bool:
+        """Wait for `wake` or the timeout, and return whether it was woken."""
         scheduler, process = self._scheduler, self._process
-        timed = timeout is not None and timeout < math.inf
-        if timed:
-            assert timeout is not None
+        timeout = math.inf if timeout is None else timeout
+        if timed := timeout < math.inf:
             scheduler.loop_at(scheduler.now + timeout, process, self._end)
         if process is None:
             self._run_world(lambda: self._ended)
             return self._woken
         if process.dead:
-            scheduler.count_poll()  # it may be catching this and trying again
+            scheduler.count_poll()  # The loop may be catching `GreenletExit` and waiting again, for ever.
             raise GreenletExit
         assert self._loop.parent is not None
         scheduler.timed_waits += timed

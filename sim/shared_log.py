@@ -1,4 +1,4 @@
-"""A log in a simulated database, which several nodes stand by for."""
+"""A log in a simulated database, which a leader and its standbys share."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,19 +10,24 @@ from .disks import Disk
 from .scheduler import Scheduler
 
 _DATABASE = "(the database)"
-"""No node has this name, so a partition always leaves it on the other side."""
+"""The database's name in a partition. No node has it, so the database is always on the other side."""
 
 
 @dataclass
 class LeaseRow:
+    """What the database knows of one shared log: who has held its lease, until when, and its last record."""
+
     holders: list[str] = field(default_factory=list[str])
-    """One incarnation for each epoch."""
+    """The incarnation that held the lease in each epoch, from epoch 1."""
     ends_at: float = 0.0
     last_seq: int = 0
 
 
 class SharedLog:
-    """One node's connection. Cut off in one direction, it may write once without being told so."""
+    """One node's connection to a shared log.
+
+    A partition can cut requests and replies separately, so a write may be stored although the call raises.
+    """
 
     def __init__(
         self, disk: Disk, row: LeaseRow, node: str, own: Disk, network: SimControlPlane, clock: Scheduler
@@ -36,6 +41,7 @@ class SharedLog:
         self._is_connected = False
 
     def acquire(self, stream: str, holder: str, lease_s: float) -> float:
+        """Take the lease and return 0, or return the seconds for which another node still holds it."""
         self._ask()
         row, holder = self._row, incarnation_of(holder)
         left_s = 0 if row.holders[-1:] == [holder] else max(0, row.ends_at - self._clock.now)
@@ -53,7 +59,7 @@ class SharedLog:
 
     def append(self, batches: Sequence[RecordBatch]) -> None:
         self._pass_fence()
-        if batches[0].first_seq > self._row.last_seq:  # or else it is a repeat
+        if batches[0].first_seq > self._row.last_seq:  # Otherwise this repeats an append whose reply was lost.
             self._disk.append(batches)
             self._row.last_seq = batches[-1].last_seq
         self._hear()
@@ -80,10 +86,12 @@ class SharedLog:
         return self._reached().snapshot(stream, seq)
 
     def close(self) -> None:
+        """Give up the lease, if this node holds it and can reach the database."""
         if self.epoch == len(self._row.holders) and self._is_open(self._node, _DATABASE):
             self._row.ends_at = 0.0
 
     def _pass_fence(self) -> None:
+        """Send a request that extends the lease. Raise `DeposedError` if another node has taken the lease."""
         self._ask()
         if self.epoch != len(self._row.holders):
             self._hear()
@@ -91,17 +99,20 @@ class SharedLog:
         self._row.ends_at = self._clock.now + self._lease_s
 
     def _reached(self) -> Disk:
+        """Return the disk for a read, after a round trip to the database."""
         self._ask()
         self._hear()
         return self._disk
 
     def _ask(self) -> None:
+        """Raise `LogError` unless a request reaches the database. A new connection needs both directions."""
         may_connect = self._is_connected or self._is_open(_DATABASE, self._node)
         self._is_connected = may_connect and self._is_open(self._node, _DATABASE)
         if not self._is_connected:
             raise LogError(f"{self.name}: the database cannot be reached")
 
     def _hear(self) -> None:
+        """Raise `LogError`, and lose the connection, unless the database's reply arrives."""
         if not self._is_open(_DATABASE, self._node):
             self._is_connected = False
             raise LogError(f"{self.name}: the database has not answered")

@@ -14,7 +14,7 @@ from .injector import Injector
 from .scheduler import StalledError
 
 _DRAIN_S = 3 * 3600
-"""This is longer than every default deadline."""
+"""How long work may take to end once all faults have healed. This is longer than every default deadline."""
 _CHECK_EVERY_S = 1.0
 
 
@@ -34,6 +34,7 @@ class Simulation(Environment):
             self.scheduler.run(end)
 
     def run_until(self, done: Callable[[], bool]) -> None:
+        """Let virtual time pass until `done()` is true. Raise `StalledError` if it cannot become true in time."""
         scheduler = self.scheduler
         while not done():
             if scheduler.is_empty() or scheduler.now > self.limit_s:
@@ -44,6 +45,12 @@ class Simulation(Environment):
                     waiting.append(f"loops on {loops} have not returned; for one that never does, use run(seconds)")
                 raise StalledError("\n  ".join([f"the simulation stalled at {scheduler.now:g} s: {why}", *waiting]))
             scheduler.run(scheduler.now + _CHECK_EVERY_S)
+
+    def run_with_deadline(self, done: Callable[[], object], deadline: float) -> bool:
+        """Let time pass until `done()` is true or the virtual time `deadline` has come, and return whether it is."""
+        while not (is_done := bool(done())) and self.scheduler.now < deadline:
+            self.run_for(_CHECK_EVERY_S)
+        return is_done
 
     def is_idle(self) -> bool:
         """Return whether every loop has returned or waits with no time limit, and nothing is under way."""
@@ -61,8 +68,7 @@ class Simulation(Environment):
         self.injector.heal()
         end = max(self.scheduler.now, self.control_plane.quiet_at, self.data_plane.quiet_at) + _DRAIN_S
         self.run_for(2 * self.control_plane.latency_s)
-        while self.scheduler.now < end and not self._is_drained():
-            self.run_for(_CHECK_EVERY_S)
+        self.run_with_deadline(self._is_drained, end)
         for stuck in unfinished(self.nodes, self.data_plane):
             why = f"{describe(stuck)}, long after all faults ended"
             self.checker.report("leak", driver_of(stuck.node).name, stuck.entity.key, why)
@@ -75,6 +81,7 @@ class Simulation(Environment):
             self.nodes.store_log(name)
 
     def shut_down(self) -> None:
+        """Store every node's log, end its process, and close the log file."""
         for name in self.nodes:
             self.nodes.kill(name, keep_log_tail=True)
         self.disks.close()

@@ -1,4 +1,4 @@
-"""A rank's tiers in virtual time. A pool that has bytes gets the real tiers, so that a test can check those bytes."""
+"""A rank's host and disk tiers in virtual time."""
 
 import errno
 import os
@@ -16,6 +16,8 @@ HOST_BYTES_PER_S, DISK_BYTES_PER_S = 25e9, 3e9
 
 
 class SimTiers:
+    """A `TierStore` whose copies take virtual time. A pool with bytes gets real tiers too, so a test can check them."""
+
     def __init__(
         self, env: Environment, name: str, sleep: Callable[[float], None], pool: Memory, directory: str | None
     ) -> None:
@@ -23,13 +25,17 @@ class SimTiers:
         self._block_bytes = pool.geometry.whole_block_bytes
         self._real = None if type(pool) is Memory else LocalTierStore(pool, directory and tempfile.gettempdir())
         self._sound_on_disk: dict[int, None] = {}
+        """The disk blocks that have been written and not damaged since."""
 
     def add(self, tier: Tier, blocks: int) -> None:
         if self._real is not None:
             self._real.add(tier, blocks)
 
     def copy(self, copy: Copy) -> list[int]:
-        """The bytes move at its very end, when a block that was given up too early is likeliest to be another's."""
+        """Copy blocks between tiers, and return those that were damaged.
+
+        The bytes move only as the copy ends, when a block that was freed too early most likely has a new owner.
+        """
         env, name = self._env, self._name
         bytes_per_s = env.tier_bytes_per_s["disk" if "disk" in (copy.source, copy.target) else "host"]
         delay_s = sum(delay for nodes, delay in env.data_plane.slowed if name in nodes)
@@ -44,6 +50,7 @@ class SimTiers:
         return [block for block in copy.sources if copy.source == "disk" and block not in self._sound_on_disk]
 
     def damage(self, share: float, chance: random.Random) -> None:
+        """Flip one bit in about this share of the blocks on disk."""
         for block in [block for block in self._sound_on_disk if chance.random() < share]:
             del self._sound_on_disk[block]
             if self._real is not None and (file := self._real.disk_descriptor()) is not None:

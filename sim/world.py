@@ -8,7 +8,7 @@ from typing import Any, Self
 from ..analysis.story import build_story
 from ..events.errors import KvratchetError
 from ..runtime import Node, Pool
-from ..runtime.handles import Handle, host_of, impl_of
+from ..runtime.handles import Handle, impl_of
 from ..runtime.handles.validation import block_indices
 from ..transports.plugin import Fences, check_fences
 from .audit.safety import Violation
@@ -19,7 +19,10 @@ from .tiers import DISK_BYTES_PER_S, HOST_BYTES_PER_S
 
 
 class InvariantError(KvratchetError, AssertionError):
-    """A simulation has broken an invariant. The message tells the story of the first entity at fault."""
+    """A simulation has broken an invariant. Leaving the `with` block of a `World` raises it.
+
+    The message shows the first five violations, and the story of the first one's entity.
+    """
 
     def __init__(self, violations: list[Violation], story: str) -> None:
         super().__init__(violations, story)
@@ -43,15 +46,21 @@ class World(Handle[Simulation]):
     Args:
         seed: Decides every random choice, such as which messages are lost and the order of loops in one instant.
         faults: The faults to inject.
-        fences: The kind of transport to simulate, as in `Transport.fences`. True is like TCP, `"peer"` like RDMA, and
-            False like Mooncake.
+        fences: The kind of transport to simulate, as in `Transport.fences`. True is like TCP. With False, writes are
+            one-sided, as over Mooncake. With `"peer"` they are too, but a writer can be cut off, as over RDMA.
         latency_s: The seconds that a message, or the end of a write, takes to arrive.
         bytes_per_s: The speed of each node's link.
         host_bytes_per_s: The speed of a cache's copies to and from host memory.
-        disk_bytes_per_s: The speed of a cache's copies to and from disk.
+        disk_bytes_per_s: The speed of a cache's copies to and from disk. A disk tier goes in a temporary file,
+            whatever its `directory`.
         log: A file to write the records of all nodes to. It replaces an earlier simulation's log, but never a live
             node's.
-        limit_s: The virtual time after which a wait raises `StalledError`.
+        limit_s: The virtual time after which a wait raises `StalledError`, which says what waits for what.
+
+    Raises:
+        ValueError: `latency_s` is negative, a speed is not positive, or `fences` is none of its three values.
+        TypeError: `faults` is not a `FaultPlan`.
+        LogError: `log` is the log of a live node.
     """
 
     def __init__(
@@ -81,7 +90,7 @@ class World(Handle[Simulation]):
 
     @property
     def violations(self) -> list[Violation]:
-        """The invariants that have been broken so far."""
+        """The invariants that have been broken so far. Each has a `kind`, `time`, `node`, `key` and `message`."""
         return list(self._impl.checker.violations)
 
     def address(self, name: str) -> str:
@@ -96,11 +105,16 @@ class World(Handle[Simulation]):
 
         Args:
             name: The node's name.
-            loop: A plain function that takes the `Node`. It runs once for each rank. It must wait only through the
-                library's calls, such as `node.sleep`.
+            loop: A plain function that takes the `Node`. It runs once for each rank, with `node.rank` set, and gets
+                the new node after a restart. It must wait only through the library's calls, such as `node.sleep`.
             listen: The node's address, by default `tcp://NAME:7000`. Further ranks take the next ports.
             **options: The `machines`, `effects`, `durable`, `timeouts`, `world_size`, `stages` and `groups` of `Node`.
                 With `standby_for=NAME` it is a standby for that name, and starts again whenever it is deposed.
+                In a fault, `NAME` then means all its standbys. Discovery needs no option: every node has it.
+
+        Raises:
+            TypeError: `loop` is not callable, or an option is unknown.
+            ValueError: The name or the address is taken, or a standby has several ranks or stands by for a node.
         """
         if not callable(loop):
             raise TypeError(f"loop is a function of a node, not {loop!r}")
@@ -112,23 +126,25 @@ class World(Handle[Simulation]):
         The test can call it directly. A call that waits runs the world until that call returns.
 
         Args:
-            name: The node's name, or `NAME:RANK` for another rank than 0. A name that has standbys gives the leader.
+            name: The node's name, or `NAME:RANK` for another rank than 0. A name that has standbys gives the
+                latest leader.
             listen: As for `spawn`.
             **options: As for `spawn`.
         """
         nodes = self._impl.nodes
-        if not (listen or options) and (ranks := nodes.ranks_named(name)):
-            return max((nodes[rank] for rank in ranks), key=lambda node: host_of(node).epoch)
-        return nodes.add(name, None, listen, options)
+        is_lookup = not (listen or options) and nodes.ranks_named(name)
+        return nodes.current(name) if is_lookup else nodes.add(name, None, listen, options)
 
     def run(self, seconds: float | None = None) -> None:
         """Let virtual time pass.
 
         Args:
-            seconds: How long. By default it runs until every loop has returned or is idle, and nothing is under way.
+            seconds: How long. By default it runs until every loop has returned, or until all wait without a timeout
+                and nothing is under way. A loop that sleeps for ever needs `seconds`.
 
         Raises:
             StalledError: That does not happen before `limit_s`.
+            RuntimeError: It was called from a spawned loop.
         """
         self._check_outside_loops()
         if seconds is None:
@@ -137,7 +153,13 @@ class World(Handle[Simulation]):
             self._impl.run_for(seconds)
 
     def inject(self, fault: Fault) -> None:
-        """Begin a `fault` at its `at_s`, or now if that time has passed."""
+        """Begin a `fault` at its `at_s`, or now if that time has passed.
+
+        Raises:
+            TypeError: `fault` is not a fault.
+            ValueError: The fault names an unknown node. For a later fault, the call that runs the world raises this.
+            RuntimeError: It was called from a spawned loop.
+        """
         self._check_outside_loops()
         check_fault(fault)
         if fault.at_s > self.now() or isinstance(fault, Skew):
@@ -161,7 +183,7 @@ class World(Handle[Simulation]):
             self._impl.checker.check_freed(impl_of(pool), block_indices(in_order, pool.name, pool.blocks)[0])
 
     def story(self, key: int | str) -> str:
-        """Return what has happened to the request, room or worker with this `key`, over all nodes."""
+        """Return what has happened to the request, room or worker with this `key`, as `kvratchet story` prints it."""
         self._impl.store_logs()
         with self._impl.disks.readable() as stores:
             return str(build_story(str(key), stores))

@@ -1,4 +1,4 @@
-"""The progress invariants: once faults stop, all work ends, and every block and all load comes back."""
+"""The liveness invariants: once faults stop, all work ends, and all blocks and load come back."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -15,6 +15,7 @@ from ...fsm.serving.router import ROUTER
 from ...fsm.serving.worker import DRAINING, INITIAL, WORKER, WorkerData
 from ...runtime import Node
 from ...runtime.handles import host_of
+from ...runtime.serving.leader_tracker import LeaderTracker
 from ...runtime.serving.service import ServingService
 from ..data_plane import SimDataPlane
 from ..driver import driver_of
@@ -29,22 +30,25 @@ class Unfinished(NamedTuple):
 
 
 def unfinished(nodes: Mapping[str, Node], data_plane: SimDataPlane, *, users_too: bool = False) -> Iterator[Unfinished]:
-    """Entities that still wait for something that should come."""
-    for node in nodes.values():
-        if not _is_running(node):
-            continue
+    """Yield the entities of built-in machines that still wait for something that should come.
+
+    With `users_too`, also yield the entities of users' machines that have a deadline or an unanswered message.
+    """
+    for node in filter(_is_running, nodes.values()):
         for store in host_of(node).engine.stores.values():
             machine = store.machine
             for entity in store.open.values():
                 state = machine.states[entity.state]
                 if machine.is_built_in:
-                    if not state.final and not _may_rest(node, machine, entity, nodes, data_plane):
-                        yield Unfinished(node, machine, entity)
-                elif users_too and not state.final and (state.deadline != math.inf or state.owes):
+                    waits = not state.final and not _may_rest(node, machine, entity, nodes, data_plane)
+                else:
+                    waits = users_too and not state.final and (state.deadline != math.inf or state.owes)
+                if waits:
                     yield Unfinished(node, machine, entity)
 
 
 def describe(stuck: Unfinished) -> str:
+    """Return a sentence that says where an entity is and what it waits for."""
     node, machine, entity = stuck
     waits_for = machine.states[entity.state].waits_for or "its next event"
     return f"{machine.name} {entity.key} on {driver_of(node).name} is {entity.state}, and waits for {waits_for}"
@@ -53,6 +57,7 @@ def describe(stuck: Unfinished) -> str:
 def _may_rest(
     node: Node, machine: Machine[Any], entity: Entity[Any], nodes: Mapping[str, Node], data_plane: SimDataPlane
 ) -> bool:
+    """Return whether an entity of a built-in machine may stay in its unfinished state for ever."""
     if machine is COORDINATOR:
         return True
     if machine is WORKER:
@@ -71,28 +76,26 @@ def _may_rest(
         hold: HoldData = entity.data
         # Without a fence, only a writer that is gone, or whose write failed, has no way to give proof.
         in_doubt = (node.peer, hold.ticket) in data_plane.in_doubt
-        return hold.proof == "drain" and (in_doubt or not any(is_alive(w, nodes) for w in hold.writers))
+        return hold.proof == "drain" and (in_doubt or not any(running_node(w, nodes) for w in hold.writers))
     return False
 
 
-def is_alive(peer: str, nodes: Mapping[str, Node]) -> bool:
-    return _node_of(peer, nodes) is not None
-
-
 def _is_running(node: Node) -> bool:
-    return host_of(node).is_active and not (driver_of(node).dead or host_of(node).is_closed)
+    return (host := host_of(node)).is_active and not (host.is_closed or driver_of(node).dead)
 
 
-def _node_of(peer: str, nodes: Mapping[str, Node]) -> Node | None:
+def _leaders_of(node: Node) -> LeaderTracker:
+    return host_of(node).service(ServingService).leaders
+
+
+def running_node(peer: str, nodes: Mapping[str, Node]) -> Node | None:
+    """Return the running node that is this peer, or that hosts the coordinator with this id."""
     candidates = [nodes[name]] if (name := name_of(peer)) in nodes else nodes.values()
-    return next(
-        (n for n in candidates if peer in (n.peer, host_of(n).service(ServingService).leaders.own) and _is_running(n)),
-        None,
-    )
+    return next((node for node in candidates if peer in (node.peer, _leaders_of(node).own) and _is_running(node)), None)
 
 
 def _entity_at(peer: str, machine: Machine[Any], key: str, nodes: Mapping[str, Node]) -> Entity[Any] | None:
-    node = _node_of(peer, nodes)
+    node = running_node(peer, nodes)
     return None if node is None else host_of(node).engine.get(machine, key)
 
 
@@ -102,10 +105,9 @@ def _is_open_at(peer: str, machine: Machine[Any], key: str, nodes: Mapping[str, 
 
 
 def _coordinates_at(node: Node, target: str) -> bool:
-    is_meant = {node.address, node.name} & set(target.split(","))
-    return (
-        bool(is_meant) and not host_of(node).is_closed and host_of(node).service(ServingService).leaders.has_coordinator
-    )
+    """Return whether the node hosts a coordinator, and is among the names or addresses in `target`."""
+    is_named = {node.address, node.name} & set(target.split(","))
+    return bool(is_named) and not host_of(node).is_closed and _leaders_of(node).has_coordinator
 
 
 def _is_known_to_coordinator(registration: Entity[Any], nodes: Mapping[str, Node]) -> bool:
@@ -114,12 +116,16 @@ def _is_known_to_coordinator(registration: Entity[Any], nodes: Mapping[str, Node
 
 
 def _registration_of(member: Entity[Any], nodes: Mapping[str, Node]) -> Entity[RegistrationData] | None:
+    """Return the member's side of a worker's or router's registration, if that side is registered."""
     registration = _entity_at(member.data.peer, REGISTRATION, member.key, nodes)
     return registration if registration and registration.state == REGISTERED else None
 
 
 def _is_as_it_says(worker: Entity[WorkerData], nodes: Mapping[str, Node]) -> bool:
-    """Only its own word keeps it from being normal. A stall may last: it can be the engine that a test leaves idle."""
+    """Return whether the coordinator's view of a worker matches what the worker reports about itself.
+
+    A stalled worker counts as matching, because a test may leave its engine idle.
+    """
     registration = _registration_of(worker, nodes)
     if registration is None or worker.state in (INITIAL, DRAINING) or worker.data.silence is not None:
         return False

@@ -1,4 +1,4 @@
-"""The rule that gives the project its name, as a check on one step."""
+"""Checks that a step never moves an entity backwards, and that a failed entity keeps its first cause."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from ...fsm import FAILED, Entity, Machine
 
 
 def broken_rule(machine: Machine[Any], before: Entity[Any], after: Entity[Any]) -> str | None:
+    """Return how a step from `before` to `after` breaks those rules, or None if it does not."""
     subject = f"{machine.name} {after.key}"
     if machine.ranks[after.state] < machine.ranks[before.state]:
         return f"{subject} fell from {before.state} to {after.state}"

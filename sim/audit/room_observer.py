@@ -1,8 +1,8 @@
 """Notes what a room's owner asks for, so that what really lands can be compared with it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Protocol, cast
+from collections.abc import Callable, Iterable
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,23 +19,25 @@ Cell = NDArray[np.uint8]
 """One block of one layer. Its axes are the layer's tensors, then the block's own axes, then the bytes of an element."""
 
 
-class RoomChecks(Protocol):
-    """The checks that need more than one room."""
-
-    def granting(self, room: "ObservedRoom", blocks: Indices) -> None: ...
-
-    def status_changed(self, room: "ObservedRoom", before: Status) -> None: ...
-
-
 class ObservedRoom:
-    """The `RoomObserver` of one simulated room."""
+    """The `RoomObserver` of one simulated room.
+
+    Args:
+        on_grant: Called before a receiver lets its sources write to these blocks.
+        on_status: Called after the room's status has changed, with the status before.
+    """
 
     starts: tuple[int, ...] = ()
     """On a receiver, for each pool, the position in the request of its first block."""
     wants_all = False
     """Whether it is a receiver whose owner has not passed `partial=True`."""
 
-    def __init__(self, checks: RoomChecks, impl: RoomImpl) -> None:
+    def __init__(
+        self,
+        impl: RoomImpl,
+        on_grant: "Callable[[ObservedRoom, Indices], None]",
+        on_status: "Callable[[ObservedRoom, Status], None]",
+    ) -> None:
         self.impl = impl
         self.process = cast(NodeProcess, impl.host.driver)
         self.blocks: list[list[int]] = [[] for _ in impl.pools]
@@ -46,7 +48,7 @@ class ObservedRoom:
         """On a sender, by pool and layer, the request's blocks in order."""
         self.contents: dict[tuple[int, int, int], Cell | None] = {}
         """On a sender, by pool, layer and block, what the block held when it was sent."""
-        self._checks = checks
+        self._on_grant, self._on_status = on_grant, on_status
 
     def sent(self, chunk: Chunk, *, is_computed: bool) -> None:
         for pool, blocks in enumerate(chunk.blocks):
@@ -58,12 +60,12 @@ class ObservedRoom:
                 self.note_contents(pool, layers, blocks)
 
     def granting(self, blocks: Indices, ranges: tuple[BlockRange, ...]) -> None:
-        self._checks.granting(self, blocks)
+        self._on_grant(self, blocks)
         self.wants_all = all(wanted.ends_request for wanted in ranges)
         self.blocks, self.starts = [list(some) for some in blocks], tuple([wanted.start for wanted in ranges])
 
     def status_changed(self, before: Status) -> None:
-        self._checks.status_changed(self, before)
+        self._on_status(self, before)
 
     def note_contents(self, pool: int, layers: Iterable[int], blocks: tuple[int, ...]) -> None:
         """Copy what these blocks hold now, unless they have been noted before."""

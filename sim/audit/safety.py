@@ -1,4 +1,4 @@
-"""The safety invariants, checked from outside the machines: by what users were told and what the wire did."""
+"""The safety invariants of rooms. They compare what users were told with what the data plane did."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,18 +16,28 @@ from .room_observer import Cell, ObservedRoom, observer_of
 
 
 class Violation(Value):
+    """One breach of an invariant in a simulation."""
+
     kind: str
+    """Which invariant was broken, such as `reuse`, `false_success` or `leak`. The manual's page on the simulator lists
+    them.
+    """
     time: float
+    """The virtual time at which the breach was found, in seconds."""
     node: str
+    """The name of the node or rank on which it was found."""
     key: str
-    """The entity to ask the story of."""
+    """The key of the entity concerned, which `World.story` takes."""
     message: str
+    """What happened, in words."""
 
     def __str__(self) -> str:
         return f"{self.kind} at {self.time:.6f} s on {self.node}: {self.message}"
 
 
 class SafetyChecker:
+    """Checks the reads, writes and statuses of rooms, and collects the violations of every check in a world."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self.violations: list[Violation] = []
         self._scheduler = scheduler
@@ -38,10 +48,12 @@ class SafetyChecker:
         self.violations.append(Violation(kind, self._scheduler.now, node, key, message))
 
     def source_read(self, room: ObservedRoom) -> None:
+        """Check that a sender's blocks, which a write now reads, have not been reported releasable."""
         if room.impl.is_releasable and not room.process.dead:
             self._blame("reuse", room, "was read after it was reported releasable")
 
     def land(self, source: ObservedRoom, room: ObservedRoom, order: WriteOrder) -> None:
+        """Check that a write may land in `room`, and note where each of its blocks came from."""
         if room.impl.is_releasable:
             self._blame("reuse", room, f"was written by {source.process.name} after it was reported releasable")
         if not (_takes_as_partner(source, room) and _takes_as_partner(room, source)):
@@ -59,6 +71,7 @@ class SafetyChecker:
                 self._blame("reuse", room, what)
 
     def status_changed(self, room: ObservedRoom, before: Status) -> None:
+        """Check that a room has not moved backwards, and that a receiver which succeeds has the right blocks."""
         status = room.impl.status
         if before is Status.FAILED or Status.FAILED < status < before:
             self._blame("stray_event", room, f"went back from {before.name} to {status.name}")
@@ -68,6 +81,7 @@ class SafetyChecker:
                     self._blame("false_success", room, f"succeeded, but {wrong}")
 
     def _wrong_origin(self, room: ObservedRoom, pool: int) -> str | None:
+        """Return why a pool's blocks did not come from the right room and positions, or None if they did."""
         stamps, checked = self._stamps[room.impl.pools[pool]], None
         for position, block in enumerate(room.blocks[pool], room.starts[pool]):
             if block not in stamps:
@@ -90,13 +104,14 @@ class SafetyChecker:
 
 
 def _takes_as_partner(room: ObservedRoom, other: ObservedRoom) -> bool:
+    """Note that `room` exchanges bytes with `other`. Return whether its partners are one node's, with one room a rank."""
     first = next(iter(room.partners.values()), other)
     same_node = node_name_of(first.process.peer) == node_name_of(other.process.peer)
     return room.partners.setdefault(other.process.layout.rank, other) is other and same_node
 
 
 def _wrong_bytes(room: ObservedRoom, pool: int) -> str | None:
-    """Each head of each layer must be what a rank that wrote here held when it sent."""
+    """Return where a receiver's bytes differ from what its sources held when they sent, or None if nowhere."""
     blocks, layout = room.blocks[pool], room.impl.pools[pool].layout
     if not blocks or room.cell(pool, 0, blocks[0]) is None:
         return None
@@ -116,6 +131,7 @@ def _wrong_bytes(room: ObservedRoom, pool: int) -> str | None:
 
 
 def _sent(source: ObservedRoom, pool: int, layer: int, position: int) -> Cell | None:
+    """Return what a source sent for one of the model's layers at one position of the request, if it sent any."""
     index = layer - source.impl.pools[pool].layout.held_layers().start
     blocks = source.sent_blocks.get((pool, index), ())
     return source.contents.get((pool, index, blocks[position])) if position < len(blocks) else None

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import cast
 
-from ...fsm.room.status import Status
 from ...runtime.core import Host, Service
 from ...runtime.options import NodeOptions
 from ...runtime.rooms.room_impl import Indices
@@ -21,7 +20,9 @@ class AuditService(Service):
         self._host = host
         self._driver = cast(SimDriver, host.driver)
         self._env = self._driver.env
-        host.service(RoomService).make_observer = partial(ObservedRoom, self)
+        host.service(RoomService).make_observer = partial(
+            ObservedRoom, on_grant=self._note_grant, on_status=self._env.checker.status_changed
+        )
 
     def start(self) -> None:
         if self._env.checks_steps:  # The checks begin once the node has ended what did not survive its restart.
@@ -31,10 +32,8 @@ class AuditService(Service):
         if self._driver.on_deposed is not None:
             self._env.scheduler.at(self._env.scheduler.now, self._driver, self._driver.on_deposed, self._driver.name)
 
-    def granting(self, room: ObservedRoom, blocks: Indices) -> None:
+    def _note_grant(self, room: ObservedRoom, blocks: Indices) -> None:
+        """Check that no other room still has these blocks, and let writes find the room."""
         for pool, some in zip(room.impl.pools, blocks, strict=True) if self._env.checks_steps else ():
             self._env.checker.check_freed(pool, some, f"given to {room.impl.key}")
         self._env.data_plane.destinations[self._host.peer, room.impl.ticket] = room
-
-    def status_changed(self, room: ObservedRoom, before: Status) -> None:
-        self._env.checker.status_changed(room, before)

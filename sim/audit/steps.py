@@ -17,6 +17,8 @@ from .safety import SafetyChecker
 
 
 class StepChecker:
+    """Watches one node's entities for monotonicity, for the choice of workers, and for the accounting of load."""
+
     def __init__(self, checker: SafetyChecker, host: Host, name: str) -> None:
         self._report = checker.report
         self._name = name
@@ -24,15 +26,15 @@ class StepChecker:
         self._reserved: defaultdict[str, dict[str, Reservation]] = defaultdict(dict)
         """By worker and attempt, the open reservations."""
         self._to_add_up: dict[str, str] = {}
+        """The workers whose load has to be checked after this step, each with the attempt that last changed it."""
         self._ended_routers: set[str] = set()
-        self._serving = host.service(ServingService)
 
     def start(self) -> None:
         for store in self._host.engine.stores.values():
             self._host.engine.watch(store.machine, partial(self._check_step, store.machine))
         self._host.engine.watch(ATTEMPT, self._attempt_changed)
         self._host.engine.watch(ROUTER, self._router_changed)
-        for attempt in self._host.engine.store(ATTEMPT).open.values():  # from before a restart
+        for attempt in self._host.engine.store(ATTEMPT).open.values():  # These were restored after a restart.
             self._attempt_changed(attempt, attempt)
 
     def _check_step(self, machine: Machine[Any], before: Entity[Any], after: Entity[Any]) -> None:
@@ -59,6 +61,7 @@ class StepChecker:
             self._host.to_refresh[self._check_load] = None
 
     def _unfit(self, key: str) -> str | None:
+        """Return why a worker should not have been given a new attempt, or None if it was fit for one."""
         workers = self._host.engine.store(WORKER)
         worker = workers.get(key)
         if worker is None or worker.state != NORMAL or (endpoint := worker.data.endpoint) is None:
@@ -72,14 +75,15 @@ class StepChecker:
         return "which lacks a follower" if len(followers) < endpoint.followers else None
 
     def _check_load(self) -> None:
-        """After the cascade, when the ledger has seen it too."""
+        """Compare workers' loads with their reservations. This runs after the step, when the load tracker has seen it."""
         routers, self._ended_routers = self._ended_routers, set()
         for request in self._host.engine.store(REQUEST).open.values() if routers else ():
             if request.data.registration in routers and not REQUEST.states[request.state].final:
                 self._report("load_drift", self._name, request.key, f"request {request.key} has outlived its router")
         workers, self._to_add_up = self._to_add_up, {}
+        tracker = self._host.service(ServingService).load_tracker
         for worker, attempt in workers.items():
-            account = self._serving.load_tracker and self._serving.load_tracker.loads.get(worker)
+            account = tracker and tracker.loads.get(worker)
             legs = self._reserved[worker].values()
             due = (sum(leg.tokens for leg in legs), sum(leg.kv for leg in legs), len(legs))
             if account and (load := (account.tokens, account.kv, len(account.attempts))) != due:

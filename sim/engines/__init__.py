@@ -1,4 +1,12 @@
-"""Modelled engines. They add batching and timing to the node, worker and cache that users embed."""
+"""Modelled engines. They add batching and timing to the node, worker and cache that users embed.
+
+- `timing`: how long a step takes.
+- `batch`: which sequences a step computes.
+- `modelled`: the loop of every engine, and the engine for whole requests.
+- `roles`: the encode, prefill and decode engines.
+
+This package may import the modules at the top of `sim`, and the layers below it.
+"""
 
 from .batch import Limits
 from .modelled import ModelledEngine, Setup, Witness

@@ -13,24 +13,32 @@ from .timing import StepWork
 
 @dataclass(slots=True, eq=False)
 class Sequence:
+    """One assignment's progress in an engine."""
+
     job: Assignment
     serial: int
+    """Its place in the order of arrival."""
     tokens: int
-    """The prompt, and the output so far. The step that computes the last of them yields the next."""
+    """The length of the prompt and the output so far. The step that computes the last token yields the next."""
     last_token: int
-    """It leaves the batch once it has this many."""
+    """The length at which the sequence leaves the batch."""
     hashes: tuple[int, ...]
     lease: Lease | None = None
     blocks: int = 0
     computed: int = 0
+    """How many tokens of the prompt have been computed or found in the cache."""
     is_decoding: bool = False
     has_output: bool = False
     has_run: bool = False
     is_dropped: bool = False
+    waits_for_receiver: bool = False
+    """Whether the receiver of its outgoing room has yet to name its blocks."""
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The size of an engine's KV pool, and the limits on one step."""
+
     blocks: int
     block_tokens: int
     max_batch_tokens: int
@@ -41,6 +49,13 @@ class Limits:
 
 
 class Batch:
+    """Chooses the sequences of each step, and takes their blocks from the cache.
+
+    Args:
+        began: Called when a sequence joins the batch.
+        preempted: Called when a sequence is about to lose its blocks.
+    """
+
     def __init__(
         self,
         limits: Limits,
@@ -49,18 +64,21 @@ class Batch:
         preempted: Callable[[Sequence, Lease], None],
     ) -> None:
         self.running: dict[Sequence, None] = {}
-        """Oldest first."""
+        """The sequences in the batch, oldest first."""
         self.placed: dict[Sequence, None] = {}
-        """They have their blocks, and join once there is a seat and their lease is ready."""
+        """The sequences that have their blocks. Each joins once the batch has room and its lease is ready."""
         self._waiting: list[tuple[int, Sequence]] = []
         self._limits, self._cache, self._began, self._preempted = limits, cache, began, preempted
         self._budget = 0
+        """The tokens that the step being planned may still compute."""
         self._may_repeat = False
+        """Whether the planned step only decodes, with no sequence added or preempted."""
 
     def enqueue(self, sequence: Sequence) -> None:
         heappush(self._waiting, (sequence.serial, sequence))
 
     def drop(self, sequence: Sequence) -> None:
+        """Take a sequence out of the batch and the queue for good. It keeps its lease."""
         sequence.is_dropped = True
         self.running.pop(sequence, None)
         self.placed.pop(sequence, None)
@@ -71,14 +89,17 @@ class Batch:
         return self._waiting[0][1] if self._waiting else None
 
     def lease(self, sequence: Sequence) -> bool:
-        """Blocks for all of its tokens, if they fit. The last is always computed: its logits are in no cache."""
+        """Lease blocks for all of a sequence's tokens, and return whether they fit.
+
+        The last token is never taken from the cache, because its logits are not cached.
+        """
         blocks, reusable = self._limits.blocks_for(sequence.tokens), max(0, sequence.tokens - 1)
         sequence.lease = self._cache.acquire(blocks, sequence.hashes[: reusable // self._limits.block_tokens])
         sequence.blocks = blocks
         return sequence.lease is not None
 
     def plan(self) -> StepWork:
-        """The next step: those that are running, and then, unless one was preempted, others in order of arrival."""
+        """Plan the next step: the running sequences, and then waiting ones in order, unless one was just preempted."""
         work, self._budget = StepWork(), self._limits.max_batch_tokens
         self._may_repeat = has_room = self.make_room()
         for sequence in self.running:
@@ -93,7 +114,7 @@ class Batch:
         return work
 
     def repeats(self) -> int:
-        """How many steps in a row are like the one just planned, unless something arrives."""
+        """Return how many steps in a row will be like the one just planned, unless a request arrives."""
         if not self._may_repeat:
             return 1
         steps = min([sequence.last_token - sequence.tokens for sequence in self.running])
@@ -104,7 +125,7 @@ class Batch:
         return bisect_right(range(1, steps + 1), available, key=lambda k: sum([-((s - k) // size) for s in spare]))
 
     def advance(self, steps: int) -> list[Sequence]:
-        """Returns those that got their first token or their last."""
+        """Add the tokens of that many steps, and return the sequences that got their first token or their last."""
         notable: list[Sequence] = []
         for sequence in self.running:
             if sequence.is_decoding or sequence.computed == sequence.tokens:
@@ -115,7 +136,7 @@ class Batch:
         return notable
 
     def make_room(self) -> bool:
-        """For each sequence's newest token. False if that took the blocks of the newest sequences."""
+        """Take a block for each sequence that has outgrown its own. Return False if that preempted any sequence."""
         size, before = self._limits.block_tokens, len(self.running)
         for sequence in [sequence for sequence in self.running if sequence.tokens > sequence.blocks * size]:
             more = self._limits.blocks_for(sequence.tokens) - sequence.blocks
@@ -125,6 +146,7 @@ class Batch:
         return len(self.running) == before
 
     def _join(self, sequence: Sequence, work: StepWork) -> None:
+        """Move a placed sequence into the batch, if the batch has room and the lease is ready."""
         lease = sequence.lease
         if lease is None or self._budget <= 0 or len(self.running) >= self._limits.max_sequences:
             return
@@ -145,6 +167,7 @@ class Batch:
         self._compute(sequence, work)
 
     def _compute(self, sequence: Sequence, work: StepWork) -> None:
+        """Add a sequence's share of the step to `work`."""
         if sequence.is_decoding:
             self._budget -= 1
             work.sequences += 1
@@ -157,11 +180,11 @@ class Batch:
         work.attention_pairs += tokens * (2 * sequence.computed + tokens - 1) // 2
         sequence.computed += tokens
         if sequence.hashes and sequence.lease is not None:
-            # As the step begins: within a step, each layer's KV is written before it is read.
+            # Publishing as the step begins is safe, because a step writes each layer's KV before it reads it.
             sequence.lease.publish(sequence.hashes[: sequence.computed // self._limits.block_tokens])
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Its blocks stay cached until they are needed, so it computes again only what was evicted meanwhile."""
+        """Free a sequence's blocks and queue it again. They stay cached, so it recomputes only what gets evicted."""
         lease, sequence.lease = sequence.lease, None
         assert lease is not None
         full = max(0, sequence.tokens - 1 if sequence.is_decoding else sequence.computed) // self._limits.block_tokens

@@ -1,6 +1,7 @@
-"""The loop of every modelled engine. Steps in which the batch does not change are skipped in closed form."""
+"""The loop of every modelled engine. It skips over runs of steps in which the batch does not change."""
 
 from bisect import bisect_left
+from collections import deque
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -24,39 +25,45 @@ _ROUNDING_S = 1e-9
 _PROGRESS_EVERY_S = 20
 _POLL_CACHE_S = 0.001
 _PATIENT_S = 1e9
-"""A cache starts however long a fault holds it up."""
+"""The timeout for starting a tiered cache. It outlasts any fault."""
 
 
 class Witness:
-    """Hears what only an engine knows about a request."""
+    """Receives the facts about a request that only its engine knows. This base class ignores them."""
 
     def began(self, job: Assignment, cached_tokens: dict[Tier, int]) -> None:
-        """Its prompt has entered a batch."""
+        """Note that a prompt has entered a batch, with this many tokens found in each tier."""
 
     def preempted(self, job: Assignment) -> None:
-        pass
+        """Note that a request's sequence has lost its blocks."""
 
 
 @dataclass(frozen=True)
 class Setup:
+    """The settings of one modelled engine."""
+
     coordinator: str
+    """The coordinator's address."""
     limits: Limits
     timing: Timing
     kv_bytes_per_token: int
     embeddings: SizeOnlyPool | None = None
-    """If there are encode workers: a pool as large as the largest of theirs."""
+    """If there are encode workers, a pool as large as the largest of theirs."""
     tiers: Sizes | None = None
+    """The sizes of the host and disk tiers, if the cache has any."""
     witness: Witness = Witness()  # noqa: RUF009
 
 
 class Gauges(NamedTuple):
+    """How many sequences wait and run in an engine, and how many blocks they use."""
+
     waiting: int
     running: int
     used_blocks: int
 
 
 class ModelledEngine:
-    """On its own, one that computes whole requests."""
+    """A union engine, which computes whole requests. The engines of the other roles derive from it."""
 
     role: Role = "union"
     caches_prompts = True
@@ -65,21 +72,25 @@ class ModelledEngine:
         self.node, self.limits, self._setup = node, setup.limits, setup
         self.pool = node.register(*self._pool_to_register())
         self.worker = Worker(node, self.role, coordinator=setup.coordinator, block_tokens=self.limits.block_tokens)
-        self._has_tiers = setup.tiers is not None and self.caches_prompts
-        self.cache = self._tiered_cache() if self._has_tiers else BlockCache(host_of(node), self.limits.blocks)
+        sizes = setup.tiers if self.caches_prompts else None
+        self.cache = BlockCache(host_of(node), self.limits.blocks) if sizes is None else self._tiered_cache(sizes)
         self.batch = Batch(self.limits, self.cache, self._began, self._preempted)
         self.sequences: dict[Assignment, Sequence] = {}
-        """Until their blocks are back."""
+        """The sequence of each assignment, until its blocks have been freed."""
+        self._needing_blocks: deque[Sequence] = deque()
+        """The sequences whose incoming room waits for blocks, oldest first."""
         self._serials = count()
         self._clock = driver_of(node).working_time
         self._freed = partial(driver_of(node).env.checker.check_freed, impl_of(self.pool))
+        """Reports a violation if a room still has any of the given blocks."""
 
     @staticmethod
     def tokens_held(task: Task | Assignment) -> int:
-        """At most. No step reads the last token of an answer."""
+        """Return the most tokens that a request holds in this role. The last token of an answer needs no KV."""
         return task.prompt_tokens + max(0, task.output_tokens - 1)
 
     def run(self) -> None:
+        """Serve assignments for ever."""
         while True:
             self._follow(self.worker.changes(0))
             work = self.batch.plan()
@@ -94,36 +105,31 @@ class ModelledEngine:
         return Gauges(waiting, len(self.batch.running), self.limits.blocks - impl_of(self.cache).tiers.device.available)
 
     def blocks_unaccounted(self) -> int:
-        """Neither free, nor cached, nor waiting for their room to become releasable."""
+        """Return how many blocks are neither free, nor cached, nor waiting for a room to become releasable."""
         leases = [s.lease for job, s in self.sequences.items() if s.lease and not self._is_releasable(job)]
-        return (
-            self.limits.blocks
-            - impl_of(self.cache).tiers.device.available
-            - len({block for lease in leases for block in lease.blocks})
-        )
+        return self.gauges().used_blocks - len({block for lease in leases for block in lease.blocks})
 
-    # What differs by role
+    # The other roles override these methods.
 
     def _pool_to_register(self) -> tuple[str, SizeOnlyPool]:
         return "kv", SizeOnlyPool(self.limits.blocks, self.limits.block_tokens * self._setup.kv_bytes_per_token)
 
     def _waits_here(self, sequence: Sequence) -> bool:
-        """For blocks or a seat, and not for another worker."""
+        """Return whether a sequence waits for blocks or for room in the batch, and not for another worker."""
         return sequence.lease is None or sequence in self.batch.placed
 
     def _open(self, sequence: Sequence) -> None:
+        """Start on a new sequence: open its rooms, if the role has any, or else queue it."""
         self.batch.enqueue(sequence)
 
     def _rooms_changed(self, sequence: Sequence) -> None:
-        """While its assignment is active."""
+        """React to a change in the rooms of an active assignment."""
 
-    def _hand_out_blocks(self) -> None:
-        """To the rooms that wait for some."""
-
-    def _is_releasable(self, job: Assignment) -> bool:
-        return True
+    def _take_incoming_blocks(self, sequence: Sequence) -> list[int] | None:
+        """Take the blocks that a sequence's incoming room receives into, or return None if they do not fit."""
 
     def _produced(self, sequence: Sequence) -> None:
+        """React to a sequence's first token or its last."""
         if not sequence.has_output:
             sequence.has_output = True
             sequence.job.first_token()
@@ -133,6 +139,7 @@ class ModelledEngine:
     # Assignments
 
     def _follow(self, jobs: list[Assignment]) -> None:
+        """React to the assignments that are new, have changed or have ended."""
         for job in jobs:
             sequence = self.sequences.get(job) or (self._admit(job) if job.active else None)
             if sequence is not None and job.active:
@@ -143,7 +150,23 @@ class ModelledEngine:
                     self._release(self.sequences.pop(job))
         self._hand_out_blocks()
 
+    def _hand_out_blocks(self) -> None:
+        """Give blocks to the incoming rooms that wait for some, in order, until one does not fit."""
+        while self._needing_blocks:
+            job = self._needing_blocks[0].job
+            if job.active and job.incoming is not None:
+                if (blocks := self._take_incoming_blocks(self._needing_blocks[0])) is None:
+                    return
+                job.incoming.receive(blocks)
+            self._needing_blocks.popleft()
+
+    def _is_releasable(self, job: Assignment) -> bool:
+        """Return whether the room that uses the sequence's lease, if there is one, is done with its blocks."""
+        room = job.outgoing or job.incoming
+        return room is None or room.releasable
+
     def _admit(self, job: Assignment) -> Sequence | None:
+        """Make the sequence of a new assignment, or fail the assignment if it can never fit."""
         if (needed := self.limits.blocks_for(self.tokens_held(job))) > self.limits.blocks:
             job.fail(f"it needs {needed} blocks, and its {self.role} worker has {self.limits.blocks}", retry=False)
             return None
@@ -157,12 +180,12 @@ class ModelledEngine:
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.lease is not None:
-            self._freed(sequence.lease.blocks[len(sequence.hashes) :])  # the others may be shared
+            self._freed(sequence.lease.blocks[len(sequence.hashes) :])  # Blocks with a hash may be shared.
             sequence.lease.close()
 
     def _began(self, sequence: Sequence, lease: Lease) -> None:
         if not sequence.is_decoding:
-            self._freed(lease.blocks[lease.hits :])  # they are about to be written
+            self._freed(lease.blocks[lease.hits :])  # These are about to be written.
         if self.caches_prompts and not sequence.has_run:
             size = self.limits.block_tokens
             self._setup.witness.began(sequence.job, {tier: hits * size for tier, hits in lease.hits_by_tier.items()})
@@ -174,7 +197,7 @@ class ModelledEngine:
     # Steps
 
     def _run_steps(self, work: StepWork, steps: int) -> None:
-        """That many, or only to the end of the one in which something changes."""
+        """Let the time of that many steps pass. If an assignment changes, stop at the end of the step under way."""
         if work.prompt_tokens and self.caches_prompts:
             self.cache.report_to(self.worker)
         seconds, start = partial(self._setup.timing.seconds, work), self._clock()
@@ -189,22 +212,21 @@ class ModelledEngine:
                     steps, end = 1, start + seconds(done + 1)
                 self._follow(changed)
             self.worker.progress()
-        if steps > 1:  # the last step's blocks were taken before any of the sequences gave theirs back
+        if steps > 1:  # The last step takes its blocks before any sequence that it finishes gives some back.
             self.batch.advance(steps - 1)
             self.batch.make_room()
         for sequence in self.batch.advance(1):
             self._produced(sequence)
 
     def _awaits_cache(self) -> bool:
-        """The end of a tier's transfer is no change of an assignment, so it has to be looked for."""
+        """Return whether the loop must poll, because `Worker.changes` does not report the end of a tier's transfer."""
         batch = self.batch
-        return self._has_tiers and bool(
+        return isinstance(self.cache, TieredCache) and bool(
             batch.placed or ((batch.running or batch.next_waiting()) and self.cache.stats().transfers)
         )
 
-    def _tiered_cache(self) -> BlockCache:
-        assert self._setup.tiers is not None
-        cache = TieredCache(self.node, **asdict(self._setup.tiers), timeout=_PATIENT_S)
+    def _tiered_cache(self, sizes: Sizes) -> BlockCache:
+        cache = TieredCache(self.node, **asdict(sizes), timeout=_PATIENT_S)
         CacheWorker(self.node, self.pool, leader=self.node.address, timeout=_PATIENT_S)
         cache.wait()
         return cache

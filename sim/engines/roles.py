@@ -1,7 +1,5 @@
 """The engines that compute part of a request, and have rooms to the workers before and after them."""
 
-from collections import deque
-
 from ...fsm.serving.worker_protocol import Role, Task
 from ...runtime import Assignment, BlockAllocator, Node, Status
 from ...transports.memory import SizeOnlyPool
@@ -10,46 +8,38 @@ from .modelled import ModelledEngine, Setup
 
 
 class _SendingEngine(ModelledEngine):
-    """It waits until its receiver has blocks. Taking its own first could leave each waiting for the other."""
+    """An engine that sends its result to the next worker.
 
-    def __init__(self, node: Node, setup: Setup) -> None:
-        super().__init__(node, setup)
-        self._unready: set[Sequence] = set()
+    It takes blocks only once its receiver has some. Otherwise each of the two could wait for the other's blocks.
+    """
 
     def _open(self, sequence: Sequence) -> None:
         sequence.last_token = sequence.tokens = self.tokens_held(sequence.job)
-        self._unready.add(sequence)
+        sequence.waits_for_receiver = True
         sequence.job.sender(self.pool)
 
     def _rooms_changed(self, sequence: Sequence) -> None:
         status = sequence.job.outgoing and sequence.job.outgoing.poll()
         if status is Status.SUCCESS:
             sequence.job.finish()
-        elif status is Status.WAITING_FOR_INPUT and sequence in self._unready:
-            self._unready.remove(sequence)
+        elif status is Status.WAITING_FOR_INPUT and sequence.waits_for_receiver:
+            sequence.waits_for_receiver = False
             self._receiver_is_ready(sequence)
 
     def _receiver_is_ready(self, sequence: Sequence) -> None:
         self.batch.enqueue(sequence)
 
     def _waits_here(self, sequence: Sequence) -> bool:
-        return sequence not in self._unready and super()._waits_here(sequence)
+        return not sequence.waits_for_receiver and super()._waits_here(sequence)
 
     def _produced(self, sequence: Sequence) -> None:
         assert sequence.job.outgoing is not None and sequence.lease is not None
         self.batch.drop(sequence)
         sequence.job.outgoing.send(sequence.lease.blocks)
 
-    def _is_releasable(self, job: Assignment) -> bool:
-        return job.outgoing is None or job.outgoing.releasable
-
-    def _release(self, sequence: Sequence) -> None:
-        self._unready.discard(sequence)
-        super()._release(sequence)
-
 
 class EncodeEngine(_SendingEngine):
-    """Its sequences are the tokens of the images."""
+    """An engine that encodes a request's images, and sends the embeddings. A sequence holds the image tokens."""
 
     role = "encode"
     caches_prompts = False
@@ -64,14 +54,15 @@ class EncodeEngine(_SendingEngine):
 
 
 class PrefillEngine(_SendingEngine):
+    """An engine that computes a prompt and sends its KV. It first receives the embeddings, if there are any."""
+
     role = "prefill"
 
     def __init__(self, node: Node, setup: Setup) -> None:
         super().__init__(node, setup)
-        self._needing_embeddings: deque[Sequence] = deque()
         self._embedding_blocks: dict[Sequence, list[int]] = {}
         self._embedding: set[Sequence] = set()
-        """Those whose embeddings are on their way."""
+        """The sequences whose embeddings are on their way."""
         if setup.embeddings is not None:
             self._embeddings = node.register("embeddings", setup.embeddings)
             self._allocator = BlockAllocator(self._embeddings)
@@ -89,7 +80,7 @@ class PrefillEngine(_SendingEngine):
         if sequence.job.incoming is None:
             self.batch.enqueue(sequence)
         else:
-            self._needing_embeddings.append(sequence)
+            self._needing_blocks.append(sequence)
 
     def _rooms_changed(self, sequence: Sequence) -> None:
         super()._rooms_changed(sequence)
@@ -97,16 +88,12 @@ class PrefillEngine(_SendingEngine):
             self._embedding.remove(sequence)
             self.batch.enqueue(sequence)
 
-    def _hand_out_blocks(self) -> None:
-        while self._needing_embeddings:
-            job = (sequence := self._needing_embeddings[0]).job
-            if job.active and job.incoming is not None:
-                if (blocks := self._allocator.allocate(self.limits.blocks_for(job.image_tokens))) is None:
-                    return
-                self._embedding_blocks[sequence] = blocks
-                self._embedding.add(sequence)
-                job.incoming.receive(blocks)
-            self._needing_embeddings.popleft()
+    def _take_incoming_blocks(self, sequence: Sequence) -> list[int] | None:
+        blocks = self._allocator.allocate(self.limits.blocks_for(sequence.job.image_tokens))
+        if blocks is not None:
+            self._embedding_blocks[sequence] = blocks
+            self._embedding.add(sequence)
+        return blocks
 
     def _release(self, sequence: Sequence) -> None:
         super()._release(sequence)
@@ -116,19 +103,18 @@ class PrefillEngine(_SendingEngine):
 
 
 class DecodeEngine(ModelledEngine):
-    """It takes blocks for a prompt at once, even in mid-step, unless a preempted sequence waits for some."""
+    """An engine that receives a prompt's KV and generates the answer.
+
+    It takes blocks for a prompt at once, even in the middle of a step, unless a preempted sequence waits for some.
+    """
 
     role = "decode"
     caches_prompts = False
 
-    def __init__(self, node: Node, setup: Setup) -> None:
-        super().__init__(node, setup)
-        self._needing_blocks: deque[Sequence] = deque()
-
     def _open(self, sequence: Sequence) -> None:
-        is_leased = not self._needing_blocks and self._lease(sequence)
-        sequence.job.receiver(self.pool, sequence.lease and sequence.lease.blocks)
-        if not is_leased:
+        blocks = None if self._needing_blocks else self._take_incoming_blocks(sequence)
+        sequence.job.receiver(self.pool, blocks)
+        if blocks is None:
             self._needing_blocks.append(sequence)
 
     def _rooms_changed(self, sequence: Sequence) -> None:
@@ -137,20 +123,9 @@ class DecodeEngine(ModelledEngine):
             sequence.is_decoding = True
             self.batch.placed[sequence] = None
 
-    def _hand_out_blocks(self) -> None:
-        while self._needing_blocks:
-            job = (sequence := self._needing_blocks[0]).job
-            if job.active and job.incoming is not None:
-                if not self._lease(sequence) or sequence.lease is None:
-                    return
-                job.incoming.receive(sequence.lease.blocks)
-            self._needing_blocks.popleft()
-
-    def _lease(self, sequence: Sequence) -> bool:
-        return self.batch.next_waiting() is None and self.batch.lease(sequence)
-
-    def _is_releasable(self, job: Assignment) -> bool:
-        return job.incoming is None or job.incoming.releasable
+    def _take_incoming_blocks(self, sequence: Sequence) -> list[int] | None:
+        is_leased = self.batch.next_waiting() is None and self.batch.lease(sequence)
+        return sequence.lease.blocks if is_leased and sequence.lease else None
 
 
 ENGINES: dict[Role, type[ModelledEngine]] = {

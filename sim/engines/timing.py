@@ -8,7 +8,7 @@ _Ms = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 class StepWork(Struct, gc=False):
-    """Of one step."""
+    """The amounts of work in one step. Each is charged at the matching rate of `Timing`."""
 
     prompt_tokens: int = 0
     attention_pairs: int = 0
@@ -18,16 +18,23 @@ class StepWork(Struct, gc=False):
 
 
 class Timing(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The time that an engine's step takes, as a sum of terms. Each is in milliseconds, from 0 to 10^9."""
+
     step_ms: _Ms = 0
+    """The fixed time of every step."""
     prefill_token_ms: _Ms = 0
+    """The time for each prompt token that the step computes."""
     sequence_ms: _Ms = 0
+    """The time for each sequence that the step decodes."""
     context_token_ms: _Ms = 0
+    """The time for each token in the sequences that the step decodes."""
     attention_pair_ms: _Ms = 0
-    """For each pair of a prompt token that is computed and a token before it."""
+    """The time for each pair of a prompt token that the step computes and an earlier token."""
     image_token_ms: _Ms = 0
+    """The time for each token of an image that the step encodes."""
 
     def seconds(self, work: StepWork, steps: int = 1) -> float:
-        """In each step after the first, every sequence is a token longer."""
+        """Return the seconds that `steps` steps take. The first does `work`, and each adds a token to every sequence."""
         step_ms = (
             self.step_ms
             + work.prompt_tokens * self.prefill_token_ms

@@ -1,4 +1,4 @@
-"""Plays a barrier's leader and members. Each side's data is its index here, so what arrives tells where it is from."""
+"""Runs a barrier's leader and members. Each side sends the index of its own record, so data shows where it came from."""
 
 import math
 from contextlib import suppress
@@ -14,41 +14,49 @@ from .led_run import LedRun
 
 _NAME = "start"
 _HEARD_WITHIN_S = 1.0
+"""How long an arrival may take to reach the leader when there are no faults."""
 
 
 @dataclass
 class _Attendance:
+    """What one member did at one opening."""
+
     visit: Visit
     arrived_at: float = math.inf
     ended_at: float = math.inf
-    """Also if it was killed."""
+    """When the member passed, failed or was killed."""
     gave_up: bool = False
 
 
 @dataclass
 class _Meeting:
+    """What happened at one opening of the barrier."""
+
     key: str
     generation: int
     opened_at: float
     counted: dict[str, int] | None = None
     """What the leader's `wait` returned."""
     passed: dict[str, int] = field(default_factory=dict[str, int])
+    """By member, the index of the record with which it passed."""
     failed: bool = False
 
 
 class BarrierRun(LedRun[BarrierSetup, Visit]):
+    """A run of a barrier. It checks that members pass only when all have arrived, and that the right ones are missed."""
+
     _kind = "barrier"
 
-    def __init__(self, world: World, case: Case, setup: BarrierSetup) -> None:
-        super().__init__(world, case, setup)
+    def __init__(self, world: World, case: Case) -> None:
+        super().__init__(world, case)
         self._attendances: list[_Attendance] = []
         self._meetings: list[_Meeting] = []
 
     def check(self) -> None:
         if not self._await_loops():
             return
-        impl_of(self._world).drain()
-        # A member that gave up before it found its leader still means to tell the next opening of its generation.
+        self._simulation.drain()
+        # A member that gave up before it found its leader still reports that to the next opening of its generation.
         generation = GENERATION + any(attendance.gave_up for attendance in self._attendances)
         self._play(
             lambda node: self._open(node, Opening(0, 0, 0), generation),
@@ -100,7 +108,7 @@ class BarrierRun(LedRun[BarrierSetup, Visit]):
     def _attend(self, node: Node, visit: Visit, conduct: Conduct) -> None:
         timeout_s, index = self._setup.timeout_s, len(self._attendances)
         member = BarrierMember(
-            node, _NAME, leader=self._leader_address, member=visit.member, generation=visit.generation,
+            node, _NAME, leader=self._world.address(LEADER), member=visit.member, generation=visit.generation,
             timeout=timeout_s,
         )  # fmt: skip
         self._attendances.append(attendance := _Attendance(visit))
@@ -119,7 +127,7 @@ class BarrierRun(LedRun[BarrierSetup, Visit]):
             if meeting.passed.setdefault(visit.member, index) != index:
                 self._report(node.name, meeting.key, f"{visit.member} passed twice")
         except BarrierError as error:
-            if error.missing:  # only the leader's word names any
+            if error.missing:  # Only a failure that comes from the leader lists missing members.
                 self._check_missing(node.name, impl_of(member).key, visit.generation, error.missing)
         finally:
             attendance.ended_at = self._world.now()
@@ -128,15 +136,17 @@ class BarrierRun(LedRun[BarrierSetup, Visit]):
         return [a for a in self._attendances if (a.visit.member, a.visit.generation) == (member, generation)]
 
     def _check_arrivals(self, meeting: _Meeting, counted: dict[str, int]) -> None:
+        """Check that each arrival that counted is the right member's, and that none was gone before all had arrived."""
         arrivals = {member: self._attendances[index] for member, index in counted.items()}
-        roll_call_at = max(meeting.opened_at, *(attendance.arrived_at for attendance in arrivals.values()))
+        all_arrived_at = max(meeting.opened_at, *(attendance.arrived_at for attendance in arrivals.values()))
         for member, attendance in arrivals.items():
             if (attendance.visit.member, attendance.visit.generation) != (member, meeting.generation):
                 self._report(LEADER, meeting.key, f"{member}'s data came from {attendance.visit}")
-            if attendance.ended_at < roll_call_at:
+            if attendance.ended_at < all_arrived_at:
                 self._report(LEADER, meeting.key, f"{member} counted, but was gone before all were in")
 
     def _check_passes(self, meeting: _Meeting) -> None:
+        """Check that members passed only a barrier that did not fail, and only after every member had arrived."""
         if not meeting.passed:
             return
         if meeting.failed:
@@ -152,6 +162,7 @@ class BarrierRun(LedRun[BarrierSetup, Visit]):
                 self._report(LEADER, meeting.key, f"some passed, but {member} had not arrived")
 
     def _check_missing(self, name: str, key: str, generation: int, missing: tuple[str, ...]) -> None:
+        """Check that every member that never arrived is listed as missing."""
         for member in self._setup.nodes:
             if member not in missing and all(
                 a.arrived_at == math.inf for a in self._attendances_of(member, generation)
@@ -159,11 +170,13 @@ class BarrierRun(LedRun[BarrierSetup, Visit]):
                 self._report(name, key, f"{member} never arrived, but the missing are {missing}")
 
     def _check_accused(self, meeting: _Meeting, missing: tuple[str, ...]) -> None:
-        """Only without faults, and without a namesake, is an arrival sure to have counted."""
+        """Check that no waiting member is listed as missing. A member with faults or a duplicate may be."""
         for member in missing:
-            match self._attendances_of(member, meeting.generation):
-                case [only] if only.ended_at == math.inf and self._is_spared(LEADER, only.visit.node):
-                    if max(only.arrived_at, meeting.opened_at) + _HEARD_WITHIN_S < self._world.now():
-                        self._report(LEADER, meeting.key, f"{member} is waiting, but is said to be missing")
-                case _:
-                    pass
+            records = self._attendances_of(member, meeting.generation)
+            if (
+                len(records) == 1
+                and records[0].ended_at == math.inf
+                and self._is_spared(LEADER, records[0].visit.node)
+                and max(records[0].arrived_at, meeting.opened_at) + _HEARD_WITHIN_S < self._world.now()
+            ):
+                self._report(LEADER, meeting.key, f"{member} is waiting, but is said to be missing")

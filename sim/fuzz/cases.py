@@ -1,4 +1,7 @@
-"""What a seed stands for. Each draws its own subset of the kinds of fault, so that rare mixes come up."""
+"""Draws the case of a seed. Each case has its own subset of the kinds of fault, so that rare mixes come up.
+
+A change in the order of the draws gives every seed another case.
+"""
 
 import random
 from collections.abc import Callable, Sequence
@@ -31,10 +34,8 @@ from ..faults import (
 )
 from ..planning.scenario import COORDINATOR, Cache, Group, Model, Network, Routing, Scenario, WorkerPool
 from ..traces.trace import Arrival
-from .barriers import BarrierSetup, Visit, draw_barrier
+from .barriers import BarrierSetup, Call, GroupSetup, Prompt, TierSetup, Visit, draw_barrier, draw_group, draw_tiers
 from .fleets import BUSY_S, Fleet, Order, draw_fleet, draw_orders
-from .groups import Call, GroupSetup, draw_group
-from .tiers import Prompt, TierSetup, draw_tiers
 
 BLOCK_TOKENS = 16
 POOL_BLOCKS = 12
@@ -56,30 +57,33 @@ class Transfer(Struct, frozen=True):
     sender_at_s: float | None
     receiver_at_s: float | None
     pause_s: float
-    """Before each chunk, and before a queued receiver names its blocks."""
+    """The pause before each chunk. A queued receiver waits twice as long before it names its blocks."""
     queues: bool
     pins_source: bool
+    """Whether the receiver names one incarnation of its source, and not only the address."""
     sender_aborts_after_s: float | None
     receiver_aborts_after_s: float | None
     by_layer: bool = False
     with_state: bool = False
-    """The room has a second pool."""
+    """Whether the room has a second pool."""
     aborting_rank: int = 0
     rank_lag_s: float = 0.0
     """How much later than rank 0 each further rank does everything."""
     partial: bool = True
     tries_busy_blocks: bool = False
-    """The receiver first asks for blocks that another room still uses."""
+    """Whether the receiver first asks for blocks that another room still uses."""
 
 
 class Ranks(Struct, frozen=True):
-    """How a node's cache is split."""
+    """How a node's KV cache is split among ranks."""
 
     world_size: int = 1
     stages: int = 1
 
 
 class Case(Struct, frozen=True):
+    """Everything that one seed decides. One of `scenario`, `nodes`, `serving` and `setup` says what kind of case it is."""
+
     seed: int
     plan: FaultPlan
     fences: Fences
@@ -88,27 +92,30 @@ class Case(Struct, frozen=True):
     durable: bool
     workload: tuple[Arrival | Transfer | Order | Visit | Call | Prompt, ...]
     scenario: Scenario | None = None
-    """The cluster that serves the arrivals. Transfers are among `nodes` instead."""
+    """The modelled cluster, if the workload is of arrivals."""
     nodes: tuple[str, ...] = ()
+    """The nodes, if the workload is of transfers."""
     deadlines: Deadlines = Deadlines()
     room_tombstones: int | None = None
-    """Few or none, so that late messages meet the ticket floors and ids come round again."""
+    """A low limit on rooms' tombstones, so that late messages meet forgotten rooms and ids are used again."""
     ranks: dict[str, Ranks] = field(default_factory=dict[str, Ranks])
     heads: int = 1
     agrees: bool = False
-    """The ranks act on their agreement, not on `poll`."""
+    """Whether the ranks act on `agree`, and not on `poll`."""
     fleet: Fleet | None = None
+    """The workers and routers, if the workload is of requests."""
     led: BarrierSetup | GroupSetup | TierSetup | None = None
-    """What a leader does with its followers."""
+    """The settings of the barrier, group or cache, if the case has a leader and followers."""
 
 
 def case_of(seed: int) -> Case:
+    """Return the case of a seed."""
     case = _with_held_gil(_draw_case(seed), random.Random(f"{seed}/gil"))
     return _with_mistakes(case, random.Random(f"{seed}/mistakes"))
 
 
 def _with_mistakes(case: Case, chance: random.Random) -> Case:
-    """Adds the mistakes of an engine, which the library has to refuse or to work around."""
+    """Add the mistakes of an engine, which the library has to refuse or to work around."""
     workload = tuple(
         replace(item, partial=chance.random() < 0.5, tries_busy_blocks=chance.random() < 0.3)
         if isinstance(item, Transfer)
@@ -130,7 +137,7 @@ def _with_mistakes(case: Case, chance: random.Random) -> Case:
 
 
 def _with_held_gil(case: Case, chance: random.Random) -> Case:
-    """Turns some pauses into calls that hold the GIL, which peers sit out or not, depending on `busy`."""
+    """Turn some pauses into calls that hold the GIL. Whether peers wait these out depends on `Timeouts.busy`."""
     faults = tuple(
         HoldGil(nodes=fault.nodes, at_s=fault.at_s, for_s=fault.for_s)
         if isinstance(fault, Pause) and chance.random() < 0.4
@@ -155,7 +162,7 @@ def _draw_case(seed: int) -> Case:
     common = (fences, chance.choice([2e-5, 0.01, 0.1]), timeouts, chance.random() < 0.15)
     if draw := random.Random(f"{seed}/led").choice([draw_barrier, draw_group, draw_tiers, *[None] * 6]):
         led, workload = draw(chance)
-        # Losing any node ends these, so some cases have few faults.
+        # Losing any node ends a barrier, a group or a cache, so some cases have few faults.
         plan = _plan(chance, [LEADER, *led.nodes], [], odds=chance.choice([0.08, 0.3]))
         if isinstance(led, TierSetup):
             plan = _with_tier_faults(plan, chance, led.nodes)
@@ -190,6 +197,8 @@ def _draw_case(seed: int) -> Case:
 
 
 def _with_resuming_coordinator(case: Case, chance: random.Random) -> Case:
+    """Make the nodes durable, and restart the coordinator up to three times."""
+
     def restart() -> Fault:
         kind = chance.choice([Shutdown, Crash, partial(Crash, lose_log_tail=True)])
         return kind(
@@ -201,7 +210,7 @@ def _with_resuming_coordinator(case: Case, chance: random.Random) -> Case:
 
 
 def _with_stall(case: Case, fleet: Fleet, chance: random.Random) -> Case:
-    """With few other faults, since most would end the work that a stall needs."""
+    """Hang half of the workers or more. Other faults are made rare, since most would end the work that a stall needs."""
     names = [post.name for post in fleet.posts]
     hung = tuple(chance.sample(names, chance.randint(len(names) // 2 or 1, len(names))))
     hang = Hang(nodes=hung, at_s=round(chance.uniform(0.2, 1), 3), for_s=20)
@@ -212,7 +221,7 @@ def _with_stall(case: Case, fleet: Fleet, chance: random.Random) -> Case:
 
 
 def _with_standbys(case: Case, fleet: Fleet, chance: random.Random) -> Case:
-    """The first of them leads at the start, so most faults are for that one."""
+    """Give the coordinator standbys. Most of the added faults hit the first, which leads at the start."""
     standbys = tuple(f"standby-{index}" for index in range(chance.choice([2, 2, 3])))
     kinds = [Shutdown, Crash, Pause, Pause, FailLog, *(partial(Partition, direction=d) for d in ("both", "in", "out"))]
     upheavals = (
@@ -233,7 +242,7 @@ def _with_standbys(case: Case, fleet: Fleet, chance: random.Random) -> Case:
 
 
 def _with_cache(case: Case, scenario: Scenario, chance: random.Random) -> Case:
-    """With few device blocks, and more requests later on, so that some find their prefix in a slower tier."""
+    """Add slower tiers, shrink the device tier and add later requests, so that some hit in a slower tier."""
     host, disk = chance.choice([(12, None), (None, 20), (3, 20)])
     caching = [name for name, group in scenario.workers().items() if group.role in ("prefill", "union")]
     groups = (group.changed(blocks=8) if group.role in ("prefill", "union") else group for group in scenario.groups())
@@ -244,7 +253,7 @@ def _with_cache(case: Case, scenario: Scenario, chance: random.Random) -> Case:
 
 
 def _with_tier_faults(plan: FaultPlan, chance: random.Random, names: Sequence[str]) -> FaultPlan:
-    """They come later than the others, once the tiers have filled."""
+    """Add faults of the tiers. They begin later than the other faults, once the tiers have filled."""
     kinds = [partial(DamageDisk, share=0.5), DamageDisk, partial(SlowWrites, by_s=2), FailWrites]
     faults = [
         kind(nodes=(chance.choice(names),), at_s=round(chance.uniform(BUSY_S, 3 * BUSY_S), 3), for_s=2)
@@ -255,25 +264,26 @@ def _with_tier_faults(plan: FaultPlan, chance: random.Random, names: Sequence[st
 
 
 def _with_unnoticed_death(plan: FaultPlan, visits: Sequence[Visit]) -> FaultPlan:
-    """The first to arrive loses its power just before the last arrives."""
+    """Cut the power of the first member to arrive, just before the last one arrives."""
     arrivals = sorted((visit.at_s + visit.steps * visit.step_s, visit.node) for visit in visits)
     cut = Crash(nodes=(arrivals[0][1],), at_s=round(max(0.1, arrivals[-1][0] - 0.05), 3), for_s=2, lose_log_tail=True)
     return replace(plan, faults=(*plan.faults, cut))
 
 
 def _with_echoes(case: Case, chance: random.Random) -> Case:
-    """One id comes round again and again, while copies of its earlier rooms' messages are still about."""
+    """Give all transfers one id, and repeat and delay messages, so that they reach later rooms with that id."""
     transfers = tuple(replace(item, id=0, request=None) for item in case.workload if isinstance(item, Transfer))
     plan = FaultPlan(duplicate=0.9, delay=0.4, max_delay_s=chance.choice([0.5, 1.5]))
     return replace(case, plan=plan, workload=transfers, room_tombstones=0)
 
 
 def _with_ranks(case: Case, chance: random.Random) -> Case:
+    """Split the first two nodes into ranks, and draw new faults for those ranks."""
     shapes = [Ranks(), Ranks(2), Ranks(2), Ranks(2, stages=2), Ranks(2, stages=2), Ranks(4, stages=2)]
     ranks, heads = {name: chance.choice(shapes) for name in case.nodes[:2]}, chance.choice([1, 2])
-    if chance.random() < 0.3:  # each rank then has a partner of its own, and may finish long before the other
+    if chance.random() < 0.3:  # Each rank has a partner of its own, and may finish long before the other.
         ranks = dict.fromkeys(ranks, Ranks(2))
-    elif chance.random() < 0.5:  # one rank's heads are split between two
+    elif chance.random() < 0.5:  # One rank's heads are split between two.
         ranks, heads = dict(zip(ranks, [Ranks(), Ranks(2)], strict=True)), 2
     everyone = [rank_name(name, r, shape.world_size) for name, shape in ranks.items() for r in range(shape.world_size)]
     transfers = tuple(
@@ -352,6 +362,11 @@ def _transfers(chance: random.Random, names: list[str]) -> tuple[Transfer, ...]:
 
 
 def _plan(chance: random.Random, mortal: list[str], immortal: list[str], odds: float = 0.3) -> FaultPlan:
+    """Draw a fault plan that has each kind of fault with the probability `odds`.
+
+    The nodes in `kept_up` never crash, shut down or hang, and their writes have no faults.
+    """
+
     def span(names: list[str]) -> dict[str, object]:
         nodes = tuple(chance.sample(names, min(len(names), chance.choice([1, 1, 1, 2]))))
         return {

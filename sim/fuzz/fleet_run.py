@@ -1,52 +1,52 @@
-"""Starts a fleet, and checks it once its faults have healed."""
+"""Starts the coordinator, routers and workers of a case, and checks them once the faults have healed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import cast
 
 from ...runtime import Coordinator, Node, WorkerInfo
-from ...runtime.handles import host_of, impl_of
+from ...runtime.handles import host_of
 from ...runtime.serving.service import ServingService
-from ..audit.liveness import is_alive
+from ..audit.liveness import running_node
 from ..planning.scenario import COORDINATOR
 from ..world import World
+from .cases import Case
 from .fleets import Fleet, Order, Post
-from .patience import PROMPT_S, run_patiently
-from .serving import RouterLoop, WorkerLoop, payload_of
+from .led_run import PROMPT_S, CaseRun
+from .serving import RouterLoop, WorkerLoop
 
 
-class FleetRun:
-    def __init__(self, world: World, fleet: Fleet, orders: Sequence[Order], **node_options: Any) -> None:
-        self._world = world
-        self._fleet = fleet
-        self._orders = orders
-        self._report = impl_of(world).checker.report
-        self._await = partial(run_patiently, world)
+class FleetRun(CaseRun):
+    """A run of a coordinator with its standbys, routers and workers."""
+
+    def __init__(self, world: World, case: Case) -> None:
+        super().__init__(world, case)
+        fleet = self._fleet = cast(Fleet, case.fleet)
+        self._orders = cast(Sequence[Order], case.workload)
+        self._report = self._simulation.checker.report
         self._routers: dict[str, RouterLoop] = {}
         self._workers: dict[str, WorkerLoop] = {}
         for name in fleet.standbys:
-            world.spawn(name, self._route, standby_for=COORDINATOR, **node_options)
+            self._spawn(name, self._route, standby_for=COORDINATOR)
         for name in fleet.routers:
             if not (name == COORDINATOR and fleet.standbys):
-                world.spawn(name, self._route, **node_options)
+                self._spawn(name, self._route)
         addresses = ",".join(map(world.address, fleet.standbys or [COORDINATOR]))
         self._target = COORDINATOR if fleet.by_name else addresses
         for post in fleet.posts:
-            world.spawn(post.name, partial(self._work, post), **node_options)
+            self._spawn(post.name, partial(self._work, post))
 
     def check(self) -> None:
-        world = self._world
-        self._await(self._has_one_leader)
-        if not self._has_one_leader():
+        if not self._await(self._has_one_leader):
             self._report("stale_peer", COORDINATOR, COORDINATOR, "all is healed, and there is not just one leader")
         loops = [*self._routers.values(), *self._workers.values()]
         self._await(lambda: not any(loop.agenda for loop in loops) and not self._under_way())
         for name, request in self._under_way():
             self._report("blocking", name, request, f"it is unfinished {PROMPT_S} s after all was healed")
         self._check_load()
-        impl_of(world).drain()
+        self._simulation.drain()
         self._declare_the_dead()
-        if not any(node.quarantined() for node in impl_of(world).nodes.values()):
+        if not any(node.quarantined() for node in self._simulation.nodes.values()):
             self._check_workers()
             self._check_routers()
 
@@ -54,17 +54,16 @@ class FleetRun:
         node.wait_leading()
         orders = [order for order in self._orders if order.router == node.name]
         loop = RouterLoop(node, self._fleet, self._target, orders, self._report)
-        if node is self._world.node(node.name):  # and not one that was deposed before it could begin
+        if node is self._world.node(node.name):  # A leader may be deposed and replaced before its loop gets here.
             self._routers[node.name] = loop
         loop.run()
 
     def _work(self, post: Post, node: Node) -> None:
-        orders = {payload_of(order): order for order in self._orders}
-        loop = self._workers[node.name] = WorkerLoop(node, post, self._target, orders)
+        loop = self._workers[node.name] = WorkerLoop(node, post, self._target, self._orders)
         loop.run()
 
     def _has_one_leader(self) -> bool:
-        nodes = [impl_of(self._world).nodes[name] for name in self._fleet.standbys or [COORDINATOR]]
+        nodes = [self._simulation.nodes[name] for name in self._fleet.standbys or [COORDINATOR]]
         leading = [node for node in nodes if host_of(node).is_running()]
         return COORDINATOR in self._routers and leading == [self._routers[COORDINATOR].node]
 
@@ -72,9 +71,7 @@ class FleetRun:
         return [(name, request.id) for name, loop in self._routers.items() for request in loop.under_way]
 
     def _coordinator(self) -> Coordinator:
-        coordinator = self._routers[COORDINATOR].intake
-        assert isinstance(coordinator, Coordinator)
-        return coordinator
+        return cast(Coordinator, self._routers[COORDINATOR].intake)
 
     def _check_load(self) -> None:
         def loaded() -> list[WorkerInfo]:
@@ -85,35 +82,36 @@ class FleetRun:
             self._report("load_drift", COORDINATOR, worker.name, f"no router has a request, but there is {worker}")
 
     def _declare_the_dead(self) -> None:
-        nodes = impl_of(self._world).nodes
+        """Declare the dead writers of quarantined blocks dead, as an operator would."""
+        nodes = self._simulation.nodes
         for node in nodes.values():
             for writer in dict.fromkeys(writer for held in node.quarantined() for writer in held.writers):
-                if not is_alive(writer, nodes):
+                if running_node(writer, nodes) is None:
                     node.declare_dead(writer)
 
     def _check_workers(self) -> None:
+        """Check that the coordinator has every worker as normal, and knows what each has cached."""
         coordinator, serving = self._coordinator(), host_of(self._routers[COORDINATOR].node).service(ServingService)
         index, loads = serving.prefix_index, serving.load_tracker.loads if serving.load_tracker else {}
 
-        def amiss() -> list[tuple[str, str]]:
-            found: list[tuple[str, str]] = []
+        def amiss() -> Iterator[tuple[str, str]]:
             listed = {worker.endpoint: worker for worker in coordinator.workers()}
             for name, loop in self._workers.items():
                 worker = listed.get(loop.worker.endpoint)
                 if worker is None or worker.state != "normal" or worker.serving == worker.endpoint.headless:
-                    found.append((name, f"all is healed, but the coordinator has it as {worker}"))
+                    yield name, f"all is healed, but the coordinator has it as {worker}"
                 elif index is not None:
                     keys = (key for key, load in loads.items() if load.endpoint == worker.endpoint)
                     indexed = index.blocks_of(next(keys))
                     if indexed != frozenset(loop.cached):
-                        found.append((name, f"it has {loop.cached} cached, and the index says {indexed}"))
-            return found
+                        yield name, f"it has {loop.cached} cached, and the index says {indexed}"
 
-        self._await(lambda: not amiss())
+        self._await(lambda: not any(amiss()))
         for name, message in amiss():
             self._report("stale_peer", COORDINATOR, name, message)
 
     def _check_routers(self) -> None:
+        """Check that every call of a router was answered, and that each router can still get a request served."""
         for name, loop in self._routers.items():
             if any(receipt.outcome is None for receipt in loop.receipts):
                 self._report("leak", name, name, "a call was never answered")

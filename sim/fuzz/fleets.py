@@ -10,6 +10,7 @@ from ...fsm.serving.worker_protocol import Role
 from ..planning.scenario import COORDINATOR
 
 BUSY_S = 3.0
+"""The seconds at the start of a case in which most work and most faults begin."""
 
 Upset = Literal["pause", "trouble", "drain", "close", "device"]
 
@@ -23,7 +24,7 @@ _MIXES: list[list[Role]] = [
 
 
 class Post(Struct, frozen=True, repr_omit_defaults=True):
-    """One worker. Times count from each incarnation's start."""
+    """One worker of a case. Times count from the start of each incarnation."""
 
     name: str
     role: Role
@@ -32,16 +33,17 @@ class Post(Struct, frozen=True, repr_omit_defaults=True):
     starts_at_s: float = 0.0
     followers: int = 0
     follows: str | None = None
+    """The worker whose headless follower this is, if any."""
     upsets: tuple[tuple[Upset, float, float], ...] = ()
-    """What it does, when, and for how long."""
+    """What the worker does to its own status, each with when and for how long."""
     finishes_early: bool = False
-    """It tries to finish before its KV has come."""
+    """Whether the worker tries to finish a request before its KV has arrived."""
     fails_for_s: float = 0.0
-    """Until then it fails every request at once."""
+    """For how long after its start the worker fails every request at once."""
 
 
 class Order(Struct, frozen=True, repr_omit_defaults=True):
-    """One request, submitted by each incarnation of its router."""
+    """One request of a case. Each incarnation of its router submits it."""
 
     id: int
     router: str
@@ -56,16 +58,18 @@ class Order(Struct, frozen=True, repr_omit_defaults=True):
 
 
 class Fleet(Struct, frozen=True):
+    """The coordinator's settings, routers and workers in one case."""
+
     policy: str
     max_queue: int
     stall_s: float
     routers: tuple[str, ...]
-    """The coordinator's own node is one."""
+    """The nodes that submit requests. The coordinator's own node is one of them."""
     posts: tuple[Post, ...]
     standbys: tuple[str, ...] = ()
-    """In place of the coordinator's own node."""
+    """The nodes that stand by for the coordinator. If there are any, it has no node of its own."""
     by_name: bool = False
-    """Its members use discovery, and not the addresses."""
+    """Whether workers and routers find the coordinator through discovery, and not by address."""
 
     def names(self) -> list[str]:
         return [*self.routers, *(post.name for post in self.posts)]

@@ -1,4 +1,4 @@
-"""Plays a group's leader and ranks. Each rank notes what it runs, and answers with whose answer it is."""
+"""Runs a worker group's leader and ranks. Each rank notes what it runs, and its answer names the call and the rank."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,38 +7,40 @@ from functools import partial
 from ...events.log.store import LogError
 from ...runtime import BarrierError, Node, WorkerError, WorkerGroup, serve_commands
 from ...runtime.groups.rank import Commands
-from ...runtime.handles import impl_of
 from ..faults import Hang, HoldGil, Pause
 from ..world import World
+from .barriers import Call, GroupSetup
 from .cases import LEADER, Case
-from .groups import Call, GroupSetup
 from .led_run import START_S, STARTS, LedRun
 
 _PROBE = -1
+"""The id of the call that checks a group once all faults have healed."""
 _PROBE_S = 60
 _ROUNDING_S = 1e-3
 
 
 @dataclass
 class _History:
-    """Of one group. The lists are by rank, and hold the ids of calls."""
+    """What the ranks of one group have run. `begun` and `ended` hold the ids of the calls, for each rank."""
 
     number: int
     begun: list[list[int]]
     ended: list[list[int]]
     refused: set[int]
-    """Their callers were told that no rank runs them."""
+    """The calls whose callers were told that no rank runs them."""
 
     def label(self, id: int) -> str:
         return f"call-{self.number}-{id}"
 
 
 class GroupRun(LedRun[GroupSetup, Call]):
+    """A run of a worker group. It checks that all ranks run the same calls, once each and in the same order."""
+
     _kind = "rank_split"
 
-    def __init__(self, world: World, case: Case, setup: GroupSetup) -> None:
-        super().__init__(world, case, setup)
-        self._probe = Call(_PROBE, 0, _PROBE_S, (0,) * len(setup.nodes))
+    def __init__(self, world: World, case: Case) -> None:
+        super().__init__(world, case)
+        self._probe = Call(_PROBE, 0, _PROBE_S, (0,) * len(self._setup.nodes))
         self._calls = {call.id: call for call in (*self._workload, self._probe)}
         self._histories: list[_History] = []
         self._open_groups: dict[Node, tuple[WorkerGroup, _History]] = {}
@@ -47,7 +49,7 @@ class GroupRun(LedRun[GroupSetup, Call]):
         if self._await_loops([LEADER]):
             self._play(partial(self._probe_and_close, may_be_lost=not self._is_spared(LEADER, *self._setup.nodes)))
         if self._await_loops():
-            impl_of(self._world).drain()
+            self._simulation.drain()
             self._play(self._probe_a_new_group, self._serve)
             self._await_loops()
         for history in self._histories:
@@ -64,19 +66,23 @@ class GroupRun(LedRun[GroupSetup, Call]):
             self._open_groups.pop(node)[0].close()
 
     def _adopt(self, node: Node) -> bool:
+        """Try to start a group on the leader, and return whether it started."""
         ranks = self._setup.nodes
-        self._histories.append(
-            history := _History(len(self._histories), [[] for _ in ranks], [[] for _ in ranks], set())
-        )
+        history = _History(len(self._histories), [[] for _ in ranks], [[] for _ in ranks], set())
+        self._histories.append(history)
         with suppress(WorkerError):
-            options = {"number": history.number}
             group = WorkerGroup.adopt(
-                node, world_size=len(ranks), arguments=options, timeout=START_S, grace=self._setup.grace_s
+                node,
+                world_size=len(ranks),
+                arguments={"number": history.number},
+                timeout=START_S,
+                grace=self._setup.grace_s,
             )
             self._open_groups[node] = group, history
         return node in self._open_groups
 
     def _call(self, call: Call, group: WorkerGroup, history: _History, node: Node) -> WorkerError | None:
+        """Make one call, check its results and that it kept its deadline, and return its error if any."""
         node.sleep(call.at_s)
         label, due_at = history.label(call.id), self._postponed(self._world.now() + call.timeout_s)
         try:
@@ -99,13 +105,14 @@ class GroupRun(LedRun[GroupSetup, Call]):
         return None
 
     def _postponed(self, time: float) -> float:
-        """When the leader must have acted on a deadline at `time`. Its own stalls do not count towards that."""
-        for fault in sorted(self._plan.faults, key=lambda fault: fault.at_s):
+        """Return when the leader must have acted on a deadline at `time`, given the faults that stop the leader."""
+        for fault in sorted(self._case.plan.faults, key=lambda fault: fault.at_s):
             if isinstance(fault, Pause | HoldGil | Hang) and LEADER in fault.nodes and fault.at_s <= time + _ROUNDING_S:
                 time += fault.for_s if fault.at_s + fault.for_s >= self._world.now() else 0
         return time
 
     def _probe_and_close(self, node: Node, may_be_lost: bool) -> None:
+        """Check that the leader's group still works, unless it may have lost a rank, and close it."""
         if node not in self._open_groups:
             return
         group, history = self._open_groups.pop(node)
@@ -132,7 +139,7 @@ class GroupRun(LedRun[GroupSetup, Call]):
         ranks = self._setup.nodes
         with suppress(BarrierError, WorkerError):
             serve_commands(
-                create, leader=self._leader_address, node=node, rank=ranks.index(node.name), world_size=len(ranks),
+                create, leader=self._world.address(LEADER), node=node, rank=ranks.index(node.name), world_size=len(ranks),
                 timeout=START_S,
             )  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""Runs one case: safety while its faults last, then progress once they are healed, then a replay of its logs."""
+"""Runs one case. It checks safety while the faults last, liveness once they have healed, and then the logs."""
 
 import traceback
 from collections.abc import Generator, Iterator
@@ -22,25 +22,25 @@ from ..planning.scenario import COORDINATOR
 from ..traces.trace import Arrival, Trace
 from ..world import World
 from .barrier_run import BarrierRun
-from .barriers import BarrierSetup
+from .barriers import BarrierSetup, GroupSetup, TierSetup
 from .cases import BLOCK_TOKENS, Case, Ranks, case_of
 from .fleet_run import FleetRun
-from .fleets import Order
 from .group_run import GroupRun
-from .groups import GroupSetup
-from .patience import PROMPT_S
+from .led_run import PROMPT_S
 from .replaying import Edge, check_logs
 from .tier_run import TierRun
-from .tiers import TierSetup
-from .transfers import BLOCK_BYTES, Agreed, TransferLoop
+from .transfers import BLOCK_BYTES, TransferLoop
 
 _FAULTS_END_S = 25
 _SNAPSHOT_BYTES = (300, 3000, 10**9)
 _LIMIT_S = 50_000
+_LEADER_FOLLOWER_RUNS = {BarrierSetup: BarrierRun, GroupSetup: GroupRun, TierSetup: TierRun}
 
 
 @dataclass
 class Outcome:
+    """The result of a case: its violations, the story of the first, and the edges that its entities took."""
+
     case: Case
     violations: list[Violation] = field(default_factory=list[Violation])
     story: str = ""
@@ -48,7 +48,7 @@ class Outcome:
 
 
 def all_edges() -> set[Edge]:
-    """Those that our tables spell out, and their deadlines."""
+    """Return the edges that the built-in machines' tables declare, with those of their deadlines."""
     return {
         (machine.name, source, row.event.__name__, source if target == STAY else target)
         for machine in BUILT_IN
@@ -58,11 +58,13 @@ def all_edges() -> set[Edge]:
 
 
 def run_seed(seed: int) -> Outcome:
+    """Run the case of a seed, and shrink it if it fails."""
     outcome = run_case(case_of(seed))
     return shrink(outcome) if outcome.violations else outcome
 
 
 def run_case(case: Case) -> Outcome:
+    """Run a case. An exception in it becomes a violation of the kind `exception`."""
     outcome = Outcome(case)
     bytes_per_s = case.scenario.network.gigabytes_per_second * 1e9 if case.scenario else BLOCK_BYTES * 10
     world = World(
@@ -75,16 +77,17 @@ def run_case(case: Case) -> Outcome:
         disk_bytes_per_s=bytes_per_s,
         limit_s=_LIMIT_S,
     )
-    impl_of(world).disks.snapshot_every_bytes = _SNAPSHOT_BYTES[case.seed % len(_SNAPSHOT_BYTES)]
+    simulation = impl_of(world)
+    simulation.disks.snapshot_every_bytes = _SNAPSHOT_BYTES[case.seed % len(_SNAPSHOT_BYTES)]
     with _room_tombstones(case.room_tombstones):
         try:
             run = _run_cluster if case.scenario else _run_transfers if case.nodes else _run_and_check
             run(case, world)
-            check_logs(world, outcome.edges)
+            check_logs(simulation, outcome.edges)
         except Exception:
-            impl_of(world).checker.report("exception", "", "", traceback.format_exc(limit=-3))
+            simulation.checker.report("exception", "", "", traceback.format_exc(limit=-3))
         finally:
-            impl_of(world).shut_down()
+            simulation.shut_down()
     outcome.violations = world.violations
     if outcome.violations and outcome.violations[0].key:
         outcome.story = world.story(outcome.violations[0].key)
@@ -92,7 +95,7 @@ def run_case(case: Case) -> Outcome:
 
 
 def shrink(outcome: Outcome) -> Outcome:
-    """Drops faults and work, one at a time, for as long as the same kind of violation comes first."""
+    """Drop faults and work, one at a time, for as long as the first violation keeps its kind."""
     for smaller in _smaller_cases(outcome.case):
         again = run_case(smaller)
         if again.violations and again.violations[0].kind == outcome.violations[0].kind:
@@ -113,61 +116,54 @@ def _smaller_cases(case: Case) -> Iterator[Case]:
 
 
 def _suffer_then_heal(case: Case, world: World) -> None:
+    """Run the world while the case's faults last, and then heal it."""
     world.run(min(_FAULTS_END_S, max([6.0, *(fault.at_s + fault.for_s for fault in case.plan.faults)])))
     world.heal()
-    world.run(2 * case.timeouts.heartbeat)  # a silence that began before may still come to count
+    world.run(2 * case.timeouts.heartbeat)  # A silence that began before the healing may still make a peer suspect.
 
 
 def _run_cluster(case: Case, world: World) -> None:
+    """Run a case of modelled engines. Check that its requests end promptly, and that new ones succeed."""
     assert case.scenario is not None
     trace = Trace.of([item for item in case.workload if isinstance(item, Arrival)], BLOCK_TOKENS)
-    cluster = Cluster(case.scenario, trace, world)
+    cluster, simulation = Cluster(case.scenario, trace, world), impl_of(world)
     cluster.start(timeouts=case.timeouts, durable=case.durable)
     _suffer_then_heal(case, world)
     healed_at = world.now()
     cluster.finish()
     # A long deadline would hide a hang. Only blocks lost to quarantine may make a request wait for one.
-    held_back = any(node.quarantined() for node in impl_of(world).nodes.values())
+    held_back = any(node.quarantined() for node in simulation.nodes.values())
     if not held_back:
         for index, ended_at in enumerate(cluster.clients.served.ended_at.tolist()):
             if (late_s := ended_at - healed_at) > PROMPT_S:
-                impl_of(world).checker.report(
+                simulation.checker.report(
                     "blocking",
                     COORDINATOR,
                     str(index),
                     f"request {index} went on for {late_s:.0f} s after all was healed",
                 )
-    if held_back and not all(worker.serving for worker in cluster.coordinator.workers()):
+    elif not all(worker.serving for worker in cluster.coordinator.workers()):
         return
     # With idle workers, every policy takes each in turn.
     for probe in range(2):
         request = cluster.coordinator.submit(f"probe-{probe}", prompt_tokens=0, output_tokens=0)
-        impl_of(world).run_until(lambda request=request: request.ended_at is not None)
+        simulation.run_until(lambda request=request: request.ended_at is not None)
         if request.failure or request.attempts > 1:
-            impl_of(world).checker.report(
-                "stale_peer", COORDINATOR, request.id, "a request failed after all was healed"
-            )
+            simulation.checker.report("stale_peer", COORDINATOR, request.id, "a request failed after all was healed")
 
 
 def _run_and_check(case: Case, world: World) -> None:
-    match case.led:
-        case BarrierSetup():
-            run = BarrierRun(world, case, case.led)
-        case GroupSetup():
-            run = GroupRun(world, case, case.led)
-        case TierSetup():
-            run = TierRun(world, case, case.led)
-        case None:
-            assert case.fleet is not None
-            orders = [item for item in case.workload if isinstance(item, Order)]
-            run = FleetRun(world, case.fleet, orders, timeouts=case.timeouts, durable=case.durable)
+    """Run a case of serving, or of a barrier, a group or a cache."""
+    run = FleetRun(world, case) if case.led is None else _LEADER_FOLLOWER_RUNS[type(case.led)](world, case)
     _suffer_then_heal(case, world)
     run.check()
 
 
 def _run_transfers(case: Case, world: World) -> None:
+    """Run a case of rooms alone. Check that all blocks come back, and that new rooms succeed."""
+    simulation = impl_of(world)
     loops: dict[str, TransferLoop] = {}
-    agreed: Agreed = {}
+    agreed: dict[object, object] = {}
 
     def play(node: Node) -> None:
         loop = loops[name_of(node.peer)] = TransferLoop(world, node, case, agreed)
@@ -176,26 +172,27 @@ def _run_transfers(case: Case, world: World) -> None:
     for name in case.nodes:
         world.spawn(name, play, timeouts=case.timeouts, durable=case.durable, **asdict(case.ranks.get(name, Ranks())))
     _suffer_then_heal(case, world)
-    impl_of(world).run_until(lambda: not any(loop.agenda for loop in loops.values()))
-    impl_of(world).drain()
+    simulation.run_until(lambda: not any(loop.agenda for loop in loops.values()))
+    simulation.drain()
     if case.agrees:
         world.run(case.deadlines.meet + 2)
     for loop in loops.values():
         loop.check_blocks()
     for source, target in permutations(case.nodes[:2]):
         probe = f"probe-{source}"
-        for rank in impl_of(world).nodes.ranks_named(source):
+        for rank in simulation.nodes.ranks_named(source):
             world.node(rank).sender(probe, loops[rank].kv).send([])
-        ranks = impl_of(world).nodes.ranks_named(target)
+        ranks = simulation.nodes.ranks_named(target)
         for room in [world.node(r).receiver(probe, loops[r].kv, [], source=world.address(source)) for r in ranks]:
-            impl_of(world).run_until(lambda room=room: room.poll() in (Status.SUCCESS, Status.FAILED))
+            simulation.run_until(lambda room=room: room.poll() in (Status.SUCCESS, Status.FAILED))
             if room.failure:
                 why = f"a room failed after all was healed: {room.failure}"
-                impl_of(world).checker.report("stale_peer", target, probe, why)
+                simulation.checker.report("stale_peer", target, probe, why)
 
 
 @contextmanager
 def _room_tombstones(limit: int | None) -> Generator[None]:
+    """Limit the tombstones of the room machines inside the block. None keeps the usual limit."""
     usual = SENDER.max_tombstones
     SENDER.max_tombstones = RECEIVER.max_tombstones = usual if limit is None else limit
     try:

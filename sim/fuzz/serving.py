@@ -1,9 +1,8 @@
-"""The loops of a fleet's workers and routers. A request's answer is its payload, after it has passed every room."""
+"""The loops of fuzzed workers and routers. A request's answer is its payload, which has passed through every room."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -30,30 +29,16 @@ BLOCK_BYTES = 64
 _BLOCKS, _CACHED_BLOCKS = 64, 6
 _ROUTER_STEP_S = 0.15
 
-T = TypeVar("T")
-Report = Callable[[str, str, str, str], None]
 
+class WorkerLoop:
+    """One incarnation of a worker. It serves assignments, and registers again after it has drained or closed."""
 
-class _Loop:
-    def __init__(self, node: Node) -> None:
-        self.node = node
-        self.agenda = Agenda(node)
-
-    def _serve(self, changes: Callable[[float | None], Iterable[T]], follow: Callable[[T], None]) -> None:
-        while True:
-            for changed in changes(self.agenda.idle_s()):
-                follow(changed)
-            for action in self.agenda.take_due():
-                action()
-
-
-class WorkerLoop(_Loop):
-    def __init__(self, node: Node, post: Post, coordinator: str, orders: Mapping[bytes, Order]) -> None:
-        super().__init__(node)
+    def __init__(self, node: Node, post: Post, coordinator: str, orders: Iterable[Order]) -> None:
+        self.node, self.agenda = node, Agenda(node)
         self.cached: list[int] = []
         self._post = post
         self._coordinator = coordinator
-        self._orders = orders
+        self._orders = {payload_of(order): order for order in orders}
         self._memory = np.zeros((_BLOCKS, BLOCK_BYTES), np.uint8)
         self._pool = node.register("kv", self._memory)
         self._allocator = BlockAllocator(self._pool)
@@ -67,7 +52,7 @@ class WorkerLoop(_Loop):
             self.agenda.add(at_s, partial(self._upset, upset, for_s))
 
     def run(self) -> None:
-        self._serve(self._changes, self._follow)
+        self.agenda.serve(self._changes, self._follow)
 
     def _join(self, started: bool = True) -> None:
         post = self._post
@@ -128,24 +113,28 @@ class WorkerLoop(_Loop):
                 job.finish(self._memory[blocks[0]].tobytes().rstrip())
 
     def _compute(self, job: Assignment) -> None:
+        """End a step of an assignment: pass the answer on to the next worker, or finish with it, or fail as planned."""
         self.worker.progress()
         if not job.active:
-            return None
+            return
         received, computed = self._blocks[job]
         answer = self._memory[received].tobytes().rstrip() if job.incoming else job.payload
         self._remember(job.block_hashes)
         fails_at = self._orders[job.payload].fails_at if job.payload and not job.attempt else None
         if fails_at == ROLES.index(self._post.role):
-            return job.fail("it gave up")
+            job.fail("it gave up")
+            return
         job.first_token()
         if job.outgoing:
             self._memory[computed] = list(answer.ljust(BLOCK_BYTES))
-            return job.outgoing.send([computed])
-        return self.agenda.add(
-            self._post.step_s, partial(job.fail, "too late") if fails_at == 0 else partial(job.finish, answer)
-        )
+            job.outgoing.send([computed])
+        else:
+            self.agenda.add(
+                self._post.step_s, partial(job.fail, "too late") if fails_at == 0 else partial(job.finish, answer)
+            )
 
     def _remember(self, hashes: tuple[int, ...]) -> None:
+        """Add blocks to the worker's small cache, and report what that stores and evicts."""
         known = list(dict.fromkeys([*hashes, *self.cached]))
         self.cached = known[:_CACHED_BLOCKS]
         self.worker.report_cache(stored=hashes, evicted=known[_CACHED_BLOCKS:])
@@ -156,9 +145,18 @@ def _can_begin(job: Assignment) -> bool:
     return has_input and (job.outgoing is None or job.outgoing.poll() is Status.WAITING_FOR_INPUT)
 
 
-class RouterLoop(_Loop):
-    def __init__(self, node: Node, fleet: Fleet, coordinator: str, orders: Iterable[Order], report: Report) -> None:
-        super().__init__(node)
+class RouterLoop:
+    """One incarnation of a router or of the coordinator. It submits its requests, and checks their answers."""
+
+    def __init__(
+        self,
+        node: Node,
+        fleet: Fleet,
+        coordinator: str,
+        orders: Iterable[Order],
+        report: Callable[[str, str, str, str], None],
+    ) -> None:
+        self.node, self.agenda = node, Agenda(node)
         self.under_way: dict[Request, Order] = {}
         self.receipts: list[Receipt] = []
         self.intake = (
@@ -168,15 +166,17 @@ class RouterLoop(_Loop):
         )
         self._report = report
         self._driven: dict[Request, int] = {}
+        """By request, the latest attempt for which this loop has planned its calls."""
         self._answering: dict[Request, int] = {}
+        """By request, the attempt that gave the first token."""
         for order in orders:
             self.agenda.add(order.at_s, partial(self._submit, order))
 
     def run(self) -> None:
-        self._serve(self.intake.changes, self._follow)
+        self.agenda.serve(self.intake.changes, self._follow)
 
     def _submit(self, order: Order) -> None:
-        # A coordinator that resumes remembers the ids that it has had.
+        # A coordinator that resumes refuses the ids that it has had, so each incarnation uses new ones.
         id = f"{order.id}.{self.node.now()}" if self.node.name == COORDINATOR else order.id
         with suppress(LogError):
             request = self.intake.submit(
@@ -202,7 +202,7 @@ class RouterLoop(_Loop):
             self._drive(request, attempt, order)
 
     def _drive(self, request: Request, attempt: Attempt, order: Order) -> None:
-        """As a router that is slow to notice a failure: it goes on with an attempt whatever becomes of it."""
+        """Plan the calls of a router that dispatches an attempt itself. It makes them even if the attempt has failed."""
         first = next(iter(attempt.workers))
 
         def deliver() -> Receipt:
@@ -222,4 +222,5 @@ class RouterLoop(_Loop):
 
 
 def payload_of(order: Order) -> bytes:
+    """Return the payload of a request, which is unique in its case."""
     return f"{order.router}/{order.id}".encode()

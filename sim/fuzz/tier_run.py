@@ -1,4 +1,4 @@
-"""Plays an engine on a tiered cache. The leader's loops stand in for the model, and write every rank's blocks."""
+"""Runs an engine on a tiered cache. The leader's loops stand in for the model, and write every rank's blocks."""
 
 import random
 from collections.abc import Sequence
@@ -12,9 +12,9 @@ from ...events.tiers import Tier
 from ...runtime import CacheWorker, Lease, Node, Pool, TieredCache, WorkerError
 from ...runtime.handles import host_of, impl_of
 from ..world import World
+from .barriers import Prompt, TierSetup
 from .cases import LEADER, Case
 from .led_run import START_S, STARTS, LedRun
-from .tiers import Prompt, TierSetup
 from .transfers import BLOCK_BYTES
 
 _QUEUES_S = 20
@@ -22,21 +22,23 @@ _PROBE = Prompt(0, (999,))
 
 Memory = NDArray[np.uint8]
 Engine = tuple[TieredCache, list[Memory]]
-"""A cache, and its device blocks by rank."""
+"""A cache, with the device blocks of each rank."""
 
 
 class TierRun(LedRun[TierSetup, Prompt]):
+    """A run of a tiered cache. It checks that hits hold the right bytes, and that leased blocks never change."""
+
     _kind = "stale_peer"
 
-    def __init__(self, world: World, case: Case, setup: TierSetup) -> None:
-        super().__init__(world, case, setup)
+    def __init__(self, world: World, case: Case) -> None:
+        super().__init__(world, case)
         self._engines: dict[Node, Engine] = {}
         self._pools: dict[str, tuple[Pool, Memory]] = {}
         self._chance = random.Random(f"{case.seed}/drafts")
 
     def check(self) -> None:
         if self._await_loops([LEADER]):
-            impl_of(self._world).drain()
+            self._simulation.drain()
             self._play(partial(self._probe_and_close, may_be_lost=not self._is_spared(LEADER, *self._setup.nodes)))
         if self._await_loops():
             self._play(self._probe_a_new_cache, self._serve)
@@ -48,6 +50,7 @@ class TierRun(LedRun[TierSetup, Prompt]):
                 self._fork(node, partial(self._try_prompt, prompt))
 
     def _start(self, node: Node) -> bool:
+        """Try to start a cache on the leader, and return whether it started."""
         setup = self._setup
         cache = TieredCache(
             node, world_size=len(setup.nodes), host_blocks=setup.host_blocks, disk_blocks=setup.disk_blocks,
@@ -71,7 +74,7 @@ class TierRun(LedRun[TierSetup, Prompt]):
     def _serve(self, node: Node) -> None:
         ranks = self._setup.nodes
         worker = CacheWorker(
-            node, self._pools[node.name][0], leader=self._leader_address, directory=".", rank=ranks.index(node.name),
+            node, self._pools[node.name][0], leader=self._world.address(LEADER), directory=".", rank=ranks.index(node.name),
             world_size=len(ranks), timeout=START_S,
         )  # fmt: skip
         with suppress(WorkerError):  # `ready` raises this once the worker has stopped.
@@ -83,7 +86,7 @@ class TierRun(LedRun[TierSetup, Prompt]):
             self._prefill(prompt, node)
 
     def _prefill(self, prompt: Prompt, node: Node) -> dict[Tier, int]:
-        """Returns its hits."""
+        """Lease, check, write and publish the blocks of a prompt. Return its hits by tier."""
         (cache, memories), hashes = self._engines[node], prompt.hashes
         lease = cache.acquire(len(hashes) + prompt.spare_blocks, hashes, timeout=_QUEUES_S)
         if lease is None:
@@ -94,7 +97,7 @@ class TierRun(LedRun[TierSetup, Prompt]):
                 why = f"the hits {lease.hits_by_tier} of {hashes} are wrong on ranks {wrong}"
                 self._report(LEADER, "", why, "false_success")
                 return {}
-            # A block is first a draft, which nothing may copy or overwrite, and then what its hash stands for.
+            # A block first holds random contents, which nothing may copy or overwrite, and then those of its hash.
             contents = [*hashes[:hits], *(self._draft() for _ in lease.blocks[hits:])]
             self._step(node, lease, contents, hits, prompt.step_s)
             for index in range(hits, len(hashes)):
@@ -107,10 +110,11 @@ class TierRun(LedRun[TierSetup, Prompt]):
             return lease.hits_by_tier
 
     def _draft(self) -> int:
+        """Return random contents for a block that is not yet computed."""
         return self._chance.getrandbits(48)
 
     def _step(self, node: Node, lease: Lease, contents: list[int], written: int, step_s: float) -> None:
-        """Writes the blocks after the first `written`, and holds them all for a step."""
+        """Write the blocks after the first `written`, wait for a step, and check that no block has changed."""
         memories = self._engines[node][1]
         _write(memories, lease.blocks[written:], contents[written:])
         node.sleep(step_s)
@@ -118,11 +122,12 @@ class TierRun(LedRun[TierSetup, Prompt]):
             self._report(LEADER, "", f"blocks {lease.blocks} changed under their lease on ranks {wrong}", "reuse")
 
     def _probe_and_close(self, node: Node, may_be_lost: bool) -> None:
+        """Check that the leader's cache still works, unless it may have lost a rank, and close it."""
         if node not in self._engines:
             return
         with self._engines[node][0] as cache:
             try:
-                with suppress(WorkerError):  # of an offload before the healing
+                with suppress(WorkerError):  # This reports an offload that failed before the healing.
                     cache.flush()
                 cache.flush()
                 self._probe(node, cache)
@@ -131,6 +136,7 @@ class TierRun(LedRun[TierSetup, Prompt]):
                     self._report(LEADER, "", f"after all was healed, {error}")
 
     def _probe(self, node: Node, cache: TieredCache) -> None:
+        """Check that no block has leaked, and that a block which leaves the device comes back from a slower tier."""
         for tier, blocks in impl_of(cache).tiers.caches.items():
             if lost := blocks.total - blocks.available:
                 return self._report(LEADER, "", f"{lost} blocks of the {tier} tier never came back", "leak")

@@ -1,4 +1,4 @@
-"""An engine loop that plays a list of transfers with small real tensors, and reuses blocks as soon as it may."""
+"""An engine loop that runs a list of transfers with small real tensors, and reuses blocks as soon as it may."""
 
 import random
 from contextlib import suppress
@@ -13,7 +13,7 @@ from ...fsm.room.status import SETTLED
 from ...runtime import Agreement, BlockAllocator, Node, Pool, Receiver, Room, RoomExistsError, Sender, Shard, Status
 from ...runtime.handles import impl_of
 from ..world import World
-from .agenda import Action, Agenda
+from .agenda import Agenda
 from .cases import POOL_BLOCKS, Case, Ranks, Transfer
 
 BLOCK_BYTES = 8
@@ -21,12 +21,15 @@ _LAYERS = 2
 _RETRY_S = 0.4
 _STEP_S = 0.25
 
-Agreed = dict[int, object]
-"""By round, what the first rank to return was told."""
-
 
 class TransferLoop:
-    def __init__(self, world: World, node: Node, case: Case, agreed: Agreed) -> None:
+    """One incarnation of one rank. It opens its side of each transfer at the planned time.
+
+    Args:
+        agreed: By round, what `agree` returned to the first rank. All the loops of a case share it.
+    """
+
+    def __init__(self, world: World, node: Node, case: Case, agreed: dict[object, object]) -> None:
         self._world = world
         self._node = node
         self._case = case
@@ -48,9 +51,9 @@ class TransferLoop:
         for transfer in cast(tuple[Transfer, ...], case.workload):
             lag_s = node.rank * transfer.rank_lag_s
             if transfer.source == node.name and transfer.sender_at_s is not None:
-                self._after(transfer.sender_at_s + lag_s, partial(self._open_sender, transfer))
+                self.agenda.add(transfer.sender_at_s + lag_s, partial(self._open_sender, transfer))
             if transfer.target == node.name and transfer.receiver_at_s is not None:
-                self._after(transfer.receiver_at_s + lag_s, partial(self._open_receiver, transfer))
+                self.agenda.add(transfer.receiver_at_s + lag_s, partial(self._open_receiver, transfer))
 
     def run(self) -> None:
         while True:
@@ -65,13 +68,13 @@ class TransferLoop:
                 try:
                     action()
                 except (RoomExistsError, LogError):
-                    # Trying again puts an id's next use right behind its last, where late messages land.
+                    # A retry reuses the id just after its last use, when late messages can still arrive.
                     if self._retries_left:
                         self._retries_left -= 1
-                        self._after(_RETRY_S, action)
+                        self.agenda.add(_RETRY_S, action)
 
     def check_blocks(self) -> None:
-        """Once all has ended, only a quarantine may hold any back."""
+        """Check, once all work has ended, that every block is free unless it is in quarantine."""
         for pool, allocator in self._allocators.items():
             if self._owned or (allocator.available < pool.blocks and not self._node.quarantined()):
                 key = next((impl_of(room).key for room in self._owned), "")
@@ -100,21 +103,19 @@ class TransferLoop:
     def _report(self, kind: str, key: str, message: str) -> None:
         impl_of(self._world).checker.report(kind, name_of(self._node.peer), key, message)
 
-    def _after(self, seconds: float | None, action: Action) -> None:
-        if seconds is not None:
-            self.agenda.add(seconds, action)
-
     def _take(self, room: Room | None, transfer: Transfer, wanted: int, state: bool) -> dict[Pool, list[int]] | None:
-        """The allocator alone keeps these from being blocks that an earlier room can still touch."""
+        """Allocate a transfer's blocks and fill them with noise, or return None if they do not fit.
+
+        Only the allocator keeps these from being blocks that an earlier room can still touch.
+        """
         counts = {self.kv: wanted} | ({self._state: int(state)} if transfer.with_state else {})
         if any(self._allocators[pool].available < count for pool, count in counts.items()):
             return None
         taken = {pool: self._allocators[pool].allocate(count) or [] for pool, count in counts.items()}
         for pool, blocks in taken.items():
             self._world.freed(pool, blocks)
-            memory = self._memory[pool.name]
-            shape = memory[:, blocks].shape
-            memory[:, blocks] = np.frombuffer(self._noise(memory[:, blocks].size), np.uint8).reshape(shape)
+            old = self._memory[pool.name][:, blocks]
+            self._memory[pool.name][:, blocks] = np.frombuffer(self._noise(old.size), np.uint8).reshape(old.shape)
         if room is not None:
             self._owned[room] += taken.items()
         return taken
@@ -131,20 +132,22 @@ class TransferLoop:
         return [self.kv, self._state] if transfer.with_state else [self.kv]
 
     def _adopt(self, room: Room, transfer: Transfer, aborts_after_s: float | None) -> None:
+        """Begin to track a new room's blocks, and plan its abort if this rank is the one that aborts."""
         self._owned[room] = []
-        if self._node.rank == transfer.aborting_rank % self._node.world_size:
-            self._after(aborts_after_s, room.abort)
+        if aborts_after_s is not None and self._node.rank == transfer.aborting_rank % self._node.world_size:
+            self.agenda.add(aborts_after_s, room.abort)
 
     def _open_sender(self, transfer: Transfer) -> None:
-        deadlines = self._case.deadlines
-        room = self._node.sender(transfer.id, self._pools(transfer), request=transfer.request, deadlines=deadlines)
+        room = self._node.sender(
+            transfer.id, self._pools(transfer), request=transfer.request, deadlines=self._case.deadlines
+        )
         if room.poll() is Status.FAILED:
             room.close()
             return
         self._adopt(room, transfer, transfer.sender_aborts_after_s)
         for number, size in enumerate(transfer.chunks, 1):
             last = number == len(transfer.chunks)
-            self._after(number * transfer.pause_s, partial(self._send, room, transfer, size, last))
+            self.agenda.add(number * transfer.pause_s, partial(self._send, room, transfer, size, last))
 
     def _send(self, room: Sender, transfer: Transfer, size: int, last: bool) -> None:
         blocks = None if room.poll() is Status.FAILED else self._take(room, transfer, size, state=last)
@@ -181,10 +184,10 @@ class TransferLoop:
         if room.poll() is Status.FAILED:
             self._finish(room)
         elif blocks is None:
-            self._after(2 * transfer.pause_s, partial(self._receive, room, transfer))
+            self.agenda.add(2 * transfer.pause_s, partial(self._receive, room, transfer))
 
     def _try_busy_blocks(self, source: str) -> None:
-        """The auditor reports it if this is not refused."""
+        """Try to receive into blocks that a room still uses. If that is not refused, the safety checker reports it."""
         in_use = (taken for room, owned in self._owned.items() if not impl_of(room).is_releasable for taken in owned)
         if busy := next((blocks for pool, blocks in in_use if pool is self.kv and blocks), None):
             with suppress(ValueError):

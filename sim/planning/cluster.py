@@ -24,22 +24,31 @@ from .scenario import COORDINATOR, Cache, Group, Scenario
 _WAIT_FOR_WORKERS_S = 5
 _STALL_S = 120
 _OVERTIME_S = 7 * 86_400
+"""How long a run may go on after the last arrival of its trace."""
 
 
 @dataclass
 class Run:
+    """The result of replaying a trace on a cluster."""
+
     scenario: Scenario
     trace: Trace
     served: Served
     started_at: float
-    """In the world's time, as faults are."""
+    """When the trace began, on the world's clock, which faults use too."""
     violations: list[Violation]
     digest: str
+    """A hash of all the records of the run."""
     outcomes: Outcomes
 
 
 def make_world(scenario: Scenario, trace: Trace, seed: int = 0, log: File | None = None) -> World:
-    """Raises `InputError` for a trace that cannot be simulated, and `ValueError` for a cluster that is too large."""
+    """Return an empty world with the scenario's network and faults.
+
+    Raises:
+        InputError: The trace cannot be simulated.
+        ValueError: The cluster is too large for this machine's memory.
+    """
     for error in simulation_errors(trace):
         raise error
     check_memory(scenario, len(trace))
@@ -55,15 +64,23 @@ def make_world(scenario: Scenario, trace: Trace, seed: int = 0, log: File | None
         log=log,
         limit_s=trace.duration_s + _OVERTIME_S,
     )
-    # Memory stays flat: only a node that will restart needs its whole log.
+    # Only a node that will restart needs its whole log. The others keep a ring, so that memory does not grow.
     crashing = {node for fault in plan.faults if isinstance(fault, Crash | Shutdown) for node in fault.nodes}
     impl_of(world).disks.forgetful = {COORDINATOR, *scenario.workers()} - crashing
-    # Without faults a run is for planning. The wire's audit and the checks at its end remain.
+    # A run without faults is for planning, so it skips the checks of each step. Writes are still checked.
     impl_of(world).checks_steps = bool(plan.faults or plan.drop or plan.duplicate or plan.delay)
     return world
 
 
 class Cluster:
+    """A scenario's coordinator and workers in a world, with the clients that submit a trace.
+
+    Args:
+        world: By default, a new one from `make_world`.
+        policy: Replaces the scenario's routing policy.
+        concurrency: Keeps this many requests under way, and ignores the trace's times.
+    """
+
     def __init__(
         self,
         scenario: Scenario,
@@ -76,36 +93,41 @@ class Cluster:
         if concurrency is not None and concurrency < 1:
             raise ValueError(f"a concurrency is at least 1, not {concurrency}")
         self.world = world = world or make_world(scenario, trace)
+        self.simulation = impl_of(world)
         self.clients = Clients(trace, scenario.model.block_tokens, concurrency, world.now)
         self.engines: dict[str, ModelledEngine] = {}
-        """Each worker's latest."""
+        """By worker, the engine of its latest incarnation."""
         self.scenario, self._trace, self._policy = scenario, trace, policy
         self._setups = {name: self._setup_of(group) for name, group in scenario.workers().items()}
-        if concurrency is not None:  # the trace's times say nothing of how long it takes
-            impl_of(world).limit_s += _OVERTIME_S * len(trace)
+        if concurrency is not None:  # The trace's times then say nothing of how long the run takes.
+            self.simulation.limit_s += _OVERTIME_S * len(trace)
 
     def run(self) -> Run:
-        world, clients = self.world, self.clients
+        """Serve the whole trace, shut the world down, and return the result."""
+        simulation, clients = self.simulation, self.clients
         try:
             self.start()
             self.finish()
-            outcomes = outcomes_of(host_of(node).engine for node in impl_of(world).nodes.values())
+            outcomes = outcomes_of(host_of(node).engine for node in simulation.nodes.values())
         finally:
-            impl_of(world).shut_down()
-        digest = impl_of(world).disks.digest.hex()
-        return Run(self.scenario, self._trace, clients.served, clients.started_at, world.violations, digest, outcomes)
+            simulation.shut_down()
+        digest = simulation.disks.digest.hex()
+        return Run(
+            self.scenario, self._trace, clients.served, clients.started_at, self.world.violations, digest, outcomes
+        )
 
     def start(self, **node_options: Any) -> None:
+        """Spawn the coordinator and the workers, with these options for each node."""
         self.world.spawn(COORDINATOR, self._coordinate, **node_options)
         for name, (role, pool) in self.scenario.workers().items():
             self.world.spawn(name, partial(self._work, ENGINES[role]), **node_options)
             if pool.gigabytes_per_second is not None:
-                impl_of(self.world).data_plane.links.bytes_per_s[name] = pool.gigabytes_per_second * 1e9
+                self.simulation.data_plane.links.bytes_per_s[name] = pool.gigabytes_per_second * 1e9
 
     def finish(self) -> None:
-        """Serves the rest of the trace, heals, and checks that all blocks and load have come back."""
-        impl_of(self.world).run_until(lambda: self.clients.is_done)
-        impl_of(self.world).drain()
+        """Serve the rest of the trace, heal all faults, and check that all blocks and load have come back."""
+        self.simulation.run_until(lambda: self.clients.is_done)
+        self.simulation.drain()
         self._check_returns()
 
     def _setup_of(self, group: Group) -> Setup:
@@ -127,12 +149,13 @@ class Cluster:
         engine.run()
 
     def _coordinate(self, node: Node) -> None:
+        """Run the coordinator's loop: wait briefly for the workers, and then submit the trace."""
         routing, setups = self.scenario.routing, self._setups
         self.coordinator = coordinator = Coordinator(
             node,
             policy=self._among_those_that_fit(self._policy or self._scenarios_policy()),
             kv_weights={role: getattr(routing, f"{role}_kv_weight") for role in ("prefill", "decode", "union")},
-            seed=impl_of(self.world).seed % 2**53,
+            seed=self.simulation.seed % 2**53,
             max_queue=len(self._trace) + 1,
             stall_timeout=_STALL_S + 2 * max(map(_longest_step_s, setups.values())),
         )
@@ -149,7 +172,10 @@ class Cluster:
         return affinity if r.policy == "kv-affinity" else POLICIES[r.policy]
 
     def _among_those_that_fit(self, policy: Policy) -> Policy:
-        """Where a role's workers differ in size. If none fits, the one that is chosen says so."""
+        """Return the policy, limited to the workers that are large enough for each request.
+
+        If none is, the policy chooses among the largest, and that worker refuses the request.
+        """
         sizes = {(role, pool.blocks) for role, pool in self.scenario.groups()}
         if len(sizes) == len(dict(sizes)):
             return policy
@@ -163,19 +189,19 @@ class Cluster:
         return choose
 
     def _check_returns(self) -> None:
-        world = self.world
-        while impl_of(world).scheduler.timed_waits and world.now() < impl_of(world).limit_s:
-            world.run(1)  # an engine in mid-step has yet to see its last changes
+        simulation = self.simulation
+        # An engine in the middle of a step has yet to see its last changes.
+        simulation.run_with_deadline(lambda: not simulation.scheduler.timed_waits, simulation.limit_s)
         for name, engine in self.engines.items():
             if lost := engine.blocks_unaccounted():
-                impl_of(world).checker.report("leak", name, name, f"{lost} blocks are neither free nor quarantined")
+                simulation.checker.report("leak", name, name, f"{lost} blocks are neither free nor quarantined")
         for load in self.coordinator.workers():
             if load.tokens or load.kv or load.requests:
-                impl_of(world).checker.report("load_drift", COORDINATOR, load.name, f"it is idle, but has {load}")
+                simulation.checker.report("load_drift", COORDINATOR, load.name, f"it is idle, but has {load}")
 
 
 def _longest_step_s(setup: Setup) -> float:
-    """An upper bound."""
+    """Return an upper bound on the seconds that one step of this engine takes."""
     limits = setup.limits
     batch, context = limits.max_batch_tokens, limits.blocks * limits.block_tokens
     return setup.timing.seconds(StepWork(batch, batch * context, batch, limits.max_sequences, context))

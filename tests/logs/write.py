@@ -36,11 +36,11 @@ def covering_seeds():
 
 
 def write_case(seed, path):
-    def copy(world, *_):
-        world._impl.store_logs()
+    def copy(simulation, *_):
+        simulation.store_logs()
         with closing(SqliteLog(path, "write")) as log:
-            for name in world._impl.nodes:
-                if batches := list((disk := world._impl.disks.of(name)).batches(name)):
+            for name in simulation.nodes:
+                if batches := list((disk := simulation.disks.of(name)).batches(name)):
                     log.append(batches)
                 for seq in disk.snapshots(name)[-2:]:
                     log.add_snapshot(name, seq, disk.snapshot(name, seq), 0)

@@ -161,7 +161,7 @@ def test_small_pools_with_images_do_not_wait_for_each_other_in_a_circle():
 @pytest.mark.parametrize(("prefills", "decodes", "moved_ms"), [(1, 2, [8, 10]), (2, 1, [8, 10]), (2, 2, [4, 6])])
 def test_transfers_share_a_workers_link(prefills, decodes, moved_ms):
     quick = {"workers": decodes, "timing": Timing()}
-    keeping_busy = [Arrival(0, 1, 1)] * prefills  # so that the two prompts end at one instant
+    keeping_busy = [Arrival(0, 1, 1)] * prefills  # These make the two prompts end at one instant.
     arrivals = [*keeping_busy, Arrival(0.05, 4000, 1), Arrival(0.05, 6000, 1)]
     served = serve(arrivals, {"workers": prefills, "max_batch_tokens": 10_000}, quick)
     assert served.ttft_s[-2:] * 1000 - 150 == pytest.approx(moved_ms, abs=1e-3)
@@ -203,7 +203,7 @@ def test_one_queue_with_poisson_arrivals_and_a_fixed_service_time_matches_m_d_1(
     service_s, times = 0.01, np.random.default_rng(1).exponential(0.01 / load, 12_000).cumsum()
     served = serve([Arrival(time_s, 1, 1) for time_s in times], union=pool(1000 * service_s, max_sequences=1))
     waits, exact = served.e2e_s - service_s, [0.0]
-    for gap in np.diff(times):  # Lindley's recursion
+    for gap in np.diff(times):  # This is Lindley's recursion.
         exact.append(max(0, exact[-1] + service_s - gap))
     assert waits == pytest.approx(exact, abs=2e-6)
     assert waits.mean() == pytest.approx(load * service_s / (2 * (1 - load)), rel=0.06)

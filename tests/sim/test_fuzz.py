@@ -1,8 +1,9 @@
+"""The fuzzer catches every planted bug, and finds none in the real code."""
 import json
 
 import pytest
 from helpers import kvratchet
-from planted import BUGS, a_second_receiver_takes_the_seat
+from planted import BUGS, a_second_receiver_replaces_the_first
 from stage import Side
 
 from kvratchet.cli import main
@@ -24,7 +25,7 @@ def test_a_planted_bug_is_caught_within_200_seeds(name, monkeypatch):
 
 
 def test_a_second_receiver_that_gets_bytes_is_caught(monkeypatch):
-    a_second_receiver_takes_the_seat(monkeypatch)
+    a_second_receiver_replaces_the_first(monkeypatch)
     with pytest.raises(InvariantError, match="id_clash"), World() as world:
         p = Side(world, "p")
         sending = p.sends("a", [1], last=False)

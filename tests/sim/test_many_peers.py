@@ -27,7 +27,7 @@ ENDINGS = {
 
 
 def lines_run(ending, count):
-    """Returns how many lines of Python it takes to lose that many peers, with one room each."""
+    """Return how many lines of Python it takes to lose that many peers, with one room each."""
     lines = 0
 
     def trace(*_):

@@ -1,3 +1,4 @@
+"""The public behaviour of a simulated world."""
 import numpy as np
 import pytest
 from helpers import filled

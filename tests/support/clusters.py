@@ -1,4 +1,4 @@
-"""Clusters for stories about requests. The coordinator lives on R; P and D are prefill and decode workers."""
+"""Clusters for simulated scenarios about requests. The coordinator is on R; P and D are prefill and decode workers."""
 
 from contextlib import contextmanager
 
@@ -9,7 +9,10 @@ from kvratchet.sim.engines import ENGINES, Limits, Setup, Timing
 
 @contextmanager
 def cluster(prefills=1, decodes=1, blocks=100, prefill_ms=100, **options):
-    """A block is one token. Prefill takes a step of 100 ms, and decode 10 ms a token."""
+    """Yield a world with modelled engines, and its coordinator.
+
+    A block is one token. Prefill takes a step of 100 ms, and decode takes 10 ms a token.
+    """
     with World(latency_s=0.001) as world:
         coordinator = Coordinator(world.node("r"), **options)
 
@@ -27,7 +30,7 @@ def cluster(prefills=1, decodes=1, blocks=100, prefill_ms=100, **options):
 
 @contextmanager
 def staffed(*names, **options):
-    """Workers that do only what the test tells them to. A name's first letter gives the role."""
+    """Yield a world, its coordinator, and workers that do only what the test tells them to."""
     with World(latency_s=0.001) as world:
         coordinator = Coordinator(world.node("r"), **options)
         workers = {name: hire(world, name) for name in names}
@@ -38,6 +41,7 @@ def staffed(*names, **options):
 
 
 def hire(world, name, **options):
+    """Register a worker on a new node. The first letter of its name gives its role."""
     role = {"e": "encode", "p": "prefill", "d": "decode", "u": "union"}[name[0]]
     worker = Worker(world.node(name), role, coordinator=world.address("r"), **options)
     world.run(0.01)
@@ -49,7 +53,7 @@ def ask(coordinator, id="a", prompt=8, output=10, **options):
 
 
 def on(request, role=None):
-    """The name of that role's worker, or else of all."""
+    """Return the name of the request's worker for that role, or the names of all its workers."""
     workers = request.attempt.workers
     return workers[role].name if role else [endpoint.name for endpoint in workers.values()]
 

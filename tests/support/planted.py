@@ -1,4 +1,4 @@
-"""Bugs to plant in the real machines, each with the kind of violation that should give it away."""
+"""Mutations of the real machines: bugs to plant, each with the kinds of violation that should reveal it."""
 
 import dataclasses
 import itertools
@@ -45,7 +45,7 @@ BUGS = {}
 
 
 def bug(*kinds, seed=0):
-    """`seed` caught it last, and is tried first to save time. If the fuzzer changes, any other will do."""
+    """Register a bug in `BUGS`. `seed` caught it last, and is tried first to save time; any other seed will do."""
     return lambda plant: BUGS.setdefault(plant.__name__, (plant, kinds, seed))
 
 
@@ -165,7 +165,7 @@ def every_rank_sends_its_first_heads(patch):
 @bug("rank_split", seed=21)
 def a_rank_that_has_not_opened_is_not_waited_for(patch):
     verdict = StatusMerger._verdict
-    patch.setattr(StatusMerger, "_verdict", lambda tally, subject, count, _: verdict(tally, subject, count, []))
+    patch.setattr(StatusMerger, "_verdict", lambda merger, side, count, _: verdict(merger, side, count, []))
 
 
 @bug("reuse", seed=13)
@@ -203,10 +203,10 @@ def a_failing_worker_is_never_tried_again(patch):
 def double_release(patch):
     follow = LoadTracker._attempt_changed
 
-    def release_twice(ledger, before, after):
-        follow(ledger, before, after)
+    def release_twice(tracker, before, after):
+        follow(tracker, before, after)
         if before.state in UNFINISHED and after.state == FAILED:
-            follow(ledger, before, after)
+            follow(tracker, before, after)
 
     patch.setattr(LoadTracker, "_attempt_changed", release_twice)
 
@@ -261,7 +261,7 @@ def a_request_is_retried_after_its_output_began(patch):
 
 
 @bug("stale_peer", seed=24)
-def lost_cache_news_is_not_asked_for_again(patch):
+def a_lost_cache_report_is_not_asked_for_again(patch):
     patch.setattr(CacheFollower, "ask_again", lambda _: None)
 
 
@@ -287,7 +287,7 @@ def any_generation_counts(patch):
 
 
 @bug("barrier", seed=139)
-def no_roll_call(patch):
+def arrivals_are_not_confirmed(patch):
     def answer_for_them(entity):
         for seat in entity.data.seats:
             yield Submit(BARRIER_LEADER, entity.key, Here(seat.member, seat.key, sender=seat.peer))
@@ -331,9 +331,9 @@ def a_failed_transfer_keeps_its_blocks(patch):
 
 
 @bug("load_drift", seed=31)
-def a_resumed_ledger_forgets_its_attempts(patch):
+def a_resumed_load_tracker_forgets_its_attempts(patch):
     take_over = LoadTracker.take_over
-    patch.setattr(LoadTracker, "take_over", lambda ledger, workers, _: take_over(ledger, workers, ()))
+    patch.setattr(LoadTracker, "take_over", lambda tracker, workers, _: take_over(tracker, workers, ()))
 
 
 @bug("stale_peer", seed=1)
@@ -346,16 +346,16 @@ def a_worker_obeys_a_deposed_leader(patch):
 def a_leader_acts_on_what_it_could_not_store(patch):
     append = SharedLog.append
 
-    def hopeful(log, batches):
+    def ignore_errors(log, batches):
         with suppress(LogError):
             append(log, batches)
 
-    patch.setattr(SharedLog, "append", hopeful)
+    patch.setattr(SharedLog, "append", ignore_errors)
 
 
 @bug("replay", "exception", seed=1)
 def the_lease_fences_nobody(patch):
-    patch.setattr(SharedLog, "_pass_fence", lambda log: log._ask())
+    patch.setattr(SharedLog, "_check_epoch", lambda log: log._ask())
 
 
 @bug("replay", seed=0)
@@ -363,14 +363,14 @@ def a_snapshot_leaves_out_tombstones(patch):
     patch.setattr(EntityStore, "restore", lambda into, full: into.open.update({e.key: e for e in full.open}))
 
 
-def a_second_receiver_takes_the_seat(patch):
-    """The fuzzer seldom brings two receivers to one room between its chunks, so a story plants this one."""
+def a_second_receiver_replaces_the_first(patch):
+    """The fuzzer seldom brings two receivers to a room between its chunks, so this bug has its own test."""
 
-    def take_seat(room, join):
+    def replace_receiver(room, join):
         return replace(room, seats=(sender_data.JoinedRank(join),)) if join.destination else room
 
     for state in ("transferring", "between_chunks"):
-        set_edge(patch, SENDER, state, Join, STAY, apply=take_seat)
+        set_edge(patch, SENDER, state, Join, STAY, apply=replace_receiver)
 
 
 @bug("replay", seed=2)

@@ -1,4 +1,4 @@
-"""Props for tests that read as stories: P is a prefill node, D a decode node."""
+"""Helpers for simulated scenarios about rooms. In those, P is a prefill node and D is a decode node."""
 
 import msgspec
 import numpy as np
@@ -19,7 +19,7 @@ either = pytest.mark.parametrize(
 
 
 class Side:
-    """A node's current incarnation, with a pool."""
+    """One side of a room: a node's current incarnation, with a pool that is registered again after a restart."""
 
     def __init__(self, world, name, width=32, **options):
         self.world, self.name, self.width = world, name, width
@@ -47,6 +47,7 @@ class Side:
         return self.node.receiver(id, self.kv, blocks, source=self.world.address(source.name), **options)
 
     def holds(self, blocks, source, source_blocks):
+        """Return whether these blocks equal those blocks of `source`."""
         return np.array_equal(self.memory[blocks], source.memory[source_blocks])
 
 
@@ -78,7 +79,9 @@ class Ranks:
         return [self.nodes[r].receiver(id, self.kv[r], blocks, **options) for r in on or range(len(self.nodes))]
 
     def agree(self):
-        """One round. What every rank was told, which must be the same."""
+        """Run one round of `agree`, check that all ranks get the same, and return each room's id, status and
+        releasability.
+        """
         told = {}
         for node in self.nodes:
             self.world._impl.scheduler.spawn(node._host.driver, lambda node=node: told.update({node: node.agree()}))
@@ -89,7 +92,7 @@ class Ranks:
 
 
 class Post:
-    """Decides the fate of chosen messages."""
+    """Drops, delays or repeats chosen control messages. `caught` lists the tags of those that it has matched."""
 
     def __init__(self, world):
         self.rules, self.caught = [], []
@@ -99,7 +102,7 @@ class Post:
         self.delay(tag, **which)
 
     def delay(self, tag, *seconds, sender="", to="", times=1):
-        """One copy arrives for each of `seconds`."""
+        """Deliver one copy of the next `times` matching messages after each delay in `seconds`."""
         self.rules += [(tag, sender, seconds, to)] * times
 
     def _intercept(self, message):
@@ -114,6 +117,7 @@ class Post:
 
 
 def begin_slow_write(world, p, d, seconds=3):
+    """Open a room from P to D whose write takes that many seconds, and return both sides in mid-write."""
     world.inject(SlowWrites(nodes=["p"], by_s=seconds, for_s=0.1))
     sending, receiving = p.sends("a", [1]), d.receives("a", [5], p)
     world.run(0.2)

@@ -1,4 +1,4 @@
-"""Every story ends with the world's own check of all invariants."""
+"""Fixtures for the scenarios. Each scenario ends with the world's own check of all invariants."""
 
 import pytest
 from stage import Side

@@ -1,3 +1,4 @@
+"""Barriers whose members are late, stuck, duplicated or dead."""
 import msgspec
 import pytest
 from stage import Post
@@ -103,7 +104,7 @@ def test_a_member_that_goes_silent_fails_it_early_and_is_named(world, fault):
     assert failure_of(b)[0] == "peer_silent"
 
 
-def test_a_member_that_lives_but_is_stuck_fails_it_with_its_last_words(world):
+def test_a_member_that_lives_but_is_stuck_fails_it_with_its_last_progress_report(world):
     leader, a, b = lead(world, timeout=30), arrive(world, "a"), join(world, "b")
     b.progress("loading weights")
     with pytest.raises(BarrierError, match="b gave up: it made no progress for 30 s after 'loading weights'"):
@@ -111,7 +112,7 @@ def test_a_member_that_lives_but_is_stuck_fails_it_with_its_last_words(world):
     assert failure_of(leader) == ("deadline", ("b",))
 
 
-def test_a_duplicate_and_a_stranger_are_refused_and_change_nothing(world):
+def test_a_duplicate_and_an_unexpected_member_are_refused_and_change_nothing(world):
     leader, a = lead(world), arrive(world, "a", "first")
     world.run(0.1)
     assert failure_of(arrive(world, "c", "second", member="a")) == ("duplicate", ())

@@ -56,13 +56,13 @@ def test_a_worker_that_fails_every_request_is_taken_out(broken, gap_s):
         assert sum(first_attempts[name] for name in broken) <= 15 and "3 requests in a row" in world.story("u0")
 
 
-def test_so_is_one_that_fails_them_after_their_first_token():
+def test_a_worker_that_fails_every_request_after_its_first_token_is_taken_out():
     with serving(["u0", "u1"], {"u0"}, after_first_token=True) as (world, coordinator, first_attempts):
         traffic(world, coordinator, 60, 0.05)
         assert first_attempts["u0"] == 3 and states(coordinator)["u0"] == "abnormal"
 
 
-def test_it_is_tried_again_ever_more_seldom_and_is_back_once_it_is_well():
+def test_a_failing_worker_is_tried_again_ever_more_seldom_and_is_back_once_it_is_well():
     with serving(["u0", "u1"], broken := {"u0"}) as (world, coordinator, first_attempts):
         traffic(world, coordinator, 400, 0.5)
         assert first_attempts["u0"] == 3 + 6  # After pauses of 5, 10, 20, 40, 60 and 60 s.
@@ -84,7 +84,7 @@ def test_a_poisonous_request_takes_out_nobody(count, gap_s):
 
 
 @pytest.mark.parametrize("options", [{"after_first_token": True}, {"retries": 0}])
-def test_nor_does_one_that_cannot_be_retried_and_that_its_client_submits_again_and_again(options):
+def test_a_poisonous_request_that_its_client_submits_again_and_again_takes_out_nobody(options):
     with serving([f"u{number}" for number in range(8)], (), **options) as (world, coordinator, _):
         traffic(world, coordinator, 60, 0.05, payload=b"poison")
         assert set(states(coordinator).values()) == {"normal"}

@@ -67,7 +67,7 @@ def test_a_call_applies_once_whether_or_not_the_last_leader_had_stored_it(direct
     with cluster("u") as (world, router, _):
         attempt = ask(router, prompt=100, output=20, assign=False).next_attempt(1)
         receipt = attempt.release("union", kv=False)
-        world.run(0.0012)  # it has come, and is not yet stored
+        world.run(0.0012)  # The call has arrived, but is not yet stored.
         world.inject(Partition(nodes=("a",), direction=direction))
         assert receipt.wait(LEASE_S + 1) == ("repeat" if direction == "in" else "applied")
         assert [(worker.tokens, worker.kv) for worker in router.workers()] == [(0, 120)]
@@ -79,7 +79,7 @@ def test_a_worker_refuses_a_deposed_leader_and_that_steps_down():
         Post(world).delay("Assign", LEASE_S + 2)
         request = ask(router)
         world.run(0.1)
-        world.inject(FailLog(nodes=("a",)))  # so only a worker can tell it
+        world.inject(FailLog(nodes=("a",)))  # Only a worker can now tell A that it is deposed.
         world.run(LEASE_S + 3)
         assert world.node("u").dropped()["from a deposed leader"] and first.wait_deposed(0)
         [job] = worker.changes()
@@ -118,12 +118,12 @@ def test_a_deposed_leaders_own_requests_fail_and_its_calls_say_why():
             ask(coordinator, "b")
 
 
-def test_a_stranger_at_the_dead_leaders_address_ends_no_registration():
+def test_another_node_at_the_dead_leaders_address_ends_no_registration():
     with cluster("u") as (world, router, worker):
         request = ask(router)
         [job] = worker.changes(1)
         world.inject(Crash(nodes=("a",), for_s=30))
-        world._impl.control_plane.listening["tcp://a:7000"] = world.node("stranger")._host.driver
+        world._impl.control_plane.listening["tcp://a:7000"] = world.node("outsider")._host.driver
         job.finish(b"answer")
         assert request.wait(LEASE_S + 1) == b"answer"
 

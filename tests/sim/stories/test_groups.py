@@ -1,3 +1,4 @@
+"""Worker groups whose ranks raise, are slow or die."""
 from contextlib import suppress
 
 import pytest

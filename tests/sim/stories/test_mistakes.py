@@ -24,7 +24,7 @@ def test_a_receiver_that_ends_before_the_request_does_fails_the_room_and_names_b
 
 
 @pytest.mark.parametrize("layers", [None, 1])
-def test_so_it_does_when_the_surplus_comes_in_a_later_chunk_or_in_one_layer(world, layers):
+def test_a_room_fails_when_the_surplus_comes_in_a_later_chunk_or_in_one_layer(world, layers):
     p, d = world.node("p"), world.node("d")
     sending = p.sender("a", p.register("kv", [filled(), filled()]))
     receiving = d.receiver("a", d.register("kv", [filled(), filled()]), [7, 8], source=p.address)
@@ -35,14 +35,14 @@ def test_so_it_does_when_the_surplus_comes_in_a_later_chunk_or_in_one_layer(worl
         receiving.wait()
 
 
-def test_so_it_does_when_the_receiver_leaves_out_a_pool(world, p, d):
+def test_a_room_fails_when_the_receiver_leaves_out_a_pool(world, p, d):
     states = [side.node.register("state", filled()) for side in (p, d)]
     p.node.sender("a", [p.kv, states[0]]).send({p.kv: [0], states[0]: [3]})
     with pytest.raises(TransferError, match="pool 'state': the sender has 1 blocks"):
         d.node.receiver("a", [d.kv, states[1]], {d.kv: [5]}, source=p.node.address).wait()
 
 
-def test_so_it_does_on_every_rank(world):
+def test_a_surplus_fails_the_room_on_every_rank(world):
     p, d = Ranks(world, "p", 1), Ranks(world, "d", 2)
     p.sends("a", [0, 1, 2])
     rooms = d.receives("a", [5, 6, 7], p, on=[0]) + d.receives("a", [5, 6], p, on=[1])
@@ -78,7 +78,7 @@ def test_a_block_that_a_receiver_holds_goes_to_no_other_room_until_that_is_relea
 
 
 @one_sided
-def test_nor_does_one_that_is_in_quarantine(world, p, d):
+def test_a_block_in_quarantine_goes_to_no_other_room(world, p, d):
     _, first = begin_slow_write(world, p, d)
     world.inject(Crash(nodes=["p"]))
     first.close()
@@ -133,7 +133,7 @@ def test_a_list_that_was_freed_cannot_free_or_name_the_new_owners_blocks(world, 
     sender.close()
 
 
-def test_nor_can_a_slice_of_it_or_the_list_after_it_has_grown(p):
+def test_a_freed_list_is_refused_as_a_slice_and_after_it_has_grown(p):
     allocator = BlockAllocator(p.kv)
     allocator.free(old := allocator.allocate(2))
     allocator.allocate(2)
@@ -160,7 +160,7 @@ def test_a_late_send_of_a_stale_list_does_nothing_on_a_failed_room(p):
     assert allocator.held == 0 and room.releasable
 
 
-def test_such_a_list_may_still_be_grown_reused_and_sent_to_other_ranks(p):
+def test_an_allocated_list_may_still_be_grown_reused_and_sent_to_other_ranks(p):
     allocator = BlockAllocator(p.kv)
     blocks = allocator.allocate(2)
     blocks += allocator.allocate(1)
@@ -218,13 +218,13 @@ def test_a_receiver_cannot_overwrite_a_leases_hits_or_blocks_that_are_in_no_leas
         room.send(lease.blocks)
 
 
-def test_nor_blocks_that_are_being_onboarded(world, p, d, cache):
+def test_a_receiver_cannot_overwrite_blocks_that_are_being_onboarded(world, p, d, cache):
     cache.acquire(16).close()
     with cache.acquire(2, [11, 12]) as lease, pytest.raises(ValueError, match="being onboarded"):
         d.receives("a", lease.blocks, p)
 
 
-def test_they_cannot_be_sent_either_nor_received_into_after_their_lease_is_closed(world, p, d, cache):
+def test_blocks_being_onboarded_cannot_be_sent_nor_received_into_after_their_lease_is_closed(world, p, d, cache):
     cache.acquire(16).close()
     with cache.acquire(2, [11, 12]) as lease, d.node.sender("a", d.kv) as room:
         with pytest.raises(ValueError, match="being onboarded"):

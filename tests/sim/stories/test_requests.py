@@ -149,15 +149,15 @@ def test_r_books_load_and_dies_and_its_delayed_assignment_starts_nothing_that_la
         assert "Restarted" in world.story("a") and "not_registered" in world.story("a")
         ask(successor).wait(1)
         assert not any(loads(successor).values())
-        request.cancel()  # the dead coordinator's books, which the end of `cluster` looks at
+        request.cancel()  # This clears the dead coordinator's load, which `cluster` checks.
 
 
 def test_p_and_d_see_requests_in_opposite_orders_with_full_pools_and_a_ten_minute_queue():
     with cluster(blocks=10, prefill_ms=600_000, stall_timeout=700) as (world, coordinator):
         post = Post(world)
-        post.delay("Assign", 0.5)  # a reaches P last
+        post.delay("Assign", 0.5)  # Request a reaches P last.
         post.delay("Assign", 0, times=2)
-        post.delay("Assign", 0.5)  # b reaches D last
+        post.delay("Assign", 0.5)  # Request b reaches D last.
         requests = [ask(coordinator, id, prompt=8, output=1) for id in "ab"]
         for request in requests:
             request.wait()

@@ -22,7 +22,7 @@ def resumable(*names, durable=True, **options):
 
 def restart(world, kind=Crash, down_s=3, **options):
     world.inject(kind(nodes=("r",), for_s=down_s))
-    world.run(down_s + 2)  # its node is up for a while before the coordinator is
+    world.run(down_s + 2)  # The node is up for a while before its coordinator is.
     return Coordinator(world.node("r"), **options)
 
 
@@ -39,7 +39,7 @@ def test_a_request_goes_on_through_a_restart_with_its_load(kind):
         assert (request.wait(1), request.attempts, loads(coordinator)) == (b"answer", 1, {"u": 0})
 
 
-def test_without_durability_it_fails_and_the_worker_registers_anew():
+def test_without_durability_a_request_fails_and_the_worker_registers_anew():
     with resumable("u", durable=False) as (world, router, worker):
         request = ask(router)
         [job] = worker.changes(1)

@@ -96,7 +96,7 @@ def test_d_fences_a_frozen_p_which_wakes_with_a_write_queued_and_finishes_its_ot
 
 
 @one_sided
-def test_a_successor_at_the_same_address_is_no_proof_but_the_operators_word_is(world, p, d):
+def test_a_successor_at_the_same_address_is_no_proof_but_the_operators_declaration_is(world, p, d):
     _, receiving = begin_slow_write(world, p, d)
     old_p = p.node.peer
     world.inject(Crash(nodes=["p"], for_s=0.5))

@@ -1,4 +1,4 @@
-"""The ledger's calls, from an embedded router and from a remote one, F."""
+"""The calls that reserve and release load, from an embedded router and from a remote one, F."""
 
 from contextlib import contextmanager
 

@@ -26,7 +26,7 @@ class Engine:
         ]
 
     def compute(self, lease, hashes):
-        """Checks the hits, and returns where they came from."""
+        """Check a lease's hits, compute its other blocks, and return the hits by tier."""
         hits = lease.wait()
         for rank, memory in enumerate(self.memory):
             kv = np.repeat(np.array(hashes)[:, None] + 100 * rank, 8, 1)
@@ -76,7 +76,7 @@ def test_a_block_is_visible_only_when_every_rank_holds_it(world):
     engine.serve(A)
     world.run(9)
     assert engine.cache.stats().cached["host"] == 0
-    assert engine.cache.acquire(4) is None  # one is being read
+    assert engine.cache.acquire(4) is None  # One block is being read.
     engine.cache.flush()
     assert engine.cache.stats().cached["host"] == 3
 
@@ -114,7 +114,7 @@ def test_a_late_onboarding_fails_its_lease_and_keeps_its_blocks_from_others_unti
     with engine.cache.acquire(3, A) as lease, pytest.raises(WorkerError, match="rank 0 did not answer in time"):
         lease.wait()
     assert engine.cache.stats().available == 1 and engine.cache.lookup(A) == []
-    assert engine.serve(A[:1]) == {} and world.now() < 6  # it does not queue behind the stuck rank
+    assert engine.serve(A[:1]) == {} and world.now() < 6  # It does not queue behind the stuck rank.
     engine.serve(B)
     assert world.now() > 20 and engine.serve(B) == {"device": 3}
 

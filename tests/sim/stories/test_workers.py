@@ -53,7 +53,7 @@ def test_a_worker_that_cannot_hear_its_coordinator_is_never_alive():
         assert states(coordinator) == {"u": "initial"} and request.state == "queued" and not worker.registered
 
 
-def test_its_changes_may_arrive_in_any_order():
+def test_a_workers_changes_may_arrive_in_any_order():
     with staffed("u") as (world, coordinator, workers):
         Post(world).delay("Update", 0.5)
         workers["u"].pause()
