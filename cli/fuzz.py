@@ -58,7 +58,7 @@ def _failure_report(outcome: Outcome, in_full: bool) -> str:
     case = outcome.case
     lines = [f"kvratchet fuzz --seeds {case.seed}:{case.seed + 1}", f"  {outcome.violations[0]}"]
     if in_full:
-        items = [case.led, *case.workload] if case.led else case.workload
+        items = [case.setup, *case.workload] if case.setup else case.workload
         lines += [f"  shrunk to fences={case.fences!r}, {case.plan}", *(f"  {item}" for item in items)]
         lines += ["", outcome.story, ""]
     return "\n".join(lines)

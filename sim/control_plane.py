@@ -46,7 +46,7 @@ class SimControlPlane:
             scheduler.at(scheduler.now + self.latency_s, target, target.callbacks.receive, message)
             return
         delays = self.interceptor(message) if self.interceptor else None
-        for delay in self._fate() if delays is None else delays:
+        for delay in self._draw_delays() if delays is None else delays:
             arrival = scheduler.now + self.latency_s + delay
             self.quiet_at = max(self.quiet_at, arrival) if delay else self.quiet_at
             scheduler.at(arrival, None, self._arrive, (address, message))
@@ -57,12 +57,12 @@ class SimControlPlane:
             if not self.is_cut(source, target.name):
                 self._scheduler.at(self._scheduler.now + _HANG_UP_S, target, target.callbacks.hung_up, [peer])
 
-    def _fate(self) -> list[float]:
+    def _draw_delays(self) -> list[float]:
         """Draw the extra delay of each copy of a message. A lost message has no copies."""
-        chance, plan = self._random, self.plan
-        copies = 0 if chance() < plan.drop else 2 if chance() < plan.duplicate else 1
+        draw, plan = self._random, self.plan
+        copies = 0 if draw() < plan.drop else 2 if draw() < plan.duplicate else 1
         # The cube makes most delays short enough only to reorder, while a few outlast the entity concerned.
-        return [plan.max_delay_s * chance() ** 3 if chance() < plan.delay else 0.0 for _ in range(copies)]
+        return [plan.max_delay_s * draw() ** 3 if draw() < plan.delay else 0.0 for _ in range(copies)]
 
     def _arrive(self, addressed: tuple[str, bytes]) -> None:
         """Deliver a message to the process that listens at its address by now, which may be a new incarnation."""

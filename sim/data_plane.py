@@ -20,7 +20,7 @@ from .scheduler import Action, Scheduler
 
 
 @dataclass(slots=True, eq=False)
-class _Flight:
+class _Write:
     """One write, from when the transport takes it until it lands or is lost."""
 
     order: WriteOrder
@@ -45,7 +45,12 @@ class SimDataPlane:
     """The network for writes, which all the simulated transports of a world share."""
 
     def __init__(
-        self, scheduler: Scheduler, network: SimControlPlane, checker: SafetyChecker, bytes_per_s: float, fences: Fences
+        self,
+        scheduler: Scheduler,
+        control_plane: SimControlPlane,
+        checker: SafetyChecker,
+        bytes_per_s: float,
+        fences: Fences,
     ) -> None:
         self.fences: Fences = fences
         self.copies = fences is True
@@ -63,39 +68,39 @@ class SimDataPlane:
         """The nodes and the `land_after_s` of each `FailWrites` fault."""
         self.links = BandwidthModel(scheduler, bytes_per_s, self._begin, self._leave_link)
         self._scheduler = scheduler
-        self._network = network
+        self._control_plane = control_plane
         self._checker = checker
-        self._stalled: list[_Flight] = []
+        self._stalled: list[_Write] = []
         """The writes that wait for a pause or a partition to end."""
         self._carried_at: dict[tuple[str, str], float] = {}
         """By writer and reader, when a write last left their link."""
 
-    def launch(self, order: WriteOrder, transport: "SimTransport", source: ObservedRoom) -> _Flight:
+    def launch(self, order: WriteOrder, transport: "SimTransport", source: ObservedRoom) -> _Write:
         """Queue a write on the link to its receiver, under the faults that hold now."""
         name = transport.process.name
-        flight = _Flight(order, transport, source, (order.peer, int(order.grant)))
-        flight.delay_s = self._network.latency_s + sum(delay for nodes, delay in self.slowed if name in nodes)
+        write = _Write(order, transport, source, (order.peer, int(order.grant)))
+        write.delay_s = self._control_plane.latency_s + sum(delay for nodes, delay in self.slowed if name in nodes)
         for nodes, lands_after_s in self.failing:
             if name in nodes:
-                flight.breaks = True
-                flight.delay_s = None if lands_after_s is None else flight.delay_s + lands_after_s
+                write.breaks = True
+                write.delay_s = None if lands_after_s is None else write.delay_s + lands_after_s
                 break
         self.in_flight += 1
         size = len(order.blocks) * order.memory.geometry.bytes_per_block(order.source)
-        self.links.enqueue(name, name_of(order.peer), flight, size)
-        return flight
+        self.links.enqueue(name, name_of(order.peer), write, size)
+        return write
 
-    def cancel(self, flight: _Flight, *, for_good: bool = False) -> None:
-        """End a write early if the transport can. A one-sided write that has begun ends only if the transport closes."""
+    def cancel(self, write: _Write, *, for_good: bool = False) -> None:
+        """End a write early if the transport can. A one-sided write that has begun ends only with `for_good`."""
         if self.copies or for_good:
-            self._report_early(flight, "cancelled")
-        elif not flight.has_begun:
-            flight.withdrawn = True
-            self._report(flight, "cancelled", in_doubt=False)
+            self._report_early(write, "cancelled")
+        elif not write.has_begun:
+            write.withdrawn = True
+            self._report(write, "cancelled", in_doubt=False)
 
     def idle_s(self, writer: NodeProcess, peer: str) -> float:
         """Return the seconds since a byte of the writer's last reached the peer, as `Transport.idle_s` does."""
-        reader = self._network.listening.get(address_of(peer))
+        reader = self._control_plane.listening.get(address_of(peer))
         if reader is None or self._is_blocked(writer, reader):
             return math.inf
         if self.links.is_busy(writer.name, name_of(peer)):
@@ -103,78 +108,78 @@ class SimDataPlane:
         return self._scheduler.now - self._carried_at.get((writer.name, name_of(peer)), -math.inf)
 
     def after_latency(self, process: NodeProcess, action: Action, argument: object) -> None:
-        self._scheduler.at(self._scheduler.now + self._network.latency_s, process, action, argument)
+        self._scheduler.at(self._scheduler.now + self._control_plane.latency_s, process, action, argument)
 
     def retry_stalled(self) -> None:
         stalled, self._stalled = self._stalled, []
-        for flight in stalled:
-            self._scheduler.at(self._scheduler.now, None, self._arrive, flight)
+        for write in stalled:
+            self._scheduler.at(self._scheduler.now, None, self._arrive, write)
 
-    def _begin(self, flight: _Flight) -> None:
-        flight.has_begun = True
-        if flight.breaks:
-            self._scheduler.at(self._scheduler.now, None, lambda _: self._report_early(flight, "the link failed"))
+    def _begin(self, write: _Write) -> None:
+        write.has_begun = True
+        if write.breaks:
+            self._scheduler.at(self._scheduler.now, None, lambda _: self._report_early(write, "the link failed"))
 
-    def _leave_link(self, flight: _Flight) -> None:
-        self._carried_at[flight.transport.process.name, name_of(flight.order.peer)] = self._scheduler.now
-        if flight.delay_s is None:
+    def _leave_link(self, write: _Write) -> None:
+        self._carried_at[write.transport.process.name, name_of(write.order.peer)] = self._scheduler.now
+        if write.delay_s is None:
             self.in_flight -= 1
         else:
-            self.quiet_at = max(self.quiet_at, end := self._scheduler.now + flight.delay_s)
-            self._scheduler.at(end, None, self._arrive, flight)
+            self.quiet_at = max(self.quiet_at, end := self._scheduler.now + write.delay_s)
+            self._scheduler.at(end, None, self._arrive, write)
 
-    def _report_early(self, flight: _Flight, why: str) -> None:
+    def _report_early(self, write: _Write, why: str) -> None:
         """Report an error for a write that may still land. Its bytes are read now, since its source is then freed."""
-        if not flight.reported and not flight.transport.process.dead:
-            flight.contents = self._read(flight)
-            self._report(flight, why, in_doubt=True)
+        if not write.reported and not write.transport.process.dead:
+            write.contents = self._read(write)
+            self._report(write, why, in_doubt=True)
 
-    def _read(self, flight: _Flight) -> bytes:
-        self._checker.source_read(flight.source)
-        return b"" if type(flight.order.memory) is Memory else read_bytes(flight.order)
+    def _read(self, write: _Write) -> bytes:
+        self._checker.source_read(write.source)
+        return b"" if type(write.order.memory) is Memory else read_bytes(write.order)
 
-    def _land(self, flight: _Flight, room: ObservedRoom) -> None:
-        order, contents = flight.order, self._read(flight) if flight.contents is None else flight.contents
-        self._checker.land(flight.source, room, order)
+    def _land(self, write: _Write, room: ObservedRoom) -> None:
+        order, contents = write.order, self._read(write) if write.contents is None else write.contents
+        self._checker.land(write.source, room, order)
         memory = room.impl.pools[order.pool].memory
         blocks = room.blocks[order.pool][order.offset :][: len(order.blocks)]
         if contents and blocks and memory is not None and type(memory) is not Memory:
             land_bytes(memory, blocks, order.target, contents)
 
-    def _arrive(self, flight: _Flight) -> None:
+    def _arrive(self, write: _Write) -> None:
         """Land a write that has reached its receiver, or have it refused, or hold it while either side is blocked."""
-        writer, room = flight.transport.process, self.destinations.get(flight.target)
+        writer, room = write.transport.process, self.destinations.get(write.target)
         if room is not None and not room.process.dead and not writer.dead and self._is_blocked(writer, room.process):
-            self._stalled.append(flight)
+            self._stalled.append(write)
             return
         self.in_flight -= 1
         if writer.dead and not self.copies:
             return  # A dead process makes no one-sided write. Over TCP, what it had buffered still arrives.
-        landed = room is not None and not room.process.dead and self._accepts(room, flight)
-        if room is not None and landed and not flight.withdrawn:
-            self._land(flight, room)
-        if not flight.reported:
-            self._report(flight, None if landed else "the receiver refused the write", in_doubt=False)
+        landed = room is not None and not room.process.dead and self._accepts(room, write)
+        if room is not None and landed and not write.withdrawn:
+            self._land(write, room)
+        if not write.reported:
+            self._report(write, None if landed else "the receiver refused the write", in_doubt=False)
 
     def _is_blocked(self, writer: NodeProcess, reader: NodeProcess) -> bool:
         if not writer.running or (self.copies and not reader.running):
             return True
-        return bool(self._network.cuts) and self._network.is_cut(writer.name, reader.name)
+        return bool(self._control_plane.cuts) and self._control_plane.is_cut(writer.name, reader.name)
 
-    def _accepts(self, room: ObservedRoom, flight: _Flight) -> bool:
+    def _accepts(self, room: ObservedRoom, write: _Write) -> bool:
         """Return whether the write fits the room's blocks, and has been neither revoked nor fenced."""
-        order, theirs = flight.order, cast(SimTransport, room.impl.table.transport)
+        order, theirs = write.order, cast(SimTransport, room.impl.table.transport)
         if order.offset + len(order.blocks) > len(room.blocks[order.pool]):
             return False
         if self.fences == "peer":
-            return not (theirs.closed or (room.impl.ticket, flight.transport.process.peer) in theirs.cut_off)
+            return not (theirs.closed or (room.impl.ticket, write.transport.process.peer) in theirs.cut_off)
         return not self.copies or room.impl.ticket in theirs.granted
 
-    def _report(self, flight: _Flight, error: str | None, *, in_doubt: bool) -> None:
-        flight.reported = True
+    def _report(self, write: _Write, error: str | None, *, in_doubt: bool) -> None:
+        write.reported = True
         if in_doubt:
-            self.in_doubt.add(flight.target)
-        self.after_latency(flight.transport.process, flight.transport.end, (flight, error, in_doubt))
+            self.in_doubt.add(write.target)
+        self.after_latency(write.transport.process, write.transport.end, (write, error, in_doubt))
 
 
 class SimTransport(Transport):
@@ -191,7 +196,7 @@ class SimTransport(Transport):
         """The tickets and writers that are fenced. Unlike a real fence, this spares the writers' other rooms."""
         self.closed = False
         self._data_plane = data_plane
-        self._flights: dict[int, dict[_Flight, None]] = {}
+        self._writes: dict[int, dict[_Write, None]] = {}
         """By ticket, the writes whose outcome the node has yet to get."""
 
     def start(self, site: Site, listener: Listener) -> None:
@@ -219,30 +224,30 @@ class SimTransport(Transport):
     def write(self, order: WriteOrder) -> None:
         source = observer_of(self._adapter.held[order.ticket])
         source.note_contents(order.pool, range(order.source.first_layer, order.source.end_layer), tuple(order.blocks))
-        self._flights.setdefault(order.ticket, {})[self._data_plane.launch(order, self, source)] = None
+        self._writes.setdefault(order.ticket, {})[self._data_plane.launch(order, self, source)] = None
 
     def idle_s(self, peer: str, ticket: int) -> float:
         return self._data_plane.idle_s(self.process, peer)
 
     def cancel(self, ticket: int) -> None:
-        for flight in self._flights.get(ticket, ()):
-            if not flight.reported:
-                self._data_plane.cancel(flight)
+        for write in self._writes.get(ticket, ()):
+            if not write.reported:
+                self._data_plane.cancel(write)
 
     def close(self) -> None:
         self.granted.clear()
         self.closed = True
-        for flights in self._flights.values() if self.fences else ():
-            for flight in flights:
-                self._data_plane.cancel(flight, for_good=True)
+        for writes in self._writes.values() if self.fences else ():
+            for write in writes:
+                self._data_plane.cancel(write, for_good=True)
 
-    def end(self, outcome: tuple[_Flight, str | None, bool]) -> None:
+    def end(self, outcome: tuple[_Write, str | None, bool]) -> None:
         """Give the node a write's outcome: the write, its error if any, and whether it may still land."""
-        flight, error, in_doubt = outcome
-        del (flights := self._flights[flight.order.ticket])[flight]
-        if not flights:
-            del self._flights[flight.order.ticket]
+        write, error, in_doubt = outcome
+        del (writes := self._writes[write.order.ticket])[write]
+        if not writes:
+            del self._writes[write.order.ticket]
         if error is None:
-            self._adapter.landed(flight.order)
+            self._adapter.landed(write.order)
         else:
-            self._adapter.failed(flight.order, error, in_doubt=in_doubt)
+            self._adapter.failed(write.order, error, in_doubt=in_doubt)

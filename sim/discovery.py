@@ -14,7 +14,7 @@ class Registry:
         self.scheduler = scheduler
         self.listings = defaultdict[str, dict[Process, Listing]](dict)
         """By name, what each process has published."""
-        self.seekers = defaultdict[str, dict[Process, Callable[[set[str]], None]]](dict)
+        self.watchers = defaultdict[str, dict[Process, Callable[[set[str]], None]]](dict)
         """By name, the processes that have looked it up, each with its callback for changes."""
 
 
@@ -37,11 +37,11 @@ class SimDiscovery:
         else:
             self._name = listing.name
             registry.listings[self._name][self._process] = listing
-        for seeker, on_change in registry.seekers[self._name].items():
-            registry.scheduler.at(registry.scheduler.now, seeker, on_change, {self._name})
+        for watcher, on_change in registry.watchers[self._name].items():
+            registry.scheduler.at(registry.scheduler.now, watcher, on_change, {self._name})
 
     def locate(self, name: str) -> str | None:
-        self._registry.seekers[name][self._process] = self._on_change
+        self._registry.watchers[name][self._process] = self._on_change
         return self._address_of(name)
 
     def addresses(self) -> dict[str, str]:

@@ -54,7 +54,7 @@ class Disks:
         self._path = path
         self.digest = Digest()
         """A hash of every record stored, by which two runs can be compared."""
-        self.forgetful: set[str] = set()
+        self.ring_only: set[str] = set()
         """The nodes that keep only their latest records, because nobody will read the rest."""
         self.snapshot_every_bytes = SNAPSHOT_EVERY_BYTES
         self._file = None if path is None else _create(path)
@@ -63,7 +63,7 @@ class Disks:
     def of(self, node: str) -> Disk:
         """Return the disk of a node, and make it if it is new."""
         if node not in self._disks:
-            limit_bytes = RING_BYTES / 16 if node in self.forgetful else math.inf
+            limit_bytes = RING_BYTES / 16 if node in self.ring_only else math.inf
             store = self._file or MemoryLog(limit_bytes, self.snapshot_every_bytes)
             self._disks[node] = Disk(node, store, self.digest)
         return self._disks[node]
@@ -72,7 +72,7 @@ class Disks:
     def readable(self) -> Generator[list[LogStore]]:
         """Open the stores that hold the nodes' whole logs, for reading."""
         if self._path is None:
-            yield [self._disks[node] for node in sorted(self._disks.keys() - self.forgetful)]
+            yield [self._disks[node] for node in sorted(self._disks.keys() - self.ring_only)]
         else:
             with closing(open_log(self._path, "read")) as store:
                 yield [store]

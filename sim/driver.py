@@ -47,7 +47,7 @@ class SimDriver(NodeProcess):
         """On a standby, the function that restarts it, given its name."""
         self.tiers: list[SimTiers] = []
         self._scheduler = env.scheduler
-        self._greeted_by: dict[str, NodeProcess] = {}
+        self._busy_candidates: dict[str, NodeProcess] = {}
         """The probed peers whose process has answered although their node is not running."""
         self._skew_s = skew_s
         self._tick_at = math.inf
@@ -68,7 +68,7 @@ class SimDriver(NodeProcess):
 
     def working_time(self) -> float:
         """Return the time on a clock that stops while the node's loops are paused or hung."""
-        return self._scheduler.now - self.still_s
+        return self._scheduler.now - self.stopped_s
 
     def sleep(self, seconds: float) -> None:
         if seconds < 0:
@@ -131,25 +131,25 @@ class SimDriver(NodeProcess):
         """Do nothing, because `send` holds no message back."""
 
     def is_connected(self, peer: str) -> bool:
-        there = self.env.control_plane.listening.get(address_of(peer))
-        return there is not None and peer == there.peer
+        process = self.env.control_plane.listening.get(address_of(peer))
+        return process is not None and peer == process.peer
 
     def forget(self, peer: str) -> None:
         """Do nothing, because there are no connections to give up."""
 
     def probe(self, peers: Sequence[str]) -> None:
-        network = self.env.control_plane
-        self._greeted_by = {
-            peer: there
+        control_plane = self.env.control_plane
+        self._busy_candidates = {
+            peer: process
             for peer in peers
-            if (there := network.listening.get(address_of(peer))) is not None
-            and not self.env.stopped[there.name]
-            and not (network.is_cut(self.name, there.name) or network.is_cut(there.name, self.name))
-            and not there.running
+            if (process := control_plane.listening.get(address_of(peer))) is not None
+            and not self.env.stopped[process.name]
+            and not (control_plane.is_cut(self.name, process.name) or control_plane.is_cut(process.name, self.name))
+            and not process.running
         }
 
     def busy_peers(self) -> list[str]:
-        return [peer for peer, there in self._greeted_by.items() if not there.running]
+        return [peer for peer, process in self._busy_candidates.items() if not process.running]
 
     def run_log_write(self, job: Callable[[], None]) -> None:
         if not self._storing:
@@ -168,9 +168,9 @@ class SimDriver(NodeProcess):
     def stop(self, timeout: float = 0) -> None:
         if not self.dead:
             self._store(None)
-            self.unplug()
+            self.stop_listening()
 
-    def unplug(self) -> None:
+    def stop_listening(self) -> None:
         """Give up the node's address, unless a later incarnation has taken it."""
         if self.env.control_plane.listening.get(self.address) is self:
             del self.env.control_plane.listening[self.address]

@@ -76,7 +76,7 @@ class Injector:
     def begin_now(self, fault: Fault) -> None:
         """Begin a fault at once, and schedule its end if it has one."""
         self._check_names(fault)
-        if undo := self._apply(self._spelled_out(fault)):
+        if undo := self._apply(self._with_rank_names(fault)):
             self._active[undo] = fault
             if fault.for_s < math.inf:
                 self._env.scheduler.at(self._env.scheduler.now + fault.for_s, None, self._end, undo)
@@ -88,7 +88,7 @@ class Injector:
     def _skew_of(self, node: str) -> float:
         now = self._env.scheduler.now
         return sum(
-            s.by_s for s in self._skews if node in self._spelled_out(s).nodes and s.at_s <= now < s.at_s + s.for_s
+            s.by_s for s in self._skews if node in self._with_rank_names(s).nodes and s.at_s <= now < s.at_s + s.for_s
         )
 
     def heal(self) -> None:
@@ -109,7 +109,7 @@ class Injector:
             known = ", ".join(self.nodes) or "none yet: spawn them first"
             raise ValueError(f"{fault} names {unknown[0]!r}; the nodes are {known}")
 
-    def _spelled_out(self, fault: Fault) -> Fault:
+    def _with_rank_names(self, fault: Fault) -> Fault:
         """Return the fault with each name replaced by the ranks that it stands for."""
         ranks = tuple(rank for node in fault.nodes for rank in self.nodes.ranks_named(node) or [node])
         return replace(fault, nodes=ranks)
@@ -133,11 +133,11 @@ class Injector:
             case Hang():
                 return self._hang(fault)
             case Partition():
-                return _listed(self._env.control_plane.cuts, _cut(fault))
+                return _add_until_undone(self._env.control_plane.cuts, _cut(fault))
             case SlowWrites():
-                return _listed(self._env.data_plane.slowed, (fault.nodes, fault.by_s))
+                return _add_until_undone(self._env.data_plane.slowed, (fault.nodes, fault.by_s))
             case FailWrites():
-                return _listed(self._env.data_plane.failing, (fault.nodes, fault.land_after_s))
+                return _add_until_undone(self._env.data_plane.failing, (fault.nodes, fault.land_after_s))
             case FailLog():
                 return self._fail_log(fault)
             case Cancel():
@@ -173,7 +173,7 @@ class Injector:
         self._paused.update(fault.nodes)
         for name in fault.nodes:
             driver_of(self.nodes[name]).running = False
-            driver_of(self.nodes[name]).note_motion(self._env.scheduler.now)
+            driver_of(self.nodes[name]).update_stopped_time(self._env.scheduler.now)
 
         def resume() -> None:
             self._env.stopped.subtract(stopped)
@@ -188,12 +188,12 @@ class Injector:
         processes = [driver_of(self.nodes[name]) for name in fault.nodes]
         for process in processes:
             process.hangs += 1
-            process.note_motion(self._env.scheduler.now)
+            process.update_stopped_time(self._env.scheduler.now)
 
         def resume() -> None:
             for process in processes:
                 process.hangs -= 1
-                self._env.scheduler.offer_backlog(process)
+                self._env.scheduler.requeue_backlog(process)
 
         return resume
 
@@ -228,7 +228,7 @@ class Injector:
                     room.abort("the client left")
 
 
-def _listed(items: list[T], item: T) -> Undo:
+def _add_until_undone(items: list[T], item: T) -> Undo:
     """Add an item to a list, and return the function that removes it."""
     items.append(item)
     return lambda: items.remove(item)

@@ -133,7 +133,7 @@ class NodeTable(dict[str, Node]):
         if not driver.dead:
             if keep_log_tail:
                 self.store_log(name)
-            driver.unplug()
+            driver.stop_listening()
             self._env.scheduler.kill(driver)
 
     def store_log(self, name: str) -> None:

@@ -37,14 +37,14 @@ class Process:
         """The number of `Hang` faults on the process. While there are any, its loops wait but its node runs."""
         self.backlog: list[tuple[float, Action, Any]] = []
         """The actions that fell due while the process could not run them, each with its rank and argument."""
-        self.still_s = 0.0
+        self.stopped_s = 0.0
         """The seconds for which its loops have been paused or hung, up to when they last resumed."""
-        self._still_since: float | None = None
+        self._stopped_since: float | None = None
 
-    def note_motion(self, now: float) -> None:
+    def update_stopped_time(self, now: float) -> None:
         """Bring `stopped_s` up to date. Call this after each change of `running` or `hangs`."""
-        self.still_s += 0 if self._still_since is None else now - self._still_since
-        self._still_since = None if self.running and not self.hangs else now
+        self.stopped_s += 0 if self._stopped_since is None else now - self._stopped_since
+        self._stopped_since = None if self.running and not self.hangs else now
 
 
 class Scheduler:
@@ -116,7 +116,7 @@ class Scheduler:
     def is_empty(self) -> bool:
         return not self._queue
 
-    def has_mail(self) -> bool:
+    def has_due_actions(self) -> bool:
         """Return whether an action is due at this very instant."""
         return bool(self._queue) and self._queue[0][0] <= self.now
 
@@ -126,11 +126,11 @@ class Scheduler:
     def resume(self, process: Process) -> None:
         """End the pause of a process."""
         process.running = not process.dead
-        self.offer_backlog(process)
+        self.requeue_backlog(process)
 
-    def offer_backlog(self, process: Process) -> None:
+    def requeue_backlog(self, process: Process) -> None:
         """Queue again what a paused or hung process has missed. What it still cannot run returns to its backlog."""
-        process.note_motion(self.now)
+        process.update_stopped_time(self.now)
         backlog, process.backlog = process.backlog, []
         for rank, action, argument in backlog:
             self.at(self.now, process, action, argument, rank)

@@ -57,7 +57,7 @@ class Simulation(Environment):
         scheduler = self.scheduler
         if scheduler.is_empty():
             return True
-        if scheduler.timed_waits or scheduler.has_mail() or self.injector.has_more_to_do():
+        if scheduler.timed_waits or scheduler.has_due_actions() or self.injector.has_more_to_do():
             return False
         if not scheduler.loops and self.nodes.has_loops():
             return True

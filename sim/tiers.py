@@ -24,7 +24,7 @@ class SimTiers:
         self._env, self._name, self._sleep = env, name, sleep
         self._block_bytes = pool.geometry.whole_block_bytes
         self._real = None if type(pool) is Memory else LocalTierStore(pool, directory and tempfile.gettempdir())
-        self._sound_on_disk: dict[int, None] = {}
+        self._intact_on_disk: dict[int, None] = {}
         """The disk blocks that have been written and not damaged since."""
 
     def add(self, tier: Tier, blocks: int) -> None:
@@ -44,20 +44,20 @@ class SimTiers:
         if fails:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         if copy.target == "disk":
-            self._sound_on_disk.update(dict.fromkeys(copy.targets))
+            self._intact_on_disk.update(dict.fromkeys(copy.targets))
         if self._real is not None:
             return self._real.copy(copy)
-        return [block for block in copy.sources if copy.source == "disk" and block not in self._sound_on_disk]
+        return [block for block in copy.sources if copy.source == "disk" and block not in self._intact_on_disk]
 
-    def damage(self, share: float, chance: random.Random) -> None:
+    def damage(self, share: float, rng: random.Random) -> None:
         """Flip one bit in about this share of the blocks on disk."""
-        for block in [block for block in self._sound_on_disk if chance.random() < share]:
-            del self._sound_on_disk[block]
+        for block in [block for block in self._intact_on_disk if rng.random() < share]:
+            del self._intact_on_disk[block]
             if self._real is not None and (file := self._real.disk_descriptor()) is not None:
-                at = block * self._block_bytes + chance.randrange(self._block_bytes)
+                at = block * self._block_bytes + rng.randrange(self._block_bytes)
                 os.pwrite(file, bytes([os.pread(file, 1, at)[0] ^ 1]), at)
 
     def close(self) -> None:
-        self._sound_on_disk.clear()
+        self._intact_on_disk.clear()
         if self._real is not None:
             self._real.close()

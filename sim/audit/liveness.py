@@ -40,7 +40,7 @@ def unfinished(nodes: Mapping[str, Node], data_plane: SimDataPlane, *, users_too
             for entity in store.open.values():
                 state = machine.states[entity.state]
                 if machine.is_built_in:
-                    waits = not state.final and not _may_rest(node, machine, entity, nodes, data_plane)
+                    waits = not state.final and not _may_stay(node, machine, entity, nodes, data_plane)
                 else:
                     waits = users_too and not state.final and (state.deadline != math.inf or state.owes)
                 if waits:
@@ -54,14 +54,14 @@ def describe(stuck: Unfinished) -> str:
     return f"{machine.name} {entity.key} on {driver_of(node).name} is {entity.state}, and waits for {waits_for}"
 
 
-def _may_rest(
+def _may_stay(
     node: Node, machine: Machine[Any], entity: Entity[Any], nodes: Mapping[str, Node], data_plane: SimDataPlane
 ) -> bool:
     """Return whether an entity of a built-in machine may stay in its unfinished state for ever."""
     if machine is COORDINATOR:
         return True
     if machine is WORKER:
-        return _is_as_it_says(entity, nodes)
+        return _matches_own_report(entity, nodes)
     if machine is ROUTER:
         return _registration_of(entity, nodes) is not None
     if machine is REGISTRATION:
@@ -121,7 +121,7 @@ def _registration_of(member: Entity[Any], nodes: Mapping[str, Node]) -> Entity[R
     return registration if registration and registration.state == REGISTERED else None
 
 
-def _is_as_it_says(worker: Entity[WorkerData], nodes: Mapping[str, Node]) -> bool:
+def _matches_own_report(worker: Entity[WorkerData], nodes: Mapping[str, Node]) -> bool:
     """Return whether the coordinator's view of a worker matches what the worker reports about itself.
 
     A stalled worker counts as matching, because a test may leave its engine idle.

@@ -41,7 +41,7 @@ class SafetyChecker:
     def __init__(self, scheduler: Scheduler) -> None:
         self.violations: list[Violation] = []
         self._scheduler = scheduler
-        self._stamps: defaultdict[PoolImpl, dict[int, tuple[ObservedRoom, int, int]]] = defaultdict(dict)
+        self._origins: defaultdict[PoolImpl, dict[int, tuple[ObservedRoom, int, int]]] = defaultdict(dict)
         """For each block, the room that last wrote to it, and the layer and block that this was read from."""
 
     def report(self, kind: str, node: str, key: str, message: str) -> None:
@@ -50,17 +50,17 @@ class SafetyChecker:
     def source_read(self, room: ObservedRoom) -> None:
         """Check that a sender's blocks, which a write now reads, have not been reported releasable."""
         if room.impl.is_releasable and not room.process.dead:
-            self._blame("reuse", room, "was read after it was reported releasable")
+            self._report_room("reuse", room, "was read after it was reported releasable")
 
     def land(self, source: ObservedRoom, room: ObservedRoom, order: WriteOrder) -> None:
         """Check that a write may land in `room`, and note where each of its blocks came from."""
         if room.impl.is_releasable:
-            self._blame("reuse", room, f"was written by {source.process.name} after it was reported releasable")
+            self._report_room("reuse", room, f"was written by {source.process.name} after it was reported releasable")
         if not (_takes_as_partner(source, room) and _takes_as_partner(room, source)):
-            self._blame("id_clash", room, "has more than one group of senders or of receivers")
+            self._report_room("id_clash", room, "has more than one group of senders or of receivers")
         blocks = room.blocks[order.pool][order.offset : order.offset + len(order.blocks)]
-        stamps = zip(repeat(source), repeat(order.source.first_layer), order.blocks)
-        self._stamps[room.impl.pools[order.pool]].update(zip(blocks, stamps, strict=False))
+        origins = zip(repeat(source), repeat(order.source.first_layer), order.blocks)
+        self._origins[room.impl.pools[order.pool]].update(zip(blocks, origins, strict=False))
 
     def check_freed(self, pool: PoolImpl, blocks: Iterable[int], how: str = "freed") -> None:
         """Report any of these blocks that a room which is not releasable still has."""
@@ -68,25 +68,25 @@ class SafetyChecker:
         for room in map(observer_of, pool.rooms):
             if early := freed.intersection(room.blocks[room.impl.pools.index(pool)]):
                 what = f"is {room.impl.status.name} and not releasable, but blocks {sorted(early)} were {how}"
-                self._blame("reuse", room, what)
+                self._report_room("reuse", room, what)
 
     def status_changed(self, room: ObservedRoom, before: Status) -> None:
         """Check that a room has not moved backwards, and that a receiver which succeeds has the right blocks."""
         status = room.impl.status
         if before is Status.FAILED or Status.FAILED < status < before:
-            self._blame("stray_event", room, f"went back from {before.name} to {status.name}")
+            self._report_room("stray_event", room, f"went back from {before.name} to {status.name}")
         if status is Status.SUCCESS:
             for pool in range(len(room.starts)):
                 if wrong := self._wrong_origin(room, pool) or _wrong_bytes(room, pool):
-                    self._blame("false_success", room, f"succeeded, but {wrong}")
+                    self._report_room("false_success", room, f"succeeded, but {wrong}")
 
     def _wrong_origin(self, room: ObservedRoom, pool: int) -> str | None:
         """Return why a pool's blocks did not come from the right room and positions, or None if they did."""
-        stamps, checked = self._stamps[room.impl.pools[pool]], None
+        origins, checked = self._origins[room.impl.pools[pool]], None
         for position, block in enumerate(room.blocks[pool], room.starts[pool]):
-            if block not in stamps:
+            if block not in origins:
                 return f"block {block} was never written"
-            source, layer, source_block = stamps[block]
+            source, layer, source_block = origins[block]
             if source is not checked:
                 ours, theirs = room.impl.entity.data.terms.request, source.impl.entity.data.terms.request
                 if source.impl.key != room.impl.key or (ours != theirs and None not in (ours, theirs)):
@@ -99,12 +99,12 @@ class SafetyChecker:
                 return f"it has only {len(room.blocks[pool])} of the request's {len(sent)} blocks"
         return None
 
-    def _blame(self, kind: str, room: ObservedRoom, what: str) -> None:
+    def _report_room(self, kind: str, room: ObservedRoom, what: str) -> None:
         self.report(kind, room.process.name, room.impl.key, f"room {room.impl.key} {what}")
 
 
 def _takes_as_partner(room: ObservedRoom, other: ObservedRoom) -> bool:
-    """Note that `room` exchanges bytes with `other`. Return whether its partners are one node's, with one room a rank."""
+    """Note that `room` exchanges bytes with `other`. Return whether its partners are still one group of ranks."""
     first = next(iter(room.partners.values()), other)
     same_node = node_name_of(first.process.peer) == node_name_of(other.process.peer)
     return room.partners.setdefault(other.process.layout.rank, other) is other and same_node

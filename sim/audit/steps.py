@@ -25,7 +25,7 @@ class StepChecker:
         self._host = host
         self._reserved: defaultdict[str, dict[str, Reservation]] = defaultdict(dict)
         """By worker and attempt, the open reservations."""
-        self._to_add_up: dict[str, str] = {}
+        self._to_check: dict[str, str] = {}
         """The workers whose load has to be checked after this step, each with the attempt that last changed it."""
         self._ended_routers: set[str] = set()
 
@@ -45,14 +45,16 @@ class StepChecker:
             self._report("stray_event", self._name, after.key, f"{machine.name} {after.key} raised {failure.message}")
 
     def _attempt_changed(self, before: Entity[AttemptData], after: Entity[AttemptData]) -> None:
-        for leg in after.data.legs:
-            if leg.held and after.state in UNFINISHED:
-                self._reserved[leg.worker][after.key] = leg
+        for reservation in after.data.legs:
+            if reservation.held and after.state in UNFINISHED:
+                self._reserved[reservation.worker][after.key] = reservation
             else:
-                self._reserved[leg.worker].pop(after.key, None)
-            if before.state == NEW and (unfit := self._unfit(leg.worker)):
-                self._report("stale_peer", self._name, after.key, f"attempt {after.key} went to {leg.worker}, {unfit}")
-            self._to_add_up[leg.worker] = after.key
+                self._reserved[reservation.worker].pop(after.key, None)
+            if before.state == NEW and (unfit := self._unfit(reservation.worker)):
+                self._report(
+                    "stale_peer", self._name, after.key, f"attempt {after.key} went to {reservation.worker}, {unfit}"
+                )
+            self._to_check[reservation.worker] = after.key
         self._host.to_refresh[self._check_load] = None
 
     def _router_changed(self, _: Entity[Any], router: Entity[Any]) -> None:
@@ -75,17 +77,21 @@ class StepChecker:
         return "which lacks a follower" if len(followers) < endpoint.followers else None
 
     def _check_load(self) -> None:
-        """Compare workers' loads with their reservations. This runs after the step, when the load tracker has seen it."""
+        """Compare workers' loads with their reservations. This runs once the load tracker has seen the step."""
         routers, self._ended_routers = self._ended_routers, set()
         for request in self._host.engine.store(REQUEST).open.values() if routers else ():
             if request.data.registration in routers and not REQUEST.states[request.state].final:
                 self._report("load_drift", self._name, request.key, f"request {request.key} has outlived its router")
-        workers, self._to_add_up = self._to_add_up, {}
+        workers, self._to_check = self._to_check, {}
         tracker = self._host.service(ServingService).load_tracker
         for worker, attempt in workers.items():
-            account = tracker and tracker.loads.get(worker)
+            tracked = tracker and tracker.loads.get(worker)
             legs = self._reserved[worker].values()
-            due = (sum(leg.tokens for leg in legs), sum(leg.kv for leg in legs), len(legs))
-            if account and (load := (account.tokens, account.kv, len(account.attempts))) != due:
+            due = (
+                sum(reservation.tokens for reservation in legs),
+                sum(reservation.kv for reservation in legs),
+                len(legs),
+            )
+            if tracked and (load := (tracked.tokens, tracked.kv, len(tracked.attempts))) != due:
                 message = f"{worker} has a load of {load}, but its reservations add up to {due}"
                 self._report("load_drift", self._name, attempt, message)

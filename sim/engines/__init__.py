@@ -9,8 +9,8 @@ This package may import the modules at the top of `sim`, and the layers below it
 """
 
 from .batch import Limits
-from .modelled import ModelledEngine, Setup, Witness
+from .modelled import EngineConfig, EngineObserver, ModelledEngine
 from .roles import ENGINES
 from .timing import StepWork, Timing
 
-__all__ = ["ENGINES", "Limits", "ModelledEngine", "Setup", "StepWork", "Timing", "Witness"]
+__all__ = ["ENGINES", "EngineConfig", "EngineObserver", "Limits", "ModelledEngine", "StepWork", "Timing"]

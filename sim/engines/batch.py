@@ -48,7 +48,7 @@ class Limits:
         return -(-tokens // self.block_tokens)
 
 
-class Batch:
+class BatchScheduler:
     """Chooses the sequences of each step, and takes their blocks from the cache.
 
     Args:

@@ -18,17 +18,17 @@ from ...runtime.cache.block_cache import BlockCache
 from ...runtime.handles import host_of, impl_of
 from ...transports.memory import SizeOnlyPool
 from ..driver import driver_of
-from .batch import Batch, Limits, Sequence
+from .batch import BatchScheduler, Limits, Sequence
 from .timing import StepWork, Timing
 
 _ROUNDING_S = 1e-9
 _PROGRESS_EVERY_S = 20
 _POLL_CACHE_S = 0.001
-_PATIENT_S = 1e9
+_CACHE_START_S = 1e9
 """The timeout for starting a tiered cache. It outlasts any fault."""
 
 
-class Witness:
+class EngineObserver:
     """Receives the facts about a request that only its engine knows. This base class ignores them."""
 
     def began(self, job: Assignment, cached_tokens: dict[Tier, int]) -> None:
@@ -39,7 +39,7 @@ class Witness:
 
 
 @dataclass(frozen=True)
-class Setup:
+class EngineConfig:
     """The settings of one modelled engine."""
 
     coordinator: str
@@ -51,7 +51,7 @@ class Setup:
     """If there are encode workers, a pool as large as the largest of theirs."""
     tiers: Sizes | None = None
     """The sizes of the host and disk tiers, if the cache has any."""
-    witness: Witness = Witness()  # noqa: RUF009
+    observer: EngineObserver = EngineObserver()  # noqa: RUF009
 
 
 class Gauges(NamedTuple):
@@ -68,20 +68,20 @@ class ModelledEngine:
     role: Role = "union"
     caches_prompts = True
 
-    def __init__(self, node: Node, setup: Setup) -> None:
-        self.node, self.limits, self._setup = node, setup.limits, setup
+    def __init__(self, node: Node, config: EngineConfig) -> None:
+        self.node, self.limits, self._config = node, config.limits, config
         self.pool = node.register(*self._pool_to_register())
-        self.worker = Worker(node, self.role, coordinator=setup.coordinator, block_tokens=self.limits.block_tokens)
-        sizes = setup.tiers if self.caches_prompts else None
+        self.worker = Worker(node, self.role, coordinator=config.coordinator, block_tokens=self.limits.block_tokens)
+        sizes = config.tiers if self.caches_prompts else None
         self.cache = BlockCache(host_of(node), self.limits.blocks) if sizes is None else self._tiered_cache(sizes)
-        self.batch = Batch(self.limits, self.cache, self._began, self._preempted)
+        self.batch = BatchScheduler(self.limits, self.cache, self._began, self._preempted)
         self.sequences: dict[Assignment, Sequence] = {}
         """The sequence of each assignment, until its blocks have been freed."""
         self._needing_blocks: deque[Sequence] = deque()
         """The sequences whose incoming room waits for blocks, oldest first."""
         self._serials = count()
         self._clock = driver_of(node).working_time
-        self._freed = partial(driver_of(node).env.checker.check_freed, impl_of(self.pool))
+        self._check_freed = partial(driver_of(node).env.checker.check_freed, impl_of(self.pool))
         """Reports a violation if a room still has any of the given blocks."""
 
     @staticmethod
@@ -112,7 +112,7 @@ class ModelledEngine:
     # The other roles override these methods.
 
     def _pool_to_register(self) -> tuple[str, SizeOnlyPool]:
-        return "kv", SizeOnlyPool(self.limits.blocks, self.limits.block_tokens * self._setup.kv_bytes_per_token)
+        return "kv", SizeOnlyPool(self.limits.blocks, self.limits.block_tokens * self._config.kv_bytes_per_token)
 
     def _waits_here(self, sequence: Sequence) -> bool:
         """Return whether a sequence waits for blocks or for room in the batch, and not for another worker."""
@@ -180,19 +180,19 @@ class ModelledEngine:
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.lease is not None:
-            self._freed(sequence.lease.blocks[len(sequence.hashes) :])  # Blocks with a hash may be shared.
+            self._check_freed(sequence.lease.blocks[len(sequence.hashes) :])  # Blocks with a hash may be shared.
             sequence.lease.close()
 
     def _began(self, sequence: Sequence, lease: Lease) -> None:
         if not sequence.is_decoding:
-            self._freed(lease.blocks[lease.hits :])  # These are about to be written.
+            self._check_freed(lease.blocks[lease.hits :])  # These are about to be written.
         if self.caches_prompts and not sequence.has_run:
             size = self.limits.block_tokens
-            self._setup.witness.began(sequence.job, {tier: hits * size for tier, hits in lease.hits_by_tier.items()})
+            self._config.observer.began(sequence.job, {tier: hits * size for tier, hits in lease.hits_by_tier.items()})
 
     def _preempted(self, sequence: Sequence, lease: Lease) -> None:
-        self._freed(lease.blocks[len(sequence.job.block_hashes) * self.caches_prompts :])
-        self._setup.witness.preempted(sequence.job)
+        self._check_freed(lease.blocks[len(sequence.job.block_hashes) * self.caches_prompts :])
+        self._config.observer.preempted(sequence.job)
 
     # Steps
 
@@ -200,7 +200,7 @@ class ModelledEngine:
         """Let the time of that many steps pass. If an assignment changes, stop at the end of the step under way."""
         if work.prompt_tokens and self.caches_prompts:
             self.cache.report_to(self.worker)
-        seconds, start = partial(self._setup.timing.seconds, work), self._clock()
+        seconds, start = partial(self._config.timing.seconds, work), self._clock()
         end = start + seconds(steps)
         self.worker.progress()
         while (left := end - self._clock()) > _ROUNDING_S:
@@ -226,7 +226,7 @@ class ModelledEngine:
         )
 
     def _tiered_cache(self, sizes: Sizes) -> BlockCache:
-        cache = TieredCache(self.node, **asdict(sizes), timeout=_PATIENT_S)
-        CacheWorker(self.node, self.pool, leader=self.node.address, timeout=_PATIENT_S)
+        cache = TieredCache(self.node, **asdict(sizes), timeout=_CACHE_START_S)
+        CacheWorker(self.node, self.pool, leader=self.node.address, timeout=_CACHE_START_S)
         cache.wait()
         return cache

@@ -4,7 +4,7 @@ from ...fsm.serving.worker_protocol import Role, Task
 from ...runtime import Assignment, BlockAllocator, Node, Status
 from ...transports.memory import SizeOnlyPool
 from .batch import Sequence
-from .modelled import ModelledEngine, Setup
+from .modelled import EngineConfig, ModelledEngine
 
 
 class _SendingEngine(ModelledEngine):
@@ -49,8 +49,8 @@ class EncodeEngine(_SendingEngine):
         return task.image_tokens
 
     def _pool_to_register(self) -> tuple[str, SizeOnlyPool]:
-        assert self._setup.embeddings is not None
-        return "embeddings", self._setup.embeddings
+        assert self._config.embeddings is not None
+        return "embeddings", self._config.embeddings
 
 
 class PrefillEngine(_SendingEngine):
@@ -58,13 +58,13 @@ class PrefillEngine(_SendingEngine):
 
     role = "prefill"
 
-    def __init__(self, node: Node, setup: Setup) -> None:
-        super().__init__(node, setup)
+    def __init__(self, node: Node, config: EngineConfig) -> None:
+        super().__init__(node, config)
         self._embedding_blocks: dict[Sequence, list[int]] = {}
-        self._embedding: set[Sequence] = set()
+        self._receiving_embeddings: set[Sequence] = set()
         """The sequences whose embeddings are on their way."""
-        if setup.embeddings is not None:
-            self._embeddings = node.register("embeddings", setup.embeddings)
+        if config.embeddings is not None:
+            self._embeddings = node.register("embeddings", config.embeddings)
             self._allocator = BlockAllocator(self._embeddings)
 
     @staticmethod
@@ -84,20 +84,24 @@ class PrefillEngine(_SendingEngine):
 
     def _rooms_changed(self, sequence: Sequence) -> None:
         super()._rooms_changed(sequence)
-        if sequence in self._embedding and sequence.job.incoming and sequence.job.incoming.poll() is Status.SUCCESS:
-            self._embedding.remove(sequence)
+        if (
+            sequence in self._receiving_embeddings
+            and sequence.job.incoming
+            and sequence.job.incoming.poll() is Status.SUCCESS
+        ):
+            self._receiving_embeddings.remove(sequence)
             self.batch.enqueue(sequence)
 
     def _take_incoming_blocks(self, sequence: Sequence) -> list[int] | None:
         blocks = self._allocator.allocate(self.limits.blocks_for(sequence.job.image_tokens))
         if blocks is not None:
             self._embedding_blocks[sequence] = blocks
-            self._embedding.add(sequence)
+            self._receiving_embeddings.add(sequence)
         return blocks
 
     def _release(self, sequence: Sequence) -> None:
         super()._release(sequence)
-        self._embedding.discard(sequence)
+        self._receiving_embeddings.discard(sequence)
         if blocks := self._embedding_blocks.pop(sequence, None):
             self._allocator.free(blocks)
 

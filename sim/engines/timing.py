@@ -34,7 +34,7 @@ class Timing(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The time for each token of an image that the step encodes."""
 
     def seconds(self, work: StepWork, steps: int = 1) -> float:
-        """Return the seconds that `steps` steps take. The first does `work`, and each adds a token to every sequence."""
+        """Return the seconds that `steps` take. The first does `work`, and each adds a token to every sequence."""
         step_ms = (
             self.step_ms
             + work.prompt_tokens * self.prefill_token_ms

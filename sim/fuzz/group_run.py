@@ -9,9 +9,9 @@ from ...runtime import BarrierError, Node, WorkerError, WorkerGroup, serve_comma
 from ...runtime.groups.rank import Commands
 from ..faults import Hang, HoldGil, Pause
 from ..world import World
-from .barriers import Call, GroupSetup
 from .cases import LEADER, Case
-from .led_run import START_S, STARTS, LedRun
+from .leader_cases import Call, GroupSetup
+from .runs import START_S, STARTS, LeaderFollowerRun
 
 _PROBE = -1
 """The id of the call that checks a group once all faults have healed."""
@@ -33,7 +33,7 @@ class _History:
         return f"call-{self.number}-{id}"
 
 
-class GroupRun(LedRun[GroupSetup, Call]):
+class GroupRun(LeaderFollowerRun[GroupSetup, Call]):
     """A run of a worker group. It checks that all ranks run the same calls, once each and in the same order."""
 
     _kind = "rank_split"
@@ -47,10 +47,12 @@ class GroupRun(LedRun[GroupSetup, Call]):
 
     def check(self) -> None:
         if self._await_loops([LEADER]):
-            self._play(partial(self._probe_and_close, may_be_lost=not self._is_spared(LEADER, *self._setup.nodes)))
+            self._run_extra_loops(
+                partial(self._probe_and_close, may_be_lost=not self._is_fault_free(LEADER, *self._setup.nodes))
+            )
         if self._await_loops():
             self._simulation.drain()
-            self._play(self._probe_a_new_group, self._serve)
+            self._run_extra_loops(self._probe_a_new_group, self._serve)
             self._await_loops()
         for history in self._histories:
             for id in history.refused.intersection(id for begun in history.begun for id in begun):
@@ -139,8 +141,8 @@ class GroupRun(LedRun[GroupSetup, Call]):
         ranks = self._setup.nodes
         with suppress(BarrierError, WorkerError):
             serve_commands(
-                create, leader=self._world.address(LEADER), node=node, rank=ranks.index(node.name), world_size=len(ranks),
-                timeout=START_S,
+                create, leader=self._world.address(LEADER), node=node, rank=ranks.index(node.name),
+                world_size=len(ranks), timeout=START_S,
             )  # fmt: skip
 
     def _work(self, node: Node, history: _History, rank: int, id: int) -> str:

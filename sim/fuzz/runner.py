@@ -22,12 +22,12 @@ from ..planning.scenario import COORDINATOR
 from ..traces.trace import Arrival, Trace
 from ..world import World
 from .barrier_run import BarrierRun
-from .barriers import BarrierSetup, GroupSetup, TierSetup
 from .cases import BLOCK_TOKENS, Case, Ranks, case_of
-from .fleet_run import FleetRun
 from .group_run import GroupRun
-from .led_run import PROMPT_S
-from .replaying import Edge, check_logs
+from .leader_cases import BarrierSetup, GroupSetup, TierSetup
+from .log_checks import Edge, check_logs
+from .runs import PROMPT_S
+from .serving_run import ServingRun
 from .tier_run import TierRun
 from .transfers import BLOCK_BYTES, TransferLoop
 
@@ -115,7 +115,7 @@ def _smaller_cases(case: Case) -> Iterator[Case]:
         yield replace(case, workload=workload[:index] + workload[index + 1 :])
 
 
-def _suffer_then_heal(case: Case, world: World) -> None:
+def _run_faults_then_heal(case: Case, world: World) -> None:
     """Run the world while the case's faults last, and then heal it."""
     world.run(min(_FAULTS_END_S, max([6.0, *(fault.at_s + fault.for_s for fault in case.plan.faults)])))
     world.heal()
@@ -128,7 +128,7 @@ def _run_cluster(case: Case, world: World) -> None:
     trace = Trace.of([item for item in case.workload if isinstance(item, Arrival)], BLOCK_TOKENS)
     cluster, simulation = Cluster(case.scenario, trace, world), impl_of(world)
     cluster.start(timeouts=case.timeouts, durable=case.durable)
-    _suffer_then_heal(case, world)
+    _run_faults_then_heal(case, world)
     healed_at = world.now()
     cluster.finish()
     # A long deadline would hide a hang. Only blocks lost to quarantine may make a request wait for one.
@@ -154,8 +154,8 @@ def _run_cluster(case: Case, world: World) -> None:
 
 def _run_and_check(case: Case, world: World) -> None:
     """Run a case of serving, or of a barrier, a group or a cache."""
-    run = FleetRun(world, case) if case.led is None else _LEADER_FOLLOWER_RUNS[type(case.led)](world, case)
-    _suffer_then_heal(case, world)
+    run = ServingRun(world, case) if case.setup is None else _LEADER_FOLLOWER_RUNS[type(case.setup)](world, case)
+    _run_faults_then_heal(case, world)
     run.check()
 
 
@@ -165,14 +165,16 @@ def _run_transfers(case: Case, world: World) -> None:
     loops: dict[str, TransferLoop] = {}
     agreed: dict[object, object] = {}
 
-    def play(node: Node) -> None:
+    def run_rank(node: Node) -> None:
         loop = loops[name_of(node.peer)] = TransferLoop(world, node, case, agreed)
         loop.run()
 
     for name in case.nodes:
-        world.spawn(name, play, timeouts=case.timeouts, durable=case.durable, **asdict(case.ranks.get(name, Ranks())))
-    _suffer_then_heal(case, world)
-    simulation.run_until(lambda: not any(loop.agenda for loop in loops.values()))
+        world.spawn(
+            name, run_rank, timeouts=case.timeouts, durable=case.durable, **asdict(case.ranks.get(name, Ranks()))
+        )
+    _run_faults_then_heal(case, world)
+    simulation.run_until(lambda: not any(loop.schedule for loop in loops.values()))
     simulation.drain()
     if case.agrees:
         world.run(case.deadlines.meet + 2)

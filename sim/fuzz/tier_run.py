@@ -12,9 +12,9 @@ from ...events.tiers import Tier
 from ...runtime import CacheWorker, Lease, Node, Pool, TieredCache, WorkerError
 from ...runtime.handles import host_of, impl_of
 from ..world import World
-from .barriers import Prompt, TierSetup
 from .cases import LEADER, Case
-from .led_run import START_S, STARTS, LedRun
+from .leader_cases import Prompt, TierSetup
+from .runs import START_S, STARTS, LeaderFollowerRun
 from .transfers import BLOCK_BYTES
 
 _QUEUES_S = 20
@@ -25,7 +25,7 @@ Engine = tuple[TieredCache, list[Memory]]
 """A cache, with the device blocks of each rank."""
 
 
-class TierRun(LedRun[TierSetup, Prompt]):
+class TierRun(LeaderFollowerRun[TierSetup, Prompt]):
     """A run of a tiered cache. It checks that hits hold the right bytes, and that leased blocks never change."""
 
     _kind = "stale_peer"
@@ -39,9 +39,11 @@ class TierRun(LedRun[TierSetup, Prompt]):
     def check(self) -> None:
         if self._await_loops([LEADER]):
             self._simulation.drain()
-            self._play(partial(self._probe_and_close, may_be_lost=not self._is_spared(LEADER, *self._setup.nodes)))
+            self._run_extra_loops(
+                partial(self._probe_and_close, may_be_lost=not self._is_fault_free(LEADER, *self._setup.nodes))
+            )
         if self._await_loops():
-            self._play(self._probe_a_new_cache, self._serve)
+            self._run_extra_loops(self._probe_a_new_cache, self._serve)
             self._await_loops()
 
     def _lead(self, node: Node) -> None:
@@ -74,8 +76,8 @@ class TierRun(LedRun[TierSetup, Prompt]):
     def _serve(self, node: Node) -> None:
         ranks = self._setup.nodes
         worker = CacheWorker(
-            node, self._pools[node.name][0], leader=self._world.address(LEADER), directory=".", rank=ranks.index(node.name),
-            world_size=len(ranks), timeout=START_S,
+            node, self._pools[node.name][0], leader=self._world.address(LEADER), directory=".",
+            rank=ranks.index(node.name), world_size=len(ranks), timeout=START_S,
         )  # fmt: skip
         with suppress(WorkerError):  # `ready` raises this once the worker has stopped.
             host_of(node).waits.wait(worker, lambda: worker.ready() and False, None)
@@ -98,7 +100,7 @@ class TierRun(LedRun[TierSetup, Prompt]):
                 self._report(LEADER, "", why, "false_success")
                 return {}
             # A block first holds random contents, which nothing may copy or overwrite, and then those of its hash.
-            contents = [*hashes[:hits], *(self._draft() for _ in lease.blocks[hits:])]
+            contents = [*hashes[:hits], *(self._random_contents() for _ in lease.blocks[hits:])]
             self._step(node, lease, contents, hits, prompt.step_s)
             for index in range(hits, len(hashes)):
                 contents[index] = hashes[index]
@@ -106,10 +108,10 @@ class TierRun(LedRun[TierSetup, Prompt]):
                 lease.publish(hashes[: index + 1])
                 self._step(node, lease, contents, len(contents), prompt.step_s)
             if prompt.grows and lease.grow():
-                self._step(node, lease, [*contents, self._draft()], len(contents), prompt.step_s)
+                self._step(node, lease, [*contents, self._random_contents()], len(contents), prompt.step_s)
             return lease.hits_by_tier
 
-    def _draft(self) -> int:
+    def _random_contents(self) -> int:
         """Return random contents for a block that is not yet computed."""
         return self._chance.getrandbits(48)
 

@@ -13,8 +13,8 @@ from ...fsm.room.status import SETTLED
 from ...runtime import Agreement, BlockAllocator, Node, Pool, Receiver, Room, RoomExistsError, Sender, Shard, Status
 from ...runtime.handles import impl_of
 from ..world import World
-from .agenda import Agenda
 from .cases import POOL_BLOCKS, Case, Ranks, Transfer
+from .schedule import Schedule
 
 BLOCK_BYTES = 8
 _LAYERS = 2
@@ -46,14 +46,14 @@ class TransferLoop:
         self._state = node.register("state", list(self._memory["state"]), shard=Shard(**stage))
         self._allocators = {pool: BlockAllocator(pool) for pool in (self.kv, self._state)}
         self._owned: dict[Room, list[tuple[Pool, list[int]]]] = {}
-        self.agenda = Agenda(node)
+        self.schedule = Schedule(node)
         self._retries_left = 60
         for transfer in cast(tuple[Transfer, ...], case.workload):
             lag_s = node.rank * transfer.rank_lag_s
             if transfer.source == node.name and transfer.sender_at_s is not None:
-                self.agenda.add(transfer.sender_at_s + lag_s, partial(self._open_sender, transfer))
+                self.schedule.add(transfer.sender_at_s + lag_s, partial(self._open_sender, transfer))
             if transfer.target == node.name and transfer.receiver_at_s is not None:
-                self.agenda.add(transfer.receiver_at_s + lag_s, partial(self._open_receiver, transfer))
+                self.schedule.add(transfer.receiver_at_s + lag_s, partial(self._open_receiver, transfer))
 
     def run(self) -> None:
         while True:
@@ -61,17 +61,17 @@ class TransferLoop:
                 self._node.sleep(_STEP_S)
                 self._follow_agreement()
             else:
-                for room in self._node.changes(self.agenda.idle_s()):
+                for room in self._node.changes(self.schedule.idle_s()):
                     if room.poll() in SETTLED:
                         self._finish(room)
-            for action in self.agenda.take_due():
+            for action in self.schedule.take_due():
                 try:
                     action()
                 except (RoomExistsError, LogError):
                     # A retry reuses the id just after its last use, when late messages can still arrive.
                     if self._retries_left:
                         self._retries_left -= 1
-                        self.agenda.add(_RETRY_S, action)
+                        self.schedule.add(_RETRY_S, action)
 
     def check_blocks(self) -> None:
         """Check, once all work has ended, that every block is free unless it is in quarantine."""
@@ -82,10 +82,10 @@ class TransferLoop:
 
     def _follow_agreement(self) -> None:
         agreements = self._node.agree()
-        told = [agreement[:-1] for agreement in agreements]
+        results = [agreement[:-1] for agreement in agreements]
         this_round = impl_of(self._world).collectives.last_round.get(name_of(self._node.peer))
-        if this_round is not None and self._agreed.setdefault(this_round, told) != told:
-            self._report("rank_split", "", f"it was told {told}, and another rank {self._agreed[this_round]}")
+        if this_round is not None and self._agreed.setdefault(this_round, results) != results:
+            self._report("rank_split", "", f"it was told {results}, and another rank {self._agreed[this_round]}")
         for agreement in agreements:
             self._check(agreement)
             if agreement.room is not None and agreement.status in SETTLED:
@@ -135,7 +135,7 @@ class TransferLoop:
         """Begin to track a new room's blocks, and plan its abort if this rank is the one that aborts."""
         self._owned[room] = []
         if aborts_after_s is not None and self._node.rank == transfer.aborting_rank % self._node.world_size:
-            self.agenda.add(aborts_after_s, room.abort)
+            self.schedule.add(aborts_after_s, room.abort)
 
     def _open_sender(self, transfer: Transfer) -> None:
         room = self._node.sender(
@@ -147,7 +147,7 @@ class TransferLoop:
         self._adopt(room, transfer, transfer.sender_aborts_after_s)
         for number, size in enumerate(transfer.chunks, 1):
             last = number == len(transfer.chunks)
-            self.agenda.add(number * transfer.pause_s, partial(self._send, room, transfer, size, last))
+            self.schedule.add(number * transfer.pause_s, partial(self._send, room, transfer, size, last))
 
     def _send(self, room: Sender, transfer: Transfer, size: int, last: bool) -> None:
         blocks = None if room.poll() is Status.FAILED else self._take(room, transfer, size, state=last)
@@ -184,7 +184,7 @@ class TransferLoop:
         if room.poll() is Status.FAILED:
             self._finish(room)
         elif blocks is None:
-            self.agenda.add(2 * transfer.pause_s, partial(self._receive, room, transfer))
+            self.schedule.add(2 * transfer.pause_s, partial(self._receive, room, transfer))
 
     def _try_busy_blocks(self, source: str) -> None:
         """Try to receive into blocks that a room still uses. If that is not refused, the safety checker reports it."""

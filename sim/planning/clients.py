@@ -11,7 +11,7 @@ from ...events.tiers import TIERS, Tier
 from ...fsm.serving.reservation import PATCH_PIXELS
 from ...runtime import Assignment, Coordinator, Node, Request
 from ...runtime.handles.validation import MAX_BLOCK_HASHES
-from ..engines import Witness
+from ..engines import EngineObserver
 from ..traces.trace import Trace
 
 Served = np.recarray[Any, Any]
@@ -31,7 +31,7 @@ _INITIAL_ROW: dict[str, Any] = {
 }
 
 
-class Clients(Witness):
+class Clients(EngineObserver):
     """Submits every request of a trace, and fills in its row of `served` from the coordinator and the engines."""
 
     def __init__(self, trace: Trace, block_tokens: int, concurrency: int | None, clock: Callable[[], float]) -> None:

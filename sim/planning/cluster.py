@@ -11,7 +11,7 @@ from ...runtime import Coordinator, Node, kv_affinity
 from ...runtime.handles import host_of, impl_of
 from ...transports.memory import SizeOnlyPool
 from ..audit.safety import Violation
-from ..engines import ENGINES, Limits, ModelledEngine, Setup, StepWork
+from ..engines import ENGINES, EngineConfig, Limits, ModelledEngine, StepWork
 from ..faults import Crash, Shutdown
 from ..inputs import File
 from ..traces.reader import simulation_errors
@@ -66,7 +66,7 @@ def make_world(scenario: Scenario, trace: Trace, seed: int = 0, log: File | None
     )
     # Only a node that will restart needs its whole log. The others keep a ring, so that memory does not grow.
     crashing = {node for fault in plan.faults if isinstance(fault, Crash | Shutdown) for node in fault.nodes}
-    impl_of(world).disks.forgetful = {COORDINATOR, *scenario.workers()} - crashing
+    impl_of(world).disks.ring_only = {COORDINATOR, *scenario.workers()} - crashing
     # A run without faults is for planning, so it skips the checks of each step. Writes are still checked.
     impl_of(world).checks_steps = bool(plan.faults or plan.drop or plan.duplicate or plan.delay)
     return world
@@ -98,7 +98,7 @@ class Cluster:
         self.engines: dict[str, ModelledEngine] = {}
         """By worker, the engine of its latest incarnation."""
         self.scenario, self._trace, self._policy = scenario, trace, policy
-        self._setups = {name: self._setup_of(group) for name, group in scenario.workers().items()}
+        self._configs = {name: self._config_of(group) for name, group in scenario.workers().items()}
         if concurrency is not None:  # The trace's times then say nothing of how long the run takes.
             self.simulation.limit_s += _OVERTIME_S * len(trace)
 
@@ -128,13 +128,13 @@ class Cluster:
         """Serve the rest of the trace, heal all faults, and check that all blocks and load have come back."""
         self.simulation.run_until(lambda: self.clients.is_done)
         self.simulation.drain()
-        self._check_returns()
+        self._check_leaks()
 
-    def _setup_of(self, group: Group) -> Setup:
+    def _config_of(self, group: Group) -> EngineConfig:
         scenario, model, pool = self.scenario, self.scenario.model, group.pool
         embedding_blocks = max((other.pool.blocks for other in scenario.groups() if other.role == "encode"), default=0)
         embedding_bytes = model.block_tokens * model.embedding_bytes_per_token
-        return Setup(
+        return EngineConfig(
             self.world.address(COORDINATOR),
             Limits(pool.blocks, model.block_tokens, pool.max_batch_tokens, pool.max_sequences),
             group.timing,
@@ -145,26 +145,26 @@ class Cluster:
         )
 
     def _work(self, kind: type[ModelledEngine], node: Node) -> None:
-        engine = self.engines[node.name] = kind(node, self._setups[node.name])
+        engine = self.engines[node.name] = kind(node, self._configs[node.name])
         engine.run()
 
     def _coordinate(self, node: Node) -> None:
         """Run the coordinator's loop: wait briefly for the workers, and then submit the trace."""
-        routing, setups = self.scenario.routing, self._setups
+        routing, configs = self.scenario.routing, self._configs
         self.coordinator = coordinator = Coordinator(
             node,
-            policy=self._among_those_that_fit(self._policy or self._scenarios_policy()),
+            policy=self._among_those_that_fit(self._policy or self._policy_of_scenario()),
             kv_weights={role: getattr(routing, f"{role}_kv_weight") for role in ("prefill", "decode", "union")},
             seed=self.simulation.seed % 2**53,
             max_queue=len(self._trace) + 1,
-            stall_timeout=_STALL_S + 2 * max(map(_longest_step_s, setups.values())),
+            stall_timeout=_STALL_S + 2 * max(map(_longest_step_s, configs.values())),
         )
         give_up = node.now() + _WAIT_FOR_WORKERS_S
-        while sum(worker.serving for worker in coordinator.workers()) < len(setups) and node.now() < give_up:
+        while sum(worker.serving for worker in coordinator.workers()) < len(configs) and node.now() < give_up:
             node.sleep(0.001)
         self.clients.run(node, coordinator)
 
-    def _scenarios_policy(self) -> Policy:
+    def _policy_of_scenario(self) -> Policy:
         r = self.scenario.routing
         affinity = kv_affinity(
             cache_credit=r.cache_credit, host_share=r.host_share, disk_share=r.disk_share, contention=r.contention
@@ -179,16 +179,18 @@ class Cluster:
         sizes = {(role, pool.blocks) for role, pool in self.scenario.groups()}
         if len(sizes) == len(dict(sizes)):
             return policy
-        room = {name: setup.limits.blocks * setup.limits.block_tokens for name, setup in self._setups.items()}
+        capacity = {name: config.limits.blocks * config.limits.block_tokens for name, config in self._configs.items()}
 
         @wraps(policy)
         def choose(workers: Sequence[Candidate], demand: Demand) -> Candidate:
-            tokens = min(ENGINES[demand.role].tokens_held(demand.task), max(room[worker.name] for worker in workers))
-            return policy([worker for worker in workers if tokens <= room[worker.name]], demand)
+            tokens = min(
+                ENGINES[demand.role].tokens_held(demand.task), max(capacity[worker.name] for worker in workers)
+            )
+            return policy([worker for worker in workers if tokens <= capacity[worker.name]], demand)
 
         return choose
 
-    def _check_returns(self) -> None:
+    def _check_leaks(self) -> None:
         simulation = self.simulation
         # An engine in the middle of a step has yet to see its last changes.
         simulation.run_with_deadline(lambda: not simulation.scheduler.timed_waits, simulation.limit_s)
@@ -200,8 +202,8 @@ class Cluster:
                 simulation.checker.report("load_drift", COORDINATOR, load.name, f"it is idle, but has {load}")
 
 
-def _longest_step_s(setup: Setup) -> float:
+def _longest_step_s(config: EngineConfig) -> float:
     """Return an upper bound on the seconds that one step of this engine takes."""
-    limits = setup.limits
+    limits = config.limits
     batch, context = limits.max_batch_tokens, limits.blocks * limits.block_tokens
-    return setup.timing.seconds(StepWork(batch, batch * context, batch, limits.max_sequences, context))
+    return config.timing.seconds(StepWork(batch, batch * context, batch, limits.max_sequences, context))

@@ -13,10 +13,10 @@ from urllib.error import URLError
 from urllib.request import urlopen
 
 import pytest
-from clusters import ask
+from clusters import submit_request
 from helpers import eventually, free_address
 from lamp import LAMP, Heat, Installed, Removed, SwitchedOn
-from stage import Side
+from sim_helpers import Side
 
 from kvratchet.analysis.story import build_story
 from kvratchet.cli.main import main
@@ -173,7 +173,7 @@ def served(tmp_path_factory):
         Coordinator(r)
         worker, router = Worker(u, "union", coordinator=r.address, instance="gpu"), Router(f, coordinator=r.address)
         for id in ("a", "b/c", "<script>"):
-            request = ask(router, id)
+            request = submit_request(router, id)
             [job] = eventually(lambda: [job for job in worker.changes() if job.active])
             job.first_token()
             job.fail("<b>no</b>") if id == "<script>" else job.finish()
@@ -211,7 +211,7 @@ def test_a_served_coordinator_resumes_after_a_kill_and_has_metrics(tmp_path):
     with Node("u") as u, Node("f") as f:
         worker, router = Worker(u, "union", coordinator=address), Router(f, coordinator=address)
         with started(*serve) as first:
-            request = ask(router)
+            request = submit_request(router)
             [job] = worker.changes(30)
             first.send_signal(signal.SIGKILL)
         with started(*serve):

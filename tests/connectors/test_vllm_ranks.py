@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import eventually
-from stage import Side
+from sim_helpers import Side
 
 from kvratchet.connectors.vllm import layers
 from kvratchet.connectors.vllm.commands import Cancel, Expect, Load, Offer, RoomArgs, RoomSpec

@@ -1,7 +1,7 @@
 """Exhaustive searches of the room protocol, and checks that the search finds planted bugs."""
 
 import pytest
-from planted import BUGS
+from mutations import BUGS
 from room_search import Search
 
 from kvratchet.fsm.room.protocol import AbortHeard, Met, Received, Writing

@@ -3,7 +3,7 @@ import logging
 from helpers import eventually, filled
 from lamp import LAMP, Installed, Removed
 from prometheus_client import CollectorRegistry, generate_latest
-from stage import Side
+from sim_helpers import Side
 
 from kvratchet.events import Failure
 from kvratchet.fsm import Fail

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 import pytest
-from clusters import ask, hire
+from clusters import add_worker, submit_request
 
 from kvratchet.events import read_log
 from kvratchet.runtime import Coordinator, Node, Router, Worker
@@ -45,11 +45,11 @@ def test_a_coordinator_that_resumes_sends_the_prompts_of_remote_requests_and_non
     with World(latency_s=0.001) as world:
         coordinators = []
         world.spawn("r", lambda node: coordinators.append(Coordinator(node)), durable=True)
-        worker, router = hire(world, "u"), Router(world.node("front"), coordinator=world.address("r"))
+        worker, router = add_worker(world, "u"), Router(world.node("front"), coordinator=world.address("r"))
         world.run(1)
         world._impl.control_plane.interceptor = lambda message: [] if b"Assign" in message else None
-        ask(coordinators[0], "embedded", payload=b"its caller dies")
-        remote = ask(router, "remote", payload=PROMPT)
+        submit_request(coordinators[0], "embedded", payload=b"its caller dies")
+        remote = submit_request(router, "remote", payload=PROMPT)
         world.run(0.5)
         world.inject(Crash(nodes=["r"], for_s=0.1))
         world._impl.control_plane.interceptor = None

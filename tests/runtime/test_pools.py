@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import eventually, filled
-from stage import FAILED, Side, begin_slow_write
+from sim_helpers import FAILED, Side, begin_slow_write
 
 from kvratchet.runtime import BlockAllocator, Node, QuarantineError, Status, TransferError
 from kvratchet.sim import World

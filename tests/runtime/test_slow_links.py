@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import pytest
 from helpers import eventually, filled
-from stage import Side
+from sim_helpers import Side
 
 from kvratchet.runtime import Deadlines, Node, Status, TransferError
 from kvratchet.sim import HoldGil, Partition, World

@@ -7,7 +7,7 @@ import pytest
 
 from kvratchet.sim import Crash, Hang, Pause
 from kvratchet.sim.engines import Timing
-from kvratchet.sim.engines.batch import Batch
+from kvratchet.sim.engines.batch import BatchScheduler
 from kvratchet.sim.planning.cluster import Cluster
 from kvratchet.sim.planning.scenario import Cache, Model, Network, Routing, Scenario, WorkerPool
 from kvratchet.sim.traces.trace import Arrival, Trace
@@ -223,7 +223,7 @@ def test_skipping_ahead_equals_stepping_one_at_a_time(seed, monkeypatch):
     options = {"union": pool(0, **limits)} if seed % 2 else {"decode": limits}
     options["policy"] = chance.choice(["least-load", "kv-affinity"])
     skipping = serve(arrivals, **options)
-    monkeypatch.setattr(Batch, "repeats", lambda _: 1)
+    monkeypatch.setattr(BatchScheduler, "repeats", lambda _: 1)
     stepping = serve(arrivals, **options)
     assert skipping.preemptions.tolist() == stepping.preemptions.tolist() and skipping.preemptions.any()
     assert skipping.ttft_s == pytest.approx(stepping.ttft_s, abs=1e-6)

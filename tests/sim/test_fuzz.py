@@ -1,10 +1,11 @@
 """The fuzzer catches every planted bug, and finds none in the real code."""
+
 import json
 
 import pytest
 from helpers import kvratchet
-from planted import BUGS, a_second_receiver_replaces_the_first
-from stage import Side
+from mutations import BUGS, a_second_receiver_replaces_the_first
+from sim_helpers import Side
 
 from kvratchet.cli import main
 from kvratchet.sim import InvariantError, World

@@ -12,7 +12,7 @@ from kvratchet.runtime.core.messaging import Goodbye, Messenger, NotHere
 from kvratchet.sim import World
 
 
-def tell(node, sender, message):
+def deliver(node, sender, message):
     node._host.driver.callbacks.receive(
         encode(Envelope(PROTOCOL_VERSION, sender, node.peer, "node", "", Raw(encode(message))))
     )
@@ -20,8 +20,8 @@ def tell(node, sender, message):
 
 ENDINGS = {
     "silence": lambda world, node, peers: world.run(6),
-    "goodbye": lambda world, node, peers: [tell(node, peer, Goodbye()) for peer in peers],
-    "successor": lambda world, node, peers: [tell(node, "x#1@tcp://x:1", NotHere(peer)) for peer in peers],
+    "goodbye": lambda world, node, peers: [deliver(node, peer, Goodbye()) for peer in peers],
+    "successor": lambda world, node, peers: [deliver(node, "x#1@tcp://x:1", NotHere(peer)) for peer in peers],
     "refusal": lambda world, node, peers: [node._host.service(Messenger).refused(peer, "no") for peer in peers],
 }
 

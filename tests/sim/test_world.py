@@ -1,9 +1,10 @@
 """The public behaviour of a simulated world."""
+
 import numpy as np
 import pytest
 from helpers import filled
 from lamp import LAMP, Heat, Installed, SwitchedOn, Warm
-from stage import Side
+from sim_helpers import Side
 
 from kvratchet.events import LogError
 from kvratchet.runtime import Status

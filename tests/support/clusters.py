@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from kvratchet.runtime import Coordinator, Worker
 from kvratchet.sim import World
-from kvratchet.sim.engines import ENGINES, Limits, Setup, Timing
+from kvratchet.sim.engines import ENGINES, EngineConfig, Limits, Timing
 
 
 @contextmanager
@@ -16,31 +16,31 @@ def cluster(prefills=1, decodes=1, blocks=100, prefill_ms=100, **options):
     with World(latency_s=0.001) as world:
         coordinator = Coordinator(world.node("r"), **options)
 
-        def setup(step_ms):
-            return Setup(world.address("r"), Limits(blocks, 1, 8192, 256), Timing(step_ms=step_ms), 1)
+        def config(step_ms):
+            return EngineConfig(world.address("r"), Limits(blocks, 1, 8192, 256), Timing(step_ms=step_ms), 1)
 
         for index in range(prefills):
-            world.spawn(f"p{index}", lambda node: ENGINES["prefill"](node, setup(prefill_ms)).run())
+            world.spawn(f"p{index}", lambda node: ENGINES["prefill"](node, config(prefill_ms)).run())
         for index in range(decodes):
-            world.spawn(f"d{index}", lambda node: ENGINES["decode"](node, setup(10)).run())
+            world.spawn(f"d{index}", lambda node: ENGINES["decode"](node, config(10)).run())
         world.run(0.01)
         yield world, coordinator
     assert not any(loads(coordinator).values())
 
 
 @contextmanager
-def staffed(*names, **options):
+def manual_cluster(*names, **options):
     """Yield a world, its coordinator, and workers that do only what the test tells them to."""
     with World(latency_s=0.001) as world:
         coordinator = Coordinator(world.node("r"), **options)
-        workers = {name: hire(world, name) for name in names}
+        workers = {name: add_worker(world, name) for name in names}
         yield world, coordinator, workers
         for request in list(coordinator._requests.values()):
             request.cancel()
     assert not any(worker.tokens or worker.kv or worker.requests for worker in coordinator.workers())
 
 
-def hire(world, name, **options):
+def add_worker(world, name, **options):
     """Register a worker on a new node. The first letter of its name gives its role."""
     role = {"e": "encode", "p": "prefill", "d": "decode", "u": "union"}[name[0]]
     worker = Worker(world.node(name), role, coordinator=world.address("r"), **options)
@@ -48,11 +48,11 @@ def hire(world, name, **options):
     return worker
 
 
-def ask(coordinator, id="a", prompt=8, output=10, **options):
+def submit_request(coordinator, id="a", prompt=8, output=10, **options):
     return coordinator.submit(id, prompt_tokens=prompt, output_tokens=output, **options)
 
 
-def on(request, role=None):
+def assigned(request, role=None):
     """Return the name of the request's worker for that role, or the names of all its workers."""
     workers = request.attempt.workers
     return workers[role].name if role else [endpoint.name for endpoint in workers.values()]

@@ -5,14 +5,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-from .fleets import BUSY_S
+from .serving_cases import BUSY_S
 
 GENERATION = 1
 
-Conduct = Literal["arrives", "sticks", "fails", "arrives and fails"]
+Behaviour = Literal["arrives", "sticks", "fails", "arrives and fails"]
 
 
-class Visit(Struct, frozen=True, repr_omit_defaults=True):
+class MemberSpec(Struct, frozen=True, repr_omit_defaults=True):
     """One barrier member. It is a loop on each incarnation of `node`, and joins once for each opening."""
 
     node: str
@@ -21,7 +21,7 @@ class Visit(Struct, frozen=True, repr_omit_defaults=True):
     steps: int
     """How often it reports progress before it arrives."""
     step_s: float
-    first_conduct: Conduct = "arrives"
+    first_behaviour: Behaviour = "arrives"
     """What it does at the first opening. At the later ones, it arrives."""
     generation: int = GENERATION
 
@@ -46,26 +46,26 @@ class BarrierSetup(Struct, frozen=True):
     openings: tuple[Opening, ...]
 
 
-def draw_barrier(chance: random.Random) -> tuple[BarrierSetup, tuple[Visit, ...]]:
+def draw_barrier(rng: random.Random) -> tuple[BarrierSetup, tuple[MemberSpec, ...]]:
     """Draw a barrier with members that are late, slow, stuck, duplicated, unexpected or of an old generation."""
-    names = tuple(f"member-{index}" for index in range(chance.choice([1, 2, 2, 3])))
-    upsets: list[Conduct] = ["sticks", "fails", "arrives and fails"]
+    names = tuple(f"member-{index}" for index in range(rng.choice([1, 2, 2, 3])))
+    misbehaviours: list[Behaviour] = ["sticks", "fails", "arrives and fails"]
 
     def opening() -> Opening:
-        times = chance.choice([0, 0.5, 2]), chance.choice([None, None, 0, 0.5, 3]), chance.choice([0, 0, 1])
-        return Opening(*times, gives_up_after_s=chance.choice([None] * 5 + [1.5]))
+        times = rng.choice([0, 0.5, 2]), rng.choice([None, None, 0, 0.5, 3]), rng.choice([0, 0, 1])
+        return Opening(*times, gives_up_after_s=rng.choice([None] * 5 + [1.5]))
 
-    def visit(node: str, member: str, generation: int = GENERATION) -> Visit:
-        at_s = chance.choice([0, round(chance.uniform(0, BUSY_S), 2)])
-        conduct = chance.choice(upsets) if chance.random() < 0.2 else "arrives"
-        return Visit(node, member, at_s, chance.choice([0, 0, 1, 3]), chance.choice([0.1, 1]), conduct, generation)
+    def spec(node: str, member: str, generation: int = GENERATION) -> MemberSpec:
+        at_s = rng.choice([0, round(rng.uniform(0, BUSY_S), 2)])
+        behaviour = rng.choice(misbehaviours) if rng.random() < 0.2 else "arrives"
+        return MemberSpec(node, member, at_s, rng.choice([0, 0, 1, 3]), rng.choice([0.1, 1]), behaviour, generation)
 
-    visits = [visit(name, name) for name in names]
+    specs = [spec(name, name) for name in names]
     for member, generation in ((names[0], GENERATION), ("stranger", GENERATION), (names[-1], GENERATION - 1)):
-        if chance.random() < 0.3:
-            visits.append(visit(chance.choice(names), member, generation))
-    openings = tuple(opening() for _ in range(chance.randint(1, 3)))
-    return BarrierSetup(names, chance.choice([2.5, 8]), openings), tuple(visits)
+        if rng.random() < 0.3:
+            specs.append(spec(rng.choice(names), member, generation))
+    openings = tuple(opening() for _ in range(rng.randint(1, 3)))
+    return BarrierSetup(names, rng.choice([2.5, 8]), openings), tuple(specs)
 
 
 class Call(Struct, frozen=True, repr_omit_defaults=True):
@@ -88,19 +88,19 @@ class GroupSetup(Struct, frozen=True):
     closes_at_s: float | None
 
 
-def draw_group(chance: random.Random) -> tuple[GroupSetup, tuple[Call, ...]]:
+def draw_group(rng: random.Random) -> tuple[GroupSetup, tuple[Call, ...]]:
     """Draw a group, with concurrent calls that may raise, be slow, or miss their deadlines."""
-    ranks, raising = range(chance.randint(1, 3)), chance.choice([0, 0.25])
+    ranks, raising = range(rng.randint(1, 3)), rng.choice([0, 0.25])
 
     def call(id: int) -> Call:
-        at_s = chance.choice([0, 1, round(chance.uniform(0, BUSY_S), 2), round(chance.uniform(0, 3 * BUSY_S), 2)])
-        takes_s = tuple(chance.choice([0, 0, 0, 0.05, 0.3, 2]) for _ in ranks)
-        raising_ranks = tuple(rank for rank in ranks if chance.random() < raising)
-        return Call(id, at_s, chance.choice([0.2, 1, 5, 30]), takes_s, raising_ranks)
+        at_s = rng.choice([0, 1, round(rng.uniform(0, BUSY_S), 2), round(rng.uniform(0, 3 * BUSY_S), 2)])
+        takes_s = tuple(rng.choice([0, 0, 0, 0.05, 0.3, 2]) for _ in ranks)
+        raising_ranks = tuple(rank for rank in ranks if rng.random() < raising)
+        return Call(id, at_s, rng.choice([0.2, 1, 5, 30]), takes_s, raising_ranks)
 
-    closes_at_s = round(chance.uniform(0, BUSY_S), 2) if chance.random() < 0.2 else None
-    setup = GroupSetup(tuple(f"rank-{rank}" for rank in ranks), chance.choice([0.1, 5]), closes_at_s)
-    return setup, tuple(call(id) for id in range(chance.randint(3, 10)))
+    closes_at_s = round(rng.uniform(0, BUSY_S), 2) if rng.random() < 0.2 else None
+    setup = GroupSetup(tuple(f"rank-{rank}" for rank in ranks), rng.choice([0.1, 5]), closes_at_s)
+    return setup, tuple(call(id) for id in range(rng.randint(3, 10)))
 
 
 class Prompt(Struct, frozen=True, repr_omit_defaults=True):
@@ -126,25 +126,25 @@ class TierSetup(Struct, frozen=True):
     transfer_timeout_s: float
 
 
-def draw_tiers(chance: random.Random) -> tuple[TierSetup, tuple[Prompt, ...]]:
+def draw_tiers(rng: random.Random) -> tuple[TierSetup, tuple[Prompt, ...]]:
     """Draw prompts that share prefixes, and tiers that are too small to hold them all."""
-    host, disk = chance.choice([1, 3, 8, 16]), chance.choice([2, 8, 16, 24])
+    host, disk = rng.choice([1, 3, 8, 16]), rng.choice([2, 8, 16, 24])
     setup = TierSetup(
-        tuple(f"rank-{rank}" for rank in range(chance.randint(1, 3))),
-        chance.choice([4, 5, 7]),
-        *chance.choice([(host, None), (None, disk), (host, disk)]),
-        transfer_timeout_s=chance.choice([1, 1, 30]),
+        tuple(f"rank-{rank}" for rank in range(rng.randint(1, 3))),
+        rng.choice([4, 5, 7]),
+        *rng.choice([(host, None), (None, disk), (host, disk)]),
+        transfer_timeout_s=rng.choice([1, 1, 30]),
     )
 
     def prompt() -> Prompt:
-        family, branch = chance.randrange(4), chance.randrange(2)
+        family, branch = rng.randrange(4), rng.randrange(2)
         return Prompt(
-            at_s=round(chance.uniform(0, 4 * BUSY_S), 2),
-            hashes=(100 * family, 100 * family + 1, 100 * family + 2 + branch)[: chance.choice([1, 2, 3, 3])],
-            step_s=chance.choice([0, 0.05, 0.3]),
-            spare_blocks=chance.randrange(2),
-            grows=chance.random() < 0.3,
-            waits_s=chance.choice([None, None, None, 0, 0.05]),
+            at_s=round(rng.uniform(0, 4 * BUSY_S), 2),
+            hashes=(100 * family, 100 * family + 1, 100 * family + 2 + branch)[: rng.choice([1, 2, 3, 3])],
+            step_s=rng.choice([0, 0.05, 0.3]),
+            spare_blocks=rng.randrange(2),
+            grows=rng.random() < 0.3,
+            waits_s=rng.choice([None, None, None, 0, 0.05]),
         )
 
-    return setup, tuple(prompt() for _ in range(chance.randint(12, 36)))
+    return setup, tuple(prompt() for _ in range(rng.randint(12, 36)))

@@ -1,7 +1,7 @@
 """A success has every byte, and every block comes back."""
 
 import pytest
-from stage import FAILED, SUCCESS, Post, Side, begin_slow_write, either, one_sided
+from sim_helpers import FAILED, SUCCESS, MessageInterceptor, Side, begin_slow_write, each_transport, one_sided
 
 from kvratchet.runtime import TransferError
 from kvratchet.sim import Crash, SlowWrites
@@ -9,14 +9,14 @@ from kvratchet.sim import Crash, SlowWrites
 # False success
 
 
-@either
+@each_transport
 def test_d_waits_for_every_byte_although_p_has_sent_its_last_chunk(world, p, d):
     _, receiving = begin_slow_write(world, p, d)
     receiving.wait()
     assert world.now() > 3 and d.holds([5], p, [1])
 
 
-@either
+@each_transport
 def test_pools_that_differ_are_refused_before_any_write_and_other_peers_go_on(world, p, d):
     odd = Side(world, "odd", width=64)
     sending, receiving = p.sends("a", [1]), odd.receives("a", [5], p)
@@ -27,7 +27,7 @@ def test_pools_that_differ_are_refused_before_any_write_and_other_peers_go_on(wo
     assert sending.poll() is FAILED and "Written" not in world.story("a")
 
 
-@either
+@each_transport
 def test_pools_of_equal_size_and_another_dtype_are_refused(world, p, d):
     p.sends("a", [1])
     signed = d.node.register("kv", p.memory.astype("int8"))
@@ -38,7 +38,7 @@ def test_pools_of_equal_size_and_another_dtype_are_refused(world, p, d):
 # Leak
 
 
-@either
+@each_transport
 def test_d_aborts_and_p_has_died_silently(world, p, d):
     _, receiving = begin_slow_write(world, p, d)
     world.inject(Crash(nodes=["p"]))
@@ -57,7 +57,7 @@ def test_a_writer_that_was_declared_dead_before_the_room_failed_holds_nothing_up
     d.node.receiver("a", d.kv, [5], source=p.node.peer).wait_releasable(10)
 
 
-@either
+@each_transport
 def test_d_refuses_a_request_and_p_frees_within_one_message_delay(world, p, d):
     sending = p.sends("a", [1])
     d.receives("a", None, p).abort("too long")
@@ -65,16 +65,16 @@ def test_d_refuses_a_request_and_p_frees_within_one_message_delay(world, p, d):
     assert sending.releasable and sending.failure.message == "too long"
 
 
-@either
+@each_transport
 @pytest.mark.parametrize("tag", ["Find", "Found", "Join", "Met", "Writing", "Sent", "Received"])
 def test_one_message_is_lost_and_the_room_still_succeeds_on_both_sides(world, p, d, tag):
-    post = Post(world)
-    post.lose(tag)
+    interceptor = MessageInterceptor(world)
+    interceptor.lose(tag)
     sending, receiving = p.sends("a", [], last=False), d.receives("a", [5], p)
     world.run(0.1)
     sending.send([1])
     sending.wait(3)
-    assert receiving.poll() is SUCCESS and post.caught == [tag]
+    assert receiving.poll() is SUCCESS and interceptor.caught == [tag]
 
 
 @one_sided
@@ -82,14 +82,14 @@ def test_one_message_is_lost_and_the_room_still_succeeds_on_both_sides(world, p,
 @pytest.mark.parametrize("tag", ["Abort", "AbortHeard", "Drained"])
 def test_one_message_about_an_abort_is_lost_and_both_sides_still_know_and_free(world, p, d, who, tag):
     rooms = begin_slow_write(world, p, d)
-    post = Post(world)
-    post.lose(tag)
+    interceptor = MessageInterceptor(world)
+    interceptor.lose(tag)
     rooms[who].abort("enough")
     world.run(10)
-    assert [(room.failure.message, room.releasable) for room in rooms] == [("enough", True)] * 2 and post.caught
+    assert [(room.failure.message, room.releasable) for room in rooms] == [("enough", True)] * 2 and interceptor.caught
 
 
-@either
+@each_transport
 def test_a_pool_full_of_cancelled_sends_recovers_with_no_further_traffic(world, p, d):
     world.inject(SlowWrites(nodes=["p"], by_s=3))
     sends = [p.sends(block, [block]) for block in range(16)]

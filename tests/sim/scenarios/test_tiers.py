@@ -4,7 +4,7 @@ from unittest.mock import Mock, call
 
 import numpy as np
 import pytest
-from stage import Post, Side, one_sided
+from sim_helpers import MessageInterceptor, Side, one_sided
 
 from kvratchet.runtime import BlockAllocator, CacheWorker, QuarantineError, TieredCache, Worker, WorkerError
 from kvratchet.sim import Crash, DamageDisk, FailLog, FailWrites, SlowWrites
@@ -144,7 +144,7 @@ def test_eviction_never_takes_a_block_in_use(world):
 @pytest.mark.parametrize("tag", ["Run", "Ran"])
 def test_a_lost_message_only_delays_a_transfer(world, tag):
     engine = offloaded(world, host_blocks=8)
-    Post(world).lose(tag)
+    MessageInterceptor(world).lose(tag)
     assert engine.serve(A) == {"host": 3} and world.now() > 1
 
 
@@ -184,13 +184,13 @@ def test_blocks_that_a_room_may_still_write_to_go_to_no_other_lease(world):
 
 
 def test_a_new_worker_is_told_all_that_is_cached(world):
-    engine, told = offloaded(world, host_blocks=8), []
+    engine, reports = offloaded(world, host_blocks=8), []
     for _ in range(2):
         worker = Mock(Worker)
         engine.cache.report_to(worker)
         engine.cache.report_to(worker)
-        told.append(worker.report_cache.call_args_list)
-    assert told == [[call(stored=A, evicted=[], tier="host")]] * 2
+        reports.append(worker.report_cache.call_args_list)
+    assert reports == [[call(stored=A, evicted=[], tier="host")]] * 2
 
 
 def test_a_failing_log_stops_transfers_and_not_the_device_tier(world):

@@ -1,7 +1,8 @@
 """Barriers whose members are late, stuck, duplicated or dead."""
+
 import msgspec
 import pytest
-from stage import Post
+from sim_helpers import MessageInterceptor
 
 from kvratchet.runtime import BarrierError, BarrierLeader, BarrierMember
 from kvratchet.sim import Crash, Partition, Pause
@@ -156,12 +157,12 @@ def test_data_of_the_wrong_type_fails_it_for_all_and_names_the_member(world, rel
 
 @pytest.mark.parametrize("tag", ["Knock", "Opened", "Report", "Seated", "RollCall", "Here", "Released"])
 def test_any_one_message_may_be_lost(world, tag):
-    post = Post(world)
-    post.lose(tag)
+    interceptor = MessageInterceptor(world)
+    interceptor.lose(tag)
     leader, a, b = lead(world), arrive(world, "a", 1), arrive(world, "b", 2)
     assert leader.wait(3) == {"a": 1, "b": 2}
     leader.release(3)
-    assert (a.wait(3), b.wait(3), post.caught) == (3, 3, [tag])
+    assert (a.wait(3), b.wait(3), interceptor.caught) == (3, 3, [tag])
 
 
 def test_a_leader_can_be_a_member_too(world):

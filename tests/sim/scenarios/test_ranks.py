@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from stage import FAILED, SUCCESS, Post, Ranks, either, one_sided
+from sim_helpers import FAILED, SUCCESS, MessageInterceptor, Ranks, each_transport, one_sided
 
 from kvratchet.runtime import Deadlines, RoomExistsError, Shard, Status, TransferError
 from kvratchet.sim import Crash, FaultPlan, InvariantError, Pause, Skew, SlowWrites, World
@@ -68,7 +68,7 @@ def test_a_deadline_falls_between_two_ranks_clocks_and_both_drop_the_room_at_the
 
 
 def test_data_reaches_both_ranks_and_metadata_only_one_and_neither_commits(world, p, d):
-    Post(world).lose("Sent", to="d:1", times=100)
+    MessageInterceptor(world).lose("Sent", to="d:1", times=100)
     p.sends("a", [1])
     rooms = d.receives("a", [5], p)
     world.run(1)
@@ -80,15 +80,15 @@ def test_data_reaches_both_ranks_and_metadata_only_one_and_neither_commits(world
 
 
 def test_both_d_ranks_succeed_and_ps_late_abort_reaches_only_one_and_both_commit(world, p, d):
-    post = Post(world)
-    post.lose("Received", times=2)
-    post.lose("Abort", to="d:1", times=100)
+    interceptor = MessageInterceptor(world)
+    interceptor.lose("Received", times=2)
+    interceptor.lose("Abort", to="d:1", times=100)
     [sending] = p.sends("a", [1])
     d.receives("a", [5], p)
     world.run(0.1)
     sending.abort()
     world.run(0.1)
-    assert "a peer cannot undo success" in world.story("a") and "Abort" in post.caught
+    assert "a peer cannot undo success" in world.story("a") and "Abort" in interceptor.caught
     assert d.agree() == [("a", SUCCESS, True)]
 
 
@@ -122,7 +122,7 @@ def test_ranks_release_at_the_same_step_though_one_has_its_proof_first(world, d)
     assert d.agree() == [("a", FAILED, True)]
 
 
-@either
+@each_transport
 def test_a_rank_that_opens_a_room_after_it_has_failed_gets_no_bytes_and_no_second_verdict(world, d):
     p = Ranks(world, "p", 2)
     sending = p.sends("a", [1])
@@ -186,7 +186,7 @@ def test_a_room_of_some_ranks_is_judged_by_those_alone(world, p):
 # Finding the ranks
 
 
-@either
+@each_transport
 def test_d_refuses_a_request_before_it_has_found_ps_ranks_and_each_of_those_frees(world):
     p, d = Ranks(world, "p", 4), Ranks(world, "d", 1)
     world.run(0.1)
@@ -210,7 +210,7 @@ def test_a_rank_or_its_leader_restarts_and_is_found_again(world, victim):
 
 
 def test_a_receiver_waits_for_a_rank_that_has_not_started_and_the_story_names_it(world):
-    Post(world).lose("Present", times=3)
+    MessageInterceptor(world).lose("Present", times=3)
     p, d = Ranks(world, "p", 2), Ranks(world, "d", 1)
     p.sends("a", [1])
     d.receives("a", [5], p)[0].wait(10)
@@ -262,7 +262,7 @@ def test_ranks_that_open_one_id_for_two_requests_get_nothing(world, p, d):
 
 
 def test_a_deadline_names_who_is_missing(world):
-    Post(world).lose("Present", sender="late", times=100)
+    MessageInterceptor(world).lose("Present", sender="late", times=100)
     p, d, late, soon = Ranks(world, "p", 2), Ranks(world, "d", 1), Ranks(world, "late", 2), Deadlines(meet=3)
     p.sends("a", [1], on=[0])
     rooms = {
@@ -273,7 +273,7 @@ def test_a_deadline_names_who_is_missing(world):
     }
     p.receives("d", [4], d, on=[0])
     world.run(4)
-    assert all(told in room.failure.message for told, [room] in rooms.items())
+    assert all(text in room.failure.message for text, [room] in rooms.items())
 
 
 def test_ranks_that_call_agree_unequally_often_are_caught():
@@ -282,25 +282,25 @@ def test_ranks_that_call_agree_unequally_often_are_caught():
 
 
 def test_the_gather_raises_on_one_rank_in_the_deciding_round_and_that_rank_catches_up(world, p, d):
-    def gather_and_raise(ballot):
-        d.nodes[1]._host.driver.all_gather(None, ballot)
+    def gather_and_raise(report):
+        d.nodes[1]._host.driver.all_gather(None, report)
         raise TimeoutError
 
     def rank_1():
         with pytest.raises(TimeoutError):
             d.nodes[1].agree(gather_and_raise)
         for _ in range(3):
-            told[1] += d.nodes[1].agree()
+            results[1] += d.nodes[1].agree()
 
     p.sends("a", [1])
     d.receives("a", [5], p)
     world.run(1)
-    told = [[], []]
+    results = [[], []]
     world._impl.scheduler.spawn(d.nodes[1]._host.driver, rank_1)
     for _ in range(4):
-        told[0] += d.nodes[0].agree()
+        results[0] += d.nodes[0].agree()
     world.run(1)
-    assert [[agreed.status for agreed in each] for each in told] == [[SUCCESS], [SUCCESS]] and d.agree() == []
+    assert [[agreed.status for agreed in each] for each in results] == [[SUCCESS], [SUCCESS]] and d.agree() == []
 
 
 def test_a_receiver_waits_for_the_successor_of_a_rank_that_is_long_dead(world):

@@ -1,7 +1,7 @@
 """Fixtures for the scenarios. Each scenario ends with the world's own check of all invariants."""
 
 import pytest
-from stage import Side
+from sim_helpers import Side
 
 from kvratchet.sim import World
 

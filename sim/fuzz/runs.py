@@ -10,8 +10,8 @@ from ...runtime.handles import impl_of
 from ..driver import driver_of
 from ..nodes import run_loop
 from ..world import World
-from .barriers import BarrierSetup, GroupSetup, TierSetup
 from .cases import LEADER, Case
+from .leader_cases import BarrierSetup, GroupSetup, TierSetup
 
 PROMPT_S = 100
 """How long anything may take once all faults have healed. A longer wait is a hang that a long deadline would hide."""
@@ -40,7 +40,7 @@ class CaseRun(ABC):
         return self._simulation.run_with_deadline(done, self._world.now() + PROMPT_S)
 
 
-class LedRun(CaseRun, Generic[Setup, Item]):
+class LeaderFollowerRun(CaseRun, Generic[Setup, Item]):
     """A run of a barrier, a group or a cache: a leader and its followers, with loops that must all end."""
 
     _kind: ClassVar[str]
@@ -48,7 +48,7 @@ class LedRun(CaseRun, Generic[Setup, Item]):
 
     def __init__(self, world: World, case: Case) -> None:
         super().__init__(world, case)
-        self._setup: Setup = cast(Setup, case.led)
+        self._setup: Setup = cast(Setup, case.setup)
         self._workload = cast(Sequence[Item], case.workload)
         self._spawn(LEADER, self._lead)
         for name in self._setup.nodes:
@@ -66,7 +66,9 @@ class LedRun(CaseRun, Generic[Setup, Item]):
         """Start one more loop on a node. Unlike a spawned loop, it does not run again after a restart."""
         driver_of(node).run_effect_handler(partial(run_loop, node, loop))
 
-    def _play(self, leader: Callable[[Node], object], follower: Callable[[Node], object] | None = None) -> None:
+    def _run_extra_loops(
+        self, leader: Callable[[Node], object], follower: Callable[[Node], object] | None = None
+    ) -> None:
         """Start one more loop on the leader, and perhaps one on each follower. Wait for the leader's to end."""
         self._fork(self._world.node(LEADER), leader)
         if follower is not None:
@@ -86,7 +88,7 @@ class LedRun(CaseRun, Generic[Setup, Item]):
             self._report(name, "", f"a loop has not ended {PROMPT_S} s after all was healed")
         return not running()
 
-    def _is_spared(self, *names: str) -> bool:
+    def _is_fault_free(self, *names: str) -> bool:
         """Return whether these nodes have no faults, and no message is lost or delayed."""
         plan = self._case.plan
         return not (plan.drop or plan.delay or any(name in fault.nodes for fault in plan.faults for name in names))

@@ -22,8 +22,8 @@ from ...runtime import (
     Worker,
 )
 from ..planning.scenario import COORDINATOR
-from .agenda import Agenda
-from .fleets import Fleet, Order, Post, Upset
+from .schedule import Schedule
+from .serving_cases import Disruption, RequestSpec, ServingCase, WorkerSpec
 
 BLOCK_BYTES = 64
 _BLOCKS, _CACHED_BLOCKS = 64, 6
@@ -33,33 +33,33 @@ _ROUTER_STEP_S = 0.15
 class WorkerLoop:
     """One incarnation of a worker. It serves assignments, and registers again after it has drained or closed."""
 
-    def __init__(self, node: Node, post: Post, coordinator: str, orders: Iterable[Order]) -> None:
-        self.node, self.agenda = node, Agenda(node)
+    def __init__(self, node: Node, spec: WorkerSpec, coordinator: str, requests: Iterable[RequestSpec]) -> None:
+        self.node, self.schedule = node, Schedule(node)
         self.cached: list[int] = []
-        self._post = post
+        self._spec = spec
         self._coordinator = coordinator
-        self._orders = {payload_of(order): order for order in orders}
+        self._requests = {payload_of(spec): spec for spec in requests}
         self._memory = np.zeros((_BLOCKS, BLOCK_BYTES), np.uint8)
         self._pool = node.register("kv", self._memory)
         self._allocator = BlockAllocator(self._pool)
         self._blocks: dict[Assignment, list[int]] = {}
         self._begun: set[Assignment] = set()
-        self._is_broken = bool(post.fails_for_s)
-        self.agenda.add(post.fails_for_s, self._recover)
-        self._join(started=not post.starts_at_s)
-        self.agenda.add(post.starts_at_s, lambda: self.worker.start())
-        for upset, at_s, for_s in post.upsets:
-            self.agenda.add(at_s, partial(self._upset, upset, for_s))
+        self._is_broken = bool(spec.fails_for_s)
+        self.schedule.add(spec.fails_for_s, self._recover)
+        self._join(started=not spec.starts_at_s)
+        self.schedule.add(spec.starts_at_s, lambda: self.worker.start())
+        for disruption, at_s, for_s in spec.disruptions:
+            self.schedule.add(at_s, partial(self._disrupt, disruption, for_s))
 
     def run(self) -> None:
-        self.agenda.serve(self._changes, self._follow)
+        self.schedule.serve(self._changes, self._follow)
 
     def _join(self, started: bool = True) -> None:
-        post = self._post
+        spec = self._spec
         self.worker = Worker(
-            self.node, post.role, coordinator=self._coordinator, started=started, max_requests=post.max_requests,
-            block_tokens=16, instance=post.follows, endpoint_id=1 if post.follows else None,
-            headless=bool(post.follows), followers=post.followers,
+            self.node, spec.role, coordinator=self._coordinator, started=started, max_requests=spec.max_requests,
+            block_tokens=16, instance=spec.follows, endpoint_id=1 if spec.follows else None,
+            headless=bool(spec.follows), followers=spec.followers,
         )  # fmt: skip
         self.worker.report_cache(stored=self.cached)
 
@@ -73,7 +73,7 @@ class WorkerLoop:
         self._join()
         return last
 
-    def _upset(self, upset: Upset, for_s: float) -> None:
+    def _disrupt(self, disruption: Disruption, for_s: float) -> None:
         worker = self.worker
         begin, end = {
             "pause": (worker.pause, worker.resume),
@@ -81,9 +81,9 @@ class WorkerLoop:
             "device": (partial(worker.add_device, Device(0)), partial(worker.remove_device, 0)),
             "drain": (worker.drain, worker.progress),
             "close": (worker.close, worker.progress),
-        }[upset]
+        }[disruption]
         begin()
-        self.agenda.add(for_s, end)
+        self.schedule.add(for_s, end)
 
     def _follow(self, job: Assignment) -> None:
         if job.active and job not in self._blocks:
@@ -95,7 +95,7 @@ class WorkerLoop:
             job.finish()
         elif job not in self._begun and _can_begin(job):
             self._begun.add(job)
-            self.agenda.add(self._post.step_s, partial(self._compute, job))
+            self.schedule.add(self._spec.step_s, partial(self._compute, job))
 
     def _admit(self, job: Assignment) -> None:
         blocks = self._blocks[job] = (not self._is_broken and self._allocator.allocate(2)) or []
@@ -108,7 +108,7 @@ class WorkerLoop:
                 job.sender(self._pool)
         except LogError as error:
             job.fail(error)
-        if self._post.finishes_early and job.incoming and not job.outgoing:
+        if self._spec.finishes_early and job.incoming and not job.outgoing:
             with suppress(RuntimeError):
                 job.finish(self._memory[blocks[0]].tobytes().rstrip())
 
@@ -120,8 +120,8 @@ class WorkerLoop:
         received, computed = self._blocks[job]
         answer = self._memory[received].tobytes().rstrip() if job.incoming else job.payload
         self._remember(job.block_hashes)
-        fails_at = self._orders[job.payload].fails_at if job.payload and not job.attempt else None
-        if fails_at == ROLES.index(self._post.role):
+        fails_at = self._requests[job.payload].fails_at if job.payload and not job.attempt else None
+        if fails_at == ROLES.index(self._spec.role):
             job.fail("it gave up")
             return
         job.first_token()
@@ -129,8 +129,8 @@ class WorkerLoop:
             self._memory[computed] = list(answer.ljust(BLOCK_BYTES))
             job.outgoing.send([computed])
         else:
-            self.agenda.add(
-                self._post.step_s, partial(job.fail, "too late") if fails_at == 0 else partial(job.finish, answer)
+            self.schedule.add(
+                self._spec.step_s, partial(job.fail, "too late") if fails_at == 0 else partial(job.finish, answer)
             )
 
     def _remember(self, hashes: tuple[int, ...]) -> None:
@@ -151,16 +151,16 @@ class RouterLoop:
     def __init__(
         self,
         node: Node,
-        fleet: Fleet,
+        serving: ServingCase,
         coordinator: str,
-        orders: Iterable[Order],
+        requests: Iterable[RequestSpec],
         report: Callable[[str, str, str, str], None],
     ) -> None:
-        self.node, self.agenda = node, Agenda(node)
-        self.under_way: dict[Request, Order] = {}
+        self.node, self.schedule = node, Schedule(node)
+        self.under_way: dict[Request, RequestSpec] = {}
         self.receipts: list[Receipt] = []
-        self.intake = (
-            Coordinator(node, policy=fleet.policy, max_queue=fleet.max_queue, stall_timeout=fleet.stall_s)
+        self.submitter = (
+            Coordinator(node, policy=serving.policy, max_queue=serving.max_queue, stall_timeout=serving.stall_s)
             if node.name == COORDINATOR
             else Router(node, coordinator=coordinator)
         )
@@ -169,40 +169,40 @@ class RouterLoop:
         """By request, the latest attempt for which this loop has planned its calls."""
         self._answering: dict[Request, int] = {}
         """By request, the attempt that gave the first token."""
-        for order in orders:
-            self.agenda.add(order.at_s, partial(self._submit, order))
+        for spec in requests:
+            self.schedule.add(spec.at_s, partial(self._submit, spec))
 
     def run(self) -> None:
-        self.agenda.serve(self.intake.changes, self._follow)
+        self.schedule.serve(self.submitter.changes, self._follow)
 
-    def _submit(self, order: Order) -> None:
+    def _submit(self, spec: RequestSpec) -> None:
         # A coordinator that resumes refuses the ids that it has had, so each incarnation uses new ones.
-        id = f"{order.id}.{self.node.now()}" if self.node.name == COORDINATOR else order.id
+        id = f"{spec.id}.{self.node.now()}" if self.node.name == COORDINATOR else spec.id
         with suppress(LogError):
-            request = self.intake.submit(
-                id, prompt_tokens=order.prompt_tokens, output_tokens=4, block_hashes=order.block_hashes,
-                images=[(64, 40)] * order.has_image, payload=payload_of(order), assign=order.assign,
+            request = self.submitter.submit(
+                id, prompt_tokens=spec.prompt_tokens, output_tokens=4, block_hashes=spec.block_hashes,
+                images=[(64, 40)] * spec.has_image, payload=payload_of(spec), assign=spec.assign,
             )  # fmt: skip
-            self.under_way[request] = order
-            if order.leaves_after_s is not None:
-                self.agenda.add(order.leaves_after_s, request.cancel)
+            self.under_way[request] = spec
+            if spec.leaves_after_s is not None:
+                self.schedule.add(spec.leaves_after_s, request.cancel)
 
     def _follow(self, request: Request) -> None:
-        order, attempt = self.under_way.get(request), request.attempt
-        if order is None:
+        spec, attempt = self.under_way.get(request), request.attempt
+        if spec is None:
             return
         if attempt and self._answering.get(request, attempt.number) != attempt.number:
             self._report("false_success", self.node.name, request.id, "it was retried after its output had begun")
         if request.ended_at is not None:
             del self.under_way[request]
-            if attempt and (answer := request.wait()) != payload_of(order):
+            if attempt and (answer := request.wait()) != payload_of(spec):
                 self._report("false_success", self.node.name, request.id, f"its answer is {answer!r}")
-        elif attempt and not order.assign and self._driven.get(request) != attempt.number:
+        elif attempt and not spec.assign and self._driven.get(request) != attempt.number:
             self._driven[request] = attempt.number
-            self._drive(request, attempt, order)
+            self._drive(request, attempt, spec)
 
-    def _drive(self, request: Request, attempt: Attempt, order: Order) -> None:
-        """Plan the calls of a router that dispatches an attempt itself. It makes them even if the attempt has failed."""
+    def _drive(self, request: Request, attempt: Attempt, spec: RequestSpec) -> None:
+        """Plan the calls of a router that dispatches an attempt itself. It makes them even after a failure."""
         first = next(iter(attempt.workers))
 
         def deliver() -> Receipt:
@@ -213,14 +213,14 @@ class RouterLoop:
             partial(attempt.release, first, kv=False),
             partial(attempt.release, "prefill"),
             deliver,
-            partial(attempt.finish, payload_of(order)),
+            partial(attempt.finish, payload_of(spec)),
         ]
-        if order.fails_at is not None and not attempt.number:
-            calls[order.fails_at :] = [partial(attempt.fail, "no answer", role=first)]
+        if spec.fails_at is not None and not attempt.number:
+            calls[spec.fails_at :] = [partial(attempt.fail, "no answer", role=first)]
         for step, call in enumerate([*calls, calls[0]], 1):
-            self.agenda.add(step * _ROUTER_STEP_S, lambda call=call: self.receipts.append(call()))
+            self.schedule.add(step * _ROUTER_STEP_S, lambda call=call: self.receipts.append(call()))
 
 
-def payload_of(order: Order) -> bytes:
+def payload_of(spec: RequestSpec) -> bytes:
     """Return the payload of a request, which is unique in its case."""
-    return f"{order.router}/{order.id}".encode()
+    return f"{spec.router}/{spec.id}".encode()

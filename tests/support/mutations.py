@@ -355,7 +355,7 @@ def a_leader_acts_on_what_it_could_not_store(patch):
 
 @bug("replay", "exception", seed=1)
 def the_lease_fences_nobody(patch):
-    patch.setattr(SharedLog, "_check_epoch", lambda log: log._ask())
+    patch.setattr(SharedLog, "_check_epoch", lambda log: log._send_request())
 
 
 @bug("replay", seed=0)

@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 
 import pytest
-from clusters import ask, loads
-from stage import Post
+from clusters import loads, submit_request
+from sim_helpers import MessageInterceptor
 
 from kvratchet.runtime import Coordinator, Node, Router, Timeouts, Worker
 from kvratchet.runtime.serving.service import ServingService
@@ -39,12 +39,12 @@ def leader(world):
 @pytest.mark.parametrize("kind", [Crash, Pause, Partition, FailLog])
 def test_what_was_under_way_and_what_came_meanwhile_goes_on_within_the_lease(kind, target):
     with cluster("u", target=target) as (world, router, worker):
-        streaming = ask(router, "streaming")
+        streaming = submit_request(router, "streaming")
         [job] = worker.changes(1)
         job.first_token()
         world.run(0.1)
         world.inject(kind(nodes=("a",), for_s=20))
-        began_at, late = world.now(), ask(router, "late")
+        began_at, late = world.now(), submit_request(router, "late")
         job.finish(b"answer")
         [job] = worker.changes(10) and worker.changes(10)
         job.finish()
@@ -58,14 +58,14 @@ def test_a_leader_that_closes_hands_over_at_once():
     with cluster("u") as (world, router, worker):
         world.inject(Shutdown(nodes=("a",)))
         world.run(0.01)
-        ask(router)
+        submit_request(router)
         assert worker.changes(0.3)
 
 
 @pytest.mark.parametrize("direction", ["in", "out", "both"])
 def test_a_call_applies_once_whether_or_not_the_last_leader_had_stored_it(direction):
     with cluster("u") as (world, router, _):
-        attempt = ask(router, prompt=100, output=20, assign=False).next_attempt(1)
+        attempt = submit_request(router, prompt=100, output=20, assign=False).next_attempt(1)
         receipt = attempt.release("union", kv=False)
         world.run(0.0012)  # The call has arrived, but is not yet stored.
         world.inject(Partition(nodes=("a",), direction=direction))
@@ -76,8 +76,8 @@ def test_a_call_applies_once_whether_or_not_the_last_leader_had_stored_it(direct
 def test_a_worker_refuses_a_deposed_leader_and_that_steps_down():
     with cluster("u") as (world, router, worker):
         first = world.node("a")
-        Post(world).delay("Assign", LEASE_S + 2)
-        request = ask(router)
+        MessageInterceptor(world).delay("Assign", LEASE_S + 2)
+        request = submit_request(router)
         world.run(0.1)
         world.inject(FailLog(nodes=("a",)))  # Only a worker can now tell A that it is deposed.
         world.run(LEASE_S + 3)
@@ -90,7 +90,7 @@ def test_a_worker_refuses_a_deposed_leader_and_that_steps_down():
 def test_a_successor_routes_only_to_workers_that_have_answered():
     with cluster("u0", "u1", "dead") as (world, router, *workers):
         world.inject(Crash(nodes=("a", "dead")))
-        requests = [ask(router, id) for id in "wxyz"]
+        requests = [submit_request(router, id) for id in "wxyz"]
         world.run(LEASE_S + 1.3)
         assert [len(worker.changes()) for worker in workers[:2]] == [2, 2]
         assert {request.attempts for request in requests} == {1}
@@ -99,7 +99,7 @@ def test_a_successor_routes_only_to_workers_that_have_answered():
 
 def test_a_successor_counts_every_silence_afresh():
     with cluster("u") as (world, router, worker):
-        request = ask(router)
+        request = submit_request(router)
         [job] = worker.changes(1)
         world.inject(Crash(nodes=("a",)))
         world.inject(Pause(nodes=("u",), for_s=LEASE_S + 4))
@@ -110,17 +110,17 @@ def test_a_successor_counts_every_silence_afresh():
 
 def test_a_deposed_leaders_own_requests_fail_and_its_calls_say_why():
     with cluster() as (world, _):
-        request, first = ask(coordinator := world.coordinator), world.node("a")
+        request, first = submit_request(coordinator := world.coordinator), world.node("a")
         world.inject(Pause(nodes=("a",), for_s=LEASE_S + 1))
         world.run(LEASE_S + 1.01)
         assert first.wait_deposed(0) and "deposed" in request.failure.message
         with pytest.raises(RuntimeError):
-            ask(coordinator, "b")
+            submit_request(coordinator, "b")
 
 
 def test_another_node_at_the_dead_leaders_address_ends_no_registration():
     with cluster("u") as (world, router, worker):
-        request = ask(router)
+        request = submit_request(router)
         [job] = worker.changes(1)
         world.inject(Crash(nodes=("a",), for_s=30))
         world._impl.control_plane.listening["tcp://a:7000"] = world.node("outsider")._host.driver
@@ -131,9 +131,9 @@ def test_another_node_at_the_dead_leaders_address_ends_no_registration():
 def test_a_long_outage_of_the_database_refuses_requests_and_a_short_one_holds_them():
     with cluster("u") as (world, router, worker):
         world.inject(FailLog(nodes=("r",), for_s=4 * LEASE_S))
-        held = ask(router, "held")
+        held = submit_request(router, "held")
         world.run(3 * LEASE_S)
-        refused = ask(router, "refused")
+        refused = submit_request(router, "refused")
         [job] = worker.changes(2 * LEASE_S)
         job.finish()
         assert (held.wait(1), refused.failure.code) == (b"", "log_failed")
@@ -141,13 +141,13 @@ def test_a_long_outage_of_the_database_refuses_requests_and_a_short_one_holds_th
 
 def test_a_message_for_a_name_is_taken_by_no_other():
     with World() as world:
-        hire_at = world.node("other")
-        Coordinator(hire_at)
+        other_node = world.node("other")
+        Coordinator(other_node)
         world.node("r")
-        world._impl.control_plane.listening[world.address("r")] = hire_at._host.driver
+        world._impl.control_plane.listening[world.address("r")] = other_node._host.driver
         Worker(world.node("u"), "union", coordinator="r")
         world.run(3)
-        assert not hire_at._host.service(ServingService).load_tracker.loads and hire_at.dropped()
+        assert not other_node._host.service(ServingService).load_tracker.loads and other_node.dropped()
 
 
 def test_a_name_needs_discovery():

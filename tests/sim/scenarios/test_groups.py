@@ -1,8 +1,9 @@
 """Worker groups whose ranks raise, are slow or die."""
+
 from contextlib import suppress
 
 import pytest
-from stage import Post
+from sim_helpers import MessageInterceptor
 
 from kvratchet.runtime import BarrierError, WorkerError, WorkerGroup, serve_commands
 from kvratchet.sim import Crash, Pause
@@ -62,11 +63,11 @@ def works(group, tag="next"):
 @pytest.mark.parametrize("tag", ["Run", "Ran", "Disband", "Left"])
 def test_each_rank_runs_each_command_once_and_in_order(world, ranks, tag, fate):
     with ranks.adopt() as group:
-        post = Post(world)
-        post.delay(tag, *fate, times=2)
+        interceptor = MessageInterceptor(world)
+        interceptor.delay(tag, *fate, times=2)
         assert all(works(group, name) for name in "abc")
     world.run(5)
-    assert ranks.ran == [list("abc")] * 3 and post.caught == [tag] * 2
+    assert ranks.ran == [list("abc")] * 3 and interceptor.caught == [tag] * 2
     assert ranks.ends == dict.fromkeys(range(3))
 
 
@@ -104,7 +105,7 @@ def test_a_command_that_expires_behind_another_runs_on_no_rank(ranks):
 
 def test_a_command_that_reached_some_ranks_before_its_deadline_reaches_the_rest(world, ranks):
     with ranks.adopt() as group:
-        Post(world).lose("Run", to="rank-1", times=2)
+        MessageInterceptor(world).lose("Run", to="rank-1", times=2)
         assert codes(error_of(group, timeout=0.5)) == {1: "deadline"}
         assert works(group) and ranks.ran == [["bad", "next"]] * 3
 

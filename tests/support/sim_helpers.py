@@ -13,7 +13,7 @@ FAILED, SUCCESS = Status.FAILED, Status.SUCCESS
 one_sided = pytest.mark.parametrize("world", [False], ids=["one-sided"], indirect=True)
 fenced = pytest.mark.parametrize("world", [True], ids=["fenced"], indirect=True)
 peer_fenced = pytest.mark.parametrize("world", ["peer"], ids=["peer-fenced"], indirect=True)
-either = pytest.mark.parametrize(
+each_transport = pytest.mark.parametrize(
     "world", [True, False, "peer"], ids=["fenced", "one-sided", "peer-fenced"], indirect=True
 )
 
@@ -82,16 +82,16 @@ class Ranks:
         """Run one round of `agree`, check that all ranks get the same, and return each room's id, status and
         releasability.
         """
-        told = {}
+        results = {}
         for node in self.nodes:
-            self.world._impl.scheduler.spawn(node._host.driver, lambda node=node: told.update({node: node.agree()}))
+            self.world._impl.scheduler.spawn(node._host.driver, lambda node=node: results.update({node: node.agree()}))
         self.world.run(0)
-        first, *others = ([agreement[:-1] for agreement in told[node]] for node in self.nodes)
+        first, *others = ([agreement[:-1] for agreement in results[node]] for node in self.nodes)
         assert all(other == first for other in others)
-        return [(agreement.id, agreement.status, agreement.releasable) for agreement in told[self.nodes[0]]]
+        return [(agreement.id, agreement.status, agreement.releasable) for agreement in results[self.nodes[0]]]
 
 
-class Post:
+class MessageInterceptor:
     """Drops, delays or repeats chosen control messages. `caught` lists the tags of those that it has matched."""
 
     def __init__(self, world):

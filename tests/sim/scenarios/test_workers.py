@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from clusters import ask, cluster, hire, loads, on, staffed, states
-from stage import Post, Ranks, Side
+from clusters import add_worker, assigned, cluster, loads, manual_cluster, states, submit_request
+from sim_helpers import MessageInterceptor, Ranks, Side
 
 from kvratchet.runtime import Coordinator, Device, RequestError, Status, Worker
 from kvratchet.sim import Crash, FailLog, Hang, Partition, Pause, SlowWrites, World
@@ -14,16 +14,16 @@ def info(coordinator, name):
 
 
 def test_a_worker_goes_through_every_status_and_gets_work_only_while_normal():
-    with staffed() as (world, coordinator, _):
+    with manual_cluster() as (world, coordinator, _):
         seen = []
 
         def look():
             world.run(0.01)
-            with ask(coordinator, len(seen), assign=False) as request:
+            with submit_request(coordinator, len(seen), assign=False) as request:
                 seen.append((states(coordinator).get("u"), request.state == "running"))
 
-        Post(world).lose("Update")
-        worker = hire(world, "u", started=False)
+        MessageInterceptor(world).lose("Update")
+        worker = add_worker(world, "u", started=False)
         look()
         world.run(1)
         look()
@@ -33,7 +33,7 @@ def test_a_worker_goes_through_every_status_and_gets_work_only_while_normal():
         assert info(coordinator, "u").reason == "it is hot"
         worker.report_trouble(None)
         world.run(0.01)
-        last = ask(coordinator, "last")
+        last = submit_request(coordinator, "last")
         worker.drain()
         look()
         worker.changes()[-1].finish()
@@ -44,18 +44,18 @@ def test_a_worker_goes_through_every_status_and_gets_work_only_while_normal():
 
 
 def test_a_worker_that_cannot_hear_its_coordinator_is_never_alive():
-    with staffed() as (world, coordinator, _):
+    with manual_cluster() as (world, coordinator, _):
         world.node("u")
         world.inject(Partition(nodes=["u"], direction="in"))
-        worker = hire(world, "u")
-        request = ask(coordinator)
+        worker = add_worker(world, "u")
+        request = submit_request(coordinator)
         world.run(30)
         assert states(coordinator) == {"u": "initial"} and request.state == "queued" and not worker.registered
 
 
 def test_a_workers_changes_may_arrive_in_any_order():
-    with staffed("u") as (world, coordinator, workers):
-        Post(world).delay("Update", 0.5)
+    with manual_cluster("u") as (world, coordinator, workers):
+        MessageInterceptor(world).delay("Update", 0.5)
         workers["u"].pause()
         workers["u"].resume()
         world.run(2)
@@ -63,20 +63,20 @@ def test_a_workers_changes_may_arrive_in_any_order():
 
 
 def test_a_restart_is_a_new_incarnation_and_inherits_no_load():
-    with staffed("u", backoff=5) as (world, coordinator, _):
-        first = ask(coordinator, assign=False).attempt
+    with manual_cluster("u", backoff=5) as (world, coordinator, _):
+        first = submit_request(coordinator, assign=False).attempt
         world.inject(Crash(nodes=["u"], for_s=0.1))
         world.run(0.2)
-        hire(world, "u")
+        add_worker(world, "u")
         world.run(2)
         assert loads(coordinator) == {"u": 0} and not first.active
-        second = ask(coordinator, "b", assign=False)
+        second = submit_request(coordinator, "b", assign=False)
         assert first.release("union").outcome == "repeat" and loads(coordinator)["u"] and second.attempt.active
 
 
 def test_addresses_ports_and_devices_reach_the_coordinator_and_outlast_a_new_registration():
-    with staffed() as (world, coordinator, _):
-        worker = hire(world, "u", host="10.0.0.7", port=8000, management_port=8001, devices=[Device(0, rank=4)])
+    with manual_cluster() as (world, coordinator, _):
+        worker = add_worker(world, "u", host="10.0.0.7", port=8000, management_port=8001, devices=[Device(0, rank=4)])
         added = Device(1, rank=5, ip="10.1.0.7", super_id=9)
         assert [worker.add_device(added), worker.add_device(added)] == ["applied", "repeat"]
         assert [worker.remove_device(0), worker.remove_device(0)] == ["applied", "unknown"]
@@ -84,18 +84,18 @@ def test_addresses_ports_and_devices_reach_the_coordinator_and_outlast_a_new_reg
             worker.add_device(Device(1))
         world.inject(Partition(nodes=["u"], for_s=100))
         world.run(120)
-        endpoint = ask(coordinator).attempt.workers["union"]
+        endpoint = submit_request(coordinator).attempt.workers["union"]
         assert (endpoint.host, endpoint.port, endpoint.management_port) == ("10.0.0.7", 8000, 8001)
         assert info(coordinator, "u").devices == (added,)
 
 
 def test_an_instance_serves_only_with_its_followers_and_a_lost_one_takes_its_attempts():
-    with staffed(backoff=1) as (world, coordinator, _):
-        hire(world, "u", followers=1)
-        request = ask(coordinator, assign=False)
+    with manual_cluster(backoff=1) as (world, coordinator, _):
+        add_worker(world, "u", followers=1)
+        request = submit_request(coordinator, assign=False)
         assert request.state == "queued" and "1 of its 1 followers" in info(coordinator, "u").reason
-        follower = hire(world, "u-helper", instance="u", endpoint_id=1, headless=True)
-        assert on(request) == ["u"] and not info(coordinator, "u:1").serving
+        follower = add_worker(world, "u-helper", instance="u", endpoint_id=1, headless=True)
+        assert assigned(request) == ["u"] and not info(coordinator, "u:1").serving
         follower.pause()
         world.run(0.01)
         assert request.state == "running" and not info(coordinator, "u").serving
@@ -105,10 +105,10 @@ def test_an_instance_serves_only_with_its_followers_and_a_lost_one_takes_its_att
 
 
 def test_a_draining_follower_stays_until_its_instance_is_idle():
-    with staffed() as (world, coordinator, _):
-        hire(world, "u", followers=1)
-        follower = hire(world, "u-helper", instance="u", endpoint_id=1, headless=True)
-        request = ask(coordinator, assign=False)
+    with manual_cluster() as (world, coordinator, _):
+        add_worker(world, "u", followers=1)
+        follower = add_worker(world, "u-helper", instance="u", endpoint_id=1, headless=True)
+        request = submit_request(coordinator, assign=False)
         follower.drain()
         world.run(5)
         assert not follower.stopped and request.attempt.finish().outcome == "applied"
@@ -117,14 +117,14 @@ def test_a_draining_follower_stays_until_its_instance_is_idle():
 
 @pytest.mark.parametrize("groups", [1, 2])
 def test_a_nodes_ranks_are_an_instance_and_followers_open_the_rooms_that_their_leader_names(groups):
-    with staffed(policy="round-robin") as (world, coordinator, _):
+    with manual_cluster(policy="round-robin") as (world, coordinator, _):
         p, d = Ranks(world, "p", 2 * groups, groups=groups), Ranks(world, "d")
         prefills = [Worker(node, "prefill", coordinator=world.address("r")) for node in p.nodes]
         decodes = [Worker(node, "decode", coordinator=world.address("r")) for node in d.nodes]
         world.run(1.1)
         assert [w.name for w in coordinator.workers() if w.serving] == ["d:0", "p:0", "p:2"][: 1 + groups]
         for block in range(groups):
-            request = ask(coordinator, block)
+            request = submit_request(coordinator, block)
             leader = request.attempt.workers["prefill"].id
             sending, receiving = prefills[leader].changes(1)[-1], decodes[0].changes(1)[-1]
             sending.sender(p.kv[leader]).send([3])
@@ -142,8 +142,8 @@ def test_a_nodes_ranks_are_an_instance_and_followers_open_the_rooms_that_their_l
 
 def test_a_worker_whose_engine_hangs_turns_abnormal_hands_over_its_work_and_serves_again_when_it_moves():
     with cluster(prefills=2, stall_timeout=8) as (world, coordinator):
-        request = ask(coordinator)
-        world.inject(Hang(nodes=[hung := on(request, "prefill")], for_s=60))
+        request = submit_request(coordinator)
+        world.inject(Hang(nodes=[hung := assigned(request, "prefill")], for_s=60))
         request.wait(15)
         assert request.attempts == 2 and "no progress() for 8 s" in info(coordinator, hung).reason
         world.run(40)
@@ -153,8 +153,8 @@ def test_a_worker_whose_engine_hangs_turns_abnormal_hands_over_its_work_and_serv
 
 
 def test_a_loop_that_takes_its_assignments_and_gets_nowhere_is_stalled_too():
-    with staffed("u", stall_timeout=8, retries=0) as (world, coordinator, workers):
-        request = ask(coordinator)
+    with manual_cluster("u", stall_timeout=8, retries=0) as (world, coordinator, workers):
+        request = submit_request(coordinator)
         while request.ended_at is None:
             workers["u"].changes(0.1)
         assert request.failure.code == "stalled" and 8 <= world.now() < 13
@@ -168,8 +168,8 @@ def test_a_loop_that_takes_its_assignments_and_gets_nowhere_is_stalled_too():
 
 @pytest.mark.parametrize("assign", [True, False])
 def test_a_worker_that_is_idle_slow_or_waiting_for_another_is_not_stalled(assign):
-    with staffed("p", "d", "u", stall_timeout=8) as (world, coordinator, workers):
-        request = ask(coordinator, assign=assign)
+    with manual_cluster("p", "d", "u", stall_timeout=8) as (world, coordinator, workers):
+        request = submit_request(coordinator, assign=assign)
         if assign:
             workers["d"].changes(1)[0].receiver(Side(world, "d").kv, [0])
         for _ in range(12):
@@ -179,8 +179,8 @@ def test_a_worker_that_is_idle_slow_or_waiting_for_another_is_not_stalled(assign
 
 
 def test_a_pause_of_the_coordinator_counts_as_nobodys_stall():
-    with staffed("u", stall_timeout=8) as (world, coordinator, _):
-        request = ask(coordinator)
+    with manual_cluster("u", stall_timeout=8) as (world, coordinator, _):
+        request = submit_request(coordinator)
         world.run(3)
         world.inject(Pause(nodes=["r"], for_s=30))
         world.run(32)
@@ -188,7 +188,7 @@ def test_a_pause_of_the_coordinator_counts_as_nobodys_stall():
 
 
 def test_a_worker_whose_log_fails_is_abnormal_until_it_is_written_again():
-    with staffed("u") as (world, coordinator, _):
+    with manual_cluster("u") as (world, coordinator, _):
         world.inject(FailLog(nodes=["u"], for_s=10))
         world.run(3)
         assert (states(coordinator), info(coordinator, "u").reason) == ({"u": "abnormal"}, "its log cannot be written")
@@ -200,7 +200,7 @@ def test_a_worker_whose_log_fails_is_abnormal_until_it_is_written_again():
 def test_a_worker_with_over_half_of_a_pool_in_quarantine_is_abnormal_until_that_clears(blocks, state):
     with World(fences=False) as world:
         coordinator, p, d = Coordinator(world.node("r")), Side(world, "p"), Side(world, "d")
-        hire(world, "d")
+        add_worker(world, "d")
         world.inject(SlowWrites(nodes=["p"], by_s=100))
         p.sends("a", range(blocks))
         room, writer = d.receives("a", range(blocks), p), p.node.peer
@@ -213,9 +213,9 @@ def test_a_worker_with_over_half_of_a_pool_in_quarantine_is_abnormal_until_that_
 
 
 def test_a_worker_that_left_unheard_is_found_out_though_its_node_still_answers():
-    with staffed("u", stall_timeout=1e6, retries=0) as (world, coordinator, workers):
-        request = ask(coordinator, assign=False)
-        Post(world).lose("Leave", times=11)
+    with manual_cluster("u", stall_timeout=1e6, retries=0) as (world, coordinator, workers):
+        request = submit_request(coordinator, assign=False)
+        MessageInterceptor(world).lose("Leave", times=11)
         workers["u"].close()
         with pytest.raises(RequestError, match="worker_stopped"):
             request.wait(130)
@@ -223,10 +223,10 @@ def test_a_worker_that_left_unheard_is_found_out_though_its_node_still_answers()
 
 
 def test_a_failure_after_the_first_token_is_not_retried_even_if_the_report_of_that_token_is_lost():
-    with staffed("u0", "u1") as (world, coordinator, workers):
-        request = ask(coordinator)
-        [job] = workers[on(request, "union")].changes(1)
-        Post(world).lose("Producing")
+    with manual_cluster("u0", "u1") as (world, coordinator, workers):
+        request = submit_request(coordinator)
+        [job] = workers[assigned(request, "union")].changes(1)
+        MessageInterceptor(world).lose("Producing")
         job.first_token()
         job.fail("out of memory")
         with pytest.raises(RequestError, match="out of memory"):
@@ -234,21 +234,21 @@ def test_a_failure_after_the_first_token_is_not_retried_even_if_the_report_of_th
 
 
 def test_a_follower_that_is_back_before_it_is_missed_takes_the_old_attempts_and_spares_the_new():
-    with staffed(retries=0) as (world, coordinator, _):
-        hire(world, "u", followers=1)
-        hire(world, "u-first", instance="u", endpoint_id=1, headless=True)
-        old = ask(coordinator, assign=False)
+    with manual_cluster(retries=0) as (world, coordinator, _):
+        add_worker(world, "u", followers=1)
+        add_worker(world, "u-first", instance="u", endpoint_id=1, headless=True)
+        old = submit_request(coordinator, assign=False)
         world.inject(Crash(nodes=["u-first"]))
-        hire(world, "u-second", instance="u", endpoint_id=1, headless=True)
-        new = ask(coordinator, "b", assign=False)
-        hire(world, "u-spare", instance="u", endpoint_id=2, headless=True, started=False).close()
+        add_worker(world, "u-second", instance="u", endpoint_id=1, headless=True)
+        new = submit_request(coordinator, "b", assign=False)
+        add_worker(world, "u-spare", instance="u", endpoint_id=2, headless=True, started=False).close()
         world.run(70)
         assert (old.failure.code, new.state) == ("peer_silent", "running")
 
 
 def test_p_has_sent_and_finished_and_d_refuses_so_p_frees_its_blocks_at_once():
-    with staffed("p", "d") as (world, coordinator, workers):
-        ask(coordinator)
+    with manual_cluster("p", "d") as (world, coordinator, workers):
+        submit_request(coordinator)
         [sending], [receiving] = workers["p"].changes(1), workers["d"].changes(1)
         sending.sender(Side(world, "p").kv).send([0])
         sending.finish()
@@ -259,8 +259,8 @@ def test_p_has_sent_and_finished_and_d_refuses_so_p_frees_its_blocks_at_once():
 
 
 def test_a_prefill_worker_that_takes_no_embeddings_until_decode_has_blocks_is_not_stalled():
-    with staffed("e", "p", "d", stall_timeout=8) as (world, coordinator, workers):
-        request, (e, p, d) = ask(coordinator, images=[(1, 1)]), (Side(world, name) for name in "epd")
+    with manual_cluster("e", "p", "d", stall_timeout=8) as (world, coordinator, workers):
+        request, (e, p, d) = submit_request(coordinator, images=[(1, 1)]), (Side(world, name) for name in "epd")
         workers["e"].changes(1)[0].sender(e.kv)
         [job] = workers["p"].changes(1)
         job.receiver(p.kv), job.sender(p.kv)
@@ -272,17 +272,17 @@ def test_a_prefill_worker_that_takes_no_embeddings_until_decode_has_blocks_is_no
 
 
 def test_clients_that_give_up_first_do_not_hide_a_stall():
-    with staffed("u") as (world, coordinator, _):
+    with manual_cluster("u") as (world, coordinator, _):
         for id in range(4):
-            with ask(coordinator, id):
+            with submit_request(coordinator, id):
                 world.run(50)
             world.run(20)
         assert states(coordinator) == {"u": "abnormal"}
 
 
 def test_a_worker_that_cannot_show_progress_gets_ever_rarer_chances():
-    with staffed("u", stall_timeout=8, retries=100, backoff=0, queue_timeout=1000) as (world, coordinator, _):
-        request, times = ask(coordinator, assign=False), []
+    with manual_cluster("u", stall_timeout=8, retries=100, backoff=0, queue_timeout=1000) as (world, coordinator, _):
+        request, times = submit_request(coordinator, assign=False), []
         for _ in range(4):
             request.next_attempt()
             times.append(world.now())
@@ -290,21 +290,21 @@ def test_a_worker_that_cannot_show_progress_gets_ever_rarer_chances():
 
 
 def test_a_story_finds_a_worker_by_its_own_name():
-    with staffed() as (world, _, _):
-        hire(world, "u", instance="first")
-        hire(world, "u", instance="second").pause()
+    with manual_cluster() as (world, _, _):
+        add_worker(world, "u", instance="first")
+        add_worker(world, "u", instance="second").pause()
         world.run(1)
         assert "paused" in world.story("second") and "normal" in (first := world.story("first"))
         assert "paused" not in first
 
 
 def test_a_hang_that_ended_just_short_of_a_stall_is_not_held_against_the_next_request():
-    with staffed("u", stall_timeout=8) as (world, coordinator, workers):
-        with ask(coordinator, "during the hang"):
+    with manual_cluster("u", stall_timeout=8) as (world, coordinator, workers):
+        with submit_request(coordinator, "during the hang"):
             world.run(8.5)
         world.run(4)
         workers["u"].changes()
         world.run(4)
-        request = ask(coordinator, "after it")
+        request = submit_request(coordinator, "after it")
         world.run(4)
         assert (states(coordinator), request.attempts) == ({"u": "normal"}, 1)

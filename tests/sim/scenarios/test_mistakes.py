@@ -5,9 +5,9 @@ import pickle
 
 import numpy as np
 import pytest
-from clusters import ask, staffed
+from clusters import manual_cluster, submit_request
 from helpers import filled
-from stage import FAILED, SUCCESS, Ranks, Side, begin_slow_write, either, one_sided
+from sim_helpers import FAILED, SUCCESS, Ranks, Side, begin_slow_write, each_transport, one_sided
 
 from kvratchet.runtime import BlockAllocator, CacheWorker, RequestError, TieredCache, TransferError
 from kvratchet.sim import Crash, SlowWrites
@@ -63,7 +63,7 @@ def test_a_receiver_that_says_which_part_it_wants_gets_it(world, p, d, options, 
 # Blocks in two rooms
 
 
-@either
+@each_transport
 def test_a_block_that_a_receiver_holds_goes_to_no_other_room_until_that_is_releasable(world, p, d):
     _, first = begin_slow_write(world, p, d)
     queued, relay = d.receives("queued", None, p), d.node.sender("relay", d.kv)
@@ -288,8 +288,8 @@ def test_a_caller_that_waits_for_blocks_gets_them_once_its_prefix_is_published(w
 
 @pytest.mark.parametrize("opened", ["without blocks", "with blocks", "on the node"])
 def test_decode_cannot_answer_before_its_kv_has_arrived(opened):
-    with staffed("p", "d") as (world, coordinator, workers):
-        p, d, request = Side(world, "p"), Side(world, "d"), ask(coordinator)
+    with manual_cluster("p", "d") as (world, coordinator, workers):
+        p, d, request = Side(world, "p"), Side(world, "d"), submit_request(coordinator)
         [computing], [decoding] = workers["p"].changes(1), workers["d"].changes(1)
         if opened == "on the node":
             d.node.receiver(pool=d.kv, blocks=[5], **decoding.receiver_args)
@@ -310,8 +310,8 @@ def test_decode_cannot_answer_before_its_kv_has_arrived(opened):
 
 @pytest.mark.parametrize("first", ["prefill", "decode"])
 def test_prefill_finishes_without_opening_its_sender_and_a_decode_that_waits_for_it_hears_so_at_once(first):
-    with staffed("p", "d", retries=0) as (world, coordinator, workers):
-        d, request = Side(world, "d"), ask(coordinator)
+    with manual_cluster("p", "d", retries=0) as (world, coordinator, workers):
+        d, request = Side(world, "d"), submit_request(coordinator)
         [computing], [decoding] = workers["p"].changes(1), workers["d"].changes(1)
         for step in [computing.finish, lambda: decoding.receiver(d.kv, [5])][:: 1 if first == "prefill" else -1]:
             step()
@@ -321,9 +321,9 @@ def test_prefill_finishes_without_opening_its_sender_and_a_decode_that_waits_for
 
 
 def test_decode_cannot_answer_without_opening_its_receiver():
-    with staffed("p", "d") as (world, coordinator, workers):
+    with manual_cluster("p", "d") as (world, coordinator, workers):
         world.node("d").register("kv", filled())
-        ask(coordinator)
+        submit_request(coordinator)
         [decoding] = workers["d"].changes(1)
         for call in (decoding.first_token, decoding.finish):
             with pytest.raises(RuntimeError, match="the incoming room is not open"):
@@ -332,8 +332,8 @@ def test_decode_cannot_answer_without_opening_its_receiver():
 
 
 def test_a_room_that_was_opened_on_the_node_stays_among_the_nodes_changes():
-    with staffed("p", "d") as (world, coordinator, workers):
-        p, d, request = Side(world, "p"), Side(world, "d"), ask(coordinator)
+    with manual_cluster("p", "d") as (world, coordinator, workers):
+        p, d, request = Side(world, "p"), Side(world, "d"), submit_request(coordinator)
         [computing], [decoding] = workers["p"].changes(1), workers["d"].changes(1)
         (room := p.node.sender(pool=p.kv, **computing.sender_args)).send([1])
         computing.finish()
@@ -345,16 +345,16 @@ def test_a_room_that_was_opened_on_the_node_stays_among_the_nodes_changes():
 
 
 def test_workers_without_pools_move_their_kv_in_some_other_way():
-    with staffed("p", "d") as (_, coordinator, workers):
-        request = ask(coordinator)
+    with manual_cluster("p", "d") as (_, coordinator, workers):
+        request = submit_request(coordinator)
         workers["p"].changes(1)[0].finish()
         workers["d"].changes(1)[0].finish(b"its own")
         assert request.wait() == b"its own"
 
 
 def test_prefill_cannot_send_its_last_chunk_before_its_embeddings_have_arrived():
-    with staffed("e", "p", "d") as (world, coordinator, workers):
-        e, p, _ = Side(world, "e"), Side(world, "p"), ask(coordinator, images=[(32, 32)])
+    with manual_cluster("e", "p", "d") as (world, coordinator, workers):
+        e, p, _ = Side(world, "e"), Side(world, "p"), submit_request(coordinator, images=[(32, 32)])
         [encoding], [computing] = workers["e"].changes(1), workers["p"].changes(1)
         computing.receiver(p.kv, [0])
         computing.sender(p.kv).send([1], last=False)
@@ -370,9 +370,9 @@ def test_prefill_cannot_send_its_last_chunk_before_its_embeddings_have_arrived()
 
 
 def test_agree_is_refused_while_another_call_of_it_is_under_way(p):
-    def all_gather(ballot):
+    def all_gather(report):
         with pytest.raises(RuntimeError, match="already running"):
             p.node.agree(lambda other: [other])
-        return [ballot]
+        return [report]
 
-    assert p.node.agree(all_gather) == [] == p.node.agree(lambda ballot: [ballot])
+    assert p.node.agree(all_gather) == [] == p.node.agree(lambda report: [report])

@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 import pytest
-from clusters import ask, hire, on, staffed, states
+from clusters import add_worker, assigned, manual_cluster, states, submit_request
 from helpers import filled
 
 from kvratchet.runtime import Coordinator, Status, Worker
@@ -42,7 +42,7 @@ def serving(names, broken, answer_s=3, after_first_token=False, **options):
 def traffic(world, coordinator, count, gap_s, prefix="r", **options):
     requests = []
     for number in range(count):
-        requests.append(ask(coordinator, f"{prefix}{number}", **options))
+        requests.append(submit_request(coordinator, f"{prefix}{number}", **options))
         world.run(gap_s)
     return requests
 
@@ -142,10 +142,10 @@ def test_of_the_two_sides_of_failing_rooms_it_is_the_one_that_fails_them_all():
 
 
 def test_of_two_live_workers_with_one_name_only_the_newer_gets_work_and_both_nodes_say_so(caplog):
-    with staffed() as (world, coordinator, _):
-        older, newer = (hire(world, name, instance="twin") for name in ("u0", "u1"))
+    with manual_cluster() as (world, coordinator, _):
+        older, newer = (add_worker(world, name, instance="twin") for name in ("u0", "u1"))
         for number in range(4):
-            ask(coordinator, number)
+            submit_request(coordinator, number)
         world.run(3)
         assert (len(older.changes()), len(newer.changes())) == (0, 4)
         assert [info.reason for info in coordinator.workers()] == [
@@ -159,11 +159,11 @@ def test_of_two_live_workers_with_one_name_only_the_newer_gets_work_and_both_nod
 
 
 def test_a_worker_that_restarts_at_another_address_gets_all_the_work_at_once_and_nobody_complains(caplog):
-    with staffed() as (world, coordinator, _):
-        hire(world, "u0", instance="same")
+    with manual_cluster() as (world, coordinator, _):
+        add_worker(world, "u0", instance="same")
         world.inject(Crash(nodes=["u0"]))
-        restarted = hire(world, "u1", instance="same")
-        requests = [ask(coordinator, number) for number in range(4)]
+        restarted = add_worker(world, "u1", instance="same")
+        requests = [submit_request(coordinator, number) for number in range(4)]
         world.run(10)
-        assert len(restarted.changes()) == 4 and on(requests[0]) == ["same"]
+        assert len(restarted.changes()) == 4 and assigned(requests[0]) == ["same"]
         assert {request.attempts for request in requests} == {1} and "two live" not in caplog.text

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 import pytest
-from clusters import ask, hire, loads, on, states
+from clusters import add_worker, assigned, loads, states, submit_request
 
 from kvratchet.runtime import Coordinator, Router
 from kvratchet.sim import Crash, FailLog, Partition, Shutdown, World
@@ -13,7 +13,7 @@ from kvratchet.sim import Crash, FailLog, Partition, Shutdown, World
 def resumable(*names, durable=True, **options):
     with World(latency_s=0.001) as world:
         Coordinator(world.node("r", durable=durable))
-        workers = [hire(world, name, **options) for name in names]
+        workers = [add_worker(world, name, **options) for name in names]
         router = Router(world.node("f"), coordinator=world.address("r"))
         world.run(0.1)
         yield world, router, *workers
@@ -29,7 +29,7 @@ def restart(world, kind=Crash, down_s=3, **options):
 @pytest.mark.parametrize("kind", [Crash, Shutdown])
 def test_a_request_goes_on_through_a_restart_with_its_load(kind):
     with resumable("u") as (world, router, worker):
-        request = ask(router, prompt=100, output=20)
+        request = submit_request(router, prompt=100, output=20)
         [job] = worker.changes(1)
         job.first_token()
         world.run(0.1)
@@ -41,7 +41,7 @@ def test_a_request_goes_on_through_a_restart_with_its_load(kind):
 
 def test_without_durability_a_request_fails_and_the_worker_registers_anew():
     with resumable("u", durable=False) as (world, router, worker):
-        request = ask(router)
+        request = submit_request(router)
         [job] = worker.changes(1)
         coordinator = restart(world)
         world.run(10)
@@ -50,13 +50,13 @@ def test_without_durability_a_request_fails_and_the_worker_registers_anew():
 
 def test_what_happened_meanwhile_is_reconciled_and_the_queue_keeps_its_order():
     with resumable("u", max_requests=1) as (world, router, worker):
-        first, second, third = (ask(router, id) for id in "abc")
+        first, second, third = (submit_request(router, id) for id in "abc")
         [job] = worker.changes(1)
         world.run(0.1)
         world.inject(Crash(nodes=("r",), for_s=3))
         job.finish(b"done meanwhile")
         second.cancel()
-        late = ask(router, "d")
+        late = submit_request(router, "d")
         world.run(3.1)
         Coordinator(world.node("r"))
         assert first.wait(10) == b"done meanwhile"
@@ -66,12 +66,12 @@ def test_what_happened_meanwhile_is_reconciled_and_the_queue_keeps_its_order():
 
 def test_a_worker_that_died_meanwhile_loses_its_attempt_to_another():
     with resumable("u0", "u1") as (world, router, *_):
-        request = ask(router)
+        request = submit_request(router)
         world.run(0.1)
-        world.inject(Crash(nodes=(dead := on(request, "union"),)))
+        world.inject(Crash(nodes=(dead := assigned(request, "union"),)))
         restart(world)
         world.run(7)
-        assert request.attempts == 2 and on(request, "union") != dead
+        assert request.attempts == 2 and assigned(request, "union") != dead
 
 
 def test_a_worker_that_was_silent_gets_no_work_until_it_is_heard():
@@ -88,8 +88,8 @@ def test_a_worker_that_was_silent_gets_no_work_until_it_is_heard():
 def test_a_request_of_the_coordinators_own_process_ends_with_it():
     with World(latency_s=0.001) as world:
         coordinator = Coordinator(world.node("r", durable=True))
-        worker = hire(world, "u")
-        ask(coordinator)
+        worker = add_worker(world, "u")
+        submit_request(coordinator)
         [job] = worker.changes(1)
         coordinator = restart(world)
         world.run(0.1)
@@ -100,11 +100,11 @@ def test_a_request_of_the_coordinators_own_process_ends_with_it():
 def test_a_follower_that_was_replaced_takes_nothing_with_it_when_it_retires(replaced_after_s):
     with resumable("u", followers=1) as (world, router, leader):
         follower = {"instance": "u", "endpoint_id": 1, "headless": True}
-        hire(world, "u-old", **follower)
+        add_worker(world, "u-old", **follower)
         world.inject(Crash(nodes=("u-old",)))
         world.run(replaced_after_s)
-        hire(world, "u-new", **follower)
-        request = ask(router)
+        add_worker(world, "u-new", **follower)
+        request = submit_request(router)
         [job] = leader.changes(1)
         job.first_token()
         world.run(0.1)
@@ -116,9 +116,9 @@ def test_a_follower_that_was_replaced_takes_nothing_with_it_when_it_retires(repl
 def test_work_that_a_failing_log_holds_back_is_no_workers_stall():
     with World(latency_s=0.001) as world:
         coordinator = Coordinator(world.node("r", durable=True), stall_timeout=4)
-        worker = hire(world, "u")
+        worker = add_worker(world, "u")
         world.inject(FailLog(nodes=("r",), for_s=20))
-        request = ask(coordinator)
+        request = submit_request(coordinator)
         [job] = worker.changes(30)
         job.finish()
         assert (request.wait(1), request.attempts) == (b"", 1)

@@ -4,8 +4,8 @@ import gc
 import weakref
 
 import pytest
-from clusters import ask, staffed
-from stage import FAILED, SUCCESS, Post, Side, either, one_sided
+from clusters import manual_cluster, submit_request
+from sim_helpers import FAILED, SUCCESS, MessageInterceptor, Side, each_transport, one_sided
 
 from kvratchet.fsm.room import join_filter
 from kvratchet.fsm.room.protocol import TOMBSTONE_S
@@ -20,7 +20,7 @@ def open_entities(side):
     return sum(len(population.open) for population in side.node._host.engine.stores.values())
 
 
-@either
+@each_transport
 def test_rooms_whose_handles_are_dropped_run_to_their_end_and_are_forgotten(world, p, d):
     p.sends("a", [1])
     d.receives("a", [5], p)
@@ -70,10 +70,10 @@ def test_the_first_agreement_covers_a_room_that_has_already_ended(world, p, d):
 @pytest.mark.parametrize(("waits", "most"), [(True, 4), (False, 16)], ids=["waited for", "dropped"])
 def test_a_program_that_never_asks_for_changes_keeps_few_results_and_little_metadata(waits, most, monkeypatch):
     monkeypatch.setattr(changes, "UNREAD_BYTES", 16 * MIB)
-    with staffed("u") as (world, coordinator, workers):
+    with manual_cluster("u") as (world, coordinator, workers):
         p, d, requests, rooms = Side(world, "p"), Side(world, "d"), weakref.WeakSet(), weakref.WeakSet()
         for number in range(24):
-            requests.add(request := ask(coordinator, number))
+            requests.add(request := submit_request(coordinator, number))
             workers["u"].changes(1)[-1].finish(bytes(MIB))
             p.node.sender(number, p.kv).send([1], metadata=bytes(MIB))
             rooms.add(room := d.receives(number, [5], p))
@@ -95,7 +95,7 @@ def test_a_sender_that_has_forgotten_which_writes_failed_still_calls_none_of_the
     world.run(TOMBSTONE_S + 60)
     assert len(p.node._rooms._join_filter._in_doubt) == 2 and not any(room.releasable for room in rooms)
 
-    Post(world).lose("Drained", times=1000)
+    MessageInterceptor(world).lose("Drained", times=1000)
     later = d.receives("later", [9], p)
     world.run(1)
     later.abort()

@@ -30,7 +30,7 @@ def check_logs(simulation: Simulation, edges: set[Edge]) -> None:
             if record.verdict == APPLIED:
                 event = engine.stores[record.machine].machine.codec.decode(record.event)
                 edges.add((record.machine, record.before, type(event).__name__, record.after))
-        for kind, why in (*_differences(simulation, stream, engine), *_words_of_the_deposed(simulation, records)):
+        for kind, why in (*_differences(simulation, stream, engine), *_stale_leader_effects(simulation, records)):
             simulation.checker.report(kind, stream, stream, why)
 
 
@@ -48,7 +48,7 @@ def _differences(simulation: Simulation, stream: str, replayed: Engine) -> Itera
             yield "replay", f"the snapshot at {seq} and its tail differ from a replay"
 
 
-def _words_of_the_deposed(simulation: Simulation, records: list[Record[Raw]]) -> Iterator[tuple[str, str]]:
+def _stale_leader_effects(simulation: Simulation, records: list[Record[Raw]]) -> Iterator[tuple[str, str]]:
     """Yield a kind and a message for each record that follows from a leader's record when it must not.
 
     A node may act on a leader's record only if the log has it, and never after acting on a successor's.

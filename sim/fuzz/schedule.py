@@ -14,7 +14,7 @@ _ROUNDING_S = 1e-9
 """How early a wait can end, because a node's clock is the world's clock plus a skew."""
 
 
-class Agenda:
+class Schedule:
     """The actions that a loop will run later, by its node's clock. It is true while any is left."""
 
     def __init__(self, node: Node) -> None:

@@ -3,7 +3,16 @@
 from contextlib import nullcontext
 
 import pytest
-from stage import FAILED, Post, Side, begin_slow_write, either, fenced, one_sided, peer_fenced
+from sim_helpers import (
+    FAILED,
+    MessageInterceptor,
+    Side,
+    begin_slow_write,
+    each_transport,
+    fenced,
+    one_sided,
+    peer_fenced,
+)
 
 from kvratchet.fsm.room.sender import SENDER
 from kvratchet.runtime import Deadlines, QuarantineError, TransferError
@@ -64,15 +73,15 @@ def test_deadlines_behave_alike_when_the_clocks_are_hours_apart(skew_s):
         with pytest.raises(TransferError, match="waited 7 s for a write to land"):
             d.receives("a", [5], p, deadlines=Deadlines(progress=7)).wait()
         assert world.now() == pytest.approx(7, abs=0.01) and d.node.now() - p.node.now() == pytest.approx(skew_s)
-        told = world.story("a")
-        assert told.index("OpenReceiver") < told.index("Join from d") < told.index("Abort from p")
+        story = world.story("a")
+        assert story.index("OpenReceiver") < story.index("Join from d") < story.index("Abort from p")
 
 
 @one_sided
 @pytest.mark.parametrize("tombstones", [100, 0])
 def test_an_abort_overtakes_the_destinations_and_p_opens_the_room_only_afterwards(world, p, d, tombstones, monkeypatch):
     monkeypatch.setattr(SENDER, "max_tombstones", tombstones)
-    Post(world).delay("Join", 2)
+    MessageInterceptor(world).delay("Join", 2)
     receiving = d.receives("a", [5], p)
     world.run(0.5)
     receiving.abort()
@@ -122,7 +131,7 @@ def test_a_frozen_p_is_replaced_under_its_name_and_then_wakes(world, p, d):
     assert (d.memory[5] == old_memory[1]).all()
 
 
-@either
+@each_transport
 def test_p_closes_in_mid_write_and_its_blocks_are_releasable_only_if_nothing_can_read_them(world, p, d):
     sending, _ = begin_slow_write(world, p, d, seconds=10)
     with nullcontext() if world._impl.data_plane.fences else pytest.raises(QuarantineError):
@@ -151,7 +160,7 @@ def test_a_write_that_failed_may_land_yet_so_p_never_claims_to_have_drained(worl
 @one_sided
 def test_p_has_forgotten_two_rooms_and_still_knows_which_of_them_drained(world, p, d, monkeypatch):
     monkeypatch.setattr(SENDER, "max_tombstones", 0)
-    Post(world).lose("Drained", times=3)
+    MessageInterceptor(world).lose("Drained", times=3)
     rooms = p.sends("clean", [1], last=False), d.receives("clean", [5, 6], p)
     world.run(0.1)
     world.inject(FailWrites(nodes=["p"]))
@@ -163,7 +172,7 @@ def test_p_has_forgotten_two_rooms_and_still_knows_which_of_them_drained(world, 
     assert rooms[1].releasable and [held.id for held in d.node.quarantined()] == ["doubted"]
 
 
-@either
+@each_transport
 def test_an_exception_leaves_ds_with_block_in_mid_write_and_nothing_lands_after_it(world, p, d):
     begin_slow_write(world, p, d)
     with pytest.raises(ZeroDivisionError), d.node:
@@ -180,7 +189,7 @@ def test_closing_without_proof_raises_and_names_the_pool(world, p, d):
         d.node.close(timeout=1)
 
 
-@either
+@each_transport
 def test_the_blocks_of_a_queued_send_stay_pinned(world, p, d):
     sending = p.sends("a", [1])
     world.run(100)

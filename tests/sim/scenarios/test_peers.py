@@ -1,8 +1,8 @@
 """Stale peers, stray events, clashing ids, and what must not hold other rooms up."""
 
 import pytest
-from clusters import ask, cluster, states
-from stage import FAILED, Post, Side, either, one_sided
+from clusters import cluster, states, submit_request
+from sim_helpers import FAILED, MessageInterceptor, Side, each_transport, one_sided
 
 from kvratchet.events import LogError
 from kvratchet.events.codec import decode_envelope
@@ -13,7 +13,7 @@ from kvratchet.sim import Crash, FailLog, FailWrites, HoldGil, Partition, Pause,
 # Stale peer
 
 
-@either
+@each_transport
 def test_one_write_fails_and_only_that_room_does(world, p, d):
     waiting = p.sends("b", [2], last=False), d.receives("b", [6, 7], p)
     world.run(1)
@@ -26,7 +26,7 @@ def test_one_write_fails_and_only_that_room_does(world, p, d):
     waiting[1].wait(1)
 
 
-@either
+@each_transport
 def test_a_node_that_was_paused_blames_nobody_and_serves_again(world, p, d):
     other = Side(world, "other")
     lonely = p.sends("lonely", [1], deadlines=Deadlines(meet=10))
@@ -41,7 +41,7 @@ def test_a_node_that_was_paused_blames_nobody_and_serves_again(world, p, d):
         peer.receives(id, [7], p).wait(3)
 
 
-@either
+@each_transport
 @pytest.mark.parametrize("direction", ["in", "out"])
 def test_a_one_way_partition_is_noticed_on_both_sides(world, p, d, direction):
     rooms = p.sends("a", [1], last=False), d.receives("a", [5, 6], p)
@@ -67,7 +67,7 @@ def test_what_waited_out_a_partition_does_not_clear_its_sender(world, p, d, deaf
     assert "Heard" in world.story("d")
 
 
-@either
+@each_transport
 @pytest.mark.parametrize("held", ["p", "d"])
 @pytest.mark.parametrize("seconds", [7, 25])
 def test_a_room_outlasts_a_call_that_holds_the_gil(world, p, d, held, seconds):
@@ -83,7 +83,7 @@ def test_a_room_outlasts_a_call_that_holds_the_gil(world, p, d, held, seconds):
 @pytest.mark.parametrize("held", ["d0", "r"], ids=["decode", "coordinator"])
 def test_a_stream_outlasts_a_call_that_holds_the_gil(held):
     with cluster() as (world, coordinator):
-        request = ask(coordinator, output=50)
+        request = submit_request(coordinator, output=50)
         while request.state != "streaming":
             world.run(0.01)
         world.inject(HoldGil(nodes=[held], for_s=40))
@@ -141,7 +141,7 @@ def test_a_node_aborts_a_send_and_a_receive_and_each_is_released_once_when_its_w
     assert [p.node.changes(5) for _ in range(3)] == [[rooms[1]], [rooms[3]], []]
 
 
-@either
+@each_transport
 def test_a_truncated_message_is_counted_and_the_next_one_works(world, p, d):
     world._impl.control_plane.interceptor = lambda message: p.node._host.driver.callbacks.receive(message[:-9])
     p.sends("a", [1])
@@ -169,9 +169,9 @@ def test_a_message_that_decodes_but_makes_no_sense_changes_nothing(world, p, d, 
     assert p.node.dropped().get("unreadable", 0) + d.node.dropped().get("unreadable", 0) == 1
 
 
-@either
+@each_transport
 def test_a_late_success_does_not_revive_a_closed_room(world, p, d):
-    Post(world).delay("Sent", 0.5)
+    MessageInterceptor(world).delay("Sent", 0.5)
     p.sends("a", [1])
     receiving = d.receives("a", [5], p)
     world.run(0.2)
@@ -196,7 +196,7 @@ def test_answers_about_a_quarantined_room_do_not_hold_back_its_deadlines(world, 
 # Id clash
 
 
-@either
+@each_transport
 def test_d_restarts_and_opens_a_waiting_rooms_id_for_another_request(world, p, d):
     p.sends(1, [1], request="first")
     world.inject(Crash(nodes=["d"], for_s=1))
@@ -206,7 +206,7 @@ def test_d_restarts_and_opens_a_waiting_rooms_id_for_another_request(world, p, d
     assert not d.holds([5], p, [1])
 
 
-@either
+@each_transport
 def test_a_second_receiver_is_turned_away_and_the_first_goes_on(world, p, d):
     sending, first = p.sends("a", [1], last=False), d.receives("a", [5, 6], p)
     world.run(1)
@@ -220,7 +220,7 @@ def test_a_second_receiver_is_turned_away_and_the_first_goes_on(world, p, d):
 # Blocking
 
 
-@either
+@each_transport
 def test_a_frozen_peer_delays_only_its_own_rooms(world, p, d):
     frozen = Side(world, "frozen")
     p.sends("a", [1])
@@ -231,7 +231,7 @@ def test_a_frozen_peer_delays_only_its_own_rooms(world, p, d):
     d.receives("b", [5], p).wait(0.001)
 
 
-@either
+@each_transport
 def test_a_long_stream_of_chunks_outlasts_the_deadline_for_any_one_of_them(world, p, d):
     deadlines = Deadlines(queued=10, progress=1)
     sending, receiving = p.sends("a", [], last=False), d.receives("a", range(8), p, deadlines=deadlines)
@@ -244,7 +244,7 @@ def test_a_long_stream_of_chunks_outlasts_the_deadline_for_any_one_of_them(world
 # The log
 
 
-@either
+@each_transport
 def test_rooms_under_way_finish_while_the_log_fails_and_new_ones_are_refused(world, p, d):
     sending, receiving = p.sends("a", [1], last=False), d.receives("a", [5, 6], p)
     world.inject(FailLog(nodes=["p"], for_s=10))
