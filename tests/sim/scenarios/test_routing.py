@@ -144,9 +144,8 @@ def test_affinity_follows_the_longest_prefix_until_it_is_evicted_or_its_worker_i
         assert route(coordinator, "a", [1, 2, 3, 4, 5]) == "u2"
         workers["u2"].report_cache(evicted=[2])
         world.run(0.01)
-        assert assigned(submit_request(coordinator, "b", prompt=50, block_hashes=[1, 2, 3, 4, 5], assign=False)) == [
-            "u1"
-        ]
+        request = submit_request(coordinator, "b", prompt=50, block_hashes=[1, 2, 3, 4, 5], assign=False)
+        assert assigned(request) == ["u1"]
         assert [worker.tokens for worker in coordinator.workers()] == [0, 30, 0, 0]
         assert route(coordinator, "c", [1, 2, 3, 4, 5]) == "u2"
 
