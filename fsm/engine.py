@@ -98,7 +98,7 @@ class Engine:
     ) -> Record[Event]:
         """Steps an event and all that follows from it. Raises `ValueError` if a log could not hold it."""
         store = self._by_machine.get(machine) or self.store(machine)
-        if not getattr(event, "_plain", False):
+        if not getattr(event, "_skip_validation", False):
             event = _checked(store, key, event)
         record = self._step(store, key, event, now, cause)
         if self._cascade or self._deferred:
@@ -289,7 +289,7 @@ class Engine:
                 if self.seq + len(self._cascade) > self._cascade_end:
                     raise RecursionError(f"one event led to more than {MAX_CASCADE:,} others")
                 target, event = self._by_machine.get(effect.machine) or self.store(effect.machine), effect.event
-                if not getattr(event, "_plain", False):
+                if not getattr(event, "_skip_validation", False):
                     event = _checked(target, effect.key, event)
                 self._cascade.append((target, effect.key, event, (self.node, seq)))
             elif type(effect) not in self._resolvers:

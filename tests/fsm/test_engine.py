@@ -1,7 +1,7 @@
 import pytest
 from lamp import LAMP, Dimmed, Heat, Installed, Lamp, Removed, SwitchedOn, Warm, lamp_machine
 
-from kvratchet.events import Failure
+from kvratchet.events import Event, Failure
 from kvratchet.events.log.reading import UNDECODED_EVENTS
 from kvratchet.events.log.store import RecordBatch
 from kvratchet.fsm import FAILED, NEW, NO_DEADLINE, STAY, Expired, Fail, Machine, State, Submit, edge
@@ -115,6 +115,16 @@ def test_an_event_that_could_not_be_read_back_is_refused(event):
     with pytest.raises(ValueError, match=r"could not be read back|has no row"):
         engine.submit(LAMP, "k", event, 0.0)
     assert not engine.records
+
+
+def test_an_event_that_skips_validation_is_not_copied_by_a_round_trip():
+    class Trusted(Event):
+        _skip_validation = True
+
+    event = Trusted()
+    rows = [edge(NEW, Trusted, "on", react=lambda *_: [Submit("m", "k", event)])]
+    machine = Machine("m", states=[State("on", rank=0, deadline=NO_DEADLINE)], edges=rows)
+    assert [record.event is event for record in engine_after(event, machine=machine).records] == [True, True]
 
 
 def test_tombstones_go_by_count_and_by_record_time_and_so_replay():
