@@ -1,4 +1,13 @@
-"""What decides: machines, and the engine that steps them. Nothing here touches the outside world."""
+"""The state machine framework, and the protocols that are written in it. Every decision is made in this package.
+
+- `table.py` has the parts of a machine's table, and `effects.py` the effects that a machine can ask for.
+- `machine.py` has `Machine`. `compiler.py` checks and completes its table, and `frozen.py` makes its data read-only.
+- `engine.py` applies events, with an `entity_store.py` for each machine and the deadlines of `timers.py`.
+- `graph.py` and `from_graph.py` convert to and from the `transitions` library.
+- `peer/` tracks which peers are alive. `room/`, `serving/`, `group/` and `cache/` are the protocols.
+
+It may import `events/`, but no clock, socket, thread or log store. The files at the top import no protocol.
+"""
 
 from msgspec.structs import replace
 

@@ -23,17 +23,20 @@ from .table import (
 )
 
 BUILT_IN_EVENTS: tuple[type[Event], ...] = (Fail, Expired, WorkFailed, Crashed, Restarted)
+"""The events that every machine takes, without rows of its own."""
 UNKNOWN_KEY = "no such entity: never opened, or evicted"
+"""The reason with which an event for a key that has no entity is ignored."""
 
 Table = dict[str, dict[type[Event], tuple[Row[Any], ...]]]
-"""State, then event, then the rows to try in order. The last one has no guard."""
+"""The rows to try in order, by state and then by event type. The last row of each tuple has no guard."""
 
 
 class DefinitionError(KvratchetError, ValueError):
-    """A machine's table breaks a rule."""
+    """A machine's definition breaks a rule. The message names the machine and the rule."""
 
 
 def index_states(states: Sequence[State[Any]], can_fail: bool) -> dict[str, State[Any]]:
+    """Check the states and return them by name, with `FAILED` last if the machine can fail."""
     by_name: dict[str, State[Any]] = {}
     for state in states:
         if state.name in by_name or state.name in (NEW, STAY, ""):
@@ -61,6 +64,7 @@ def _check_state(state: State[Any]) -> None:
 
 
 def rank_states(states: dict[str, State[Any]]) -> dict[str, int]:
+    """Return the rank of every state. `NEW` ranks lowest, final states above the others, and `FAILED` highest."""
     ranks = {name: state.rank for name, state in states.items() if state.rank is not None}
     lowest, highest = min(ranks.values(), default=0), max(ranks.values(), default=0)
     finals = {name: highest + 1 + (name == FAILED) for name, state in states.items() if state.final}
@@ -68,6 +72,7 @@ def rank_states(states: dict[str, State[Any]]) -> dict[str, int]:
 
 
 def compile_table(states: dict[str, State[Any]], ranks: dict[str, int], rows: Sequence[Row[Any]]) -> Table:
+    """Check the rows and return them as a table, with a default row wherever an event could find none."""
     written: dict[tuple[str, type[Event]], list[Row[Any]]] = {}
     for row in rows:
         _check_row(row, states, ranks)
@@ -130,6 +135,10 @@ def _default_row(
     ranks: dict[str, int],
     rows: Sequence[Row[Any]],
 ) -> Row[Any]:
+    """Return the row for an event that none of the machine's own rows takes in this state.
+
+    `guarded` says that the machine does have rows for this state and event, but that each has a guard.
+    """
     can_fail = FAILED in states
     if event is Crashed and can_fail and source != FAILED:
         return edge(source, Crashed, FAILED)
@@ -156,17 +165,15 @@ def _default_row(
         return edge(source, event, FAILED)
     if guarded:
         return reject(source, event, "no guard allows it")
-    if any(_has_passed(source, row, ranks) for row in rows if row.event is event):
+    # The entity is past the event if an edge takes that event from a state of the same or a lower rank.
+    edges = [row for row in rows if row.event is event and row.targets]
+    if any(ranks[other] <= ranks[source] for row in edges for other in row.sources):
         return ignore(source, event, "late or repeated")
     return reject(source, event, f"not allowed in {source}")
 
 
-def _has_passed(state: str, row: Row[Any], ranks: dict[str, int]) -> bool:
-    return bool(row.targets) and any(ranks[source] <= ranks[state] for source in row.sources)
-
-
 def moves(table: Table) -> Iterator[tuple[str, Row[Any], str]]:
-    """Every edge of a compiled table, as source, row and target."""
+    """Yield every edge of a compiled table, as its source, its row and one of its targets."""
     for source, by_event in table.items():
         for rows in by_event.values():
             for row in rows:

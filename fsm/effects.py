@@ -1,4 +1,4 @@
-"""What a reaction or a state asks for."""
+"""The effects that a machine's `react`, `entered` and `owes` functions can yield."""
 
 from typing import Any
 
@@ -7,29 +7,48 @@ from .machine import Machine
 from .table import Effect
 
 NODE = "node"
-"""In place of a machine's name: the message is for the node itself."""
+"""Stands in place of a machine's name in a message that is for the node itself."""
 
 
 class Submit(Effect):
-    """An event for an entity on this node. It is stepped at once, in the same batch."""
+    """An effect that gives an event to an entity on this node.
+
+    The event is stepped at once, and is stored in the same batch as its cause. One event may lead to 1,000,000 others;
+    past that, the entity that asks for more fails.
+    """
 
     machine: Machine[Any] | str
+    """The machine of the entity that gets the event, or that machine's name."""
     key: str
+    """The key of the entity that gets the event."""
     event: Event
+    """The event to step."""
 
 
 class Send(Effect):
-    """A message for an entity on another node. It may be lost, repeated or late."""
+    """An effect that sends a message to an entity on another node. The message may be lost, repeated or late."""
 
     to: str
-    """A peer; or an address or a name, to reach whichever incarnation has it."""
+    """The node to send to. An address or a name reaches whichever incarnation has it. A peer id, such as a message's
+    `sender`, reaches only that incarnation.
+    """
     machine: Machine[Any] | str
+    """The machine of the entity that gets the message, or that machine's name."""
     key: str
+    """The key of the entity that gets the message."""
     message: Message
+    """The message. The other node accepts only subclasses of `Message`."""
 
 
 class Work(Effect, kw_only=True):
-    """A job for one of the node's effect handlers. Subclass it and annotate its fields."""
+    """An effect that runs one of the node's effect handlers. Subclass it and annotate its fields.
+
+    The handler is given in `Node(effects={WorkType: handler})`, and runs on one of 32 threads. An event that it returns
+    is submitted to the entity that asked for the work. An exception becomes `WorkFailed`, which fails the entity unless
+    the machine has an edge for it. A repeat of the work never starts while the first is running.
+    """
 
     id: str = ""
-    """Filled in by the node: the same on a re-send and after a restart, so a handler can tell a repeat."""
+    """An id that the node fills in. It is the same on a re-send and after a restart, so a handler can recognize a
+    repeat.
+    """

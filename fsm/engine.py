@@ -1,8 +1,4 @@
-"""The one writer of a node's state. Given an event and the time, it yields records and effects.
-
-It reads no clock and does no I/O. Its driver takes `records` to the log, carries out `effects`, and
-calls `fire_timers` at `timers.earliest`.
-"""
+"""The engine, which is the only writer of a node's state. It turns an event and the time into records and effects."""
 
 import math
 from collections import deque
@@ -21,10 +17,11 @@ from .table import NEW, Crashed, D, Effect, Entity, Expired, Restarted, State
 from .timers import MIN_DEADLINE_S, Timers
 
 MAX_CASCADE = 1_000_000
-"""Events that one event may lead to. It stops reactions that feed each other for ever."""
+"""How many events one event may lead to. The limit stops reactions that feed each other for ever."""
 
 _REFUSED = "refused: "
 _RAISED = "raised: "
+"""A record whose reason has one of these prefixes changed no entity, so a replay does not step its event."""
 
 Q = TypeVar("Q", bound=Effect)
 
@@ -39,28 +36,43 @@ class PendingEffect(Struct, gc=False):
 
 
 class Engine:
+    """Holds the entities of a node's machines, and applies events to them.
+
+    It reads no clock and does no I/O. Its owner takes `records` to the log, carries out `effects`, and calls
+    `fire_timers` at `timers.earliest`.
+
+    A cascade is an event together with all the events that it leads to through `Submit`. Each call runs its cascade to
+    the end before it returns.
+    """
+
     def __init__(self, node: str, machines: Iterable[Machine[Any]], *, resend_s: float = 1.0) -> None:
         self.node = node
         self.seq = 0
+        """The sequence number of the last record."""
         self.completed_seq = 0
-        """The last record of the last cascade that ran to its end. `seq` differs only inside one."""
+        """The last record of the last cascade that ran to its end. `seq` differs from it only during a cascade."""
         self.records: list[Record[Event]] = []
         self.effects: deque[PendingEffect] = deque()
         self.stores: dict[str, EntityStore[Any]] = {}
         for machine in machines:
             if self.stores.setdefault(machine.name, EntityStore(machine)).machine is not machine:
                 raise ValueError(f"there already is a machine named {machine.name!r}")
-        self._by_machine: dict[object, EntityStore[Any]] = {p.machine: p for p in self.stores.values()}
-        self._by_machine.update(self.stores.items())
+        self._by_machine: dict[object, EntityStore[Any]] = {
+            key: store for store in self.stores.values() for key in (store.machine, store.name)
+        }
+        """The stores by machine and also by name, so that either takes one lookup."""
         self.timers = Timers(self.stores, resend_s)
         self._resolvers: dict[type[Effect], Callable[[Any], Iterable[Effect]]] = {}
         self._cascade: deque[tuple[EntityStore[Any], str, Event, Cause]] = deque()
         self._deferred_types: set[type[Effect]] = set()
         self._deferred: deque[tuple[Effect, EntityStore[Any], str, int]] = deque()
         self._cascade_end = math.inf
+        """The sequence number past which the running cascade may submit no more events."""
         self._last_writer = node
+        """The incarnation that wrote the last record. A replay notices a restart when this changes."""
 
     def store(self, machine: Machine[D] | str) -> EntityStore[D]:
+        """Return the store of a machine's entities. Raises `ValueError` if the engine lacks that machine."""
         name = machine if isinstance(machine, str) else machine.name
         try:
             return self.stores[name]
@@ -71,45 +83,49 @@ class Engine:
         return self.store(machine).get(key)
 
     def watch(self, machine: Machine[D], watcher: Callable[[Entity[D], Entity[D]], None]) -> None:
-        """Calls `watcher(before, after)` for each applied event, so that an index can follow the state."""
+        """Call `watcher(before, after)` for each applied event, so that an index can follow the state.
+
+        A replay calls no watchers.
+        """
         self.store(machine).watchers.append(watcher)
 
     def unwatch(self, machine: Machine[D], watcher: Callable[[Entity[D], Entity[D]], None]) -> None:
-        """Between cascades only."""
+        """Remove a watcher. Call this only between cascades."""
         self.store(machine).watchers.remove(watcher)
 
-    def add_resolver(
-        self, question: type[Q], advisor: Callable[[Q], Iterable[Effect]], *, deferred: bool = False
-    ) -> None:
-        """Answers an effect within the cascade. This is how a choice looks beyond one entity.
+    def add_resolver(self, kind: type[Q], resolver: Callable[[Q], Iterable[Effect]], *, deferred: bool = False) -> None:
+        """Have `resolver` turn each effect of this kind into other effects, within the cascade.
 
-        A deferred question waits until every event before it has been stepped.
+        Such an effect is called a query. It lets a choice depend on more than one entity. A deferred query is resolved
+        only once the cascade has no events left to step.
         """
-        self._resolvers[question] = advisor
+        self._resolvers[kind] = resolver
         if deferred:
-            self._deferred_types.add(question)
+            self._deferred_types.add(kind)
 
-    def defer(self, question: Effect, machine: Machine[Any], key: str) -> None:
-        """Lets a watcher or an advisor ask a deferred question, on behalf of that entity."""
-        self._deferred.append((question, self._by_machine[machine], key, self.seq))
+    def defer(self, query: Effect, machine: Machine[Any], key: str) -> None:
+        """Queue a deferred query on behalf of an entity. This is for watchers and resolvers."""
+        self._deferred.append((query, self._by_machine[machine], key, self.seq))
 
     def submit(
-        self, machine: Machine[Any] | str, key: str, event: Event, now: float, cause: Cause | None = None
+        self,
+        machine: Machine[Any] | str,
+        key: str,
+        event: Event,
+        now: float,
+        cause: Cause | None = None,
+        is_decoded: bool = False,
     ) -> Record[Event]:
-        """Steps an event and all that follows from it. Raises `ValueError` if a log could not hold it."""
-        store = self._by_machine.get(machine) or self.store(machine)
-        if not getattr(event, "_skip_validation", False):
-            event = _checked(store, key, event)
-        record = self._step(store, key, event, now, cause)
-        if self._cascade or self._deferred:
-            self._run_cascade(now)
-        self.completed_seq = self.seq
-        return record
+        """Step an event and all that follows from it, and return the event's record.
 
-    def deliver(
-        self, store: EntityStore[Any], key: str, event: Event, now: float, cause: Cause | None = None
-    ) -> Record[Event]:
-        """As `submit`, for an event that the machine's codec has just decoded."""
+        `is_decoded` says that the machine's codec has just decoded the event, which therefore needs no validation.
+
+        Raises:
+            ValueError: The machine is unknown or has no row for the event, or a log could not hold the key or event.
+        """
+        store = self._by_machine.get(machine) or self.store(machine)
+        if not (is_decoded or getattr(event, "_skip_validation", False)):
+            event = _validated(store, key, event)
         record = self._step(store, key, event, now, cause)
         if self._cascade or self._deferred:
             self._run_cascade(now)
@@ -117,34 +133,36 @@ class Engine:
         return record
 
     def refuse(self, machine: str, key: str, event: Event, why: str, now: float, cause: Cause | None) -> None:
-        """Records that an event was kept from its machine, for a reason that lies outside the entity."""
+        """Record an event as rejected without stepping it, for a reason that lies outside its entity."""
         self.seq += 1
         self.stores[machine].evict(now)
         self._record_rejection(self.stores[machine], key, event, _REFUSED + why, now, cause)
         self.completed_seq = self.seq
 
     def fire_timers(self, now: float) -> None:
-        while due := self.timers.pop_due(now):
-            wait, expired = due
-            store = self.stores[wait.machine]
-            entity = store.open[wait.key]
-            if expired and store.time_left and (left_s := store.time_left(entity, wait.deadline_s)) > 0:
-                wait.deadline_at = now + max(left_s, MIN_DEADLINE_S)
+        """Step `Expired` for each deadline that has passed, and emit again the owed effects whose re-send is due."""
+        for timer, expired in self.timers.due(now):
+            store = self.stores[timer.machine]
+            entity = store.open[timer.key]
+            if expired and store.time_left and (left_s := store.time_left(entity, timer.deadline_s)) > 0:
+                timer.deadline_at = now + max(left_s, MIN_DEADLINE_S)
             elif expired:
-                self._step(store, wait.key, Expired(float(wait.deadline_s)), now, (self.node, entity.seq))
+                self._step(store, timer.key, Expired(float(timer.deadline_s)), now, (self.node, entity.seq))
             else:
                 try:
                     owes = store.machine.states[entity.state].owes
                     if not (owes and self._emit(owes(entity), store, entity.key, entity.seq)):
-                        wait.resend_at = math.inf
+                        timer.resend_at = math.inf
                 except Exception as error:
                     self._crash(store, entity.key, error, entity.seq)
             self._run_cascade(now)
 
     def replay(self, records: Iterable[Record[Raw]]) -> Iterator[tuple[Record[Raw], str | None]]:
-        """Folds stored records into the state, without reactions.
+        """Apply stored records to the state, without running reactions.
 
-        Yields each that disagrees, with how, and each of a machine that is not here, with None.
+        Yields:
+            Each record that disagrees with its machine, with a description of how. Also each record of a machine that
+                the engine lacks, with None.
         """
         stores, seq = self.stores, self.seq
         try:
@@ -172,18 +190,22 @@ class Engine:
                     )
                     continue
                 if after.state != record.after or before.state != record.before or row.verdict != record.verdict:
-                    said = f"the log says {record.verdict}, {record.before} -> {record.after}"
-                    yield record, f"{said}; the machine says {row.verdict}, {before.state} -> {after.state}"
+                    logged = f"the log says {record.verdict}, {record.before} -> {record.after}"
+                    yield record, f"{logged}; the machine says {row.verdict}, {before.state} -> {after.state}"
         finally:
             self.seq = self.completed_seq = seq
 
     def restore_position(self, writer: str, seq: int) -> None:
-        """Once the populations hold a snapshot."""
+        """Continue after record `seq`, which `writer` wrote. Call this once the stores hold that record's snapshot."""
         self.seq = self.completed_seq = seq
         self._last_writer = writer
 
     def resume(self, now: float) -> None:
-        """After a replay: ends what does not survive a restart, and re-arms and re-emits for the rest."""
+        """Go live after a replay.
+
+        Entities that do not survive a restart are ended. The others start their deadlines and emit what they owe,
+        unless their store is dormant.
+        """
         self._begin_incarnation(self.node)
         for store in self.stores.values():
             if store.is_dormant:
@@ -196,6 +218,7 @@ class Engine:
         self._run_cascade(now)
 
     def wake_dormant(self, now: float) -> None:
+        """Start the deadlines and emit the owed effects of the stores that `resume` left dormant."""
         for store in self.stores.values():
             if store.is_dormant:
                 store.is_dormant = False
@@ -210,6 +233,7 @@ class Engine:
                 self._crash(store, entity.key, error, entity.seq)
 
     def _begin_incarnation(self, node: str) -> None:
+        """Note that a new incarnation writes from here on, and drop the tombstones that do not survive a restart."""
         self._last_writer = node
         for store in self.stores.values():
             survives = store.machine.survives_restart
@@ -219,6 +243,7 @@ class Engine:
                 store.drop_tombstones()
 
     def _run_cascade(self, now: float) -> None:
+        """Step the queued events and resolve the deferred queries, until none of either is left."""
         cascade = self._cascade
         self._cascade_end = self.seq + MAX_CASCADE
         while cascade or self._deferred:
@@ -226,15 +251,16 @@ class Engine:
                 store, key, event, cause = cascade.popleft()
                 self._step(store, key, event, now, cause)
                 continue
-            question, store, key, seq = self._deferred.popleft()
+            query, store, key, seq = self._deferred.popleft()
             try:
-                self._emit(self._resolvers[type(question)](question), store, key, seq)
+                self._emit(self._resolvers[type(query)](query), store, key, seq)
             except Exception as error:
                 self._crash(store, key, error, seq)
         self._cascade_end = math.inf
         self.completed_seq = self.seq
 
     def _step(self, store: EntityStore[Any], key: str, event: Event, now: float, cause: Cause | None) -> Record[Event]:
+        """Apply one event, record it, and queue what follows. An exception in the machine's code fails the entity."""
         original = event
         if (for_log := store.for_log.get(type(event))) is not None:
             event = for_log(key, event)
@@ -269,6 +295,7 @@ class Engine:
         return record
 
     def _arm_state(self, store: EntityStore[Any], entity: Entity[D], state: State[D], now: float) -> None:
+        """Emit what the entity owes in its state, and set its timers for the deadline and the first re-send."""
         deadline, owes, owed = state.deadline, state.owes, False
         if deadline is None:
             deadline = math.inf
@@ -282,6 +309,7 @@ class Engine:
             self.timers.cancel(store.name, entity.key)
 
     def _emit(self, effects: Iterable[Effect], origin: EntityStore[Any], key: str, seq: int) -> bool:
+        """Queue or resolve each effect that an entity asks for. Return whether there was any."""
         emitted = False
         for effect in effects:
             emitted = True
@@ -290,7 +318,7 @@ class Engine:
                     raise RecursionError(f"one event led to more than {MAX_CASCADE:,} others")
                 target, event = self._by_machine.get(effect.machine) or self.store(effect.machine), effect.event
                 if not getattr(event, "_skip_validation", False):
-                    event = _checked(target, effect.key, event)
+                    event = _validated(target, effect.key, event)
                 self._cascade.append((target, effect.key, event, (self.node, seq)))
             elif type(effect) not in self._resolvers:
                 self.effects.append(PendingEffect(effect, origin.name, key, seq))
@@ -301,6 +329,7 @@ class Engine:
         return emitted
 
     def _crash(self, store: EntityStore[Any], key: str, error: Exception, seq: int) -> None:
+        """Make `Crashed` the next event of the cascade, so that the entity fails before anything else happens."""
         self._cascade.appendleft((store, key, Crashed(failure_from(error)), (self.node, seq)))
 
     def _record_rejection(
@@ -308,13 +337,13 @@ class Engine:
     ) -> Record[Event]:
         entity = store.get(key)
         state = entity.state if entity else NEW
-        name = store.machine.name
-        record = Record(self.node, self.seq, now, name, key, event, state, state, REJECTED, loggable(why), cause)
+        record = Record(self.node, self.seq, now, store.name, key, event, state, state, REJECTED, loggable(why), cause)
         self.records.append(record)
         return record
 
 
-def _checked(store: EntityStore[Any], key: object, event: Event) -> Event:
+def _validated(store: EntityStore[Any], key: object, event: Event) -> Event:
+    """Return the event as a log would give it back. Raises `ValueError` if the event or the key cannot be used."""
     machine = store.machine
     if type(event) not in machine.table[NEW]:
         raise ValueError(f"machine {machine.name} has no row for {event!r}")

@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 from msgspec import inspect
 from msgspec.structs import astuple, force_setattr
 
-_SCALARS = frozenset({int, float, str, bytes, bool, type(None)})
+SCALARS = frozenset({int, float, str, bytes, bool, type(None)})
+"""The immutable types that contain nothing else."""
 _ADVICE = "declare a class with frozen=True, and use bytes, or a plain list, dict or set, for a container"
 
 
 def _read_only(kind: type, mutators: str) -> Any:
-    """A subclass of that container whose mutators raise. Its copies and pickles are of the plain type."""
+    """Return a subclass of a container type whose mutators raise. Its copies and pickles are of the plain type."""
 
     def refuse(*_: object, **__: object) -> NoReturn:
         raise TypeError(
@@ -43,15 +44,17 @@ _READ_ONLY: dict[type, Any] = {
     ),
 }
 PLAIN_TYPES = {read_only: kind for kind, read_only in _READ_ONLY.items()}
-"""For each read-only container, the type that it stands for."""
-_FROZEN = _SCALARS | PLAIN_TYPES.keys()
+"""The plain container type that each read-only type stands for."""
+_FROZEN = SCALARS | PLAIN_TYPES.keys()
 
 
 def frozen(value: Any, earlier: Any = None, *, strict: bool = True) -> Any:
-    """`value`, with read-only copies of the lists, dicts and sets in it.
+    """Return `value` with read-only copies of the lists, dicts and sets in it.
 
-    `earlier` is a frozen value that it was derived from; the parts that they share are not looked at again.
-    Anything else that is mutable raises `TypeError`, or with `strict=False` is copied.
+    Args:
+        value: The value to freeze. It is not changed.
+        earlier: A frozen value from which `value` was derived. The parts that the two share are not visited again.
+        strict: What to do with any other mutable object: True raises `TypeError`, and False makes a deep copy.
     """
     kind = value.__class__
     if kind in _FROZEN or value is earlier:
@@ -78,12 +81,12 @@ def frozen(value: Any, earlier: Any = None, *, strict: bool = True) -> Any:
 
 
 def list_lengths(data: Any) -> list[int]:
-    """Of the lists among a struct's fields. `heapq` changes a list without calling the methods that refuse."""
+    """Return the lengths of a struct's list fields. This detects `heapq`, which bypasses a list's own methods."""
     return [len(field) for field in astuple(data) if type(field) is _READ_ONLY[list]]
 
 
 def _frozen_items(items: Any, earlier: Any, strict: bool) -> Any:
-    """Returns `items` itself if none of them has to change."""
+    """Return a list of the items, frozen, or `items` itself if none of them has to change."""
     if _FROZEN.issuperset(map(type, items)):
         return items
     known = set(map(id, earlier if hasattr(earlier, "__len__") else ()))
@@ -94,6 +97,7 @@ def _frozen_items(items: Any, earlier: Any, strict: bool) -> Any:
 def _with_frozen_fields(
     value: Any, names: Iterable[str], set_field: Callable[[Any, str, Any], None], earlier: Any, strict: bool
 ) -> Any:
+    """Return a copy of a struct or dataclass with its fields frozen, or `value` itself if none has to change."""
     result = value
     for name in names:
         field = getattr(value, name, None)
@@ -109,29 +113,29 @@ def _is_mutable_class(kind: Any) -> bool:
 
 
 def check_can_freeze(data: type) -> None:
-    """Raises `TypeError` if the annotations of that class call for something mutable that `frozen` refuses."""
-    for info in _parts(inspect.type_info(data), set()):
+    """Raise `TypeError` if the class's annotations name a mutable type that `frozen` refuses."""
+    for info in _nested_types(inspect.type_info(data), set()):
         kind = bytearray if isinstance(info, inspect.ByteArrayType) else getattr(info, "cls", None)
         if isinstance(kind, type) and not isinstance(info, inspect.TypedDictType) and _is_mutable_class(kind):
             raise TypeError(f"{data.__name__} holds a {kind.__name__}, which can be changed in place; {_ADVICE}")
 
 
 def may_be_mutable(struct: type) -> bool:
-    """Whether the annotations of that class allow for anything mutable."""
+    """Return whether the class's annotations allow any mutable value."""
     containers = (inspect.AnyType, inspect.ByteArrayType, inspect.DictType, inspect.ListType, inspect.SetType)
     return any(
         isinstance(info, containers)
         or (isinstance(kind := getattr(info, "cls", None), type) and _is_mutable_class(kind))
-        for info in _parts(inspect.type_info(struct), set())
+        for info in _nested_types(inspect.type_info(struct), set())
     )
 
 
-def _parts(info: Any, seen: set[int]) -> Iterator[Any]:
-    """A description of a type, and of each type within it."""
+def _nested_types(info: Any, seen: set[int]) -> Iterator[Any]:
+    """Yield msgspec's description of a type, and of each type and field within it."""
     if id(info) not in seen:
         seen.add(id(info))
         yield info
         for member in astuple(info):
             for part in member if type(member) is tuple else (member,):  # pyright: ignore[reportUnknownVariableType]
                 if isinstance(part, inspect.Type | inspect.Field):
-                    yield from _parts(part, seen)
+                    yield from _nested_types(part, seen)

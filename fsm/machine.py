@@ -1,4 +1,4 @@
-"""A machine: the rules that all entities of one kind follow."""
+"""`Machine`, which holds the rules that all entities of one kind follow."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -15,12 +15,34 @@ if TYPE_CHECKING:
 
 
 class Machine(Generic[D]):
-    """Checks and compiles a table. Raises `DefinitionError` if it breaks a rule.
+    """A state machine: the states and the rows that all entities of one kind follow. Pass it in `Node(machines=...)`.
 
-    An entity closes when it is in a final state and `keep_open`, if given, is false. It then stays as a
-    tombstone that answers repeats, for `tombstone_s` or until `max_tombstones` newer ones push it out.
-    `shed` drops the data that a tombstone has no use for. `accepts` are the fingerprints of earlier code whose
-    snapshots still hold. As a machine's name, `survives_restart` means while that one has an open entity.
+    Every event gets a verdict. Where no row applies, the event is ignored if the entity is past it or does not exist,
+    and rejected if it comes early or no guard allows it.
+
+    An entity closes when it reaches a final state. It then stays as a tombstone, which can be read and can answer
+    repeats, until `tombstone_s` or `max_tombstones` is exceeded. After that its key is free.
+
+    Args:
+        name: The machine's name in logs and messages. It must differ from those of the node's other machines, the
+            built-in ones included, and from `node`.
+        data: The subclass of `Data` that each entity holds. Every field needs a default.
+        states: The machine's `State` objects. `FAILED` is added to them.
+        edges: The rows that `edge`, `ignore` and `reject` have made, in the order in which they are tried.
+        can_fail: With False there is no `FAILED` state, and each state with a deadline needs an edge for `Expired`.
+        keep_open: While `keep_open(entity)` is true, an entity in a final state does not close, so that its state's
+            `owes` and `deadline` still run.
+        shed: `shed(data)` is called when an entity closes. It returns the smaller data to keep in the tombstone.
+        survives_restart: True restores the entities after a restart. False fails and forgets them. The built-in
+            protocols may give another machine's name, to survive only while that machine has an open entity.
+        tombstone_s: How many seconds a tombstone stays.
+        max_tombstones: How many tombstones stay. The oldest go first.
+        accepts: Fingerprints of earlier versions of this machine whose snapshots may still be loaded. The error about
+            such a snapshot gives its fingerprint.
+
+    Raises:
+        DefinitionError: The table has an unknown or unreachable state, a backward edge, two rows that are ambiguous, or
+            an unfinished state without a rank or a deadline. Or `data` or an event has a type that cannot be used.
     """
 
     watched_peers: Callable[[Entity[D]], Iterable[str]] | None = None
@@ -42,6 +64,7 @@ class Machine(Generic[D]):
         accepts: Sequence[str] = (),
     ) -> None:
         self.name = name
+        """The machine's name in logs and messages."""
         self.edges = tuple(edges)
         self.keep_open = keep_open
         self.shed = shed
@@ -50,7 +73,7 @@ class Machine(Generic[D]):
         self.max_tombstones = max_tombstones
         self.accepts = (accepts,) if isinstance(accepts, str) else tuple(accepts)
         try:
-            self.initial_data = _blank(data)
+            self.initial_data = _initial_data(data)
             self.has_mutable_types = may_be_mutable(data)
             self.states: dict[str, State[D]] = index_states(states, can_fail)
             self.ranks = rank_states(self.states)
@@ -63,12 +86,15 @@ class Machine(Generic[D]):
 
     @cached_property
     def graph(self) -> "transitions.Machine":
-        """The table as a `transitions` machine without models, to inspect or to draw."""
+        """The table as a `transitions.Machine` without models, to inspect or to draw."""
         return to_transitions(self.states, self.table)
 
     def diagram(self) -> str:
-        """The graph as a Mermaid state diagram."""
-        return to_mermaid(self.states, self.graph)
+        """Return the machine as a Mermaid state diagram.
+
+        It leaves out the edges that change only data, and the built-in ways to fail from any state.
+        """
+        return to_mermaid(self.states, self.table)
 
     def __repr__(self) -> str:
         return f"<Machine {self.name}>"
@@ -105,12 +131,13 @@ class BuiltInMachine(Machine[D]):
         self.watched_peers = watched_peers
 
 
-def _blank(data: type[D]) -> D:
+def _initial_data(data: type[D]) -> D:
+    """Return the data that a new entity starts with, after checking its class."""
     if Data not in data.__mro__:
         raise DefinitionError(f"{data.__name__} must be a subclass of Data")
     try:
-        blank = data()
+        defaults = data()
     except TypeError as error:
         raise DefinitionError(f"every field of {data.__name__} needs a default ({error})") from None
     check_can_freeze(data)
-    return frozen(blank)
+    return frozen(defaults)

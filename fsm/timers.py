@@ -1,23 +1,23 @@
-"""When each waiting entity's deadline passes, and when what it owes is sent again."""
+"""The timers of waiting entities: when each one's deadline passes, and when what it owes is sent again."""
 
 import math
-from collections.abc import Iterable
-from heapq import heapify, heappop, heappush
+from collections.abc import Iterable, Iterator
+from heapq import heapify, heappop, heappush, heapreplace
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 MIN_DEADLINE_S = 0.001
-"""A state that expires at once into itself must not keep the engine in one instant for ever."""
+"""The shortest deadline. Without it, a state that expires at once into itself would never let time pass."""
 MAX_RESEND_BACKOFF = 8
 """The pause between re-sends doubles up to this multiple of the first."""
 
 
 class TimerEntry(Struct, order=True, gc=False):
-    """One entity's timers. It is its own heap entry, to keep an entity small."""
+    """One entity's deadline and next re-send. It is also the heap's entry, which saves memory."""
 
     queued_at: float
-    """Its place in the heap: never after either time below, but possibly before both."""
+    """The time by which the heap orders it. This is never after `deadline_at` or `resend_at`, but may be earlier."""
     seq: int
     machine: str
     key: str
@@ -25,88 +25,93 @@ class TimerEntry(Struct, order=True, gc=False):
     deadline_s: float
     resend_at: float
     resend_s: float
+    """The current pause between re-sends."""
 
 
 class Timers:
-    """Most timers are moved later or cancelled before they are due, so both are done without the heap."""
+    """A heap of timers, with at most one live entry for each entity.
+
+    Most timers are moved later or cancelled before they are due. Neither touches the heap: an entry is put right, or
+    dropped, when it reaches the top.
+    """
 
     def __init__(self, machines: Iterable[str], resend_s: float) -> None:
         self.earliest = math.inf
-        """Nothing is due before this."""
+        """A time before which no timer is due."""
         self._resend_s = resend_s
-        self._waits: dict[str, dict[str, TimerEntry]] = {name: {} for name in machines}
+        self._entries: dict[str, dict[str, TimerEntry]] = {name: {} for name in machines}
         self._heap: list[TimerEntry] = []
         self._compact_above = 1024
 
     def arm(self, machine: str, key: str, seq: int, now: float, deadline_s: float, resend: bool) -> None:
+        """Set an entity's deadline and, if `resend`, its first re-send, in place of any earlier ones."""
         deadline_at = now + (deadline_s if deadline_s > MIN_DEADLINE_S else MIN_DEADLINE_S)
         resend_at = now + self._resend_s if resend else math.inf
         due = resend_at if resend_at < deadline_at else deadline_at
-        waits = self._waits[machine]
-        wait = waits.get(key)
-        if wait is not None and wait.queued_at <= due:
-            wait.deadline_at = deadline_at
-            wait.deadline_s = deadline_s
-            wait.resend_at = resend_at
-            wait.resend_s = self._resend_s
+        entries = self._entries[machine]
+        timer = entries.get(key)
+        if timer is not None and timer.queued_at <= due:
+            timer.deadline_at = deadline_at
+            timer.deadline_s = deadline_s
+            timer.resend_at = resend_at
+            timer.resend_s = self._resend_s
         elif due < math.inf:
-            wait = waits[key] = TimerEntry(due, seq, machine, key, deadline_at, deadline_s, resend_at, self._resend_s)
-            heappush(self._heap, wait)
+            timer = entries[key] = TimerEntry(
+                due, seq, machine, key, deadline_at, deadline_s, resend_at, self._resend_s
+            )
+            heappush(self._heap, timer)
             if due < self.earliest:
                 self.earliest = due
             if len(self._heap) > self._compact_above:
                 self._compact()
 
     def cancel(self, machine: str, key: str) -> None:
-        self._waits[machine].pop(key, None)
+        self._entries[machine].pop(key, None)
 
-    def pop_due(self, now: float) -> tuple[TimerEntry, bool] | None:
-        """The next wait that is due, and whether for its deadline or, if not, for a re-send."""
+    def due(self, now: float) -> Iterator[tuple[TimerEntry, bool]]:
+        """Yield each timer that is due, with True for its deadline or False for a re-send.
+
+        The caller may arm and cancel timers in between. `earliest` is brought up to date at the end.
+        """
         heap = self._heap
-        # Tidying a little ahead spares the driver empty wake-ups. Further out, entries may yet move again.
+        # Tidying a little ahead spares the driver empty wake-ups. Entries that are further out may yet move again.
         while heap and heap[0].queued_at <= now + self._resend_s:
-            wait = heap[0]
-            if self._waits[wait.machine].get(wait.key) is not wait:
+            timer = heap[0]
+            due = min(timer.deadline_at, timer.resend_at)
+            if self._entries[timer.machine].get(timer.key) is not timer:
                 heappop(heap)
-                continue
-            due = min(wait.deadline_at, wait.resend_at)
-            if due > wait.queued_at:
-                self._requeue_first(due)
+            elif due == math.inf:
+                self.cancel(timer.machine, timer.key)
+            elif due > timer.queued_at:
+                timer.queued_at = due
+                heapreplace(heap, timer)
             elif due > now:
                 break
-            elif wait.deadline_at <= now:
-                wait.deadline_at = math.inf
-                return wait, True
+            elif timer.deadline_at <= now:
+                timer.deadline_at = math.inf
+                yield timer, True
             else:
-                wait.resend_s = min(2 * wait.resend_s, MAX_RESEND_BACKOFF * self._resend_s)
-                wait.resend_at = now + wait.resend_s
-                return wait, False
+                timer.resend_s = min(2 * timer.resend_s, MAX_RESEND_BACKOFF * self._resend_s)
+                timer.resend_at = now + timer.resend_s
+                yield timer, False
         self.earliest = heap[0].queued_at if heap else math.inf
-        return None
 
     def resend_now(self, machines: Iterable[str], now: float) -> None:
-        """What their entities owe goes again at once, and its pauses start afresh."""
-        for waits in (self._waits[machine] for machine in machines):
-            for key, wait in waits.items():
-                if wait.resend_at < math.inf:
-                    due = min(now, wait.deadline_at)
-                    waits[key] = replace(wait, queued_at=due, resend_at=now, resend_s=self._resend_s / 2)
-                    heappush(self._heap, waits[key])
+        """Make every re-send of these machines' entities due at once, and start its back-off afresh."""
+        for entries in (self._entries[machine] for machine in machines):
+            for key, timer in entries.items():
+                if timer.resend_at < math.inf:
+                    due = min(now, timer.deadline_at)
+                    entries[key] = replace(timer, queued_at=due, resend_at=now, resend_s=self._resend_s / 2)
+                    heappush(self._heap, entries[key])
                     self.earliest = min(self.earliest, due)
 
     def postpone_deadlines(self, seconds: float) -> None:
-        for wait in self._heap:
-            wait.deadline_at += seconds
-
-    def _requeue_first(self, due: float) -> None:
-        wait = heappop(self._heap)
-        if due < math.inf:
-            wait.queued_at = due
-            heappush(self._heap, wait)
-        else:
-            self.cancel(wait.machine, wait.key)
+        for timer in self._heap:
+            timer.deadline_at += seconds
 
     def _compact(self) -> None:
-        self._heap = [wait for waits in self._waits.values() for wait in waits.values()]
+        """Drop the cancelled entries from the heap. The list stays the same object, because `due` may be using it."""
+        self._heap[:] = [timer for entries in self._entries.values() for timer in entries.values()]
         heapify(self._heap)
         self._compact_above = 1024 + 2 * len(self._heap)

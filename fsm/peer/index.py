@@ -9,14 +9,14 @@ from ..machine import Machine
 from ..table import D, Entity
 
 _Position = tuple[int, int]
-"""When an entity opened, and where a peer stands among that entity's peers."""
+"""An entity's serial number in order of opening, and a peer's place among that entity's peers."""
 
 
 class PeerIndex(Generic[D]):
     """Finds the open entities that depend on a peer, without looking at any others.
 
-    A step only marks its entity as changed, and the next question brings the index up to date. Most entities
-    close before then, so they cost almost nothing. Answers are in the order in which the entities opened.
+    A step only marks its entity as changed, and the next lookup brings the index up to date. Most entities
+    close before then, so they cost almost nothing. Results are in the order in which the entities opened.
     """
 
     def __init__(self, engine: Engine, machine: Machine[D], peers_of: Callable[[Entity[D]], Iterable[str]]) -> None:
@@ -27,42 +27,44 @@ class PeerIndex(Generic[D]):
         self._by_key: dict[str, tuple[int, tuple[str, ...]]] = {}
         self._by_peer: dict[str, dict[str, _Position]] = {}
         self._unsorted: set[str] = set()
+        """The peers whose entities in `_by_peer` are not in order of opening."""
         self._is_built = False
-        """It is False during an update too, so an update that Ctrl-C interrupts causes a rebuild."""
-        engine.watch(machine, self._note)
+        """Whether the index can be trusted. It is False during an update, so that Ctrl-C in one causes a rebuild."""
+        engine.watch(machine, self._entity_changed)
 
     def rebuild(self) -> None:
-        """Starts afresh at the next question. A replay needs this, because it calls no watchers."""
+        """Rebuild the index at the next lookup. This is needed after a replay, which calls no watchers."""
         self._is_built = False
 
     def peers(self) -> list[str]:
-        """Returns every peer that an open entity depends on."""
-        self._catch_up()
-        return sorted(self._by_peer, key=lambda peer: next(iter(self._keys_of(peer).values())))
+        """Return every peer that an open entity depends on."""
+        self._update()
+        return sorted(self._by_peer, key=lambda peer: next(iter(self._sorted_keys_of(peer).values())))
 
     def has(self, peer: str) -> bool:
-        self._catch_up()
+        """Return whether an open entity depends on the peer."""
+        self._update()
         return peer in self._by_peer
 
     def entities(self, peers: Iterable[str]) -> list[Entity[D]]:
-        """Returns the open entities that depend on any of these peers."""
-        self._catch_up()
+        """Return the open entities that depend on any of these peers."""
+        self._update()
         serials = {key: serial for peer in peers for key, (serial, _) in self._by_peer.get(peer, {}).items()}
         return [self.store.open[key] for key in sorted(serials, key=serials.__getitem__)]
 
-    def _note(self, _: Entity[D], after: Entity[D]) -> None:
+    def _entity_changed(self, _: Entity[D], after: Entity[D]) -> None:
         key = after.key
         if key in self.store.open:
             self._changed[key] = None
         else:
             self._changed.pop(key, None)
-            if key in self._by_key:
-                was_built, self._is_built = self._is_built, False
-                if was_built:
-                    self._unlink(key, self._by_key.pop(key)[1])
-                self._is_built = was_built
+            if key in self._by_key and self._is_built:
+                self._is_built = False
+                self._unlink(key, self._by_key.pop(key)[1])
+                self._is_built = True
 
-    def _catch_up(self) -> None:
+    def _update(self) -> None:
+        """Index the entities that have changed since the last lookup, or all of them if a rebuild is due."""
         if not self._is_built:
             self._by_key, self._by_peer, self._unsorted = {}, {}, set()
             self._changed = dict.fromkeys(self.store.open)
@@ -92,7 +94,7 @@ class PeerIndex(Generic[D]):
                 del self._by_peer[peer]
                 self._unsorted.discard(peer)
 
-    def _keys_of(self, peer: str) -> dict[str, _Position]:
+    def _sorted_keys_of(self, peer: str) -> dict[str, _Position]:
         if peer in self._unsorted:
             self._unsorted.remove(peer)
             self._by_peer[peer] = dict(sorted(self._by_peer[peer].items(), key=lambda item: item[1]))

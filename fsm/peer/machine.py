@@ -1,4 +1,8 @@
-"""Trouble with a peer. A healthy peer has no entity, so it costs no records."""
+"""The machine of a peer that is silent or gone. A healthy peer has no entity, so it costs no records.
+
+The events whose names begin with `Peer` go to the peer's dependants: the entities whose machine's `watched_peers` names
+it. The other events go to the peer's own entity.
+"""
 
 from collections.abc import Iterator
 
@@ -11,67 +15,71 @@ SUSPECT, RECOVERED, RETIRED, DEAD = "suspect", "recovered", "retired", "dead"
 
 
 class Silent(Event):
+    """The peer has been silent for `for_s`. It is retired unless it is heard within `retire_in_s`."""
+
     for_s: float
     retire_in_s: float
 
 
 class Heard(Event):
-    pass
+    """The suspect peer has been heard again."""
 
 
 class Departed(Event):
-    """It said goodbye, or another incarnation answers at its address. Neither proves that it is dead."""
+    """The peer said goodbye, or another incarnation answers at its address. Neither proves that it is dead."""
 
     how: str
 
 
 class Unreachable(Event):
-    """A setting, ours or its own, keeps us from talking to it."""
+    """A setting, on this node or on the peer, keeps the two from talking."""
 
     failure: Failure
 
 
 class DeclaredDead(Event):
-    pass
+    """The peer's process is known to exist no longer."""
 
 
 class PeerSilent(Event):
-    """To dependants: the peer is suspect. It may yet be heard again."""
+    """A peer of this entity is suspect. It may yet be heard again."""
 
     failure: Failure
 
 
 class PeerHeard(Event):
-    """To dependants: the suspect peer is back."""
+    """A suspect peer of this entity has been heard again."""
 
 
 class PeerGone(Event):
-    """To dependants: expect nothing more from the peer."""
+    """Nothing more is to be expected from a peer of this entity."""
 
     failure: Failure
 
 
 class PeersHungUp(Event):
-    """To dependants: their connections have closed and stay so. It is the first sign of a death, but no proof."""
+    """The connections to these peers have closed and stay closed. That is the first sign of a death, but no proof."""
 
     peers: tuple[str, ...]
     failure: Failure
 
 
 class PeerDied(Event):
-    """To dependants: the peer's process no longer exists, so it cannot write."""
+    """The process of a peer of this entity no longer exists, so it cannot write."""
 
     peer: str
 
 
 class Notify(Effect):
-    """Gives `event` to every entity that depends on `peer` and has a row for it."""
+    """A query that gives `event` to every entity that depends on `peer` and has a row for the event."""
 
     peer: str
     event: Event
 
 
 class PeerData(Data):
+    """The data of a peer's entity: how long the peer may stay suspect before it is retired."""
+
     retire_in_s: float = 0.0
 
 

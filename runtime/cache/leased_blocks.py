@@ -1,4 +1,4 @@
-"""What a cache lets the rooms on its leader's node do with the device blocks."""
+"""The rules by which rooms on a cache leader's node may use the cache's device blocks."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -6,7 +6,10 @@ from ...fsm.cache.tiers import Tiers
 
 
 class LeasedBlocks:
-    """A room may read the blocks of a lease that is ready, and write those of them that are not cached."""
+    """The `BlockOwner` of a pool that has a cache.
+
+    A room may read the blocks of a lease that is ready, and write those of them that are not cached.
+    """
 
     def __init__(self, tiers: Tiers, on_release: Callable[[], None]) -> None:
         self._device = tiers.device

@@ -6,8 +6,9 @@
   `waiters.py`, and the simulator has its own.
 - `messaging.py` sends and receives control messages. `names.py` finds a node by name, and `connection_log.py` reports
   trouble with connections.
-- `log_writer.py` stores records, where `log_config.py` says. `recovery.py` reads them back after a restart, with the
-  help of `fingerprint.py`. `log_lease.py` holds the lease on a log that standbys share.
+- `log_writer.py` stores records, where `log_config.py` says. `recovery.py` reads them back after a restart, from
+  a snapshot that `snapshots.py` has made, if `fingerprint.py` shows that the machines are unchanged.
+  `log_lease.py` holds the lease on a log that standbys share.
 - `waits.py` has all waiting, blocking or awaitable. `lifetime.py` closes a node, and `process.py` does so at exit.
 - `subscription.py` and `failure_log.py` pass records on to users.
 

@@ -1,4 +1,4 @@
-"""All that differs between a live node and a simulated one."""
+"""The interface between a node and the outside world. It covers all that differs between live and simulated nodes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -12,43 +12,58 @@ from ...transports.tiers import TierStore
 
 
 class DriverCallbacks(Protocol):
-    def receive(self, message: bytes) -> None: ...
+    """The calls that a driver makes into its node."""
+
+    def receive(self, message: bytes) -> None:
+        """Handle a control message that has arrived."""
 
     def tick(self) -> None:
-        """Called at the time last given to `wake_at`, after pending messages were received."""
+        """Do what is due. It is called at the time last given to `wake_at`, after pending messages were received."""
 
     def refused(self, to: str, why: str) -> None:
-        """That peer or address cannot be talked to."""
+        """Note that this node cannot talk to a peer or an address, and why."""
 
     def hung_up(self, peers: list[str]) -> None:
-        """Their connections have closed, and could not be made again."""
+        """Note that the connections to these peers have closed, and could not be made again."""
 
     def unreached(self, peers: list[tuple[str, float]]) -> None:
-        """Another attempt to connect to each has failed. The time is the same for all the failures of one outage."""
+        """Note that another attempt to connect to each peer has failed. Each comes with a time that identifies its
+        outage.
+        """
 
-    def handshakes_failed(self, connections: int) -> None: ...
+    def handshakes_failed(self, connections: int) -> None:
+        """Note that this many incoming connections have failed their handshake."""
 
     def ran_short(self, why: str) -> None:
-        """The process lacks the means to take on more peers."""
+        """Note that the process has too few file descriptors to take on more peers."""
 
 
 class Wakeable(Protocol):
+    """A thread or a task that waits."""
+
     def wake(self) -> None:
-        """At most once, from any thread, with the node's lock held."""
+        """End the wait. Call it at most once, from any thread, with the node's lock held."""
 
 
 class Waiter(Wakeable, Protocol):
+    """One wait of a thread."""
+
     def wait(self, timeout: float | None) -> bool:
-        """False if the time ran out."""
+        """Block until woken. Return False if the time ran out first."""
         ...
 
 
 class AsyncWaiter(Wakeable, Protocol):
+    """One wait of a task. It is the awaitable form of `Waiter`."""
+
     async def wait(self, timeout: float | None) -> bool: ...
 
 
 class Driver(Protocol):
+    """A node's clock, network, threads and stores."""
+
     incarnation: int
+    """A number that is higher at each start of a node of this name."""
     address: str
     site: Site
 
@@ -68,12 +83,14 @@ class Driver(Protocol):
     def async_waiter(self) -> AsyncWaiter: ...
 
     async def in_thread(self, call: Callable[[], None]) -> None:
-        """Runs it to its end, even if the task is cancelled."""
+        """Run a blocking call on a thread, and wait for its end even if the task is cancelled."""
 
-    def all_gather(self, group: Any, data: bytes) -> list[bytes]: ...
+    def all_gather(self, group: Any, data: bytes) -> list[bytes]:
+        """Exchange `data` among the ranks of a torch process group, and return each rank's bytes."""
+        ...
 
     def note_poll(self) -> None:
-        """A user looked without waiting. Only a simulation cares: there, that can go on for ever."""
+        """Note that a user polled without waiting. A simulation needs this, or a polling loop would stop its clock."""
 
     def open_log(self, stream: str, durable: bool) -> LogStore: ...
 
@@ -83,49 +100,54 @@ class Driver(Protocol):
 
     def open_tiers(self, pool: Memory, directory: str | None) -> TierStore: ...
 
-    def start(self, callbacks: DriverCallbacks) -> None: ...
+    def start(self, callbacks: DriverCallbacks) -> None:
+        """Begin to deliver messages and ticks."""
 
     def wake_at(self, time: float) -> None:
-        """Replaces the time of the next `tick`."""
+        """Set the time of the next `tick`, in place of any earlier one."""
 
     def send(
         self, to: str, message: bytes, identity: int, *, is_heartbeat: bool = False, is_gone: bool = False
     ) -> None:
-        """Queues a message. It may wait for `flush_sends`, so that the messages of one step travel together.
+        """Queue a message. It may wait for `flush_sends`, so that the messages of one step travel together.
 
-        It replaces a message of the same `identity` that still waits from before the last `flush_sends`.
-        A heartbeat goes ahead of other messages, and replaces any waiting one of its `identity`.
-        `is_gone` says that the peer has left or been retired, so that little is spent on reaching it.
+        Args:
+            to: A peer id or an address.
+            message: The encoded message.
+            identity: Equal for a message and its re-sends. The message replaces one of the same identity that still
+                waits from before the last `flush_sends`.
+            is_heartbeat: A heartbeat goes ahead of other messages, and replaces any waiting one of its identity.
+            is_gone: The peer has left or been retired, so little should be spent on reaching it.
         """
 
     def flush_sends(self) -> None:
-        """Marks the end of a step's messages, and lets them leave."""
+        """Mark the end of a step's messages, and let them leave."""
 
     def is_connected(self, peer: str) -> bool:
-        """Whether our first connection to it still stands, so that no successor has taken its address."""
+        """Return whether the first connection to the peer still stands. If so, no successor has taken its address."""
         ...
 
     def forget(self, peer: str) -> None:
-        """Gives up the connection to a peer that is gone, and the messages that wait for it."""
+        """Give up the connection to a peer that is gone, and the messages that wait for it."""
 
     def probe(self, peers: Sequence[str]) -> None:
-        """Starts probing these peers, and stops probing all others. Call it only from `tick`."""
+        """Start probing these peers, and stop probing all others. Call it only from `tick`."""
 
     def busy_peers(self) -> list[str]:
-        """Returns the probed peers whose process runs while their node does not. Only from `tick`."""
+        """Return the probed peers whose process runs while their node does not. Call it only from `tick`."""
         ...
 
     def run_log_write(self, job: Callable[[], None]) -> None:
-        """Runs log writes later, in order, without the node's lock."""
+        """Run a write to the log later, without the node's lock. These jobs run one at a time, in order."""
 
     def run_subscriber(self, job: Callable[[], None]) -> None:
-        """Runs users' subscribers later, in order, without the node's lock."""
+        """Run a user's subscriber later, without the node's lock. These jobs run one at a time, in order."""
 
     def run_effect_handler(self, job: Callable[[], None]) -> None:
-        """Runs a user's effect handler later, beside the others, without the node's lock."""
+        """Run a user's effect handler later, without the node's lock. These jobs run side by side."""
 
     def run_in_background(self, job: Callable[[], None]) -> None:
-        """Runs a job of the library's own later, without the node's lock. It never queues behind another job."""
+        """Run a job of the library's own later, without the node's lock. It never queues behind another job."""
 
     def stop(self, timeout: float = 0) -> None:
-        """Sends what is queued, finishes the log writes, and gives subscribers that long. Then it calls nothing."""
+        """Send what is queued, finish the log writes, and give subscribers `timeout` seconds. No callback follows."""

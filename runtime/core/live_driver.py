@@ -1,4 +1,4 @@
-"""The live driver: one private thread reads the control channel and keeps the timer."""
+"""The driver of a live node, which has real sockets, threads and time."""
 
 import logging
 import math
@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -23,9 +23,8 @@ from ...transports.control.inbox import Inbox
 from ...transports.control.outboxes import Outboxes
 from ...transports.control.probes import Probes
 from ...transports.discovery import Discovery, open_discovery
-from ...transports.memory import Memory
-from ...transports.plugin import Transport, load_transport
-from ...transports.tiers import LocalTierStore, TierStore
+from ...transports.plugin import load_transport
+from ...transports.tiers import LocalTierStore
 from .driver import DriverCallbacks
 from .log_config import LogConfig
 from .threads import Threads, guarded
@@ -33,20 +32,24 @@ from .waiters import TaskWaiter, ThreadWaiter, run_to_end
 
 WORK_THREADS = 32
 _MAX_SOCKETS = 49_152
-_TEND_EVERY_S = 0.25
+_MAINTAIN_EVERY_S = 0.25
 _BURST_S = 0.0005
+"""A step that ends this soon after the one before is part of a burst."""
 _MESSAGES_PER_TURN = 64
 _TURNS_BEFORE_TIMERS = 256
 _TURNS_BEFORE_CONNECTIONS = 4
 _BURST_BYTES = 2**20
 _STALL_S = 0.5
-_LEAST_FOR_SUBSCRIBERS_S = 0.25
-"""They get this long to catch up, even if the wait for blocks has used up the time for closing."""
+"""If maintenance has not run for this long, the driver's thread was stalled."""
+_MIN_SUBSCRIBER_WAIT_S = 0.25
+"""Subscribers get this long to catch up, even if the wait for blocks has used up the time for closing."""
 
 _logger = logging.getLogger("kvratchet")
 
 
 class LiveDriver:
+    """Implements `Driver`. One private thread reads the control channel, fires the timer and maintains connections."""
+
     flush_s = 0.05
 
     def __init__(self, site: Site, log: LogConfig, idle_s: float) -> None:
@@ -62,75 +65,78 @@ class LiveDriver:
         self.site = site
         self.address = self._inbox.address
         self.incarnation = time.time_ns() // 1000
-        self._log = log
-        self._epoch = time.time() - time.monotonic()
+        self._log_config = log
+        self._clock_offset = time.time() - time.monotonic()
         self._repeats: dict[int, int] = {}
         """How often each identity has been repeated since the last `flush_sends`."""
         self._unsent: deque[Outgoing] = deque()
         self._unsent_bytes = 0
-        self._tended_at = self.now()
+        self._maintained_at = self.now()
         self._stall_ended_at = -math.inf
-        self._reading = False
+        self._is_reading = False
+        """Whether the driver's thread is handling received messages. If so, it sends what is queued afterwards."""
         self._flushed_at = -math.inf
         self._tick_at = math.inf
-        self._bell, self._clapper = socket.socketpair()
-        self._bell.setblocking(False)
-        self._clapper.setblocking(False)
-        self._rung = False
-        self._stopping = False
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_reader.setblocking(False)
+        self._wake_writer.setblocking(False)
+        self._wake_pending = False
+        self._is_stopping = False
         self._thread: threading.Thread | None = None
-        self._storing = Threads(1, "kvratchet-log")
-        self._in_order = Threads(1, "kvratchet-subscribers")
-        self._working = Threads(WORK_THREADS, "kvratchet-work")
-        self._apart = Threads(sys.maxsize, "kvratchet-job")
+        self._log_thread = Threads(1, "kvratchet-log")
+        self._subscriber_thread = Threads(1, "kvratchet-subscribers")
+        self._handler_threads = Threads(WORK_THREADS, "kvratchet-work")
+        self._background_threads = Threads(sys.maxsize, "kvratchet-job")
+
+        # Each of these methods of `Driver` is an existing callable with the same arguments.
+        self.waiter = ThreadWaiter
+        self.async_waiter = TaskWaiter
+        self.in_thread = run_to_end
+        self.load_transport = load_transport
+        self.open_tiers = LocalTierStore
+        self.is_connected = self._outboxes.is_connected
+        self.forget = self._outboxes.forget
+        self.busy_peers = self._probes.busy
+        self.run_log_write = self._log_thread.run
+        self.run_subscriber = self._subscriber_thread.run
+        self.run_effect_handler = self._handler_threads.run
+        self.run_in_background = self._background_threads.run
 
     def now(self) -> float:
-        """Unix time as of the start, advancing steadily whatever happens to the system clock."""
-        return self._epoch + time.monotonic()
+        """Return the Unix time. It is read once at the start, and then advances steadily whatever the system clock
+        does.
+        """
+        return self._clock_offset + time.monotonic()
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
-    def waiter(self) -> ThreadWaiter:
-        return ThreadWaiter()
-
     async def sleep_async(self, seconds: float) -> None:
         await anyio.sleep(seconds)
 
-    def async_waiter(self) -> TaskWaiter:
-        return TaskWaiter()
-
-    async def in_thread(self, call: Callable[[], None]) -> None:
-        await run_to_end(call)
-
     def all_gather(self, group: Any, data: bytes) -> list[bytes]:
-        from ...transports.collective import all_gather  # imports torch
+        from ...transports.collective import all_gather  # It imports torch, which is slow and optional.
 
         return all_gather(group, data)
 
     def note_poll(self) -> None:
-        pass
+        """Do nothing, because real time passes by itself."""
 
     def open_log(self, stream: str, durable: bool) -> LogStore:
-        return self._log.open(stream, self.incarnation, durable)
+        return self._log_config.open(stream, self.incarnation, durable)
 
     def open_discovery(self, url: str | None, lease_s: float) -> Discovery | None:
         return None if url is None else open_discovery(url, lease_s)
 
-    def load_transport(self, name: str) -> Transport:
-        return load_transport(name)
-
-    def open_tiers(self, pool: Memory, directory: str | None) -> TierStore:
-        return LocalTierStore(pool, directory)
-
     def start(self, callbacks: DriverCallbacks) -> None:
         self._thread = threading.Thread(target=self._run, args=[callbacks], name="kvratchet", daemon=True)
-        self._storing.run(lambda: None)  # starts its thread here, where no Ctrl-C in a step can start it twice
+        # Start the log's thread now. Inside a step, a Ctrl-C could cause it to be started twice.
+        self._log_thread.run(lambda: None)
         self._thread.start()
 
     def wake_at(self, time: float) -> None:
         self._tick_at = time
-        self._ring()
+        self._wake()
 
     def send(
         self, to: str, message: bytes, identity: int, *, is_heartbeat: bool = False, is_gone: bool = False
@@ -146,43 +152,22 @@ class LiveDriver:
             self._send_unsent()
 
     def flush_sends(self) -> None:
-        """A lone message leaves from the caller's thread, at once. Those of a burst leave together, from ours."""
+        """Send a lone message at once from the caller's thread. Leave those of a burst to the driver's thread."""
         self._repeats.clear()
-        if self._unsent and not self._reading:
+        if self._unsent and not self._is_reading:
             now = time.monotonic()
-            if self._rung or now - self._flushed_at < _BURST_S:
-                self._ring()
+            if self._wake_pending or now - self._flushed_at < _BURST_S:
+                self._wake()
             else:
                 self._send_unsent()
             self._flushed_at = now
 
-    def is_connected(self, peer: str) -> bool:
-        return self._outboxes.is_connected(peer)
-
-    def forget(self, peer: str) -> None:
-        self._outboxes.forget(peer)
-
     def probe(self, peers: Sequence[str]) -> None:
         self._probes.begin({peer: place for peer in peers if (place := self._outboxes.locate(peer))})
 
-    def busy_peers(self) -> list[str]:
-        return self._probes.busy()
-
-    def run_log_write(self, job: Callable[[], None]) -> None:
-        self._storing.run(job)
-
-    def run_subscriber(self, job: Callable[[], None]) -> None:
-        self._in_order.run(job)
-
-    def run_effect_handler(self, job: Callable[[], None]) -> None:
-        self._working.run(job)
-
-    def run_in_background(self, job: Callable[[], None]) -> None:
-        self._apart.run(job)
-
     def stop(self, timeout: float = 0) -> None:
-        self._stopping = True
-        self._ring()
+        self._is_stopping = True
+        self._wake()
         if self._thread is not None:
             self._thread.join()
         self._send_unsent()
@@ -191,75 +176,80 @@ class LiveDriver:
         self._outboxes.close()
         self._descriptors.close()
         self._context.destroy()  # Unlike term(), it does not wait for a socket that Ctrl-C has left unowned.
-        self._bell.close()
-        self._clapper.close()
-        self._storing.finish()
-        self._working.abandon()
-        self._apart.abandon()
-        if not self._in_order.finish(max(timeout, _LEAST_FOR_SUBSCRIBERS_S)):
+        self._wake_reader.close()
+        self._wake_writer.close()
+        self._log_thread.finish()
+        self._handler_threads.abandon()
+        self._background_threads.abandon()
+        if not self._subscriber_thread.finish(max(timeout, _MIN_SUBSCRIBER_WAIT_S)):
             _logger.warning("a subscriber had not caught up when its node closed, and misses the last records")
 
     def _send_unsent(self) -> None:
         self._unsent_bytes = 0
         self._outboxes.send_all(self._unsent)
 
-    def _ring(self) -> None:
-        if not self._rung:
-            self._rung = True
+    def _wake(self) -> None:
+        """Interrupt the `poll` of the driver's thread."""
+        if not self._wake_pending:
+            self._wake_pending = True
             with suppress(OSError):
-                self._clapper.send(b"\0")
+                self._wake_writer.send(b"\0")
 
     def _run(self, callbacks: DriverCallbacks) -> None:
-        """A bare poll, since a turn of an event loop costs more than the message that it would wait for."""
-        poller, inbox, outboxes, bell = select.poll(), self._inbox, self._outboxes, self._bell.fileno()
-        for descriptor in (bell, inbox.messages_fd, outboxes.ready_fd, *inbox.handshake_fds):
+        """Run the driver's thread. It uses a bare `poll`, because a turn of an event loop costs more than a message."""
+        poller, inbox, outboxes, wake_fd = select.poll(), self._inbox, self._outboxes, self._wake_reader.fileno()
+        for descriptor in (wake_fd, inbox.messages_fd, outboxes.ready_fd, *inbox.handshake_fds):
             poller.register(descriptor, select.POLLIN)
-        tend_at, drained = 0.0, False
-        while not self._stopping:
-            sleep_s = max(0.0, min(self._tick_at, tend_at) - self.now()) if drained else 0
+        maintain_at, is_inbox_empty = 0.0, False
+        while not self._is_stopping:
+            sleep_s = max(0.0, min(self._tick_at, maintain_at) - self.now()) if is_inbox_empty else 0
             for descriptor, _ in poller.poll(sleep_s * 1000):
-                if descriptor == bell:
-                    self._bell.recv(4096)
-                    self._rung = False
+                if descriptor == wake_fd:
+                    self._wake_reader.recv(4096)
+                    self._wake_pending = False
                 elif descriptor == outboxes.ready_fd:
                     guarded(outboxes.serve)
                 elif descriptor != inbox.messages_fd:
-                    guarded(self._answer_handshakes, callbacks)
+                    guarded(self._process_handshakes, callbacks)
             now = self.now()
-            drained = self._receive(callbacks)
+            is_inbox_empty = self._receive(callbacks)
             if now >= self._tick_at:
                 guarded(callbacks.tick)
-            if now >= tend_at:
-                tend_at = now + _TEND_EVERY_S
-                guarded(self._tend, callbacks)
+            if now >= maintain_at:
+                maintain_at = now + _MAINTAIN_EVERY_S
+                guarded(self._maintain, callbacks)
 
     def _receive(self, callbacks: DriverCallbacks) -> bool:
-        """Returns whether the inbox is now empty."""
+        """Handle a bounded number of incoming messages. Return whether the inbox is now empty."""
         for turn in range(1, _TURNS_BEFORE_TIMERS + 1):
-            self._reading = True
+            self._is_reading = True
             messages = self._inbox.receive(_MESSAGES_PER_TURN)
             for message in messages:
                 guarded(callbacks.receive, message)
-            self._reading = False
+            self._is_reading = False
             if self._unsent:
                 guarded(self._send_unsent)
             if not messages:
                 return True
             if turn % _TURNS_BEFORE_CONNECTIONS == 0:
-                guarded(self._answer_handshakes, callbacks)
+                guarded(self._process_handshakes, callbacks)
                 guarded(self._outboxes.serve)
         return False
 
-    def _answer_handshakes(self, callbacks: DriverCallbacks) -> None:
+    def _process_handshakes(self, callbacks: DriverCallbacks) -> None:
+        """Process the handshakes of incoming connections, and report the failed ones. The inbox is told of a recent
+        stall.
+        """
         now = self.now()
-        if now - self._tended_at > _STALL_S:
+        if now - self._maintained_at > _STALL_S:
             self._stall_ended_at = now
-        if turned_away := self._inbox.process_handshakes(was_stalled=now - self._stall_ended_at < _STALL_S):
-            callbacks.handshakes_failed(turned_away)
+        if failed := self._inbox.process_handshakes(was_stalled=now - self._stall_ended_at < _STALL_S):
+            callbacks.handshakes_failed(failed)
 
-    def _tend(self, callbacks: DriverCallbacks) -> None:
-        self._answer_handshakes(callbacks)
-        self._tended_at = self.now()
+    def _maintain(self, callbacks: DriverCallbacks) -> None:
+        """Do the periodic upkeep of connections and descriptors, and report any trouble to the node."""
+        self._process_handshakes(callbacks)
+        self._maintained_at = self.now()
         refusals, lost, unreached = self._outboxes.maintain()
         for to, why in refusals:
             callbacks.refused(to, why)

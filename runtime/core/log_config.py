@@ -1,4 +1,4 @@
-"""Where a live node's records go."""
+"""Chooses where a live node's records go, and dumps to a log those that it has only in memory."""
 
 import os
 from contextlib import closing
@@ -12,21 +12,24 @@ from ...events.log.private_files import create_folder
 from ...events.log.store import LogError, LogStore
 from ...events.peers import name_of
 from .host import Host
-from .recovery import capture
+from .snapshots import capture
 
-_LEAST_GB = 0.0001
+_MIN_GB = 0.0001
 
 
 @dataclass(frozen=True)
 class LogConfig:
+    """A node's `log` and `log_gb` arguments."""
+
     path: str | os.PathLike[str] | None
     keep_gb: float
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.keep_gb, Real) and self.keep_gb >= _LEAST_GB):
-            raise ValueError(f"log_gb is at least {_LEAST_GB}, or math.inf to keep all, not {self.keep_gb!r}")
+        if not (isinstance(self.keep_gb, Real) and self.keep_gb >= _MIN_GB):
+            raise ValueError(f"log_gb is at least {_MIN_GB}, or math.inf to keep all, not {self.keep_gb!r}")
 
     def open(self, stream: str, incarnation: int, durable: bool) -> LogStore:
+        """Open the log at `path`. Without a path, make a new file in `KVRATCHET_LOG_DIR`, or else a log in memory."""
         path = self.path
         if path is None and durable:
             raise ValueError("a durable node or a standby needs a log: pass log=")
@@ -36,7 +39,7 @@ class LogConfig:
             except OSError as error:
                 raise LogError(f"KVRATCHET_LOG_DIR is {folder}: {error.strerror}") from None
             remove_old_logs(folder)
-            # A new file each time: turning logs on must not make a node resume, or clash with one of its name.
+            # Use a new file, because turning logs on must not make a node resume, or clash with another of its name.
             path = os.path.join(folder, log_file_name(stream, incarnation))
         if path is None:
             return MemoryLog()
@@ -44,7 +47,7 @@ class LogConfig:
 
 
 def dump(host: Host, path: str | os.PathLike[str]) -> None:
-    """Writes a node's state, and the records that it has in memory, to a new log."""
+    """Write a node's state, and the records that it has in memory, to a new log."""
     stream, log = name_of(host.peer), host.log_writer.log
     if not is_url(path) and os.path.lexists(path):
         raise LogError(f"{os.fspath(path)}: it exists; a dump goes to a new file")

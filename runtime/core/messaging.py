@@ -275,7 +275,7 @@ class Messenger(Service):
         if store is None:
             self._handlers[type(message)](message, envelope, now)
         elif machine not in self._filters or self._filters[machine](envelope.key, message, now, cause):
-            self._engine.deliver(store, envelope.key, message, now, cause)
+            self._engine.submit(machine, envelope.key, message, now, cause, is_decoded=True)
         return None
 
     def _note_heard(self, message: Message, envelope: Envelope, now: float) -> None:

@@ -1,4 +1,4 @@
-"""What becomes of a process's open nodes when it exits, when it forks, and when it drops one."""
+"""Closes a process's open nodes when it exits or drops them, and disowns them in a forked child."""
 
 import atexit
 import ctypes
@@ -12,13 +12,13 @@ from .lifetime import Lifetime
 _AFTER_OTHER_FINALIZERS = -1000
 
 _nodes = weakref.WeakSet[Lifetime]()
-"""Weak references suffice, because an open node's threads keep its host and its lifetime alive."""
+"""The open nodes. Weak references suffice, because an open node's threads keep its host and its lifetime alive."""
 _lock = threading.RLock()
 _finalizer_pid = 0
 
 
 def track(node: object, lifetime: Lifetime) -> None:
-    """Sees to it that a live node is closed, and its log written, even if its owner never closes it."""
+    """Make sure that a live node is closed, and its log written, even if its owner never closes it."""
     weakref.finalize(node, lifetime.note_dropped).atexit = False
     with _lock:
         _nodes.add(lifetime)
@@ -33,7 +33,7 @@ def _close_all() -> None:
 
 
 def _close_when_child_ends() -> None:
-    """A child that `multiprocessing` has forked ends with `os._exit`, and so runs no `atexit` handler."""
+    """Register a finalizer if this is a child of `multiprocessing`, which ends without running `atexit` handlers."""
     global _finalizer_pid
     util = sys.modules.get("multiprocessing.util")
     if util is not None and sys.modules["multiprocessing"].parent_process() and _finalizer_pid != os.getpid():
@@ -42,11 +42,11 @@ def _close_when_child_ends() -> None:
 
 
 def _close_after_other_threads() -> None:
-    """Finalizers run before the child waits for its threads, which may still be using their nodes."""
+    """Close every node once the child's other threads have ended. Finalizers run while those may still use a node."""
 
     def running() -> list[threading.Thread]:
-        ours = (threading.current_thread(), threading.main_thread())
-        return [thread for thread in threading.enumerate() if not thread.daemon and thread not in ours]
+        exempt = (threading.current_thread(), threading.main_thread())
+        return [thread for thread in threading.enumerate() if not thread.daemon and thread not in exempt]
 
     def close_last() -> None:
         while threads := running():
@@ -60,7 +60,7 @@ def _close_after_other_threads() -> None:
 
 
 def _disown_all() -> None:
-    """A forked child has its parent's sockets and files but none of its threads, so it must leave them alone."""
+    """Disown every node in a forked child, which has its parent's sockets and files but none of its threads."""
     global _lock
     _lock = threading.RLock()
     for lifetime in list(_nodes):

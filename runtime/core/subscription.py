@@ -1,4 +1,4 @@
-"""Hands records to a user's function."""
+"""Passes a node's new records to a user's function."""
 
 import logging
 from collections.abc import Callable
@@ -10,6 +10,8 @@ _logger = logging.getLogger("kvratchet")
 
 
 def subscribe(host: Host, subscriber: Callable[[Record[Event]], object]) -> Callable[[], None]:
+    """Call `subscriber` with each record from now on, on another thread. Return a function that ends this."""
+
     def deliver(records: list[Record[Event]]) -> None:
         for record in records:
             if record.seq > last_seq_before and deliver in host.subscribers:

@@ -15,7 +15,7 @@ _logger = logging.getLogger("kvratchet")
 
 
 def guarded(job: Callable[..., None], *arguments: object) -> None:
-    """A bug in one step must not silence the node's heartbeats, timers or log."""
+    """Call `job`, and log any exception. A bug in one step must not stop the node's heartbeats, timers or log."""
     try:
         job(*arguments)
     except Exception:
@@ -23,7 +23,7 @@ def guarded(job: Callable[..., None], *arguments: object) -> None:
 
 
 class Threads:
-    """Up to `limit` threads, started as they are needed. One caller at a time."""
+    """A pool of up to `limit` threads, which start as they are needed. Only one thread may call it at a time."""
 
     def __init__(self, limit: int, name: str) -> None:
         self._limit = limit
@@ -41,11 +41,13 @@ class Threads:
             self._threads.append(thread)
 
     def finish(self, timeout: float = math.inf) -> bool:
-        """Waits until every job so far is done, unless it is one of them that calls.
+        """Stop the threads once every job so far is done, and wait for that. A job that calls this does not wait for
+        itself.
 
         Returns False if the time ran out. The jobs that have not begun are then dropped.
         """
-        self._stop()
+        for _ in self._threads:
+            self._jobs.put(None)
         end = time.monotonic() + timeout
         for thread in self._threads:
             if thread is not threading.current_thread():
@@ -54,16 +56,12 @@ class Threads:
         return not self._abandoned
 
     def abandon(self) -> None:
-        """Drops the jobs that have not begun, and leaves the others to end by themselves."""
+        """Drop the jobs that have not begun, and leave the others to end by themselves."""
         self._abandoned = True
-        self._stop()
-
-    def _stop(self) -> None:
-        for _ in self._threads:
-            self._jobs.put(None)
+        self.finish(timeout=0)
 
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None and not self._abandoned:
             guarded(job)
-            del job
+            del job  # An idle thread must not keep alive what its last job refers to.
             self._idle.release()

@@ -1,4 +1,4 @@
-"""How a live thread, and an asyncio or trio task, wait to be woken."""
+"""The live driver's waiters, by which a thread or an asyncio or trio task sleeps until it is woken."""
 
 import threading
 from collections.abc import Callable
@@ -11,6 +11,8 @@ import anyio.lowlevel
 
 
 class ThreadWaiter:
+    """Implements `Waiter` with a bare lock."""
+
     def __init__(self) -> None:
         self._asleep = threading.Lock()
         self._asleep.acquire()
@@ -23,6 +25,8 @@ class ThreadWaiter:
 
 
 class TaskWaiter:
+    """Implements `AsyncWaiter` for the event loop on which it is made."""
+
     def __init__(self) -> None:
         self._woken = anyio.Event()
         # anyio's own call from another thread waits for the loop, which may be waiting for the lock that we hold.
@@ -35,14 +39,15 @@ class TaskWaiter:
         return self._woken.is_set()
 
     def wake(self) -> None:
-        with suppress(RuntimeError):  # its loop has ended
+        with suppress(RuntimeError):  # The task's event loop has ended.
             self._call_soon(self._woken.set)
 
 
 async def run_to_end(call: Callable[[], None]) -> None:
-    """On a thread, and puts off any cancellation until it has ended.
+    """Run `call` on a new thread, and put off any cancellation of the task until the call has ended.
 
-    `anyio.to_thread` will not do: asyncio's own `Task.cancel` passes its shield, even before the call has begun.
+    `anyio.to_thread` will not do, because asyncio's own `Task.cancel` gets past its shield, even before the call has
+    begun.
     """
     outcome, waiter = Future[None](), TaskWaiter()
 

@@ -1,4 +1,4 @@
-"""The callers that wait for blocks. Blocks that come back go to callers that fit, and the others sleep on."""
+"""The queue of callers that wait for blocks. Freed blocks go to the callers that fit, and the others are not woken."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
@@ -17,27 +17,31 @@ _Need = tuple[int, int]
 
 
 class Shortage(NamedTuple):
-    """Why a caller did not get its blocks."""
+    """The reason why a caller did not get its blocks."""
 
     blocks: int
-    """It cannot succeed until this many are available."""
+    """The caller cannot succeed until this many blocks are available."""
     prefix: int = 0
-    """The last hash of the cached blocks that it would share. Callers alike in this and in `blocks` fit alike."""
+    """The last hash of the cached blocks that the caller would share. Of callers with the same `prefix` and `blocks`,
+    either all fit or none does.
+    """
     missing_hash: int | None = None
-    """It needs fewer once a block with this hash is cached."""
+    """The caller needs fewer blocks once a block with this hash is cached."""
 
 
 @dataclass(slots=True, eq=False)
 class _Caller(Generic[T]):
+    """A thread or a task that waits for blocks."""
+
     serial: int
     take: Callable[[], T | Shortage]
     taken: T | None = None
     shortage: Shortage | None = None
-    """Set while it is queued."""
+    """What the caller lacks while it is queued, and otherwise None."""
 
 
 class BlockQueue(Generic[T]):
-    """Of the callers that fit, the one that has waited longest is served first."""
+    """The callers that wait for one allocator's or cache's blocks. Of those that fit, the earliest is served first."""
 
     def __init__(self, host: Host, available: Callable[[], int], give_back: Callable[[T], None]) -> None:
         self._host = host
@@ -77,38 +81,39 @@ class BlockQueue(Generic[T]):
     take_async = awaitable(_wait)
 
     def serve(self, cached: Iterable[int] = ()) -> None:
-        """Gives blocks to the callers that now fit. `cached` are the hashes that have just entered the cache."""
+        """Give blocks to the callers that now fit. `cached` are the hashes that have just entered the cache."""
         for block_hash in cached if self._by_hash else ():
             for caller in list(self._by_hash.get(block_hash, ())):
                 self._enqueue(caller, Shortage(0))
         if self._is_serving or not self._needs:
             return
         fitting = self._needs[: bisect_left(self._needs, (self._available() + 1,))]
-        heapify(firsts := [(self._first(need).serial, need) for need in fitting])
+        heapify(heads := [(self._first(need).serial, need) for need in fitting])
         self._is_serving = True
         try:
-            while firsts:
-                _, need = heappop(firsts)
+            while heads:
+                _, need = heappop(heads)
                 if need in self._by_need and need[0] <= self._available():
                     self._serve_one(caller := self._first(need))
                     # If it is still first, the others with its need would not fit either.
                     if need in self._by_need and (following := self._first(need)) is not caller:
-                        heappush(firsts, (following.serial, need))
+                        heappush(heads, (following.serial, need))
         finally:
             self._is_serving = False
 
     def serve_after_step(self) -> None:
-        """Serves the callers after the current step, because taking blocks may submit an event."""
+        """Serve the callers after the current step, because taking blocks may submit an event."""
         if self._needs:
             self._host.to_refresh[self.serve] = None
 
     def wake_all(self) -> None:
-        """Has every caller try again by itself, so that each gets the error of a pool or cache that has ended."""
+        """Wake every caller to try again by itself, so that each gets the error of a pool or cache that has ended."""
         for callers in self._by_need.values():
             for caller in callers:
                 self._host.waits.wake(caller)
 
     def _try(self, caller: _Caller[T]) -> bool:
+        """Try to take the caller's blocks on its own thread, and queue it if that fails. Return whether it has them."""
         if caller.taken is None:
             self._dequeue(caller)
             if isinstance(taken := caller.take(), Shortage):
@@ -121,6 +126,7 @@ class BlockQueue(Generic[T]):
         return next(iter(self._by_need[need]))
 
     def _serve_one(self, caller: _Caller[T]) -> None:
+        """Try to take blocks for a sleeping caller, and wake it unless it has to go on waiting."""
         try:
             if isinstance(taken := caller.take(), Shortage):
                 return self._enqueue(caller, taken)

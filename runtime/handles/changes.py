@@ -1,31 +1,35 @@
-"""The handles that changed since their owner last asked."""
+"""Collects the handles that have changed since their owner last called `changes()`."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from ..core import Host
 
 UNREAD_LIMIT = 10_000
-"""Handles that are kept for the first read. A program that never asks must not grow for it."""
+"""How many handles are kept for the first read. The limit keeps a program that never reads from growing."""
 UNREAD_BYTES = 64 * 2**20
-"""Of the results and metadata that those handles hold."""
+"""The limit on the results and metadata that those handles hold."""
 COLLECTED_BYTES = 4 * 2**20
-"""The same for handles whose owner has had the outcome from `wait`, and so is unlikely to ask."""
+"""The same limit for handles whose owner has had the outcome from `wait`, and so is unlikely to read them."""
 
 T = TypeVar("T")
 
 
 class _Budget(Generic[T]):
-    """Handles in order of age, with the bytes that each holds."""
+    """Counts the bytes that some handles hold, and keeps the handles in order of age."""
 
     def __init__(self) -> None:
         self._sizes: OrderedDict[T, int] = OrderedDict()
         self._total = 0
 
-    def add(self, handle: T, size: int) -> None:
+    def add(self, handle: T, size: int, limit_bytes: int, drop: Callable[[T], None]) -> None:
+        """Count a handle, and then remove the oldest and pass them to `drop` until the rest fit. One always stays."""
         self._total += size - self._sizes.get(handle, 0)
         self._sizes[handle] = size
+        while len(self._sizes) > 1 and (self._total > limit_bytes or len(self._sizes) > UNREAD_LIMIT):
+            self.discard(oldest := next(iter(self._sizes)))
+            drop(oldest)
 
     def discard(self, handle: T) -> None:
         self._total -= self._sizes.pop(handle, 0)
@@ -34,14 +38,13 @@ class _Budget(Generic[T]):
         self._sizes.clear()
         self._total = 0
 
-    def take_excess(self, limit_bytes: int) -> Iterator[T]:
-        """Removes and yields the oldest until the rest fit. The newest always stays."""
-        while len(self._sizes) > 1 and (self._total > limit_bytes or len(self._sizes) > UNREAD_LIMIT):
-            self.discard(oldest := next(iter(self._sizes)))
-            yield oldest
-
 
 class Changes(Generic[T]):
+    """The handles that have changed since the last `take`, each once, in the order of their first change.
+
+    Until the first `take`, the owner may never read them, so only the newest are kept.
+    """
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self._changed: dict[T, None] = {}
@@ -50,31 +53,29 @@ class Changes(Generic[T]):
         self._ever_read = self._interrupted = False
 
     def add(self, handle: T, size: int = 0) -> None:
-        """`size` is the bytes that would be freed if the handle were dropped."""
+        """Note that a handle has changed. `size` is the bytes that would be freed if the handle were dropped."""
         self._changed[handle] = None
         if self._ever_read:
             self._host.waits.wake(self)
             return
         if size:
-            self._unread.add(handle, size)
-            for oldest in self._unread.take_excess(UNREAD_BYTES):
-                self.discard(oldest)
+            self._unread.add(handle, size, UNREAD_BYTES, self.discard)
         if len(self._changed) > 2 * UNREAD_LIMIT:
             for oldest in list(self._changed)[:-UNREAD_LIMIT]:
                 self.discard(oldest)
 
     def collected(self, handle: T, size: int) -> None:
-        """Notes that the handle's owner has had its outcome, so that it need not be kept for long."""
+        """Note that the handle's owner has had its outcome, so that the handle need not be kept for long."""
         if size or self._ever_read:
             with self._host.lock:
                 if handle in self._changed:
                     self._unread.discard(handle)
-                    self._collected.add(handle, size)
-                    for oldest in self._collected.take_excess(UNREAD_BYTES if self._ever_read else COLLECTED_BYTES):
-                        self.discard(oldest)
+                    self._collected.add(
+                        handle, size, UNREAD_BYTES if self._ever_read else COLLECTED_BYTES, self.discard
+                    )
 
     def interrupt(self) -> None:
-        """The next `take` returns at once, even with nothing."""
+        """Make the next `take` return at once, even if nothing has changed."""
         self._interrupted = True
         self._host.waits.wake(self)
 
@@ -85,9 +86,14 @@ class Changes(Generic[T]):
             self._collected.discard(handle)
 
     def peek(self) -> list[T]:
+        """Return the changed handles without taking them."""
         return list(self._changed)
 
     def take(self, timeout: float | None) -> list[T]:
+        """Return the changed handles and forget them, after waiting up to `timeout` seconds for the first.
+
+        Raises `RuntimeError` if there are none and the node has stopped.
+        """
         self._ever_read = True
         if not self._changed:
             self._host.driver.note_poll()
@@ -111,4 +117,5 @@ class Changes(Generic[T]):
         return list(changed)
 
     def has_any(self) -> bool:
+        """Return whether `take` would return without waiting."""
         return bool(self._changed) or self._interrupted

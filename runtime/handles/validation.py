@@ -1,4 +1,7 @@
-"""What users pass in, checked before anything changes."""
+"""Checks of users' arguments, which run before anything changes.
+
+Each returns its argument in a plain form, or raises `TypeError` or `ValueError`. `what` names it in the message.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
@@ -10,13 +13,13 @@ MAX_ALIASES = 64
 MAX_ATTACHED_BYTES = 8 * 2**20
 MAX_BLOCK_HASHES = 500_000
 MAX_NAMED_BLOCKS = 5_000_000
-"""In one call, unless the pool has more. A sender may name a block more than once."""
+"""How many blocks one call may name, unless the pool has more. A sender may name a block more than once."""
 _MAX_NUMBERS = 65_536
-"""Of layers or of ranks."""
+"""How many layers, ranks or aliases are read from one argument."""
 
 
 def check_length(given: Any, limit: int, what: str) -> tuple[Any, ...]:
-    """The items of `given`. Raises `ValueError` if there are too many, without reading them all."""
+    """Return the items of `given`. If there are too many, raise `ValueError` without reading them all."""
     try:
         size = len(given) if hasattr(given, "__len__") else None
     except OverflowError:  # A range may be longer than `len` can say.
@@ -30,6 +33,7 @@ def check_length(given: Any, limit: int, what: str) -> tuple[Any, ...]:
 
 
 def check_id(id: object, what: str, limit: int = MAX_ID_CHARACTERS) -> str:
+    """Return an id, which is an int or a str, as plain text."""
     try:
         text = id if isinstance(id, str) else str(index(id))  # pyright: ignore[reportArgumentType]
     except TypeError:
@@ -42,6 +46,7 @@ def check_id(id: object, what: str, limit: int = MAX_ID_CHARACTERS) -> str:
 
 
 def check_aliases(aliases: Any) -> tuple[str, ...]:
+    """Return a list of ids as texts, without repeats."""
     if isinstance(aliases, str | bytes) or not hasattr(aliases, "__iter__"):
         raise TypeError(f"aliases is a list of ids, not {aliases!r:.100}")
     texts = tuple(
@@ -69,6 +74,7 @@ def check_seconds(value: Any, what: str) -> float:
 
 
 def check_hashes(given: Any, what: str, limit: int) -> tuple[int, ...]:
+    """Return a sequence of 64-bit hashes, signed or not, as a tuple."""
     try:
         hashes = tuple(map(index, check_length(given, limit, what)))
     except TypeError as error:
@@ -79,6 +85,7 @@ def check_hashes(given: Any, what: str, limit: int) -> tuple[int, ...]:
 
 
 def check_chained_hashes(given: Any) -> tuple[int, ...]:
+    """Return a prompt's block hashes. Each covers all the tokens before it, so a repeat is refused."""
     hashes = check_hashes(given, "hashes", MAX_BLOCK_HASHES)
     if len(set(hashes)) < len(hashes):
         raise ValueError("hashes has a repeat, so they are not chained: make them with block_hashes()")
@@ -86,45 +93,48 @@ def check_chained_hashes(given: Any) -> tuple[int, ...]:
 
 
 def check_ints(given: Any, what: str) -> tuple[int, ...]:
-    """One or several, in rising order."""
+    """Return one whole number or several as a tuple, in rising order and without repeats."""
     given = given.tolist() if hasattr(given, "tolist") else given
     several: Iterable[Any] = check_length(given, _MAX_NUMBERS, what) if hasattr(given, "__iter__") else [given]
     return tuple(sorted({check_int(number, f"each of {what}") for number in several}))
 
 
 def block_indices(blocks: Any, pool: str, total: int) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
-    """The blocks, and, if they came as a list of ranges, the length of each."""
-    as_list = getattr(blocks, "tolist", None)  # far quicker than iterating over a tensor
+    """Return the indices of some of a pool's `total` blocks, and their ranges' lengths if they came as a list of
+    ranges.
+    """
+    as_list = getattr(blocks, "tolist", None)  # This is far quicker than iterating over a tensor.
     try:
         if isinstance(blocks, set | frozenset):
             raise TypeError("a set has no order")
         if type(blocks) is range:
-            _check_inside([*blocks[:1], *blocks[-1:]], pool, total)  # before it is spelled out
+            _check_in_pool([*blocks[:1], *blocks[-1:]], pool, total)  # Check the ends before the range is expanded.
         limit = max(total, MAX_NAMED_BLOCKS)
         given: Any = check_length(blocks if as_list is None else as_list(), limit, "blocks")
         if given and type(given[0]) is not int:
             if isinstance(given[0], bool) or "bool" in str(getattr(given[0], "dtype", "")):
                 raise TypeError("this is a mask")
-            if all(type(some) is range for some in given):
-                for some in given:
-                    _check_inside([*some[:1], *some[-1:]], pool, total)
+            if all(type(run) is range for run in given):
+                for run in given:
+                    _check_in_pool([*run[:1], *run[-1:]], pool, total)
                 if (named := sum(map(len, given))) > limit:
                     raise ValueError(f"blocks has {named:,} entries; the limit is {limit:,}")
                 return tuple(chain.from_iterable(given)), tuple(map(len, given))
         indices = tuple(map(index, given))
     except TypeError as error:
         raise TypeError(f"blocks are a sequence of whole numbers, or a list of ranges: {error}") from None
-    _check_inside(indices, pool, total)
+    _check_in_pool(indices, pool, total)
     return indices, None
 
 
-def _check_inside(indices: Sequence[int], pool: str, total: int) -> None:
+def _check_in_pool(indices: Sequence[int], pool: str, total: int) -> None:
     if indices and (min(indices) < 0 or max(indices) >= total):
         outside = next(block for block in indices if not 0 <= block < total)
         raise ValueError(f"block {outside} is outside pool {pool!r}, which has blocks 0 to {total - 1}")
 
 
 def layer_indices(layers: Any, total: int) -> tuple[int, ...]:
+    """Return the numbers of one or more of a rank's `total` layers, in rising order."""
     indices = check_ints(layers, "layers")
     if not indices or indices[-1] >= total:
         raise ValueError(f"layers must be some of this rank's own, 0 to {total - 1}, not {layers!r}")

@@ -1,4 +1,4 @@
-"""Users' own data as it travels: in barriers, and as commands' arguments and results."""
+"""Encodes and decodes users' own data: that of barriers, and the arguments and results of commands."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from .validation import check_bytes
 
 
 def pack(value: object, what: str) -> bytes:
+    """Encode plain data. Raises `TypeError` for anything else, and `ValueError` if the result is too large."""
     try:
         return check_bytes(encode(value), what)
     except (TypeError, OverflowError, RecursionError, UnicodeEncodeError) as error:
@@ -16,6 +17,7 @@ def pack(value: object, what: str) -> bytes:
 
 
 def unpack(data: bytes, kind: Any, what: str) -> Any:
+    """Decode data as the type `kind`. Raises `ValueError` if it is not of that type."""
     try:
         return msgspec.msgpack.decode(data, type=kind)
     except UNREADABLE as error:
@@ -23,7 +25,7 @@ def unpack(data: bytes, kind: Any, what: str) -> Any:
 
 
 def check_type(kind: Any) -> Any:
-    """Now, and not when the data has come."""
+    """Return `kind` if msgspec can decode it. This raises `TypeError` at the call, and not later when data arrives."""
     try:
         msgspec.msgpack.Decoder(kind)
     except TypeError as error:

@@ -1,4 +1,4 @@
-"""Which of a pool's blocks are in rooms, so that no room writes a block that another still uses."""
+"""Tracks which of a pool's blocks are in rooms, so that no room writes a block that another still uses."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -9,12 +9,13 @@ class BlockOwner(Protocol):
     """The allocator or the cache that hands out a pool's blocks."""
 
     def check_usable(self, blocks: Collection[int], *, writes: bool) -> None:
-        """Raises `ValueError` unless a room may read these blocks, or write them."""
+        """Raise `ValueError` unless a room may read these blocks or, with `writes`, write them."""
 
     def pin(self, blocks: Sequence[int]) -> None:
-        """Keeps these blocks from being handed out again, even if their holder gives them back."""
+        """Keep these blocks from being handed out again, even if their holder gives them back."""
 
-    def unpin(self, blocks: Sequence[int]) -> None: ...
+    def unpin(self, blocks: Sequence[int]) -> None:
+        """Undo one `pin` of these blocks."""
 
 
 class Claims:
@@ -25,7 +26,7 @@ class Claims:
         self._read: Counter[int] = Counter()
 
     def first_conflict(self, blocks: Collection[int], *, writes: bool) -> int | None:
-        """The first of these blocks that cannot be read now, or that cannot be written."""
+        """Return the first of these blocks that cannot be read now or, with `writes`, written; or else None."""
         if self._written.isdisjoint(blocks) and (not writes or self._read.keys().isdisjoint(blocks)):
             return None
         return next(block for block in blocks if block in self._written or (writes and block in self._read))
