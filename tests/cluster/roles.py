@@ -26,7 +26,7 @@ def in_background(loop, *arguments):
 
 
 class Engine:
-    """Decode answers with a hash of the bytes that it got."""
+    """A prefill or decode worker. Decode answers with a hash of the bytes that it got."""
 
     def __init__(self, node, role):
         self.memory = np.zeros((BLOCKS, BLOCK_BYTES), np.uint8)
@@ -57,7 +57,10 @@ class Engine:
 
 
 class Load:
-    """Every third request is driven by the router's own calls, so that a fault finds some of those unanswered."""
+    """A router that submits a steady load.
+
+    It drives every third request by its own calls, so that a fault finds some of those calls unanswered.
+    """
 
     def __init__(self, node):
         self.router = Router(node, coordinator="coordinator")
@@ -86,7 +89,7 @@ class Load:
         return all(r.ended_at for r in self.requests) and all(receipt.outcome for _, receipt in self.receipts)
 
     def take(self):
-        """Each request's id, times, and failure or whether its answer is right."""
+        """Return and forget each request's id, its times, and its failure or else whether its answer is right."""
         requests, self.requests, self.receipts = self.requests, [], []
         return [
             (r.id, r.submitted_at, r.ended_at, str(r.failure or r.wait(0) == answer_to(kv_of(r.id.encode()))))

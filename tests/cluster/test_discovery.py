@@ -15,7 +15,7 @@ from servers import Etcd
 from kvratchet.runtime import BarrierLeader, BarrierMember, Coordinator, Node, Router, Timeouts, TransferError, Worker
 from kvratchet.transports.discovery.etcd_client import EtcdClient
 
-# So that a test that waited for a re-send, and not for the name, would run out of time.
+# Re-sends are slow here, so a test times out if a message waits for one and not for the name to appear.
 TIMEOUTS = Timeouts(lease=2, resend=60)
 
 
@@ -161,7 +161,7 @@ def test_a_login_is_used_and_not_shown(etcd, start, caplog):
     wrong, right = (start(name, f"etcd://root:p%40{name}@{etcd.endpoint}") for name in ("zz", "ss"))
     sees(right, right)
     etcd.stop()
-    etcd.start()  # which forgets its tokens
+    etcd.start()  # A restart makes etcd forget its tokens.
     sees(right, right, start("late", f"etcd://root:p%40ss@{etcd.endpoint}"))
     assert "authentication failed" in caplog.text and "40zz" not in caplog.text and not wrong.discovered()
 

@@ -58,7 +58,7 @@ class Cluster:
         return remote
 
     def roles(self):
-        """What each coordinator said last."""
+        """Return the role that each coordinator printed last."""
         said = {name: (self.folder / f"{name}.txt").read_text().splitlines() for name in COORDINATORS}
         roles = ("coordinator stands by", "coordinator leads")
         return {name: next((line for line in lines[::-1] if line in roles), None) for name, lines in said.items()}
@@ -79,7 +79,7 @@ def cluster(tmp_path_factory):
         yield Cluster(stack, tmp_path_factory.mktemp("cluster"))
 
 
-# Each fault yields when the clock starts. What follows ends it.
+# Each fault is a generator. The clock starts at its `yield`, and the code after that ends the fault.
 
 
 def kill_the_leader(cluster):

@@ -47,7 +47,7 @@ def test_one_row_elects_and_fences(url):
     with writer(url) as first, writer(url) as second, writer(url) as unleased:
         assert first.acquire("a", "first", 0.5) == 0 < second.acquire("a", "second", 0.5) <= 0.5
         time.sleep(0.6)
-        first.append([batch(1, 3)])  # nobody has taken the lease that ran out
+        first.append([batch(1, 3)])  # The lease has run out, but nobody has taken it.
         assert second.acquire("a", "second", 0.5) > 0
         eventually(lambda: second.acquire("a", "second", 60) == 0)
         writes = [first.renew, partial(first.add_snapshot, "a", 2, b"", 0), partial(first.append, [batch(3, 4)])]

@@ -42,7 +42,7 @@ def test_nobody_goes_on_from_what_was_lost_and_a_new_node_can_write(database, ro
         leader = nodes.enter_context(database.node())
         leader.submit(LAMP, "kept", Installed(1))
         database.back_up()
-        for number in range(400):  # enough for a snapshot at its close
+        for number in range(400):  # These are enough for a snapshot when the node closes.
             leader.submit(LAMP, f"lost-{number}", Installed(1))
         if role == "standby with a snapshot":
             leader.close()
@@ -73,7 +73,7 @@ def test_workers_depose_a_leader_whose_epoch_they_know_and_serve_the_next(databa
 
     with Node("w", timeouts=QUICK) as engine:
         with database.node() as first:
-            worker = Worker(engine, "union", coordinator=first.address)  # each successor tells it where it is
+            worker = Worker(engine, "union", coordinator=first.address)  # Each successor sends it the new address.
             assert serves(first)
         database.back_up()
         with database.node() as second:

@@ -1,4 +1,4 @@
-"""The rules of the core, on every machine that we ship."""
+"""The framework's rules, checked on every machine in the library and its examples."""
 
 import itertools
 import runpy
@@ -20,7 +20,7 @@ QUICK = settings(max_examples=25, stateful_step_count=20)
 
 @MACHINES
 def test_under_any_events_rank_never_falls_failed_never_lifts_and_replay_equals_the_live_state(machine):
-    # Made-up events include nonsense, such as an attempt with no legs, that may fail its entity.
+    # Made-up events include nonsense, such as an attempt with no reservations, that may fail its entity.
     run_state_machine_as_test(core_rules_test(machine, allow_exceptions=True), settings=QUICK)
 
 

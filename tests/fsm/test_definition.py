@@ -1,3 +1,5 @@
+"""Defining a machine: the checks of its table, its diagram, and conversion from `transitions`."""
+
 import pytest
 import transitions
 from lamp import LAMP, Installed, Removed, SwitchedOn, Warm
@@ -31,7 +33,7 @@ class Twin(Event, tag="Warm"):
 
 
 @pytest.mark.parametrize(
-    ("complaint", "change"),
+    ("message", "change"),
     [
         ("unknown state 'c'", {"edges": [*EDGES, edge("a", Removed, "c")]}),
         ("nothing leads from NEW to b, end", {"edges": [EDGES[0], EDGES[2]]}),
@@ -55,9 +57,9 @@ class Twin(Event, tag="Warm"):
         ),
     ],
 )
-def test_a_bad_table_fails_when_it_is_defined(complaint, change):
+def test_a_bad_table_fails_when_it_is_defined(message, change):
     Machine("m", states=[A, B, END], edges=EDGES)
-    with pytest.raises(DefinitionError, match=f"machine m: .*{complaint}"):
+    with pytest.raises(DefinitionError, match=f"machine m: .*{message}"):
         Machine("m", **{"states": [A, B, END], "edges": EDGES, **change})
 
 
@@ -67,7 +69,7 @@ def test_the_graph_can_be_inspected_and_drawn():
     assert {'    state "warming" as s1', "    [*] --> s0: Installed", "    s1 --> s5: Expired"} <= set(lines)
 
 
-def bring_in(*moves, **changes):
+def convert(*moves, **changes):
     graph = transitions.Machine(None, ["off", "on", "gone"], "off", list(moves))
     options = {
         "opening": Installed,
@@ -79,7 +81,7 @@ def bring_in(*moves, **changes):
 
 
 def test_a_transitions_machine_can_be_brought_in():
-    machine = bring_in(["switch", "off", "on"], ["remove", "*", "gone"])
+    machine = convert(["switch", "off", "on"], ["remove", "*", "gone"])
     engine = Engine("n", [machine])
     for key, event in [("a", Installed()), ("a", SwitchedOn()), ("b", Installed()), ("b", Removed())]:
         engine.submit(machine, key, event, 0)
@@ -89,8 +91,8 @@ def test_a_transitions_machine_can_be_brought_in():
 
 def test_a_transitions_machine_is_held_to_the_same_rules():
     with pytest.raises(DefinitionError, match="backward"):
-        bring_in(["switch", "off", "on"], ["switch", "on", "off"], ["remove", "on", "gone"])
+        convert(["switch", "off", "on"], ["switch", "on", "off"], ["remove", "on", "gone"])
     with pytest.raises(DefinitionError, match="has a condition"):
-        bring_in({"trigger": "switch", "source": "off", "dest": "on", "conditions": "ready"})
+        convert({"trigger": "switch", "source": "off", "dest": "on", "conditions": "ready"})
     with pytest.raises(DefinitionError, match="no type for the trigger 'kick'"):
-        bring_in(["kick", "off", "on"])
+        convert(["kick", "off", "on"])

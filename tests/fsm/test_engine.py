@@ -1,3 +1,5 @@
+"""The engine: verdicts, cascades, timers, tombstones and replay."""
+
 import pytest
 from lamp import LAMP, Dimmed, Heat, Installed, Lamp, Removed, SwitchedOn, Warm, lamp_machine
 
@@ -92,7 +94,7 @@ def one_state(**options):
         ({"react": lambda *_: open("/nowhere/\udcff")}, "FileNotFoundError"),  # noqa: SIM115
     ],
 )
-def test_a_mistake_in_a_function_is_told_in_the_failure(options, message):
+def test_a_mistake_in_a_function_is_described_in_the_failure(options, message):
     machine = one_state(**options)
     engine = engine_after(Warm(), machine=machine)
     assert message in engine.get(machine, "k").failure.message

@@ -115,12 +115,12 @@ def test_what_cannot_be_made_read_only_is_refused_when_the_machine_is_defined(ki
 
 
 @pytest.mark.parametrize("value", [Line(), Counter(), bytearray()])
-def test_or_else_when_it_is_put_in_an_entity(value):
+def test_what_cannot_be_made_read_only_is_refused_when_it_is_put_in_an_entity(value):
     with Node("n", machines=[machine := carts(lambda cart, _: replace(cart, anything=[value]))]) as node:
         assert f"cannot hold a {type(value).__name__}" in filled(node, machine)[0].failure.message
 
 
-def test_heapq_which_passes_over_a_lists_methods_is_noticed_and_reaches_no_other_entity():
+def test_heapq_which_bypasses_a_lists_methods_is_noticed_and_reaches_no_other_entity():
     machine = carts(lambda cart, event: heapq.heappush(cart.items, *event.items) or cart)
     with Node("n", machines=[machine]) as node:
         changed, other = filled(node, machine)

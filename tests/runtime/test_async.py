@@ -1,4 +1,4 @@
-"""The awaitable twins, on asyncio and on trio."""
+"""The `_async` methods, on asyncio and on trio."""
 
 import asyncio
 import threading
@@ -85,17 +85,17 @@ async def test_a_request_is_served_by_tasks_and_a_durable_event_is_stored_on_ret
             assert await request.wait_async(10) == b"answer" and await coordinator.changes_async() == [request]
 
 
-async def test_a_simulated_node_says_that_it_has_none():
+async def test_a_simulated_node_says_that_it_has_no_async_methods():
     with World() as world, pytest.raises(TypeError, match="blocking twins"):
         await world.node("p").changes_async()
 
 
 @pytest.mark.parametrize("after_s", [0, 0.02])
 def test_asyncios_own_cancel_loses_no_agreement_and_leaves_no_node_open(after_s):
-    def slow_gather(ballot):
+    def slow_gather(report):
         time.sleep(0.1)
-        rounds.append(ballot)
-        return [ballot]
+        rounds.append(report)
+        return [report]
 
     async def cancel(call):
         task = asyncio.create_task(call)

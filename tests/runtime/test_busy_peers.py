@@ -15,7 +15,7 @@ TIMES = {"heartbeat": 0.1, "suspect": 0.8, "retire": 30}
 
 @contextmanager
 def open_room(secret=None, **times):
-    """Yields a sender's process, and a receiver here that has had the first of two chunks."""
+    """Yield a sender's process, and a receiver in this process that has had the first of two chunks."""
     with Remote() as p, Node("d", secret=secret, timeouts=Timeouts(**TIMES, **times)) as d:
         source = p(
             f"import ctypes; node = Node('p', secret={secret!r}, timeouts=Timeouts(**{TIMES}))",
@@ -28,7 +28,7 @@ def open_room(secret=None, **times):
 
 
 def hold_gil(p, seconds):
-    """Returns at once. A call through `PyDLL` keeps the GIL."""
+    """Make the process hold its GIL, through a `PyDLL` call, and return without waiting for that to end."""
     p(f"threading.Timer(0.05, ctypes.PyDLL(None).sleep, [{seconds}]).start()", "None")
 
 

@@ -1,4 +1,4 @@
-"""The ways in which a live node's life ends."""
+"""Closing a live node, also under Ctrl-C, after the main thread has returned, and around forks."""
 
 import itertools
 import subprocess
@@ -14,11 +14,11 @@ from kvratchet.analysis.replay import replay
 from kvratchet.events import LogError, read_log
 from kvratchet.events.log.sqlite_log import SqliteLog
 from kvratchet.runtime import Node
-from kvratchet.runtime.core import log_writer as journal_module
+from kvratchet.runtime.core import log_writer
 
 
 def interrupt_at_call(number):
-    """A KeyboardInterrupt as that call into the library begins, which is where Python would raise one."""
+    """Raise `KeyboardInterrupt` at the start of that call into the library, which is where Python would raise one."""
     calls = itertools.count()
 
     def trace(frame, kind, _):
@@ -109,8 +109,8 @@ def test_a_second_node_of_the_same_name_is_refused_the_log_and_the_first_goes_on
 
 
 def test_records_too_large_for_one_row_go_in_several(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal_module, "_MAX_BATCH_BYTES", 100)
-    monkeypatch.setattr(journal_module, "_JOINED_BYTES", 100)
+    monkeypatch.setattr(log_writer, "_MAX_BATCH_BYTES", 100)
+    monkeypatch.setattr(log_writer, "_JOINED_BYTES", 100)
     with Node("n", machines=[LAMP], log=tmp_path / "n.db") as node:
         for key in "abcde":
             node.submit(LAMP, key, Installed())

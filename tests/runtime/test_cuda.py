@@ -1,4 +1,4 @@
-"""Staging. Without a GPU, CPU tensors take the same path, and mock events show the order of its calls."""
+"""Staging of CUDA blocks. Without a GPU, CPU tensors take the same path, and mock events show the order of calls."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -27,7 +27,7 @@ def device(request, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
 def test_staged_blocks_arrive_bit_for_bit_over_several_frames_and_ranks(device, dtype, monkeypatch):
     monkeypatch.setattr(wire, "FRAME_BYTES", 1000)
-    with torch.inference_mode():  # as engines make their caches
+    with torch.inference_mode():  # Engines make their caches in this mode.
         source = torch.randn(12, 3, 4, 2, 8, device=device).to(dtype)  # blocks, layers, tokens, heads, width
         targets = [torch.zeros(10, 3, 4, 1, 8, device=device).to(dtype) for _ in range(2)]
     here, there = [11, 0, 1, 2, 7, 5, 9, 3], [7, 3, 9, 0, 1, 2, 4, 5]
@@ -60,7 +60,7 @@ def test_staged_blocks_come_back_from_a_tier_bit_for_bit(device, tier, tmp_path)
 
 @pytest.fixture
 def events(monkeypatch):
-    """Those of the caller's stream pass when the test says, and those of the side streams when they are awaited."""
+    """Mock CUDA events. The test completes those of the caller's stream, and a wait completes those of side streams."""
 
     class Event:
         passed = False
@@ -149,7 +149,7 @@ def test_an_assignments_receiver_waits_for_the_gpu_without_the_nodes_lock(monkey
 
 
 def warmed_up(p, d, source, target):
-    """The first allocation and the first launch of a kernel synchronize the device, which would hide a fault."""
+    """Do a first transfer, because a first allocation or kernel synchronizes the device and would hide a fault."""
     pools = p.register("kv", source), d.register("kv", target)
     p.sender(0, pools[0]).send([1])
     d.receiver(0, pools[1], [0], source=p.address).wait(20)

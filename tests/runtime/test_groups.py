@@ -1,4 +1,4 @@
-"""Real ranks, in real processes."""
+"""Worker groups whose ranks are real processes."""
 
 import os
 import signal
@@ -54,7 +54,7 @@ def adopted():
 
 
 def listening_hosts(pids):
-    """The address of each TCP socket on which those processes listen."""
+    """Return the address of each TCP socket on which those processes listen."""
     links = set()
     for descriptor in (path for pid in pids for path in Path(f"/proc/{pid}/fd").iterdir()):
         with suppress(FileNotFoundError):
@@ -159,10 +159,12 @@ def test_a_killed_leader_leaves_no_orphan_not_even_a_stopped_rank_or_its_child()
 def test_two_groups_do_not_meet_and_their_logs_replay(tmp_path):
     launch = partial(WorkerGroup.launch, "group_ranks:plain", world_size=2)
     with launch(env={"WHO": "one"}, log=tmp_path / "group.db") as one, launch(env={"WHO": "two"}) as two:
-        told = {key: [g.call("getenv", {"key": key}) for g in (one, two)] for key in ("WHO", "RANK", "MASTER_PORT")}
+        environment = {
+            key: [g.call("getenv", {"key": key}) for g in (one, two)] for key in ("WHO", "RANK", "MASTER_PORT")
+        }
         pids = one.call("pid", request="chat-7") + two.call("pid")
-    assert told["WHO"] == [["one"] * 2, ["two"] * 2] and told["RANK"] == [["0", "1"]] * 2
-    assert told["MASTER_PORT"][0] != told["MASTER_PORT"][1] and are_gone(pids)
+    assert environment["WHO"] == [["one"] * 2, ["two"] * 2] and environment["RANK"] == [["0", "1"]] * 2
+    assert environment["MASTER_PORT"][0] != environment["MASTER_PORT"][1] and are_gone(pids)
     assert kvratchet("replay", tmp_path / "group.db").returncode == 0
     assert kvratchet("story", "chat-7", tmp_path / "group.db").stdout.count("Ran") == 2
 
@@ -215,6 +217,6 @@ def test_an_interrupt_that_stops_the_node_ends_other_threads_calls():
         waiting, host = threads.submit(group.call, "sleep", {"seconds": 100}), group._node._host
         eventually(lambda: group._leader._commands)
         with host.lock:
-            host.engine.seq += 1  # as a cascade that was cut short leaves it
+            host.engine.seq += 1  # A cascade that was cut short leaves the engine like this.
         with pytest.raises(RuntimeError, match="cut short"):
             waiting.result(30)

@@ -1,3 +1,5 @@
+"""Prometheus metrics, and the reports of failures to `logging`."""
+
 import logging
 
 from helpers import eventually, filled

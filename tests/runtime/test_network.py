@@ -113,23 +113,23 @@ def test_the_secret_may_come_from_the_environment(monkeypatch):
 
 @pytest.mark.parametrize("pinned", [False, True], ids=["by address", "by peer id"])
 @pytest.mark.parametrize(
-    ("ours", "theirs", "told"),
+    ("ours", "theirs", "reason"),
     [("a", "b", "secret= differs"), (None, "b", "it needs a secret="), ("a", None, "it has none")],
 )
-def test_a_peer_with_another_secret_is_refused_counted_and_told(ours, theirs, told, pinned):
+def test_a_peer_with_another_secret_is_refused_counted_and_told(ours, theirs, reason, pinned):
     with Node("p", secret=theirs) as p, Node("d", secret=ours) as d:
         room = d.receiver(1, d.register("kv", filled()), [1], source=p.peer if pinned else p.address)
-        with pytest.raises(TransferError, match=f"unreachable.*({told})"):
+        with pytest.raises(TransferError, match=f"unreachable.*({reason})"):
             room.wait(4)
         assert eventually(p.dropped).keys() == {"a control connection failed its handshake"} and not p._host.engine.seq
 
 
 def test_knowing_the_public_key_is_not_enough():
-    with Node("p", secret="s") as p, zmq.Context() as context, context.socket(zmq.PUSH) as stranger:
-        stranger.linger, stranger.curve_serverkey = 0, key_pair(p._host.driver.site.key)[0]
-        stranger.curve_publickey, stranger.curve_secretkey = zmq.curve_keypair()
-        stranger.connect(p.address)
-        stranger.send(b"hello")
+    with Node("p", secret="s") as p, zmq.Context() as context, context.socket(zmq.PUSH) as outsider:
+        outsider.linger, outsider.curve_serverkey = 0, key_pair(p._host.driver.site.key)[0]
+        outsider.curve_publickey, outsider.curve_secretkey = zmq.curve_keypair()
+        outsider.connect(p.address)
+        outsider.send(b"hello")
         assert eventually(p.dropped).keys() == {"a control connection failed its handshake"}
 
 
@@ -154,8 +154,8 @@ def test_garbage_on_either_port_changes_nothing(secret):
         garbage = [b"", b"GET / HTTP/1.1\r\n\r\n", b"KVR2" + noise(200), b"\xff" * 2**20, bytes(2**16), noise(2**20)]
         for address in (split_address(d.address), ("127.0.0.1", port)):
             for data in garbage:
-                with suppress(ConnectionError), socket.create_connection(address) as stranger:
-                    stranger.sendall(data)
+                with suppress(ConnectionError), socket.create_connection(address) as outsider:
+                    outsider.sendall(data)
         eventually(lambda: d.dropped().get("a data connection failed its handshake") == len(garbage))
         assert d._host.engine.seq == records and not target.any()
         sender.send([1])
@@ -172,11 +172,11 @@ def test_bad_control_frames_are_counted_and_the_node_goes_on():
         bundle([b"\x91" * 100_000]),
         bundle([bundle([1, "p#1@nowhere", ""])]),
     ]
-    with Node("p") as p, Node("d") as d, zmq.Context() as context, context.socket(zmq.PUSH) as stranger:
-        stranger.linger = 0
-        stranger.connect(p.address)
+    with Node("p") as p, Node("d") as d, zmq.Context() as context, context.socket(zmq.PUSH) as outsider:
+        outsider.linger = 0
+        outsider.connect(p.address)
         for frame in (*garbage, bundle([bytes(MAX_MESSAGE_BYTES + 1)]), bytes(3 * MAX_MESSAGE_BYTES)):
-            stranger.send(frame)
+            outsider.send(frame)
         eventually(lambda: p.dropped() == {"unreadable": len(garbage), "too large": 1})
         assert not p._host.engine.seq and transfer(p, d)
 

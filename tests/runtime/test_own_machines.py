@@ -1,3 +1,5 @@
+"""Users' own machines on a live node: the log, effect handlers and messages."""
+
 import sqlite3
 import threading
 from contextlib import closing

@@ -133,8 +133,8 @@ def test_re_sends_to_a_frozen_coordinator_take_no_more_room_and_all_arrives_when
         eventually(lambda: coordinator(booked) == 41)
 
 
-class Post:
-    """Outboxes, and inboxes that open only when the test says so."""
+class OutboxHarness:
+    """A node's outboxes, with inboxes that open only when the test calls `receive`."""
 
     def __init__(self, stack):
         self._stack, self._context = stack, stack.enter_context(new_context(100))
@@ -146,7 +146,7 @@ class Post:
         self.outboxes.send_all(deque(messages))
 
     def receive(self, address, count):
-        """Returns the first byte of each message."""
+        """Open an inbox at the address, and return the first byte of each of `count` messages."""
         inbox, numbers, end = self._stack.enter_context(self._context.socket(zmq.PULL)), [], time.monotonic() + 15
         inbox.bind(address)
         while len(numbers) < count and time.monotonic() < end:
@@ -157,44 +157,44 @@ class Post:
 
 
 @pytest.fixture
-def post(monkeypatch):
+def harness(monkeypatch):
     monkeypatch.setattr(outboxes_module, "PEER_BYTES", MIB)
     monkeypatch.setattr(outboxes_module, "TOTAL_BYTES", 3 * MIB)
     with ExitStack() as stack:
-        yield Post(stack)
+        yield OutboxHarness(stack)
 
 
-def test_a_queue_is_bounded_keeps_its_order_and_lets_a_heartbeat_go_first(post):
+def test_a_queue_is_bounded_keeps_its_order_and_lets_a_heartbeat_go_first(harness):
     address = free_address()
     for _ in range(3):
-        post.send(address, range(100))
-    post.send(address, [200], is_heartbeat=True)
-    assert post.outboxes.queued_bytes <= MIB
-    assert post.receive(address, 16) == [200, *range(15)] and not post.outboxes.queued_bytes
+        harness.send(address, range(100))
+    harness.send(address, [200], is_heartbeat=True)
+    assert harness.outboxes.queued_bytes <= MIB
+    assert harness.receive(address, 16) == [200, *range(15)] and not harness.outboxes.queued_bytes
 
 
-def test_all_queues_together_are_bounded_and_the_long_ones_give_way(post):
+def test_all_queues_together_are_bounded_and_the_long_ones_give_way(harness):
     for _ in range(8):
-        post.send(free_address(), range(100))
-        assert post.outboxes.queued_bytes <= 3 * MIB
-    post.send(healthy := free_address(), [7], size=MIB // 2)
-    assert post.outboxes.queued_bytes <= 3 * MIB and post.receive(healthy, 1) == [7]
+        harness.send(free_address(), range(100))
+        assert harness.outboxes.queued_bytes <= 3 * MIB
+    harness.send(healthy := free_address(), [7], size=MIB // 2)
+    assert harness.outboxes.queued_bytes <= 3 * MIB and harness.receive(healthy, 1) == [7]
 
 
-def test_what_waits_for_a_peer_is_dropped_when_it_is_gone_but_not_what_waits_for_its_address(post):
+def test_what_waits_for_a_peer_is_dropped_when_it_is_gone_but_not_what_waits_for_its_address(harness):
     address = free_address()
-    post.send(f"p#1@{address}", [1, 2])
-    post.send(address, [3])
-    post.outboxes.forget(f"p#1@{address}")
-    assert post.receive(address, 1) == [3] and not post.outboxes.is_connected(f"p#1@{address}")
+    harness.send(f"p#1@{address}", [1, 2])
+    harness.send(address, [3])
+    harness.outboxes.forget(f"p#1@{address}")
+    assert harness.receive(address, 1) == [3] and not harness.outboxes.is_connected(f"p#1@{address}")
 
 
-def test_few_descriptors_are_spent_on_retired_peers_that_are_frozen(post):
+def test_few_descriptors_are_spent_on_retired_peers_that_are_frozen(harness):
     with ExitStack() as stack:
         frozen = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(20)]
         before = len(os.listdir("/proc/self/fd"))
         peers = [f"p#1@tcp://127.0.0.1:{server.getsockname()[1]}" for server in frozen]
-        post.outboxes.send_all(deque(Outgoing(peer, b"dismissed", 0, is_for_gone_peer=True) for peer in peers))
+        harness.outboxes.send_all(deque(Outgoing(peer, b"dismissed", 0, is_for_gone_peer=True) for peer in peers))
         assert len(os.listdir("/proc/self/fd")) - before < 30
 
 
@@ -226,12 +226,12 @@ def test_a_peer_that_dies_while_its_connection_is_full_is_noticed():
 
 @pytest.mark.parametrize("first_to_time_out", ["we", "the peer"])
 def test_a_frozen_peer_is_not_lost_when_a_handshake_times_out_but_is_when_it_exits(
-    post, monkeypatch, first_to_time_out
+    harness, monkeypatch, first_to_time_out
 ):
     def lost_within(seconds):
         lost, end = [], time.monotonic() + seconds
         while not lost and time.monotonic() < end:
-            lost = post.outboxes.maintain().lost
+            lost = harness.outboxes.maintain().lost
             time.sleep(0.01)
         return lost
 
@@ -240,10 +240,10 @@ def test_a_frozen_peer_is_not_lost_when_a_handshake_times_out_but_is_when_it_exi
     with new_context(10) as context:
         with context.socket(zmq.PULL) as inbox:
             inbox.bind(address)
-            post.send(peer, [1])
-            eventually(lambda: post.outboxes.is_connected(peer))
+            harness.send(peer, [1])
+            eventually(lambda: harness.outboxes.is_connected(peer))
         if first_to_time_out == "we":
-            post._context.setsockopt(zmq.HANDSHAKE_IVL, 500)
+            harness._context.setsockopt(zmq.HANDSHAKE_IVL, 500)
     with socket.create_server(("127.0.0.1", int(address.rpartition(":")[2]))) as frozen:
         frozen.settimeout(5)
         assert not lost_within(0.05)

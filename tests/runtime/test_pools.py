@@ -57,7 +57,7 @@ def test_a_layer_that_was_left_out_fails_the_room(p, d):
 
 
 class Computed(threading.Event):
-    """Has the one method of a CUDA event that a room calls."""
+    """A stand-in for a CUDA event, with the one method that a room calls."""
 
     def query(self):
         self.awaited = True

@@ -1,3 +1,5 @@
+"""Engines whose ranks are real processes, which agree over gloo."""
+
 import json
 import os
 import subprocess

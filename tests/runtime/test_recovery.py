@@ -1,3 +1,5 @@
+"""What a node's log gives back after kills, a full disk, damage and changes of code."""
+
 import json
 import logging
 import math
@@ -95,8 +97,8 @@ def test_submissions_from_many_tasks_share_their_syncs(tmp_path):
             assert store.end("n") == 500 and len(list(store.batches("n"))) < 250
 
 
-def chatter(path, machine=LAMP, records=2000, **options):
-    """One lamp that matters, then records that change nothing."""
+def write_long_log(path, machine=LAMP, records=2000, **options):
+    """Write a log with one lamp that matters, followed by records that change nothing. Return its path."""
     with Node("n", machines=[machine], log=path, **{"log_gb": SHORT, **options}) as node:
         node.submit(machine, "k", Installed(8))
         for number in range(records):
@@ -120,22 +122,22 @@ def doubling(**options):
 
 
 def test_the_file_follows_live_state_and_not_history(tmp_path):
-    path = chatter(tmp_path / "n.db", records=20_000)
+    path = write_long_log(tmp_path / "n.db", records=20_000)
     seqs = [record.seq for record in read_log(path)]
     assert path.stat().st_size < 500_000 and 500 < len(seqs) < 3000 and seqs == list(range(seqs[0], 20_002))
     assert reopened(path, LAMP) == Lamp(8)
 
 
-def test_a_snapshot_of_other_code_is_rebuilt_from_the_log_if_that_reaches(tmp_path, caplog):
-    path = chatter(tmp_path / "n.db", records=12_000, log_gb=math.inf)
+def test_a_snapshot_of_other_code_is_rebuilt_from_the_log_if_that_has_every_record(tmp_path, caplog):
+    path = write_long_log(tmp_path / "n.db", records=12_000, log_gb=math.inf)
     assert reopened(path, lamp_machine()) == Lamp(8) and not caplog.text
     assert reopened(path, doubling()) == Lamp(16) and "made by other code of machine lamp" in caplog.text
     caplog.clear()
     assert reopened(path, doubling()) == Lamp(16) and not caplog.text
 
 
-def test_or_else_it_is_refused_until_the_machine_accepts_it(tmp_path):
-    path = chatter(tmp_path / "n.db")
+def test_a_snapshot_of_other_code_without_the_records_is_refused_until_the_machine_accepts_it(tmp_path):
+    path = write_long_log(tmp_path / "n.db")
     with pytest.raises(LogError, match=r"made by other code of machine lamp .*no longer kept") as refusal:
         reopened(path, doubling())
     accepts = re.findall(r"accepts=\['(\w+)'\]", str(refusal.value))
@@ -143,7 +145,7 @@ def test_or_else_it_is_refused_until_the_machine_accepts_it(tmp_path):
 
 
 def test_a_damaged_snapshot_gives_way_to_an_older_one(tmp_path, caplog):
-    path = chatter(tmp_path / "n.db")
+    path = write_long_log(tmp_path / "n.db")
     with closing(sqlite3.connect(path)) as db, db:
         db.execute("UPDATE snapshots SET payload = payload || x'00' WHERE seq = (SELECT max(seq) FROM snapshots)")
     assert "snapshot of n" in replay([path], [LAMP]).mismatches[0]
@@ -154,15 +156,15 @@ def test_no_record_is_dropped_while_a_machine_is_left_out(tmp_path):
     other = Machine(
         "other", states=[State("on", final=True)], edges=[edge(NEW, Installed, "on"), edge("on", Removed, "on")]
     )
-    path = chatter(tmp_path / "n.db")
+    path = write_long_log(tmp_path / "n.db")
     first = next(read_log(path)).seq
-    assert next(read_log(chatter(path, other))).seq == first and reopened(path, LAMP) == Lamp(8)
+    assert next(read_log(write_long_log(path, other))).seq == first and reopened(path, LAMP) == Lamp(8)
 
 
 Pair = namedtuple("Pair", "first second")
 
 
-class Tally(Data):
+class Counts(Data):
     counts: dict[str, tuple[float, ...]] | None = None
 
 
@@ -171,17 +173,17 @@ class Tally(Data):
     [({"a": (1, math.nan)}, True), ("eight", False), ({"a": [1.0]}, False), ({"a": Pair(1.0, 2.0)}, False)],
 )
 def test_data_that_a_snapshot_would_alter_keeps_the_whole_log(tmp_path, caplog, counts, is_kept):
-    rows = [edge(NEW, Installed, "off", apply=lambda *_: Tally(counts)), edge("off", Removed, "off")]
-    machine = Machine("lamp", data=Tally, states=[State("off", rank=0, deadline=NO_DEADLINE)], edges=rows)
-    path = chatter(tmp_path / "n.db", machine)
+    rows = [edge(NEW, Installed, "off", apply=lambda *_: Counts(counts)), edge("off", Removed, "off")]
+    machine = Machine("lamp", data=Counts, states=[State("off", rank=0, deadline=NO_DEADLINE)], edges=rows)
+    path = write_long_log(tmp_path / "n.db", machine)
     assert (next(read_log(path)).seq > 1) == is_kept == ("does not fit its annotations" not in caplog.text)
     assert is_kept or repr(reopened(path, machine).counts) == repr(counts)
 
 
 def test_a_rebuild_does_not_count_the_history_twice(tmp_path):
-    path = chatter(tmp_path / "n.db", records=8000, log_gb=0.001)
+    path = write_long_log(tmp_path / "n.db", records=8000, log_gb=0.001)
     for machine in (doubling(), LAMP, doubling()):
-        chatter(path, machine, records=1, log_gb=0.001)
+        write_long_log(path, machine, records=1, log_gb=0.001)
     assert next(read_log(path)).seq == 1
 
 
@@ -190,7 +192,7 @@ def test_a_machine_whose_tombstones_have_expired_can_be_left_out(tmp_path):
     with Node("n", machines=[old], log=(path := tmp_path / "n.db")) as node:
         node.submit(old, "k", Installed())
     Node("n", machines=[old, LAMP], log=path).close()
-    assert next(read_log(chatter(path))).seq > 1
+    assert next(read_log(write_long_log(path))).seq > 1
 
 
 def test_a_fingerprint_covers_a_lambdas_later_lines_and_a_partials_arguments():
@@ -211,7 +213,7 @@ def test_a_fingerprint_covers_a_lambdas_later_lines_and_a_partials_arguments():
 
 def test_a_reader_that_is_overtaken_is_told_and_goes_on(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("kvratchet.events.log.sql_log.PAGE_BYTES", 1)
-    records = read_log(path := chatter(tmp_path / "n.db"))
+    records = read_log(path := write_long_log(tmp_path / "n.db"))
     next(records)
     with closing(SqliteLog(path, "write", keep_bytes=30_000)) as log:
         log.add_snapshot("n", newest := log.snapshots("n")[-1], log.snapshot("n", newest), 0)
@@ -219,7 +221,7 @@ def test_a_reader_that_is_overtaken_is_told_and_goes_on(tmp_path, caplog, monkey
         assert list(records)[-1].seq == 2001 and "its writer has dropped those" in caplog.text
 
 
-def test_a_ring_is_dumped_with_the_state_that_its_records_no_longer_show(tmp_path):
+def test_a_log_in_memory_is_dumped_with_the_state_that_its_records_no_longer_show(tmp_path):
     with Node("n", machines=[LAMP]) as node:
         node.submit(LAMP, "k", Installed(8))
         for _ in range(600):
@@ -232,7 +234,7 @@ def test_a_ring_is_dumped_with_the_state_that_its_records_no_longer_show(tmp_pat
     assert next(read_log(path)).seq > 1 and reopened(path, LAMP) == Lamp(8)
 
 
-def test_a_variable_turns_logs_on_and_changes_nothing_else(tmp_path, monkeypatch):
+def test_an_environment_variable_turns_logs_on_and_changes_nothing_else(tmp_path, monkeypatch):
     monkeypatch.setenv("KVRATCHET_LOG_DIR", str(tmp_path / "logs"))
     for _ in range(2):
         with Node("n", machines=[LAMP]) as node, Node("n"):

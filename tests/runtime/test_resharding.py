@@ -19,7 +19,7 @@ LAYOUTS = {  # from [block, token, head, width], with the axis of the heads
 
 
 def part(whole, tensor_rank, tensor_size, layers, layout):
-    """Plain slicing. A layer is a (K, V) pair."""
+    """Return one rank's part of the whole cache, by plain slicing. A layer is a (K, V) pair."""
     heads = whole.shape[-2]
     held = whole.chunk(min(heads, tensor_size), -2)[tensor_rank // max(1, tensor_size // heads)]
     return [
@@ -77,7 +77,7 @@ def test_resharding_equals_slicing(senders, receivers, heads, layout, stages, he
 
 
 def writers(senders, receivers, heads):
-    """For each receiving rank, the sending ranks whose bytes it got. Copies differ here, so that it shows."""
+    """Return, for each receiving rank, the sending ranks whose bytes it got. Each sender's bytes differ here."""
     with World() as world:
         pools = {}
         for name, size in (("p", senders), ("d", receivers)):

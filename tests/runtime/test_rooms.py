@@ -1,4 +1,4 @@
-"""Live nodes on loopback."""
+"""Rooms between live nodes on loopback."""
 
 import os
 import signal

@@ -11,7 +11,7 @@ WORKLOADS = runpy.run_path(str(ROOT / "benchmarks/scaling.py"))
 
 
 def lines_run(workload, count):
-    """In the library, on every thread."""
+    """Return how many lines of the library the workload runs, on all threads."""
     lines, is_counting = 0, False
 
     def count_line(*_):

@@ -48,7 +48,7 @@ def test_a_write_waits_for_a_receiver_that_holds_the_gil():
 
 @contextmanager
 def throttled(node, pieces):
-    """Puts a proxy before the node's data port, which passes on 2 KiB every 20 ms, and stops after that many."""
+    """Put a proxy before the node's data port. It passes on 2 KiB every 20 ms, and stops after `pieces` of them."""
     inbound, done = node._rooms.transport._inbound, threading.Event()
 
     def relay(source, target, pieces, pause_s):

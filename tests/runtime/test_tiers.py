@@ -1,4 +1,4 @@
-"""Two real ranks, each with eight device blocks of 32 KiB in torch tensors."""
+"""A tiered cache with two real ranks, each of which has eight device blocks of 32 KiB in torch tensors."""
 
 import os
 import subprocess
@@ -22,7 +22,7 @@ class Engine:
         self.cache, self.ranks = cache, ranks
 
     def serve(self, hashes):
-        """Where its hits came from, and each rank's digests of its blocks."""
+        """Return the tiers that the prompt's hits came from, and each rank's digests of its blocks."""
         with self.cache.acquire(len(hashes), hashes, timeout=30) as lease:
             self.ranks.call("compute", {"blocks": lease.blocks[lease.wait(30) :]})
             digests = self.ranks.call("digests", {"blocks": lease.blocks})
@@ -83,7 +83,7 @@ def test_a_disk_that_is_too_small_fails_the_start_and_names_the_setting(small_di
 
 def test_a_disk_that_fills_up_later_costs_only_hits_and_serves_again_once_it_has_room(small_disk):
     with started(small_disk, disk_blocks=12) as engine:
-        os.truncate(engine.ranks.call("disk")[0], 0)  # as on a copy-on-write file system, where no space is promised
+        os.truncate(engine.ranks.call("disk")[0], 0)  # As on a copy-on-write file system, no space is reserved.
         with suppress(OSError):
             (small_disk / "filler").write_bytes(bytes(2**20))
         _, computed = engine.serve(PROMPT)
@@ -113,7 +113,7 @@ def test_a_rank_killed_in_the_middle_of_a_transfer_is_reported_at_once(tmp_path,
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
-def test_it_can_be_awaited_and_a_block_may_have_more_tensors_than_one_system_call_takes(backend, tmp_path):
+def test_a_cache_can_be_awaited_and_a_block_may_have_more_tensors_than_one_system_call_takes(backend, tmp_path):
     layers = filled(2 * 1500, 8).reshape(1500, 2, 8)
     computed = layers[:, 0].copy()
 

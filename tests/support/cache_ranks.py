@@ -28,13 +28,13 @@ def create(rank, world_size, leader, directory):
     def die_in(call, on):
         real = getattr(os, call)
 
-        def one_block_and_no_more(*arguments):
+        def copy_one_block_then_die(*arguments):
             setattr(os, call, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
             return real(*arguments)
 
         if rank == on:
-            setattr(os, call, one_block_and_no_more)
-        else:  # Its group ends with the other's death, and its goodbye would race with the news of that.
+            setattr(os, call, copy_one_block_then_die)
+        else:  # The group ends when the other rank dies. This rank's goodbye would race with the report of that death.
             atexit.register(os._exit, 0)
 
     torch.manual_seed(rank)

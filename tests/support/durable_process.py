@@ -12,7 +12,7 @@ from itertools import count
 from helpers import eventually
 from lamp import Installed, lamp_machine
 
-import kvratchet.runtime.core.live_driver  # noqa: F401  (once, and not in each child)
+import kvratchet.runtime.core.live_driver  # noqa: F401  (imported once here, and not in each child)
 from kvratchet.events import LogError
 from kvratchet.runtime import Node
 
@@ -20,7 +20,7 @@ LAMP = lamp_machine()
 
 
 def open_node(path):
-    """With so short a history that kills also meet snapshots and the dropping of records."""
+    """Open a durable node whose log keeps so little that kills also interrupt snapshots and the dropping of records."""
     return Node("n", machines=[LAMP], log=path, log_gb=0.0001, durable=True)
 
 
@@ -30,28 +30,30 @@ def install_for_ever(node, prefix, acknowledgements):
         os.write(acknowledgements, f"{key}\n".encode())
 
 
-def live_until_killed(path, life, known, pipe):
+def run_until_killed(path, incarnation, known, pipe):
+    """Report how many acknowledged keys the log has lost, and then submit new ones from three threads."""
     node = open_node(path)
     lost = [key for key in known if not (lamp := node.get(LAMP, key)) or lamp.data.watts != int(key.split(".")[-1])]
     os.write(pipe, f"lost {len(lost)}\n".encode())
     for thread in range(3):
-        threading.Thread(target=install_for_ever, args=[node, f"{life}.{thread}", pipe]).start()
+        threading.Thread(target=install_for_ever, args=[node, f"{incarnation}.{thread}", pipe]).start()
     time.sleep(60)
 
 
 def kills(path, times):
-    chance, known, lost, checks = random.Random(0), [], 0, 0
-    for life in range(int(times) + 1):
+    """Kill a durable process again and again, and print how many of its acknowledged events were lost."""
+    rng, known, lost, checks = random.Random(0), [], 0, 0
+    for incarnation in range(int(times) + 1):
         reading, writing = os.pipe()
         if not (child := os.fork()):
             try:
-                live_until_killed(path, life, known, writing)
+                run_until_killed(path, incarnation, known, writing)
             finally:
                 os._exit(1)
         os.close(writing)
         with open(reading) as pipe:
-            first = "" if life % 4 == 1 else pipe.readline()  # some die while they open the log
-            time.sleep(chance.uniform(0, 0.03))
+            first = "" if incarnation % 4 == 1 else pipe.readline()  # Some are killed while they open the log.
+            time.sleep(rng.uniform(0, 0.03))
             os.kill(child, signal.SIGKILL)
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
             for line in [first, *pipe]:
@@ -63,6 +65,7 @@ def kills(path, times):
 
 
 def acknowledge(path):
+    """Submit some events, and print a line after each, so that a trace of system calls shows the order."""
     with open_node(path) as node:
         for number in range(20):
             node.submit(LAMP, f"lamp-{number}-", Installed())
@@ -70,7 +73,9 @@ def acknowledge(path):
 
 
 def fill(folder):
-    def is_taken(key):
+    """Fill a small disk under a node, make room again, and print what was refused and what is missing."""
+
+    def is_accepted(key):
         try:
             return node.submit(LAMP, key, Installed())
         except LogError as error:
@@ -80,10 +85,10 @@ def fill(folder):
     with open(ballast, "wb") as file:
         file.write(bytes(2**20))
     with open_node(f"{folder}/n.db") as node:
-        failed = next(number for number in count() if not is_taken(str(number)))
-        refused = not is_taken("while-full") and node.get(LAMP, "while-full") is None
+        failed = next(number for number in count() if not is_accepted(str(number)))
+        refused = not is_accepted("while-full") and node.get(LAMP, "while-full") is None
         os.remove(ballast)
-        eventually(lambda: is_taken("afterwards"))
+        eventually(lambda: is_accepted("afterwards"))
     with open_node(f"{folder}/n.db") as node:
         missing = [key for key in (*map(str, range(failed + 1)), "afterwards") if not node.get(LAMP, key)]
     print(json.dumps({"stored": failed, "error": errors[0], "refused": refused, "missing": missing}))

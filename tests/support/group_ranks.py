@@ -1,4 +1,4 @@
-"""Commands for real ranks. As a program, it is a rank that torchrun starts."""
+"""Commands for real ranks. Run as a program, this file is a rank that torchrun has started."""
 
 import asyncio
 import ctypes
@@ -12,6 +12,7 @@ from kvratchet.runtime import serve_commands
 
 
 def plain(rank, world_size, broken=(), dies=()):
+    """Return commands that need no torch. The ranks in `broken` raise at the start, and those in `dies` exit."""
     if rank in broken:
         raise FileNotFoundError("no weights")
     if rank in dies:
@@ -26,10 +27,12 @@ def plain(rank, world_size, broken=(), dies=()):
 
 
 def awaitable(rank, world_size):
+    """Return a command that is an `async def`, which a group must refuse."""
     return {"sleep": asyncio.sleep}
 
 
 def with_gloo(rank, world_size):
+    """Return the plain commands and an all-reduce, whose options each name a rank that misbehaves."""
     import torch
     import torch.distributed as dist
 

@@ -1,4 +1,4 @@
-"""A small machine that uses every feature of the core."""
+"""A small machine that uses every feature of the framework."""
 
 from kvratchet.events import Event, Message
 from kvratchet.fsm import NEW, NO_DEADLINE, STAY, Data, Expired, Machine, State, Submit, Work, edge, replace

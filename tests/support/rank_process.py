@@ -2,7 +2,7 @@
 
     python rank_process.py NAME RANK WORLD_SIZE STAGES FOLDER LEADER [SOURCE]
 
-Room 0 succeeds, room 1 is aborted by the last decode rank, and the rest make a ballot longer than usual.
+Room 0 succeeds, room 1 is aborted by the last decode rank, and the rest make each rank's report longer than usual.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""A node in a process of its own, which runs the lines that a test gives it."""
+"""Nodes in processes of their own, and network namespaces in which to run them."""
 
 import ast
 import os
@@ -25,12 +25,14 @@ for line in sys.stdin:
 
 
 class Remote:
+    """A Python process that runs the lines that a test gives it. `prefix` is a command to start it under."""
+
     def __init__(self, prefix=()):
         command = [*prefix, sys.executable, "-c", SERVE]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def __call__(self, *lines):
-        """Returns the value of the last line."""
+        """Run the lines in the process, and return the value of the last one."""
         print(repr("\n".join(lines)), file=self.process.stdin, flush=True)
         answer = self.process.stdout.readline()
         assert answer, f"the process ended on {lines}"
@@ -45,11 +47,11 @@ class Remote:
 
 
 class Host:
-    """A network namespace that lasts as long as `holder`."""
+    """A network namespace that lasts as long as the process `holder`."""
 
     def __init__(self, holder):
         self.pid = holder.process.pid
-        holder("None")  # once it answers, it has its namespace
+        holder("None")  # Once the process answers, it has entered its namespace.
         self.prefix = ["nsenter", f"--target={self.pid}", "--user", "--net", "--preserve-credentials"]
 
     def run(self, *commands):
@@ -57,7 +59,7 @@ class Host:
             subprocess.run([*self.prefix, *command.split()], check=True, env={"PATH": f"{os.defpath}:/usr/sbin:/sbin"})
 
     def cut_off(self):
-        """Packets vanish, and nothing is told so."""
+        """Unplug the host from its switch. Packets then vanish, without an error on either side."""
         self.switch.run(f"ip link set port{self.pid} nomaster")
 
     def reconnect(self):
@@ -77,7 +79,10 @@ def _namespace(within=None):
 
 @contextmanager
 def two_hosts():
-    """Joined by one link, `v0` on each, as 10.9.0.1 and 10.9.0.2, and fd09::1 and fd09::2. They reach nothing else."""
+    """Yield two hosts that can reach only each other.
+
+    They share one link, `v0`, with the addresses 10.9.0.1 and 10.9.0.2, and fd09::1 and fd09::2.
+    """
     with _namespace() as first, _namespace(first) as second:
         first.run(f"ip link add v0 type veth peer name v0 netns {second.pid}")
         for number, host in enumerate((first, second), 1):
@@ -88,7 +93,7 @@ def two_hosts():
 
 @contextmanager
 def hosts_on_a_switch(*names):
-    """Each has an `ip`, from 10.9.0.1 on. They reach nothing else."""
+    """Yield hosts by name that can reach only each other. Each has an `ip`, from 10.9.0.1 on."""
     with ExitStack() as stack:
         switch = stack.enter_context(_namespace())
         switch.run("ip link add hub type bridge", "ip link set hub up")

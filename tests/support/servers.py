@@ -1,4 +1,4 @@
-"""Real etcd and PostgreSQL servers, each with a folder of its own, which die with the tests."""
+"""Real etcd and PostgreSQL servers for tests. Each has a folder of its own, and is killed when the tests end."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from helpers import eventually, free_address
 
 DIES_WITH_US = ["setpriv", "--pdeathsig", "KILL"]
 NOT_AS_ROOT = ["unshare", "--map-user=1000", "--map-group=1000"]
-"""PostgreSQL refuses to run as root, which is what we are in a test's namespaces."""
+"""PostgreSQL refuses to run as root, and a test is root inside its namespaces."""
 
 
 def free_port():
@@ -22,10 +22,12 @@ def free_port():
 
 
 class Server:
+    """A server process that runs for the length of a `with` block."""
+
     process = None
 
     def __init__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix="kvr"))  # pytest's paths are too long for a socket
+        self.folder = Path(tempfile.mkdtemp(prefix="kvr"))  # pytest's own paths are too long for a Unix socket.
 
     def launch(self, command):
         with open(self.folder / "output", "ab") as output:
@@ -69,7 +71,7 @@ class Postgres(Server):
             rules.write("host all all 10.9.0.0/24 scram-sha-256\n")
         self.url = f"postgresql://kv:p%40ss%2Fw0rd@{self.ip}:{self.port}/postgres"
         self.local_url = f"postgresql:///postgres?user=kv&host={self.folder}&port={self.port}"
-        """It works from any namespace."""
+        """A URL through the server's Unix socket, which works from any network namespace."""
 
     def start(self):
         where = ["-h", self.ip, "-p", self.port, "-k", self.folder]
@@ -77,10 +79,11 @@ class Postgres(Server):
         eventually(self._answers, 60)
 
     def stop(self, how=signal.SIGQUIT):
-        """At once, so that the next start is a recovery from a crash."""
+        """Stop the server at once, so that its next start is a recovery from a crash."""
         super().stop(how)
 
     def new_url(self):
+        """Return the URL of a new, empty log, which has a schema of its own."""
         return f"{self.url}?schema=log{next(self._schemas)}"
 
     def query(self, statement, url=None):
