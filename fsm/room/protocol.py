@@ -1,18 +1,14 @@
-"""The messages, shared events and transport effects of the room protocol.
-
-In every message, `ticket` is the ticket that the receiver picked when it opened the room. It distinguishes this opening
-from any other under the same room key. `Drained` has no such field, since the hold's key contains the ticket.
-"""
+"""The messages, shared events and transport effects of the room protocol, and what both sides of a room share."""
 
 from numbers import Real
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from msgspec import Meta
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from ...events.event import Event, Failure, Message, Value
 from ...events.window import Window
-from ..table import Effect
+from ..table import Data, Effect, Entity
 from .sharding import SINGLE_RANK, PoolLayout, RankLayout, Share
 
 Count = Annotated[int, Meta(ge=0)]
@@ -85,6 +81,18 @@ class RoomConfig(Value):
     """The owner's deadlines, or None for the defaults."""
 
 
+class RoomData(Data):
+    """What both sides of a room remember."""
+
+    ticket: int = 0
+    """This side's own ticket, or 0 until the owner opens the room."""
+    terms: RoomConfig = RoomConfig()
+    """The options with which the owner opened the room."""
+
+
+R = TypeVar("R", bound=RoomData)
+
+
 class BlockRange(Value, array_like=True):
     """The part of a request that a receiver wants of one pool."""
 
@@ -116,10 +124,19 @@ class Source(Value):
     """All the receiving ranks that join this sending rank."""
 
 
-class Find(Message):
-    """From a receiver to rank 0 of the sending node: asks which sending ranks to join."""
+class RoomMessage(Message):
+    """A message about one opening of a room. `Drained` is not one, since the hold's key contains the ticket."""
 
     ticket: int
+    """The ticket that the receiver picked when it opened the room.
+
+    It distinguishes this opening from any other under the same room key.
+    """
+
+
+class Find(RoomMessage):
+    """From a receiver to rank 0 of the sending node: asks which sending ranks to join."""
+
     place: RankLayout = SINGLE_RANK
     """The receiver's position among its node's ranks."""
     ranks: tuple[int, ...] = (0,)
@@ -130,28 +147,25 @@ class Find(Message):
     """The data-parallel group of the sending node that has the blocks."""
 
 
-class Found(Message):
+class Found(RoomMessage):
     """The answer to a valid `Find`. Exactly one of `sources` and `missing` is filled in."""
 
-    ticket: int
     sources: tuple[Source, ...] = ()
     """The sending ranks to join, lowest rank first."""
     missing: tuple[int, ...] = ()
     """The needed ranks that rank 0 has not heard from recently. The receiver keeps asking."""
 
 
-class NotFound(Message):
+class NotFound(RoomMessage):
     """The answer to a `Find` that can never succeed, such as one sent to the wrong rank."""
 
-    ticket: int
     failure: Failure
     """Why, which becomes the receiver's failure."""
 
 
-class Join(Message):
+class Join(RoomMessage):
     """From a receiver to a sender: the receiver has opened the room. Sent again once the destination is known."""
 
-    ticket: int
     terms: RoomConfig
     """The receiver's options."""
     destination: Destination | None = None
@@ -168,50 +182,41 @@ class Join(Message):
         return self.terms.place.rank
 
 
-class Met(Message):
+class Met(RoomMessage):
     """From a sender to a receiver: the sender is open too, and has accepted the `Join`."""
 
-    ticket: int
     has_destination: bool
     """Whether the sender has the destination. Until it does, a receiver that has named its blocks re-sends `Join`."""
 
 
-class Writing(Message):
+class Writing(RoomMessage):
     """From a sender to a receiver: bytes are moving. It restarts the receiver's deadline."""
 
-    ticket: int
 
-
-class Sent(Message):
+class Sent(RoomMessage):
     """From a sender to a receiver: the last chunk has been given, and every write has landed."""
 
-    ticket: int
     metadata: bytes | None = None
     """The bytes that the sender's owner attached to the transfer."""
     shares: tuple[Share | None, ...] | None = None
     """The layers and heads that this sender wrote of each pool. None from a node of one rank, which writes them all."""
 
 
-class Received(Message):
+class Received(RoomMessage):
     """From a receiver to its senders: the room has succeeded."""
 
-    ticket: int
 
-
-class Abort(Message):
+class Abort(RoomMessage):
     """From either side to the other: the room has failed. Re-sent until `AbortHeard` arrives."""
 
-    ticket: int
     failure: Failure
     """Why the room failed."""
     rank: int = 0
     """The rank of an aborting receiver, by which a sender places an `Abort` that arrives before its `Join`."""
 
 
-class AbortHeard(Message):
+class AbortHeard(RoomMessage):
     """Acknowledges an `Abort`. It says nothing about writes, so it frees no blocks."""
-
-    ticket: int
 
 
 class Drained(Message):
@@ -278,6 +283,11 @@ class Fence(Effect):
     writers: tuple[str, ...]
 
 
+def mark_closed(room: R, _: Closed) -> R:
+    """Set `closed`, which both sides have, though at different places in their stored fields."""
+    return replace(room, closed=True)
+
+
 def failure_from_close(_: object, closed: Closed) -> Failure:
     """Return the failure of a room that its owner closed before it finished."""
     return Failure("aborted", "the room was closed before it finished")
@@ -293,3 +303,11 @@ _DEFAULT_DEADLINES = Deadlines()
 
 def deadlines_of(config: RoomConfig) -> Deadlines:
     return config.deadlines or _DEFAULT_DEADLINES
+
+
+def meet_timeout(room: Entity[R]) -> float:
+    return deadlines_of(room.data.terms).meet
+
+
+def queued_timeout(room: Entity[R]) -> float:
+    return deadlines_of(room.data.terms).queued

@@ -43,6 +43,9 @@ from .protocol import (
     failure_from_close,
     failure_from_peer,
     hold_key,
+    mark_closed,
+    meet_timeout,
+    queued_timeout,
 )
 from .receiver_data import HAS_DESTINATION, MET, SENT, BlocksNamed, OpenReceiver, ReceiverData
 
@@ -143,16 +146,8 @@ def _reply_unknown_room(room: Entity[ReceiverData], event: Met | Sent) -> tuple[
     return (Send(event.sender, "sender", room.key, Abort(event.ticket, failure)),)
 
 
-def _meet_timeout(room: Entity[ReceiverData]) -> float:
-    return deadlines_of(room.data.terms).meet
-
-
-def _queued_timeout(room: Entity[ReceiverData]) -> float:
-    return deadlines_of(room.data.terms).queued
-
-
 def _next_chunk_timeout(room: Entity[ReceiverData]) -> float:
-    return _queued_timeout(room) + deadlines_of(room.data.terms).progress
+    return queued_timeout(room) + deadlines_of(room.data.terms).progress
 
 
 _UNFINISHED = (BOOTSTRAPPING, BOOTSTRAPPED, WAITING_FOR_INPUT, TRANSFERRING)
@@ -165,10 +160,10 @@ RECEIVER: Machine[ReceiverData] = BuiltInMachine(
     "receiver",
     data=ReceiverData,
     states=[
-        State(BOOTSTRAPPING,     rank=1, deadline=_meet_timeout,   owes=_find_or_join,
+        State(BOOTSTRAPPING,     rank=1, deadline=meet_timeout,   owes=_find_or_join,
               waits_for="the sender to open the room"),
-        State(BOOTSTRAPPED,      rank=2, deadline=_queued_timeout, waits_for="its own engine to name the blocks"),
-        State(WAITING_FOR_INPUT, rank=3, deadline=_queued_timeout, owes=_find_or_join,
+        State(BOOTSTRAPPED,      rank=2, deadline=queued_timeout, waits_for="its own engine to name the blocks"),
+        State(WAITING_FOR_INPUT, rank=3, deadline=queued_timeout, owes=_find_or_join,
               waits_for="the sender's first chunk"),
         # Only the sender knows when bytes are outstanding, so it keeps the progress deadline for both sides.
         State(TRANSFERRING,      rank=4, deadline=_next_chunk_timeout, owes=_find_or_join,
@@ -184,8 +179,8 @@ RECEIVER: Machine[ReceiverData] = BuiltInMachine(
              when=ReceiverData.lacks_blocks, apply=ReceiverData.set_destination),
         edge(BOOTSTRAPPED, BlocksNamed, WAITING_FOR_INPUT, apply=ReceiverData.set_destination),
         edge((*_UNFINISHED, SUCCESS), OwnerAborted, FAILED),
-        edge(_UNFINISHED, Closed, FAILED, apply=ReceiverData.close, failure=failure_from_close),
-        edge((SUCCESS, FAILED), Closed, STAY, apply=ReceiverData.close),
+        edge(_UNFINISHED, Closed, FAILED, apply=mark_closed, failure=failure_from_close),
+        edge((SUCCESS, FAILED), Closed, STAY, apply=mark_closed),
 
         # Messages from the sources, on the way to success.
         edge(BOOTSTRAPPING, Found, BOOTSTRAPPING, when=ReceiverData.ends_lookup, apply=ReceiverData.set_sources),

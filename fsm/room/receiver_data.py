@@ -4,7 +4,7 @@ from msgspec import field
 
 from ...events.event import Event
 from ...events.peers import is_rank
-from .. import FAILED, Data, Expired, replace
+from .. import FAILED, Expired, replace
 from ..peer.machine import PeerGone
 from .hold import Proof
 from .protocol import (
@@ -15,12 +15,13 @@ from .protocol import (
     WAITING_FOR_INPUT,
     Abort,
     AbortHeard,
-    Closed,
     Destination,
     Found,
     Met,
     NotFound,
     RoomConfig,
+    RoomData,
+    RoomMessage,
     Sent,
     Writing,
 )
@@ -28,8 +29,6 @@ from .sharding import PoolLayout, Share, covers_exactly
 
 # These are the steps that one source goes through. Its step only rises, so messages may arrive in any order.
 UNMET, MET, HAS_DESTINATION, WRITING, SENT = range(5)
-
-FromSource = Met | Writing | Sent | Abort | AbortHeard
 
 
 class OpenReceiver(Event):
@@ -64,13 +63,9 @@ class BlocksNamed(Event):
     """The blocks to fill."""
 
 
-class ReceiverData(Data):
+class ReceiverData(RoomData):
     """What the receiving side of a room remembers."""
 
-    ticket: int = 0
-    """Identifies this opening in messages."""
-    terms: RoomConfig = RoomConfig()
-    """The options with which the owner opened the room."""
     address: str = ""
     """Where to send `Find`."""
     group: int | None = None
@@ -149,9 +144,6 @@ class ReceiverData(Data):
     def stop_notifying(self, _: Expired) -> "ReceiverData":
         return replace(self, told=self.sources or (self.address,))
 
-    def close(self, _: Closed) -> "ReceiverData":
-        return replace(self, closed=True)
-
     def ends_lookup(self, event: Found | NotFound) -> bool:
         """Return whether this is the first definite answer to the room's `Find`: its sources, or a refusal."""
         return event.ticket == self.ticket and not self.sources and (isinstance(event, NotFound) or bool(event.sources))
@@ -163,11 +155,11 @@ class ReceiverData(Data):
     def lacks_blocks(self, _: Event) -> bool:
         return self.destination is None
 
-    def is_foreign(self, event: FromSource) -> bool:
+    def is_foreign(self, event: RoomMessage) -> bool:
         """Return whether the message is for another ticket, or from a peer that is not one of the sources."""
         return event.ticket != self.ticket or event.sender not in self.sources
 
-    def has_other_ticket(self, event: FromSource) -> bool:
+    def has_other_ticket(self, event: RoomMessage) -> bool:
         return event.ticket != self.ticket
 
     def unnotified_peers(self) -> list[str]:

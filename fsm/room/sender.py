@@ -43,6 +43,9 @@ from .protocol import (
     failure_from_close,
     failure_from_peer,
     hold_key,
+    mark_closed,
+    meet_timeout,
+    queued_timeout,
 )
 from .sender_data import BETWEEN_CHUNKS, PARKED, SENT, Chunk, Declined, OpenSender, SenderData, WriteFailed, Written
 
@@ -160,14 +163,6 @@ def _parked_timeout(room: Entity[SenderData]) -> float:
     return deadlines_of(room.data.seats[0].join.terms).meet
 
 
-def _meet_timeout(room: Entity[SenderData]) -> float:
-    return deadlines_of(room.data.terms).meet
-
-
-def _queued_timeout(room: Entity[SenderData]) -> float:
-    return deadlines_of(room.data.terms).queued
-
-
 def _progress_timeout(room: Entity[SenderData]) -> float:
     theirs = [deadlines_of(joined.join.terms).progress for joined in room.data.seats]
     return min(deadlines_of(room.data.terms).progress, *theirs)
@@ -213,13 +208,13 @@ SENDER: Machine[SenderData] = BuiltInMachine(
     data=SenderData,
     states=[
         State(PARKED,            rank=0, deadline=_parked_timeout, waits_for="the sender to open the room"),
-        State(BOOTSTRAPPING,     rank=1, deadline=_meet_timeout,   waits_for="the receiver to open the room"),
-        State(BOOTSTRAPPED,      rank=2, deadline=_queued_timeout, waits_for="the receiver to name its blocks"),
-        State(WAITING_FOR_INPUT, rank=3, deadline=_queued_timeout, waits_for="its own engine's first chunk"),
+        State(BOOTSTRAPPING,     rank=1, deadline=meet_timeout,   waits_for="the receiver to open the room"),
+        State(BOOTSTRAPPED,      rank=2, deadline=queued_timeout, waits_for="the receiver to name its blocks"),
+        State(WAITING_FOR_INPUT, rank=3, deadline=queued_timeout, waits_for="its own engine's first chunk"),
         State(TRANSFERRING,      rank=4, deadline=_progress_timeout, waits_for="a write to land",
               entered=_start_writing),
-        State(BETWEEN_CHUNKS,    rank=4, deadline=_queued_timeout, waits_for="its own engine's next chunk"),
-        State(SENT,              rank=5, deadline=_queued_timeout, waits_for="the receiver's verdict",
+        State(BETWEEN_CHUNKS,    rank=4, deadline=queued_timeout, waits_for="its own engine's next chunk"),
+        State(SENT,              rank=5, deadline=queued_timeout, waits_for="the receiver's verdict",
               owes=_notify_sent, entered=_release_source),
         State(SUCCESS, final=True),
         State(FAILED,  final=True, entered=_stop_writing, owes=_notify_failure, deadline=NOTIFY_FAILURE_S),
@@ -243,8 +238,8 @@ SENDER: Machine[SenderData] = BuiltInMachine(
         edge(TRANSFERRING, Chunk, (STAY, FAILED),
              apply=SenderData.add_chunk, choose=_next_state, failure=_mismatch, react=_write_chunk),
         edge((*_OWNED, SUCCESS), OwnerAborted, FAILED),
-        edge(_OWNED, Closed, FAILED, apply=SenderData.close, failure=failure_from_close),
-        edge(_FINAL, Closed, STAY, apply=SenderData.close),
+        edge(_OWNED, Closed, FAILED, apply=mark_closed, failure=failure_from_close),
+        edge(_FINAL, Closed, STAY, apply=mark_closed),
 
         # Reports from the transport.
         edge(TRANSFERRING, Written, (TRANSFERRING, BETWEEN_CHUNKS, SENT),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...events.event import Event, Failure, Value
 from ...events.peers import node_name_of
-from .. import FAILED, Data, Expired, replace
+from .. import FAILED, Expired, replace
 from ..peer.machine import PeerGone
 from .matching import find_config_mismatch, find_count_mismatch
 from .pages import Pages, append_items, remove_item
@@ -17,18 +17,18 @@ from .protocol import (
     WAITING_FOR_INPUT,
     Abort,
     AbortHeard,
-    Closed,
     Destination,
     Join,
     Received,
     RoomConfig,
+    RoomData,
+    RoomMessage,
     Write,
 )
 from .sharding import Share, share_of, windows
 
 PARKED, BETWEEN_CHUNKS, SENT = "parked", "between_chunks", "sent"
 
-FromReceiver = Join | Received | Abort | AbortHeard
 
 _number = attrgetter("number")
 
@@ -116,13 +116,9 @@ class Piece(NamedTuple):
     """The first layer and the end layer, as in a slice."""
 
 
-class SenderData(Data):
+class SenderData(RoomData):
     """What the sending side of a room remembers."""
 
-    ticket: int = 0
-    """The sender's own ticket, or 0 until the owner opens the room."""
-    terms: RoomConfig = RoomConfig()
-    """The options with which the owner opened the room."""
     seats: tuple[JoinedRank, ...] = ()
     """The receiving ranks that have joined, lowest rank first."""
     turned_away: tuple[tuple[str, int], ...] = ()
@@ -213,17 +209,14 @@ class SenderData(Data):
         gone = event.failure.peer
         return replace(self, seats=tuple(replace(j, ended=True) if j.join.sender == gone else j for j in self.seats))
 
-    def close(self, _: Closed) -> "SenderData":
-        return replace(self, closed=True)
-
-    def joined_rank(self, event: FromReceiver) -> JoinedRank | None:
+    def joined_rank(self, event: RoomMessage) -> JoinedRank | None:
         """Return the joined rank that sent this message under this ticket, if there is one."""
         for joined in self.seats:
             if joined.join.ticket == event.ticket and joined.join.sender == event.sender:
                 return joined
         return None
 
-    def has_joined(self, event: FromReceiver) -> bool:
+    def has_joined(self, event: RoomMessage) -> bool:
         return self.joined_rank(event) is not None
 
     def can_join(self, event: Join | Abort) -> bool:
@@ -320,7 +313,7 @@ class SenderData(Data):
         """Return the page and the index of that write, or None if it is not outstanding."""
         page, writes = 0, self.writes
         if self.more_writes and number > writes[-1].number:
-            page = 1 + bisect_left(self.more_writes, number, hi=len(self.more_writes) - 1, key=_last_number)
+            page = 1 + bisect_left(self.more_writes, number, hi=len(self.more_writes) - 1, key=lambda p: p[-1].number)
             writes = self.more_writes[page - 1]
         index = bisect_left(writes, number, key=_number)
         return (page, index) if index < len(writes) and writes[index].number == number else None
@@ -361,10 +354,6 @@ class SenderData(Data):
         return replace(
             self, unissued=(), more_unissued=(), writes=pages[0], more_writes=pages[1:], writes_issued=number
         )
-
-
-def _last_number(page: tuple[Write, ...]) -> int:
-    return page[-1].number
 
 
 def _consecutive_runs(layers: tuple[int, ...]) -> list[tuple[int, int]]:
