@@ -34,13 +34,18 @@ class Opened(Message):
     """The leader's timeout, which from now on is how long the member may go without progress."""
 
 
-class Report(Message):
-    """From a member to the leader: the member joins, or has arrived. A repeat also asks for the outcome."""
+class FromMember(Message):
+    """A message from a member to the leader's entity."""
 
     member: str
     """The member's name."""
     seat: str
     """The key of the member's entity."""
+
+
+class Report(FromMember):
+    """From a member to the leader: the member joins, or has arrived. A repeat also asks for the outcome."""
+
     data: bytes | None = None
     """The member's data, from its arrival until the leader acknowledges the data. Otherwise None."""
 
@@ -56,22 +61,13 @@ class RollCall(Message):
     """From the leader to a member: all members have arrived, so confirm that you are still alive."""
 
 
-class Here(Message):
+class Here(FromMember):
     """From a member to the leader: the answer to `RollCall`."""
 
-    member: str
-    """The member's name."""
-    seat: str
-    """The key of the member's entity."""
 
-
-class Withdraw(Message):
+class Withdraw(FromMember):
     """From a member to the leader: the member has failed, which fails the barrier."""
 
-    member: str
-    """The member's name."""
-    seat: str
-    """The key of the member's entity."""
     failure: Failure
     """Why the member failed."""
 
@@ -97,6 +93,3 @@ class Progress(Event):
 
     note: str = ""
     """What the user is doing. A member quotes it if its deadline passes later."""
-
-
-FromMember = Report | Here | Withdraw

@@ -55,37 +55,35 @@ class Run(Message):
     """The encoded arguments. Empty in a repeat to a rank that has answered `Running`."""
 
 
-class Running(Message):
+class RankMessage(Message):
+    """A message that names the rank that it is from or for."""
+
+    rank: int
+    """The rank that answers, or the one that is addressed, which may not know its own group yet."""
+
+
+class Running(RankMessage):
     """From a rank to the leader, in answer to a repeated `Run`: the command has begun and not yet returned."""
 
-    rank: int
-    """The rank that answers."""
 
-
-class Ran(Message):
+class Ran(RankMessage):
     """From a rank to the leader: the command has returned or failed."""
 
-    rank: int
-    """The rank that answers."""
     result: bytes = b""
     """The encoded return value."""
     failure: RankFailure | None = None
     """Why there is no result, or None if the command returned."""
 
 
-class Disband(Message):
+class Disband(RankMessage):
     """From the leader to a rank: the group has ended. Re-sent until the rank answers `Left`."""
 
-    rank: int
-    """The rank that is addressed, which may not know its own group yet."""
     failure: Failure | None = None
     """Why the group failed, or None if it was closed."""
 
 
-class Left(Message):
+class Left(RankMessage):
     """From a rank to the leader: the rank has stopped serving commands."""
 
-    rank: int
-    """The rank that has left."""
     why: str
     """The reason, for people."""

@@ -44,6 +44,7 @@ from .worker_protocol import (
     GaveUp,
     Noted,
     Producing,
+    Report,
     Role,
     SendTask,
     Task,
@@ -79,29 +80,30 @@ class WorkerLost(Event):
     """How the worker was lost."""
 
 
-class OutputBegan(Event):
+class AttemptEvent(Event):
+    """An event by which a request learns how one of its attempts is going."""
+
+    attempt: str
+    """The attempt's key."""
+
+
+class OutputBegan(AttemptEvent):
     """To a request: output of one of its attempts may have reached the client."""
 
     _skip_validation = True
-    attempt: str
-    """The attempt's key."""
 
 
-class AttemptDone(Event):
+class AttemptDone(AttemptEvent):
     """To a request: one of its attempts has succeeded."""
 
     _skip_validation = True
-    attempt: str
-    """The attempt's key."""
     result: bytes = b""
     """The request's result."""
 
 
-class AttemptFailed(Event):
+class AttemptFailed(AttemptEvent):
     """To a request: one of its attempts has failed."""
 
-    attempt: str
-    """The attempt's key."""
     failure: Failure
     """The cause."""
     retry: bool
@@ -110,7 +112,6 @@ class AttemptFailed(Event):
     """The keys of the workers that may be at fault."""
 
 
-Report = Accepted | Producing | Finished | GaveUp
 _STAGE_OF: dict[type[Event], int] = {Accepted: ACCEPTED, Producing: PRODUCING, Finished: ENDED, GaveUp: ENDED}
 
 

@@ -31,7 +31,7 @@ from .. import (
     replace,
 )
 from ..machine import BuiltInMachine, Machine
-from .attempt import ATTEMPT, AttemptDone, AttemptFailed, Begin, OutputBegan
+from .attempt import ATTEMPT, AttemptDone, AttemptEvent, AttemptFailed, Begin, OutputBegan
 from .reservation import Reservation
 from .router_protocol import RequestState, Standing, StandingSeen, Withdraw
 from .worker_protocol import MAX_TOMBSTONES, NOTIFY_OUTCOME_S, TOMBSTONE_S, Endpoint, Task
@@ -105,7 +105,7 @@ class RequestView(Data):
     result: bytes = b""
     """The result, once the request is done."""
 
-    def is_current(self, event: OutputBegan | AttemptDone | AttemptFailed) -> bool:
+    def is_current(self, event: AttemptEvent) -> bool:
         return event.attempt == self.attempt
 
 

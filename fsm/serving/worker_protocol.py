@@ -204,37 +204,34 @@ class Cancel(Message):
     """The failure that the assignment is to end with."""
 
 
-class Accepted(Message):
+class Report(Message):
+    """From a worker: how far its part in an attempt has come."""
+
+    role: Role
+    """The worker's role in the attempt."""
+
+
+class Accepted(Report):
     """From a worker: it has the assignment.
 
     It is sent only in answer to a repeated `Assign`. Usually a later report comes first, and confirms the same.
     """
 
-    role: Role
-    """The worker's role in the attempt."""
 
-
-class Producing(Message):
+class Producing(Report):
     """From a worker: its engine has produced the first token."""
 
-    role: Role
-    """The worker's role in the attempt."""
 
-
-class Finished(Message):
+class Finished(Report):
     """From a worker: it has finished its part."""
 
-    role: Role
-    """The worker's role in the attempt."""
     result: bytes = b""
     """What the worker returns. The last worker's result is the request's result."""
 
 
-class GaveUp(Message):
+class GaveUp(Report):
     """From a worker: its part has failed."""
 
-    role: Role
-    """The worker's role in the attempt."""
     failure: Failure
     """The cause."""
     retry: bool = True
