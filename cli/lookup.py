@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any, cast
 
@@ -14,12 +14,7 @@ from .output import UsageError
 
 def find_machine(name: str) -> Machine[Any]:
     """Return the built-in machine of that name, or the user's machine at `module:name`."""
-    built_in = {machine.name: machine for machine in BUILT_IN}
-    if ":" not in name:
-        if name not in built_in:
-            raise UsageError(f"no machine {name!r}: there are {', '.join(built_in)}, and module:name for your own")
-        return built_in[name]
-    found = import_object(name)
+    found = _find("machine", name, {machine.name: machine for machine in BUILT_IN})
     if not isinstance(found, Machine):
         raise UsageError(f"{name} is a {type(found).__name__}, not a Machine")
     return cast(Machine[Any], found)
@@ -27,14 +22,19 @@ def find_machine(name: str) -> Machine[Any]:
 
 def find_policy(name: str) -> Policy:
     """Return the built-in routing policy of that name, or the user's function at `module:name`."""
-    if ":" not in name:
-        if name not in POLICIES:
-            raise UsageError(f"no policy {name!r}: there are {', '.join(POLICIES)}, and module:name for your own")
-        return POLICIES[name]
-    found = import_object(name)
+    found = _find("policy", name, POLICIES)
     if not callable(found):
         raise UsageError(f"{name} is a {type(found).__name__}, not a function")
     return cast(Policy, found)
+
+
+def _find(kind: str, name: str, built_in: Mapping[str, object]) -> object:
+    """Return the built-in object of that name, or import a `module:name`."""
+    if ":" in name:
+        return import_object(name)
+    if name not in built_in:
+        raise UsageError(f"no {kind} {name!r}: there are {', '.join(built_in)}, and module:name for your own")
+    return built_in[name]
 
 
 class _PolicyByName:

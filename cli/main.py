@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Any
 
 BAD_INPUT = 2
 """The exit status for bad arguments and unusable files."""
@@ -17,13 +16,6 @@ _TRACES = "CSV or JSON Lines, plain or .gz, or a coordinator's log"
 _LOGS = "a log's file or postgresql:// URL, or a folder of files"
 
 _AddArgument = Callable[..., object]
-
-
-class _Parser(argparse.ArgumentParser):
-    """An argument parser that accepts no abbreviated flags."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)  # A new flag could make an abbreviation ambiguous.
 
 
 class _Version(argparse.Action):
@@ -35,66 +27,89 @@ class _Version(argparse.Action):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="kvratchet", description="The control plane of disaggregated LLM serving.")
+    # Abbreviations are refused, since a new flag could make one ambiguous.
+    parser = argparse.ArgumentParser(
+        prog="kvratchet", description="The control plane of disaggregated LLM serving.", allow_abbrev=False
+    )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, about: str, *, json: bool = True) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(name, help=about, description=about)
+    def command(name: str, about: str, *, json: bool = True) -> _AddArgument:
+        """Add a command, and return the function that adds its arguments."""
+        subparser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         if json:
             subparser.add_argument("--json", action="store_true", help="print one JSON object")
-        return subparser
+        return subparser.add_argument
 
     command("demo", "move blocks and serve requests with real processes, then replay and simulate", json=False)
+    _add_planning_commands(command)
+    _add_log_commands(command)
 
-    _add_sim(command("sim", "replay a trace on a simulated cluster").add_argument)
-    _add_trace(command("trace", "describe a trace").add_argument)
-    _add_sweep(command("sweep", "find the smallest cluster that meets your latency targets").add_argument)
-    _add_calibrate(command("calibrate", "fit a scenario's timings to a measured run").add_argument)
+    add = command("diagram", "print a machine as Mermaid", json=False)
+    add("machine", metavar="MACHINE", help="a built-in machine's name, or module:name")
 
-    replay = command("replay", "rebuild state from logs, checking each record against its machine")
-    replay.add_argument("logs", nargs="+", metavar="LOG", help="a log, or module:name for a machine of your own")
+    add = command("fuzz", "run random clusters under random faults, and check every invariant")
+    add("--seeds", default="0:100", metavar="A:B", help="from A up to but not including B (default: 0:100)")
+    add("--jobs", type=int, default=1, metavar="N", help="processes to run them on")
 
-    story = command("story", "show what happened to a request, a room or a worker")
-    story.add_argument("key", metavar="KEY", help="a request's or room's id, a worker's name, or any entity's key")
-    story.add_argument("logs", nargs="+", metavar="LOG", help=_LOGS)
+    add = command("doctor", "move blocks with each transport, and say why those that fail cannot work here")
+    add("transports", nargs="*", metavar="TRANSPORT", help="only these, with status 1 if one fails")
+    add("--insecure", action="store_true", help="also try transports that listen on every address")
 
-    _add_stuck(command("stuck", "list what has waited too long or is quarantined").add_argument)
-    _add_state(command("state", "show every unfinished entity, as of any record").add_argument)
-    _add_records(command("records", "filter, export or follow the records of logs", json=False).add_argument)
-    _add_report(command("report", "write the simulator's HTML page for a live run", json=False).add_argument)
-
-    diagram = command("diagram", "print a machine as Mermaid", json=False)
-    diagram.add_argument("machine", metavar="MACHINE", help="a built-in machine's name, or module:name")
-
-    fuzz = command("fuzz", "run random clusters under random faults, and check every invariant")
-    fuzz.add_argument(
-        "--seeds", default="0:100", metavar="A:B", help="from A up to but not including B (default: 0:100)"
-    )
-    fuzz.add_argument("--jobs", type=int, default=1, metavar="N", help="processes to run them on")
-
-    doctor = command("doctor", "move blocks with each transport, and say why those that fail cannot work here")
-    doctor.add_argument("transports", nargs="*", metavar="TRANSPORT", help="only these, with status 1 if one fails")
-    doctor.add_argument("--insecure", action="store_true", help="also try transports that listen on every address")
-
-    _add_coordinator(command("coordinator", "serve a coordinator, and print its address", json=False).add_argument)
+    _add_coordinator(command("coordinator", "serve a coordinator, and print its address", json=False))
     return parser
 
 
-def _add_stuck(add: _AddArgument) -> None:
+def _add_planning_commands(command: Callable[..., _AddArgument]) -> None:
+    add = command("sim", "replay a trace on a simulated cluster")
+    _add_simulation_options(add)
+    add("--policy", metavar="NAME", help=f"overrides the scenario's routing policy: {_POLICIES}")
+    add("--rate", type=float, default=1, metavar="TIMES", help="multiplies the rate of arrivals")
+    add("--log", metavar="FILE", help="write every node's records here")
+    add("--requests", metavar="FILE", help="write one JSON line for each request, in trace order")
+
+    add = command("trace", "describe a trace")
+    add("trace", metavar="TRACE", help=_TRACES)
+    add("--rate", type=float, default=1, metavar="TIMES", help="multiplies the rate of arrivals")
+    _add_trace_options(add)
+
+    add = command("sweep", "find the smallest cluster that meets your latency targets")
+    _add_simulation_options(add)
+    for role in ("prefill", "decode", "union", "encode"):
+        add(f"--{role}", action="append", default=[], metavar="COUNTS", help="worker counts to try, as in 1-4 or 2,4,8")
+    add("--policy", action="append", default=[], metavar="NAMES", help=f"comma-separated policies to try: {_POLICIES}")
+    add("--rate", action="append", default=[], metavar="TIMES", help="multipliers of the rate to try, as in 1,1.5,2")
+    add("--one-down", action="store_true", help="the targets must also hold without any one worker")
+    _add_executor(add)
+
+    add = command("calibrate", "fit a scenario's timings to a measured run")
+    add("trace", metavar="RUN", help="a measured run, or what vllm bench serve --save-detailed wrote")
+    add("--config", required=True, metavar="FILE", help="the cluster that it ran on, in TOML")
+    add("--out", required=True, metavar="FILE", help="write that scenario here, with the timings")
+    _add_trace_options(add)
+    _add_executor(add)
+
+
+def _add_log_commands(command: Callable[..., _AddArgument]) -> None:
+    add = command("replay", "rebuild state from logs, checking each record against its machine")
+    add("logs", nargs="+", metavar="LOG", help="a log, or module:name for a machine of your own")
+
+    add = command("story", "show what happened to a request, a room or a worker")
+    add("key", metavar="KEY", help="a request's or room's id, a worker's name, or any entity's key")
+    add("logs", nargs="+", metavar="LOG", help=_LOGS)
+
+    add = command("stuck", "list what has waited too long or is quarantined")
     add("logs", nargs="+", metavar="LOG", help=_LOGS)
     add("--after", type=float, default=60, metavar="SECONDS", help="the least wait to list (default: %(default)s)")
     add("--node", metavar="NAME", help="only this node")
 
-
-def _add_state(add: _AddArgument) -> None:
+    add = command("state", "show every unfinished entity, as of any record")
     add("logs", nargs="+", metavar="LOG", help=f"{_LOGS}; or module:name, for the data of a machine of your own")
     add("--node", metavar="NAME", help="only this node")
     add("--at", type=_positive_int, metavar="SEQ", help="as of this record (default: the last)")
     add("--all", action="store_true", help="also the entities that have ended")
 
-
-def _add_records(add: _AddArgument) -> None:
+    add = command("records", "filter, export or follow the records of logs", json=False)
     add("logs", nargs="+", metavar="LOG", help=_LOGS)
     add("--json", action="store_true", help="print JSON Lines")
     add("--follow", action="store_true", help="keep printing new records, until interrupted")
@@ -106,8 +121,7 @@ def _add_records(add: _AddArgument) -> None:
     add("--state", metavar="NAME", help="only records that leave their entity in this state")
     add("--verdict", choices=["applied", "ignored", "rejected"], help="only this verdict")
 
-
-def _add_report(add: _AddArgument) -> None:
+    add = command("report", "write the simulator's HTML page for a live run", json=False)
     add("logs", nargs="+", metavar="LOG", help=_LOGS)
     add("--out", required=True, metavar="FILE", help="write the page here")
     _add_targets(add)
@@ -140,38 +154,6 @@ def _add_simulation_options(add: _AddArgument) -> None:
 def _add_executor(add: _AddArgument) -> None:
     add("--jobs", type=_positive_int, metavar="N", help="processes to run on (default, and at most: one for each core)")
     add("--executor", metavar="MODULE:NAME", help="run on this concurrent.futures executor, or factory of one")
-
-
-def _add_sim(add: _AddArgument) -> None:
-    _add_simulation_options(add)
-    add("--policy", metavar="NAME", help=f"overrides the scenario's routing policy: {_POLICIES}")
-    add("--rate", type=float, default=1, metavar="TIMES", help="multiplies the rate of arrivals")
-    add("--log", metavar="FILE", help="write every node's records here")
-    add("--requests", metavar="FILE", help="write one JSON line for each request, in trace order")
-
-
-def _add_trace(add: _AddArgument) -> None:
-    add("trace", metavar="TRACE", help=_TRACES)
-    add("--rate", type=float, default=1, metavar="TIMES", help="multiplies the rate of arrivals")
-    _add_trace_options(add)
-
-
-def _add_sweep(add: _AddArgument) -> None:
-    _add_simulation_options(add)
-    for role in ("prefill", "decode", "union", "encode"):
-        add(f"--{role}", action="append", default=[], metavar="COUNTS", help="worker counts to try, as in 1-4 or 2,4,8")
-    add("--policy", action="append", default=[], metavar="NAMES", help=f"comma-separated policies to try: {_POLICIES}")
-    add("--rate", action="append", default=[], metavar="TIMES", help="multipliers of the rate to try, as in 1,1.5,2")
-    add("--one-down", action="store_true", help="the targets must also hold without any one worker")
-    _add_executor(add)
-
-
-def _add_calibrate(add: _AddArgument) -> None:
-    add("trace", metavar="RUN", help="a measured run, or what vllm bench serve --save-detailed wrote")
-    add("--config", required=True, metavar="FILE", help="the cluster that it ran on, in TOML")
-    add("--out", required=True, metavar="FILE", help="write that scenario here, with the timings")
-    _add_trace_options(add)
-    _add_executor(add)
 
 
 def _positive_int(text: str) -> int:
