@@ -8,7 +8,7 @@ from contextlib import suppress
 from ..peers import is_rank, name_of, node_name_of
 from ..record import APPLIED
 from .reading import UNDECODED_EVENTS, read_stream
-from .snapshot import read_snapshot
+from .snapshot import first_readable
 from .sql_log import SqlLog
 from .store import DamagedLogError, Leased, LogError
 
@@ -53,12 +53,9 @@ def register_stream(log: SqlLog, node: str, machines: Set[str]) -> None:
 def summarize_stream(log: SqlLog, stream: str) -> tuple[set[str], float]:
     """Return the machines of which a stream may have entities, and the time of its last record."""
     machines, written_at, after = set[str](), 0.0, log.truncated_through(stream)
-    for seq in reversed(log.snapshots(stream)):
-        with suppress(DamagedLogError):
-            snapshot = read_snapshot(log, stream, seq)
-            machines = {name for name, section in snapshot.machines.items() if section.open or section.tombstones}
-            written_at, after = snapshot.time, seq
-            break
+    if snapshot := first_readable(log, stream, reversed(log.snapshots(stream))):
+        machines = {name for name, section in snapshot.machines.items() if section.open or section.tombstones}
+        written_at, after = snapshot.time, snapshot.seq
     with suppress(DamagedLogError):  # Damage to another node's stream must not stop this node.
         for _, records in read_stream(log, stream, UNDECODED_EVENTS, after, may_skip=True):
             machines.update(record.machine for record in records if record.verdict == APPLIED)

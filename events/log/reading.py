@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from typing import Any, TypeVar
 
@@ -53,8 +53,13 @@ def read_stream(
         yield batch, decode_batch(store, batch, decoder)
 
 
-def read_store(store: LogStore, names: Collection[str] | None = None) -> Iterator[StoredRecord]:
+def read_store(
+    store: LogStore, names: Collection[str] | None = None, *, after: Mapping[str, int] | None = None
+) -> Iterator[StoredRecord]:
     """Yield the records of every stream. With `names`, skip batches that the index shows to mention none of them.
+
+    Records that retention drops meanwhile are skipped. If `after` gives, in place of `names`, the record after which
+    each truncated stream is to begin, such a loss raises `LogError` instead.
 
     Damage ends only its own stream. `DamagedLogError` is raised after the other streams have been read.
     """
@@ -62,8 +67,8 @@ def read_store(store: LogStore, names: Collection[str] | None = None) -> Iterato
     for stream in store.streams():
         try:
             if names is None:
-                after = store.truncated_through(stream)
-                for _, records in read_stream(store, stream, EVENTS_AS_DICTS, after, may_skip=True):
+                start = store.truncated_through(stream) if after is None else after.get(stream, 0)
+                for _, records in read_stream(store, stream, EVENTS_AS_DICTS, start, may_skip=after is None):
                     yield from records
             else:
                 for batch in store.batches(stream, topics=set(map(index_hash, names))):

@@ -1,5 +1,6 @@
 """The stored form of a snapshot, which can be read without the code of its machines."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 from msgspec import Raw, Struct
@@ -49,9 +50,17 @@ def read_snapshot(store: LogStore, stream: str, seq: int) -> Snapshot:
         raise DamagedLogError(f"{where} is unreadable: {error}") from None
 
 
+def first_readable(
+    store: LogStore, stream: str, seqs: Iterable[int], skipping: type[LogError] = DamagedLogError
+) -> Snapshot | None:
+    """Return the first of the snapshots at `seqs` that can be read without the error `skipping`, if any can."""
+    for seq in seqs:
+        with suppress(skipping):
+            return read_snapshot(store, stream, seq)
+    return None
+
+
 def latest_sections(store: LogStore, stream: str) -> dict[str, Section]:
     """Return the sections of the stream's newest readable snapshot, by machine. They are empty if there is none."""
-    for seq in reversed(store.snapshots(stream)):
-        with suppress(LogError):
-            return read_snapshot(store, stream, seq).machines
-    return {}
+    snapshot = first_readable(store, stream, reversed(store.snapshots(stream)), skipping=LogError)
+    return snapshot.machines if snapshot else {}

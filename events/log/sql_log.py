@@ -1,12 +1,12 @@
 """The base class of the logs that are kept in a SQL database."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Generator, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Collection, Generator, Iterator
 from contextlib import AbstractContextManager, closing
 from typing import Any
 
-from .store import SNAPSHOT_EVERY_BYTES, DamagedLogError, LogError, RecordBatch, checksum_of
+from .store import SNAPSHOT_EVERY_BYTES, DamagedLogError, LogError, LogStore, RecordBatch, checksum_of
 
 FORMAT_VERSION = 1
 PAGE_BYTES = 2**20
@@ -18,7 +18,7 @@ _MAX_TOPICS = 200
 Row = tuple[Any, ...]
 
 
-class SqlLog(ABC):
+class SqlLog(LogStore):
     """A `LogStore` in three tables, `streams`, `batches` and `snapshots`, with a checksum on each batch and snapshot.
 
     This class holds the queries that SQLite and PostgreSQL share, and retention. Only one thread at a time may use it.
@@ -35,10 +35,6 @@ class SqlLog(ABC):
         """The streams that are known to have a row in `streams`, so that an append need not insert one."""
 
     @abstractmethod
-    def append(self, batches: Sequence[RecordBatch]) -> None:
-        """Store all of the batches or none, as `LogStore.append` describes."""
-
-    @abstractmethod
     def add_stream(self, stream: str, truncated_through: int = 0) -> None:
         """List a stream that begins after the record `truncated_through`, unless the stream is listed already."""
 
@@ -53,10 +49,6 @@ class SqlLog(ABC):
     @abstractmethod
     def erase(self) -> None:
         """Delete every stream. Afterwards the log can only be closed."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Close the connection, and release any lock or lease."""
 
     def add_snapshot(self, stream: str, seq: int, payload: bytes, span_bytes: int) -> None:
         """Store a snapshot, and drop all that precedes the newest snapshot that leaves at least `keep_bytes`."""

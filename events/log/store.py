@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -103,38 +104,41 @@ class LogStore(Protocol):
     snapshot_every_bytes: float
     """How many bytes of records a writer should store between two snapshots, at least."""
 
+    @abstractmethod
     def append(self, batches: Sequence[RecordBatch]) -> None:
         """Store all of the batches or none of them.
 
         An append that raises `LogError` may still have committed, so a retry must pass exactly the same batches.
         """
 
+    @abstractmethod
     def add_snapshot(self, stream: str, seq: int, payload: bytes, span_bytes: int) -> None:
         """Store the state after record `seq`. The store may then drop whatever precedes any of its snapshots.
 
         `span_bytes` is the size of the batches that were stored since the previous snapshot.
         """
 
+    @abstractmethod
     def streams(self) -> list[str]:
         """Return the names of the streams."""
-        ...
 
+    @abstractmethod
     def truncated_through(self, stream: str) -> int:
         """Return the `seq` of the last record that retention has dropped, or 0."""
-        ...
 
+    @abstractmethod
     def batches(self, stream: str, after: int = 0, topics: Collection[bytes] | None = None) -> Iterator[RecordBatch]:
         """Yield the batches that begin after record `after`. With `topics`, those with none of them may be left out."""
-        ...
 
+    @abstractmethod
     def snapshots(self, stream: str) -> list[int]:
         """Return the `seq` of each snapshot, in ascending order."""
-        ...
 
+    @abstractmethod
     def snapshot(self, stream: str, seq: int) -> bytes:
         """Return the encoded snapshot that was taken after record `seq`."""
-        ...
 
+    @abstractmethod
     def close(self) -> None:
         """Release whatever the store has open."""
 

@@ -3,7 +3,6 @@
 import io
 import re
 from collections.abc import Iterable, Iterator
-from itertools import count
 from typing import TextIO
 
 from ..inputs import File, InputError
@@ -23,10 +22,7 @@ Lines = Iterator[tuple[int, str]]
 
 
 def numbered_lines(path: File, file: TextIO) -> Lines:
-    for number in count(1):
-        line = file.readline(_PIECE_CHARACTERS)
-        if not line:
-            return
+    for number, line in enumerate(iter(lambda: file.readline(_PIECE_CHARACTERS), ""), 1):
         yield number, line if len(line) < _PIECE_CHARACTERS else _read_long_line(path, number, file, line)
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ...events.log.reading import EVENTS_AS_DICTS, UNDECODED_EVENTS, StoredRecord, read_stream
-from ...events.log.snapshot import Snapshot, read_snapshot
+from ...events.log.reading import UNDECODED_EVENTS, StoredRecord, read_store, read_stream
+from ...events.log.snapshot import Snapshot, first_readable
 from ...events.log.store import DamagedLogError, LogStore
 from ...events.record import APPLIED
 from ...fsm.serving.request import REQUEST
@@ -41,16 +41,7 @@ def kept_records(store: LogStore, dropped: Mapping[str, Dropped]) -> Iterator[St
         DamagedLogError: A stream is damaged. This is raised after the other streams have been read.
         LogError: The writer has dropped more records meanwhile, which would leave a gap in the results.
     """
-    damage: list[str] = []
-    for stream in store.streams():
-        try:
-            after = dropped[stream].records if stream in dropped else 0
-            for _, records in read_stream(store, stream, EVENTS_AS_DICTS, after):
-                yield from records
-        except DamagedLogError as error:
-            damage.append(str(error))
-    if damage:
-        raise DamagedLogError("; ".join(damage))
+    return read_store(store, after={stream: each.records for stream, each in dropped.items()})
 
 
 def requests_text(count: int | None) -> str:
@@ -62,7 +53,7 @@ def _describe_dropped(store: LogStore, stream: str, truncated: int) -> Dropped:
 
     The dropped requests are all those that a snapshot has seen, less those whose records before it are still kept.
     """
-    snapshot = next(_readable_snapshots(store, stream, truncated), None)
+    snapshot = first_readable(store, stream, [seq for seq in store.snapshots(stream) if seq >= truncated])
     until, kept_before_snapshot = None, 0
     with suppress(DamagedLogError):  # The damage is reported later, by `kept_records`.
         for batch, records in read_stream(store, stream, UNDECODED_EVENTS, truncated):
@@ -77,14 +68,6 @@ def _describe_dropped(store: LogStore, stream: str, truncated: int) -> Dropped:
         return Dropped(truncated, until or 0, None, set())
     requests = _requests_so_far(snapshot) - kept_before_snapshot
     return Dropped(truncated, snapshot.time if until is None else until, requests, _block_sizes(snapshot))
-
-
-def _readable_snapshots(store: LogStore, stream: str, truncated: int) -> Iterator[Snapshot]:
-    """Yield the undamaged snapshots that cover all the dropped records."""
-    for seq in store.snapshots(stream):
-        if seq >= truncated:
-            with suppress(DamagedLogError):
-                yield read_snapshot(store, stream, seq)
 
 
 def _requests_so_far(snapshot: Snapshot) -> int:
