@@ -19,7 +19,7 @@ from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.sender import SENDER
 from ...fsm.serving.request import REQUEST
 from ...fsm.table import NEW
-from ..traces.retention import Dropped, dropped_from, kept_records
+from ..traces.retention import dropped_from, kept_records
 
 _LISTED = (REQUEST, SENDER, RECEIVER)
 """The machines whose states the report's table lists. Holds are timed too, but only for a chart."""
@@ -43,13 +43,16 @@ class History:
     every coordinator's stream is kept, and rooms from the time when every stream is.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, stores: Sequence[LogStore]) -> None:
+        """Read every kept record of the logs. A visit that is still open ends with the last record."""
+        dropped = [dropped_from(store) for store in stores]
+        self.dropped = [each for by_stream in dropped for each in by_stream.items()]
+        """Each stream that has lost its start, with what it lost."""
+        self.requests_since = max((each.until for _, each in self.dropped if each.requests), default=-math.inf)
+        self.rooms_since = max((each.until for _, each in self.dropped), default=-math.inf)
         self.first_at, self.last_at = math.inf, -math.inf
         self.damage: list[str] = []
         """The error message of each log that is damaged."""
-        self.dropped: list[tuple[str, Dropped]] = []
-        """Each stream that has lost its start, with what it lost."""
-        self.requests_since = self.rooms_since = -math.inf
         self._requests = self._requests_with_rooms = 0
         self._tracked: set[tuple[str, str, str]] = set()
         """The node, machine and key of each open entity that began late enough to count."""
@@ -58,12 +61,6 @@ class History:
         self._spans: defaultdict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
         """For each machine and state, the start and end times of all visits, in one flat array."""
 
-    def read(self, stores: Sequence[LogStore]) -> None:
-        """Read every kept record of the logs. A visit that is still open ends with the last record."""
-        dropped = [dropped_from(store) for store in stores]
-        self.dropped = [each for by_stream in dropped for each in by_stream.items()]
-        self.requests_since = max((each.until for _, each in self.dropped if each.requests), default=-math.inf)
-        self.rooms_since = max((each.until for _, each in self.dropped), default=-math.inf)
         for store, by_stream in zip(stores, dropped, strict=True):
             try:
                 for record in kept_records(store, by_stream):

@@ -42,8 +42,7 @@ class _Request:
 class _LiveHistory(History):
     """A history that also collects the finished requests, and the faults that the logs reveal."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, stores: Sequence[LogStore]) -> None:
         self.requests: list[_Request] = []
         self.marks: list[FaultMark] = []
         """The restarts of nodes, and the periods in which a peer was silent."""
@@ -54,6 +53,7 @@ class _LiveHistory(History):
         """For each node and peer that it suspects, the index of the unfinished entry in `marks`."""
         self._incarnations: dict[str, str] = {}
         """The latest incarnation of each node."""
+        super().__init__(stores)  # This reads the logs, so it comes last.
 
     def _observe(self, record: StoredRecord) -> None:
         super()._observe(record)
@@ -99,8 +99,7 @@ def live_page(stores: Sequence[LogStore], targets: Targets) -> tuple[str, list[s
     Raises:
         ValueError: The logs hold no readable record.
     """
-    history = _LiveHistory()
-    history.read(stores)
+    history = _LiveHistory(stores)
     if history.first_at == math.inf:
         raise ValueError(history.damage[0] if history.damage else f"{stores[0].name}: it holds no records")
     requests, start, end_s = history.requests, history.first_at, max(0.001, history.last_at - history.first_at)

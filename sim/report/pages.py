@@ -46,7 +46,7 @@ def run_page(run: Run, summary: Mapping[str, Any], targets: Targets, timeline: T
         for id in pick_examples(measured)
     }
     with closing(open_log(log, "read")) as store:
-        (history := History()).read([store])
+        history = History([store])
         summary = {**summary, "queued_ms": 1000 * float(np.nansum(run.served.began_s)) / len(trace)}
         return render_run(source, summary, targets, measured, panels, marks, end_s, history, examples, [store])
 
