@@ -43,7 +43,9 @@ class NodeProxy:
 class Environment(ABC):
     """Starts, freezes and kills the nodes of one test, and provides its clock."""
 
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, timeout_s: float, now: Callable[[], float], sleep: Callable[[float], object]) -> None:
+        self.now = now
+        self.sleep = sleep
         self._timeout_s = timeout_s
 
     @abstractmethod
@@ -59,12 +61,6 @@ class Environment(ABC):
 
     @abstractmethod
     def kill(self, node: NodeProxy) -> None: ...
-
-    @abstractmethod
-    def now(self) -> float: ...
-
-    @abstractmethod
-    def sleep(self, seconds: float) -> None: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -89,7 +85,7 @@ class ProcessEnvironment(Environment):
     """
 
     def __init__(self, transport: str | Callable[[], Transport], options: Mapping[str, Any], timeout_s: float) -> None:
-        super().__init__(timeout_s)
+        super().__init__(timeout_s, time.monotonic, time.sleep)
         self._transport = transport
         self._options = options
         self._processes: dict[str, BaseProcess] = {}
@@ -121,12 +117,6 @@ class ProcessEnvironment(Environment):
 
     def kill(self, node: NodeProxy) -> None:
         self._end(node.name)
-
-    def now(self) -> float:
-        return time.monotonic()
-
-    def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
 
     def close(self) -> None:
         for name in list(self._processes):
@@ -178,8 +168,8 @@ class SimEnvironment(Environment):
     """Runs all nodes in one simulated world."""
 
     def __init__(self, options: Mapping[str, Any], bytes_per_s: float, timeout_s: float) -> None:
-        super().__init__(timeout_s)
         self._world = World(bytes_per_s=bytes_per_s, **options)
+        super().__init__(timeout_s, self._world.now, self._world.run)
 
     def start(self, name: str, tensors: Mapping[str, Any], timeouts: Timeouts, rank: int, ranks: int) -> NodeProxy:
         if rank == 0:
@@ -200,12 +190,6 @@ class SimEnvironment(Environment):
 
     def kill(self, node: NodeProxy) -> None:
         self._world.inject(Crash(nodes=(node.name,)))
-
-    def now(self) -> float:
-        return self._world.now()
-
-    def sleep(self, seconds: float) -> None:
-        self._world.run(seconds)
 
     def close(self) -> None:
         """Close the world, which checks its own invariants too."""

@@ -32,6 +32,7 @@ class NodeHarness:
 
     def __init__(self, node: Node, tensors: Mapping[str, Any]) -> None:
         self._node = node
+        self._transport = host_of(node).service(RoomService).transport
         self._tensors = tensors
         self._ignored: list[int] = []
         """The tickets whose cancellation `defer_cancels` has held back."""
@@ -41,7 +42,7 @@ class NodeHarness:
 
     def identify(self) -> tuple[str, str, bool]:
         """Return the node's address, its peer id, and whether its transport can fence."""
-        return self._node.address, self._node.peer, bool(host_of(self._node).service(RoomService).transport.fences)
+        return self._node.address, self._node.peer, bool(self._transport.fences)
 
     def register(self, tensors: str = "kv", name: str | None = None, heads: int | None = None) -> None:
         """Register the named tensors as a pool, closing any pool of that name first. `heads` shards the pool."""
@@ -87,21 +88,19 @@ class NodeHarness:
 
     def misplace_writes(self) -> None:
         """Aim every later write one block too far, as a peer with a bug might."""
-        transport = host_of(self._node).service(RoomService).transport
-        write = transport.write
-        transport.write = lambda order: write(replace(order, offset=order.offset + 1))
+        write = self._transport.write
+        self._transport.write = lambda order: write(replace(order, offset=order.offset + 1))
 
     def defer_cancels(self) -> None:
         """Hold back the transport's cancellations, as if each abort reached this node late."""
-        host_of(self._node).service(RoomService).transport.cancel = lambda ticket: self._ignored.append(ticket)
+        self._transport.cancel = lambda ticket: self._ignored.append(ticket)
 
     def deliver_cancels(self) -> None:
         """Undo `defer_cancels`, and deliver the cancellations that were held back."""
-        transport = host_of(self._node).service(RoomService).transport
         with host_of(self._node).lock:
-            vars(transport).pop("cancel", None)
+            vars(self._transport).pop("cancel", None)
             while self._ignored:
-                transport.cancel(self._ignored.pop())
+                self._transport.cancel(self._ignored.pop())
 
     def close(self) -> bool:
         """Close the node at once, and return whether all its blocks are safe to reuse."""
