@@ -5,12 +5,16 @@ import ipaddress
 import os
 import re
 import socket
+import struct
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 SECRET_VARIABLE = "KVRATCHET_SECRET"
 
 IP = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+"""The value of `SO_LINGER` with which closing a socket discards its unsent bytes and resets the connection."""
 
 _ADDRESS = re.compile(r"tcp://(?:([\w.-]{1,253})|\[([\da-fA-F:.]{2,45})\]):(\d{1,5})", re.ASCII)
 

@@ -3,13 +3,14 @@
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..events.window import Window
-from .plan import ByteSlice, Runs, byte_slice_of, plan_runs
+from .plan import ByteSlice, Runs, plan_runs
 
 BufferView = tuple[Runs, Any]
 """Runs of host memory, and the object that must stay referenced for as long as they are used."""
@@ -52,7 +53,14 @@ class Geometry(NamedTuple):
         """
         if not 0 <= window.first_layer < window.end_layer <= self.layers:
             raise ValueError(f"{window} lies outside {self.layers} layers")
-        return byte_slice_of(self.block_shape, self.block_bytes, window)
+        shape, size = self.block_shape, self.block_bytes
+        if not window.axis:
+            return ByteSlice(1, size, 0, size)
+        if not (0 < window.axis <= len(shape) and 0 <= window.start < window.stop <= shape[window.axis - 1]):
+            raise ValueError(f"{window} lies outside blocks of shape {shape}")
+        rows = prod(shape[: window.axis - 1])
+        step = size // rows // shape[window.axis - 1]
+        return ByteSlice(rows, size // rows, window.start * step, window.stop * step)
 
     def tensor_slice(self, window: Window) -> slice:
         """Return the slice of the pool's tensors that the window's layers cover."""

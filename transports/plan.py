@@ -2,14 +2,11 @@
 
 from array import array
 from collections.abc import Sequence
-from math import prod
 from typing import TypeAlias
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
-
-from ..events.window import Window
 
 Runs: TypeAlias = "array[int]"
 """Each run's address and then its length, as 64-bit integers. This is the layout of a C array of `iovec`."""
@@ -29,17 +26,6 @@ class ByteSlice(Struct, frozen=True, gc=False):
     @property
     def size(self) -> int:
         return self.rows * (self.stop - self.start)
-
-
-def byte_slice_of(block_shape: tuple[int, ...], block_bytes: int, window: Window) -> ByteSlice:
-    """Return the bytes that the window covers in a block. Raise `ValueError` if it lies outside the block."""
-    if not window.axis:
-        return ByteSlice(1, block_bytes, 0, block_bytes)
-    if not (0 < window.axis <= len(block_shape) and 0 <= window.start < window.stop <= block_shape[window.axis - 1]):
-        raise ValueError(f"{window} lies outside blocks of shape {block_shape}")
-    rows = prod(block_shape[: window.axis - 1])
-    step = block_bytes // rows // block_shape[window.axis - 1]
-    return ByteSlice(rows, block_bytes // rows, window.start * step, window.stop * step)
 
 
 def plan_runs(tensors: Sequence[tuple[int, int]], blocks: Sequence[int], byte_slice: ByteSlice) -> Runs:

@@ -35,10 +35,6 @@ def memory_of(name: str, layers: Any) -> Memory:
     geometry = Geometry(shape[0], len(grouped), len(grouped[0]), dtype, shape[1:], rows[0].shape[1])
     if (size := geometry.block_bytes * geometry.tensors_per_layer) > MAX_BLOCK_BYTES:
         raise ValueError(f"pool {name!r}: a block has {size:,} bytes in each layer; the limit is {MAX_BLOCK_BYTES:,}")
-    return _memory_on(device, name, geometry, rows)
-
-
-def _memory_on(device: str, name: str, geometry: Geometry, rows: list[Any]) -> Memory:
     if device == "cpu":
         return HostMemory(name, geometry, rows)
     from .cuda_memory import CudaMemory

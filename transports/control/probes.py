@@ -13,19 +13,17 @@ queue of unread messages is full.
 """
 
 import socket
-import struct
 from collections.abc import Mapping
 from contextlib import suppress
 
 import zmq
 
-from ..address import IP, Site, family_of, join_address
+from ..address import IP, RESET_ON_CLOSE, Site, family_of, join_address
 from .connection import Keys, Socket, is_writable, key_pair, new_sender
 from .descriptors import SPARE, Descriptors
 
 _DESCRIPTORS = 3
 _GREETING_BEGINS = b"\xff"
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class _Probe:
@@ -45,7 +43,7 @@ class _Probe:
             self._plain = socket.socket(family_of(self._ip))
             self._plain.setblocking(False)
             # The peer does not count a reset as a failed handshake.
-            self._plain.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            self._plain.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
             self._plain.connect_ex((str(self._ip), self._port))
 
     def has_greeting(self) -> bool:

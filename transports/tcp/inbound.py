@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import select
 import socket
 import threading
 import time
@@ -14,16 +13,13 @@ from typing import Any
 from ..address import Site, join_address
 from ..plugin import EVENT_POLL_S, LATE_FRAME, Listener, Target
 from .sockets import VectoredIO, configure, shut_down
-from .wire import ARRIVING, GRANT, HANDSHAKE_S, HEADER, LANDED, REFUSED, Header, handshake_as_reader
+from .wire import ARRIVING, GRANT, HANDSHAKE_S, HEADER, LANDED, REFUSED, Header, handshake_as_reader, receive
 
 MAX_CONNECTIONS = 4096
 MAX_HANDSHAKES = 256
 """The most handshakes at once. Past this the oldest is closed, so that silent connections cannot keep peers out."""
-SILENCE_S = 120
-"""How long a connection may be silent while it fills no room. A writer closes an idle connection well before that."""
 _SCRATCH_BYTES = 2**18
 _ARRIVING_EVERY_S = 0.04
-_WAIT_ALL = int(socket.MSG_WAITALL)
 
 _logger = logging.getLogger("kvratchet")
 
@@ -183,7 +179,7 @@ class Inbound:
     def _read_frame(self, connection: socket.socket) -> None:
         """Read one frame and answer it. Bytes that may not land are read and discarded."""
         try:
-            header = Header.unpack(_receive(connection, HEADER.size))
+            header = Header.unpack(receive(connection, HEADER.size, "a header"))
         except ValueError:
             self._listener.dropped("a bad data frame")
             raise ConnectionError from None
@@ -194,7 +190,7 @@ class Inbound:
             finally:
                 self._release_grant(grant)
         for skipped in range(0, unread, _SCRATCH_BYTES):
-            _receive(connection, min(_SCRATCH_BYTES, unread - skipped))
+            receive(connection, min(_SCRATCH_BYTES, unread - skipped), "a frame")
             arriving()
         connection.sendall(LANDED if landed else REFUSED)
 
@@ -246,21 +242,3 @@ def _listen(site: Site) -> socket.socket:
     except OSError as error:
         address = join_address(site.ip, site.data_port)
         raise OSError(error.errno, f"data_port: cannot listen on {address}: {error.strerror}") from None
-
-
-def _receive(connection: socket.socket, size: int) -> bytes:
-    """Read exactly `size` bytes. Raise `OSError` if the connection closes, or is silent for `SILENCE_S`."""
-    data = b""
-    while len(data) < size:
-        try:
-            more = connection.recv(size - len(data), _WAIT_ALL)
-        except BlockingIOError:  # Wait in `poll`, so that an idle connection does not wake every 50 ms.
-            readable = select.poll()
-            readable.register(connection, select.POLLIN)
-            if readable.poll(SILENCE_S * 1000):
-                continue
-            raise TimeoutError from None
-        if not more:
-            raise ConnectionError
-        data += more
-    return data

@@ -5,7 +5,6 @@ Each connection has one thread that writes frames and one that reads answers.
 
 import math
 import socket
-import struct
 import threading
 import time
 from array import array
@@ -14,7 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ...events.peers import address_of
-from ..address import family_of, join_address, resolve, split_address
+from ..address import RESET_ON_CLOSE, family_of, join_address, resolve, split_address
 from ..memory import HostMemory
 from ..plugin import REVOKED, Listener, WriteOrder
 from .sockets import VectoredIO, configure, shut_down
@@ -25,7 +24,6 @@ IDLE_S = 30
 _READER_HANDSHAKE_S = 300
 """Seconds to wait for the reader's handshake. It is long because the reader may hold the GIL."""
 _SMALL_BYTES = 2**16
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 @dataclass(slots=True, eq=False)
@@ -168,7 +166,7 @@ class _Link:
                 raise ConnectionError("the node closed")
             connection = self._socket = socket.socket(family_of(ip))
         # Discard unsent bytes on close, or the kernel would keep trying to deliver them for minutes.
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
         connection.settimeout(HANDSHAKE_S)
         connection.connect((str(ip), self._address[1]))
         connection.settimeout(_READER_HANDSHAKE_S)

@@ -7,6 +7,7 @@ intervals, because buffers along the path hide that progress from the writer.
 
 import hmac
 import secrets
+import select
 import socket
 import struct
 from collections.abc import Sequence
@@ -31,8 +32,11 @@ FRAME_BYTES = 32 * 2**20
 It is big because each frame takes the GIL a few times.
 """
 HANDSHAKE_S = 10
+SILENCE_S = 120
+"""How long a connection may be silent while it fills no room. A writer closes an idle connection well before that."""
 _MAX_FRAME_ROWS = 2**18
 _NONCE_BYTES, _PROOF_BYTES = 16, 32
+_WAIT_ALL = int(socket.MSG_WAITALL)
 
 
 class Header(Struct, frozen=True, gc=False):
@@ -105,9 +109,9 @@ def handshake_as_writer(connection: socket.socket, key: bytes) -> None:
     """Authenticate a connection that we made. Raise `ConnectionError` if the reader lacks the key."""
     hello = MAGIC + secrets.token_bytes(_NONCE_BYTES)
     connection.sendall(hello)
-    transcript = hello + _receive(connection, _NONCE_BYTES)
+    transcript = hello + receive(connection, _NONCE_BYTES)
     connection.sendall(_proof(key, b"writer", transcript))
-    if not hmac.compare_digest(_receive(connection, _PROOF_BYTES), _proof(key, b"reader", transcript)):
+    if not hmac.compare_digest(receive(connection, _PROOF_BYTES), _proof(key, b"reader", transcript)):
         raise ConnectionError("it does not have our secret")
 
 
@@ -116,11 +120,11 @@ def handshake_as_reader(connection: socket.socket, key: bytes) -> None:
 
     The writer gives its proof first, so that an attacker who connects gets nothing to test guesses against.
     """
-    hello, nonce = _receive(connection, len(MAGIC) + _NONCE_BYTES), secrets.token_bytes(_NONCE_BYTES)
+    hello, nonce = receive(connection, len(MAGIC) + _NONCE_BYTES), secrets.token_bytes(_NONCE_BYTES)
     if not hello.startswith(MAGIC):
         raise ConnectionError("it does not speak our protocol")
     connection.sendall(nonce)
-    if not hmac.compare_digest(_receive(connection, _PROOF_BYTES), _proof(key, b"writer", hello + nonce)):
+    if not hmac.compare_digest(receive(connection, _PROOF_BYTES), _proof(key, b"writer", hello + nonce)):
         raise ConnectionError("it does not have our secret")
     connection.sendall(_proof(key, b"reader", hello + nonce))
 
@@ -129,10 +133,19 @@ def _proof(key: bytes, role: bytes, transcript: bytes) -> bytes:
     return hmac.digest(key, role + transcript, "sha256")
 
 
-def _receive(connection: socket.socket, size: int) -> bytes:
+def receive(connection: socket.socket, size: int, part: str = "the handshake") -> bytes:
+    """Read exactly `size` bytes. Raise `OSError` if the connection closes, or is silent for `SILENCE_S`."""
     data = b""
     while len(data) < size:
-        if not (more := connection.recv(size - len(data))):
-            raise ConnectionError("it hung up in the handshake")
+        try:
+            more = connection.recv(size - len(data), _WAIT_ALL)
+        except BlockingIOError:  # Wait in `poll`, so that an idle connection does not wake every 50 ms.
+            readable = select.poll()
+            readable.register(connection, select.POLLIN)
+            if readable.poll(SILENCE_S * 1000):
+                continue
+            raise TimeoutError from None
+        if not more:
+            raise ConnectionError(f"it hung up in {part}")
         data += more
     return data
