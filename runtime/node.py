@@ -26,8 +26,7 @@ from .core.log_lease import LogLease, recover
 from .core.names import NameResolver
 from .core.process import track
 from .core.subscription import subscribe
-from .handles import AsyncClosable, Handle
-from .handles.validation import check_aliases, check_int
+from .handles import AsyncClosable, Handle, check_aliases, check_int
 from .options import NodeOptions, WorkHandlers
 from .rooms.agreement import Agreement, AllGather
 from .rooms.block_args import Blocks, Starts

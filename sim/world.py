@@ -8,8 +8,7 @@ from typing import Any, Self
 from ..analysis.story import build_story
 from ..events.errors import KvratchetError
 from ..runtime import Node, Pool
-from ..runtime.handles import Handle, impl_of
-from ..runtime.handles.validation import block_indices
+from ..runtime.handles import Handle, block_indices, impl_of
 from ..transports.plugin import Fences, check_fences
 from .audit.safety import Violation
 from .driver import SimDriver

@@ -8,9 +8,7 @@ from ...events.tiers import Tier
 from ...fsm.cache.tiers import Tiers, Transfer
 from ..core import Host
 from ..groups.leader import PendingCommand
-from ..handles import Handle
-from ..handles.block_queue import BlockQueue, Shortage
-from ..handles.validation import MAX_BLOCK_HASHES, check_chained_hashes, check_hashes, check_int
+from ..handles import MAX_BLOCK_HASHES, BlockQueue, Handle, Shortage, check_chained_hashes, check_hashes, check_int
 from ..serving.cache_reports import MAX_REPORTED_BLOCKS
 from ..serving.worker import Worker
 from .lease import CacheImpl, Lease, Onboarding

@@ -8,8 +8,7 @@ from ...fsm.cache.tiers import PromptBlocks, Tiers
 from ...fsm.room.status import Status
 from ..core import Host, Waiting, awaitable, blocking
 from ..groups.leader import WorkerError
-from ..handles import Closable
-from ..handles.validation import check_chained_hashes, check_int
+from ..handles import Closable, check_chained_hashes, check_int
 from ..rooms.allocation import Allocation, History
 from ..rooms.pool import PoolImpl, PoolUser
 

@@ -15,8 +15,7 @@ from ...fsm.group.protocol import CREATE
 from ..core import Waiting, awaitable, blocking
 from ..groups.group import check_world_size
 from ..groups.leader import TIMEOUT_S, GroupLeader, PendingCommand, WorkerError
-from ..handles import AsyncClosable, check_seconds, host_of
-from ..handles.values import pack, unpack
+from ..handles import AsyncClosable, check_seconds, host_of, pack, unpack
 from ..node import Node
 from ..rooms.service import RoomService
 from .block_cache import BlockCache

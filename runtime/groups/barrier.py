@@ -17,8 +17,18 @@ from ...fsm.group.barrier_protocol import Opened, Progress, barrier_id
 from ...fsm.machine import Machine
 from ...fsm.table import D
 from ..core import Waiting, awaitable, blocking
-from ..handles import Closable, EntityHandle, Handle, check_id, check_int, check_seconds, host_of
-from ..handles.values import check_type, pack, unpack
+from ..handles import (
+    Closable,
+    EntityHandle,
+    Handle,
+    check_id,
+    check_int,
+    check_seconds,
+    check_type,
+    host_of,
+    pack,
+    unpack,
+)
 from ..node import Node
 from .service import GroupService
 

@@ -15,8 +15,7 @@ from ...fsm.group.command import COMMAND
 from ...fsm.group.group import GROUP
 from ...fsm.group.protocol import CREATE
 from ..core import Waiting, awaitable, blocking, check_timeout
-from ..handles import AsyncClosable, check_id, check_int, check_seconds
-from ..handles.values import check_type, pack
+from ..handles import AsyncClosable, check_id, check_int, check_seconds, check_type, pack
 from ..node import Node
 from ..services import BUILT_IN
 from .barrier import MAX_MEMBERS

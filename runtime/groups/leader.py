@@ -10,8 +10,7 @@ from ...fsm.group.group import GROUP, Close, Exited, Form, GroupData
 from ...fsm.group.protocol import CLOSED_FAILURE, RankFailure, member_name
 from ...fsm.table import FAILED, Entity, Fail
 from ..core import Waiting, blocking, check_timeout
-from ..handles import EntityHandle, host_of, impl_of
-from ..handles.values import unpack
+from ..handles import EntityHandle, host_of, impl_of, unpack
 from ..node import Node
 from .barrier import BarrierLeader
 from .service import GroupService

@@ -19,8 +19,7 @@ from ...fsm.group.barrier_member import Refrain
 from ...fsm.group.protocol import CREATE, RankFailure, Run, member_name
 from ...fsm.group.rank import BUSY, RANK, Conclude, Enrol, RankData
 from ...fsm.peer.liveness import Timeouts
-from ..handles import EntityHandle, check_int, host_of, impl_of
-from ..handles.values import pack, unpack
+from ..handles import EntityHandle, check_int, host_of, impl_of, pack, unpack
 from ..node import Node
 from .barrier import BarrierError, BarrierMember
 from .leader import TIMEOUT_S, WorkerError

@@ -8,23 +8,50 @@
 It may import `runtime/core/` and what that may import. It must not import any protocol.
 """
 
+from .block_queue import BlockQueue, Shortage
 from .changes import Changes
 from .entity_handle import EntityHandle
 from .handle import AsyncClosable, Closable, Handle, Scoped, host_of, impl_of
-from .validation import check_bytes, check_hashes, check_id, check_int, check_seconds
+from .validation import (
+    MAX_BLOCK_HASHES,
+    block_indices,
+    check_aliases,
+    check_bytes,
+    check_chained_hashes,
+    check_hashes,
+    check_id,
+    check_int,
+    check_ints,
+    check_length,
+    check_seconds,
+    layer_indices,
+)
+from .values import check_type, pack, unpack
 
 __all__ = [
+    "MAX_BLOCK_HASHES",
     "AsyncClosable",
+    "BlockQueue",
     "Changes",
     "Closable",
     "EntityHandle",
     "Handle",
     "Scoped",
+    "Shortage",
+    "block_indices",
+    "check_aliases",
     "check_bytes",
+    "check_chained_hashes",
     "check_hashes",
     "check_id",
     "check_int",
+    "check_ints",
+    "check_length",
     "check_seconds",
+    "check_type",
     "host_of",
     "impl_of",
+    "layer_indices",
+    "pack",
+    "unpack",
 ]

@@ -4,9 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 from ...fsm.cache.allocator import Allocator
-from ..handles import impl_of
-from ..handles.block_queue import BlockQueue, Shortage
-from ..handles.validation import block_indices, check_int
+from ..handles import BlockQueue, Shortage, block_indices, check_int, impl_of
 from .allocation import Allocation, History, check_current
 from .pool import Pool, PoolImpl
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, cast
 
 from ...fsm.room.protocol import BlockRange
 from ...fsm.room.status import Status
-from ..handles.validation import block_indices, check_int
+from ..handles import block_indices, check_int
 from .allocation import check_current
 from .pool import Pool
 from .room_impl import Indices, RoomImpl

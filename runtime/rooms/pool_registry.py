@@ -1,7 +1,7 @@
 """The pools of one node."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ...fsm.room.sharding import RankLayout
@@ -55,9 +55,3 @@ class PoolRegistry:
             if impl_of(pool).is_closing:
                 raise ValueError(f"pool {pool.name!r} is closed")
         return tuple(sorted(set(pools), key=lambda pool: pool.name))
-
-    def wait_for_kernels(self, pools: Iterable[Pool]) -> None:
-        """Wait for queued GPU work, which may still use blocks that a peer is about to write. Do not hold the lock."""
-        for pool in () if self._transport.awaits_kernels else pools:
-            if (memory := impl_of(pool).memory) is not None:
-                memory.synchronize()

@@ -11,11 +11,9 @@ from ...fsm.room.sender import OUT_OF_STEP
 from ...fsm.room.sender_data import Chunk
 from ...fsm.room.status import SETTLED, Status
 from ..core import Waiting, awaitable, blocking
-from ..handles import Closable, Handle
-from ..handles.validation import check_bytes, layer_indices
+from ..handles import Closable, Handle, check_bytes, layer_indices
 from .block_args import Blocks, Starts, read_blocks, read_destination
 from .pool import Pool
-from .pool_registry import PoolRegistry
 from .room_impl import RoomImpl
 
 
@@ -41,18 +39,18 @@ class RoomExistsError(KvratchetError, ValueError):
 class Room(Handle[RoomImpl], Closable):
     """One side of one transfer: a `Sender` or a `Receiver`. Any thread may use it."""
 
-    def __init__(self, impl: RoomImpl, attempt: int, pools: PoolRegistry) -> None:
+    def __init__(self, impl: RoomImpl, attempt: int) -> None:
         self.id = impl.id
         """The id that the room was opened with."""
         self.attempt = attempt
         """The attempt that the room was opened with."""
-        self._impl, self._host, self._registry = impl, impl.host, pools
+        self._impl, self._host = impl, impl.host
+        self._polled = impl.observer or impl
         impl.handle = self
 
     def poll(self) -> Status:
         """Return the room's status. This never blocks or raises, and it still works after `close`."""
-        self._host.driver.note_poll()
-        return self._impl.status
+        return self._polled.status
 
     @property
     def failure(self) -> Failure | None:
@@ -73,8 +71,7 @@ class Room(Handle[RoomImpl], Closable):
 
         A failed room may take a while to become releasable. Once this is true it stays true.
         """
-        self._host.driver.note_poll()
-        return self._impl.is_releasable
+        return self._polled.is_releasable
 
     @blocking
     def wait(self, timeout: float | None = None) -> Waiting[None]:
@@ -233,7 +230,8 @@ class Receiver(Room):
                 allocated, or is in another room that is not releasable.
         """
         room = self._impl
-        self._registry.wait_for_kernels(room.pool_handles)
+        for pool in room.pools:
+            pool.wait_for_kernels()
         with self._host.lock:
             if room.status is Status.FAILED:
                 return

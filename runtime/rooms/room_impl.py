@@ -24,6 +24,16 @@ Indices = tuple[tuple[int, ...], ...]
 class RoomObserver(Protocol):
     """Is told what one room's owner asks for and sees. The simulator checks its invariants through this."""
 
+    @property
+    def status(self) -> Status:
+        """The room's status. The handle reads it from here, so that the observer sees each poll."""
+        ...
+
+    @property
+    def is_releasable(self) -> bool:
+        """Whether the room is releasable, likewise."""
+        ...
+
     def sent(self, chunk: Chunk, *, is_computed: bool) -> None:
         """The sender has accepted a chunk. Its blocks may still be being computed, if the owner passed `after=`."""
 

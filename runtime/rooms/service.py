@@ -24,8 +24,7 @@ from ...fsm.room.status import STATUS_OF, Status
 from ...transports.plugin import Fences
 from ..core import Host, Service
 from ..core.messaging import Messenger, check_peer
-from ..handles import impl_of
-from ..handles.validation import check_id, check_int, check_ints
+from ..handles import check_id, check_int, check_ints, impl_of
 from ..options import NodeOptions
 from .agreement import RankAgreement
 from .block_args import Blocks, Starts, read_destination
@@ -133,8 +132,8 @@ class RoomService(Service):
         if blocks is None and (start or partial):
             raise ValueError(f"{'start=' if start else 'partial='} goes with the blocks: pass it to receive()")
         group = None if source_group is None else check_int(source_group, "source_group")
-        if blocks is not None:
-            self.pools.wait_for_kernels(self.pools.check(pools))
+        for pool in () if blocks is None else self.pools.check(pools):
+            impl_of(pool).wait_for_kernels()
         with self._host.lock:
             handle = self._new_room(Receiver, RECEIVER, id, attempt, pools)
             room = impl_of(handle)
@@ -165,7 +164,7 @@ class RoomService(Service):
         room = RoomImpl(self.table, machine, id, key, self.pools.check(pools), next(self._tickets))
         if self.make_observer is not None:
             room.observer = self.make_observer(room)
-        return kind(room, attempt, self.pools)
+        return kind(room, attempt)
 
     def _config(self, room: RoomImpl, request: int | str | None, deadlines: Deadlines | None) -> RoomConfig:
         if deadlines is not None and not isinstance(deadlines, Deadlines):  # pyright: ignore[reportUnnecessaryIsInstance]

@@ -14,8 +14,7 @@ from ...fsm.serving.reservation import image_tokens
 from ...fsm.serving.router_protocol import Call, Complete, Delivered
 from ...fsm.serving.worker_protocol import Task
 from ..core import Host
-from ..handles import Changes, impl_of
-from ..handles.validation import MAX_BLOCK_HASHES, check_bytes, check_hashes, check_id, check_int, check_length
+from ..handles import MAX_BLOCK_HASHES, Changes, check_bytes, check_hashes, check_id, check_int, check_length, impl_of
 from .request import Backend, Receipt, Request, RequestImpl
 
 MAX_REQUEST_ID_CHARACTERS = 512

@@ -50,6 +50,16 @@ class ObservedRoom:
         """On a sender, by pool, layer and block, what the block held when it was sent."""
         self._on_grant, self._on_status = on_grant, on_status
 
+    @property
+    def status(self) -> Status:
+        self.impl.host.driver.note_poll()
+        return self.impl.status
+
+    @property
+    def is_releasable(self) -> bool:
+        self.impl.host.driver.note_poll()
+        return self.impl.is_releasable
+
     def sent(self, chunk: Chunk, *, is_computed: bool) -> None:
         for pool, blocks in enumerate(chunk.blocks):
             layers = (chunk.layers or range(self.impl.pools[pool].layers)) if blocks else ()

@@ -10,7 +10,7 @@ from ...events import Failure, LogError
 from ...events.tiers import TIERS, Tier
 from ...fsm.serving.reservation import PATCH_PIXELS
 from ...runtime import Assignment, Coordinator, Node, Request
-from ...runtime.handles.validation import MAX_BLOCK_HASHES
+from ...runtime.handles import MAX_BLOCK_HASHES
 from ..engines import EngineObserver
 from ..traces.trace import Trace
 

@@ -8,6 +8,7 @@ import sys
 from contextlib import closing
 
 import pytest
+from helpers import eventually
 from lamp import LAMP, Installed
 from store_suite import batch
 
@@ -139,6 +140,7 @@ def test_a_log_that_cannot_be_restored_refuses_work_and_a_dump_saves_the_state(p
     if "shared" in how:
         Node("other", log=path).close()
     node.submit(LAMP, "before", Installed())
+    eventually(lambda: node._host.log_writer._snapshot is None)  # The log's thread is then off the connection.
     node._host.log_writer.log._db.empty_wal()
     UNRECOVERABLE_CHANGES[how](path)
     for key in ("after", "refused"):
