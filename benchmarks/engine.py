@@ -48,17 +48,17 @@ def ours(folder, entities=ENTITIES):
 
 def our_engine_alone(folder):
     """The same steps and log without a node around them: no lock, and the log written on this thread."""
-    engine, journal = Engine("bench#1", [FIVE]), LogWriter(SqliteLog(folder / "alone.db", "write"), "bench")
+    engine, writer = Engine("bench#1", [FIVE]), LogWriter(SqliteLog(folder / "alone.db", "write"), "bench")
     start = time.perf_counter()
     for kind in (Open, *MOVES):
         for first in range(0, ENTITIES, SAVE_BATCH):
             for key in range(first, min(first + SAVE_BATCH, ENTITIES)):
                 engine.submit(FIVE, str(key), kind(), start)
-            journal.add(engine.records)
-            journal.store()
+            writer.add(engine.records)
+            writer.store()
             engine.records.clear()
-    journal.log.close()
-    assert engine.store(FIVE).outcomes() == {"done": ENTITIES} and journal.stored_seq == 5 * ENTITIES
+    writer.log.close()
+    assert engine.store(FIVE).outcomes() == {"done": ENTITIES} and writer.stored_seq == 5 * ENTITIES
     return time.perf_counter() - start
 
 

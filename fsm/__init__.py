@@ -6,7 +6,7 @@
 - `graph.py` and `from_graph.py` convert to and from the `transitions` library.
 - `peer/` tracks which peers are alive. `room/`, `serving/`, `group/` and `cache/` are the protocols.
 
-It may import `events/`, but no clock, socket, thread or log store. The files at the top import no protocol.
+It may import `events/`, but nothing that does I/O or reads a clock. The files at the top import no protocol.
 """
 
 from msgspec.structs import replace

@@ -132,7 +132,8 @@ class State(Generic[D]):
     """A function `f(entity)` that yields the effects to which the entity awaits an answer.
 
     They are emitted on entry, after a restart, and again for as long as the function yields any: by default after 1, 2
-    and 4 s, and then every 8 s. Each thus happens at least once, so make repeats harmless.
+    and 4 s, and then every 8 s. Each thus happens at least once, so make repeats harmless. Once the function yields
+    nothing, it is not called again until a state is entered. An edge to `STAY` enters no state.
     """
     entered: Callable[[Entity[D]], Iterable[Effect]] | None = None
     """A function `f(entity)` that yields effects. It runs once, on arrival from another state, and not on replay."""

@@ -55,7 +55,7 @@ class Node(Handle[Host], AsyncClosable):
             behind NAT, forward it under the same number.
         secret: Text or bytes that every node of the cluster has, by default `KVRATCHET_SECRET` from the environment.
             Any address but loopback needs one.
-        insecure: Allows an address other than loopback without a secret, and a transport that lets anyone in.
+        insecure: Allows an address other than loopback without a secret, and a transport without authentication.
         rank: This process's number among the engine's ranks. Ranks are numbered by data-parallel group, then by
             pipeline stage, then by tensor rank.
         world_size: The number of the engine's ranks, up to 4,096.
@@ -68,7 +68,8 @@ class Node(Handle[Host], AsyncClosable):
         log: The path of a SQLite file, or a `postgresql://` URL, to which every record is written. A node that reopens
             its log resumes from it. Without one, the records go to a new file in `KVRATCHET_LOG_DIR` if that is set,
             and otherwise the newest 4 MiB stay in memory.
-        log_gb: How many gigabytes of its records and snapshots the log keeps at least, from 0.0001 to `math.inf`.
+        log_gb: The log keeps at least this many gigabytes of the node's records and snapshots, from 0.0001 to
+            `math.inf`.
         durable: Whether each step is synced to the log before `submit` returns and before its effects run. Otherwise
             the log is written about 50 ms behind. A durable node needs `log`.
         standby: Whether to follow another node of this name in a shared log, and take over when that one's lease runs
@@ -161,7 +162,7 @@ class Node(Handle[Host], AsyncClosable):
             if standby:
                 host.schedule_on_log_thread(host.service(LogLease).poll_as_standby, 0)
             else:
-                host.take_over()
+                host.activate()
         if _driver is None:
             track(self, self._lifetime)
 
@@ -250,7 +251,7 @@ class Node(Handle[Host], AsyncClosable):
             source: The address of the sending node's rank 0, or its name if this node has discovery. Give its `peer`
                 to mean only that incarnation.
             source_group: Which of the sender's data-parallel groups has the room. It is required if there are several.
-            ranks: The ranks of this group that open the room, unless all do. Each of them passes the same list.
+            ranks: The ranks of this group that open the room, by default all. Each of them passes the same list.
             start: How many of the request's leading blocks this side already has. For several pools, give a dict.
             partial: Pass True if you do not want the sender's last blocks. Otherwise the room fails with
                 `too_many_blocks` when the sender has more than you have named.
@@ -334,10 +335,10 @@ class Node(Handle[Host], AsyncClosable):
     def dropped(self) -> dict[str, int]:
         """Return how many messages, frames and connections the node has refused, by reason."""
         with self._host.lock:
-            return dict(self._host.service(Messenger).log.dropped)
+            return dict(self._host.service(Messenger).connection_log.dropped)
 
     def quarantined(self) -> list[Quarantined]:
-        """Return the failed rooms whose blocks have been held for longer than `Timeouts.drain`, once for each pool."""
+        """Return the failed rooms whose blocks are in quarantine, once for each pool. See `Timeouts.drain`."""
         return self._rooms.quarantined()
 
     def declare_dead(self, peer: str) -> None:
@@ -387,7 +388,7 @@ class Node(Handle[Host], AsyncClosable):
         return record
 
     async def submit_async(self, machine: Machine[Any], key: str, event: Event) -> Record[Event]:
-        """The awaitable twin of `submit`. Cancelling it withdraws the event only while it waits for a slow log."""
+        """The awaitable twin of `submit`. Cancelling it withdraws the event only if that is not yet submitted."""
         host = self._host
         if not host.log_writer.is_keeping_up():
             await host.wait_for_log_async()

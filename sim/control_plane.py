@@ -55,7 +55,7 @@ class SimControlPlane:
         """Let every node that can be reached see that the connections of `peer` have closed."""
         for target in self.listening.values():
             if not self.is_cut(source, target.name):
-                self._scheduler.at(self._scheduler.now + _HANG_UP_S, target, target.callbacks.hung_up, [peer])
+                self._scheduler.at(self._scheduler.now + _HANG_UP_S, target, target.callbacks.connections_lost, [peer])
 
     def _draw_delays(self) -> list[float]:
         """Draw the extra delay of each copy of a message. A lost message has no copies."""

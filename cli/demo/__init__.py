@@ -3,6 +3,8 @@
 - `rooms.py`: two processes move blocks.
 - `serving.py`: a coordinator retries the requests of a killed worker.
 - `checking.py`: the timeout and the check that both use.
+
+It may import the rest of `cli/` and every layer below.
 """
 
 import tempfile

@@ -34,7 +34,8 @@ def register_stream(log: SqlLog, node: str, machines: Set[str]) -> None:
     stream, others = name_of(node), log.streams()
     if stream in others:
         return
-    if machines and not log.snapshots(stream):  # Earlier versions listed a stream only with its first record.
+    # In old logs, a stream that has a snapshot but no record is not listed, although it is not new.
+    if machines and not log.snapshots(stream):
         # Start times cannot be compared in a shared database, since its hosts do not share a clock.
         started_at = math.inf if isinstance(log, Leased) else int(node.partition("#")[2]) / 1e6
         held: dict[str, set[str]] = {}

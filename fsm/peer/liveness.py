@@ -42,7 +42,7 @@ class Timeouts(Value, kw_only=True):
     drain: float = 5.0
     """How long a failed room's blocks may lack proof that nothing writes them before they count as quarantined.
 
-    Over `rdma`, their writer is cut off after this long.
+    A transport that can cut a writer off does so after this long, and the quarantine begins after as long again.
     """
     lease: float = 5.0
     """How long a silent node keeps its name in etcd and its stream of a shared log. A failover takes this long.

@@ -212,7 +212,7 @@ class Abort(RoomMessage):
     failure: Failure
     """Why the room failed."""
     rank: int = 0
-    """The rank of an aborting receiver, by which a sender places an `Abort` that arrives before its `Join`."""
+    """The rank of an aborting receiver. It identifies the receiver if its `Abort` arrives before its `Join`."""
 
 
 class AbortHeard(RoomMessage):

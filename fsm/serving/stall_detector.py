@@ -48,7 +48,7 @@ class StallDetector:
         self._beats_to_probe = math.ceil(min(stall_s / _PROBES_PER_TIMEOUT, _MAX_PROBE_INTERVAL_S) / heartbeat_s)
         self._samples: dict[WorkerLoad, _ProgressSample] = {}
         self._busy: set[WorkerLoad] = set()
-        """The workers that had work at the last round of probes, and have not been counted for that round."""
+        """The busy workers whose answer to the latest probe has not been counted yet."""
         self._stalled: dict[WorkerLoad, int] = {}
         """For each stalled worker, the heartbeat from which it may have another chance."""
 

@@ -9,7 +9,7 @@ from ...fsm.room.status import Status
 from ..core import Host, Waiting, awaitable, blocking
 from ..groups.leader import WorkerError
 from ..handles import Closable, check_chained_hashes, check_int
-from ..rooms.allocation import Allocation, History
+from ..rooms.allocation import Allocation, AllocationHistory
 from ..rooms.pool import PoolImpl, PoolUser
 
 
@@ -24,7 +24,7 @@ class CacheImpl:
     """Called when blocks have been taken or given back, with the hashes that have just entered the device tier."""
     local_pools: list[PoolImpl] = field(default_factory=list[PoolImpl])
     """The pools of those of its ranks that are on the leader's own node."""
-    history: History = field(default_factory=lambda: History("the cache"))
+    history: AllocationHistory = field(default_factory=lambda: AllocationHistory("the cache"))
 
     def note_owner(self, blocks: list[int]) -> int:
         """Record that these blocks have a new owner. Only rooms on local pools ever ask."""

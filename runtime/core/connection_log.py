@@ -10,7 +10,7 @@ from ...events.text import loggable
 
 _PEERS_REMEMBERED = 4096
 _HEARD_BUT_UNREACHED = 2
-"""When a partition heals, we may hear a peer once before our next attempt to connect to it, but not twice."""
+"""Hearing a peer this often between failed connects means a one-way link. Once may be a partition that is healing."""
 _SHORTAGE_LOGGED_EVERY_S = 60
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class ConnectionLog:
         self._shortage_logged_at = -math.inf
 
     def drop(self, why: str, times: int = 1, *, is_routine: bool = False) -> None:
-        """Count dropped input, and warn of the first for each reason that a healthy cluster would not have."""
+        """Count dropped input. Warn once for each reason, unless it is routine."""
         if why not in self.dropped and not is_routine:
             _logger.warning("%s dropped input (said once for each reason): %s", self._peer, why)
         self.dropped[why] += times

@@ -23,18 +23,16 @@ class DriverCallbacks(Protocol):
     def refused(self, to: str, why: str) -> None:
         """Note that this node cannot talk to a peer or an address, and why."""
 
-    def hung_up(self, peers: list[str]) -> None:
+    def connections_lost(self, peers: list[str]) -> None:
         """Note that the connections to these peers have closed, and could not be made again."""
 
-    def unreached(self, peers: list[tuple[str, float]]) -> None:
-        """Note that another attempt to connect to each peer has failed. Each comes with a time that identifies its
-        outage.
-        """
+    def connects_failed(self, peers: list[tuple[str, float]]) -> None:
+        """Note that another attempt to connect to each peer has failed. Each has the time of its first failure."""
 
     def handshakes_failed(self, connections: int) -> None:
         """Note that this many incoming connections have failed their handshake."""
 
-    def ran_short(self, why: str) -> None:
+    def low_on_descriptors(self, why: str) -> None:
         """Note that the process has too few file descriptors to take on more peers."""
 
 
@@ -134,7 +132,7 @@ class Driver(Protocol):
         """Start probing these peers, and stop probing all others. Call it only from `tick`."""
 
     def busy_peers(self) -> list[str]:
-        """Return the probed peers whose process runs while their node does not. Call it only from `tick`."""
+        """Return the probed peers that are alive but blocked, as by the GIL. Call it only from `tick`."""
         ...
 
     def run_log_write(self, job: Callable[[], None]) -> None:

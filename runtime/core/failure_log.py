@@ -10,7 +10,7 @@ from ...fsm.table import Entity
 from .host import Host
 
 _LINES_PER_S = 20
-"""A dead peer fails thousands of rooms at once."""
+"""The most lines that are logged in a second. A dead peer fails thousands of rooms at once."""
 _ROUTINE_CODES = ("cancelled", "aborted")
 
 _logger = logging.getLogger("kvratchet.failures")

@@ -200,7 +200,7 @@ class Host:
 
     def _finish_step(self, now: float) -> None:
         if self._is_running_effects:
-            return  # An effect or a refresh has taken this step, and the step around it will finish both.
+            return  # This step is nested in an effect or a refresh. The outer step finishes it.
         engine = self.engine
         if self._ready_effects or self.to_refresh:
             self._run_effects()
@@ -241,7 +241,7 @@ class Host:
 
     # The life cycle
 
-    def take_over(self) -> None:
+    def activate(self) -> None:
         """Begin to take steps, from where the last writer of the node's stream left off."""
         with self.lock:
             if self.is_closing:

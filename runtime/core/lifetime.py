@@ -44,14 +44,14 @@ class Lifetime:
             *(service.close for service in services),
         )
 
-    def close_unasked(self) -> None:
+    def close_automatically(self) -> None:
         """Close a node that its owner has not closed. There is nobody to raise an error to, so it is logged."""
         try:
             self.close(_CLOSE_TIMEOUT_S)
         except KvratchetError as error:
             _logger.error("%s was not closed by its owner, and closing it failed: %s", self._name, error)
 
-    def note_dropped(self) -> None:
+    def on_garbage_collected(self) -> None:
         """Arrange for the node to close once it is idle.
 
         The garbage collector calls this, on any thread and under any lock, so it only queues a job.
@@ -63,7 +63,7 @@ class Lifetime:
     def _close_once_idle(self) -> None:
         while not self.host.waits.wait(self, self._is_idle, _CHECK_IDLE_S):
             pass
-        self.close_unasked()
+        self.close_automatically()
 
     def _is_idle(self) -> bool:
         return not (self.host.is_running() and any(service.is_in_use() for service in self.host.services.values()))

@@ -237,8 +237,9 @@ class LiveDriver:
         return False
 
     def _process_handshakes(self, callbacks: DriverCallbacks) -> None:
-        """Process the handshakes of incoming connections, and report the failed ones. The inbox is told of a recent
-        stall.
+        """Process the handshakes of incoming connections, and report the failed ones.
+
+        Just after this thread has stalled, a peer may have given up waiting. That is not counted as a failure.
         """
         now = self.now()
         if now - self._maintained_at > _STALL_S:
@@ -254,8 +255,8 @@ class LiveDriver:
         for to, why in refusals:
             callbacks.refused(to, why)
         if lost:
-            callbacks.hung_up(lost)
+            callbacks.connections_lost(lost)
         if unreached:
-            callbacks.unreached(unreached)
+            callbacks.connects_failed(unreached)
         if self._descriptors.maintain():
-            callbacks.ran_short(describe_limit())
+            callbacks.low_on_descriptors(describe_limit())

@@ -35,7 +35,7 @@ class LogLease(Service):
 
         It waits for the lease of a killed predecessor to run out, and raises `LogError` if the holder renews it.
         """
-        self._host.log_writer.join_log(self._host.engine)
+        self._host.log_writer.register_stream_once(self._host.engine)
         left_s = self._try_to_acquire()
         while left_s:
             self._host.driver.sleep(min(left_s, _POLL_EVERY_S))
@@ -55,7 +55,7 @@ class LogLease(Service):
             host.log_writer.catch_up(host.engine, host.lock)
             if not (left_s := self._try_to_acquire()):
                 host.log_writer.recover(host.engine, host.lock)  # The old leader can write nothing more now.
-                host.take_over()
+                host.activate()
                 return
             self._last_error = ""
         except (ReplayMismatchError, RenamedError, DamagedLogError, DeposedError) as error:

@@ -17,20 +17,20 @@ from .recovery import Recovery
 from .snapshots import capture, matches_machines
 
 _BEHIND_BYTES = 64 * 2**20
-"""With a larger backlog, callers that can wait should."""
+"""Above this backlog, `Node.submit` waits for the log."""
 _REFUSE_BYTES = 256 * 2**20
 """With a larger backlog, new work is refused."""
 _GROWTH_BYTES = 512 * 2**20
 """How much the work under way may add to the backlog while new work is refused."""
 _APPEND_BYTES = 16 * 2**20
-"""How much one transaction stores. This bounds the copy that joining makes, the WAL, and other writers' wait."""
-_JOINED_BYTES = 2**20
-"""Small batches are joined into rows of up to this size."""
+"""How much one transaction stores. This bounds the memory for merging, the WAL, and other writers' wait."""
+_MERGED_ROW_BYTES = 2**20
+"""Small batches are merged into rows of up to this size."""
 _MAX_BATCH_BYTES = 256 * 2**20
 _RECORD_BYTES_PER_SNAPSHOT_BYTE = 3
 """Spaces out large snapshots, so that they cost a bounded share of the writing however much state there is."""
 _SNAPSHOT_DIVISOR_AT_CLOSE = 8
-"""A closing node takes a snapshot after this many times fewer bytes of records, to speed up its next start."""
+"""When a node closes, the threshold for a snapshot is divided by this, to speed up its next start."""
 
 _logger = logging.getLogger("kvratchet")
 
@@ -68,7 +68,7 @@ class LogWriter:
         """The size of the records that were added since the last snapshot."""
         self._snapshot_at_bytes = log.snapshot_every_bytes
 
-    def join_log(self, engine: Engine) -> None:
+    def register_stream_once(self, engine: Engine) -> None:
         """Register the node's stream in the log, once, before any other use of the log.
 
         Raises:
@@ -81,7 +81,7 @@ class LogWriter:
 
     def catch_up(self, engine: Engine, lock: AbstractContextManager[object]) -> Recovery:
         """Replay into the engine what another incarnation has written so far. A standby calls this repeatedly."""
-        self.join_log(engine)
+        self.register_stream_once(engine)
         recovery = self._recovery
         if recovery is None or self.log.truncated_through(self._stream) > engine.seq:
             (recovery := Recovery(lock=lock)).begin(engine, self.log, self._stream)
@@ -100,7 +100,9 @@ class LogWriter:
         self._bytes_since_snapshot = recovery.tail_bytes
         if recovery.unknown_machines:
             names = ", ".join(sorted(recovery.unknown_machines))
-            _logger.warning("%s: left alone, as not in machines=, so no record is dropped: %s", self.log.name, names)
+            _logger.warning(
+                "%s has machines that are not in machines=, so no old record will be dropped: %s", self.log.name, names
+            )
             self._snapshot_at_bytes = math.inf
         elif self._snapshot_at_bytes < math.inf and not matches_machines(recovery.snapshot, engine):
             # Take a snapshot at once. It also describes the states of users' machines to readers of the log.
@@ -247,7 +249,7 @@ def _join_into_rows(batches: list[RecordBatch], snapshot_seq: int) -> list[Recor
     for batch in batches:
         if len(batch.payload) > free_bytes or batch.first_seq == snapshot_seq + 1:
             rows.append([])
-            free_bytes = _JOINED_BYTES
+            free_bytes = _MERGED_ROW_BYTES
         rows[-1].append(batch)
         free_bytes -= len(batch.payload)
     return [row[0] if len(row) == 1 else RecordBatch.joined(row) for row in rows]

@@ -83,7 +83,7 @@ class Messenger(Service):
         super().__init__()
         self.names = names
         self.stable_ids = StableIds()
-        self.log = ConnectionLog(host.peer)
+        self.connection_log = ConnectionLog(host.peer)
         self.effect_handlers = {Send: self._send_effect}
         self.message_handlers = {
             Ping: self._answer_ping,
@@ -205,38 +205,38 @@ class Messenger(Service):
             if not host.is_running():
                 return
             failure = Failure("unreachable", loggable(f"cannot talk to {to}: {why}"), to)
-            self.log.refused(to, failure.message)
+            self.connection_log.refused(to, failure.message)
             if self._liveness.is_watched(to):
                 host.submit(PEER, to, Unreachable(failure))
             for index in self._by_address:
                 for entity in index.entities((to, *self.names.names_at(to))):
                     host.submit(index.store.machine, entity.key, PeerGone(failure))
 
-    def hung_up(self, peers: list[str]) -> None:
+    def connections_lost(self, peers: list[str]) -> None:
         with self._host.lock:
             if self._host.is_running():
                 with self._host.step() as step:
                     self._liveness.hang_up(peers, step.now)
 
-    def unreached(self, peers: list[tuple[str, float]]) -> None:
+    def connects_failed(self, peers: list[tuple[str, float]]) -> None:
         with self._host.lock:
-            one_way = [peer for peer, since in peers if self.log.note_failed_connect(peer, since)]
+            one_way = [peer for peer, since in peers if self.connection_log.note_failed_connect(peer, since)]
         for peer in one_way:
-            self.log.report_one_way_link(peer)
+            self.connection_log.report_one_way_link(peer)
 
     def handshakes_failed(self, connections: int) -> None:
         with self._host.lock:
-            self.log.drop("a control connection failed its handshake", connections)
+            self.connection_log.drop("a control connection failed its handshake", connections)
 
-    def ran_short(self, why: str) -> None:
-        self.log.report_shortage(why, self._host.driver.now())
+    def low_on_descriptors(self, why: str) -> None:
+        self.connection_log.report_shortage(why, self._host.driver.now())
 
     # Receiving
 
     def _open_envelope(self, data: bytes, now: float) -> Envelope | None:
         """Return the envelope if it is readable and is meant for this node. Otherwise drop it."""
         if len(data) > MAX_MESSAGE_BYTES:
-            return self.log.drop("too large")
+            return self.connection_log.drop("too large")
         try:
             envelope = decode_envelope(data)
             check_peer(envelope.stable_id or envelope.sender)
@@ -250,25 +250,25 @@ class Messenger(Service):
             if is_peer(to) and (envelope.cause_seq or self._is_ping(envelope)):
                 self.send_unlogged(envelope.sender, NotHere(to))
             if is_peer(to) or (is_name(to) and to != node_name_of(self._host.peer)):
-                return self.log.drop(_MISDELIVERED, is_routine=True)
+                return self.connection_log.drop(_MISDELIVERED, is_routine=True)
         if why := self.stable_ids.reason_to_drop(envelope, now):
-            return self.log.drop(why, is_routine=True)
+            return self.connection_log.drop(why, is_routine=True)
         return envelope
 
     def _dispatch(self, envelope: Envelope, now: float) -> None:
         """Decode the message, and give it to its entity, or to a service if it is for the node."""
         sender, machine = envelope.stable_id or envelope.sender, envelope.machine
         if self._liveness.is_dead(sender):
-            return self.log.drop("from a peer that was declared dead")
+            return self.connection_log.drop("from a peer that was declared dead")
         store = self._engine.stores.get(machine)
         if store is None and machine != NODE:
-            return self.log.drop("for a machine that is not here")
+            return self.connection_log.drop("for a machine that is not here")
         try:
             message = (self._node_codec if store is None else store.machine.codec).decode(envelope.event)
         except (*UNREADABLE, ValueError):
-            return self.log.drop("unreadable")
+            return self.connection_log.drop("unreadable")
         if not isinstance(message, Message):
-            return self.log.drop("not declared as a message")
+            return self.connection_log.drop("not declared as a message")
         force_setattr(message, "sender", sender)
         self._note_heard(message, envelope, now)
         cause = (incarnation_of(envelope.sender), envelope.cause_seq) if envelope.cause_seq else None
@@ -282,8 +282,8 @@ class Messenger(Service):
         """Count a message as a sign of life, unless it shows only that one direction of the link works."""
         sender, liveness = message.sender, self._liveness
         self._gone.pop(sender, None)
-        if sender in self.log.outages:
-            self.log.outages[sender].was_heard = True
+        if sender in self.connection_log.outages:
+            self.connection_log.outages[sender].was_heard = True
         if envelope.unheard and type(message) is not Pong:
             return
         if liveness.needs_fresh_pong(sender, message.beat if type(message) is Pong else None):
@@ -300,14 +300,14 @@ class Messenger(Service):
             check_peer(preamble.sender)
             why = decode_refusal(data).why if preamble.version == REFUSAL else None
         except (*UNREADABLE, ValueError):
-            return self.log.drop("unreadable")
+            return self.connection_log.drop("unreadable")
         if why is not None:
             return self.refused(preamble.to, why)
         if preamble.version == PROTOCOL_VERSION:
-            return self.log.drop("unreadable")
+            return self.connection_log.drop("unreadable")
         why = f"it speaks protocol {PROTOCOL_VERSION} and we speak {preamble.version}; upgrade the older kvratchet"
         self.refuse(preamble.sender, preamble.to, why)
-        return self.log.drop("another protocol version")
+        return self.connection_log.drop("another protocol version")
 
     def _is_ping(self, envelope: Envelope) -> bool:
         try:
@@ -331,7 +331,7 @@ class Messenger(Service):
     def _forget_if_gone(self, before: Entity[PeerData], after: Entity[PeerData]) -> None:
         if after.state in (RETIRED, DEAD) and after.state != before.state:
             remember(self._gone, after.key, None)
-            self.log.outages.pop(after.key, None)
+            self.connection_log.outages.pop(after.key, None)
             self._host.driver.forget(after.key)
 
 

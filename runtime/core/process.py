@@ -19,7 +19,7 @@ _finalizer_pid = 0
 
 def track(node: object, lifetime: Lifetime) -> None:
     """Make sure that a live node is closed, and its log written, even if its owner never closes it."""
-    weakref.finalize(node, lifetime.note_dropped).atexit = False
+    weakref.finalize(node, lifetime.on_garbage_collected).atexit = False
     with _lock:
         _nodes.add(lifetime)
         _close_when_child_ends()
@@ -29,7 +29,7 @@ def _close_all() -> None:
     with _lock:
         lifetimes = list(_nodes)
     for lifetime in lifetimes:
-        lifetime.close_unasked()
+        lifetime.close_automatically()
 
 
 def _close_when_child_ends() -> None:

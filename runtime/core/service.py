@@ -20,9 +20,10 @@ MessageFilter = Callable[[str, Message, float, Cause | None], bool]
 class Service:
     """One protocol's part of a node: its machines, and the code that joins them to the outside world.
 
-    A node makes each service as `kind(host, options)`, and then reads the tables below once. A subclass sets the
-    tables and overrides the methods that it needs. The handlers and the filters run under the node's lock, so they
-    must not wait. So do the methods, unless they say otherwise.
+    A subclass sets the tables below, and overrides the methods that it needs. A node makes each class that
+    `runtime/services.py` lists as `kind(host, options)`, and then reads its tables once. The core's own services take
+    other arguments. Handlers, filters and methods run under the node's lock and must not wait, unless a method says
+    otherwise.
     """
 
     machines: tuple[Machine[Any], ...] = ()
@@ -45,7 +46,7 @@ class Service:
         """Prepare for the node's first step. The log has been replayed, and a standby has just taken over."""
 
     def heartbeat(self) -> None:
-        """Do periodic work. A node has heartbeats only while one of its entities watches a peer."""
+        """Do periodic work. A node has heartbeats while an entity watches a peer, or if `Liveness.always_beats`."""
 
     def step_down(self) -> None:
         """React to another node having taken over the log. On a durable node, `abort` follows."""

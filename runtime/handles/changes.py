@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from ..core import Host
 
 UNREAD_LIMIT = 10_000
-"""How many handles are kept for the first read. The limit keeps a program that never reads from growing."""
+"""How many handles are kept for the first read. This bounds the memory of a program that never reads."""
 UNREAD_BYTES = 64 * 2**20
 """The limit on the results and metadata that those handles hold."""
 COLLECTED_BYTES = 4 * 2**20
@@ -64,7 +64,7 @@ class Changes(Generic[T]):
             for oldest in list(self._changed)[:-UNREAD_LIMIT]:
                 self.discard(oldest)
 
-    def collected(self, handle: T, size: int) -> None:
+    def mark_result_read(self, handle: T, size: int) -> None:
         """Note that the handle's owner has had its outcome, so that the handle need not be kept for long."""
         if size or self._ever_read:
             with self._host.lock:

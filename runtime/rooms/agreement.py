@@ -62,17 +62,17 @@ class RankAgreement:
         self._layout = layout
         self._merger = StatusMerger()
         self._in_round = threading.Lock()
-        self._is_in_step = True
+        self._is_in_same_round = True
         """Whether all ranks were in the same round last time."""
         self._last_merged: list[RankReport] = []
-        self._reached: list[Agreement] = []
+        self._new_agreements: list[Agreement] = []
         self._rooms: dict[RoomSide, tuple[Room, float]] = {}
         """Each room until its last agreement, with the time by which every rank must have opened it."""
         self._unreported: dict[RoomSide, None] = {}
         self._forced_failures: dict[RoomSide, Failure] = {}
-        """Failures to report that no room of ours can carry, since it is closed or not yet open."""
+        """The failures to report for rooms that are closed, or not yet open, on this rank."""
         self._failed_unopened: dict[RoomSide, tuple[Failure, float]] = {}
-        """The rooms that failed before we opened them: the cause to open each with, and how long that holds."""
+        """The rooms that failed before we opened them, each with its failure and the time when the entry expires."""
         for room in rooms:
             self.opened(room)
 
@@ -101,7 +101,7 @@ class RankAgreement:
 
     def take(self) -> list[Agreement]:
         """Return the agreements that have been reached since the last call."""
-        reached, self._reached = self._reached, []
+        reached, self._new_agreements = self._new_agreements, []
         return reached
 
     def run_round(self, all_gather: AllGather) -> None:
@@ -120,7 +120,7 @@ class RankAgreement:
             host.check_open()
             self._fail_overdue_rooms()
             reported, self._unreported = self._unreported, {}
-            rooms, merged = list(map(self._report_on, reported)), None if self._is_in_step else self._last_merged
+            rooms, merged = list(map(self._report_on, reported)), None if self._is_in_same_round else self._last_merged
             ours = RankReport(host.peer, layout.rank, layout.group, self._merger.round, rooms, merged)
         try:
             reports = self._of_our_group(all_gather(encode(ours)))
@@ -129,19 +129,19 @@ class RankAgreement:
                 self._unreported |= reported
             raise
         with host.lock:
-            self._is_in_step = all(report.round == ours.round for report in reports)
-            if self._is_in_step:
+            self._is_in_same_round = all(report.round == ours.round for report in reports)
+            if self._is_in_same_round:
                 self._merge(reports)
             else:
                 self._unreported |= reported
-                self._get_in_step(reports)
+                self._resynchronize(reports)
 
     def _merge(self, reports: list[RankReport]) -> None:
         self._last_merged = [replace(report, last_merged=None) for report in reports]
-        self._reached += map(self._accept, self._merger.merge(reports))
+        self._new_agreements += map(self._accept, self._merger.merge(reports))
 
-    def _get_in_step(self, reports: list[RankReport]) -> None:
-        """Bring ranks that are in different rounds together again.
+    def _resynchronize(self, reports: list[RankReport]) -> None:
+        """Bring ranks that are in different rounds into the same one.
 
         If a gather raised on only some ranks, those now merge the round that they missed. If a rank has restarted,
         all start afresh.

@@ -5,7 +5,7 @@ from numbers import Integral
 from typing import Any, SupportsIndex, cast
 
 
-class History:
+class AllocationHistory:
     """Records when each block of a pool or a cache was last handed out. Time is counted in allocations."""
 
     def __init__(self, origin: str) -> None:
@@ -29,13 +29,13 @@ class Allocation(list[int]):
 
     __slots__ = ("added_at", "allocated_at", "history")
 
-    history: History
+    history: AllocationHistory
     allocated_at: int
     added_at: dict[int, int]
     """For each block that was added to the list later, the number of the latest allocation at that time."""
 
     @classmethod
-    def of(cls, blocks: Iterable[int], history: History, allocated_at: int) -> "Allocation":
+    def of(cls, blocks: Iterable[int], history: AllocationHistory, allocated_at: int) -> "Allocation":
         allocation = cls(blocks)
         allocation.history, allocation.allocated_at, allocation.added_at = history, allocated_at, {}
         return allocation
@@ -76,7 +76,7 @@ class Allocation(list[int]):
         return added
 
 
-def check_current(blocks: object, history: History | None) -> None:
+def check_current(blocks: object, history: AllocationHistory | None) -> None:
     """Raise `ValueError` if `blocks` is an `Allocation` from another allocator or cache, or has a reallocated block."""
     if history is None or type(blocks) is not Allocation or not hasattr(blocks, "history"):
         return

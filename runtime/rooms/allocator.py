@@ -5,7 +5,7 @@ from functools import partial
 
 from ...fsm.cache.allocator import Allocator
 from ..handles import BlockQueue, Shortage, block_indices, check_int, impl_of
-from .allocation import Allocation, History, check_current
+from .allocation import Allocation, AllocationHistory, check_current
 from .pool import Pool, PoolImpl
 
 
@@ -105,7 +105,7 @@ class _AllocatedBlocks:
 
     def __init__(self, pool: PoolImpl) -> None:
         self.blocks = Allocator(pool.blocks)
-        self.history = pool.history = History(f"pool {pool.name!r}")
+        self.history = pool.history = AllocationHistory(f"pool {pool.name!r}")
         self.queue = BlockQueue[list[int]](pool.host, lambda: self.blocks.available, self.free)
 
     def free(self, blocks: Sequence[int]) -> None:

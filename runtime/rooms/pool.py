@@ -10,7 +10,7 @@ from ...transports.memory import Memory
 from ...transports.plugin import Transport
 from ..core import Host, Waiting, awaitable, blocking
 from ..handles import AsyncClosable, Handle
-from .allocation import History
+from .allocation import AllocationHistory
 from .claims import BlockOwner, Claims
 
 
@@ -42,13 +42,14 @@ class PoolImpl:
         self.memory: Memory | None = memory
         """None once the pool has closed."""
         self.tensors = frozenset(() if type(memory) is Memory else memory.tensors())
+        """Where its tensors lie. A plain `Memory` has only a size, and so has none."""
         self.rooms: dict[PoolUser, None] = {}
         """Its rooms that are not yet releasable."""
         self.claims = Claims()
         """Shared with any other pool of the node that has one of the same tensors."""
         self.owner: BlockOwner | None = None
         """The allocator or the cache that hands out its blocks."""
-        self.history: History | None = None
+        self.history: AllocationHistory | None = None
         self.receivers: dict[int, PoolUser] | None = None
         """Under a cache, the latest receiver of each leased block."""
         self.cache_id: str | None = None

@@ -45,12 +45,12 @@ class Room(Handle[RoomImpl], Closable):
         self.attempt = attempt
         """The attempt that the room was opened with."""
         self._impl, self._host = impl, impl.host
-        self._polled = impl.observer or impl
+        self._status_source = impl.observer or impl  # An observer counts polls, and a live room pays nothing for that.
         impl.handle = self
 
     def poll(self) -> Status:
         """Return the room's status. This never blocks or raises, and it still works after `close`."""
-        return self._polled.status
+        return self._status_source.status
 
     @property
     def failure(self) -> Failure | None:
@@ -71,7 +71,7 @@ class Room(Handle[RoomImpl], Closable):
 
         A failed room may take a while to become releasable. Once this is true it stays true.
         """
-        return self._polled.is_releasable
+        return self._status_source.is_releasable
 
     @blocking
     def wait(self, timeout: float | None = None) -> Waiting[None]:
@@ -92,8 +92,8 @@ class Room(Handle[RoomImpl], Closable):
                 f" {room.machine.states[room.entity.state].waits_for}" + f"; its source is {source}" * bool(source)
             )
         if room.is_releasable:
-            room.table.changes.collected(self, size := room.metadata_bytes())
-            room.table.ended.collected(self, size)
+            room.table.changes.mark_result_read(self, size := room.metadata_bytes())
+            room.table.ended_unclosed.mark_result_read(self, size)
         if self.failure is not None:
             raise TransferError(room.key, self.failure)
 

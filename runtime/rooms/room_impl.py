@@ -56,8 +56,8 @@ class RoomTable:
         releasable."""
         self.changes: Changes[Any] = Changes(host)
         """The handles that `Node.changes` will return."""
-        self.ended: Changes[Any] = Changes(host)
-        """The latest handles that ended without being closed. The first call of `agree` must still cover them."""
+        self.ended_unclosed: Changes[Any] = Changes(host)
+        """The rooms that have recently ended without being closed. They are kept for the first call of `agree`."""
         self.report_to_agreement: Callable[[RoomImpl], None] | None = None
         """Set from the first call of `agree` on."""
 
@@ -74,7 +74,7 @@ class RoomImpl:
     before_last_chunk: Callable[[], None] | None = None
     """Raises if the sender's owner cannot have computed all of its blocks yet."""
     ranks: tuple[int, ...] | None = None
-    """The ranks of this node that open the receiver, unless all of its group do."""
+    """The ranks of this node that open the receiver. None means every rank of its group."""
 
     def __init__(
         self, table: RoomTable, machine: Machine[Any], id: int | str, key: str, pools: tuple[Pool, ...], ticket: int
@@ -85,7 +85,7 @@ class RoomImpl:
         self.id = id
         self.key = key
         self.ticket = ticket
-        """A number that no other room of this incarnation has. The room's messages and writes carry it."""
+        """A number that no other room of this incarnation has. A receiver's also goes into the room's messages."""
         self.pool_handles = pools
         self.pools = tuple(map(impl_of, pools))
         self.status = Status.BOOTSTRAPPING
@@ -97,7 +97,7 @@ class RoomImpl:
         """On a receiver, how many blocks its sources may write to."""
         self.ready_events: dict[int, list[Any]] = {}
         """On a sender, by chunk and then by pool, the CUDA event after which the blocks may be read, or None."""
-        self._writes = machine is RECEIVER
+        self._is_receiver = machine is RECEIVER
         self._pinned: list[tuple[BlockOwner, list[int]]] = []
         """Those of its blocks that an allocator or a cache has handed out."""
         self._is_hold_released = self._is_closed = False
@@ -114,7 +114,10 @@ class RoomImpl:
         self.fail(Failure("aborted", reason), self.handle)
 
     def fail(self, failure: Failure, handle: object) -> None:
-        """Fail the room, even after its success. It needs the handle, which it may have let go. Takes the lock."""
+        """Fail the room, even after its success. It takes the lock.
+
+        `handle` is passed in because `self.handle` is cleared when the room ends.
+        """
         host = self.host
         with host.lock:
             if self._is_closed or self.status is Status.FAILED or not host.is_running():
@@ -136,7 +139,7 @@ class RoomImpl:
                 self._is_closed = True
                 if self.is_releasable:
                     self.table.changes.discard(handle)
-                    self.table.ended.discard(handle)
+                    self.table.ended_unclosed.discard(handle)
                 self._stop_following()
 
     def refresh(self) -> None:
@@ -155,7 +158,7 @@ class RoomImpl:
                 self.on_change(handle)
             if is_over:
                 if table.report_to_agreement is None and not self._is_closed:
-                    table.ended.add(handle, self.metadata_bytes())
+                    table.ended_unclosed.add(handle, self.metadata_bytes())
                 self._stop_following()
             if self.observer is not None and status is not before:
                 self.observer.status_changed(before)
@@ -179,11 +182,11 @@ class RoomImpl:
 
     def check_blocks(self, indices: Indices) -> None:
         """Raise `ValueError` unless the room may use these blocks."""
-        advice = "give this room other blocks" if self._writes else "send it once that room has succeeded"
+        advice = "give this room other blocks" if self._is_receiver else "send it once that room has succeeded"
         for pool, blocks in zip(self.pools, indices, strict=True):
-            pool.check_unclaimed(blocks, writes=self._writes, advice=advice)
+            pool.check_unclaimed(blocks, writes=self._is_receiver, advice=advice)
             if pool.owner is not None:
-                pool.owner.check_usable(blocks, writes=self._writes)
+                pool.owner.check_usable(blocks, writes=self._is_receiver)
 
     def claim(self, indices: Indices) -> None:
         """Keep these blocks from other rooms, and from being handed out again, until `release_blocks`."""
@@ -191,7 +194,7 @@ class RoomImpl:
             claimed = self.claimed.setdefault(pool, set())
             if fresh := [block for block in dict.fromkeys(blocks) if block not in claimed]:
                 claimed.update(fresh)
-                pool.claims.add(fresh, writes=self._writes)
+                pool.claims.add(fresh, writes=self._is_receiver)
                 if pool.owner is not None:
                     pool.owner.pin(fresh)
                     self._pinned.append((pool.owner, fresh))
@@ -214,7 +217,7 @@ class RoomImpl:
         self._is_hold_released = True
         while self.claimed:
             pool, blocks = self.claimed.popitem()
-            pool.claims.remove(blocks, writes=self._writes)
+            pool.claims.remove(blocks, writes=self._is_receiver)
         while self._pinned:
             owner, blocks = self._pinned.pop()
             owner.unpin(blocks)

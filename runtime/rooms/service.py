@@ -53,7 +53,7 @@ class Quarantined(Value):
     pool: str
     """The name of the pool."""
     writers: tuple[str, ...]
-    """The peers that may still write. It is empty when this node's own transport has not confirmed its fence."""
+    """The peers that may still write. It is empty if the room waits only for this node's own transport."""
     since: float
     """When the quarantine began, on the node's clock."""
 
@@ -210,7 +210,7 @@ class RoomService(Service):
         with self._host.lock:
             if self._agreement is None:
                 rooms = {ticket: room.handle for ticket, room in (table.held | table.followed).items()}
-                rooms |= {impl_of(handle).ticket: handle for handle in table.ended.take(0)}
+                rooms |= {impl_of(handle).ticket: handle for handle in table.ended_unclosed.take(0)}
                 self._agreement = RankAgreement(self._host, self.layout, rooms.values())
                 table.report_to_agreement = self._agreement.changed
             return self._agreement
@@ -264,7 +264,7 @@ class RoomService(Service):
     def _note_rank(self, present: Present, envelope: Envelope, now: float) -> None:
         if why := self._ranks.register(present.sender, present.place, now):
             self._messenger.refuse(present.sender, envelope.to, why)
-            self._messenger.log.drop("from a rank of another node")
+            self._messenger.connection_log.drop("from a rank of another node")
 
     def _answer_find(self, find: Find, envelope: Envelope, now: float) -> None:
         self._messenger.send(find.sender, RECEIVER.name, envelope.key, self._ranks.find(find, now))
@@ -274,7 +274,7 @@ class RoomService(Service):
             for source in message.sources if type(message) is Found else ():
                 check_peer(source.peer)
         except ValueError:
-            self._messenger.log.drop("unreadable")
+            self._messenger.connection_log.drop("unreadable")
             return False
         return True
 

@@ -7,7 +7,7 @@ from ...fsm.table import Entity
 from ..core import Host
 
 _TRUST_S = 1.0
-"""A host that loses power closes no connection, but it cannot have restarted within this time either."""
+"""How long an answer is reused. A power cut closes no connection, so this has to be shorter than a reboot."""
 _MAX_ENTRIES = 16_384
 
 

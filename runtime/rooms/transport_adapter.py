@@ -79,7 +79,7 @@ class TransportAdapter:
 
     def dropped(self, why: str) -> None:
         with self._host.lock:
-            self._messenger.log.drop(why, is_routine=why == LATE_FRAME)
+            self._messenger.connection_log.drop(why, is_routine=why == LATE_FRAME)
 
     def _end_write(self, order: WriteOrder, event: Event) -> None:
         room = self.held.get(order.ticket)
@@ -93,7 +93,7 @@ class TransportAdapter:
             if not self._is_closed:
                 self._transport.hear(handshake.sender, handshake.data)
         except Exception:
-            self._messenger.log.drop("a message that the transport could not read")
+            self._messenger.connection_log.drop("a message that the transport could not read")
 
     def _write(self, write: Write, _: PendingEffect) -> None:
         room = self.held.get(write.ticket)
@@ -166,7 +166,7 @@ class TransportAdapter:
             left_s = deadline_s - max(idle_s, default=math.inf)
         except Exception:  # A plugin's fault must not leave the room without a deadline.
             return 0
-        if left_s > 0:  # The receivers have the same deadline, and must hear that the room is still moving.
+        if left_s > 0:  # Tell the receivers that the room is still moving, which restarts their deadlines too.
             sends = announce_writing(room)
             self._host.engine.effects.extend(PendingEffect(send, SENDER.name, room.key, room.seq) for send in sends)
         return left_s

@@ -327,6 +327,6 @@ class Request(Handle[RequestImpl], Scoped):
             waits_for += "; the coordinator is silent" * backend.is_coordinator_silent()
             raise TimeoutError(f"request {self.id} is still {self.state} after {timeout} s, and waits for {waits_for}")
         if self.ended_at is not None:
-            backend.changes.collected(self, len(entity.data.result))
+            backend.changes.mark_result_read(self, len(entity.data.result))
         if entity.failure is not None:
             raise RequestError(self.id, entity.failure)

@@ -87,11 +87,11 @@ class StepChecker:
         for worker, attempt in workers.items():
             tracked = tracker and tracker.loads.get(worker)
             legs = self._reserved[worker].values()
-            due = (
+            expected = (
                 sum(reservation.tokens for reservation in legs),
                 sum(reservation.kv for reservation in legs),
                 len(legs),
             )
-            if tracked and (load := (tracked.tokens, tracked.kv, len(tracked.attempts))) != due:
-                message = f"{worker} has a load of {load}, but its reservations add up to {due}"
+            if tracked and (load := (tracked.tokens, tracked.kv, len(tracked.attempts))) != expected:
+                message = f"{worker} has a load of {load}, but its reservations add up to {expected}"
                 self._report("load_drift", self._name, attempt, message)

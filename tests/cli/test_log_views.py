@@ -18,11 +18,13 @@ from helpers import eventually, free_address
 from lamp import LAMP, Heat, Installed, Removed, SwitchedOn
 from sim_helpers import Side
 
+from kvratchet.analysis import story as stories
 from kvratchet.analysis.story import build_story
 from kvratchet.cli.main import main
 from kvratchet.events import read_log
 from kvratchet.events.log.sqlite_log import SqliteLog
 from kvratchet.runtime import Coordinator, Node, Router, Worker
+from kvratchet.runtime.services import BUILT_IN
 from kvratchet.sim import Crash, World
 
 
@@ -218,3 +220,8 @@ def test_a_served_coordinator_resumes_after_a_kill_and_has_metrics(tmp_path):
             eventually(lambda: 'entities{machine="request",node="coordinator",state="running"} 1.0' in scraped(), 30)
             job.finish(b"answer")
             assert (request.wait(30), request.attempts) == (b"answer", 1)
+
+
+def test_story_knows_what_the_keys_of_each_built_in_machine_stand_for():
+    known = [*stories._ROOM_MACHINES, *stories._REQUEST_MACHINES, *stories._NODE_MACHINES, *stories._GROUP_MACHINES]
+    assert sorted(known) == sorted(machine.name for machine in BUILT_IN if machine.name != "coordinator")

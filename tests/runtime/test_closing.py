@@ -110,7 +110,7 @@ def test_a_second_node_of_the_same_name_is_refused_the_log_and_the_first_goes_on
 
 def test_records_too_large_for_one_row_go_in_several(tmp_path, monkeypatch):
     monkeypatch.setattr(log_writer, "_MAX_BATCH_BYTES", 100)
-    monkeypatch.setattr(log_writer, "_JOINED_BYTES", 100)
+    monkeypatch.setattr(log_writer, "_MERGED_ROW_BYTES", 100)
     with Node("n", machines=[LAMP], log=tmp_path / "n.db") as node:
         for key in "abcde":
             node.submit(LAMP, key, Installed())

@@ -200,7 +200,7 @@ def test_closing_after_a_loss_kills_the_busy_ranks_at_once():
 
 def test_a_launched_rank_is_not_lost_with_its_connection():
     with WorkerGroup.launch("group_ranks:plain", world_size=1) as group:
-        group._node._host.service(Messenger).hung_up(list(group._leader.entity.data.peers))
+        group._node._host.service(Messenger).connections_lost(list(group._leader.entity.data.peers))
         assert group.call("getenv", {"key": "RANK"}) == ["0"]
 
 

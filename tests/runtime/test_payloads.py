@@ -24,8 +24,8 @@ def test_a_log_has_a_prompts_length_and_the_prompt_only_if_it_can_be_resumed(tmp
     with ExitStack() as stack:
         c, r, w = (stack.enter_context(Node(name, log=tmp_path / f"{name}.db", durable=durable)) for name in "crw")
         coordinator, worker = Coordinator(c, policy=policy, backoff=0), Worker(w, "union", coordinator=c.address)
-        intake = Router(r, coordinator=c.address) if remote else coordinator
-        request, payloads = intake.submit(1, prompt_tokens=1, output_tokens=1, payload=PROMPT), []
+        submitter = Router(r, coordinator=c.address) if remote else coordinator
+        request, payloads = submitter.submit(1, prompt_tokens=1, output_tokens=1, payload=PROMPT), []
         while len(payloads) < 2:
             for job in [job for job in worker.changes(10) if job.active]:
                 payloads.append(job.payload)

@@ -212,7 +212,7 @@ def test_a_killed_worker_is_still_told_of_its_dismissal_but_no_outbox_is_kept_fo
 def test_a_peer_that_dies_while_its_connection_is_full_is_noticed():
     with Remote() as peer, Node("n") as node:
         peer_id, driver = peer("node = Node('p')", "node.peer"), node._host.driver
-        node._host.service(Messenger).hung_up = (lost := []).extend
+        node._host.service(Messenger).connections_lost = (lost := []).extend
         driver.send(peer_id, b"", 0)
         driver.flush_sends()
         eventually(lambda: driver.is_connected(peer_id))

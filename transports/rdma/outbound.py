@@ -28,7 +28,7 @@ _DOUBT_S = 2
 Reporting it as in doubt would make the receiver fence this writer again.
 """
 _MAX_BREAKS = 4
-"""A write fails after this many broken queue pairs without progress. Fewer could all be fences for other rooms."""
+"""A write fails after this many broken queue pairs without progress. Fences for other rooms could cause fewer."""
 
 
 @dataclass(slots=True, eq=False)

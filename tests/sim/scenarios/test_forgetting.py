@@ -17,7 +17,7 @@ MIB = 2**20
 
 
 def open_entities(side):
-    return sum(len(population.open) for population in side.node._host.engine.stores.values())
+    return sum(len(store.open) for store in side.node._host.engine.stores.values())
 
 
 @each_transport

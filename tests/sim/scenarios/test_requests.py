@@ -209,5 +209,5 @@ def test_nothing_keeps_a_payload_once_its_request_has_ended():
         (request := submit_request(coordinator, payload=b"the prompt")).wait()
         world.run(1)
         stores = [p for node in world._impl.nodes.values() for p in node._host.engine.stores.values()]
-        kept = repr([(population.open, population.tombstones) for population in stores]) + repr(vars(request))
+        kept = repr([(store.open, store.tombstones) for store in stores]) + repr(vars(request))
         assert "'a'" in kept and "the prompt" not in kept
