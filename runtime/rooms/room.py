@@ -61,7 +61,7 @@ class Room(Handle[RoomImpl], Closable):
     def metadata(self) -> bytes | None:
         """The bytes that the sender attached with `send`, or None. A receiver has them by the time of `SUCCESS`.
 
-        If several sending ranks attach some, these are from the lowest of them.
+        If several sending ranks attach some, these are from the lowest of them. Empty bytes count as attached.
         """
         return self._impl.entity.data.metadata
 

@@ -282,7 +282,7 @@ def _short_trace_warnings(trace: Trace, targets: Targets, smallest: Mapping[str,
     """
     if trace.duration_s / smallest["rate"] < _MIN_LIFETIMES * (smallest["e2e_ms"]["mean"] or 0) / 1000:
         yield (
-            f"at rate {smallest['rate']:g} the trace lasts less than {_MIN_LIFETIMES} requests in a row,"
+            f"at rate {smallest['rate']:g} the trace is shorter than {_MIN_LIFETIMES} times a request's mean latency,"
             " so a growing queue may not show: take more"
         )
     for name in (name for limits in targets.values() for name in limits if name not in ("mean", "p100")):
