@@ -121,13 +121,13 @@ class Node(Handle[Host], AsyncClosable):
         """This process's number among the engine's ranks."""
         self.world_size = layout.world_size
         """The number of the engine's ranks."""
+        services = (*SERVICES, *_services)
+        machines = (*(machine for service in services for machine in service.machines), *machines)
         if (driver := _driver) is None:
             from .core.live_driver import LiveDriver  # A simulation does without anyio and ZMQ.
 
             config = LogConfig(log, log_gb)
             driver = LiveDriver(make_site(listen, advertise, data_port, secret, insecure), config, timeouts.retire)
-        services = (*SERVICES, *_services)
-        machines = (*(machine for service in services for machine in service.machines), *machines)
         with ExitStack() as on_error:
             on_error.callback(driver.stop)
             plugin = driver.load_transport(transport) if isinstance(transport, str) else transport
@@ -513,4 +513,4 @@ class Node(Handle[Host], AsyncClosable):
 def _layout_of(rank: int, world_size: int, stages: int, groups: int) -> RankLayout:
     numbers = {"rank": rank, "world_size": world_size, "stages": stages, "groups": groups}
     layout = RankLayout(**{name: check_int(value, name) for name, value in numbers.items()})
-    return SINGLE_RANK if layout == SINGLE_RANK else layout  # The default object is left out of every message.
+    return SINGLE_RANK if layout == SINGLE_RANK else layout  # Messages omit a field that is this very object.

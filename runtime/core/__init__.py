@@ -17,8 +17,8 @@ but no protocol.
 """
 
 from .host import Host
-from .messaging import Messenger
+from .messaging import Messenger, check_peer
 from .service import Service
 from .waits import Waiting, awaitable, blocking, check_timeout
 
-__all__ = ["Host", "Messenger", "Service", "Waiting", "awaitable", "blocking", "check_timeout"]
+__all__ = ["Host", "Messenger", "Service", "Waiting", "awaitable", "blocking", "check_peer", "check_timeout"]

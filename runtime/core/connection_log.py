@@ -62,8 +62,11 @@ class ConnectionLog:
 
     def report_one_way_link(self, peer: str) -> None:
         """Log that we hear a peer that we cannot reach. It needs no lock."""
-        advice = "check its advertise=, and that its port is open to us"
-        _logger.error("%s hears %s but cannot connect to it; %s", self._peer, loggable(peer), advice)
+        _logger.error(
+            "%s hears %s but cannot connect to it; check its advertise=, and that its port is open to us",
+            self._peer,
+            loggable(peer),
+        )
 
     def report_shortage(self, why: str, now: float) -> None:
         """Log that the process cannot take on more peers. It needs no lock."""

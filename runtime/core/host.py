@@ -105,7 +105,7 @@ class Host:
         self.is_standby = standby
         """Whether the node only replays a leader's records, and waits for that leader's lease to run out."""
         self.is_active = not standby
-        """Whether the node may take steps. A standby may not yet, and a durable node may not once it is deposed."""
+        """Whether the node may take steps. It is false for a standby, and for a durable node that is deposed."""
         self.deposed: LogError | None = None
         """Why the node has lost its log to another node, if it has."""
         self.epoch = 0

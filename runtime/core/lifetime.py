@@ -36,13 +36,17 @@ class Lifetime:
         if not is_first:
             host.waits.wait(host, lambda: host.is_closed, None)
             return
-        services = list(reversed(host.services.values()))
-        _run_all(
-            lambda: self._wind_down(peers, end),
-            *(service.stop for service in services),
-            lambda: host.stop(end - host.driver.now()),
-            *(service.close for service in services),
-        )
+        # The host must stop whatever happens, so nothing that Ctrl-C could interrupt comes between these blocks.
+        try:
+            try:
+                self._wind_down(peers, end)
+            finally:
+                _run_all([service.stop for service in reversed(host.services.values())])
+        finally:
+            try:
+                host.stop(end - host.driver.now())
+            finally:
+                _run_all([service.close for service in reversed(host.services.values())])
 
     def close_automatically(self) -> None:
         """Close a node that its owner has not closed. There is nobody to raise an error to, so it is logged."""
@@ -88,10 +92,10 @@ class Lifetime:
                     host.service(Messenger).send_unlogged(peer, Goodbye())
 
 
-def _run_all(*stages: Callable[[], None]) -> None:
-    """Run every stage, even after an error or Ctrl-C. A later error is chained to an earlier one."""
-    if stages:
+def _run_all(calls: list[Callable[[], None]]) -> None:
+    """Make every call, even after an error. A later error is chained to an earlier one."""
+    if calls:
         try:
-            stages[0]()
+            calls[0]()
         finally:
-            _run_all(*stages[1:])
+            _run_all(calls[1:])

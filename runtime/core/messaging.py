@@ -56,9 +56,10 @@ class NotHere(Message):
 
 
 class StableIds:
-    """The peer ids that outlast a node's incarnations. There are none, unless a service puts a subclass in its place.
+    """The peer ids that outlast a node's incarnations.
 
     Peers treat a stable id as one peer, so their work with it survives a restart or a failover of the node behind it.
+    This base class has no such ids. A service that needs them sets `Messenger.stable_ids` to a subclass.
     """
 
     def __init__(self) -> None:

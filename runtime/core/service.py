@@ -35,8 +35,9 @@ class Service:
     message_filters: Mapping[Machine[Any], MessageFilter] = {}
     """By machine, a check that each message from a peer must pass before it reaches an entity."""
     pending_addresses: Mapping[Machine[Any], Callable[[Entity[Any]], Iterable[str]]] = {}
-    """For each machine that sends to an address or a name before it knows the peer, the ones that an entity still
-    waits for. The entity gets `PeerGone` if one refuses our connection. It re-sends at once when a name moves."""
+    """Some entities send to an address or a name before they know the peer there. For each such machine, this has a
+    function that returns the addresses and names that an entity has not heard from yet. If one of those refuses our
+    connection, the entity gets `PeerGone`. When any name moves, the machine's entities re-send at once."""
 
     def __init__(self) -> None:
         self.open_handles: dict[object, Callable[[], None]] = {}

@@ -101,9 +101,9 @@ class _BarrierSide(Handle[EntityHandle[D]], Closable, Generic[D, T]):
     """The awaitable twin of `wait`."""
 
     def progress(self, note: str = "") -> None:
-        """Report that this side is slow and not stuck, which starts the time that it is allowed again.
+        """Report that this side is slow and not stuck, which restarts its time limit.
 
-        For a member that has found its leader, that time is the leader's `timeout`. Otherwise it is this side's own.
+        For a member that has found its leader, that limit is the leader's `timeout`. Otherwise it is this side's own.
 
         Args:
             note: What it is doing, for the log.

@@ -52,6 +52,7 @@ class EntityHandle(Generic[D]):
         host.waits.wake(self)
         if self.key not in host.engine.store(self.machine).open and self._open_handles.pop(self, None):
             host.engine.unwatch(self.machine, self._entity_changed)
+            self.on_refresh = None  # It refers to the public handle, and the two must not keep each other alive.
         if self.on_end is not None and self.has_ended():
             on_end, self.on_end = self.on_end, None
             on_end()

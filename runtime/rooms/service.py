@@ -22,8 +22,7 @@ from ...fsm.room.sender import SENDER
 from ...fsm.room.sender_data import OpenSender
 from ...fsm.room.status import STATUS_OF, Status
 from ...transports.plugin import Fences
-from ..core import Host, Service
-from ..core.messaging import Messenger, check_peer
+from ..core import Host, Messenger, Service, check_peer
 from ..handles import check_id, check_int, check_ints, impl_of
 from ..options import NodeOptions
 from .agreement import RankAgreement

@@ -102,7 +102,6 @@ class Coordinator(RequestSubmitter):
             host.check_open()
             if leaders.has_coordinator:
                 raise ValueError(f"node {node.name} already has a coordinator")
-            leaders.has_coordinator = True
             dispatcher = Dispatcher(
                 engine, choose, self._retry_policy, index, service.payloads,
                 kv_weights=weights, max_queue=max_queue, seed=seed,
@@ -115,6 +114,7 @@ class Coordinator(RequestSubmitter):
             self._failover = FailoverRecovery(host, service, dispatcher, self._probe)
             self._name_clashes = NameClashes(host, self._worker_index, self._probe)
             engine.watch(REQUEST, self._request_changed)
+            leaders.has_coordinator = True
             service.listeners[COORDINATOR_KEY] = self._hear
             service.on_heartbeat[self] = self._heartbeat
             service.open_handles[self] = self._end_with_node
@@ -159,7 +159,7 @@ class Coordinator(RequestSubmitter):
         host = self._host
         with host.lock:
             receipt = self._call(request, attempt, call)
-            if not request.has_ended() and request.entity.data.attempt != attempt and host.is_running():
+            if not request.has_ended and request.entity.data.attempt != attempt and host.is_running():
                 host.submit(REQUEST, request.key, OutputBegan(attempt))
             return receipt
 

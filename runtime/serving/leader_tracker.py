@@ -55,7 +55,7 @@ class LeaderTracker(StableIds):
         if not self.has_coordinator and (envelope.to == self.own or envelope.machine in _COORDINATOR_MACHINES):
             return "for a coordinator that has not started"
         if (id := envelope.stable_id) and not self.accepts(id, envelope.epoch, envelope.sender, now):
-            self._messenger.send_unlogged(envelope.sender, Outranked(id, self._epochs[id]))
+            self._messenger.send_unlogged(envelope.sender, Outranked(id, self._epochs.get(id, 0)))
             return "from a deposed leader"
         return None
 

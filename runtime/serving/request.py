@@ -8,16 +8,14 @@ from typing import Any, NamedTuple
 from ...events import Failure, KvratchetError
 from ...events.text import loggable
 from ...fsm.serving import room_args
-from ...fsm.serving.request import DONE, QUEUED, REQUEST, UNFINISHED, RequestView
+from ...fsm.serving.request import QUEUED, REQUEST, UNFINISHED, RequestView
 from ...fsm.serving.router_protocol import Abandon, Call, Complete, Delivered, Outcome, Release
 from ...fsm.serving.router_request import ROUTER_REQUEST, UNANSWERED
 from ...fsm.serving.worker_protocol import WORKER_ERROR, Endpoint, Role
-from ...fsm.table import FAILED, Entity
+from ...fsm.table import Entity
 from ..core import Host, Waiting, awaitable, blocking
 from ..handles import Changes, Handle, Scoped, check_bytes
 from .service import check_role
-
-_DELIVERED = Delivered()
 
 
 class RequestError(KvratchetError):
@@ -87,7 +85,7 @@ class Receipt:
 
 
 class Backend(NamedTuple):
-    """What a request needs from the coordinator or the router that it was submitted to. `RequestSubmitter` has more."""
+    """What a request needs from the coordinator or the router that it was submitted to."""
 
     host: Host
     changes: Changes["Request"]
@@ -101,7 +99,8 @@ class RequestImpl:
     """The state of a `Request`, which its attempts and its submitter share."""
 
     entity: Entity[Any]
-    """A `request` on a coordinator, or a `router_booking` on a remote router. Its data is a `RequestView`."""
+    """The entity of `REQUEST` on a coordinator, or of `ROUTER_REQUEST` on a remote router."""
+    has_ended = False
     is_delivering = False
     """Whether the router has said that output has reached the client."""
     is_finishing = False
@@ -111,9 +110,6 @@ class RequestImpl:
         self.backend = backend
         self.id = id
         self.key = key
-
-    def has_ended(self) -> bool:
-        return self.entity.state in (DONE, FAILED)
 
 
 class Attempt:
@@ -126,8 +122,7 @@ class Attempt:
 
     __slots__ = ("_endpoints", "_key", "_request", "number")
 
-    def __init__(self, request: RequestImpl) -> None:
-        view = request.entity.data
+    def __init__(self, request: RequestImpl, view: Any) -> None:
         self.number: int = view.attempts - 1
         """The count of the request's earlier attempts."""
         self._request = request
@@ -179,7 +174,7 @@ class Attempt:
 
         The request is not retried from then on, and the load of every role but the last is freed.
         """
-        return self._request.backend.deliver(self._request, self._key, _DELIVERED)
+        return self._request.backend.deliver(self._request, self._key, Delivered())
 
     def finish(self, result: bytes = b"") -> Receipt:
         """End the request with success. After this, `cancel` and leaving the request's `with` block do nothing.
@@ -240,9 +235,8 @@ class Request(Handle[RequestImpl], Scoped):
     @property
     def attempt(self) -> Attempt | None:
         """The attempt that is under way or that gave the result, or None."""
-        with self._host.lock:
-            entity = self._impl.entity
-            return None if entity.data.attempt is None or entity.failure is not None else Attempt(self._impl)
+        entity = self._impl.entity
+        return None if entity.data.attempt is None or entity.failure is not None else Attempt(self._impl, entity.data)
 
     @property
     def failure(self) -> Failure | None:
@@ -272,8 +266,7 @@ class Request(Handle[RequestImpl], Scoped):
         Tokens do not pass through the coordinator, so fetch them from the attempt's last worker. `timeout` and the
         errors are as for `wait`.
         """
-        yield from self._wait_until(lambda: self.first_token_at is not None, timeout)
-        return Attempt(self._impl)
+        return Attempt(self._impl, (yield from self._wait_until(lambda: self.first_token_at is not None, timeout)))
 
     wait_first_token_async = awaitable(wait_first_token)
     """The awaitable twin of `wait_first_token`."""
@@ -289,7 +282,7 @@ class Request(Handle[RequestImpl], Scoped):
         def take() -> bool:
             if self.ended_at is None and (key := self._impl.entity.data.attempt) not in (None, self._last_returned):
                 self._last_returned = key
-                taken.append(Attempt(self._impl))
+                taken.append(Attempt(self._impl, self._impl.entity.data))
             return bool(taken) or self.ended_at is not None
 
         in_time = yield self._host.until(self, take, timeout)
@@ -317,10 +310,11 @@ class Request(Handle[RequestImpl], Scoped):
 
     def _wait_until(self, ready: Callable[[], bool], timeout: float | None) -> Waiting[RequestView]:
         """Wait until `ready` holds or the request has ended, and raise if it has failed."""
-        self._check((yield self._host.until(self, lambda: self.ended_at is not None or ready(), timeout)), timeout)
-        return self._impl.entity.data
+        in_time = yield self._host.until(self, lambda: self.ended_at is not None or ready(), timeout)
+        return self._check(in_time, timeout)
 
-    def _check(self, in_time: bool, timeout: float | None) -> None:
+    def _check(self, in_time: bool, timeout: float | None) -> RequestView:
+        """Raise if a wait ran out or the request has failed. Otherwise return the data that it has checked."""
         entity, backend = self._impl.entity, self._impl.backend
         if not in_time:
             waits_for = (ROUTER_REQUEST if entity.state in UNANSWERED else REQUEST).states[entity.state].waits_for
@@ -330,3 +324,4 @@ class Request(Handle[RequestImpl], Scoped):
             backend.changes.mark_result_read(self, len(entity.data.result))
         if entity.failure is not None:
             raise RequestError(self.id, entity.failure)
+        return entity.data

@@ -124,7 +124,7 @@ class Router(RequestSubmitter, CoordinatorClient):
         host = self._host
         with host.lock:
             request.is_delivering = True
-            if not request.has_ended() and request.entity.data.delivering != attempt and host.is_running():
+            if not request.has_ended and request.entity.data.delivering != attempt and host.is_running():
                 host.submit(ROUTER_REQUEST, request.key, OutputBegan(attempt))
             return self._call(request, attempt, call)
 

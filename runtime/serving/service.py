@@ -50,7 +50,7 @@ class ServingService(Service):
         self.message_handlers = dict.fromkeys(UNLOGGED_MESSAGES, self._pass_on)
         self.message_handlers |= {Outranked: self.leaders.note_outranked}
         self.message_filters = {ROUTER: self._can_log_request}
-        # A registration follows its coordinator's name when that moves, but it goes on trying if it is refused.
+        # A registration re-sends when a name moves. It lists no address, because a refused connection must not fail it.
         self.pending_addresses = {REGISTRATION: lambda _: ()}
 
     def start(self) -> None:

@@ -113,7 +113,7 @@ class RequestSubmitter(ABC):
 
     def _fail(self, request: RequestImpl, failure: Failure) -> None:
         with self._host.lock:
-            if not request.has_ended() and self._host.is_running():
+            if not request.has_ended and self._host.is_running():
                 self._host.submit(self._machine, request.key, Fail(failure))
 
     def _fail_all(self, why: str) -> None:
@@ -135,7 +135,7 @@ class RequestSubmitter(ABC):
                 request.first_token_at = after.since
             if after.data.task.payload or after.data.task.block_hashes:  # The owner may keep the handle for long.
                 impl.entity = replace(after, data=replace(after.data, task=_NO_TASK))
-            request.ended_at = after.since
+            request.ended_at, impl.has_ended = after.since, True
             del self._requests[after.key]
         elif after.data.attempt in (None, before.data.attempt):
             return

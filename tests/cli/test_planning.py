@@ -62,7 +62,7 @@ def test_a_sweep_says_when_its_trace_is_too_short_to_trust(command):
     assert "too few for a p99" in warnings("--ttft-ms", "p99=130")
     assert "a growing queue may not show" in warnings("--ttft-ms", "p50=130", "--window", ":1")
     for rates in ("0.5,2", "2,0.5"):
-        assert warnings("--ttft-ms", "p50=900", "--rate", rates).startswith("at rate 2 the trace lasts less")
+        assert warnings("--ttft-ms", "p50=900", "--rate", rates).startswith("at rate 2 the trace is shorter")
 
 
 def test_a_sweep_shows_each_statistic_that_has_a_target(command, tmp_path):

@@ -1,10 +1,13 @@
 """Closing a live node, also under Ctrl-C, after the main thread has returned, and around forks."""
 
+import gc
 import itertools
 import subprocess
 import sys
 import threading
+import weakref
 from contextlib import closing, suppress
+from unittest.mock import Mock
 
 import pytest
 from helpers import eventually, filled
@@ -13,7 +16,7 @@ from lamp import LAMP, Installed
 from kvratchet.analysis.replay import replay
 from kvratchet.events import LogError, read_log
 from kvratchet.events.log.sqlite_log import SqliteLog
-from kvratchet.runtime import Node
+from kvratchet.runtime import BarrierLeader, Coordinator, Node, Router, Status
 from kvratchet.runtime.core import log_writer
 
 
@@ -157,3 +160,56 @@ def test_a_log_is_held_by_its_nodes_process_and_not_by_a_fork_or_a_failed_start(
         with pytest.raises(TypeError, match="subclasses of Work"):
             Node("n", log=log, effects={int: print})
         Node("n", log=log).close()
+
+
+@pytest.mark.parametrize("make", [Coordinator, lambda node: Router(node, coordinator=node.address)])
+def test_a_node_closes_in_order_after_ctrl_c_in_a_requests_first_step(make, monkeypatch):
+    with Node("n") as node:
+        submitter, room = make(node), node.sender(1, node.register("kv", filled()))
+        with monkeypatch.context() as patch, node._host.lock, pytest.raises(KeyboardInterrupt):
+            patch.setattr(node._host.engine, "submit", Mock(side_effect=KeyboardInterrupt))
+            submitter.submit("r", prompt_tokens=1, output_tokens=1)
+    assert room.poll() is Status.FAILED
+
+
+def test_ctrl_c_between_the_stages_of_closing_still_stops_the_node():
+    def interrupt_at(calls):
+        def trace(frame, event, _):
+            is_stage = frame.f_code.co_filename.endswith("lifetime.py") and frame.f_code.co_name != "close"
+            if is_stage and next(calls) == 0:
+                raise KeyboardInterrupt
+
+        return trace
+
+    for call in range(20):
+        node = Node("n")
+        sys.settrace(interrupt_at(itertools.count(-call)))
+        try:
+            with suppress(KeyboardInterrupt):
+                node.close()
+        finally:
+            sys.settrace(None)
+        assert node._host.is_closed
+
+
+def test_a_node_that_refuses_its_arguments_keeps_no_port():
+    with Node("n") as node:
+        address = node.address
+    with pytest.raises(TypeError) as caught:
+        Node("n", listen=address, machines=None)
+    Node("n", listen=address).close()
+    assert caught.value  # The traceback is still alive, so no garbage collection has freed the port.
+
+
+def test_handles_that_have_ended_are_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        with Node("n") as node:
+            handles = [BarrierLeader(node, "start", ["m"]), node.sender(1, node.register("kv", filled()))]
+            while handles:
+                handles[-1].close()
+                node.changes()
+                reference = weakref.ref(handles.pop())
+                assert reference() is None
+    finally:
+        gc.enable()

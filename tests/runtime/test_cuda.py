@@ -20,7 +20,7 @@ SLOW_KERNEL_CYCLES = 10**9
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request, monkeypatch):
     if request.param == "cpu":
-        monkeypatch.setattr(tensors, "_memory_on", lambda _, *arguments: CudaMemory(*arguments))
+        monkeypatch.setattr(tensors, "HostMemory", CudaMemory)
     return request.param
 
 
@@ -76,7 +76,7 @@ def events(monkeypatch):
             self.passed = True
 
     recorded = []
-    monkeypatch.setattr(tensors, "_memory_on", lambda _, *arguments: CudaMemory(*arguments))
+    monkeypatch.setattr(tensors, "HostMemory", CudaMemory)
     monkeypatch.setattr(torch.cpu, "Event", Event)
     return recorded
 
