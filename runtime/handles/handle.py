@@ -8,6 +8,7 @@ from typing import Generic, Self, TypeVar
 from ..core import Host
 
 T = TypeVar("T", covariant=True)
+U = TypeVar("U")
 
 
 class Handle(Generic[T]):
@@ -18,13 +19,13 @@ class Handle(Generic[T]):
 
     _impl: T
 
-    def __impl__(self) -> T:
-        return self._impl
+    @staticmethod
+    def __impl_of__(handle: "Handle[U]") -> U:
+        """Return the implementation behind a public object. It is defined here because `_impl` is private."""
+        return handle._impl
 
 
-def impl_of(handle: Handle[T]) -> T:
-    """Return the implementation behind a public object."""
-    return handle.__impl__()
+impl_of = Handle.__impl_of__
 
 
 def host_of(node: object) -> Host:
