@@ -351,9 +351,7 @@ class Node(Handle[Host], AsyncClosable):
         """
         if not is_peer(peer):
             raise ValueError(f"{peer!r} is not a peer id; take one from quarantined() or from a Failure")
-        with self._host.lock:
-            self._host.check_usable()
-            self._host.submit(PEER, peer, DeclaredDead())
+        self._host.submit_new_work(PEER, peer, DeclaredDead())
 
     # Users' own machines
 
@@ -380,9 +378,7 @@ class Node(Handle[Host], AsyncClosable):
         host = self._host
         if not host.log_writer.is_keeping_up():
             host.wait_for_log()
-        with host.lock:
-            host.check_usable()
-            record = host.submit(machine, key, event)
+        record = host.submit_new_work(machine, key, event)
         if host.durable:
             host.wait_stored(record.seq)
         return record
@@ -392,9 +388,7 @@ class Node(Handle[Host], AsyncClosable):
         host = self._host
         if not host.log_writer.is_keeping_up():
             await host.wait_for_log_async()
-        with host.lock:
-            host.check_usable()
-            record = host.submit(machine, key, event)
+        record = host.submit_new_work(machine, key, event)
         await host.wait_stored_async(record.seq if host.durable else 0)
         return record
 

@@ -156,6 +156,15 @@ class Host:
             self._finish_step(now)
             return record
 
+    def submit_new_work(self, machine: Machine[Any], key: str, event: Event) -> Record[Event]:
+        """As `submit`, after `check_usable`. It is the whole cost of `Node.submit`, so it takes the lock only once."""
+        with self.lock:
+            self.check_usable()
+            now = self.now()
+            record = self.engine.submit(machine, key, event, now)
+            self._finish_step(now)
+            return record
+
     def now(self) -> float:
         """Return the time for a step. The caller holds the lock."""
         if self.engine.seq != self.engine.completed_seq or self.is_forked_copy:

@@ -182,8 +182,9 @@ class Coordinator(RequestSubmitter):
 
     def _hear(self, message: Message, now: float) -> None:
         if isinstance(message, ListWorkers):
-            answer = WorkerList(message.serial, tuple(self.workers()))
-            self._messenger.send_unlogged(message.sender, answer, message.router)
+            self._messenger.send_unlogged(
+                message.sender, WorkerList(message.serial, tuple(self.workers())), message.router
+            )
         elif isinstance(message, Pulse | CacheNews) and (load := self._load_tracker.loads.get(message.worker)):
             if self._caches is not None:
                 self._caches.handle_report(message)
