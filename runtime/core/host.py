@@ -157,7 +157,7 @@ class Host:
             return record
 
     def submit_new_work(self, machine: Machine[Any], key: str, event: Event) -> Record[Event]:
-        """As `submit`, after `check_usable`. It is the whole cost of `Node.submit`, so it takes the lock only once."""
+        """Call `check_usable`, then do as `submit` does. It takes the lock only once, to keep `Node.submit` fast."""
         with self.lock:
             self.check_usable()
             now = self.now()
