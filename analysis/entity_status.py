@@ -14,7 +14,7 @@ from ..events.log.snapshot import latest_sections
 from ..events.log.sql_log import SqlLog
 from ..events.log.store import DamagedLogError, LogStore
 from ..events.record import APPLIED, Record
-from ..fsm import NO_DEADLINE, Entity, Machine
+from ..fsm import Entity, Machine
 from ..fsm.engine import Engine
 from ..fsm.room.hold import HOLD, QUARANTINED
 from ..runtime.core.recovery import Recovery
@@ -120,7 +120,7 @@ def _known_statuses(engine: Engine, stream: str, include_ended: bool) -> Iterato
         for e in (*entity_store.open.values(), *(entity_store.tombstones.values() if include_ended else ())):
             state = entity_store.states[e.state]
             should_end = not state.final and (
-                state.deadline != NO_DEADLINE or e.state in _TRANSIENT_STATES.get(name, ())
+                entity_store.machine.tree.can_expire(e.state) or e.state in _TRANSIENT_STATES.get(name, ())
             )
             if include_ended or not state.final:
                 waits_for = None if state.final else state.waits_for

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..events.log.locations import open_log
-from ..events.log.reading import UNDECODED_EVENTS, read_stream
+from ..events.log.reading import read_stream
 from ..events.log.snapshot import read_snapshot
 from ..events.log.store import DamagedLogError, Digest, LogError, LogStore
 from ..fsm.engine import Engine
 from ..fsm.machine import Machine
+from ..fsm.outcome import FULL_RECORDS
+from ..fsm.replay import replay as replay_records
 from ..runtime.core.recovery import Recovery
 from ..runtime.services import BUILT_IN
 
@@ -78,10 +80,10 @@ def _replay_stream(store: LogStore, stream: str, engine: Engine, digest: Digest,
         if truncated_through:
             Recovery().begin(engine, store, stream, until=min(snapshots, default=0))
             result.skipped += engine.seq
-        for batch, records in read_stream(store, stream, UNDECODED_EVENTS, engine.seq):
+        for batch, records in read_stream(store, stream, FULL_RECORDS, engine.seq):
             digest.add(batch)
             result.records += len(records)
-            for record, mismatch in engine.replay(records):
+            for record, mismatch in replay_records(engine, records, "check"):
                 if mismatch is None:
                     result.unchecked[record.machine] += 1
                 else:

@@ -13,16 +13,18 @@ class Value(Struct, frozen=True, omit_defaults=True, gc=False):
     """An immutable struct that is stored by field name, so a log can be read without the code that defined it."""
 
 
-class Event(Value, tag=True, tag_field=TAG_FIELD):
+# Users may change a default, so their values are stored in full. The library's own subclasses omit defaults.
+class Event(Value, tag=True, tag_field=TAG_FIELD, omit_defaults=False):
     """Something that happened to one entity. Subclass it and annotate its fields.
 
-    An event is a frozen msgspec struct. It is stored by field name, with its class name as its tag. To keep old logs
+    An event is a frozen msgspec struct. It is stored by field name, with its class name as its tag. To keep old events
     readable when the class changes:
 
     - To rename the class, keep its tag: `class Ordered(Event, tag="Placed")`.
     - To rename a field, keep its stored name: `cents: int = msgspec.field(name="price")`.
-    - Give a new field a default. Never change a default, because a value that equals it is not stored.
+    - Give a new field a default.
     - A field may be removed. Its stored values are then ignored.
+    - For any other change, give the machine an `Upgrade`.
     """
 
     _skip_validation: ClassVar[bool] = False

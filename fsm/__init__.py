@@ -2,7 +2,10 @@
 
 - `table.py` has the parts of a machine's table, and `effects.py` the effects that a machine can ask for.
 - `machine.py` has `Machine`. `compiler.py` checks and completes its table, and `frozen.py` makes its data read-only.
+- `state_tree.py` holds a machine's states, which may be nested.
 - `engine.py` applies events, with an `entity_store.py` for each machine and the deadlines of `timers.py`.
+- `user_store.py` is the store of a user's machine. It has a `state_index.py`, and logs each event's `outcome.py`.
+- `replay.py` applies stored records. `stored_data.py` encodes users' data, and `upgrade.py` converts old shapes.
 - `graph.py` and `from_graph.py` convert to and from the `transitions` library.
 - `peer/` tracks which peers are alive. `room/`, `serving/`, `group/` and `cache/` are the protocols.
 
@@ -31,6 +34,7 @@ from .table import (
     ignore,
     reject,
 )
+from .upgrade import Upgrade
 
 __all__ = [
     "FAILED",
@@ -47,6 +51,7 @@ __all__ = [
     "Send",
     "State",
     "Submit",
+    "Upgrade",
     "Work",
     "WorkFailed",
     "edge",

@@ -1,11 +1,15 @@
 """Checks a machine's table, and fills it in so that every state has a verdict for every event."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from inspect import isasyncgenfunction, iscoroutinefunction
 from typing import Any
 
 from ..events.errors import KvratchetError
 from ..events.event import Event, Failure, Message
+from .state_tree import StateTree, has_deadline, walk
 from .table import (
     FAILED,
     NEW,
@@ -35,32 +39,47 @@ class DefinitionError(KvratchetError, ValueError):
     """A machine's definition breaks a rule. The message names the machine and the rule."""
 
 
-def index_states(states: Sequence[State[Any]], can_fail: bool) -> dict[str, State[Any]]:
-    """Check the states and return them by name, with `FAILED` last if the machine can fail."""
-    by_name: dict[str, State[Any]] = {}
-    for state in states:
-        if state.name in by_name or state.name in (NEW, STAY, ""):
-            raise DefinitionError(f"the state name {state.name!r} is taken")
-        _check_state(state)
-        by_name[state.name] = state
-    if can_fail:
-        by_name[FAILED] = by_name.pop(FAILED, State(FAILED, final=True))
-    elif FAILED in by_name:
+def index_states(states: Sequence[State[Any]], can_fail: bool) -> StateTree:
+    """Check the states and return them as a tree, with `FAILED` last if the machine can fail."""
+    failed = [state for state in states if state.name == FAILED]
+    if failed and not can_fail:
         raise DefinitionError("it has a failed state, but can_fail=False")
-    return by_name
+    if can_fail:
+        states = [*(state for state in states if state.name != FAILED), *(failed or [State[Any](FAILED, final=True)])]
+    taken = {NEW, STAY, ""}
+    for path in walk(states):
+        if (name := path[-1].name) in taken or (name == FAILED and len(path) > 1):
+            raise DefinitionError(f"the state name {name!r} is taken")
+        taken.add(name)
+        _check_state(path[-1], path[:-1])
+    return StateTree(states)
 
 
-def _check_state(state: State[Any]) -> None:
+def _check_state(state: State[Any], parents: Sequence[State[Any]]) -> None:
     if state.name == FAILED and not state.final:
         raise DefinitionError("the failed state must be final")
+    if state.children and (state.final or state.rank is not None):
+        raise DefinitionError(f"state {state.name} has children, so give them the rank or final=True instead")
     if state.final and state.rank is not None:
         raise DefinitionError(f"state {state.name} is final, so it ranks above the rest: drop its rank")
-    if not state.final and state.rank is None:
-        raise DefinitionError(f"state {state.name} needs a rank")
-    if not state.final and state.deadline is None:
-        raise DefinitionError(f"state {state.name} needs a deadline: seconds, a function, or NO_DEADLINE")
+    if not (state.final or state.children):
+        if state.rank is None:
+            raise DefinitionError(f"state {state.name} needs a rank")
+        if all(each.deadline is None for each in (*parents, state)):
+            raise DefinitionError(f"state {state.name} needs a deadline: seconds, a function, or NO_DEADLINE")
     if not (state.deadline is None or callable(state.deadline) or state.deadline >= 0):
         raise DefinitionError(f"state {state.name} has a deadline of {state.deadline} s")
+    refuse_async(f"state {state.name}", deadline=state.deadline, owes=state.owes, entered=state.entered)
+
+
+def refuse_async(owner: str, **functions: object) -> None:
+    """Raise `DefinitionError` if one of these functions is `async`. A step cannot wait, so it would never run."""
+    for name, function in functions.items():
+        if iscoroutinefunction(function) or isasyncgenfunction(function):
+            raise DefinitionError(
+                f"{name}= of {owner} is async, but a machine's functions cannot wait."
+                " Wait in an effect handler, and return the result as an event"
+            )
 
 
 def rank_states(states: dict[str, State[Any]]) -> dict[str, int]:
@@ -71,11 +90,11 @@ def rank_states(states: dict[str, State[Any]]) -> dict[str, int]:
     return {NEW: lowest - 1, **ranks, **finals}
 
 
-def compile_table(states: dict[str, State[Any]], ranks: dict[str, int], rows: Sequence[Row[Any]]) -> Table:
+def compile_table(tree: StateTree, ranks: dict[str, int], rows: Sequence[Row[Any]]) -> Table:
     """Check the rows and return them as a table, with a default row wherever an event could find none."""
     written: dict[tuple[str, type[Event]], list[Row[Any]]] = {}
     for row in rows:
-        _check_row(row, states, ranks)
+        _check_row(row, tree)
         for source in row.sources:
             earlier = written.setdefault((source, row.event), [])
             if earlier and earlier[-1].when in (None, row.when):
@@ -85,20 +104,44 @@ def compile_table(states: dict[str, State[Any]], ranks: dict[str, int], rows: Se
                 )
             earlier.append(row)
 
-    events = list(dict.fromkeys([*(row.event for row in rows), *BUILT_IN_EVENTS]))
-    table: Table = {}
-    for source in ranks:
-        table[source] = {}
-        for event in events:
-            own = written.get((source, event), [])
+    table: Table = {source: {} for source in ranks}
+    for event in dict.fromkeys([*(row.event for row in rows), *BUILT_IN_EVENTS]):
+        by_source = {source: list(_rows_in(source, event, written, tree)) for source in ranks}
+        first_rank = min((ranks[s] for s, own in by_source.items() if any(r.targets for r in own)), default=math.inf)
+        for source, own in by_source.items():
+            for row in own:
+                _check_moves(source, row, tree, ranks)
             if not own or own[-1].when is not None:
-                own = [*own, _default_row(source, event, bool(own), states, ranks, rows)]
+                own.append(_default_row(source, event, bool(own), first_rank <= ranks[source], tree))
             table[source][event] = tuple(own)
-    _check_reachable(states, table)
+    _check_reachable(tree, table)
     return table
 
 
-def _check_row(row: Row[Any], states: dict[str, State[Any]], ranks: dict[str, int]) -> None:
+def _rows_in(
+    source: str, event: type[Event], written: dict[tuple[str, type[Event]], list[Row[Any]]], tree: StateTree
+) -> Iterator[Row[Any]]:
+    """Yield the rows to try for an event in a state: its own, and then those of each state that encloses it."""
+    if source == NEW:
+        yield from written.get((NEW, event), ())
+        return
+    covering = tree.covering[source]
+    for depth, state in reversed(list(enumerate(covering))):
+        outer = {parent.name for parent in covering[:depth] if has_deadline(parent)}
+        for row in written.get((state.name, event), ()):
+            # A state's edge for its own deadline, such as a retry, must not swallow the deadline of a parent.
+            if event is Expired and outer and has_deadline(state):
+                row = replace(row, when=partial(_holds_within, outer, row.when))
+            yield row
+            if row.when is None:
+                return
+
+
+def _holds_within(outer: set[str], when: Callable[[Any, Any], bool] | None, data: object, event: Expired) -> bool:
+    return event.parent not in outer and (when is None or when(data, event))
+
+
+def _check_row(row: Row[Any], tree: StateTree) -> None:
     event: Any = row.event
     if not (isinstance(event, type) and issubclass(event, Event)) or event in (Event, Message):
         raise DefinitionError(f"{event!r} is not a subclass of Event")
@@ -110,66 +153,63 @@ def _check_row(row: Row[Any], states: dict[str, State[Any]], ranks: dict[str, in
     if (len(row.targets) > 1) != (row.choose is not None):
         raise DefinitionError(f"the edge for {name} needs choose= if, and only if, it has several targets")
     for state in (*(s for s in row.sources if s != NEW), *(t for t in row.targets if t != STAY)):
-        if state not in states:
-            raise DefinitionError(f"{name} names the unknown state {state!r}; there are {', '.join(states)}")
-    for source in row.sources:
-        for target in row.targets:
-            if target == STAY:
-                if source == NEW:
-                    raise DefinitionError(f"the opening edge for {name} needs a state to go to")
-                if row.event is Expired and not states[source].final:
-                    raise DefinitionError(
-                        f"after Expired with STAY, {source} would wait for ever; name {source} to enter it afresh"
-                    )
-            elif ranks[target] < ranks[source]:
-                raise DefinitionError(f"{name} goes backward, from {source} to {target}")
-            elif source != NEW and states[source].final and target not in (source, FAILED):
-                raise DefinitionError(f"{name} leaves the final state {source} for {target}")
+        if state not in tree.by_name:
+            raise DefinitionError(f"{name} names the unknown state {state!r}; there are {', '.join(tree.by_name)}")
+    refuse_async(
+        f"the row for {name}", when=row.when, apply=row.apply, choose=row.choose, failure=row.failure, react=row.react
+    )
 
 
-def _default_row(
-    source: str,
-    event: type[Event],
-    guarded: bool,
-    states: dict[str, State[Any]],
-    ranks: dict[str, int],
-    rows: Sequence[Row[Any]],
-) -> Row[Any]:
+def _check_moves(source: str, row: Row[Any], tree: StateTree, ranks: dict[str, int]) -> None:
+    """Check where a row may lead from one innermost state."""
+    name, is_final = row.event.__name__, source != NEW and tree.leaves[source].final
+    for target in map(tree.entry, row.targets):
+        if target == STAY:
+            if source == NEW:
+                raise DefinitionError(f"the opening edge for {name} needs a state to go to")
+            if row.event is Expired and not is_final:
+                raise DefinitionError(
+                    f"after Expired with STAY, {source} would wait for ever; name {source} to enter it afresh"
+                )
+        elif ranks[target] < ranks[source]:
+            raise DefinitionError(f"{name} goes backward, from {source} to {target}")
+        elif is_final and target not in (source, FAILED):
+            raise DefinitionError(f"{name} leaves the final state {source} for {target}")
+
+
+def _default_row(source: str, event: type[Event], guarded: bool, is_past: bool, tree: StateTree) -> Row[Any]:
     """Return the row for an event that none of the machine's own rows takes in this state.
 
-    `guarded` says that the machine does have rows for this state and event, but that each has a guard.
+    Args:
+        guarded: Whether the machine does have rows for this state and event, but each has a guard.
+        is_past: Whether an edge takes the event from a state of the same or a lower rank.
     """
-    can_fail = FAILED in states
+    can_fail = FAILED in tree.leaves
     if event is Crashed and can_fail and source != FAILED:
         return edge(source, Crashed, FAILED)
     if source == NEW:
         return reject(NEW, event, "no guard allows it") if guarded else ignore(NEW, event, UNKNOWN_KEY)
-    state = states[source]
+    state = tree.leaves[source]
     if event is Restarted:
         restarted = Failure("restarted", "the node restarted")
         target = FAILED if can_fail and not state.final else STAY
         return edge(source, Restarted, target, failure=lambda data, event: restarted)
     if state.final:
         return ignore(source, event, f"already {source}")
-    if event is Expired and state.deadline != math.inf:
+    if event is Expired and (timed := [each.name for each in tree.covering[source] if has_deadline(each)]):
         if not can_fail:
-            raise DefinitionError(f"state {source} has a deadline but cannot fail: add an edge for Expired")
-        awaited = f"for {state.waits_for}" if state.waits_for else f"in {source}"
-        return edge(
-            source,
-            Expired,
-            FAILED,
-            failure=lambda _, e: Failure("deadline", f"waited {e.after_s:g} s {awaited}"),
-        )
+            raise DefinitionError(f"state {timed[0]} has a deadline but cannot fail: add an edge for Expired")
+        return edge(timed, Expired, FAILED, failure=lambda _, e: _missed(tree.by_name.get(e.parent, state), e))
     if event in (Fail, WorkFailed) and can_fail:
         return edge(source, event, FAILED)
     if guarded:
         return reject(source, event, "no guard allows it")
-    # The entity is past the event if an edge takes that event from a state of the same or a lower rank.
-    edges = [row for row in rows if row.event is event and row.targets]
-    if any(ranks[other] <= ranks[source] for row in edges for other in row.sources):
-        return ignore(source, event, "late or repeated")
-    return reject(source, event, f"not allowed in {source}")
+    return ignore(source, event, "late or repeated") if is_past else reject(source, event, f"not allowed in {source}")
+
+
+def _missed(state: State[Any], event: Expired) -> Failure:
+    awaited = f"for {state.waits_for}" if state.waits_for else f"in {state.name}"
+    return Failure("deadline", f"waited {event.after_s:g} s {awaited}")
 
 
 def moves(table: Table) -> Iterator[tuple[str, Row[Any], str]]:
@@ -181,10 +221,10 @@ def moves(table: Table) -> Iterator[tuple[str, Row[Any], str]]:
                     yield source, row, target
 
 
-def _check_reachable(states: dict[str, State[Any]], table: Table) -> None:
-    steps = {(source, target) for source, _, target in moves(table)}
+def _check_reachable(tree: StateTree, table: Table) -> None:
+    steps = {(source, tree.entry(target)) for source, _, target in moves(table)}
     reached = {NEW}
     while further := {target for source, target in steps if source in reached} - reached:
         reached |= further
-    if unreached := [name for name in states if name not in reached]:
+    if unreached := [name for name in tree.leaves if name not in reached]:
         raise DefinitionError(f"nothing leads from NEW to {', '.join(unreached)}")

@@ -2,10 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from ..events.event import Event
 from ..events.record import APPLIED, REJECTED, Cause, Record
@@ -13,14 +13,16 @@ from ..events.text import failure_from, loggable
 from .effects import Submit
 from .entity_store import EntityStore
 from .machine import Machine
+from .outcome import FullRecord
 from .table import NEW, Crashed, D, Effect, Entity, Expired, Restarted, State
 from .timers import MIN_DEADLINE_S, Timers
+from .user_store import UserStore
 
 MAX_CASCADE = 1_000_000
 """How many events one event may lead to. The limit stops reactions that feed each other for ever."""
 
-_REFUSED = "refused: "
-_RAISED = "raised: "
+REFUSED = "refused: "
+RAISED = "raised: "
 """A record whose reason has one of these prefixes changed no entity, so a replay does not step its event."""
 
 Q = TypeVar("Q", bound=Effect)
@@ -33,6 +35,10 @@ class PendingEffect(Struct, gc=False):
     machine: str
     key: str
     seq: int
+    state: str = ""
+    """The state in which the entity asked, or the enclosing state whose `entered` or `owes` did."""
+    is_owed: bool = False
+    """Whether it comes from `owes`, and so is emitted again for as long as it is needed."""
 
 
 class Engine:
@@ -52,23 +58,34 @@ class Engine:
         self.completed_seq = 0
         """The last record of the last cascade that ran to its end. `seq` differs from it only during a cascade."""
         self.records: list[Record[Event]] = []
+        self.full_records: dict[int, FullRecord[Event]] = {}
+        """By `seq`, what the log stores in place of each of `records` that belongs to a user's machine."""
         self.effects: deque[PendingEffect] = deque()
         self.stores: dict[str, EntityStore[Any]] = {}
         for machine in machines:
-            if self.stores.setdefault(machine.name, EntityStore(machine)).machine is not machine:
+            store = EntityStore(machine) if machine.is_built_in else UserStore(machine)
+            if self.stores.setdefault(machine.name, store).machine is not machine:
                 raise ValueError(f"there already is a machine named {machine.name!r}")
+        self.user_stores = [store for store in self.stores.values() if isinstance(store, UserStore)]
         self._by_machine: dict[object, EntityStore[Any]] = {
             key: store for store in self.stores.values() for key in (store.machine, store.name)
         }
         """The stores by machine and also by name, so that either takes one lookup."""
-        self.timers = Timers(self.stores, resend_s)
+        self._parent_timers = {
+            _timer_name(store, state): (store, state)
+            for store in self.user_stores
+            for state in store.machine.tree.by_name.values()
+            if state.children
+        }
+        """Each enclosing state has timers of its own, under this name."""
+        self.timers = Timers([*self.stores, *self._parent_timers], resend_s)
         self._resolvers: dict[type[Effect], Callable[[Any], Iterable[Effect]]] = {}
         self._cascade: deque[tuple[EntityStore[Any], str, Event, Cause]] = deque()
         self._deferred_types: set[type[Effect]] = set()
         self._deferred: deque[tuple[Effect, EntityStore[Any], str, int]] = deque()
         self._cascade_end = math.inf
         """The sequence number past which the running cascade may submit no more events."""
-        self._last_writer = node
+        self.last_writer = node
         """The incarnation that wrote the last record. A replay notices a restart when this changes."""
 
     def store(self, machine: Machine[D] | str) -> EntityStore[D]:
@@ -136,77 +153,46 @@ class Engine:
         """Record an event as rejected without stepping it, for a reason that lies outside its entity."""
         self.seq += 1
         self.stores[machine].evict(now)
-        self._record_rejection(self.stores[machine], key, event, _REFUSED + why, now, cause)
+        self._record_rejection(self.stores[machine], key, event, REFUSED + why, now, cause)
         self.completed_seq = self.seq
 
     def fire_timers(self, now: float) -> None:
         """Step `Expired` for each deadline that has passed, and emit again the owed effects whose re-send is due."""
         for timer, expired in self.timers.due(now):
-            store = self.stores[timer.machine]
+            store, parent = self._parent_timers.get(timer.machine) or (self.stores[timer.machine], None)
             entity = store.open[timer.key]
+            state = parent or store.states[entity.state]
+            seq = _entry_into(parent, entity)[1] if parent else entity.seq
             if expired and store.time_left and (left_s := store.time_left(entity, timer.deadline_s)) > 0:
                 timer.deadline_at = now + max(left_s, MIN_DEADLINE_S)
             elif expired:
-                self._step(store, timer.key, Expired(float(timer.deadline_s)), now, (self.node, entity.seq))
+                event = Expired(float(timer.deadline_s), parent.name) if parent else Expired(float(timer.deadline_s))
+                self._step(store, timer.key, event, now, (self.node, seq))
             else:
                 try:
-                    owes = store.machine.states[entity.state].owes
-                    if not (owes and self._emit(owes(entity), store, entity.key, entity.seq)):
+                    if not (state.owes and self._emit(state.owes(entity), store, entity.key, seq, state.name, True)):
                         timer.resend_at = math.inf
                 except Exception as error:
-                    self._crash(store, entity.key, error, entity.seq)
+                    self._crash(store, entity.key, error, seq)
             self._run_cascade(now)
 
-    def replay(self, records: Iterable[Record[Raw]]) -> Iterator[tuple[Record[Raw], str | None]]:
-        """Apply stored records to the state, without running reactions.
-
-        Yields:
-            Each record that disagrees with its machine, with a description of how. Also each record of a machine that
-                the engine lacks, with None.
-        """
-        stores, seq = self.stores, self.seq
-        try:
-            for record in records:
-                if record.seq != (seq := seq + 1):
-                    expected, seq = seq, record.seq
-                    yield record, f"it stands where record {expected} is due"
-                    continue
-                if record.node != self._last_writer:
-                    self._begin_incarnation(record.node)
-                if (store := stores.get(record.machine)) is None:
-                    yield record, None
-                    continue
-                if record.reason and record.reason.startswith((_REFUSED, _RAISED)):
-                    store.evict(record.time)
-                    continue
-                event = None
-                try:
-                    event = store.decode(record.event)
-                    row, before, after = store.step(record.key, event, record.time, seq)
-                except Exception as error:
-                    yield (
-                        record,
-                        f"its event is unreadable: {error}" if event is None else f"the machine raises {error!r}",
-                    )
-                    continue
-                if after.state != record.after or before.state != record.before or row.verdict != record.verdict:
-                    logged = f"the log says {record.verdict}, {record.before} -> {record.after}"
-                    yield record, f"{logged}; the machine says {row.verdict}, {before.state} -> {after.state}"
-        finally:
-            self.seq = self.completed_seq = seq
+    def postpone_deadlines(self, seconds: float) -> None:
+        """Move the deadlines of the built-in machines later. Those of users' machines follow the clock alone."""
+        built_in = (name for name, store in self.stores.items() if store.machine.is_built_in)
+        self.timers.postpone_deadlines(built_in, seconds)
 
     def restore_position(self, writer: str, seq: int) -> None:
         """Continue after record `seq`, which `writer` wrote. Call this once the stores hold that record's snapshot."""
         self.seq = self.completed_seq = seq
-        self._last_writer = writer
+        self.last_writer = writer
 
     def resume(self, now: float) -> None:
         """Go live after a replay.
 
-        Entities that do not survive a restart are ended. The others start their deadlines and emit what they owe,
+        Entities that do not survive a restart are ended. The others set their timers and emit what they owe,
         unless their store is dormant.
         """
-        self._begin_incarnation(self.node)
+        self.begin_incarnation(self.node)
         for store in self.stores.values():
             if store.is_dormant:
                 continue
@@ -226,15 +212,20 @@ class Engine:
         self._run_cascade(now)
 
     def _arm_all(self, store: EntityStore[Any], now: float) -> None:
+        """Set the timers of restored entities. A built-in deadline starts afresh, as peers need time to come back."""
         for entity in list(store.open.values()):
             try:
-                self._arm_state(store, entity, store.states[entity.state], now)
+                for state in store.machine.tree.covering[entity.state]:
+                    since, seq = _entry_into(state, entity)
+                    self._arm_state(
+                        store, entity, state, now, now if store.machine.is_built_in else min(since, now), seq
+                    )
             except Exception as error:
                 self._crash(store, entity.key, error, entity.seq)
 
-    def _begin_incarnation(self, node: str) -> None:
+    def begin_incarnation(self, node: str) -> None:
         """Note that a new incarnation writes from here on, and drop the tombstones that do not survive a restart."""
-        self._last_writer = node
+        self.last_writer = node
         for store in self.stores.values():
             survives = store.machine.survives_restart
             if isinstance(survives, str):
@@ -270,10 +261,12 @@ class Engine:
         except Exception as error:
             if type(event) is not Crashed:
                 self._crash(store, key, error, seq)
-            return self._record_rejection(store, key, event, _RAISED + repr(error), now, cause)
+            return self._record_rejection(store, key, event, RAISED + repr(error), now, cause)
         name, verdict = store.name, row.verdict
         record = Record(self.node, seq, now, name, key, event, before.state, after.state, verdict, row.reason, cause)
         self.records.append(record)
+        if store.full_record is not None:
+            self.full_records[seq] = store.full_record(record, after)
         try:
             if verdict is APPLIED:
                 for watcher in store.watchers:
@@ -281,34 +274,80 @@ class Engine:
                 is_open = key in store.open
                 if not is_open:
                     self.timers.cancel(name, key)
-                if after.seq == seq and type(event) is not Restarted:
-                    state = store.states[after.state]
+                if before.parents or after.parents:
+                    self._step_parents(store, before, after, now, is_open)
+                state = store.states[after.state]
+                if after.seq != seq:
+                    if state.owes is not None and is_open and not store.machine.is_built_in:
+                        self._owe_again(store, after, state, now)
+                elif type(event) is not Restarted:
                     if is_open:
-                        self._arm_state(store, after, state, now)
+                        self._arm_state(store, after, state, now, now, seq)
                     if state.entered is not None and before.state != after.state:
-                        self._emit(state.entered(after), store, key, seq)
+                        self._emit(state.entered(after), store, key, seq, after.state)
             if row.react is not None and (effects := row.react(after, original)) != ():
-                self._emit(effects, store, key, seq)
+                self._emit(effects, store, key, seq, after.state)
         except Exception as error:
             if type(event) is not Crashed:
                 self._crash(store, key, error, seq)
         return record
 
-    def _arm_state(self, store: EntityStore[Any], entity: Entity[D], state: State[D], now: float) -> None:
-        """Emit what the entity owes in its state, and set its timers for the deadline and the first re-send."""
+    def _step_parents(
+        self, store: EntityStore[Any], before: Entity[D], after: Entity[D], now: float, is_open: bool
+    ) -> None:
+        """Do for the enclosing states what an applied event does for the entity's own: set timers and emit effects."""
+        tree, key = store.machine.tree, after.key
+        were_in = [name for name, _, _ in before.parents]
+        is_covered = is_open and not store.states[after.state].final
+        for name in were_in:
+            if not (is_covered and tree.encloses(name, after.state)):
+                self.timers.cancel(_timer_name(store, tree.by_name[name]), key)
+        for name, _, seq in after.parents:
+            state = tree.by_name[name]
+            if is_covered and seq == self.seq:
+                self._arm_state(store, after, state, now, now, seq)
+            elif is_covered and state.owes is not None:
+                self._owe_again(store, after, state, now)
+            if state.entered is not None and name not in were_in:
+                self._emit(state.entered(after), store, key, seq, name)
+
+    def _arm_state(
+        self, store: EntityStore[Any], entity: Entity[D], state: State[D], now: float, since: float, seq: int
+    ) -> None:
+        """Emit what the entity owes in a state that it entered at `since` by record `seq`, and set the timers."""
         deadline, owes, owed = state.deadline, state.owes, False
         if deadline is None:
             deadline = math.inf
         elif callable(deadline) and not (deadline := deadline(entity)) >= 0:
             raise ValueError(f"the deadline of {state.name} must be seconds from now, not {deadline}")
-        if owes is not None and (effects := owes(entity)) != ():
-            owed = self._emit(effects, store, entity.key, entity.seq)
+        if owes is not None:
+            if since + deadline < now:  # It passed while the node was down, so `Expired` comes before any more work.
+                owed = True
+            elif (effects := owes(entity)) != ():
+                owed = self._emit(effects, store, entity.key, seq, state.name, True)
+        name = _timer_name(store, state) if state.children else store.name
         if owed or deadline != math.inf:
-            self.timers.arm(store.name, entity.key, entity.seq, now, deadline, owed)
+            self.timers.arm(name, entity.key, seq, now, since, deadline, owed)
         else:
-            self.timers.cancel(store.name, entity.key)
+            self.timers.cancel(name, entity.key)
 
-    def _emit(self, effects: Iterable[Effect], origin: EntityStore[Any], key: str, seq: int) -> bool:
+    def _owe_again(self, store: EntityStore[Any], entity: Entity[D], state: State[D], now: float) -> None:
+        """Ask a state's `owes` again if it last yielded nothing, because the entity has changed since."""
+        name, (_, seq) = _timer_name(store, state), _entry_into(state, entity)
+        if state.owes is None or self.timers.is_resending(name, entity.key):
+            return
+        if self._emit(state.owes(entity), store, entity.key, seq, state.name, True):
+            self.timers.start_resending(name, entity.key, seq, now)
+
+    def _emit(
+        self,
+        effects: Iterable[Effect],
+        origin: EntityStore[Any],
+        key: str,
+        seq: int,
+        state: str = "",
+        is_owed: bool = False,
+    ) -> bool:
         """Queue or resolve each effect that an entity asks for. Return whether there was any."""
         emitted = False
         for effect in effects:
@@ -321,7 +360,7 @@ class Engine:
                     event = _validated(target, effect.key, event)
                 self._cascade.append((target, effect.key, event, (self.node, seq)))
             elif type(effect) not in self._resolvers:
-                self.effects.append(PendingEffect(effect, origin.name, key, seq))
+                self.effects.append(PendingEffect(effect, origin.name, key, seq, state, is_owed))
             elif type(effect) in self._deferred_types:
                 self._deferred.append((effect, origin, key, seq))
             else:
@@ -339,7 +378,19 @@ class Engine:
         state = entity.state if entity else NEW
         record = Record(self.node, self.seq, now, store.name, key, event, state, state, REJECTED, loggable(why), cause)
         self.records.append(record)
+        if store.full_record is not None:
+            self.full_records[record.seq] = store.full_record(record, None)
         return record
+
+
+def _timer_name(store: EntityStore[Any], state: State[Any]) -> str:
+    """Return the name under which a state's timers are kept. All innermost states share that of their machine."""
+    return f"{store.name}\0{state.name}" if state.children else store.name
+
+
+def _entry_into(state: State[Any], entity: Entity[Any]) -> tuple[float, int]:
+    """Return the time and the record at which an entity entered its state, or one that encloses it."""
+    return next(((since, seq) for name, since, seq in entity.parents if name == state.name), (entity.since, entity.seq))
 
 
 def _validated(store: EntityStore[Any], key: object, event: Event) -> Event:

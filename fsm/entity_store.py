@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable
-from typing import Any, Generic, cast
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, Generic
 
 from msgspec import Struct, structs
 
 from ..events.event import Event, Failure
-from .frozen import frozen, list_lengths
+from ..events.record import Record
+from .frozen import frozen
 from .machine import Machine
+from .outcome import FullRecord
 from .table import FAILED, NEW, STAY, D, Entity, Restarted, Row
 
 
@@ -45,11 +47,12 @@ class EntityStore(Generic[D]):
             machine.mutable_events, _read_only_event
         )
         """By event type, a function that returns the version to log and apply. `react` still gets the original."""
+        self.full_record: Callable[[Record[Event], Entity[D] | None], FullRecord[Event]] | None = None
+        """For a user's machine, makes the stored form of a step's record, from that record and the entity after it."""
         self.is_dormant = False
         """Whether the entities were restored after a restart, and must stay untouched until their owner is back."""
         self._table = machine.table
-        self._freezes = not machine.is_built_in
-        self._may_hold_lists = self._freezes and machine.has_mutable_types
+        self._is_nested = machine.tree.is_nested
         self._unfinished = {name for name, state in machine.states.items() if not state.final}
         self._evictions: deque[tuple[float, str]] = deque()
         self._next_eviction = math.inf
@@ -58,6 +61,11 @@ class EntityStore(Generic[D]):
     def get(self, key: str) -> Entity[D] | None:
         return self.open.get(key) or self.tombstones.get(key)
 
+    def in_state(self, state: str | None) -> list[Entity[D]]:
+        """Return the entities that are in a state, or all of them."""
+        entities = [*self.open.values(), *self.tombstones.values()]
+        return entities if state is None else [entity for entity in entities if entity.state == state]
+
     def step(self, key: str, event: Event, now: float, seq: int) -> tuple[Row[D], Entity[D], Entity[D]]:
         """Apply an event. Return the row that took it, and the entity before and after.
 
@@ -65,35 +73,37 @@ class EntityStore(Generic[D]):
         """
         if now >= self._next_eviction:
             self.evict(now)
-        before = self.open.get(key) or self.tombstones.get(key) or Entity(key, NEW, self._new_data())
+        before = (
+            self.open.get(key) or self.tombstones.get(key) or Entity(key, NEW, self._new_data(), None, 0.0, 0, 0, seq)
+        )
         data = before.data
         rows = self._table[before.state][type(event)]
         row = rows[0]
         if row.when is not None:
             for row in rows:
-                if row.when is None or row.when(data, event):
+                if row.when is None or (holds := row.when(data, event)) is True or (holds and _is_answer(holds)):
                     break
         if not row.targets:
             return row, before, before
 
-        if row.apply is not None:
-            lengths = list_lengths(data) if self._may_hold_lists else None
-            data = row.apply(data, event)
-            if lengths and lengths != list_lengths(before.data):
-                raise TypeError("apply changed a list of the entity's data in place; change a copy of it")
-            if type(data) is not type(before.data):
-                raise TypeError(f"apply must return the new {type(before.data).__name__}, not {data!r}")
-            if self._freezes:
-                data = cast(D, frozen(data, before.data))
+        data = self._next_data(key, row, data, event)
         target = row.targets[0] if row.choose is None else _chosen_target(row, row.choose(data), before.state)
+        version, created = before.version + 1, before.created_seq
         if target == STAY:
-            after = Entity(key, before.state, data, before.failure, before.since, before.seq)
+            after = Entity(
+                key, before.state, data, before.failure, before.since, before.seq, version, created, before.parents
+            )
         elif target == FAILED:
-            after = Entity(key, FAILED, data, before.failure or _failure_of(row, data, event), now, seq)
+            failure = before.failure or _failure_of(row, data, event)
+            after = Entity(key, FAILED, data, failure, now, seq, version, created)
             if self.on_fail is not None and before.failure is None:
                 self.on_fail(after)
+        elif self._is_nested:
+            tree = self.machine.tree
+            parents = tree.parents_after(before, event, target, now, seq)
+            after = Entity(key, tree.entry(target), data, None, now, seq, version, created, parents)
         else:
-            after = Entity(key, target, data, None, now, seq)
+            after = Entity(key, target, data, None, now, seq, version, created)
 
         if type(event) is Restarted:
             self._forget(after)
@@ -112,8 +122,8 @@ class EntityStore(Generic[D]):
         """Replace the store's contents with a snapshot's. Call this only before the node is live."""
         self.open.clear()
         self.tombstones.clear()
-        self.open.update({entity.key: entity for entity in map(self._frozen, snapshot.open)})
-        self.tombstones.update({entity.key: entity for entity in map(self._frozen, snapshot.tombstones)})
+        self.open.update({entity.key: entity for entity in snapshot.open})
+        self.tombstones.update({entity.key: entity for entity in snapshot.tombstones})
         self._evictions, self._removed_by_state = deque(snapshot.evictions), Counter(snapshot.gone)
         self.evict(-math.inf)
 
@@ -129,26 +139,37 @@ class EntityStore(Generic[D]):
         machine, key = self.machine, entity.key
         if key in self.tombstones:
             self.tombstones[key] = entity
-        elif machine.keep_open is not None and machine.keep_open(entity):
+        elif machine.keep_open is not None and (stays := machine.keep_open(entity)) and _is_answer(stays):
             self.open[key] = entity
         elif not machine.states[entity.state].tombstone:
             self._forget(entity)
         else:
             if machine.shed is not None:
-                entity = self._frozen(structs.replace(entity, data=machine.shed(entity.data)))
-            self.tombstones[key] = entity
-            self.open.pop(key, None)
-            self._evictions.append((now + machine.tombstone_s, key))
-            self._next_eviction = self._evictions[0][0]
-            if len(self._evictions) > machine.max_tombstones:
-                self.evict(now)
+                entity = structs.replace(entity, data=self._shed(key, machine.shed(entity.data)))
+            self._add_tombstone(entity, now, now + machine.tombstone_s)
+
+    def _add_tombstone(self, entity: Entity[D], now: float, evict_at: float) -> None:
+        self.tombstones[entity.key] = entity
+        self.open.pop(entity.key, None)
+        self._evictions.append((evict_at, entity.key))
+        self._next_eviction = self._evictions[0][0]
+        if len(self._evictions) > self.machine.max_tombstones:
+            self.evict(now)
 
     def _new_data(self) -> D:
-        """Return a new entity's data. Each gets its own lists, because `heapq` can change even a read-only list."""
-        return frozen(type(self.machine.initial_data)()) if self._may_hold_lists else self.machine.initial_data
+        return self.machine.initial_data
 
-    def _frozen(self, entity: Entity[D]) -> Entity[D]:
-        return frozen(entity) if self._freezes else entity
+    def _next_data(self, key: str, row: Row[D], data: D, event: Event) -> D:
+        """Return the data after an edge."""
+        if row.apply is None:
+            return data
+        if type(new := row.apply(data, event)) is not type(data):
+            raise TypeError(f"apply must return the new {type(data).__name__}, not {new!r}")
+        return new
+
+    def _shed(self, key: str, data: D) -> D:
+        """Return what to keep of the data that `shed` has returned."""
+        return data
 
     def _forget(self, entity: Entity[D]) -> None:
         self.open.pop(entity.key, None)
@@ -158,11 +179,23 @@ class EntityStore(Generic[D]):
         """Remove the tombstones that have expired, and the oldest of those over the machine's limit."""
         evictions = self._evictions
         while evictions and (evictions[0][0] <= now or len(evictions) > self.machine.max_tombstones):
-            entity = self.tombstones.pop(evictions.popleft()[1])
-            self._removed_by_state[entity.state] += 1
-            if self.on_evict is not None:
-                self.on_evict(entity)
+            self._evict_oldest()
         self._next_eviction = evictions[0][0] if evictions else math.inf
+
+    def _evict_oldest(self) -> None:
+        entity = self.tombstones.pop(self._evictions.popleft()[1])
+        self._removed_by_state[entity.state] += 1
+        if self.on_evict is not None:
+            self.on_evict(entity)
+
+
+def _is_answer(result: object) -> bool:
+    """Return True, or raise `TypeError` for a condition's result that only looks true because it has not run yet."""
+    kind = type(result)
+    if issubclass(kind, Awaitable | Generator):
+        getattr(result, "close", bool)()  # This spares a coroutine the warning that it was never awaited.
+        raise TypeError(f"a condition must return True or False at once, not a {kind.__name__}")
+    return True
 
 
 def _read_only_event(_: str, event: Event) -> Event:

@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic
 
 from ..events.codec import EventCodec
-from .compiler import DefinitionError, compile_table, index_states, rank_states
+from .compiler import DefinitionError, compile_table, index_states, rank_states, refuse_async
 from .frozen import check_can_freeze, frozen, may_be_mutable
 from .graph import to_mermaid, to_transitions
 from .table import NEW, D, Data, Entity, Row, State
+from .upgrade import Upgrade
 
 if TYPE_CHECKING:
     import transitions
@@ -37,12 +38,15 @@ class Machine(Generic[D]):
             protocols may give another machine's name, to survive only while that machine has an open entity.
         tombstone_s: How many seconds a tombstone stays.
         max_tombstones: How many tombstones stay. The oldest go first.
-        accepts: Fingerprints of earlier versions of this machine whose snapshots may still be loaded. The error about
-            such a snapshot gives its fingerprint.
+        upgrades: One `Upgrade` for each change to the shape of what the machine has stored, with the oldest first. Only
+            ever add to the end of this list, because the log counts how many of them it has had.
+        accepts: For a log of format 1, the fingerprints of earlier versions of this machine whose entities may be taken
+            as they are. The error about such a log gives the fingerprint.
 
     Raises:
         DefinitionError: The table has an unknown or unreachable state, a backward edge, two rows that are ambiguous, or
             an unfinished state without a rank or a deadline. Or `data` or an event has a type that cannot be used.
+            Or one of its functions is `async`.
     """
 
     watched_peers: Callable[[Entity[D]], Iterable[str]] | None = None
@@ -61,6 +65,7 @@ class Machine(Generic[D]):
         survives_restart: bool | str = True,
         tombstone_s: float = 86_400,
         max_tombstones: int = 100_000,
+        upgrades: Sequence[Upgrade] = (),
         accepts: Sequence[str] = (),
     ) -> None:
         self.name = name
@@ -72,12 +77,15 @@ class Machine(Generic[D]):
         self.tombstone_s = tombstone_s
         self.max_tombstones = max_tombstones
         self.accepts = (accepts,) if isinstance(accepts, str) else tuple(accepts)
+        self.upgrades = tuple(upgrades)
         try:
+            refuse_async("the machine", keep_open=keep_open, shed=shed)
             self.initial_data = _initial_data(data)
             self.has_mutable_types = may_be_mutable(data)
-            self.states: dict[str, State[D]] = index_states(states, can_fail)
+            self.tree = index_states(states, can_fail)
+            self.states: dict[str, State[D]] = self.tree.leaves
             self.ranks = rank_states(self.states)
-            self.table = compile_table(self.states, self.ranks, self.edges)
+            self.table = compile_table(self.tree, self.ranks, self.edges)
             self.events = tuple(self.table[NEW])
             self.codec = EventCodec(self.events)
             self.mutable_events = tuple(filter(may_be_mutable, self.events))
@@ -86,15 +94,15 @@ class Machine(Generic[D]):
 
     @cached_property
     def graph(self) -> "transitions.Machine":
-        """The table as a `transitions.Machine` without models, to inspect or to draw."""
-        return to_transitions(self.states, self.table)
+        """The table as a `transitions.Machine` without models, to inspect or to draw. It has no nesting."""
+        return to_transitions(self.tree, self.table)
 
     def diagram(self) -> str:
         """Return the machine as a Mermaid state diagram.
 
         It leaves out the edges that change only data, and the built-in ways to fail from any state.
         """
-        return to_mermaid(self.states, self.table)
+        return to_mermaid(self.tree, self.table)
 
     def __repr__(self) -> str:
         return f"<Machine {self.name}>"

@@ -26,12 +26,14 @@ NO_DEADLINE: Final = math.inf
 """The `deadline` of a state in which an entity may wait for ever."""
 
 
-class Data(Value):
+class Data(Value, omit_defaults=False):
     """The base class of an entity's data. Subclass it, give each field a default, and change it with `replace`.
 
     It is a frozen msgspec struct. Its lists, dicts and sets raise `TypeError` on a change in place, so build a new one:
     `replace(cart, items=[*cart.items, item])`. Other mutable types are refused, such as a `Counter`, a `bytearray` or a
     dataclass that is not frozen. Give `heapq` a copy of a list, because it bypasses that protection.
+
+    The data is stored after each event, so it must fit its annotations. A float in an `int` field fails the entity.
     """
 
 
@@ -59,6 +61,12 @@ class Entity(Struct, Generic[D], frozen=True, array_like=True, gc=False):
     """The time at which the entity entered this state, in seconds on its node's clock."""
     seq: int = 0
     """The sequence number of the record by which the entity entered this state."""
+    version: int = 1
+    """How many events have been applied to the entity. Pass it to `Node.submit` as `expect`."""
+    created_seq: int = 0
+    """The sequence number of the record that created the entity. It tells apart entities that use one key in turn."""
+    parents: tuple[tuple[str, float, int], ...] = ()
+    """The name, `since` and `seq` of each state that encloses this one, with the outermost first."""
 
 
 class Fail(Event):
@@ -68,7 +76,7 @@ class Fail(Event):
     """The cause, which the entity keeps as its `failure`."""
 
 
-class Expired(Event):
+class Expired(Event, omit_defaults=True):
     """The event that an entity gets when the deadline of its state passes.
 
     It fails the entity with the code `deadline`, unless the machine has an edge for it. An edge back to the same state
@@ -77,6 +85,8 @@ class Expired(Event):
 
     after_s: float
     """The length of the deadline that passed, in seconds."""
+    parent: str = ""
+    """The enclosing state whose deadline passed. It is empty if the deadline was that of the entity's own state."""
 
 
 class WorkFailed(Event):
@@ -99,10 +109,10 @@ class Restarted(Event):
     """The event that ends an entity after a restart, if its machine does not survive restarts."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class State(Generic[D]):
     """One state of a machine. An unfinished state needs a `rank` and a `deadline`, and a final state needs
-    `final=True`.
+    `final=True`. A state with `children` groups other states.
     """
 
     name: str
@@ -122,7 +132,8 @@ class State(Generic[D]):
     """The seconds from entering the state until the entity gets `Expired`, a function `f(entity)` that returns them, or
     `NO_DEADLINE`.
 
-    Less than 1 ms counts as 1 ms. The deadline starts afresh after a restart, and on an edge back to the same state.
+    Less than 1 ms counts as 1 ms. The time counts across restarts, also while the node is down. An edge back to the
+    same state starts it afresh. A state may leave it out if an enclosing state has one.
     """
     waits_for: str = ""
     """What an entity in this state waits for, in words. It completes "waited 30 s for ..." in the failure when the
@@ -133,12 +144,21 @@ class State(Generic[D]):
 
     They are emitted on entry, after a restart, and again for as long as the function yields any: by default after 1, 2
     and 4 s, and then every 8 s. Each thus happens at least once, so make repeats harmless. Once the function yields
-    nothing, it is not called again until a state is entered. An edge to `STAY` enters no state.
+    nothing, it is called again after the next event that is applied.
     """
     entered: Callable[[Entity[D]], Iterable[Effect]] | None = None
-    """A function `f(entity)` that yields effects. It runs once, on arrival from another state, and not on replay."""
+    """A function `f(entity)` that yields effects. It runs once, on arrival from another state.
+
+    Its effects are lost if the process is killed before they are carried out. Use `owes` for those that must happen.
+    """
     tombstone: bool = True
     """Whether an entity stays as a tombstone in this final state. With False, its key is free at once."""
+    children: "Sequence[State[D]]" = ()
+    """The states that are nested in this one, which then takes no `rank`. An entity is always in an innermost state.
+
+    An edge to this state leads to its first child. The rows from this state cover its unfinished children, and are
+    tried after a child's own. Its `deadline` and `owes` run on while an entity moves between them.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,9 +194,10 @@ def edge(
 ) -> Row[D]:
     """Return a row by which an event moves an entity from one state to another.
 
-    `when`, `apply`, `choose` and `failure` run again on replay, so they must be pure. `react` is skipped on replay, so
-    make choices there, and put them in the events that it yields. All of them run under the node's lock: keep them
-    quick, and do not call the node from them. If one raises, the entity fails with the code `exception`.
+    `when`, `apply`, `choose` and `failure` must be pure, because a replay or a rebuild runs them again. Neither runs
+    `react`, so make choices there, and put them in the events that it yields. All of them run under the node's lock:
+    keep them quick, and do not call the node from them. None may be `async`. If one raises, the entity fails with the
+    code `exception`.
 
     Args:
         source: The state that the entity must be in, or several. `NEW` makes this an opening edge, which is the only

@@ -20,6 +20,7 @@ class TimerEntry(Struct, order=True, gc=False):
     """The time by which the heap orders it. This is never after `deadline_at` or `resend_at`, but may be earlier."""
     seq: int
     machine: str
+    """The name of the entity's machine. For the timer of an enclosing state, the engine adds that state's name."""
     key: str
     deadline_at: float
     deadline_s: float
@@ -43,27 +44,33 @@ class Timers:
         self._heap: list[TimerEntry] = []
         self._compact_above = 1024
 
-    def arm(self, machine: str, key: str, seq: int, now: float, deadline_s: float, resend: bool) -> None:
-        """Set an entity's deadline and, if `resend`, its first re-send, in place of any earlier ones."""
-        deadline_at = now + (deadline_s if deadline_s > MIN_DEADLINE_S else MIN_DEADLINE_S)
+    def arm(self, machine: str, key: str, seq: int, now: float, since: float, deadline_s: float, resend: bool) -> None:
+        """Set an entity's deadline, which counts from `since`, and if `resend` its first re-send. They replace any
+        earlier ones.
+        """
+        deadline_at = since + (deadline_s if deadline_s > MIN_DEADLINE_S else MIN_DEADLINE_S)
         resend_at = now + self._resend_s if resend else math.inf
         due = resend_at if resend_at < deadline_at else deadline_at
-        entries = self._entries[machine]
-        timer = entries.get(key)
+        timer = self._entries[machine].get(key)
         if timer is not None and timer.queued_at <= due:
             timer.deadline_at = deadline_at
             timer.deadline_s = deadline_s
             timer.resend_at = resend_at
             timer.resend_s = self._resend_s
         elif due < math.inf:
-            timer = entries[key] = TimerEntry(
-                due, seq, machine, key, deadline_at, deadline_s, resend_at, self._resend_s
-            )
-            heappush(self._heap, timer)
-            if due < self.earliest:
-                self.earliest = due
-            if len(self._heap) > self._compact_above:
-                self._compact()
+            self._push(TimerEntry(due, seq, machine, key, deadline_at, deadline_s, resend_at, self._resend_s))
+
+    def is_resending(self, machine: str, key: str) -> bool:
+        timer = self._entries[machine].get(key)
+        return timer is not None and timer.resend_at < math.inf
+
+    def start_resending(self, machine: str, key: str, seq: int, now: float) -> None:
+        """Set an entity's first re-send, and leave its deadline as it is."""
+        resend_at, entries = now + self._resend_s, self._entries[machine]
+        timer = entries.get(key) or TimerEntry(math.inf, seq, machine, key, math.inf, math.inf, math.inf, 0)
+        if timer.queued_at > resend_at:
+            self._push(timer := replace(timer, queued_at=resend_at))
+        timer.resend_at, timer.resend_s = resend_at, self._resend_s
 
     def cancel(self, machine: str, key: str) -> None:
         self._entries[machine].pop(key, None)
@@ -106,9 +113,18 @@ class Timers:
                     heappush(self._heap, entries[key])
                     self.earliest = min(self.earliest, due)
 
-    def postpone_deadlines(self, seconds: float) -> None:
-        for timer in self._heap:
-            timer.deadline_at += seconds
+    def postpone_deadlines(self, machines: Iterable[str], seconds: float) -> None:
+        for machine in machines:
+            for timer in self._entries[machine].values():
+                timer.deadline_at += seconds
+
+    def _push(self, timer: TimerEntry) -> None:
+        self._entries[timer.machine][timer.key] = timer
+        heappush(self._heap, timer)
+        if timer.queued_at < self.earliest:
+            self.earliest = timer.queued_at
+        if len(self._heap) > self._compact_above:
+            self._compact()
 
     def _compact(self) -> None:
         """Drop the cancelled entries from the heap. The list stays the same object, because `due` may be using it."""

@@ -77,6 +77,8 @@ class Node(Handle[Host], AsyncClosable):
         machines: Your own machines.
         effects: The handler for each subclass of `Work` that your machines emit. A handler runs on one of 32 threads,
             and the event that it returns is submitted to the entity.
+        rebuild: Those of `machines` whose entities are to be computed afresh, by applying their stored events with
+            today's code. The result replaces the stored entities. The log must still have its first record.
         timeouts: Overrides the default `Timeouts`.
 
     Raises:
@@ -108,6 +110,7 @@ class Node(Handle[Host], AsyncClosable):
         standby: bool = False,
         machines: Iterable[Machine[Any]] = (),
         effects: WorkHandlers | None = None,
+        rebuild: Iterable[Machine[Any]] = (),
         timeouts: Timeouts | None = None,
         _driver: Driver | None = None,  # The simulator passes its own.
         _services: Iterable[Any] = (),  # More classes of `Service`, to follow those in `SERVICES`.
@@ -136,7 +139,7 @@ class Node(Handle[Host], AsyncClosable):
             stream = rank_name(name, layout.rank, layout.world_size)
             host = Host(stream, driver, machines, timeouts, durable=durable or standby, standby=standby)
             on_error.callback(host.log_writer.log.close)
-            recover(host)
+            recover(host, tuple(rebuild))
             host.add_service(names := NameResolver(host, directory, None if layout.rank else name))
             host.add_service(Messenger(host, names))
             leader = (leader or (discovery and name)) if layout.rank else None

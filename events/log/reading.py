@@ -16,7 +16,7 @@ from .locations import open_log
 from .sql_log import SqlLog
 from .store import DamagedLogError, LogError, LogStore, RecordBatch
 
-T = TypeVar("T")
+R = TypeVar("R", bound=Record[Any])
 
 StoredRecord = Record[dict[str, Any]]
 """A record as read without its machine's code: its event is a dict."""
@@ -28,12 +28,12 @@ _logger = logging.getLogger("kvratchet")
 
 
 def read_stream(
-    store: LogStore, stream: str, decoder: Decoder[list[Record[T]]], after: int = 0, *, may_skip: bool = False
-) -> Iterator[tuple[RecordBatch, list[Record[T]]]]:
+    store: LogStore, stream: str, decoder: Decoder[list[R]], after: int = 0, *, may_skip: bool = False
+) -> Iterator[tuple[RecordBatch, list[R]]]:
     """Yield each batch of a stream with its decoded records.
 
     Args:
-        decoder: `UNDECODED_EVENTS` or `EVENTS_AS_DICTS`.
+        decoder: Decodes a list of records, as `UNDECODED_EVENTS` and `EVENTS_AS_DICTS` do.
         after: The record to start after. It must be the last of a batch, or 0.
         may_skip: Whether to warn and continue, instead of raising, if retention drops records that are still unread.
 
@@ -105,7 +105,7 @@ def read_log(path: str | os.PathLike[str]) -> Iterator[StoredRecord]:
         yield from read_store(store)
 
 
-def decode_batch(store: LogStore, batch: RecordBatch, decoder: Decoder[list[Record[T]]]) -> list[Record[T]]:
+def decode_batch(store: LogStore, batch: RecordBatch, decoder: Decoder[list[R]]) -> list[R]:
     """Return a batch's records, or raise `DamagedLogError` if they cannot be decoded."""
     try:
         return decoder.decode(batch.payload)

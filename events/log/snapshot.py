@@ -27,6 +27,8 @@ class Section(Struct, frozen=True):
     """When each tombstone is due to be evicted."""
     gone: dict[str, int]
     """How many tombstones have been evicted, by state."""
+    upgrades: int | None = None
+    """How many upgrades a user's machine had. It is None for a built-in machine, and in log format 1."""
 
 
 class Snapshot(Struct, frozen=True):

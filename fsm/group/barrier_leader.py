@@ -71,7 +71,7 @@ class MemberSlot(Value):
 PeerLoss = PeerSilent | PeerGone | PeersHungUp
 
 
-class BarrierLeaderData(Data):
+class BarrierLeaderData(Data, omit_defaults=True):
     """What the leader remembers of one opening."""
 
     seats: tuple[MemberSlot, ...] = ()

@@ -64,7 +64,7 @@ class Refrain(Event):
     """The cause, which fails the barrier for everyone."""
 
 
-class BarrierMemberData(Data):
+class BarrierMemberData(Data, omit_defaults=True):
     """What a member remembers."""
 
     barrier: str = ""

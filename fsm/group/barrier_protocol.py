@@ -15,7 +15,7 @@ def barrier_id(name: str, generation: int) -> str:
     return f"{name}@{generation}"
 
 
-class Knock(Message):
+class Knock(Message, omit_defaults=True):
     """From a member to the leader's node: asks for the current opening of a barrier.
 
     It changes no entity, so a `Knock` from a process that has since died does no harm.
@@ -25,7 +25,7 @@ class Knock(Message):
     """The key of the member's entity, to which the answer goes."""
 
 
-class Opened(Message):
+class Opened(Message, omit_defaults=True):
     """From the leader's node to a member: the barrier is open."""
 
     barrier: str
@@ -34,7 +34,7 @@ class Opened(Message):
     """The leader's timeout, which from now on is how long the member may go without progress."""
 
 
-class FromMember(Message):
+class FromMember(Message, omit_defaults=True):
     """A message from a member to the leader's entity."""
 
     member: str
@@ -50,14 +50,14 @@ class Report(FromMember):
     """The member's data, from its arrival until the leader acknowledges the data. Otherwise None."""
 
 
-class Seated(Message):
+class Seated(Message, omit_defaults=True):
     """From the leader to a member: acknowledges a `Report`."""
 
     arrived: bool
     """Whether that `Report` carried the member's data."""
 
 
-class RollCall(Message):
+class RollCall(Message, omit_defaults=True):
     """From the leader to a member: all members have arrived, so confirm that you are still alive."""
 
 
@@ -72,14 +72,14 @@ class Withdraw(FromMember):
     """Why the member failed."""
 
 
-class Released(Message):
+class Released(Message, omit_defaults=True):
     """From the leader to a member: the barrier has been passed."""
 
     data: bytes
     """The leader's data."""
 
 
-class Broken(Message):
+class Broken(Message, omit_defaults=True):
     """From the leader to a member: the barrier has failed, or has refused this member."""
 
     failure: Failure
@@ -88,7 +88,7 @@ class Broken(Message):
     """The members that were lost or had not arrived."""
 
 
-class Progress(Event):
+class Progress(Event, omit_defaults=True):
     """From the user, on either side: it is still making progress, so its deadline starts again."""
 
     note: str = ""

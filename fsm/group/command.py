@@ -30,7 +30,7 @@ class Start(Event):
     """The peer id of each rank."""
 
 
-class Issue(Event):
+class Issue(Event, omit_defaults=True):
     """From the user: it has called a command."""
 
     _skip_validation = True
@@ -51,7 +51,7 @@ class Issue(Event):
     """A label by which `story` finds the command."""
 
 
-class Abandon(Event):
+class Abandon(Event, omit_defaults=True):
     """From the leader: the group has ended, so no more answers are awaited."""
 
     failure: Failure
@@ -60,7 +60,7 @@ class Abandon(Event):
     """The ranks that the group has lost."""
 
 
-class CommandData(Data):
+class CommandData(Data, omit_defaults=True):
     """What the leader remembers of one command."""
 
     issue: Issue | None = None

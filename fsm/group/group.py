@@ -40,7 +40,7 @@ class Close(Event):
     """From the user: it has closed the group."""
 
 
-class GroupData(Data):
+class GroupData(Data, omit_defaults=True):
     """What the leader remembers of a group."""
 
     peers: tuple[str, ...] = ()

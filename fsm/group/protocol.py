@@ -42,7 +42,7 @@ RankFailures = tuple[tuple[int, RankFailure], ...]
 """Pairs of a rank and the cause of its failure, in the order in which they became known."""
 
 
-class Run(Message):
+class Run(Message, omit_defaults=True):
     """From the leader to a rank: run this command."""
 
     command: str
@@ -55,7 +55,7 @@ class Run(Message):
     """The encoded arguments. Empty in a repeat to a rank that has answered `Running`."""
 
 
-class RankMessage(Message):
+class RankMessage(Message, omit_defaults=True):
     """A message that names the rank that it is from or for."""
 
     rank: int

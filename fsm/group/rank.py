@@ -27,7 +27,7 @@ class Enrol(Event):
     """This rank's number."""
 
 
-class Conclude(Event):
+class Conclude(Event, omit_defaults=True):
     """From the rank's own process: the current command has returned or failed."""
 
     _skip_validation = True
@@ -40,7 +40,7 @@ class Conclude(Event):
     """Why there is no result, or None if the command returned."""
 
 
-class RankData(Data):
+class RankData(Data, omit_defaults=True):
     """What a rank remembers."""
 
     leader: str = ""

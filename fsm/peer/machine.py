@@ -77,7 +77,7 @@ class Notify(Effect):
     event: Event
 
 
-class PeerData(Data):
+class PeerData(Data, omit_defaults=True):
     """The data of a peer's entity: how long the peer may stay suspect before it is retired."""
 
     retire_in_s: float = 0.0

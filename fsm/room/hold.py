@@ -64,7 +64,7 @@ class Release(Event):
     """The reason, for people who read the log."""
 
 
-class Recall(Event):
+class Recall(Event, omit_defaults=True):
     """From the room: it has failed while a write could still touch its blocks."""
 
     writers: tuple[str, ...] = ()
@@ -85,7 +85,7 @@ class CheckDeaths(Effect):
     writers: tuple[str, ...]
 
 
-class HoldData(Data):
+class HoldData(Data, omit_defaults=True):
     """What a hold remembers."""
 
     room: str = ""

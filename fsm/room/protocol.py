@@ -81,7 +81,7 @@ class RoomConfig(Value):
     """The owner's deadlines, or None for the defaults."""
 
 
-class RoomData(Data):
+class RoomData(Data, omit_defaults=True):
     """What both sides of a room remember."""
 
     ticket: int = 0
@@ -124,7 +124,7 @@ class Source(Value):
     """All the receiving ranks that join this sending rank."""
 
 
-class RoomMessage(Message):
+class RoomMessage(Message, omit_defaults=True):
     """A message about one opening of a room. `Drained` is not one, since the hold's key contains the ticket."""
 
     ticket: int
@@ -219,7 +219,7 @@ class AbortHeard(RoomMessage):
     """Acknowledges an `Abort`. It says nothing about writes, so it frees no blocks."""
 
 
-class Drained(Message):
+class Drained(Message, omit_defaults=True):
     """From a sender to a receiver's hold: no write under this ticket can still land, and none will follow."""
 
 

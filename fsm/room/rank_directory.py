@@ -8,7 +8,7 @@ from .protocol import Find, Found, NotFound, Source
 from .sharding import RankLayout, pairings
 
 
-class Present(Message):
+class Present(Message, omit_defaults=True):
     """From a rank to its leader: the rank is alive. It goes with every heartbeat, so either side may restart."""
 
     place: RankLayout

@@ -31,7 +31,7 @@ from .sharding import PoolLayout, Share, covers_exactly
 UNMET, MET, HAS_DESTINATION, WRITING, SENT = range(5)
 
 
-class OpenReceiver(Event):
+class OpenReceiver(Event, omit_defaults=True):
     """From the owner: it has opened the receiving side."""
 
     ticket: int

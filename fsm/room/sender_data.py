@@ -33,7 +33,7 @@ PARKED, BETWEEN_CHUNKS, SENT = "parked", "between_chunks", "sent"
 _number = attrgetter("number")
 
 
-class OpenSender(Event):
+class OpenSender(Event, omit_defaults=True):
     """From the owner: it has opened the sending side."""
 
     ticket: int
@@ -53,7 +53,7 @@ class Declined(Event):
     """The cause that the receivers are given."""
 
 
-class Chunk(Event):
+class Chunk(Event, omit_defaults=True):
     """From the owner: the request's next blocks are ready to be sent."""
 
     _skip_validation = True
@@ -79,7 +79,7 @@ class Written(Event):
     """The write's `Write.number`."""
 
 
-class WriteFailed(Event):
+class WriteFailed(Event, omit_defaults=True):
     """From the transport: a write has failed or was cancelled."""
 
     number: int

@@ -51,14 +51,14 @@ class FirstToken(Event):
     """The engine has produced its first token."""
 
 
-class Finish(Event):
+class Finish(Event, omit_defaults=True):
     """The engine has finished its part."""
 
     result: bytes = b""
     """What the worker returns. The last worker's result is the request's result."""
 
 
-class GiveUp(Event):
+class GiveUp(Event, omit_defaults=True):
     """The engine, or one of the assignment's rooms, has failed."""
 
     failure: Failure
@@ -76,7 +76,7 @@ class CheckRegistration(Effect):
     """The registration's key."""
 
 
-class AssignmentData(Data):
+class AssignmentData(Data, omit_defaults=True):
     """The data of an `assignment` entity."""
 
     coordinator: str = ""

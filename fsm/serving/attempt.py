@@ -93,7 +93,7 @@ class OutputBegan(AttemptEvent):
     _skip_validation = True
 
 
-class AttemptDone(AttemptEvent):
+class AttemptDone(AttemptEvent, omit_defaults=True):
     """To a request: one of its attempts has succeeded."""
 
     _skip_validation = True
@@ -101,7 +101,7 @@ class AttemptDone(AttemptEvent):
     """The request's result."""
 
 
-class AttemptFailed(AttemptEvent):
+class AttemptFailed(AttemptEvent, omit_defaults=True):
     """To a request: one of its attempts has failed."""
 
     failure: Failure
@@ -115,7 +115,7 @@ class AttemptFailed(AttemptEvent):
 _STAGE_OF: dict[type[Event], int] = {Accepted: ACCEPTED, Producing: PRODUCING, Finished: ENDED, GaveUp: ENDED}
 
 
-class AttemptData(Data):
+class AttemptData(Data, omit_defaults=True):
     """The data of an `attempt` entity."""
 
     request: str = ""

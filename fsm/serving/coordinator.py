@@ -19,7 +19,7 @@ class Founded(Event):
     """A durable coordinator has started for the first time on this log."""
 
 
-class TookOver(Event):
+class TookOver(Event, omit_defaults=True):
     """A process has resumed the coordinator from its log, after a restart or a failover."""
 
     peer: str
@@ -28,7 +28,7 @@ class TookOver(Event):
     """The epoch of that node's lease on a shared log."""
 
 
-class Reconciled(Event):
+class Reconciled(Event, omit_defaults=True):
     """Requests are routed again, to the workers that have answered since the take-over."""
 
     missing: int = 0

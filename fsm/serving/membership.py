@@ -18,7 +18,7 @@ NOTIFY_DROPPED_S = 3600
 _ENDED = Failure(NOT_REGISTERED, "its registration has ended")
 
 
-class MembershipData(Data):
+class MembershipData(Data, omit_defaults=True):
     """The data of a `router` entity, and the base of a `worker` entity's data."""
 
     peer: str = ""

@@ -26,7 +26,7 @@ _LEAVE_S = 60
 _ROUTER_CLOSED = Failure("cancelled", "the router closed")
 
 
-class Enlist(Event):
+class Enlist(Event, omit_defaults=True):
     """A worker or a remote router begins to register."""
 
     member: str
@@ -81,7 +81,7 @@ def member_of(registration: str) -> str:
     return registration.rpartition(".")[0]
 
 
-class RegistrationData(Data):
+class RegistrationData(Data, omit_defaults=True):
     """The data of a `registration` entity."""
 
     member: str = ""

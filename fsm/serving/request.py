@@ -52,7 +52,7 @@ class RetryPolicy(Value):
     """The time that an attempt has for its first token, and again for its last."""
 
 
-class Submitted(Event):
+class Submitted(Event, omit_defaults=True):
     """A router has submitted the request."""
 
     _skip_validation = True
@@ -91,7 +91,7 @@ class Route(Effect):
     request: str
 
 
-class RequestView(Data):
+class RequestView(Data, omit_defaults=True):
     """The fields that a request and a remote router's copy of it share."""
 
     task: Task = Task()

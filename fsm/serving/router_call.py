@@ -28,7 +28,7 @@ class Make(Event):
     """The message to send."""
 
 
-class RouterCallData(Data):
+class RouterCallData(Data, omit_defaults=True):
     """The data of a `router_call` entity."""
 
     made: Make | None = None

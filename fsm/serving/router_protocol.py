@@ -10,7 +10,7 @@ Outcome = Literal["applied", "repeat", "unknown"]
 RequestState = Literal["queued", "running", "backing_off", "streaming", "done", "failed"]
 
 
-class Book(Message):
+class Book(Message, omit_defaults=True):
     """From a remote router: submits a request."""
 
     request: str
@@ -19,14 +19,14 @@ class Book(Message):
     """What the request asks for."""
 
 
-class Withdraw(Message):
+class Withdraw(Message, omit_defaults=True):
     """From a remote router: cancels a request."""
 
     failure: Failure
     """The failure that the request is to end with."""
 
 
-class Standing(Message):
+class Standing(Message, omit_defaults=True):
     """To a remote router: a request's current state. It is complete, so only the latest one has to arrive."""
 
     version: int
@@ -45,14 +45,14 @@ class Standing(Message):
     """The result, if the request is done."""
 
 
-class StandingSeen(Message):
+class StandingSeen(Message, omit_defaults=True):
     """From a remote router: acknowledges a `Standing`."""
 
     version: int
     """The version of that `Standing`."""
 
 
-class Release(Message):
+class Release(Message, omit_defaults=True):
     """From a router: frees one role's reservation, or a part of it."""
 
     _skip_validation = True
@@ -64,13 +64,13 @@ class Release(Message):
     """Whether to free the KV."""
 
 
-class Delivered(Message):
+class Delivered(Message, omit_defaults=True):
     """From a router: output of this attempt has reached the client."""
 
     _skip_validation = True
 
 
-class Complete(Message):
+class Complete(Message, omit_defaults=True):
     """From a router: the attempt has succeeded."""
 
     _skip_validation = True
@@ -78,7 +78,7 @@ class Complete(Message):
     """The request's result."""
 
 
-class Abandon(Message):
+class Abandon(Message, omit_defaults=True):
     """From a router: the attempt has failed."""
 
     failure: Failure
@@ -93,7 +93,7 @@ Call = Release | Delivered | Complete | Abandon
 """The messages that a router sends about an attempt."""
 
 
-class Answer(Message):
+class Answer(Message, omit_defaults=True):
     """To a remote router: answers a call."""
 
     outcome: Outcome

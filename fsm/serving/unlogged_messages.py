@@ -40,7 +40,7 @@ class WorkerInfo(Value):
     """The worker's identity and address."""
 
 
-class Probe(Message):
+class Probe(Message, omit_defaults=True):
     """From the coordinator: asks a worker for a `Pulse`.
 
     Routers get probes too. If the registration has ended, the node of the worker or router answers with `Leave`.
@@ -56,7 +56,7 @@ class Probe(Message):
     """The peer id of a newer worker with the same name, which gets the work, or empty."""
 
 
-class Pulse(Message):
+class Pulse(Message, omit_defaults=True):
     """From a worker: answers a `Probe`."""
 
     worker: str
@@ -73,7 +73,7 @@ class Pulse(Message):
     """The serial of the worker's latest cache report, which reveals a lost report."""
 
 
-class CacheWanted(Message):
+class CacheWanted(Message, omit_defaults=True):
     """From the coordinator: asks for all that a worker has cached, and for each change from then on."""
 
     worker: str
@@ -82,7 +82,7 @@ class CacheWanted(Message):
     """The serial of the latest cache report that has arrived."""
 
 
-class CacheNews(Message):
+class CacheNews(Message, omit_defaults=True):
     """From a worker: reports changes in one tier of its prefix cache."""
 
     worker: str
@@ -99,7 +99,7 @@ class CacheNews(Message):
     """The tier that changed."""
 
 
-class ListWorkers(Message):
+class ListWorkers(Message, omit_defaults=True):
     """From a remote router: asks for the registered workers."""
 
     router: str
@@ -108,7 +108,7 @@ class ListWorkers(Message):
     """A number that the answer repeats."""
 
 
-class WorkerList(Message):
+class WorkerList(Message, omit_defaults=True):
     """To a remote router: answers `ListWorkers`."""
 
     serial: int

@@ -136,7 +136,7 @@ class WorkerStatus(Value):
     """The worker's accelerators."""
 
 
-class Register(Message):
+class Register(Message, omit_defaults=True):
     """From a worker or a remote router: asks to be registered."""
 
     endpoint: Endpoint | None = None
@@ -145,40 +145,40 @@ class Register(Message):
     """The key of the sender's previous registration, if it had one."""
 
 
-class Welcome(Message):
+class Welcome(Message, omit_defaults=True):
     """From the coordinator: accepts a `Register`."""
 
 
-class Update(Message):
+class Update(Message, omit_defaults=True):
     """From a worker: reports its status."""
 
     condition: WorkerStatus
     """The whole status."""
 
 
-class UpdateSeen(Message):
+class UpdateSeen(Message, omit_defaults=True):
     """From the coordinator: acknowledges an `Update`."""
 
     serial: int
     """The serial of the status in that `Update`."""
 
 
-class MayLeave(Message):
+class MayLeave(Message, omit_defaults=True):
     """To a draining worker: nothing is reserved on it any more."""
 
 
-class Leave(Message):
+class Leave(Message, omit_defaults=True):
     """From a worker or a remote router: ends its registration."""
 
 
-class Dismiss(Message):
+class Dismiss(Message, omit_defaults=True):
     """From the coordinator: the registration has ended. It also answers `Leave`."""
 
     failure: Failure
     """Why it ended."""
 
 
-class Assign(Message):
+class Assign(Message, omit_defaults=True):
     """From the coordinator: gives a worker its part in an attempt."""
 
     attempt: str
@@ -193,7 +193,7 @@ class Assign(Message):
     """Where the previous role's worker has its rooms, if there is such a role."""
 
 
-class Cancel(Message):
+class Cancel(Message, omit_defaults=True):
     """From the coordinator: the attempt has ended, so the worker should stop its part."""
 
     attempt: str
@@ -204,7 +204,7 @@ class Cancel(Message):
     """The failure that the assignment is to end with."""
 
 
-class Report(Message):
+class Report(Message, omit_defaults=True):
     """From a worker: how far its part in an attempt has come."""
 
     role: Role
@@ -238,7 +238,7 @@ class GaveUp(Report):
     """Whether the request may be tried again."""
 
 
-class Noted(Message):
+class Noted(Message, omit_defaults=True):
     """From the coordinator: acknowledges a worker's report."""
 
     outcome: bool = False

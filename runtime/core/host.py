@@ -172,7 +172,7 @@ class Host:
         now = self.driver.now()
         if now > self._tick_at + _STALL_S:
             # This process was frozen. Its peers are not to blame for that time, so deadlines do not count it.
-            self.engine.timers.postpone_deadlines(now - self._tick_at)
+            self.engine.postpone_deadlines(now - self._tick_at)
             self._tick_at = now
         return now
 
@@ -350,12 +350,13 @@ class Host:
         records = engine.records
         while records and records[-1].seq > engine.completed_seq:  # These belong to a step that was cut short.
             records.pop()
-        self.log_writer.add(records)
+        full = engine.full_records
+        self.log_writer.add([full.get(record.seq, record) for record in records] if full else records)
         if engine.seq == engine.completed_seq and self.log_writer.wants_snapshot(is_closing=self.is_closed):
             self.log_writer.take_snapshot(engine, self.driver.now())
         for listener in self.inline_listeners:
             listener(records)
-        engine.records = []
+        engine.records, engine.full_records = [], {}
         self._flush_at = math.inf
         if self.durable:
             self._awaiting_log.append((engine.seq, list(engine.effects), records))

@@ -1,10 +1,13 @@
 """A node's lease on its stream of a shared log: waiting for it, renewing it, and losing it."""
 
 import logging
+from collections.abc import Sequence
+from typing import Any
 
 from ...events.log.new_names import RenamedError
 from ...events.log.store import DamagedLogError, DeposedError, Leased, LogError
 from ...events.peers import name_of
+from ...fsm.machine import Machine
 from .host import Host
 from .recovery import ReplayMismatchError
 from .service import Service
@@ -85,8 +88,12 @@ class LogLease(Service):
         return self._log.acquire(self._stream, self._host.peer, self._lease_s)
 
 
-def recover(host: Host) -> None:
-    """Rebuild a new node's state from its log, after taking the lease if the log is shared. A standby does so later."""
+def recover(host: Host, to_rebuild: Sequence[Machine[Any]]) -> None:
+    """Restore a new node's state from its log, after taking the lease if the log is shared. A standby does so later."""
+    if to_rebuild and host.is_standby:
+        raise ValueError("a standby cannot rebuild; pass rebuild= to a node that opens the log by itself")
+    for machine in to_rebuild:
+        host.engine.store(machine)
     if isinstance(log := host.log_writer.log, Leased):
         host.add_service(lease := LogLease(host, log))
         if not host.is_standby:
@@ -94,4 +101,4 @@ def recover(host: Host) -> None:
     elif host.is_standby:
         raise ValueError("standby=True needs a log that hosts can share: pass log='postgresql://...'")
     if not host.is_standby:
-        host.log_writer.recover(host.engine, host.lock)
+        host.log_writer.recover(host.engine, host.lock, to_rebuild)

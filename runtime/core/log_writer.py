@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 from ...events import Event, Record
 from ...events.log.locked_log import LockedLog
@@ -13,7 +14,8 @@ from ...events.log.new_names import register_stream
 from ...events.log.sql_log import SqlLog
 from ...events.log.store import DeposedError, LogError, LogStore, RecordBatch
 from ...fsm.engine import Engine
-from .recovery import Recovery
+from ...fsm.machine import Machine
+from .recovery import Recovery, rebuild
 from .snapshots import capture, matches_machines
 
 _BEHIND_BYTES = 64 * 2**20
@@ -79,12 +81,14 @@ class LogWriter:
             register_stream(self.log, engine.node, {machine.name for machine in own if machine.survives_restart})
         self._has_joined = True
 
-    def catch_up(self, engine: Engine, lock: AbstractContextManager[object]) -> Recovery:
+    def catch_up(
+        self, engine: Engine, lock: AbstractContextManager[object], skipped: frozenset[str] = frozenset()
+    ) -> Recovery:
         """Replay into the engine what another incarnation has written so far. A standby calls this repeatedly."""
         self.register_stream_once(engine)
         recovery = self._recovery
         if recovery is None or self.log.truncated_through(self._stream) > engine.seq:
-            (recovery := Recovery(lock=lock)).begin(engine, self.log, self._stream)
+            (recovery := Recovery(lock=lock, skipped=skipped)).begin(engine, self.log, self._stream)
             self._recovery = recovery
         if not recovery.is_still_in(self.log, self._stream):
             raise DeposedError(
@@ -94,19 +98,35 @@ class LogWriter:
         self.stored_seq = engine.seq
         return recovery
 
-    def recover(self, engine: Engine, lock: AbstractContextManager[object]) -> None:
+    def recover(
+        self, engine: Engine, lock: AbstractContextManager[object], to_rebuild: Sequence[Machine[Any]] = ()
+    ) -> None:
         """Replay the rest of the log and plan the next snapshot. Call this once no other node can write the stream."""
-        recovery, self._recovery = self.catch_up(engine, lock), None
+        recovery = self.catch_up(engine, lock, frozenset(machine.name for machine in to_rebuild))
         self._bytes_since_snapshot = recovery.tail_bytes
-        if recovery.unknown_machines:
-            names = ", ".join(sorted(recovery.unknown_machines))
+        unknown = ", ".join(sorted(recovery.unknown_machines))
+        if to_rebuild and unknown:
+            raise LogError(f"{self.log.name}: a rebuild needs all of the log's machines in machines=; add {unknown}")
+        if to_rebuild:
+            rebuild(engine, to_rebuild, self.log, self._stream)
+        with lock:
+            for store in engine.user_stores:
+                store.finish_loading(recovery.time)
+        if unknown:
             _logger.warning(
-                "%s has machines that are not in machines=, so no old record will be dropped: %s", self.log.name, names
+                "%s has machines that are not in machines=, so no old record will be dropped: %s",
+                self.log.name,
+                unknown,
             )
             self._snapshot_at_bytes = math.inf
+        elif any(store.differs_from_log for store in engine.user_stores):
+            # Once anyone has seen these entities, no later code may read them differently, even after a kill.
+            self._add_snapshot(engine.seq, capture(engine, recovery.time)(), self._bytes_since_snapshot)
+            self._bytes_since_snapshot = 0
         elif self._snapshot_at_bytes < math.inf and not matches_machines(recovery.snapshot, engine):
-            # Take a snapshot at once. It also describes the states of users' machines to readers of the log.
+            # Take a snapshot at once. It describes the states of users' machines to readers of the log.
             self._snapshot_at_bytes = 0
+        self._recovery = None
 
     def expect_close(self) -> None:
         """Tell the log that the records which follow are the node's last."""
@@ -166,16 +186,17 @@ class LogWriter:
         if self._snapshot is not None and self._snapshot[0] <= self.stored_seq:
             seq, encode, span_bytes = self._snapshot
             try:
-                self.log.add_snapshot(self._stream, seq, payload := encode(), span_bytes)
-                self._snapshot_at_bytes = max(
-                    self.log.snapshot_every_bytes, _RECORD_BYTES_PER_SNAPSHOT_BYTE * len(payload)
-                )
+                self._add_snapshot(seq, encode(), span_bytes)
             except LogError as error:
                 _logger.error("%s takes no snapshot, and so drops no record: %s", self._stream, error)
                 self._snapshot_at_bytes = 2 * max(span_bytes, self.log.snapshot_every_bytes)
                 self._bytes_since_snapshot += span_bytes
             finally:
                 self._snapshot = None
+
+    def _add_snapshot(self, seq: int, payload: bytes, span_bytes: int) -> None:
+        self.log.add_snapshot(self._stream, seq, payload, span_bytes)
+        self._snapshot_at_bytes = max(self.log.snapshot_every_bytes, _RECORD_BYTES_PER_SNAPSHOT_BYTE * len(payload))
 
     def _limit_backlog(self, new_bytes: int) -> None:
         """Set `error` if the backlog is over a limit.

@@ -33,23 +33,23 @@ from .service import Service
 _MISDELIVERED = "for another incarnation"
 
 
-class Ping(Message):
+class Ping(Message, omit_defaults=True):
     """Asks a peer for a sign of life. `beat` is the number of the sender's heartbeat."""
 
     beat: int
 
 
-class Pong(Message):
+class Pong(Message, omit_defaults=True):
     """Answers the `Ping` that had this `beat`."""
 
     beat: int
 
 
-class Goodbye(Message):
+class Goodbye(Message, omit_defaults=True):
     """Says that the sender's node is closing."""
 
 
-class NotHere(Message):
+class NotHere(Message, omit_defaults=True):
     """Says that a message for `peer` reached another incarnation at its address."""
 
     peer: str

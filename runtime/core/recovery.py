@@ -1,18 +1,23 @@
 """Rebuilds an engine's state from a log: first from a snapshot, and then from the records after it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from math import inf
+from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, structs
 
-from ...events.log.reading import UNDECODED_EVENTS, read_stream
+from ...events.log.reading import read_stream
 from ...events.log.snapshot import Snapshot, read_snapshot
 from ...events.log.store import DamagedLogError, LogError, LogStore, RecordBatch
 from ...events.record import Record
 from ...fsm.engine import Engine
+from ...fsm.machine import Machine
+from ...fsm.outcome import FULL_RECORDS
+from ...fsm.replay import replay
+from ...fsm.user_store import UnfitError
 from .snapshots import restore
 
 _logger = logging.getLogger("kvratchet")
@@ -36,25 +41,31 @@ class Recovery:
     """The names of the machines that have entities or records in the log, but that the engine lacks."""
     lock: AbstractContextManager[object] = field(default_factory=nullcontext)
     """A lock to hold while the engine changes. It is not held while the log is read."""
+    skipped: frozenset[str] = frozenset()
+    """The names of the machines to leave out, because they are rebuilt."""
     _newest_snapshot: int = 0
     _last_batch: RecordBatch | None = None
 
     def begin(self, engine: Engine, store: LogStore, stream: str, until: float = inf) -> None:
-        """Restore the newest snapshot up to record `until` that fits the engine's machines.
+        """Restore the newest undamaged snapshot up to record `until`.
 
-        If none fits, the engine stays empty, to be rebuilt from the first record. Raises `LogError` if the log no
-        longer has that record.
+        If there is none, the engine stays empty, to be rebuilt from the first record.
+
+        Raises:
+            LogError: The log no longer has that record, or the snapshot does not fit the engine's machines.
         """
         truncated_through, errors = store.truncated_through(stream), list[LogError]()
         for seq in (seq for seq in reversed(store.snapshots(stream)) if truncated_through <= seq <= until):
             try:
                 snapshot = read_snapshot(store, stream, seq)
+                wanted = {name: part for name, part in snapshot.machines.items() if name not in self.skipped}
                 with self.lock:
-                    restore(engine, snapshot)
-            except (ValueError, DamagedLogError) as error:
-                why = ReplayMismatchError(f"{store.name}: the snapshot of {stream} at record {seq} {error}")
-                errors.append(why if isinstance(error, ValueError) else error)
+                    restore(engine, structs.replace(snapshot, machines=wanted))
+            except DamagedLogError as error:
+                errors.append(error)
                 continue
+            except ValueError as error:
+                raise ReplayMismatchError(f"{store.name}: the snapshot of {stream} at record {seq} {error}") from None
             self.snapshot, self.time = snapshot, snapshot.time
             in_use = (n for n, s in snapshot.machines.items() if s.open or max(s.evicted_at, default=-inf) > self.time)
             self.unknown_machines = set(in_use) - engine.stores.keys()
@@ -74,26 +85,46 @@ class Recovery:
         on_unknown: Callable[[Record[Raw]], None] | None = None,
     ) -> None:
         """Apply the records after the engine's last, up to `until`. `on_unknown` gets those of unknown machines."""
+        try:
+            self._replay_batches(engine, store, stream, until, on_unknown)
+        except DamagedLogError:
+            self._decode_entities(engine, store)  # The caller may still show the state before the damage.
+            raise
+        self._decode_entities(engine, store)
+
+    def _replay_batches(
+        self,
+        engine: Engine,
+        store: LogStore,
+        stream: str,
+        until: float,
+        on_unknown: Callable[[Record[Raw]], None] | None,
+    ) -> None:
         if (newest := max(store.snapshots(stream), default=0)) != self._newest_snapshot:
             self._newest_snapshot, self.tail_bytes = newest, 0
-        for batch, records in read_stream(store, stream, UNDECODED_EVENTS, engine.seq):
+        for batch, records in read_stream(store, stream, FULL_RECORDS, engine.seq):
             self.tail_bytes += batch.stored_bytes * (batch.first_seq > newest)
             if not (wanted := records if batch.last_seq <= until else [r for r in records if r.seq <= until]):
                 return
             with self.lock:
-                unapplied = list(engine.replay(wanted))
+                unapplied = list(replay(engine, wanted, "restore", self.skipped))
             for record, mismatch in unapplied:
                 if mismatch is not None:
-                    raise ReplayMismatchError(
-                        f"{store.name}: record {record.seq} of {stream} does not fit"
-                        f" machine {record.machine}, key {record.key!r}: {mismatch}"
-                    )
+                    raise _mismatch_error(store, stream, record, mismatch)
                 self.unknown_machines.add(record.machine)
                 if on_unknown is not None:
                     on_unknown(record)
             self.time, self._last_batch = wanted[-1].time, batch
             if engine.seq >= until:
                 return
+
+    def _decode_entities(self, engine: Engine, store: LogStore) -> None:
+        try:
+            with self.lock:
+                for entity_store in engine.user_stores:
+                    entity_store.decode_all()
+        except UnfitError as error:
+            raise ReplayMismatchError(f"{store.name}: {error}") from error.__cause__
 
     def is_still_in(self, store: LogStore, stream: str) -> bool:
         """Return whether the log still has what was last read from it.
@@ -106,3 +137,29 @@ class Recovery:
         if self.snapshot:
             return self.snapshot.seq in store.snapshots(stream) or store.truncated_through(stream) > self.snapshot.seq
         return True
+
+
+def rebuild(engine: Engine, machines: Sequence[Machine[Any]], store: LogStore, stream: str) -> None:
+    """Replace the entities of these machines with what today's code makes of all their applied events.
+
+    Raises:
+        LogError: The log no longer has its first records, or an event no longer leads where it did.
+    """
+    if dropped := store.truncated_through(stream):
+        raise LogError(f"{store.name}: a rebuild needs every record of {stream}, but those up to {dropped} are dropped")
+    scratch = Engine(engine.node, machines)
+    for _, records in read_stream(store, stream, FULL_RECORDS):
+        for record, mismatch in replay(scratch, records, "rebuild"):
+            if mismatch is not None:
+                raise _mismatch_error(store, stream, record, mismatch)
+    for entity_store in engine.user_stores:
+        if entity_store.name in scratch.stores:
+            entity_store.restore(scratch.stores[entity_store.name].snapshot())
+            entity_store.differs_from_log = True
+
+
+def _mismatch_error(store: LogStore, stream: str, record: Record[Raw], mismatch: str) -> ReplayMismatchError:
+    return ReplayMismatchError(
+        f"{store.name}: record {record.seq} of {stream} does not fit"
+        f" machine {record.machine}, key {record.key!r}: {mismatch}"
+    )

@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from typing import Any, cast
 
-from msgspec import Raw, Struct, msgpack, structs
+from msgspec import Raw, msgpack
 
 from ...events.codec import UNREADABLE, encode
 from ...events.log.snapshot import Section, Snapshot
 from ...events.log.store import LogError
-from ...fsm import NO_DEADLINE, Entity, Machine
+from ...fsm import Entity, Machine
 from ...fsm.engine import Engine
 from ...fsm.entity_store import StoreSnapshot
-from ...fsm.frozen import PLAIN_TYPES, SCALARS
+from ...fsm.replay import other_code_message
+from ...fsm.upgrade import pending_upgrades
+from ...fsm.user_store import UserStore
 from .fingerprint import fingerprint
 
 _ENTITIES_PER_CHUNK = 4096
@@ -23,9 +25,10 @@ def capture(engine: Engine, time: float) -> Callable[[], bytes]:
 
     Returns:
         A function that encodes the snapshot and needs no lock. It raises `LogError` if an entity's data would not be
-            read back the same.
+            read back.
     """
-    node, seq, saved = engine.node, engine.seq, {store.machine: store.snapshot() for store in engine.stores.values()}
+    node, seq = engine.last_writer, engine.seq
+    saved = {store.machine: store.snapshot() for store in engine.stores.values()}
     return lambda: encode(Snapshot(node, seq, time, {m.name: _to_section(m, each) for m, each in saved.items()}))
 
 
@@ -35,21 +38,29 @@ def restore(engine: Engine, snapshot: Snapshot) -> None:
     Raises:
         ValueError: The snapshot does not fit a machine. The engine is then unchanged.
     """
-    decoded = {
-        store: _from_section(store.machine, snapshot.machines[name])
-        for name, store in engine.stores.items()
-        if name in snapshot.machines
-    }
+    sections = {store: snapshot.machines[name] for name, store in engine.stores.items() if name in snapshot.machines}
+    decoded = {store: _from_section(store.machine, section) for store, section in sections.items()}
     for store, contents in decoded.items():
-        store.restore(contents)
+        if not isinstance(store, UserStore):
+            store.restore(contents)
+            continue
+        section = sections[store]
+        store.load_snapshot(contents, section.upgrades or 0)
+        if section.upgrades is None:
+            store.differs_from_log = True  # Format 1 leaves the defaults to the code.
+            is_same_code = section.fingerprint == fingerprint(store.machine)
+            store.other_fingerprint = None if is_same_code else section.fingerprint
     engine.restore_position(snapshot.node, snapshot.seq)
 
 
 def matches_machines(snapshot: Snapshot | None, engine: Engine) -> bool:
-    """Return whether the snapshot has each of the user's machines, with its current fingerprint."""
+    """Return whether the snapshot describes each of the user's machines as it is now."""
     sections = snapshot.machines if snapshot else {}
-    own = (store.machine for store in engine.stores.values() if not store.machine.is_built_in)
-    return all(m.name in sections and sections[m.name].fingerprint == fingerprint(m) for m in own)
+    return all(
+        (section := sections.get(store.name)) is not None
+        and (section.fingerprint, section.upgrades) == (fingerprint(store.machine), len(store.machine.upgrades))
+        for store in engine.user_stores
+    )
 
 
 def _to_section(machine: Machine[Any], contents: StoreSnapshot[Any]) -> Section:
@@ -63,70 +74,47 @@ def _to_section(machine: Machine[Any], contents: StoreSnapshot[Any]) -> Section:
     return Section(
         fingerprint(machine),
         {state.name: state.waits_for for state in unfinished},
-        [state.name for state in unfinished if state.deadline == NO_DEADLINE],
+        [state.name for state in unfinished if not machine.tree.can_expire(state.name)],
         chunks(contents.open),
         chunks(contents.tombstones),
         [time for time, _ in contents.evictions],
         contents.gone,
+        None if machine.is_built_in else len(machine.upgrades),
     )
 
 
 def _encode_chunk(machine: Machine[Any], entities: list[Entity[Any]]) -> Raw:
-    """Encode some entities, and check that users' data decodes to the same values.
+    """Encode some entities, and check that users' data decodes.
 
-    Encoding checks no types, and the records before a snapshot will be dropped, so a mistake would be permanent.
+    Each step has checked its data, but `heapq` can change it later. The records before a snapshot will be dropped, so a
+    mistake would be permanent.
     """
     try:
         data = encode(entities)
-        if not machine.is_built_in:
-            for original, decoded in zip(entities, _decode_chunk(machine, data), strict=True):
-                if not _is_same(original.data, decoded.data):
-                    raise TypeError(f"{original.data!r:.200} would come back as {decoded.data!r:.200}")
+        if not machine.is_built_in and machine.has_mutable_types:
+            _decode_chunk(data, machine.initial_data.__class__)
     except (*UNREADABLE, TypeError, OverflowError, UnicodeEncodeError) as error:
         raise LogError(f"the data of machine {machine.name} does not fit its annotations: {error}") from None
     return Raw(data)
 
 
-def _decode_chunk(machine: Machine[Any], chunk: bytes | Raw) -> list[Entity[Any]]:
-    return msgpack.decode(chunk, type=cast(Any, list)[cast(Any, Entity)[machine.initial_data.__class__]])
-
-
-def _is_same(original: Any, decoded: Any) -> bool:
-    """Return whether two values are equal and of the same types. A `Counter` equals the dict that it decodes to."""
-    kind: type = PLAIN_TYPES.get(original.__class__) or original.__class__
-    if kind is not decoded.__class__:
-        return kind is int and original == decoded
-    if kind in SCALARS:
-        return True
-    if issubclass(kind, Struct):
-        return all(map(_is_same, structs.astuple(original), structs.astuple(decoded)))
-    if issubclass(kind, dict):
-        return _is_same([*original.items()], [*decoded.items()])
-    if issubclass(kind, list | tuple):
-        return len(original) == len(decoded) and all(map(_is_same, original, decoded))
-    if issubclass(kind, set | frozenset):
-        return original == decoded and {*map(type, original)} == {*map(type, decoded)}
-    names = getattr(original, "__dataclass_fields__", ())
-    return (
-        all(_is_same(getattr(original, name), getattr(decoded, name)) for name in names)
-        if names
-        else original == decoded
-    )
+def _decode_chunk(chunk: bytes | Raw, data: type) -> list[Entity[Any]]:
+    return msgpack.decode(chunk, type=cast(Any, list)[cast(Any, Entity)[data]])
 
 
 def _from_section(machine: Machine[Any], section: Section) -> StoreSnapshot[Any]:
-    """Decode one machine's part of a snapshot. Raises `ValueError` if it does not fit the machine as it is now."""
-    made_by = f"was made by other code of machine {machine.name}"
-    if (section.open or section.tombstones) and section.fingerprint not in (fingerprint(machine), *machine.accepts):
-        raise ValueError(f"{made_by} (to take its entities as they are, pass accepts=[{section.fingerprint!r}])")
+    """Decode one machine's part of a snapshot, except for users' data. Raises `ValueError` if it does not fit."""
+    is_format_1 = section.upgrades is None and (section.open or section.tombstones)
+    if is_format_1 and section.fingerprint not in (fingerprint(machine), *machine.accepts):
+        raise ValueError(other_code_message(machine.name, section.fingerprint))
     try:
+        pending_upgrades(machine.upgrades, section.upgrades or 0)
+        data = machine.initial_data.__class__ if machine.is_built_in else Raw
         open, tombstones = (
-            [entity for chunk in chunks for entity in _decode_chunk(machine, chunk)]
+            [entity for chunk in chunks for entity in _decode_chunk(chunk, data)]
             for chunks in (section.open, section.tombstones)
         )
-    except (*UNREADABLE, TypeError) as error:
-        raise ValueError(f"{made_by}, whose data no longer reads: {error}") from None
-    if unknown := {entity.state for entity in (*open, *tombstones)} - machine.states.keys():
-        raise ValueError(f"{made_by}, which had the state {min(unknown)}")
+    except (*UNREADABLE, TypeError, ValueError) as error:
+        raise ValueError(f"does not fit machine {machine.name}: {error}") from None
     evictions = [(time, entity.key) for time, entity in zip(section.evicted_at, tombstones, strict=True)]
     return StoreSnapshot(open, tombstones, evictions, section.gone)

@@ -19,7 +19,7 @@ from ..core.service import EffectHandler
 from .room_impl import RoomTable
 
 
-class Handshake(Message):
+class Handshake(Message, omit_defaults=True):
     """Bytes that one node's transport sends to another's over the control channel."""
 
     data: bytes

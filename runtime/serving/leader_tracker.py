@@ -27,7 +27,7 @@ _COORDINATOR_MESSAGES = (Ping, Probe, CacheWanted, WorkerList)
 """A ping is among them, since that is how a worker learns where the coordinator has moved."""
 
 
-class Outranked(Message):
+class Outranked(Message, omit_defaults=True):
     """Tells a leader that the sender has heard from its successor, which has this epoch."""
 
     coordinator_id: str

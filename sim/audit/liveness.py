@@ -1,6 +1,5 @@
 """The liveness invariants: once faults stop, all work ends, and all blocks and load come back."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -42,7 +41,7 @@ def unfinished(nodes: Mapping[str, Node], data_plane: SimDataPlane, *, users_too
                 if machine.is_built_in:
                     waits = not state.final and not _may_stay(node, machine, entity, nodes, data_plane)
                 else:
-                    waits = users_too and not state.final and (state.deadline != math.inf or state.owes)
+                    waits = users_too and not state.final and machine.tree.can_change(entity.state)
                 if waits:
                     yield Unfinished(node, machine, entity)
 

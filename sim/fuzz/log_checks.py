@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 from msgspec import Raw
 
-from ...events.log.reading import UNDECODED_EVENTS, read_stream
-from ...events.record import APPLIED, Record
+from ...events.log.reading import read_stream
+from ...events.record import APPLIED
 from ...fsm.engine import Engine
+from ...fsm.outcome import FULL_RECORDS, FullRecord
+from ...fsm.replay import replay
 from ...runtime.core.recovery import Recovery
 from ...runtime.handles import host_of
 from ...runtime.services import BUILT_IN
@@ -22,7 +24,7 @@ def check_logs(simulation: Simulation, edges: set[Edge]) -> None:
     simulation.store_logs()
     for stream in dict.fromkeys(driver_of(node).stream for node in simulation.nodes.values()):
         engine, records = Engine(stream, BUILT_IN), _records(simulation, stream)
-        for record, mismatch in engine.replay(records):
+        for record, mismatch in replay(engine, records, "check"):
             simulation.checker.report("replay", stream, record.key, f"record {record.seq}: {mismatch}")
         for record in records:
             if (record.reason or "").startswith("raised"):
@@ -48,7 +50,7 @@ def _differences(simulation: Simulation, stream: str, replayed: Engine) -> Itera
             yield "replay", f"the snapshot at {seq} and its tail differ from a replay"
 
 
-def _stale_leader_effects(simulation: Simulation, records: list[Record[Raw]]) -> Iterator[tuple[str, str]]:
+def _stale_leader_effects(simulation: Simulation, records: list[FullRecord[Raw]]) -> Iterator[tuple[str, str]]:
     """Yield a kind and a message for each record that follows from a leader's record when it must not.
 
     A node may act on a leader's record only if the log has it, and never after acting on a successor's.
@@ -67,8 +69,8 @@ def _stale_leader_effects(simulation: Simulation, records: list[Record[Raw]]) ->
                 highest[record.node] = max(epochs[leader], highest.get(record.node, 0))
 
 
-def _records(simulation: Simulation, stream: str) -> list[Record[Raw]]:
-    batches = read_stream(simulation.disks.of(stream), stream, UNDECODED_EVENTS)
+def _records(simulation: Simulation, stream: str) -> list[FullRecord[Raw]]:
+    batches = read_stream(simulation.disks.of(stream), stream, FULL_RECORDS)
     return [record for _, records in batches for record in records]
 
 

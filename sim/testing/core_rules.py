@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from ...events.event import Event
-from ...events.log.reading import UNDECODED_EVENTS
 from ...events.log.store import RecordBatch
 from ...events.record import APPLIED
 from ...fsm.engine import Engine
 from ...fsm.machine import Machine
+from ...fsm.outcome import FULL_RECORDS
+from ...fsm.replay import replay
 from ...fsm.table import NEW, Crashed, Entity, Expired, Fail, Restarted, WorkFailed
 from ...runtime.services import BUILT_IN
 from ..audit.monotonicity import broken_rule
@@ -103,6 +104,7 @@ def core_rules_test(
             """Check the records of the last step, then log them and compare their replay with the live state."""
             records, self.live.records = self.live.records, []
             self.live.effects.clear()
+            self.live.full_records.clear()
             for record in records:
                 note(f"  {record.machine} {record.key}: {record.event} {record.verdict}, now {record.after}")
                 assert (record.verdict == APPLIED) != bool(record.reason), f"{record} does not explain itself"
@@ -137,7 +139,7 @@ def core_rules_test(
             return engine
 
         def _replay(self, batch: RecordBatch, engine: Engine) -> None:
-            for record, mismatch in engine.replay(UNDECODED_EVENTS.decode(batch.payload)):
+            for record, mismatch in replay(engine, FULL_RECORDS.decode(batch.payload), "check"):
                 assert mismatch is None, f"record {record.seq} does not replay: {mismatch}; is a guard impure?"
 
     CoreRules.__name__ = CoreRules.__qualname__ = f"CoreRules_{machine.name}"

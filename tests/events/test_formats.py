@@ -86,4 +86,6 @@ def test_a_user_may_rename_an_event_and_its_fields_and_add_more(tmp_path):
     with Node("n", machines=[old], log=tmp_path / "n.db") as node:
         node.submit(old, "a", Placed(30))
     with Node("n", machines=[new], log=tmp_path / "n.db") as node:
+        assert node.get(new, "a").data == Order("30")
+    with Node("n", machines=[new], log=tmp_path / "n.db", rebuild=[new]) as node:
         assert node.get(new, "a").data == Order("30 EUR")

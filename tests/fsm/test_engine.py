@@ -4,11 +4,12 @@ import pytest
 from lamp import LAMP, Dimmed, Heat, Installed, Lamp, Removed, SwitchedOn, Warm, lamp_machine
 
 from kvratchet.events import Event, Failure
-from kvratchet.events.log.reading import UNDECODED_EVENTS
 from kvratchet.events.log.store import RecordBatch
 from kvratchet.fsm import FAILED, NEW, NO_DEADLINE, STAY, Expired, Fail, Machine, State, Submit, edge
 from kvratchet.fsm import engine as engine_module
 from kvratchet.fsm.engine import Engine
+from kvratchet.fsm.outcome import FULL_RECORDS
+from kvratchet.fsm.replay import replay
 
 LIT = (Installed(), SwitchedOn(), Warm())
 
@@ -22,7 +23,7 @@ def engine_after(*events, machine=LAMP):
 
 def replayed(engine, machine=LAMP):
     again = Engine("n#2", [machine])
-    mismatches = again.replay(UNDECODED_EVENTS.decode(RecordBatch.of("n", engine.records).payload))
+    mismatches = replay(again, FULL_RECORDS.decode(RecordBatch.of("n", engine.records).payload), "check")
     return again, [mismatch for _, mismatch in mismatches]
 
 
@@ -145,9 +146,9 @@ def test_tombstones_go_by_count_and_by_record_time_and_so_replay():
 def test_recovery_asks_again_for_what_is_owed_under_the_same_record():
     engine = engine_after(Installed(), SwitchedOn())
     again, _ = replayed(engine)
-    again.resume(1000.0)
+    again.resume(15.0)
     assert again.effects == engine.effects
-    again.fire_timers(1020.0)
+    again.fire_timers(20.0)
     assert again.get(LAMP, "k").failure.code == "deadline"
 
 

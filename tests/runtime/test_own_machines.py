@@ -117,7 +117,7 @@ def test_a_log_that_no_longer_fits_its_machine_is_refused(tmp_path):
     with Node("n", machines=[LAMP], log=tmp_path / "n.db") as node:
         node.submit(LAMP, "k", Installed())
     changed = Machine("lamp", states=[State("on", final=True)], edges=[edge(NEW, Installed, "on")])
-    with pytest.raises(LogError, match="record 1 of n does not fit machine lamp"):
+    with pytest.raises(LogError, match=r"'k' does not fit machine lamp: its state off is gone .* Upgrade\(states="):
         Node("n", machines=[changed], log=tmp_path / "n.db")
 
 

@@ -15,7 +15,7 @@ from functools import partial
 import anyio
 import pytest
 from helpers import ROOT, eventually
-from lamp import LAMP, Dimmed, Installed, Lamp, Removed, lamp_machine
+from lamp import LAMP, Dimmed, Installed, Lamp, Removed
 
 from kvratchet.analysis.replay import replay
 from kvratchet.events import LogError, read_log
@@ -110,8 +110,8 @@ def write_long_log(path, machine=LAMP, records=2000, **options):
     return path
 
 
-def reopened(path, machine):
-    with Node("n", machines=[machine], log=path) as node:
+def reopened(path, machine, **options):
+    with Node("n", machines=[machine], log=path, **options) as node:
         return node.get(machine, "k").data
 
 
@@ -128,20 +128,20 @@ def test_the_file_follows_live_state_and_not_history(tmp_path):
     assert reopened(path, LAMP) == Lamp(8)
 
 
-def test_a_snapshot_of_other_code_is_rebuilt_from_the_log_if_that_has_every_record(tmp_path, caplog):
-    path = write_long_log(tmp_path / "n.db", records=12_000, log_gb=math.inf)
-    assert reopened(path, lamp_machine()) == Lamp(8) and not caplog.text
-    assert reopened(path, doubling()) == Lamp(16) and "made by other code of machine lamp" in caplog.text
-    caplog.clear()
-    assert reopened(path, doubling()) == Lamp(16) and not caplog.text
+def test_other_code_takes_the_entities_of_a_snapshot_as_they_are(tmp_path, caplog):
+    assert reopened(write_long_log(tmp_path / "n.db"), doubling()) == Lamp(8) and not caplog.text
 
 
-def test_a_snapshot_of_other_code_without_the_records_is_refused_until_the_machine_accepts_it(tmp_path):
-    path = write_long_log(tmp_path / "n.db")
-    with pytest.raises(LogError, match=r"made by other code of machine lamp .*no longer kept") as refusal:
-        reopened(path, doubling())
-    accepts = re.findall(r"accepts=\['(\w+)'\]", str(refusal.value))
-    assert reopened(path, doubling(accepts=accepts)) == Lamp(8) == reopened(path, doubling())
+def test_a_rebuild_applies_the_new_code_and_its_result_stays(tmp_path):
+    path, machine = write_long_log(tmp_path / "n.db", records=12_000, log_gb=math.inf), doubling()
+    assert reopened(path, machine, rebuild=[machine]) == Lamp(16) == reopened(path, LAMP)
+
+
+def test_a_rebuild_is_refused_without_the_first_records(tmp_path):
+    path, machine = write_long_log(tmp_path / "n.db"), doubling()
+    with pytest.raises(LogError, match="a rebuild needs every record of n"):
+        reopened(path, machine, rebuild=[machine])
+    assert reopened(path, machine) == Lamp(8)
 
 
 def test_a_damaged_snapshot_gives_way_to_an_older_one(tmp_path, caplog):
@@ -168,19 +168,27 @@ class Counts(Data):
     counts: dict[str, tuple[float, ...]] | None = None
 
 
-@pytest.mark.parametrize(
-    ("counts", "is_kept"),
-    [({"a": (1, math.nan)}, True), ("eight", False), ({"a": [1.0]}, False), ({"a": Pair(1.0, 2.0)}, False)],
-)
-def test_data_that_a_snapshot_would_alter_keeps_the_whole_log(tmp_path, caplog, counts, is_kept):
+def counting(counts):
     rows = [edge(NEW, Installed, "off", apply=lambda *_: Counts(counts)), edge("off", Removed, "off")]
-    machine = Machine("lamp", data=Counts, states=[State("off", rank=0, deadline=NO_DEADLINE)], edges=rows)
-    path = write_long_log(tmp_path / "n.db", machine)
-    assert (next(read_log(path)).seq > 1) == is_kept == ("does not fit its annotations" not in caplog.text)
-    assert is_kept or repr(reopened(path, machine).counts) == repr(counts)
+    return Machine("lamp", data=Counts, states=[State("off", rank=0, deadline=NO_DEADLINE)], edges=rows)
 
 
-def test_a_rebuild_does_not_count_the_history_twice(tmp_path):
+@pytest.mark.parametrize("values", [(1, math.nan), [1.0], Pair(1.0, 2.0)])
+def test_data_has_the_same_types_before_and_after_a_restart(tmp_path, values):
+    with Node("n", machines=[machine := counting({"a": values})], log=tmp_path / "n.db") as node:
+        node.submit(machine, "k", Installed())
+        live = node.get(machine, "k").data
+    assert repr(reopened(tmp_path / "n.db", machine)) == repr(live) == repr(Counts({"a": tuple(map(float, values))}))
+
+
+def test_data_that_does_not_fit_its_annotations_fails_its_entity_and_the_log_still_opens(tmp_path):
+    with Node("n", machines=[machine := counting("eight")], log=tmp_path / "n.db") as node:
+        node.submit(machine, "k", Installed())
+        assert "Counts does not fit its annotations: Expected `object | null`" in node.get(machine, "k").failure.message
+    assert reopened(tmp_path / "n.db", machine) == Counts()
+
+
+def test_a_change_of_code_does_not_count_the_history_twice(tmp_path):
     path = write_long_log(tmp_path / "n.db", records=8000, log_gb=0.001)
     for machine in (doubling(), LAMP, doubling()):
         write_long_log(path, machine, records=1, log_gb=0.001)

@@ -191,7 +191,7 @@ class Search:
         assert not any(isinstance(record.event, Crashed) for record in engine.records), engine.records
 
         entities = frozenset(
-            (name, kept is store.open, _without_cause(replace(entity, seq=0)))
+            (name, kept is store.open, _without_cause(replace(entity, seq=0, version=1, created_seq=0)))
             for name, store in engine.stores.items()
             for kept in (store.open, store.tombstones)
             for entity in kept.values()

@@ -1,0 +1,171 @@
+"""Encodes an entity's data for its records: whole while it is small, and as changes once it is large."""
+
+from collections.abc import Iterable, Sequence
+from itertools import compress, count, repeat
+from operator import is_not
+from typing import Any, Generic, cast
+
+from msgspec import Raw, Struct, msgpack, structs
+
+from ..events.codec import UNREADABLE, encode
+from .frozen import PLAIN_TYPES, SCALARS, frozen
+from .table import D
+
+_LARGE_BYTES = 1024
+"""Above this size, data is stored as changes. Otherwise a list that grows would fill the log quadratically."""
+_ABSENT = object()
+_UNFIT = (*UNREADABLE, TypeError, OverflowError, UnicodeEncodeError)
+
+
+class Whole(Struct, tag=0, array_like=True):
+    """A field's new value."""
+
+    value: Raw
+
+
+class Splice(Struct, tag=1, array_like=True):
+    """A change to a list or a tuple, in which `items` replace the slice from `start` to `end`."""
+
+    start: int
+    end: int
+    items: list[Raw]
+
+
+class Update(Struct, tag=2, array_like=True):
+    """A change to a dict, which loses the keys in `removed` and then gets `entries`."""
+
+    removed: list[str | int]
+    entries: dict[str | int, Raw]
+
+
+Changes = dict[str, Whole | Splice | Update]
+"""The changes to an entity's data, by the stored name of each field that has changed."""
+
+
+class DataWriter(Generic[D]):
+    """Checks and encodes the data of one machine's entities."""
+
+    def __init__(self, kind: type[D]) -> None:
+        self.decode = msgpack.Decoder(kind).decode
+        self.large: set[str] = set()
+        """The keys whose data this incarnation has stored whole, and found large. Only those are stored as changes,
+        so changes always have the same shape as the data that they apply to."""
+        self._names = [field.encode_name for field in structs.fields(kind)]
+        config = kind.__struct_config__
+        self._stores_each_field = not (config.array_like or config.omit_defaults)
+
+    def checked(self, key: str, data: D, before: D) -> tuple[D, bytes | Changes]:
+        """Return the read-only data to keep, and what to store. Raises `TypeError` if it would not read back."""
+        data = frozen(data, before)
+        if key in self.large and (changes := self._checked_changes(data, before)) is not None:
+            return data, changes
+        try:
+            copy = self.decode(encoded := encode(data))
+            is_equal = copy == data
+            if not (is_equal or _is_same(data, copy)):
+                raise TypeError(f"{data!r:.200} would come back as {copy!r:.200}")
+        except _UNFIT as error:
+            raise TypeError(f"{type(data).__name__} does not fit its annotations: {error}") from None
+        # The copy has the types that a restart would give, but large data is not worth freezing again.
+        return data if is_equal and len(encoded) > _LARGE_BYTES else frozen(copy), encoded
+
+    def note_whole(self, key: str, size: int) -> None:
+        """Note that an entity's data has been stored whole."""
+        if size > _LARGE_BYTES and self._stores_each_field:
+            self.large.add(key)
+        else:
+            self.large.discard(key)
+
+    def _checked_changes(self, data: D, before: D) -> Changes | None:
+        """Return the changes if the fields that have changed read back by themselves, and otherwise None."""
+        new, old = structs.astuple(data), structs.astuple(before)
+        changed = list(compress(count(), map(is_not, new, old)))
+        try:
+            copy = structs.astuple(self.decode(encode({self._names[i]: new[i] for i in changed})))
+        except _UNFIT:
+            return None
+        if any(copy[i] != new[i] for i in changed):
+            return None
+        return {self._names[i]: _change(old[i], new[i]) for i in changed}
+
+
+class StoredData:
+    """An entity's data as the log has it. Changes are applied to it without its class, which may have changed."""
+
+    __slots__ = ("_encoded", "_fields", "upgrades")
+
+    def __init__(self, encoded: bytes | Raw, upgrades: int) -> None:
+        self.upgrades = upgrades
+        """How many upgrades the machine had when the data was stored."""
+        self._encoded = encoded
+        self._fields: dict[str, Any] | None = None
+
+    def encoded(self) -> bytes | Raw:
+        return self._encoded if self._fields is None else encode(self._fields)
+
+    def apply(self, changes: Changes) -> None:
+        if self._fields is None:
+            self._fields = msgpack.decode(self._encoded, type=dict[str, Raw])
+        fields = self._fields
+        for name, change in changes.items():
+            if isinstance(change, Whole):
+                fields[name] = change.value
+                continue
+            if isinstance(fields[name], Raw):
+                fields[name] = msgpack.decode(fields[name], type=list[Raw] | dict[str | int, Raw])
+            if isinstance(change, Splice):
+                fields[name][change.start : change.end] = change.items
+            else:
+                for key in change.removed:
+                    del fields[name][key]
+                fields[name].update(change.entries)
+
+
+def _change(old: Any, new: Any) -> Whole | Splice | Update:
+    """Describe how a field has changed. Items are compared by identity, which is quick and tells 1 from True."""
+    kinds = {_plain_type(old), _plain_type(new)}
+    if kinds <= {list, tuple}:
+        start = _shared_length(old, new, min(len(old), len(new)))
+        end = _shared_length(reversed(old), reversed(new), min(len(old), len(new)) - start)
+        return Splice(start, len(old) - end, [Raw(encode(item)) for item in new[start : len(new) - end]])
+    if kinds == {dict} and {*map(type, old), *map(type, new)} <= {str, int}:
+        kept: list[Any] = [*filter(cast(dict[Any, Any], new).__contains__, old)]
+        if kept == list(new)[: len(kept)]:  # An update cannot reorder the keys.
+            earlier: Iterable[object] = map(old.get, new, repeat(_ABSENT))
+            keys = compress(new, map(is_not, new.values(), earlier))
+            removed = [key for key in old if key not in new] if len(kept) < len(old) else []
+            return Update(removed, {key: Raw(encode(new[key])) for key in keys})
+    if kinds <= {set, frozenset} and old < new:
+        return Splice(0, 0, [Raw(encode(item)) for item in new - old])
+    return Whole(Raw(encode(new)))
+
+
+def _shared_length(old: Iterable[object], new: Iterable[object], limit: int) -> int:
+    """Return how many leading items the two share, up to `limit`."""
+    return min(limit, next(compress(count(), map(is_not, old, new)), limit))
+
+
+def _plain_type(value: object) -> type:
+    return PLAIN_TYPES.get(type(value)) or type(value)
+
+
+def _is_same(original: Any, decoded: Any) -> bool:
+    """Return whether decoding has kept a value, though it is not equal: a list may become a tuple, and NaN stays."""
+    kind, decoded_kind = _plain_type(original), _plain_type(decoded)
+    if kind in SCALARS:
+        return original == decoded or (original != original and decoded != decoded)
+    if kind in (list, tuple) and decoded_kind in (list, tuple):
+        return _are_same(original, decoded)
+    if kind is not decoded_kind:
+        return original == decoded
+    if isinstance(original, Struct):
+        return _are_same(structs.astuple(original), structs.astuple(decoded))
+    if kind is dict:
+        return _are_same([*original.items()], [*decoded.items()])
+    if names := cast(Iterable[str], getattr(original, "__dataclass_fields__", ())):
+        return all(_is_same(getattr(original, name), getattr(decoded, name)) for name in names)
+    return _are_same(original, decoded) if issubclass(kind, tuple) else original == decoded
+
+
+def _are_same(originals: Sequence[Any], decoded: Sequence[Any]) -> bool:
+    return len(originals) == len(decoded) and all(map(_is_same, originals, decoded))

@@ -1,0 +1,226 @@
+"""The entity store of a user's machine, whose code may change between one run and the next."""
+
+import math
+from typing import Any, cast
+
+from msgspec import Raw, structs
+
+from ..events.codec import encode
+from ..events.event import Event, Failure
+from ..events.record import APPLIED, Record
+from .entity_store import EntityStore, StoreSnapshot
+from .frozen import frozen, list_lengths
+from .machine import Machine
+from .outcome import FullRecord, Outcome
+from .state_index import StateIndex
+from .stored_data import Changes, DataWriter, StoredData
+from .table import FAILED, NEW, D, Entity, Row
+from .upgrade import converted, decode_stored, pending_upgrades, read_event, upgraded_state
+
+_NIL = Raw(encode(None))
+
+
+class UnfitError(ValueError):
+    """A stored entity does not fit its machine as the machine is now."""
+
+
+class UserStore(EntityStore[D]):
+    """Adds read-only data, an index by state, and outcomes, which restore an entity without the machine's code.
+
+    An entity that is loaded from a log is decoded only when it is first used, or by `decode_all`. What it looked like
+    earlier in the log therefore need not fit the machine.
+    """
+
+    def __init__(self, machine: Machine[D]) -> None:
+        super().__init__(machine)
+        self.full_record = self._full_record
+        self.differs_from_log = False
+        """Whether the entities that were loaded depend on today's code, so that they must be stored again."""
+        self.other_fingerprint: str | None = None
+        """The fingerprint of the code that wrote a log of format 1, if that code is not the machine's."""
+        self._writer = DataWriter(type(machine.initial_data))
+        self._index = StateIndex()
+        self._to_store: bytes | Changes = b""
+        """What the record of the current step stores of the data."""
+        self._undecoded: dict[str, StoredData] = {}
+        self._old_shapes: dict[str, StoredData] = {}
+        """The data that would be encoded differently now. The log's later changes apply to the stored form."""
+
+    def get(self, key: str) -> Entity[D] | None:
+        if key in self._undecoded:
+            self._decode(key)
+        return self.open.get(key) or self.tombstones.get(key)
+
+    def in_state(self, state: str | None) -> list[Entity[D]]:
+        self.decode_all()
+        if state is None:
+            return super().in_state(None)
+        keys = (key for leaf in self.machine.tree.leaves_in(state) for key in self._index.keys_in(leaf))
+        return [self.open.get(key) or self.tombstones[key] for key in keys]
+
+    # Live steps
+
+    def step(self, key: str, event: Event, now: float, seq: int) -> tuple[Row[D], Entity[D], Entity[D]]:
+        if key in self._undecoded:
+            self._decode(key)
+        result = _, before, after = super().step(key, event, now, seq)
+        if before.state != after.state:
+            if before.state != NEW:
+                self._index.remove(key, before.state)
+            if key in self.open or key in self.tombstones:
+                self._index.add(key, after.state)
+        return result
+
+    def _full_record(self, record: Record[Event], after: Entity[D] | None) -> FullRecord[Event]:
+        outcome = self._outcome(after, record.time) if after is not None and record.verdict is APPLIED else None
+        return FullRecord(*structs.astuple(record), len(self.machine.upgrades), outcome)  # pyright: ignore
+
+    def _outcome(self, e: Entity[D], now: float) -> Outcome:
+        key, stored = e.key, self._to_store
+        if key in self.open:
+            evict_at = None
+        elif key in self.tombstones:
+            evict_at = now + self.machine.tombstone_s
+        else:
+            return Outcome(_NIL, e.since, e.seq, e.version, e.created_seq, -math.inf)
+        if isinstance(stored, bytes):
+            self._writer.note_whole(key, len(stored))
+            return Outcome(Raw(stored), e.since, e.seq, e.version, e.created_seq, evict_at, e.failure, e.parents)
+        return Outcome(_NIL, e.since, e.seq, e.version, e.created_seq, evict_at, e.failure, e.parents, stored)
+
+    def _new_data(self) -> D:
+        """Return a new entity's data. Each gets its own lists, because `heapq` can change even a read-only list."""
+        initial = self.machine.initial_data
+        return frozen(type(initial)()) if self.machine.has_mutable_types else initial
+
+    def _next_data(self, key: str, row: Row[D], data: D, event: Event) -> D:
+        lengths = list_lengths(data) if self.machine.has_mutable_types else None
+        new = super()._next_data(key, row, data, event)
+        if lengths and lengths != list_lengths(data):
+            self._writer.large.discard(key)
+            raise TypeError("apply changed a list of the entity's data in place; change a copy of it")
+        new, self._to_store = self._writer.checked(key, new, data)
+        return new
+
+    def _shed(self, key: str, data: D) -> D:
+        self._writer.large.discard(key)
+        data, self._to_store = self._writer.checked(key, data, self.machine.initial_data)
+        return data
+
+    def _forget(self, entity: Entity[D]) -> None:
+        super()._forget(entity)
+        self._drop(entity)
+
+    def _evict_oldest(self) -> None:
+        self._drop(self.tombstones[self._evictions[0][1]])
+        super()._evict_oldest()
+
+    def _drop(self, entity: Entity[D]) -> None:
+        self._index.remove(entity.key, entity.state)
+        self._writer.large.discard(entity.key)
+        self._undecoded.pop(entity.key, None)
+        self._old_shapes.pop(entity.key, None)
+
+    # Loading from a log
+
+    def stored_event(self, record: FullRecord[Raw]) -> Event:
+        """Return a record's event, to step it again. Raises `ValueError` if it no longer fits its class."""
+        # Format 1 omits defaults, which would look like new fields to the very code that wrote them.
+        if record.outcome is None and self.other_fingerprint is None and not self.machine.upgrades:
+            return self.decode(record.event)
+        return read_event(self.machine.upgrades, self.decode, record.event, record.upgrades)
+
+    def snapshot(self) -> StoreSnapshot[D]:
+        self.decode_all()
+        return super().snapshot()
+
+    def restore(self, snapshot: StoreSnapshot[D]) -> None:
+        self._index, self._undecoded, self._old_shapes = StateIndex(), {}, {}
+        for entity in (*snapshot.open, *snapshot.tombstones):
+            self._index.add(entity.key, entity.state)
+        super().restore(snapshot)
+
+    def load_snapshot(self, snapshot: StoreSnapshot[Any], upgrades: int) -> None:
+        """Replace the store's contents with those of a snapshot in which each entity's data is still encoded."""
+        self.restore(snapshot)
+        for entity in (*self.open.values(), *self.tombstones.values()):
+            self._undecoded[entity.key] = StoredData(cast(Raw, entity.data), upgrades)
+
+    def load_outcome(self, record: FullRecord[Raw], outcome: Outcome) -> None:
+        """Make an entity what a record says that it became."""
+        key, o = record.key, outcome
+        self.evict(record.time)
+        # A tombstone that the writer had evicted is still here if `max_tombstones` has been raised since.
+        while record.before == NEW and key in self.tombstones:
+            self._evict_oldest()
+        before = self.open.get(key) or self.tombstones.get(key)
+        stored = self._undecoded.get(key) or self._old_shapes.pop(key, None)
+        if o.changes is None:
+            stored = StoredData(o.data, record.upgrades)
+        elif before is None:  # It is a tombstone that a lower `max_tombstones` has evicted already.
+            return
+        else:
+            stored = stored or StoredData(encode(before.data), record.upgrades)
+            stored.apply(o.changes)
+        after = Entity(key, record.after, cast(D, None), o.failure, o.since, o.seq, o.version, o.created_seq, o.parents)
+        if before is None or before.state != after.state:
+            if before is not None:
+                self._index.remove(key, before.state)
+            self._index.add(key, after.state)
+        self._undecoded[key] = stored
+        if key in self.tombstones:
+            self.tombstones[key] = after
+        elif o.evict_at is None:
+            self.open[key] = after
+        elif o.evict_at == -math.inf:
+            self._forget(after)
+        else:
+            self._add_tombstone(after, record.time, o.evict_at)
+
+    def decode_all(self) -> None:
+        """Decode every entity that was loaded. Raises `UnfitError` if one does not fit the machine."""
+        if self._undecoded:
+            for key in list(self._undecoded):
+                self._decode(key)
+            self._undecoded = {}  # An emptied dict would keep its memory.
+
+    def finish_loading(self, now: float) -> None:
+        """Prepare the loaded entities for live steps. Those whose state has become final are closed."""
+        self.decode_all()
+        self._old_shapes = {}
+        finals = [name for name, state in self.states.items() if state.final and self.machine.keep_open is None]
+        for key in [key for name in finals for key in self._index.keys_in(name) if key in self.open]:
+            self._keep_final(self.open[key], now)
+            self.differs_from_log = True
+
+    def _decode(self, key: str) -> None:
+        stored, place = self._undecoded[key], self.open if key in self.open else self.tombstones
+        loaded = place[key]
+        try:
+            upgrades = pending_upgrades(self.machine.upgrades, stored.upgrades)
+            encoded = converted(stored.encoded(), [u.data for u in upgrades]) if upgrades else stored.encoded()
+            data, has_new_shape = decode_stored(encoded, self._writer.decode, "data")
+            entity = structs.replace(loaded, data=frozen(data), state=upgraded_state(upgrades, loaded.state))
+            if entity.state not in self.states:
+                raise ValueError(
+                    f"its state {entity.state} is gone or has children now; add"
+                    f" Upgrade(states={{{entity.state!r}: ...}}) to the machine's upgrades="
+                )
+            if place is self.tombstones and not self.states[entity.state].final:
+                raise ValueError(f"it has finished, but its state {entity.state} is no longer final")
+        except ValueError as error:
+            raise UnfitError(f"entity {key!r} does not fit machine {self.name}: {error}") from error.__cause__
+        if entity.state != loaded.state:
+            self._index.remove(key, loaded.state)
+            self._index.add(key, entity.state)
+            if entity.state == FAILED:
+                entity = structs.replace(entity, failure=Failure("retired", f"the state {loaded.state} was retired"))
+        if entity.parents or self._is_nested:
+            renamed = tuple((upgraded_state(upgrades, name), since, seq) for name, since, seq in entity.parents)
+            entity = structs.replace(entity, parents=self.machine.tree.parents_now(entity, renamed))
+        if upgrades or encode(data) != bytes(encoded):
+            self._old_shapes[key] = stored
+        if upgrades or has_new_shape or entity.parents != loaded.parents:
+            self.differs_from_log = True
+        place[key] = entity
+        del self._undecoded[key]
