@@ -34,7 +34,7 @@ class Record(Struct, Generic[E], frozen=True, array_like=True, gc=False):
     key: str
     """The key of the entity."""
     event: E
-    """The event. `read_log` gives it as a dict, with its tag under `"@"`."""
+    """The event. Where its class is not known, as in `read_log`, it is a dict with its tag under `"@"`."""
     before: str
     """The entity's state before the event."""
     after: str
@@ -45,3 +45,10 @@ class Record(Struct, Generic[E], frozen=True, array_like=True, gc=False):
     """Why the event was ignored or rejected. It is None for an applied event."""
     cause: Cause | None = None
     """The `node` and `seq` of the record that led to this one, on this node or another. It is None if there is none."""
+
+
+class VersionedRecord(Record[E], frozen=True, array_like=True, gc=False):
+    """A record as it is stored, with what a reader needs to decode an event of a user's machine."""
+
+    upgrades: int = 0
+    """How many upgrades the machine had when the record was written."""

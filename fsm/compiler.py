@@ -47,11 +47,11 @@ def index_states(states: Sequence[State[Any]], can_fail: bool) -> StateTree:
     if can_fail:
         states = [*(state for state in states if state.name != FAILED), *(failed or [State[Any](FAILED, final=True)])]
     taken = {NEW, STAY, ""}
-    for path in walk(states):
-        if (name := path[-1].name) in taken or (name == FAILED and len(path) > 1):
+    for *parents, state in walk(states):
+        if (name := state.name) in taken or (name == FAILED and parents):
             raise DefinitionError(f"the state name {name!r} is taken")
         taken.add(name)
-        _check_state(path[-1], path[:-1])
+        _check_state(state, parents)
     return StateTree(states)
 
 

@@ -1,10 +1,15 @@
 """The effects that a machine's `react`, `entered` and `owes` functions can yield."""
 
+import hashlib
+from functools import cache
 from typing import Any
 
+from msgspec import UNSET, Struct, structs
+
+from ..events.codec import encode
 from ..events.event import Event, Message
 from .machine import Machine
-from .table import Effect
+from .table import Data, Effect
 
 NODE = "node"
 """Stands in place of a machine's name in a message that is for the node itself."""
@@ -43,12 +48,43 @@ class Send(Effect):
 class Work(Effect, kw_only=True):
     """An effect that runs one of the node's effect handlers. Subclass it and annotate its fields.
 
-    The handler is given in `Node(effects={WorkType: handler})`, and runs on one of 32 threads. An event that it returns
-    is submitted to the entity that asked for the work. An exception becomes `WorkFailed`, which fails the entity unless
-    the machine has an edge for it. A repeat of the work never starts while the first is running.
+    The handler is given in `Node(effects={WorkType: handler})`. An event that it returns is submitted to the entity
+    that asked for the work, and never to a later one under the same key. An exception becomes `WorkFailed`, unless the
+    entity has left the state in which it asked. That event fails the entity, unless the machine has an edge for it.
+
+    One entity's work runs one piece at a time, in the order in which it was yielded. A repeat is dropped while the
+    first is waiting or running.
     """
 
     id: str = ""
     """An id that the node fills in. It is the same on a re-send and after a restart, so a handler can recognize a
     repeat.
     """
+
+
+def work_digest(work: Work) -> str:
+    """Return the part of a work's id that stands for its content. Handlers store ids, so it must never change."""
+    return hashlib.sha256(encode((type(work).__name__, _without_defaults(work)))).hexdigest()[:12]
+
+
+def _without_defaults(value: Any) -> Any:
+    """Leave out the fields that have their default, so that a new field does not change the id of work under way."""
+    kind = value.__class__
+    if issubclass(kind, Struct) and not (config := kind.__struct_config__).array_like:
+        omits = config.omit_defaults or issubclass(kind, Data | Event)
+        fields = ((field, getattr(value, field.name)) for field in _fields_of(kind))
+        kept = {f.encode_name: _without_defaults(v) for f, v in fields if not (omits and _is_default(f, v))}
+        return kept if config.tag is None else {config.tag_field: config.tag, **kept}
+    if issubclass(kind, dict):
+        return {key: _without_defaults(item) for key, item in value.items()}
+    if issubclass(kind, set | frozenset):  # The order of a set differs between processes.
+        return sorted(value, key=encode)
+    return [*map(_without_defaults, value)] if issubclass(kind, list | tuple) else value
+
+
+_fields_of = cache(structs.fields)
+
+
+def _is_default(field: structs.FieldInfo, value: Any) -> bool:
+    is_empty_default = value.__class__ is field.default_factory and value.__class__ in (list, dict, set) and not value
+    return value is field.default or is_empty_default or value is UNSET

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from ..events.errors import KvratchetError
 from ..events.event import Event
 from ..events.record import APPLIED, REJECTED, Cause, Record
 from ..events.text import failure_from, loggable
@@ -14,6 +15,7 @@ from .effects import Submit
 from .entity_store import EntityStore
 from .machine import Machine
 from .outcome import FullRecord
+from .state_tree import entry_into
 from .table import NEW, Crashed, D, Effect, Entity, Expired, Restarted, State
 from .timers import MIN_DEADLINE_S, Timers
 from .user_store import UserStore
@@ -26,6 +28,10 @@ RAISED = "raised: "
 """A record whose reason has one of these prefixes changed no entity, so a replay does not step its event."""
 
 Q = TypeVar("Q", bound=Effect)
+
+
+class ConflictError(KvratchetError):
+    """An entity has changed since the version that `Node.submit` was told to expect. The event was not submitted."""
 
 
 class PendingEffect(Struct, gc=False):
@@ -142,12 +148,20 @@ class Engine:
         """
         store = self._by_machine.get(machine) or self.store(machine)
         if not (is_decoded or getattr(event, "_skip_validation", False)):
-            event = _validated(store, key, event)
+            event = validated(store, key, event)
         record = self._step(store, key, event, now, cause)
         if self._cascade or self._deferred:
             self._run_cascade(now)
         self.completed_seq = self.seq
         return record
+
+    def check_version(self, machine: Machine[Any], key: str, expect: int, now: float) -> None:
+        """Raise `ConflictError` unless the entity has this version. A key without an entity has version 0."""
+        if type(expect) is not int:
+            raise TypeError(f"expect is an entity's version, not {expect!r}")
+        (store := self.store(machine)).evict(now)
+        if (version := entity.version if (entity := store.get(key)) else 0) != expect:
+            raise ConflictError(f"{store.name} {key} has version {version}, not {expect}; read it again")
 
     def refuse(self, machine: str, key: str, event: Event, why: str, now: float, cause: Cause | None) -> None:
         """Record an event as rejected without stepping it, for a reason that lies outside its entity."""
@@ -162,7 +176,7 @@ class Engine:
             store, parent = self._parent_timers.get(timer.machine) or (self.stores[timer.machine], None)
             entity = store.open[timer.key]
             state = parent or store.states[entity.state]
-            seq = _entry_into(parent, entity)[1] if parent else entity.seq
+            seq = entry_into(parent.name, entity)[1] if parent else entity.seq
             if expired and store.time_left and (left_s := store.time_left(entity, timer.deadline_s)) > 0:
                 timer.deadline_at = now + max(left_s, MIN_DEADLINE_S)
             elif expired:
@@ -216,7 +230,7 @@ class Engine:
         for entity in list(store.open.values()):
             try:
                 for state in store.machine.tree.covering[entity.state]:
-                    since, seq = _entry_into(state, entity)
+                    since, seq = entry_into(state.name, entity)
                     self._arm_state(
                         store, entity, state, now, now if store.machine.is_built_in else min(since, now), seq
                     )
@@ -333,7 +347,7 @@ class Engine:
 
     def _owe_again(self, store: EntityStore[Any], entity: Entity[D], state: State[D], now: float) -> None:
         """Ask a state's `owes` again if it last yielded nothing, because the entity has changed since."""
-        name, (_, seq) = _timer_name(store, state), _entry_into(state, entity)
+        name, (_, seq) = _timer_name(store, state), entry_into(state.name, entity)
         if state.owes is None or self.timers.is_resending(name, entity.key):
             return
         if self._emit(state.owes(entity), store, entity.key, seq, state.name, True):
@@ -357,7 +371,7 @@ class Engine:
                     raise RecursionError(f"one event led to more than {MAX_CASCADE:,} others")
                 target, event = self._by_machine.get(effect.machine) or self.store(effect.machine), effect.event
                 if not getattr(event, "_skip_validation", False):
-                    event = _validated(target, effect.key, event)
+                    event = validated(target, effect.key, event)
                 self._cascade.append((target, effect.key, event, (self.node, seq)))
             elif type(effect) not in self._resolvers:
                 self.effects.append(PendingEffect(effect, origin.name, key, seq, state, is_owed))
@@ -388,12 +402,7 @@ def _timer_name(store: EntityStore[Any], state: State[Any]) -> str:
     return f"{store.name}\0{state.name}" if state.children else store.name
 
 
-def _entry_into(state: State[Any], entity: Entity[Any]) -> tuple[float, int]:
-    """Return the time and the record at which an entity entered its state, or one that encloses it."""
-    return next(((since, seq) for name, since, seq in entity.parents if name == state.name), (entity.since, entity.seq))
-
-
-def _validated(store: EntityStore[Any], key: object, event: Event) -> Event:
+def validated(store: EntityStore[Any], key: object, event: Event) -> Event:
     """Return the event as a log would give it back. Raises `ValueError` if the event or the key cannot be used."""
     machine = store.machine
     if type(event) not in machine.table[NEW]:

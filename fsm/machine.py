@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic
 
+from msgspec import Raw
+
 from ..events.codec import EventCodec
 from .compiler import DefinitionError, compile_table, index_states, rank_states, refuse_async
 from .frozen import check_can_freeze, frozen, may_be_mutable
 from .graph import to_mermaid, to_transitions
 from .table import NEW, D, Data, Entity, Row, State
-from .upgrade import Upgrade
+from .upgrade import Upgrade, read_event
 
 if TYPE_CHECKING:
     import transitions
@@ -103,6 +105,11 @@ class Machine(Generic[D]):
         It leaves out the edges that change only data, and the built-in ways to fail from any state.
         """
         return to_mermaid(self.tree, self.table)
+
+    def read_event(self, stored: Raw, upgrades: int) -> Any:
+        """Internal: decode an event that was stored after that many upgrades. Raises `ValueError` if it is unfit."""
+        decode = self.codec.decode
+        return decode(stored) if self.is_built_in else read_event(self.upgrades, decode, stored, upgrades)
 
     def __repr__(self) -> str:
         return f"<Machine {self.name}>"

@@ -3,7 +3,7 @@
 from msgspec import Raw, Struct, msgpack
 
 from ..events.event import Failure
-from ..events.record import E, Record
+from ..events.record import E, VersionedRecord
 from .stored_data import Changes
 
 
@@ -27,11 +27,9 @@ class Outcome(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False
     changes: Changes | None = None
 
 
-class FullRecord(Record[E], frozen=True, array_like=True, gc=False):
+class FullRecord(VersionedRecord[E], frozen=True, array_like=True, gc=False):
     """A record with the fields that only a user's machine stores. A reader of plain records skips them."""
 
-    upgrades: int = 0
-    """How many upgrades the machine had when the record was written."""
     outcome: Outcome | None = None
     """It is None if the event was not applied, and in every record of log format 1."""
 

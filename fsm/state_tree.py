@@ -24,6 +24,14 @@ def has_deadline(state: State[Any]) -> bool:
     return state.deadline is not None and state.deadline != math.inf
 
 
+def entry_into(state: str, entity: Entity[Any]) -> tuple[float, int]:
+    """Return the time and the record at which an entity entered its state, or one that encloses it."""
+    for name, since, seq in entity.parents:
+        if name == state:
+            return since, seq
+    return entity.since, entity.seq
+
+
 class StateTree:
     """The states of one machine. A leaf is a state without children, and an entity is always in a leaf."""
 

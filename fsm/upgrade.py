@@ -7,6 +7,8 @@ from typing import Any, TypeVar, cast
 from msgspec import Raw, msgpack
 
 from ..events.codec import UNREADABLE, encode
+from ..events.event import TAG_FIELD
+from .compiler import refuse_async
 
 T = TypeVar("T")
 
@@ -26,6 +28,13 @@ class Upgrade:
     """A function that does the same for every stored event of the machine. The event's tag is under `"@"`."""
     states: Mapping[str, str] = field(default_factory=dict[str, str])
     """For each state that is renamed or retired, the state that its entities are in from now on."""
+    retired_events: Sequence[str] = ()
+    """The tags of the events that the machine no longer has. Followers and `read_log` give them as dicts."""
+
+    def __post_init__(self) -> None:
+        refuse_async("an upgrade", data=self.data, event=self.event)
+        if isinstance(self.retired_events, str):
+            object.__setattr__(self, "retired_events", (self.retired_events,))
 
 
 def pending_upgrades(upgrades: Sequence[Upgrade], done: int) -> Sequence[Upgrade]:
@@ -66,7 +75,8 @@ def decode_stored(stored: bytes | Raw, decode: Callable[[Any], T], kind: str) ->
     try:
         value = decode(stored)
     except (*UNREADABLE, TypeError) as error:
-        raise ValueError(f"its {kind} no longer fits its class ({error}); {remedy}") from None
+        or_retire = ", or Upgrade(retired_events=...)" * (kind == "event")
+        raise ValueError(f"its {kind} no longer fits its class ({error}); {remedy}{or_retire}") from None
     if (again := encode(value)) == bytes(stored):
         return value, False
     before, after = _field_paths(stored), _field_paths(again)
@@ -78,9 +88,18 @@ def decode_stored(stored: bytes | Raw, decode: Callable[[Any], T], kind: str) ->
     return value, before != after
 
 
-def read_event(upgrades: Sequence[Upgrade], decode: Callable[[Any], T], stored: Raw, done: int) -> T:
-    """Decode an event that was stored after `done` upgrades. Raises `ValueError` if it does not fit its class."""
-    return decode_stored(converted(stored, [u.event for u in pending_upgrades(upgrades, done)]), decode, "event")[0]
+def read_event(upgrades: Sequence[Upgrade], decode: Callable[[Any], T], stored: Raw, done: int) -> T | dict[str, Any]:
+    """Decode an event that was stored after `done` upgrades. A retired event is returned as a dict.
+
+    Raises:
+        ValueError: The event does not fit its class.
+    """
+    encoded: bytes | Raw = stored
+    for upgrade in pending_upgrades(upgrades, done):
+        if upgrade.retired_events and (fields := msgpack.decode(encoded)).get(TAG_FIELD) in upgrade.retired_events:
+            return fields
+        encoded = converted(encoded, [upgrade.event])
+    return decode_stored(encoded, decode, "event")[0]
 
 
 def _field_paths(encoded: bytes | Raw) -> set[str]:

@@ -6,7 +6,7 @@ from typing import Any, cast
 from msgspec import Raw, structs
 
 from ..events.codec import encode
-from ..events.event import Event, Failure
+from ..events.event import TAG_FIELD, Event, Failure
 from ..events.record import APPLIED, Record
 from .entity_store import EntityStore, StoreSnapshot
 from .frozen import frozen, list_lengths
@@ -15,7 +15,7 @@ from .outcome import FullRecord, Outcome
 from .state_index import StateIndex
 from .stored_data import Changes, DataWriter, StoredData
 from .table import FAILED, NEW, D, Entity, Row
-from .upgrade import converted, decode_stored, pending_upgrades, read_event, upgraded_state
+from .upgrade import converted, decode_stored, pending_upgrades, upgraded_state
 
 _NIL = Raw(encode(None))
 
@@ -128,7 +128,9 @@ class UserStore(EntityStore[D]):
         # Format 1 omits defaults, which would look like new fields to the very code that wrote them.
         if record.outcome is None and self.other_fingerprint is None and not self.machine.upgrades:
             return self.decode(record.event)
-        return read_event(self.machine.upgrades, self.decode, record.event, record.upgrades)
+        if not isinstance(event := self.machine.read_event(record.event, record.upgrades), Event):
+            raise ValueError(f"{event[TAG_FIELD]} is retired")
+        return event
 
     def snapshot(self) -> StoreSnapshot[D]:
         self.decode_all()

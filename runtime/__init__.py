@@ -3,11 +3,13 @@
 - `node.py` assembles a node from the core and the services that `services.py` lists, with the settings in `options.py`.
 - `core/` runs the engine, the log and the messages, and knows no protocol. `handles/` has the base classes of handles.
 - `rooms/`, `serving/` and `groups/` each have one protocol's service and handles. `cache/` is built on those.
-- `user_machines.py` is the service for users' own machines, and `metrics.py` the collector for Prometheus.
+- `user_machines.py` runs the work of users' own machines, and `entity_wait.py` waits for their entities.
+- `follower.py` is the handle of a follower of the log, and `metrics.py` the collector for Prometheus.
 
 It may import `fsm/`, `transports/` and `events/`.
 """
 
+from ..fsm.engine import ConflictError
 from ..fsm.group.protocol import RankFailure
 from ..fsm.peer.liveness import Timeouts
 from ..fsm.room.protocol import Deadlines
@@ -19,6 +21,7 @@ from .cache.cache_worker import CacheWorker
 from .cache.hashing import block_hashes
 from .cache.lease import Lease
 from .cache.tiered_cache import TieredCache
+from .follower import Follower
 from .groups.barrier import BarrierError, BarrierLeader, BarrierMember
 from .groups.group import WorkerGroup
 from .groups.leader import WorkerError
@@ -46,11 +49,13 @@ __all__ = [
     "BlockAllocator",
     "CacheWorker",
     "Candidate",
+    "ConflictError",
     "Coordinator",
     "Deadlines",
     "Demand",
     "Device",
     "Endpoint",
+    "Follower",
     "Lease",
     "Metrics",
     "Node",

@@ -20,13 +20,16 @@ from ..transports.plugin import Transport, check_transport
 from .core import Host, Messenger, Waiting, awaitable, blocking
 from .core.driver import Driver
 from .core.failure_log import FailureLog
+from .core.followers import Followers
 from .core.lifetime import Lifetime
 from .core.log_config import LogConfig, dump
 from .core.log_lease import LogLease, recover
 from .core.names import NameResolver
 from .core.process import track
-from .core.subscription import subscribe
-from .handles import AsyncClosable, Handle, check_aliases, check_int
+from .core.subscription import Subscriptions
+from .entity_wait import EntityWaits, check_state
+from .follower import Follower
+from .handles import AsyncClosable, Handle, check_aliases, check_int, check_listens
 from .options import NodeOptions, WorkHandlers
 from .rooms.agreement import Agreement, AllGather
 from .rooms.block_args import Blocks, Starts
@@ -47,7 +50,8 @@ class Node(Handle[Host], AsyncClosable):
         name: Up to 128 letters, digits, `.`, `_` or `-`. The ranks of one engine share a name. The node finds its
             entities in the log under this name, so keep it across restarts.
         listen: Where to listen, as `tcp://HOST:PORT`. The host is an IPv4 address, an IPv6 address in brackets, a name
-            or a wildcard. Port 0 takes a free port.
+            or a wildcard. Port 0 takes a free port. With None the node opens no socket, and runs only your own
+            machines.
         advertise: The address that peers connect to, by default the one that it listens on. A wildcard in `listen`
             needs it. Port 0 stands for the port that it listens on. It cannot be a wildcard, and it can be loopback
             only if `listen` is.
@@ -75,8 +79,9 @@ class Node(Handle[Host], AsyncClosable):
         standby: Whether to follow another node of this name in a shared log, and take over when that one's lease runs
             out. A standby is durable, and its `log` must be a `postgresql://` URL. See `wait_leading`.
         machines: Your own machines.
-        effects: The handler for each subclass of `Work` that your machines emit. A handler runs on one of 32 threads,
-            and the event that it returns is submitted to the entity.
+        effects: The handler for each subclass of `Work` that your machines emit. The event that it returns is
+            submitted to the entity. A plain handler runs on one of 32 threads. An `async` one runs on the asyncio or
+            trio loop in which the node is made, or if there is none, on an asyncio loop of the node's own.
         rebuild: Those of `machines` whose entities are to be computed afresh, by applying their stored events with
             today's code. The result replaces the stored entities. The log must still have its first record.
         timeouts: Overrides the default `Timeouts`.
@@ -92,7 +97,7 @@ class Node(Handle[Host], AsyncClosable):
         self,
         name: str,
         *,
-        listen: str = "tcp://127.0.0.1:0",
+        listen: str | None = "tcp://127.0.0.1:0",
         advertise: str | None = None,
         data_port: int = 0,
         secret: str | bytes | None = None,
@@ -126,11 +131,19 @@ class Node(Handle[Host], AsyncClosable):
         """The number of the engine's ranks."""
         services = (*SERVICES, *_services)
         machines = (*(machine for service in services for machine in service.machines), *machines)
-        if (driver := _driver) is None:
+        if listen is None and (advertise or data_port or discovery or world_size > 1 or transport != "tcp"):
+            raise ValueError("a node with listen=None takes no advertise, data_port, discovery, transport or ranks")
+        if (driver := _driver) is None and listen is None:
+            from .core.local_driver import LocalDriver
+
+            driver = LocalDriver(LogConfig(log, log_gb))
+        elif driver is None:
             from .core.live_driver import LiveDriver  # A simulation does without anyio and ZMQ.
 
             config = LogConfig(log, log_gb)
-            driver = LiveDriver(make_site(listen, advertise, data_port, secret, insecure), config, timeouts.retire)
+            driver = LiveDriver(
+                make_site(cast(str, listen), advertise, data_port, secret, insecure), config, timeouts.retire
+            )
         with ExitStack() as on_error:
             on_error.callback(driver.stop)
             plugin = driver.load_transport(transport) if isinstance(transport, str) else transport
@@ -140,6 +153,8 @@ class Node(Handle[Host], AsyncClosable):
             host = Host(stream, driver, machines, timeouts, durable=durable or standby, standby=standby)
             on_error.callback(host.log_writer.log.close)
             recover(host, tuple(rebuild))
+            host.add_service(Subscriptions(host))
+            host.add_service(Followers(host))
             host.add_service(names := NameResolver(host, directory, None if layout.rank else name))
             host.add_service(Messenger(host, names))
             leader = (leader or (discovery and name)) if layout.rank else None
@@ -149,11 +164,12 @@ class Node(Handle[Host], AsyncClosable):
             for service in services:
                 host.add_service(service(host, options))
             self._rooms = host.service(RoomService)
-            plugin.start(driver.site, self._rooms.adapter)
-            plugin.is_taken = True
+            if driver.address:
+                plugin.start(driver.site, self._rooms.adapter)
+                plugin.is_taken = True
             on_error.pop_all()
         self.address = driver.address
-        """The address at which peers reach it, with the port that it got."""
+        """The address at which peers reach it, with the port that it got. It is empty with `listen=None`."""
         self.peer = host.peer
         """The id of this incarnation of the node. As a room's `source`, it means this incarnation and no later one."""
         self._impl = self._host = host
@@ -194,6 +210,7 @@ class Node(Handle[Host], AsyncClosable):
             UnavailableError: The transport cannot use these tensors.
             RuntimeError: The node is closed, or is a standby.
         """
+        check_listens(self._host)
         return self._rooms.pools.register(name, layers, shard)
 
     def sender(
@@ -358,7 +375,7 @@ class Node(Handle[Host], AsyncClosable):
 
     # Users' own machines
 
-    def submit(self, machine: Machine[Any], key: str, event: Event) -> Record[Event]:
+    def submit(self, machine: Machine[Any], key: str, event: Event, *, expect: int | None = None) -> Record[Event]:
         """Give an event to an entity, and step all the events that follow from it.
 
         On a durable node, this returns once they are stored. If the log is far behind, it first waits up to 5 s.
@@ -367,11 +384,13 @@ class Node(Handle[Host], AsyncClosable):
             machine: One of the node's `machines`.
             key: The entity's key. An event with an edge from `NEW` creates the entity.
             event: An event that the machine has a row for.
+            expect: The `version` that the entity must have, or 0 if there must be no entity yet.
 
         Returns:
             The event's record. Its `verdict` and `reason` say whether the event was applied.
 
         Raises:
+            ConflictError: The entity's version is not `expect`. Nothing is recorded.
             ValueError: The node does not have the machine, the machine has no row for the event, or the event could not
                 be read back from a log.
             LogError: The log cannot be written. If a durable node finds that out while it stores this event, the event
@@ -381,17 +400,19 @@ class Node(Handle[Host], AsyncClosable):
         host = self._host
         if not host.log_writer.is_keeping_up():
             host.wait_for_log()
-        record = host.submit_new_work(machine, key, event)
+        record = host.submit_new_work(machine, key, event, expect)
         if host.durable:
             host.wait_stored(record.seq)
         return record
 
-    async def submit_async(self, machine: Machine[Any], key: str, event: Event) -> Record[Event]:
+    async def submit_async(
+        self, machine: Machine[Any], key: str, event: Event, *, expect: int | None = None
+    ) -> Record[Event]:
         """The awaitable twin of `submit`. Cancelling it withdraws the event only if that is not yet submitted."""
         host = self._host
         if not host.log_writer.is_keeping_up():
             await host.wait_for_log_async()
-        record = host.submit_new_work(machine, key, event)
+        record = host.submit_new_work(machine, key, event, expect)
         await host.wait_stored_async(record.seq if host.durable else 0)
         return record
 
@@ -401,13 +422,98 @@ class Node(Handle[Host], AsyncClosable):
         with self._host.lock:
             return self._host.engine.get(machine, key)
 
+    def entities(self, machine: Machine[D], *, state: str | None = None) -> list[Entity[D]]:
+        """Return the entities of a `machine`, with the finished ones that are still kept as tombstones.
+
+        With `state`, return only those in that state or in one nested in it. The time for that does not depend on how
+        many entities are in other states.
+
+        Raises:
+            ValueError: The node does not have the machine, or the machine does not have the state.
+        """
+        self._host.driver.note_poll()
+        store = self._host.engine.store(machine)
+        check_state(store.machine, state)
+        with self._host.lock:
+            return store.in_state(state)
+
+    @blocking
+    def wait(
+        self, machine: Machine[D], key: str, *, state: str | None = None, timeout: float | None = None
+    ) -> Waiting[Entity[D]]:
+        """Wait until an entity is in `state`, in a state of a higher rank, or in a final state.
+
+        The entity need not exist yet. On a durable node, this returns once the entity is stored.
+
+        Args:
+            machine: One of the node's `machines`.
+            key: The entity's key.
+            state: The state to wait for. By default it waits for a final state.
+            timeout: The seconds to wait, or None for no limit.
+
+        Returns:
+            The entity as it was at that moment. Check its `state`, since it may have failed.
+
+        Raises:
+            TimeoutError: The time ran out.
+            ValueError: The node does not have the machine, or the machine does not have the state.
+            RuntimeError: The node is closed, or is a standby.
+        """
+        host = self._host
+        entity = yield from host.service(EntityWaits).wait(machine, key, state, timeout)
+        if host.durable:
+            yield from host.until_stored(host.engine.completed_seq)
+        return entity
+
+    wait_async = awaitable(wait)
+    """The awaitable twin of `wait`."""
+
+    def follow(self, name: str, fn: Callable[[Record[Event]], object], *, keep_gb: float = 10) -> Follower:
+        """Call `fn` with every stored record, in order and at least once, on another thread.
+
+        The log keeps the follower's position, so it goes on from there after a restart. After a kill, it gets the
+        records of about the last 0.2 s again. A new follower starts at the oldest record that the log has. If `fn`
+        raises, the error is logged, and it gets the same record again after a pause of up to 8 s.
+
+        Args:
+            name: The name under which the position is stored: up to 128 letters, digits, `.`, `_` or `-`.
+            fn: A function that takes a `Record`. An `async` one runs on the caller's event loop, or if there is none,
+                on an asyncio loop of its own.
+            keep_gb: How many gigabytes the log may keep beyond `log_gb` for this follower, even while it is not
+                running. A log in memory keeps 256 MiB at most. A follower that falls further behind stops, logs an
+                error, and raises it from `Follower.wait`.
+
+        Raises:
+            ValueError: A follower of this name is running.
+            RuntimeError: The node is closed, or is a standby.
+        """
+        return Follower(self._host, self._host.service(Followers).add(name, fn, keep_gb))
+
+    @blocking
+    def remove_follower(self, name: str, timeout: float | None = 5) -> Waiting[bool]:
+        """Stop the follower of this `name` and delete its position, so that the log keeps nothing more for it.
+
+        Args:
+            timeout: The seconds to wait for a call of its function that is under way.
+
+        Returns:
+            Whether there was such a follower.
+        """
+        return (yield from self._host.service(Followers).remove(name, timeout))
+
+    remove_follower_async = awaitable(remove_follower)
+    """The awaitable twin of `remove_follower`."""
+
     def subscribe(self, fn: Callable[[Record[Event]], object]) -> Callable[[], None]:
-        """Call `fn` with each new record, in order, on another thread. If it raises, the error is logged.
+        """Call `fn` with each new record, in order, on another thread. Unlike `follow`, this stores no position.
+
+        `fn` may be `async`. If it raises, the error is logged, and it gets the same record again after a pause. A
+        subscription that falls 256 MiB of records behind ends, and logs an error.
 
         Returns:
             A function that ends the subscription.
         """
-        return subscribe(self._host, fn)
+        return self._host.service(Subscriptions).add(fn)
 
     def dump_log(self, path: str | os.PathLike[str]) -> None:
         """Write the node's state, and the records that it has in memory, to a new log. It also works after `close`.
@@ -490,12 +596,14 @@ class Node(Handle[Host], AsyncClosable):
         await self._host.driver.sleep_async(seconds)
 
     def close(self, timeout: float | None = 5) -> None:
-        """Abort what is unfinished, wait for its blocks, say goodbye to the peers and stop every thread.
+        """Finish your machines' work, abort unfinished rooms and wait for their blocks, and stop every thread.
 
         A node that you do not close is closed when its process exits, or once it has been dropped and is idle.
 
         Args:
-            timeout: The seconds to wait for the blocks and for subscribers. The log gets as long as it needs.
+            timeout: The seconds to wait for your machines' work, and then again for the blocks, the followers and the
+                subscribers. Work that is left, and that no `owes` will repeat, is logged as an error. The log gets as
+                long as it needs.
 
         Raises:
             QuarantineError: A peer may still write to some blocks. Their pools stay allocated.

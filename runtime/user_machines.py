@@ -1,64 +1,170 @@
-"""The service for users' own machines."""
+"""The service for users' own machines, which runs their effect handlers."""
 
-import hashlib
+import logging
+from collections import OrderedDict
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 
-from ..events.codec import encode
-from ..events.event import Message
+from ..events.event import Event, Message
 from ..events.text import failure_from
-from ..fsm import NO_DEADLINE, Work, WorkFailed
-from ..fsm.engine import PendingEffect
+from ..fsm import Entity, Work, WorkFailed
+from ..fsm.effects import work_digest
+from ..fsm.engine import PendingEffect, validated
 from ..fsm.entity_store import EntityStore
+from ..fsm.state_tree import entry_into
 from .core import Host, Service
+from .core.user_calls import LoopEndedError, call_user, current_call
 from .options import NodeOptions
+
+_MAX_NAMED = 20
+"""How many pieces of unfinished work the message about them names."""
+
+_logger = logging.getLogger("kvratchet")
+
+
+@dataclass(slots=True, eq=False)
+class _Queue:
+    """The work of one key, by id. The first is running."""
+
+    jobs: OrderedDict[str, PendingEffect] = field(default_factory=OrderedDict[str, PendingEffect])
+    left_at: dict[str, int] = field(default_factory=dict[str, int])
+    """By state, the record by which the entity last left it."""
 
 
 class UserMachineService(Service):
-    """Runs users' effect handlers on threads, and submits what they return or raise as events."""
+    """Runs each entity's work in order, and submits what a handler returns or raises as an event."""
 
     def __init__(self, host: Host, options: NodeOptions) -> None:
         super().__init__()
         self._host = host
         self._handlers = dict(options.effects)
-        self._running: set[str] = set()
         for kind in self._handlers:
             if not issubclass(kind, Work):
                 raise TypeError(f"effects= takes subclasses of Work, and {kind.__name__} is not one")
-        self.effect_handlers = dict.fromkeys(self._handlers, self._start_work)
+        self.effect_handlers = dict.fromkeys(self._handlers, self._add)
+        self._runner = host.driver.async_runner()
+        self._queues: dict[tuple[str, str], _Queue] = {}
+        self._is_finishing = False
+        for store in host.engine.user_stores if self._handlers else ():
+            store.watchers.append(partial(self._note_move, store.name))
 
     def is_in_use(self) -> bool:
-        return any(_can_change(store) for store in self._host.engine.stores.values() if not store.machine.is_built_in)
+        return bool(self._queues) or any(map(_can_change, self._host.engine.user_stores))
 
-    def _start_work(self, work: Work, pending: PendingEffect) -> None:
-        digest = hashlib.sha256(encode((type(work).__name__, work))).hexdigest()[:12]
-        work_id = f"{pending.machine}/{pending.key}/{pending.seq}/{digest}"
-        if work_id not in self._running:
-            self._running.add(work_id)
-            self._host.driver.run_effect_handler(partial(self._run_work, replace(work, id=work_id), pending))
+    def finish(self, timeout: float) -> None:
+        """Wait for the work that is running, and for all that a restart would not ask for again."""
+        host, own = self._host, current_call.get()
 
-    def _run_work(self, work: Work, pending: PendingEffect) -> None:
+        def is_done() -> bool:
+            is_idle = len(self._queues) <= 1 and all(queue is own for queue in self._queues.values())
+            return is_idle and (host.log_writer.error is not None or not any(host.effects_awaiting_log()))
+
+        if self._handlers:
+            self._is_finishing = True
+            host.waits.wait(host.log_writer, is_done, timeout)
+
+    def close(self) -> None:
+        self._runner.stop()
+        with self._host.lock:
+            own, waiting = current_call.get(), list(self._host.effects_awaiting_log())
+            jobs = [job for queue in self._queues.values() for job in list(queue.jobs.values())[queue is own :]]
+            self._queues.clear()
+        if left := [job for job in (*jobs, *waiting) if isinstance(job.effect, Work) and not job.is_owed]:
+            named = ", ".join(f"{type(job.effect).__name__} of {job.machine} {job.key}" for job in left[:_MAX_NAMED])
+            _logger.error(
+                "%s closed with %d effects unfinished, which a restart will not repeat: %s. Give close() a longer"
+                " timeout, or aclose() in async code, or yield them from owes",
+                *(self._host.engine.node, len(left), named + ", ..." * (len(left) > _MAX_NAMED)),
+            )
+
+    def _add(self, work: Work, pending: PendingEffect) -> None:
+        work_id = f"{pending.machine}/{pending.key}/{pending.seq}/{work_digest(work)}"
+        if (queue := self._queues.get(entity := (pending.machine, pending.key))) is None:
+            queue = self._queues[entity] = _Queue()
+        if work_id not in queue.jobs:
+            queue.jobs[work_id] = replace(pending, effect=replace(work, id=work_id))
+            if len(queue.jobs) == 1:
+                self._start_next(entity, queue)
+
+    def _start_next(self, entity: tuple[str, str], queue: _Queue) -> None:
+        if not queue.jobs:
+            del self._queues[entity]
+            if self._is_finishing:
+                self._host.waits.wake(self._host.log_writer)
+        elif not self._host.is_closing:
+            self._host.driver.run_effect_handler(partial(self._run, queue, next(iter(queue.jobs.values()))))
+
+    def _run(self, queue: _Queue, job: PendingEffect) -> None:
+        done = partial(self._end, queue, job)
+        if self._is_finishing and job.is_owed:  # A restart asks for it again.
+            done(None, None)
+        elif not self._host.is_closing:
+            call = partial(self._handlers[type(job.effect)], job.effect)
+            call_user(self._host.driver, self._runner, queue, call, done)
+
+    def _end(self, queue: _Queue, job: PendingEffect, result: object, error: BaseException | None) -> None:
         host = self._host
-        try:
-            outcome = self._handlers[type(work)](work)
-        except Exception as error:
-            outcome = WorkFailed(failure_from(error))
         with host.lock:
-            self._running.discard(work.id)
-            if outcome is None or not host.is_running():
+            # While the node closes, it refuses a handler's own calls. That is no reason to fail the entity.
+            if not host.is_running() or (error is not None and host.is_closing):
                 return
-            cause = (host.engine.node, pending.seq)
             try:
-                host.submit(pending.machine, pending.key, outcome, cause)
-            except ValueError as error:
-                host.submit(pending.machine, pending.key, WorkFailed(failure_from(error)), cause)
+                if isinstance(error, LoopEndedError) and job.is_owed:
+                    self._warn(job, f"will be repeated, because {error}")
+                elif error is not None:
+                    self._submit(queue, job, WorkFailed(failure_from(error)))
+                elif result is not None:
+                    self._submit(queue, job, cast(Event, result))
+            finally:
+                queue.jobs.popitem(last=False)
+                self._start_next((job.machine, job.key), queue)
+
+    def _submit(self, queue: _Queue, job: PendingEffect, event: Event) -> None:
+        """Give a handler's event to the entity that asked for the work, or record why it is not given."""
+        engine = self._host.engine
+        store, cause = engine.stores[job.machine], (engine.node, job.seq)
+        try:
+            event = validated(store, job.key, event)
+        except ValueError as error:
+            event = WorkFailed(failure_from(error))
+        why = _why_too_late(store, queue, job, event)
+        if why is not None and isinstance(event, WorkFailed):
+            self._warn(job, f"failed, but {why}: {event.failure.message}")
+        with self._host.step() as step:
+            if why is None:
+                engine.submit(job.machine, job.key, event, step.now, cause, is_decoded=True)
+            else:
+                engine.refuse(job.machine, job.key, event, why, step.now, cause)
+
+    def _note_move(self, machine: str, before: Entity[Any], after: Entity[Any]) -> None:
+        if before.state != after.state and (queue := self._queues.get((machine, after.key))) is not None:
+            left = {before.state, *(parent[0] for parent in before.parents)} - {parent[0] for parent in after.parents}
+            queue.left_at.update(dict.fromkeys(left, after.seq))
+
+    def _warn(self, job: PendingEffect, what: str) -> None:
+        names = type(job.effect).__name__, job.machine, job.key
+        self._host.driver.run_logging(partial(_logger.warning, "%s of %s %r %s", *names, what))
+
+
+def _why_too_late(store: EntityStore[Any], queue: _Queue, job: PendingEffect, event: Event) -> str | None:
+    """Return why the entity under the job's key must not get this outcome, or None if it may."""
+    if (entity := store.get(job.key)) is None:
+        return None
+    if entity.created_seq > job.seq:
+        return "the work was for an earlier entity under this key"
+    if isinstance(event, WorkFailed):
+        has_left = queue.left_at.get(job.state, 0) > job.seq or not store.machine.tree.encloses(job.state, entity.state)
+        # Entering a state afresh asks for its owed work afresh, and only the new try counts.
+        if has_left or (job.is_owed and entry_into(job.state, entity)[1] > job.seq):
+            return f"the entity has left {job.state} since it asked for the work"
+    return None
 
 
 def _can_change(store: EntityStore[Any]) -> bool:
     """Return whether the machine can still get an event from a peer, a deadline or an effect handler."""
     if any(issubclass(event, Message) for event in store.machine.events):
         return True
-    states = (store.states[entity.state] for entity in store.open.values())
-    return any(state.owes or state.entered or state.deadline not in (None, NO_DEADLINE) for state in states)
+    return any(store.machine.tree.can_change(entity.state) for entity in store.open.values())

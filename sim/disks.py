@@ -9,7 +9,7 @@ from ..events.log.locations import Location, display_location, is_url, open_log
 from ..events.log.memory_log import RING_BYTES, MemoryLog
 from ..events.log.reading import read_store
 from ..events.log.sql_log import SqlLog
-from ..events.log.store import SNAPSHOT_EVERY_BYTES, Digest, LogError, LogStore, RecordBatch
+from ..events.log.store import SNAPSHOT_EVERY_BYTES, Digest, LogError, LogStore, Position, RecordBatch
 
 _LAST_SIMULATED = 10**9
 """The highest incarnation that counts as simulated. A live one is a time in microseconds, and so is larger."""
@@ -23,7 +23,7 @@ class Disk:
         self.is_indexed, self.snapshot_every_bytes = store.is_indexed, store.snapshot_every_bytes
         # Reads never fail, so they go straight to the store.
         self.streams, self.batches, self.truncated_through = store.streams, store.batches, store.truncated_through
-        self.snapshots, self.snapshot = store.snapshots, store.snapshot
+        self.snapshots, self.snapshot, self.positions = store.snapshots, store.snapshot, store.positions
         self.failures = 0
         """The number of `FailLog` faults on the disk."""
         self._store = store
@@ -38,6 +38,10 @@ class Disk:
     def add_snapshot(self, stream: str, seq: int, payload: bytes, span_bytes: int) -> None:
         self._check_works()
         self._store.add_snapshot(stream, seq, payload, span_bytes)
+
+    def save_position(self, stream: str, follower: str, position: Position | None) -> None:
+        self._check_works()
+        self._store.save_position(stream, follower, position)
 
     def close(self) -> None:
         """Do nothing, because the disk outlives the node's incarnation."""

@@ -1,13 +1,14 @@
 """The driver that connects a real node to a simulated environment."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NoReturn, cast
 
 from ..events.log.store import LogStore
 from ..events.peers import address_of
 from ..fsm.room.sharding import RankLayout
 from ..runtime.core.driver import DriverCallbacks
+from ..runtime.core.user_calls import Done
 from ..runtime.handles import host_of
 from ..transports.address import Site, split_address
 from ..transports.memory import Memory
@@ -156,14 +157,17 @@ class SimDriver(NodeProcess):
             self._scheduler.at(self._scheduler.now + _SYNC_S, self, self._store)
         self._storing[job] = None
 
-    def run_subscriber(self, job: Callable[[], None]) -> None:
+    def run_logging(self, job: Callable[[], None]) -> None:
         self._scheduler.at(self._scheduler.now, self, lambda _: job())
 
     def run_effect_handler(self, job: Callable[[], None]) -> None:
         if not self.dead:
             self._scheduler.spawn(self, job)
 
-    run_in_background = run_effect_handler
+    run_in_background = run_delivery = run_effect_handler
+
+    def async_runner(self) -> "_NoEventLoop":
+        return _NoEventLoop()
 
     def stop(self, timeout: float = 0) -> None:
         if not self.dead:
@@ -184,6 +188,17 @@ class SimDriver(NodeProcess):
         jobs, self._storing = self._storing, {}
         for job in jobs:
             job()
+
+
+class _NoEventLoop:
+    """The `AsyncRunner` of a simulated node, which fails each `async` function with a clear cause."""
+
+    def run(self, awaitable: Awaitable[object], done: Done) -> None:
+        getattr(awaitable, "close", bool)()
+        done(None, TypeError("a simulated node cannot run an async function; give it a plain one"))
+
+    def stop(self) -> None:
+        """Do nothing, because nothing runs."""
 
 
 def driver_of(node: object) -> SimDriver:

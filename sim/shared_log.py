@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ..events.log.store import DeposedError, LogError, RecordBatch
+from ..events.log.store import DeposedError, LogError, Position, RecordBatch
 from ..events.peers import incarnation_of
 from .control_plane import SimControlPlane
 from .disks import Disk
@@ -68,6 +68,14 @@ class SharedLog:
         self._check_epoch()
         self._disk.add_snapshot(stream, seq, payload, span_bytes)
         self._receive_reply()
+
+    def save_position(self, stream: str, follower: str, position: Position | None) -> None:
+        self._check_epoch()
+        self._disk.save_position(stream, follower, position)
+        self._receive_reply()
+
+    def positions(self, stream: str) -> dict[str, Position]:
+        return self._disk_for_reading().positions(stream)
 
     def streams(self) -> list[str]:
         return self._disk_for_reading().streams()

@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext, suppress
 import psycopg
 
 from .postgres_session import Session
-from .sql_log import FORMAT_VERSION, PAGE_BYTES, Row, SqlLog
+from .sql_log import FOLLOWERS_TABLE, FORMAT_VERSION, PAGE_BYTES, Row, SqlLog
 from .store import DeposedError, LogError, Mode, RecordBatch
 
 _TABLES = (
@@ -43,6 +43,7 @@ _TABLES = (
         payload    bytea  NOT NULL,
         PRIMARY KEY (stream, seq)
     )""",
+    FOLLOWERS_TABLE,
     # Compressing would cost more time than the commit.
     "ALTER TABLE batches ALTER payload SET STORAGE EXTERNAL",
 )
@@ -97,7 +98,8 @@ class PostgresLog(SqlLog):
                     self._create()
                 if not self._exists():
                     raise LogError(f"{name}: schema {self._session.schema} holds no kvratchet log")
-                self._check_version(self._rows("SELECT max(version) FROM kvratchet_format")[0][0] or 0)
+                if self._version() < FORMAT_VERSION and mode != "read":
+                    self._migrate()
         except LogError:
             self._session.close()
             raise
@@ -157,7 +159,7 @@ class PostgresLog(SqlLog):
 
     def erase(self) -> None:
         with self._as_log_errors("write"):
-            self._rows("TRUNCATE streams, batches, snapshots")
+            self._rows("TRUNCATE streams, batches, snapshots, followers")
 
     def close(self) -> None:
         if self._leased_stream is not None:
@@ -182,6 +184,18 @@ class PostgresLog(SqlLog):
             self._rows("SELECT set_config('search_path', ?, false)", self._session.quoted_schema())
             for table in _TABLES:
                 self._rows(table)
+
+    def _version(self) -> int:
+        return self._check_version(self._rows("SELECT max(version) FROM kvratchet_format")[0][0] or 0)
+
+    def _migrate(self) -> None:
+        """Bring a log of format 1 up to date, unless another node does so first."""
+        with self._session.transaction():
+            self._rows("SELECT pg_advisory_xact_lock(?)", _SET_UP_LOCK)
+            if self._version() < FORMAT_VERSION:
+                self._rows(FOLLOWERS_TABLE)
+                # An UPDATE would fail if the table is replicated, because it has no key.
+                self._rows(f"INSERT INTO kvratchet_format VALUES ({FORMAT_VERSION})")
 
     def _ensure_listed(self, stream: str, after: int) -> None:
         """Insert a row for a stream that begins after the record `after`, unless the stream has one."""

@@ -2,19 +2,19 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from msgspec import Raw
+from msgspec import Raw, msgpack
 from msgspec.msgpack import Decoder
 
 from ..codec import UNREADABLE
-from ..record import Record
+from ..record import Record, VersionedRecord
 from .key_index import index_hash
 from .locations import open_log
-from .sql_log import SqlLog
-from .store import DamagedLogError, LogError, LogStore, RecordBatch
+from .sql_log import PAGE_BYTES, SqlLog
+from .store import DamagedLogError, DroppedError, LogError, LogStore, RecordBatch
 
 R = TypeVar("R", bound=Record[Any])
 
@@ -23,8 +23,21 @@ StoredRecord = Record[dict[str, Any]]
 
 UNDECODED_EVENTS = Decoder(list[Record[Raw]])
 EVENTS_AS_DICTS = Decoder(list[StoredRecord])
+_VERSIONED = Decoder(list[VersionedRecord[Raw]])
 
 _logger = logging.getLogger("kvratchet")
+
+
+class EventReader(Protocol):
+    """What a reader needs of a `Machine`, which belongs to a higher layer."""
+
+    name: str
+
+    def read_event(self, stored: Raw, upgrades: int) -> Any: ...
+
+
+class UnfitEventError(LogError):
+    """A stored event no longer fits its class."""
 
 
 def read_stream(
@@ -34,23 +47,49 @@ def read_stream(
 
     Args:
         decoder: Decodes a list of records, as `UNDECODED_EVENTS` and `EVENTS_AS_DICTS` do.
-        after: The record to start after. It must be the last of a batch, or 0.
+        after: The record to start after. The batch that has the next record is yielded whole.
         may_skip: Whether to warn and continue, instead of raising, if retention drops records that are still unread.
 
     Raises:
         DamagedLogError: A batch is missing or unreadable.
         LogError: Retention dropped unread records, or the log cannot be read.
     """
-    for batch in store.batches(stream, after):
-        if batch.first_seq != after + 1:
+    for batch in _consecutive_batches(store, stream, after, may_skip):
+        yield batch, decode_batch(store, batch, decoder)
+
+
+def read_page(store: LogStore, stream: str, after: int) -> list[RecordBatch]:
+    """Return the next batches of a stream, from the one that has record `after + 1`. Raises as `read_stream` does."""
+    page, remaining_bytes = list[RecordBatch](), PAGE_BYTES
+    try:
+        for batch in _consecutive_batches(store, stream, after, may_skip=False):
+            page.append(batch)
+            if (remaining_bytes := remaining_bytes - batch.stored_bytes) < 0:
+                break
+    except LogError:
+        if not page:  # Otherwise the next page begins with the error.
+            raise
+    if not page:
+        _check_kept(store, stream, after)
+    return page
+
+
+def _check_kept(store: LogStore, stream: str, after: int) -> None:
+    if (dropped := store.truncated_through(stream)) > after:
+        raise DroppedError(f"{store.name}: records {after + 1} to {dropped} of {stream} are no longer kept")
+
+
+def _consecutive_batches(store: LogStore, stream: str, after: int, may_skip: bool) -> Iterator[RecordBatch]:
+    for number, batch in enumerate(store.batches(stream, after)):
+        if batch.first_seq > after + 1 or (number and batch.first_seq <= after):
             gap = f"{store.name}: {stream} goes on at record {batch.first_seq} where {after + 1} is due"
             if store.truncated_through(stream) < batch.first_seq - 1:
                 raise DamagedLogError(gap)
             if not may_skip:
-                raise LogError(f"{gap}, since its writer has dropped those meanwhile; try again")
+                raise DroppedError(f"{gap}, since its writer has dropped those meanwhile")
             _logger.warning("%s, since its writer has dropped those meanwhile", gap)
         after = batch.last_seq
-        yield batch, decode_batch(store, batch, decoder)
+        yield batch
 
 
 def read_store(
@@ -85,24 +124,75 @@ def last_writer(log: SqlLog, stream: str) -> str | None:
     return next((records[-1].node for _, records in batches), None)
 
 
-def read_log(path: str | os.PathLike[str]) -> Iterator[StoredRecord]:
-    """Read every record that a log still keeps, node by node.
+def read_log(
+    path: str | os.PathLike[str],
+    *,
+    after: int | Mapping[str, int] | None = None,
+    machines: Iterable[EventReader] | None = None,
+) -> Iterator[Record[Any]]:
+    """Read the records that a log still keeps, node by node.
 
-    Reading changes nothing, needs none of the machines' code, and works while the log is being written. If retention
-    drops records before they are read, the reader logs a warning and continues.
+    Reading changes nothing, and works while the log is being written. Without `after`, records that retention drops
+    before they are read are skipped with a warning.
 
     Args:
         path: A log file, or a `postgresql://` URL.
+        after: The `seq` of the record to start after. Each node numbers its own records, so for a log of several nodes
+            give a dict by node name. A node that the dict lacks is read from its first record.
+        machines: The machines whose events are to be instances of their classes, after any upgrades.
 
     Yields:
-        Each `Record`, in order within its node. Its `event` is a dict, with the event's tag under `"@"`.
+        Each `Record`, in order within its node. The `event` of any other machine is a dict, with its tag under `"@"`.
 
     Raises:
-        LogError: The log cannot be opened, has a newer format, or is damaged. It is raised during iteration. A damaged
-            batch ends its node's records, and the error that names it comes after the other nodes' records.
+        LogError: The log cannot be opened, has a newer format, or is damaged. Or a record after `after` is no longer
+            kept, or an event no longer fits its class. It is raised during iteration. A damaged batch ends its node's
+            records, and the error that names it comes after the other nodes' records.
+        ValueError: `after` is a number, but the log has several nodes.
     """
+    readers, damage = {machine.name: machine for machine in machines or ()}, list[str]()
     with closing(open_log(path, "read")) as store:
-        yield from read_store(store)
+        for stream, start in _starts(store, after).items():
+            try:
+                if start is not None:
+                    _check_kept(store, stream, start)
+                first = store.truncated_through(stream) if start is None else start
+                for batch in _consecutive_batches(store, stream, first, may_skip=start is None):
+                    yield from decode_typed(store, batch, readers, first)
+            except DamagedLogError as error:
+                damage.append(str(error))
+    if damage:
+        raise DamagedLogError("; ".join(damage))
+
+
+def _starts(store: LogStore, after: int | Mapping[str, int] | None) -> Mapping[str, int | None]:
+    """Return the record after which to read each stream, or None to read all that it keeps."""
+    streams = store.streams()
+    if after is None:
+        return dict.fromkeys(streams)
+    if not isinstance(after, Mapping) and len(streams) > 1:
+        raise ValueError(f"{store.name} has the nodes {', '.join(streams)}; give after= as a dict by node name")
+    starts = {stream: after.get(stream, 0) if isinstance(after, Mapping) else after for stream in streams}
+    if not all(type(start) is int and start >= 0 for start in starts.values()):
+        raise ValueError(f"after is a record's seq, or 0, not {after!r}")
+    return starts
+
+
+def decode_typed(
+    store: LogStore, batch: RecordBatch, machines: Mapping[str, EventReader], after: int
+) -> Iterator[Record[Any]]:
+    """Yield a batch's records after `after`. The events of `machines` have their classes, and the rest are dicts."""
+    if not machines:
+        yield from decode_batch(store, batch, EVENTS_AS_DICTS)[max(0, after + 1 - batch.first_seq) :]
+        return
+    for r in decode_batch(store, batch, _VERSIONED)[max(0, after + 1 - batch.first_seq) :]:
+        try:
+            machine = machines.get(r.machine)
+            event = msgpack.decode(r.event) if machine is None else machine.read_event(r.event, r.upgrades)
+        except (*UNREADABLE, ValueError) as error:
+            where = f"{store.name}: record {r.seq} of {batch.stream} does not fit machine {r.machine}"
+            raise UnfitEventError(f"{where}: {error}") from error.__cause__
+        yield Record(r.node, r.seq, r.time, r.machine, r.key, event, r.before, r.after, r.verdict, r.reason, r.cause)
 
 
 def decode_batch(store: LogStore, batch: RecordBatch, decoder: Decoder[list[R]]) -> list[R]:

@@ -6,9 +6,17 @@ from collections.abc import Collection, Generator, Iterator
 from contextlib import AbstractContextManager, closing
 from typing import Any
 
-from .store import SNAPSHOT_EVERY_BYTES, DamagedLogError, LogError, LogStore, RecordBatch, checksum_of
+from .store import SNAPSHOT_EVERY_BYTES, DamagedLogError, LogError, LogStore, Position, RecordBatch, checksum_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FOLLOWERS_TABLE = """CREATE TABLE followers (
+    stream     text   NOT NULL,
+    name       text   NOT NULL,
+    seq        bigint NOT NULL,
+    keep_bytes float8 NOT NULL,
+    PRIMARY KEY (stream, name)
+)"""
+"""The table that format 2 adds. Its other additions are fields of records and snapshots, which need no migration."""
 PAGE_BYTES = 2**20
 """About how much one query reads. A reader that paused within a query would keep the database from reusing space."""
 
@@ -19,7 +27,7 @@ Row = tuple[Any, ...]
 
 
 class SqlLog(LogStore):
-    """A `LogStore` in three tables, `streams`, `batches` and `snapshots`, with a checksum on each batch and snapshot.
+    """A `LogStore` in four tables: `streams`, `followers`, and `batches` and `snapshots`, whose rows have checksums.
 
     This class holds the queries that SQLite and PostgreSQL share, and retention. Only one thread at a time may use it.
     """
@@ -51,27 +59,46 @@ class SqlLog(LogStore):
         """Delete every stream. Afterwards the log can only be closed."""
 
     def add_snapshot(self, stream: str, seq: int, payload: bytes, span_bytes: int) -> None:
-        """Store a snapshot, and drop all that precedes the newest snapshot that leaves at least `keep_bytes`."""
+        """Store a snapshot, and drop all that precedes the newest snapshot that leaves at least `keep_bytes`.
+
+        A follower's unread records stay too, up to its own limit.
+        """
         with self._write_transaction(stream):
             self._rows(
                 "INSERT INTO snapshots VALUES (?, ?, ?, ?, ?) ON CONFLICT (stream, seq)"
                 " DO UPDATE SET checksum = excluded.checksum, payload = excluded.payload",
                 *(stream, seq, span_bytes + len(payload), checksum_of(payload, stream, seq), payload),
             )
-            kept_bytes = 0
+            kept_bytes, dropped = 0, self.truncated_through(stream)
+            followers = [position for position in self.positions(stream).values() if position.seq >= dropped]
             query = "SELECT seq, span_bytes FROM snapshots WHERE stream = ? ORDER BY seq DESC"
             for oldest, span in self._rows(query, stream):
-                if kept_bytes >= self._keep_bytes:
+                extra_bytes = max((f.keep_bytes for f in followers if f.seq < oldest), default=0)
+                if kept_bytes >= self._keep_bytes + extra_bytes:
                     self._rows("DELETE FROM batches WHERE stream = ? AND first_seq <= ?", stream, oldest)
                     self._rows("DELETE FROM snapshots WHERE stream = ? AND seq < ?", stream, oldest)
                     self._rows("UPDATE streams SET forgotten = ? WHERE stream = ?", oldest, stream)
                     break
                 kept_bytes += span
 
+    def positions(self, stream: str) -> dict[str, Position]:
+        with self._as_log_errors("read"):
+            rows = self._rows("SELECT name, seq, keep_bytes FROM followers WHERE stream = ?", stream)
+        return {name: Position(seq, keep_bytes) for name, seq, keep_bytes in rows}
+
+    def save_position(self, stream: str, follower: str, position: Position | None) -> None:
+        with self._write_transaction(stream):
+            self._rows("DELETE FROM followers WHERE stream = ? AND name = ?", stream, follower)
+            if position is not None:
+                self._rows(
+                    "INSERT INTO followers VALUES (?, ?, ?, ?)", stream, follower, position.seq, position.keep_bytes
+                )
+
     def drop(self, stream: str) -> None:
         """Remove a stream whose node will never run again."""
         with self._as_log_errors("write"):
-            for table in ("snapshots", "batches", "streams"):  # The listing goes last, so a retry can finish the job.
+            # The listing goes last, so a retry can finish the job.
+            for table in ("followers", "snapshots", "batches", "streams"):
                 self._rows(f"DELETE FROM {table} WHERE stream = ?", stream)
 
     def size_of(self, stream: str) -> int:
@@ -98,6 +125,11 @@ class SqlLog(LogStore):
     def batches(self, stream: str, after: int = 0, topics: Collection[bytes] | None = None) -> Iterator[RecordBatch]:
         # To `_batch_rows`, no topics means every batch. So an empty filter becomes a placeholder topic.
         wanted, end = () if topics is None or len(topics) > _MAX_TOPICS else topics or [b"no topic"], self.end(stream)
+        if 0 < after < end:
+            query = "SELECT first_seq, count FROM batches WHERE stream = ? AND first_seq <= ? ORDER BY 1 DESC LIMIT 1"
+            with self._as_log_errors("read"):
+                for first_seq, count in self._rows(query, stream, after):
+                    after = first_seq - 1 if after < first_seq + count - 1 else after
         while after < end:
             page, error = self._read_page(stream, after, end, wanted)
             yield from page
@@ -142,9 +174,10 @@ class SqlLog(LogStore):
         """Return the SQL expression that reads a column as bytes."""
         return column
 
-    def _check_version(self, version: int) -> None:
+    def _check_version(self, version: int) -> int:
         if version > FORMAT_VERSION:
             raise LogError(f"{self.name}: log format {version} is newer than this kvratchet; upgrade it")
+        return version
 
     def _second_writer_message(self, stream: str) -> str:
         return f"{self.name}: another node named {stream} writes to it"

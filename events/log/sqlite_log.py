@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .file_lock import is_locked, lock_file
 from .private_files import create_file, restrict_if_public
-from .sql_log import FORMAT_VERSION, Row, SqlLog
+from .sql_log import FOLLOWERS_TABLE, FORMAT_VERSION, Row, SqlLog
 from .sqlite_connection import Connection
 from .sqlite_files import COMPANION_SUFFIXES, remove_files
 from .store import DamagedLogError, LogError, Mode, RecordBatch
@@ -35,6 +35,7 @@ _SCHEMA = (
         payload    BLOB    NOT NULL,
         PRIMARY KEY (stream, seq)
     )""",
+    FOLLOWERS_TABLE,
 )
 _IDLE_WAL_BYTES = 8 * 2**20
 _WAL_RETRY_BYTES = 2**20
@@ -63,13 +64,15 @@ class SqliteLog(SqlLog):
             with self._as_log_errors("open"):
                 if mode != "read":
                     self._create_if_empty()
-                self._check_format()
+                version = self._check_format()
                 if mode != "read":
                     if [suffix for suffix in ("", *COMPANION_SUFFIXES) if restrict_if_public(f"{real}{suffix}")]:
                         _logger.warning("%s was open to all users, so its mode has been restricted", self.name)
                     self._rows("PRAGMA journal_mode = WAL")
                     self._rows(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
                     self._rows(f"PRAGMA journal_size_limit = {_IDLE_WAL_BYTES}")
+                    if version < FORMAT_VERSION:
+                        self._migrate()
         except LogError:
             self._db.close()
             raise
@@ -126,7 +129,8 @@ class SqliteLog(SqlLog):
         with self._write_transaction(stream):
             if not after:
                 self._rows("INSERT OR REPLACE INTO streams VALUES (?, ?)", stream, truncated_through)
-            for table, column, floor in (("batches", "first_seq", after), ("snapshots", "seq", after - 1)):
+            parts = ("batches", "first_seq", after), ("snapshots", "seq", after - 1), ("followers", "seq", -1)
+            for table, column, floor in parts:
                 query = f"SELECT * FROM {table} WHERE stream = ? AND {column} > ?"
                 with closing(source.cursor(query, stream, floor)) as rows:
                     for row in rows:
@@ -164,10 +168,18 @@ class SqliteLog(SqlLog):
                 self._rows(f"PRAGMA application_id = {_APPLICATION_ID}")
                 self._rows(f"PRAGMA user_version = {FORMAT_VERSION}")
 
-    def _check_format(self) -> None:
+    def _check_format(self) -> int:
+        """Return the format's version, or raise `LogError` if this release cannot read the file."""
         if self._rows("PRAGMA application_id")[0][0] != _APPLICATION_ID:
             raise LogError(f"{self.name}: not a kvratchet log")
-        self._check_version(self._rows("PRAGMA user_version")[0][0])
+        return self._check_version(self._rows("PRAGMA user_version")[0][0])
+
+    def _migrate(self) -> None:
+        """Bring a log of format 1 up to date, unless another node does so first."""
+        with self._db.transaction():
+            if self._check_format() < FORMAT_VERSION:
+                self._rows(FOLLOWERS_TABLE)
+                self._rows(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     def _limit_wal(self) -> None:
         """Empty a large WAL. SQLite does so only in a pause between writes, and busy writers leave none."""

@@ -45,6 +45,18 @@ class DeposedError(LogError):
     """Another node has taken the stream over, so this one will never write to it again."""
 
 
+class DroppedError(LogError):
+    """Retention has dropped records that a reader had yet to read."""
+
+
+class Position(Struct, frozen=True):
+    """How far a follower has read a stream."""
+
+    seq: int
+    keep_bytes: float
+    """How much more than usual retention may keep for this follower."""
+
+
 class RecordBatch(Struct, frozen=True, gc=False):
     """Consecutive records of one stream, which are stored together or not at all."""
 
@@ -128,7 +140,7 @@ class LogStore(Protocol):
 
     @abstractmethod
     def batches(self, stream: str, after: int = 0, topics: Collection[bytes] | None = None) -> Iterator[RecordBatch]:
-        """Yield the batches that begin after record `after`. With `topics`, those with none of them may be left out."""
+        """Yield the batches that end after record `after`. With `topics`, those with none of them may be left out."""
 
     @abstractmethod
     def snapshots(self, stream: str) -> list[int]:
@@ -137,6 +149,14 @@ class LogStore(Protocol):
     @abstractmethod
     def snapshot(self, stream: str, seq: int) -> bytes:
         """Return the encoded snapshot that was taken after record `seq`."""
+
+    @abstractmethod
+    def positions(self, stream: str) -> dict[str, Position]:
+        """Return the position of each of the stream's followers, by name."""
+
+    @abstractmethod
+    def save_position(self, stream: str, follower: str, position: Position | None) -> None:
+        """Store a follower's position, or delete it with None. Retention keeps the records after a position."""
 
     @abstractmethod
     def close(self) -> None:

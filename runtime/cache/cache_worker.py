@@ -16,7 +16,7 @@ from ..core import Waiting, awaitable, blocking
 from ..groups.barrier import BarrierError
 from ..groups.leader import TIMEOUT_S, WorkerError
 from ..groups.rank import Commands, GroupRank, join_barrier
-from ..handles import AsyncClosable, host_of, impl_of
+from ..handles import AsyncClosable, check_listens, host_of, impl_of
 from ..node import Node
 from ..rooms.pool import Pool, QuarantineError
 from ..rooms.service import RoomService
@@ -62,7 +62,7 @@ class CacheWorker(AsyncClosable):
     ) -> None:
         self.failure: Failure | None = None
         """Why it has stopped. It is None while it runs, and after it or the cache was closed."""
-        self._host = host_of(node)
+        self._host = check_listens(host_of(node))
         self._is_ready = self._has_stopped = False
         rank = node.rank if rank is None else rank
         world_size = node.world_size if world_size is None else world_size

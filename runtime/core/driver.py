@@ -9,6 +9,9 @@ from ...transports.discovery import Discovery
 from ...transports.memory import Memory
 from ...transports.plugin import Transport
 from ...transports.tiers import TierStore
+from .user_calls import AsyncRunner
+
+NO_SOCKET = "this node has listen=None, so it cannot talk to other nodes; give it an address to listen on"
 
 
 class DriverCallbacks(Protocol):
@@ -63,7 +66,10 @@ class Driver(Protocol):
     incarnation: int
     """A number that is higher at each start of a node of this name."""
     address: str
+    """It is empty if the node has no socket."""
     site: Site
+    dead: bool
+    """Whether a simulated process has been killed."""
 
     @property
     def flush_s(self) -> float:
@@ -138,8 +144,15 @@ class Driver(Protocol):
     def run_log_write(self, job: Callable[[], None]) -> None:
         """Run a write to the log later, without the node's lock. These jobs run one at a time, in order."""
 
-    def run_subscriber(self, job: Callable[[], None]) -> None:
-        """Run a user's subscriber later, without the node's lock. These jobs run one at a time, in order."""
+    def run_logging(self, job: Callable[[], None]) -> None:
+        """Write to Python's `logging` later, without the node's lock. These jobs run one at a time, in order."""
+
+    def run_delivery(self, job: Callable[[], None]) -> None:
+        """Run a subscriber or a follower later, without the node's lock. It never queues behind another job."""
+
+    def async_runner(self) -> AsyncRunner:
+        """Return a runner of users' coroutines. It uses the caller's event loop, if there is one."""
+        ...
 
     def run_effect_handler(self, job: Callable[[], None]) -> None:
         """Run a user's effect handler later, without the node's lock. These jobs run side by side."""

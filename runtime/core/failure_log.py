@@ -41,7 +41,7 @@ class FailureLog:
         fields = {"node": self._node, "machine": machine, "key": entity.key, "code": code}
         # A logging handler may be slow, so it does not run under the node's lock.
         line = partial(_logger.log, level, "%s: %s %r: %r%s", self._node, machine, entity.key, f"{code}: {why}", more)
-        self._host.driver.run_subscriber(partial(line, extra={"kvratchet": fields}))
+        self._host.driver.run_logging(partial(line, extra={"kvratchet": fields}))
 
     def _failed(self, machine: str, entity: Entity[Any]) -> None:
         assert entity.failure is not None

@@ -4,8 +4,7 @@ import logging
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from typing import Any, Self, TypeVar, cast
 
@@ -115,14 +114,19 @@ class Host:
         self.to_refresh: dict[Callable[[], None], None] = {}
         """Functions to call once when the step ends. A handle adds one when its entity changes, so that users see
         only the state that a whole step has arrived at."""
-        self.subscribers: list[RecordListener] = []
-        """These get new records on another thread. On a durable node, they get them once they are stored."""
+        self.subscribers: dict[object, Callable[[list[Record[Event]], int], None]] = {}
+        """These get new records and their size in bytes, under the lock. On a durable node, that is once they are
+        stored."""
+        self.stored_listeners: dict[object, Callable[[], None]] = {}
+        """These are called under the lock after each write to the log."""
+        self.max_flush_s = math.inf
+        """The longest that a record may wait in memory, whatever the driver allows."""
         self.inline_listeners: list[RecordListener] = []
         """These get new records under the lock, as the records leave for the log."""
 
         self._effect_handlers: dict[type[Effect], EffectHandler] = {}
-        self._awaiting_log: deque[tuple[int, list[PendingEffect], list[Record[Event]]]] = deque()
-        """On a durable node, the last sequence number, the effects and the records of each batch not yet stored."""
+        self._awaiting_log: deque[tuple[int, list[PendingEffect], list[Record[Event]], int]] = deque()
+        """On a durable node, the last `seq`, the effects, the records and the size of each batch not yet stored."""
         self._ready_effects: deque[PendingEffect] = deque() if durable else self.engine.effects
         self._is_running_effects = False
         self._tick_at = self._flush_at = self._log_job_at = math.inf
@@ -156,11 +160,15 @@ class Host:
             self._finish_step(now)
             return record
 
-    def submit_new_work(self, machine: Machine[Any], key: str, event: Event) -> Record[Event]:
+    def submit_new_work(
+        self, machine: Machine[Any], key: str, event: Event, expect: int | None = None
+    ) -> Record[Event]:
         """Call `check_usable`, then do as `submit` does. It takes the lock only once, to keep `Node.submit` fast."""
         with self.lock:
             self.check_usable()
             now = self.now()
+            if expect is not None:
+                self.engine.check_version(machine, key, expect, now)
             record = self.engine.submit(machine, key, event, now)
             self._finish_step(now)
             return record
@@ -220,7 +228,7 @@ class Host:
         elif len(engine.records) >= _BATCH_RECORDS:
             self.flush()
         elif self._flush_at == math.inf and engine.records:
-            self._flush_at = now + self.driver.flush_s
+            self._flush_at = now + min(self.driver.flush_s, self.max_flush_s)
         tick_at = self._tick_at
         timer_at, beat_at = engine.timers.earliest, self.liveness.next_beat
         if timer_at < tick_at or self._flush_at < tick_at or beat_at < tick_at or self._log_job_at < tick_at:
@@ -351,7 +359,7 @@ class Host:
         while records and records[-1].seq > engine.completed_seq:  # These belong to a step that was cut short.
             records.pop()
         full = engine.full_records
-        self.log_writer.add([full.get(record.seq, record) for record in records] if full else records)
+        size = self.log_writer.add([full.get(record.seq, record) for record in records] if full else records)
         if engine.seq == engine.completed_seq and self.log_writer.wants_snapshot(is_closing=self.is_closed):
             self.log_writer.take_snapshot(engine, self.driver.now())
         for listener in self.inline_listeners:
@@ -359,11 +367,15 @@ class Host:
         engine.records, engine.full_records = [], {}
         self._flush_at = math.inf
         if self.durable:
-            self._awaiting_log.append((engine.seq, list(engine.effects), records))
+            self._awaiting_log.append((engine.seq, list(engine.effects), records, size))
             engine.effects.clear()
         else:
-            self._notify_subscribers(records)
+            self._notify_subscribers(records, size)
         self.driver.run_log_write(self._store)
+
+    def effects_awaiting_log(self) -> Iterator[PendingEffect]:
+        """Yield the effects of a durable node whose records are not stored yet. The caller holds the lock."""
+        return (effect for _, effects, _, _ in self._awaiting_log for effect in effects)
 
     def schedule_on_log_thread(self, job: Callable[[], None], seconds: float) -> None:
         """Run `job` after that time on the thread that writes the log. It replaces any job that still waits."""
@@ -380,8 +392,7 @@ class Host:
 
     wait_for_log_async = awaitable(wait_for_log)
 
-    @blocking
-    def wait_stored(self, seq: int, timeout: float | None = None) -> Waiting[None]:
+    def until_stored(self, seq: int, timeout: float | None = None) -> Waiting[None]:
         """Wait until the records up to `seq` are stored. Raises `LogError` if they are not."""
         writer = self.log_writer
         yield self.until(writer, lambda: writer.stored_seq >= seq or writer.error is not None, timeout)
@@ -389,6 +400,7 @@ class Host:
             why = self.deposed or writer.error or "the log did not answer"
             raise LogError(f"{why}; record {seq} is not {'known to be stored' if self.deposed else 'stored yet'}")
 
+    wait_stored = blocking(until_stored)
     wait_stored_async = awaitable(wait_stored)
 
     def _store(self) -> None:
@@ -402,6 +414,8 @@ class Host:
                 self._after_store()
             else:
                 self.waits.wake(self.log_writer)
+            for listener in self.stored_listeners.values():
+                listener()
         self.log_writer.store_snapshot()
 
     def _after_store(self) -> None:
@@ -411,18 +425,18 @@ class Host:
         now = self.now()
         self.log_failing_since = min(self.log_failing_since, now) if self.log_writer.error else math.inf
         while self._awaiting_log and self._awaiting_log[0][0] <= self.log_writer.stored_seq:
-            _, effects, records = self._awaiting_log.popleft()
+            _, effects, records, size = self._awaiting_log.popleft()
             self._ready_effects.extend(effects)
-            self._notify_subscribers(records)
+            self._notify_subscribers(records, size)
         if self.log_writer.error is not None:
             self._flush_at = min(self._flush_at, now + _RETRY_LOG_S)
         self.waits.wake(self.log_writer)
         if not self.is_closed:
             self._finish_step(now)
 
-    def _notify_subscribers(self, records: list[Record[Event]]) -> None:
-        for subscriber in self.subscribers if records else ():
-            self.driver.run_subscriber(partial(subscriber, records))
+    def _notify_subscribers(self, records: list[Record[Event]], size: int) -> None:
+        for subscriber in list(self.subscribers.values()) if records and self.subscribers else ():
+            subscriber(records, size)
 
 
 def _no_handler(effect: Effect, _: PendingEffect) -> None:

@@ -29,7 +29,16 @@ class Lifetime:
         host = self.host
         if host.is_forked_copy:
             return
-        end = host.driver.now() + check_timeout(timeout)
+        seconds = check_timeout(timeout)
+        try:
+            for service in reversed(host.services.values()) if not host.is_closing else ():
+                service.finish(seconds)
+        finally:
+            self._close(seconds)
+
+    def _close(self, timeout: float) -> None:
+        host = self.host
+        end = host.driver.now() + timeout
         with host.lock:
             is_first, host.is_closing = not host.is_closing, True
             peers = list(host.liveness.watched())

@@ -1,20 +1,13 @@
-"""The driver of a live node, which has real sockets, threads and time."""
+"""The driver of a live node that has sockets."""
 
-import logging
 import math
 import select
 import socket
-import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
-import anyio
-
-from ...events.log.store import LogStore
 from ...transports.address import Site
 from ...transports.control.backlog import Outgoing
 from ...transports.control.connection import new_context
@@ -22,15 +15,11 @@ from ...transports.control.descriptors import Descriptors, describe_limit
 from ...transports.control.inbox import Inbox
 from ...transports.control.outboxes import Outboxes
 from ...transports.control.probes import Probes
-from ...transports.discovery import Discovery, open_discovery
-from ...transports.plugin import load_transport
-from ...transports.tiers import LocalTierStore
 from .driver import DriverCallbacks
+from .local_driver import LocalDriver
 from .log_config import LogConfig
-from .threads import Threads, guarded
-from .waiters import TaskWaiter, ThreadWaiter, run_to_end
+from .threads import guarded
 
-WORK_THREADS = 32
 _MAX_SOCKETS = 49_152
 _MAINTAIN_EVERY_S = 0.25
 _BURST_S = 0.0005
@@ -41,18 +30,13 @@ _TURNS_BEFORE_CONNECTIONS = 4
 _BURST_BYTES = 2**20
 _STALL_S = 0.5
 """If maintenance has not run for this long, the driver's thread was stalled."""
-_MIN_SUBSCRIBER_WAIT_S = 0.25
-"""Subscribers get this long to catch up, even if the wait for blocks has used up the time for closing."""
-
-_logger = logging.getLogger("kvratchet")
 
 
-class LiveDriver:
+class LiveDriver(LocalDriver):
     """Implements `Driver`. One private thread reads the control channel, fires the timer and maintains connections."""
 
-    flush_s = 0.05
-
     def __init__(self, site: Site, log: LogConfig, idle_s: float) -> None:
+        super().__init__(log)
         self._descriptors = Descriptors()
         self._context = new_context(_MAX_SOCKETS)
         try:
@@ -64,9 +48,6 @@ class LiveDriver:
         self._probes = Probes(self._context, site, self._descriptors)
         self.site = site
         self.address = self._inbox.address
-        self.incarnation = time.time_ns() // 1000
-        self._log_config = log
-        self._clock_offset = time.time() - time.monotonic()
         self._repeats: dict[int, int] = {}
         """How often each identity has been repeated since the last `flush_sends`."""
         self._unsent: deque[Outgoing] = deque()
@@ -76,67 +57,19 @@ class LiveDriver:
         self._is_reading = False
         """Whether the driver's thread is handling received messages. If so, it sends what is queued afterwards."""
         self._flushed_at = -math.inf
-        self._tick_at = math.inf
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_reader.setblocking(False)
         self._wake_writer.setblocking(False)
         self._wake_pending = False
-        self._is_stopping = False
-        self._thread: threading.Thread | None = None
-        self._log_thread = Threads(1, "kvratchet-log")
-        self._subscriber_thread = Threads(1, "kvratchet-subscribers")
-        self._handler_threads = Threads(WORK_THREADS, "kvratchet-work")
-        self._background_threads = Threads(sys.maxsize, "kvratchet-job")
 
-        # Each of these methods of `Driver` is an existing callable with the same arguments.
-        self.waiter = ThreadWaiter
-        self.async_waiter = TaskWaiter
-        self.in_thread = run_to_end
-        self.load_transport = load_transport
-        self.open_tiers = LocalTierStore
-        self.is_connected = self._outboxes.is_connected
-        self.forget = self._outboxes.forget
-        self.busy_peers = self._probes.busy
-        self.run_log_write = self._log_thread.run
-        self.run_subscriber = self._subscriber_thread.run
-        self.run_effect_handler = self._handler_threads.run
-        self.run_in_background = self._background_threads.run
+    def is_connected(self, peer: str) -> bool:
+        return self._outboxes.is_connected(peer)
 
-    def now(self) -> float:
-        """Return the Unix time. It is read once at the start, and then advances steadily whatever the system clock
-        does.
-        """
-        return self._clock_offset + time.monotonic()
+    def forget(self, peer: str) -> None:
+        self._outboxes.forget(peer)
 
-    def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
-
-    async def sleep_async(self, seconds: float) -> None:
-        await anyio.sleep(seconds)
-
-    def all_gather(self, group: Any, data: bytes) -> list[bytes]:
-        from ...transports.collective import all_gather  # It imports torch, which is slow and optional.
-
-        return all_gather(group, data)
-
-    def note_poll(self) -> None:
-        """Do nothing, because real time passes by itself."""
-
-    def open_log(self, stream: str, durable: bool) -> LogStore:
-        return self._log_config.open(stream, self.incarnation, durable)
-
-    def open_discovery(self, url: str | None, lease_s: float) -> Discovery | None:
-        return None if url is None else open_discovery(url, lease_s)
-
-    def start(self, callbacks: DriverCallbacks) -> None:
-        self._thread = threading.Thread(target=self._run, args=[callbacks], name="kvratchet", daemon=True)
-        # Start the log's thread now. Inside a step, a Ctrl-C could cause it to be started twice.
-        self._log_thread.run(lambda: None)
-        self._thread.start()
-
-    def wake_at(self, time: float) -> None:
-        self._tick_at = time
-        self._wake()
+    def busy_peers(self) -> list[str]:
+        return self._probes.busy()
 
     def send(
         self, to: str, message: bytes, identity: int, *, is_heartbeat: bool = False, is_gone: bool = False
@@ -165,11 +98,7 @@ class LiveDriver:
     def probe(self, peers: Sequence[str]) -> None:
         self._probes.begin({peer: place for peer in peers if (place := self._outboxes.locate(peer))})
 
-    def stop(self, timeout: float = 0) -> None:
-        self._is_stopping = True
-        self._wake()
-        if self._thread is not None:
-            self._thread.join()
+    def _close_network(self) -> None:
         self._send_unsent()
         self._inbox.close()
         self._probes.close()
@@ -178,11 +107,6 @@ class LiveDriver:
         self._context.destroy()  # Unlike term(), it does not wait for a socket that Ctrl-C has left unowned.
         self._wake_reader.close()
         self._wake_writer.close()
-        self._log_thread.finish()
-        self._handler_threads.abandon()
-        self._background_threads.abandon()
-        if not self._subscriber_thread.finish(max(timeout, _MIN_SUBSCRIBER_WAIT_S)):
-            _logger.warning("a subscriber had not caught up when its node closed, and misses the last records")
 
     def _send_unsent(self) -> None:
         self._unsent_bytes = 0

@@ -69,3 +69,5 @@ def dump(host: Host, path: str | os.PathLike[str]) -> None:
             file.add_stream(stream, seq)
         if encode is not None:
             file.add_snapshot(stream, seq, encode(), 0)
+        for follower, position in list(host.log_writer.positions.items()):
+            file.save_position(stream, follower, position)

@@ -12,7 +12,7 @@ from ...events import Event, Record
 from ...events.log.locked_log import LockedLog
 from ...events.log.new_names import register_stream
 from ...events.log.sql_log import SqlLog
-from ...events.log.store import DeposedError, LogError, LogStore, RecordBatch
+from ...events.log.store import DeposedError, LogError, LogStore, Position, RecordBatch
 from ...fsm.engine import Engine
 from ...fsm.machine import Machine
 from .recovery import Recovery, rebuild
@@ -50,6 +50,8 @@ class LogWriter:
         """The reason why new work is refused, if it is. No record is dropped meanwhile, and the error clears once the
         log catches up. Only a `DeposedError` is final: nothing is written after it.
         """
+        self.positions: dict[str, Position] = {}
+        """The stored position of each follower."""
         self._stream = stream
         self._has_joined = False
         self._lock = threading.Lock()
@@ -103,7 +105,7 @@ class LogWriter:
     ) -> None:
         """Replay the rest of the log and plan the next snapshot. Call this once no other node can write the stream."""
         recovery = self.catch_up(engine, lock, frozenset(machine.name for machine in to_rebuild))
-        self._bytes_since_snapshot = recovery.tail_bytes
+        self._bytes_since_snapshot, self.positions = recovery.tail_bytes, self.log.positions(self._stream)
         unknown = ", ".join(sorted(recovery.unknown_machines))
         if to_rebuild and unknown:
             raise LogError(f"{self.log.name}: a rebuild needs all of the log's machines in machines=; add {unknown}")
@@ -141,14 +143,15 @@ class LogWriter:
         """Capture the engine's state for `store_snapshot`. Call this between cascades, once every record is added."""
         self._snapshot, self._bytes_since_snapshot = (engine.seq, capture(engine, now), self._bytes_since_snapshot), 0
 
-    def add(self, records: Sequence[Record[Event]]) -> None:
-        """Add records to the backlog. Those already added are skipped, because an interrupted caller may pass them
-        again.
+    def add(self, records: Sequence[Record[Event]]) -> int:
+        """Add records to the backlog, and return their size in bytes.
+
+        Those already added are skipped, because an interrupted caller may pass them again.
         """
         with self._lock:
             last_added_seq = self._backlog[-1].last_seq if self._backlog else self.stored_seq
         if not records or records[-1].seq <= last_added_seq or isinstance(self.error, DeposedError):
-            return
+            return 0
         batches = self._encode_batches(records[max(0, last_added_seq + 1 - records[0].seq) :])
         size = sum([batch.stored_bytes for batch in batches])
         with self._lock:
@@ -157,6 +160,7 @@ class LogWriter:
             self.backlog_bytes += size
             self._backlog.extend(batches)
         self._bytes_since_snapshot += size
+        return size
 
     def backlog(self) -> list[RecordBatch]:
         return list(self._backlog)

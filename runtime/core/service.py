@@ -56,7 +56,10 @@ class Service:
         """Return whether the service still has work. If so, a node that its owner has dropped stays open."""
         return bool(self.open_handles)
 
-    # A node closes in these four stages. In each, the service that was added last comes first.
+    # A node closes in these five stages. In each, the service that was added last comes first.
+
+    def finish(self, timeout: float) -> None:
+        """Wait, without the lock, for work that should not be cut off. The node still takes new work."""
 
     def abort(self) -> None:
         """End everything that is unfinished."""

@@ -1,31 +1,72 @@
-"""Passes a node's new records to a user's function."""
+"""Passes a node's new records to a user's function, from memory."""
 
-import logging
+from collections import deque
 from collections.abc import Callable
+from typing import cast
 
-from ...events import Event, Record
+from ...events import Event, LogError, Record
+from .delivery import Delivery, RecordFunction
 from .host import Host
+from .service import Service
 
-_logger = logging.getLogger("kvratchet")
+MAX_BACKLOG_BYTES = 256 * 2**20
+"""A subscription ends if the records that wait for it would take more than this in a log."""
 
 
-def subscribe(host: Host, subscriber: Callable[[Record[Event]], object]) -> Callable[[], None]:
-    """Call `subscriber` with each record from now on, on another thread. Return a function that ends this."""
+class Subscription(Delivery):
+    """One subscriber, which gets each record from its start on."""
 
-    def deliver(records: list[Record[Event]]) -> None:
+    def __init__(self, host: Host, function: RecordFunction) -> None:
+        super().__init__(host, "a subscriber", function)
+        self._after_seq = host.engine.seq
+        self._backlog: deque[tuple[list[Record[Event]], int]] = deque()
+        self._backlog_bytes = 0
+
+    def add(self, records: list[Record[Event]], size: int) -> None:
+        if self._backlog_bytes > MAX_BACKLOG_BYTES:
+            self._give_up(LogError(f"it is more than {MAX_BACKLOG_BYTES:,} bytes behind; use Node.follow instead"))
+            return
+        self._backlog.append((records, size))
+        self._backlog_bytes += size
+        self.wake()
+
+    def stop(self) -> None:
+        super().stop()
+        self._backlog.clear()
+        self._host.subscribers.pop(self, None)
+
+    def _has_more(self) -> bool:
+        return bool(self._backlog)
+
+    def _deliver_some(self) -> None:
+        with self._host.lock:
+            records, size = self._backlog.popleft() if self._backlog else ([], 0)
+            self._backlog_bytes -= size
         for record in records:
-            if record.seq > last_seq_before and deliver in host.subscribers:
-                try:
-                    subscriber(record)
-                except Exception:
-                    _logger.exception("a subscriber raised on record %d", record.seq)
+            if record.seq > self._after_seq and not self._deliver(record):
+                return
 
-    def unsubscribe() -> None:
-        with host.lock:
-            if deliver in host.subscribers:
-                host.subscribers.remove(deliver)
 
-    with host.lock:
-        last_seq_before = host.engine.seq
-        host.subscribers.append(deliver)
-    return unsubscribe
+class Subscriptions(Service):
+    """A node's subscribers."""
+
+    def __init__(self, host: Host) -> None:
+        super().__init__()
+        self._host = host
+
+    def add(self, function: RecordFunction) -> Callable[[], None]:
+        """Start a subscription, and return a function that ends it."""
+
+        def unsubscribe() -> None:
+            with self._host.lock:
+                subscription.stop()
+
+        with self._host.lock:
+            subscription = Subscription(self._host, function)
+            self._host.subscribers[subscription] = subscription.add
+        return unsubscribe
+
+    def close(self) -> None:
+        with self._host.lock:
+            for subscription in list(self._host.subscribers):
+                cast(Subscription, subscription).cancel()

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
+from contextvars import copy_context
 from typing import Any
 
 import anyio
@@ -58,7 +59,7 @@ async def run_to_end(call: Callable[[], None]) -> None:
             outcome.set_exception(error)
         waiter.wake()
 
-    thread = threading.Thread(target=run, name="kvratchet-call")
+    thread = threading.Thread(target=copy_context().run, args=[run], name="kvratchet-call")
     thread.start()
     cancellation: BaseException | None = None
     with anyio.CancelScope(shield=True):

@@ -98,20 +98,24 @@ Waiting = Generator[Until, bool, T]
 """The body of a call that waits, and then returns a `T`."""
 
 
+def run_blocking(waiting: Waiting[T]) -> T:
+    """Run the body of a call, blocking on each wait that it yields, and return its result."""
+    try:
+        until = next(waiting)
+        while True:
+            until = waiting.send(Waits.wait(*until))
+    except StopIteration as end:
+        return end.value
+    finally:
+        waiting.close()
+
+
 def blocking(body: Callable[P, Waiting[T]]) -> Callable[P, T]:
     """Turn a generator function that yields its waits into a function that blocks on each."""
 
     @wraps(body)
     def call(*arguments: P.args, **options: P.kwargs) -> T:
-        waiting = body(*arguments, **options)
-        try:
-            until = next(waiting)
-            while True:
-                until = waiting.send(Waits.wait(*until))
-        except StopIteration as end:
-            return end.value
-        finally:
-            waiting.close()
+        return run_blocking(body(*arguments, **options))
 
     # `help` and the API reference should show what the caller gets, not the generator.
     signature = inspect.signature(body)

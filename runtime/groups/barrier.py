@@ -23,6 +23,7 @@ from ..handles import (
     Handle,
     check_id,
     check_int,
+    check_listens,
     check_seconds,
     check_type,
     host_of,
@@ -57,7 +58,7 @@ class _BarrierSide(Handle[EntityHandle[D]], Closable, Generic[D, T]):
     """The calls that a barrier's leader and its members share. `wait` returns a `T`."""
 
     def __init__(self, node: Node, machine: Machine[D], name: str, generation: int, type: Any) -> None:
-        self._host = host_of(node)
+        self._host = check_listens(host_of(node))
         self._service = self._host.service(GroupService)
         self._impl = EntityHandle(self._host, self._service, machine)
         self._id = barrier_id(check_name(name, "a barrier"), check_int(generation, "generation"))

@@ -10,7 +10,7 @@ from ...fsm.group.group import GROUP, Close, Exited, Form, GroupData
 from ...fsm.group.protocol import CLOSED_FAILURE, RankFailure, member_name
 from ...fsm.table import FAILED, Entity, Fail
 from ..core import Waiting, blocking, check_timeout
-from ..handles import EntityHandle, host_of, impl_of, unpack
+from ..handles import EntityHandle, check_listens, host_of, impl_of, unpack
 from ..node import Node
 from .barrier import BarrierLeader
 from .service import GroupService
@@ -65,7 +65,7 @@ class GroupLeader(EntityHandle[GroupData]):
     """Forms a group, and runs its commands in order. The group's entity exists only once all ranks have joined."""
 
     def __init__(self, node: Node, name: str, generation: int, world_size: int, timeout: float, grace_s: float) -> None:
-        super().__init__(host := host_of(node), host.service(GroupService), GROUP)
+        super().__init__(host := check_listens(host_of(node)), host.service(GroupService), GROUP)
         self.on_change: Callable[[], None] | None = None
         """Called at the end of each step in which the group has changed or a command has ended."""
         self._name = node.name

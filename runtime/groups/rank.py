@@ -19,7 +19,7 @@ from ...fsm.group.barrier_member import Refrain
 from ...fsm.group.protocol import CREATE, RankFailure, Run, member_name
 from ...fsm.group.rank import BUSY, RANK, Conclude, Enrol, RankData
 from ...fsm.peer.liveness import Timeouts
-from ..handles import EntityHandle, check_int, host_of, impl_of, pack, unpack
+from ..handles import EntityHandle, check_int, check_listens, host_of, impl_of, pack, unpack
 from ..node import Node
 from .barrier import BarrierError, BarrierMember
 from .leader import TIMEOUT_S, WorkerError
@@ -101,7 +101,7 @@ def join_barrier(
 def launched_node(name: str, secret: str, log: str | os.PathLike[str] | None) -> Node:
     """Make a node for a launched group. The kernel reports each death there, so silence and hang-ups are ignored."""
     node = Node(name, secret=secret, log=log, timeouts=Timeouts(suspect=_YEAR_S, retire=_YEAR_S))
-    host_of(node).liveness.reacts_to_hang_ups = False
+    check_listens(host_of(node)).liveness.reacts_to_hang_ups = False
     return node
 
 

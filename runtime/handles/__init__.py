@@ -11,7 +11,7 @@ It may import `runtime/core/` and what that may import. It must not import any p
 from .block_queue import BlockQueue, Shortage
 from .changes import Changes
 from .entity_handle import EntityHandle
-from .handle import AsyncClosable, Closable, Handle, Scoped, host_of, impl_of
+from .handle import AsyncClosable, Closable, Handle, Scoped, check_listens, host_of, impl_of
 from .validation import (
     MAX_BLOCK_HASHES,
     block_indices,
@@ -47,6 +47,7 @@ __all__ = [
     "check_int",
     "check_ints",
     "check_length",
+    "check_listens",
     "check_seconds",
     "check_type",
     "host_of",

@@ -6,6 +6,7 @@ from types import TracebackType
 from typing import Generic, Self, TypeVar
 
 from ..core import Host
+from ..core.driver import NO_SOCKET
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
@@ -32,6 +33,13 @@ def host_of(node: object) -> Host:
     """Return the host of a user's `Node`, and raise `TypeError` for anything else."""
     if not isinstance(host := getattr(node, "_impl", None), Host):
         raise TypeError(f"node must be a Node, not {node!r}")
+    return host
+
+
+def check_listens(host: Host) -> Host:
+    """Return the host, or raise `ValueError` if its node has no socket."""
+    if not host.driver.address:
+        raise ValueError(NO_SOCKET)
     return host
 
 

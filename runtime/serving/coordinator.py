@@ -26,7 +26,7 @@ from ...fsm.serving.unlogged_messages import (
     WorkerList,
 )
 from ...fsm.serving.worker_protocol import Role, Task
-from ..handles import check_int, check_seconds, host_of
+from ..handles import check_int, check_listens, check_seconds, host_of
 from ..node import Node
 from .cache_reports import CacheFollower
 from .failover import FailoverRecovery
@@ -81,7 +81,7 @@ class Coordinator(RequestSubmitter):
         stall_timeout: float = 120,
         index_blocks: int = 1_000_000,
     ) -> None:
-        super().__init__(host := host_of(node), REQUEST)
+        super().__init__(host := check_listens(host_of(node)), REQUEST)
         choose, weights, seed = _policy_of(policy), _weights_of(kv_weights or {}), check_int(seed, "seed")
         max_queue, stall_s = check_int(max_queue, "max_queue"), check_seconds(stall_timeout, "stall_timeout")
         index = PrefixIndex(check_int(index_blocks, "index_blocks"))

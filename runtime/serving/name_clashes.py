@@ -18,7 +18,7 @@ def report_clash(host: Host, endpoint: Endpoint, older: str, newer: str) -> None
         f"two live {endpoint.role} workers are named {endpoint.name}: on {older} and on {newer}."
         " Only the second gets work. Give each its own node name or instance="
     )
-    host.driver.run_subscriber(partial(_logger.error, "%s", message))
+    host.driver.run_logging(partial(_logger.error, "%s", message))
 
 
 class NameClashes:

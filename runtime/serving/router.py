@@ -10,7 +10,7 @@ from ...fsm.serving.unlogged_messages import ListWorkers, WorkerInfo, WorkerList
 from ...fsm.serving.worker_protocol import Task, WorkerStatus
 from ...fsm.table import Entity
 from ..core import Waiting, awaitable, blocking
-from ..handles import check_int, check_seconds, host_of, impl_of
+from ..handles import check_int, check_listens, check_seconds, host_of, impl_of
 from ..node import Node
 from .client import CoordinatorClient
 from .request import Answer, Receipt, Request, RequestImpl
@@ -38,7 +38,7 @@ class Router(RequestSubmitter, CoordinatorClient):
     """
 
     def __init__(self, node: Node, *, coordinator: str, connect_timeout: float = 30, max_queue: int = 10_000) -> None:
-        super().__init__(host_of(node), ROUTER_REQUEST)
+        super().__init__(check_listens(host_of(node)), ROUTER_REQUEST)
         self._connect_s = check_seconds(connect_timeout, "connect_timeout")
         self._max_queue = check_int(max_queue, "max_queue", 1)
         self._ids: set[str] = set()

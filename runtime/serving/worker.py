@@ -17,7 +17,7 @@ from ...fsm.serving.unlogged_messages import CacheWanted, Probe, Pulse
 from ...fsm.serving.worker_protocol import Device, Endpoint, Role, RoomSource, WorkerStatus
 from ...fsm.table import NEW, Entity
 from ...transports.address import split_address
-from ..handles import Changes, check_hashes, check_id, check_int, host_of
+from ..handles import Changes, check_hashes, check_id, check_int, check_listens, host_of
 from ..node import Node
 from ..rooms.service import RoomService
 from .assignment import Assignment, AssignmentTable, WaitsFor
@@ -82,7 +82,7 @@ class Worker(CoordinatorClient):
         headless: bool | None = None,
         followers: int | None = None,
     ) -> None:
-        self._host = host_of(node)
+        self._host = check_listens(host_of(node))
         self._rooms = self._host.service(RoomService)
         layout, service = self._rooms.layout, self._host.service(ServingService)
         instance = node.name if instance is None else check_name(instance, "an instance")
