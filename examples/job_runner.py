@@ -7,6 +7,7 @@ The runner runs whatever command it is sent, so keep it on loopback.
 """
 
 import shlex
+import signal
 import subprocess
 import sys
 
@@ -154,9 +155,8 @@ def execute(work):
 
 def runner(listen, log):
     """Run the commands that a boss sends, until this process is killed."""
-    with Node("runner", listen=listen, log=log, durable=True, machines=[RUN], effects={Execute: execute}) as node:
-        while True:
-            node.sleep(60)
+    with Node("runner", listen=listen, log=log, durable=True, machines=[RUN], effects={Execute: execute}):
+        signal.pause()
 
 
 def boss(listen, log, runner_address, *commands):
@@ -166,8 +166,7 @@ def boss(listen, log, runner_address, *commands):
         for key, command in zip(keys, commands, strict=True):
             node.submit(JOB, key, Ordered(command, runner_address))  # After a restart, this repeat is ignored.
         for key in keys:
-            while (job := node.get(JOB, key)).state not in ("done", FAILED):
-                node.sleep(0.05)
+            job = node.wait(JOB, key)
             print(f"{key}: {job.failure or 'done'} (tries: {job.data.tries})")
 
 

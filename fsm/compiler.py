@@ -33,6 +33,8 @@ UNKNOWN_KEY = "no such entity: never opened, or evicted"
 
 Table = dict[str, dict[type[Event], tuple[Row[Any], ...]]]
 """The rows to try in order, by state and then by event type. The last row of each tuple has no guard."""
+_Written = dict[tuple[str, type[Event]], list[Row[Any]]]
+"""A machine's own rows, by the source that they name and by event type."""
 
 
 class DefinitionError(KvratchetError, ValueError):
@@ -92,7 +94,7 @@ def rank_states(states: dict[str, State[Any]]) -> dict[str, int]:
 
 def compile_table(tree: StateTree, ranks: dict[str, int], rows: Sequence[Row[Any]]) -> Table:
     """Check the rows and return them as a table, with a default row wherever an event could find none."""
-    written: dict[tuple[str, type[Event]], list[Row[Any]]] = {}
+    written: _Written = {}
     for row in rows:
         _check_row(row, tree)
         for source in row.sources:
@@ -112,15 +114,13 @@ def compile_table(tree: StateTree, ranks: dict[str, int], rows: Sequence[Row[Any
             for row in own:
                 _check_moves(source, row, tree, ranks)
             if not own or own[-1].when is not None:
-                own.append(_default_row(source, event, bool(own), first_rank <= ranks[source], tree))
+                own.append(_default_row(source, event, bool(own), first_rank <= ranks[source], tree, written))
             table[source][event] = tuple(own)
     _check_reachable(tree, table)
     return table
 
 
-def _rows_in(
-    source: str, event: type[Event], written: dict[tuple[str, type[Event]], list[Row[Any]]], tree: StateTree
-) -> Iterator[Row[Any]]:
+def _rows_in(source: str, event: type[Event], written: _Written, tree: StateTree) -> Iterator[Row[Any]]:
     """Yield the rows to try for an event in a state: its own, and then those of each state that encloses it."""
     if source == NEW:
         yield from written.get((NEW, event), ())
@@ -177,7 +177,9 @@ def _check_moves(source: str, row: Row[Any], tree: StateTree, ranks: dict[str, i
             raise DefinitionError(f"{name} leaves the final state {source} for {target}")
 
 
-def _default_row(source: str, event: type[Event], guarded: bool, is_past: bool, tree: StateTree) -> Row[Any]:
+def _default_row(
+    source: str, event: type[Event], guarded: bool, is_past: bool, tree: StateTree, written: _Written
+) -> Row[Any]:
     """Return the row for an event that none of the machine's own rows takes in this state.
 
     Args:
@@ -196,7 +198,7 @@ def _default_row(source: str, event: type[Event], guarded: bool, is_past: bool, 
         return edge(source, Restarted, target, failure=lambda data, event: restarted)
     if state.final:
         return ignore(source, event, f"already {source}")
-    if event is Expired and (timed := [each.name for each in tree.covering[source] if has_deadline(each)]):
+    if event is Expired and (timed := list(_unanswered_deadlines(source, tree, written))):
         if not can_fail:
             raise DefinitionError(f"state {timed[0]} has a deadline but cannot fail: add an edge for Expired")
         return edge(timed, Expired, FAILED, failure=lambda _, e: _missed(tree.by_name.get(e.parent, state), e))
@@ -205,6 +207,15 @@ def _default_row(source: str, event: type[Event], guarded: bool, is_past: bool, 
     if guarded:
         return reject(source, event, "no guard allows it")
     return ignore(source, event, "late or repeated") if is_past else reject(source, event, f"not allowed in {source}")
+
+
+def _unanswered_deadlines(source: str, tree: StateTree, written: _Written) -> Iterator[str]:
+    """Yield each state whose deadline runs in `source`, unless a row of the machine's own always takes it."""
+    for state in tree.covering[source]:
+        if any(row.when is None for row in written.get((state.name, Expired), ())):
+            return
+        if has_deadline(state):
+            yield state.name
 
 
 def _missed(state: State[Any], event: Expired) -> Failure:

@@ -6,6 +6,7 @@ from typing import Any, cast
 from msgspec import Raw, structs
 
 from ..events.codec import encode
+from ..events.errors import KvratchetError
 from ..events.event import TAG_FIELD, Event, Failure
 from ..events.record import APPLIED, Record
 from .entity_store import EntityStore, StoreSnapshot
@@ -20,7 +21,7 @@ from .upgrade import converted, decode_stored, pending_upgrades, upgraded_state
 _NIL = Raw(encode(None))
 
 
-class UnfitError(ValueError):
+class UnfitError(KvratchetError, ValueError):
     """A stored entity does not fit its machine as the machine is now."""
 
 
@@ -73,7 +74,7 @@ class UserStore(EntityStore[D]):
 
     def _full_record(self, record: Record[Event], after: Entity[D] | None) -> FullRecord[Event]:
         outcome = self._outcome(after, record.time) if after is not None and record.verdict is APPLIED else None
-        return FullRecord(*structs.astuple(record), len(self.machine.upgrades), outcome)  # pyright: ignore
+        return cast(Any, FullRecord)(*structs.astuple(record), len(self.machine.upgrades), outcome)
 
     def _outcome(self, e: Entity[D], now: float) -> Outcome:
         key, stored = e.key, self._to_store

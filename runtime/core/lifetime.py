@@ -23,6 +23,9 @@ class Lifetime:
     def __init__(self, name: str, host: Host) -> None:
         self.host = host
         self._name = name
+        self._has_begun = False
+        self._end = 0.0
+        """When the time for closing runs out."""
 
     def close(self, timeout: float | None) -> None:
         """Close the node, or wait for the thread that is already closing it."""
@@ -30,30 +33,21 @@ class Lifetime:
         if host.is_forked_copy:
             return
         seconds = check_timeout(timeout)
-        try:
-            for service in reversed(host.services.values()) if not host.is_closing else ():
-                service.finish(seconds)
-        finally:
-            self._close(seconds)
-
-    def _close(self, timeout: float) -> None:
-        host = self.host
-        end = host.driver.now() + timeout
         with host.lock:
-            is_first, host.is_closing = not host.is_closing, True
-            peers = list(host.liveness.watched())
+            is_first, self._has_begun = not self._has_begun, True
         if not is_first:
             host.waits.wait(host, lambda: host.is_closed, None)
             return
         # The host must stop whatever happens, so nothing that Ctrl-C could interrupt comes between these blocks.
         try:
             try:
-                self._wind_down(peers, end)
+                self._wind_down(seconds)
             finally:
+                host.is_closing = True
                 _run_all([service.stop for service in reversed(host.services.values())])
         finally:
             try:
-                host.stop(end - host.driver.now())
+                host.stop(self._end - host.driver.now())
             finally:
                 _run_all([service.close for service in reversed(host.services.values())])
 
@@ -81,10 +75,14 @@ class Lifetime:
     def _is_idle(self) -> bool:
         return not (self.host.is_running() and any(service.is_in_use() for service in self.host.services.values()))
 
-    def _wind_down(self, peers: list[str], end: float) -> None:
-        """Abort what is unfinished, wait until `end` for that to take effect, and say goodbye to these peers."""
+    def _wind_down(self, seconds: float) -> None:
+        """Let work finish. Then abort what is unfinished, wait for that to take effect, and say goodbye."""
         host = self.host
+        for service in reversed(host.services.values()):
+            service.finish(seconds)
+        end = self._end = host.driver.now() + seconds
         with host.lock:
+            host.is_closing, peers = True, list(host.liveness.watched())
             if not host.is_running():
                 return
             host.abort_services()

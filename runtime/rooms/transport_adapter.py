@@ -48,7 +48,8 @@ class TransportAdapter:
         """Close the transport, which gets no call after that one."""
         with self._host.lock:
             self._is_closed = True
-        self._transport.close()
+        if self._host.driver.address:  # A node without sockets never starts its transport.
+            self._transport.close()
 
     # From the transport
 

@@ -24,7 +24,7 @@ QUICK = Timeouts(lease=0.5)
 
 
 class TestPostgres(StoreSuite):
-    SET_FORMAT_2 = "UPDATE kvratchet_format SET version = 2"
+    SET_FORMAT = "UPDATE kvratchet_format SET version = {}"
 
     @pytest.fixture
     def location(self, url):

@@ -25,7 +25,7 @@ def change(path, statement):
 
 
 class TestSqlite(StoreSuite):
-    SET_FORMAT_2 = "PRAGMA user_version = 2"
+    SET_FORMAT = "PRAGMA user_version = {}"
 
     @pytest.fixture
     def location(self, tmp_path):

@@ -38,8 +38,9 @@ def on_each_pause(monkeypatch):
 
 def test_opening_waits_for_another_that_is_setting_the_file_up(tmp_path, other, on_each_pause, monkeypatch):
     def lock_after_checking(log):
-        check_format(log)
+        version = check_format(log)
         other.execute("BEGIN IMMEDIATE")
+        return version
 
     other.execute("PRAGMA journal_mode = DELETE")
     check_format = SqliteLog._check_format

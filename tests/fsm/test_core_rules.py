@@ -47,3 +47,9 @@ def test_the_kit_catches_an_impure_apply():
     machine = Machine("impure", data=Lamp, states=[State("on", rank=0, deadline=1)], edges=rows)
     with pytest.raises(AssertionError, match="is an apply impure"):
         run_state_machine_as_test(core_rules_test(machine), settings=QUICK)
+
+
+@pytest.mark.parametrize("machine", BUILT_IN, ids=lambda machine: machine.name)
+def test_built_in_events_and_data_omit_their_defaults_to_stay_small(machine):
+    for kind in (*machine.events, type(machine.initial_data)):
+        assert kind.__struct_config__.omit_defaults or not kind.__struct_defaults__, kind

@@ -1,5 +1,7 @@
 """Defining a machine: the checks of its table, its diagram, and conversion from `transitions`."""
 
+from functools import partial
+
 import pytest
 import transitions
 from lamp import LAMP, Installed, Removed, SwitchedOn, Warm
@@ -96,3 +98,27 @@ def test_a_transitions_machine_is_held_to_the_same_rules():
         convert({"trigger": "switch", "source": "off", "dest": "on", "conditions": "ready"})
     with pytest.raises(DefinitionError, match="no type for the trigger 'kick'"):
         convert(["kick", "off", "on"])
+
+
+async def always(*_):
+    return True
+
+
+async def effects(*_):
+    yield
+
+
+@pytest.mark.parametrize("function", [always, effects, partial(always, 1)])
+def test_an_async_function_is_refused(function):
+    for name in ("when", "apply", "failure", "react"):
+        with pytest.raises(DefinitionError, match=f"{name}= of the row for Installed is async"):
+            Machine("m", states=[A], edges=[edge(NEW, Installed, "a", **{name: function})])
+    for name in ("deadline", "owes", "entered"):
+        with pytest.raises(DefinitionError, match=f"{name}= of state a is async"):
+            Machine("m", states=[State("a", rank=0, **{"deadline": 1, name: function})], edges=EDGES[:1])
+
+
+def test_a_guard_that_returns_a_coroutine_does_not_pass():
+    machine = Machine("m", states=[A], edges=[edge(NEW, Installed, "a", when=lambda *_: always())])
+    record = Engine("n", [machine]).submit(machine, "k", Installed(), 0)
+    assert record.verdict == "rejected" and "must return True or False at once, not a coroutine" in record.reason

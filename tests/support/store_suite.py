@@ -11,7 +11,7 @@ from lamp import LAMP, Installed
 from kvratchet.events import LogError, Record, read_log
 from kvratchet.events.log.locations import open_log
 from kvratchet.events.log.reading import read_store
-from kvratchet.events.log.store import DamagedLogError, RecordBatch
+from kvratchet.events.log.store import DamagedLogError, Position, RecordBatch
 from kvratchet.runtime import Coordinator, Node
 
 
@@ -30,8 +30,8 @@ def run_json(*arguments):
 class StoreSuite:
     """A subclass provides two fixtures and a constant.
 
-    `location` is a path or URL where there is no log yet, `change` runs a SQL statement on that log, and `SET_FORMAT_2`
-    is the statement that marks the log as format 2.
+    `location` is a path or URL where there is no log yet, `change` runs a SQL statement on that log, and `SET_FORMAT`
+    is the statement that sets the log's format, with `{}` for the number.
     """
 
     @pytest.fixture
@@ -69,9 +69,20 @@ class StoreSuite:
         assert len(list(read_log(path))) == 5
 
     def test_a_newer_format_is_refused(self, path, change):
-        change(self.SET_FORMAT_2)
-        with pytest.raises(LogError, match="format 2 is newer"):
+        change(self.SET_FORMAT.format(99))
+        with pytest.raises(LogError, match="format 99 is newer"):
             list(read_log(path))
+
+    def test_a_log_of_format_1_is_read_as_it_is_and_migrated_by_a_writer(self, path, change):
+        records = list(read_log(path))
+        change("DROP TABLE followers")
+        change(self.SET_FORMAT.format(1))
+        assert list(read_log(path)) == records != []
+        for _ in range(2):
+            with closing(open_log(path, "write")) as log:
+                log.save_position("a", "totals", Position(1, math.inf))
+                assert log.positions("a") == {"totals": Position(1, math.inf)}
+        assert list(read_log(path)) == records
 
     def test_reading_makes_no_log(self, location):
         for _ in range(2):

@@ -34,7 +34,7 @@ from kvratchet.sim.traces.trace import Arrival
 PACKAGES = ["runtime", "fsm", "events", "transports", "sim", "sim.planning", "sim.testing", "sim.conformance"]
 RETURNED = [Arrival, CacheStats, Quarantined, Task, Violation]
 MADE_BY_THE_LIBRARY = re.compile(
-    "Agreement|Assignment|Attempt|Candidate|Demand|Endpoint|Lease|Pool|RankFailure|Receipt|Receiver|Request|Room|Sender"
+    "Agreement|Assignment|Attempt|Candidate|Demand|Endpoint|Follower|Lease|Pool|RankFailure|Receipt|Receiver|Request|Room|Sender"
     "|WorkerGroup|WorkerInfo|Entity|Record|Listener|Memory|Site|WriteOrder"
 )
 # Other modules of ours use these, so they have no underscore. The manual never mentions them.
@@ -43,9 +43,9 @@ INTERNAL = {
     "Candidate": "incoming_tokens key",
     "Demand": "prefix_match",
     "Endpoint": "source",
-    "Entity": "seq",
+    "Entity": "seq created_seq parents",
     "Machine": "accepts codec edges events has_mutable_types initial_data is_built_in keep_open max_tombstones"
-    " mutable_events ranks shed states survives_restart table tombstone_s watched_peers",
+    " mutable_events ranks read_event shed states survives_restart table tombstone_s tree upgrades watched_peers",
     "Memory": "gather geometry is_event_done name note_stream prepare read record_event record_events_on_noted_streams"
     " scatter synchronize tensors writing",
     "Site": "advertised is_loopback port",

@@ -1,0 +1,243 @@
+"""History does not change when a machine's code does."""
+
+import gzip
+import multiprocessing
+import random
+import re
+import sqlite3
+from contextlib import closing
+from copy import deepcopy
+
+import changing_machine
+import msgspec
+import pytest
+from helpers import ROOT
+from orders import Noted, Order, Paid, Placed, order_machine
+
+from kvratchet.events import Event, LogError, read_log
+from kvratchet.fsm import FAILED, NEW, NO_DEADLINE, STAY, Data, Machine, State, Upgrade, edge, replace
+from kvratchet.runtime import Node
+
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["kvratchet.runtime", "kvratchet.runtime.core.local_driver"])
+OPEN = State("open", rank=0, deadline=NO_DEADLINE)
+
+
+def in_process(*arguments):
+    ours, theirs = PROCESSES.Pipe()
+    (process := PROCESSES.Process(target=changing_machine.run, args=(*arguments, theirs))).start()
+    theirs.close()
+    result = ours.recv()
+    process.join()
+    return result
+
+
+def edit(rng, code, number):
+    """Make one random edit. Return the upgrade that it needs, if any."""
+    extra = list(code.defaults)[1:]
+    match rng.choice(["tax", "apply", "guard", "defaults", "edge", "add", "remove", "rename", "retire"]):
+        case "tax":
+            code.tax = rng.randrange(30)
+        case "apply":
+            code.doubles = not code.doubles
+        case "guard":
+            code.min_payment = rng.randrange(10)
+        case "defaults":
+            code.default_price, code.defaults = rng.randrange(9), {name: rng.randrange(9) for name in code.defaults}
+        case "edge":
+            code.can_cancel = not code.can_cancel
+        case "add":
+            code.defaults[f"field_{number}"] = rng.randrange(9)
+        case "remove" if extra:
+            del code.defaults[rng.choice(extra)]
+        case "rename" if extra:
+            code.defaults = changing_machine.renamed(old := rng.choice(extra), f"field_{number}", code.defaults)
+            return "field", old, f"field_{number}"
+        case "retire":
+            old, code.waiting_state = code.waiting_state, f"waiting_{number}"
+            return "state", old, code.waiting_state
+    return None
+
+
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 40))])
+def test_no_entity_reads_differently_after_random_edits_and_kills(tmp_path, seed):
+    rng, code, known = random.Random(seed), changing_machine.Code(), {}
+    for number in range(1, 16):
+        before, upgrade = deepcopy(code), edit(rng, code, number)
+        if upgrade is not None:
+            kind, old, new = upgrade
+            if any(kind == "field" or entity["state"] == old for entity in known.values()):
+                assert "Upgrade(" in in_process(code, tmp_path / "shop.db", 0, 0, False)
+            code.upgrades.append(upgrade)
+            for key, entity in known.items():
+                known[key] = changing_machine.renamed(old, new, entity) | (
+                    {"state": new} if entity["state"] == old else {}
+                )
+        result = in_process(code, tmp_path / "shop.db", rng.random(), rng.choice([0, 20, 200]), rng.random() < 0.6)
+        assert not isinstance(result, str), result
+        found, left = result
+        added = {} if upgrade else {name: value for name, value in code.defaults.items() if name not in before.defaults}
+        removed = before.defaults.keys() - code.defaults.keys()
+        assert found == {key: {n: v for n, v in e.items() if n not in removed} | added for key, e in known.items()}
+        known = left
+    assert next(read_log(tmp_path / "shop.db")).seq > 1 and known
+
+
+def opened(machine, path, **options):
+    return Node("shop", listen=None, machines=[machine], log=path, **options)
+
+
+@pytest.fixture
+def path(tmp_path):
+    """A log with one order for 119."""
+    with opened(machine := order_machine(), tmp_path / "shop.db") as node:
+        node.submit(machine, "a", Placed())
+    return tmp_path / "shop.db"
+
+
+def test_new_code_applies_only_to_new_events(path):
+    with opened(machine := order_machine(place=lambda _, e: Order(e.price * 121 // 100)), path) as node:
+        node.submit(machine, "b", Placed())
+        assert [entity.data.total for entity in node.entities(machine)] == [119, 121]
+
+
+def test_an_event_is_stored_with_its_defaults(path):
+    assert [record.event for record in read_log(path)] == [{"@": "Placed", "price": 100}]
+
+
+class InCents(Data):
+    cents: int = 0
+    notes: tuple[str, ...] = ()
+
+
+def test_an_upgrade_converts_each_entity_once(path):
+    def in_cents(**options):
+        return order_machine(InCents, lambda _, e: InCents(e.price), **options)
+
+    with pytest.raises(LogError, match=r"has the field total, but InCents has cents instead; .*Upgrade\(data="):
+        opened(in_cents(), path)
+    with pytest.raises(LogError, match=r"entity 'a' does not fit machine order: its upgrade raises KeyError\('totl'\)"):
+        opened(in_cents(upgrades=[Upgrade(data=lambda old: old["totl"])]), path)
+    machine = in_cents(upgrades=[Upgrade(data=lambda old: {"cents": 100 * old["total"], "notes": old["notes"]})])
+    for _ in range(2):
+        with opened(machine, path) as node:
+            node.submit(machine, "b", Placed(5))
+            assert [entity.data.cents for entity in node.entities(machine)] == [11_900, 5]
+    with pytest.raises(LogError, match="stored with 1 upgrades=, but the machine has 0"):
+        opened(in_cents(), path)
+
+
+def test_a_renamed_field_of_a_nested_struct_is_noticed(tmp_path):
+    def machine(name):
+        line = msgspec.defstruct("Line", [(name, int, 0)], bases=(Data,))
+        data = msgspec.defstruct("Cart", [("lines", tuple[line, ...], ())], bases=(Data,))
+        return Machine(
+            "m", data=data, states=[OPEN], edges=[edge(NEW, Paid, "open", apply=lambda *_: data((line(3),)))]
+        )
+
+    with opened(old := machine("count"), tmp_path / "m.db") as node:
+        node.submit(old, "a", Paid())
+    with pytest.raises(LogError, match=r"has the field lines\.count, but Cart has lines\.quantity"):
+        opened(machine("quantity"), tmp_path / "m.db")
+
+
+def test_old_events_are_read_through_upgrades_and_a_retired_one_stays_a_dict(path):
+    class Ordered(Event):
+        cents: int = 0
+
+    def machine(*upgrades):
+        return Machine("order", data=Order, states=[OPEN], edges=[edge(NEW, Ordered, "open")], upgrades=upgrades)
+
+    def convert(event):
+        return {"@": "Ordered", "cents": 100 * event["price"]} if event["@"] == "Placed" else event
+
+    with opened(old := order_machine(), path) as node:
+        node.submit(old, "a", Noted("gift"))
+    with pytest.raises(LogError, match=r"record 1 of shop does not fit machine order: .*Upgrade\(event="):
+        list(read_log(path, machines=[machine()]))
+    new = machine(Upgrade(event=convert, retired_events=["Noted"]))
+    with opened(new, path) as node:
+        node.submit(new, "b", Ordered(7))
+    events = [record.event for record in read_log(path, machines=[new])]
+    assert events == [Ordered(10_000), {"@": "Noted", "note": "gift"}, Ordered(7)]
+
+
+@pytest.mark.parametrize("target", ["done", FAILED])
+def test_a_state_can_be_retired_into_a_final_one(path, target):
+    rows, upgrades = [edge(NEW, Placed, "done")], [Upgrade(states={"open": target})]
+    machine = Machine("order", data=Order, states=[State("done", final=True)], edges=rows, upgrades=upgrades)
+    for _ in range(2):
+        with opened(machine, path) as node:
+            [order] = node.entities(machine, state=target)
+            assert (order.data.total, order.failure and order.failure.code) == (
+                119,
+                "retired" if target == FAILED else None,
+            )
+            assert "a" in node._host.engine.store(machine).tombstones
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 100), (100, 1)])
+def test_the_limit_on_tombstones_may_change(tmp_path, before, after):
+    with opened(machine := order_machine(max_tombstones=before), tmp_path / "shop.db") as node:
+        for key in "abca":
+            node.submit(machine, key, Placed())
+            node.submit(machine, key, Paid())
+        node.submit(machine, "b", Placed(200))
+        still_open = node.entities(machine, state="open")
+    with opened(machine := order_machine(max_tombstones=after), tmp_path / "shop.db") as node:
+        assert node.entities(machine, state="open") == still_open
+        assert 1 <= len(node.entities(machine, state="paid")) <= after
+
+
+def test_the_log_grows_in_step_with_data_that_grows(tmp_path):
+    class Cart(Data):
+        items: list[str] = []  # noqa: RUF012
+        prices: dict[str, int] = {}  # noqa: RUF012
+
+    def add(cart, event):
+        return replace(cart, items=[*cart.items, event.note], prices={**cart.prices, event.note: 1})
+
+    rows = [edge(NEW, Placed, "open"), edge("open", Noted, STAY, apply=add)]
+    with opened(machine := Machine("cart", data=Cart, states=[OPEN], edges=rows), tmp_path / "c.db") as node:
+        node.submit(machine, "a", Placed())
+        for number in range(2000):
+            node.submit(machine, "a", Noted(f"item-{number}"))
+        cart = node.get(machine, "a")
+    with closing(sqlite3.connect(tmp_path / "c.db")) as db:
+        assert db.execute("SELECT sum(length(payload)) FROM batches").fetchone()[0] < 2000 * 200
+    with opened(machine, tmp_path / "c.db") as node:
+        assert node.get(machine, "a") == cart
+
+
+@pytest.fixture
+def format_1(tmp_path):
+    (tmp_path / "old.db").write_bytes(gzip.decompress((ROOT / "tests/logs/orders-format-1.db.gz").read_bytes()))
+    return tmp_path / "old.db"
+
+
+def totals(machine, path):
+    with opened(machine, path) as node:
+        return {order.key: (order.state, order.data.total, order.data.notes) for order in node.entities(machine)}
+
+
+class DearerOrder(Data):
+    total: int = 121
+    notes: tuple[str, ...] = ()
+
+
+def dearer(**options):
+    return order_machine(DearerOrder, lambda _, e: DearerOrder(e.price * 121 // 100), **options)
+
+
+def test_a_log_of_format_1_opens_whole_and_is_then_safe_from_new_code(format_1):
+    records = list(read_log(format_1))
+    expected = {"early": ("open", 119, ("fragile",)), "late": ("paid", 238, ())}
+    assert totals(order_machine(), format_1) == expected == totals(dearer(), format_1)
+    assert list(read_log(format_1)) == records
+
+
+def test_a_log_of_format_1_refuses_new_code_until_the_machine_accepts_it(format_1):
+    with pytest.raises(LogError, match="Open the log once with that code") as refusal:
+        totals(dearer(), format_1)
+    accepts = re.findall(r"accepts=\['(\w+)'\]", str(refusal.value))
+    assert totals(dearer(accepts=accepts), format_1) == totals(dearer(), format_1) != {}
