@@ -54,9 +54,9 @@ def our_engine_alone(folder):
         for first in range(0, ENTITIES, SAVE_BATCH):
             for key in range(first, min(first + SAVE_BATCH, ENTITIES)):
                 engine.submit(FIVE, str(key), kind(), start)
-            writer.add(engine.records)
+            writer.add([*engine.full_records.values()])
             writer.store()
-            engine.records.clear()
+            engine.records, engine.full_records = [], {}
     writer.log.close()
     assert engine.store(FIVE).outcomes() == {"done": ENTITIES} and writer.stored_seq == 5 * ENTITIES
     return time.perf_counter() - start

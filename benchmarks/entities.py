@@ -70,9 +70,8 @@ def main():
     for measure in (listing, waiting):
         rounds = [[measure(node, round) for node in nodes] for round in range(ROUNDS)]
         small, large = (1e6 * median(seconds) for seconds in zip(*rounds, strict=True))
-        print(
-            f"{measure.__name__}: {small:.1f} us among {SIZES[0]:,}, {large:.1f} us among {SIZES[1]:,}: {large / small:.2f}x"
-        )
+        print(f"{measure.__name__}: {small:.1f} us among {SIZES[0]:,}, and {large:.1f} us among {SIZES[1]:,}")
+        print(f"{measure.__name__}: the larger over the smaller {large / small:.2f}")
     for node in nodes:
         node.close()
 

@@ -45,18 +45,20 @@ Changes = dict[str, Whole | Splice | Update]
 class DataWriter(Generic[D]):
     """Checks and encodes the data of one machine's entities."""
 
-    def __init__(self, kind: type[D]) -> None:
+    def __init__(self, kind: type[D], has_mutable_types: bool) -> None:
         self.decode = msgpack.Decoder(kind).decode
         self.large: set[str] = set()
         """The keys whose data this incarnation has stored whole, and found large. Only those are stored as changes,
         so changes always have the same shape as the data that they apply to."""
+        self._has_mutable_types = has_mutable_types
         self._names = [field.encode_name for field in structs.fields(kind)]
         config = kind.__struct_config__
         self._stores_each_field = not (config.array_like or config.omit_defaults)
 
     def checked(self, key: str, data: D, before: D) -> tuple[D, bytes | Changes]:
         """Return the read-only data to keep, and what to store. Raises `TypeError` if it would not read back."""
-        data = frozen(data, before)
+        if self._has_mutable_types or key in self.large:
+            data = frozen(data, before)
         if key in self.large and (changes := self._checked_changes(data, before)) is not None:
             return data, changes
         try:
@@ -67,13 +69,21 @@ class DataWriter(Generic[D]):
         except _UNFIT as error:
             raise TypeError(f"{type(data).__name__} does not fit its annotations: {error}") from None
         # The copy has the types that a restart would give, but large data is not worth freezing again.
-        return data if is_equal and len(encoded) > _LARGE_BYTES else frozen(copy), encoded
+        if is_equal and len(encoded) > _LARGE_BYTES:
+            return frozen(data, before), encoded
+        return cast(D, frozen(copy) if self._has_mutable_types else copy), encoded
+
+    def reads_back(self, data: D) -> bool:
+        try:
+            return self.decode(encode(data)) == data
+        except _UNFIT:
+            return False
 
     def note_whole(self, key: str, size: int) -> None:
         """Note that an entity's data has been stored whole."""
         if size > _LARGE_BYTES and self._stores_each_field:
             self.large.add(key)
-        else:
+        elif self.large:
             self.large.discard(key)
 
     def _checked_changes(self, data: D, before: D) -> Changes | None:

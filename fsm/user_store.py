@@ -39,7 +39,8 @@ class UserStore(EntityStore[D]):
         """Whether the entities that were loaded depend on today's code, so that they must be stored again."""
         self.other_fingerprint: str | None = None
         """The fingerprint of the code that wrote a log of format 1, if that code is not the machine's."""
-        self._writer = DataWriter(type(machine.initial_data))
+        self._writer = DataWriter(type(machine.initial_data), machine.has_mutable_types)
+        self._is_initial_data_sound = self._writer.reads_back(machine.initial_data)
         self._index = StateIndex()
         self._to_store: bytes | Changes = b""
         """What the record of the current step stores of the data."""
@@ -95,7 +96,11 @@ class UserStore(EntityStore[D]):
         return frozen(type(initial)()) if self.machine.has_mutable_types else initial
 
     def _next_data(self, key: str, row: Row[D], data: D, event: Event) -> D:
-        lengths = list_lengths(data) if self.machine.has_mutable_types else None
+        may_change = self.machine.has_mutable_types
+        if row.apply is None and not may_change and self._is_initial_data_sound and key not in self._writer.large:
+            self._to_store = encode(data)  # The step that made this data has checked it.
+            return data
+        lengths = list_lengths(data) if may_change else None
         new = super()._next_data(key, row, data, event)
         if lengths and lengths != list_lengths(data):
             self._writer.large.discard(key)

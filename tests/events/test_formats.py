@@ -9,13 +9,14 @@ import msgspec
 import pytest
 from helpers import ROOT
 from lamp import LAMP, Lamp
+from orders import Order, order_machine
 from stored_shapes import REQUIRED, stored_shapes
 
 from kvratchet.analysis.replay import outcomes_of, replay
 from kvratchet.analysis.story import build_story
 from kvratchet.events import Event, read_log
 from kvratchet.events.log.sqlite_log import FORMAT_VERSION, SqliteLog
-from kvratchet.fsm import NEW, NO_DEADLINE, Data, Machine, State, edge
+from kvratchet.fsm import NEW, NO_DEADLINE, Data, Machine, State, Upgrade, edge
 from kvratchet.fsm.engine import Engine
 from kvratchet.runtime import Node
 from kvratchet.runtime.core.recovery import Recovery
@@ -50,6 +51,14 @@ def test_a_node_goes_on_from_an_old_snapshot_of_a_users_machine(folder, tmp_path
     with Node("n", machines=[LAMP], log=unpacked(folder, "lamps.db", tmp_path)) as node:
         assert node._host.log_writer.log.truncated_through("n") > 0
         assert (node.get(LAMP, "first").data, node.get(LAMP, "gone").state) == (Lamp(7), "removed")
+
+
+@pytest.mark.parametrize("folder", FORMATS[1:], ids=lambda folder: folder.name)
+def test_an_old_log_keeps_its_outcomes_and_its_followers(folder, tmp_path):
+    machine, seen = order_machine(place=lambda *_: 1 / 0, upgrades=[Upgrade()]), []
+    with Node("shop", machines=[machine], log=unpacked(folder, "orders.db", tmp_path)) as node:
+        node.follow("totals", lambda record: seen.append(record.event.note)).wait(10)
+        assert node.get(machine, "large").data == Order(119, tuple(seen)) and len(seen) == 30
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)

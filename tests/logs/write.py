@@ -14,12 +14,14 @@ from unittest import mock
 
 from kvratchet.analysis.replay import replay
 from kvratchet.events.log.sqlite_log import FORMAT_VERSION, SqliteLog
+from kvratchet.fsm import Upgrade
 from kvratchet.runtime import Node
 from kvratchet.sim.fuzz import runner
 from kvratchet.sim.fuzz.cases import case_of
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
 from lamp import LAMP, Installed, Removed
+from orders import Noted, Placed, order_machine
 from stored_shapes import stored_shapes
 
 FOLDER = Path(__file__).parent / f"format-{FORMAT_VERSION}"
@@ -28,7 +30,9 @@ SEEDS = range(0, 600, 3)
 
 def covering_seeds():
     """Few fuzz cases that together apply every event that any of them does."""
-    events = {seed: {(edge[0], edge[2]) for edge in runner.run_case(case_of(seed)).edges} for seed in SEEDS}
+    # A case that lowers the limit on tombstones would not replay under the usual one.
+    seeds = [seed for seed in SEEDS if case_of(seed).room_tombstones is None]
+    events = {seed: {(edge[0], edge[2]) for edge in runner.run_case(case_of(seed)).edges} for seed in seeds}
     left = set().union(*events.values())
     while left:
         yield (seed := max(events, key=lambda seed: len(events[seed] & left)))
@@ -59,12 +63,24 @@ def write_lamps(path):
             node.submit(LAMP, "gone", Removed())
 
 
+def write_orders(path):
+    """It has an upgrade, a follower, and data that is stored as changes after its last snapshot."""
+    machine = order_machine(upgrades=[Upgrade()])
+    with Node("shop", machines=[machine], log=path) as node:
+        node.submit(machine, "large", Placed())
+        (follower := node.follow("totals", lambda _: None)).wait()
+        follower.close()
+        for number in range(30):
+            node.submit(machine, "large", Noted(f"{number:100}"))
+
+
 def main():
     logging.disable()
     FOLDER.mkdir()
     expected = {}
     with tempfile.TemporaryDirectory() as folder:
         write_lamps(Path(folder, "lamps.db"))
+        write_orders(Path(folder, "orders.db"))
         for seed in covering_seeds():
             write_case(seed, Path(folder, f"case-{seed}.db"))
         for path in sorted(Path(folder).glob("*.db")):

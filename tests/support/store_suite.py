@@ -84,6 +84,18 @@ class StoreSuite:
                 assert log.positions("a") == {"totals": Position(1, math.inf)}
         assert list(read_log(path)) == records
 
+    def test_a_follower_resumes_and_retention_waits_for_it(self, location):
+        seen = []
+        for number in range(3):
+            with Node("n", machines=[LAMP], log=location, log_gb=0.0001, durable=True) as node:
+                follower = node.follow("all", lambda record: seen.append(record.seq))
+                follower.wait(30)
+                follower.close()
+                for key in range(150):
+                    node.submit(LAMP, f"{number}-{key:1000}", Installed())
+        assert seen == list(range(1, 301))
+        assert [record.seq for record in read_log(location, after=447)] == [448, 449, 450]
+
     def test_reading_makes_no_log(self, location):
         for _ in range(2):
             with pytest.raises(LogError, match=r"no such file|holds no kvratchet log"):

@@ -5,6 +5,7 @@ from msgspec import inspect
 
 from kvratchet.events import Record
 from kvratchet.events.log.snapshot import Snapshot
+from kvratchet.fsm.outcome import FullRecord
 from kvratchet.fsm.table import Entity
 from kvratchet.runtime.services import BUILT_IN
 
@@ -13,7 +14,7 @@ REQUIRED = "(required)"
 
 def stored_shapes():
     """Return each stored struct's fields and their defaults, in order, by the path that leads to the struct."""
-    roots = {"record": Record, "snapshot": Snapshot, "entity": Entity}
+    roots = {"record": Record, "snapshot": Snapshot, "entity": Entity, "full record": FullRecord}
     for machine in BUILT_IN:
         roots[f"{machine.name} data"] = type(machine.initial_data)
         roots |= {f"{machine.name} {event.__struct_config__.tag}": event for event in machine.events}
