@@ -210,7 +210,7 @@ def _default_row(
 
 
 def _unanswered_deadlines(source: str, tree: StateTree, written: _Written) -> Iterator[str]:
-    """Yield each state whose deadline runs in `source`, unless a row of the machine's own always takes it."""
+    """Yield the states around an entity in `source` whose `Expired` no unguarded row of the machine takes."""
     for state in tree.covering[source]:
         if any(row.when is None for row in written.get((state.name, Expired), ())):
             return

@@ -52,8 +52,8 @@ class Work(Effect, kw_only=True):
     that asked for the work, and never to a later one under the same key. An exception becomes `WorkFailed`, unless the
     entity has left the state in which it asked. That event fails the entity, unless the machine has an edge for it.
 
-    One entity's work runs one piece at a time, in the order in which it was yielded. A repeat is dropped while the
-    first is waiting or running.
+    One entity's work runs one piece at a time, in the order in which it was yielded. `owes` does not repeat a piece
+    that is still waiting or running.
     """
 
     id: str = ""

@@ -232,7 +232,7 @@ class Engine:
                 for state in store.machine.tree.covering[entity.state]:
                     since, seq = entry_into(state.name, entity)
                     self._arm_state(
-                        store, entity, state, now, now if store.machine.is_built_in else min(since, now), seq
+                        store, entity, state, now, now if store.machine.is_built_in else min(since, now), seq, True
                     )
             except Exception as error:
                 self._crash(store, entity.key, error, entity.seq)
@@ -279,8 +279,6 @@ class Engine:
         name, verdict = store.name, row.verdict
         record = Record(self.node, seq, now, name, key, event, before.state, after.state, verdict, row.reason, cause)
         self.records.append(record)
-        if store.full_record is not None:
-            self.full_records[seq] = store.full_record(record, after)
         try:
             if verdict is APPLIED:
                 for watcher in store.watchers:
@@ -304,6 +302,8 @@ class Engine:
         except Exception as error:
             if type(event) is not Crashed:
                 self._crash(store, key, error, seq)
+        if store.full_record is not None:
+            self.full_records[seq] = store.full_record(record, after)
         return record
 
     def _step_parents(
@@ -326,14 +326,21 @@ class Engine:
                 self._emit(state.entered(after), store, key, seq, name)
 
     def _arm_state(
-        self, store: EntityStore[Any], entity: Entity[D], state: State[D], now: float, since: float, seq: int
+        self,
+        store: EntityStore[Any],
+        entity: Entity[D],
+        state: State[D],
+        now: float,
+        since: float,
+        seq: int,
+        is_restored: bool = False,
     ) -> None:
         """Emit what the entity owes in a state that it entered at `since` by record `seq`, and set the timers."""
         deadline, owes, owed = state.deadline, state.owes, False
         if deadline is None:
             deadline = math.inf
-        elif callable(deadline) and not (deadline := deadline(entity)) >= 0:
-            raise ValueError(f"the deadline of {state.name} must be seconds from now, not {deadline}")
+        elif callable(deadline):
+            deadline = store.computed_deadline(entity, state.name, deadline, now - since if is_restored else None)
         if owes is not None:
             if since + deadline < now:  # It passed while the node was down, so `Expired` comes before any more work.
                 owed = True

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Generic
 
 from msgspec import Struct, structs
@@ -24,6 +24,8 @@ class StoreSnapshot(Struct, Generic[D]):
     """The time at which each tombstone is evicted, with its key, in the order of `tombstones`."""
     gone: dict[str, int]
     """How many entities are no longer kept, by their last state."""
+    deadlines: dict[str, dict[str, float]] = {}
+    """By key and state, the deadlines that a user's functions have computed."""
 
 
 class EntityStore(Generic[D]):
@@ -113,6 +115,14 @@ class EntityStore(Generic[D]):
             self._keep_final(after, now)
         return row, before, after
 
+    def computed_deadline(
+        self, entity: Entity[D], state: str, compute: Callable[[Entity[D]], float], elapsed_s: float | None
+    ) -> float:
+        """Return the length of a deadline that a function gives. `elapsed_s` is None unless the entity is restored."""
+        if not (seconds := compute(entity)) >= 0:
+            raise ValueError(f"the deadline of {state} must be seconds from now, not {seconds}")
+        return seconds
+
     def snapshot(self) -> StoreSnapshot[D]:
         return StoreSnapshot(
             [*self.open.values()], [*self.tombstones.values()], [*self._evictions], dict(self._removed_by_state)
@@ -193,7 +203,8 @@ def _is_answer(result: object) -> bool:
     """Return True, or raise `TypeError` for a condition's result that only looks true because it has not run yet."""
     kind = type(result)
     if issubclass(kind, Awaitable | Generator):
-        getattr(result, "close", bool)()  # This spares a coroutine the warning that it was never awaited.
+        if isinstance(result, Coroutine):
+            result.close()  # This spares it the warning that it was never awaited.
         raise TypeError(f"a condition must return True or False at once, not a {kind.__name__}")
     return True
 

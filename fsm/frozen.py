@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import fields, is_dataclass
+from functools import cache
 from operator import is_
 from typing import Any, NoReturn
 
@@ -128,6 +130,31 @@ def may_be_mutable(struct: type) -> bool:
         or (isinstance(kind := getattr(info, "cls", None), type) and _is_mutable_class(kind))
         for info in _nested_types(inspect.type_info(struct), set())
     )
+
+
+def set_dataclass_defaults(value: Any) -> None:
+    """Set the fields that decoding has left to their class in the dataclasses of a new value, so that they are stored."""
+    if _has_dataclasses(value.__class__):
+        _set_defaults(value)
+
+
+@cache
+def _has_dataclasses(struct: type) -> bool:
+    return any(isinstance(info, inspect.DataclassType) for info in _nested_types(inspect.type_info(struct), set()))
+
+
+def _set_defaults(value: Any) -> None:
+    kind = value.__class__
+    if names := getattr(kind, "__struct_fields__", ()):
+        parts = [getattr(value, name) for name in names]
+    elif is_dataclass(kind):
+        parts = [getattr(value, field.name) for field in fields(kind)]
+        for field, part in zip(fields(kind), parts, strict=True):
+            object.__setattr__(value, field.name, part)
+    else:
+        parts = value.values() if kind is dict else value if issubclass(kind, list | tuple | set | frozenset) else ()
+    for part in parts:
+        _set_defaults(part)
 
 
 def _nested_types(info: Any, seen: set[int]) -> Iterator[Any]:

@@ -42,8 +42,8 @@ class Machine(Generic[D]):
         max_tombstones: How many tombstones stay. The oldest go first.
         upgrades: One `Upgrade` for each change to the shape of what the machine has stored, with the oldest first. Only
             ever add to the end of this list, because the log counts how many of them it has had.
-        accepts: For a log of format 1, the fingerprints of earlier versions of this machine whose entities may be taken
-            as they are. The error about such a log gives the fingerprint.
+        accepts: For a log of format 1, the fingerprints of earlier code of this machine. A log that such code wrote
+            then opens with today's code. The error about such a log gives the fingerprint.
 
     Raises:
         DefinitionError: The table has an unknown or unreachable state, a backward edge, two rows that are ambiguous, or
@@ -86,6 +86,11 @@ class Machine(Generic[D]):
             self.has_mutable_types = may_be_mutable(data)
             self.tree = index_states(states, can_fail)
             self.states: dict[str, State[D]] = self.tree.leaves
+            if keep_open is None and (idle := [s.name for s in self.states.values() if s.final and s.owes]):
+                raise DefinitionError(
+                    f"state {idle[0]} is final, so its owes would never run; give that work an unfinished state"
+                    " before it"
+                )
             self.ranks = rank_states(self.states)
             self.table = compile_table(self.tree, self.ranks, self.edges)
             self.events = tuple(self.table[NEW])

@@ -1,10 +1,14 @@
 """The stored form of a record of a user's machine, which also holds what the event made of the entity."""
 
+import math
+
 from msgspec import Raw, Struct, msgpack
 
 from ..events.event import Failure
 from ..events.record import E, VersionedRecord
 from .stored_data import Changes
+
+AT_ONCE = -math.inf
 
 
 # The log stores these fields by position, so new fields must go last and have defaults.
@@ -21,10 +25,12 @@ class Outcome(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False
     version: int
     created_seq: int
     evict_at: float | None = None
-    """When the entity's tombstone is evicted. It is None while the entity is open, and -inf if nothing is kept."""
+    """When the entity is forgotten. It is None while the entity is open, and `AT_ONCE` if it leaves no tombstone."""
     failure: Failure | None = None
     parents: tuple[tuple[str, float, int], ...] = ()
     changes: Changes | None = None
+    deadlines: dict[str, float] | None = None
+    """By state, the length of each deadline that a function computed when the entity entered that state."""
 
 
 class FullRecord(VersionedRecord[E], frozen=True, array_like=True, gc=False):

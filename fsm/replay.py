@@ -71,7 +71,7 @@ def _replay_users_record(store: UserStore[Any], record: FullRecord[Raw], mode: M
             return None
         if store.other_fingerprint not in (None, *store.machine.accepts):
             return f"it {other_code_message(store.name, store.other_fingerprint)}"
-        store.differs_from_log = True
+        store.differs_from_log = store.was_format_1 = True
     return _step_again(store, record)
 
 

@@ -69,7 +69,7 @@ class StateTree:
     def parents_after(self, before: Entity[Any], event: Event, target: str, now: float, seq: int) -> Parents:
         """Return an entity's `parents` after an edge to `target`.
 
-        A parent is entered afresh if the edge names it or a state around it, or if its deadline has just passed.
+        A parent keeps its entry, unless the target is that parent or encloses it, or its own deadline caused the edge.
         """
         expired = event.parent if type(event) is Expired else None
         kept = {parent[0]: parent for parent in before.parents if parent[0] != expired}
@@ -80,7 +80,13 @@ class StateTree:
         )
 
     def parents_now(self, entity: Entity[Any], stored: Parents) -> Parents:
-        """Return a stored entity's `parents` in this tree. A parent that is new counts from the entity's own entry."""
+        """Return a stored entity's `parents` in this tree.
+
+        A new name in the place of one that is gone is a renaming. Any other new parent counts from the entity's entry.
+        """
         known = {parent[0]: parent for parent in stored}
+        for (name, since, seq), state in zip(stored, self.paths[entity.state][:-1], strict=False):
+            if name not in self.by_name:
+                known.setdefault(state.name, (state.name, since, seq))
         names = (state.name for state in self.paths[entity.state][:-1])
         return tuple(known.get(name) or (name, entity.since, entity.seq) for name in names)

@@ -132,8 +132,8 @@ class State(Generic[D]):
     """The seconds from entering the state until the entity gets `Expired`, a function `f(entity)` that returns them, or
     `NO_DEADLINE`.
 
-    Less than 1 ms counts as 1 ms. The time counts across restarts, also while the node is down. An edge back to the
-    same state starts it afresh. A state may leave it out if an enclosing state has one.
+    Less than 1 ms counts as 1 ms. The time counts across restarts, also while the node is down, and a function is
+    called only on entry. An edge back to the same state starts it afresh. A child may leave it out if a parent has one.
     """
     waits_for: str = ""
     """What an entity in this state waits for, in words. It completes "waited 30 s for ..." in the failure when the
@@ -156,8 +156,9 @@ class State(Generic[D]):
     children: "Sequence[State[D]]" = ()
     """The states that are nested in this one, which then takes no `rank`. An entity is always in an innermost state.
 
-    An edge to this state leads to its first child. The rows from this state cover its unfinished children, and are
-    tried after a child's own. Its `deadline` and `owes` run on while an entity moves between them.
+    An edge to this state leads to its first child. A row from this state applies in each child that is not final,
+    unless a row of the child takes the event first. Its `deadline` and `owes` run on while an entity moves between
+    them.
     """
 
 

@@ -1,7 +1,10 @@
 """`Upgrade`, and the decoding of events and data that earlier code has stored."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, TypeVar, cast
 
 from msgspec import Raw, msgpack
@@ -9,6 +12,7 @@ from msgspec import Raw, msgpack
 from ..events.codec import UNREADABLE, encode
 from ..events.event import TAG_FIELD
 from .compiler import refuse_async
+from .frozen import set_dataclass_defaults
 
 T = TypeVar("T")
 
@@ -40,7 +44,7 @@ class Upgrade:
 def pending_upgrades(upgrades: Sequence[Upgrade], done: int) -> Sequence[Upgrade]:
     """Return the upgrades for what was stored after `done` of them. Raises `ValueError` if there are too few."""
     if done > len(upgrades):
-        raise ValueError(f"it was stored with {done} upgrades=, but the machine has {len(upgrades)}; restore the rest")
+        raise ValueError(f"the log has had {done} upgrades, but the machine lists {len(upgrades)}; put the others back")
     return upgrades[done:]
 
 
@@ -62,14 +66,16 @@ def converted(stored: bytes | Raw, converters: Sequence[Converter | None]) -> by
     return stored
 
 
-def decode_stored(stored: bytes | Raw, decode: Callable[[Any], T], kind: str) -> tuple[T, bool]:
+def decode_stored(stored: bytes | Raw, original: bytes | Raw, decode: Callable[[Any], T], kind: str) -> tuple[T, bool]:
     """Decode stored data or a stored event. Return it, and whether it has gained or lost a field.
 
     Args:
+        stored: The value after any upgrades.
+        original: The value before them. It is the same object if none has converted it.
         kind: `"data"` or `"event"`, for the error.
 
     Raises:
-        ValueError: The value does not fit its class. Or it both gains and loses a field, as it would after a renaming.
+        ValueError: The value does not fit its class, or would not read as it was stored.
     """
     remedy = f"add Upgrade({kind}=...) to the machine's upgrades="
     try:
@@ -77,15 +83,22 @@ def decode_stored(stored: bytes | Raw, decode: Callable[[Any], T], kind: str) ->
     except (*UNREADABLE, TypeError) as error:
         or_retire = ", or Upgrade(retired_events=...)" * (kind == "event")
         raise ValueError(f"its {kind} no longer fits its class ({error}); {remedy}{or_retire}") from None
+    set_dataclass_defaults(value)
     if (again := encode(value)) == bytes(stored):
         return value, False
-    before, after = _field_paths(stored), _field_paths(again)
-    if (lost := before - after) and (gained := after - before):
+    before, after = _fields(stored), _fields(again)
+    lost, gained = before.keys() - after.keys(), after.keys() - before.keys()
+    if lost and gained:
         raise ValueError(
             f"its {kind} has the field {min(lost)}, but {type(value).__name__} has {min(gained)} instead;"
             f" to rename or drop the field, {remedy}"
         )
-    return value, before != after
+    if stored is not original:
+        if dropped := gained & _fields(original).keys():
+            raise ValueError(f"its upgrade leaves out the field {min(dropped)}, which would fall back to its default")
+    elif altered := [path for path in before.keys() - lost if before[path] != after[path]]:
+        raise ValueError(f"the field {min(altered)} of its {kind} would not read as it was stored; {remedy}")
+    return value, bool(lost or gained)
 
 
 def read_event(upgrades: Sequence[Upgrade], decode: Callable[[Any], T], stored: Raw, done: int) -> T | dict[str, Any]:
@@ -99,26 +112,30 @@ def read_event(upgrades: Sequence[Upgrade], decode: Callable[[Any], T], stored: 
         if upgrade.retired_events and (fields := msgpack.decode(encoded)).get(TAG_FIELD) in upgrade.retired_events:
             return fields
         encoded = converted(encoded, [upgrade.event])
-    return decode_stored(encoded, decode, "event")[0]
+    return decode_stored(encoded, stored, decode, "event")[0]
 
 
-def _field_paths(encoded: bytes | Raw) -> set[str]:
-    """Return the dotted path of each field in an encoded value, at any depth."""
+def _fields(encoded: bytes | Raw) -> dict[str, Counter[object]]:
+    """Return the dotted path of each field in an encoded value, at any depth, with the scalars that it holds.
 
-    def paths(value: Raw | bytes, prefix: str) -> Iterator[str]:
+    The items of a list are counted under the list's path, because a set is stored in any order.
+    """
+    fields = defaultdict[str, Counter[object]](Counter)
+
+    def visit(value: Raw | bytes, path: str) -> None:
+        scalars = fields[path]
         try:
             parts = _decode_container(value)
-        except UNREADABLE:  # It is a scalar, or a dict whose keys are structs.
+        except UNREADABLE:
+            with suppress(*UNREADABLE, TypeError):  # A dict whose keys are structs is not compared.
+                scalar = msgpack.decode(value)
+                scalars[scalar if scalar == scalar else "nan"] += 1
             return
-        if isinstance(parts, list):
-            for item in parts:
-                yield from paths(item, prefix)
-        else:
-            for name, item in parts.items():
-                yield (path := f"{prefix}{name}")
-                yield from paths(item, f"{path}.")
+        for name, item in parts.items() if isinstance(parts, dict) else zip(repeat(None), parts):
+            visit(item, path if name is None else f"{path}.{name}".removeprefix("."))
 
-    return set(paths(encoded, ""))
+    visit(encoded, "")
+    return fields
 
 
 _decode_container: Callable[[Any], list[Raw] | dict[Any, Raw]] = msgpack.Decoder(list[Raw] | dict[Any, Raw]).decode

@@ -1,6 +1,6 @@
 """The entity store of a user's machine, whose code may change between one run and the next."""
 
-import math
+from collections.abc import Callable
 from typing import Any, cast
 
 from msgspec import Raw, structs
@@ -12,7 +12,7 @@ from ..events.record import APPLIED, Record
 from .entity_store import EntityStore, StoreSnapshot
 from .frozen import frozen, list_lengths
 from .machine import Machine
-from .outcome import FullRecord, Outcome
+from .outcome import AT_ONCE, FullRecord, Outcome
 from .state_index import StateIndex
 from .stored_data import Changes, DataWriter, StoredData
 from .table import FAILED, NEW, D, Entity, Row
@@ -39,6 +39,10 @@ class UserStore(EntityStore[D]):
         """Whether the entities that were loaded depend on today's code, so that they must be stored again."""
         self.other_fingerprint: str | None = None
         """The fingerprint of the code that wrote a log of format 1, if that code is not the machine's."""
+        self.was_format_1 = False
+        """Whether any of the entities come from a log of format 1."""
+        self._deadlines: dict[str, dict[str, float]] = {}
+        """By key and state, the deadlines that functions have computed. An inner dict is replaced, never changed."""
         self._writer = DataWriter(type(machine.initial_data), machine.has_mutable_types)
         self._is_initial_data_sound = self._writer.reads_back(machine.initial_data)
         self._index = StateIndex()
@@ -46,7 +50,7 @@ class UserStore(EntityStore[D]):
         """What the record of the current step stores of the data."""
         self._undecoded: dict[str, StoredData] = {}
         self._old_shapes: dict[str, StoredData] = {}
-        """The data that would be encoded differently now. The log's later changes apply to the stored form."""
+        """The stored form of data that decoding has altered. Later records hold changes to that form."""
 
     def get(self, key: str) -> Entity[D] | None:
         if key in self._undecoded:
@@ -73,6 +77,19 @@ class UserStore(EntityStore[D]):
                 self._index.add(key, after.state)
         return result
 
+    def computed_deadline(
+        self, entity: Entity[D], state: str, compute: Callable[[Entity[D]], float], elapsed_s: float | None
+    ) -> float:
+        """Call the function only on entry, and store its result. After a restart it might give another."""
+        known = self._deadlines.get(entity.key, {})
+        if elapsed_s is not None and state in known:
+            return known[state]
+        seconds = float(super().computed_deadline(entity, state, compute, elapsed_s))
+        if elapsed_s is not None and self.was_format_1:  # The function may return the time that is left.
+            seconds += elapsed_s
+        self._deadlines[entity.key] = known | {state: seconds}
+        return seconds
+
     def _full_record(self, record: Record[Event], after: Entity[D] | None) -> FullRecord[Event]:
         outcome = self._outcome(after, record.time) if after is not None and record.verdict is APPLIED else None
         return cast(Any, FullRecord)(*structs.astuple(record), len(self.machine.upgrades), outcome)
@@ -84,11 +101,16 @@ class UserStore(EntityStore[D]):
         elif key in self.tombstones:
             evict_at = now + self.machine.tombstone_s
         else:
-            return Outcome(_NIL, e.since, e.seq, e.version, e.created_seq, -math.inf)
+            return Outcome(_NIL, e.since, e.seq, e.version, e.created_seq, AT_ONCE)
         if isinstance(stored, bytes):
             self._writer.note_whole(key, len(stored))
-            return Outcome(Raw(stored), e.since, e.seq, e.version, e.created_seq, evict_at, e.failure, e.parents)
-        return Outcome(_NIL, e.since, e.seq, e.version, e.created_seq, evict_at, e.failure, e.parents, stored)
+            data, changes = Raw(stored), None
+        else:
+            data, changes = _NIL, stored
+        deadlines = self._deadlines.get(key)
+        return Outcome(
+            data, e.since, e.seq, e.version, e.created_seq, evict_at, e.failure, e.parents, changes, deadlines
+        )
 
     def _new_data(self) -> D:
         """Return a new entity's data. Each gets its own lists, because `heapq` can change even a read-only list."""
@@ -124,6 +146,7 @@ class UserStore(EntityStore[D]):
     def _drop(self, entity: Entity[D]) -> None:
         self._index.remove(entity.key, entity.state)
         self._writer.large.discard(entity.key)
+        self._deadlines.pop(entity.key, None)
         self._undecoded.pop(entity.key, None)
         self._old_shapes.pop(entity.key, None)
 
@@ -131,7 +154,7 @@ class UserStore(EntityStore[D]):
 
     def stored_event(self, record: FullRecord[Raw]) -> Event:
         """Return a record's event, to step it again. Raises `ValueError` if it no longer fits its class."""
-        # Format 1 omits defaults, which would look like new fields to the very code that wrote them.
+        # An event of format 1 lacks its defaults, so the check for renamed fields could refuse it wrongly.
         if record.outcome is None and self.other_fingerprint is None and not self.machine.upgrades:
             return self.decode(record.event)
         if not isinstance(event := self.machine.read_event(record.event, record.upgrades), Event):
@@ -140,10 +163,11 @@ class UserStore(EntityStore[D]):
 
     def snapshot(self) -> StoreSnapshot[D]:
         self.decode_all()
-        return super().snapshot()
+        return structs.replace(super().snapshot(), deadlines=dict(self._deadlines))
 
     def restore(self, snapshot: StoreSnapshot[D]) -> None:
         self._index, self._undecoded, self._old_shapes = StateIndex(), {}, {}
+        self._deadlines = dict(snapshot.deadlines)
         for entity in (*snapshot.open, *snapshot.tombstones):
             self._index.add(entity.key, entity.state)
         super().restore(snapshot)
@@ -176,11 +200,13 @@ class UserStore(EntityStore[D]):
                 self._index.remove(key, before.state)
             self._index.add(key, after.state)
         self._undecoded[key] = stored
+        if o.deadlines is not None:
+            self._deadlines[key] = o.deadlines
         if key in self.tombstones:
             self.tombstones[key] = after
         elif o.evict_at is None:
             self.open[key] = after
-        elif o.evict_at == -math.inf:
+        elif o.evict_at == AT_ONCE:
             self._forget(after)
         else:
             self._add_tombstone(after, record.time, o.evict_at)
@@ -206,8 +232,9 @@ class UserStore(EntityStore[D]):
         loaded = place[key]
         try:
             upgrades = pending_upgrades(self.machine.upgrades, stored.upgrades)
-            encoded = converted(stored.encoded(), [u.data for u in upgrades]) if upgrades else stored.encoded()
-            data, has_new_shape = decode_stored(encoded, self._writer.decode, "data")
+            original = stored.encoded()
+            encoded = converted(original, [u.data for u in upgrades]) if upgrades else original
+            data, has_new_shape = decode_stored(encoded, original, self._writer.decode, "data")
             entity = structs.replace(loaded, data=frozen(data), state=upgraded_state(upgrades, loaded.state))
             if entity.state not in self.states:
                 raise ValueError(
@@ -215,7 +242,10 @@ class UserStore(EntityStore[D]):
                     f" Upgrade(states={{{entity.state!r}: ...}}) to the machine's upgrades="
                 )
             if place is self.tombstones and not self.states[entity.state].final:
-                raise ValueError(f"it has finished, but its state {entity.state} is no longer final")
+                raise ValueError(
+                    f"it has finished, but its state {entity.state} is no longer final; name a final state for such"
+                    f" entities with Upgrade(states={{{entity.state!r}: ...}})"
+                )
         except ValueError as error:
             raise UnfitError(f"entity {key!r} does not fit machine {self.name}: {error}") from error.__cause__
         if entity.state != loaded.state:
@@ -226,6 +256,8 @@ class UserStore(EntityStore[D]):
         if entity.parents or self._is_nested:
             renamed = tuple((upgraded_state(upgrades, name), since, seq) for name, since, seq in entity.parents)
             entity = structs.replace(entity, parents=self.machine.tree.parents_now(entity, renamed))
+        if upgrades and key in self._deadlines:
+            self._deadlines[key] = {upgraded_state(upgrades, name): s for name, s in self._deadlines[key].items()}
         if upgrades or encode(data) != bytes(encoded):
             self._old_shapes[key] = stored
         if upgrades or has_new_shape or entity.parents != loaded.parents:

@@ -7,16 +7,22 @@ from ..fsm.entity_store import EntityStore
 from ..fsm.table import D
 from .core import Host, Service, Waiting
 from .options import NodeOptions
+from .user_machines import UserMachineService
 
 
 class _Wait:
     """One caller's wait. It keeps the entity that ends it, which may have moved on or gone when the caller wakes."""
 
-    def __init__(self, machine: Machine[Any], state: str | None) -> None:
+    def __init__(self, machine: Machine[Any], state: str | None, work: UserMachineService) -> None:
+        self._work = work
         self.found: Entity[Any] | None = None
         self._machine = machine
         self._wanted = [] if state is None else machine.tree.leaves_in(state)
         self._last_rank = max((machine.ranks[leaf] for leaf in self._wanted), default=max(machine.ranks.values()))
+
+    def check_can_block(self) -> None:
+        if self._work.would_block_handlers():
+            raise RuntimeError("wait() would block the event loop that the async handlers need; use wait_async()")
 
     def offer(self, entity: Entity[Any] | None) -> None:
         if entity is not None and self.found is None:
@@ -39,7 +45,7 @@ class EntityWaits(Service):
         check_state(store.machine, state)
         if not isinstance(key, str):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"a key is text, not {key!r}")
-        wait = _Wait(store.machine, state)
+        wait = _Wait(store.machine, state, host.service(UserMachineService))
         with host.lock:
             host.check_open()
             wait.offer(store.get(key))

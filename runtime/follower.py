@@ -8,7 +8,7 @@ from .handles import AsyncClosable
 
 
 class Follower(AsyncClosable):
-    """A function that gets every stored record of a node, as `Node.follow` has started it."""
+    """The handle that `Node.follow` returns. Use it to wait for the follower's function, or to stop it."""
 
     def __init__(self, host: Host, follower: LogFollower) -> None:
         self._host = host
@@ -16,7 +16,7 @@ class Follower(AsyncClosable):
 
     @property
     def position(self) -> int:
-        """The `seq` of the last record that the function has returned from, or 0."""
+        """The `seq` of the last record that the function has finished, or 0."""
         self._host.driver.note_poll()
         return self._follower.position or 0
 
@@ -52,7 +52,7 @@ class Follower(AsyncClosable):
         Args:
             timeout: The seconds to wait for a call that is under way.
         """
-        run_blocking(self._host.service(Followers).stop_one(self._follower, timeout))
+        run_blocking(self._host.service(Followers).close_follower(self._follower, timeout))
 
     def __repr__(self) -> str:
         return f"<Follower {self._follower.name}>"

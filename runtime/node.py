@@ -425,8 +425,8 @@ class Node(Handle[Host], AsyncClosable):
     def entities(self, machine: Machine[D], *, state: str | None = None) -> list[Entity[D]]:
         """Return the entities of a `machine`, with the finished ones that are still kept as tombstones.
 
-        With `state`, return only those in that state or in one nested in it. The time for that does not depend on how
-        many entities are in other states.
+        With `state`, return only those in that state or in one nested in it. Entities in other states do not
+        slow the call down.
 
         Raises:
             ValueError: The node does not have the machine, or the machine does not have the state.
@@ -471,9 +471,9 @@ class Node(Handle[Host], AsyncClosable):
     def follow(self, name: str, fn: Callable[[Record[Event]], object], *, keep_gb: float = 10) -> Follower:
         """Call `fn` with every stored record, in order and at least once, on another thread.
 
-        The log keeps the follower's position, so it goes on from there after a restart. After a kill, it gets the
-        records of about the last 0.2 s again. A new follower starts at the oldest record that the log has. If `fn`
-        raises, the error is logged, and it gets the same record again after a pause of up to 8 s.
+        The log keeps the follower's position, so it goes on from there after a restart. The position is stored
+        every 0.2 s, so a kill repeats some records. A new follower starts at the oldest record that the log has. If
+        `fn` raises, the error is logged, and it gets the same record again after a pause of up to 8 s.
 
         Args:
             name: The name under which the position is stored: up to 128 letters, digits, `.`, `_` or `-`.
@@ -601,9 +601,9 @@ class Node(Handle[Host], AsyncClosable):
         A node that you do not close is closed when its process exits, or once it has been dropped and is idle.
 
         Args:
-            timeout: The seconds to wait for your machines' work, and then again for the blocks, the followers and the
-                subscribers. Work that is left, and that no `owes` will repeat, is logged as an error. The log gets as
-                long as it needs.
+            timeout: The seconds to wait for your machines' work and for followers. Blocks and subscribers then get the
+                same time again, and the log gets as long as it needs. Unfinished work that a restart will not repeat
+                is logged as an error.
 
         Raises:
             QuarantineError: A peer may still write to some blocks. Their pools stay allocated.

@@ -1,9 +1,10 @@
 """The service for users' own machines, which runs their effect handlers."""
 
 import logging
-from collections import OrderedDict
+from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any, cast
 
 from msgspec.structs import replace
@@ -27,9 +28,11 @@ _logger = logging.getLogger("kvratchet")
 
 @dataclass(slots=True, eq=False)
 class _Queue:
-    """The work of one key, by id. The first is running."""
+    """The work of one key. The first job is running."""
 
-    jobs: OrderedDict[str, PendingEffect] = field(default_factory=OrderedDict[str, PendingEffect])
+    jobs: deque[PendingEffect] = field(default_factory=deque[PendingEffect])
+    owed_ids: set[str] = field(default_factory=set[str])
+    """The ids of the jobs that come from `owes`, whose repeats are dropped."""
     left_at: dict[str, int] = field(default_factory=dict[str, int])
     """By state, the record by which the entity last left it."""
 
@@ -54,40 +57,57 @@ class UserMachineService(Service):
     def is_in_use(self) -> bool:
         return bool(self._queues) or any(map(_can_change, self._host.engine.user_stores))
 
+    def would_block_handlers(self) -> bool:
+        """Return whether the caller is on the event loop that the `async` handlers need."""
+        return self._runner.is_current() and any(map(iscoroutinefunction, self._handlers.values()))
+
     def finish(self, timeout: float) -> None:
-        """Wait for the work that is running, and for all that a restart would not ask for again."""
+        """Wait for the queued work. Owed work that has not begun is skipped if a restart will ask for it again."""
         host, own = self._host, current_call.get()
 
         def is_done() -> bool:
             is_idle = len(self._queues) <= 1 and all(queue is own for queue in self._queues.values())
             return is_idle and (host.log_writer.error is not None or not any(host.effects_awaiting_log()))
 
-        if self._handlers:
+        if self._handlers and not self.would_block_handlers():
             self._is_finishing = True
             host.waits.wait(host.log_writer, is_done, timeout)
 
     def close(self) -> None:
         self._runner.stop()
         with self._host.lock:
-            own, waiting = current_call.get(), list(self._host.effects_awaiting_log())
-            jobs = [job for queue in self._queues.values() for job in list(queue.jobs.values())[queue is own :]]
+            if isinstance(own := current_call.get(), _Queue) and own in self._queues.values():
+                own.jobs.popleft()  # This is the job that is closing the node.
+            jobs = [*(job for queue in self._queues.values() for job in queue.jobs), *self._host.effects_awaiting_log()]
+            left = [job for job in jobs if isinstance(job.effect, Work) and not self._is_still_owed(job)]
             self._queues.clear()
-        if left := [job for job in (*jobs, *waiting) if isinstance(job.effect, Work) and not job.is_owed]:
-            named = ", ".join(f"{type(job.effect).__name__} of {job.machine} {job.key}" for job in left[:_MAX_NAMED])
+        if left:
+            names = [f"{type(job.effect).__name__} of {job.machine} {job.key}" for job in left[:_MAX_NAMED]]
             _logger.error(
-                "%s closed with %d effects unfinished, which a restart will not repeat: %s. Give close() a longer"
-                " timeout, or aclose() in async code, or yield them from owes",
-                *(self._host.engine.node, len(left), named + ", ..." * (len(left) > _MAX_NAMED)),
+                "%s closed with %d effects unfinished, which a restart will not repeat: %s. To finish them, give"
+                " close()"
+                " a longer timeout. On an event loop, use aclose()",
+                *(self._host.engine.node, len(left), ", ".join(names if len(left) <= _MAX_NAMED else [*names, "..."])),
             )
+
+    def _is_still_owed(self, job: PendingEffect) -> bool:
+        """Return whether the entity is still in the visit to a state whose `owes` asked for this job."""
+        store = self._host.engine.stores[job.machine]
+        if not job.is_owed or (entity := store.open.get(job.key)) is None:
+            return False
+        return store.machine.tree.encloses(job.state, entity.state) and entry_into(job.state, entity)[1] == job.seq
 
     def _add(self, work: Work, pending: PendingEffect) -> None:
         work_id = f"{pending.machine}/{pending.key}/{pending.seq}/{work_digest(work)}"
         if (queue := self._queues.get(entity := (pending.machine, pending.key))) is None:
             queue = self._queues[entity] = _Queue()
-        if work_id not in queue.jobs:
-            queue.jobs[work_id] = replace(pending, effect=replace(work, id=work_id))
-            if len(queue.jobs) == 1:
-                self._start_next(entity, queue)
+        if pending.is_owed:
+            if work_id in queue.owed_ids:
+                return
+            queue.owed_ids.add(work_id)
+        queue.jobs.append(replace(pending, effect=replace(work, id=work_id)))
+        if len(queue.jobs) == 1:
+            self._start_next(entity, queue)
 
     def _start_next(self, entity: tuple[str, str], queue: _Queue) -> None:
         if not queue.jobs:
@@ -95,15 +115,20 @@ class UserMachineService(Service):
             if self._is_finishing:
                 self._host.waits.wake(self._host.log_writer)
         elif not self._host.is_closing:
-            self._host.driver.run_effect_handler(partial(self._run, queue, next(iter(queue.jobs.values()))))
+            self._host.driver.run_effect_handler(partial(self._run, queue, queue.jobs[0]))
 
     def _run(self, queue: _Queue, job: PendingEffect) -> None:
         done = partial(self._end, queue, job)
-        if self._is_finishing and job.is_owed:  # A restart asks for it again.
+        if self._is_finishing and self._can_wait_for_restart(queue):
             done(None, None)
         elif not self._host.is_closing:
             call = partial(self._handlers[type(job.effect)], job.effect)
             call_user(self._host.driver, self._runner, queue, call, done)
+
+    def _can_wait_for_restart(self, queue: _Queue) -> bool:
+        """Return whether a restart would ask for every job in the queue, so that skipping one keeps their order."""
+        with self._host.lock:
+            return all(map(self._is_still_owed, queue.jobs))
 
     def _end(self, queue: _Queue, job: PendingEffect, result: object, error: BaseException | None) -> None:
         host = self._host
@@ -119,7 +144,7 @@ class UserMachineService(Service):
                 elif result is not None:
                     self._submit(queue, job, cast(Event, result))
             finally:
-                queue.jobs.popitem(last=False)
+                queue.owed_ids.discard(cast(Work, queue.jobs.popleft().effect).id)
                 self._start_next((job.machine, job.key), queue)
 
     def _submit(self, queue: _Queue, job: PendingEffect, event: Event) -> None:

@@ -8,7 +8,7 @@ from ..events.log.store import LogStore
 from ..events.peers import address_of
 from ..fsm.room.sharding import RankLayout
 from ..runtime.core.driver import DriverCallbacks
-from ..runtime.core.user_calls import Done
+from ..runtime.core.user_calls import Done, discard
 from ..runtime.handles import host_of
 from ..transports.address import Site, split_address
 from ..transports.memory import Memory
@@ -194,8 +194,11 @@ class _NoEventLoop:
     """The `AsyncRunner` of a simulated node, which fails each `async` function with a clear cause."""
 
     def run(self, awaitable: Awaitable[object], done: Done) -> None:
-        getattr(awaitable, "close", bool)()
+        discard(awaitable)
         done(None, TypeError("a simulated node cannot run an async function; give it a plain one"))
+
+    def is_current(self) -> bool:
+        return False
 
     def stop(self) -> None:
         """Do nothing, because nothing runs."""

@@ -2,7 +2,7 @@ from hashlib import sha256
 
 from helpers import ROOT
 
-DIGESTS = {"format-1": "2358192645d5395f", "format-2": "9c1f71452064d23d"}
+DIGESTS = {"format-1": "2358192645d5395f", "format-2": "8fe4bd581dab859d"}
 
 
 def digest_of(folder):

@@ -145,10 +145,10 @@ def read_log(
         Each `Record`, in order within its node. The `event` of any other machine is a dict, with its tag under `"@"`.
 
     Raises:
-        LogError: The log cannot be opened, has a newer format, or is damaged. Or a record after `after` is no longer
-            kept, or an event no longer fits its class. It is raised during iteration. A damaged batch ends its node's
-            records, and the error that names it comes after the other nodes' records.
-        ValueError: `after` is a number, but the log has several nodes.
+        LogError: The log cannot be opened, has a newer format, or is damaged. Or retention has dropped records
+            that `after` asks for, or an event does not fit its class. It is raised during iteration. A damaged batch
+            ends its node's records, and the error that names it comes after the other nodes' records.
+        ValueError: `after` is a number although the log has several nodes, or it names a node that the log lacks.
     """
     readers, damage = {machine.name: machine for machine in machines or ()}, list[str]()
     with closing(open_log(path, "read")) as store:
@@ -172,6 +172,8 @@ def _starts(store: LogStore, after: int | Mapping[str, int] | None) -> Mapping[s
         return dict.fromkeys(streams)
     if not isinstance(after, Mapping) and len(streams) > 1:
         raise ValueError(f"{store.name} has the nodes {', '.join(streams)}; give after= as a dict by node name")
+    if isinstance(after, Mapping) and (unknown := after.keys() - {*streams}):
+        raise ValueError(f"{store.name} has no node {min(unknown)}; it has {', '.join(streams)}")
     starts = {stream: after.get(stream, 0) if isinstance(after, Mapping) else after for stream in streams}
     if not all(type(start) is int and start >= 0 for start in starts.values()):
         raise ValueError(f"after is a record's seq, or 0, not {after!r}")

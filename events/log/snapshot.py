@@ -29,6 +29,10 @@ class Section(Struct, frozen=True):
     """How many tombstones have been evicted, by state."""
     upgrades: int | None = None
     """How many upgrades a user's machine had. It is None for a built-in machine, and in log format 1."""
+    deadlines: dict[str, dict[str, float]] = {}
+    """By key and state, the deadlines that a user's functions have computed."""
+    meanings: dict[str, str] = {}
+    """What the stored values of a user's machine leave to its code, such as the order of a named tuple's fields."""
 
 
 class Snapshot(Struct, frozen=True):

@@ -4,11 +4,12 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 
 from ...events import Event, Record
 from .driver import Waiter
 from .host import Host
-from .user_calls import LoopEndedError, call_user
+from .user_calls import Done, LoopEndedError, call_user, current_call
 
 RecordFunction = Callable[[Record[Event]], object]
 
@@ -22,8 +23,8 @@ class Delivery(ABC):
     """The base class of subscribers and followers. It has a thread only while it has something to do."""
 
     def __init__(self, host: Host, label: str, function: RecordFunction) -> None:
-        if not callable(function):
-            raise TypeError(f"fn must be a function that takes a record, not {function!r}")
+        if not callable(function) or isgeneratorfunction(function) or isasyncgenfunction(function):
+            raise TypeError(f"fn must be a function that takes a record and has no yield, not {function!r}")
         self.error: BaseException | None = None
         """Why the current record has not been delivered, if a try has failed."""
         self.is_stopped = False
@@ -33,6 +34,7 @@ class Delivery(ABC):
         self._label = label
         self._function = function
         self._runner = host.driver.async_runner()
+        self._end_call: Done = lambda result, error: None
         self._pause_s = _FIRST_PAUSE_S
         self._sleeper: Waiter | None = None
 
@@ -50,10 +52,21 @@ class Delivery(ABC):
         if not self.is_running:
             self._runner.stop()
 
-    def cancel(self) -> None:
-        """Stop, and cancel an `async` call that is under way. The caller holds the lock."""
+    def abandon(self) -> None:
+        """Stop, and cancel an `async` call that is under way without waiting for it. The caller holds the lock."""
         self.stop()
         self._runner.stop()
+        self._end_call(None, LoopEndedError("its node has closed"))
+
+    def is_held_up_by_caller(self) -> bool:
+        """Return whether the function cannot go on while the caller blocks: the caller is that function, or is on the
+        event loop that it needs.
+        """
+        return current_call.get() is self or (iscoroutinefunction(self._function) and self._runner.is_current())
+
+    def check_can_block(self) -> None:
+        if current_call.get() is not self and self.is_held_up_by_caller():
+            raise RuntimeError(f"this call would block the event loop that {self._label} needs; use its async twin")
 
     @abstractmethod
     def _deliver_some(self) -> None:
@@ -101,9 +114,10 @@ class Delivery(ABC):
         def done(_: object, error: BaseException | None) -> None:
             with host.lock:
                 errors.append(error)
-                for waiter in waiters:
+                for waiter in waiters if len(errors) == 1 else ():
                     waiter.wake()
 
+        self._end_call = done
         call_user(host.driver, self._runner, self, partial(self._function, record), done)
         with host.lock:
             if not errors:

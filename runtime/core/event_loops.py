@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
-from .user_calls import Done, LoopEndedError
+from .user_calls import Done, LoopEndedError, discard
 
 
 class EventLoop:
@@ -38,8 +38,13 @@ class EventLoop:
                 start = self._start_on_asyncio if self._is_asyncio() else self._start_on_trio
                 self._call_soon(partial(start, awaitable, done, contextvars.copy_context()))
         except RuntimeError:
-            getattr(awaitable, "close", bool)()  # This spares a coroutine the warning that it was never awaited.
+            discard(awaitable)
             done(None, LoopEndedError("its event loop has ended"))
+
+    def is_current(self) -> bool:
+        with suppress(RuntimeError):  # No loop is running.
+            return anyio.lowlevel.current_token().native_token is self._loop
+        return False
 
     def stop(self) -> None:
         with self._lock, suppress(RuntimeError):
@@ -79,7 +84,7 @@ class EventLoop:
         def finish(_: object) -> None:
             self._cancels.discard(task.cancel)
             if task.cancelled() or task.exception() is not None:
-                getattr(awaitable, "close", bool)()
+                discard(awaitable)
                 done(None, LoopEndedError("its task was cancelled"))
             else:
                 done(*task.result())
@@ -109,5 +114,5 @@ class EventLoop:
             trio.lowlevel.spawn_system_task(main, context=context)
             self._cancels.add(scope.cancel)
         except RuntimeError:
-            getattr(awaitable, "close", bool)()
+            discard(awaitable)
             done(None, LoopEndedError("its event loop has ended"))

@@ -11,7 +11,6 @@ from ...events.peers import check_name, name_of
 from .delivery import Delivery, RecordFunction
 from .host import Host
 from .service import Service
-from .user_calls import current_call
 from .waits import Waiting, run_blocking
 
 _SAVE_EVERY_S = 0.2
@@ -159,12 +158,12 @@ class Followers(Service):
         yield host.until(follower, is_over, timeout)
         return follower.has_reached(seq)
 
-    def stop_one(self, follower: LogFollower, timeout: float | None) -> Waiting[None]:
+    def close_follower(self, follower: LogFollower, timeout: float | None) -> Waiting[None]:
         """Stop a follower, wait for the call that is under way, and store its position."""
         host = self._host
         with host.lock:
             follower.stop()
-        if current_call.get() is not follower:
+        if not follower.is_held_up_by_caller():
             yield host.until(follower, lambda: not follower.is_running, timeout)
         if self._running.get(follower.name) is follower:
             with suppress(LogError):  # The follower then gets its last records again.
@@ -176,7 +175,7 @@ class Followers(Service):
         with host.lock:
             host.check_open()
         if follower := self._running.get(name):
-            yield from self.stop_one(follower, timeout)
+            yield from self.close_follower(follower, timeout)
             self._running.pop(name, None)
 
         def delete() -> bool:
@@ -188,22 +187,18 @@ class Followers(Service):
     def is_in_use(self) -> bool:
         return any(follower.is_running for follower in self._running.values())
 
-    def drain(self, timeout: float) -> None:
+    def finish(self, timeout: float) -> None:
+        """Let the followers catch up while they may still call the node."""
         end = self._host.driver.now() + timeout
         for follower in list(self._running.values()):
-            if current_call.get() is not follower:
+            if not follower.is_held_up_by_caller():
                 run_blocking(self.catch_up(follower, end - self._host.driver.now(), while_healthy=True))
 
     def stop(self) -> None:
         with self._host.lock:
             for follower in self._running.values():
-                follower.stop()
+                follower.abandon()
                 self._host.driver.run_log_write(partial(_save_if_possible, follower))
-
-    def close(self) -> None:
-        with self._host.lock:
-            for follower in self._running.values():
-                follower.cancel()
 
     def _wake_all(self) -> None:
         for follower in self._running.values():

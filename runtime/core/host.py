@@ -167,6 +167,9 @@ class Host:
         with self.lock:
             self.check_usable()
             now = self.now()
+            if self.engine.timers.earliest <= now:  # A deadline that has passed comes first, even if the timer is late.
+                self.engine.fire_timers(now)
+                self._finish_step(now)
             if expect is not None:
                 self.engine.check_version(machine, key, expect, now)
             record = self.engine.submit(machine, key, event, now)
@@ -268,6 +271,7 @@ class Host:
                 for service in self.services.values():
                     service.start()
                 self.engine.resume(step.now)
+                self.engine.fire_timers(step.now)  # No event may overtake a deadline that passed meanwhile.
                 self._heartbeat(step.now)
                 if self.log_writer.wants_snapshot():
                     self.flush()

@@ -78,8 +78,9 @@ class Lifetime:
     def _wind_down(self, seconds: float) -> None:
         """Let work finish. Then abort what is unfinished, wait for that to take effect, and say goodbye."""
         host = self.host
+        end = host.driver.now() + seconds
         for service in reversed(host.services.values()):
-            service.finish(seconds)
+            service.finish(end - host.driver.now())
         end = self._end = host.driver.now() + seconds
         with host.lock:
             host.is_closing, peers = True, list(host.liveness.watched())

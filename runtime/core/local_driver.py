@@ -133,7 +133,9 @@ class LocalDriver:
         self._background_threads.abandon()
         end = time.monotonic() + timeout
         if not self._delivery_threads.finish(max(timeout, _MIN_SUBSCRIBER_WAIT_S)):
-            _logger.warning("a subscriber had not caught up when its node closed, and misses the last records")
+            _logger.warning(
+                "a subscriber or follower was still busy when its node closed; a subscriber misses the last records"
+            )
         self._logging_thread.finish(max(end - time.monotonic(), _MIN_SUBSCRIBER_WAIT_S))
 
     def _close_network(self) -> None:

@@ -92,8 +92,8 @@ def recover(host: Host, to_rebuild: Sequence[Machine[Any]]) -> None:
     """Restore a new node's state from its log, after taking the lease if the log is shared. A standby does so later."""
     if to_rebuild and host.is_standby:
         raise ValueError("a standby cannot rebuild; pass rebuild= to a node that opens the log by itself")
-    for machine in to_rebuild:
-        host.engine.store(machine)
+    if others := [m for m in to_rebuild if all(m is not store.machine for store in host.engine.user_stores)]:
+        raise ValueError(f"rebuild= takes machines that are in machines=, and {others[0]!r} is not one")
     if isinstance(log := host.log_writer.log, Leased):
         host.add_service(lease := LogLease(host, log))
         if not host.is_standby:

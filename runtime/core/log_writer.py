@@ -16,7 +16,7 @@ from ...events.log.store import DeposedError, LogError, LogStore, Position, Reco
 from ...fsm.engine import Engine
 from ...fsm.machine import Machine
 from .recovery import Recovery, rebuild
-from .snapshots import capture, matches_machines
+from .snapshots import capture, has_meanings, matches_machines
 
 _BEHIND_BYTES = 64 * 2**20
 """Above this backlog, `Node.submit` waits for the log."""
@@ -114,6 +114,11 @@ class LogWriter:
         with lock:
             for store in engine.user_stores:
                 store.finish_loading(recovery.time)
+        if unknown and any(store.differs_from_log and not store.was_format_1 for store in engine.user_stores):
+            raise LogError(
+                f"{self.log.name}: a change to stored entities needs all of the log's machines in machines=; add"
+                f" {unknown}"
+            )
         if unknown:
             _logger.warning(
                 "%s has machines that are not in machines=, so no old record will be dropped: %s",
@@ -121,10 +126,12 @@ class LogWriter:
                 unknown,
             )
             self._snapshot_at_bytes = math.inf
-        elif any(store.differs_from_log for store in engine.user_stores):
+        elif any(store.differs_from_log for store in engine.user_stores) or not has_meanings(recovery.snapshot, engine):
             # Once anyone has seen these entities, no later code may read them differently, even after a kill.
             self._add_snapshot(engine.seq, capture(engine, recovery.time)(), self._bytes_since_snapshot)
             self._bytes_since_snapshot = 0
+            if any(store.was_format_1 for store in engine.user_stores):
+                self._snapshot_at_bytes = 0  # The next snapshot stores the deadlines that are about to be computed.
         elif self._snapshot_at_bytes < math.inf and not matches_machines(recovery.snapshot, engine):
             # Take a snapshot at once. It describes the states of users' machines to readers of the log.
             self._snapshot_at_bytes = 0

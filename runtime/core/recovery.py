@@ -151,7 +151,8 @@ def rebuild(engine: Engine, machines: Sequence[Machine[Any]], store: LogStore, s
     for _, records in read_stream(store, stream, FULL_RECORDS):
         for record, mismatch in replay(scratch, records, "rebuild"):
             if mismatch is not None:
-                raise _mismatch_error(store, stream, record, mismatch)
+                remedy = "A rebuild needs each event to lead where it did; correct the data with an Upgrade instead"
+                raise _mismatch_error(store, stream, record, f"{mismatch}. {remedy}")
     for entity_store in engine.user_stores:
         if entity_store.name in scratch.stores:
             entity_store.restore(scratch.stores[entity_store.name].snapshot())

@@ -12,6 +12,7 @@ from ...fsm import Entity, Machine
 from ...fsm.engine import Engine
 from ...fsm.entity_store import StoreSnapshot
 from ...fsm.replay import other_code_message
+from ...fsm.stored_meanings import changed_meaning, meanings
 from ...fsm.upgrade import pending_upgrades
 from ...fsm.user_store import UserStore
 from .fingerprint import fingerprint
@@ -47,7 +48,7 @@ def restore(engine: Engine, snapshot: Snapshot) -> None:
         section = sections[store]
         store.load_snapshot(contents, section.upgrades or 0)
         if section.upgrades is None:
-            store.differs_from_log = True  # Format 1 leaves the defaults to the code.
+            store.differs_from_log = store.was_format_1 = True  # Format 1 leaves the defaults to the code.
             is_same_code = section.fingerprint == fingerprint(store.machine)
             store.other_fingerprint = None if is_same_code else section.fingerprint
     engine.restore_position(snapshot.node, snapshot.seq)
@@ -61,6 +62,13 @@ def matches_machines(snapshot: Snapshot | None, engine: Engine) -> bool:
         and (section.fingerprint, section.upgrades) == (fingerprint(store.machine), len(store.machine.upgrades))
         for store in engine.user_stores
     )
+
+
+def has_meanings(snapshot: Snapshot | None, engine: Engine) -> bool:
+    """Return whether the snapshot says all that the values of users' machines leave to today's code."""
+    sections = snapshot.machines if snapshot else {}
+    stored = {name: section.meanings for name, section in sections.items()}
+    return all(stored.get(store.name, {}) == meanings(store.machine) for store in engine.user_stores)
 
 
 def _to_section(machine: Machine[Any], contents: StoreSnapshot[Any]) -> Section:
@@ -80,6 +88,8 @@ def _to_section(machine: Machine[Any], contents: StoreSnapshot[Any]) -> Section:
         [time for time, _ in contents.evictions],
         contents.gone,
         None if machine.is_built_in else len(machine.upgrades),
+        contents.deadlines,
+        {} if machine.is_built_in else meanings(machine),
     )
 
 
@@ -108,7 +118,9 @@ def _from_section(machine: Machine[Any], section: Section) -> StoreSnapshot[Any]
     if is_format_1 and section.fingerprint not in (fingerprint(machine), *machine.accepts):
         raise ValueError(other_code_message(machine.name, section.fingerprint))
     try:
-        pending_upgrades(machine.upgrades, section.upgrades or 0)
+        is_upgraded = pending_upgrades(machine.upgrades, section.upgrades or 0)
+        if section.meanings and not is_upgraded and (change := changed_meaning(machine, section.meanings)):
+            raise ValueError(f"{change}, so stored values would change; add an Upgrade that converts them")
         data = machine.initial_data.__class__ if machine.is_built_in else Raw
         open, tombstones = (
             [entity for chunk in chunks for entity in _decode_chunk(chunk, data)]
@@ -117,4 +129,4 @@ def _from_section(machine: Machine[Any], section: Section) -> StoreSnapshot[Any]
     except (*UNREADABLE, TypeError, ValueError) as error:
         raise ValueError(f"does not fit machine {machine.name}: {error}") from None
     evictions = [(time, entity.key) for time, entity in zip(section.evicted_at, tombstones, strict=True)]
-    return StoreSnapshot(open, tombstones, evictions, section.gone)
+    return StoreSnapshot(open, tombstones, evictions, section.gone, section.deadlines)

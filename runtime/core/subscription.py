@@ -1,16 +1,19 @@
 """Passes a node's new records to a user's function, from memory."""
 
+import logging
 from collections import deque
 from collections.abc import Callable
-from typing import cast
 
 from ...events import Event, LogError, Record
 from .delivery import Delivery, RecordFunction
 from .host import Host
 from .service import Service
+from .user_calls import current_call
 
 MAX_BACKLOG_BYTES = 256 * 2**20
 """A subscription ends if the records that wait for it would take more than this in a log."""
+
+_logger = logging.getLogger("kvratchet")
 
 
 class Subscription(Delivery):
@@ -53,20 +56,30 @@ class Subscriptions(Service):
     def __init__(self, host: Host) -> None:
         super().__init__()
         self._host = host
+        self._all: dict[Subscription, None] = {}
 
     def add(self, function: RecordFunction) -> Callable[[], None]:
         """Start a subscription, and return a function that ends it."""
 
         def unsubscribe() -> None:
             with self._host.lock:
+                self._all.pop(subscription, None)
                 subscription.stop()
 
         with self._host.lock:
-            subscription = Subscription(self._host, function)
+            self._all[subscription := Subscription(self._host, function)] = None
             self._host.subscribers[subscription] = subscription.add
         return unsubscribe
 
+    def stop(self) -> None:
+        with self._host.lock:
+            held_up = [each for each in self._all if each.is_held_up_by_caller() and current_call.get() is not each]
+            for subscription in held_up:
+                subscription.abandon()
+        if held_up:
+            _logger.warning("close() blocks the event loop, so an async subscriber may miss records; use aclose()")
+
     def close(self) -> None:
         with self._host.lock:
-            for subscription in list(self._host.subscribers):
-                cast(Subscription, subscription).cancel()
+            for subscription in self._all:
+                subscription.abandon()

@@ -1,6 +1,6 @@
 """Calls a user's effect handler, subscriber or follower, which may be a plain or an `async` function."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
 from inspect import isawaitable
 from typing import Protocol, cast
@@ -24,8 +24,18 @@ class AsyncRunner(Protocol):
     def run(self, awaitable: Awaitable[object], done: Done) -> None:
         """Start awaiting, and call `done` at the end. Call it without the node's lock."""
 
+    def is_current(self) -> bool:
+        """Return whether the caller is on the runner's event loop, which a blocking wait would stop."""
+        ...
+
     def stop(self) -> None:
         """Cancel whatever still runs."""
+
+
+def discard(awaitable: object) -> None:
+    """Close a coroutine that will never be awaited, which spares it Python's warning."""
+    if isinstance(awaitable, Coroutine):
+        awaitable.close()
 
 
 class Killable(Protocol):

@@ -39,12 +39,15 @@ class Waits:
     def wait(self, topic: object, ready: Callable[[], object], timeout: float | None) -> bool:
         """Block until `ready()` is true, and return False if the time runs out or the node stops first.
 
-        `ready` runs under the node's lock: at once, and again whenever `topic` is woken.
+        `ready` runs under the node's lock: at once, and again whenever `topic` is woken. A topic that has a method
+        `check_can_block` may refuse a wait that could never end.
         """
         end = None if timeout is None else self._driver.now() + check_timeout(timeout)
         while not isinstance(turn := self._add_waiter(topic, ready, end, self._driver.waiter), bool):
             waiter, remaining = turn
             try:
+                if (check := getattr(topic, "check_can_block", None)) is not None:
+                    check()
                 end = end if waiter.wait(remaining) else -math.inf
             finally:
                 self._remove_waiter(topic, waiter)

@@ -7,6 +7,9 @@ import re
 import sqlite3
 from contextlib import closing
 from copy import deepcopy
+from dataclasses import make_dataclass
+from enum import Enum
+from typing import NamedTuple
 
 import changing_machine
 import msgspec
@@ -123,7 +126,7 @@ def test_an_upgrade_converts_each_entity_once(path):
         with opened(machine, path) as node:
             node.submit(machine, "b", Placed(5))
             assert [entity.data.cents for entity in node.entities(machine)] == [11_900, 5]
-    with pytest.raises(LogError, match="stored with 1 upgrades=, but the machine has 0"):
+    with pytest.raises(LogError, match="the log has had 1 upgrades, but the machine lists 0"):
         opened(in_cents(), path)
 
 
@@ -241,3 +244,69 @@ def test_a_log_of_format_1_refuses_new_code_until_the_machine_accepts_it(format_
         totals(dearer(), format_1)
     accepts = re.findall(r"accepts=\['(\w+)'\]", str(refusal.value))
     assert totals(dearer(accepts=accepts), format_1) == totals(dearer(), format_1) != {}
+
+
+def holding(kind, value, **config):
+    """Return a machine whose data has one field of that type, and whose opening edge sets it."""
+    data = msgspec.defstruct("Holder", [("field", kind, None)], bases=(Data,), **config)
+    return Machine("m", data=data, states=[OPEN], edges=[edge(NEW, Paid, "open", apply=lambda *_: data(value))])
+
+
+def price(*fields):
+    kind = NamedTuple("Price", [(name, int) for name in fields])
+    return holding(kind | None, kind(*range(len(fields))))
+
+
+def size(names):
+    kind = Enum("Size", names)
+    return holding(kind | None, kind.large)
+
+
+def tax(default, **config):
+    kind = msgspec.defstruct("Tax", [("percent", int | msgspec.UnsetType, default)], frozen=True, **config)
+    return holding(kind | None, kind())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (price("net", "tax"), price("tax", "net"), "the position of data.field.net was 0, and is now 1"),
+        (size("small large"), size("small medium large"), "the value of large in data.field was 2, and is now 3"),
+        (tax(19, omit_defaults=True), tax(21, omit_defaults=True), "default of data.field.percent was 19"),
+        (tax(msgspec.UNSET), tax(21), "default of data.field.percent was UNSET"),
+        (holding(list[int] | None, [1, 1]), holding(set[int] | None, None), "field of its data would not read as"),
+    ],
+)
+def test_a_change_that_would_alter_a_stored_value_is_refused(tmp_path, old, new, message):
+    with opened(old, tmp_path / "m.db") as node:
+        node.submit(old, "a", Paid())
+    with pytest.raises(LogError, match=re.escape(message) + ".*Upgrade"):
+        opened(new, tmp_path / "m.db")
+    with opened(old, tmp_path / "m.db") as again:
+        assert again.get(old, "a") == node.get(old, "a")
+
+
+def test_an_upgrade_may_not_lose_a_field_by_mistake(path):
+    with pytest.raises(LogError, match="its upgrade leaves out the field total"):
+        opened(order_machine(upgrades=[Upgrade(data=lambda old: {"notes": []})]), path)
+
+
+def test_a_new_field_is_refused_while_it_could_not_be_stored(path):
+    class Taxed(Order):
+        percent: int = 19
+
+    other = Machine("other", states=[OPEN], edges=[edge(NEW, Paid, "open")])
+    with Node("shop", listen=None, machines=[order_machine(), other], log=path) as node:
+        node.submit(other, "a", Paid())
+    with pytest.raises(LogError, match="needs all of the log's machines in machines=; add other"):
+        opened(order_machine(Taxed), path)
+
+
+def test_a_field_that_is_added_to_a_dataclass_keeps_its_first_default(tmp_path):
+    seen = []
+    for fields in ([], [("percent", int, 19)], [("percent", int, 21)]):
+        kind = make_dataclass("Tax", fields, frozen=True)
+        with opened(machine := holding(kind | None, kind()), tmp_path / "m.db") as node:
+            node.submit(machine, "a", Paid())
+            seen.append(getattr(node.get(machine, "a").data.field, "percent", None))
+    assert seen == [None, 19, 19]

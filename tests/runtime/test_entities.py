@@ -132,3 +132,24 @@ def test_a_node_without_an_address_refuses_what_needs_one(node):
     with Node("m", listen=None, machines=[machine]) as sender:
         sender.submit(machine, "a", Warm())
         assert "listen=None" in eventually(lambda: sender.get(machine, "a").failure).message
+
+
+def test_no_event_overtakes_a_deadline_that_passed_while_the_node_was_down(tmp_path):
+    states = [State("open", rank=0, deadline=0.1), State("paid", final=True)]
+    machine = Machine("m", states=states, edges=[edge(NEW, Warm, "open"), edge("open", Removed, "paid")])
+    for event in (Warm(), Removed()):
+        with Node("n", listen=None, machines=[machine], log=tmp_path / "n.db") as node:
+            node.submit(machine, "a", event)
+        node.sleep(0.15)
+    assert node.get(machine, "a").failure.code == "deadline"
+
+
+@pytest.mark.parametrize("snapshot_bytes", [1, 10**9])
+def test_a_computed_deadline_is_kept_over_a_restart(snapshot_bytes):
+    with World(faults=FaultPlan(faults=[Crash(nodes=("n",), at_s=40, for_s=1)])) as world:
+        world._impl.disks.snapshot_every_bytes = snapshot_bytes
+        state = State("open", rank=0, deadline=lambda _: 100 - world.now())
+        machine = Machine("m", states=[state], edges=[edge(NEW, Warm, "open")])
+        world.node("n", machines=[machine], durable=True).submit(machine, "a", Warm())
+        world.run(200)
+        assert world.node("n").get(machine, "a").since == pytest.approx(100)

@@ -9,7 +9,7 @@ import pytest
 from helpers import eventually
 
 from kvratchet.events import Event
-from kvratchet.fsm import FAILED, NEW, NO_DEADLINE, STAY, Data, Machine, State, Work, edge, replace
+from kvratchet.fsm import FAILED, NEW, NO_DEADLINE, STAY, Data, DefinitionError, Machine, State, Work, edge, replace
 from kvratchet.fsm.effects import work_digest
 from kvratchet.runtime import Node, Timeouts
 
@@ -245,3 +245,36 @@ def test_the_id_of_work_is_what_the_first_release_gave():
         tries: int = 1
 
     assert work_digest(Charge(Cart(items=("a",)), [Placed()])) == "2e0757c2ab7d"
+
+
+def test_close_runs_owed_work_whose_state_was_left_and_equal_work_runs_twice():
+    machine, done = order_machine("owes", entered=lambda _: [Unreserve(), Unreserve()]), []
+    with running(
+        machine, lambda work: time.sleep(0.1) or done.append("reserve"), lambda _: done.append("back")
+    ) as node:
+        for event in (Placed(), Placed(), Placed(), Cancelled()):
+            node.submit(machine, "a", event)
+    assert done == ["reserve", "reserve", "back", "back"]
+
+
+def test_a_final_state_cannot_owe():
+    with pytest.raises(DefinitionError, match="state cancelled is final, so its owes would never run"):
+        order_machine(owes=lambda _: [Unreserve()])
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_blocking_call_on_the_handlers_loop_is_refused_and_close_does_not_wait_in_vain(backend, caplog):
+    async def idle(_):
+        await anyio.sleep(0)
+
+    async def main():
+        node = running(ORDER, idle)
+        follower, _ = node.follow("all", idle), node.subscribe(idle)
+        node.submit(ORDER, "a", Placed())
+        for wait in (lambda: node.wait(ORDER, "a"), follower.wait):
+            with pytest.raises(RuntimeError, match="would block the event loop"):
+                wait()
+        node.close(timeout=None)
+
+    anyio.run(main, backend=backend)
+    assert "Reserve of order a" in caplog.text and "an async subscriber may miss records" in caplog.text

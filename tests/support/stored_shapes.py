@@ -34,4 +34,7 @@ def _shapes(path, kind):
 
 
 def _default(field):
-    return REQUIRED if field.required else msgspec.json.decode(msgspec.json.encode(field.default))
+    if field.required:
+        return REQUIRED
+    default = field.default_factory() if field.default is msgspec.NODEFAULT else field.default
+    return msgspec.json.decode(msgspec.json.encode(default))

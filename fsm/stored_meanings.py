@@ -1,0 +1,61 @@
+"""Finds the parts of a machine's stored values whose meaning lies in the code, so that a change to one is noticed.
+
+Most fields are stored by name. But a named tuple is stored by position, an enum by value, and some defaults not at all.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from msgspec import UNSET, inspect
+
+from .machine import Machine
+
+
+def meanings(machine: Machine[Any], *, all_defaults: bool = False) -> dict[str, str]:
+    """Return a description of each such part, by its name. With `all_defaults`, also describe the stored defaults."""
+    roots: dict[str, Any] = {str(kind.__struct_config__.tag): kind for kind in machine.events}
+    roots["data"] = machine.initial_data.__class__
+    return {
+        name: meaning
+        for root, kind in roots.items()
+        for name, meaning in _parts(inspect.type_info(kind), root, (), all_defaults)
+    }
+
+
+def changed_meaning(machine: Machine[Any], stored: Mapping[str, str]) -> str | None:
+    """Describe a part that the machine would read otherwise than it was stored, if there is one."""
+    now = meanings(machine, all_defaults=True)
+    changed = (f"{name} was {was}, and is now {now[name]}" for name, was in stored.items() if now.get(name, was) != was)
+    return next(changed, None)
+
+
+def _parts(info: Any, path: str, enclosing: tuple[type, ...], all_defaults: bool) -> Iterator[tuple[str, str]]:
+    if isinstance(info, inspect.EnumType):
+        yield from ((f"the value of {member.name} in {path}", repr(member.value)) for member in info.cls)
+    elif hasattr(info, "fields"):
+        if info.cls in enclosing or info.cls.__module__.startswith("kvratchet."):
+            return
+        is_positional = isinstance(info, inspect.NamedTupleType) or getattr(info, "array_like", False)
+        omits_defaults = isinstance(info, inspect.StructType) and info.cls.__struct_config__.omit_defaults
+        for position, field in enumerate(info.fields):
+            inner = f"{path}.{field.encode_name}"
+            if is_positional:
+                yield f"the position of {inner}", str(position)
+            default = _default_of(info.cls, field)
+            if not field.required and (all_defaults or omits_defaults or default is UNSET):
+                yield f"the unstored default of {inner}", repr(default)
+            yield from _parts(field.type, inner, (*enclosing, info.cls), all_defaults)
+    else:
+        nested = [getattr(info, name, None) for name in ("type", "item_type", "key_type", "value_type")]
+        for part in filter(None, (*nested, *getattr(info, "types", ()), *getattr(info, "item_types", ()))):
+            tag = getattr(part, "tag", None)
+            yield from _parts(part, path if tag is None else f"{path}.{tag}", enclosing, all_defaults)
+
+
+def _default_of(kind: Any, field: inspect.Field) -> object:
+    """Return a field's default. msgspec's description leaves it out if it is `UNSET`."""
+    names: Any = getattr(kind, "__struct_fields__", ())
+    defaults: Any = getattr(kind, "__struct_defaults__", ())
+    by_name: dict[str, object] = dict(zip(names[::-1], defaults[::-1], strict=False))
+    default: Any = UNSET if by_name.get(field.name) is UNSET else field.default
+    return sorted(map(repr, default)) if default.__class__ is frozenset else default  # A set's order varies.
