@@ -133,7 +133,7 @@ def may_be_mutable(struct: type) -> bool:
 
 
 def set_dataclass_defaults(value: Any) -> None:
-    """Set the fields that decoding has left to their class in the dataclasses of a new value, so that they are stored."""
+    """In a decoded value, set the dataclass fields that have only their class's default, so that they are stored."""
     if _has_dataclasses(value.__class__):
         _set_defaults(value)
 
