@@ -38,7 +38,9 @@ def in_process(*arguments):
 def edit(rng, code, number):
     """Make one random edit. Return the upgrade that it needs, if any."""
     extra = list(code.defaults)[1:]
-    match rng.choice(["tax", "apply", "guard", "defaults", "edge", "add", "remove", "rename", "retire"]):
+    match rng.choice(
+        ["tax", "apply", "guard", "defaults", "edge", "add", "add", "defaults", "remove", "rename", "retire"]
+    ):
         case "tax":
             code.tax = rng.randrange(30)
         case "apply":
