@@ -1,7 +1,7 @@
 """Checks a machine's table, and fills it in so that every state has a verdict for every event."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from inspect import isasyncgenfunction, iscoroutinefunction
@@ -131,14 +131,20 @@ def _rows_in(source: str, event: type[Event], written: _Written, tree: StateTree
         for row in written.get((state.name, event), ()):
             # A state's edge for its own deadline, such as a retry, must not swallow the deadline of a parent.
             if event is Expired and outer and has_deadline(state):
-                row = replace(row, when=partial(_holds_within, outer, row.when))
+                row = replace(row, when=partial(_holds_within, outer, row))
             yield row
             if row.when is None:
                 return
 
 
-def _holds_within(outer: set[str], when: Callable[[Any, Any], bool] | None, data: object, event: Expired) -> bool:
-    return event.parent not in outer and (when is None or when(data, event))
+def written_row(row: Row[Any]) -> Row[Any]:
+    """Return the row that the user wrote, of which a row of the table may be a copy with a narrower guard."""
+    guard: Any = row.when
+    return guard.args[1] if getattr(guard, "func", None) is _holds_within else row
+
+
+def _holds_within(outer: set[str], row: Row[Any], data: object, event: Expired) -> bool:
+    return event.parent not in outer and (row.when is None or row.when(data, event))
 
 
 def _check_row(row: Row[Any], tree: StateTree) -> None:

@@ -190,6 +190,12 @@ class Engine:
                     self._crash(store, entity.key, error, seq)
             self._run_cascade(now)
 
+    def deadline_at(self, machine: Machine[Any], key: str) -> float:
+        """Return when an entity's next deadline passes, or infinity."""
+        store = self.store(machine)
+        states = machine.tree.covering[entity.state] if (entity := store.open.get(key)) else ()
+        return min((self.timers.deadline_at(_timer_name(store, state), key) for state in states), default=math.inf)
+
     def postpone_deadlines(self, seconds: float) -> None:
         """Move the deadlines of the built-in machines later. Those of users' machines follow the clock alone."""
         built_in = (name for name, store in self.stores.items() if store.machine.is_built_in)

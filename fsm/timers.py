@@ -60,6 +60,10 @@ class Timers:
         elif due < math.inf:
             self._push(TimerEntry(due, seq, machine, key, deadline_at, deadline_s, resend_at, self._resend_s))
 
+    def deadline_at(self, machine: str, key: str) -> float:
+        timer = self._entries[machine].get(key)
+        return math.inf if timer is None else timer.deadline_at
+
     def is_resending(self, machine: str, key: str) -> bool:
         timer = self._entries[machine].get(key)
         return timer is not None and timer.resend_at < math.inf

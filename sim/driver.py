@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ..events.log.store import LogStore
 from ..events.peers import address_of
 from ..fsm.room.sharding import RankLayout
-from ..runtime.core.driver import DriverCallbacks
-from ..runtime.core.user_calls import Done, discard
+from ..runtime.core.driver import AsyncWaiter, DriverCallbacks
+from ..runtime.core.user_calls import AsyncRunner, Done
 from ..runtime.handles import host_of
 from ..transports.address import Site, split_address
 from ..transports.memory import Memory
 from ..transports.plugin import Transport
+from .blocking_calls import Clock, in_virtual_time
 from .data_plane import SimTransport
 from .discovery import SimDiscovery
 from .environment import Environment
@@ -21,10 +22,12 @@ from .scheduler import VirtualWaiter
 from .shared_log import SharedLog
 from .tiers import SimTiers
 
+if TYPE_CHECKING:
+    from .event_loop import VirtualEventLoop
+
 _SYNC_S = 0.0005
 """How long a write to the log takes."""
 _TIMER_RANK = 1
-_NO_ASYNC = "a simulated node has no awaitable calls; use their blocking twins, which wait in virtual time"
 
 
 class SimDriver(NodeProcess):
@@ -43,7 +46,10 @@ class SimDriver(NodeProcess):
         super().__init__(name, stream, incarnation, address, layout)
         self.env = env
         self.site = Site(*split_address(address))
-        self.is_shutting_down = False
+        self.is_shutting_down = self.is_deposed = False
+        self.event_loops: list[VirtualEventLoop] = []
+        self.block_holders: list[Callable[[], str | None]] = []
+        """For each allocator and cache, a function that describes the blocks that users have not given back."""
         self.on_deposed: Callable[[str], None] | None = None
         """On a standby, the function that restarts it, given its name."""
         self.tiers: list[SimTiers] = []
@@ -81,13 +87,55 @@ class SimDriver(NodeProcess):
         return VirtualWaiter(self._scheduler, self.env.run_until)
 
     async def sleep_async(self, seconds: float) -> None:
-        raise TypeError(_NO_ASYNC)
+        import asyncio  # A simulation without async code does without asyncio and anyio.
 
-    def async_waiter(self) -> NoReturn:
-        raise TypeError(_NO_ASYNC)
+        from .awaiting import running_loop
 
-    async def in_thread(self, call: Callable[[], object]) -> NoReturn:
-        raise TypeError(_NO_ASYNC)
+        running_loop()
+        await asyncio.sleep(seconds)
+
+    def async_waiter(self) -> AsyncWaiter:
+        from .awaiting import VirtualTaskWaiter
+
+        return VirtualTaskWaiter()
+
+    async def in_thread(self, call: Callable[[], None]) -> None:
+        from .awaiting import run_to_end
+
+        await run_to_end(call)
+
+    def new_event_loop(self) -> "VirtualEventLoop":
+        from .awaiting import adapt_libraries
+        from .event_loop import VirtualEventLoop
+
+        adapt_libraries()
+        seed = f"{self.env.seed}/{self.name}/{self.incarnation}/{len(self.event_loops)}"
+        self.event_loops.append(loop := VirtualEventLoop(self._scheduler, self, seed))
+        self.env.event_loops.append(loop)
+        return loop
+
+    def start_async(self, main: Awaitable[object]) -> None:
+        """Run a user's `async` loop. The node's first shares its event loop with the `async` handlers."""
+        unused = (loop for loop in self.event_loops if not loop.has_main)
+        (next(unused, None) or self.new_event_loop()).start(main)
+
+    def spawn(self, loop: Callable[[], object]) -> None:
+        """Start a user's function as a loop of this process, in which its own sleeps and waits take virtual time."""
+
+        def run() -> None:
+            self.env.watchdog.start()
+            with in_virtual_time(Clock(self.now, self.sleep, self.waiter, self.env.watchdog.has_real_threads)):
+                loop()
+
+        if not self.dead:
+            self._scheduler.spawn(self, run)
+
+    def is_ending(self) -> bool:
+        """Return whether the node closes or is deposed, which its loops learn from a `RuntimeError`."""
+        return self.is_shutting_down or self.is_deposed
+
+    def watch_blocks(self, describe_held: Callable[[], str | None]) -> None:
+        self.block_holders.append(describe_held)
 
     def all_gather(self, group: Any, data: bytes) -> list[bytes]:
         return self.env.collectives.all_gather(self, data, self.waiter())
@@ -160,14 +208,17 @@ class SimDriver(NodeProcess):
     def run_logging(self, job: Callable[[], None]) -> None:
         self._scheduler.at(self._scheduler.now, self, lambda _: job())
 
-    def run_effect_handler(self, job: Callable[[], None]) -> None:
+    def run_in_background(self, job: Callable[[], None]) -> None:
         if not self.dead:
             self._scheduler.spawn(self, job)
 
-    run_in_background = run_delivery = run_effect_handler
+    def run_effect_handler(self, job: Callable[[], None]) -> None:
+        self.spawn(job)
 
-    def async_runner(self) -> "_NoEventLoop":
-        return _NoEventLoop()
+    run_delivery = run_effect_handler
+
+    def async_runner(self) -> "_LazyRunner":
+        return _LazyRunner(self)
 
     def stop(self, timeout: float = 0) -> None:
         if not self.dead:
@@ -190,18 +241,29 @@ class SimDriver(NodeProcess):
             job()
 
 
-class _NoEventLoop:
-    """The `AsyncRunner` of a simulated node, which fails each `async` function with a clear cause."""
+class _LazyRunner:
+    """The `AsyncRunner` of a simulated node. It uses the caller's event loop, or else the node's first."""
+
+    def __init__(self, driver: SimDriver) -> None:
+        self._driver = driver
+        self._loop = next((loop for loop in driver.event_loops if loop.is_current()), None)
+        self._runner: AsyncRunner | None = None
 
     def run(self, awaitable: Awaitable[object], done: Done) -> None:
-        discard(awaitable)
-        done(None, TypeError("a simulated node cannot run an async function; give it a plain one"))
+        from ..runtime.core.event_loops import EventLoop
+
+        if self._runner is None:
+            driver = self._driver
+            self._runner = EventLoop(self._loop or next(iter(driver.event_loops), None) or driver.new_event_loop())
+        self._runner.run(awaitable, lambda result, error: None if self._driver.dead else done(result, error))
 
     def is_current(self) -> bool:
-        return False
+        loop = self._loop or next(iter(self._driver.event_loops), None)
+        return loop is not None and loop.is_current()
 
     def stop(self) -> None:
-        """Do nothing, because nothing runs."""
+        if self._runner is not None:
+            self._runner.stop()
 
 
 def driver_of(node: object) -> SimDriver:

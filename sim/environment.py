@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ..events.log.locations import Location
 from ..transports.plugin import Fences
@@ -14,6 +15,10 @@ from .discovery import Registry
 from .disks import Disks
 from .scheduler import Scheduler
 from .shared_log import LeaseRow
+from .watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from .event_loop import VirtualEventLoop
 
 
 class Environment(ABC):
@@ -30,6 +35,7 @@ class Environment(ABC):
     ) -> None:
         self.seed = seed
         self.scheduler = Scheduler(seed)
+        self.watchdog = Watchdog(self.scheduler)
         self.checker = SafetyChecker(self.scheduler)
         self.control_plane = SimControlPlane(self.scheduler, seed, latency_s)
         self.data_plane = SimDataPlane(self.scheduler, self.control_plane, self.checker, bytes_per_s, fences)
@@ -41,8 +47,15 @@ class Environment(ABC):
         self.collectives = Collectives()
         self.stopped: Counter[str] = Counter()
         """By node, the number of faults under which its whole process stands still."""
+        self.quiet_since = 0.0
+        """The time since which no fault can explain a long wait. It is infinite while one can."""
+        self.event_loops: list[VirtualEventLoop] = []
         self.checks_steps = True
         """Whether invariants are checked after every step. A run for planning turns this off, for speed."""
+
+    @abstractmethod
+    def has_quarantine(self) -> bool:
+        """Return whether any node holds blocks in quarantine, for lack of which a worker may wait for ever."""
 
     @abstractmethod
     def run_until(self, done: Callable[[], bool]) -> None:

@@ -61,6 +61,7 @@ class Injector:
         self._paused: Counter[str] = Counter()
         """By node, the number of faults under which its Python code stands still."""
         env.control_plane.plan = plan
+        self._note_change()
         for fault in plan.faults:
             self.schedule(fault)
 
@@ -78,6 +79,7 @@ class Injector:
         self._check_names(fault)
         if undo := self._apply(self._with_rank_names(fault)):
             self._active[undo] = fault
+            self._note_change()
             if fault.for_s < math.inf:
                 self._env.scheduler.at(self._env.scheduler.now + fault.for_s, None, self._end, undo)
 
@@ -98,6 +100,7 @@ class Injector:
         self._skews.clear()
         for undo in list(self._active):
             self._end(undo)
+        self._note_change()
 
     def check_skewed_names(self) -> None:
         """Raise `ValueError` if a skew names no node. This is checked last, because a skew precedes its node."""
@@ -121,7 +124,14 @@ class Injector:
     def _end(self, undo: Undo) -> None:
         if self._active.pop(undo, None):
             undo()
+            self._note_change()
             self._env.data_plane.retry_stalled()
+
+    def _note_change(self) -> None:
+        """Bring `quiet_since` up to date. Re-sends soon make up for lost messages, unless most are lost."""
+        env = self._env
+        is_faulty = self._active or env.control_plane.plan.drop > 0.5
+        env.quiet_since = math.inf if is_faulty else min(env.quiet_since, env.scheduler.now)
 
     def _apply(self, fault: Fault) -> Undo | None:
         """Put a fault into effect. Return the function that ends it, or None if the fault has no duration."""

@@ -1,10 +1,9 @@
 """The nodes of a simulation: adding them, starting their incarnations, and stopping those."""
 
 from collections import Counter
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from msgspec.structs import asdict
 
@@ -17,7 +16,6 @@ from ..transports.address import join_address, split_address
 from .audit.service import AuditService
 from .driver import SimDriver, driver_of
 from .environment import Environment
-from .loop_rules import without_real_sleeps
 from .shared_log import LeaseRow
 
 NODE_OPTIONS = ("machines", "effects", "durable", "timeouts")
@@ -31,7 +29,7 @@ class _NodeSpec(NamedTuple):
 
     address: str
     layout: RankLayout
-    loop: Loop | None
+    loops: Sequence[Loop]
     options: dict[str, Any]
     standby_for: str | None
 
@@ -70,9 +68,9 @@ class NodeTable(dict[str, Node]):
         return self._specs[ranks[0]].address if ranks else f"tcp://{check_name(name)}:7000"
 
     def has_loops(self) -> bool:
-        return any(spec.loop for spec in self._specs.values())
+        return any(spec.loops for spec in self._specs.values())
 
-    def add(self, name: str, loop: Loop | None, listen: str | None, options: dict[str, Any]) -> Node:
+    def add(self, name: str, loops: Sequence[Loop], listen: str | None, options: dict[str, Any]) -> Node:
         """Start every rank of a new node, and return rank 0."""
         known = (*NODE_OPTIONS, *RANK_OPTIONS, "standby_for")
         if unknown := options.keys() - {*known, "_services"}:
@@ -85,7 +83,7 @@ class NodeTable(dict[str, Node]):
             self._env.leases.setdefault(leader, LeaseRow())
         specs = {
             rank_name(name, rank, size): _NodeSpec(
-                join_address(host, port + rank), RankLayout(rank, **shape), loop, options, leader
+                join_address(host, port + rank), RankLayout(rank, **shape), loops, options, leader
             )
             for rank in range(size)
         }
@@ -100,8 +98,8 @@ class NodeTable(dict[str, Node]):
             raise
 
     def boot(self, name: str) -> Node:
-        """Start the next incarnation of a rank, with its loop."""
-        address, layout, loop, options, standby_for = self._specs[name]
+        """Start the next incarnation of a rank, with its loops."""
+        address, layout, loops, options, standby_for = self._specs[name]
         self._incarnations[stream := standby_for or name] += 1
         driver = SimDriver(self._env, name, stream, self._incarnations[stream], address, layout, self._skew_of(name))
         driver.on_deposed = self._restart if standby_for else None
@@ -110,8 +108,8 @@ class NodeTable(dict[str, Node]):
         node_name = node_name_of(stream)
         leader = self.address(node_name)
         node = self[name] = Node(node_name, leader=leader, standby=bool(standby_for), _driver=driver, **arguments)
-        if loop is not None:
-            self._env.scheduler.spawn(driver, partial(run_loop, node, loop))
+        for loop in loops:
+            start_loop(node, loop)
         return node
 
     def shut_down(self, name: str) -> None:
@@ -145,17 +143,20 @@ class NodeTable(dict[str, Node]):
             host.log_writer.store_snapshot()
 
 
-def run_loop(node: Node, loop: Loop) -> None:
-    """Run a user's loop on a simulated node."""
+def start_loop(node: Node, loop: Loop) -> None:
+    """Start a user's loop on a simulated node. If it returns an awaitable, that runs on an event loop."""
     driver = driver_of(node)
-    try:
-        with without_real_sleeps(driver.name):
+
+    def run() -> None:
+        try:
             result = loop(node)
-    except RuntimeError:
-        # This error is how a loop learns that its node has closed.
-        if driver.is_shutting_down or host_of(node).deposed:
-            return
-        raise
-    if isinstance(result, Coroutine | Generator):
-        result.close()
-        raise TypeError(f"the loop of {driver.name} must be a plain function, with no async or yield")
+        except RuntimeError:
+            if driver.is_ending():  # This error is how a loop learns that its node has closed.
+                return
+            raise
+        if isinstance(result, Awaitable):
+            driver.start_async(cast(Awaitable[object], result))
+        elif isinstance(result, Generator | AsyncGenerator):
+            raise TypeError(f"the loop of {driver.name} must be a function or an async def, with no yield")
+
+    driver.spawn(run)

@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import contextmanager, suppress
 from heapq import heappop, heappush
 from itertools import count
 from threading import get_ident
@@ -53,15 +54,23 @@ class Scheduler:
     def __init__(self, seed: int) -> None:
         self.now = 0.0
         self.polls = 0
+        self.steps = 0
+        """How many actions have run."""
         self.loops: dict[greenlet, Process] = {}
         """The loops that have not returned, each with its process."""
-        self.timed_waits = 0
-        """The number of loops that will wake even if nothing else happens."""
+        self.timed: set[greenlet] = set()
+        """The loops that will wake even if nothing else happens."""
         self.interrupted = False
         """Whether `run` must return early, because the test's own wait or the last loop has ended."""
         self._order = random.Random(f"{seed}/loops").random
         self._queue: list[tuple[float, float, int, Process | None, Action, Any]] = []
         self._serial = count()
+        self.wait_hooks: dict[greenlet, tuple[Callable[[], None], Callable[[], None]]] = {}
+        """For some loops, what to call before each of their waits, and what after it."""
+        self.killed: dict[greenlet, Process] = {}
+        """The loops of dead processes, which stay where they waited until `unwind_killed`."""
+        self._loops_thread: int | None = None
+        """The thread on which the first loop started. A greenlet cannot move to another."""
         self._running_on: int | None = None
         """The thread that is inside `run`."""
         self._misuse: RuntimeError | None = None
@@ -78,6 +87,7 @@ class Scheduler:
     def run(self, until: float) -> None:
         """Run the actions that are due up to the time `until`, unless one sets `interrupted` first."""
         self.check_thread()
+        self.check_can_wait()
         outer, self._running_on = self._running_on, get_ident()
         try:
             self._run(until)
@@ -96,6 +106,26 @@ class Scheduler:
             )
             raise self._misuse
 
+    def check_can_wait(self) -> None:
+        if self._loops_thread not in (None, get_ident()):
+            self._misuse = RuntimeError(
+                "another thread waited on a simulated node, but a world's loops run only on the thread that started"
+                " them: give that work a loop of its own, with world.spawn(name, [loop, other_loop])"
+            )
+            raise self._misuse
+
+    def is_running(self) -> bool:
+        return self._running_on is not None
+
+    @contextmanager
+    def around_waits(self, before: Callable[[], None], after: Callable[[], None]) -> Generator[None]:
+        """Call `before` whenever the calling loop begins to wait, and `after` when it goes on, until the block ends."""
+        self.wait_hooks[loop := getcurrent()] = before, after
+        try:
+            yield
+        finally:
+            del self.wait_hooks[loop]
+
     def _run(self, until: float) -> None:
         queue = self._queue
         self.interrupted = False
@@ -104,6 +134,7 @@ class Scheduler:
             if time > self.now:
                 self.now = time
             self.polls = 0
+            self.steps += 1
             if process is None or (process.running and not (process.hangs and rank >= _LOOP_RANK)):
                 action(argument)
                 if self.interrupted:
@@ -142,32 +173,34 @@ class Scheduler:
             try:
                 function()
             finally:
-                del self.loops[loop]
-                self.interrupted = self.interrupted or not self.loops
+                if self.loops.pop(loop, None) is not None:
+                    self.interrupted = self.interrupted or not self.loops
 
         def start(_: None) -> None:
-            self.timed_waits -= 1
-            loop.parent = getcurrent()
+            self.timed.discard(loop)
+            loop.parent, self._loops_thread = getcurrent(), get_ident()
             loop.switch()
 
         loop = greenlet(run)
         self.loops[loop] = process
-        self.timed_waits += 1
+        self.timed.add(loop)
         self.loop_at(self.now, process, start)
 
     def kill(self, process: Process) -> None:
-        """End a process, and unwind its loops from where they wait."""
+        """End a process. As after a real kill, none of its code runs on, not even a `finally` block."""
         process.running, process.dead = False, True
         for loop in [loop for loop, owner in self.loops.items() if owner is process]:
-            if not loop:
-                self.timed_waits -= 1
-                del self.loops[loop]
-                continue
+            self.killed[loop] = self.loops.pop(loop)
+            self.timed.discard(loop)
+            self.interrupted = self.interrupted or not self.loops
+
+    def unwind_killed(self) -> None:
+        """Free the loops of dead processes, by raising `GreenletExit` where they wait."""
+        for loop in filter(None, list(self.killed)):
             loop.parent = getcurrent()
-            try:
+            with suppress(Exception):  # What the `finally` blocks of a killed process raise is ignored.
                 loop.throw()
-            except Exception:  # What the `finally` blocks of a killed process raise is ignored.
-                continue
+        self.killed.clear()
 
     def count_poll(self) -> None:
         """Count one poll by a loop, and raise `StalledError` if it has polled too often without waiting."""
@@ -186,13 +219,15 @@ class VirtualWaiter:
         self._scheduler = scheduler
         self._run_world = run_world
         self._loop = getcurrent()
-        self._process = scheduler.loops.get(self._loop)
+        self._process = scheduler.loops.get(self._loop) or scheduler.killed.get(self._loop)
         self._woken = self._ended = False
 
     def wait(self, timeout: float | None) -> bool:
         """Wait for `wake` or the timeout, and return whether it was woken."""
         scheduler, process = self._scheduler, self._process
         timeout = math.inf if timeout is None else timeout
+        if process is None:
+            scheduler.check_can_wait()
         if timed := timeout < math.inf:
             scheduler.loop_at(scheduler.now + timeout, process, self._end)
         if process is None:
@@ -202,11 +237,16 @@ class VirtualWaiter:
             scheduler.count_poll()  # The loop may be catching `GreenletExit` and waiting again, for ever.
             raise GreenletExit
         assert self._loop.parent is not None
-        scheduler.timed_waits += timed
+        if timed:
+            scheduler.timed.add(self._loop)
+        if hooks := scheduler.wait_hooks.get(self._loop):
+            hooks[0]()
         try:
             self._loop.parent.switch()
         finally:
-            scheduler.timed_waits -= timed
+            scheduler.timed.discard(self._loop)
+            if hooks:
+                hooks[1]()
         return self._woken
 
     def wake(self) -> None:

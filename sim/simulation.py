@@ -4,6 +4,8 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
+from ..events.log.reading import read_store
+from ..fsm import FAILED
 from ..runtime.core import check_timeout
 from ..runtime.handles import host_of
 from .audit.liveness import describe, unfinished
@@ -16,6 +18,11 @@ from .scheduler import StalledError
 _DRAIN_S = 3 * 3600
 """How long work may take to end once all faults have healed. This is longer than every default deadline."""
 _CHECK_EVERY_S = 1.0
+_FREE_WITHIN_S = 600
+"""How long loops may keep blocks once all work has ended."""
+_MAX_FRUITLESS_STEPS = 100_000
+_MEMBERSHIP = ("peer", "coordinator", "registration", "router", "worker")
+"""The machines whose entities are seldom what a test is about."""
 
 
 class Simulation(Environment):
@@ -40,7 +47,7 @@ class Simulation(Environment):
             if scheduler.is_empty() or scheduler.now > self.limit_s:
                 why = "nothing more can happen" if scheduler.is_empty() else f"limit_s={self.limit_s:g} has passed"
                 waiting = [describe(entity) for entity in islice(unfinished(self.nodes, self.data_plane), 10)]
-                if scheduler.timed_waits:
+                if scheduler.timed:
                     loops = ", ".join(dict.fromkeys(process.name for process in scheduler.loops.values()))
                     waiting.append(f"loops on {loops} have not returned; for one that never does, use run(seconds)")
                 raise StalledError("\n  ".join([f"the simulation stalled at {scheduler.now:g} s: {why}", *waiting]))
@@ -57,24 +64,67 @@ class Simulation(Environment):
         scheduler = self.scheduler
         if scheduler.is_empty():
             return True
-        if scheduler.timed_waits or scheduler.has_due_actions() or self.injector.has_more_to_do():
+        if scheduler.timed or scheduler.has_due_actions() or self.injector.has_more_to_do():
             return False
         if not scheduler.loops and self.nodes.has_loops():
             return True
         return not any(unfinished(self.nodes, self.data_plane, users_too=True))
+
+    def run_unasked(self) -> None:
+        """Run a world that the test never ran, but give up soon if its loops only wake and make no record."""
+        last_seq = last_record_step = 0
+
+        def is_idle() -> bool:
+            nonlocal last_seq, last_record_step
+            if (seq := sum(host_of(node).engine.seq for node in self.nodes.values())) != last_seq:
+                last_seq, last_record_step = seq, self.scheduler.steps
+            elif self.scheduler.steps - last_record_step > _MAX_FRUITLESS_STEPS:
+                raise StalledError(
+                    "the with block ended before the world had run, and its loops do not return by themselves:"
+                    " call world.run(seconds) inside the block"
+                )
+            return self.is_idle()
+
+        self.run_until(is_idle)
+
+    def has_quarantine(self) -> bool:
+        return any(node.quarantined() for node in self.nodes.values() if not driver_of(node).dead)
 
     def drain(self) -> None:
         """Heal every fault, let all work end, and report what does not end as a violation."""
         self.injector.heal()
         end = max(self.scheduler.now, self.control_plane.quiet_at, self.data_plane.quiet_at) + _DRAIN_S
         self.run_for(2 * self.control_plane.latency_s)
-        self.run_with_deadline(self._is_drained, end)
-        for stuck in unfinished(self.nodes, self.data_plane):
+        self.run_with_deadline(lambda: self._has_hung() or self._is_drained(), end)
+        for stuck in () if self._has_hung() else unfinished(self.nodes, self.data_plane):
             why = f"{describe(stuck)}, long after all faults ended"
             self.checker.report("leak", driver_of(stuck.node).name, stuck.entity.key, why)
         running = [name for name, node in self.nodes.items() if driver_of(node) in self.scheduler.loops.values()]
         for name in self.collectives.stuck(running):
             self.checker.report("rank_split", name, name, "it waits in agree() for a rank whose loop has returned")
+
+    def check_blocks_are_back(self) -> None:
+        """Give the loops time to free their blocks, and report those that they keep. Call this after `drain`."""
+        if not (self.checker.violations or "block_leak" in self.checker.ignored):
+            end = self.scheduler.now + _FREE_WITHIN_S
+            self.run_with_deadline(lambda: not (self.scheduler.timed and self._kept_blocks()), end)
+            for name, what in self._kept_blocks() if self._is_drained() else ():
+                self.checker.report("block_leak", name, "", f"{what}, although all work has ended")
+
+    def report_lost_exceptions(self) -> None:
+        for name, node in self.nodes.items():
+            for loop in () if driver_of(node).dead else driver_of(node).event_loops:
+                for what in loop.lost_exceptions():
+                    self.checker.report("lost_exception", name, "", what)
+
+    def likeliest_key(self) -> str | None:
+        """Return the key whose story best explains a failed test: that of the first failure, or else the last event."""
+        with self.disks.readable() as stores:
+            records = [record for store in stores for record in read_store(store) if record.machine not in _MEMBERSHIP]
+        failed = (record for record in records if record.after == FAILED)
+        first = min(failed, key=lambda record: record.time, default=None)
+        record = first or max(records, key=lambda record: record.time, default=None)
+        return record and record.key
 
     def store_logs(self) -> None:
         for name in self.nodes:
@@ -84,7 +134,20 @@ class Simulation(Environment):
         """Store every node's log, end its process, and close the log file."""
         for name in self.nodes:
             self.nodes.kill(name, keep_log_tail=True)
+        self.scheduler.unwind_killed()
+        while self.event_loops:
+            self.event_loops.pop().discard()
+        self.watchdog.stop()
         self.disks.close()
+
+    def _has_hung(self) -> bool:
+        return any(violation.kind == "hang" for violation in self.checker.violations)
+
+    def _kept_blocks(self) -> list[tuple[str, str]]:
+        running = {
+            name: driver_of(n) for name, n in self.nodes.items() if not (driver_of(n).dead or host_of(n).is_closed)
+        }
+        return [(name, what) for name, driver in running.items() for held in driver.block_holders if (what := held())]
 
     def _is_drained(self) -> bool:
         if self.data_plane.in_flight or self.scheduler.now < self.control_plane.quiet_at:

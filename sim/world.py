@@ -1,9 +1,9 @@
 """The public handle on a simulation."""
 
 import os
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from ..analysis.story import build_story
 from ..events.errors import KvratchetError
@@ -16,6 +16,11 @@ from .faults import Fault, FaultPlan, Skew, check_fault
 from .simulation import Simulation
 from .tiers import DISK_BYTES_PER_S, HOST_BYTES_PER_S
 
+_MAY_ALLOW = ("hang", "block_leak", "lost_exception")
+
+failure_observers: list[Callable[["World"], None]] = []
+"""Each is called with a world whose `with` block ends in an error. The pytest plugin adds one."""
+
 
 class InvariantError(KvratchetError, AssertionError):
     """A simulation has broken an invariant. Leaving the `with` block of a `World` raises it.
@@ -26,7 +31,7 @@ class InvariantError(KvratchetError, AssertionError):
     def __init__(self, violations: list[Violation], story: str) -> None:
         super().__init__(violations, story)
         self.violations = violations
-        """Every violation, in the order in which they were found."""
+        """Every violation, in the order in which they were found, except that lost exceptions come first."""
         self.story = story
         """What happened to the entity of the first violation."""
 
@@ -55,9 +60,10 @@ class World(Handle[Simulation]):
         log: A file to write the records of all nodes to. It replaces an earlier simulation's log, but never a live
             node's.
         limit_s: The virtual time after which a wait raises `StalledError`, which says what waits for what.
+        allow: The kinds of violation that the test causes on purpose: `"hang"`, `"block_leak"` or `"lost_exception"`.
 
     Raises:
-        ValueError: `latency_s` is negative, a speed is not positive, or `fences` is none of its three values.
+        ValueError: `latency_s` is negative, a speed is not positive, or `fences` or `allow` has an unknown value.
         TypeError: `faults` is not a `FaultPlan`.
         LogError: `log` is the log of a live node.
     """
@@ -74,14 +80,19 @@ class World(Handle[Simulation]):
         disk_bytes_per_s: float = DISK_BYTES_PER_S,
         log: str | os.PathLike[str] | None = None,
         limit_s: float = 86_400,
+        allow: Iterable[str] = (),
     ) -> None:
         if not (latency_s >= 0 and bytes_per_s > 0 and host_bytes_per_s > 0 and disk_bytes_per_s > 0):
             raise ValueError("latency_s must not be negative, and each bytes_per_s must be positive")
         if not isinstance(faults, FaultPlan | None):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"faults must be a FaultPlan(faults=[...]), not {faults!r}")
+        allowed = frozenset([allow] if isinstance(allow, str) else allow)
+        if not allowed <= {*_MAY_ALLOW}:
+            raise ValueError(f"allow takes {', '.join(_MAY_ALLOW)}, not {allow!r}")
         tiers = {"host": host_bytes_per_s, "disk": disk_bytes_per_s}
         plan = faults or FaultPlan()
         self._impl = Simulation(plan, limit_s, seed, check_fences(fences), latency_s, bytes_per_s, tiers, log)
+        self._impl.checker.ignored = allowed
 
     def now(self) -> float:
         """Return the virtual time, in seconds since the world was made."""
@@ -99,13 +110,21 @@ class World(Handle[Simulation]):
         """
         return self._impl.nodes.address(name)
 
-    def spawn(self, name: str, loop: Callable[[Node], object], *, listen: str | None = None, **options: Any) -> None:
+    def spawn(
+        self,
+        name: str,
+        loop: Callable[[Node], object] | Sequence[Callable[[Node], object]],
+        *,
+        listen: str | None = None,
+        **options: Any,
+    ) -> None:
         """Add a node that runs a loop. The loop starts when the world next runs, and again after each restart.
 
         Args:
             name: The node's name.
-            loop: A plain function that takes the `Node`. It runs once for each rank, with `node.rank` set, and gets
-                the new node after a restart. It must wait only through the library's calls, such as `node.sleep`.
+            loop: A function or an `async def` that takes the `Node`. It runs once for each rank, with `node.rank` set,
+                and gets the new node after a restart. An `async def` runs on an asyncio event loop in virtual time.
+                The loops of a list share the node, as the threads of an engine do.
             listen: The node's address, by default `tcp://NAME:7000`. Further ranks take the next ports.
             **options: The `machines`, `effects`, `durable`, `timeouts`, `world_size`, `stages` and `groups` of `Node`.
                 With `standby_for=NAME` it is a standby for that name, and starts again whenever it is deposed.
@@ -115,9 +134,10 @@ class World(Handle[Simulation]):
             TypeError: `loop` is not callable, or an option is unknown.
             ValueError: The name or the address is taken, or a standby has several ranks or stands by for a node.
         """
-        if not callable(loop):
-            raise TypeError(f"loop is a function of a node, not {loop!r}")
-        self._impl.nodes.add(name, loop, listen, options)
+        loops: list[Any] = list(cast(Any, loop)) if isinstance(loop, list | tuple) else [loop]
+        if not (loops and all(map(callable, loops))):
+            raise TypeError(f"loop is a function of a node, or a list of them, not {loop!r}")
+        self._impl.nodes.add(name, loops, listen, options)
 
     def node(self, name: str, *, listen: str | None = None, **options: Any) -> Node:
         """Return the current incarnation of a node, and add the node if it is new.
@@ -132,7 +152,7 @@ class World(Handle[Simulation]):
         """
         nodes = self._impl.nodes
         is_lookup = not (listen or options) and nodes.ranks_named(name)
-        return nodes.current(name) if is_lookup else nodes.add(name, None, listen, options)
+        return nodes.current(name) if is_lookup else nodes.add(name, (), listen, options)
 
     def run(self, seconds: float | None = None) -> None:
         """Let virtual time pass.
@@ -194,18 +214,37 @@ class World(Handle[Simulation]):
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
             if error is None:
-                self._impl.injector.check_skewed_names()
-                # Loops that were never run would pass only because they never reach their asserts.
-                if self.now() == 0 and self._impl.scheduler.loops:
-                    self.run()
-                self._impl.drain()
-            if violations := self.violations:
-                broken = InvariantError(violations, self.story(violations[0].key))
-                if error is None:
-                    raise broken
-                error.add_note(f"Before this, the world had seen: {broken}")
+                self._finish()
+        except BaseException as failure:
+            error = failure
+            raise
         finally:
-            self._impl.shut_down()
+            try:
+                self._report(error)
+            finally:
+                self._impl.shut_down()
+
+    def _finish(self) -> None:
+        self._impl.injector.check_skewed_names()
+        # Loops that were never run would pass only because they never reach their asserts.
+        if self.now() == 0 and self._impl.scheduler.loops:
+            self._impl.run_unasked()
+        self._impl.drain()
+        self._impl.check_blocks_are_back()
+
+    def _report(self, error: BaseException | None) -> None:
+        """Raise `InvariantError` for the violations, or add them to the error that is ending the block."""
+        self._impl.report_lost_exceptions()
+        # A task that has died is the likely cause of whatever else went wrong.
+        violations = sorted(self.violations, key=lambda violation: violation.kind != "lost_exception")
+        for observer in failure_observers if error or violations else ():
+            observer(self)
+        if violations:
+            key = next((violation.key for violation in violations if violation.key), None)
+            broken = InvariantError(violations, "" if key is None else self.story(key))
+            if error is None:
+                raise broken
+            error.add_note(f"Before this, the world had seen: {broken}")
 
     def _check_outside_loops(self) -> None:
         if self._impl.scheduler.is_inside_loop():

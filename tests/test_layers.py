@@ -11,6 +11,7 @@ from helpers import ROOT
 from kvratchet.events import KvratchetError
 
 LEVELS = {"events": 0, "fsm": 1, "transports": 1, "runtime": 2, "analysis": 3, "sim": 4, "connectors": 4, "cli": 5}
+LEVELS |= {"pytest_plugin": 5}
 OUTSIDE_WORLD = {"time", "datetime", "socket", "select", "threading", "asyncio", "random", "secrets", "os"}
 OUTSIDE_WORLD |= {"anyio", "zmq", "torch", "sqlite3", "greenlet"}
 MODULES = {

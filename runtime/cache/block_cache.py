@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 
+from ...events.errors import KvratchetError
 from ...events.event import Value
 from ...events.tiers import Tier
 from ...fsm.cache.tiers import Tiers, Transfer
@@ -44,6 +45,7 @@ class BlockCache(Handle[CacheImpl]):
         self._failed_transfers = 0
         self._reported_to: Worker | None = None
         self._queue = BlockQueue[Lease](host, lambda: impl.tiers.device.available, Lease.close)
+        host.driver.watch_blocks(self._describe_held)
 
     def lookup(self, hashes: Sequence[int]) -> list[Tier]:
         """Return, for each block of the longest cached prefix of `hashes`, the fastest tier that has it.
@@ -134,6 +136,13 @@ class BlockCache(Handle[CacheImpl]):
             self._issue(transfer, onboarding)
         self._changed()
         return lease
+
+    def _describe_held(self) -> str | None:
+        try:
+            self._check_usable()
+        except (RuntimeError, KvratchetError):  # A cache that has ended has no blocks to give back.
+            return None
+        return f"{count} leases of a cache were never closed" if (count := self._impl.open_leases) else None
 
     def _check_usable(self) -> None:
         self._host.check_open()

@@ -25,6 +25,7 @@ class CacheImpl:
     local_pools: list[PoolImpl] = field(default_factory=list[PoolImpl])
     """The pools of those of its ranks that are on the leader's own node."""
     history: AllocationHistory = field(default_factory=lambda: AllocationHistory("the cache"))
+    open_leases: int = 0
 
     def note_owner(self, blocks: list[int]) -> int:
         """Record that these blocks have a new owner. Only rooms on local pools ever ask."""
@@ -50,6 +51,7 @@ class Lease(Closable):
         self._host = cache.host
         self._holding = holding
         self._onboarding = onboarding
+        cache.open_leases += 1
         self._allocated_at = cache.note_owner(holding.blocks[holding.hits["device"] :])
 
     @property
@@ -162,6 +164,7 @@ class Lease(Closable):
         with self._host.lock:
             if self._holding.released:
                 return
+            self._cache.open_leases -= 1
             self._note_stream()
             for pool in self._cache.local_pools:
                 if receivers := pool.receivers:

@@ -96,6 +96,9 @@ class Driver(Protocol):
     def note_poll(self) -> None:
         """Note that a user polled without waiting. A simulation needs this, or a polling loop would stop its clock."""
 
+    def watch_blocks(self, describe_held: Callable[[], str | None]) -> None:
+        """Note a function that describes the blocks that users have not given back. A simulation checks for leaks."""
+
     def open_log(self, stream: str, durable: bool) -> LogStore: ...
 
     def open_discovery(self, url: str | None, lease_s: float) -> Discovery | None: ...

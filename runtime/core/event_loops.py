@@ -17,11 +17,11 @@ from .user_calls import Done, LoopEndedError, discard
 class EventLoop:
     """Implements `AsyncRunner` with the loop on which it is made. Made outside any loop, it starts one when needed."""
 
-    def __init__(self) -> None:
-        self._loop: Any = None
+    def __init__(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        self._loop: Any = loop
         """An asyncio loop, or a trio token."""
         with suppress(RuntimeError):  # No loop is running.
-            self._loop = anyio.lowlevel.current_token().native_token
+            self._loop = loop or anyio.lowlevel.current_token().native_token
         self._lock = threading.Lock()
         self._is_stopped = False
         self._cancels: set[Callable[[], object]] = set()

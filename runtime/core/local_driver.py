@@ -5,7 +5,7 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -84,6 +84,9 @@ class LocalDriver:
 
     def note_poll(self) -> None:
         """Do nothing, because real time passes by itself."""
+
+    def watch_blocks(self, describe_held: Callable[[], str | None]) -> None:
+        """Do nothing, because only a simulation knows when all work has ended."""
 
     def open_log(self, stream: str, durable: bool) -> LogStore:
         return self._log_config.open(stream, self.incarnation, durable)

@@ -36,6 +36,7 @@ class BlockAllocator:
                 raise ValueError(f"pool {pool.name!r} already has an allocator, a cache, or rooms that hold its blocks")
             self._owner = impl.owner = _AllocatedBlocks(impl)
             impl.on_close = self._owner.queue.wake_all
+        self._host.driver.watch_blocks(self._describe_held)
 
     @property
     def available(self) -> int:
@@ -88,6 +89,12 @@ class BlockAllocator:
         with self._host.lock:
             check_current(blocks, self._owner.history)
             self._owner.free(indices)
+
+    def _describe_held(self) -> str | None:
+        blocks = self._owner.blocks
+        if self._pool.is_closing or not (taken := blocks.total - blocks.available - blocks.held):
+            return None
+        return f"{taken} blocks of pool {self._pool.name!r} were allocated and never freed"
 
     def _take(self, count: int) -> list[int] | Shortage:
         if (count := check_int(count, "count")) > self._pool.blocks:

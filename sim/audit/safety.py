@@ -27,7 +27,7 @@ class Violation(Value):
     node: str
     """The name of the node or rank on which it was found."""
     key: str
-    """The key of the entity concerned, which `World.story` takes."""
+    """The key of the entity concerned, which `World.story` takes. It is empty if there is none."""
     message: str
     """What happened, in words."""
 
@@ -40,12 +40,15 @@ class SafetyChecker:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.violations: list[Violation] = []
+        self.ignored: frozenset[str] = frozenset()
+        """The kinds of violation that the test allows."""
         self._scheduler = scheduler
         self._origins: defaultdict[PoolImpl, dict[int, tuple[ObservedRoom, int, int]]] = defaultdict(dict)
         """For each block, the room that last wrote to it, and the layer and block that this was read from."""
 
     def report(self, kind: str, node: str, key: str, message: str) -> None:
-        self.violations.append(Violation(kind, self._scheduler.now, node, key, message))
+        if kind not in self.ignored:
+            self.violations.append(Violation(kind, self._scheduler.now, node, key, message))
 
     def source_read(self, room: ObservedRoom) -> None:
         """Check that a sender's blocks, which a write now reads, have not been reported releasable."""

@@ -26,9 +26,10 @@ class AuditService(Service):
 
     def start(self) -> None:
         if self._env.checks_steps:  # The checks begin once the node has ended what did not survive its restart.
-            self._host.to_refresh[StepChecker(self._env.checker, self._host, self._driver.name).start] = None
+            self._host.to_refresh[StepChecker(self._env, self._host, self._driver.name).start] = None
 
     def step_down(self) -> None:
+        self._driver.is_deposed = True
         if self._driver.on_deposed is not None:
             self._env.scheduler.at(self._env.scheduler.now, self._driver, self._driver.on_deposed, self._driver.name)
 

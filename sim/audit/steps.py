@@ -4,6 +4,8 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
+from ...events.event import Failure
+from ...events.peers import name_of
 from ...fsm import NEW, Entity, Machine
 from ...fsm.serving.attempt import ATTEMPT, UNFINISHED, AttemptData
 from ...fsm.serving.request import REQUEST
@@ -12,15 +14,20 @@ from ...fsm.serving.router import LIVE, ROUTER
 from ...fsm.serving.worker import NORMAL, WORKER
 from ...runtime.core import Host
 from ...runtime.serving.service import ServingService
+from ..environment import Environment
 from .monotonicity import broken_rule
-from .safety import SafetyChecker
+
+_HANG_S = {"deadline": 3600, "stalled": 120}
+"""By failure code, the default time after which an attempt fails. A shorter one may be what the test is about."""
+_QUIET_S = 600
+"""Work that a fault has held up has gone on long before this much time has passed."""
 
 
 class StepChecker:
     """Watches one node's entities for monotonicity, for the choice of workers, and for the accounting of load."""
 
-    def __init__(self, checker: SafetyChecker, host: Host, name: str) -> None:
-        self._report = checker.report
+    def __init__(self, env: Environment, host: Host, name: str) -> None:
+        self._env, self._report = env, env.checker.report
         self._name = name
         self._host = host
         self._reserved: defaultdict[str, dict[str, Reservation]] = defaultdict(dict)
@@ -56,6 +63,16 @@ class StepChecker:
                 )
             self._to_check[reservation.worker] = after.key
         self._host.to_refresh[self._check_load] = None
+        if after.failure and after.failure.code in _HANG_S and before.state in UNFINISHED:
+            self._check_for_hang(before, after.failure, after.since - before.since)
+
+    def _check_for_hang(self, attempt: Entity[AttemptData], failure: Failure, waited_s: float) -> None:
+        """Report an attempt that has run out of time, unless a recent fault or a quarantine can explain that."""
+        limit_s, quiet_s = _HANG_S[failure.code] - 1, self._env.scheduler.now - self._env.quiet_since
+        if waited_s > limit_s and quiet_s > min(limit_s, _QUIET_S) and not self._env.has_quarantine():
+            workers = " and ".join(name_of(reservation.worker) for reservation in attempt.data.legs)
+            why = f"attempt {attempt.key} got no answer from {workers}, with no fault to blame: {failure.message}"
+            self._report("hang", self._name, attempt.key, why)
 
     def _router_changed(self, _: Entity[Any], router: Entity[Any]) -> None:
         if router.state != LIVE:

@@ -7,8 +7,7 @@ from typing import ClassVar, Generic, TypeVar, cast
 
 from ...runtime import Node
 from ...runtime.handles import impl_of
-from ..driver import driver_of
-from ..nodes import run_loop
+from ..nodes import start_loop
 from ..world import World
 from .cases import LEADER, Case
 from .leader_cases import BarrierSetup, GroupSetup, TierSetup
@@ -64,7 +63,7 @@ class LeaderFollowerRun(CaseRun, Generic[Setup, Item]):
 
     def _fork(self, node: Node, loop: Callable[[Node], object]) -> None:
         """Start one more loop on a node. Unlike a spawned loop, it does not run again after a restart."""
-        driver_of(node).run_effect_handler(partial(run_loop, node, loop))
+        start_loop(node, loop)
 
     def _run_extra_loops(
         self, leader: Callable[[Node], object], follower: Callable[[Node], object] | None = None

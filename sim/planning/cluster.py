@@ -193,7 +193,7 @@ class Cluster:
     def _check_leaks(self) -> None:
         simulation = self.simulation
         # An engine in the middle of a step has yet to see its last changes.
-        simulation.run_with_deadline(lambda: not simulation.scheduler.timed_waits, simulation.limit_s)
+        simulation.run_with_deadline(lambda: not simulation.scheduler.timed, simulation.limit_s)
         for name, engine in self.engines.items():
             if lost := engine.blocks_unaccounted():
                 simulation.checker.report("leak", name, name, f"{lost} blocks are neither free nor quarantined")

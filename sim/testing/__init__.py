@@ -1,6 +1,6 @@
 """Hypothesis strategies and a ready-made stateful test, for users' own suites. They need the `testing` extra.
 
-- `core_rules.py`: the stateful test of a machine.
+- `core_rules.py`: the stateful test of a machine. `steering.py` leads it to each edge.
 - `event_strategies.py`: strategies for a machine's events.
 - `world_strategies.py`: strategies for faults and workloads.
 

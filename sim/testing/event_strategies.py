@@ -1,11 +1,14 @@
 """Hypothesis strategies for events, derived from the annotations of their fields."""
 
 import math
+from datetime import UTC, timedelta
+from decimal import Decimal
 from functools import cache
+from string import ascii_lowercase
 from typing import Any
 
 from hypothesis import strategies as st
-from msgspec import inspect
+from msgspec import Raw, inspect, msgpack
 
 from ...events.event import Event
 from ...fsm.machine import Machine
@@ -24,7 +27,7 @@ def events(machine: Machine[Any]) -> st.SearchStrategy[Event]:
         machine: The machine whose events to draw.
 
     Raises:
-        TypeError: A field has a type for which there is no strategy. Write a strategy of your own for that event.
+        TypeError: A field has a type that a log cannot hold.
     """
     return st.one_of([events_of_type(kind) for kind in machine.events if kind not in _ENGINE_ONLY])
 
@@ -52,9 +55,12 @@ def _values(info: inspect.Type, enclosing: tuple[type, ...]) -> st.SearchStrateg
         case inspect.StrType() if info.pattern is not None:
             return st.from_regex(info.pattern)
         case inspect.StrType():
-            return st.sampled_from("ab").map(lambda letter: letter * max(1, info.min_length or 0))
-        case inspect.BytesType():
-            return st.sampled_from([b"a", b"b"]).map(lambda byte: byte * max(1, info.min_length or 0))
+            return st.sampled_from("ab").map(lambda letter: letter * _shortest(info))
+        case inspect.BytesType() | inspect.ByteArrayType() | inspect.MemoryViewType():
+            return st.sampled_from([b"a", b"b"]).map(lambda byte: _BINARY[type(info)](byte * _shortest(info)))
+        case inspect.DateTimeType() | inspect.TimeType():
+            zones = st.sampled_from({None: [None, UTC], True: [UTC], False: [None]}[info.tz])
+            return st.times(timezones=zones) if isinstance(info, inspect.TimeType) else st.datetimes(timezones=zones)
         case inspect.LiteralType():
             return st.sampled_from(info.values)
         case inspect.EnumType():
@@ -63,14 +69,18 @@ def _values(info: inspect.Type, enclosing: tuple[type, ...]) -> st.SearchStrateg
             return st.tuples(*(_values(item, enclosing) for item in info.item_types))
         case inspect.CollectionType():
             least = info.min_length or 0
-            items = st.lists(_values(info.item_type, enclosing), min_size=least, max_size=info.max_length or least + 2)
-            return items.map(_COLLECTIONS[type(info)])
+            most = least + 2 if info.max_length is None else info.max_length
+            items, is_set = _values(info.item_type, enclosing), _COLLECTIONS[type(info)] in (set, frozenset)
+            items = _enough(items, info.item_type, least) if is_set else items
+            return st.lists(items, min_size=least, max_size=most, unique=is_set).map(_COLLECTIONS[type(info)])
         case inspect.DictType():
-            return st.dictionaries(_values(info.key_type, enclosing), _values(info.value_type, enclosing), max_size=2)
+            keys = _enough(_values(info.key_type, enclosing), info.key_type, least := info.min_length or 0)
+            most = least + 2 if info.max_length is None else info.max_length
+            return st.dictionaries(keys, _values(info.value_type, enclosing), min_size=least, max_size=most)
         case _ if type(info) in _SIMPLE_TYPES:
             return _SIMPLE_TYPES[type(info)]
         case _:
-            raise TypeError(f"no strategy for a field of {info}: pass a strategy of your own as events=")
+            raise TypeError(f"a log cannot hold a field of {info}, so there is no strategy for it")
 
 
 _COLLECTIONS: dict[type, Any] = {
@@ -79,14 +89,35 @@ _COLLECTIONS: dict[type, Any] = {
     inspect.SetType: set,
     inspect.FrozenSetType: frozenset,
 }
+_BINARY: dict[type, Any] = {
+    inspect.BytesType: bytes,
+    inspect.ByteArrayType: bytearray,
+    inspect.MemoryViewType: memoryview,
+}
 _SIMPLE_TYPES: dict[type, st.SearchStrategy[Any]] = {
     inspect.NoneType: st.none(),
     inspect.BoolType: st.booleans(),
     inspect.AnyType: st.none() | st.integers(0, 2),
-    inspect.DateTimeType: st.datetimes(),
+    inspect.DecimalType: st.integers(0, 3).map(Decimal) | st.decimals(0, 1_000_000, places=2),
+    inspect.TimeDeltaType: st.timedeltas(timedelta(0), timedelta(days=1000)),
+    inspect.RawType: st.integers(0, 2).map(lambda number: Raw(msgpack.encode(number))),
+    inspect.ExtType: st.just(msgpack.Ext(1, b"a")),
     inspect.DateType: st.dates(),
     inspect.UUIDType: st.uuids(),
 }
+
+
+def _shortest(info: Any) -> int:
+    """Return the least length that the type allows, but 1 where that is allowed too."""
+    return 0 if info.max_length == 0 else max(1, info.min_length or 0)
+
+
+def _enough(values: st.SearchStrategy[Any], info: inspect.Type, distinct: int) -> st.SearchStrategy[Any]:
+    """Add more strings to the usual two, if a set or a dict needs that many distinct ones."""
+    is_text = isinstance(info, inspect.StrType) and info.pattern is None
+    if distinct > 2 and is_text:
+        return st.text(ascii_lowercase, min_size=_shortest(info), max_size=_shortest(info))
+    return values
 
 
 def _instance(kind: type, fields: dict[str, Any]) -> st.SearchStrategy[Any]:

@@ -144,7 +144,9 @@ async def awaiting(node):
     raise AssertionError
 
 
-@pytest.mark.parametrize(("loop", "error"), [(lambda n: n.sleep(1) or 1 / 0, ZeroDivisionError), (awaiting, TypeError)])
+@pytest.mark.parametrize(
+    ("loop", "error"), [(lambda n: n.sleep(1) or 1 / 0, ZeroDivisionError), (awaiting, AssertionError)]
+)
 def test_a_loop_cannot_pass_by_never_being_run(loop, error):
     with pytest.raises(error), World() as world:
         world.spawn("a", loop)

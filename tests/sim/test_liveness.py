@@ -1,0 +1,69 @@
+"""What a world reports although nothing unsafe has happened: requests that hang, and blocks that never come back."""
+
+import numpy as np
+import pytest
+
+from kvratchet.runtime import BlockAllocator, CacheWorker, Coordinator, TieredCache, Worker
+from kvratchet.sim import FaultPlan, Hang, InvariantError, World
+
+
+def leave_a_request_unanswered(world, is_stepping=True, **options):
+    def engine(node):
+        worker = Worker(node, "union", coordinator=world.address("router"))
+        while is_stepping:
+            worker.progress()
+            node.sleep(10)
+
+    world.spawn("engine", engine)
+    return Coordinator(world.node("router"), **options).submit("r", prompt_tokens=1, output_tokens=1)
+
+
+@pytest.mark.parametrize(("is_stepping", "why"), [(True, "waited 3600 s"), (False, "no progress")])
+def test_a_worker_that_never_answers_is_a_violation(is_stepping, why):
+    with pytest.raises(InvariantError, match=f"hang at .* no answer from engine, .*{why}"), World() as world:
+        leave_a_request_unanswered(world, is_stepping)
+        world.run(1)
+
+
+@pytest.mark.parametrize(
+    ("options", "timeout"),
+    [({}, 60), ({"allow": ["hang"]}, 3600), ({"faults": FaultPlan(faults=[Hang(nodes=["engine"], at_s=1)])}, 3600)],
+)
+def test_a_timeout_is_no_violation_if_the_test_asks_for_it_or_a_fault_explains_it(options, timeout):
+    with World(**options) as world:
+        request = leave_a_request_unanswered(world, attempt_timeout=timeout)
+        world.run(timeout + 10)
+    assert request.failure.code == "deadline"
+
+
+def from_an_allocator(node):
+    allocator = BlockAllocator(node.register("kv", np.zeros((8, 4))))
+    blocks = allocator.allocate(3)
+    return lambda: allocator.free(blocks)
+
+
+def from_a_cache(node):
+    cache = TieredCache(node, host_blocks=8)
+    CacheWorker(node, node.register("kv", np.zeros((8, 4))), leader=node.address)
+    cache.wait()
+    return cache.acquire(3).close
+
+
+@pytest.mark.parametrize(
+    ("take", "message"),
+    [
+        (from_an_allocator, "3 blocks of pool 'kv' were allocated and never freed"),
+        (from_a_cache, "1 leases of a cache"),
+    ],
+)
+def test_blocks_that_are_never_given_back_are_a_violation(take, message):
+    def frees_late(node):
+        free = take(node)
+        node.sleep(300)
+        free()
+
+    with World() as world:
+        world.spawn("n", frees_late)
+        world.run(1)
+    with pytest.raises(InvariantError, match=f"block_leak at .* on n: {message}"), World() as world:
+        world.spawn("n", take)
