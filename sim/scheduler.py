@@ -34,6 +34,7 @@ class Process:
         self.name = name
         self.running = True
         self.dead = False
+        self.died_at = math.inf
         self.hangs = 0
         """The number of `Hang` faults on the process. While there are any, its loops wait but its node runs."""
         self.backlog: list[tuple[float, Action, Any]] = []
@@ -188,7 +189,7 @@ class Scheduler:
 
     def kill(self, process: Process) -> None:
         """End a process. As after a real kill, none of its code runs on, not even a `finally` block."""
-        process.running, process.dead = False, True
+        process.running, process.dead, process.died_at = False, True, self.now
         for loop in [loop for loop, owner in self.loops.items() if owner is process]:
             self.killed[loop] = self.loops.pop(loop)
             self.timed.discard(loop)

@@ -138,11 +138,13 @@ class BlockCache(Handle[CacheImpl]):
         return lease
 
     def _describe_held(self) -> str | None:
+        if not (count := self._impl.open_leases):
+            return None
         try:
             self._check_usable()
         except (RuntimeError, KvratchetError):  # A cache that has ended has no blocks to give back.
             return None
-        return f"{count} leases of a cache were never closed" if (count := self._impl.open_leases) else None
+        return f"{count} leases of a cache were never closed"
 
     def _check_usable(self) -> None:
         self._host.check_open()

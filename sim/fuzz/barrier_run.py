@@ -7,6 +7,8 @@ from functools import partial
 
 from ...runtime import BarrierError, BarrierLeader, BarrierMember, Node
 from ...runtime.handles import impl_of
+from ..driver import driver_of
+from ..scheduler import Process
 from ..world import World
 from .cases import LEADER, Case
 from .leader_cases import GENERATION, BarrierSetup, Behaviour, MemberSpec, Opening
@@ -22,10 +24,15 @@ class _MemberRecord:
     """What one member did at one opening."""
 
     spec: MemberSpec
+    process: Process
     arrived_at: float = math.inf
-    ended_at: float = math.inf
-    """When the member passed, failed or was killed."""
+    returned_at: float = math.inf
     gave_up: bool = False
+
+    @property
+    def ended_at(self) -> float:
+        """When the member passed, failed or was killed."""
+        return min(self.returned_at, self.process.died_at)
 
 
 @dataclass
@@ -111,7 +118,7 @@ class BarrierRun(LeaderFollowerRun[BarrierSetup, MemberSpec]):
             node, _NAME, leader=self._world.address(LEADER), member=spec.member, generation=spec.generation,
             timeout=timeout_s,
         )  # fmt: skip
-        self._members.append(record := _MemberRecord(spec))
+        self._members.append(record := _MemberRecord(spec, driver_of(node)))
         try:
             for _ in range(spec.steps):
                 node.sleep(spec.step_s)
@@ -130,7 +137,7 @@ class BarrierRun(LeaderFollowerRun[BarrierSetup, MemberSpec]):
             if error.missing:  # Only a failure that comes from the leader lists missing members.
                 self._check_missing(node.name, impl_of(member).key, spec.generation, error.missing)
         finally:
-            record.ended_at = self._world.now()
+            record.returned_at = self._world.now()
 
     def _records_of(self, member: str, generation: int) -> list[_MemberRecord]:
         return [a for a in self._members if (a.spec.member, a.spec.generation) == (member, generation)]

@@ -45,6 +45,7 @@ from .leader_cases import (
     draw_group,
     draw_tiers,
 )
+from .saga_cases import SHOP, STOCK_NODE, OrderSpec, SagaSetup, draw_saga
 from .serving_cases import BUSY_S, RequestSpec, ServingCase, draw_requests, draw_serving
 
 BLOCK_TOKENS = 16
@@ -100,7 +101,7 @@ class Case(Struct, frozen=True):
     latency_s: float
     timeouts: Timeouts
     durable: bool
-    workload: tuple[Arrival | Transfer | RequestSpec | MemberSpec | Call | Prompt, ...]
+    workload: tuple[Arrival | Transfer | RequestSpec | MemberSpec | Call | Prompt | OrderSpec, ...]
     scenario: Scenario | None = None
     """The modelled cluster, if the workload is of arrivals."""
     nodes: tuple[str, ...] = ()
@@ -114,8 +115,8 @@ class Case(Struct, frozen=True):
     """Whether the ranks act on `agree`, and not on `poll`."""
     serving: ServingCase | None = None
     """The workers and routers, if the workload is of requests."""
-    setup: BarrierSetup | GroupSetup | TierSetup | None = None
-    """The settings of the barrier, group or cache, if the case has a leader and followers."""
+    setup: BarrierSetup | GroupSetup | TierSetup | SagaSetup | None = None
+    """The settings of the barrier, group, cache or saga, if the case is one of those."""
 
 
 def case_of(seed: int) -> Case:
@@ -170,6 +171,9 @@ def _draw_case(seed: int) -> Case:
     )
     fences = rng.choices(_FENCES, [4, 2, 4])[0]
     common = (fences, rng.choice([2e-5, 0.01, 0.1]), timeouts, rng.random() < 0.15)
+    if seed % 14 == 8:
+        saga, orders = draw_saga(rng)
+        return Case(seed, _with_restarts(_plan(rng, [SHOP, STOCK_NODE], []), SHOP, rng), *common, orders, setup=saga)
     if draw := random.Random(f"{seed}/led").choice([draw_barrier, draw_group, draw_tiers, *[None] * 6]):
         setup, workload = draw(rng)
         # Losing any node ends a barrier, a group or a cache, so some cases have few faults.
@@ -207,14 +211,18 @@ def _draw_case(seed: int) -> Case:
 
 
 def _with_resuming_coordinator(case: Case, rng: random.Random) -> Case:
-    """Make the nodes durable, and restart the coordinator up to three times."""
+    """Make the nodes durable, and restart the coordinator."""
+    return replace(case, durable=True, plan=_with_restarts(case.plan, COORDINATOR, rng))
+
+
+def _with_restarts(plan: FaultPlan, node: str, rng: random.Random) -> FaultPlan:
+    """Restart a node up to three times."""
 
     def restart() -> Fault:
         kind = rng.choice([Shutdown, Crash, partial(Crash, lose_log_tail=True)])
-        return kind(nodes=(COORDINATOR,), at_s=round(rng.uniform(0.3, BUSY_S), 3), for_s=rng.choice([0.01, 0.3, 3]))
+        return kind(nodes=(node,), at_s=round(rng.uniform(0.3, BUSY_S), 3), for_s=rng.choice([0.01, 0.3, 3]))
 
-    faults = (*case.plan.faults, *(restart() for _ in range(rng.randint(1, 3))))
-    return replace(case, durable=True, plan=replace(case.plan, faults=faults))
+    return replace(plan, faults=(*plan.faults, *(restart() for _ in range(rng.randint(1, 3)))))
 
 
 def _with_stall(case: Case, serving: ServingCase, rng: random.Random) -> Case:

@@ -7,6 +7,7 @@ from functools import partial
 from ...events.log.store import LogError
 from ...runtime import BarrierError, Node, WorkerError, WorkerGroup, serve_commands
 from ...runtime.groups.rank import Commands
+from ..driver import driver_of
 from ..faults import Hang, HoldGil, Pause
 from ..world import World
 from .cases import LEADER, Case
@@ -102,7 +103,7 @@ class GroupRun(LeaderFollowerRun[GroupSetup, Call]):
             if call.raising_ranks or results != [_answer(label, rank) for rank in range(group.world_size)]:
                 self._report(LEADER, label, f"{call} returned {results}")
         finally:
-            if (late_s := self._world.now() - due_at) > _ROUNDING_S:
+            if (late_s := min(self._world.now(), driver_of(node).died_at) - due_at) > _ROUNDING_S:
                 self._report(LEADER, label, f"{call} went on for {late_s:.3f} s after its deadline")
         return None
 

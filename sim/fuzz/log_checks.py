@@ -11,7 +11,6 @@ from ...fsm.outcome import FULL_RECORDS, FullRecord
 from ...fsm.replay import replay
 from ...runtime.core.recovery import Recovery
 from ...runtime.handles import host_of
-from ...runtime.services import BUILT_IN
 from ..driver import driver_of
 from ..simulation import Simulation
 
@@ -23,7 +22,7 @@ def check_logs(simulation: Simulation, edges: set[Edge]) -> None:
     """Report what is wrong in the logs of a simulation, and add the edges that were taken to `edges`."""
     simulation.store_logs()
     for stream in dict.fromkeys(driver_of(node).stream for node in simulation.nodes.values()):
-        engine, records = Engine(stream, BUILT_IN), _records(simulation, stream)
+        engine, records = _engine_like(simulation, stream), _records(simulation, stream)
         for record, mismatch in replay(engine, records, "check"):
             simulation.checker.report("replay", stream, record.key, f"record {record.seq}: {mismatch}")
         for record in records:
@@ -43,7 +42,7 @@ def _differences(simulation: Simulation, stream: str, replayed: Engine) -> Itera
         if (again.open, again.tombstones) != (live.open, live.tombstones):
             yield "replay", f"replaying {machine} does not give the live state"
     for seq in (disk := simulation.disks.of(stream)).snapshots(stream):
-        rebuilt, resumed = Recovery(), Engine(stream, BUILT_IN)
+        rebuilt, resumed = Recovery(), _engine_like(simulation, stream)
         rebuilt.begin(resumed, disk, stream, until=seq)
         rebuilt.replay_tail(resumed, disk, stream)
         if rebuilt.snapshot is None or rebuilt.snapshot.seq != seq or _contents(resumed) != _contents(replayed):
@@ -67,6 +66,12 @@ def _stale_leader_effects(simulation: Simulation, records: list[FullRecord[Raw]]
                 if epochs[leader] < highest.get(record.node, 0):
                     yield "stale_peer", f"record {record.seq} obeys {leader} after its successor"
                 highest[record.node] = max(epochs[leader], highest.get(record.node, 0))
+
+
+def _engine_like(simulation: Simulation, stream: str) -> Engine:
+    """Return an empty engine with the machines of a stream's node."""
+    live = host_of(simulation.nodes.current(stream)).engine
+    return Engine(stream, [store.machine for store in live.stores.values()])
 
 
 def _records(simulation: Simulation, stream: str) -> list[FullRecord[Raw]]:

@@ -27,6 +27,8 @@ from .group_run import GroupRun
 from .leader_cases import BarrierSetup, GroupSetup, TierSetup
 from .log_checks import Edge, check_logs
 from .runs import PROMPT_S
+from .saga_cases import SagaSetup
+from .saga_run import SagaRun
 from .serving_run import ServingRun
 from .tier_run import TierRun
 from .transfers import BLOCK_BYTES, TransferLoop
@@ -34,7 +36,7 @@ from .transfers import BLOCK_BYTES, TransferLoop
 _FAULTS_END_S = 25
 _SNAPSHOT_BYTES = (300, 3000, 10**9)
 _LIMIT_S = 50_000
-_LEADER_FOLLOWER_RUNS = {BarrierSetup: BarrierRun, GroupSetup: GroupRun, TierSetup: TierRun}
+_RUNS = {BarrierSetup: BarrierRun, GroupSetup: GroupRun, TierSetup: TierRun, SagaSetup: SagaRun}
 
 
 @dataclass
@@ -153,8 +155,8 @@ def _run_cluster(case: Case, world: World) -> None:
 
 
 def _run_and_check(case: Case, world: World) -> None:
-    """Run a case of serving, or of a barrier, a group or a cache."""
-    run = ServingRun(world, case) if case.setup is None else _LEADER_FOLLOWER_RUNS[type(case.setup)](world, case)
+    """Run a case of serving, or of a barrier, a group, a cache or a saga."""
+    run = ServingRun(world, case) if case.setup is None else _RUNS[type(case.setup)](world, case)
     _run_faults_then_heal(case, world)
     run.check()
 

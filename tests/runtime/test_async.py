@@ -85,8 +85,8 @@ async def test_a_request_is_served_by_tasks_and_a_durable_event_is_stored_on_ret
             assert await request.wait_async(10) == b"answer" and await coordinator.changes_async() == [request]
 
 
-async def test_a_simulated_node_says_that_it_has_no_async_methods():
-    with World() as world, pytest.raises(TypeError, match="blocking twins"):
+async def test_a_simulated_node_cannot_be_awaited_on_a_real_event_loop():
+    with World() as world, pytest.raises(TypeError, match="only in virtual time"):
         await world.node("p").changes_async()
 
 

@@ -189,7 +189,7 @@ def test_a_pool_that_lacks_proof_raises_and_closes_once_that_comes():
 
 
 def test_a_freed_block_is_not_handed_out_until_every_room_that_had_it_is_releasable():
-    with World(fences=False) as world:
+    with World(fences=False, allow=["block_leak"]) as world:
         p, d = Side(world, "p"), Side(world, "d")
         sources, targets = BlockAllocator(p.kv), BlockAllocator(d.kv)
         taken = sources.allocate(16), targets.allocate(16)

@@ -8,6 +8,7 @@ from kvratchet.events import LogError
 from kvratchet.fsm import FAILED, NO_DEADLINE, STAY, Expired, Submit, edge, ignore, replace
 from kvratchet.fsm.cache.allocator import Allocator
 from kvratchet.fsm.cache.tiers import Tiers
+from kvratchet.fsm.engine import Engine
 from kvratchet.fsm.entity_store import EntityStore
 from kvratchet.fsm.group.barrier_leader import BARRIER_LEADER, CONFIRMING, BarrierLeaderData
 from kvratchet.fsm.group.barrier_protocol import Here
@@ -32,12 +33,14 @@ from kvratchet.fsm.serving.router_call import ROUTER_CALL
 from kvratchet.fsm.serving.router_request import ROUTER_REQUEST
 from kvratchet.fsm.serving.worker import WORKER, Failing, Moving
 from kvratchet.fsm.serving.worker_loss import WorkerLossHandler
+from kvratchet.fsm.stored_data import StoredData
 from kvratchet.runtime import Assignment
 from kvratchet.runtime.groups import barrier
 from kvratchet.runtime.groups.leader import GroupLeader
 from kvratchet.runtime.rooms.claims import Claims
 from kvratchet.runtime.serving.cache_reports import CacheFollower
 from kvratchet.runtime.serving.leader_tracker import LeaderTracker
+from kvratchet.runtime.user_machines import UserMachineService
 from kvratchet.sim.engines import ModelledEngine
 from kvratchet.sim.shared_log import SharedLog
 
@@ -361,6 +364,30 @@ def the_lease_fences_nobody(patch):
 @bug("replay", seed=0)
 def a_snapshot_leaves_out_tombstones(patch):
     patch.setattr(EntityStore, "restore", lambda into, full: into.open.update({e.key: e for e in full.open}))
+
+
+@bug("saga")
+def a_restart_starts_a_users_deadline_afresh(patch):
+    arm = Engine._arm_state
+    patch.setattr(Engine, "_arm_state", lambda self, *args: arm(self, *args[:4], args[3], *args[5:]))
+
+
+@bug("saga")
+def an_entitys_work_runs_side_by_side(patch):
+    add = UserMachineService._add
+
+    def add_to_a_queue_of_its_own(service, work, pending):
+        if type(work).__name__ == "Refund":
+            service._host.driver.spawn(lambda: service._submit(None, pending, service._handlers[type(work)](work)))
+        else:
+            add(service, work, pending)
+
+    patch.setattr(UserMachineService, "_add", add_to_a_queue_of_its_own)
+
+
+@bug("replay", "saga")
+def a_restart_drops_the_changes_to_large_data(patch):
+    patch.setattr(StoredData, "apply", lambda *_: None)
 
 
 def a_second_receiver_replaces_the_first(patch):

@@ -8,7 +8,8 @@ from kvratchet.sim import World
 
 @pytest.fixture
 def world(request):
-    with World(fences=getattr(request, "param", True)) as world:
+    allowed = ["block_leak"] if request.node.get_closest_marker("keeps_blocks") else []
+    with World(fences=getattr(request, "param", True), allow=allowed) as world:
         yield world
 
 

@@ -133,6 +133,7 @@ def test_a_list_that_was_freed_cannot_free_or_name_the_new_owners_blocks(world, 
     sender.close()
 
 
+@pytest.mark.keeps_blocks
 def test_a_freed_list_is_refused_as_a_slice_and_after_it_has_grown(p):
     allocator = BlockAllocator(p.kv)
     allocator.free(old := allocator.allocate(2))
@@ -144,6 +145,7 @@ def test_a_freed_list_is_refused_as_a_slice_and_after_it_has_grown(p):
             allocator.free(stale)
 
 
+@pytest.mark.keeps_blocks
 def test_a_list_from_another_allocator_is_refused(p, d):
     ours, theirs = BlockAllocator(p.kv), BlockAllocator(p.node.register("state", filled()))
     ours.allocate(2)
@@ -151,6 +153,7 @@ def test_a_list_from_another_allocator_is_refused(p, d):
         ours.free(theirs.allocate(2))
 
 
+@pytest.mark.keeps_blocks
 def test_a_late_send_of_a_stale_list_does_nothing_on_a_failed_room(p):
     allocator, room = BlockAllocator(p.kv), p.node.sender("a", p.kv)
     allocator.free(old := allocator.allocate(2))
@@ -160,6 +163,7 @@ def test_a_late_send_of_a_stale_list_does_nothing_on_a_failed_room(p):
     assert allocator.held == 0 and room.releasable
 
 
+@pytest.mark.keeps_blocks
 def test_an_allocated_list_may_still_be_grown_reused_and_sent_to_other_ranks(p):
     allocator = BlockAllocator(p.kv)
     blocks = allocator.allocate(2)
@@ -176,6 +180,7 @@ def test_an_allocated_list_may_still_be_grown_reused_and_sent_to_other_ranks(p):
     assert allocator.available == 15
 
 
+@pytest.mark.keeps_blocks
 def test_blocks_go_to_the_oldest_waiter_that_fits(world, p):
     allocator, served = BlockAllocator(p.kv), []
     blocks = allocator.allocate(16)

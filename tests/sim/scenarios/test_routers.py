@@ -58,6 +58,7 @@ def test_a_late_release_never_touches_the_next_attempt_even_once_its_own_is_forg
         second = request.next_attempt(1)
         assert (first.number, first.active, second.number, second.active) == (0, False, 1, True)
         assert first.release("prefill").wait(1) == "unknown" and reserved_load(coordinator)["p"] == (100, 100)
+        request.cancel()
 
 
 @each_transport
@@ -105,9 +106,9 @@ def test_a_release_is_applied_its_answer_is_lost_and_a_copy_comes_much_later():
         assert receipt.outcome is None and reserved_load(coordinator)["p"] == (0, 0)
         assert receipt.wait(1) == "repeat"
         attempt.finish()
-        submit_request(router, prompt=7, id="b", assign=False)
-        world.run(2001)
-        assert reserved_load(coordinator)["p"] == (7, 7)
+        with submit_request(router, prompt=7, id="b", assign=False):
+            world.run(2001)
+            assert reserved_load(coordinator)["p"] == (7, 7)
 
 
 @pytest.mark.parametrize("fault", [Crash, Shutdown, Pause, Partition])

@@ -170,6 +170,7 @@ def test_a_rank_learns_that_its_cache_was_closed(world):
 
 
 @one_sided
+@pytest.mark.keeps_blocks
 def test_blocks_that_a_room_may_still_write_to_go_to_no_other_lease(world):
     p, d = Side(world, "p"), Side(world, "d")
     cache = TieredCache(d.node, host_blocks=8)
@@ -242,6 +243,7 @@ def test_a_missing_rank_is_named(world):
         cache.wait()
 
 
+@pytest.mark.keeps_blocks
 def test_misuse_is_named(world):
     engine = offloaded(world, host_blocks=8)
     lease = engine.cache.acquire(2, B[:2])
