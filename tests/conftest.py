@@ -2,6 +2,7 @@ import gc
 import os
 from pathlib import Path
 
+import edges
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -35,3 +36,14 @@ def data():
     if not folder:
         pytest.skip("KVRATCHET_DATA does not name the folder of public traces (see docs/reference/traces.md)")
     return Path(folder).resolve()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Fail a test that no longer takes the edges for which `tests/edges.txt` names it."""
+    if not (wanted := edges.listed().get(item.nodeid)):
+        return (yield)
+    with edges.recording() as taken:
+        result = yield
+    assert not wanted - taken, "this test must take these edges, or tests/edges.txt must name another"
+    return result

@@ -205,7 +205,8 @@ BARRIER_MEMBER: Machine[BarrierMemberData] = BuiltInMachine(
         edge(UNFINISHED, Refrain, FAILED, apply=BarrierMemberData.require_notifying),
         edge(_WITH_LEADER, Broken, FAILED, apply=BarrierMemberData.mark_broken),
         edge(_WITH_LEADER, PeerSilent, FAILED),
-        *(edge(UNFINISHED, loss, FAILED, apply=BarrierMemberData.stop_notifying) for loss in (PeerGone, PeersHungUp)),
+        edge(UNFINISHED, PeerGone, FAILED, apply=BarrierMemberData.stop_notifying),
+        edge(_WITH_LEADER, PeersHungUp, FAILED, apply=BarrierMemberData.stop_notifying),
 
         # A failed member still has to tell the leader.
         edge(FAILED, Opened, FAILED, when=BarrierMemberData.lacks_leader, apply=BarrierMemberData.set_leader),

@@ -177,7 +177,8 @@ HOLD: Machine[HoldData] = BuiltInMachine(
     ],
     edges=[
         edge(NEW, Held, HELD, apply=HoldData.open),
-        edge((HELD, *_RECALLED), Release, RELEASED),
+        # Only a sender releases after a recall, and a sender's hold never fences.
+        edge((HELD, DRAINING, QUARANTINED), Release, RELEASED),
         edge(
             HELD, Recall, (DRAINING, RELEASED), apply=HoldData.recall, choose=_state_after_recall, react=_check_deaths
         ),

@@ -15,7 +15,7 @@ from ..engine import Engine
 from ..machine import BuiltInMachine, Machine
 from .attempt import OutputBegan
 from .registration import REGISTRATION, DropRouterRequests, SendRouterRequests, member_of
-from .request import DONE, STREAMING, TRYING, UNFINISHED, RequestView, output_began_failure
+from .request import DONE, RUNNING, STREAMING, TRYING, UNFINISHED, RequestView, output_began_failure
 from .router_call import ROUTER_CALL
 from .router_protocol import Book, Standing, StandingSeen, Withdraw
 from .worker_protocol import MAX_TOMBSTONES, NOTIFY_OUTCOME_S, TOMBSTONE_S, SendTask, Task
@@ -185,7 +185,8 @@ ROUTER_REQUEST: Machine[RouterRequestData] = BuiltInMachine(
         edge(FAILED, Standing, STAY, apply=RouterRequestData.detached_if_final, react=_reply_unwanted),
         ignore((NEW, DONE), Standing, "the request is over", react=_reply_unwanted),
 
-        edge(UNFINISHED, OutputBegan, STAY, when=RouterRequestData.is_current, apply=RouterRequestData.delivered),
+        edge((RUNNING, STREAMING), OutputBegan, STAY,
+             when=RouterRequestData.is_current, apply=RouterRequestData.delivered),
         edge(UNFINISHED, OutputBegan, FAILED, failure=output_began_failure),
 
         edge(SENT, Detach, UNSENT, when=RouterRequestData.can_be_resubmitted, apply=RouterRequestData.detached),

@@ -2,8 +2,9 @@
 
 import json
 
+import edges
 import pytest
-from helpers import kvratchet
+from helpers import ROOT, kvratchet
 from mutations import BUGS, a_second_receiver_replaces_the_first
 from sim_helpers import Side
 
@@ -53,3 +54,15 @@ def test_300_seeds_find_no_violation_and_say_what_they_did_not_reach():
     assert (result.returncode, summary["seeds"], summary["violations"]) == (0, 300, 0), result.stderr
     assert "draining -Expired-> quarantined" not in summary["unreached"]["hold"]
     assert "parked -Join-> parked" not in summary["unreached"]["sender"] and summary["unreached"]["sender"]
+    unreached = {f"{machine} {edge}" for machine, some in summary["unreached"].items() for edge in some}
+    assert not unreached - set().union(*edges.listed().values()), "name a test for each in tests/edges.txt"
+
+
+def test_the_seeds_and_tests_that_are_named_for_the_other_edges_exist():
+    for taker, wanted in edges.listed().items():
+        if taker.startswith("seed "):
+            outcome = run_case(case_of(int(taker.removeprefix("seed "))))
+            assert not outcome.violations and wanted <= {edges.text_of(*edge) for edge in outcome.edges}, taker
+        else:
+            file, _, name = taker.partition("[")[0].partition("::")
+            assert f"def {name}(" in (ROOT / file).read_text(), taker

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import contextmanager
+from functools import cache
 from unittest import mock
 
 from helpers import ROOT
@@ -13,13 +14,14 @@ def text_of(machine, before, event, after):
     return f"{machine} {before} -{event}-> {after}"
 
 
+@cache
 def listed():
     """Return the edges that each test or seed must take, by the test's id or by `seed N`."""
     edges = defaultdict(set)
     for line in (ROOT / "tests/edges.txt").read_text().splitlines():
         edge, _, taker = line.partition(": ")
         edges[taker].add(edge)
-    return edges
+    return dict(edges)
 
 
 @contextmanager
