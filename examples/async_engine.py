@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from kvratchet.runtime import BlockAllocator, Coordinator, Node, RequestError, TransferError, Worker
+from kvratchet.runtime import BlockAllocator, Coordinator, Node, RequestError, Status, TransferError, Worker
 from kvratchet.sim import World
 
 BLOCKS, BLOCK_TOKENS = 8, 16
@@ -31,7 +31,7 @@ def new_streams():
     return defaultdict(lambda: asyncio.Queue(maxsize=1))
 
 
-async def run_jobs(worker, serve):
+async def run_jobs(worker, serve, on_change=lambda: None):
     """Run a task for each assignment, and cancel the task when its assignment ends."""
     tasks = {}
     while True:
@@ -40,26 +40,28 @@ async def run_jobs(worker, serve):
                 tasks[job] = asyncio.create_task(serve(job))
             elif not job.active and job in tasks:
                 tasks.pop(job).cancel()
+        on_change()
 
 
 async def prefill(node, coordinator, on_free=lambda pool, blocks: None):
     """Serve as a prefill worker, which keeps its own list of free blocks."""
     memory = np.zeros((BLOCKS, BLOCK_TOKENS), np.uint8)
     kv = node.register("kv", memory)
-    free, freed, freeing = list(range(BLOCKS)), asyncio.Condition(), set()
+    free, changed, freeing = list(range(BLOCKS)), asyncio.Event(), set()
 
     async def give_back(room, blocks):
         await room.wait_releasable_async()  # A room that has failed may still be reading its blocks.
         on_free(kv, blocks)
-        async with freed:
-            free.extend(blocks)
-            freed.notify_all()
+        free.extend(blocks)
+        changed.set()
 
     async def serve(job):
         room, count = job.sender(kv), blocks_for(job.prompt_tokens)
-        async with freed:
-            await freed.wait_for(lambda: len(free) >= count)
-            blocks = [free.pop() for _ in range(count)]
+        # Decode takes its blocks first. Otherwise each worker could hold blocks for a request that the other lacks.
+        while room.poll() is not Status.WAITING_FOR_INPUT or len(free) < count:
+            changed.clear()
+            await changed.wait()
+        blocks = [free.pop() for _ in range(count)]
         try:
             await asyncio.sleep(STEP_S)
             memory[blocks] = np.frombuffer(job.payload.ljust(count * BLOCK_TOKENS), np.uint8).reshape(count, -1)
@@ -71,7 +73,7 @@ async def prefill(node, coordinator, on_free=lambda pool, blocks: None):
             freeing.add(task := asyncio.create_task(give_back(room, blocks)))
             task.add_done_callback(freeing.discard)
 
-    await run_jobs(Worker(node, "prefill", coordinator=coordinator), serve)
+    await run_jobs(Worker(node, "prefill", coordinator=coordinator), serve, changed.set)
 
 
 async def decode(node, coordinator, streams):

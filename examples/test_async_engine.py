@@ -6,14 +6,14 @@ pytest examples/test_async_engine.py
 import asyncio
 
 from async_engine import answer_to, ask, decode, new_streams, prefill
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 
 from kvratchet.runtime import Coordinator
 from kvratchet.sim import World
 from kvratchet.sim.testing import fault_plans, workloads
 
 
-@settings(deadline=None, derandomize=True, database=None, max_examples=300, report_multiple_bugs=False)
+@settings(deadline=None, derandomize=True, max_examples=300, phases=[Phase.generate, Phase.shrink])
 @given(requests=workloads(within_s=0.5), faults=fault_plans(["router", "prefill", "decode"], within_s=0.5))
 def test_a_client_gets_the_start_of_its_own_answer_and_nothing_else(requests, faults):
     streams = new_streams()

@@ -21,7 +21,6 @@ from kvratchet.runtime import (
     WorkerGroup,
     serve_commands,
 )
-from kvratchet.runtime.handles import impl_of
 from kvratchet.sim import Crash, Partition, Shutdown, SlowWrites, World
 
 
@@ -220,7 +219,9 @@ def test_a_gap_in_the_layers_is_noticed_even_if_only_the_last_messages_arrive(wo
 def test_a_receiver_does_not_trust_its_only_source_to_have_sent_its_whole_share(world, p, d, monkeypatch):
     monkeypatch.setattr(SenderData, "shares_for", lambda *_: (None,))
     MessageInterceptor(world).lose("Writing", times=9)
-    _, room = p.sends("a", [1]), d.receives("a", [5], p)
+    sending, room = p.node.sender("a", p.kv), d.receives("a", [5], p)
+    world.run(2)
+    sending.send([1])
     world.run(1)
     assert room.failure.code == "layout_mismatch"
 
@@ -379,7 +380,7 @@ def test_a_leader_stops_dismissing_ranks_whose_processes_have_exited(world, is_c
         group.close(0)
     for rank in range(2):
         assert open_entities(world.node("leader"), "worker_group")
-        impl_of(group).note_exit(rank, "its process exited with status 3")
+        group._leader.note_exit(rank, "its process exited with status 3")
     assert not open_entities(world.node("leader"), "worker_group")
     world.inject(Crash(nodes=["leader"], for_s=1))
     world.run(30)
