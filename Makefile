@@ -58,6 +58,7 @@ benchmarks: .venv/dev .venv-aisimulate/ready .venv-peers/ready
 	$(INSTALL) eventsourcing
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/entities.py
+	$(BIN)/python benchmarks/async_world.py
 	$(BIN)/python benchmarks/log.py
 	$(BIN)/python benchmarks/latency.py
 	$(BIN)/python benchmarks/coordinator.py

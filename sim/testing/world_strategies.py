@@ -1,6 +1,7 @@
 """Hypothesis strategies for a world's faults and requests. Each shrinks towards fewer and simpler ones."""
 
 from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import Any
 
 from hypothesis import strategies as st
@@ -23,26 +24,40 @@ from ..faults import (
 )
 from ..traces.trace import Arrival
 
-_OPTIONS: dict[type[Fault], dict[str, st.SearchStrategy[Any]]] = {
-    SlowWrites: {"by_s": st.sampled_from([1.0, 10.0, 60.0])},
-    FailWrites: {"land_after_s": st.sampled_from([None, 1.0, 10.0])},
-    Cancel: {"share": st.sampled_from([1.0, 0.5])},
-    Partition: {"direction": st.sampled_from(["both", "in", "out"])},
+_OPTIONS: dict[type[Fault], dict[str, list[Any]]] = {
+    SlowWrites: {"by_s": [1.0, 10.0, 60.0]},
+    FailWrites: {"land_after_s": [None, 1.0, 10.0]},
+    Cancel: {"share": [1.0, 0.5]},
+    Partition: {"direction": ["both", "in", "out"]},
     Pause: {},
     HoldGil: {},
     Hang: {},
-    Crash: {"lose_log_tail": st.booleans()},
+    Crash: {"lose_log_tail": [False, True]},
     Shutdown: {},
-    Skew: {"by_s": st.sampled_from([7200.0, -7200.0])},
+    Skew: {"by_s": [7200.0, -7200.0]},
     FailLog: {},
-    DamageDisk: {"share": st.sampled_from([1.0, 0.5])},
+    DamageDisk: {"share": [1.0, 0.5]},
 }
-"""For each kind of fault, the strategies for its own fields."""
+"""For each kind of fault, the values of its own fields."""
 
 
 def _instants(within_s: float) -> st.SearchStrategy[float]:
     """Return a strategy for 21 evenly spaced times from 0 to `within_s`."""
     return st.integers(0, 20).map(lambda step: step * within_s / 20)
+
+
+def _faults(kind: type[Fault], nodes: Sequence[str], within_s: float) -> st.SearchStrategy[Fault]:
+    """Return a strategy for one kind of fault.
+
+    It draws the duration and the options as one choice, because Hypothesis deletes only short runs of choices.
+    """
+    options: dict[str, list[Any]] = {"for_s": [1.0, 10.0, 70.0], **_OPTIONS[kind]}
+    variants = [dict(zip(options, values, strict=True)) for values in product(*options.values())]
+
+    def build(node: str, at_s: float, variant: dict[str, Any]) -> Fault:
+        return kind(nodes=(node,), at_s=at_s, **variant)
+
+    return st.builds(build, st.sampled_from(nodes), _instants(within_s), st.sampled_from(variants))
 
 
 def fault_plans(
@@ -65,15 +80,10 @@ def fault_plans(
     """
     if isinstance(nodes, str) or not nodes:
         raise ValueError(f"nodes must be a list of names, not {nodes!r}")
-    span = {
-        "nodes": st.sampled_from(nodes).map(lambda node: (node,)),
-        "at_s": _instants(within_s),
-        "for_s": st.sampled_from([1.0, 10.0, 70.0]),
-    }
     chosen = [kind for kind in _OPTIONS if kind is not FailLog] if kinds is None else list(kinds)
     if unknown := [kind for kind in chosen if kind not in _OPTIONS]:
         raise TypeError(f"kinds lists classes such as Crash, not {unknown[0]!r}")
-    faults = st.one_of([st.builds(kind, **span, **_OPTIONS[kind]) for kind in chosen])
+    faults = st.one_of([_faults(kind, nodes, within_s) for kind in chosen])
     share = st.sampled_from([0.0, 0.05, 0.3])
     return st.builds(
         FaultPlan,
@@ -91,7 +101,7 @@ def workloads(
     """Return a strategy for a list of requests in order of time, some of which share a prefix.
 
     Each request has `time_s`, `prompt_tokens`, `output_tokens` and `block_hashes`. A list shrinks towards fewer and
-    smaller requests.
+    larger requests, since it takes fewer large ones to use up a pool.
 
     Args:
         max_requests: The most requests in one list. There is at least one.
@@ -109,7 +119,7 @@ def workloads(
         hashes = range(family * max_tokens, family * max_tokens + prompt_tokens // block_tokens)
         return Arrival(time_s, prompt_tokens, output_tokens, tuple(hashes))
 
-    tokens = st.integers(1, max_tokens)
+    tokens = st.integers(0, max_tokens - 1).map(lambda fewer: max_tokens - fewer)
     arrivals = st.lists(
         st.builds(arrival, _instants(within_s), tokens, tokens, st.integers(0, 2)), min_size=1, max_size=max_requests
     )
