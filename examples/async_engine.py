@@ -57,7 +57,7 @@ async def prefill(node, coordinator, on_free=lambda pool, blocks: None):
 
     async def serve(job):
         room, count = job.sender(kv), blocks_for(job.prompt_tokens)
-        # Decode takes its blocks first. Otherwise each worker could hold blocks for a request that the other lacks.
+        # Wait until decode has its blocks. Otherwise the two workers could fill up with different requests.
         while room.poll() is not Status.WAITING_FOR_INPUT or len(free) < count:
             changed.clear()
             await changed.wait()

@@ -138,7 +138,7 @@ def _rows_in(source: str, event: type[Event], written: _Written, tree: StateTree
 
 
 def written_row(row: Row[Any]) -> Row[Any]:
-    """Return the row that the user wrote, of which a row of the table may be a copy with a narrower guard."""
+    """Return the user's own row for a row of the table. They differ where `_rows_in` has narrowed the guard."""
     guard: Any = row.when
     return guard.args[1] if getattr(guard, "func", None) is _holds_within else row
 

@@ -20,7 +20,7 @@ _SIMULATOR = "kvratchet.sim.world"
 _BLOB = re.compile(r"@reproduce_failure\('([^']+)', b'([^']+)'\)")
 
 _OPEN_WORLD = pytest.StashKey[ExitStack]()
-_FAILED_WORLD = pytest.StashKey["World"]()
+_LAST_WORLD = pytest.StashKey["World"]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -39,6 +39,8 @@ def world(request: pytest.FixtureRequest) -> "Generator[World]":
     from ..sim import World
 
     item = cast(pytest.Item, cast(Any, request).node)
+    if any(mark.args for mark in item.iter_markers("world")):
+        raise TypeError("pytest.mark.world takes only keywords, such as seed=7")
     options = {name: value for mark in reversed([*item.iter_markers("world")]) for name, value in mark.kwargs.items()}
     if (seed := request.config.getoption("world_seed")) is not None:
         options["seed"] = seed
@@ -52,17 +54,17 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     if (simulator := sys.modules.get(_SIMULATOR)) is None:
         return (yield)
 
-    def note(failed: "World") -> None:
-        item.stash[_FAILED_WORLD] = failed
+    def note(ended: "World") -> None:
+        item.stash[_LAST_WORLD] = ended
 
     _prepare_hypothesis(item)
-    simulator.failure_observers.append(note)
+    simulator.exit_observers.append(note)
     try:
         # The fixture's world ends here, so that a violation fails the test and is not an error of its teardown.
         with item.stash.get(_OPEN_WORLD, ExitStack()):
             return (yield)
     finally:
-        simulator.failure_observers.remove(note)
+        simulator.exit_observers.remove(note)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -70,8 +72,8 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if (failed := item.stash.get(_FAILED_WORLD, None)) is not None:
-        del item.stash[_FAILED_WORLD]
+    if (failed := item.stash.get(_LAST_WORLD, None)) is not None:
+        del item.stash[_LAST_WORLD]
         if report.failed and call.excinfo is not None:
             lines = [*_story_lines(failed), f"To repeat this case: {_command(item, failed, call.excinfo.value)}"]
             report.sections.append(("kvratchet", "\n".join(lines)))

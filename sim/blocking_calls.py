@@ -4,6 +4,7 @@
 something real, such as a subprocess, so its calls are passed on unchanged.
 """
 
+import concurrent.futures
 import queue
 import sys
 import sysconfig
@@ -14,13 +15,16 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from greenlet import getcurrent, greenlet
 
 from .scheduler import VirtualWaiter
 
-_PRIMITIVES = (threading.__file__, queue.__file__)
+T = TypeVar("T")
+
+_FUTURES_FILE = sys.modules[concurrent.futures.Future.__module__].__file__
+_PRIMITIVE_FILES = (threading.__file__, queue.__file__, _FUTURES_FILE)
 _frame_at: Callable[[int], FrameType] = vars(sys)["_getframe"]
 
 
@@ -30,16 +34,39 @@ class Clock(NamedTuple):
     now: Callable[[], float]
     sleep: Callable[[float], None]
     waiter: Callable[[], VirtualWaiter]
-    has_real_threads: Callable[[], bool]
+    may_wait_for_thread: Callable[[], bool]
+    """Returns whether a real thread may be what ends a wait. Such a wait must take real time."""
 
 
-def is_library_code(frame: FrameType) -> bool:
-    """Return whether the frame runs kvratchet, the standard library or an installed package."""
-    return str(frame.f_globals.get("__name__")).startswith("kvratchet.") or is_library_file(frame.f_code.co_filename)
+def call_for_user(function: Callable[..., T], *arguments: object) -> T:
+    """Call a function as if the user's own code did, as for `asyncio.to_thread(queue.get)`."""
+    return function(*arguments)
+
+
+def is_users_call(frame: FrameType | None) -> bool:
+    """Return whether the frame runs a user's own code, or a queue, event or future that such code has called."""
+    while frame is not None and frame.f_code.co_filename in _PRIMITIVE_FILES:
+        if frame.f_code is threading.Thread.start.__code__:
+            return False
+        if frame.f_code.co_filename == _FUTURES_FILE and _has_pool_threads():
+            return False
+        frame = frame.f_back
+    if frame is None or frame.f_code is call_for_user.__code__:
+        return frame is not None
+    is_ours = str(frame.f_globals.get("__name__")).startswith("kvratchet.")
+    return not (is_ours or is_library_file(frame.f_code.co_filename))
+
+
+def _has_pool_threads() -> bool:
+    """Return whether any executor has a real thread or process, which may be working on a future."""
+    modules = (sys.modules.get(f"concurrent.futures.{name}") for name in ("thread", "process"))
+    registries = (getattr(module, name, ()) for module in modules for name in ("_threads_queues", "_threads_wakeups"))
+    return any(thread.is_alive() for threads in registries for thread in list(threads))
 
 
 @cache
 def is_library_file(name: str) -> bool:
+    """Return whether a source file belongs to the standard library or to an installed package."""
     path = Path(name)
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return is_installed or name.startswith("<frozen ") or path.is_relative_to(sysconfig.get_path("stdlib"))
@@ -49,54 +76,61 @@ _clocks: dict[greenlet, Clock] = {}
 _lock = threading.Lock()
 
 
-def _clock_of_caller(*, needs_no_threads: bool) -> Clock | None:
-    """Return the clock of the simulated loop whose own code has called the stand-in that calls this, if one has."""
-    if (clock := _clocks.get(getcurrent())) is None:
-        return None
-    frame: FrameType | None = _frame_at(2)
-    while frame is not None and frame.f_code.co_filename in _PRIMITIVES:
-        frame = frame.f_back
-    # A real thread may be what ends the wait, and it does not follow virtual time.
-    if frame is None or is_library_code(frame) or (needs_no_threads and clock.has_real_threads()):
-        return None
-    return clock
+def _clock_for_sleeps() -> Clock | None:
+    """Return the running loop's clock, if the user's code has made the call that a stand-in is handling."""
+    clock = _clocks.get(getcurrent())
+    return clock if clock is not None and is_users_call(_frame_at(2)) else None
+
+
+def _clock_for_waits() -> Clock | None:
+    clock = _clocks.get(getcurrent())
+    return clock if clock is not None and is_users_call(_frame_at(2)) and not clock.may_wait_for_thread() else None
 
 
 _real_sleep, _real_monotonic, _real_wait = time.sleep, time.monotonic, threading.Condition.wait
 
 
 def _sleep(seconds: float, /) -> None:
-    clock = _clock_of_caller(needs_no_threads=False)
+    clock = _clock_for_sleeps()
     (clock.sleep if clock else _real_sleep)(seconds)
 
 
 def _monotonic() -> float:
-    clock = _clock_of_caller(needs_no_threads=False)
+    clock = _clock_for_sleeps()
     return clock.now() if clock else _real_monotonic()
 
 
-def _monotonic_for_waits() -> float:
-    clock = _clock_of_caller(needs_no_threads=True)
+def _monotonic_in_timeouts() -> float:
+    clock = _clock_for_waits()
     return clock.now() if clock else _real_monotonic()
 
 
-class _Notified(NamedTuple):
+class _Notified:
     """Stands in for the lock that `Condition.notify` releases."""
 
-    release: Callable[[], None]
+    def __init__(self, waiter: VirtualWaiter) -> None:
+        self._waiter = waiter
+
+    def release(self) -> None:
+        if self._waiter.is_dead():
+            raise RuntimeError("the waiter is gone")  # `notify` then goes on to the next waiter.
+        self._waiter.wake_from_any_thread()
 
 
 def _wait(self: threading.Condition, timeout: float | None = None) -> bool:
     condition = cast(Any, self)
-    if (clock := _clock_of_caller(needs_no_threads=True)) is None or not condition._is_owned():
+    if (clock := _clock_for_waits()) is None or not condition._is_owned():
         return _real_wait(self, timeout)
     waiter = clock.waiter()
-    condition._waiters.append(entry := _Notified(waiter.wake))
+    condition._waiters.append(entry := _Notified(waiter))
     held = condition._release_save()
     try:
         return waiter.wait(None if timeout is None else max(timeout, 1e-6))
     finally:
-        condition._acquire_restore(held)
+        if waiter.is_dead():  # Another dead loop may hold the lock for ever.
+            self.acquire(blocking=False)
+        else:
+            condition._acquire_restore(held)
         with suppress(ValueError):
             condition._waiters.remove(entry)
 
@@ -104,8 +138,8 @@ def _wait(self: threading.Condition, timeout: float | None = None) -> bool:
 _STAND_INS: list[tuple[object, str, object, object]] = [
     (time, "sleep", _real_sleep, _sleep),
     (time, "monotonic", _real_monotonic, _monotonic),
-    (threading, "_time", _real_monotonic, _monotonic_for_waits),
-    (queue, "time", _real_monotonic, _monotonic_for_waits),
+    (threading, "_time", _real_monotonic, _monotonic_in_timeouts),
+    (queue, "time", _real_monotonic, _monotonic_in_timeouts),
     (threading.Condition, "wait", _real_wait, _wait),
 ]
 

@@ -115,7 +115,7 @@ class SimDriver(NodeProcess):
         return loop
 
     def start_async(self, main: Awaitable[object]) -> None:
-        """Run a user's `async` loop. The node's first shares its event loop with the `async` handlers."""
+        """Run a user's `async` loop. If the node's handlers have already made an event loop, it joins that one."""
         unused = (loop for loop in self.event_loops if not loop.has_main)
         (next(unused, None) or self.new_event_loop()).start(main)
 
@@ -124,11 +124,14 @@ class SimDriver(NodeProcess):
 
         def run() -> None:
             self.env.watchdog.start()
-            with in_virtual_time(Clock(self.now, self.sleep, self.waiter, self.env.watchdog.has_real_threads)):
+            with in_virtual_time(Clock(self.now, self.sleep, self.waiter, self._may_wait_for_thread)):
                 loop()
 
         if not self.dead:
             self._scheduler.spawn(self, run)
+
+    def _may_wait_for_thread(self) -> bool:
+        return not self.has_several_loops and self.env.watchdog.has_real_threads()
 
     def is_ending(self) -> bool:
         """Return whether the node closes or is deposed, which its loops learn from a `RuntimeError`."""

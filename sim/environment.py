@@ -48,14 +48,14 @@ class Environment(ABC):
         self.stopped: Counter[str] = Counter()
         """By node, the number of faults under which its whole process stands still."""
         self.quiet_since = 0.0
-        """The time since which no fault can explain a long wait. It is infinite while one can."""
+        """When the last fault ended. It is infinite while a fault is in effect."""
         self.event_loops: list[VirtualEventLoop] = []
         self.checks_steps = True
         """Whether invariants are checked after every step. A run for planning turns this off, for speed."""
 
     @abstractmethod
     def has_quarantine(self) -> bool:
-        """Return whether any node holds blocks in quarantine, for lack of which a worker may wait for ever."""
+        """Return whether any node has blocks in quarantine. A worker that needs those blocks may wait for ever."""
 
     @abstractmethod
     def run_until(self, done: Callable[[], bool]) -> None:

@@ -5,10 +5,12 @@ It builds on private parts of `asyncio.BaseEventLoop`, which are reached through
 
 import asyncio
 import contextvars
+import gc
 import math
 import random
 import sys
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import contextmanager, suppress
@@ -19,6 +21,7 @@ from typing import Any, NoReturn, Protocol, TypeVar, cast
 from greenlet import GreenletExit
 
 from ..runtime.core.user_calls import current_call
+from .blocking_calls import call_for_user
 from .scheduler import Scheduler, VirtualWaiter
 
 T = TypeVar("T")
@@ -37,6 +40,7 @@ class LoopProcess(Protocol):
 
     name: str
     dead: bool
+    has_several_loops: bool
 
     def waiter(self) -> VirtualWaiter: ...
 
@@ -63,7 +67,7 @@ class _Future(_Numbered, asyncio.Future[Any]):
 
 class _Task(_Numbered, asyncio.Task[Any]):
     is_handler = False
-    """Whether an effect handler or a follower runs in it, or has started it."""
+    """Whether it belongs to an effect handler or a follower, and so outlives the user's loop."""
 
     def __init__(self, number: int, coroutine: Any, **options: Any) -> None:
         self.number = number  # A task is hashed as soon as it is initialized.
@@ -78,10 +82,33 @@ class _Task(_Numbered, asyncio.Task[Any]):
         return is_cancelled
 
 
+class _Pool:
+    """Stands in for an executor. It begins its jobs in order, and runs no more at once than the executor would."""
+
+    def __init__(self, workers: float) -> None:
+        self.idle = workers
+        self.jobs: deque[tuple[asyncio.Future[Any], Callable[..., object], tuple[Any, ...]]] = deque()
+
+    def work(self) -> None:
+        while self.jobs:
+            self._run(*self.jobs.popleft())
+        self.idle += 1
+
+    def _run(self, future: asyncio.Future[Any], function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+        try:
+            result = None if future.done() else call_for_user(function, *arguments)
+        except Exception as error:
+            if not future.done():
+                future.set_exception(error)
+        else:
+            if not future.done():
+                future.set_result(result)
+
+
 class VirtualEventLoop(asyncio.BaseEventLoop):
     """Runs callbacks in asyncio's order. The seed orders the timers of one instant, and the loop among other loops.
 
-    It has a greenlet only while it has a task or a callback.
+    While it has nothing to do, it does not count as a running loop, so it keeps no world from being idle.
     """
 
     _is_serving = False
@@ -101,7 +128,8 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
         self._timers: list[tuple[float, float, asyncio.TimerHandle]] = []
         self._last_timer_at = -math.inf
         self._unfinished: dict[_Task, None] = {}
-        self._failed: list[asyncio.Task[Any]] = []
+        self._failed: list[weakref.ref[Any]] = []
+        self._pools: dict[object, _Pool] = {}
         self._errors: list[str] = []
         self._sleeper: VirtualWaiter | None = None
         self._main_error: BaseException | None = None
@@ -111,7 +139,7 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
     # For the simulator
 
     def start(self, main: Awaitable[object]) -> None:
-        """Run a user's loop as `asyncio.run` would. When it ends, its tasks are cancelled, and its error is raised."""
+        """Run a user's loop as a task. When it ends, its tasks are cancelled, and its error is raised."""
 
         def finish(task: asyncio.Future[object]) -> None:
             error = asyncio.CancelledError() if task.cancelled() else task.exception()
@@ -127,9 +155,19 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
         return _events._get_running_loop() is self
 
     def lost_exceptions(self) -> list[str]:
-        """Describe each exception of a task or a callback that nobody has seen."""
-        unseen = (task for task in self._failed if cast(Any, task)._log_traceback)
-        return [*self._errors, *(_describe(task) for task in unseen)]
+        """Describe each exception of a task or a callback that nobody has seen.
+
+        A dead process might still have awaited a task that it had kept, so only those that it had dropped count.
+        """
+        if self.process.dead and self._unseen():
+            gc.collect()
+        return [*self._errors, *(_describe(f, f._exception) for f in self._unseen() if not self.process.dead)]
+
+    def has_unseen_exceptions(self) -> bool:
+        return not self.process.dead and bool(self._unseen())
+
+    def _unseen(self) -> list[Any]:
+        return [future for ref in self._failed if (future := ref()) is not None and future._log_traceback]
 
     def discard(self) -> None:
         """Free the tasks of a process that has ended. Only now do their `finally` blocks run, and they cannot wait."""
@@ -141,8 +179,6 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
                     with suppress(BaseException):
                         cast(Coroutine[Any, Any, Any], task.get_coro()).close()
                         break
-        for task in self._failed:
-            task.exception()
         self._timers.clear()
         self.close()
 
@@ -183,25 +219,22 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
         return timer
 
     def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
-        """Run a blocking function as another loop of the process, in place of a thread."""
-        future = self.create_future()
-
-        def run() -> None:
-            try:
-                settle, outcome = future.set_result, func(*args)
-            except Exception as error:
-                settle, outcome = future.set_exception, error
-            if not future.done():
-                settle(cast(Any, outcome))
-
-        self.process.spawn(run)
+        """Run a blocking function as a plain loop of the process, in place of a thread of the executor."""
+        (future := self.create_future()).add_done_callback(self._note_done)
+        pool = self._pools.setdefault(executor, _Pool(getattr(executor, "_max_workers", math.inf)))
+        pool.jobs.append((future, func, args))
+        if pool.idle > 0:
+            pool.idle -= 1
+            self.process.has_several_loops = True
+            self.process.spawn(pool.work)
         return future
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
+        """Note the error of a callback, or of a future that has been dropped without being awaited."""
         if self.get_exception_handler() is not None:
             super().call_exception_handler(context)
-        elif "handle" in context and not (self.process.dead or self._is_from_closing(context["exception"])):
-            self._errors.append(f"a callback raised {context['exception']!r}")
+        elif (error := context.get("exception")) and not (self.is_closed() or self._is_from_closing(error)):
+            self._errors.append(_describe(context.get("future"), error))
 
     def add_signal_handler(self, sig: int, callback: Any, *args: Any) -> None:
         """Do nothing, because a simulated process gets no signals."""
@@ -280,13 +313,13 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
     def _note_done(self, task: Any) -> None:
         self._unfinished.pop(task, None)
         if task._log_traceback and not self._is_from_closing(task._exception):
-            self._failed.append(task)
+            self._failed.append(weakref.ref(task))
 
     def _is_from_closing(self, error: BaseException) -> bool:
         """Return whether an error is only how a task learns that its node has closed."""
         if isinstance(error, BaseExceptionGroup):
             return all(map(self._is_from_closing, cast(BaseExceptionGroup[BaseException], error).exceptions))
-        return isinstance(error, RuntimeError) and self.process.is_ending()
+        return type(error) is RuntimeError and self.process.is_ending()
 
     # asyncio keeps the running loop for each thread, and all greenlets share one thread.
 
@@ -337,7 +370,10 @@ for _name in [
     setattr(VirtualEventLoop, _name, vars(VirtualEventLoop)["_refuse_io"])
 
 
-def _describe(task: asyncio.Task[Any]) -> str:
-    name, error = getattr(task.get_coro(), "__qualname__", task.get_name()), cast(Any, task)._exception
+def _describe(future: Any, error: BaseException) -> str:
+    if isinstance(future, asyncio.Task):
+        source = f"the task {getattr(cast(Any, future).get_coro(), '__qualname__', future.get_name())}"
+    else:
+        source = "a callback" if future is None else "a future"
     place = "".join(f" at {f.filename}:{f.lineno}" for f in traceback.extract_tb(error.__traceback__)[-1:])
-    return f"the task {name} raised {error!r}{place}, and nothing awaited it"
+    return f"{source} raised {error!r}{place}, and nothing awaited it"

@@ -108,6 +108,7 @@ class NodeTable(dict[str, Node]):
         node_name = node_name_of(stream)
         leader = self.address(node_name)
         node = self[name] = Node(node_name, leader=leader, standby=bool(standby_for), _driver=driver, **arguments)
+        driver.has_several_loops = len(loops) > 1
         for loop in loops:
             start_loop(node, loop)
         return node
@@ -150,8 +151,8 @@ def start_loop(node: Node, loop: Loop) -> None:
     def run() -> None:
         try:
             result = loop(node)
-        except RuntimeError:
-            if driver.is_ending():  # This error is how a loop learns that its node has closed.
+        except RuntimeError as error:
+            if type(error) is RuntimeError and driver.is_ending():  # This is how a loop learns that its node closed.
                 return
             raise
         if isinstance(result, Awaitable):

@@ -35,6 +35,8 @@ class Process:
         self.running = True
         self.dead = False
         self.died_at = math.inf
+        self.has_several_loops = False
+        """Whether the test has given it loops in place of threads, so that they wait only for each other."""
         self.hangs = 0
         """The number of `Hang` faults on the process. While there are any, its loops wait but its node runs."""
         self.backlog: list[tuple[float, Action, Any]] = []
@@ -110,7 +112,8 @@ class Scheduler:
     def check_can_wait(self) -> None:
         if self._loops_thread not in (None, get_ident()):
             self._misuse = RuntimeError(
-                "another thread waited on a simulated node, but a world's loops run only on the thread that started"
+                "another thread waited on a simulated node or woke a loop, but a world's loops run only on the thread"
+                " that started"
                 " them: give that work a loop of its own, with world.spawn(name, [loop, other_loop])"
             )
             raise self._misuse
@@ -253,6 +256,14 @@ class VirtualWaiter:
     def wake(self) -> None:
         self._woken = True
         self._scheduler.loop_at(self._scheduler.now, self._process, self._end)
+
+    def wake_from_any_thread(self) -> None:
+        """Wake the waiter, or refuse if the caller is a real thread, which does not follow virtual time."""
+        self._scheduler.check_can_wait()
+        self.wake()
+
+    def is_dead(self) -> bool:
+        return self._process is not None and self._process.dead
 
     def _end(self, _: None) -> None:
         if not self._ended:

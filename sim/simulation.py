@@ -70,8 +70,8 @@ class Simulation(Environment):
             return True
         return not any(unfinished(self.nodes, self.data_plane, users_too=True))
 
-    def run_unasked(self) -> None:
-        """Run a world that the test never ran, but give up soon if its loops only wake and make no record."""
+    def run_at_exit(self) -> None:
+        """Run a world that the test has left without running it. Give up soon if its loops keep waking in vain."""
         last_seq = last_record_step = 0
 
         def is_idle() -> bool:
@@ -103,19 +103,23 @@ class Simulation(Environment):
         for name in self.collectives.stuck(running):
             self.checker.report("rank_split", name, name, "it waits in agree() for a rank whose loop has returned")
 
-    def check_blocks_are_back(self) -> None:
-        """Give the loops time to free their blocks, and report those that they keep. Call this after `drain`."""
-        if not (self.checker.violations or "block_leak" in self.checker.ignored):
-            end = self.scheduler.now + _FREE_WITHIN_S
-            self.run_with_deadline(lambda: not (self.scheduler.timed and self._kept_blocks()), end)
+    def wait_for_loops(self) -> None:
+        """Give the loops time to free their blocks and await their tasks, and report the blocks that they keep."""
+        checks_blocks = "block_leak" not in self.checker.allowed
+
+        def is_settled() -> bool:
+            is_awaiting = any(loop.has_unseen_exceptions() for loop in self.event_loops)
+            return not (self.scheduler.timed and (is_awaiting or (checks_blocks and self._kept_blocks())))
+
+        if not self.checker.violations:
+            self.run_with_deadline(is_settled, self.scheduler.now + _FREE_WITHIN_S)
             for name, what in self._kept_blocks() if self._is_drained() else ():
                 self.checker.report("block_leak", name, "", f"{what}, although all work has ended")
 
     def report_lost_exceptions(self) -> None:
-        for name, node in self.nodes.items():
-            for loop in () if driver_of(node).dead else driver_of(node).event_loops:
-                for what in loop.lost_exceptions():
-                    self.checker.report("lost_exception", name, "", what)
+        for loop in self.event_loops:
+            for what in loop.lost_exceptions():
+                self.checker.report("lost_exception", loop.process.name, "", what)
 
     def likeliest_key(self) -> str | None:
         """Return the key whose story best explains a failed test: that of the first failure, or else the last event."""

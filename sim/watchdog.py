@@ -7,7 +7,7 @@ from types import FrameType
 
 from greenlet import getcurrent
 
-from .blocking_calls import is_library_code
+from .blocking_calls import is_users_call
 from .scheduler import Scheduler, StalledError
 
 _TICK_S = 1.0
@@ -69,7 +69,7 @@ class Watchdog:
         process = self._scheduler.loops.get(getcurrent())
         if process is None or frame is None:
             return
-        if self._has_polled or not (is_library_code(frame) or self.has_real_threads()):
+        if self._has_polled or (is_users_call(frame) and (process.has_several_loops or not self.has_real_threads())):
             raise StalledError(
                 f"a loop of {process.name} has been blocked for {_IDLE_TICKS * _TICK_S:g} s of real time, in which"
                 " nothing else in the world can run. Wait with the node's calls, time.sleep(), queue.Queue or"

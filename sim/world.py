@@ -18,8 +18,8 @@ from .tiers import DISK_BYTES_PER_S, HOST_BYTES_PER_S
 
 _MAY_ALLOW = ("hang", "block_leak", "lost_exception")
 
-failure_observers: list[Callable[["World"], None]] = []
-"""Each is called with a world whose `with` block ends in an error. The pytest plugin adds one."""
+exit_observers: list[Callable[["World"], None]] = []
+"""These are called with each world whose `with` block ends. The pytest plugin adds one."""
 
 
 class InvariantError(KvratchetError, AssertionError):
@@ -92,7 +92,7 @@ class World(Handle[Simulation]):
         tiers = {"host": host_bytes_per_s, "disk": disk_bytes_per_s}
         plan = faults or FaultPlan()
         self._impl = Simulation(plan, limit_s, seed, check_fences(fences), latency_s, bytes_per_s, tiers, log)
-        self._impl.checker.ignored = allowed
+        self._impl.checker.allowed = allowed
 
     def now(self) -> float:
         """Return the virtual time, in seconds since the world was made."""
@@ -228,16 +228,16 @@ class World(Handle[Simulation]):
         self._impl.injector.check_skewed_names()
         # Loops that were never run would pass only because they never reach their asserts.
         if self.now() == 0 and self._impl.scheduler.loops:
-            self._impl.run_unasked()
+            self._impl.run_at_exit()
         self._impl.drain()
-        self._impl.check_blocks_are_back()
+        self._impl.wait_for_loops()
 
     def _report(self, error: BaseException | None) -> None:
         """Raise `InvariantError` for the violations, or add them to the error that is ending the block."""
         self._impl.report_lost_exceptions()
         # A task that has died is the likely cause of whatever else went wrong.
         violations = sorted(self.violations, key=lambda violation: violation.kind != "lost_exception")
-        for observer in failure_observers if error or violations else ():
+        for observer in exit_observers:
             observer(self)
         if violations:
             key = next((violation.key for violation in violations if violation.key), None)

@@ -144,7 +144,7 @@ class BlockCache(Handle[CacheImpl]):
             self._check_usable()
         except (RuntimeError, KvratchetError):  # A cache that has ended has no blocks to give back.
             return None
-        return f"{count} leases of a cache were never closed"
+        return f"leases of a cache were never closed ({count} of them)"
 
     def _check_usable(self) -> None:
         self._host.check_open()

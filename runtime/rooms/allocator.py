@@ -94,7 +94,7 @@ class BlockAllocator:
         blocks = self._owner.blocks
         if self._pool.is_closing or not (taken := blocks.total - blocks.available - blocks.held):
             return None
-        return f"{taken} blocks of pool {self._pool.name!r} were allocated and never freed"
+        return f"blocks of pool {self._pool.name!r} were allocated and never freed ({taken} of them)"
 
     def _take(self, count: int) -> list[int] | Shortage:
         if (count := check_int(count, "count")) > self._pool.blocks:

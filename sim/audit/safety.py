@@ -40,14 +40,14 @@ class SafetyChecker:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.violations: list[Violation] = []
-        self.ignored: frozenset[str] = frozenset()
+        self.allowed: frozenset[str] = frozenset()
         """The kinds of violation that the test allows."""
         self._scheduler = scheduler
         self._origins: defaultdict[PoolImpl, dict[int, tuple[ObservedRoom, int, int]]] = defaultdict(dict)
         """For each block, the room that last wrote to it, and the layer and block that this was read from."""
 
     def report(self, kind: str, node: str, key: str, message: str) -> None:
-        if kind not in self.ignored:
+        if kind not in self.allowed:
             self.violations.append(Violation(kind, self._scheduler.now, node, key, message))
 
     def source_read(self, room: ObservedRoom) -> None:

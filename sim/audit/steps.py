@@ -18,9 +18,9 @@ from ..environment import Environment
 from .monotonicity import broken_rule
 
 _HANG_S = {"deadline": 3600, "stalled": 120}
-"""By failure code, the default time after which an attempt fails. A shorter one may be what the test is about."""
+"""By failure code, the default time after which an attempt fails. A test that sets a shorter time expects it."""
 _QUIET_S = 600
-"""Work that a fault has held up has gone on long before this much time has passed."""
+"""A fault that ended longer ago than this cannot explain a wait."""
 
 
 class StepChecker:

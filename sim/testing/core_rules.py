@@ -47,15 +47,15 @@ def core_rules_test(
     of the machine's functions raises.
 
     It also walks to each edge, and tries the constants of the machine's functions and the entity's own values in the
-    events' fields. `TestCase` then searches again for each edge that it has not reached, and warns of those that
-    remain.
+    events' fields. At its end, `TestCase` warns of the edges that it could not reach.
 
     Args:
         machine: The machine to test.
         others: The machines that its reactions submit to. The built-in machines are always present.
-        events: A strategy to use in place of `events(machine)`. Its events are submitted unchanged.
-        invariants: Functions that take the entity after each applied event. The test fails if one returns False or
-            raises.
+        events: A strategy to use in place of `events(machine)`. The test then submits only those events, and does not
+            walk.
+        invariants: Functions that take the entity after each applied event. The test fails if one raises, or returns a
+            false value other than None.
         allow_exceptions: Whether the machine's functions may raise. An exception then only fails its entity.
 
     Returns:
@@ -79,7 +79,7 @@ def core_rules_test(
             self.now = 0.0
             self.restarts = self.walks = 0
             self.walked: set[Edge] = set()
-            """The edges that the entity of the current walk has taken in its last step."""
+            """The edges that the walk's latest event or deadline has led to."""
             self.log: list[RecordBatch] = []
             self.live = self._with_checks(Engine("node#0", machines))
             self.replayed = Engine("replay", machines)
@@ -104,7 +104,7 @@ def core_rules_test(
         def walk_to_an_edge(self, goal: Edge, data: st.DataObject) -> None:
             """Lead a new entity towards an edge. Where a guard is in the way, take another edge and try again."""
             self.walks += 1
-            key, rng = f"walk-{self.walks}", random.Random(data.draw(st.integers(0, 2**16), "seed"))
+            key, rng = f"walk-{self.walks}", random.Random(data.draw(st.integers(0, 2**16), label="seed"))
             is_blocked = False
             for _ in range(_WALK_STEPS):
                 entity = self.live.get(machine, key)
@@ -117,10 +117,8 @@ def core_rules_test(
                 if (kind := machine.edges[edge.row].event) is Expired:
                     self._wait_for_deadline(key)
                 else:
-                    event, held = (
-                        data.draw(event_strategies.events_of_type(kind)),
-                        entity.data if entity else initial[0],
-                    )
+                    event = data.draw(event_strategies.events_of_type(kind))
+                    held = entity.data if entity else initial[0]
                     self.submit(key, steering.fitted(event, edge, state, held, rng))
                 if goal in self.walked:
                     return
@@ -184,7 +182,7 @@ def core_rules_test(
                 for holds in invariants:
                     name = getattr(holds, "__name__", holds)
                     try:
-                        if holds(after) is False:
+                        if (result := holds(after)) is not None and not result:
                             self.broken.append(f"the invariant {name} does not hold for {after}")
                     except Exception as error:
                         self.broken.append(f"the invariant {name} raises {error!r} for {after}")

@@ -108,12 +108,12 @@ _SIMPLE_TYPES: dict[type, st.SearchStrategy[Any]] = {
 
 
 def _shortest(info: Any) -> int:
-    """Return the least length that the type allows, but 1 where that is allowed too."""
+    """Return the length to draw: the shortest that the type allows, preferring 1 to 0."""
     return 0 if info.max_length == 0 else max(1, info.min_length or 0)
 
 
 def _enough(values: st.SearchStrategy[Any], info: inspect.Type, distinct: int) -> st.SearchStrategy[Any]:
-    """Add more strings to the usual two, if a set or a dict needs that many distinct ones."""
+    """Return a wider strategy if a set or a dict needs more distinct strings than the usual two."""
     is_text = isinstance(info, inspect.StrType) and info.pattern is None
     if distinct > 2 and is_text:
         return st.text(ascii_lowercase, min_size=_shortest(info), max_size=_shortest(info))

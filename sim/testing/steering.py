@@ -4,6 +4,7 @@ import random
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from datetime import timedelta
 from enum import Enum
 from functools import cache, partial
 from types import CodeType, FunctionType, MethodType
@@ -21,6 +22,8 @@ from ..blocking_calls import is_library_file
 _MAX_VALUES = 200
 _MAX_CALL_DEPTH = 3
 _TRIES = 200
+_MIN_TRIES = 20
+"""It goes on this long after an event fits, in case another makes a function raise."""
 _CONTAINERS = (tuple, list, set, frozenset, dict)
 
 
@@ -87,15 +90,23 @@ class Steering:
     def fitted(self, event: Event, edge: Edge, state: str, data: Any, rng: random.Random) -> Event:
         """Return the event with fields changed to the machine's constants and the data's values.
 
-        It looks for a change that takes the edge, or that makes one of the machine's functions raise.
+        It prefers a change that makes one of the machine's functions raise, and then one that takes the edge.
         """
         own_values = cache(partial(_fitting, _distinct(_values_in(data, 0))))
-        for _ in range(_TRIES):
-            with suppress(ValueError, TypeError):  # The event's class refuses these values.
+        fitting: Event | None = None
+        for tries in range(_TRIES):
+            try:
                 candidate = self._machine.codec.read_back(self._varied(event, own_values, rng))
-                if self._would_take(candidate, edge, state, data):
-                    return candidate
-        return event
+            except (ValueError, TypeError):  # The event's class refuses these values.
+                continue
+            try:
+                if self._takes(candidate, edge, state, data):
+                    fitting = fitting or candidate
+            except Exception:
+                return candidate
+            if fitting is not None and tries >= _MIN_TRIES:
+                break
+        return fitting or event
 
     def _varied(self, struct: Any, own_values: Any, rng: random.Random) -> Any:
         changes: dict[str, Any] = {}
@@ -106,23 +117,21 @@ class Steering:
                 changes[field.name] = rng.choice(values)
         return structs.replace(struct, **changes)
 
-    def _would_take(self, event: Event, edge: Edge, state: str, data: Any) -> bool:
-        try:
-            rows = self._machine.table[state][type(event)]
-            row = next(row for row in rows if row.when is None or row.when(data, event))
-            if self._index_of.get(id(written_row(row))) != edge.row or row.choose is None:
-                return self._index_of.get(id(written_row(row))) == edge.row
-            chosen = row.choose(data if row.apply is None else row.apply(data, event))
-            return edge.target == (chosen if chosen in row.targets else STAY)
-        except Exception:
-            return True
+    def _takes(self, event: Event, edge: Edge, state: str, data: Any) -> bool:
+        rows = self._machine.table[state][type(event)]
+        row = next(row for row in rows if row.when is None or row.when(data, event))
+        if self._index_of.get(id(written_row(row))) != edge.row:
+            return False
+        after = data if row.apply is None else row.apply(data, event)
+        chosen = row.choose and row.choose(after)
+        return chosen is None or edge.target == (chosen if chosen in row.targets else STAY)
 
 
 _fields = cache(structs.fields)
 
 
 def _values_in(thing: Any, depth: int) -> Iterator[object]:
-    """Yield the values that a thing holds. For a function, they are its constants and what it uses of its module."""
+    """Yield the values that a thing holds. A function holds its constants, and the globals that it uses."""
     kind = thing.__class__
     if kind in (int, float):
         yield from (thing, thing + 1, thing - 1) if thing > 0 else (thing, thing + 1)
@@ -162,6 +171,9 @@ def _fitting(values: list[object], kind: Any) -> list[object]:
     """Return those of the values that a field of this type can hold, alone or as the one item of a collection."""
     fitting: list[object] = []
     for value in values:
+        if kind in (timedelta, timedelta | None) and type(value) is int and value < 10**6:
+            # A function that makes a timedelta has only the number among its constants.
+            fitting += [timedelta(**{unit: value}) for unit in ("days", "hours", "minutes", "seconds")]
         for form in (value, [value]):
             with suppress(msgspec.ValidationError, TypeError, ArithmeticError):
                 fitting.append(cast(object, msgspec.convert(form, kind)))

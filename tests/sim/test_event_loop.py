@@ -2,8 +2,11 @@
 
 import asyncio
 import os
+import queue
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
@@ -268,3 +271,55 @@ print(replay(["{hash_seed}.db"]).digest)
         return digest
 
     assert digest(1, 1) == digest(1, 2) != digest(2, 3)
+
+
+def test_an_executor_keeps_its_limit_and_its_functions_wait_in_virtual_time():
+    items, seen = queue.Queue(), []
+
+    async def loop(node):
+        def step(number):
+            time.sleep(10)
+            seen.append((number, node.now()))
+
+        running = asyncio.get_running_loop()
+        with ThreadPoolExecutor(1) as executor:
+            await asyncio.gather(*(running.run_in_executor(executor, step, number) for number in range(3)))
+        running.call_later(5, items.put, "item")
+        seen.append((await asyncio.to_thread(items.get), node.now()))
+        await asyncio.to_thread(time.sleep, 100)
+        await asyncio.to_thread(lambda: asyncio.run_coroutine_threadsafe(asyncio.sleep(5), running).result())
+        seen.append(node.now())
+
+    run(loop)
+    assert seen == [(0, 10), (1, 20), (2, 30), ("item", 35), 140]
+
+
+@pytest.mark.parametrize(
+    "lose",
+    [
+        lambda: asyncio.create_task(fail()),
+        lambda: asyncio.gather(fail()),
+        lambda: asyncio.get_running_loop().run_in_executor(None, lambda: 1 / 0),
+    ],
+)
+def test_a_crash_does_not_hide_an_exception_that_was_lost_before_it(lose):
+    async def loop(node):
+        if node.now() == 0:
+            lose()
+        await asyncio.sleep(10)
+
+    with pytest.raises(InvariantError, match="lost_exception"):
+        run(loop, Crash(nodes=["n"], at_s=5, for_s=1))
+
+
+@pytest.mark.parametrize("faults", [[], [Crash(nodes=["n"], at_s=0.5, for_s=0.1)]])
+def test_an_exception_that_is_awaited_later_is_not_lost(faults):
+    async def loop(_):
+        task = asyncio.create_task(fail())
+        await asyncio.sleep(5)
+        await asyncio.gather(task, return_exceptions=True)
+
+    with World(faults=FaultPlan(faults=faults)) as world:
+        world.spawn("n", loop)
+        world.run(1)
+    assert not world.violations

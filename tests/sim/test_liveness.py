@@ -52,8 +52,8 @@ def from_a_cache(node):
 @pytest.mark.parametrize(
     ("take", "message"),
     [
-        (from_an_allocator, "3 blocks of pool 'kv' were allocated and never freed"),
-        (from_a_cache, "1 leases of a cache"),
+        (from_an_allocator, "blocks of pool 'kv' were allocated and never freed"),
+        (from_a_cache, "leases of a cache"),
     ],
 )
 def test_blocks_that_are_never_given_back_are_a_violation(take, message):

@@ -9,7 +9,7 @@ from time import sleep
 
 import pytest
 
-from kvratchet.sim import StalledError, World
+from kvratchet.sim import Crash, FaultPlan, StalledError, World
 
 
 def test_a_sleep_takes_virtual_time_in_a_loop_and_nowhere_else():
@@ -141,3 +141,19 @@ def test_kvratchet_and_installed_packages_may_sleep_in_a_loop(module, file):
     with World() as world:
         world.spawn("n", lambda node: exec(code, {"__name__": module}))
         world.run()
+
+
+def test_a_shared_queue_wakes_a_living_loop_although_an_unrelated_thread_runs():
+    items, got, stop = queue.Queue(), [], threading.Event()
+
+    def produce(node):
+        threading.Thread(target=stop.wait, args=[20], daemon=True).start()
+        node.sleep(5)
+        items.put("item")
+
+    with World(faults=FaultPlan(faults=[Crash(nodes=["consumer"], at_s=1, for_s=1)])) as world:
+        world.spawn("producer", produce)
+        world.spawn("consumer", [lambda _: got.append(items.get()), lambda _: None])
+        world.run()
+    stop.set()
+    assert got == ["item"]
