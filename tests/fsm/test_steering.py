@@ -121,4 +121,8 @@ EVERYTHING = Machine("m", states=[State("done", final=True)], edges=[edge(NEW, E
 @settings(derandomize=True, deadline=None)
 @given(events(EVERYTHING))
 def test_every_type_that_a_log_can_hold_has_a_strategy(event):
-    assert EVERYTHING.codec.read_back(event) == event
+    copy = EVERYTHING.codec.read_back(event)
+    if isinstance(event, Everything):  # Old versions of msgspec do not compare extensions by value.
+        assert bytes(copy.extension.data) == event.extension.data
+        copy = replace(copy, extension=event.extension)
+    assert copy == event
