@@ -4,6 +4,7 @@ import math
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+from ..events.errors import KvratchetError
 from ..events.log.store import LogStore
 from ..events.peers import address_of
 from ..fsm.room.sharding import RankLayout
@@ -133,9 +134,10 @@ class SimDriver(NodeProcess):
     def _may_wait_for_thread(self) -> bool:
         return not self.has_several_loops and self.env.watchdog.has_real_threads()
 
-    def is_ending(self) -> bool:
-        """Return whether the node closes or is deposed, which its loops learn from a `RuntimeError`."""
-        return self.is_shutting_down or self.is_deposed
+    def is_from_closing(self, error: BaseException) -> bool:
+        """Return whether an error is only how a loop learns that its node has closed or is deposed."""
+        is_ours = type(error) is RuntimeError or (isinstance(error, RuntimeError) and isinstance(error, KvratchetError))
+        return is_ours and (self.is_shutting_down or self.is_deposed)
 
     def watch_blocks(self, describe_held: Callable[[], str | None]) -> None:
         self.block_holders.append(describe_held)

@@ -46,7 +46,7 @@ class LoopProcess(Protocol):
 
     def spawn(self, loop: Callable[[], object]) -> None: ...
 
-    def is_ending(self) -> bool: ...
+    def is_from_closing(self, error: BaseException) -> bool: ...
 
 
 class _Numbered:
@@ -319,7 +319,7 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
         """Return whether an error is only how a task learns that its node has closed."""
         if isinstance(error, BaseExceptionGroup):
             return all(map(self._is_from_closing, cast(BaseExceptionGroup[BaseException], error).exceptions))
-        return type(error) is RuntimeError and self.process.is_ending()
+        return self.process.is_from_closing(error)
 
     # asyncio keeps the running loop for each thread, and all greenlets share one thread.
 

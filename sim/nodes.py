@@ -152,7 +152,7 @@ def start_loop(node: Node, loop: Loop) -> None:
         try:
             result = loop(node)
         except RuntimeError as error:
-            if type(error) is RuntimeError and driver.is_ending():  # This is how a loop learns that its node closed.
+            if driver.is_from_closing(error):
                 return
             raise
         if isinstance(result, Awaitable):

@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 
@@ -31,8 +30,7 @@ def test_hypothesis_catches_the_early_free_and_shrinks_it_to_one_request_and_a_f
     command = [sys.executable, ROOT / "examples/catch_early_free.py"]
     buggy = subprocess.run(command, capture_output=True, text=True, check=False)
     assert buggy.returncode == 1 and "not releasable, but blocks [7] were freed" in buggy.stderr
-    faults = buggy.stderr.count("nodes=") + len(re.findall(r"\b(?:drop|duplicate|delay)=0\.0*[1-9]", buggy.stderr))
-    assert buggy.stderr.count("Arrival(") == 1 and faults in (1, 2)
+    assert buggy.stderr.count("Arrival(") == 1 and buggy.stderr.count("nodes=") in (1, 2)
     assert subprocess.check_output([*command, "--fixed"], text=True) == "no violation\n"
 
 

@@ -54,10 +54,13 @@ def _faults(kind: type[Fault], nodes: Sequence[str], within_s: float) -> st.Sear
     options: dict[str, list[Any]] = {"for_s": [1.0, 10.0, 70.0], **_OPTIONS[kind]}
     variants = [dict(zip(options, values, strict=True)) for values in product(*options.values())]
 
-    def build(node: str, at_s: float, variant: dict[str, Any]) -> Fault:
-        return kind(nodes=(node,), at_s=at_s, **variant)
+    # With `builds`, a failure's report would show a call of this function, and not a fault that can be pasted.
+    @st.composite
+    def fault(draw: st.DrawFn) -> Fault:
+        node, at_s = draw(st.sampled_from(nodes)), draw(_instants(within_s))
+        return kind(nodes=(node,), at_s=at_s, **draw(st.sampled_from(variants)))
 
-    return st.builds(build, st.sampled_from(nodes), _instants(within_s), st.sampled_from(variants))
+    return fault()
 
 
 def fault_plans(
