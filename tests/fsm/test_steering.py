@@ -125,3 +125,16 @@ def test_every_type_that_a_log_can_hold_has_a_strategy(event):
     if isinstance(event, Everything):  # msgspec 0.19 gives back a view that does not equal the original.
         copy = replace(copy, view=event.view)
     assert copy == event
+
+
+def test_an_invariant_may_return_any_false_value():
+    with pytest.raises(AssertionError, match="does not hold"):
+        run(order_machine(), invariants=[lambda _: 0])
+
+
+def test_a_guard_on_a_timedelta_is_passed():
+    class Extended(Event):
+        by: datetime.timedelta
+
+    row = edge("open", Extended, STAY, when=lambda _, event: event.by == datetime.timedelta(days=30))
+    assert run(order_machine(row)) == []
