@@ -18,7 +18,7 @@ def run(arguments: Namespace) -> int:
             raise UsageError(f"{arguments.config}: describe the run's workers in [union], or [prefill] and [decode]")
         text = read_settings(arguments.config)
         with make_executor(arguments) as executor:
-            result = calibration.calibrate(trace, scenario, executor)
+            result = calibration.calibrate(trace, scenario, executor, full=arguments.full)
         text = calibration.with_timing(text, result["timing"], Path(arguments.config), Path(arguments.out))
         Path(arguments.out).write_text(text, encoding="utf-8")
     print_warnings(result["warnings"])

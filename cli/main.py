@@ -12,6 +12,7 @@ from importlib import import_module
 BAD_INPUT = 2
 """The exit status for bad arguments and unusable files."""
 _POLICIES = "least-load, round-robin, kv-affinity, or module:name for your own"
+_FULL = "run the whole protocol even without faults; it is slower, and requests get the same results"
 _TRACES = "CSV or JSON Lines, plain or .gz, or a coordinator's log"
 _LOGS = "a log's file or postgresql:// URL, or a folder of files"
 
@@ -86,6 +87,7 @@ def _add_planning_commands(command: Callable[..., _AddArgument]) -> None:
     add("trace", metavar="RUN", help="a measured run, or what vllm bench serve --save-detailed wrote")
     add("--config", required=True, metavar="FILE", help="the cluster that it ran on, in TOML")
     add("--out", required=True, metavar="FILE", help="write that scenario here, with the timings")
+    add("--full", action="store_true", help=_FULL)
     _add_trace_options(add)
     _add_executor(add)
 
@@ -148,6 +150,7 @@ def _add_simulation_options(add: _AddArgument) -> None:
     )
     add("--seed", type=int, default=0, metavar="N", help="the random seed (default: %(default)s)")
     add("--report", metavar="FILE", help="write an HTML page with charts")
+    add("--full", action="store_true", help=_FULL)
     _add_trace_options(add)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..sim.planning.cluster import Cluster, make_world
+from ..sim.planning.paths import replay
 from ..sim.planning.summary import request_rows, summarise
 from ..sim.planning.sweeping import at_rate, with_policy
 from ..sim.planning.targets import LATENCIES
@@ -24,10 +25,14 @@ def run(arguments: Namespace) -> int:
         scenario, policy = with_policy(load_scenario(arguments), arguments.policy and policy_or_name(arguments.policy))
         targets, trace = parse_targets(arguments), at_rate(load_trace(arguments), arguments.rate, arguments.concurrency)
         log = arguments.log or (report and Path(folder, "run.db"))  # A report takes its stories from the log.
-        world = make_world(scenario, trace, arguments.seed, log)
-        cluster = Cluster(scenario, trace, world, policy=policy, concurrency=arguments.concurrency)
-        timeline = report and Timeline(cluster)
-        result = cluster.run()
+        timeline, concurrency = None, arguments.concurrency
+        if log:
+            world = make_world(scenario, trace, arguments.seed, log)
+            cluster = Cluster(scenario, trace, world, policy=policy, concurrency=concurrency)
+            timeline = report and Timeline(cluster)
+            result = cluster.run("a log or a report was asked for")
+        else:
+            result = replay(scenario, trace, policy, concurrency, arguments.seed, full=arguments.full)
         summary = summarise(result, targets)
         if arguments.requests:
             with open(arguments.requests, "w", encoding="utf-8") as requests:

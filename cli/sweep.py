@@ -42,6 +42,7 @@ def run(arguments: Namespace) -> int:
                 concurrency=arguments.concurrency,
                 seed=arguments.seed,
                 executor=executor,
+                full=arguments.full,
             )
         if report:
             Path(arguments.report).write_text(report.sweep_page(result, trace), encoding="utf-8", errors="replace")

@@ -19,7 +19,7 @@ from .data_plane import SimTransport
 from .discovery import SimDiscovery
 from .environment import Environment
 from .node_process import NodeProcess
-from .scheduler import VirtualWaiter
+from .scheduler import MIN_SLEEP_S, VirtualWaiter
 from .shared_log import SharedLog
 from .tiers import SimTiers
 
@@ -81,7 +81,7 @@ class SimDriver(NodeProcess):
     def sleep(self, seconds: float) -> None:
         if seconds < 0:
             raise ValueError("sleep length must be non-negative")
-        self.waiter().wait(max(seconds, 1e-6))  # As on a real clock, even sleep(0) lets time pass.
+        self.waiter().wait(max(seconds, MIN_SLEEP_S))
 
     def waiter(self) -> VirtualWaiter:
         self._scheduler.check_thread()

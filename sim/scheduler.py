@@ -15,6 +15,8 @@ from ..events.errors import KvratchetError
 
 MAX_POLLS = 1_000_000
 """How often a loop may poll without waiting before it counts as a busy loop."""
+MIN_SLEEP_S = 1e-6
+"""As on a real clock, even `sleep(0)` lets time pass."""
 _LOOP_RANK = 2
 
 Action = Callable[[Any], object]
@@ -65,6 +67,10 @@ class Scheduler:
         """The loops that will wake even if nothing else happens."""
         self.interrupted = False
         """Whether `run` must return early, because the test's own wait or the last loop has ended."""
+        self.shuffles_loops = True
+        """Whether the loops of one instant run in a random order. If not, they run in the order of their spawning."""
+        self._ranks: dict[greenlet, int] = {}
+        self._next_rank = count(_LOOP_RANK)
         self._order = random.Random(f"{seed}/loops").random
         self._queue: list[tuple[float, float, int, Process | None, Action, Any]] = []
         self._serial = count()
@@ -83,9 +89,13 @@ class Scheduler:
         """Schedule `action(argument)`. Within one instant lower ranks go first: messages, then timers, then loops."""
         heappush(self._queue, (time, rank, next(self._serial), process, action, argument))
 
-    def loop_at(self, time: float, process: Process | None, action: Action, argument: Any = None) -> None:
-        """Schedule an action that resumes a loop, in a random place among the other loops of that instant."""
-        heappush(self._queue, (time, _LOOP_RANK + self._order(), next(self._serial), process, action, argument))
+    def loop_at(self, time: float, process: Process | None, loop: greenlet, action: Action) -> None:
+        """Schedule an action that resumes a loop."""
+        heappush(self._queue, (time, self.rank_of(loop), next(self._serial), process, action, None))
+
+    def rank_of(self, loop: greenlet) -> float:
+        """Return a loop's place among the other loops of an instant."""
+        return _LOOP_RANK + self._order() if self.shuffles_loops else self._ranks.get(loop, _LOOP_RANK)
 
     def run(self, until: float) -> None:
         """Run the actions that are due up to the time `until`, unless one sets `interrupted` first."""
@@ -188,7 +198,9 @@ class Scheduler:
         loop = greenlet(run)
         self.loops[loop] = process
         self.timed.add(loop)
-        self.loop_at(self.now, process, start)
+        if not self.shuffles_loops:
+            self._ranks[loop] = next(self._next_rank)
+        self.loop_at(self.now, process, loop, start)
 
     def kill(self, process: Process) -> None:
         """End a process. As after a real kill, none of its code runs on, not even a `finally` block."""
@@ -233,7 +245,7 @@ class VirtualWaiter:
         if process is None:
             scheduler.check_can_wait()
         if timed := timeout < math.inf:
-            scheduler.loop_at(scheduler.now + timeout, process, self._end)
+            scheduler.loop_at(scheduler.now + timeout, process, self._loop, self._end)
         if process is None:
             self._run_world(lambda: self._ended)
             return self._woken
@@ -255,7 +267,7 @@ class VirtualWaiter:
 
     def wake(self) -> None:
         self._woken = True
-        self._scheduler.loop_at(self._scheduler.now, self._process, self._end)
+        self._scheduler.loop_at(self._scheduler.now, self._process, self._loop, self._end)
 
     def wake_from_any_thread(self) -> None:
         """Wake the waiter, or refuse if the caller is a real thread, which does not follow virtual time."""

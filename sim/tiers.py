@@ -4,7 +4,7 @@ import errno
 import os
 import random
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from ..events.tiers import Copy, Tier
 from ..transports.memory import Memory
@@ -13,6 +13,11 @@ from .environment import Environment
 
 HOST_BYTES_PER_S, DISK_BYTES_PER_S = 25e9, 3e9
 """Guesses: a PCIe 4 link, and one NVMe drive."""
+
+
+def copy_seconds(copy: Copy, block_bytes: int, bytes_per_s: Mapping[str, float]) -> float:
+    """Return how long a copy between tiers takes, given the speeds of `host` and `disk`."""
+    return len(copy.sources) * block_bytes / bytes_per_s["disk" if "disk" in (copy.source, copy.target) else "host"]
 
 
 class SimTiers:
@@ -37,10 +42,9 @@ class SimTiers:
         The bytes move only as the copy ends, when a block that was freed too early most likely has a new owner.
         """
         env, name = self._env, self._name
-        bytes_per_s = env.tier_bytes_per_s["disk" if "disk" in (copy.source, copy.target) else "host"]
         delay_s = sum(delay for nodes, delay in env.data_plane.slowed if name in nodes)
         fails = any(name in nodes for nodes, _ in env.data_plane.failing)
-        self._sleep(len(copy.sources) * self._block_bytes / bytes_per_s + delay_s)
+        self._sleep(copy_seconds(copy, self._block_bytes, env.tier_bytes_per_s) + delay_s)
         if fails:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         if copy.target == "disk":

@@ -13,6 +13,9 @@ from msgspec import Struct
 
 from ...events.tiers import TIERS, Tier
 
+INDEX_BLOCKS = 1_000_000
+"""The default limit of a coordinator's index."""
+
 # A block is common if at least 4 of the latest 16 prompts had it.
 _RECENT_PROMPTS, _COMMON_AMONG = 16, 4
 
@@ -92,6 +95,11 @@ class PrefixIndex:
                     self._holders[block] = others
                 else:
                     del self._holders[block]
+
+    def update(self, worker: str, tier: Tier, stored: Sequence[int], evicted: Iterable[int]) -> None:
+        """Apply a worker's report on one tier. A block that it lists as both is stored."""
+        self.evict(worker, evicted, tier)
+        self.store(worker, stored, tier)
 
     def forget(self, worker: str) -> None:
         """Remove everything about a worker, and free its bits."""

@@ -2,9 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
-
-from .allocator import Allocator
+from itertools import filterfalse, takewhile
 
 
 class PrefixCache:
@@ -12,6 +10,8 @@ class PrefixCache:
 
     Blocks are identified by chained hashes, so equal hashes mean equal tokens from the start of the prompt. A cached
     block that nothing uses is idle. When blocks are needed, idle ones are evicted, least recently used first.
+
+    Most blocks have one user and no hash. Those are taken and released in bulk, and have no entry of their own.
     """
 
     def __init__(self, total: int) -> None:
@@ -19,20 +19,22 @@ class PrefixCache:
         self.block_of: dict[int, int] = {}
         """For each cached hash, its block."""
         self._hash_of: dict[int, int] = {}
-        self._allocator = Allocator(total)
-        self._users: dict[int, int] = {}
+        self._free = list(range(total - 1, -1, -1))
+        self._in_use: set[int] = set()
+        self._further_users: dict[int, int] = {}
+        """For each block with several users, their number less one."""
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._changed: dict[int, None] = {}
-        """The hashes that were stored or evicted since `take_changes`. A second change cancels the first."""
+        self._changed: dict[int, None] | None = None
+        """The hashes that were stored or evicted since `take_changes`. It is None until the first call of that."""
 
     @property
     def available(self) -> int:
         """The number of blocks that are free or idle."""
-        return self._allocator.available + len(self._idle)
+        return len(self._free) + len(self._idle)
 
     def available_beside(self, cached: Sequence[int]) -> int:
         """Return how many blocks would be available if these cached blocks were in use."""
-        return self.available - len(self._idle.keys() & cached)
+        return self.available - sum(map(self._idle.__contains__, cached))
 
     def leading_blocks(self, hashes: Iterable[int]) -> list[int]:
         """Return the blocks of the longest cached prefix of `hashes`."""
@@ -40,38 +42,46 @@ class PrefixCache:
 
     def users(self, block: int) -> int:
         """Return how many leases, transfers and rooms use that block."""
-        return self._users.get(block, 0)
+        return (block in self._in_use) + self._further_users.get(block, 0)
 
     def is_cached(self, block: int) -> bool:
         return block in self._hash_of
 
     def take(self, count: int) -> list[int]:
         """Return `count` blocks to write, which are in use until released. That many must be available."""
-        evicted = [self._idle.popitem(last=False)[0] for _ in range(count - self._allocator.available)]
-        for block in evicted:
-            self.forget(block)
-        blocks = (self._allocator.allocate(count - len(evicted)) or []) + evicted
-        self._users.update(dict.fromkeys(blocks, 1))
+        free = self._free
+        blocks = free[: -count - 1 : -1]
+        del free[len(free) - len(blocks) :]
+        if count > len(blocks):
+            blocks += self._evict(count - len(blocks))
+        self._in_use.update(blocks)
         return blocks
 
     def use(self, blocks: Iterable[int]) -> None:
-        """Add a user to each block, which keeps the block from being evicted."""
+        """Add a user to each block, which is in use or idle. That keeps the block from being evicted."""
+        in_use, further = self._in_use, self._further_users
         for block in blocks:
-            self._idle.pop(block, None)
-            self._users[block] = self._users.get(block, 0) + 1
+            if block in in_use:
+                further[block] = further.get(block, 0) + 1
+            else:
+                del self._idle[block]
+                in_use.add(block)
 
     def publish(self, blocks: Iterable[int], hashes: Iterable[int]) -> None:
         """Cache blocks that are in use under these hashes. A hash that is already cached keeps its earlier block."""
+        block_of, hash_of = self.block_of, self._hash_of
+        stored: list[int] = []
         for block, block_hash in zip(blocks, hashes, strict=False):
-            if block_hash not in self.block_of:
-                self.block_of[block_hash], self._hash_of[block] = block, block_hash
-                self._note_change(block_hash)
+            if block_hash not in block_of:
+                block_of[block_hash], hash_of[block] = block, block_hash
+                stored.append(block_hash)
+        self._note_changes(stored)
 
     def forget(self, block: int) -> None:
         """Stop caching the contents of a block. The block must not be idle."""
         if (block_hash := self._hash_of.pop(block, None)) is not None:
             del self.block_of[block_hash]
-            self._note_change(block_hash)
+            self._note_changes([block_hash])
 
     def release(self, blocks: Sequence[int]) -> None:
         """Remove a user from each block. A block with no user left becomes idle if it is cached, and free if not.
@@ -79,15 +89,18 @@ class PrefixCache:
         The last block goes first, here and in `touch`, so that a prompt is evicted from its end and the rest stays
         usable.
         """
-        users, uncached = self._users, list[int]()
-        for block in reversed(blocks):
-            if (count := users.pop(block)) > 1:
-                users[block] = count - 1
-            elif block in self._hash_of:
-                self._idle[block] = None
-            else:
-                uncached.append(block)
-        self._allocator.free(uncached)
+        if not self._in_use.issuperset(blocks):
+            raise ValueError("a block that is not in use cannot be released")
+        if self._further_users and not self._further_users.keys().isdisjoint(blocks):
+            blocks = self._leave_shared(blocks)
+        self._in_use.difference_update(blocks)
+        if self._hash_of:
+            idle, is_cached = self._idle, self._hash_of.__contains__
+            for block in filter(is_cached, reversed(blocks)):
+                idle[block] = None
+            self._free += filterfalse(is_cached, blocks)
+        else:
+            self._free += blocks
 
     def touch(self, hashes: Sequence[int]) -> None:
         """Mark the idle blocks among these hashes as just used."""
@@ -96,12 +109,35 @@ class PrefixCache:
                 self._idle.move_to_end(block)
 
     def take_changes(self) -> tuple[list[int], list[int]]:
-        """Return the hashes that were stored, and those that were evicted, since the last call."""
-        changed, self._changed = self._changed, {}
-        return [h for h in changed if h in self.block_of], [h for h in changed if h not in self.block_of]
+        """Return the hashes that were stored, and those that were evicted, since the last call or the start."""
+        changed, self._changed = self.block_of if self._changed is None else self._changed, {}
+        is_cached = self.block_of.__contains__
+        return list(filter(is_cached, changed)), list(filterfalse(is_cached, changed))
 
-    def _note_change(self, block_hash: int) -> None:
-        if block_hash in self._changed:
-            del self._changed[block_hash]
-        else:
-            self._changed[block_hash] = None
+    def _evict(self, count: int) -> list[int]:
+        """Stop caching the least recently used idle blocks, and return them."""
+        pop_idle, block_of = self._idle.popitem, self.block_of
+        blocks = [pop_idle(False)[0] for _ in range(count)]
+        hashes = list(map(self._hash_of.pop, blocks))
+        for block_hash in hashes:
+            del block_of[block_hash]
+        self._note_changes(hashes)
+        return blocks
+
+    def _leave_shared(self, blocks: Sequence[int]) -> list[int]:
+        """Remove a user from those of the blocks that have several, and return the other blocks."""
+        further = self._further_users
+        unshared = list(filterfalse(further.__contains__, blocks))
+        for block in further.keys() & blocks:
+            if left := further.pop(block) - 1:
+                further[block] = left
+        return unshared
+
+    def _note_changes(self, hashes: list[int]) -> None:
+        """Note that hashes were stored or evicted. A second change cancels the first."""
+        if (changed := self._changed) is not None:
+            for block_hash in hashes:
+                if block_hash in changed:
+                    del changed[block_hash]
+                else:
+                    changed[block_hash] = None

@@ -6,12 +6,17 @@ for a copy.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise, repeat
 
 from ...events.tiers import Copy, Tier
 from .prefix import PrefixCache
+
+MAX_REPORTED_BLOCKS = 750_000
+"""The most blocks that one report lists as stored, or as evicted."""
+_OFFLOAD_BYTES = 256 * 2**20
+"""The most that one offload copies on one rank. An onboarding waits behind at most one offload."""
 
 
 @dataclass(slots=True, eq=False)
@@ -22,8 +27,8 @@ class PromptBlocks:
     """The blocks, in the prompt's order."""
     computed: list[int]
     """The hashes of the leading blocks that already contain their KV."""
-    hits: Counter[Tier]
-    """How many blocks came from each tier of the cache."""
+    hits: dict[Tier, int]
+    """How many blocks came from each tier of the cache. A tier that gave none is left out."""
     released: bool = False
 
 
@@ -39,6 +44,11 @@ class Transfer:
 
     def is_onboarding(self) -> bool:
         return self.copies[0].target == "device"
+
+
+def blocks_per_offload(block_bytes: int) -> int:
+    """Return how many blocks one offload may copy, given the bytes of a block on the rank where it is largest."""
+    return max(1, _OFFLOAD_BYTES // block_bytes)
 
 
 class Tiers:
@@ -91,17 +101,21 @@ class Tiers:
             The prompt's blocks, and the transfer that onboards more of its prefix, if any. None if the blocks do not
             fit now.
         """
-        shared = self.device.leading_blocks(hashes)
-        if count - len(shared) > self.device.available_beside(shared):
+        device = self.device
+        if not hashes:
+            return (PromptBlocks(device.take(count), [], {}), None) if count <= device.available else None
+        hits = len(shared := device.leading_blocks(hashes))
+        if count - hits > device.available_beside(shared):
             return None
-        self.device.use(shared)
+        device.use(shared)
         # The remaining blocks are not shared, so the prompt can recompute any that turn out to be damaged.
-        own = self.device.take(count - len(shared))
-        prompt = PromptBlocks(shared + own, [], Counter[Tier](repeat("device", len(shared))))
-        self.hits.update(prompt.hits)
+        prompt = PromptBlocks(shared + device.take(count - hits), list(hashes[:hits]), {"device": hits} if hits else {})
+        self.hits["device"] += hits
+        if not self._below:
+            return prompt, None
         self._touch(hashes, self._below.values())
-        self.publish(prompt, hashes[: len(shared)])
-        return prompt, self._plan_onboarding(prompt, hashes[len(shared) :]) if onboard else None
+        self._queue_offload(prompt, prompt.computed, 0)
+        return prompt, self._plan_onboarding(prompt, hashes[hits:]) if onboard else None
 
     def grow(self, prompt: PromptBlocks, count: int) -> bool:
         """Add `count` blocks to a prompt if they fit, and return whether they did."""
@@ -114,23 +128,37 @@ class Tiers:
         start = len(prompt.computed)
         prompt.computed += hashes
         self.device.publish(prompt.blocks[start : start + len(hashes)], hashes)
-        for tier in self._below:
-            self._enqueue(tier, zip(hashes[: max(0, self._max_prefix_blocks - start)], repeat(prompt)))
+        if self._below:
+            self._queue_offload(prompt, hashes, start)
 
     def release(self, prompt: PromptBlocks) -> None:
         """Give a prompt's blocks back. Those that are cached stay so until they are evicted."""
         prompt.released = True
         self.device.release(prompt.blocks)
-        self._touch(prompt.computed, self._below.values())
-        # The slower tiers may have evicted these blocks while the prompt held them, so offload those again.
         if self._below:
+            self._touch(prompt.computed, self._below.values())
+            # The slower tiers may have evicted these blocks while the prompt held them, so offload those again.
             kept = [self._offloading, *(self.caches[tier].block_of for tier in self._below.values())]
             lost = (h for h in prompt.computed[: self._max_prefix_blocks] if not any(h in known for known in kept))
             self._enqueue("device", zip(lost, repeat(prompt)))
 
+    def take_changes(self, *, anew: bool = False) -> Iterator[tuple[Tier, list[int], list[int]]]:
+        """Yield reports of the hashes that each tier has stored and evicted since the last call.
+
+        With `anew`, all that a tier has counts as stored.
+        """
+        for tier, cache in self.caches.items():
+            stored, evicted = cache.take_changes()
+            stored = list(cache.block_of) if anew else stored
+            for start in range(0, max(len(stored), len(evicted)), MAX_REPORTED_BLOCKS):
+                some = slice(start, start + MAX_REPORTED_BLOCKS)
+                yield tier, stored[some], evicted[some]
+
     def next_offload(self, max_blocks: int) -> Transfer | None:
-        """Return the next offload, or None if nothing is queued or fits. The previous one must have been settled."""
-        for tier, queue in self._offload_queues.items():
+        """Return the next offload, or None if nothing is queued, nothing fits, or the last one is not yet settled."""
+        for tier, queue in () if self._offloading else self._offload_queues.items():
+            if not queue:
+                continue
             source, target = self.caches[tier], self.caches[self._below[tier]]
             transfer, limit = Transfer([], [], []), min(max_blocks, target.available)
             if tier == "device":
@@ -208,9 +236,15 @@ class Tiers:
         for block in damaged:
             self.caches["disk"].forget(block)
         self.damaged += len(damaged)
-        for hits in (prompt.hits, self.hits):
-            hits.update(tier for tier, _ in read[:intact])
+        hits = Counter[Tier](tier for tier, _ in read[:intact])
+        prompt.hits.update(hits)
+        self.hits.update(hits)
         self.publish(prompt, transfer.hashes[:intact])
+
+    def _queue_offload(self, prompt: PromptBlocks, hashes: Sequence[int], start: int) -> None:
+        """Queue a prompt's blocks for offload. The first of them is at position `start` in the prompt."""
+        for tier in self._below:
+            self._enqueue(tier, zip(hashes[: max(0, self._max_prefix_blocks - start)], repeat(prompt)))
 
     def _enqueue(self, tier: Tier, blocks: Iterable[tuple[int, PromptBlocks]]) -> None:
         """Queue for offload those of the hashes that are in `tier` and not yet in the tier below."""

@@ -12,9 +12,10 @@ Machines on the coordinator:
 
 Also on the coordinator, the decisions that need more than one entity. Their state is not logged, but their results are:
 
-    dispatcher.py         Routes requests, queues them, and lets draining workers leave. It owns the next four.
+    dispatcher.py         Routes requests, queues them, and lets draining workers leave. It owns the next five.
+    worker_choice.py      Chooses a request's roles, and asks the policy in policies.py for a worker of each.
     load_tracker.py       Sums each worker's reservations.
-    worker_index.py       Keeps the available workers sorted by load, for the policies in policies.py.
+    worker_index.py       Keeps the available workers sorted by load.
     worker_loss.py        Fails the work of a lost worker or router.
     failure_tracker.py    Takes out a worker that fails one request after another.
     stall_detector.py     Finds workers that are alive but make no progress.

@@ -1,36 +1,28 @@
 """The coordinator's decisions that span entities: where a request goes, which requests wait, and who may leave."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from ...events.event import Failure
 from .. import Effect, Entity, Fail, Submit
-from ..cache.index import NO_MATCH, PrefixIndex
+from ..cache.index import PrefixIndex
 from ..engine import Engine
 from ..room.protocol import room_key
 from .attempt import ATTEMPT
 from .failure_tracker import FailureTracker
 from .load_tracker import LoadTracker, WorkerLoad
 from .payloads import Payloads
-from .policies import Candidate, Demand, Policy
+from .policies import Policy
 from .request import QUEUED, REQUEST, Dispatched, RequestData, RetryPolicy, Route, Submitted
-from .reservation import OFFERED, Reservation, amounts_to_reserve
 from .router import Admit
 from .worker import DRAINING, WORKER, Idle
+from .worker_choice import WorkerChooser
 from .worker_index import WorkerIndex
 from .worker_loss import WorkerLossHandler
-from .worker_protocol import Endpoint, Role
-
-Path = tuple[Role, ...]
-"""The roles that serve a request, in order."""
-FreeWorkers = Mapping[Role, Sequence[Candidate]]
-"""For each role, the workers that have capacity for another request, by rising score."""
+from .worker_protocol import Role
 
 _RETRY_QUEUE, _MAX_RETRIES_SCANNED = 2, 32
-_WITH_ENCODE: Path = ("encode", "prefill", "decode")
-_SPLIT: Path = ("prefill", "decode")
-_UNION: Path = ("union",)
 
 
 class ReviewWaiting(Effect):
@@ -52,17 +44,16 @@ class Dispatcher:
         max_queue: int,
         seed: int,
     ) -> None:
-        self.load_tracker = LoadTracker(engine, kv_weights)
+        self.load_tracker = LoadTracker(kv_weights)
+        engine.watch(WORKER, self.load_tracker.worker_changed)
+        engine.watch(ATTEMPT, self.load_tracker.attempt_changed)
         self.worker_index = WorkerIndex(self.load_tracker, seed)
         self._engine = engine
-        self._policy = policy
+        self._chooser = WorkerChooser(policy, self.worker_index, index)
         self._retry_policy = retry_policy
-        self._prefix_index = index
         self._payloads = payloads
         self._max_queue = max_queue
         self._requests = engine.store(REQUEST)
-        self._turn = 0
-        """The number of routing choices so far."""
         self._queues = [OrderedDict[str, Entity[RequestData]]() for _ in range(3)]
         """Three queues: requests without images, requests with images, and retries.
 
@@ -102,59 +93,17 @@ class Dispatcher:
         if request is None or request.state != QUEUED:
             return ()
         data, free = request.data, self.worker_index.free()
-        task, suspects = data.task, data.suspects
-        path = self._path(data, free)
-        if path is None:
+        task, chooser = data.task, self._chooser
+        if (path := chooser.path(task, data.suspects, free)) is None:
             return self._enqueue(request)
         if task.payload_bytes:
             task = self._payloads.restored(REQUEST.name, request.key, task) or task
-        match = self._prefix_index.match(task.block_hashes) if self._prefix_index.size else NO_MATCH
-        self._turn += 1
-        reservations: list[Reservation] = []
-        endpoints: list[Endpoint] = []
-        source: Candidate | None = None
-        for role in path:
-            # A retry also avoids workers that fail other requests, or it could use up its attempts on those.
-            avoided = (self._failures.failed_lately, *suspects)
-            candidates = _without_suspects(free[role], avoided) if suspects else tuple(free[role])
-            demand = Demand(role, task, source, match)
-            chosen = self._policy(candidates, demand)
-            if type(chosen) is not Candidate or chosen.endpoint.role != role or not self.worker_index.has(chosen):
-                raise TypeError(f"a policy must return one of the workers that it is given, not {chosen!r}")
-            peer = self.worker_index.choose(chosen, self._turn).worker.data.peer
-            tokens, kv = amounts_to_reserve(role, task, 0 if match is NO_MATCH else demand.cached(chosen))
-            room_source = source.endpoint.source if source and task.assign else None
-            reservations.append(Reservation(role, chosen.key, peer, tokens, kv, True, OFFERED, room_source))
-            endpoints.append(chosen.endpoint)
-            source = chosen
+        # A retry also avoids workers that fail other requests, or it could use up its attempts on those.
+        avoided = data.suspects and (self._failures.failed_lately, *data.suspects)
+        reservations, endpoints = chooser.choose(task, path, avoided, free)
         # The turn makes the key unique even if the request's id is reused while workers still have its tombstones.
-        attempt = room_key(f"{task.id}/{self._engine.node}.{self._turn}", data.attempts)
-        return (Submit(REQUEST, request.key, Dispatched(attempt, tuple(reservations), tuple(endpoints))),)
-
-    def _path(self, request: RequestData, free: FreeWorkers) -> Path | None:
-        """Return the roles that can serve the request now, or None if it must wait."""
-        split = _WITH_ENCODE if request.task.image_tokens and self.worker_index.serving["encode"] else _SPLIT
-        if request.suspects:
-            return self._path_for_retry((split, _UNION), set[str]().union(*request.suspects), free)
-        if free["prefill"] and free["decode"] and free[split[0]]:
-            return split
-        return _UNION if free["union"] else None
-
-    def _path_for_retry(self, paths: Sequence[Path], suspects: set[str], free: FreeWorkers) -> Path | None:
-        """Return the first path that has free workers, preferring paths that can avoid all suspects.
-
-        A retry waits for another worker rather than return to a suspect, because a worker that fails at once is always
-        free.
-        """
-
-        def has_others(role: Role) -> bool:
-            return not self.worker_index.serving[role] <= suspects
-
-        def has_free_worker(role: Role) -> bool:
-            return any(worker.key not in suspects for worker in free[role]) if has_others(role) else bool(free[role])
-
-        untried = [path for path in paths if all(map(has_others, path))]
-        return next((path for path in untried or paths if all(map(has_free_worker, path))), None)
+        attempt = room_key(f"{task.id}/{self._engine.node}.{chooser.turn}", data.attempts)
+        return (Submit(REQUEST, request.key, Dispatched(attempt, reservations, endpoints)),)
 
     # The queue
 
@@ -204,22 +153,17 @@ class Dispatcher:
             workers = self.worker_index.leaders_of(load.endpoint) if load.endpoint.headless else [load]
             if not any(worker.attempts for worker in workers):
                 yield Submit(WORKER, load.key, Idle())
-        free = self.worker_index.free()
+        free, path = self.worker_index.free(), self._chooser.path
         heads = (
-            next((request for request in islice(queue.values(), depth) if self._path(request.data, free)), None)
+            next(
+                (each for each in islice(queue.values(), depth) if path(each.data.task, each.data.suspects, free)), None
+            )
             for queue, depth in zip(self._queues, (1, 1, _MAX_RETRIES_SCANNED), strict=True)
         )
         if ready := [request for request in heads if request is not None]:
             oldest = min(ready, key=lambda request: request.seq).key
             self._engine.defer(Route(oldest), REQUEST, oldest)
             self._engine.defer(review, REQUEST, oldest)
-
-
-def _without_suspects(candidates: Sequence[Candidate], suspects: Sequence[Collection[str]]) -> tuple[Candidate, ...]:
-    """Return the candidates that are not suspects. If all are, prefer those that failed longest ago."""
-    for workers in reversed(suspects):
-        candidates = [candidate for candidate in candidates if candidate.key not in workers] or candidates
-    return tuple(candidates)
 
 
 def _queue_index(request: RequestData) -> int:

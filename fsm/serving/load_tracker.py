@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 
-from ..engine import Engine
 from ..table import NEW, Entity
-from .attempt import ATTEMPT, DISPATCHED, DONE, UNFINISHED, AttemptData
+from .attempt import DISPATCHED, DONE, UNFINISHED, AttemptData
 from .reservation import ACCEPTED, Reservation
-from .worker import REGISTERED, WORKER, WorkerData
+from .worker import REGISTERED, WorkerData
 from .worker_protocol import Endpoint, Role
 
 KV_WEIGHTS: Mapping[Role, float] = MappingProxyType({"encode": 0.0, "prefill": 0.3, "decode": 0.0, "union": 0.15})
@@ -41,7 +40,7 @@ class WorkerLoad:
 class LoadTracker:
     """Derives the workers' loads from changes in the attempts. Nothing else can change a load."""
 
-    def __init__(self, engine: Engine, kv_weights: Mapping[Role, float]) -> None:
+    def __init__(self, kv_weights: Mapping[Role, float]) -> None:
         self.loads: dict[str, WorkerLoad] = {}
         """The load of each registered worker, by its key."""
         self.changed: dict[WorkerLoad, None] = {}
@@ -51,18 +50,17 @@ class LoadTracker:
         self.on_release: Callable[[WorkerLoad], None] | None = None
         """Called when an attempt no longer needs a worker. It is set only while something waits for that."""
         self._kv_weights = kv_weights
-        engine.watch(WORKER, self._worker_changed)
-        engine.watch(ATTEMPT, self._attempt_changed)
 
     def take_over(self, workers: Iterable[Entity[WorkerData]], attempts: Iterable[Entity[AttemptData]]) -> None:
         """Rebuild the loads from the entities that were restored after a restart."""
         for worker in workers:
-            self._worker_changed(worker, worker)
+            self.worker_changed(worker, worker)
         for attempt in attempts:
             if attempt.state in UNFINISHED:
                 self._reserve(attempt)
 
-    def _worker_changed(self, _: Entity[WorkerData], worker: Entity[WorkerData]) -> None:
+    def worker_changed(self, _: Entity[WorkerData], worker: Entity[WorkerData]) -> None:
+        """Follow one step of a `worker` entity."""
         load, endpoint = self.loads.get(worker.key), worker.data.endpoint
         if worker.state not in REGISTERED:
             self.loads.pop(worker.key, None)
@@ -73,7 +71,8 @@ class LoadTracker:
             for listener in self.on_worker:
                 listener(load)
 
-    def _attempt_changed(self, before: Entity[AttemptData], after: Entity[AttemptData]) -> None:
+    def attempt_changed(self, before: Entity[AttemptData], after: Entity[AttemptData]) -> None:
+        """Follow one step of an `attempt` entity."""
         reservations, was, now = after.data.legs, before.state, after.state
         if was == NEW and now == DISPATCHED:
             self._reserve(after)

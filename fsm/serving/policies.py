@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass
+from inspect import unwrap
 from operator import attrgetter
 
 from msgspec import Struct
@@ -189,5 +190,8 @@ class _KvAffinity:
 
 POLICIES: dict[str, Policy] = {"round-robin": round_robin, "least-load": least_load, "kv-affinity": kv_affinity()}
 """The built-in policies, by the names that users give."""
-CACHE_UNAWARE_POLICIES = (round_robin, least_load)
-"""The policies that ignore caches. With these, the coordinator asks for no cache reports."""
+
+
+def routes_by_cache(policy: Policy) -> bool:
+    """Return whether a policy may look at the workers' caches. Only then does the coordinator ask for reports."""
+    return unwrap(policy) not in (round_robin, least_load)

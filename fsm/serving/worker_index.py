@@ -58,14 +58,14 @@ class WorkerIndex:
         changed.clear()
         return self._free
 
-    def has(self, candidate: Candidate) -> bool:
-        """Return whether this very object is a current candidate."""
-        load = self._load_tracker.loads.get(candidate.key)
-        return load is not None and self._entries.get(load) is candidate
+    def choose(self, candidate: Candidate, role: Role, turn: int) -> WorkerLoad | None:
+        """Record that a candidate was chosen in this turn, and return its load.
 
-    def choose(self, candidate: Candidate, turn: int) -> WorkerLoad:
-        """Record that a candidate was chosen in this turn, and return its load."""
-        load = self._load_tracker.loads[candidate.key]
+        Return None unless this very object is a current candidate for the role.
+        """
+        load = self._load_tracker.loads.get(candidate.key)
+        if load is None or self._entries.get(load) is not candidate or load.endpoint.role != role:
+            return None
         self._turns[load] = turn
         return load
 

@@ -10,7 +10,6 @@ from ...fsm.cache.tiers import Tiers, Transfer
 from ..core import Host
 from ..groups.leader import PendingCommand
 from ..handles import MAX_BLOCK_HASHES, BlockQueue, Handle, Shortage, check_chained_hashes, check_hashes, check_int
-from ..serving.cache_reports import MAX_REPORTED_BLOCKS
 from ..serving.worker import Worker
 from .lease import CacheImpl, Lease, Onboarding
 
@@ -35,7 +34,7 @@ class CacheStats(Value):
 
 
 class BlockCache(Handle[CacheImpl]):
-    """A prefix cache with only the device tier. `TieredCache` adds the others, and modelled engines use it as it is."""
+    """A prefix cache with only the device tier. `TieredCache` adds the others."""
 
     def __init__(self, host: Host, device_blocks: int) -> None:
         self._host = host
@@ -94,16 +93,11 @@ class BlockCache(Handle[CacheImpl]):
         """
         if not isinstance(worker, Worker):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"worker must be a Worker, not {worker!r}")
-        changes: list[tuple[Tier, list[int], list[int]]] = []
         with self._host.lock:
-            for tier, cache in self._impl.tiers.caches.items():
-                stored, evicted = cache.take_changes()
-                changes.append((tier, stored if worker is self._reported_to else list(cache.block_of), evicted))
+            changes = list(self._impl.tiers.take_changes(anew=worker is not self._reported_to))
             self._reported_to = worker
         for tier, stored, evicted in changes:
-            for start in range(0, max(len(stored), len(evicted)), MAX_REPORTED_BLOCKS):
-                some = slice(start, start + MAX_REPORTED_BLOCKS)
-                worker.report_cache(stored=stored[some], evicted=evicted[some], tier=tier)
+            worker.report_cache(stored=stored, evicted=evicted, tier=tier)
 
     def stats(self) -> CacheStats:
         """Return the cache's sizes and counts."""

@@ -1,6 +1,7 @@
 """A rank's side of a tiered cache: it holds the bytes, and copies them as its leader says."""
 
 import os
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -165,14 +166,12 @@ class CacheWorker(AsyncClosable):
 
     def _copy(self, copies: Any) -> list[int]:
         """Carry out the copies, and return the source blocks that were found damaged."""
-        damaged, step = list[int](), max(1, _CHUNK_BYTES // self._block_bytes)
+        damaged: list[int] = []
         self._wait_for_kernels()
-        for copy in msgspec.convert(copies, list[Copy]):
-            for start in range(0, len(copy.sources), step):
-                if self._rank.has_ended():
-                    raise RuntimeError("the cache has ended")
-                some = slice(start, start + step)
-                damaged += self._store.copy(Copy(copy.source, copy.target, copy.sources[some], copy.targets[some]))
+        for copy in in_chunks(msgspec.convert(copies, list[Copy]), self._block_bytes):
+            if self._rank.has_ended():
+                raise RuntimeError("the cache has ended")
+            damaged += self._store.copy(copy)
         return damaged
 
     def _wait_for_kernels(self) -> None:
@@ -182,3 +181,12 @@ class CacheWorker(AsyncClosable):
         for event in memory.record_events_on_noted_streams():
             while not (memory.is_event_done(event) or self._rank.has_ended()):
                 self._host.driver.sleep(EVENT_POLL_S)
+
+
+def in_chunks(copies: Iterable[Copy], block_bytes: int) -> Iterator[Copy]:
+    """Split copies into the parts that a rank carries out one after another."""
+    step = max(1, _CHUNK_BYTES // block_bytes)
+    for copy in copies:
+        for start in range(0, len(copy.sources), step):
+            some = slice(start, start + step)
+            yield Copy(copy.source, copy.target, copy.sources[some], copy.targets[some])

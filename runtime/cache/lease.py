@@ -52,7 +52,7 @@ class Lease(Closable):
         self._holding = holding
         self._onboarding = onboarding
         cache.open_leases += 1
-        self._allocated_at = cache.note_owner(holding.blocks[holding.hits["device"] :])
+        self._allocated_at = cache.note_owner(holding.blocks[holding.hits.get("device", 0) :])
 
     @property
     def blocks(self) -> list[int]:

@@ -9,7 +9,7 @@ from typing import Any
 from ...events.event import Failure
 from ...events.text import loggable
 from ...fsm.cache.sizing import RankPool, Sizes
-from ...fsm.cache.tiers import Tiers, Transfer
+from ...fsm.cache.tiers import Tiers, Transfer, blocks_per_offload
 from ...fsm.group.barrier_protocol import barrier_id
 from ...fsm.group.protocol import CREATE
 from ..core import Waiting, awaitable, blocking
@@ -22,8 +22,7 @@ from .block_cache import BlockCache
 from .lease import Onboarding
 from .leased_blocks import LeasedBlocks
 
-_OFFLOAD_BYTES = 256 * 2**20
-"""The most that one offload copies on one rank. An onboarding waits behind at most one offload."""
+TRANSFER_TIMEOUT_S = 30
 _START = "the cache's start"
 
 _logger = logging.getLogger("kvratchet")
@@ -65,7 +64,7 @@ class TieredCache(BlockCache, AsyncClosable):
         name: str = "cache",
         generation: int = 0,
         timeout: float = TIMEOUT_S,
-        transfer_timeout: float = 30,
+        transfer_timeout: float = TRANSFER_TIMEOUT_S,
     ) -> None:
         super().__init__(host_of(node), 0)
         sizes = Sizes(host_gb, host_blocks, disk_gb, disk_blocks)
@@ -176,7 +175,7 @@ class TieredCache(BlockCache, AsyncClosable):
         with host.lock:
             self._impl.tiers, self._has_started = tiers, True
             self._adopt_local_pools(cache_id)
-            self._offload_blocks = max(1, _OFFLOAD_BYTES // max(pool.block_bytes for pool in pools))
+            self._offload_blocks = blocks_per_offload(max(pool.block_bytes for pool in pools))
             host.waits.wake(self)
 
     def _check_usable(self) -> None:
@@ -207,8 +206,7 @@ class TieredCache(BlockCache, AsyncClosable):
 
     def _offload(self) -> None:
         """Start the next offload, unless one is under way."""
-        is_free = self._can_transfer() and all(onboarding for _, onboarding in self._under_way.values())
-        if is_free and (transfer := self._impl.tiers.next_offload(self._offload_blocks)):
+        if self._can_transfer() and (transfer := self._impl.tiers.next_offload(self._offload_blocks)):
             self._issue(transfer, None)
 
     def _issue(self, transfer: Transfer, onboarding: Onboarding | None) -> None:

@@ -5,15 +5,13 @@ from itertools import islice
 
 from ...events.tiers import TIERS, Tier
 from ...fsm.cache.index import PrefixIndex
+from ...fsm.cache.tiers import MAX_REPORTED_BLOCKS
 from ...fsm.engine import Engine
 from ...fsm.serving.registration import member_of
 from ...fsm.serving.unlogged_messages import CacheNews, CacheWanted, Pulse
 from ...fsm.serving.worker import REGISTERED, WORKER, WorkerData
 from ...fsm.table import NEW, Entity
 from ..core import Messenger
-
-MAX_REPORTED_BLOCKS = 750_000
-"""The most blocks that one message lists as stored, or as evicted. A worker remembers this many of each tier."""
 
 _REPEAT_WHOLE_S = 5
 
@@ -28,6 +26,7 @@ class CacheReporter:
         self._send = send
         self._last_whole = 0, 0.0
         self._cached: dict[Tier, dict[int, None]] = {tier: {} for tier in TIERS}
+        """The newest hashes of each tier, at least as many as one report can list."""
 
     def report(self, tier: Tier, stored: tuple[int, ...], evicted: tuple[int, ...]) -> None:
         cached = self._cached[tier]
@@ -83,8 +82,7 @@ class CacheFollower:
             elif message.serial > known + 1:
                 self._out_of_step[worker] = message.sender
             self._serials[worker] = message.serial
-            self._index.evict(worker, message.evicted, message.tier)
-            self._index.store(worker, message.stored, message.tier)
+            self._index.update(worker, message.tier, message.stored, message.evicted)
 
     def ask_again(self) -> None:
         for worker, peer in self._out_of_step.items():

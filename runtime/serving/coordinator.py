@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from inspect import signature, unwrap
+from inspect import signature
 
 from ...events.event import Message
 from ...events.record import APPLIED, IGNORED, REJECTED
-from ...fsm.cache.index import PrefixIndex
+from ...fsm.cache.index import INDEX_BLOCKS, PrefixIndex
 from ...fsm.serving.attempt import ATTEMPT, OutputBegan
 from ...fsm.serving.coordinator import COORDINATOR, Founded, coordinator_id_for
 from ...fsm.serving.dispatcher import Dispatcher
 from ...fsm.serving.load_tracker import KV_WEIGHTS, WorkerLoad
-from ...fsm.serving.policies import CACHE_UNAWARE_POLICIES, POLICIES, Policy
+from ...fsm.serving.policies import POLICIES, Policy, routes_by_cache
 from ...fsm.serving.registration import member_of
 from ...fsm.serving.request import REQUEST, RetryPolicy, Submitted
 from ...fsm.serving.router_protocol import Call, Complete, Delivered
@@ -79,7 +79,7 @@ class Coordinator(RequestSubmitter):
         queue_timeout: float = 120,
         attempt_timeout: float = 3600,
         stall_timeout: float = 120,
-        index_blocks: int = 1_000_000,
+        index_blocks: int = INDEX_BLOCKS,
     ) -> None:
         super().__init__(host := check_listens(host_of(node)), REQUEST)
         choose, weights, seed = _policy_of(policy), _weights_of(kv_weights or {}), check_int(seed, "seed")
@@ -109,7 +109,7 @@ class Coordinator(RequestSubmitter):
             self._worker_index = dispatcher.worker_index
             self._load_tracker = service.load_tracker = dispatcher.load_tracker
             self._stalls = StallDetector(engine, self._load_tracker, stall_s, host.timeouts.heartbeat)
-            service.prefix_index = None if unwrap(choose) in CACHE_UNAWARE_POLICIES else index
+            service.prefix_index = index if routes_by_cache(choose) else None
             self._caches = None if service.prefix_index is None else CacheFollower(engine, self._messenger, index)
             self._failover = FailoverRecovery(host, service, dispatcher, self._probe)
             self._name_clashes = NameClashes(host, self._worker_index, self._probe)

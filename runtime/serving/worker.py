@@ -10,6 +10,7 @@ from ...events.event import Message
 from ...events.peers import check_name
 from ...events.text import loggable
 from ...events.tiers import TIERS, Tier
+from ...fsm.cache.tiers import MAX_REPORTED_BLOCKS
 from ...fsm.serving.assignment import ASSIGNMENT, AssignmentData
 from ...fsm.serving.registration import REGISTRATION, Change
 from ...fsm.serving.router_protocol import Outcome
@@ -21,7 +22,7 @@ from ..handles import Changes, check_hashes, check_id, check_int, check_listens,
 from ..node import Node
 from ..rooms.service import RoomService
 from .assignment import Assignment, AssignmentTable, WaitsFor
-from .cache_reports import MAX_REPORTED_BLOCKS, CacheReporter
+from .cache_reports import CacheReporter
 from .client import CoordinatorClient
 from .name_clashes import report_clash
 from .service import ServingService, check_role

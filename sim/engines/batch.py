@@ -1,38 +1,13 @@
 """Continuous batching: which sequences a step computes, and which of them loses its blocks when those run out."""
 
-from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from heapq import heappop, heappush
 
-from ...runtime import Assignment, Lease, WorkerError
-from ...runtime.cache.block_cache import BlockCache
-from ...runtime.handles import impl_of
+from ...runtime import WorkerError
+from .decoding import DecodingSet, Sequence
+from .platform import Cache, Lease
 from .timing import StepWork
-
-
-@dataclass(slots=True, eq=False)
-class Sequence:
-    """One assignment's progress in an engine."""
-
-    job: Assignment
-    serial: int
-    """Its place in the order of arrival."""
-    tokens: int
-    """The length of the prompt and the output so far. The step that computes the last token yields the next."""
-    last_token: int
-    """The length at which the sequence leaves the batch."""
-    hashes: tuple[int, ...]
-    lease: Lease | None = None
-    blocks: int = 0
-    computed: int = 0
-    """How many tokens of the prompt have been computed or found in the cache."""
-    is_decoding: bool = False
-    has_output: bool = False
-    has_run: bool = False
-    is_dropped: bool = False
-    waits_for_receiver: bool = False
-    """Whether the receiver of its outgoing room has yet to name its blocks."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +34,7 @@ class BatchScheduler:
     def __init__(
         self,
         limits: Limits,
-        cache: BlockCache,
+        cache: Cache,
         began: Callable[[Sequence, Lease], None],
         preempted: Callable[[Sequence, Lease], None],
     ) -> None:
@@ -68,6 +43,9 @@ class BatchScheduler:
         self.placed: dict[Sequence, None] = {}
         """The sequences that have their blocks. Each joins once the batch has room and its lease is ready."""
         self._waiting: list[tuple[int, Sequence]] = []
+        self._decoding = DecodingSet(limits.block_tokens)
+        self._starting: list[Sequence] = []
+        """The rest of the batch, which is its newest part: prompts, and sequences that are in their first step."""
         self._limits, self._cache, self._began, self._preempted = limits, cache, began, preempted
         self._budget = 0
         """The tokens that the step being planned may still compute."""
@@ -80,8 +58,10 @@ class BatchScheduler:
     def drop(self, sequence: Sequence) -> None:
         """Take a sequence out of the batch and the queue for good. It keeps its lease."""
         sequence.is_dropped = True
-        self.running.pop(sequence, None)
-        self.placed.pop(sequence, None)
+        if sequence in self.running:
+            self._leave(sequence)
+        else:
+            self.placed.pop(sequence, None)
 
     def next_waiting(self) -> Sequence | None:
         while self._waiting and self._waiting[0][1].is_dropped:
@@ -93,20 +73,27 @@ class BatchScheduler:
 
         The last token is never taken from the cache, because its logits are not cached.
         """
-        blocks, reusable = self._limits.blocks_for(sequence.tokens), max(0, sequence.tokens - 1)
-        sequence.lease = self._cache.acquire(blocks, sequence.hashes[: reusable // self._limits.block_tokens])
-        sequence.blocks = blocks
+        limits, hashes = self._limits, sequence.hashes
+        sequence.blocks = limits.blocks_for(sequence.tokens)
+        reusable = hashes and hashes[: max(0, sequence.tokens - 1) // limits.block_tokens]
+        sequence.lease = self._cache.acquire(sequence.blocks, reusable)
         return sequence.lease is not None
 
     def plan(self) -> StepWork:
         """Plan the next step: the running sequences, and then waiting ones in order, unless one was just preempted."""
-        work, self._budget = StepWork(), self._limits.max_batch_tokens
         self._may_repeat = has_room = self.make_room()
-        for sequence in self.running:
+        decoding = self._decoding
+        work, self._budget = (
+            StepWork(0, 0, 0, decoding.count, decoding.tokens),
+            self._limits.max_batch_tokens - decoding.count,
+        )
+        for sequence in self._starting:
             self._compute(sequence, work)
-        for sequence in list(self.placed):
+        for sequence in list(self.placed) if self.placed else ():
             self._join(sequence, work)
-        while (has_room or not self.running) and self._budget > 0 and (sequence := self.next_waiting()):
+        while (
+            self._waiting and (has_room or not self.running) and self._budget > 0 and (sequence := self.next_waiting())
+        ):
             if len(self.running) + len(self.placed) >= self._limits.max_sequences or not self.lease(sequence):
                 break
             self.placed[heappop(self._waiting)[1]] = None
@@ -115,35 +102,56 @@ class BatchScheduler:
 
     def repeats(self) -> int:
         """Return how many steps in a row will be like the one just planned, unless a request arrives."""
-        if not self._may_repeat:
-            return 1
-        steps = min([sequence.last_token - sequence.tokens for sequence in self.running])
-        size, available = self._limits.block_tokens, impl_of(self._cache).tiers.device.available
-        if len(self.running) * -(-steps // size) <= available:
-            return steps
-        spare = [sequence.blocks * size - sequence.tokens + 1 for sequence in self.running]
-        return bisect_right(range(1, steps + 1), available, key=lambda k: sum([-((s - k) // size) for s in spare]))
+        return self._decoding.steps_until_change(self._cache.device.available) if self._may_repeat else 1
 
-    def advance(self, steps: int) -> list[Sequence]:
-        """Add the tokens of that many steps, and return the sequences that got their first token or their last."""
-        notable: list[Sequence] = []
-        for sequence in self.running:
-            if sequence.is_decoding or sequence.computed == sequence.tokens:
-                sequence.tokens += steps
+    def skip(self, steps: int) -> None:
+        """Add the tokens of steps in which no sequence ends, and take the blocks for them."""
+        self._decoding.advance(steps)
+        self.make_room()
+
+    def end_step(self) -> list[Sequence]:
+        """Add the tokens of one step, and return the sequences that got their first token or their last.
+
+        Those that got their last have left the batch, and keep their leases.
+        """
+        notable = self._decoding.advance(1)
+        for sequence in notable:
+            del self.running[sequence]
+        if starting := self._starting:
+            self._starting = []
+            for sequence in starting:
+                if not (sequence.is_decoding or sequence.computed == sequence.tokens):
+                    self._starting.append(sequence)
+                    continue
+                sequence.tokens += 1
                 sequence.is_decoding = True
-                if not sequence.has_output or sequence.tokens >= sequence.last_token:
+                if is_last := sequence.tokens >= sequence.last_token:
+                    del self.running[sequence]
+                else:
+                    self._decoding.add(sequence)
+                if is_last or not sequence.has_output:
                     notable.append(sequence)
         return notable
 
     def make_room(self) -> bool:
-        """Take a block for each sequence that has outgrown its own. Return False if that preempted any sequence."""
-        size, before = self._limits.block_tokens, len(self.running)
-        for sequence in [sequence for sequence in self.running if sequence.tokens > sequence.blocks * size]:
+        """Take blocks for each sequence that has outgrown its own. Return False if that preempted any sequence."""
+        has_room = True
+        for _, sequence in self._decoding.take_outgrown():
             more = self._limits.blocks_for(sequence.tokens) - sequence.blocks
             while sequence.lease is not None and not sequence.lease.grow(more):
-                self._preempt(self.running.popitem()[0])
-            sequence.blocks += more
-        return len(self.running) == before
+                self._preempt(next(reversed(self.running)))
+                has_room = False
+            if sequence.lease is not None:
+                sequence.blocks += more
+                self._decoding.note_blocks(sequence)
+        return has_room
+
+    def _leave(self, sequence: Sequence) -> None:
+        del self.running[sequence]
+        if sequence.place:
+            self._decoding.remove(sequence)
+        else:
+            self._starting.remove(sequence)
 
     def _join(self, sequence: Sequence, work: StepWork) -> None:
         """Move a placed sequence into the batch, if the batch has room and the lease is ready."""
@@ -158,6 +166,7 @@ class BatchScheduler:
             sequence.job.fail(str(error))
             return
         self.running[sequence] = self.placed.pop(sequence)
+        self._starting.append(sequence)
         if not sequence.is_decoding:
             sequence.computed = lease.hits * self._limits.block_tokens
             if not sequence.has_run and sequence.job.incoming is None:
@@ -167,7 +176,7 @@ class BatchScheduler:
         self._compute(sequence, work)
 
     def _compute(self, sequence: Sequence, work: StepWork) -> None:
-        """Add a sequence's share of the step to `work`."""
+        """Add the share of the step that one of `_starting` has to `work`."""
         if sequence.is_decoding:
             self._budget -= 1
             work.sequences += 1
@@ -185,6 +194,7 @@ class BatchScheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         """Free a sequence's blocks and queue it again. They stay cached, so it recomputes only what gets evicted."""
+        self._leave(sequence)
         lease, sequence.lease = sequence.lease, None
         assert lease is not None
         full = max(0, sequence.tokens - 1 if sequence.is_decoding else sequence.computed) // self._limits.block_tokens

@@ -2,39 +2,35 @@
 
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import NamedTuple
 
-from msgspec.structs import asdict
-
 from ...events.log.store import LogError
 from ...events.tiers import Tier
 from ...fsm.cache.sizing import Sizes
 from ...fsm.serving.worker_protocol import Role, Task
-from ...runtime import Assignment, CacheWorker, Lease, Node, TieredCache, Worker
-from ...runtime.cache.block_cache import BlockCache
-from ...runtime.handles import host_of, impl_of
 from ...transports.memory import SizeOnlyPool
-from ..driver import driver_of
-from .batch import BatchScheduler, Limits, Sequence
+from .batch import BatchScheduler, Limits
+from .cache import ModelledCache
+from .decoding import Sequence
+from .platform import Cache, Job, Lease, Platform
 from .timing import StepWork, Timing
 
 _ROUNDING_S = 1e-9
 _PROGRESS_EVERY_S = 20
 _POLL_CACHE_S = 0.001
-_CACHE_START_S = 1e9
-"""The timeout for starting a tiered cache. It outlasts any fault."""
 
 
 class EngineObserver:
     """Receives the facts about a request that only its engine knows. This base class ignores them."""
 
-    def began(self, job: Assignment, cached_tokens: dict[Tier, int]) -> None:
-        """Note that a prompt has entered a batch, with this many tokens found in each tier."""
+    def began(self, job: Job, cached_blocks: Mapping[Tier, int]) -> None:
+        """Note that a prompt has entered a batch, with this many blocks found in each tier."""
 
-    def preempted(self, job: Assignment) -> None:
+    def preempted(self, job: Job) -> None:
         """Note that a request's sequence has lost its blocks."""
 
 
@@ -42,8 +38,6 @@ class EngineObserver:
 class EngineConfig:
     """The settings of one modelled engine."""
 
-    coordinator: str
-    """The coordinator's address."""
     limits: Limits
     timing: Timing
     kv_bytes_per_token: int
@@ -51,6 +45,8 @@ class EngineConfig:
     """If there are encode workers, a pool as large as the largest of theirs."""
     tiers: Sizes | None = None
     """The sizes of the host and disk tiers, if the cache has any."""
+    reports_cache: bool = True
+    """Whether the coordinator routes by cache."""
     observer: EngineObserver = EngineObserver()  # noqa: RUF009
 
 
@@ -68,41 +64,54 @@ class ModelledEngine:
     role: Role = "union"
     caches_prompts = True
 
-    def __init__(self, node: Node, config: EngineConfig) -> None:
-        self.node, self.limits, self._config = node, config.limits, config
-        self.pool = node.register(*self._pool_to_register())
-        self.worker = Worker(node, self.role, coordinator=config.coordinator, block_tokens=self.limits.block_tokens)
+    def __init__(self, platform: Platform, config: EngineConfig) -> None:
+        self.limits, self._config = config.limits, config
+        self.pool = platform.register(*self._pool_to_register())
+        self.worker = platform.worker(self.role, self.limits.block_tokens)
         sizes = config.tiers if self.caches_prompts else None
-        self.cache = BlockCache(host_of(node), self.limits.blocks) if sizes is None else self._tiered_cache(sizes)
+        self._has_tiers = sizes is not None
+        self.cache: Cache = (
+            platform.tiered_cache(self.pool, sizes) if sizes else ModelledCache({"device": self.limits.blocks})
+        )
         self.batch = BatchScheduler(self.limits, self.cache, self._began, self._preempted)
-        self.sequences: dict[Assignment, Sequence] = {}
+        self.sequences: dict[Job, Sequence] = {}
         """The sequence of each assignment, until its blocks have been freed."""
         self._needing_blocks: deque[Sequence] = deque()
         """The sequences whose incoming room waits for blocks, oldest first."""
         self._serials = count()
-        self._clock = driver_of(node).working_time
-        self._check_freed = partial(driver_of(node).env.checker.check_freed, impl_of(self.pool))
-        """Reports a violation if a room still has any of the given blocks."""
+        self._clock = platform.clock
+        self._check_freed = platform.reuse_check(self.pool)
+        self._reports_cache = config.reports_cache and self.caches_prompts
 
     @staticmethod
-    def tokens_held(task: Task | Assignment) -> int:
+    def tokens_held(task: Task | Job) -> int:
         """Return the most tokens that a request holds in this role. The last token of an answer needs no KV."""
         return task.prompt_tokens + max(0, task.output_tokens - 1)
 
+    @classmethod
+    def refusal(cls, task: Task | Job, limits: Limits) -> str | None:
+        """Return why an engine with these limits could never serve a request, or None if it could."""
+        if (needed := limits.blocks_for(cls.tokens_held(task))) > limits.blocks:
+            return f"it needs {needed} blocks, and its {cls.role} worker has {limits.blocks}"
+        return None
+
     def run(self) -> None:
         """Serve assignments for ever."""
+        batch, changes = self.batch, self.worker.changes
         while True:
-            self._follow(self.worker.changes(0))
-            work = self.batch.plan()
-            self._hand_out_blocks()
-            if self.batch.running:
-                self._run_steps(work, 1 if self._awaits_cache() else self.batch.repeats())
+            self._follow(changes(0))
+            work = batch.plan()
+            if self._needing_blocks:
+                self._hand_out_blocks()
+            polls = self._has_tiers and self._awaits_cache()
+            if batch.running:
+                self._run_steps(work, 1 if polls else batch.repeats())
             else:
-                self._follow(self.worker.changes(_POLL_CACHE_S if self._awaits_cache() else None))
+                self._follow(changes(_POLL_CACHE_S if polls else None))
 
     def gauges(self) -> Gauges:
         waiting = sum(self._waits_here(s) for s in self.sequences.values() if not s.is_dropped)
-        return Gauges(waiting, len(self.batch.running), self.limits.blocks - impl_of(self.cache).tiers.device.available)
+        return Gauges(waiting, len(self.batch.running), self.limits.blocks - self.cache.device.available)
 
     def blocks_unaccounted(self) -> int:
         """Return how many blocks are neither free, nor cached, nor waiting for a room to become releasable."""
@@ -138,7 +147,7 @@ class ModelledEngine:
 
     # Assignments
 
-    def _follow(self, jobs: list[Assignment]) -> None:
+    def _follow(self, jobs: Iterable[Job]) -> None:
         """React to the assignments that are new, have changed or have ended."""
         for job in jobs:
             sequence = self.sequences.get(job) or (self._admit(job) if job.active else None)
@@ -148,7 +157,8 @@ class ModelledEngine:
                 self.batch.drop(sequence)
                 if self._is_releasable(job):
                     self._release(self.sequences.pop(job))
-        self._hand_out_blocks()
+        if self._needing_blocks:
+            self._hand_out_blocks()
 
     def _hand_out_blocks(self) -> None:
         """Give blocks to the incoming rooms that wait for some, in order, until one does not fit."""
@@ -160,15 +170,15 @@ class ModelledEngine:
                 job.incoming.receive(blocks)
             self._needing_blocks.popleft()
 
-    def _is_releasable(self, job: Assignment) -> bool:
+    def _is_releasable(self, job: Job) -> bool:
         """Return whether the room that uses the sequence's lease, if there is one, is done with its blocks."""
         room = job.outgoing or job.incoming
         return room is None or room.releasable
 
-    def _admit(self, job: Assignment) -> Sequence | None:
+    def _admit(self, job: Job) -> Sequence | None:
         """Make the sequence of a new assignment, or fail the assignment if it can never fit."""
-        if (needed := self.limits.blocks_for(self.tokens_held(job))) > self.limits.blocks:
-            job.fail(f"it needs {needed} blocks, and its {self.role} worker has {self.limits.blocks}", retry=False)
+        if refusal := self.refusal(job, self.limits):
+            job.fail(refusal, retry=False)
             return None
         prompt, hashes = job.prompt_tokens, job.block_hashes if self.caches_prompts else ()
         sequence = self.sequences[job] = Sequence(job, next(self._serials), prompt, prompt + job.output_tokens, hashes)
@@ -180,53 +190,46 @@ class ModelledEngine:
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.lease is not None:
-            self._check_freed(sequence.lease.blocks[len(sequence.hashes) :])  # Blocks with a hash may be shared.
+            if self._check_freed:
+                self._check_freed(sequence.lease.blocks[len(sequence.hashes) :])  # Blocks with a hash may be shared.
             sequence.lease.close()
 
     def _began(self, sequence: Sequence, lease: Lease) -> None:
-        if not sequence.is_decoding:
+        if self._check_freed and not sequence.is_decoding:
             self._check_freed(lease.blocks[lease.hits :])  # These are about to be written.
         if self.caches_prompts and not sequence.has_run:
-            size = self.limits.block_tokens
-            self._config.observer.began(sequence.job, {tier: hits * size for tier, hits in lease.hits_by_tier.items()})
+            self._config.observer.began(sequence.job, lease.hits_by_tier)
 
     def _preempted(self, sequence: Sequence, lease: Lease) -> None:
-        self._check_freed(lease.blocks[len(sequence.job.block_hashes) * self.caches_prompts :])
+        if self._check_freed:
+            self._check_freed(lease.blocks[len(sequence.job.block_hashes) * self.caches_prompts :])
         self._config.observer.preempted(sequence.job)
 
     # Steps
 
     def _run_steps(self, work: StepWork, steps: int) -> None:
         """Let the time of that many steps pass. If an assignment changes, stop at the end of the step under way."""
-        if work.prompt_tokens and self.caches_prompts:
-            self.cache.report_to(self.worker)
-        seconds, start = partial(self._config.timing.seconds, work), self._clock()
-        end = start + seconds(steps)
-        self.worker.progress()
-        while (left := end - self._clock()) > _ROUNDING_S:
-            if changed := self.worker.changes(min(left, _PROGRESS_EVERY_S)):
+        worker, batch, clock, seconds = self.worker, self.batch, self._clock, self._config.timing.seconds
+        if work.prompt_tokens and self._reports_cache:
+            self.cache.report_to(worker)
+        now = start = clock()
+        end = start + seconds(work, steps)
+        worker.progress()
+        while (left := end - now) > _ROUNDING_S:
+            changed, now = worker.changes(left if left < _PROGRESS_EVERY_S else _PROGRESS_EVERY_S), clock()
+            if changed:
                 if steps > 1:
-                    done = bisect_left(range(1, steps), self._clock() - start - _ROUNDING_S, key=seconds)
-                    self.batch.advance(done)
-                    self.batch.make_room()
-                    steps, end = 1, start + seconds(done + 1)
+                    done = bisect_left(range(1, steps), now - start - _ROUNDING_S, key=partial(seconds, work))
+                    batch.skip(done)
+                    steps, end = 1, start + seconds(work, done + 1)
                 self._follow(changed)
-            self.worker.progress()
+            worker.progress()
         if steps > 1:  # The last step takes its blocks before any sequence that it finishes gives some back.
-            self.batch.advance(steps - 1)
-            self.batch.make_room()
-        for sequence in self.batch.advance(1):
+            batch.skip(steps - 1)
+        for sequence in batch.end_step():
             self._produced(sequence)
 
     def _awaits_cache(self) -> bool:
         """Return whether the loop must poll, because `Worker.changes` does not report the end of a tier's transfer."""
         batch = self.batch
-        return isinstance(self.cache, TieredCache) and bool(
-            batch.placed or ((batch.running or batch.next_waiting()) and self.cache.stats().transfers)
-        )
-
-    def _tiered_cache(self, sizes: Sizes) -> BlockCache:
-        cache = TieredCache(self.node, **asdict(sizes), timeout=_CACHE_START_S)
-        CacheWorker(self.node, self.pool, leader=self.node.address, timeout=_CACHE_START_S)
-        cache.wait()
-        return cache
+        return bool(batch.placed or ((batch.running or batch.next_waiting()) and self.cache.is_transferring()))

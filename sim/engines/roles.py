@@ -1,10 +1,11 @@
 """The engines that compute part of a request, and have rooms to the workers before and after them."""
 
+from ...fsm.room.status import Status
 from ...fsm.serving.worker_protocol import Role, Task
-from ...runtime import Assignment, BlockAllocator, Node, Status
 from ...transports.memory import SizeOnlyPool
-from .batch import Sequence
+from .decoding import Sequence
 from .modelled import EngineConfig, ModelledEngine
+from .platform import Job, Platform
 
 
 class _SendingEngine(ModelledEngine):
@@ -45,7 +46,7 @@ class EncodeEngine(_SendingEngine):
     caches_prompts = False
 
     @staticmethod
-    def tokens_held(task: Task | Assignment) -> int:
+    def tokens_held(task: Task | Job) -> int:
         return task.image_tokens
 
     def _pool_to_register(self) -> tuple[str, SizeOnlyPool]:
@@ -58,17 +59,17 @@ class PrefillEngine(_SendingEngine):
 
     role = "prefill"
 
-    def __init__(self, node: Node, config: EngineConfig) -> None:
-        super().__init__(node, config)
+    def __init__(self, platform: Platform, config: EngineConfig) -> None:
+        super().__init__(platform, config)
         self._embedding_blocks: dict[Sequence, list[int]] = {}
         self._receiving_embeddings: set[Sequence] = set()
         """The sequences whose embeddings are on their way."""
         if config.embeddings is not None:
-            self._embeddings = node.register("embeddings", config.embeddings)
-            self._allocator = BlockAllocator(self._embeddings)
+            self._embeddings = platform.register("embeddings", config.embeddings)
+            self._allocator = platform.allocator(self._embeddings)
 
     @staticmethod
-    def tokens_held(task: Task | Assignment) -> int:
+    def tokens_held(task: Task | Job) -> int:
         return task.prompt_tokens
 
     def _open(self, sequence: Sequence) -> None:
@@ -93,7 +94,10 @@ class PrefillEngine(_SendingEngine):
             self.batch.enqueue(sequence)
 
     def _take_incoming_blocks(self, sequence: Sequence) -> list[int] | None:
-        blocks = self._allocator.allocate(self.limits.blocks_for(sequence.job.image_tokens))
+        assert self._config.embeddings is not None
+        needed = self.limits.blocks_for(sequence.job.image_tokens)
+        # Images that fit no encode worker are about to be refused there.
+        blocks = self._allocator.allocate(needed) if needed <= self._config.embeddings.blocks else None
         if blocks is not None:
             self._embedding_blocks[sequence] = blocks
             self._receiving_embeddings.add(sequence)

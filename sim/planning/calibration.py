@@ -1,12 +1,13 @@
 """Fits a scenario's timings to a measured run, by replaying that run on it."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import scipy.optimize  # pyright: ignore[reportMissingTypeStubs]
@@ -21,7 +22,7 @@ from ..figures import statistic
 from ..inputs import InputError
 from ..traces.trace import Trace
 from .capacity import check_capacity
-from .cluster import Cluster
+from .paths import replay
 from .scenario import Scenario
 from .scenario_file import pool_tables
 from .summary import latencies_of
@@ -66,7 +67,13 @@ _POOR_FIT = 0.1
 """A mean that is still off by more than this share gets a warning."""
 
 
-def calibrate(trace: Trace, scenario: Scenario, executor: Executor) -> dict[str, Any]:
+class _Replayed(NamedTuple):
+    latencies: Latencies
+    routes: _Routes
+    path: str
+
+
+def calibrate(trace: Trace, scenario: Scenario, executor: Executor, *, full: bool = False) -> dict[str, Any]:
     """Fit one timing for all pools but encode, and return what `kvratchet calibrate --json` prints.
 
     Raises:
@@ -92,24 +99,27 @@ def calibrate(trace: Trace, scenario: Scenario, executor: Executor) -> dict[str,
         fitted |= {term: ms * factor[term] for term, ms in guess.items()}
         return Timing(**start | {term: float(f"{ms:.5g}") for term, ms in fitted.items()})
 
+    paths = Counter[str]()
     with tqdm(unit="run", leave=False, disable=None) as progress:
 
-        def replay(points: list[Vector]) -> list[Latencies]:
+        def replay_all(points: list[Vector]) -> list[Latencies]:
             """Simulate each point. All reuse the first one's routing, so that only their timings differ."""
             progress.update(len(points))
-            first, routes = _replay(trace, scenario, None, timing_at(points[0]))
-            others = executor.map(partial(_replay, trace, scenario, routes), map(timing_at, points[1:]))
-            return [first, *(simulated for simulated, _ in others)]
+            first = _replay(trace, scenario, full, None, timing_at(points[0]))
+            others = executor.map(partial(_replay, trace, scenario, full, first.routes), map(timing_at, points[1:]))
+            runs = [first, *others]
+            paths.update(run.path for run in runs)
+            return [run.latencies for run in runs]
 
-        factors, is_undetermined = _fit(replay, measured, len(guess))
-        [simulated] = replay([factors])
+        factors, is_undetermined = _fit(replay_all, measured, len(guess))
+        [simulated] = replay_all([factors])
     timing = {term: ms for term, ms in asdict(timing_at(factors)).items() if ms or term in _TERMS}
     comparison = _comparison(measured, simulated)
     comparison["warnings"] += trace.warnings
     if undetermined := ", ".join(compress(guess, is_undetermined)):
         advice = "trust the timings for loads like its own, or measure batches of more varied sizes and lengths"
         comparison["warnings"].append(f"this run does not pin down {undetermined}: {advice}")
-    return {"timing": timing, **comparison}
+    return {"timing": timing, **comparison, "paths": dict(sorted(paths.items()))}
 
 
 def with_timing(scenario_text: str, timing: dict[str, float], source: Path, target: Path) -> str:
@@ -142,20 +152,20 @@ def _check_can_calibrate(trace: Trace, scenario: Scenario) -> None:
     check_capacity(trace, scenario)
 
 
-def _replay(trace: Trace, scenario: Scenario, routes: _Routes | None, timing: Timing) -> tuple[Latencies, _Routes]:
-    """Simulate the run with this timing, and return its latencies and routes. Follows `routes` if they are given."""
+def _replay(trace: Trace, scenario: Scenario, full: bool, routes: _Routes | None, timing: Timing) -> _Replayed:
+    """Simulate the run with this timing. It follows `routes` if they are given."""
 
     def repeat_route(workers: Sequence[Candidate], demand: Demand) -> Candidate:
         route = routes and routes[int(demand.task.id)]
         return next((worker for worker in workers if worker.name in (route or ())), workers[0])
 
     groups = (group if group.role == "encode" else group.changed(timing=timing) for group in scenario.groups())
-    run = Cluster(scenario.with_groups(groups), trace, policy=repeat_route if routes else None).run()
+    run = replay(scenario.with_groups(groups), trace, repeat_route if routes else None, full=full)
     for row in np.flatnonzero(np.isnan(run.served.e2e_s) & ~np.isnan(trace.e2e_s)):
         if run.served.failure[row].code == "refused":
             cause = f"it was measured, but in the scenario {run.served.failure[row].message}"
             raise InputError(trace.source, trace.line.item(row), cause)
-    return latencies_of(run), run.served.workers.tolist()
+    return _Replayed(latencies_of(run), run.served.workers.tolist(), run.path)
 
 
 def _fit(

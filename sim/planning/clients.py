@@ -1,18 +1,20 @@
-"""The simulated clients, which submit a trace to the real coordinator and record each request's outcome."""
+"""The simulated clients, which submit a trace to the coordinator and record each request's outcome."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 
 from ...events import Failure, LogError
 from ...events.tiers import TIERS, Tier
-from ...fsm.serving.reservation import PATCH_PIXELS
-from ...runtime import Assignment, Coordinator, Node, Request
+from ...fsm.serving.worker_protocol import Task
 from ...runtime.handles import MAX_BLOCK_HASHES
+from ..direct.coordinator import Ending
 from ..engines import EngineObserver
+from ..engines.platform import Job
 from ..traces.trace import Trace
+from .deployment import Deployment
 
 Served = np.recarray[Any, Any]
 """The outcomes of a run: a row for each request of the trace, with the columns of `_INITIAL_ROW`."""
@@ -31,78 +33,105 @@ _INITIAL_ROW: dict[str, Any] = {
 }
 
 
-class Clients(EngineObserver):
-    """Submits every request of a trace, and fills in its row of `served` from the coordinator and the engines."""
+class Frontend(Protocol):
+    """The coordinator, as the clients call it. Its times are on its own clock."""
 
-    def __init__(self, trace: Trace, block_tokens: int, concurrency: int | None, clock: Callable[[], float]) -> None:
+    @property
+    def now(self) -> Callable[[], float]: ...
+    @property
+    def sleep(self) -> Callable[[float], None]: ...
+    def submit(self, task: Task) -> None: ...
+
+    def take_endings(self, *, wait: bool) -> Iterable[Ending]:
+        """Return the requests that have ended since the last call. With `wait`, first wait for some change."""
+        ...
+
+
+class Clients(EngineObserver):
+    """Submits every request of a trace, and fills in its row of `served` from the coordinator and the engines.
+
+    A request that is too large for the cluster is refused here, and is never submitted.
+    """
+
+    def __init__(
+        self, trace: Trace, deployment: Deployment, concurrency: int | None, clock: Callable[[], float]
+    ) -> None:
+        if concurrency is not None and concurrency < 1:
+            raise ValueError(f"a concurrency is at least 1, not {concurrency}")
         columns = [(name, np.array(value).dtype) for name, value in _INITIAL_ROW.items()]
-        self._rows = np.array([tuple(_INITIAL_ROW.values())], columns).repeat(len(trace))
-        self.served: Served = self._rows.view(np.recarray)
+        rows = np.array([tuple(_INITIAL_ROW.values())], columns).repeat(len(trace))
+        self.served: Served = rows.view(np.recarray)
         self.is_done = False
         self.started_at = math.inf
-        self.in_progress: set[Request] = set()
-        self._trace, self._block_tokens, self._concurrency, self._clock = trace, block_tokens, concurrency, clock
+        self._columns = {name: rows[name] for name in _INITIAL_ROW}
+        self._trace, self._deployment, self._concurrency, self._clock = trace, deployment, concurrency, clock
+        self._block_tokens = deployment.scenario.model.block_tokens
+        self._in_progress = 0
         self._routes: dict[tuple[str, ...], tuple[str, ...]] = {}
         """Interns the tuples of worker names, so that requests with the same workers share one."""
 
-    def run(self, node: Node, coordinator: Coordinator) -> None:
+    def run(self, frontend: Frontend) -> None:
         """Submit all the requests, and return when they have ended.
 
         Each is submitted at its time in the trace or, with a concurrency, as soon as fewer than that are in progress.
         """
-        self.started_at, start, arrivals = self._clock(), node.now(), self._rows["arrival_s"]
+        self.started_at, start, arrivals = self._clock(), frontend.now(), self._columns["arrival_s"]
         for row in range(len(self._trace)):
             if self._concurrency is None:
                 arrivals[row] = time_s = self._trace.time_s.item(row)
-                if (early := start + time_s - node.now()) > 1e-9:
-                    node.sleep(early)
-                    self._collect(coordinator.changes(), start)
+                if (early := start + time_s - frontend.now()) > 1e-9:
+                    frontend.sleep(early)
+                    self._record(frontend.take_endings(wait=False), start)
             else:
-                while len(self.in_progress) >= self._concurrency:
-                    self._collect(coordinator.changes(None), start)
-                arrivals[row] = node.now() - start
+                while self._in_progress >= self._concurrency:
+                    self._record(frontend.take_endings(wait=True), start)
+                arrivals[row] = frontend.now() - start
             try:
-                self.in_progress.add(self._submit(coordinator, row))
+                frontend.submit(self._task_of(row))
+                self._in_progress += 1
             except (LogError, ValueError) as error:
                 code = "log_failed" if isinstance(error, LogError) else "refused"
-                self.served.failure[row], self.served.ended_at[row] = Failure(code, str(error)), self._clock()
-        while self.in_progress:
-            self._collect(coordinator.changes(None), start)
+                self._columns["failure"][row], self._columns["ended_at"][row] = Failure(code, str(error)), self._clock()
+        while self._in_progress:
+            self._record(frontend.take_endings(wait=True), start)
         self.is_done = True
 
-    def began(self, job: Assignment, cached_tokens: dict[Tier, int]) -> None:
+    def began(self, job: Job, cached_blocks: Mapping[Tier, int]) -> None:
         """Record when a prompt entered a batch, and how many of its tokens were cached. A retry overwrites both."""
         if job.request.isdecimal():
-            row = self._rows[int(job.request)]
-            row["began_s"] = self._clock() - self.started_at - row["arrival_s"]
-            for tier in TIERS if job.attempt else cached_tokens:
-                row[tier] = cached_tokens.get(tier, 0)
+            row, columns = int(job.request), self._columns
+            columns["began_s"][row] = self._clock() - self.started_at - columns["arrival_s"].item(row)
+            for tier in TIERS if job.attempt else cached_blocks:
+                columns[tier][row] = cached_blocks.get(tier, 0) * self._block_tokens
 
-    def preempted(self, job: Assignment) -> None:
-        self._rows["preemptions"][int(job.request)] += 1
+    def preempted(self, job: Job) -> None:
+        self._columns["preemptions"][int(job.request)] += 1
 
-    def _submit(self, coordinator: Coordinator, row: int) -> Request:
-        trace, image_tokens = self._trace, self._trace.image_tokens.item(row)
-        if trace.hash_count[row] and trace.prompt_tokens.item(row) // self._block_tokens > MAX_BLOCK_HASHES:
-            # The coordinator would refuse this many hashes too, but checking here avoids computing them.
+    def _task_of(self, row: int) -> Task:
+        """Return what a row of the trace asks for. Raises `ValueError` if the request is too large."""
+        trace = self._trace
+        prompt, output = trace.prompt_tokens.item(row), trace.output_tokens.item(row)
+        if prompt // self._block_tokens > MAX_BLOCK_HASHES and trace.hash_count[row]:
             raise ValueError(f"its prompt has over {MAX_BLOCK_HASHES:,} blocks with hashes: raise block_tokens")
-        return coordinator.submit(
-            row,
-            prompt_tokens=trace.prompt_tokens.item(row),
-            output_tokens=trace.output_tokens.item(row),
-            block_hashes=trace.hashes_for(row, self._block_tokens),
-            images=[(PATCH_PIXELS, PATCH_PIXELS * image_tokens)] if image_tokens else (),
-        )
+        hashes = tuple(trace.hashes_for(row, self._block_tokens))
+        task = Task(str(row), prompt, output, hashes, b"", trace.image_tokens.item(row))
+        if refusal := self._deployment.refusal(task):
+            raise ValueError(refusal)
+        return task
 
-    def _collect(self, changed: list[Request], start: float) -> None:
-        """Record the outcome of each changed request that has ended. `start` is the run's start on the node's clock."""
-        for request in changed:
-            if request.ended_at is not None and request in self.in_progress:
-                self.in_progress.remove(request)
-                row = self._rows[int(request.id)]
-                row["attempts"], row["failure"] = request.attempts, request.failure
-                row["ended_at"] = request.ended_at - start + self.started_at
-                if (attempt := request.attempt) and request.first_token_at is not None and not request.failure:
-                    route = tuple([endpoint.name for endpoint in attempt.workers.values()])
-                    row["workers"], arrived = self._routes.setdefault(route, route), start + row["arrival_s"]
-                    row["ttft_s"], row["e2e_s"] = request.first_token_at - arrived, request.ended_at - arrived
+    def _record(self, endings: Iterable[Ending], start: float) -> None:
+        """Record the outcomes of requests that have ended. `start` is the run's start on the coordinator's clock."""
+        columns = self._columns
+        for ending in endings:
+            self._in_progress -= 1
+            row = int(ending.request)
+            columns["attempts"][row], columns["ended_at"][row] = ending.attempts, ending.at - start + self.started_at
+            if ending.failure is not None:
+                columns["failure"][row] = ending.failure
+            elif ending.first_token_at is not None:
+                route, arrived = (
+                    tuple([worker.name for worker in ending.workers]),
+                    start + columns["arrival_s"].item(row),
+                )
+                columns["workers"][row] = self._routes.setdefault(route, route)
+                columns["ttft_s"][row], columns["e2e_s"][row] = ending.first_token_at - arrived, ending.at - arrived

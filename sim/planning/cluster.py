@@ -1,45 +1,28 @@
-"""Replays a trace on a scenario's cluster: the real coordinator and workers, around modelled engines."""
+"""Replays a trace on the full path: the real coordinator, workers and rooms, around modelled engines."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial, wraps
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from ...analysis.replay import Outcomes, outcomes_of
-from ...fsm.serving.policies import POLICIES, Candidate, Demand, Policy
-from ...runtime import Coordinator, Node, kv_affinity
+from ...analysis.replay import outcomes_of
+from ...fsm.serving.policies import Policy
+from ...fsm.serving.reservation import PATCH_PIXELS
+from ...fsm.serving.worker_protocol import Task
+from ...runtime import Coordinator, Node, Request
 from ...runtime.handles import host_of, impl_of
-from ...transports.memory import SizeOnlyPool
-from ..audit.safety import Violation
-from ..engines import ENGINES, EngineConfig, Limits, ModelledEngine, StepWork
+from ..direct.coordinator import Ending
+from ..engines import ENGINES, ModelledEngine, OnNode
 from ..faults import Crash, Shutdown
 from ..inputs import File
-from ..traces.reader import simulation_errors
 from ..traces.trace import Trace
 from ..world import World
-from .clients import Clients, Served
-from .memory import check_memory
-from .scenario import COORDINATOR, Cache, Group, Scenario
+from .clients import Clients
+from .deployment import WAIT_FOR_WORKERS_S, Deployment, check_can_simulate, leaks
+from .runs import Run
+from .scenario import COORDINATOR, Scenario
 
-_WAIT_FOR_WORKERS_S = 5
-_STALL_S = 120
 _OVERTIME_S = 7 * 86_400
 """How long a run may go on after the last arrival of its trace."""
-
-
-@dataclass
-class Run:
-    """The result of replaying a trace on a cluster."""
-
-    scenario: Scenario
-    trace: Trace
-    served: Served
-    started_at: float
-    """When the trace began, on the world's clock, which faults use too."""
-    violations: list[Violation]
-    digest: str
-    """A hash of all the records of the run."""
-    outcomes: Outcomes
 
 
 def make_world(scenario: Scenario, trace: Trace, seed: int = 0, log: File | None = None) -> World:
@@ -49,18 +32,16 @@ def make_world(scenario: Scenario, trace: Trace, seed: int = 0, log: File | None
         InputError: The trace cannot be simulated.
         ValueError: The cluster is too large for this machine's memory.
     """
-    for error in simulation_errors(trace):
-        raise error
-    check_memory(scenario, len(trace))
-    network, cache, plan = scenario.network, scenario.cache or Cache(), scenario.fault_plan()
+    check_can_simulate(scenario, trace)
+    network, plan, tier_bytes_per_s = scenario.network, scenario.fault_plan(), scenario.tier_bytes_per_s()
     world = World(
         seed=seed,
         faults=plan,
         fences=network.fences,
-        latency_s=network.latency_us / 1e6,
+        latency_s=network.latency_s,
         bytes_per_s=network.gigabytes_per_second * 1e9,
-        host_bytes_per_s=cache.host_gigabytes_per_second * 1e9,
-        disk_bytes_per_s=cache.disk_gigabytes_per_second * 1e9,
+        host_bytes_per_s=tier_bytes_per_s["host"],
+        disk_bytes_per_s=tier_bytes_per_s["disk"],
         log=log,
         limit_s=trace.duration_s + _OVERTIME_S,
     )
@@ -68,7 +49,8 @@ def make_world(scenario: Scenario, trace: Trace, seed: int = 0, log: File | None
     crashing = {node for fault in plan.faults if isinstance(fault, Crash | Shutdown) for node in fault.nodes}
     impl_of(world).disks.ring_only = {COORDINATOR, *scenario.workers()} - crashing
     # A run without faults is for planning, so it skips the checks of each step. Writes are still checked.
-    impl_of(world).checks_steps = bool(plan.faults or plan.drop or plan.duplicate or plan.delay)
+    # Its loops keep one order, as on the direct path, so that the two break ties alike.
+    impl_of(world).checks_steps = impl_of(world).scheduler.shuffles_loops = scenario.has_faults()
     return world
 
 
@@ -90,20 +72,20 @@ class Cluster:
         policy: Policy | None = None,
         concurrency: int | None = None,
     ) -> None:
-        if concurrency is not None and concurrency < 1:
-            raise ValueError(f"a concurrency is at least 1, not {concurrency}")
         self.world = world = world or make_world(scenario, trace)
         self.simulation = impl_of(world)
-        self.clients = Clients(trace, scenario.model.block_tokens, concurrency, world.now)
+        self.deployment = Deployment(scenario, policy)
+        self.clients = Clients(trace, self.deployment, concurrency, world.now)
+        self.in_progress: set[Request] = set()
         self.engines: dict[str, ModelledEngine] = {}
         """By worker, the engine of its latest incarnation."""
-        self.scenario, self._trace, self._policy = scenario, trace, policy
-        self._configs = {name: self._config_of(group) for name, group in scenario.workers().items()}
+        self.scenario, self._trace = scenario, trace
+        self._configs = self.deployment.configs(self.clients)
         if concurrency is not None:  # The trace's times then say nothing of how long the run takes.
             self.simulation.limit_s += _OVERTIME_S * len(trace)
 
-    def run(self) -> Run:
-        """Serve the whole trace, shut the world down, and return the result."""
+    def run(self, why_full: str | None = None) -> Run:
+        """Serve the whole trace, shut the world down, and return the result, which passes `why_full` on."""
         simulation, clients = self.simulation, self.clients
         try:
             self.start()
@@ -112,17 +94,25 @@ class Cluster:
         finally:
             simulation.shut_down()
         digest = simulation.disks.digest.hex()
+        violations = self.world.violations
         return Run(
-            self.scenario, self._trace, clients.served, clients.started_at, self.world.violations, digest, outcomes
+            self.scenario,
+            self._trace,
+            clients.served,
+            clients.started_at,
+            violations,
+            digest,
+            outcomes,
+            "full",
+            why_full,
         )
 
     def start(self, **node_options: Any) -> None:
         """Spawn the coordinator and the workers, with these options for each node."""
         self.world.spawn(COORDINATOR, self._coordinate, **node_options)
-        for name, (role, pool) in self.scenario.workers().items():
+        for name, (role, _) in self.scenario.workers().items():
             self.world.spawn(name, partial(self._work, ENGINES[role]), **node_options)
-            if pool.gigabytes_per_second is not None:
-                self.simulation.data_plane.links.bytes_per_s[name] = pool.gigabytes_per_second * 1e9
+        self.simulation.data_plane.links.bytes_per_s.update(self.scenario.link_bytes_per_s())
 
     def finish(self) -> None:
         """Serve the rest of the trace, heal all faults, and check that all blocks and load have come back."""
@@ -130,80 +120,63 @@ class Cluster:
         self.simulation.drain()
         self._check_leaks()
 
-    def _config_of(self, group: Group) -> EngineConfig:
-        scenario, model, pool = self.scenario, self.scenario.model, group.pool
-        embedding_blocks = max((other.pool.blocks for other in scenario.groups() if other.role == "encode"), default=0)
-        embedding_bytes = model.block_tokens * model.embedding_bytes_per_token
-        return EngineConfig(
-            self.world.address(COORDINATOR),
-            Limits(pool.blocks, model.block_tokens, pool.max_batch_tokens, pool.max_sequences),
-            group.timing,
-            model.kv_bytes_per_token,
-            SizeOnlyPool(embedding_blocks, embedding_bytes) if embedding_blocks else None,
-            scenario.cache and scenario.cache.sizes(),
-            self.clients,
-        )
-
     def _work(self, kind: type[ModelledEngine], node: Node) -> None:
-        engine = self.engines[node.name] = kind(node, self._configs[node.name])
+        engine = kind(OnNode(node, self.world.address(COORDINATOR)), self._configs[node.name])
+        self.engines[node.name] = engine
         engine.run()
 
     def _coordinate(self, node: Node) -> None:
         """Run the coordinator's loop: wait briefly for the workers, and then submit the trace."""
-        routing, configs = self.scenario.routing, self._configs
+        deployment = self.deployment
         self.coordinator = coordinator = Coordinator(
             node,
-            policy=self._among_those_that_fit(self._policy or self._policy_of_scenario()),
-            kv_weights={role: getattr(routing, f"{role}_kv_weight") for role in ("prefill", "decode", "union")},
-            seed=self.simulation.seed % 2**53,
+            policy=deployment.policy,
+            kv_weights=deployment.kv_weights,
+            seed=deployment.routing_seed(self.simulation.seed),
             max_queue=len(self._trace) + 1,
-            stall_timeout=_STALL_S + 2 * max(map(_longest_step_s, configs.values())),
+            stall_timeout=deployment.stall_s,
         )
-        give_up = node.now() + _WAIT_FOR_WORKERS_S
-        while sum(worker.serving for worker in coordinator.workers()) < len(configs) and node.now() < give_up:
+        give_up = node.now() + WAIT_FOR_WORKERS_S
+        node.sleep(min(deployment.start_s, WAIT_FOR_WORKERS_S))
+        while sum(worker.serving for worker in coordinator.workers()) < len(self._configs) and node.now() < give_up:
             node.sleep(0.001)
-        self.clients.run(node, coordinator)
-
-    def _policy_of_scenario(self) -> Policy:
-        r = self.scenario.routing
-        affinity = kv_affinity(
-            cache_credit=r.cache_credit, host_share=r.host_share, disk_share=r.disk_share, contention=r.contention
-        )
-        return affinity if r.policy == "kv-affinity" else POLICIES[r.policy]
-
-    def _among_those_that_fit(self, policy: Policy) -> Policy:
-        """Return the policy, limited to the workers that are large enough for each request.
-
-        If none is, the policy chooses among the largest, and that worker refuses the request.
-        """
-        sizes = {(role, pool.blocks) for role, pool in self.scenario.groups()}
-        if len(sizes) == len(dict(sizes)):
-            return policy
-        capacity = {name: config.limits.blocks * config.limits.block_tokens for name, config in self._configs.items()}
-
-        @wraps(policy)
-        def choose(workers: Sequence[Candidate], demand: Demand) -> Candidate:
-            tokens = min(
-                ENGINES[demand.role].tokens_held(demand.task), max(capacity[worker.name] for worker in workers)
-            )
-            return policy([worker for worker in workers if tokens <= capacity[worker.name]], demand)
-
-        return choose
+        self.clients.run(_EmbeddedRouter(node, coordinator, self.in_progress))
 
     def _check_leaks(self) -> None:
         simulation = self.simulation
         # An engine in the middle of a step has yet to see its last changes.
         simulation.run_with_deadline(lambda: not simulation.scheduler.timed, simulation.limit_s)
-        for name, engine in self.engines.items():
-            if lost := engine.blocks_unaccounted():
-                simulation.checker.report("leak", name, name, f"{lost} blocks are neither free nor quarantined")
-        for load in self.coordinator.workers():
-            if load.tokens or load.kv or load.requests:
-                simulation.checker.report("load_drift", COORDINATOR, load.name, f"it is idle, but has {load}")
+        for leak in leaks(self.engines, self.coordinator.workers()):
+            simulation.checker.report(*leak)
 
 
-def _longest_step_s(config: EngineConfig) -> float:
-    """Return an upper bound on the seconds that one step of this engine takes."""
-    limits = config.limits
-    batch, context = limits.max_batch_tokens, limits.blocks * limits.block_tokens
-    return config.timing.seconds(StepWork(batch, batch * context, batch, limits.max_sequences, context))
+class _EmbeddedRouter:
+    """The `Frontend` through which the clients call a real coordinator."""
+
+    def __init__(self, node: Node, coordinator: Coordinator, in_progress: set[Request]) -> None:
+        self.now, self.sleep = node.now, node.sleep
+        self._coordinator, self._in_progress = coordinator, in_progress
+
+    def submit(self, task: Task) -> None:
+        request = self._coordinator.submit(
+            task.id,
+            prompt_tokens=task.prompt_tokens,
+            output_tokens=task.output_tokens,
+            block_hashes=task.block_hashes,
+            images=[(PATCH_PIXELS, PATCH_PIXELS * task.image_tokens)] if task.image_tokens else (),
+        )
+        self._in_progress.add(request)
+
+    def take_endings(self, *, wait: bool) -> Iterator[Ending]:
+        for request in self._coordinator.changes(None if wait else 0):
+            if request.ended_at is not None and request in self._in_progress:
+                self._in_progress.remove(request)
+                workers = tuple(request.attempt.workers.values()) if request.attempt else ()
+                yield Ending(
+                    str(request.id),
+                    request.attempts,
+                    workers,
+                    request.first_token_at,
+                    request.ended_at,
+                    request.failure,
+                )

@@ -68,6 +68,10 @@ class Network(_Table, frozen=True, kw_only=True):
     max_delay_s: Annotated[float, Meta(ge=0, le=1e6)] = 1
     """The longest time by which a message is delayed, up to 1,000,000 s."""
 
+    @property
+    def latency_s(self) -> float:
+        return self.latency_us / 1e6
+
 
 class Routing(_Table, frozen=True, kw_only=True):
     """The `[routing]` table: how the coordinator chooses workers."""
@@ -274,6 +278,18 @@ class Scenario(_Table, frozen=True, kw_only=True):
                 " use fewer workers, smaller tiers or a larger block_tokens"
             )
         return None
+
+    def link_bytes_per_s(self) -> dict[str, float]:
+        """Return the speed of each worker's link, for the workers whose pool sets one."""
+        speeds = {name: pool.gigabytes_per_second for name, (_, pool) in self.workers().items()}
+        return {name: gigabytes * 1e9 for name, gigabytes in speeds.items() if gigabytes is not None}
+
+    def tier_bytes_per_s(self) -> dict[str, float]:
+        cache = self.cache or Cache()
+        return {"host": cache.host_gigabytes_per_second * 1e9, "disk": cache.disk_gigabytes_per_second * 1e9}
+
+    def has_faults(self) -> bool:
+        return bool(self.faults or self.network.drop or self.network.duplicate or self.network.delay)
 
     def fault_plan(self) -> FaultPlan:
         """Return the faults of the network and of the nodes as one plan."""

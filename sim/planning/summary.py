@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from ...events.tiers import TIERS
 from ..figures import distribution
 from ..traces.profile import trace_warnings
-from .cluster import Run
+from .runs import Run
 from .scenario import Estimate, Scenario
 from .targets import Latencies, Targets, good_requests, latencies, misses
 
@@ -48,6 +48,8 @@ def summarise(run: Run, targets: Targets | None = None) -> dict[str, Any]:
             {"role": g.role, "workers": g.pool.workers, "blocks": g.pool.blocks, "timing": asdict(g.timing)}
             for g in run.scenario.groups()
         ],
+        "path": run.path,
+        "why_full": run.why_full,
         "outcomes": run.outcomes,
         "digest": run.digest,
         "warnings": [*timing_warnings(run.scenario), *trace_warnings(run.trace), *_run_warnings(run)],

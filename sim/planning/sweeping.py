@@ -16,8 +16,8 @@ from ...fsm.serving.worker_protocol import ROLES
 from ..figures import STATISTICS
 from ..traces.reader import simulation_errors
 from ..traces.trace import Trace
-from .cluster import Cluster, make_world
 from .memory import check_memory, machine_bytes, needed_bytes
+from .paths import replay
 from .scenario import MAX_WORKERS, Group, Scenario
 from .summary import summarise
 from .targets import LATENCIES, Targets, all_missed, check_targets
@@ -36,6 +36,7 @@ _KEPT_KEYS = (
     "prefix_hit_ratio",
     *LATENCIES,
     "misses",
+    "path",
     "warnings",
 )
 """The keys of a run's summary that a sweep keeps."""
@@ -58,6 +59,7 @@ class _SweepInputs(NamedTuple):
     targets: Targets
     concurrency: int | None
     seed: int
+    full: bool
 
     def groups_at(self, point: _Point) -> list[Group]:
         """Return the scenario's groups with the point's worker counts, leaving out empty groups."""
@@ -68,7 +70,7 @@ class _SweepInputs(NamedTuple):
         """Simulate one point, and return the part of its summary that a sweep keeps."""
         summary = simulate(
             self.trace, self.scenario.with_groups(self.groups_at(point)), targets=self.targets,
-            policy=point.policy, rate=point.rate, concurrency=self.concurrency, seed=self.seed,
+            policy=point.policy, rate=point.rate, concurrency=self.concurrency, seed=self.seed, full=self.full,
         )  # fmt: skip
         return {name: summary[name] for name in _KEPT_KEYS}
 
@@ -111,6 +113,7 @@ def simulate(
     rate: float = 1,
     concurrency: int | None = None,
     seed: int = 0,
+    full: bool = False,
 ) -> dict[str, Any]:
     """Replay a trace on a scenario's cluster, in virtual time. The same arguments always give the same result.
 
@@ -125,13 +128,16 @@ def simulate(
         concurrency: Keeps this many requests in progress, in the trace's order, and ignores the trace's times. It
             cannot be combined with `rate`.
         seed: Decides ties and random faults.
+        full: Run the whole protocol even without faults. The requests get the same results, several times more slowly.
 
     Returns:
         What `kvratchet sim --json` prints. `ttft_ms`, `tpot_ms` and `e2e_ms` each have the `mean`, `p50`, `p90` and
         `p99` of the completed requests. `misses` lists the targets that were missed. `goodput_per_s` is the rate of
-        requests that completed within the loosest limit on each latency. `violations` counts broken invariants. The
-        other keys are `requests`, `completed`, `failed`, `retries`, `preemptions`, `duration_s`, `cached_tokens`,
-        `cached_tokens_by_tier`, `prefix_hit_ratio`, `failures`, `served_by`, `pools`, `outcomes`, `digest` and
+        requests that completed within the loosest limit on each latency. `violations` counts broken invariants.
+        `path` is `"direct"` if the engines were called directly, or `"full"` if the whole protocol ran, and then
+        `why_full` gives the reason. The other keys are `requests`, `completed`, `failed`, `retries`, `preemptions`,
+        `duration_s`, `cached_tokens`, `cached_tokens_by_tier`, `prefix_hit_ratio`, `failures`, `served_by`, `pools`,
+        `outcomes`, `digest` and
         `warnings`.
 
     Raises:
@@ -142,8 +148,7 @@ def simulate(
     _check_inputs(trace, scenario)
     check_targets(targets or {})
     (scenario, custom_policy), trace = with_policy(scenario, policy), at_rate(trace, rate, concurrency)
-    cluster = Cluster(scenario, trace, make_world(scenario, trace, seed), policy=custom_policy, concurrency=concurrency)
-    return summarise(cluster.run(), targets)
+    return summarise(replay(scenario, trace, custom_policy, concurrency, seed, full=full), targets)
 
 
 def sweep(
@@ -158,6 +163,7 @@ def sweep(
     concurrency: int | None = None,
     seed: int = 0,
     executor: Executor | None = None,
+    full: bool = False,
 ) -> dict[str, Any]:
     """Simulate every combination of worker counts, policy and rate, and find the cheapest that meets the targets.
 
@@ -179,11 +185,12 @@ def sweep(
         seed: As for `simulate`.
         executor: Runs the simulations. By default, a pool with one process for each core. A process or thread pool is
             given only as many runs at once as fit in memory.
+        full: As for `simulate`.
 
     Returns:
         What `kvratchet sweep --json` prints. `clusters` has an entry for each combination, with its `workers`,
-        `policy`, `rate`, `cost`, `goodput_per_s`, `misses` and latencies. If there are targets, `smallest` has an
-        entry for each `rate`, whose `cluster` is the cheapest that meets them, or None. The other keys are
+        `policy`, `rate`, `cost`, `goodput_per_s`, `misses`, `path` and latencies. If there are targets, `smallest` has
+        an entry for each `rate`, whose `cluster` is the cheapest that meets them, or None. The other keys are
         `targets`, `one_down`, `violations` and `warnings`.
 
     Raises:
@@ -194,7 +201,7 @@ def sweep(
     """
     _check_inputs(trace, scenario, policies=policies, rates=rates, **(workers or {}))
     check_targets(targets := targets or {})
-    inputs, rates = _SweepInputs(trace, scenario, targets, concurrency, seed), _distinct("rates", rates)
+    inputs, rates = _SweepInputs(trace, scenario, targets, concurrency, seed, full), _distinct("rates", rates)
     policies = _distinct("policies", policies) or [scenario.routing.policy]
     counts = _counts_to_try(scenario, workers)
     if (total := len(rates) * len(policies) * prod(map(len, counts))) > MAX_CLUSTERS:

@@ -34,7 +34,7 @@ class Timeline:
         cluster, simulation = self._cluster, self._cluster.simulation
         if cluster.clients.is_done:
             return
-        unrouted = sum(request.state in ("queued", "backing_off") for request in cluster.clients.in_progress)
+        unrouted = sum(request.state in ("queued", "backing_off") for request in cluster.in_progress)
         totals = {role: [0, 0, 0, 0] for role in self._roles} | {"coordinator": [unrouted, 0, 0, 0]}
         for name, engine in cluster.engines.items():
             if not driver_of(simulation.nodes[name]).dead:

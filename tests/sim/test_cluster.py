@@ -88,7 +88,7 @@ def test_a_full_decode_worker_makes_the_next_request_wait(limit):
 
 def test_a_request_that_can_never_fit_is_refused_at_once():
     [served] = serve([Arrival(0, 1001, 1)], decode={"blocks": 10})
-    assert (served.attempts, served.failure.message) == (1, "it needs 11 blocks, and its decode worker has 10")
+    assert (served.attempts, served.failure.message) == (0, "it needs 11 blocks, and its decode worker has 10")
 
 
 def test_least_load_goes_round_a_long_prompt_and_round_robin_does_not():

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from kvratchet.runtime import Coordinator, Worker
 from kvratchet.sim import World
-from kvratchet.sim.engines import ENGINES, EngineConfig, Limits, Timing
+from kvratchet.sim.engines import ENGINES, EngineConfig, Limits, OnNode, Timing
 
 
 @contextmanager
@@ -16,13 +16,14 @@ def cluster(prefills=1, decodes=1, blocks=100, prefill_ms=100, **options):
     with World(latency_s=0.001) as world:
         coordinator = Coordinator(world.node("r"), **options)
 
-        def config(step_ms):
-            return EngineConfig(world.address("r"), Limits(blocks, 1, 8192, 256), Timing(step_ms=step_ms), 1)
+        def run(role, step_ms, node):
+            config = EngineConfig(Limits(blocks, 1, 8192, 256), Timing(step_ms=step_ms), 1)
+            ENGINES[role](OnNode(node, world.address("r")), config).run()
 
         for index in range(prefills):
-            world.spawn(f"p{index}", lambda node: ENGINES["prefill"](node, config(prefill_ms)).run())
+            world.spawn(f"p{index}", lambda node: run("prefill", prefill_ms, node))
         for index in range(decodes):
-            world.spawn(f"d{index}", lambda node: ENGINES["decode"](node, config(10)).run())
+            world.spawn(f"d{index}", lambda node: run("decode", 10, node))
         world.run(0.01)
         yield world, coordinator
     assert not any(loads(coordinator).values())

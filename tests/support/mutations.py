@@ -204,14 +204,14 @@ def a_failing_worker_is_never_tried_again(patch):
 
 @bug("load_drift", seed=1)
 def double_release(patch):
-    follow = LoadTracker._attempt_changed
+    follow = LoadTracker.attempt_changed
 
     def release_twice(tracker, before, after):
         follow(tracker, before, after)
         if before.state in UNFINISHED and after.state == FAILED:
             follow(tracker, before, after)
 
-    patch.setattr(LoadTracker, "_attempt_changed", release_twice)
+    patch.setattr(LoadTracker, "attempt_changed", release_twice)
 
 
 @bug("leak", seed=14)

@@ -1,0 +1,174 @@
+"""The direct path's workers, with their assignments and rooms."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ...events.tiers import Tier
+from ...fsm.room.status import Status
+from ...fsm.serving.worker_protocol import Endpoint, Finished, Producing, Task
+from ...transports.memory import SizeOnlyPool
+from .coordinator import DirectCoordinator
+from .network import NeedsProtocolError, Network, Waiter
+
+_STALL_MARGIN_S = 1
+"""Covers the latency, by which the coordinator's view of a worker lags."""
+
+
+class DirectWorker:
+    """Lists the changes of one engine's assignments. It must be made and called by that engine's loop."""
+
+    def __init__(self, endpoint: Endpoint, network: Network, coordinator: DirectCoordinator, stall_s: float) -> None:
+        self.name, self.network, self.coordinator = endpoint.name, network, coordinator
+        self.producing, self.finished = Producing(endpoint.role), Finished(endpoint.role)
+        self._is_union = endpoint.role == "union"
+        self._scheduler, self._waiter = network.scheduler, Waiter(network.scheduler)
+        self._changed: dict[DirectJob, None] = {}
+        self._stall_s = stall_s - _STALL_MARGIN_S
+        self._own_jobs = 0
+        """How many unfinished assignments no longer wait for the next worker to name its blocks, or for their KV."""
+        self._progressed_at = 0.0
+        coordinator.register(endpoint, self._assign)
+
+    def changes(self, timeout: float | None) -> "list[DirectJob]":
+        if not self._changed:
+            if timeout == 0:
+                return []
+            now = self._scheduler.now
+            # A node turns a timeout into a time and back, and its rounding decides ties.
+            self._waiter.wait(timeout and now + timeout - now)
+        changed, self._changed = self._changed, {}
+        return list(changed)
+
+    def progress(self) -> None:
+        now = self._scheduler.now
+        if self._own_jobs and now - self._progressed_at >= self._stall_s:
+            raise NeedsProtocolError(f"{self.name} would go so long without a step that it might count as stalled")
+        self._progressed_at = now
+
+    def report_cache(self, *, stored: Iterable[int], evicted: Iterable[int], tier: Tier) -> None:
+        self.network.send(self.coordinator.hear_cache, (self.name, tier, stored, evicted))
+
+    def list_change(self, job: "DirectJob") -> None:
+        self._changed[job] = None
+        self._waiter.wake()
+
+    def take_up(self, job: "DirectJob") -> None:
+        """List an assignment that waits only for this worker from now on."""
+        if not self._own_jobs:
+            self._progressed_at = self._scheduler.now
+        self._own_jobs += 1
+        self.list_change(job)
+
+    def end(self, job: "DirectJob") -> None:
+        self.progress()
+        self._own_jobs -= 1
+        self._changed[job] = None
+
+    def _assign(self, task: Task, before: Any) -> "DirectJob":
+        job = DirectJob(self, task, before)
+        self.network.send(self.take_up if self._is_union else self.list_change, job)
+        return job
+
+
+class DirectJob:
+    """One worker's part in a request."""
+
+    __slots__ = (
+        "active", "block_hashes", "image_tokens", "incoming", "outgoing", "output_tokens", "prompt_tokens",
+        "receiver_args", "request", "worker",
+    )  # fmt: skip
+
+    attempt = 0
+
+    def __init__(self, worker: DirectWorker, task: Task, before: "DirectJob | None") -> None:
+        self.worker, self.request, self.block_hashes = worker, task.id, task.block_hashes
+        self.prompt_tokens, self.output_tokens = task.prompt_tokens, task.output_tokens
+        self.image_tokens = task.image_tokens
+        self.active = True
+        self.receiver_args = before
+        """The assignment that sends to this one. It opens its sender first, since its engine's loop is the older."""
+        self.incoming: _Receiver | None = None
+        self.outgoing: _Sender | None = None
+
+    def sender(self, pool: SizeOnlyPool) -> None:
+        self.outgoing = _Sender(self, pool.block_bytes)
+
+    def receiver(self, pool: SizeOnlyPool, blocks: list[int] | None = None) -> None:
+        assert self.receiver_args is not None and self.receiver_args.outgoing is not None
+        self.incoming = _Receiver(self, self.receiver_args.outgoing)
+        if blocks is not None:
+            self.incoming.receive(blocks)
+
+    def first_token(self) -> None:
+        worker = self.worker
+        worker.network.send(worker.coordinator.hear, (self.request, worker.producing))
+
+    def finish(self) -> None:
+        worker, self.active = self.worker, False
+        worker.network.send(worker.coordinator.hear, (self.request, worker.finished))
+        worker.end(self)
+
+    def fail(self, reason: object, *, retry: bool = True) -> None:
+        raise NeedsProtocolError(f"{self.worker.name} would fail request {self.request}: {reason}")
+
+
+class _Room:
+    """One side of a room. The methods that the scheduler calls are named after the messages that they stand for."""
+
+    __slots__ = ("job", "releasable", "status")
+
+    def __init__(self, job: DirectJob) -> None:
+        self.job, self.status, self.releasable = job, Status.BOOTSTRAPPING, False
+
+    def poll(self) -> Status:
+        return self.status
+
+
+class _Sender(_Room):
+    __slots__ = ("_block_bytes", "_receiver")
+
+    def __init__(self, job: DirectJob, block_bytes: int) -> None:
+        super().__init__(job)
+        self._block_bytes = block_bytes
+
+    def on_join(self, receiver: "_Receiver") -> None:
+        self._receiver, self.status = receiver, Status.WAITING_FOR_INPUT
+        self.job.worker.take_up(self.job)
+
+    def send(self, blocks: list[int]) -> None:
+        self.status, worker = Status.TRANSFERRING, self.job.worker
+        if blocks:
+            size = len(blocks) * self._block_bytes
+            worker.network.links.enqueue(worker.name, self._receiver.job.worker.name, self._on_landed, size)
+        else:
+            self._on_written(None)
+
+    def on_received(self, _: None) -> None:
+        self.status = Status.SUCCESS
+        self.job.worker.list_change(self.job)
+
+    def _on_landed(self, _: None) -> None:
+        self.job.worker.network.send(self._on_written)
+
+    def _on_written(self, _: None) -> None:
+        self.releasable = True
+        self.job.worker.network.send(self._receiver.on_sent)
+
+
+class _Receiver(_Room):
+    __slots__ = ("_sender",)
+
+    def __init__(self, job: DirectJob, sender: _Sender) -> None:
+        super().__init__(job)
+        self._sender = sender
+
+    def receive(self, blocks: list[int]) -> None:
+        self.job.worker.network.send(self._sender.on_join, self)
+
+    def on_sent(self, _: None) -> None:
+        job, self.status, self.releasable = self.job, Status.SUCCESS, True
+        job.worker.network.send(self._sender.on_received)
+        if job.outgoing is None:
+            job.worker.take_up(job)
+        else:  # It was taken up when its own receiver joined.
+            job.worker.list_change(job)

@@ -1,0 +1,114 @@
+"""The sequences of a batch that are decoding. Each step adds a token to all of them, at the cost of one addition."""
+
+from dataclasses import dataclass
+from heapq import heapify, heappop, heappush
+
+from .platform import Job, Lease
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """One assignment's progress in an engine."""
+
+    job: Job
+    serial: int
+    """Its place in the order of arrival."""
+    tokens: int
+    """The length of the prompt and the output so far. The step that computes the last token yields the next.
+
+    While it is in a `DecodingSet`, this is brought up to date only when the set returns it.
+    """
+    last_token: int
+    """The length at which the sequence leaves the batch."""
+    hashes: tuple[int, ...]
+    lease: Lease | None = None
+    blocks: int = 0
+    computed: int = 0
+    """How many tokens of the prompt have been computed or found in the cache."""
+    is_decoding: bool = False
+    has_output: bool = False
+    has_run: bool = False
+    is_dropped: bool = False
+    waits_for_receiver: bool = False
+    """Whether the receiver of its outgoing room has yet to name its blocks."""
+    place: int = 0
+    """A number that rises with each entry into a `DecodingSet`, or 0 while it is in none."""
+    offset: int = 0
+    """In a `DecodingSet`, its tokens less the set's steps."""
+
+
+_Due = tuple[int, int, Sequence]
+"""A step, and a sequence with its place. It is void once the sequence has another place."""
+
+
+class DecodingSet:
+    """Counts the steps of decoding sequences together, and knows at which step each ends or outgrows its blocks."""
+
+    def __init__(self, block_tokens: int) -> None:
+        self.count = 0
+        """The number of sequences."""
+        self.tokens = 0
+        """The sum of their lengths."""
+        self._block_tokens = block_tokens
+        self._steps = self._last_place = 0
+        self._ends: list[_Due] = []
+        self._growths: list[_Due] = []
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.place = self._last_place = self._last_place + 1
+        sequence.offset = sequence.tokens - self._steps
+        self.count += 1
+        self.tokens += sequence.tokens
+        heappush(self._ends, (sequence.last_token - sequence.offset, sequence.place, sequence))
+        self.note_blocks(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        sequence.tokens, sequence.place = sequence.offset + self._steps, 0
+        self.count -= 1
+        self.tokens -= sequence.tokens
+        for heap in (self._ends, self._growths):
+            if len(heap) > 2 * self.count + 32:  # Void entries that are far from due would otherwise pile up.
+                heap[:] = [due for due in heap if due[1] == due[2].place]
+                heapify(heap)
+
+    def note_blocks(self, sequence: Sequence) -> None:
+        """Note how many blocks a sequence has. Call this once a sequence from `take_outgrown` has got more."""
+        heappush(self._growths, (sequence.blocks * self._block_tokens + 1 - sequence.offset, sequence.place, sequence))
+
+    def advance(self, steps: int) -> list[Sequence]:
+        """Add a token to every sequence for each step. Remove those that have their last, and return them in order."""
+        self._steps += steps
+        self.tokens += steps * self.count
+        ends = self._ends
+        ended: list[Sequence] = []
+        while ends and ends[0][0] <= self._steps:
+            _, place, sequence = heappop(ends)
+            if place == sequence.place:
+                self.remove(sequence)
+                ended.append(sequence)
+        return ended
+
+    def take_outgrown(self) -> list[tuple[int, Sequence]]:
+        """Return the sequences that have more tokens than their blocks hold, with their places and in that order."""
+        growths, steps = self._growths, self._steps
+        outgrown: list[tuple[int, Sequence]] = []
+        while growths and growths[0][0] <= steps:
+            _, place, sequence = heappop(growths)
+            if place == sequence.place:
+                sequence.tokens = sequence.offset + steps
+                outgrown.append((place, sequence))
+        outgrown.sort()
+        return outgrown
+
+    def steps_until_change(self, free_blocks: int) -> int:
+        """Return how many steps can run before a sequence has ended, or one needs a block and none is free."""
+        ends = self._ends
+        while ends[0][1] != ends[0][2].place:
+            heappop(ends)
+        steps = ends[0][0] - self._steps
+        if self.count * -(-steps // self._block_tokens) <= free_blocks:
+            return steps
+        # The sequences take blocks in turn, each once in every `block_tokens` steps.
+        rounds, turn = divmod(free_blocks, self.count)
+        growths = sorted([step for step, place, sequence in self._growths if place == sequence.place])
+        return min(steps, growths[turn] + rounds * self._block_tokens - self._steps)

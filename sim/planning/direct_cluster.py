@@ -1,0 +1,89 @@
+"""Replays a trace on the direct path: modelled engines and routing, with no nodes, rooms or log."""
+
+import math
+from collections import Counter
+from functools import partial
+from hashlib import sha256
+
+from ...fsm.serving.policies import Policy
+from ..audit.safety import Violation
+from ..direct import DirectCoordinator, DirectPlatform, NeedsProtocolError, Network
+from ..engines import ENGINES, EngineConfig, ModelledEngine
+from ..scheduler import Process, Scheduler
+from ..traces.trace import Trace
+from .clients import Clients, Served
+from .deployment import WAIT_FOR_WORKERS_S, Deployment, check_can_simulate, leaks
+from .runs import Run
+from .scenario import Scenario
+
+
+class DirectCluster:
+    """A scenario's coordinator and engines, with the clients that submit a trace. The arguments are `simulate`'s.
+
+    The constructor and `run` raise `NeedsProtocolError` if the full protocol might give another result.
+    """
+
+    def __init__(
+        self, scenario: Scenario, trace: Trace, policy: Policy | None, concurrency: int | None, seed: int
+    ) -> None:
+        if scenario.has_faults():
+            raise NeedsProtocolError("the scenario has faults")
+        check_can_simulate(scenario, trace)
+        self._deployment = deployment = Deployment(scenario, policy)
+        if deployment.start_s > WAIT_FOR_WORKERS_S:
+            raise NeedsProtocolError("the network's latency is so long that the trace may start before the workers")
+        self._scenario, self._trace, self._seed = scenario, trace, deployment.routing_seed(seed)
+        self._scheduler = scheduler = Scheduler(seed)
+        scheduler.shuffles_loops = False
+        self._network = Network(
+            scheduler,
+            scenario.network.latency_s,
+            scenario.network.gigabytes_per_second * 1e9,
+            scenario.tier_bytes_per_s(),
+        )
+        self._network.links.bytes_per_s.update(scenario.link_bytes_per_s())
+        self._clients = Clients(trace, deployment, concurrency, self._network.clock)
+        self._engines: dict[str, ModelledEngine] = {}
+
+    def run(self) -> Run:
+        """Serve the whole trace, and check that all blocks and load have come back."""
+        scheduler, clients, process = self._scheduler, self._clients, Process("cluster")
+        workers = self._scenario.workers()
+        try:
+            # The loops are spawned in the same order as on the full path, which decides ties.
+            scheduler.spawn(process, self._coordinate)
+            for name, config in self._deployment.configs(clients).items():
+                scheduler.spawn(process, partial(self._work, name, ENGINES[workers[name].role], config))
+            scheduler.run(math.inf)
+            if not clients.is_done:
+                raise NeedsProtocolError("a request would wait until its deadline")
+            found = list(leaks(self._engines, self._coordinator.workers()))
+        finally:
+            scheduler.kill(process)
+            scheduler.unwind_killed()
+        violations = [Violation(kind, scheduler.now, *where_and_what) for kind, *where_and_what in found]
+        served, states = clients.served, Counter("failed" if failure else "done" for failure in clients.served.failure)
+        outcomes = {"request": dict(sorted(states.items()))}
+        return Run(
+            self._scenario, self._trace, served, clients.started_at, violations, _digest(served), outcomes, "direct"
+        )
+
+    def _coordinate(self) -> None:
+        deployment = self._deployment
+        self._coordinator = DirectCoordinator(self._network, deployment.policy, deployment.kv_weights, self._seed)
+        self._coordinator.sleep(deployment.start_s)
+        self._clients.run(self._coordinator)
+
+    def _work(self, name: str, kind: type[ModelledEngine], config: EngineConfig) -> None:
+        platform = DirectPlatform(name, self._network, self._coordinator, self._deployment.stall_s)
+        engine = self._engines[name] = kind(platform, config)
+        engine.run()
+
+
+def _digest(served: Served) -> str:
+    """Return a hash of every request's times, counts, workers and failure."""
+    digest = sha256()
+    for name in served.dtype.names or ():
+        column = served[name]
+        digest.update(repr(column.tolist()).encode() if column.dtype.hasobject else column.tobytes())
+    return digest.hexdigest()
