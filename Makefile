@@ -54,7 +54,7 @@ docs: .venv/dev
 	rm -rf build/docs docs/api
 	$(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir docs . build/docs
 
-benchmarks: .venv/dev .venv-aisimulate/ready .venv-peers/ready
+benchmarks: .venv/dev .venv-aisimulate/ready .venv-peers/ready .venv-release/ready
 	$(INSTALL) eventsourcing
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/entities.py
@@ -62,6 +62,7 @@ benchmarks: .venv/dev .venv-aisimulate/ready .venv-peers/ready
 	$(BIN)/python benchmarks/log.py
 	$(BIN)/python benchmarks/latency.py
 	$(BIN)/python benchmarks/coordinator.py
+	$(BIN)/python benchmarks/against_release.py .venv-release/bin/python
 	$(BIN)/python benchmarks/many_workers.py
 	$(BIN)/python benchmarks/routing.py
 	$(BIN)/python benchmarks/accuracy.py
@@ -90,6 +91,13 @@ benchmarks: .venv/dev .venv-aisimulate/ready .venv-peers/ready
 .venv-aisimulate/ready:
 	$(PYTHON) -m venv .venv-aisimulate
 	.venv-aisimulate/bin/pip install --quiet --only-binary :all: aisimulate==0.13.0.dev202610270000000085
+	touch $@
+
+# Release 0.1.0, which a benchmark compares with.
+.venv-release/ready:
+	$(PYTHON) -m venv --clear .venv-release
+	git archive --prefix source/ c0be42c | tar --extract --directory .venv-release
+	.venv-release/bin/pip install --quiet --constraint constraints.txt .venv-release/source
 	touch $@
 
 # Mooncake also needs the system's libibverbs, libnuma and libcurl.

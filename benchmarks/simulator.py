@@ -14,9 +14,10 @@ from pathlib import Path
 from statistics import median
 
 HERE = Path(__file__).parent
-ROUNDS = 3
+ROUNDS = 5
 TARGETS = [
-    ("kvratchet", "aisimulate", "seconds", "0.7 or less"),
+    ("kvratchet", "aisimulate", "seconds", "0.6 or less"),
+    ("--full", "aisimulate", "seconds", "2.8 or less"),
     ("10x tokens", "kvratchet", "seconds", "about 1"),
     ("10x requests", "kvratchet", "seconds", "11 or less"),
     ("10x requests", "kvratchet", "mib", "2 or less"),
@@ -28,7 +29,9 @@ Cost = namedtuple("Cost", "seconds mib")
 
 def measure(*command):
     start = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    # An installed package has its bytecode, so a checkout may write its own.
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": ""}
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     assert process.returncode == 0, f"{command} failed"
@@ -72,6 +75,7 @@ def main(aisimulate):
         commands = {
             "aisimulate": (aisimulate, "predict", "-c", config, "--output-dir", folder / "out", "--overwrite"),
             "kvratchet": (*ours, trace, "--config", scenario),
+            "--full": (*ours, trace, "--config", scenario, "--full"),
             **{label: (*ours, *arguments) for label, arguments in variations(trace, scenario, folder).items()},
         }
         rounds = [{label: measure(*command) for label, command in commands.items()} for _ in range(ROUNDS)]

@@ -82,8 +82,9 @@ class Machine(Generic[D]):
         self.upgrades = tuple(upgrades)
         try:
             refuse_async("the machine", keep_open=keep_open, shed=shed)
-            self.initial_data = _initial_data(data)
-            self.has_mutable_types = may_be_mutable(data)
+            # Inspecting types is slow, and would be most of the time that importing the built-in machines takes.
+            self.initial_data = data() if self.is_built_in else _initial_data(data)
+            self.has_mutable_types = not self.is_built_in and may_be_mutable(data)
             self.tree = index_states(states, can_fail)
             self.states: dict[str, State[D]] = self.tree.leaves
             if keep_open is None and (idle := [s.name for s in self.states.values() if s.final and s.owes]):
@@ -95,7 +96,7 @@ class Machine(Generic[D]):
             self.table = compile_table(self.tree, self.ranks, self.edges)
             self.events = tuple(self.table[NEW])
             self.codec = EventCodec(self.events)
-            self.mutable_events = tuple(filter(may_be_mutable, self.events))
+            self.mutable_events = () if self.is_built_in else tuple(filter(may_be_mutable, self.events))
         except (DefinitionError, TypeError, NameError) as error:
             raise DefinitionError(f"machine {name}: {error}") from None
 
@@ -123,7 +124,7 @@ class Machine(Generic[D]):
 class BuiltInMachine(Machine[D]):
     """A machine of one of the library's own protocols.
 
-    Its data must be immutable already, so it is not frozen after each event. Its snapshots are part of the log's
+    Its data and its events must be immutable already, so they are not frozen. Its snapshots are part of the log's
     format, so every later release loads them whatever has changed in its code.
 
     Args:

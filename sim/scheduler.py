@@ -158,6 +158,13 @@ class Scheduler:
         if self.now < until < math.inf:
             self.now = until
 
+    def run_all(self) -> None:
+        """Run actions until none is left. This is faster than `run`, but knows no pauses, deaths or interruptions."""
+        queue = self._queue
+        while queue:
+            self.now, _, _, _, action, argument = heappop(queue)
+            action(argument)
+
     def is_empty(self) -> bool:
         return not self._queue
 

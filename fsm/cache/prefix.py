@@ -2,7 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from itertools import filterfalse, takewhile
+from itertools import filterfalse, islice, takewhile
+from typing import Any
 
 
 class PrefixCache:
@@ -11,16 +12,17 @@ class PrefixCache:
     Blocks are identified by chained hashes, so equal hashes mean equal tokens from the start of the prompt. A cached
     block that nothing uses is idle. When blocks are needed, idle ones are evicted, least recently used first.
 
-    Most blocks have one user and no hash. Those are taken and released in bulk, and have no entry of their own.
+    Only a block that is cached or shared has an entry of its own. The others are taken and released in bulk.
     """
 
     def __init__(self, total: int) -> None:
         self.total = total
         self.block_of: dict[int, int] = {}
         """For each cached hash, its block."""
-        self._hash_of: dict[int, int] = {}
+        self._hash_of: list[int | None] = [None] * total
         self._free = list(range(total - 1, -1, -1))
-        self._in_use: set[int] = set()
+        self._in_use: set[int] | None = None
+        """It is None until `is_in_use` is first called, since only rooms ask."""
         self._further_users: dict[int, int] = {}
         """For each block with several users, their number less one."""
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -34,18 +36,20 @@ class PrefixCache:
 
     def available_beside(self, cached: Sequence[int]) -> int:
         """Return how many blocks would be available if these cached blocks were in use."""
-        return self.available - sum(map(self._idle.__contains__, cached))
+        return len(self._free) + len(self._idle) - sum(map(self._idle.__contains__, cached))
 
     def leading_blocks(self, hashes: Iterable[int]) -> list[int]:
         """Return the blocks of the longest cached prefix of `hashes`."""
         return [self.block_of[block_hash] for block_hash in takewhile(self.block_of.__contains__, hashes)]
 
-    def users(self, block: int) -> int:
-        """Return how many leases, transfers and rooms use that block."""
-        return (block in self._in_use) + self._further_users.get(block, 0)
+    def is_in_use(self, block: int) -> bool:
+        """Return whether a lease, a transfer or a room uses that block."""
+        if self._in_use is None:
+            self._in_use = set(range(self.total)).difference(self._free, self._idle)
+        return block in self._in_use
 
     def is_cached(self, block: int) -> bool:
-        return block in self._hash_of
+        return self._hash_of[block] is not None
 
     def take(self, count: int) -> list[int]:
         """Return `count` blocks to write, which are in use until released. That many must be available."""
@@ -54,34 +58,38 @@ class PrefixCache:
         del free[len(free) - len(blocks) :]
         if count > len(blocks):
             blocks += self._evict(count - len(blocks))
-        self._in_use.update(blocks)
+        if self._in_use is not None:
+            self._in_use.update(blocks)
         return blocks
 
-    def use(self, blocks: Iterable[int]) -> None:
+    def use(self, blocks: Sequence[int]) -> None:
         """Add a user to each block, which is in use or idle. That keeps the block from being evicted."""
-        in_use, further = self._in_use, self._further_users
+        idle, further = self._idle, self._further_users
         for block in blocks:
-            if block in in_use:
-                further[block] = further.get(block, 0) + 1
+            if block in idle:
+                del idle[block]
             else:
-                del self._idle[block]
-                in_use.add(block)
+                further[block] = further.get(block, 0) + 1
+        if self._in_use is not None:
+            self._in_use.update(blocks)
 
     def publish(self, blocks: Iterable[int], hashes: Iterable[int]) -> None:
         """Cache blocks that are in use under these hashes. A hash that is already cached keeps its earlier block."""
-        block_of, hash_of = self.block_of, self._hash_of
-        stored: list[int] = []
+        block_of, hash_of, changed = self.block_of, self._hash_of, self._changed
         for block, block_hash in zip(blocks, hashes, strict=False):
             if block_hash not in block_of:
-                block_of[block_hash], hash_of[block] = block, block_hash
-                stored.append(block_hash)
-        self._note_changes(stored)
+                block_of[block_hash] = block
+                hash_of[block] = block_hash
+                if changed is not None:
+                    _note_change(changed, block_hash)
 
     def forget(self, block: int) -> None:
         """Stop caching the contents of a block. The block must not be idle."""
-        if (block_hash := self._hash_of.pop(block, None)) is not None:
+        if (block_hash := self._hash_of[block]) is not None:
+            self._hash_of[block] = None
             del self.block_of[block_hash]
-            self._note_changes([block_hash])
+            if self._changed is not None:
+                _note_change(self._changed, block_hash)
 
     def release(self, blocks: Sequence[int]) -> None:
         """Remove a user from each block. A block with no user left becomes idle if it is cached, and free if not.
@@ -89,18 +97,19 @@ class PrefixCache:
         The last block goes first, here and in `touch`, so that a prompt is evicted from its end and the rest stays
         usable.
         """
-        if not self._in_use.issuperset(blocks):
-            raise ValueError("a block that is not in use cannot be released")
         if self._further_users and not self._further_users.keys().isdisjoint(blocks):
             blocks = self._leave_shared(blocks)
-        self._in_use.difference_update(blocks)
-        if self._hash_of:
-            idle, is_cached = self._idle, self._hash_of.__contains__
-            for block in filter(is_cached, reversed(blocks)):
+        if self._in_use is not None:
+            self._in_use.difference_update(blocks)
+        if not self.block_of:
+            self._free += reversed(blocks)
+            return
+        idle, hash_of, free = self._idle, self._hash_of, self._free
+        for block in reversed(blocks):
+            if hash_of[block] is None:
+                free.append(block)
+            else:
                 idle[block] = None
-            self._free += filterfalse(is_cached, blocks)
-        else:
-            self._free += blocks
 
     def touch(self, hashes: Sequence[int]) -> None:
         """Mark the idle blocks among these hashes as just used."""
@@ -116,12 +125,14 @@ class PrefixCache:
 
     def _evict(self, count: int) -> list[int]:
         """Stop caching the least recently used idle blocks, and return them."""
-        pop_idle, block_of = self._idle.popitem, self.block_of
-        blocks = [pop_idle(False)[0] for _ in range(count)]
-        hashes = list(map(self._hash_of.pop, blocks))
-        for block_hash in hashes:
-            del block_of[block_hash]
-        self._note_changes(hashes)
+        idle, block_of, changed = self._idle, self.block_of, self._changed
+        hash_of: list[Any] = self._hash_of
+        blocks = list(islice(idle, count))
+        for block in blocks:
+            block_hash, hash_of[block] = hash_of[block], None
+            del idle[block], block_of[block_hash]
+            if changed is not None:
+                _note_change(changed, block_hash)
         return blocks
 
     def _leave_shared(self, blocks: Sequence[int]) -> list[int]:
@@ -133,11 +144,10 @@ class PrefixCache:
                 further[block] = left
         return unshared
 
-    def _note_changes(self, hashes: list[int]) -> None:
-        """Note that hashes were stored or evicted. A second change cancels the first."""
-        if (changed := self._changed) is not None:
-            for block_hash in hashes:
-                if block_hash in changed:
-                    del changed[block_hash]
-                else:
-                    changed[block_hash] = None
+
+def _note_change(changed: dict[int, None], block_hash: int) -> None:
+    """Note that a hash was stored or evicted. A second change cancels the first."""
+    if block_hash in changed:
+        del changed[block_hash]
+    else:
+        changed[block_hash] = None

@@ -17,6 +17,8 @@ CACHE_CREDIT = 4.0
 CONTENTION = 4.0
 HOST_SHARE, DISK_SHARE = 0.75, 0.25
 
+_turn = attrgetter("turn")
+
 
 class Candidate(Struct, frozen=True, order=True, gc=False):
     """A worker that can take a request, as a routing policy sees it.
@@ -110,7 +112,7 @@ Policy = Callable[[Sequence[Candidate], Demand], Candidate]
 
 def round_robin(workers: Sequence[Candidate], demand: Demand) -> Candidate:
     """Pick the worker that has gone longest without a request."""
-    return min(workers, key=attrgetter("turn"))
+    return min(workers, key=_turn)
 
 
 def least_load(workers: Sequence[Candidate], demand: Demand) -> Candidate:

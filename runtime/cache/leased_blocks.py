@@ -18,7 +18,7 @@ class LeasedBlocks:
 
     def check_usable(self, blocks: Collection[int], *, writes: bool) -> None:
         for block in blocks:
-            if not self._device.users(block):
+            if not self._device.is_in_use(block):
                 raise ValueError(f"block {block} is in no open lease, so the cache may give it to another prompt")
             if block in self._onboarding:
                 raise ValueError(f"block {block} is still being onboarded: wait until its lease is ready")

@@ -22,13 +22,17 @@ class Network:
     ) -> None:
         self.scheduler, self.latency_s, self.tier_bytes_per_s = scheduler, latency_s, tier_bytes_per_s
         self.clock: Callable[[], float] = partial(getattr, scheduler, "now")
-        self.links = BandwidthModel[Action](scheduler, bytes_per_s, lambda _: None, self.send)
-        """Each transfer is an action, which runs once its last byte has landed."""
+        self.links = BandwidthModel[Action](scheduler, bytes_per_s, lambda _: None, self._left_link)
+        """Each transfer is an action, which runs once the receiver has been told that the bytes have landed."""
 
     def send(self, action: Action, argument: object = None) -> None:
         """Run an action when a message that is sent now would arrive."""
         scheduler = self.scheduler
         scheduler.at(scheduler.now + self.latency_s, None, action, argument)
+
+    def _left_link(self, action: Action) -> None:
+        # The last byte lands, the sender learns of that, and then it tells the receiver.
+        self.scheduler.at(self.scheduler.now + self.latency_s + self.latency_s + self.latency_s, None, action)
 
 
 class Waiter:

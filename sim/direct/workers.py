@@ -139,20 +139,13 @@ class _Sender(_Room):
         self.status, worker = Status.TRANSFERRING, self.job.worker
         if blocks:
             size = len(blocks) * self._block_bytes
-            worker.network.links.enqueue(worker.name, self._receiver.job.worker.name, self._on_landed, size)
+            worker.network.links.enqueue(worker.name, self._receiver.job.worker.name, self._receiver.on_sent, size)
         else:
-            self._on_written(None)
+            worker.network.send(self._receiver.on_sent)
 
     def on_received(self, _: None) -> None:
-        self.status = Status.SUCCESS
+        self.status, self.releasable = Status.SUCCESS, True
         self.job.worker.list_change(self.job)
-
-    def _on_landed(self, _: None) -> None:
-        self.job.worker.network.send(self._on_written)
-
-    def _on_written(self, _: None) -> None:
-        self.releasable = True
-        self.job.worker.network.send(self._receiver.on_sent)
 
 
 class _Receiver(_Room):

@@ -50,14 +50,20 @@ class BatchScheduler:
         self._budget = 0
         """The tokens that the step being planned may still compute."""
         self._may_repeat = False
-        """Whether the planned step only decodes, with no sequence added or preempted."""
+        """Whether the planned step only decodes, and no sequence has been added, queued or removed since the last."""
 
     def enqueue(self, sequence: Sequence) -> None:
         heappush(self._waiting, (sequence.serial, sequence))
+        self._may_repeat = False
+
+    def place(self, sequence: Sequence) -> None:
+        """Let a sequence that has its blocks join the batch."""
+        self.placed[sequence] = None
+        self._may_repeat = False
 
     def drop(self, sequence: Sequence) -> None:
         """Take a sequence out of the batch and the queue for good. It keeps its lease."""
-        sequence.is_dropped = True
+        sequence.is_dropped, self._may_repeat = True, False
         if sequence in self.running:
             self._leave(sequence)
         else:
@@ -101,12 +107,12 @@ class BatchScheduler:
         return work
 
     def repeats(self) -> int:
-        """Return how many steps in a row will be like the one just planned, unless a request arrives."""
+        """Return how many steps in a row will be like the planned one, from that one on, unless a request arrives."""
         return self._decoding.steps_until_change(self._cache.device.available) if self._may_repeat else 1
 
     def skip(self, steps: int) -> None:
         """Add the tokens of steps in which no sequence ends, and take the blocks for them."""
-        self._decoding.advance(steps)
+        self._decoding.skip(steps)
         self.make_room()
 
     def end_step(self) -> list[Sequence]:
@@ -114,7 +120,7 @@ class BatchScheduler:
 
         Those that got their last have left the batch, and keep their leases.
         """
-        notable = self._decoding.advance(1)
+        notable = self._decoding.step() if self._decoding.count else []
         for sequence in notable:
             del self.running[sequence]
         if starting := self._starting:
@@ -135,6 +141,8 @@ class BatchScheduler:
 
     def make_room(self) -> bool:
         """Take blocks for each sequence that has outgrown its own. Return False if that preempted any sequence."""
+        if self._decoding.next_growth > self._decoding.steps:
+            return True
         has_room = True
         for _, sequence in self._decoding.take_outgrown():
             more = self._limits.blocks_for(sequence.tokens) - sequence.blocks

@@ -1,5 +1,6 @@
 """The sequences of a batch that are decoding. Each step adds a token to all of them, at the cost of one addition."""
 
+import math
 from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 
@@ -49,21 +50,25 @@ class DecodingSet:
         """The number of sequences."""
         self.tokens = 0
         """The sum of their lengths."""
+        self.steps = 0
+        """The steps so far."""
+        self.next_growth = math.inf
+        """A step before which no sequence outgrows its blocks."""
         self._block_tokens = block_tokens
-        self._steps = self._last_place = 0
+        self._last_place = 0
         self._ends: list[_Due] = []
         self._growths: list[_Due] = []
 
     def add(self, sequence: Sequence) -> None:
         sequence.place = self._last_place = self._last_place + 1
-        sequence.offset = sequence.tokens - self._steps
+        sequence.offset = sequence.tokens - self.steps
         self.count += 1
         self.tokens += sequence.tokens
         heappush(self._ends, (sequence.last_token - sequence.offset, sequence.place, sequence))
         self.note_blocks(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        sequence.tokens, sequence.place = sequence.offset + self._steps, 0
+        sequence.tokens, sequence.place = sequence.offset + self.steps, 0
         self.count -= 1
         self.tokens -= sequence.tokens
         for heap in (self._ends, self._growths):
@@ -74,14 +79,20 @@ class DecodingSet:
     def note_blocks(self, sequence: Sequence) -> None:
         """Note how many blocks a sequence has. Call this once a sequence from `take_outgrown` has got more."""
         heappush(self._growths, (sequence.blocks * self._block_tokens + 1 - sequence.offset, sequence.place, sequence))
+        self.next_growth = self._growths[0][0]
 
-    def advance(self, steps: int) -> list[Sequence]:
-        """Add a token to every sequence for each step. Remove those that have their last, and return them in order."""
-        self._steps += steps
+    def skip(self, steps: int) -> None:
+        """Add a token to every sequence for each step. No sequence may get its last."""
+        self.steps += steps
         self.tokens += steps * self.count
+
+    def step(self) -> list[Sequence]:
+        """Add a token to every sequence. Remove those that have their last, and return them in order."""
+        self.steps += 1
+        self.tokens += self.count
         ends = self._ends
         ended: list[Sequence] = []
-        while ends and ends[0][0] <= self._steps:
+        while ends and ends[0][0] <= self.steps:
             _, place, sequence = heappop(ends)
             if place == sequence.place:
                 self.remove(sequence)
@@ -90,13 +101,14 @@ class DecodingSet:
 
     def take_outgrown(self) -> list[tuple[int, Sequence]]:
         """Return the sequences that have more tokens than their blocks hold, with their places and in that order."""
-        growths, steps = self._growths, self._steps
+        growths, steps = self._growths, self.steps
         outgrown: list[tuple[int, Sequence]] = []
         while growths and growths[0][0] <= steps:
             _, place, sequence = heappop(growths)
             if place == sequence.place:
                 sequence.tokens = sequence.offset + steps
                 outgrown.append((place, sequence))
+        self.next_growth = growths[0][0] if growths else math.inf
         outgrown.sort()
         return outgrown
 
@@ -105,10 +117,10 @@ class DecodingSet:
         ends = self._ends
         while ends[0][1] != ends[0][2].place:
             heappop(ends)
-        steps = ends[0][0] - self._steps
+        steps = ends[0][0] - self.steps
         if self.count * -(-steps // self._block_tokens) <= free_blocks:
             return steps
         # The sequences take blocks in turn, each once in every `block_tokens` steps.
         rounds, turn = divmod(free_blocks, self.count)
         growths = sorted([step for step, place, sequence in self._growths if place == sequence.place])
-        return min(steps, growths[turn] + rounds * self._block_tokens - self._steps)
+        return min(steps, growths[turn] + rounds * self._block_tokens - self.steps)

@@ -1,10 +1,8 @@
 """The loop of every modelled engine. It skips over runs of steps in which the batch does not change."""
 
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -99,7 +97,8 @@ class ModelledEngine:
         """Serve assignments for ever."""
         batch, changes = self.batch, self.worker.changes
         while True:
-            self._follow(changes(0))
+            if changed := changes(0):
+                self._follow(changed)
             work = batch.plan()
             if self._needing_blocks:
                 self._hand_out_blocks()
@@ -208,24 +207,25 @@ class ModelledEngine:
     # Steps
 
     def _run_steps(self, work: StepWork, steps: int) -> None:
-        """Let the time of that many steps pass. If an assignment changes, stop at the end of the step under way."""
-        worker, batch, clock, seconds = self.worker, self.batch, self._clock, self._config.timing.seconds
+        """Let the time of that many steps pass. If the batch must change, stop at the end of the step under way."""
+        worker, batch, clock, timing = self.worker, self.batch, self._clock, self._config.timing
         if work.prompt_tokens and self._reports_cache:
             self.cache.report_to(worker)
         now = start = clock()
-        end = start + seconds(work, steps)
-        worker.progress()
+        end, done = start + timing.seconds(work, steps), 0
         while (left := end - now) > _ROUNDING_S:
             changed, now = worker.changes(left if left < _PROGRESS_EVERY_S else _PROGRESS_EVERY_S), clock()
-            if changed:
-                if steps > 1:
-                    done = bisect_left(range(1, steps), now - start - _ROUNDING_S, key=partial(seconds, work))
-                    batch.skip(done)
-                    steps, end = 1, start + seconds(work, done + 1)
+            if changed and steps > done + 1:
+                ended = min(timing.steps_before(work, now - start - _ROUNDING_S), steps - 1)
+                batch.skip(ended - done)
+                self._follow(changed)
+                done, steps = ended, min(steps, ended + batch.repeats())
+                end = start + timing.seconds(work, steps)
+            elif changed:
                 self._follow(changed)
             worker.progress()
-        if steps > 1:  # The last step takes its blocks before any sequence that it finishes gives some back.
-            batch.skip(steps - 1)
+        if steps > done + 1:  # The last step takes its blocks before any sequence that it finishes gives some back.
+            batch.skip(steps - done - 1)
         for sequence in batch.end_step():
             self._produced(sequence)
 

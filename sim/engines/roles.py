@@ -129,7 +129,7 @@ class DecodeEngine(ModelledEngine):
         room = sequence.job.incoming
         if not (sequence.has_run or sequence.is_decoding) and room and room.poll() is Status.SUCCESS:
             sequence.is_decoding = True
-            self.batch.placed[sequence] = None
+            self.batch.place(sequence)
 
     def _take_incoming_blocks(self, sequence: Sequence) -> list[int] | None:
         is_leased = self.batch.next_waiting() is None and self.batch.lease(sequence)

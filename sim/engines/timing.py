@@ -1,5 +1,6 @@
 """How long an engine's steps take."""
 
+from math import ceil, sqrt
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -35,15 +36,26 @@ class Timing(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def seconds(self, work: StepWork, steps: int = 1) -> float:
         """Return the seconds that `steps` take. The first does `work`, and each adds a token to every sequence."""
-        step_ms = (
-            self.step_ms
-            + work.prompt_tokens * self.prefill_token_ms
-            + work.attention_pairs * self.attention_pair_ms
-            + work.image_tokens * self.image_token_ms
-            + work.sequences * self.sequence_ms
-            + (work.context_tokens + work.sequences * (steps - 1) / 2) * self.context_token_ms
-        )
+        step_ms = self.step_ms
+        if work.sequences:
+            context_tokens = work.context_tokens + work.sequences * (steps - 1) / 2
+            step_ms += work.sequences * self.sequence_ms + context_tokens * self.context_token_ms
+        if work.prompt_tokens or work.image_tokens:
+            step_ms += (
+                work.prompt_tokens * self.prefill_token_ms
+                + work.attention_pairs * self.attention_pair_ms
+                + work.image_tokens * self.image_token_ms
+            )
         return steps * step_ms / 1000
+
+    def steps_before(self, work: StepWork, seconds: float) -> int:
+        """Return how many of those steps end before that many seconds have passed. The steps must take some time."""
+        if seconds <= 0:
+            return 0
+        # The time is quadratic in the number of steps, and this form of its root stays exact as `growth` nears 0.
+        growth = work.sequences * self.context_token_ms / 1000
+        linear = self.seconds(work) - growth / 2
+        return ceil(2 * seconds / (linear + sqrt(linear * linear + 2 * growth * seconds))) - 1
 
 
 DEFAULT_TIMING = Timing(

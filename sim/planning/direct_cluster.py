@@ -1,6 +1,5 @@
 """Replays a trace on the direct path: modelled engines and routing, with no nodes, rooms or log."""
 
-import math
 from collections import Counter
 from functools import partial
 from hashlib import sha256
@@ -54,7 +53,7 @@ class DirectCluster:
             scheduler.spawn(process, self._coordinate)
             for name, config in self._deployment.configs(clients).items():
                 scheduler.spawn(process, partial(self._work, name, ENGINES[workers[name].role], config))
-            scheduler.run(math.inf)
+            scheduler.run_all()
             if not clients.is_done:
                 raise NeedsProtocolError("a request would wait until its deadline")
             found = list(leaks(self._engines, self._coordinator.workers()))

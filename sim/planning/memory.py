@@ -7,8 +7,8 @@ from pathlib import Path
 
 from .scenario import Scenario
 
-_BLOCK_BYTES = 40
-"""The size of an entry in an allocator's list of free blocks."""
+_BLOCK_BYTES = 48
+"""The size of a block's entries in a cache's lists of free blocks and of hashes."""
 _WORKER_BYTES = 100_000
 _REQUEST_BYTES = 100
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

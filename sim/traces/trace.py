@@ -4,7 +4,6 @@ import math
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -111,7 +110,8 @@ class Trace:
             ttft_s(arrival.ttft_s)
             e2e_s(arrival.e2e_s)
             # Some formats hash each block alone, so chain the ids. Chaining them twice does no harm.
-            hashes.extend(islice(accumulate(arrival.block_hashes, _chain, initial=0), 1, None))
+            chain = 0
+            hashes.fromlist([chain := hash((chain, block)) for block in arrival.block_hashes])
         arrays: dict[str, Any] = {name: np.asarray(column) for name, column in columns.items()}
         first_hash = np.cumsum(arrays["hash_count"], dtype=np.int64) - arrays["hash_count"]
         trace = Trace(**arrays, first_hash=first_hash, hashes=np.asarray(hashes), block_tokens=block_tokens)
@@ -163,7 +163,3 @@ class Trace:
             return hashes[: tokens // trace_block_tokens].tolist()
         ends = np.arange(block_tokens - 1, min(tokens, len(hashes) * trace_block_tokens), block_tokens)
         return (hashes[ends // trace_block_tokens] ^ (ends % trace_block_tokens)).tolist()
-
-
-def _chain(before: int, block: int) -> int:
-    return hash((before, block))

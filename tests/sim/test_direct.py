@@ -9,7 +9,7 @@ from kvratchet.fsm.serving.load_tracker import LoadTracker
 from kvratchet.runtime import Assignment, TieredCache
 from kvratchet.sim import Pause
 from kvratchet.sim.data_plane import SimDataPlane
-from kvratchet.sim.direct import coordinator, tiers, workers
+from kvratchet.sim.direct import coordinator, network, tiers, workers
 from kvratchet.sim.engines import ModelledEngine, Timing
 from kvratchet.sim.planning import simulate
 from kvratchet.sim.planning.paths import replay
@@ -114,7 +114,7 @@ def test_the_cases_reach_every_feature_on_the_direct_path():
 
 
 def a_room_skips_a_message(patch):
-    patch.setattr(workers._Sender, "_on_landed", workers._Sender._on_written)
+    patch.setattr(network.Network, "_left_link", network.Network.send)
 
 
 def cache_reports_are_lost(patch):
