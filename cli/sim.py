@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..sim.planning.cluster import Cluster, make_world
+from ..sim.planning.direct_cluster import HAS_FAULTS
 from ..sim.planning.paths import replay
 from ..sim.planning.summary import request_rows, summarise
 from ..sim.planning.sweeping import at_rate, with_policy
@@ -30,7 +31,7 @@ def run(arguments: Namespace) -> int:
             world = make_world(scenario, trace, arguments.seed, log)
             cluster = Cluster(scenario, trace, world, policy=policy, concurrency=concurrency)
             timeline = report and Timeline(cluster)
-            result = cluster.run("a log or a report was asked for")
+            result = cluster.run(HAS_FAULTS if scenario.has_faults() else "a log or a report was asked for")
         else:
             result = replay(scenario, trace, policy, concurrency, arguments.seed, full=arguments.full)
         summary = summarise(result, targets)

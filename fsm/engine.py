@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ..events.errors import KvratchetError
 from ..events.event import Event
-from ..events.record import APPLIED, REJECTED, Cause, Record
+from ..events.record import REJECTED, Cause, Record
 from ..events.text import failure_from, loggable
 from .effects import Submit
 from .entity_store import EntityStore
@@ -27,6 +27,7 @@ REFUSED = "refused: "
 RAISED = "raised: "
 """A record whose reason has one of these prefixes changed no entity, so a replay does not step its event."""
 
+E = TypeVar("E", bound=Event)
 Q = TypeVar("Q", bound=Effect)
 
 
@@ -147,13 +148,23 @@ class Engine:
             ValueError: The machine is unknown or has no row for the event, or a log could not hold the key or event.
         """
         store = self._by_machine.get(machine) or self.store(machine)
-        if not (is_decoded or getattr(event, "_skip_validation", False)):
+        if not (is_decoded or type(event) in store.trusted_events):
             event = validated(store, key, event)
         record = self._step(store, key, event, now, cause)
         if self._cascade or self._deferred:
             self._run_cascade(now)
         self.completed_seq = self.seq
         return record
+
+    def decide(self, choose: Callable[..., E], *arguments: object) -> E:
+        """Return the event that a function chooses, which must not raise.
+
+        It runs as a resolver does: it may not call the node, and an interrupt leaves the engine in mid-step.
+        """
+        self.seq += 1
+        event = choose(*arguments)
+        self.seq -= 1
+        return event
 
     def check_version(self, machine: Machine[Any], key: str, expect: int, now: float) -> None:
         """Raise `ConflictError` unless the entity has this version. A key without an entity has version 0."""
@@ -273,8 +284,8 @@ class Engine:
     def _step(self, store: EntityStore[Any], key: str, event: Event, now: float, cause: Cause | None) -> Record[Event]:
         """Apply one event, record it, and queue what follows. An exception in the machine's code fails the entity."""
         original = event
-        if (for_log := store.for_log.get(type(event))) is not None:
-            event = for_log(key, event)
+        if type(event) in store.for_log:
+            event = store.for_log[type(event)](key, event)
         seq = self.seq = self.seq + 1
         try:
             row, before, after = store.step(key, event, now, seq)
@@ -282,23 +293,23 @@ class Engine:
             if type(event) is not Crashed:
                 self._crash(store, key, error, seq)
             return self._record_rejection(store, key, event, RAISED + repr(error), now, cause)
-        name, verdict = store.name, row.verdict
-        record = Record(self.node, seq, now, name, key, event, before.state, after.state, verdict, row.reason, cause)
+        record = Record(
+            self.node, seq, now, store.name, key, event, before.state, after.state, row.verdict, row.reason, cause
+        )
         self.records.append(record)
         try:
-            if verdict is APPLIED:
+            if after is not before:
                 for watcher in store.watchers:
                     watcher(before, after)
-                is_open = key in store.open
-                if not is_open:
-                    self.timers.cancel(name, key)
-                if before.parents or after.parents:
+                if not (is_open := key in store.open):
+                    self.timers.cancel(store.name, key)
+                if store.is_nested:
                     self._step_parents(store, before, after, now, is_open)
-                state = store.states[after.state]
                 if after.seq != seq:
-                    if state.owes is not None and is_open and not store.machine.is_built_in:
-                        self._owe_again(store, after, state, now)
+                    if not store.is_built_in and is_open:
+                        self._owe_again(store, after, store.states[after.state], now)
                 elif type(event) is not Restarted:
+                    state = store.states[after.state]
                     if is_open:
                         self._arm_state(store, after, state, now, now, seq)
                     if state.entered is not None and before.state != after.state:
@@ -309,7 +320,7 @@ class Engine:
             if type(event) is not Crashed:
                 self._crash(store, key, error, seq)
         if store.full_record is not None:
-            self.full_records[seq] = store.full_record(record, after)
+            self.full_records[seq] = store.full_record(record, None if after is before else after)
         return record
 
     def _step_parents(
@@ -360,9 +371,9 @@ class Engine:
 
     def _owe_again(self, store: EntityStore[Any], entity: Entity[D], state: State[D], now: float) -> None:
         """Ask a state's `owes` again if it last yielded nothing, because the entity has changed since."""
-        name, (_, seq) = _timer_name(store, state), entry_into(state.name, entity)
-        if state.owes is None or self.timers.is_resending(name, entity.key):
+        if state.owes is None or self.timers.is_resending(name := _timer_name(store, state), entity.key):
             return
+        _, seq = entry_into(state.name, entity)
         if self._emit(state.owes(entity), store, entity.key, seq, state.name, True):
             self.timers.start_resending(name, entity.key, seq, now)
 
@@ -383,7 +394,7 @@ class Engine:
                 if self.seq + len(self._cascade) > self._cascade_end:
                     raise RecursionError(f"one event led to more than {MAX_CASCADE:,} others")
                 target, event = self._by_machine.get(effect.machine) or self.store(effect.machine), effect.event
-                if not getattr(event, "_skip_validation", False):
+                if type(event) not in target.trusted_events:
                     event = validated(target, effect.key, event)
                 self._cascade.append((target, effect.key, event, (self.node, seq)))
             elif type(effect) not in self._resolvers:
@@ -422,4 +433,4 @@ def validated(store: EntityStore[Any], key: object, event: Event) -> Event:
         raise ValueError(f"machine {machine.name} has no row for {event!r}")
     if type(key) is not str or not (key.isascii() or key == key.encode(errors="replace").decode()):
         raise ValueError(f"a key is valid text, not {key!r}")
-    return machine.codec.read_back(event)
+    return machine.codec.read_back(event) if event.__struct_fields__ else event

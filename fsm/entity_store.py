@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
 from typing import Any, Generic
 
 from msgspec import Struct, structs
@@ -51,10 +51,13 @@ class EntityStore(Generic[D]):
         """By event type, a function that returns the version to log and apply. `react` still gets the original."""
         self.full_record: Callable[[Record[Event], Entity[D] | None], FullRecord[Event]] | None = None
         """For a user's machine, makes the stored form of a step's record, from that record and the entity after it."""
+        self.trusted_events = {kind for kind in machine.events if getattr(kind, "_skip_validation", False)}
+        """The event types whose keys and values need no check."""
         self.is_dormant = False
         """Whether the entities were restored after a restart, and must stay untouched until their owner is back."""
-        self._table = machine.table
-        self._is_nested = machine.tree.is_nested
+        self.is_nested = machine.tree.is_nested
+        self.is_built_in = machine.is_built_in
+        self._table: Mapping[str, Mapping[type[Event], Sequence[Row[D]]]] = machine.table
         self._unfinished = {name for name, state in machine.states.items() if not state.final}
         self._evictions: deque[tuple[float, str]] = deque()
         self._next_eviction = math.inf
@@ -78,17 +81,19 @@ class EntityStore(Generic[D]):
         before = (
             self.open.get(key) or self.tombstones.get(key) or Entity(key, NEW, self._new_data(), None, 0.0, 0, 0, seq)
         )
-        data = before.data
-        rows = self._table[before.state][type(event)]
-        row = rows[0]
-        if row.when is not None:
-            for row in rows:
-                if row.when is None or (holds := row.when(data, event)) is True or (holds and _is_answer(holds)):
-                    break
+        data: D = before.data
+        for row in self._table[before.state][type(event)]:
+            if row.when is None or (holds := row.when(data, event)) is True or (holds and _is_answer(holds)):
+                break
+        else:
+            raise AssertionError("the last row of each state and event has no condition")
         if not row.targets:
             return row, before, before
 
-        data = self._next_data(key, row, data, event)
+        if not self.is_built_in:
+            data = self._next_data(key, row, data, event)
+        elif row.apply is not None:
+            data = row.apply(data, event)
         target = row.targets[0] if row.choose is None else _chosen_target(row, row.choose(data), before.state)
         version, created = before.version + 1, before.created_seq
         if target == STAY:
@@ -100,7 +105,7 @@ class EntityStore(Generic[D]):
             after = Entity(key, FAILED, data, failure, now, seq, version, created)
             if self.on_fail is not None and before.failure is None:
                 self.on_fail(after)
-        elif self._is_nested:
+        elif self.is_nested:
             tree = self.machine.tree
             parents = tree.parents_after(before, event, target, now, seq)
             after = Entity(key, tree.entry(target), data, None, now, seq, version, created, parents)
@@ -114,6 +119,10 @@ class EntityStore(Generic[D]):
         else:
             self._keep_final(after, now)
         return row, before, after
+
+    def step_again(self, key: str, event: Event, now: float, seq: int) -> tuple[Row[D], Entity[D], Entity[D]]:
+        """As `step`, for an event that is replayed from a log."""
+        return self.step(key, event, now, seq)
 
     def computed_deadline(
         self, entity: Entity[D], state: str, compute: Callable[[Entity[D]], float], elapsed_s: float | None
@@ -155,31 +164,28 @@ class EntityStore(Generic[D]):
             self._forget(entity)
         else:
             if machine.shed is not None:
-                entity = structs.replace(entity, data=self._shed(key, machine.shed(entity.data)))
-            self._add_tombstone(entity, now, now + machine.tombstone_s)
+                data = machine.shed(entity.data)
+                entity = structs.replace(entity, data=data if self.is_built_in else self._shed(key, data))
+            self._add_tombstone(entity, now + machine.tombstone_s)
 
-    def _add_tombstone(self, entity: Entity[D], now: float, evict_at: float) -> None:
+    def _add_tombstone(self, entity: Entity[D], evict_at: float) -> None:
         self.tombstones[entity.key] = entity
         self.open.pop(entity.key, None)
-        self._evictions.append((evict_at, entity.key))
-        self._next_eviction = self._evictions[0][0]
-        if len(self._evictions) > self.machine.max_tombstones:
-            self.evict(now)
+        (evictions := self._evictions).append((evict_at, entity.key))
+        while len(evictions) > self.machine.max_tombstones:
+            self._evict_oldest()
+        self._next_eviction = evictions[0][0] if evictions else math.inf
 
     def _new_data(self) -> D:
         return self.machine.initial_data
 
     def _next_data(self, key: str, row: Row[D], data: D, event: Event) -> D:
-        """Return the data after an edge."""
-        if row.apply is None:
-            return data
-        if type(new := row.apply(data, event)) is not type(data):
-            raise TypeError(f"apply must return the new {type(data).__name__}, not {new!r}")
-        return new
+        """Return the data after an edge of a user's machine."""
+        raise NotImplementedError
 
     def _shed(self, key: str, data: D) -> D:
-        """Return what to keep of the data that `shed` has returned."""
-        return data
+        """Return what to keep of the data that the `shed` of a user's machine has returned."""
+        raise NotImplementedError
 
     def _forget(self, entity: Entity[D]) -> None:
         self.open.pop(entity.key, None)

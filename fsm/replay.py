@@ -80,7 +80,7 @@ def _step_again(store: EntityStore[Any], record: FullRecord[Raw]) -> str | None:
     event = None
     try:
         event = store.stored_event(record) if isinstance(store, UserStore) else store.decode(record.event)
-        row, before, after = store.step(record.key, event, record.time, record.seq)
+        row, before, after = store.step_again(record.key, event, record.time, record.seq)
     except Exception as error:
         return f"its event is unreadable: {error}" if event is None else f"the machine raises {error!r}"
     move = record.before, record.after

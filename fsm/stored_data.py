@@ -11,7 +11,7 @@ from ..events.codec import UNREADABLE, encode
 from .frozen import PLAIN_TYPES, SCALARS, frozen
 from .table import D
 
-_LARGE_BYTES = 1024
+LARGE_BYTES = 1024
 """Above this size, data is stored as changes. Otherwise a list that grows would fill the log quadratically."""
 _ABSENT = object()
 _UNFIT = (*UNREADABLE, TypeError, OverflowError, UnicodeEncodeError)
@@ -69,7 +69,7 @@ class DataWriter(Generic[D]):
         except _UNFIT as error:
             raise TypeError(f"{type(data).__name__} does not fit its annotations: {error}") from None
         # The copy has the types that a restart would give, but large data is not worth freezing again.
-        if is_equal and len(encoded) > _LARGE_BYTES:
+        if is_equal and len(encoded) > LARGE_BYTES:
             return frozen(data, before), encoded
         return cast(D, frozen(copy) if self._has_mutable_types else copy), encoded
 
@@ -81,7 +81,7 @@ class DataWriter(Generic[D]):
 
     def note_whole(self, key: str, size: int) -> None:
         """Note that an entity's data has been stored whole."""
-        if size > _LARGE_BYTES and self._stores_each_field:
+        if size > LARGE_BYTES and self._stores_each_field:
             self.large.add(key)
         elif self.large:
             self.large.discard(key)

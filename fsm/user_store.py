@@ -8,13 +8,13 @@ from msgspec import Raw, structs
 from ..events.codec import encode
 from ..events.errors import KvratchetError
 from ..events.event import TAG_FIELD, Event, Failure
-from ..events.record import APPLIED, Record
+from ..events.record import Record
 from .entity_store import EntityStore, StoreSnapshot
 from .frozen import frozen, list_lengths
 from .machine import Machine
 from .outcome import AT_ONCE, FullRecord, Outcome
 from .state_index import StateIndex
-from .stored_data import Changes, DataWriter, StoredData
+from .stored_data import LARGE_BYTES, Changes, DataWriter, StoredData
 from .table import FAILED, NEW, D, Entity, Row
 from .upgrade import converted, decode_stored, pending_upgrades, upgraded_state
 
@@ -45,7 +45,9 @@ class UserStore(EntityStore[D]):
         """By key and state, the deadlines that functions have computed. An inner dict is replaced, never changed."""
         self._writer = DataWriter(type(machine.initial_data), machine.has_mutable_types)
         self._is_initial_data_sound = self._writer.reads_back(machine.initial_data)
-        self._index = StateIndex()
+        self._upgrades = len(machine.upgrades)
+        self._index = StateIndex(self.open, self.tombstones)
+        self._is_index_live = False
         self._to_store: bytes | Changes = b""
         """What the record of the current step stores of the data."""
         self._undecoded: dict[str, StoredData] = {}
@@ -61,21 +63,13 @@ class UserStore(EntityStore[D]):
         self.decode_all()
         if state is None:
             return super().in_state(None)
+        if not self._is_index_live:
+            self._is_index_live = True
+            self.watchers.insert(0, self._index.follow)
         keys = (key for leaf in self.machine.tree.leaves_in(state) for key in self._index.keys_in(leaf))
         return [self.open.get(key) or self.tombstones[key] for key in keys]
 
     # Live steps
-
-    def step(self, key: str, event: Event, now: float, seq: int) -> tuple[Row[D], Entity[D], Entity[D]]:
-        if key in self._undecoded:
-            self._decode(key)
-        result = _, before, after = super().step(key, event, now, seq)
-        if before.state != after.state:
-            if before.state != NEW:
-                self._index.remove(key, before.state)
-            if key in self.open or key in self.tombstones:
-                self._index.add(key, after.state)
-        return result
 
     def computed_deadline(
         self, entity: Entity[D], state: str, compute: Callable[[Entity[D]], float], elapsed_s: float | None
@@ -91,8 +85,12 @@ class UserStore(EntityStore[D]):
         return seconds
 
     def _full_record(self, record: Record[Event], after: Entity[D] | None) -> FullRecord[Event]:
-        outcome = self._outcome(after, record.time) if after is not None and record.verdict is APPLIED else None
-        return cast(Any, FullRecord)(*structs.astuple(record), len(self.machine.upgrades), outcome)
+        """Return a record with its outcome. `after` is None unless the event was applied."""
+        r, outcome = record, None if after is None else self._outcome(after, record.time)
+        return FullRecord(
+            r.node, r.seq, r.time, r.machine, r.key, r.event, r.before, r.after, r.verdict, r.reason, r.cause,
+            self._upgrades, outcome,
+        )  # fmt: skip
 
     def _outcome(self, e: Entity[D], now: float) -> Outcome:
         key, stored = e.key, self._to_store
@@ -103,7 +101,8 @@ class UserStore(EntityStore[D]):
         else:
             return Outcome(_NIL, e.since, e.seq, e.version, e.created_seq, AT_ONCE)
         if isinstance(stored, bytes):
-            self._writer.note_whole(key, len(stored))
+            if len(stored) > LARGE_BYTES or self._writer.large:
+                self._writer.note_whole(key, len(stored))
             data, changes = Raw(stored), None
         else:
             data, changes = _NIL, stored
@@ -123,7 +122,8 @@ class UserStore(EntityStore[D]):
             self._to_store = encode(data)  # The step that made this data has checked it.
             return data
         lengths = list_lengths(data) if may_change else None
-        new = super()._next_data(key, row, data, event)
+        if type(new := data if row.apply is None else row.apply(data, event)) is not type(data):
+            raise TypeError(f"apply must return the new {type(data).__name__}, not {new!r}")
         if lengths and lengths != list_lengths(data):
             self._writer.large.discard(key)
             raise TypeError("apply changed a list of the entity's data in place; change a copy of it")
@@ -152,6 +152,12 @@ class UserStore(EntityStore[D]):
 
     # Loading from a log
 
+    def step_again(self, key: str, event: Event, now: float, seq: int) -> tuple[Row[D], Entity[D], Entity[D]]:
+        self.get(key)  # This decodes the entity.
+        result = _, before, after = self.step(key, event, now, seq)
+        self._index.follow(before, after)
+        return result
+
     def stored_event(self, record: FullRecord[Raw]) -> Event:
         """Return a record's event, to step it again. Raises `ValueError` if it no longer fits its class."""
         # An event of format 1 lacks its defaults, so the check for renamed fields could refuse it wrongly.
@@ -166,10 +172,9 @@ class UserStore(EntityStore[D]):
         return structs.replace(super().snapshot(), deadlines=dict(self._deadlines))
 
     def restore(self, snapshot: StoreSnapshot[D]) -> None:
-        self._index, self._undecoded, self._old_shapes = StateIndex(), {}, {}
+        self._index.reset()
+        self._undecoded, self._old_shapes = {}, {}
         self._deadlines = dict(snapshot.deadlines)
-        for entity in (*snapshot.open, *snapshot.tombstones):
-            self._index.add(entity.key, entity.state)
         super().restore(snapshot)
 
     def load_snapshot(self, snapshot: StoreSnapshot[Any], upgrades: int) -> None:
@@ -209,7 +214,7 @@ class UserStore(EntityStore[D]):
         elif o.evict_at == AT_ONCE:
             self._forget(after)
         else:
-            self._add_tombstone(after, record.time, o.evict_at)
+            self._add_tombstone(after, o.evict_at)
 
     def decode_all(self) -> None:
         """Decode every entity that was loaded. Raises `UnfitError` if one does not fit the machine."""
@@ -222,9 +227,9 @@ class UserStore(EntityStore[D]):
         """Prepare the loaded entities for live steps. Those whose state has become final are closed."""
         self.decode_all()
         self._old_shapes = {}
-        finals = [name for name, state in self.states.items() if state.final and self.machine.keep_open is None]
-        for key in [key for name in finals for key in self._index.keys_in(name) if key in self.open]:
-            self._keep_final(self.open[key], now)
+        finals = {name for name, state in self.states.items() if state.final and self.machine.keep_open is None}
+        for entity in [entity for entity in self.open.values() if entity.state in finals]:
+            self._keep_final(entity, now)
             self.differs_from_log = True
 
     def _decode(self, key: str) -> None:
@@ -253,7 +258,7 @@ class UserStore(EntityStore[D]):
             self._index.add(key, entity.state)
             if entity.state == FAILED:
                 entity = structs.replace(entity, failure=Failure("retired", f"the state {loaded.state} was retired"))
-        if entity.parents or self._is_nested:
+        if entity.parents or self.is_nested:
             renamed = tuple((upgraded_state(upgrades, name), since, seq) for name, since, seq in entity.parents)
             entity = structs.replace(entity, parents=self.machine.tree.parents_now(entity, renamed))
         if upgrades and key in self._deadlines:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..events import Event, Record
 from ..events.extras import from_extra
 from ..events.peers import name_of
+from ..fsm.serving.request import QUEUED, REQUEST, RUNNING
 from ..fsm.table import NEW, Entity
 from .handles import host_of
 from .node import Node
@@ -103,6 +104,8 @@ class _NodeFigures:
             return
         if (machine, after.state) in self._unfinished:
             self._unfinished[machine, after.state] += 1
+        if before.state == NEW and after.state == RUNNING and machine == REQUEST.name:
+            self._durations[machine, QUEUED][0] += 1  # It was routed at once, so it waited for no time.
         if before.state != NEW and (machine, before.state) in self._unfinished:
             self._unfinished[machine, before.state] -= 1
             duration, seconds = self._durations[machine, before.state], max(0, after.since - before.since)

@@ -425,8 +425,8 @@ class Node(Handle[Host], AsyncClosable):
     def entities(self, machine: Machine[D], *, state: str | None = None) -> list[Entity[D]]:
         """Return the entities of a `machine`, with the finished ones that are still kept as tombstones.
 
-        With `state`, return only those in that state or in one nested in it. Entities in other states do not
-        slow the call down.
+        With `state`, return only those in that state or in one nested in it. After the first such call, entities in
+        other states do not slow it down.
 
         Raises:
             ValueError: The node does not have the machine, or the machine does not have the state.

@@ -112,7 +112,7 @@ class Scheduler:
 
     def check_thread(self) -> None:
         """Refuse a call from another thread while the world runs. `run` raises the same error, so the test fails."""
-        if self._running_on is not None and self._running_on != get_ident():
+        if self._running_on != get_ident() and self._running_on is not None:
             self._misuse = RuntimeError(
                 "another thread used a simulated node while the world was running, so the run would not repeat:"
                 " give that work a loop of its own with world.spawn()"
@@ -170,7 +170,7 @@ class Scheduler:
 
     def has_due_actions(self) -> bool:
         """Return whether an action is due at this very instant."""
-        return bool(self._queue) and self._queue[0][0] <= self.now
+        return self._queue[0][0] <= self.now if self._queue else False
 
     def is_inside_loop(self) -> bool:
         return getcurrent() in self.loops

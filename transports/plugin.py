@@ -216,13 +216,16 @@ class Transport(ABC):
         raise NotImplementedError(f"transport {self.name!r} cannot fence a peer")
 
     @abstractmethod
-    def write(self, order: WriteOrder) -> None:
+    def write(self, order: WriteOrder) -> bool | None:
         """Start a write, and later report its end with `Listener.landed` or `Listener.failed`.
 
         An exception counts as a failure that is in doubt.
 
         Args:
             order: What to write, and where.
+
+        Returns:
+            Optionally True, if all the bytes have left already. A room of one such write then saves a message.
         """
 
     def idle_s(self, peer: str, ticket: int) -> float:

@@ -113,7 +113,8 @@ class PrefixIndex:
 
     def match(self, hashes: Sequence[int]) -> Match:
         """Return how much of a prompt each worker has. The prompt counts as recent, and its blocks as just used."""
-        holders, depths = self._holders, list[tuple[int, int]]()
+        holders = self._holders
+        depths: list[tuple[int, int]] = []
         matching, depth = holders.get(hashes[0], 0) if hashes else 0, 0
         if not matching:
             self._recent.append(hashes)

@@ -2,8 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from itertools import filterfalse, islice, takewhile
-from typing import Any
+from itertools import filterfalse, takewhile
 
 
 class PrefixCache:
@@ -25,7 +24,8 @@ class PrefixCache:
         """It is None until `is_in_use` is first called, since only rooms ask."""
         self._further_users: dict[int, int] = {}
         """For each block with several users, their number less one."""
-        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._idle: OrderedDict[int, int] = OrderedDict()
+        """The idle blocks with their hashes, the least recently used first."""
         self._changed: dict[int, None] | None = None
         """The hashes that were stored or evicted since `take_changes`. It is None until the first call of that."""
 
@@ -106,10 +106,10 @@ class PrefixCache:
             return
         idle, hash_of, free = self._idle, self._hash_of, self._free
         for block in reversed(blocks):
-            if hash_of[block] is None:
+            if (block_hash := hash_of[block]) is None:
                 free.append(block)
             else:
-                idle[block] = None
+                idle[block] = block_hash
 
     def touch(self, hashes: Sequence[int]) -> None:
         """Mark the idle blocks among these hashes as just used."""
@@ -125,12 +125,13 @@ class PrefixCache:
 
     def _evict(self, count: int) -> list[int]:
         """Stop caching the least recently used idle blocks, and return them."""
-        idle, block_of, changed = self._idle, self.block_of, self._changed
-        hash_of: list[Any] = self._hash_of
-        blocks = list(islice(idle, count))
-        for block in blocks:
-            block_hash, hash_of[block] = hash_of[block], None
-            del idle[block], block_of[block_hash]
+        idle, block_of, hash_of, changed = self._idle, self.block_of, self._hash_of, self._changed
+        blocks: list[int] = []
+        for _ in range(count):
+            block, block_hash = idle.popitem(False)
+            blocks.append(block)
+            hash_of[block] = None
+            del block_of[block_hash]
             if changed is not None:
                 _note_change(changed, block_hash)
         return blocks

@@ -68,6 +68,8 @@ class PeerIndex(Generic[D]):
         if not self._is_built:
             self._by_key, self._by_peer, self._unsorted = {}, {}, set()
             self._changed = dict.fromkeys(self.store.open)
+        elif not self._changed:
+            return
         self._is_built = False
         changed, self._changed = self._changed, {}
         for key in filter(self.store.open.__contains__, changed):

@@ -104,7 +104,8 @@ class Liveness:
         """Note a sign of life from a peer, and end any suspicion of it."""
         if peer in self._missed_beats:
             self._missed_beats[peer] = _JUST_HEARD
-            self._suspect_at.pop(peer, None)
+            if peer in self._suspect_at:
+                del self._suspect_at[peer]
             if peer in self._peer_entities.open:
                 self._heard_again_at.pop(peer, None)
                 self._engine.submit(PEER, peer, Heard(), now)
@@ -158,7 +159,7 @@ class Liveness:
         A message from a suspect peer may have waited out a partition. Only the answer to a ping that was sent after the
         first such message counts. `answered_beat` is the beat of the ping that this message answers, if it answers one.
         """
-        if self._missed_beats.get(peer, 0) < self._beats_allowed(peer):
+        if self._missed_beats.get(peer, 0) < self._suspect_at.get(peer, self._beats_to_suspect):
             return False
         since = self._heard_again_at.setdefault(peer, self.beats)
         return answered_beat is None or not since <= answered_beat <= self.beats
@@ -170,7 +171,7 @@ class Liveness:
         """Return the peers with which this node shares something, in a repeatable order."""
         peers = dict.fromkeys(self._peer_entities.open)
         for index in self._monitored_indexes:
-            if not index.store.is_dormant:
+            if index.store.open and not index.store.is_dormant:
                 peers.update(dict.fromkeys(index.peers()))
         return peers
 

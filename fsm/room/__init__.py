@@ -9,7 +9,7 @@ messages. A successful transfer goes like this::
          <------------------------------------ Found
     Join, with the destination now or later -> if the sender is not open yet, the room is "parked" until it is
          <------------------------------------ Met, skipped if the sender can write at once
-         <==================================== Writing, and the bytes
+         <==================================== the bytes, and Writing unless they have all left at once
          <------------------------------------ Sent, once every write has landed
     Received --------------------------------> success
 

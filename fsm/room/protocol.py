@@ -8,6 +8,7 @@ from msgspec.structs import force_setattr, replace
 
 from ...events.event import Event, Failure, Message, Value
 from ...events.window import Window
+from ..effects import Send
 from ..table import Data, Effect, Entity
 from .sharding import SINGLE_RANK, PoolLayout, RankLayout, Share
 
@@ -259,6 +260,16 @@ class Write(Effect):
     """The layers and heads to read of each block."""
     target: Window
     """The layers and heads that they fill in the receiver's blocks."""
+
+
+class Announce(Send):
+    """Sends a room's first `Writing`, unless its only write has already left, so that `Sent` is about to follow.
+
+    Leaving it out is safe, because any message may be lost.
+    """
+
+    ticket: int
+    """The sender's own ticket."""
 
 
 class CancelWrites(Effect):

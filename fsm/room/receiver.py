@@ -146,6 +146,13 @@ def _reply_unknown_room(room: Entity[ReceiverData], event: Met | Sent) -> tuple[
     return (Send(event.sender, "sender", room.key, Abort(event.ticket, failure)),)
 
 
+def _keep_open(room: Entity[ReceiverData]) -> bool:
+    """Return whether a finished room still waits for its owner's close, or to notify a source."""
+    if room.state == SUCCESS:
+        return not (room.data.closed or room.data.closes_itself)
+    return not room.data.closed or bool(room.data.unnotified_peers())
+
+
 def _next_chunk_timeout(room: Entity[ReceiverData]) -> float:
     return queued_timeout(room) + deadlines_of(room.data.terms).progress
 
@@ -225,7 +232,7 @@ RECEIVER: Machine[ReceiverData] = BuiltInMachine(
         edge(_UNFINISHED, PeerGone, FAILED),
         edge(FAILED, PeerGone, STAY, apply=ReceiverData.stop_notifying_peer),
     ],
-    keep_open=lambda room: not room.data.closed or (room.state == FAILED and bool(room.data.unnotified_peers())),
+    keep_open=_keep_open,
     shed=lambda room: replace(room, metadata=None),
     watched_peers=_awaited_sources,
     survives_restart=False,

@@ -54,6 +54,8 @@ class OpenReceiver(Event, omit_defaults=True):
     """The data-parallel group of the sending node that has the blocks."""
     aliases: tuple[str, ...] = ()
     """Further ids by which `story` finds the room."""
+    closes_itself: bool = False
+    """Whether the room counts as closed once it has succeeded. In log format 1, it waits for `Closed`."""
 
 
 class BlocksNamed(Event):
@@ -92,11 +94,14 @@ class ReceiverData(RoomData):
     """The sources, or the address, that need no more `Abort`: they know of the failure, or were given up."""
     closed: bool = False
     """Whether the owner has closed its handle."""
+    closes_itself: bool = False
+    """Whether the room counts as closed once it has succeeded."""
 
     def open(self, event: OpenReceiver) -> "ReceiverData":
         room = ReceiverData(
-            event.ticket, event.terms, event.address, event.group, event.ranks, destination=event.destination
-        )
+            event.ticket, event.terms, event.address, event.group, event.ranks,
+            destination=event.destination, closes_itself=event.closes_itself,
+        )  # fmt: skip
         if event.source:
             return replace(room, sources=(event.source,), ranks_by_source=(event.ranks,), reached=(UNMET,))
         return room

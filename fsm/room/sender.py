@@ -30,6 +30,7 @@ from .protocol import (
     WAITING_FOR_INPUT,
     Abort,
     AbortHeard,
+    Announce,
     Closed,
     Drained,
     Join,
@@ -102,7 +103,8 @@ def _start_writing(room: Entity[SenderData]) -> Iterator[Effect]:
     """
     yield from (writes := room.data.all_writes())
     if len(writes) == room.data.writes_issued:
-        yield from announce_writing(room)
+        for joined in room.data.seats:
+            yield Announce(joined.join.sender, "receiver", room.key, Writing(joined.join.ticket), room.data.ticket)
 
 
 def _write_chunk(room: Entity[SenderData], _: Chunk) -> list[Write]:
@@ -186,7 +188,7 @@ def _state_after_received(room: SenderData) -> str:
 def _keep_open(room: Entity[SenderData]) -> bool:
     """Return whether a finished room still waits for a write, for its owner's close, or to notify a receiver."""
     data = room.data
-    if data.writes or (data.ticket and not data.closed):
+    if data.writes or (data.ticket and not (data.closed or (data.closes_itself and room.state == SUCCESS))):
         return True
     return room.state == FAILED and not all(joined.ended for joined in data.seats)
 

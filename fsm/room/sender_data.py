@@ -29,12 +29,13 @@ from .sharding import Share, share_of, windows
 
 PARKED, BETWEEN_CHUNKS, SENT = "parked", "between_chunks", "sent"
 
-
 _number = attrgetter("number")
 
 
 class OpenSender(Event, omit_defaults=True):
     """From the owner: it has opened the sending side."""
+
+    _skip_validation = True
 
     ticket: int
     """The sender's own ticket, which identifies its hold and its writes."""
@@ -44,6 +45,8 @@ class OpenSender(Event, omit_defaults=True):
     """How many seconds the hold waits for proof before it counts as quarantined."""
     aliases: tuple[str, ...] = ()
     """Further ids by which `story` finds the room."""
+    closes_itself: bool = False
+    """Whether the room counts as closed once it has succeeded. In log format 1, it waits for `Closed`."""
 
 
 class Declined(Event):
@@ -147,6 +150,8 @@ class SenderData(RoomData):
     """The pages that follow `unissued`."""
     more_writes: Pages[Write] = ()
     """The pages that follow `writes`."""
+    closes_itself: bool = False
+    """Whether the room counts as closed once it has succeeded."""
 
     def open(self, event: OpenSender) -> "SenderData":
         return self.record_opening(event)._check_and_issue()
@@ -154,7 +159,14 @@ class SenderData(RoomData):
     def record_opening(self, event: OpenSender) -> "SenderData":
         """Store the owner's ticket and options without checking the receivers, as a room that has failed does."""
         sent = tuple([(0,) * len(layout.held_layers()) for layout in event.terms.layouts])
-        return replace(self, ticket=event.ticket, terms=event.terms, sent=sent, rows=((),) * len(sent))
+        return replace(
+            self,
+            ticket=event.ticket,
+            terms=event.terms,
+            sent=sent,
+            rows=((),) * len(sent),
+            closes_itself=event.closes_itself,
+        )
 
     def add_join(self, event: Join) -> "SenderData":
         """Add a receiving rank, or replace its earlier `Join` with this one."""
@@ -164,7 +176,8 @@ class SenderData(RoomData):
 
     def add_chunk(self, event: Chunk) -> "SenderData":
         """Split a chunk into pieces, and turn them into writes if every destination is known."""
-        chunk, sent, rows, pieces = self.chunks + 1, list(self.sent), list(self.rows), list[Piece]()
+        chunk, sent, rows = self.chunks + 1, list(self.sent), list(self.rows)
+        pieces: list[Piece] = []
         for pool, blocks in enumerate(event.blocks):
             runs = [(0, len(sent[pool]))] if event.layers is None else _consecutive_runs(event.layers)
             for first, end in runs if blocks else ():
@@ -330,7 +343,8 @@ class SenderData(RoomData):
         """Turn the unissued pieces into writes, once every destination is known. A wrong count sets `problem`."""
         if not self.chunks or (destinations := self.destinations()) is None:
             return self
-        ours, writes, number = self.terms, list[Write](), self.writes_issued
+        ours, number = self.terms, self.writes_issued
+        writes: list[Write] = []
         pieces = [piece for page in (self.unissued, *self.more_unissued) for piece in page]
         for joined, destination in zip(self.seats, destinations, strict=True):
             for layout, want, sent, rows in zip(ours.layouts, destination.wants, self.sent, self.rows, strict=True):

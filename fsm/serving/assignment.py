@@ -50,10 +50,13 @@ ASSIGNED, PRODUCING, FINISHED = "assigned", "producing", "finished"
 class FirstToken(Event):
     """The engine has produced its first token."""
 
+    _skip_validation = True
+
 
 class Finish(Event, omit_defaults=True):
     """The engine has finished its part."""
 
+    _skip_validation = True
     result: bytes = b""
     """What the worker returns. The last worker's result is the request's result."""
 

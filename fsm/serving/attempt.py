@@ -9,6 +9,7 @@ States:
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 
 from ...events.event import Event, Failure
 from .. import (
@@ -55,6 +56,7 @@ DISPATCHED, DECODING, DONE = "dispatched", "decoding", "done"
 
 _NOT_NEEDED = Failure("cancelled", "the request is done")
 _NO_TASK = Task()
+_stage = attrgetter("stage")
 
 
 class Begin(Event):
@@ -195,7 +197,7 @@ class AttemptData(Data, omit_defaults=True):
 
 
 def _has_workers_to_stop(attempt: Entity[AttemptData]) -> bool:
-    return attempt.data.task.assign and any(reservation.stage != ENDED for reservation in attempt.data.legs)
+    return attempt.data.task.assign and min(map(_stage, attempt.data.legs)) != ENDED
 
 
 def _assign(attempt: Entity[AttemptData]) -> Sequence[Effect]:

@@ -20,7 +20,7 @@ from .worker import DRAINING, WORKER, Idle
 from .worker_choice import WorkerChooser
 from .worker_index import WorkerIndex
 from .worker_loss import WorkerLossHandler
-from .worker_protocol import Role
+from .worker_protocol import Role, Task
 
 _RETRY_QUEUE, _MAX_RETRIES_SCANNED = 2, 32
 
@@ -87,6 +87,18 @@ class Dispatcher:
 
     # Routing
 
+    def submission(self, key: str, task: Task, router: str = "", registration: str = "") -> Submitted:
+        """Return the event that opens a request. If workers are free, it also dispatches the request to them."""
+        free, chooser = self.worker_index.free(), self._chooser
+        if self._requests.get(key) is None and (path := chooser.path(task, (), free)):
+            try:
+                reservations, endpoints = chooser.choose(task, path, (), free)
+                attempt = self._attempt_key(task, 0)
+                return Submitted(task, self._retry_policy, router, registration, attempt, reservations, endpoints)
+            except Exception:
+                pass  # The policy raises again when the queued request is routed, and that fails the request.
+        return Submitted(task, self._retry_policy, router, registration)
+
     def _route(self, route: Route) -> tuple[Effect, ...]:
         """Choose a worker for each role and dispatch the request, or queue it if no path has free workers."""
         request = self._requests.open.get(route.request)
@@ -101,9 +113,12 @@ class Dispatcher:
         # A retry also avoids workers that fail other requests, or it could use up its attempts on those.
         avoided = data.suspects and (self._failures.failed_lately, *data.suspects)
         reservations, endpoints = chooser.choose(task, path, avoided, free)
-        # The turn makes the key unique even if the request's id is reused while workers still have its tombstones.
-        attempt = room_key(f"{task.id}/{self._engine.node}.{chooser.turn}", data.attempts)
+        attempt = self._attempt_key(task, data.attempts)
         return (Submit(REQUEST, request.key, Dispatched(attempt, reservations, endpoints)),)
+
+    def _attempt_key(self, task: Task, number: int) -> str:
+        # The turn makes the key unique even if the request's id is reused while workers still have its tombstones.
+        return room_key(f"{task.id}/{self._engine.node}.{self._chooser.turn}", number)
 
     # The queue
 
@@ -111,7 +126,7 @@ class Dispatcher:
         """Open a remote router's request with this coordinator's retry policy."""
         book = admit.book
         return (
-            Submit(REQUEST, book.request, Submitted(book.task, self._retry_policy, book.sender, admit.registration)),
+            Submit(REQUEST, book.request, self.submission(book.request, book.task, book.sender, admit.registration)),
         )
 
     def _enqueue(self, request: Entity[RequestData]) -> tuple[Effect, ...]:

@@ -1,7 +1,7 @@
 """The `request` machine, on the coordinator: a client's request, which is tried until it succeeds or cannot be retried.
 
 States:
-    queued: The request waits for workers.
+    queued: The request waits for workers. One that finds free workers at once skips this state.
     running: An attempt is under way, and has no output yet.
     backing_off: An attempt has failed, and the request waits before it is queued again.
     streaming: The attempt has produced output, so there will be no other attempt.
@@ -53,7 +53,7 @@ class RetryPolicy(Value):
 
 
 class Submitted(Event, omit_defaults=True):
-    """A router has submitted the request."""
+    """A router has submitted the request. If workers were free, this also has the fields of `Dispatched`."""
 
     _skip_validation = True
     task: Task
@@ -64,10 +64,16 @@ class Submitted(Event, omit_defaults=True):
     """The remote router's peer id, or empty if the router is embedded."""
     registration: str = ""
     """The key of the remote router's registration."""
+    attempt: str | None = None
+    """The first attempt's key, or None if the request is queued."""
+    legs: tuple[Reservation, ...] = ()
+    """That attempt's reservations."""
+    endpoints: tuple[Endpoint, ...] = ()
+    """Its workers' endpoints."""
 
 
 class Dispatched(Event):
-    """Workers were chosen for a new attempt. The choice is recorded so that a log replays under any policy."""
+    """Workers were chosen for a queued request. The choice is recorded so that a log replays under any policy."""
 
     _skip_validation = True
     attempt: str
@@ -124,7 +130,13 @@ class RequestData(RequestView):
     """For each failed attempt, the keys of the workers that may be at fault."""
 
     def submitted(self, event: Submitted) -> "RequestData":
-        return RequestData(event.task, 0, None, (), b"", event.patience, event.router, event.registration)
+        attempts = 0 if event.attempt is None else 1
+        return RequestData(
+            event.task, attempts, event.attempt, event.endpoints, b"", event.patience, event.router, event.registration
+        )
+
+    def is_routed(self, event: Submitted) -> bool:
+        return event.attempt is not None
 
     def dispatched(self, event: Dispatched) -> "RequestData":
         return replace(self, attempts=self.attempts + 1, attempt=event.attempt, endpoints=event.endpoints)
@@ -175,8 +187,9 @@ def _route(request: Entity[RequestData]) -> tuple[Effect]:
     return (Route(request.key),)
 
 
-def _begin_attempt(request: Entity[RequestData], event: Dispatched) -> tuple[Effect]:
+def _begin_attempt(request: Entity[RequestData], event: Submitted | Dispatched) -> tuple[Effect]:
     data = request.data
+    assert event.attempt is not None
     return (Submit(ATTEMPT, event.attempt, Begin(request.key, data.task, event.legs, data.patience.attempt_s)),)
 
 
@@ -225,6 +238,7 @@ REQUEST: Machine[RequestData] = BuiltInMachine(
         State(FAILED, final=True, deadline=NOTIFY_OUTCOME_S, owes=_update_router, entered=_end_attempt),
     ],
     edges=[
+        edge(NEW, Submitted, RUNNING, when=RequestData.is_routed, apply=RequestData.submitted, react=_begin_attempt),
         edge(NEW, Submitted, QUEUED, apply=RequestData.submitted),
         ignore((*UNFINISHED, *_FINAL), Submitted, "repeated", when=RequestData.is_from_remote_router),
         reject((*UNFINISHED, *_FINAL), Submitted, "the id is in use"),

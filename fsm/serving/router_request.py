@@ -25,8 +25,8 @@ UNSENT, SENT = UNANSWERED = "unsent", "sent"
 _FORGOTTEN = Failure("cancelled", "its router no longer knows it")
 
 
-class Ask(Event):
-    """The router's caller has submitted a request."""
+class Ask(Event, omit_defaults=True):
+    """The router's caller has submitted a request. If the router is registered, this also has `Attach`'s fields."""
 
     _skip_validation = True
     member: str
@@ -35,6 +35,10 @@ class Ask(Event):
     """What the request asks for."""
     timeout_s: float
     """How long the request may stay in `unsent`, and in `sent`."""
+    registration: str = ""
+    """The key of the router's registration, or empty if the request must wait for one."""
+    coordinator: str = ""
+    """The coordinator's peer id, likewise."""
 
 
 class Attach(Event):
@@ -76,7 +80,12 @@ class RouterRequestData(RequestView):
     """The key of the attempt whose output has reached the client, if any."""
 
     def submitted(self, event: Ask) -> "RouterRequestData":
-        return RouterRequestData(event.task, member=event.member, timeout_s=event.timeout_s)
+        return RouterRequestData(
+            event.task, 0, None, (), b"", event.member, event.timeout_s, event.registration, event.coordinator
+        )
+
+    def is_attached(self, event: Ask) -> bool:
+        return bool(event.registration)
 
     def attached(self, event: Attach) -> "RouterRequestData":
         return replace(self, registration=event.registration, coordinator=event.coordinator)
@@ -170,6 +179,7 @@ ROUTER_REQUEST: Machine[RouterRequestData] = BuiltInMachine(
         State(FAILED, final=True, owes=_withdraw, deadline=NOTIFY_OUTCOME_S),
     ],
     edges=[
+        edge(NEW, Ask, SENT, when=RouterRequestData.is_attached, apply=RouterRequestData.submitted),
         edge(NEW, Ask, UNSENT, apply=RouterRequestData.submitted),
         edge(UNSENT, Attach, SENT, apply=RouterRequestData.attached),
 

@@ -17,8 +17,11 @@ NO_SOCKET = "this node has listen=None, so it cannot talk to other nodes; give i
 class DriverCallbacks(Protocol):
     """The calls that a driver makes into its node."""
 
-    def receive(self, message: bytes) -> None:
-        """Handle a control message that has arrived."""
+    def receive(self, message: bytes, more_follow: bool = False) -> None:
+        """Handle a control message that has arrived. With `more_follow`, its records may wait for `end_turn`."""
+
+    def end_turn(self) -> None:
+        """Pass the records of the messages that were received with `more_follow` to the log, for one sync."""
 
     def tick(self) -> None:
         """Do what is due. It is called at the time last given to `wake_at`, after pending messages were received."""
@@ -114,7 +117,14 @@ class Driver(Protocol):
         """Set the time of the next `tick`, in place of any earlier one."""
 
     def send(
-        self, to: str, message: bytes, identity: int, *, is_heartbeat: bool = False, is_gone: bool = False
+        self,
+        to: str,
+        message: bytes,
+        identity: int,
+        *,
+        is_heartbeat: bool = False,
+        is_gone: bool = False,
+        can_wait: bool = False,
     ) -> None:
         """Queue a message. It may wait for `flush_sends`, so that the messages of one step travel together.
 
@@ -125,6 +135,7 @@ class Driver(Protocol):
                 waits from before the last `flush_sends`.
             is_heartbeat: A heartbeat goes ahead of other messages, and replaces any waiting one of its identity.
             is_gone: The peer has left or been retired, so little should be spent on reaching it.
+            can_wait: The message may wait up to a millisecond for another, so that they travel together.
         """
 
     def flush_sends(self) -> None:

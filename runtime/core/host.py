@@ -150,14 +150,24 @@ class Host:
 
     def step(self) -> Step:
         """Begin a step. The caller holds the lock."""
-        return Step(self.engine, self.now(), self._finish_step)
+        return Step(self.engine, self.now(), self.finish_step)
 
     def submit(self, machine: Machine[Any] | str, key: str, event: Event, cause: Cause | None = None) -> Record[Event]:
         """Take a step of one event. Most steps are of this kind, so it saves the cost of making a `Step`."""
         with self.lock:
             now = self.now()
             record = self.engine.submit(machine, key, event, now, cause)
-            self._finish_step(now)
+            self.finish_step(now)
+            return record
+
+    def submit_if_running(self, machine: Machine[Any], key: str, event: Event) -> Record[Event] | None:
+        """As `submit`, but do nothing and return None unless the node `is_running`."""
+        with self.lock:
+            if not self.is_running():
+                return None
+            now = self.now()
+            record = self.engine.submit(machine, key, event, now)
+            self.finish_step(now)
             return record
 
     def submit_new_work(
@@ -165,15 +175,16 @@ class Host:
     ) -> Record[Event]:
         """Call `check_usable`, then do as `submit` does. It takes the lock only once, to keep `Node.submit` fast."""
         with self.lock:
-            self.check_usable()
-            now = self.now()
-            if self.engine.timers.earliest <= now:  # A deadline that has passed comes first, even if the timer is late.
-                self.engine.fire_timers(now)
-                self._finish_step(now)
+            if self.is_closing or not self.is_active or self.deposed or self.log_writer.error:
+                self.check_usable()
+            engine, now = self.engine, self.now()
+            if engine.timers.earliest <= now:  # A deadline that has passed comes first, even if the timer is late.
+                engine.fire_timers(now)
+                self.finish_step(now)
             if expect is not None:
-                self.engine.check_version(machine, key, expect, now)
-            record = self.engine.submit(machine, key, event, now)
-            self._finish_step(now)
+                engine.check_version(machine, key, expect, now)
+            record = engine.submit(machine, key, event, now)
+            self.finish_step(now)
             return record
 
     def now(self) -> float:
@@ -218,7 +229,8 @@ class Host:
         for service in self.services.values():
             service.heartbeat()
 
-    def _finish_step(self, now: float) -> None:
+    def finish_step(self, now: float, *, may_flush: bool = True) -> None:
+        """Carry out all that a step has led to. Without `may_flush`, the caller must soon finish another with it."""
         if self._is_running_effects:
             return  # This step is nested in an effect or a refresh. The outer step finishes it.
         engine = self.engine
@@ -226,17 +238,22 @@ class Host:
             self._run_effects()
         self.driver.flush_sends()
         if self.durable or self.subscribers:
-            if engine.records or engine.effects:
+            if may_flush and (engine.records or engine.effects):
                 self.flush()
         elif len(engine.records) >= _BATCH_RECORDS:
             self.flush()
         elif self._flush_at == math.inf and engine.records:
             self._flush_at = now + min(self.driver.flush_s, self.max_flush_s)
         tick_at = self._tick_at
-        timer_at, beat_at = engine.timers.earliest, self.liveness.next_beat
-        if timer_at < tick_at or self._flush_at < tick_at or beat_at < tick_at or self._log_job_at < tick_at:
+        if (
+            engine.timers.earliest < tick_at
+            or self._flush_at < tick_at
+            or self.liveness.next_beat < tick_at
+            or self._log_job_at < tick_at
+        ):
             # A tick in the past would look as if the process had been frozen.
-            self._tick_at = max(now, min(timer_at, self._flush_at, beat_at, self._log_job_at))
+            due_at = min(engine.timers.earliest, self._flush_at, self.liveness.next_beat, self._log_job_at)
+            self._tick_at = max(now, due_at)
             self.driver.wake_at(self._tick_at)
 
     def _run_effects(self) -> None:
@@ -252,10 +269,11 @@ class Host:
                     except Exception as error:
                         crashed, cause = Crashed(failure_from(error)), (self.engine.node, pending.seq)
                         self.engine.submit(pending.machine, pending.key, crashed, self.now(), cause)
-                refreshes = list(to_refresh)
-                to_refresh.clear()
-                for refresh in refreshes:
-                    refresh()
+                if to_refresh:
+                    refreshes = list(to_refresh)
+                    to_refresh.clear()
+                    for refresh in refreshes:
+                        refresh()
         finally:
             self._is_running_effects = False
 
@@ -379,7 +397,9 @@ class Host:
 
     def effects_awaiting_log(self) -> Iterator[PendingEffect]:
         """Yield the effects of a durable node whose records are not stored yet. The caller holds the lock."""
-        return (effect for _, effects, _, _ in self._awaiting_log for effect in effects)
+        for _, effects, _, _ in self._awaiting_log:
+            yield from effects
+        yield from self.engine.effects if self.durable else ()
 
     def schedule_on_log_thread(self, job: Callable[[], None], seconds: float) -> None:
         """Run `job` after that time on the thread that writes the log. It replaces any job that still waits."""
@@ -436,7 +456,7 @@ class Host:
             self._flush_at = min(self._flush_at, now + _RETRY_LOG_S)
         self.waits.wake(self.log_writer)
         if not self.is_closed:
-            self._finish_step(now)
+            self.finish_step(now)
 
     def _notify_subscribers(self, records: list[Record[Event]], size: int) -> None:
         for subscriber in list(self.subscribers.values()) if records and self.subscribers else ():

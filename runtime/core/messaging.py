@@ -1,5 +1,7 @@
 """Sends control messages, and checks and dispatches those that arrive."""
 
+from functools import lru_cache
+
 from msgspec import Raw
 from msgspec.structs import force_setattr
 
@@ -92,6 +94,8 @@ class Messenger(Service):
             Goodbye: self._note_goodbye,
             NotHere: self._note_replaced,
         }
+        self.acknowledgements: set[type[Message]] = set()
+        """The messages that nothing urgent waits for. Each service adds its own."""
         self._host = host
         self._engine = host.engine
         self._liveness = host.liveness
@@ -151,7 +155,8 @@ class Messenger(Service):
             host.driver.send(route, data, hash((to, stable_id, type(message))), is_heartbeat=True)
         else:
             is_gone = to in self._gone and not self._liveness.is_watched(to)
-            host.driver.send(route, data, hash((to, stable_id, machine, key, cause_seq, body)), is_gone=is_gone)
+            identity = hash((to, stable_id, machine, key, cause_seq, body))
+            host.driver.send(route, data, identity, is_gone=is_gone, can_wait=type(message) in self.acknowledgements)
 
     def send_unlogged(self, to: str, message: Message, key: str = "") -> None:
         """Queue a message for one of the `message_handlers` of another node, which finds `key` in the envelope."""
@@ -191,13 +196,20 @@ class Messenger(Service):
                 self._probed = {p: holders.get(p) or self.names.resolve(p) or p for p in liveness.to_probe()}
             host.driver.probe(list(self._probed.values()))
 
-    def receive(self, message: bytes) -> None:
+    def receive(self, message: bytes, more_follow: bool = False) -> None:
         host = self._host
         with host.lock:
             if host.is_running():
-                with host.step() as step:
-                    if envelope := self._open_envelope(message, step.now):
-                        self._dispatch(envelope, step.now)
+                now = host.now()
+                if envelope := self._open_envelope(message, now):
+                    self._dispatch(envelope, now)
+                host.finish_step(now, may_flush=not more_follow)
+
+    def end_turn(self) -> None:
+        host = self._host
+        with host.lock:
+            if host.is_running():
+                host.finish_step(host.now())
 
     def refused(self, to: str, why: str) -> None:
         """Fail what waits for that peer or address now, and not at its deadline."""
@@ -282,7 +294,8 @@ class Messenger(Service):
     def _note_heard(self, message: Message, envelope: Envelope, now: float) -> None:
         """Count a message as a sign of life, unless it shows only that one direction of the link works."""
         sender, liveness = message.sender, self._liveness
-        self._gone.pop(sender, None)
+        if sender in self._gone:
+            del self._gone[sender]
         if sender in self.connection_log.outages:
             self.connection_log.outages[sender].was_heard = True
         if envelope.unheard and type(message) is not Pong:
@@ -336,6 +349,7 @@ class Messenger(Service):
             self._host.driver.forget(after.key)
 
 
+@lru_cache(maxsize=4096)
 def check_peer(peer: str) -> None:
     """Raise `ValueError` unless this is a well-formed peer id, to which an answer could be sent."""
     split_address(address_of(peer))

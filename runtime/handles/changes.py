@@ -32,7 +32,8 @@ class _Budget(Generic[T]):
             drop(oldest)
 
     def discard(self, handle: T) -> None:
-        self._total -= self._sizes.pop(handle, 0)
+        if self._sizes:
+            self._total -= self._sizes.pop(handle, 0)
 
     def clear(self) -> None:
         self._sizes.clear()

@@ -28,7 +28,8 @@ def read_destination(
     room: RoomImpl, blocks: Blocks, start: Starts, partial: bool
 ) -> tuple[Indices, tuple[BlockRange, ...]]:
     """Return a receiver's blocks, and the part of the request that they are for. Raises if they cannot be written."""
-    read, ranges = read_blocks(room, blocks), list[BlockRange]()
+    read = read_blocks(room, blocks)
+    ranges: list[BlockRange] = []
     starts = [0] * len(read) if start == 0 else _by_pool(room, start, "start", 0)
     for (indices, rows), first in zip(read, starts, strict=True):
         if len(set(indices)) < len(indices):

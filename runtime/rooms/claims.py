@@ -23,22 +23,27 @@ class Claims:
 
     def __init__(self) -> None:
         self._written: set[int] = set()
-        self._read: Counter[int] = Counter()
+        self._read: set[int] = set()
+        self._further_readers: Counter[int] = Counter()
+        """For each block that several senders read, their number less one."""
 
     def first_conflict(self, blocks: Collection[int], *, writes: bool) -> int | None:
         """Return the first of these blocks that cannot be read now or, with `writes`, written; or else None."""
-        if self._written.isdisjoint(blocks) and (not writes or self._read.keys().isdisjoint(blocks)):
+        if self._written.isdisjoint(blocks) and (not writes or self._read.isdisjoint(blocks)):
             return None
         return next(block for block in blocks if block in self._written or (writes and block in self._read))
 
     def add(self, blocks: Collection[int], *, writes: bool) -> None:
+        """Claim distinct blocks for one room."""
+        if not writes and (shared := self._read.intersection(blocks)):
+            self._further_readers.update(shared)
         (self._written if writes else self._read).update(blocks)
 
-    def remove(self, blocks: Collection[int], *, writes: bool) -> None:
-        if writes:
-            self._written.difference_update(blocks)
-            return
-        read = self._read
-        for block in blocks:
-            if (senders := read.pop(block, 0)) > 1:
-                read[block] = senders - 1
+    def remove(self, blocks: set[int], *, writes: bool) -> None:
+        further = self._further_readers
+        if not writes and further and (shared := further.keys() & blocks):
+            for block in shared:
+                if left := further.pop(block) - 1:
+                    further[block] = left
+            blocks = blocks - shared
+        (self._written if writes else self._read).difference_update(blocks)

@@ -1,13 +1,14 @@
 """The state behind a room's handle: its entity, its status, and its claim on its blocks."""
 
 from collections.abc import Callable
+from itertools import filterfalse
 from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from ...events import Event, Failure, Record
 from ...fsm import FAILED, Entity, Machine
-from ...fsm.room.protocol import BlockRange, Closed, Destination, OwnerAborted
+from ...fsm.room.protocol import SUCCESS, BlockRange, Closed, Destination, OwnerAborted
 from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.sender_data import Chunk
 from ...fsm.room.status import SETTLED, STATUS_OF, Status
@@ -169,7 +170,8 @@ class RoomImpl:
         return len(self.entity.data.metadata or b"")
 
     def _stop_following(self) -> None:
-        if self.ticket in self.table.followed and self._is_remembered() and self.host.is_running():
+        is_open = self.ticket in self.table.followed and self._is_remembered() and self.entity.state != SUCCESS
+        if is_open and self.host.is_running():  # A room that has succeeded has closed itself.
             self.submit(Closed())
         self.table.followed.pop(self.ticket, None)
 
@@ -192,7 +194,7 @@ class RoomImpl:
         """Keep these blocks from other rooms, and from being handed out again, until `release_blocks`."""
         for pool, blocks in () if self._is_hold_released else zip(self.pools, indices, strict=True):
             claimed = self.claimed.setdefault(pool, set())
-            if fresh := [block for block in dict.fromkeys(blocks) if block not in claimed]:
+            if fresh := list(filterfalse(claimed.__contains__, dict.fromkeys(blocks))):
                 claimed.update(fresh)
                 pool.claims.add(fresh, writes=self._is_receiver)
                 if pool.owner is not None:

@@ -14,7 +14,7 @@ from ...fsm import Entity, Machine
 from ...fsm.effects import NODE
 from ...fsm.room.hold import HOLD, QUARANTINED, RELEASED, HoldData, Proof
 from ...fsm.room.join_filter import JoinFilter
-from ...fsm.room.protocol import Deadlines, Find, Found, RoomConfig, room_key
+from ...fsm.room.protocol import Deadlines, Find, Found, Received, RoomConfig, room_key
 from ...fsm.room.rank_directory import Present, RankDirectory
 from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.receiver_data import OpenReceiver
@@ -73,6 +73,7 @@ class RoomService(Service):
         """If set, it is called with each new room."""
         self._host = host
         self._messenger = host.service(Messenger)
+        self._messenger.acknowledgements.add(Received)
         self._failure_log = options.failure_log
         self.adapter = TransportAdapter(self.table, self._messenger)
         self._agreement: RankAgreement | None = None
@@ -109,7 +110,7 @@ class RoomService(Service):
             handle = self._new_room(Sender, SENDER, id, attempt, pools)
             room = impl_of(handle)
             config = self._config(room, request, deadlines)
-            self._open(handle, OpenSender(room.ticket, config, self._host.timeouts.drain, aliases))
+            self._open(handle, OpenSender(room.ticket, config, self._host.timeouts.drain, aliases, True))
             return handle
 
     def receiver(
@@ -147,7 +148,7 @@ class RoomService(Service):
             known = "" if group else self._sources.cached_peer(source)
             opening = OpenReceiver(
                 room.ticket, config, self._proof, self._host.timeouts.drain, "" if known else source, known,
-                None if named is None else room.grant(*named), room.ranks or self._whole_group, group, aliases,
+                None if named is None else room.grant(*named), room.ranks or self._whole_group, group, aliases, True,
             )  # fmt: skip
             try:
                 self._open(handle, opening)

@@ -9,7 +9,8 @@ from ...events.event import Event, Failure, Message
 from ...events.text import loggable
 from ...fsm.engine import PendingEffect
 from ...fsm.room.hold import HOLD, Fenced
-from ...fsm.room.protocol import TRANSFERRING, CancelWrites, Fence, Revoke, Write, hold_key
+from ...fsm.room.protocol import TRANSFERRING, Announce, CancelWrites, Fence, Revoke, Write, hold_key
+from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.sender import SENDER, announce_writing
 from ...fsm.room.sender_data import SenderData, WriteFailed, Written
 from ...fsm.table import Effect, Entity
@@ -33,6 +34,7 @@ class TransportAdapter:
         """By pool, the bytes that have landed at peers."""
         self.effect_handlers: dict[type[Effect], EffectHandler] = {
             Write: self._write,
+            Announce: self._announce,
             CancelWrites: self._cancel,
             Revoke: lambda revoke, _: self._is_closed or self._transport.revoke(revoke.ticket),
             Fence: lambda fence, _: self._is_closed or self._transport.fence(fence.ticket, fence.writers),
@@ -41,6 +43,8 @@ class TransportAdapter:
         self._messenger = messenger
         self._uncomputed: dict[int, deque[tuple[Any, WriteOrder]]] = {}
         """By ticket, the writes whose blocks are still being computed, each with the CUDA event that it waits for."""
+        self._last_to_leave_at_once = 0
+        """The ticket of the latest write whose bytes all left within the call that began it."""
         self._is_polling_events = self._is_closed = False
         self._host.engine.store(SENDER).time_left = self._time_left
 
@@ -114,9 +118,15 @@ class TransportAdapter:
             self._is_polling_events = True
             self._host.driver.run_in_background(self._poll_events)
 
+    def _announce(self, send: Announce, pending: PendingEffect) -> None:
+        room = self.held.get(send.ticket) if send.ticket == self._last_to_leave_at_once else None
+        if not (room and room.entity.data.last and room.entity.data.writes_issued == 1):
+            self._messenger.send(send.to, RECEIVER.name, send.key, send.message, pending.seq)
+
     def _start(self, order: WriteOrder) -> None:
         try:
-            self._transport.write(order)
+            if self._transport.write(order) is True:
+                self._last_to_leave_at_once = order.ticket
         except Exception as error:
             self.failed(order, f"the transport refused the write: {error!r}", in_doubt=True)
 

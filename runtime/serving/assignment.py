@@ -263,8 +263,7 @@ class Assignment:
                 self._submit(event)
 
     def _submit(self, event: Event) -> None:
-        if self._host.is_running():
-            self._host.submit(ASSIGNMENT, self._entity.key, event)
+        self._host.submit_if_running(ASSIGNMENT, self._entity.key, event)
 
     def _own(self, room: R) -> R:
         """Take over closing a room that was opened on this assignment, which may have ended meanwhile."""

@@ -13,7 +13,7 @@ from ...fsm.serving.dispatcher import Dispatcher
 from ...fsm.serving.load_tracker import KV_WEIGHTS, WorkerLoad
 from ...fsm.serving.policies import POLICIES, Policy, routes_by_cache
 from ...fsm.serving.registration import member_of
-from ...fsm.serving.request import REQUEST, RetryPolicy, Submitted
+from ...fsm.serving.request import REQUEST, RetryPolicy
 from ...fsm.serving.router_protocol import Call, Complete, Delivered
 from ...fsm.serving.stall_detector import StallDetector
 from ...fsm.serving.unlogged_messages import (
@@ -85,7 +85,7 @@ class Coordinator(RequestSubmitter):
         choose, weights, seed = _policy_of(policy), _weights_of(kv_weights or {}), check_int(seed, "seed")
         max_queue, stall_s = check_int(max_queue, "max_queue"), check_seconds(stall_timeout, "stall_timeout")
         index = PrefixIndex(check_int(index_blocks, "index_blocks"))
-        self._retry_policy = RetryPolicy(
+        retry_policy = RetryPolicy(
             check_int(retries, "retries"),
             0.0 if backoff == 0 else check_seconds(backoff, "backoff"),
             check_seconds(queue_timeout, "queue_timeout"),
@@ -103,10 +103,10 @@ class Coordinator(RequestSubmitter):
             if leaders.has_coordinator:
                 raise ValueError(f"node {node.name} already has a coordinator")
             dispatcher = Dispatcher(
-                engine, choose, self._retry_policy, index, service.payloads,
+                engine, choose, retry_policy, index, service.payloads,
                 kv_weights=weights, max_queue=max_queue, seed=seed,
             )  # fmt: skip
-            self._worker_index = dispatcher.worker_index
+            self._submission, self._worker_index = dispatcher.submission, dispatcher.worker_index
             self._load_tracker = service.load_tracker = dispatcher.load_tracker
             self._stalls = StallDetector(engine, self._load_tracker, stall_s, host.timeouts.heartbeat)
             service.prefix_index = index if routes_by_cache(choose) else None
@@ -141,26 +141,26 @@ class Coordinator(RequestSubmitter):
         return self.workers()
 
     def _open(self, task: Task) -> Request:
-        key = task.id
+        key, host = task.id, self._host
         if key not in self._requests:
-            with self._host.step() as step:
-                request = self._requests[key] = Request(RequestImpl(self._backend, key, key), step.now)
-                if step.submit(REQUEST, key, Submitted(task, self._retry_policy)).verdict == APPLIED:
-                    return request
+            now, event = host.now(), host.engine.decide(self._submission, key, task)
+            request = self._requests[key] = Request(RequestImpl(self._backend, key, key), now)
+            verdict = host.engine.submit(REQUEST, key, event, now).verdict
+            host.finish_step(now)
+            if verdict is APPLIED:
+                return request
             del self._requests[key]
         raise ValueError(f"request {key!r} is under way or ended lately; use a new id")
 
     def _call(self, request: RequestImpl, attempt: str, call: Call) -> Receipt:
-        host = self._host
-        with host.lock:
-            return self._receipts[host.submit(ATTEMPT, attempt, call).verdict if host.is_running() else REJECTED]
+        record = self._host.submit_if_running(ATTEMPT, attempt, call)
+        return self._receipts[REJECTED if record is None else record.verdict]
 
     def _deliver(self, request: RequestImpl, attempt: str, call: Delivered | Complete) -> Receipt:
-        host = self._host
-        with host.lock:
+        with self._host.lock:
             receipt = self._call(request, attempt, call)
-            if not request.has_ended and request.entity.data.attempt != attempt and host.is_running():
-                host.submit(REQUEST, request.key, OutputBegan(attempt))
+            if not request.has_ended and request.entity.data.attempt != attempt:
+                self._host.submit_if_running(REQUEST, request.key, OutputBegan(attempt))
             return receipt
 
     def _end_with_node(self) -> None:

@@ -5,7 +5,7 @@ from ...fsm.serving.attempt import OutputBegan
 from ...fsm.serving.registration import REGISTERED
 from ...fsm.serving.router_call import PENDING, ROUTER_CALL, Make, RouterCallData
 from ...fsm.serving.router_protocol import Call, Complete, Delivered, Outcome, call_id
-from ...fsm.serving.router_request import ROUTER_REQUEST, UNANSWERED, Ask, Attach, RouterRequestData
+from ...fsm.serving.router_request import ROUTER_REQUEST, UNANSWERED, Ask, RouterRequestData
 from ...fsm.serving.unlogged_messages import ListWorkers, WorkerInfo, WorkerList
 from ...fsm.serving.worker_protocol import Task, WorkerStatus
 from ...fsm.table import Entity
@@ -96,12 +96,13 @@ class Router(RequestSubmitter, CoordinatorClient):
         key = f"{task.id}/{host.engine.node}.{next(host.serials)}"
         request = self._requests[key] = Request(RequestImpl(self._backend, task.id, key), host.now())
         self._ids.add(task.id)
-        host.submit(ROUTER_REQUEST, key, Ask(self._id, task, self._connect_s))
-        if self._unanswered > self._max_queue:
+        is_full = self._unanswered >= self._max_queue
+        is_attached = registration.state == REGISTERED and not is_full
+        attachment = (registration.key, registration.data.coordinator or "") if is_attached else ("", "")
+        host.submit(ROUTER_REQUEST, key, Ask(self._id, task, self._connect_s, *attachment))
+        if is_full:
             why = f"the queue is full with {self._max_queue:,} requests that no coordinator has taken (max_queue)"
             self._fail(impl_of(request), Failure("queue_full", why))
-        elif registration.state == REGISTERED:
-            host.submit(ROUTER_REQUEST, key, Attach(registration.key, registration.data.coordinator or ""))
         return request
 
     def _call(self, request: RequestImpl, attempt: str, call: Call) -> Receipt:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,6 +21,7 @@ MAX_REQUEST_ID_CHARACTERS = 512
 MAX_IMAGES = 100_000
 
 _NO_IMAGES, _NO_TASK = (), Task()
+_FINAL = (DONE, FAILED)
 
 
 class RequestSubmitter(ABC):
@@ -124,28 +124,26 @@ class RequestSubmitter(ABC):
         """Keep a request's handle in step with its entity, and list it in `changes` if its owner should know."""
         if (request := self._requests.get(after.key)) is None:
             return
-        impl = impl_of(request)
+        impl, state = impl_of(request), after.state
         impl.entity = after
-        if after.state == STREAMING:
+        if state == STREAMING:
             if before.state == STREAMING:
                 return
             request.first_token_at = after.since
-        elif after.state in (DONE, FAILED):
+        elif state in _FINAL:
             if after.failure is None and request.first_token_at is None:
                 request.first_token_at = after.since
             if after.data.task.payload or after.data.task.block_hashes:  # The owner may keep the handle for long.
                 impl.entity = replace(after, data=replace(after.data, task=_NO_TASK))
             request.ended_at, impl.has_ended = after.since, True
             del self._requests[after.key]
-        elif after.data.attempt in (None, before.data.attempt):
+        elif after.data.attempt is None or after.data.attempt == before.data.attempt:
             return
         elif after.data.task.assign:  # Only `next_attempt` cares about a new attempt that the workers are told of.
             self._host.waits.wake(request)
             return
-        self._host.to_refresh[partial(self._list_change, request)] = None
-
-    def _list_change(self, request: Request) -> None:
-        self._changes.add(request, len(impl_of(request).entity.data.result))
+        # Those who are woken look again only under the lock, so they see what the whole step has arrived at.
+        self._changes.add(request, len(after.data.result))
         self._host.waits.wake(request)
 
 

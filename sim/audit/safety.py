@@ -86,7 +86,14 @@ class SafetyChecker:
     def _wrong_origin(self, room: ObservedRoom, pool: int) -> str | None:
         """Return why a pool's blocks did not come from the right room and positions, or None if they did."""
         origins, checked = self._origins[room.impl.pools[pool]], None
-        for position, block in enumerate(room.blocks[pool], room.starts[pool]):
+        blocks, start = room.blocks[pool], room.starts[pool]
+        # If one source has written all the blocks in order, then checking the first is checking them all.
+        if blocks and (first := origins.get(blocks[0])):
+            in_order = zip(
+                repeat(first[0]), repeat(first[1]), first[0].sent_blocks[pool, first[1]][start : start + len(blocks)]
+            )
+            blocks = blocks[:1] if list(map(origins.get, blocks)) == list(in_order) else blocks
+        for position, block in enumerate(blocks, start):
             if block not in origins:
                 return f"block {block} was never written"
             source, layer, source_block = origins[block]

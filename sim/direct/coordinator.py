@@ -9,7 +9,7 @@ from ...events.tiers import Tier
 from ...fsm.cache.index import INDEX_BLOCKS, PrefixIndex
 from ...fsm.entity_store import EntityStore
 from ...fsm.room.protocol import Deadlines
-from ...fsm.serving.attempt import ATTEMPT, DISPATCHED, DONE, UNFINISHED, Begin
+from ...fsm.serving.attempt import ATTEMPT, DISPATCHED, DONE, UNFINISHED, AttemptData, Begin
 from ...fsm.serving.load_tracker import LoadTracker
 from ...fsm.serving.policies import Policy
 from ...fsm.serving.request import RetryPolicy
@@ -37,6 +37,16 @@ class Ending(Struct, gc=False):
     failure: Failure | None = None
 
 
+class _OpenAttempts(EntityStore[AttemptData]):
+    """Keeps no tombstones, since no message is late or repeated here."""
+
+    def _keep_final(self, entity: Entity[AttemptData], now: float) -> None:
+        if self.machine.keep_open is not None and self.machine.keep_open(entity):
+            self.open[entity.key] = entity
+        else:
+            del self.open[entity.key]
+
+
 Assign = Callable[[Task, object], object]
 """Sends a task to a worker. It takes what the call for the role before has returned, or None for the first role."""
 
@@ -47,7 +57,7 @@ class DirectCoordinator:
     def __init__(self, network: Network, policy: Policy, kv_weights: Mapping[Role, float], seed: int) -> None:
         self.now = network.clock
         self._scheduler, self._waiter = network.scheduler, Waiter(network.scheduler)
-        self._attempts = EntityStore(ATTEMPT)
+        self._attempts = _OpenAttempts(ATTEMPT)
         self._loads = LoadTracker(kv_weights)
         self._index = WorkerIndex(self._loads, seed)
         self._loads.on_worker.append(self._index.worker_changed)

@@ -38,10 +38,12 @@ class Network:
 class Waiter:
     """Lets the loop that made it wait, again and again."""
 
-    __slots__ = ("_is_waiting", "_loop", "_rank", "_scheduler", "_waits")
+    __slots__ = ("_is_waiting", "_loop", "_rank", "_scheduler", "_suspend", "_waits")
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._loop = scheduler, getcurrent()
+        assert self._loop.parent is not None
+        self._suspend = self._loop.parent.switch
         self._rank = scheduler.rank_of(self._loop)
         self._waits = 0
         """The number of waits that have ended. An action that was scheduled for one of those does nothing."""
@@ -52,13 +54,18 @@ class Waiter:
         if timeout is not None:
             self._scheduler.at(self._scheduler.now + timeout, None, self._resume, self._waits, self._rank)
         self._is_waiting = True
-        assert self._loop.parent is not None
-        self._loop.parent.switch()
+        self._suspend()
 
     def wake(self) -> None:
-        if self._is_waiting:
-            self._is_waiting = False
-            self._scheduler.at(self._scheduler.now, None, self._resume, self._waits, self._rank)
+        """End the loop's wait, if it waits. Only the scheduler's actions may call this, as the last thing they do."""
+        if not self._is_waiting:
+            return
+        self._is_waiting, scheduler = False, self._scheduler
+        if scheduler.has_due_actions():
+            scheduler.at(scheduler.now, None, self._resume, self._waits, self._rank)
+        else:
+            self._waits += 1
+            self._loop.switch()
 
     def _resume(self, wait: int) -> None:
         if wait == self._waits:

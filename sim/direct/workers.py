@@ -144,8 +144,9 @@ class _Sender(_Room):
             worker.network.send(self._receiver.on_sent)
 
     def on_received(self, _: None) -> None:
-        self.status, self.releasable = Status.SUCCESS, True
-        self.job.worker.list_change(self.job)
+        job, self.status, self.releasable = self.job, Status.SUCCESS, True
+        del self.job, self._receiver  # Without cycles, a request is freed without the garbage collector.
+        job.worker.list_change(job)
 
 
 class _Receiver(_Room):
@@ -160,6 +161,7 @@ class _Receiver(_Room):
 
     def on_sent(self, _: None) -> None:
         job, self.status, self.releasable = self.job, Status.SUCCESS, True
+        del self.job
         job.worker.network.send(self._sender.on_received)
         if job.outgoing is None:
             job.worker.take_up(job)

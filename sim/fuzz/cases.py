@@ -142,7 +142,11 @@ def _with_mistakes(case: Case, rng: random.Random) -> Case:
         broken = rng.choice(spares)
         workers = tuple(replace(worker, fails_for_s=2 * BUSY_S) if worker is broken else worker for worker in workers)
         serving = replace(serving, workers=workers, policy="round-robin")
-        more = (replace(item, id=item.id + 10, assign=True, fails_at=None) for item in draw_requests(rng, serving))
+        more = (
+            replace(item, id=item.id + first_id, assign=True, fails_at=None, leaves_after_s=None)
+            for first_id in (10, 20, 30)
+            for item in draw_requests(rng, serving)
+        )
         workload = (*workload, *more)
     return replace(case, workload=workload, serving=serving)
 

@@ -15,6 +15,8 @@ from .deployment import WAIT_FOR_WORKERS_S, Deployment, check_can_simulate, leak
 from .runs import Run
 from .scenario import Scenario
 
+HAS_FAULTS = "the scenario has faults"
+
 
 class DirectCluster:
     """A scenario's coordinator and engines, with the clients that submit a trace. The arguments are `simulate`'s.
@@ -26,7 +28,7 @@ class DirectCluster:
         self, scenario: Scenario, trace: Trace, policy: Policy | None, concurrency: int | None, seed: int
     ) -> None:
         if scenario.has_faults():
-            raise NeedsProtocolError("the scenario has faults")
+            raise NeedsProtocolError(HAS_FAULTS)
         check_can_simulate(scenario, trace)
         self._deployment = deployment = Deployment(scenario, policy)
         if deployment.start_s > WAIT_FOR_WORKERS_S:

@@ -42,9 +42,23 @@ def test_the_demo_runs():
 
 def test_a_simulation_is_the_same_in_any_process_and_differs_by_seed(run):
     same, other = (
-        kvratchet("sim", "--seed", seed, "--json", env=os.environ | {"PYTHONHASHSEED": "1"}).stdout for seed in (3, 4)
+        json.loads(
+            kvratchet("sim", "--seed", seed, "--full", "--json", env=os.environ | {"PYTHONHASHSEED": "1"}).stdout
+        )
+        for seed in (3, 4)
     )
-    assert run[1] == same != other
+    assert json.loads(run[1]) | {"why_full": "it was asked for"} == same != other
+
+
+def test_a_simulation_without_a_log_takes_the_direct_path_to_the_same_rows(run, tmp_path):
+    first, second = (
+        kvratchet(
+            "sim", "--seed", 3, "--json", "--requests", tmp_path / "rows.jsonl", env=os.environ | hash_seed
+        ).stdout
+        for hash_seed in ({"PYTHONHASHSEED": "1"}, {"PYTHONHASHSEED": "2"})
+    )
+    assert first == second and (json.loads(first)["path"], json.loads(run[1])["path"]) == ("direct", "full")
+    assert (tmp_path / "rows.jsonl").read_text() == (run[0] / "rows.jsonl").read_text()
 
 
 def test_request_rows_agree_with_the_summary_which_warns_of_default_timings(run):

@@ -64,7 +64,7 @@ def test_three_gigabytes_in_a_gzipped_trace(capped, tmp_path, start, repeated, l
         ("sim --config /dev/zero", "", "has at most 16,000,000 characters"),
         ("sim --config s.toml", "[model]\nconfig = '/dev/zero'", "has at most 16,000,000 characters"),
         ("sim --config s.toml", TIERS.format(100), "s.toml:3: its 100 workers have 5,000,200,000 blocks in all"),
-        ("sim --config s.toml", TIERS.format(10), "takes 20.0 GB of memory, and the limit here is 1.2 GB"),
+        ("sim --config s.toml", TIERS.format(10), "takes 24.0 GB of memory, and the limit here is 1.2 GB"),
         ("sim --config s.toml", "[union]\nworkers = 1000\nblocks = 10_000_000", "the limit is 2,000,000,000"),
         ("sim --config s.toml", "[encode]\nblocks = 4_000_000\n[prefill]\nworkers = 99\n[decode]", "limit here"),
         ("sim --config s.toml", "[[union]]\nworkers = 10_000\n" * 5000, "the limit is 100,000"),

@@ -106,7 +106,7 @@ def test_a_hit_holds_the_right_tokens_and_every_block_comes_back(steps, sizes):
     tiers, held, transfers, contents = Tiers({"device": 5} | sizes), {}, [], {}
 
     def compute(allocation):
-        hashes, hits = held[allocation], allocation.hits.total()
+        hashes, hits = held[allocation], sum(allocation.hits.values())
         assert [contents["device", block] for block in allocation.blocks[:hits]] == hashes[:hits]
         assert not {b for other in held if other is not allocation for b in other.blocks} & set(
             allocation.blocks[hits:]

@@ -404,5 +404,5 @@ def a_second_receiver_replaces_the_first(patch):
 def an_apply_reads_a_counter(patch):
     calls = itertools.count()
     set_edge(
-        patch, RECEIVER, "success", Closed, STAY, apply=lambda room, _: replace(room, closed=True, group=next(calls))
+        patch, RECEIVER, "failed", Closed, STAY, apply=lambda room, _: replace(room, closed=True, group=next(calls))
     )

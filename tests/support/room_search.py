@@ -256,11 +256,11 @@ class Search:
         destination = protocol.Destination((protocol.BlockRange(0, self.chunks),), b"")
         if room is None or not room.data.ticket:
             if sends and node.openings < 2:
-                events.append(sender_data.OpenSender(node.openings + 1, config, 1.0))
+                events.append(sender_data.OpenSender(node.openings + 1, config, 1.0, closes_itself=True))
             elif not sends and not node.openings:
                 where = {"source": self.senders[0]} if len(self.senders) == 1 else {"address": LEADER}
                 proof, ranks = _PROOFS[self.fences], tuple(range(len(self.receivers)))
-                opening = receiver_data.OpenReceiver(1, config, proof, 1.0, ranks=ranks, **where)
+                opening = receiver_data.OpenReceiver(1, config, proof, 1.0, ranks=ranks, closes_itself=True, **where)
                 events += [opening, replace(opening, destination=destination)]
         elif not room.data.closed:
             events += [protocol.OwnerAborted(FAILURE), protocol.Closed()]

@@ -124,7 +124,8 @@ class Outboxes:
     def send_all(self, unsent: deque[Outgoing]) -> None:
         """Move all messages from `unsent` to their outboxes, and send what can be sent without blocking."""
         with self._lock:
-            now, written = time.monotonic(), dict[_Outbox, None]()
+            now = time.monotonic()
+            written: dict[_Outbox, None] = {}
             while unsent:
                 message = unsent.popleft()
                 outbox = self._by_target.get(message.to) or self._open_outbox(message.to, now)

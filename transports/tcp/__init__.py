@@ -37,8 +37,8 @@ class TcpTransport(Transport):
     def revoke(self, ticket: int) -> None:
         self._inbound.revoke(ticket)
 
-    def write(self, order: WriteOrder) -> None:
-        self._outbound.write(order)
+    def write(self, order: WriteOrder) -> bool:
+        return self._outbound.write(order)
 
     def idle_s(self, peer: str, ticket: int) -> float:
         return self._outbound.idle_s(peer, ticket)

@@ -97,20 +97,24 @@ class _Link:
         self.thread = threading.Thread(target=self._run, name="kvratchet-tcp-write", daemon=True)
         self.thread.start()
 
-    def add(self, write: _Write) -> None:
-        """Queue a write, or send it at once if it is small and the link is idle. The caller holds the lock."""
+    def add(self, write: _Write) -> bool:
+        """Queue a write, or send it at once if it is small and the link is idle. The caller holds the lock.
+
+        Returns whether all of it has been sent.
+        """
         # For a small write, waking the thread would take longer than sending it.
         if self._is_idle and _is_small(write):
             frame_io = self._next_frame(write)
             self._begin(write)
             frame_io.send_what_fits()
             if not frame_io.left:
-                return
+                return True
             write.is_reading, write.frame_io, self._partly_sent = True, frame_io, write
         else:
             self._route.queue.append(write)
         self._is_idle = False
         self._changed.notify()
+        return False
 
     def retire(self) -> None:
         """Stop taking writes, and wake the writing thread so that it notices. The caller holds the lock."""
@@ -248,16 +252,18 @@ class Outbound:
         """All links, including retired ones. Those whose thread has ended are pruned from time to time."""
         self._prune_above = 0
 
-    def write(self, order: WriteOrder) -> None:
+    def write(self, order: WriteOrder) -> bool:
+        """Begin or queue a write, and return whether all of it has been sent already."""
         unsent = split_into_frames(order)[::-1]
         write = _Write(order, unsent, len(unsent))
         with self.lock:
             route = self._routes.get(order.peer)
             if route is None or route.link is None:
                 route = _Route((split_address(address_of(order.peer))[0], GRANT.unpack(order.grant)[0]))
-            (route.link or self._connect(route)).add(write)
+            has_left = (route.link or self._connect(route)).add(write)
             self._routes[order.peer] = route
             self._unreported.setdefault(order.ticket, {})[write] = None
+        return has_left
 
     def idle_s(self, peer: str, ticket: int) -> float:
         """Return the seconds since the peer last answered.

@@ -45,7 +45,7 @@ def test_whether_handles_are_kept_makes_no_difference_to_a_simulation():
             world.run(1)
             return world.story("a")
 
-    assert story([].append) == story(len) and "Closed" in story(len)
+    assert story([].append) == story(len) and story(len).count("ended as success") == 2
 
 
 @pytest.mark.parametrize("after_s", [1, 2 * TOMBSTONE_S])

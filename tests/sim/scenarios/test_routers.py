@@ -167,7 +167,7 @@ def test_a_withdrawal_overtakes_its_booking_and_nothing_is_reserved():
         MessageInterceptor(world).delay("Book", 0.5)
         submit_request(router).cancel()
         world.run(2)
-        assert "Withdraw from f" in world.story("a") and "Dispatched" not in world.story("a")
+        assert "Withdraw from f" in world.story("a") and "Begin" not in world.story("a")
 
 
 def test_a_copy_of_a_booking_that_outlives_its_tombstone_holds_load_for_one_round_trip(monkeypatch):
@@ -177,7 +177,7 @@ def test_a_copy_of_a_booking_that_outlives_its_tombstone_holds_load_for_one_roun
         MessageInterceptor(world).delay("Book", 0, 1)
         submit_request(router, assign=False).next_attempt(1).finish()
         world.run(1.01)
-        assert world.story("a").count("Dispatched") == 2 and not any(loads(coordinator).values())
+        assert world.story("a").count("Begin") == 2 and not any(loads(coordinator).values())
 
 
 def test_routers_that_use_the_same_id_each_get_their_own_request_and_room():
