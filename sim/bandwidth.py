@@ -2,16 +2,16 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Generic, TypeVar
+
+from msgspec import Struct
 
 from .scheduler import Scheduler
 
 T = TypeVar("T")
 
 
-@dataclass(slots=True, eq=False)
-class _Stream(Generic[T]):
+class _Stream(Struct, Generic[T], eq=False):
     """The transfers from one node to another, and the progress of the first."""
 
     source: str
@@ -79,7 +79,8 @@ class BandwidthModel(Generic[T]):
         now, speeds, outgoing, incoming = self._scheduler.now, self.bytes_per_s, self._outgoing, self._incoming
         for stream in (*outgoing[changed.source].values(), *incoming[changed.target].values()):
             source, target = stream.source, stream.target
-            speed = min(speeds[source] / len(outgoing[source]), speeds[target] / len(incoming[target]))
+            leaving, arriving = speeds[source] / len(outgoing[source]), speeds[target] / len(incoming[target])
+            speed = leaving if leaving < arriving else arriving
             if speed != stream.bytes_per_s:
                 if now > stream.since and stream.bytes_per_s:
                     stream.left_bytes = max(0.0, stream.left_bytes - (now - stream.since) * stream.bytes_per_s)

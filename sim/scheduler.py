@@ -91,11 +91,12 @@ class Scheduler:
 
     def loop_at(self, time: float, process: Process | None, loop: greenlet, action: Action) -> None:
         """Schedule an action that resumes a loop."""
-        heappush(self._queue, (time, self.rank_of(loop), next(self._serial), process, action, None))
+        rank = _LOOP_RANK + self._order() if self.shuffles_loops else self._ranks.get(loop, _LOOP_RANK)
+        heappush(self._queue, (time, rank, next(self._serial), process, action, None))
 
-    def rank_of(self, loop: greenlet) -> float:
-        """Return a loop's place among the other loops of an instant."""
-        return _LOOP_RANK + self._order() if self.shuffles_loops else self._ranks.get(loop, _LOOP_RANK)
+    def new_rank(self) -> int:
+        """Return the rank of a new loop, if loops keep their order."""
+        return next(self._next_rank)
 
     def run(self, until: float) -> None:
         """Run the actions that are due up to the time `until`, unless one sets `interrupted` first."""
@@ -206,7 +207,7 @@ class Scheduler:
         self.loops[loop] = process
         self.timed.add(loop)
         if not self.shuffles_loops:
-            self._ranks[loop] = next(self._next_rank)
+            self._ranks[loop] = self.new_rank()
         self.loop_at(self.now, process, loop, start)
 
     def kill(self, process: Process) -> None:

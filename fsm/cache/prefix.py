@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from itertools import filterfalse, takewhile
+from itertools import filterfalse
 
 
 class PrefixCache:
@@ -40,7 +40,12 @@ class PrefixCache:
 
     def leading_blocks(self, hashes: Iterable[int]) -> list[int]:
         """Return the blocks of the longest cached prefix of `hashes`."""
-        return [self.block_of[block_hash] for block_hash in takewhile(self.block_of.__contains__, hashes)]
+        blocks: list[int] = []
+        for block_hash in hashes:
+            if (block := self.block_of.get(block_hash)) is None:
+                break
+            blocks.append(block)
+        return blocks
 
     def is_in_use(self, block: int) -> bool:
         """Return whether a lease, a transfer or a room uses that block."""
@@ -139,9 +144,11 @@ class PrefixCache:
     def _leave_shared(self, blocks: Sequence[int]) -> list[int]:
         """Remove a user from those of the blocks that have several, and return the other blocks."""
         further = self._further_users
-        unshared = list(filterfalse(further.__contains__, blocks))
-        for block in further.keys() & blocks:
-            if left := further.pop(block) - 1:
+        unshared: list[int] = []
+        for block in blocks:
+            if block not in further:
+                unshared.append(block)
+            elif left := further.pop(block) - 1:
                 further[block] = left
         return unshared
 

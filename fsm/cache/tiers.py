@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise, repeat
 
+from msgspec import Struct
+
 from ...events.tiers import Copy, Tier
 from .prefix import PrefixCache
 
@@ -19,8 +21,7 @@ _OFFLOAD_BYTES = 256 * 2**20
 """The most that one offload copies on one rank. An onboarding waits behind at most one offload."""
 
 
-@dataclass(slots=True, eq=False)
-class PromptBlocks:
+class PromptBlocks(Struct, eq=False, gc=False):
     """The device blocks that one prompt holds."""
 
     blocks: list[int]

@@ -73,17 +73,21 @@ class LoadTracker:
 
     def attempt_changed(self, before: Entity[AttemptData], after: Entity[AttemptData]) -> None:
         """Follow one step of an `attempt` entity."""
-        reservations, was, now = after.data.legs, before.state, after.state
-        if was == NEW and now == DISPATCHED:
-            self._reserve(after)
-        elif was in UNFINISHED:
-            for index, old in enumerate(before.data.legs):
-                if old.held and now not in UNFINISHED:
-                    self._release(after.key, old, _RELEASED, advanced=now == DONE)
-                elif old.held and (new := reservations[index]) is not old:
-                    self._release(after.key, old, new, advanced=new.stage != ACCEPTED or old.stage == ACCEPTED)
-            if was == DISPATCHED != now:
-                self._add_incoming_tokens(reservations, -after.data.task.prompt_tokens)
+        was, now = before.state, after.state
+        if was not in UNFINISHED:
+            if was == NEW and now == DISPATCHED:
+                self._reserve(after)
+            return
+        if now in UNFINISHED:
+            for index, new in enumerate(after.data.legs):
+                if (old := before.data.legs[index]) is not new and old.held:
+                    self._release(after.key, old, new, new.stage != ACCEPTED or old.stage == ACCEPTED)
+        else:
+            for old in before.data.legs:
+                if old.held:
+                    self._release(after.key, old, _RELEASED, now == DONE)
+        if was == DISPATCHED != now:
+            self._add_incoming_tokens(after.data.legs, -after.data.task.prompt_tokens)
 
     def _reserve(self, attempt: Entity[AttemptData]) -> None:
         for reservation in attempt.data.legs:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from greenlet import getcurrent
 from msgspec import Struct
 
 from ...events.event import Event, Failure
@@ -56,7 +57,10 @@ class DirectCoordinator:
 
     def __init__(self, network: Network, policy: Policy, kv_weights: Mapping[Role, float], seed: int) -> None:
         self.now = network.clock
-        self._scheduler, self._waiter = network.scheduler, Waiter(network.scheduler)
+        loop = getcurrent()
+        assert loop.parent is not None
+        self._suspend = loop.parent.switch
+        self._scheduler, self._waiter = network.scheduler, Waiter(network.scheduler, loop.switch)
         self._attempts = _OpenAttempts(ATTEMPT)
         self._loads = LoadTracker(kv_weights)
         self._index = WorkerIndex(self._loads, seed)
@@ -72,6 +76,7 @@ class DirectCoordinator:
 
     def sleep(self, seconds: float) -> None:
         self._waiter.wait(max(seconds, MIN_SLEEP_S))
+        self._suspend()
 
     def submit(self, task: Task) -> None:
         free = self._index.free()
@@ -89,6 +94,7 @@ class DirectCoordinator:
         if wait and not self._ended:
             self._awaits_ending = True
             self._waiter.wait(None)
+            self._suspend()
             self._awaits_ending = False
         ended, self._ended = self._ended, []
         return ended

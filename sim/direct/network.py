@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from greenlet import getcurrent
-
 from ...events.errors import KvratchetError
 from ..bandwidth import BandwidthModel
 from ..scheduler import Action, Scheduler
@@ -36,38 +34,34 @@ class Network:
 
 
 class Waiter:
-    """Lets the loop that made it wait, again and again."""
+    """Resumes a loop when its wait is over. Within one instant, the loop with the oldest waiter goes first."""
 
-    __slots__ = ("_is_waiting", "_loop", "_rank", "_scheduler", "_suspend", "_waits")
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._loop = scheduler, getcurrent()
-        assert self._loop.parent is not None
-        self._suspend = self._loop.parent.switch
-        self._rank = scheduler.rank_of(self._loop)
-        self._waits = 0
-        """The number of waits that have ended. An action that was scheduled for one of those does nothing."""
+    def __init__(self, scheduler: Scheduler, resume: Action) -> None:
+        self._scheduler, self._resume, self._rank = scheduler, resume, scheduler.new_rank()
         self._is_waiting = False
+        self._timeout_at: float | None = None
+        """When the latest wait times out. An action that was scheduled for another time does nothing."""
 
     def wait(self, timeout: float | None) -> None:
-        """Wait until `wake` is called or the timeout has passed."""
-        if timeout is not None:
-            self._scheduler.at(self._scheduler.now + timeout, None, self._resume, self._waits, self._rank)
+        """Resume the loop once `wake` is called or the timeout has passed. This returns at once."""
+        if timeout is None:
+            self._timeout_at = None
+        elif (time := self._scheduler.now + timeout) != self._timeout_at:  # A loop often goes back to the same wait.
+            self._timeout_at = time
+            self._scheduler.at(time, None, self._time_out, time, self._rank)
         self._is_waiting = True
-        self._suspend()
 
     def wake(self) -> None:
         """End the loop's wait, if it waits. Only the scheduler's actions may call this, as the last thing they do."""
         if not self._is_waiting:
             return
         self._is_waiting, scheduler = False, self._scheduler
-        if scheduler.has_due_actions():
-            scheduler.at(scheduler.now, None, self._resume, self._waits, self._rank)
-        else:
-            self._waits += 1
-            self._loop.switch()
+        if not scheduler.has_due_actions():
+            self._resume(None)
+        elif scheduler.now != self._timeout_at:
+            scheduler.at(scheduler.now, None, self._resume, None, self._rank)
 
-    def _resume(self, wait: int) -> None:
-        if wait == self._waits:
-            self._waits, self._is_waiting = wait + 1, False
-            self._loop.switch()
+    def _time_out(self, time: float) -> None:
+        if time == self._timeout_at:
+            self._timeout_at, self._is_waiting = None, False
+            self._resume(None)

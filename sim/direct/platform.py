@@ -4,6 +4,7 @@ from ...fsm.cache.allocator import Allocator
 from ...fsm.cache.sizing import Sizes
 from ...fsm.serving.worker_protocol import Endpoint, Role, RoomSource
 from ...transports.memory import SizeOnlyPool
+from ..engines.platform import Loop
 from .coordinator import DirectCoordinator
 from .network import Network
 from .tiers import DirectTieredCache
@@ -23,7 +24,11 @@ class DirectPlatform:
     def worker(self, role: Role, block_tokens: int) -> DirectWorker:
         name = self._name
         endpoint = Endpoint(name, role, name, RoomSource(name), host=name, block_tokens=block_tokens)
-        return DirectWorker(endpoint, self._network, self._coordinator, self._stall_s)
+        self._worker = DirectWorker(endpoint, self._network, self._coordinator, self._stall_s)
+        return self._worker
+
+    def start(self, loop: Loop) -> None:
+        self._worker.start(loop)
 
     def allocator(self, pool: SizeOnlyPool) -> Allocator:
         return Allocator(pool.blocks)

@@ -1,9 +1,7 @@
 """The direct path's cache with host and disk tiers."""
 
 from collections import deque
-from collections.abc import Sequence
-
-from greenlet import getcurrent
+from collections.abc import Iterator, Sequence
 
 from ...fsm.cache.sizing import RankPool, Sizes
 from ...fsm.cache.tiers import PromptBlocks, Transfer, blocks_per_offload
@@ -46,7 +44,8 @@ class DirectTieredCache(ModelledCache):
         self._offload_blocks = blocks_per_offload(pool.block_bytes)
         self._transfers: deque[tuple[Transfer, _TieredLease | None, float]] = deque()
         """Each transfer with the lease that it onboards, if any, and its deadline. The first is under way."""
-        network.scheduler.spawn(network.scheduler.loops[getcurrent()], self._copy)
+        # As on a node, the rank's loop starts in the background, and so comes after every engine's.
+        network.scheduler.at(network.scheduler.now, None, self._start_rank)
 
     def acquire(self, count: int, hashes: Sequence[int]) -> _TieredLease | None:
         if (acquired := self.tiers.acquire(count, hashes, True)) is None:
@@ -73,13 +72,18 @@ class DirectTieredCache(ModelledCache):
     def _on_run(self, _: None) -> None:
         self._rank.wake()
 
-    def _copy(self) -> None:
-        self._rank = Waiter(self._network.scheduler)
+    def _start_rank(self, _: None) -> None:
+        loop = self._copy()
+        self._rank = Waiter(self._network.scheduler, lambda _: self._rank.wait(next(loop)))
+        self._rank.wait(None)
+
+    def _copy(self) -> Iterator[float | None]:
+        """The rank's loop. It yields the seconds of each copy, and None to wait for the next transfer."""
         while True:
-            self._rank.wait(None)
             for copy in in_chunks(self._transfers[0][0].copies, self._block_bytes):
-                self._rank.wait(max(copy_seconds(copy, self._block_bytes, self._network.tier_bytes_per_s), MIN_SLEEP_S))
+                yield max(copy_seconds(copy, self._block_bytes, self._network.tier_bytes_per_s), MIN_SLEEP_S)
             self._network.send(self._on_ran)
+            yield None
 
     def _on_ran(self, _: None) -> None:
         transfer, lease, deadline = self._transfers.popleft()

@@ -1,12 +1,13 @@
 """The direct path's workers, with their assignments and rooms."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from ...events.tiers import Tier
 from ...fsm.room.status import Status
 from ...fsm.serving.worker_protocol import Endpoint, Finished, Producing, Task
 from ...transports.memory import SizeOnlyPool
+from ..engines.platform import Loop
 from .coordinator import DirectCoordinator
 from .network import NeedsProtocolError, Network, Waiter
 
@@ -15,13 +16,13 @@ _STALL_MARGIN_S = 1
 
 
 class DirectWorker:
-    """Lists the changes of one engine's assignments. It must be made and called by that engine's loop."""
+    """Lists the changes of one engine's assignments, and runs its loop."""
 
     def __init__(self, endpoint: Endpoint, network: Network, coordinator: DirectCoordinator, stall_s: float) -> None:
         self.name, self.network, self.coordinator = endpoint.name, network, coordinator
         self.producing, self.finished = Producing(endpoint.role), Finished(endpoint.role)
         self._is_union = endpoint.role == "union"
-        self._scheduler, self._waiter = network.scheduler, Waiter(network.scheduler)
+        self._scheduler, self._waiter = network.scheduler, Waiter(network.scheduler, self._resume)
         self._changed: dict[DirectJob, None] = {}
         self._stall_s = stall_s - _STALL_MARGIN_S
         self._own_jobs = 0
@@ -29,15 +30,17 @@ class DirectWorker:
         self._progressed_at = 0.0
         coordinator.register(endpoint, self._assign)
 
-    def changes(self, timeout: float | None) -> "list[DirectJob]":
-        if not self._changed:
-            if timeout == 0:
-                return []
-            now = self._scheduler.now
-            # A node turns a timeout into a time and back, and its rounding decides ties.
-            self._waiter.wait(timeout and now + timeout - now)
-        changed, self._changed = self._changed, {}
-        return list(changed)
+    def start(self, loop: Loop) -> None:
+        """Run an engine's loop up to its first wait, and from then on resume it after each."""
+        self._send = loop.send
+        self._waiter.wait(next(loop))
+
+    def changes(self, timeout: float | None) -> "Collection[DirectJob]":
+        """Return the changes without waiting. The engine's loop waits by yielding."""
+        if changed := self._changed:
+            self._changed = {}
+            return changed
+        return ()
 
     def progress(self) -> None:
         now = self._scheduler.now
@@ -64,6 +67,14 @@ class DirectWorker:
         self._own_jobs -= 1
         self._changed[job] = None
 
+    def _resume(self, _: None) -> None:
+        timeout = self._send(self.changes(0))
+        while self._changed:
+            timeout = self._send(self.changes(0))
+        now = self._scheduler.now
+        # A node turns a timeout into a time and back, and its rounding decides ties.
+        self._waiter.wait(timeout and now + timeout - now)
+
     def _assign(self, task: Task, before: Any) -> "DirectJob":
         job = DirectJob(self, task, before)
         self.network.send(self.take_up if self._is_union else self.list_change, job)
@@ -86,7 +97,7 @@ class DirectJob:
         self.image_tokens = task.image_tokens
         self.active = True
         self.receiver_args = before
-        """The assignment that sends to this one. It opens its sender first, since its engine's loop is the older."""
+        """The assignment that sends to this one. It opens its sender first, since its worker is the older."""
         self.incoming: _Receiver | None = None
         self.outgoing: _Sender | None = None
 
@@ -117,8 +128,9 @@ class _Room:
 
     __slots__ = ("job", "releasable", "status")
 
-    def __init__(self, job: DirectJob) -> None:
-        self.job, self.status, self.releasable = job, Status.BOOTSTRAPPING, False
+    job: DirectJob
+    status: Status
+    releasable: bool
 
     def poll(self) -> Status:
         return self.status
@@ -128,8 +140,7 @@ class _Sender(_Room):
     __slots__ = ("_block_bytes", "_receiver")
 
     def __init__(self, job: DirectJob, block_bytes: int) -> None:
-        super().__init__(job)
-        self._block_bytes = block_bytes
+        self.job, self.status, self.releasable, self._block_bytes = job, Status.BOOTSTRAPPING, False, block_bytes
 
     def on_join(self, receiver: "_Receiver") -> None:
         self._receiver, self.status = receiver, Status.WAITING_FOR_INPUT
@@ -153,8 +164,7 @@ class _Receiver(_Room):
     __slots__ = ("_sender",)
 
     def __init__(self, job: DirectJob, sender: _Sender) -> None:
-        super().__init__(job)
-        self._sender = sender
+        self.job, self.status, self.releasable, self._sender = job, Status.BOOTSTRAPPING, False, sender
 
     def receive(self, blocks: list[int]) -> None:
         self.job.worker.network.send(self._sender.on_join, self)

@@ -87,8 +87,8 @@ class BatchScheduler:
 
     def plan(self) -> StepWork:
         """Plan the next step: the running sequences, and then waiting ones in order, unless one was just preempted."""
-        self._may_repeat = has_room = self.make_room()
         decoding = self._decoding
+        self._may_repeat = has_room = decoding.steps < decoding.next_growth or self._make_room()
         work, self._budget = (
             StepWork(0, 0, 0, decoding.count, decoding.tokens),
             self._limits.max_batch_tokens - decoding.count,
@@ -113,7 +113,8 @@ class BatchScheduler:
     def skip(self, steps: int) -> None:
         """Add the tokens of steps in which no sequence ends, and take the blocks for them."""
         self._decoding.skip(steps)
-        self.make_room()
+        if self._decoding.steps >= self._decoding.next_growth:
+            self._make_room()
 
     def end_step(self) -> list[Sequence]:
         """Add the tokens of one step, and return the sequences that got their first token or their last.
@@ -139,10 +140,8 @@ class BatchScheduler:
                     notable.append(sequence)
         return notable
 
-    def make_room(self) -> bool:
+    def _make_room(self) -> bool:
         """Take blocks for each sequence that has outgrown its own. Return False if that preempted any sequence."""
-        if self._decoding.next_growth > self._decoding.steps:
-            return True
         has_room = True
         for _, sequence in self._decoding.take_outgrown():
             more = self._limits.blocks_for(sequence.tokens) - sequence.blocks
@@ -190,7 +189,9 @@ class BatchScheduler:
             work.sequences += 1
             work.context_tokens += sequence.tokens
             return
-        tokens = min(max(0, self._budget), sequence.tokens - sequence.computed)
+        tokens = sequence.tokens - sequence.computed
+        if tokens > self._budget:
+            tokens = max(0, self._budget)
         self._budget -= tokens
         self._may_repeat = False
         work.prompt_tokens += tokens

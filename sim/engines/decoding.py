@@ -1,14 +1,14 @@
 """The sequences of a batch that are decoding. Each step adds a token to all of them, at the cost of one addition."""
 
 import math
-from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
+
+from msgspec import Struct
 
 from .platform import Job, Lease
 
 
-@dataclass(slots=True, eq=False)
-class Sequence:
+class Sequence(Struct, eq=False):
     """One assignment's progress in an engine."""
 
     job: Job

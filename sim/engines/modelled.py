@@ -14,7 +14,7 @@ from ...transports.memory import SizeOnlyPool
 from .batch import BatchScheduler, Limits
 from .cache import ModelledCache
 from .decoding import Sequence
-from .platform import Cache, Job, Lease, Platform
+from .platform import Cache, Job, Lease, Loop, Platform
 from .timing import StepWork, Timing
 
 _ROUNDING_S = 1e-9
@@ -95,6 +95,12 @@ class ModelledEngine:
 
     def run(self) -> None:
         """Serve assignments for ever."""
+        timeout = next(loop := self.loop())
+        while True:
+            timeout = loop.send(self.worker.changes(timeout))
+
+    def loop(self) -> Loop:
+        """Serve assignments for ever, and leave all waiting to the caller."""
         batch, changes = self.batch, self.worker.changes
         while True:
             if changed := changes(0):
@@ -104,9 +110,9 @@ class ModelledEngine:
                 self._hand_out_blocks()
             polls = self._has_tiers and self._awaits_cache()
             if batch.running:
-                self._run_steps(work, 1 if polls else batch.repeats())
+                yield from self._run_steps(work, 1 if polls else batch.repeats())
             else:
-                self._follow(changes(_POLL_CACHE_S if polls else None))
+                self._follow((yield _POLL_CACHE_S if polls else None))
 
     def gauges(self) -> Gauges:
         waiting = sum(self._waits_here(s) for s in self.sequences.values() if not s.is_dropped)
@@ -206,7 +212,7 @@ class ModelledEngine:
 
     # Steps
 
-    def _run_steps(self, work: StepWork, steps: int) -> None:
+    def _run_steps(self, work: StepWork, steps: int) -> Loop:
         """Let the time of that many steps pass. If the batch must change, stop at the end of the step under way."""
         worker, batch, clock, timing = self.worker, self.batch, self._clock, self._config.timing
         if work.prompt_tokens and self._reports_cache:
@@ -214,7 +220,8 @@ class ModelledEngine:
         now = start = clock()
         end, done = start + timing.seconds(work, steps), 0
         while (left := end - now) > _ROUNDING_S:
-            changed, now = worker.changes(left if left < _PROGRESS_EVERY_S else _PROGRESS_EVERY_S), clock()
+            changed = yield left if left < _PROGRESS_EVERY_S else _PROGRESS_EVERY_S
+            now = clock()
             if changed and steps > done + 1:
                 ended = min(timing.steps_before(work, now - start - _ROUNDING_S), steps - 1)
                 batch.skip(ended - done)

@@ -1,6 +1,6 @@
 """What a modelled engine needs of its surroundings. A node provides it, and so does the direct path."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ...events.tiers import Tier
@@ -53,10 +53,14 @@ class Job(Protocol):
     def fail(self, reason: object, *, retry: bool = True) -> None: ...
 
 
+Loop = Generator[float | None, Collection[Job], None]
+"""An engine's loop. It yields a timeout to wait for changes, and gets back what `Worker.changes` would return."""
+
+
 class Worker(Protocol):
     """The part of a `Worker` that engines use."""
 
-    def changes(self, timeout: float | None, /) -> Sequence[Job]: ...
+    def changes(self, timeout: float | None, /) -> Collection[Job]: ...
     def progress(self) -> None: ...
     def report_cache(self, *, stored: Iterable[int], evicted: Iterable[int], tier: Tier) -> None: ...
 

@@ -23,7 +23,7 @@ class _SendingEngine(ModelledEngine):
         status = sequence.job.outgoing and sequence.job.outgoing.poll()
         if status is Status.SUCCESS:
             sequence.job.finish()
-        elif status is Status.WAITING_FOR_INPUT and sequence.waits_for_receiver:
+        elif sequence.waits_for_receiver and status is Status.WAITING_FOR_INPUT:
             sequence.waits_for_receiver = False
             self._receiver_is_ready(sequence)
 

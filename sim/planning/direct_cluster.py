@@ -1,13 +1,12 @@
 """Replays a trace on the direct path: modelled engines and routing, with no nodes, rooms or log."""
 
 from collections import Counter
-from functools import partial
 from hashlib import sha256
 
 from ...fsm.serving.policies import Policy
 from ..audit.safety import Violation
 from ..direct import DirectCoordinator, DirectPlatform, NeedsProtocolError, Network
-from ..engines import ENGINES, EngineConfig, ModelledEngine
+from ..engines import ENGINES, ModelledEngine
 from ..scheduler import Process, Scheduler
 from ..traces.trace import Trace
 from .clients import Clients, Served
@@ -35,7 +34,6 @@ class DirectCluster:
             raise NeedsProtocolError("the network's latency is so long that the trace may start before the workers")
         self._scenario, self._trace, self._seed = scenario, trace, deployment.routing_seed(seed)
         self._scheduler = scheduler = Scheduler(seed)
-        scheduler.shuffles_loops = False
         self._network = Network(
             scheduler,
             scenario.network.latency_s,
@@ -49,12 +47,8 @@ class DirectCluster:
     def run(self) -> Run:
         """Serve the whole trace, and check that all blocks and load have come back."""
         scheduler, clients, process = self._scheduler, self._clients, Process("cluster")
-        workers = self._scenario.workers()
         try:
-            # The loops are spawned in the same order as on the full path, which decides ties.
-            scheduler.spawn(process, self._coordinate)
-            for name, config in self._deployment.configs(clients).items():
-                scheduler.spawn(process, partial(self._work, name, ENGINES[workers[name].role], config))
+            scheduler.spawn(process, self._serve)
             scheduler.run_all()
             if not clients.is_done:
                 raise NeedsProtocolError("a request would wait until its deadline")
@@ -69,16 +63,18 @@ class DirectCluster:
             self._scenario, self._trace, served, clients.started_at, violations, _digest(served), outcomes, "direct"
         )
 
-    def _coordinate(self) -> None:
-        deployment = self._deployment
-        self._coordinator = DirectCoordinator(self._network, deployment.policy, deployment.kv_weights, self._seed)
-        self._coordinator.sleep(deployment.start_s)
-        self._clients.run(self._coordinator)
-
-    def _work(self, name: str, kind: type[ModelledEngine], config: EngineConfig) -> None:
-        platform = DirectPlatform(name, self._network, self._coordinator, self._deployment.stall_s)
-        engine = self._engines[name] = kind(platform, config)
-        engine.run()
+    def _serve(self) -> None:
+        """Start the coordinator and then the workers, in the full path's order, and submit the trace."""
+        deployment, network, groups = self._deployment, self._network, self._scenario.workers()
+        self._coordinator = coordinator = DirectCoordinator(
+            network, deployment.policy, deployment.kv_weights, self._seed
+        )
+        for name, config in deployment.configs(self._clients).items():
+            platform = DirectPlatform(name, network, coordinator, deployment.stall_s)
+            engine = self._engines[name] = ENGINES[groups[name].role](platform, config)
+            platform.start(engine.loop())
+        coordinator.sleep(deployment.start_s)
+        self._clients.run(coordinator)
 
 
 def _digest(served: Served) -> str:

@@ -127,7 +127,7 @@ def a_closed_lease_starts_no_offload(patch):
 
 def changes_come_in_reverse(patch):
     changes = workers.DirectWorker.changes
-    patch.setattr(workers.DirectWorker, "changes", lambda *arguments: changes(*arguments)[::-1])
+    patch.setattr(workers.DirectWorker, "changes", lambda *arguments: list(changes(*arguments))[::-1])
 
 
 def a_write_is_reported_at_once(patch):
@@ -223,6 +223,6 @@ def test_the_direct_path_finds_leaked_blocks(monkeypatch):
 
 
 def test_the_direct_path_finds_load_that_is_never_released(monkeypatch):
-    monkeypatch.setattr(LoadTracker, "_release", lambda *_, **__: None)
+    monkeypatch.setattr(LoadTracker, "_release", lambda *_: None)
     run = replay(small(), TRACE)
     assert run.path == "direct" and [v.kind for v in run.violations] == ["load_drift"] * 2
