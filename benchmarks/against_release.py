@@ -3,7 +3,7 @@
     python benchmarks/against_release.py path/to/the/release/bin/python
 
 The embedded case is that of `coordinator.py`, with 16 workers. In the durable case the coordinator syncs its log, and a
-remote router in a third process keeps 256 requests in flight, which it assigns to the workers.
+remote router in a third process makes the same calls. In the assigned case, that router's requests go to the workers.
 """
 
 import multiprocessing
@@ -19,7 +19,7 @@ from coordinator import cluster, rate, work
 from kvratchet.runtime import Coordinator, Node, Router
 
 ROUNDS, WORKERS = 5, 16
-TARGETS = {"embedded": 1.5, "durable": 2.2}
+TARGETS = {"embedded": 1.5, "durable": 2.2, "assigned": 2.2}
 
 
 def embedded():
@@ -27,20 +27,20 @@ def embedded():
         return median(rate(coordinator) for _ in range(3))
 
 
-def route(address, result):
+def route(address, assign, result):
     with Node("router") as node, Router(node, coordinator=address) as router:
         while sum(worker.serving for worker in router.workers()) < WORKERS:
             time.sleep(0.1)
-        result.send(median(rate(router, 2000, assign=True) for _ in range(3)))
+        result.send(median(rate(router, 2000, assign) for _ in range(3)))
 
 
-def durable():
+def durable(assign):
     spawn = multiprocessing.get_context("spawn")
     result, theirs = spawn.Pipe()
     with tempfile.TemporaryDirectory() as folder, Node("main", log=Path(folder, "main.db"), durable=True) as node:
         Coordinator(node)
-        workers = spawn.Process(target=work, args=(node.address, WORKERS, True), daemon=True)
-        router = spawn.Process(target=route, args=(node.address, theirs), daemon=True)
+        workers = spawn.Process(target=work, args=(node.address, WORKERS, assign), daemon=True)
+        router = spawn.Process(target=route, args=(node.address, assign, theirs), daemon=True)
         workers.start()
         router.start()
         theirs.close()
@@ -66,6 +66,6 @@ if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     if sys.argv[1] in TARGETS:
-        print({"embedded": embedded, "durable": durable}[sys.argv[1]]())
+        print(embedded() if sys.argv[1] == "embedded" else durable(sys.argv[1] == "assigned"))
     else:
         main(sys.argv[1])

@@ -68,7 +68,7 @@ def submit(coordinator, assign):
 
 
 def rate(coordinator, requests=REQUESTS, assign=False, stepwise=True):
-    in_flight, start = deque(), time.perf_counter()
+    in_flight, ending, start = deque(), deque(), time.perf_counter()
     for step in range(requests + IN_FLIGHT):
         if step < requests:
             in_flight.append(submit(coordinator, assign))
@@ -77,12 +77,19 @@ def rate(coordinator, requests=REQUESTS, assign=False, stepwise=True):
             if assign:
                 request.wait(60)
             else:
-                attempt = request.attempt
+                attempt = request.attempt or request.next_attempt(60)
                 if stepwise:
                     attempt.release("prefill", kv=False)
                     attempt.first_token()
                 attempt.finish()
+            if request.ended_at is None:  # A remote router hears of the end a little later.
+                ending.append(request)
+                if len(ending) < IN_FLIGHT:
+                    continue
+                (request := ending.popleft()).wait(60)
             assert request.state == "done" and request.attempts == 1
+    for request in ending:
+        request.wait(60)
     return requests / (time.perf_counter() - start)
 
 

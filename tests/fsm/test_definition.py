@@ -21,6 +21,8 @@ from kvratchet.fsm import (
     from_transitions,
 )
 from kvratchet.fsm.engine import Engine
+from kvratchet.fsm.frozen import may_be_mutable
+from kvratchet.runtime.services import BUILT_IN
 
 A, B, END = State("a", rank=0, deadline=1), State("b", rank=1, deadline=1), State("end", final=True)
 EDGES = [edge(NEW, Installed, "a"), edge("a", Warm, "b"), edge("b", Removed, "end")]
@@ -122,3 +124,9 @@ def test_a_guard_that_returns_a_coroutine_does_not_pass():
     machine = Machine("m", states=[A], edges=[edge(NEW, Installed, "a", when=lambda *_: always())])
     record = Engine("n", [machine]).submit(machine, "k", Installed(), 0)
     assert record.verdict == "rejected" and "must return True or False at once, not a coroutine" in record.reason
+
+
+@pytest.mark.parametrize("machine", BUILT_IN, ids=lambda machine: machine.name)
+def test_a_built_in_machine_has_nothing_to_freeze(machine):
+    """The library relies on this, and skips the check at import."""
+    assert [kind for kind in (type(machine.initial_data), *machine.events) if may_be_mutable(kind)] == []

@@ -153,3 +153,18 @@ def test_a_computed_deadline_is_kept_over_a_restart(snapshot_bytes):
         world.node("n", machines=[machine], durable=True).submit(machine, "a", Warm())
         world.run(200)
         assert world.node("n").get(machine, "a").since == pytest.approx(100)
+
+
+def test_the_listing_by_state_follows_events_before_and_after_its_first_use(node):
+    def listed():
+        return [[entity.key for entity in node.entities(LAMP, state=state)] for state in ("off", "warming", "removed")]
+
+    for key in "abcd":
+        node.submit(LAMP, key, Installed())
+    for key in "cb":
+        node.submit(LAMP, key, SwitchedOn())
+    assert listed() == [["a", "d"], ["c", "b"], []]
+    node.submit(LAMP, "a", SwitchedOn())
+    node.submit(LAMP, "d", Removed())
+    node.submit(LAMP, "e", Installed())
+    assert listed() == [["e"], ["c", "b", "a"], ["d"]]
