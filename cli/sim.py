@@ -65,4 +65,5 @@ def print_summary(summary: dict[str, Any], *, has_targets: bool = False) -> None
     if has_targets:
         verdict = "; ".join(miss["message"] for miss in summary["misses"]) or "every target is met"
         print(f"goodput {summary['goodput_per_s']:,.2f} requests a second; {verdict}")
+    print(f"full path: {summary['why_full']}" if summary["why_full"] else "direct path")
     print(f"digest {summary['digest']}")

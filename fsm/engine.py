@@ -157,7 +157,7 @@ class Engine:
         return record
 
     def decide(self, choose: Callable[..., E], *arguments: object) -> E:
-        """Return the event that a function chooses, which must not raise.
+        """Call a function that chooses an event, and return that event. The function must not raise.
 
         It runs as a resolver does: it may not call the node, and an interrupt leaves the engine in mid-step.
         """

@@ -10,7 +10,7 @@ _MIN_WASTE = 256
 
 
 class StateIndex:
-    """The keys of the entities in each state, in the order in which they arrived there.
+    """The keys of the entities in each state, in the order in which they last entered it.
 
     It is built at the first lookup, so a machine that nobody lists by state pays neither time nor memory for it.
     """
@@ -34,7 +34,7 @@ class StateIndex:
 
     def follow(self, before: Entity[Any], after: Entity[Any]) -> None:
         """Follow one step of an entity."""
-        if before.state != after.state:
+        if before.seq != after.seq:
             self.remove(key := after.key, before.state)
             if key in self._open or key in self._tombstones:
                 self.add(key, after.state)

@@ -47,7 +47,6 @@ class UserStore(EntityStore[D]):
         self._is_initial_data_sound = self._writer.reads_back(machine.initial_data)
         self._upgrades = len(machine.upgrades)
         self._index = StateIndex(self.open, self.tombstones)
-        self._is_index_live = False
         self._to_store: bytes | Changes = b""
         """What the record of the current step stores of the data."""
         self._undecoded: dict[str, StoredData] = {}
@@ -63,8 +62,7 @@ class UserStore(EntityStore[D]):
         self.decode_all()
         if state is None:
             return super().in_state(None)
-        if not self._is_index_live:
-            self._is_index_live = True
+        if self._index.follow not in self.watchers:
             self.watchers.insert(0, self._index.follow)
         keys = (key for leaf in self.machine.tree.leaves_in(state) for key in self._index.keys_in(leaf))
         return [self.open.get(key) or self.tombstones[key] for key in keys]
@@ -200,7 +198,7 @@ class UserStore(EntityStore[D]):
             stored = stored or StoredData(encode(before.data), record.upgrades)
             stored.apply(o.changes)
         after = Entity(key, record.after, cast(D, None), o.failure, o.since, o.seq, o.version, o.created_seq, o.parents)
-        if before is None or before.state != after.state:
+        if before is None or before.seq != after.seq:
             if before is not None:
                 self._index.remove(key, before.state)
             self._index.add(key, after.state)

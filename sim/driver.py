@@ -174,14 +174,7 @@ class SimDriver(NodeProcess):
             self._scheduler.at(time - self._skew_s, self, self._tick, time, _TIMER_RANK)
 
     def send(
-        self,
-        to: str,
-        message: bytes,
-        identity: int,
-        *,
-        is_heartbeat: bool = False,
-        is_gone: bool = False,
-        can_wait: bool = False,
+        self, to: str, message: bytes, identity: int, *, is_heartbeat: bool = False, is_gone: bool = False
     ) -> None:
         if self.running:
             self.env.control_plane.send(self.name, to, message)

@@ -23,7 +23,7 @@ class PrefixCache:
         self._in_use: set[int] | None = None
         """It is None until `is_in_use` is first called, since only rooms ask."""
         self._further_users: dict[int, int] = {}
-        """For each block with several users, their number less one."""
+        """For each shared block, how many users it has beside the first."""
         self._idle: OrderedDict[int, int] = OrderedDict()
         """The idle blocks with their hashes, the least recently used first."""
         self._changed: dict[int, None] | None = None

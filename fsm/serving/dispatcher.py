@@ -59,6 +59,8 @@ class Dispatcher:
 
         Each kind waits for different workers, so one kind must not hold up the others.
         """
+        self._policy_errors: dict[str, Exception] = {}
+        """By request, what the policy raised before the request existed. It fails the request once that is queued."""
         self._draining: dict[WorkerLoad, None] = {}
         """The draining workers that are not yet known to be idle."""
         self._loss_handler = WorkerLossHandler(engine, self.worker_index)
@@ -95,12 +97,14 @@ class Dispatcher:
                 reservations, endpoints = chooser.choose(task, path, (), free)
                 attempt = self._attempt_key(task, 0)
                 return Submitted(task, self._retry_policy, router, registration, attempt, reservations, endpoints)
-            except Exception:
-                pass  # The policy raises again when the queued request is routed, and that fails the request.
+            except Exception as error:
+                self._policy_errors[key] = error
         return Submitted(task, self._retry_policy, router, registration)
 
     def _route(self, route: Route) -> tuple[Effect, ...]:
         """Choose a worker for each role and dispatch the request, or queue it if no path has free workers."""
+        if self._policy_errors and (error := self._policy_errors.pop(route.request, None)):
+            raise error
         request = self._requests.open.get(route.request)
         if request is None or request.state != QUEUED:
             return ()

@@ -38,7 +38,7 @@ class Ask(Event, omit_defaults=True):
     registration: str = ""
     """The key of the router's registration, or empty if the request must wait for one."""
     coordinator: str = ""
-    """The coordinator's peer id, likewise."""
+    """The coordinator's peer id, or empty if there is no registration."""
 
 
 class Attach(Event):

@@ -117,14 +117,7 @@ class Driver(Protocol):
         """Set the time of the next `tick`, in place of any earlier one."""
 
     def send(
-        self,
-        to: str,
-        message: bytes,
-        identity: int,
-        *,
-        is_heartbeat: bool = False,
-        is_gone: bool = False,
-        can_wait: bool = False,
+        self, to: str, message: bytes, identity: int, *, is_heartbeat: bool = False, is_gone: bool = False
     ) -> None:
         """Queue a message. It may wait for `flush_sends`, so that the messages of one step travel together.
 
@@ -135,7 +128,6 @@ class Driver(Protocol):
                 waits from before the last `flush_sends`.
             is_heartbeat: A heartbeat goes ahead of other messages, and replaces any waiting one of its identity.
             is_gone: The peer has left or been retired, so little should be spent on reaching it.
-            can_wait: The message may wait up to a millisecond for another, so that they travel together.
         """
 
     def flush_sends(self) -> None:

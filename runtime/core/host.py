@@ -230,7 +230,10 @@ class Host:
             service.heartbeat()
 
     def finish_step(self, now: float, *, may_flush: bool = True) -> None:
-        """Carry out all that a step has led to. Without `may_flush`, the caller must soon finish another with it."""
+        """Carry out all that a step has led to.
+
+        If `may_flush` is false, records that should go to the log at once stay here. Call this again soon to pass them.
+        """
         if self._is_running_effects:
             return  # This step is nested in an effect or a refresh. The outer step finishes it.
         engine = self.engine

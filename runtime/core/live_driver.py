@@ -24,8 +24,6 @@ _MAX_SOCKETS = 49_152
 _MAINTAIN_EVERY_S = 0.25
 _BURST_S = 0.0005
 """A step that ends this soon after the one before is part of a burst."""
-_DEFER_S = 0.001
-"""How long an acknowledgement may wait for another message to travel with."""
 _MESSAGES_PER_TURN = 64
 _TURNS_BEFORE_TIMERS = 256
 _TURNS_BEFORE_CONNECTIONS = 4
@@ -54,10 +52,6 @@ class LiveDriver(LocalDriver):
         """How often each identity has been repeated since the last `flush_sends`."""
         self._unsent: deque[Outgoing] = deque()
         self._unsent_bytes = 0
-        self._has_urgent = False
-        """Whether any of the unsent messages cannot wait."""
-        self._send_at = math.inf
-        """When to send the messages that can wait, if no other has taken them along by then."""
         self._maintained_at = self.now()
         self._stall_ended_at = -math.inf
         self._is_reading = False
@@ -78,14 +72,7 @@ class LiveDriver(LocalDriver):
         return self._probes.busy()
 
     def send(
-        self,
-        to: str,
-        message: bytes,
-        identity: int,
-        *,
-        is_heartbeat: bool = False,
-        is_gone: bool = False,
-        can_wait: bool = False,
+        self, to: str, message: bytes, identity: int, *, is_heartbeat: bool = False, is_gone: bool = False
     ) -> None:
         if not is_heartbeat:
             # Equal messages of one step are not re-sends of each other, so each gets an identity of its own.
@@ -93,7 +80,6 @@ class LiveDriver(LocalDriver):
             identity = hash((identity, repeats)) if repeats else identity
         self._unsent.append(Outgoing(to, message, identity, is_heartbeat, is_gone))
         self._unsent_bytes += len(message)
-        self._has_urgent = self._has_urgent or not can_wait
         # `_unsent` has no limit, so a large burst moves to the bounded outboxes early.
         if self._unsent_bytes > _BURST_BYTES:
             self._send_unsent()
@@ -123,17 +109,8 @@ class LiveDriver(LocalDriver):
         self._wake_writer.close()
 
     def _send_unsent(self) -> None:
-        self._unsent_bytes, self._has_urgent, self._send_at = 0, False, math.inf
+        self._unsent_bytes = 0
         self._outboxes.send_all(self._unsent)
-
-    def _send_or_defer(self) -> None:
-        """Send the unsent messages, unless they can all wait a little longer. A frame costs several wake-ups."""
-        if not self._unsent:
-            self._send_at = math.inf
-        elif self._has_urgent or (now := self.now()) >= self._send_at:
-            self._send_unsent()
-        else:
-            self._send_at = min(self._send_at, now + _DEFER_S)
 
     def _wake(self) -> None:
         """Interrupt the `poll` of the driver's thread."""
@@ -149,7 +126,7 @@ class LiveDriver(LocalDriver):
             poller.register(descriptor, select.POLLIN)
         maintain_at, is_inbox_empty = 0.0, False
         while not self._is_stopping:
-            sleep_s = max(0.0, min(self._tick_at, self._send_at, maintain_at) - self.now()) if is_inbox_empty else 0
+            sleep_s = max(0.0, min(self._tick_at, maintain_at) - self.now()) if is_inbox_empty else 0
             for descriptor, _ in poller.poll(sleep_s * 1000):
                 if descriptor == wake_fd:
                     self._wake_reader.recv(4096)
@@ -176,7 +153,8 @@ class LiveDriver(LocalDriver):
             if messages:
                 guarded(callbacks.end_turn)
             self._is_reading = False
-            guarded(self._send_or_defer)
+            if self._unsent:
+                guarded(self._send_unsent)
             if not messages:
                 return True
             if turn % _TURNS_BEFORE_CONNECTIONS == 0:

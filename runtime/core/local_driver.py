@@ -105,14 +105,7 @@ class LocalDriver:
         self._wake()
 
     def send(
-        self,
-        to: str,
-        message: bytes,
-        identity: int,
-        *,
-        is_heartbeat: bool = False,
-        is_gone: bool = False,
-        can_wait: bool = False,
+        self, to: str, message: bytes, identity: int, *, is_heartbeat: bool = False, is_gone: bool = False
     ) -> None:
         if not is_heartbeat:
             raise ValueError(NO_SOCKET)

@@ -94,8 +94,6 @@ class Messenger(Service):
             Goodbye: self._note_goodbye,
             NotHere: self._note_replaced,
         }
-        self.acknowledgements: set[type[Message]] = set()
-        """The messages that nothing urgent waits for. Each service adds its own."""
         self._host = host
         self._engine = host.engine
         self._liveness = host.liveness
@@ -156,7 +154,7 @@ class Messenger(Service):
         else:
             is_gone = to in self._gone and not self._liveness.is_watched(to)
             identity = hash((to, stable_id, machine, key, cause_seq, body))
-            host.driver.send(route, data, identity, is_gone=is_gone, can_wait=type(message) in self.acknowledgements)
+            host.driver.send(route, data, identity, is_gone=is_gone)
 
     def send_unlogged(self, to: str, message: Message, key: str = "") -> None:
         """Queue a message for one of the `message_handlers` of another node, which finds `key` in the envelope."""

@@ -25,7 +25,7 @@ class Claims:
         self._written: set[int] = set()
         self._read: set[int] = set()
         self._further_readers: Counter[int] = Counter()
-        """For each block that several senders read, their number less one."""
+        """For each shared block, how many senders read it beside the first."""
 
     def first_conflict(self, blocks: Collection[int], *, writes: bool) -> int | None:
         """Return the first of these blocks that cannot be read now or, with `writes`, written; or else None."""

@@ -14,7 +14,7 @@ from ...fsm import Entity, Machine
 from ...fsm.effects import NODE
 from ...fsm.room.hold import HOLD, QUARANTINED, RELEASED, HoldData, Proof
 from ...fsm.room.join_filter import JoinFilter
-from ...fsm.room.protocol import Deadlines, Find, Found, Received, RoomConfig, room_key
+from ...fsm.room.protocol import Deadlines, Find, Found, RoomConfig, room_key
 from ...fsm.room.rank_directory import Present, RankDirectory
 from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.receiver_data import OpenReceiver
@@ -73,7 +73,6 @@ class RoomService(Service):
         """If set, it is called with each new room."""
         self._host = host
         self._messenger = host.service(Messenger)
-        self._messenger.acknowledgements.add(Received)
         self._failure_log = options.failure_log
         self.adapter = TransportAdapter(self.table, self._messenger)
         self._agreement: RankAgreement | None = None

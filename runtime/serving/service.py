@@ -17,11 +17,11 @@ from ...fsm.serving.registration import REGISTRATION
 from ...fsm.serving.request import REQUEST
 from ...fsm.serving.router import ROUTER
 from ...fsm.serving.router_call import ROUTER_CALL
-from ...fsm.serving.router_protocol import Book, Standing, StandingSeen
+from ...fsm.serving.router_protocol import Book, Standing
 from ...fsm.serving.router_request import ROUTER_REQUEST, add_router_resolvers
 from ...fsm.serving.unlogged_messages import UNLOGGED_MESSAGES, Probe
 from ...fsm.serving.worker import WORKER
-from ...fsm.serving.worker_protocol import ROLES, Leave, Noted, Role
+from ...fsm.serving.worker_protocol import ROLES, Leave, Role
 from ..core import Host, Messenger, Service
 from ..options import NodeOptions
 from .leader_tracker import LeaderTracker, Outranked
@@ -36,7 +36,6 @@ class ServingService(Service):
         super().__init__()
         self.messenger = host.service(Messenger)
         self.leaders = self.messenger.stable_ids = LeaderTracker(host, self.messenger)
-        self.messenger.acknowledgements |= {Noted, StandingSeen}
         add_assignment_resolvers(host.engine)
         add_router_resolvers(host.engine)
         self.payloads = Payloads(host.engine, is_durable=host.durable)

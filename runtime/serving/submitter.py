@@ -142,7 +142,7 @@ class RequestSubmitter(ABC):
         elif after.data.task.assign:  # Only `next_attempt` cares about a new attempt that the workers are told of.
             self._host.waits.wake(request)
             return
-        # Those who are woken look again only under the lock, so they see what the whole step has arrived at.
+        # Waking in mid-step is safe, because a waiter needs the lock before it looks at the request.
         self._changes.add(request, len(after.data.result))
         self._host.waits.wake(request)
 

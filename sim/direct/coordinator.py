@@ -24,7 +24,7 @@ from ..scheduler import MIN_SLEEP_S
 from .network import NeedsProtocolError, Network, Waiter
 
 _DEADLINE_S = min(RetryPolicy().attempt_s, Deadlines().queued)
-"""An attempt outlasts its rooms, so neither's deadline can pass before the attempt has been this long in one state."""
+"""No deadline of an attempt or of its rooms can pass until the attempt has spent this long in one state."""
 
 
 class Ending(Struct, gc=False):

@@ -26,7 +26,7 @@ class DirectWorker:
         self._changed: dict[DirectJob, None] = {}
         self._stall_s = stall_s - _STALL_MARGIN_S
         self._own_jobs = 0
-        """How many unfinished assignments no longer wait for the next worker to name its blocks, or for their KV."""
+        """How many unfinished assignments wait for this worker, and not for another. Only then can it stall."""
         self._progressed_at = 0.0
         coordinator.register(endpoint, self._assign)
 
@@ -72,7 +72,7 @@ class DirectWorker:
         while self._changed:
             timeout = self._send(self.changes(0))
         now = self._scheduler.now
-        # A node turns a timeout into a time and back, and its rounding decides ties.
+        # Adding and subtracting `now` rounds the timeout as a node does, so that both paths get the same times.
         self._waiter.wait(timeout and now + timeout - now)
 
     def _assign(self, task: Task, before: Any) -> "DirectJob":
@@ -97,7 +97,7 @@ class DirectJob:
         self.image_tokens = task.image_tokens
         self.active = True
         self.receiver_args = before
-        """The assignment that sends to this one. It opens its sender first, since its worker is the older."""
+        """The assignment that sends to this one. Its worker was started earlier, so its sender opens first."""
         self.incoming: _Receiver | None = None
         self.outgoing: _Sender | None = None
 

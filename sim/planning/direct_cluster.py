@@ -2,9 +2,11 @@
 
 from collections import Counter
 from hashlib import sha256
+from typing import NoReturn
 
 from ...fsm.serving.policies import Policy
 from ..audit.safety import Violation
+from ..blocking_calls import Clock, in_virtual_time
 from ..direct import DirectCoordinator, DirectPlatform, NeedsProtocolError, Network
 from ..engines import ENGINES, ModelledEngine
 from ..scheduler import Process, Scheduler
@@ -74,7 +76,13 @@ class DirectCluster:
             engine = self._engines[name] = ENGINES[groups[name].role](platform, config)
             platform.start(engine.loop())
         coordinator.sleep(deployment.start_s)
-        self._clients.run(coordinator)
+        # A user's policy may read `time.monotonic()`, which is virtual on a node too.
+        with in_virtual_time(Clock(network.clock, _refuse_to_wait, _refuse_to_wait, lambda: True)):
+            self._clients.run(coordinator)
+
+
+def _refuse_to_wait(*_: object) -> NoReturn:
+    raise NeedsProtocolError("it sleeps")
 
 
 def _digest(served: Served) -> str:

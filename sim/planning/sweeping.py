@@ -37,6 +37,7 @@ _KEPT_KEYS = (
     *LATENCIES,
     "misses",
     "path",
+    "why_full",
     "warnings",
 )
 """The keys of a run's summary that a sweep keeps."""
@@ -189,8 +190,9 @@ def sweep(
 
     Returns:
         What `kvratchet sweep --json` prints. `clusters` has an entry for each combination, with its `workers`,
-        `policy`, `rate`, `cost`, `goodput_per_s`, `misses`, `path` and latencies. If there are targets, `smallest` has
-        an entry for each `rate`, whose `cluster` is the cheapest that meets them, or None. The other keys are
+        `policy`, `rate`, `cost`, `goodput_per_s`, `misses`, `path`, `why_full` and latencies. If there are targets,
+        `smallest` has an entry for each `rate`, whose `cluster` is the cheapest that meets them, or None. The other
+        keys are
         `targets`, `one_down`, `violations` and `warnings`.
 
     Raises:

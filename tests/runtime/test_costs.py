@@ -12,8 +12,7 @@ from prometheus_client import CollectorRegistry
 
 from kvratchet.events import Event, read_log
 from kvratchet.fsm import NEW, NO_DEADLINE, Machine, Send, State, edge
-from kvratchet.runtime import Coordinator, Metrics, Node, Router, Status, Timeouts, Worker
-from kvratchet.runtime.core import live_driver
+from kvratchet.runtime import Coordinator, Metrics, Node, Router, Timeouts, Worker
 from kvratchet.runtime.core.log_writer import LogWriter
 
 NO_REPEATS = Timeouts(heartbeat=100, suspect=200, retire=200, resend=100)
@@ -76,26 +75,24 @@ def test_a_room_announces_its_write_only_if_that_does_not_leave_at_once(tmp_path
         for id in range(2):  # The first room makes the connection.
             (sender := p.sender(id, sent)).send([id])
             d.receiver(id, received, [id], source=p.peer).wait(10)
-            sender.wait(10)  # Nothing else is sent, so its acknowledgement travels alone.
+            sender.wait(10)
             time.sleep(0.05)
         assert (source == target).all()
     events = [record.event["@"] for record in read_log(tmp_path / "d.db") if record.key.startswith("1@")]
     assert events == ["OpenReceiver", "Held", *["Writing"] * announced, "Sent", "Release"]
 
 
-def test_an_acknowledgement_waits_for_the_next_message_and_for_closing(monkeypatch):
-    monkeypatch.setattr(live_driver, "_DEFER_S", 100)
-    monkeypatch.setattr(live_driver.LiveDriver, "flush_s", 100)  # A step of the timer would send it too.
-    with Node("p", timeouts=NO_REPEATS) as p:
-        with Node("d", timeouts=NO_REPEATS) as d:
-            sent, received = p.register("kv", filled()), d.register("kv", filled())
-            senders = [p.sender(id, sent) for id in range(2)]
-            for id, sender in enumerate(senders):
-                sender.send([id])
-                d.receiver(id, received, [id], source=p.peer).wait(10)
-                assert sender.poll() is Status.TRANSFERRING and sender.releasable
-            senders[0].wait(10)
-        senders[1].wait(10)
+def test_a_policy_that_raises_once_fails_that_request_and_is_not_asked_again():
+    errors = [KeyError("no such tenant")]
+
+    def policy(workers, demand):
+        if errors:
+            raise errors.pop()
+        return workers[0]
+
+    with manual_cluster("u", policy=policy) as (_, coordinator, _):
+        first, second = (submit_request(coordinator, id, assign=False) for id in "ab")
+        assert "no such tenant" in first.failure.message and second.state == "running"
 
 
 class Flood(Event):

@@ -168,3 +168,14 @@ def test_the_listing_by_state_follows_events_before_and_after_its_first_use(node
     node.submit(LAMP, "d", Removed())
     node.submit(LAMP, "e", Installed())
     assert listed() == [["e"], ["c", "b", "a"], ["d"]]
+
+
+@pytest.mark.parametrize("listed_before", [False, True])
+def test_an_entity_that_enters_its_state_again_is_listed_last(listed_before):
+    edges = [edge(NEW, Installed, "off"), edge("off", Warm, "off")]
+    machine = Machine("again", states=[State("off", rank=0, deadline=100)], edges=edges)
+    with Node("n", listen=None, machines=[machine]) as node:
+        assert not (listed_before and node.entities(machine, state="off"))
+        for key, event in [("x", Installed()), ("y", Installed()), ("x", Warm())]:
+            node.submit(machine, key, event)
+        assert [entity.key for entity in node.entities(machine, state="off")] == ["y", "x"]

@@ -1,6 +1,7 @@
 """The direct path against the full protocol. Both must give every request the same row."""
 
 import random
+import time
 from functools import cache
 
 import pytest
@@ -205,6 +206,18 @@ def test_what_only_the_protocol_can_simulate_takes_the_full_path(scenario, polic
 def test_a_run_that_only_comes_near_a_deadline_stays_direct(scenario):
     direct, full = replay(scenario, TRACE), replay(scenario, TRACE, full=True)
     assert direct.path == "direct" and rows(direct) == rows(full) and not any(direct.served.failure)
+
+
+def test_a_policy_reads_virtual_time_on_both_paths():
+    def times(full):
+        def policy(candidates, demand):
+            seen.append(time.monotonic())
+            return candidates[0]
+
+        seen = []
+        return replay(small(), TRACE, policy, full=full).path, seen
+
+    assert [times(False), times(True)] == [(path, [0.001, 0.001, 1.001, 1.001]) for path in ("direct", "full")]
 
 
 def test_the_summaries_differ_only_in_what_describes_the_records():
