@@ -90,7 +90,10 @@ def test_a_policy_that_raises_once_fails_that_request_and_is_not_asked_again():
             raise errors.pop()
         return workers[0]
 
-    with manual_cluster("u", policy=policy) as (_, coordinator, _):
+    with Node("n") as node:
+        coordinator = Coordinator(node, policy=policy)
+        Worker(node, "union", coordinator=node.address)
+        eventually(lambda: [worker.serving for worker in coordinator.workers()] == [True])
         first, second = (submit_request(coordinator, id, assign=False) for id in "ab")
         assert "no such tenant" in first.failure.message and second.state == "running"
 
