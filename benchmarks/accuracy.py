@@ -1,4 +1,4 @@
-"""The simulator against two measured runs of vLLM: on a roofline, and calibrated on the first half of each.
+"""The simulator against two measured runs of vLLM: on an estimate, and calibrated on the first half of each.
 
 KVRATCHET_DATA=path/to/data python benchmarks/accuracy.py
 """
@@ -14,7 +14,7 @@ from statistics import mean
 MODELS = Path(__file__).resolve().parents[1] / "examples/models"
 RUNS = {
     "RTX4090_Llama-3.1-8B": ("llama-3.1-8b.json", 'gpu = "RTX-4090"\nblocks = 2588\nmax_sequences = 256'),
-    # Its number of blocks was not recorded, so the roofline's is used.
+    # Its number of blocks was not recorded, so the estimate's is used.
     "RTXPRO6000_Qwen3-32B": ("qwen3-32b.json", 'gpu = "RTX-PRO-6000"\ngpus = 2\nmax_sequences = 128'),
 }
 SCENARIO = "[model]\nblock_tokens = 16\nconfig = '{}'\n[union]\nworkers = 1\nmax_batch_tokens = 2048\n{}\n"
@@ -46,14 +46,14 @@ def errors(run, scenario, first):
 
 
 def measure(name, data, folder):
-    """The errors of the roofline on all requests, and of the calibrated timings on those that it did not see."""
+    """The errors of the estimate on all requests, and of the calibrated timings on those that it did not see."""
     run, (config, pool) = data / "vllm-runs" / name / "requests.jsonl", RUNS[name]
-    roofline, calibrated, seen = folder / "roofline.toml", folder / "calibrated.toml", folder / "seen.jsonl"
-    roofline.write_text(SCENARIO.format(MODELS / config, pool))
+    estimate, calibrated, seen = folder / "estimate.toml", folder / "calibrated.toml", folder / "seen.jsonl"
+    estimate.write_text(SCENARIO.format(MODELS / config, pool))
     hidden = {"first_token_ts": None, "last_token_ts": None}
     seen.write_text("\n".join(json.dumps(row if at < SEEN else row | hidden) for at, row in enumerate(rows_of(run))))
-    kvratchet("calibrate", seen, "--config", roofline, "--out", calibrated)
-    return {"roofline": errors(run, roofline, 0), "calibrated": errors(run, calibrated, SEEN)}
+    kvratchet("calibrate", seen, "--config", estimate, "--out", calibrated)
+    return {"estimate": errors(run, estimate, 0), "calibrated": errors(run, calibrated, SEEN)}
 
 
 def main():

@@ -6,7 +6,8 @@ This is the top layer, so it may import any other package.
   same name, which returns the exit status.
 - `story.py`, `stuck.py`, `state.py`, `records.py`, `replay.py`, `report.py`: the commands that read logs. They share
   `logs.py`.
-- `sim.py`, `sweep.py`, `trace.py`, `calibrate.py`: the commands for capacity planning. They share `planning.py`.
+- `plan.py`, `sim.py`, `sweep.py`, `trace.py`, `calibrate.py`, `fit.py`: the commands for capacity planning. They
+  share `planning.py`.
 - `coordinator.py`, `doctor.py`, `fuzz.py`, `diagram.py`, `demo/`: the other commands.
 - `lookup.py`: finds the machine or policy that an argument names.
 - `output.py`: prints tables, JSON and errors.

@@ -19,13 +19,14 @@ def run(arguments: Namespace) -> int:
         text = read_settings(arguments.config)
         with make_executor(arguments) as executor:
             result = calibration.calibrate(trace, scenario, executor, full=arguments.full)
-        text = calibration.with_timing(text, result["timing"], Path(arguments.config), Path(arguments.out))
+        text = calibration.with_timing(text, result["timings"], Path(arguments.config), Path(arguments.out))
         Path(arguments.out).write_text(text, encoding="utf-8")
     print_warnings(result["warnings"])
     if arguments.json:
         print_json(result)
     else:
-        print(", ".join(f"{term} = {ms:g}" for term, ms in result["timing"].items()))
+        for role, timing in result["timings"].items():
+            print(f"{role}:", ", ".join(f"{term} = {ms:g}" for term, ms in timing.items()))
         rows = [[label, *result[name].values()] for name, label in LATENCIES.items()]
         rows = [[*row, None if error is None else f"{error:+.1%}"] for *row, error in rows]
         print_table([f"mean ms of {result['measured_requests']:,} requests", "measured", "simulated", "error"], rows)

@@ -62,6 +62,33 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_planning_commands(command: Callable[..., _AddArgument]) -> None:
+    add = command("plan", "find the cheapest deployment of a model that meets your latency targets")
+    add("trace", nargs="?", metavar="TRACE", help=f"{_TRACES} (default: generated chat traffic)")
+    add(
+        "--model",
+        required=True,
+        metavar="CONFIG",
+        help="a model's config.json, its folder, or its name on Hugging Face",
+    )
+    add("--gpu", required=True, action="append", metavar="NAMES", help="as in H200,B200; H200=3.5 adds an hour's price")
+    add("--max-gpus", type=_positive_int, default=32, metavar="N", help="the most to use (default: %(default)s)")
+    _add_targets(add, gaps=True)
+    add("--engine", choices=["vllm", "sglang", "trtllm"], default="vllm", help="default: %(default)s")
+    add(
+        "--weights",
+        choices=["bf16", "fp8", "fp4", "int4"],
+        help="the precision of the weights (default: the checkpoint's)",
+    )
+    add("--kv", choices=["bf16", "fp8"], default="bf16", help="the precision of KV (default: %(default)s)")
+    add("--constants", metavar="FILE", help="what kvratchet fit wrote (default: the library's own)")
+    add("--rate", type=float, default=1, metavar="TIMES", help="multiplies the rate of arrivals")
+    add("--seed", type=int, default=0, metavar="N", help="the random seed (default: %(default)s)")
+    add("--flags", action="store_true", help="also print the answer's flags for vLLM or SGLang, as --engine says")
+    add("--out", metavar="FILE", help="write the answer's scenario here")
+    add("--report", metavar="FILE", help="write an HTML page with charts")
+    _add_trace_options(add)
+    _add_executor(add)
+
     add = command("sim", "replay a trace on a simulated cluster")
     _add_simulation_options(add)
     add("--policy", metavar="NAME", help=f"overrides the scenario's routing policy: {_POLICIES}")
@@ -84,11 +111,17 @@ def _add_planning_commands(command: Callable[..., _AddArgument]) -> None:
     _add_executor(add)
 
     add = command("calibrate", "fit a scenario's timings to a measured run")
-    add("trace", metavar="RUN", help="a measured run, or what vllm bench serve --save-detailed wrote")
+    add("trace", metavar="RUN", help="a measured run, such as what aiperf or vllm bench serve --save-detailed wrote")
     add("--config", required=True, metavar="FILE", help="the cluster that it ran on, in TOML")
     add("--out", required=True, metavar="FILE", help="write that scenario here, with the timings")
     add("--full", action="store_true", help=_FULL)
     _add_trace_options(add)
+    _add_executor(add)
+
+    add = command("fit", "fit the constants of the estimates to a table of benchmark results")
+    add("runs", metavar="RUNS", help="a CSV file with one row for each benchmark run")
+    add("--models", metavar="FOLDER", help="where the runs' models have their folders (default: beside RUNS)")
+    add("--out", required=True, metavar="FILE", help="write the constants here, as JSON")
     _add_executor(add)
 
 
@@ -129,8 +162,9 @@ def _add_log_commands(command: Callable[..., _AddArgument]) -> None:
     _add_targets(add)
 
 
-def _add_targets(add: _AddArgument) -> None:
-    for flag, what in {"ttft": "the first token", "tpot": "each further token", "e2e": "the whole answer"}.items():
+def _add_targets(add: _AddArgument, *, gaps: bool = False) -> None:
+    latencies = {"ttft": "the first token", "tpot": "an answer's mean time per token", "e2e": "the whole answer"}
+    for flag, what in (latencies | {"itl": "the gap between two tokens"} if gaps else latencies).items():
         add(f"--{flag}-ms", action="append", default=[], metavar="p99=MS", help=f"a target for {what}; or mean=, p50=")
 
 
@@ -144,7 +178,7 @@ def _add_trace_options(add: _AddArgument) -> None:
 def _add_simulation_options(add: _AddArgument) -> None:
     add("trace", nargs="?", metavar="TRACE", help=f"{_TRACES} (default: generated chat traffic)")
     add("--config", metavar="FILE", help="the cluster and its faults, in TOML")
-    _add_targets(add)
+    _add_targets(add, gaps=True)
     add(
         "--concurrency", type=_positive_int, metavar="N", help="keep this many requests under way, whatever their times"
     )

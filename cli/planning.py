@@ -14,13 +14,14 @@ from ..events.extras import from_extra
 from ..events.log.locations import is_url
 from ..sim.planning.scenario import Scenario
 from ..sim.planning.scenario_file import read_scenario
-from ..sim.planning.targets import LATENCIES, Targets, check_targets
+from ..sim.planning.targets import ALL_LATENCIES, Targets, check_targets
 from ..sim.traces.generator import generate_conversations
 from ..sim.traces.reader import read_trace, select_window
 from ..sim.traces.trace import Trace
 from .lookup import import_object
 from .output import UsageError, print_error, without_logging
 
+_INPUTS = ("trace", "config", "runs", "model", "constants")
 _OUTPUTS = ("log", "requests", "report", "out")
 
 
@@ -30,9 +31,9 @@ def checking_input(arguments: Namespace) -> Generator[None]:
 
     Before the block, check that each output file can be written and would not replace an input.
     """
-    given = {name: path for name in ("trace", "config", *_OUTPUTS) if (path := getattr(arguments, name, None))}
+    given = {name: path for name in (*_INPUTS, *_OUTPUTS) if (path := getattr(arguments, name, None))}
     if len(set(map(os.path.realpath, given.values()))) < len(given):
-        names = ", ".join("the trace" if name == "trace" else f"--{name}" for name in given)
+        names = ", ".join(f"the {name}" if name in ("trace", "runs") else f"--{name}" for name in given)
         raise UsageError(f"{names} must be different files")
     for path in (path for name, path in given.items() if name in _OUTPUTS and not (name == "log" and is_url(path))):
         where = path if os.path.exists(path) else os.path.dirname(path) or "."
@@ -79,8 +80,8 @@ def load_scenario(arguments: Namespace) -> Scenario:
 def parse_targets(arguments: Namespace) -> Targets:
     """Parse `--ttft-ms` and the like. If a statistic is given twice, the lower limit holds."""
     targets: dict[str, dict[str, float]] = {}
-    for latency in LATENCIES:
-        for text in split_items(getattr(arguments, latency)):
+    for latency in ALL_LATENCIES:
+        for text in split_items(getattr(arguments, latency, ())):
             name, _, limit = text.partition("=")
             try:
                 limits, name = targets.setdefault(latency, {}), name.strip().lower()

@@ -11,7 +11,7 @@ from ..sim.planning.direct_cluster import HAS_FAULTS
 from ..sim.planning.paths import replay
 from ..sim.planning.summary import request_rows, summarise
 from ..sim.planning.sweeping import at_rate, with_policy
-from ..sim.planning.targets import LATENCIES
+from ..sim.planning.targets import ALL_LATENCIES
 from ..sim.planning.timeline import Timeline
 from .lookup import policy_or_name
 from .output import counts_text, print_error, print_json, print_table
@@ -55,7 +55,10 @@ def print_summary(summary: dict[str, Any], *, has_targets: bool = False) -> None
     print(counts_text({name: summary[name] for name in ("requests", "completed", "failed", "retries", "violations")}))
     if summary["failures"]:
         print(f"failures: {counts_text(summary['failures'])}")
-    print_table(["ms", *summary["ttft_ms"]], [[label, *summary[name].values()] for name, label in LATENCIES.items()])
+    print_table(
+        ["ms", *summary["ttft_ms"]], [[label, *summary[name].values()] for name, label in ALL_LATENCIES.items()]
+    )
+    print(f"{summary['output_tokens_per_gpu_s']:,.1f} output tokens a second for each GPU")
     if summary["preemptions"]:
         print(f"{summary['preemptions']:,} preemptions, for lack of KV blocks")
     if summary["prefix_hit_ratio"] is not None:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..fsm.serving.worker_protocol import ROLES
+from ..sim.planning.descriptions import table_columns
 from ..sim.planning.scenario import MAX_WORKERS
-from ..sim.planning.sweeping import conclusions, sweep, table_columns, workers_text
+from ..sim.planning.sweeping import conclusions, sweep, workers_text
 from .lookup import policy_or_name
 from .output import UsageError, print_error, print_json, print_table
 from .planning import (
@@ -45,7 +46,9 @@ def run(arguments: Namespace) -> int:
                 full=arguments.full,
             )
         if report:
-            Path(arguments.report).write_text(report.sweep_page(result, trace), encoding="utf-8", errors="replace")
+            Path(arguments.report).write_text(
+                report.sweep_page(result, trace, scenario), encoding="utf-8", errors="replace"
+            )
     print_warnings(result["warnings"])
     if result["violations"]:
         print_error(f"{result['violations']:,} invariants were broken; kvratchet sim on such a cluster tells which")
@@ -63,7 +66,7 @@ def _parse_counts(role: str, given: list[str]) -> list[int]:
         raise UsageError(f"--{role} takes counts of workers, as in 1-4 or 2,4,8, not {','.join(given)!r}")
     ranges = {range(int(span[1]), int(span[2] or span[1]) + 1) for span in spans if span}
     if any(counts[-1] > MAX_WORKERS for counts in ranges):
-        raise UsageError(f"--{role}: a pool has 1 to {MAX_WORKERS:,} workers")
+        raise UsageError(f"--{role}: a pool has 0 to {MAX_WORKERS:,} workers")
     return sorted(set[int]().union(*ranges))
 
 
@@ -75,7 +78,7 @@ def _parse_rate(text: str) -> float:
 
 
 def _print_sweep(result: dict[str, Any]) -> None:
-    shown = table_columns(result)
+    shown = table_columns(result["targets"])
     header = ["workers", "policy", "rate", "cost", "goodput/s", *(f"{n[:-3]} {s}" for n, s in shown), "failed"]
     rows = [
         [

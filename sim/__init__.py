@@ -8,7 +8,8 @@
 - `disks`, `shared_log`, `tiers`: the simulated storage.
 - `audit/`: the invariants. `fuzz/`: random clusters under random faults.
 - `testing/`, `conformance/`: the test kits for users' machines and transports.
-- `engines/`, `traces/`, `planning/`, `report/`, `inputs`, `figures`: modelled engines, and capacity planning on them.
+- `engines/`, `direct/`, `estimates/`: modelled engines, the path that calls them directly, and their timings.
+- `traces/`, `planning/`, `search/`, `report/`, `inputs`, `figures`: capacity planning on those engines.
 
 This package may import `analysis`, `runtime`, `fsm`, `transports` and `events`.
 """

@@ -90,10 +90,10 @@ class DirectCoordinator:
         for reservation in reservations:
             before = self._assigners[reservation.worker](task, before)
 
-    def take_endings(self, *, wait: bool) -> list[Ending]:
-        if wait and not self._ended:
+    def take_endings(self, timeout: float | None) -> list[Ending]:
+        if timeout != 0 and not self._ended:
             self._awaits_ending = True
-            self._waiter.wait(None)
+            self._waiter.wait(timeout and max(timeout, MIN_SLEEP_S))
             self._suspend()
             self._awaits_ending = False
         ended, self._ended = self._ended, []

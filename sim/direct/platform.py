@@ -18,6 +18,9 @@ class DirectPlatform:
         self.clock = network.clock
         self._name, self._network, self._coordinator, self._stall_s = name, network, coordinator, stall_s
 
+    def stopped_s(self) -> float:
+        return 0.0
+
     def register(self, name: str, pool: SizeOnlyPool) -> SizeOnlyPool:
         return pool
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from heapq import heappop, heappush
 
 from ...runtime import WorkerError
@@ -18,6 +19,15 @@ class Limits:
     block_tokens: int
     max_batch_tokens: int
     max_sequences: int
+    state_tokens: float = 0
+    """The size of a sequence's recurrent state, in tokens of KV."""
+    window_tokens: int = 0
+    window_share: float = 0
+    """The size of a token's KV in the sliding layers, over that in the other layers."""
+
+    @cached_property
+    def has_extras(self) -> bool:
+        return bool(self.state_tokens or self.window_tokens)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_tokens)
@@ -80,7 +90,7 @@ class BatchScheduler:
         The last token is never taken from the cache, because its logits are not cached.
         """
         limits, hashes = self._limits, sequence.hashes
-        sequence.blocks = limits.blocks_for(sequence.tokens)
+        sequence.blocks = limits.blocks_for(sequence.tokens + sequence.extra_tokens)
         reusable = hashes and hashes[: max(0, sequence.tokens - 1) // limits.block_tokens]
         sequence.lease = self._cache.acquire(sequence.blocks, reusable)
         return sequence.lease is not None
@@ -106,6 +116,11 @@ class BatchScheduler:
             self._join(sequence, work)
         return work
 
+    @property
+    def decoding(self) -> int:
+        """How many sequences got a token from the last step, and get one from the next."""
+        return self._decoding.count
+
     def repeats(self) -> int:
         """Return how many steps in a row will be like the planned one, from that one on, unless a request arrives."""
         return self._decoding.steps_until_change(self._cache.device.available) if self._may_repeat else 1
@@ -117,9 +132,9 @@ class BatchScheduler:
             self._make_room()
 
     def end_step(self) -> list[Sequence]:
-        """Add the tokens of one step, and return the sequences that got their first token or their last.
+        """Add the tokens of one step, and return the sequences that have just begun to decode, or have ended.
 
-        Those that got their last have left the batch, and keep their leases.
+        Those that have ended have left the batch, and keep their leases.
         """
         notable = self._decoding.step() if self._decoding.count else []
         for sequence in notable:
@@ -132,19 +147,18 @@ class BatchScheduler:
                     continue
                 sequence.tokens += 1
                 sequence.is_decoding = True
-                if is_last := sequence.tokens >= sequence.last_token:
+                if sequence.tokens >= sequence.last_token:
                     del self.running[sequence]
                 else:
                     self._decoding.add(sequence)
-                if is_last or not sequence.has_output:
-                    notable.append(sequence)
+                notable.append(sequence)
         return notable
 
     def _make_room(self) -> bool:
         """Take blocks for each sequence that has outgrown its own. Return False if that preempted any sequence."""
         has_room = True
         for _, sequence in self._decoding.take_outgrown():
-            more = self._limits.blocks_for(sequence.tokens) - sequence.blocks
+            more = self._limits.blocks_for(sequence.tokens + sequence.extra_tokens) - sequence.blocks
             while sequence.lease is not None and not sequence.lease.grow(more):
                 self._preempt(next(reversed(self.running)))
                 has_room = False
@@ -194,6 +208,7 @@ class BatchScheduler:
             tokens = max(0, self._budget)
         self._budget -= tokens
         self._may_repeat = False
+        work.prompts += 1
         work.prompt_tokens += tokens
         work.attention_pairs += tokens * (2 * sequence.computed + tokens - 1) // 2
         sequence.computed += tokens

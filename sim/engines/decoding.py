@@ -24,6 +24,8 @@ class Sequence(Struct, eq=False):
     hashes: tuple[int, ...]
     lease: Lease | None = None
     blocks: int = 0
+    extra_tokens: int = 0
+    """The room in its blocks that does not grow with its tokens."""
     computed: int = 0
     """How many tokens of the prompt have been computed or found in the cache."""
     is_decoding: bool = False
@@ -32,6 +34,8 @@ class Sequence(Struct, eq=False):
     is_dropped: bool = False
     waits_for_receiver: bool = False
     """Whether the receiver of its outgoing room has yet to name its blocks."""
+    preempted_at: float | None = None
+    """When it was preempted in the middle of its answer, if it has had no token since."""
     place: int = 0
     """A number that rises with each entry into a `DecodingSet`, or 0 while it is in none."""
     offset: int = 0
@@ -78,7 +82,8 @@ class DecodingSet:
 
     def note_blocks(self, sequence: Sequence) -> None:
         """Note how many blocks a sequence has. Call this once a sequence from `take_outgrown` has got more."""
-        heappush(self._growths, (sequence.blocks * self._block_tokens + 1 - sequence.offset, sequence.place, sequence))
+        room = sequence.blocks * self._block_tokens - sequence.extra_tokens
+        heappush(self._growths, (room + 1 - sequence.offset, sequence.place, sequence))
         self.next_growth = self._growths[0][0]
 
     def skip(self, steps: int) -> None:

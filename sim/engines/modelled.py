@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import count
+from math import ceil
 from typing import NamedTuple
 
 from ...events.log.store import LogError
@@ -30,6 +31,12 @@ class EngineObserver:
 
     def preempted(self, job: Job) -> None:
         """Note that a request's sequence has lost its blocks."""
+
+    def resumed(self, gap_s: float) -> None:
+        """Note that a preempted sequence has produced a token again, that long after the one before."""
+
+    def stepped(self, engine: "ModelledEngine", work: StepWork, steps: int, seconds: float, stopped_s: float) -> None:
+        """Note that a run of steps is ending. It took `seconds`, and the engine also stood still for `stopped_s`."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,9 @@ class ModelledEngine:
         self._needing_blocks: deque[Sequence] = deque()
         """The sequences whose incoming room waits for blocks, oldest first."""
         self._serials = count()
-        self._clock = platform.clock
+        self._platform, self._clock = platform, platform.clock
+        self._stopped_s = 0.0
+        """For how long the engine's process had been paused or hung, in all, by the end of its last step."""
         self._check_freed = platform.reuse_check(self.pool)
         self._reports_cache = config.reports_cache and self.caches_prompts
 
@@ -86,10 +95,16 @@ class ModelledEngine:
         """Return the most tokens that a request holds in this role. The last token of an answer needs no KV."""
         return task.prompt_tokens + max(0, task.output_tokens - 1)
 
+    @staticmethod
+    def extra_tokens(task: Task | Job, limits: Limits) -> int:
+        """Return how many tokens' worth of KV a request holds for its sliding windows and its recurrent state."""
+        window = min(task.prompt_tokens + task.output_tokens, limits.window_tokens)
+        return ceil(limits.state_tokens + window * limits.window_share)
+
     @classmethod
     def refusal(cls, task: Task | Job, limits: Limits) -> str | None:
         """Return why an engine with these limits could never serve a request, or None if it could."""
-        if (needed := limits.blocks_for(cls.tokens_held(task))) > limits.blocks:
+        if (needed := limits.blocks_for(cls.tokens_held(task) + cls.extra_tokens(task, limits))) > limits.blocks:
             return f"it needs {needed} blocks, and its {cls.role} worker has {limits.blocks}"
         return None
 
@@ -143,7 +158,7 @@ class ModelledEngine:
         """Take the blocks that a sequence's incoming room receives into, or return None if they do not fit."""
 
     def _produced(self, sequence: Sequence) -> None:
-        """React to a sequence's first token or its last."""
+        """React to a sequence's token, if that may be its first or its last."""
         if not sequence.has_output:
             sequence.has_output = True
             sequence.job.first_token()
@@ -187,6 +202,8 @@ class ModelledEngine:
             return None
         prompt, hashes = job.prompt_tokens, job.block_hashes if self.caches_prompts else ()
         sequence = self.sequences[job] = Sequence(job, next(self._serials), prompt, prompt + job.output_tokens, hashes)
+        if self.limits.has_extras:
+            sequence.extra_tokens = self.extra_tokens(job, self.limits)
         try:
             self._open(sequence)
         except LogError as error:
@@ -208,32 +225,39 @@ class ModelledEngine:
     def _preempted(self, sequence: Sequence, lease: Lease) -> None:
         if self._check_freed:
             self._check_freed(lease.blocks[len(sequence.job.block_hashes) * self.caches_prompts :])
+        if sequence.has_output and sequence.preempted_at is None:
+            sequence.preempted_at = self._clock() + self._stopped_s
         self._config.observer.preempted(sequence.job)
 
     # Steps
 
     def _run_steps(self, work: StepWork, steps: int) -> Loop:
         """Let the time of that many steps pass. If the batch must change, stop at the end of the step under way."""
-        worker, batch, clock, timing = self.worker, self.batch, self._clock, self._config.timing
+        worker, batch, clock, pace = self.worker, self.batch, self._clock, self._config.timing.pace(work, steps)
         if work.prompt_tokens and self._reports_cache:
             self.cache.report_to(worker)
         now = start = clock()
-        end, done = start + timing.seconds(work, steps), 0
+        end, done = start + pace.seconds(steps), 0
         while (left := end - now) > _ROUNDING_S:
             changed = yield left if left < _PROGRESS_EVERY_S else _PROGRESS_EVERY_S
             now = clock()
             if changed and steps > done + 1:
-                ended = min(timing.steps_before(work, now - start - _ROUNDING_S), steps - 1)
+                ended = min(pace.steps_before(now - start - _ROUNDING_S), steps - 1)
                 batch.skip(ended - done)
                 self._follow(changed)
                 done, steps = ended, min(steps, ended + batch.repeats())
-                end = start + timing.seconds(work, steps)
+                end = start + pace.seconds(steps)
             elif changed:
                 self._follow(changed)
             worker.progress()
         if steps > done + 1:  # The last step takes its blocks before any sequence that it finishes gives some back.
             batch.skip(steps - done - 1)
+        stopped_s, self._stopped_s = self._stopped_s, self._platform.stopped_s()
+        self._config.observer.stepped(self, work, steps, now - start, self._stopped_s - stopped_s)
         for sequence in batch.end_step():
+            if sequence.preempted_at is not None:
+                self._config.observer.resumed(now + self._stopped_s - sequence.preempted_at)
+                sequence.preempted_at = None
             self._produced(sequence)
 
     def _awaits_cache(self) -> bool:

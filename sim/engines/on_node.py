@@ -35,6 +35,9 @@ class OnNode:
         self.clock = driver_of(node).working_time
         self._node, self._coordinator = node, coordinator
 
+    def stopped_s(self) -> float:
+        return driver_of(self._node).stopped_s
+
     def register(self, name: str, pool: SizeOnlyPool) -> Pool:
         return self._node.register(name, pool)
 

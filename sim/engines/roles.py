@@ -3,6 +3,7 @@
 from ...fsm.room.status import Status
 from ...fsm.serving.worker_protocol import Role, Task
 from ...transports.memory import SizeOnlyPool
+from .batch import Limits
 from .decoding import Sequence
 from .modelled import EngineConfig, ModelledEngine
 from .platform import Job, Platform
@@ -48,6 +49,10 @@ class EncodeEngine(_SendingEngine):
     @staticmethod
     def tokens_held(task: Task | Job) -> int:
         return task.image_tokens
+
+    @staticmethod
+    def extra_tokens(task: Task | Job, limits: Limits) -> int:
+        return 0
 
     def _pool_to_register(self) -> tuple[str, SizeOnlyPool]:
         assert self._config.embeddings is not None

@@ -16,6 +16,27 @@ class StepWork(Struct, gc=False):
     image_tokens: int = 0
     sequences: int = 0
     context_tokens: int = 0
+    prompts: int = 0
+    """The number of prompts that the prompt tokens belong to."""
+
+
+class Pace(Struct, frozen=True, gc=False):
+    """The time of a run of steps, in which each adds a token to every sequence."""
+
+    first_s: float
+    growth_s: float
+    """How much longer each step takes than the one before."""
+
+    def seconds(self, steps: int) -> float:
+        return steps * (self.first_s + self.growth_s * (steps - 1) / 2)
+
+    def steps_before(self, seconds: float) -> int:
+        """Return how many steps end before that many seconds have passed. The steps must take some time."""
+        if seconds <= 0:
+            return 0
+        # The time is quadratic in the number of steps, and this form of its root stays exact as the growth nears 0.
+        linear = self.first_s - self.growth_s / 2
+        return ceil(2 * seconds / (linear + sqrt(linear * linear + 2 * self.growth_s * seconds))) - 1
 
 
 class Timing(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -33,29 +54,22 @@ class Timing(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The time for each pair of a prompt token that the step computes and an earlier token."""
     image_token_ms: _Ms = 0
     """The time for each token of an image that the step encodes."""
+    request_ms: _Ms = 0
+    """The time that each request spends outside of steps before its first token, as in HTTP and the tokenizer."""
 
-    def seconds(self, work: StepWork, steps: int = 1) -> float:
-        """Return the seconds that `steps` take. The first does `work`, and each adds a token to every sequence."""
-        step_ms = self.step_ms
-        if work.sequences:
-            context_tokens = work.context_tokens + work.sequences * (steps - 1) / 2
-            step_ms += work.sequences * self.sequence_ms + context_tokens * self.context_token_ms
+    def terms(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in Timing.__struct_fields__}
+
+    def pace(self, work: StepWork, steps: int) -> Pace:
+        """Return the pace of a run of up to that many steps, the first of which does `work`."""
+        step_ms = self.step_ms + work.sequences * self.sequence_ms + work.context_tokens * self.context_token_ms
         if work.prompt_tokens or work.image_tokens:
             step_ms += (
                 work.prompt_tokens * self.prefill_token_ms
                 + work.attention_pairs * self.attention_pair_ms
                 + work.image_tokens * self.image_token_ms
             )
-        return steps * step_ms / 1000
-
-    def steps_before(self, work: StepWork, seconds: float) -> int:
-        """Return how many of those steps end before that many seconds have passed. The steps must take some time."""
-        if seconds <= 0:
-            return 0
-        # The time is quadratic in the number of steps, and this form of its root stays exact as `growth` nears 0.
-        growth = work.sequences * self.context_token_ms / 1000
-        linear = self.seconds(work) - growth / 2
-        return ceil(2 * seconds / (linear + sqrt(linear * linear + 2 * growth * seconds))) - 1
+        return Pace(step_ms / 1000, work.sequences * self.context_token_ms / 1000)
 
 
 DEFAULT_TIMING = Timing(

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from itertools import compress
@@ -12,18 +12,18 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import scipy.optimize  # pyright: ignore[reportMissingTypeStubs]
 import tomlkit
-from msgspec.structs import asdict
 from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ...fsm.serving.policies import Candidate, Demand
 from ..engines.timing import DEFAULT_TIMING, Timing
+from ..estimates.steps import Estimate
 from ..figures import statistic
 from ..inputs import InputError
 from ..traces.trace import Trace
 from .capacity import check_capacity
 from .paths import replay
-from .scenario import Scenario
+from .scenario import Group, Scenario
 from .scenario_file import pool_tables
 from .summary import latencies_of
 from .targets import Latencies, latencies
@@ -35,7 +35,11 @@ _Routes = list[tuple[str, ...] | None]
 MIN_MEASURED = 5
 """How many requests must have token times."""
 _TERMS = ("step_ms", "prefill_token_ms", "sequence_ms", "context_token_ms")
-"""The fields of `Timing` that are always fitted."""
+"""The fields of `Timing` that are always written."""
+_TERMS_OF = {"union": _TERMS, "prefill": _TERMS[:2], "decode": (_TERMS[0], *_TERMS[2:])}
+"""The fields that are always fitted for each role."""
+_LATENCY_OF = {"union": "e2e_ms", "prefill": "ttft_ms", "decode": "tpot_ms"}
+"""The latency that says most about each role's speed."""
 _LONG_PROMPT_TOKENS = 16_384
 """From this length on, attention takes enough of a prompt's time to be fitted."""
 _PAIR_PER_TOKEN = 3e-5
@@ -73,8 +77,43 @@ class _Replayed(NamedTuple):
     path: str
 
 
+class _FirstGuess:
+    """The timings from which a fit starts, for the pools that served a run."""
+
+    def __init__(self, trace: Trace, scenario: Scenario) -> None:
+        groups: dict[str, Group] = {group.role: group for group in scenario.groups()}
+        self._terms: dict[str, dict[str, float]] = {}
+        self.fitted: list[tuple[str, str]] = []
+        """The role and the name of each term that is fitted."""
+        for role in ("prefill", "decode") if "prefill" in groups else ("union",):
+            group, names = groups[role], list(_TERMS_OF[role])
+            terms = self._terms[role] = group.timing.terms()
+            terms["image_token_ms"] *= group.pool.timing is not None or bool(trace.image_tokens.any())
+            terms["request_ms"] *= not isinstance(group.timing, Estimate)  # The run may have been timed in the engine.
+            terms |= {name: terms[name] or getattr(DEFAULT_TIMING, name) for name in names}
+            if role != "decode" and trace.prompt_tokens.max() >= _LONG_PROMPT_TOKENS:
+                terms["attention_pair_ms"] = terms["attention_pair_ms"] or terms["prefill_token_ms"] * _PAIR_PER_TOKEN
+                names.append("attention_pair_ms")
+            self.fitted += [(role, name) for name in names]
+
+    def scaled(self, factors: Vector) -> dict[str, Timing]:
+        """Return each role's timing, with the fitted terms multiplied by `factors`."""
+        factor = dict(zip(self.fitted, factors, strict=True))
+        # A decode worker computes prompts only after a preemption, and attention shows only in long prompts. Where
+        # these costs are not fitted, they scale with the cost of a prompt token that is.
+        prompt = next(value for (_, name), value in factor.items() if name == "prefill_token_ms")
+        following = {"prefill_token_ms": prompt, "attention_pair_ms": prompt}
+        return {
+            role: Timing(
+                **{n: float(f"{ms * factor.get((role, n), following.get(n, 1)):.5g}") for n, ms in terms.items()}
+            )
+            for role, terms in self._terms.items()
+        }
+
+
 def calibrate(trace: Trace, scenario: Scenario, executor: Executor, *, full: bool = False) -> dict[str, Any]:
-    """Fit one timing for all pools but encode, and return what `kvratchet calibrate --json` prints.
+    """Fit a timing for each pool that served the run, except encode, and return what `kvratchet calibrate --json`
+    prints.
 
     Raises:
         InputError: Too few requests have token times, or the scenario could not have served the run.
@@ -84,54 +123,51 @@ def calibrate(trace: Trace, scenario: Scenario, executor: Executor, *, full: boo
     # Requests that arrive after the last measured token cannot affect any measurement.
     trace = trace.part(slice(np.searchsorted(trace.time_s, np.nanmax(trace.time_s + trace.e2e_s), "right")))
     measured = latencies(trace.ttft_s.astype(float), trace.e2e_s.astype(float), trace.output_tokens)
-    group = next(group for group in scenario.groups() if group.role != "encode")
-    start = asdict(group.timing)
-    guess = {term: start[term] or getattr(DEFAULT_TIMING, term) for term in _TERMS}
-    if trace.prompt_tokens.max() >= _LONG_PROMPT_TOKENS:
-        guess["attention_pair_ms"] = start["attention_pair_ms"] or guess["prefill_token_ms"] * _PAIR_PER_TOKEN
-    start["image_token_ms"] *= group.pool.timing is not None or bool(trace.image_tokens.any())
-
-    def timing_at(factors: Vector) -> Timing:
-        """Return the timing whose fitted terms are the first guess multiplied by `factors`."""
-        factor = dict(zip(guess, factors, strict=True))
-        # The cost of attention scales with that of a prompt token, unless it is fitted itself.
-        fitted = {"attention_pair_ms": start["attention_pair_ms"] * factor["prefill_token_ms"]}
-        fitted |= {term: ms * factor[term] for term, ms in guess.items()}
-        return Timing(**start | {term: float(f"{ms:.5g}") for term, ms in fitted.items()})
-
+    guess = _FirstGuess(trace, scenario)
     paths = Counter[str]()
     with tqdm(unit="run", leave=False, disable=None) as progress:
 
         def replay_all(points: list[Vector]) -> list[Latencies]:
             """Simulate each point. All reuse the first one's routing, so that only their timings differ."""
             progress.update(len(points))
-            first = _replay(trace, scenario, full, None, timing_at(points[0]))
-            others = executor.map(partial(_replay, trace, scenario, full, first.routes), map(timing_at, points[1:]))
+            first = _replay(trace, scenario, full, None, guess.scaled(points[0]))
+            others = executor.map(partial(_replay, trace, scenario, full, first.routes), map(guess.scaled, points[1:]))
             runs = [first, *others]
             paths.update(run.path for run in runs)
             return [run.latencies for run in runs]
 
-        factors, is_undetermined = _fit(replay_all, measured, len(guess))
+        factors, is_undetermined = _fit(replay_all, measured, [role for role, _ in guess.fitted])
         [simulated] = replay_all([factors])
-    timing = {term: ms for term, ms in asdict(timing_at(factors)).items() if ms or term in _TERMS}
+    timings = {
+        role: {term: ms for term, ms in timing.terms().items() if ms or term in _TERMS}
+        for role, timing in guess.scaled(factors).items()
+    }
+    names = [term if role == "union" else f"{role}'s {term}" for role, term in guess.fitted]
     comparison = _comparison(measured, simulated)
     comparison["warnings"] += trace.warnings
-    if undetermined := ", ".join(compress(guess, is_undetermined)):
+    if undetermined := ", ".join(compress(names, is_undetermined)):
         advice = "trust the timings for loads like its own, or measure batches of more varied sizes and lengths"
         comparison["warnings"].append(f"this run does not pin down {undetermined}: {advice}")
-    return {"timing": timing, **comparison, "paths": dict(sorted(paths.items()))}
+    return {
+        "timing": timings.get("union") or timings["decode"],
+        "timings": timings,
+        **comparison,
+        "paths": dict(sorted(paths.items())),
+    }
 
 
-def with_timing(scenario_text: str, timing: dict[str, float], source: Path, target: Path) -> str:
-    """Return the scenario's text with the timing written into every pool but encode, keeping comments and order.
+def with_timing(scenario_text: str, timings: Mapping[str, dict[str, float]], source: Path, target: Path) -> str:
+    """Return the scenario's text with each role's timing written into its pool, keeping comments and order.
 
-    The text was read from `source` and will be saved as `target`, so a relative path to the model's config is adjusted.
+    The text was read from `source` and will be saved as `target`, so relative paths in `[model]` are adjusted.
     """
     document: Any = tomlkit.parse(scenario_text)
-    if (config := document.get("model", {}).get("config")) and not Path(config).expanduser().is_absolute():
-        document["model"]["config"] = os.path.relpath(source.parent / config, target.parent)
+    for key in ("config", "constants"):
+        path = document.get("model", {}).get(key)
+        if path and not Path(path).is_absolute() and (source.parent / path).exists():
+            document["model"][key] = os.path.relpath(source.parent / path, target.parent)
     for (role, *_), pool in list(pool_tables(document)):
-        if role != "encode":
+        if timing := timings.get(str(role)):
             table = pool.setdefault("timing", tomlkit.inline_table())
             table.update(dict.fromkeys(table, 0) | timing)
     return cast(str, document.as_string())
@@ -140,7 +176,7 @@ def with_timing(scenario_text: str, timing: dict[str, float], source: Path, targ
 def _check_can_calibrate(trace: Trace, scenario: Scenario) -> None:
     """Raise an error if this run and scenario cannot be calibrated."""
     if (count := int((trace.e2e_s >= trace.ttft_s).sum())) < MIN_MEASURED:
-        formats = "a measured run, or what vllm bench serve --save-detailed writes"
+        formats = "a measured run, aiperf's profile_export.jsonl, or what vllm bench serve --save-detailed writes"
         raise InputError(
             trace.source, None, f"{count} requests have token times, and {MIN_MEASURED} must: give {formats}"
         )
@@ -152,14 +188,16 @@ def _check_can_calibrate(trace: Trace, scenario: Scenario) -> None:
     check_capacity(trace, scenario)
 
 
-def _replay(trace: Trace, scenario: Scenario, full: bool, routes: _Routes | None, timing: Timing) -> _Replayed:
-    """Simulate the run with this timing. It follows `routes` if they are given."""
+def _replay(
+    trace: Trace, scenario: Scenario, full: bool, routes: _Routes | None, timings: Mapping[str, Timing]
+) -> _Replayed:
+    """Simulate the run with these timings. It follows `routes` if they are given."""
 
     def repeat_route(workers: Sequence[Candidate], demand: Demand) -> Candidate:
         route = routes and routes[int(demand.task.id)]
         return next((worker for worker in workers if worker.name in (route or ())), workers[0])
 
-    groups = (group if group.role == "encode" else group.changed(timing=timing) for group in scenario.groups())
+    groups = (group.changed(timing=timings.get(group.role, group.pool.timing)) for group in scenario.groups())
     run = replay(scenario.with_groups(groups), trace, repeat_route if routes else None, full=full)
     for row in np.flatnonzero(np.isnan(run.served.e2e_s) & ~np.isnan(trace.e2e_s)):
         if run.served.failure[row].code == "refused":
@@ -169,16 +207,20 @@ def _replay(trace: Trace, scenario: Scenario, full: bool, routes: _Routes | None
 
 
 def _fit(
-    replay: Callable[[list[Vector]], list[Latencies]], measured: Latencies, terms: int
+    replay: Callable[[list[Vector]], list[Latencies]], measured: Latencies, roles: list[str]
 ) -> tuple[Vector, list[bool]]:
     """Return the factor that fits each term, and whether the run leaves that term undetermined.
 
-    A factor common to all terms is found first, so that the schedule is roughly right. Each round then simulates points
-    around the current one, fits a linear model to their errors, and moves to that model's best nearby point.
+    `roles` has the pool of each term. A factor common to a pool's terms is found first, so that the schedule is roughly
+    right. Each round then simulates points around the current one, fits a linear model to their errors, and moves to
+    that model's best nearby point.
     """
-    scale = np.ones(terms)
+    scale = np.ones(terms := len(roles))
     for _ in range(5):
-        ratio = np.nanmedian(measured["e2e_ms"] / replay([scale])[0]["e2e_ms"])
+        [simulated] = replay([scale])
+        ratio = np.array(
+            [np.nanmedian(measured[name] / simulated[name]) for name in map(_LATENCY_OF.__getitem__, roles)]
+        )
         scale *= np.clip(np.nan_to_num(ratio, nan=0.1), 0.01, 100) ** 0.6  # Damped, as queues amplify a change.
     point, planes = np.ones(terms), list[Vector]()
     for radius in _RADII:

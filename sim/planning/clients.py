@@ -1,6 +1,7 @@
 """The simulated clients, which submit a trace to the coordinator and record each request's outcome."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
@@ -11,14 +12,17 @@ from ...events.tiers import TIERS, Tier
 from ...fsm.serving.worker_protocol import Task
 from ...runtime.handles import MAX_BLOCK_HASHES
 from ..direct.coordinator import Ending
-from ..engines import EngineObserver
+from ..engines import EngineObserver, ModelledEngine, StepWork
 from ..engines.platform import Job
 from ..traces.trace import Trace
+from .arrivals import Arrivals
 from .deployment import Deployment
+from .targets import GAP_UNITS_PER_S, Gaps
 
 Served = np.recarray[Any, Any]
 """The outcomes of a run: a row for each request of the trace, with the columns of `_INITIAL_ROW`."""
 
+_PROGRESS_CALLS = 64
 _INITIAL_ROW: dict[str, Any] = {
     "arrival_s": math.nan,
     "began_s": math.nan,  # This and the next two count from the request's arrival.
@@ -42,8 +46,8 @@ class Frontend(Protocol):
     def sleep(self) -> Callable[[float], None]: ...
     def submit(self, task: Task) -> None: ...
 
-    def take_endings(self, *, wait: bool) -> Iterable[Ending]:
-        """Return the requests that have ended since the last call. With `wait`, first wait for some change."""
+    def take_endings(self, timeout: float | None) -> Iterable[Ending]:
+        """Return the requests that have ended since the last call. First wait up to `timeout` for some change."""
         ...
 
 
@@ -56,44 +60,46 @@ class Clients(EngineObserver):
     def __init__(
         self, trace: Trace, deployment: Deployment, concurrency: int | None, clock: Callable[[], float]
     ) -> None:
-        if concurrency is not None and concurrency < 1:
-            raise ValueError(f"a concurrency is at least 1, not {concurrency}")
+        self._arrivals = Arrivals(trace, concurrency)
         columns = [(name, np.array(value).dtype) for name, value in _INITIAL_ROW.items()]
         rows = np.array([tuple(_INITIAL_ROW.values())], columns).repeat(len(trace))
         self.served: Served = rows.view(np.recarray)
         self.is_done = False
         self.started_at = math.inf
         self._columns = {name: rows[name] for name in _INITIAL_ROW}
-        self._trace, self._deployment, self._concurrency, self._clock = trace, deployment, concurrency, clock
+        self._trace, self._deployment, self._clock = trace, deployment, clock
         self._block_tokens = deployment.scenario.model.block_tokens
-        self._in_progress = 0
-        self._routes: dict[tuple[str, ...], tuple[str, ...]] = {}
-        """Interns the tuples of worker names, so that requests with the same workers share one."""
+        self.on_progress: Callable[[], None] = lambda: None
+        """Called some dozens of times while the requests are submitted. It may raise an error to end the run."""
+        self.gaps: Gaps = defaultdict(int)
+        self._routes: dict[tuple[str, ...], tuple[tuple[str, ...], float]] = {}
+        """For each tuple of worker names, a copy for all its requests to share, and the time that those workers add."""
 
     def run(self, frontend: Frontend) -> None:
-        """Submit all the requests, and return when they have ended.
-
-        Each is submitted at its time in the trace or, with a concurrency, as soon as fewer than that are in progress.
-        """
-        self.started_at, start, arrivals = self._clock(), frontend.now(), self._columns["arrival_s"]
-        for row in range(len(self._trace)):
-            if self._concurrency is None:
-                arrivals[row] = time_s = self._trace.time_s.item(row)
-                if (early := start + time_s - frontend.now()) > 1e-9:
-                    frontend.sleep(early)
-                    self._record(frontend.take_endings(wait=False), start)
-            else:
-                while self._in_progress >= self._concurrency:
-                    self._record(frontend.take_endings(wait=True), start)
-                arrivals[row] = frontend.now() - start
+        """Submit all the requests, and return when they have ended."""
+        self.started_at, start, arrivals = self._clock(), frontend.now(), self._arrivals
+        between_calls = 1 + len(self._trace) // _PROGRESS_CALLS
+        while (upcoming := arrivals.next(frontend.now() - start)) or arrivals.in_progress:
+            if upcoming is None:
+                self._record(frontend.take_endings(None), start)
+                continue
+            time_s, row = upcoming
+            if (early := start + time_s - frontend.now()) > 1e-9:
+                if arrivals.depends_on_endings:
+                    self._record(frontend.take_endings(early), start)
+                    continue
+                frontend.sleep(early)
+                self._record(frontend.take_endings(0), start)
+            self._columns["arrival_s"][row] = time_s
+            arrivals.sent(row)
             try:
                 frontend.submit(self._task_of(row))
-                self._in_progress += 1
             except (LogError, ValueError) as error:
                 code = "log_failed" if isinstance(error, LogError) else "refused"
                 self._columns["failure"][row], self._columns["ended_at"][row] = Failure(code, str(error)), self._clock()
-        while self._in_progress:
-            self._record(frontend.take_endings(wait=True), start)
+                arrivals.ended(row, time_s)
+            if row % between_calls == 0:
+                self.on_progress()
         self.is_done = True
 
     def began(self, job: Job, cached_blocks: Mapping[Tier, int]) -> None:
@@ -106,6 +112,15 @@ class Clients(EngineObserver):
 
     def preempted(self, job: Job) -> None:
         self._columns["preemptions"][int(job.request)] += 1
+
+    def resumed(self, gap_s: float) -> None:
+        self.gaps[round(gap_s * GAP_UNITS_PER_S)] += 1
+
+    def stepped(self, engine: ModelledEngine, work: StepWork, steps: int, seconds: float, stopped_s: float) -> None:
+        if sequences := engine.batch.decoding:
+            if stopped_s:
+                self.gaps[round((seconds / steps + stopped_s) * GAP_UNITS_PER_S)] += sequences
+            self.gaps[round(seconds / steps * GAP_UNITS_PER_S)] += sequences * (steps - bool(stopped_s))
 
     def _task_of(self, row: int) -> Task:
         """Return what a row of the trace asks for. Raises `ValueError` if the request is too large."""
@@ -123,15 +138,13 @@ class Clients(EngineObserver):
         """Record the outcomes of requests that have ended. `start` is the run's start on the coordinator's clock."""
         columns = self._columns
         for ending in endings:
-            self._in_progress -= 1
-            row = int(ending.request)
+            self._arrivals.ended(row := int(ending.request), ending.at - start)
             columns["attempts"][row], columns["ended_at"][row] = ending.attempts, ending.at - start + self.started_at
             if ending.failure is not None:
                 columns["failure"][row] = ending.failure
             elif ending.first_token_at is not None:
-                route, arrived = (
-                    tuple([worker.name for worker in ending.workers]),
-                    start + columns["arrival_s"].item(row),
-                )
-                columns["workers"][row] = self._routes.setdefault(route, route)
+                if (route := tuple([worker.name for worker in ending.workers])) not in self._routes:
+                    self._routes[route] = route, sum(map(self._deployment.request_s.__getitem__, route))
+                columns["workers"][row], outside_s = self._routes[route]
+                arrived = start + columns["arrival_s"].item(row) - outside_s
                 columns["ttft_s"][row], columns["e2e_s"][row] = ending.first_token_at - arrived, ending.at - arrived

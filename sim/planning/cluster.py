@@ -99,6 +99,7 @@ class Cluster:
             self.scenario,
             self._trace,
             clients.served,
+            clients.gaps,
             clients.started_at,
             violations,
             digest,
@@ -167,8 +168,8 @@ class _EmbeddedRouter:
         )
         self._in_progress.add(request)
 
-    def take_endings(self, *, wait: bool) -> Iterator[Ending]:
-        for request in self._coordinator.changes(None if wait else 0):
+    def take_endings(self, timeout: float | None) -> Iterator[Ending]:
+        for request in self._coordinator.changes(timeout):
             if request.ended_at is not None and request in self._in_progress:
                 self._in_progress.remove(request)
                 workers = tuple(request.attempt.workers.values()) if request.attempt else ()

@@ -38,7 +38,12 @@ class Deployment:
         self.policy = self._among_those_that_fit(policy or self._policy_of_scenario())
         by_size = sorted(groups, key=lambda group: group.pool.blocks)
         self._largest: dict[Role, Limits] = {group.role: self._limits_of(group) for group in by_size}
-        self._tokens_that_always_fit = min(limits.blocks * limits.block_tokens for limits in self._largest.values())
+        self._tokens_that_always_fit = min(
+            limits.blocks * limits.block_tokens - limits.state_tokens - limits.window_tokens * limits.window_share - 1
+            for limits in self._largest.values()
+        )
+        self.request_s = {name: group.timing.request_ms / 1000 for name, group in scenario.workers().items()}
+        """By worker, the time that it adds to each request outside of its steps."""
 
     @staticmethod
     def routing_seed(seed: int) -> int:
@@ -69,14 +74,23 @@ class Deployment:
         return refusals[0] if all(refusals) else None
 
     def _limits_of(self, group: Group) -> Limits:
-        pool = group.pool
-        return Limits(pool.blocks, self.scenario.model.block_tokens, pool.max_batch_tokens, pool.max_sequences)
+        pool, model = group.pool, self.scenario.model
+        state, window = (size / model.kv_bytes_per_token for size in (model.state_bytes, model.window_bytes_per_token))
+        return Limits(
+            pool.blocks,
+            model.block_tokens,
+            pool.max_batch_tokens,
+            pool.max_sequences,
+            state,
+            model.window_tokens,
+            window,
+        )
 
     def _longest_step_s(self, group: Group) -> float:
         """Return an upper bound on the seconds that one step of this group's engines takes."""
         limits = self._limits_of(group)
         batch, context = limits.max_batch_tokens, limits.blocks * limits.block_tokens
-        return group.timing.seconds(StepWork(batch, batch * context, batch, limits.max_sequences, context))
+        return group.timing.pace(StepWork(batch, batch * context, batch, limits.max_sequences, context), 1).first_s
 
     def _policy_of_scenario(self) -> Policy:
         r = self.scenario.routing
@@ -95,12 +109,12 @@ class Deployment:
         if len(sizes) == len(dict(sizes)):
             return policy
         capacity = {name: pool.blocks * scenario.model.block_tokens for name, (_, pool) in scenario.workers().items()}
+        limits = self._limits_of(scenario.groups()[0])
 
         @wraps(policy)
         def choose(workers: Sequence[Candidate], demand: Demand) -> Candidate:
-            tokens = min(
-                ENGINES[demand.role].tokens_held(demand.task), max(capacity[worker.name] for worker in workers)
-            )
+            engine, largest = ENGINES[demand.role], max(capacity[worker.name] for worker in workers)
+            tokens = min(engine.tokens_held(demand.task) + engine.extra_tokens(demand.task, limits), largest)
             return policy([worker for worker in workers if tokens <= capacity[worker.name]], demand)
 
         return choose

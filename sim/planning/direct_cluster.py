@@ -43,18 +43,19 @@ class DirectCluster:
             scenario.tier_bytes_per_s(),
         )
         self._network.links.bytes_per_s.update(scenario.link_bytes_per_s())
-        self._clients = Clients(trace, deployment, concurrency, self._network.clock)
-        self._engines: dict[str, ModelledEngine] = {}
+        self.now = self._network.clock
+        self.clients = Clients(trace, deployment, concurrency, self.now)
+        self.engines: dict[str, ModelledEngine] = {}
 
     def run(self) -> Run:
         """Serve the whole trace, and check that all blocks and load have come back."""
-        scheduler, clients, process = self._scheduler, self._clients, Process("cluster")
+        scheduler, clients, process = self._scheduler, self.clients, Process("cluster")
         try:
             scheduler.spawn(process, self._serve)
             scheduler.run_all()
             if not clients.is_done:
                 raise NeedsProtocolError("a request would wait until its deadline")
-            found = list(leaks(self._engines, self._coordinator.workers()))
+            found = list(leaks(self.engines, self._coordinator.workers()))
         finally:
             scheduler.kill(process)
             scheduler.unwind_killed()
@@ -62,7 +63,15 @@ class DirectCluster:
         served, states = clients.served, Counter("failed" if failure else "done" for failure in clients.served.failure)
         outcomes = {"request": dict(sorted(states.items()))}
         return Run(
-            self._scenario, self._trace, served, clients.started_at, violations, _digest(served), outcomes, "direct"
+            self._scenario,
+            self._trace,
+            served,
+            clients.gaps,
+            clients.started_at,
+            violations,
+            _digest(served),
+            outcomes,
+            "direct",
         )
 
     def _serve(self) -> None:
@@ -71,14 +80,14 @@ class DirectCluster:
         self._coordinator = coordinator = DirectCoordinator(
             network, deployment.policy, deployment.kv_weights, self._seed
         )
-        for name, config in deployment.configs(self._clients).items():
+        for name, config in deployment.configs(self.clients).items():
             platform = DirectPlatform(name, network, coordinator, deployment.stall_s)
-            engine = self._engines[name] = ENGINES[groups[name].role](platform, config)
+            engine = self.engines[name] = ENGINES[groups[name].role](platform, config)
             platform.start(engine.loop())
         coordinator.sleep(deployment.start_s)
         # A user's policy may read `time.monotonic()`, which is virtual on a node too.
         with in_virtual_time(Clock(network.clock, _refuse_to_wait, _refuse_to_wait, lambda: True)):
-            self._clients.run(coordinator)
+            self.clients.run(coordinator)
 
 
 def _refuse_to_wait(*_: object) -> NoReturn:

@@ -8,6 +8,7 @@ from ..audit.safety import Violation
 from ..traces.trace import Trace
 from .clients import Served
 from .scenario import Scenario
+from .targets import Gaps
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Run:
     scenario: Scenario
     trace: Trace
     served: Served
+    gaps: Gaps
     started_at: float
     """When the trace began, on the world's clock, which faults use too."""
     violations: list[Violation]

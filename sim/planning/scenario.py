@@ -13,6 +13,9 @@ from ...fsm.serving.policies import CACHE_CREDIT, CONTENTION, DISK_SHARE, HOST_S
 from ...fsm.serving.worker_protocol import ROLES, Role
 from ...transports.plugin import Fences
 from ..engines.timing import DEFAULT_TIMING, Timing
+from ..estimates.checkpoint import Kv, Weights
+from ..estimates.constants import Engine
+from ..estimates.gpus import Gpu
 from ..faults import Fault, FaultPlan
 from ..tiers import DISK_BYTES_PER_S, HOST_BYTES_PER_S
 
@@ -24,6 +27,8 @@ MAX_TOTAL_WORKERS = 100_000
 MAX_TOTAL_BLOCKS = 2_000_000_000
 
 _Count = Annotated[int, Meta(ge=1, le=100_000_000)]
+_Bytes = Annotated[int, Meta(ge=0, le=10**12)]
+_Groups = Annotated[int, Meta(ge=1, le=1024)]
 _Amount = Annotated[float, Meta(ge=0, le=1e9)]
 _Positive = Annotated[float, Meta(gt=0, le=1e9)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -39,11 +44,28 @@ class Model(_Table, frozen=True, kw_only=True):
     block_tokens: _Count = 512
     """The tokens in one KV block."""
     kv_bytes_per_token: _Count = 131_072
-    """The bytes of KV for one token, over all layers. If left out, it is computed from `config` where that is given."""
+    """The bytes of KV for one token, over the layers that keep all. If left out, it is computed from `config` where
+    that is given.
+    """
     embedding_bytes_per_token: _Count = 8192
     """The bytes that an encode worker sends for each token of an image."""
     config: str | None = None
-    """The path of a Hugging Face `config.json`, relative to the scenario's folder. A pool's `gpu` needs it."""
+    """A model's `config.json`, its folder, or its name on Hugging Face. A pool's `gpu` needs it.
+
+    A path is relative to the scenario's folder.
+    """
+    weights: Weights | None = None
+    """The precision of the weights. By default, what the checkpoint says."""
+    kv: Kv = "bf16"
+    """The precision of KV."""
+    state_bytes: _Bytes = 0
+    """The state that recurrent layers keep for each sequence. It comes from `config` if `kv_bytes_per_token` does."""
+    window_tokens: _Bytes = 0
+    """How many of the last tokens the sliding layers keep. It comes from `config` in the same case."""
+    window_bytes_per_token: _Bytes = 0
+    """The bytes of KV for one token in those layers, beside `kv_bytes_per_token`. It too may come from `config`."""
+    constants: str | None = None
+    """A file of constants for the estimates, as `kvratchet fit` writes it. By default, the library's own."""
 
     @property
     def block_bytes(self) -> int:
@@ -94,23 +116,6 @@ class Routing(_Table, frozen=True, kw_only=True):
     """The weight of KV in a union worker's load score."""
 
 
-class Gpu(_Table, frozen=True, kw_only=True):
-    """The specifications of one GPU, as its maker publishes them."""
-
-    teraflops: _Positive
-    """The peak speed of dense 16-bit arithmetic."""
-    memory_gigabytes_per_second: _Positive
-    """The peak bandwidth of its memory."""
-    memory_gib: _Positive
-    """The size of its memory."""
-    link_gigabytes_per_second: _Positive = 32
-    """The bandwidth to another GPU of the same worker, in one direction."""
-
-
-class Estimate(Timing, frozen=True, kw_only=True):
-    """A timing that was estimated from a roofline. Every run that uses one warns of it."""
-
-
 class WorkerPool(_Table, frozen=True, kw_only=True):
     """A pool of identical workers: an `[encode]`, `[prefill]`, `[decode]` or `[union]` table."""
 
@@ -127,14 +132,19 @@ class WorkerPool(_Table, frozen=True, kw_only=True):
     gpu: str | Gpu | None = None
     """The GPU from which `blocks` and `timing` are estimated, if they are left out.
 
-    Either a table of specifications or a name: `A100`, `H100`, `H200`, `L40S`, `MI300X`, `RTX-4090` or `RTX-PRO-6000`.
-    The first three are the SXM cards, with 80, 80 and 141 GB. It needs `config` in `[model]`, and an encode pool cannot
-    have one.
+    Either a table of specifications, or a name such as `H100` or `B200`. It needs `config` in `[model]`, and an encode
+    pool cannot have one.
     """
-    gpus: Annotated[int, Meta(ge=1, le=1024)] = 1
-    """The GPUs of each worker, which split the model by tensor parallelism. Up to 1,024."""
+    gpus: _Groups = 1
+    """All the GPUs of one worker, up to 1,024. By default they split the model by tensor parallelism."""
+    attention_dp: _Groups = 1
+    """Into how many groups the GPUs are split for attention. Each group has its own sequences."""
+    expert_parallel: _Groups = 1
+    """Into how many groups the GPUs are split for the experts. Each group has its own experts."""
+    engine: Engine = "vllm"
+    """The engine whose constants the estimate uses."""
     cost: _Positive | None = None
-    """The cost of each worker, which a sweep minimises. By default, `gpus`."""
+    """The cost of each worker for an hour, which a sweep minimises. By default, `gpus`."""
     timing: Timing | None = None
     """How long a step takes. A key that the table leaves out is 0.
 
@@ -181,6 +191,11 @@ class Group(NamedTuple):
     @property
     def timing(self) -> Timing:
         return self.pool.timing or DEFAULT_TIMING
+
+    @property
+    def gpus(self) -> int:
+        """The GPUs of all the group's workers."""
+        return self.pool.workers * self.pool.gpus
 
     @property
     def cost(self) -> float:
@@ -232,17 +247,16 @@ class Scenario(_Table, frozen=True, kw_only=True):
     def with_groups(self, groups: Iterable[Group]) -> "Scenario":
         """Return a copy with these groups in place of its own.
 
-        A fault on a worker that no longer exists moves to another worker of the same role, so that small clusters do
-        not escape it.
+        A fault on a worker that no longer exists moves to another worker, of the same role if there is one, so that
+        small clusters do not escape it.
         """
         groups = list(groups)
         pools = {role: tuple(group.pool for group in groups if group.role == role) or None for role in ROLES}
         counts = Counter[str](group.role for group in replace(self, **pools).workers().values())
-        replacements = {COORDINATOR: COORDINATOR} | {
-            name: f"{role}-{int(name.removeprefix(f'{role}-')) % counts[role]}"
-            for name, (role, _) in self.workers().items()
-            if counts[role]
-        }
+        replacements = {COORDINATOR: COORDINATOR}
+        for name, (role, _) in self.workers().items():
+            new_role = role if counts[role] else next(iter(counts))
+            replacements[name] = f"{new_role}-{int(name.removeprefix(f'{role}-')) % counts[new_role]}"
         kept = ((f, tuple(dict.fromkeys(filter(None, map(replacements.get, f.nodes))))) for f in self.faults)
         return replace(self, **pools, faults=tuple(replace(fault, nodes=nodes) for fault, nodes in kept if nodes))
 

@@ -3,7 +3,9 @@
 import math
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,10 +16,16 @@ from msgspec.structs import replace
 from ...events.errors import KvratchetError
 from ...fsm.cache.sizing import RankPool
 from ...fsm.serving.worker_protocol import ROLES
+from ..estimates.checkpoint import locate_config, read_checkpoint
+from ..estimates.constants import read_fit
+from ..estimates.gpus import gpu_name
 from ..faults import Crash, DamageDisk, Hang, HoldGil, Pause, Shutdown
 from ..inputs import File, InputError, read_settings, suggestion
-from .roofline import GPUS, blocks_that_fit, estimate_timing, read_architecture
+from .estimating import Estimator
 from .scenario import COORDINATOR, MAX_TOTAL_WORKERS, Scenario
+
+_NEEDS_CONFIG = 'it needs config = "config.json" in [model]'
+_BY_HAND = "To simulate it anyway, give kv_bytes_per_token in [model], and blocks and timing in each pool"
 
 Keys = list[str | int]
 """The path of keys and array indexes from the top of the file to a value."""
@@ -113,32 +121,46 @@ def _types_at(where: Keys, kind: inspect.Type | None = None) -> Iterator[inspect
 
 def _with_hardware(scenario: Scenario, tables: dict[str, Any], folder: Path) -> Scenario:
     """Fill in the values that the file leaves out and that the model's config and the GPUs imply."""
-    config = scenario.model.config
-    path = None if config is None else folder / Path(config).expanduser()
-    if path is not None and not path.exists():
-        raise _ScenarioError(["model", "config"], f"there is no file {path}: download the model's config.json")
-    architecture = path and read_architecture(path)
-    if architecture is not None and "kv_bytes_per_token" not in tables["model"]:
-        scenario = replace(scenario, model=replace(scenario.model, kv_bytes_per_token=architecture.kv_bytes_per_token))
-    groups = scenario.groups()
+    model, groups = scenario.model, scenario.groups()
+    with _mistake_at("model", "config"):
+        config = None if model.config is None else locate_config(model.config, folder)
+
+    @cache
+    def estimator() -> Estimator:
+        """Read the config. That waits until it is needed, so that any model works if all its values are given."""
+        assert config is not None
+        fit = read_fit(model.constants and folder / Path(model.constants).expanduser())
+        try:
+            return Estimator(read_checkpoint(config, model.weights), fit)
+        except InputError as error:
+            raise InputError(config, None, f"{error.args[-1]}. {_BY_HAND}") from None
+
+    if config is not None and "kv_bytes_per_token" not in tables["model"]:
+        given = {key: getattr(model, key) for key in tables["model"]}
+        scenario = replace(scenario, model=(model := replace(estimator().with_kv_sizes(model), **given)))
     for index, (where, table) in enumerate(pool_tables(tables)):
-        role, pool = groups[index]
+        role, pool = group = groups[index]
         if pool.gpu is None:
             continue
-        if architecture is None or role == "encode":
-            cause = "an encoder has no roofline" if architecture else 'it needs config = "config.json" in [model]'
-            raise _ScenarioError([*where, "gpu"], f"gpu: {cause}")
-        gpu = GPUS.get(re.sub("[ _]", "-", pool.gpu.upper())) if isinstance(pool.gpu, str) else pool.gpu
-        if gpu is None:
-            known = f"there is {', '.join(GPUS)}, or give its figures as a table"
-            raise _ScenarioError([*where, "gpu"], f"no GPU is called {pool.gpu!r}: {known}")
-        try:
-            blocks = pool.blocks if "blocks" in table else blocks_that_fit(architecture, gpu, pool.gpus, scenario.model)
-        except ValueError as error:
-            raise _ScenarioError([*where, "gpu"], str(error)) from None
-        timing = pool.timing or estimate_timing(architecture, gpu, pool.gpus)
-        groups[index] = groups[index].changed(blocks=blocks, timing=timing)
+        with _mistake_at(*where, "gpu"):
+            if config is None or role == "encode":
+                raise ValueError(f"gpu: {'an encoder has no estimate' if config else _NEEDS_CONFIG}")
+            if isinstance(pool.gpu, str):
+                gpu_name(pool.gpu)
+            blocks = pool.blocks if "blocks" in table else estimator().blocks(group, model)
+            groups[index] = group.changed(blocks=blocks, timing=pool.timing or estimator().timing(group, model))
     return scenario if groups == scenario.groups() else replace(scenario.with_groups(groups), faults=scenario.faults)
+
+
+@contextmanager
+def _mistake_at(*where: str | int) -> Generator[None]:
+    """Turn a `ValueError` in the block into a mistake at those keys, unless it names a file of its own."""
+    try:
+        yield
+    except InputError:
+        raise
+    except ValueError as error:
+        raise _ScenarioError(list(where), str(error)) from None
 
 
 def _contradictions(scenario: Scenario) -> Iterator[tuple[Keys, str]]:

@@ -6,14 +6,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from msgspec.structs import asdict
 
 from ...events.tiers import TIERS
-from ..figures import distribution
+from ..estimates.steps import Estimate
+from ..figures import STATISTICS, statistic
 from ..traces.profile import trace_warnings
+from ..traces.trace import Trace
 from .runs import Run
-from .scenario import Estimate, Scenario
-from .targets import Latencies, Targets, good_requests, latencies, misses
+from .scenario import Scenario
+from .targets import Latencies, Targets, gap_statistic, good_requests, latencies, misses
+
+_MIN_LIFETIMES = 10
+"""A trace should last at least this many times a request's mean latency."""
 
 
 def latencies_of(run: Run) -> Latencies:
@@ -27,6 +31,10 @@ def summarise(run: Run, targets: Targets | None = None) -> dict[str, Any]:
     cached = {tier: int(served[tier].sum()) for tier in TIERS}
     duration_s = float(served.ended_at.max()) - run.started_at
     served_by = Counter(worker for route in served.workers if route for worker in route)
+    is_done = ~np.isnan(served.e2e_s)
+    tokens_per_s = int(run.trace.output_tokens[is_done].sum()) / duration_s if duration_s > 0 else 0
+    gpus, cost = (sum(getattr(group, name) for group in run.scenario.groups()) for name in ("gpus", "cost"))
+    statistics = dict.fromkeys([*STATISTICS, *(name for limits in targets.values() for name in limits)])
     has_hashes = run.trace.has_hashes and prompt_tokens
     return {
         "requests": len(served),
@@ -37,15 +45,18 @@ def summarise(run: Run, targets: Targets | None = None) -> dict[str, Any]:
         "violations": len(run.violations),
         "duration_s": round(duration_s, 6),
         "goodput_per_s": round(int(good_requests(targets, measured).sum()) / duration_s, 6) if duration_s > 0 else 0,
-        "misses": misses(targets, measured),
+        "output_tokens_per_gpu_s": round(tokens_per_s / gpus, 3),
+        "cost_per_million_tokens": round(1e6 * cost / 3600 / tokens_per_s, 6) if tokens_per_s else None,
+        "misses": misses(targets, measured, run.gaps, int(run.trace.output_tokens[~is_done].sum())),
         "cached_tokens": sum(cached.values()),
         "cached_tokens_by_tier": cached,
         "prefix_hit_ratio": round(sum(cached.values()) / prompt_tokens, 6) if has_hashes else None,
-        **{name: distribution(values) for name, values in measured.items()},
+        **{latency: {name: statistic(name, values) for name in statistics} for latency, values in measured.items()},
+        "itl_ms": {name: gap_statistic(name, run.gaps) for name in statistics},
         "failures": dict(sorted(Counter(failure.code for failure in served.failure if failure).items())),
         "served_by": {name: served_by[name] for name in run.scenario.workers()},
         "pools": [
-            {"role": g.role, "workers": g.pool.workers, "blocks": g.pool.blocks, "timing": asdict(g.timing)}
+            {"role": g.role, "workers": g.pool.workers, "blocks": g.pool.blocks, "timing": g.timing.terms()}
             for g in run.scenario.groups()
         ],
         "path": run.path,
@@ -57,15 +68,31 @@ def summarise(run: Run, targets: Targets | None = None) -> dict[str, Any]:
 
 
 def timing_warnings(scenario: Scenario) -> list[str]:
-    """Return a warning for each role whose timings are guessed or estimated."""
-    warnings = [
-        f"[{role}] runs on default timings, which are guesses: give it a gpu or a timing table, or calibrate it"
-        if pool.timing is None
-        else f"[{role}] runs on a roofline estimate, which can be far off: calibrate it on a measured run"
-        for role, pool in scenario.groups()
-        if pool.timing is None or isinstance(pool.timing, Estimate)
-    ]
-    return list(dict.fromkeys(warnings))
+    """Return warnings for the roles whose timings are guessed or estimated."""
+    roles_by_text: dict[str, dict[str, None]] = {}
+    for role, pool in scenario.groups():
+        if pool.timing is None:
+            text = "default timings, which are guesses: give a gpu or a timing table, or calibrate"
+            roles_by_text.setdefault(text, {})[f"[{role}]"] = None
+        elif isinstance(pool.timing, Estimate):
+            roles_by_text.setdefault(f"an estimate: {pool.timing.note}", {})[f"[{role}]"] = None
+    return [f"{' and '.join(roles)} run{'s' * (len(roles) == 1)} on {text}" for text, roles in roles_by_text.items()]
+
+
+def short_trace_warnings(trace: Trace, targets: Targets, mean_e2e_ms: float, rate: float = 1) -> Iterator[str]:
+    """Yield warnings if the trace is too short to trust that a cluster meets its targets.
+
+    On a short trace, a cluster that cannot keep up meets them before its queue has grown.
+    """
+    if trace.duration_s / rate < _MIN_LIFETIMES * mean_e2e_ms / 1000:
+        yield (
+            f"{f'at rate {rate:g} ' * (rate != 1)}the trace is shorter than {_MIN_LIFETIMES} times a request's mean"
+            " latency,"
+            " so a growing queue may not show: use a longer trace"
+        )
+    for name in dict.fromkeys(name for limits in targets.values() for name in limits if name not in ("mean", "p100")):
+        if round(len(trace) * (100 - float(name[1:])), 6) < 100:
+            yield f"{len(trace):,} requests are too few for a {name}"
 
 
 def request_rows(run: Run) -> Iterator[dict[str, Any]]:

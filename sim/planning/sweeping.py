@@ -1,7 +1,7 @@
 """Simulates a trace on one cluster, or on many clusters to find the cheapest that meets the latency targets."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from itertools import islice, product
@@ -13,20 +13,17 @@ from tqdm import tqdm
 
 from ...fsm.serving.policies import POLICIES, Policy
 from ...fsm.serving.worker_protocol import ROLES
-from ..figures import STATISTICS
 from ..traces.reader import simulation_errors
 from ..traces.trace import Trace
 from .memory import check_memory, machine_bytes, needed_bytes
 from .paths import replay
 from .scenario import MAX_WORKERS, Group, Scenario
-from .summary import summarise
-from .targets import LATENCIES, Targets, all_missed, check_targets
+from .summary import short_trace_warnings, summarise
+from .targets import ALL_LATENCIES, Targets, all_missed, check_targets
 
 T = TypeVar("T")
 
 MAX_CLUSTERS = 100_000
-_MIN_LIFETIMES = 10
-"""A trace should last at least this many times a request's mean latency."""
 _MEMORY_ADDRESS = re.compile(" at 0x[0-9a-f]+")
 _KEPT_KEYS = (
     "completed",
@@ -34,7 +31,9 @@ _KEPT_KEYS = (
     "violations",
     "goodput_per_s",
     "prefix_hit_ratio",
-    *LATENCIES,
+    *ALL_LATENCIES,
+    "output_tokens_per_gpu_s",
+    "cost_per_million_tokens",
     "misses",
     "path",
     "why_full",
@@ -63,9 +62,28 @@ class _SweepInputs(NamedTuple):
     full: bool
 
     def groups_at(self, point: _Point) -> list[Group]:
-        """Return the scenario's groups with the point's worker counts, leaving out empty groups."""
+        """Return the scenario's groups with the point's worker counts, leaving out those that can serve nothing."""
         sized = zip(self.scenario.groups(), point.counts, strict=True)
-        return [group.changed(workers=count) for group, count in sized if count]
+        groups = [group.changed(workers=count) for group, count in sized if count]
+        is_split = {"prefill", "decode"} <= {group.role for group in groups}
+        return [group for group in groups if is_split or group.role == "union"]
+
+    def without_idle_workers(self, counts: Sequence[int], *, one_down: bool) -> Iterator[tuple[int, ...]]:
+        """Yield the clusters that these counts stand for, each with only the workers that can serve a request.
+
+        Union workers beside prefill and decode serve only while a role has no worker. Unless one may fail, such
+        counts therefore make two clusters.
+        """
+        roles = [group.role for group in self.scenario.groups()]
+        present = {role for role, count in zip(roles, counts, strict=True) if count}
+        is_split = {"prefill", "decode"} <= present
+        if is_split and (one_down or self.scenario.has_faults()):
+            yield tuple(counts)
+            return
+        if is_split:
+            yield tuple(0 if role == "union" else count for role, count in zip(roles, counts, strict=True))
+        if "union" in present:
+            yield tuple(count if role == "union" else 0 for role, count in zip(roles, counts, strict=True))
 
     def measure(self, point: _Point) -> dict[str, Any]:
         """Simulate one point, and return the part of its summary that a sweep keeps."""
@@ -81,9 +99,9 @@ class _SweepInputs(NamedTuple):
         The point is None if the remaining workers could not serve any request.
         """
         for at, (role, _) in enumerate(self.scenario.groups()):
-            smaller = point._replace(counts=(*point.counts[:at], point.counts[at] - 1, *point.counts[at + 1 :]))
-            roles = {group.role for group in self.groups_at(smaller)}
-            yield role, smaller if "union" in roles or {"prefill", "decode"} <= roles else None
+            if point.counts[at]:
+                smaller = point._replace(counts=(*point.counts[:at], point.counts[at] - 1, *point.counts[at + 1 :]))
+                yield role, smaller if self.groups_at(smaller) else None
 
 
 def with_policy(scenario: Scenario, policy: str | Policy | None) -> tuple[Scenario, Policy | None]:
@@ -122,8 +140,8 @@ def simulate(
         trace: The requests, from `read_trace`.
         scenario: The cluster and its faults, from `read_scenario`.
         targets: Limits in milliseconds, by latency and statistic, as in `{"ttft_ms": {"p99": 500}}`. The latencies are
-            `ttft_ms`, `tpot_ms` and `e2e_ms`, and a statistic is `mean` or any percentile. A failed request counts as
-            infinitely slow.
+            `ttft_ms`, `tpot_ms`, `e2e_ms` and `itl_ms`, and a statistic is `mean` or any percentile. A failed request
+            counts as infinitely slow.
         policy: Replaces the scenario's routing policy. Either a built-in policy's name or a function.
         rate: Multiplies the trace's rate of arrivals. From 1e-9 to 1e9.
         concurrency: Keeps this many requests in progress, in the trace's order, and ignores the trace's times. It
@@ -133,13 +151,14 @@ def simulate(
 
     Returns:
         What `kvratchet sim --json` prints. `ttft_ms`, `tpot_ms` and `e2e_ms` each have the `mean`, `p50`, `p90` and
-        `p99` of the completed requests. `misses` lists the targets that were missed. `goodput_per_s` is the rate of
-        requests that completed within the loosest limit on each latency. `violations` counts broken invariants.
+        `p99` of the completed requests, and `itl_ms` has those of the gaps between single tokens.
+        `cost_per_million_tokens` counts output tokens, as does `output_tokens_per_gpu_s`. `misses` lists the targets
+        that were missed. `goodput_per_s` is the rate of requests that completed within the loosest limit on each
+        latency. `violations` counts broken invariants.
         `path` is `"direct"` if the engines were called directly, or `"full"` if the whole protocol ran, and then
         `why_full` gives the reason. The other keys are `requests`, `completed`, `failed`, `retries`, `preemptions`,
         `duration_s`, `cached_tokens`, `cached_tokens_by_tier`, `prefix_hit_ratio`, `failures`, `served_by`, `pools`,
-        `outcomes`, `digest` and
-        `warnings`.
+        `outcomes`, `digest` and `warnings`.
 
     Raises:
         InputError: The trace's block size does not fit its hashes, or the trace has a gap of over seven days.
@@ -169,15 +188,16 @@ def sweep(
     """Simulate every combination of worker counts, policy and rate, and find the cheapest that meets the targets.
 
     A worker costs its number of GPUs, unless its pool has a `cost`. Among equal costs, the highest goodput wins. A
-    fault on a worker that a cluster lacks is moved to another worker of the same role.
+    fault on a worker that a cluster lacks is moved to another worker, of the same role if there is one.
 
     Args:
         trace: The requests, from `read_trace`.
         scenario: The kinds of worker and the faults, from `read_scenario`.
         targets: Latency limits, as for `simulate`.
         workers: The counts to try for each role, as in `{"decode": range(1, 5)}`. Such a role must have exactly one
-            pool, and the other roles keep their size. By default, every role with one pool goes from 1 to twice its
-            count, or to 4 if that is more.
+            pool, and the other roles keep their size. A count may be 0. By default, every role with one pool goes from
+            1 to twice its count, or to 4 if that is more. Union workers are tried apart from prefill and decode
+            workers, unless there are faults or `one_down`, in which case they can stand in for those.
         policies: The routing policies to try, as names or functions. By default, the scenario's. A sweep on processes
             raises at the first run of a function that cannot be pickled.
         rates: The multipliers of the trace's rate to try.
@@ -192,8 +212,7 @@ def sweep(
         What `kvratchet sweep --json` prints. `clusters` has an entry for each combination, with its `workers`,
         `policy`, `rate`, `cost`, `goodput_per_s`, `misses`, `path`, `why_full` and latencies. If there are targets,
         `smallest` has an entry for each `rate`, whose `cluster` is the cheapest that meets them, or None. The other
-        keys are
-        `targets`, `one_down`, `violations` and `warnings`.
+        keys are `targets`, `one_down`, `violations` and `warnings`.
 
     Raises:
         InputError: The trace cannot be simulated at one of the rates.
@@ -213,7 +232,12 @@ def sweep(
         with_policy(scenario, policy)
     for error in (error for rate in rates for error in simulation_errors(at_rate(trace, rate, concurrency))):
         raise error
-    points = [_Point(*point) for point in product(rates, product(*counts), policies)]
+    sizes = dict.fromkeys(
+        size for each in product(*counts) for size in inputs.without_idle_workers(each, one_down=one_down)
+    )
+    if not sizes:
+        raise ValueError("none of those clusters has a union worker, or both a prefill and a decode worker")
+    points = [_Point(*point) for point in product(rates, sorted(sizes, key=sum), policies)]
     with ExitStack() as stack:
         executor = executor or stack.enter_context(ProcessPoolExecutor())
         at_once = _runs_at_once(inputs, points, executor)
@@ -238,7 +262,10 @@ def sweep(
     warnings = [warning for point in largest for warning in results[point]["warnings"]]
     if concurrency is None:
         warnings += [
-            warning for row in smallest.values() if row for warning in _short_trace_warnings(trace, targets, row)
+            warning
+            for row in smallest.values()
+            if row
+            for warning in short_trace_warnings(trace, targets, row["e2e_ms"]["mean"] or 0, row["rate"])
         ]
     return {
         "targets": {latency: dict(limits) for latency, limits in targets.items()},
@@ -253,15 +280,6 @@ def sweep(
 def workers_text(row: Mapping[str, Any]) -> str:
     """Return the worker counts of a sweep's cluster as text, such as "2 prefill + 4 decode"."""
     return " + ".join(f"{count} {role}" for role, count in row["workers"].items())
-
-
-def table_columns(result: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Return the latency and statistic of each column of a sweep's table: the usual ones with a target, or p99."""
-    return [
-        (latency, statistic)
-        for latency in LATENCIES
-        for statistic in [name for name in STATISTICS if name in result["targets"].get(latency, ())] or ["p99"]
-    ]
 
 
 def conclusions(result: Mapping[str, Any]) -> Iterator[str]:
@@ -284,21 +302,6 @@ def _check_inputs(trace: object, scenario: object, **lists: object) -> None:
             raise TypeError(f"{name} takes a list of what to try, as in [{given!r}]")
 
 
-def _short_trace_warnings(trace: Trace, targets: Targets, smallest: Mapping[str, Any]) -> Iterator[str]:
-    """Yield warnings if the trace is too short to trust the result.
-
-    On a short trace, a cluster that cannot keep up meets its targets before its queue has grown.
-    """
-    if trace.duration_s / smallest["rate"] < _MIN_LIFETIMES * (smallest["e2e_ms"]["mean"] or 0) / 1000:
-        yield (
-            f"at rate {smallest['rate']:g} the trace is shorter than {_MIN_LIFETIMES} times a request's mean latency,"
-            " so a growing queue may not show: take more"
-        )
-    for name in (name for limits in targets.values() for name in limits if name not in ("mean", "p100")):
-        if round(len(trace) * (100 - float(name[1:])), 6) < 100:
-            yield f"{len(trace):,} requests are too few for a {name}"
-
-
 def _counts_to_try(scenario: Scenario, wanted: Mapping[str, Iterable[int]] | None) -> list[list[int]]:
     """Return the worker counts to try for each of the scenario's groups, as `sweep` describes under `workers`."""
     groups = scenario.groups()
@@ -316,9 +319,9 @@ def _counts_to_try(scenario: Scenario, wanted: Mapping[str, Iterable[int]] | Non
             raise ValueError(
                 f"only a role with one pool can be swept, and the scenario has {roles.count(role)} [{role}]"
             )
-        if not values or values[0] < 1 or values[-1] > MAX_WORKERS:
+        if not values or values[0] < 0 or values[-1] > MAX_WORKERS:
             raise ValueError(
-                f"a pool has 1 to {MAX_WORKERS:,} workers, so {role} cannot have {values[:1] + values[1:][-1:]}"
+                f"a pool has 0 to {MAX_WORKERS:,} workers, so {role} cannot have {values[:1] + values[1:][-1:]}"
             )
     return [counts.get(role, [pool.workers]) for role, pool in groups]
 

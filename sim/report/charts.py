@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 from numpy.typing import NDArray
 
-from ..planning.targets import LATENCIES, Latencies, Targets
+from ..planning.targets import ALL_LATENCIES, LATENCIES, Latencies, Targets
 
 P = ParamSpec("P")
 Values = NDArray[Any]
@@ -144,4 +144,24 @@ def cost_against_goodput(clusters: Sequence[Mapping[str, Any]], smallest: Sequen
     axes.margins(0.05, 0.12)
     axes.set(xlabel="cost", ylabel="good requests a second", ylim=(0, None))
     axes.legend(loc="lower right")
+    return figure
+
+
+@_as_image
+def cost_against_latency(
+    entries: Sequence[Mapping[str, Any]], columns: Sequence[tuple[str, str]], targets: Targets
+) -> Figure:
+    """Draw a panel for each latency and statistic, with a line for each kind of deployment of a plan."""
+    figure = Figure((11, 3.2))
+    for axes, (name, statistic) in zip(figure.subplots(1, len(columns), sharey=True), columns, strict=True):
+        for kind, role in {"aggregated": "union", "disaggregated": "prefill"}.items():
+            if points := [(entry[name][statistic] or 0, entry["cost"]) for entry in entries if entry["kind"] == kind]:
+                axes.plot(*zip(*points, strict=True), "o-", color=_COLOURS[role], label=kind)
+        if limit := targets.get(name, {}).get(statistic):
+            axes.axvline(limit, color=_RED, linestyle=":", label="target")
+        axes.set(xlabel=f"{ALL_LATENCIES[name]} {statistic}, ms", xlim=(0, None))
+        axes.xaxis.set_major_formatter("{x:,.10g}")
+    figure.axes[0].set(ylabel="cost an hour", ylim=(0, None))
+    if entries:
+        figure.axes[0].legend(loc="lower left")
     return figure

@@ -14,9 +14,11 @@ from ...events.log.store import LogStore
 from ..figures import figure_text
 from ..inputs import File
 from ..planning.cluster import Run
+from ..planning.descriptions import deployment_text, plan_conclusion, settings_of, table_columns
+from ..planning.scenario import Scenario
 from ..planning.summary import latencies_of
-from ..planning.sweeping import conclusions, table_columns, workers_text
-from ..planning.targets import LATENCIES, Latencies, Targets, good_requests
+from ..planning.sweeping import conclusions, workers_text
+from ..planning.targets import ALL_LATENCIES, Latencies, Targets, good_requests
 from ..planning.timeline import Sample, Timeline
 from ..traces.trace import Trace
 from . import charts
@@ -30,7 +32,7 @@ _REQUESTS_PER_BIN = 20
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
 )
-_TEMPLATES.filters.update(figure=figure_text, shape=workers_text)  # pyright: ignore[reportUnknownMemberType]
+_TEMPLATES.filters.update(figure=figure_text, shape=workers_text, deployment=deployment_text)  # pyright: ignore[reportUnknownMemberType]
 
 
 def run_page(run: Run, summary: Mapping[str, Any], targets: Targets, timeline: Timeline, log: File) -> str:
@@ -48,6 +50,7 @@ def run_page(run: Run, summary: Mapping[str, Any], targets: Targets, timeline: T
     with closing(open_log(log, "read")) as store:
         history = History([store])
         summary = {**summary, "queued_ms": 1000 * float(np.nansum(run.served.began_s)) / len(trace)}
+        summary["settings"] = list(settings_of(run.scenario))
         return render_run(source, summary, targets, measured, panels, marks, end_s, history, examples, [store])
 
 
@@ -71,7 +74,7 @@ def render_run(
         source=source,
         summary=summary,
         targets=targets,
-        labels=LATENCIES,
+        labels={name: label for name, label in ALL_LATENCIES.items() if name in summary},
         faults=faults,
         distributions=charts.distributions(measured, targets),
         over_time=charts.over_time(panels, faults, end_s),
@@ -105,18 +108,33 @@ def goodput_panel(arrived_at: Values, measured: Latencies, targets: Targets, end
     return {"Goodput: requests a second, by when they arrived": rates}
 
 
-def sweep_page(result: Mapping[str, Any], trace: Trace) -> str:
+def sweep_page(result: Mapping[str, Any], trace: Trace, scenario: Scenario) -> str:
     """Return the report of a sweep."""
     smallest = [each["cluster"] for each in result["smallest"] if each["cluster"]]
     return _TEMPLATES.get_template("sweep.html").render(
         source=Path(trace.source).name,
-        summary=result,
+        summary={**result, "settings": list(settings_of(scenario))},
         targets=result["targets"],
-        labels=LATENCIES,
-        columns=table_columns(result),
+        labels=ALL_LATENCIES,
+        columns=table_columns(result["targets"]),
         conclusions=list(conclusions(result)),
         smallest=smallest,
         chart=charts.cost_against_goodput(result["clusters"], smallest),
+    )
+
+
+def plan_page(result: Mapping[str, Any], trace: Trace) -> str:
+    """Return the report of a plan."""
+    entries, columns = result["frontier"] or [*filter(None, [result["closest"]])], table_columns(result["targets"])
+    return _TEMPLATES.get_template("plan.html").render(
+        source=Path(trace.source).name,
+        summary=result,
+        targets=result["targets"],
+        labels=ALL_LATENCIES,
+        columns=columns,
+        conclusion=plan_conclusion(result),
+        entries=entries,
+        chart=charts.cost_against_latency(entries, columns, result["targets"]),
     )
 
 

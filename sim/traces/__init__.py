@@ -4,7 +4,8 @@
 - `reader.py`: `read_trace`, which reads any supported file.
 - `lines.py`, `tables.py`, `cells.py`: split text into lines, rows and values, in that order.
 - `formats.py`, `units.py`: the known formats, and the check of their unit of time.
-- `recordings.py`, `retention.py`: traces from logs and from vLLM's benchmark, and what a log has dropped.
+- `recordings.py`, `retention.py`: traces from logs and from benchmark tools, and what a log has dropped.
+- `agent_sessions.py`: WEKA's traces of coding agents.
 - `generator.py`: synthetic chat traffic.
 - `profile.py`: the statistics that `kvratchet trace` prints.
 

@@ -12,7 +12,7 @@ from typing import Any, cast
 from xxhash import xxh3_64_intdigest
 
 from .formats import UNITS_PER_S
-from .trace import MAX_TOKENS
+from .trace import MAX_THINK_S, MAX_TOKENS
 
 _GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.'\s])\d{3}(?:(?P=mark)\d{3})*(?!(?P=mark))(?:[.,]\d+)?")
 """A number with thousands separators, such as 1,234,567.8."""
@@ -25,7 +25,7 @@ _PLACEHOLDERS = ("", "null", "none", "nan", "n/a", "na")
 
 def is_missing(value: Any) -> bool:
     """Return whether a cell is empty, or holds a placeholder such as null or N/A."""
-    return not isinstance(value, list) and str(value).strip().lower() in _PLACEHOLDERS
+    return value is None or (not isinstance(value, list) and str(value).strip().lower() in _PLACEHOLDERS)
 
 
 class CellParser:
@@ -71,6 +71,16 @@ class CellParser:
         except TypeError:
             raise ValueError("unlike the first time: all are numbers, dates with a zone, or dates without") from None
         return since.total_seconds() if is_date else since / UNITS_PER_S[self._unit or "s"]
+
+    def think_s(self, unit: str, value: Any) -> float:
+        """Parse a think time that is given in `unit`."""
+        if not 0 <= (seconds := self._number(value) / UNITS_PER_S[unit]) <= MAX_THINK_S:
+            raise ValueError(f"not a time from 0 to {MAX_THINK_S // 86_400} days")
+        return seconds
+
+    def turn_id(self, value: Any) -> int:
+        """Parse the id of a session or a turn, which may be any text or number. The result is never 0."""
+        return xxh3_64_intdigest(str(value).strip().removesuffix(".0").encode(errors="replace")) or 1
 
     def hashes(self, value: Any) -> list[int]:
         """Parse block ids, given as a JSON list or as text with separators."""

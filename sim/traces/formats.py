@@ -8,7 +8,7 @@ from ..inputs import suggestion
 
 UNITS_PER_S = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 REQUIRED = ("time", "input", "output")
-MEANINGS = (*REQUIRED, "hashes", "images", "first_token", "last_token")
+MEANINGS = (*REQUIRED, "hashes", "images", "first_token", "last_token", "session", "think", "id", "parent")
 """What a field of a trace can hold. These are also the keys of `--map`."""
 MAP_EXAMPLE = "--map time=created_at:ms,input=prompt,output=completion"
 
@@ -23,14 +23,13 @@ class Format(NamedTuple):
     """The unit of a numeric time. None if times must be dates."""
     block_tokens: int = 512
     """How many tokens each block id covers."""
-    optional: tuple[str, ...] = ("hashes", "images")
+    optional: tuple[str, ...] = ("hashes", "images", "session", "think", "parent")
     """The meanings whose fields may be missing."""
-    marker_fields: tuple[str, ...] = ()
-    """Fields that must be present but are not read. They distinguish this format from a similar one."""
+    think_unit: str = "ms"
 
     def required_fields(self) -> list[str]:
         """Return the fields that a file must have to be in this format."""
-        return [field for meaning, field in self.fields.items() if meaning not in self.optional] + [*self.marker_fields]
+        return [field for meaning, field in self.fields.items() if meaning not in self.optional]
 
 
 def _fields(time: str, input: str, output: str, **others: str) -> dict[str, str]:
@@ -38,12 +37,14 @@ def _fields(time: str, input: str, output: str, **others: str) -> dict[str, str]
 
 
 _MOONCAKE = _fields("timestamp", "input_length", "output_length", hashes="hash_ids")
+_MOONCAKE_SESSIONS = _MOONCAKE | {"session": "session_id", "think": "delay"}
 _MEASURED = _fields("queued_ts", "input_toks", "output_toks", first_token="first_token_ts", last_token="last_token_ts")
 FORMATS = (
-    Format("qwen-bailian", _MOONCAKE, "s", block_tokens=16, marker_fields=("chat_id",)),
-    Format("mooncake", _MOONCAKE, "ms"),
+    Format("qwen-bailian", _MOONCAKE | {"id": "chat_id", "parent": "parent_chat_id"}, "s", block_tokens=16),
+    Format("mooncake", _MOONCAKE_SESSIONS, "ms"),
+    Format("mooncake", _MOONCAKE_SESSIONS, "ms", optional=("time", "hashes", "think")),
     Format("azure", _fields("TIMESTAMP", "ContextTokens", "GeneratedTokens", images="NumImages"), None),
-    Format("burstgpt", _fields("Timestamp", "Request tokens", "Response tokens"), "s"),
+    Format("burstgpt", _fields("Timestamp", "Request tokens", "Response tokens", session="Session ID"), "s"),
     Format("vidur", _fields("arrived_at", "num_prefill_tokens", "num_decode_tokens"), "s"),
     Format("measured-run", _MEASURED, "s", optional=("first_token", "last_token")),
 )
@@ -91,7 +92,17 @@ def mapped_format(text: str) -> Format:
         raise ValueError(f"--map needs {missing[0]}=, as in {MAP_EXAMPLE}")
     if ("first_token" in fields) != ("last_token" in fields):
         raise ValueError("--map takes first_token= and last_token= together")
-    time, has_unit, unit = fields["time"].partition(":")
-    if has_unit and unit not in UNITS_PER_S:
-        raise ValueError(f"--map: the unit of time is one of {', '.join(UNITS_PER_S)}, not {unit!r}")
-    return Format("mapped", fields | {"time": time}, unit or None, optional=())
+    if ("id" in fields) != ("parent" in fields):
+        raise ValueError("--map takes id= and parent= together")
+    if "think" in fields and not fields.keys() & {"session", "parent"}:
+        raise ValueError("--map takes think= only with session= or parent=")
+    if "think" in fields and ":" not in fields["think"]:
+        raise ValueError("--map needs the unit of think=, as in think=delay:ms")
+    units: dict[str, str] = {}
+    for meaning in ("time", "think"):
+        if ":" in fields.get(meaning, ""):
+            fields[meaning], _, units[meaning] = fields[meaning].partition(":")
+            if units[meaning] not in UNITS_PER_S:
+                raise ValueError(f"--map: the unit of time is one of {', '.join(UNITS_PER_S)}, not {units[meaning]!r}")
+    # A first turn has no parent and no think time, so the first row of JSON may lack those fields.
+    return Format("mapped", fields, units.get("time"), optional=("think", "parent"), think_unit=units.get("think", "s"))

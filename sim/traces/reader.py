@@ -1,20 +1,31 @@
 """Reads a trace from a user's file, and checks whether it can be simulated."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, dropwhile, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...events.log.locations import display_location
 from ..inputs import File, InputError, open_text
+from .agent_sessions import is_agent_session, trace_of_agent_sessions
 from .cells import AMBIGUOUS_ADVICE, CellParser, is_missing
-from .formats import FORMATS, REQUIRED, Format, mapped_format
+from .formats import FORMATS, Format, mapped_format
 from .lines import Lines, numbered_lines
-from .recordings import is_bench_result, is_log, trace_of_bench_result, trace_of_log
+from .recordings import (
+    is_aiperf_record,
+    is_bench_result,
+    is_log,
+    trace_of_aiperf_export,
+    trace_of_bench_result,
+    trace_of_log,
+)
 from .tables import MAX_TITLE_CHARACTERS, MAX_TITLE_LINES, Table, csv_table, json_objects, json_table
 from .trace import MAX_TOKENS, Arrival, TooLongError, Trace
 from .units import unit_error
@@ -38,16 +49,20 @@ def read_trace(
 ) -> Trace:
     """Read a trace of requests from a file.
 
-    The file may be CSV, JSON Lines or a JSON array, a result of `vllm bench serve --save-detailed`, or a coordinator's
-    log. A table's format is recognised from its fields: `mooncake`, `qwen-bailian`, `azure`, `burstgpt`, `vidur` or
-    `measured-run`. No row is dropped: a bad or ambiguous one raises an error.
+    The file may be CSV, JSON Lines or a JSON array, a result of `vllm bench serve --save-detailed`, aiperf's
+    `profile_export.jsonl`, one of WEKA's agent sessions, or a coordinator's log. A table's format is recognised from
+    its fields: `mooncake`, `qwen-bailian`, `azure`, `burstgpt`, `vidur` or `measured-run`. No row is dropped: a bad or
+    ambiguous one raises an error.
 
     Args:
-        path: The file, or a log's URL. Text must be UTF-8, and a name that ends in `.gz` is read as gzip.
+        path: The file, a folder of WEKA's sessions, or a log's URL. Text must be UTF-8, and a name that ends in `.gz`
+            is read as gzip.
         map: Names the fields of any other format, as in `"time=created_at:ms,input=prompt,output=completion"`. A time
             is a date, or a number whose unit (`s`, `ms`, `us` or `ns`) follows the colon. `hashes=` may name a list of
             block ids, and `images=` a count. `first_token=` and `last_token=`, on the same clock as `time`, make the
-            trace a measured run. A nested JSON field is named with dots.
+            trace a measured run. `session=` names a conversation's id, or `id=` and `parent=` name a turn's own id and
+            that of the turn before. `think=` is the time since that turn ended, with its
+            unit. A nested JSON field is named with dots.
         window: Keeps only the requests from `window[0]` up to `window[1]` seconds after the first request.
         block_tokens: How many tokens each block id covers. The default is the format's size. If that does not fit the
             rows and exactly one power of two does, that one is used, with a warning.
@@ -68,7 +83,12 @@ def read_trace(
         raise TypeError('map is text, as in "time=at:ms,input=prompt,output=answer", and window is (from_s, to_s)')
     formats = FORMATS if map is None else [mapped_format(map)]
     try:
-        trace = trace_of_log(path) if is_log(path) else _read_text(path, formats, image_tokens)
+        if is_log(path):
+            trace = trace_of_log(path)
+        elif os.path.isdir(path):
+            trace = trace_of_agent_sessions(_sessions_in_folder(Path(path)))
+        else:
+            trace = _read_text(path, formats, image_tokens)
     except TooLongError as error:
         raise InputError(path, *error.args) from None
     if not len(trace):
@@ -118,6 +138,10 @@ def _read_text(path: File, formats: Sequence[Format], image_tokens: int) -> Trac
                 for number, _ in objects:
                     raise InputError(path, number, "a second result begins here: keep one in each file")
                 return trace_of_bench_result(path, first[0][1])
+            if first and is_agent_session(first[0][1]):
+                return trace_of_agent_sessions((path, row) for _, row in chain(first, objects))
+            if first and is_aiperf_record(first[0][1]):
+                return trace_of_aiperf_export(path, chain(first, objects))
             table = json_table(path, chain(first, objects), formats)
         parser = CellParser(table.delimiter, table.format.unit)
         trace = Trace.of_lines(_arrivals(path, table, parser, image_tokens), table.format.block_tokens)
@@ -126,6 +150,21 @@ def _read_text(path: File, formats: Sequence[Format], image_tokens: int) -> Trac
     if message := unit_error(trace, table.format, parser.origin):
         raise InputError(path, None, message)
     return replace(trace, format=table.format.name)
+
+
+def _sessions_in_folder(folder: Path) -> Iterator[tuple[File, dict[str, Any]]]:
+    """Yield the JSON objects of a folder's files, in the order of their names. Hidden files are skipped."""
+    paths = sorted(path for pattern in ("[!.]*.json", "[!.]*.json.gz") for path in folder.glob(pattern))
+    if not paths:
+        raise InputError(
+            folder, None, "it is a folder, and has no .json files of agents' sessions: give a trace's file"
+        )
+    for path in paths:
+        with open_text(path) as file:
+            lines = dropwhile(lambda line: line[1].isspace(), numbered_lines(path, file))
+            if not (first := list(islice(lines, 1))):
+                raise InputError(path, None, "it is empty")
+            yield from ((path, row) for _, row in json_objects(path, chain(first, lines)))
 
 
 def _line_of_totals(trace: Trace) -> int | None:
@@ -164,9 +203,15 @@ def _start_of_json(lines: list[str]) -> int | None:
 def _arrivals(path: File, table: Table, parser: CellParser, image_tokens: int) -> Iterator[tuple[int, Arrival]]:
     """Parse each row of the table, and yield its line number and its arrival."""
     fields = table.format.fields
-    others: dict[str, Callable[[Any], Any]] = {"hashes": parser.hashes}
+    others: dict[str, Callable[[Any], Any]] = {
+        "hashes": parser.hashes,
+        "think": partial(parser.think_s, table.format.think_unit),
+    }
+    others |= dict.fromkeys(("session", "id", "parent"), parser.turn_id)
     others |= dict.fromkeys(("time", "first_token", "last_token"), parser.time_s)
-    readers = [(meaning, others.get(meaning, parser.count), meaning in REQUIRED) for meaning in fields]
+    readers = [(meaning, others.get(meaning, parser.count), meaning in ("input", "output")) for meaning in fields]
+    latest_s, are_times_optional = dict[int, float](), "time" in table.format.optional
+    unseen = fields.keys() & (table.format.optional if table.format.name == "mapped" else ())
     for number, values in table.rows:
         row: dict[str, Any] = {}
         parser.line = number
@@ -177,14 +222,30 @@ def _arrivals(path: File, table: Table, parser: CellParser, image_tokens: int) -
             except ValueError as error:
                 cause = "is missing" if value is None or value == "" else f"is {value!r:.60}, {error}"
                 raise InputError(path, number, f"{fields[meaning]} {cause}") from None
-        time_s, images = row["time"], row.get("images", 0) * image_tokens
+        session, think_s, images = (
+            row.get("session", 0),
+            row.get("think", math.nan),
+            row.get("images", 0) * image_tokens,
+        )
+        if (time_s := row.get("time")) is None:
+            if not (session in latest_s or (session and are_times_optional)):
+                given = values[list(fields).index("time")]
+                cause = f"is {given!r:.60}, not a number or a date" if given else "is missing"
+                raise InputError(path, number, f"{fields['time']} {cause}")
+            time_s = latest_s[session] + row.get("think", 0) if session in latest_s else 0
+        if session:
+            latest_s[session] = time_s
         ttft_s, e2e_s = row.get("first_token", math.nan) - time_s, row.get("last_token", math.nan) - time_s
         if ttft_s < 0 or e2e_s < 0 or e2e_s < ttft_s:
             order = ", ".join(fields[meaning] for meaning in ("time", "first_token", "last_token"))
             raise InputError(path, number, f"{order} must be on one clock, and in that order")
         if images > MAX_TOKENS:
             raise InputError(path, number, f"its images come to over {MAX_TOKENS:,} tokens")
-        yield number, Arrival(time_s, row["input"], row["output"], row.get("hashes", ()), images, ttft_s, e2e_s)
+        turn = row.get("id", session), row.get("parent", session), think_s
+        yield number, Arrival(time_s, row["input"], row["output"], row.get("hashes", ()), images, ttft_s, e2e_s, *turn)
+        unseen.difference_update(row)
+    if unseen:
+        raise InputError(path, None, f"--map names {fields[min(unseen)]!r}, and no row has a value for it")
     for number, text in parser.ambiguous_numbers():
         raise InputError(path, number, f"it has {text!r}, {AMBIGUOUS_ADVICE}")
 

@@ -1,11 +1,11 @@
-"""Reads the traces that are not tables: a coordinator's log, and the result of `vllm bench serve`."""
+"""Reads the traces that are not tables: a coordinator's log, and the results of `vllm bench serve` and aiperf."""
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -114,3 +114,67 @@ def trace_of_bench_result(path: File, row: dict[str, Any]) -> Trace:
         ttft_s = math.nan if error or not output else ttft
         arrivals.append(Arrival(start or began_s * bool(error), prompt, output, (), 0, ttft_s, ttft_s + sum(gaps)))
     return replace(Trace.of(arrivals, 16), format="vllm-bench")
+
+
+class _AiperfMetadata(msgspec.Struct):
+    request_start_ns: Annotated[float, msgspec.Meta(ge=0, le=1e19)]
+    benchmark_phase: str = "profiling"
+
+
+class _AiperfCount(msgspec.Struct):
+    value: _Tokens
+
+
+class _AiperfTime(msgspec.Struct):
+    value: Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+    unit: Literal["ms"]
+
+
+class _AiperfMetrics(msgspec.Struct):
+    """The metrics of one request. One that failed has few or none, and one that was not streamed has no first token."""
+
+    input_sequence_length: _AiperfCount | None = None
+    error_isl: _AiperfCount | None = None
+    output_sequence_length: _AiperfCount | None = None
+    time_to_first_token: _AiperfTime | None = None
+    request_latency: _AiperfTime | None = None
+
+
+class _AiperfRecord(msgspec.Struct):
+    metadata: _AiperfMetadata
+    metrics: _AiperfMetrics
+    error: Any = None
+
+
+def is_aiperf_record(row: dict[str, Any]) -> bool:
+    """Return whether a JSON object is a line of aiperf's `profile_export.jsonl`, or its summary."""
+    metadata = row.get("metadata")
+    return "aiperf_version" in row or (
+        "metrics" in row and isinstance(metadata, dict) and "request_start_ns" in metadata
+    )
+
+
+def trace_of_aiperf_export(path: File, rows: Iterable[tuple[int, dict[str, Any]]]) -> Trace:
+    """Return the measured run in aiperf's `profile_export.jsonl`. A warm-up request counts as not measured."""
+
+    def arrivals() -> Iterator[tuple[int, Arrival]]:
+        origin_ns = None
+        for line, row in rows:
+            if "aiperf_version" in row:
+                raise InputError(path, None, "this is aiperf's summary: give the profile_export.jsonl beside it")
+            try:
+                record = msgspec.convert(row, _AiperfRecord, strict=False)
+            except msgspec.ValidationError as error:
+                raise InputError(path, line, f"not a record of aiperf: {error}") from None
+            metrics, start_ns = record.metrics, record.metadata.request_start_ns
+            counts = metrics.input_sequence_length or metrics.error_isl, metrics.output_sequence_length
+            if not (record.error or all(counts)):
+                raise InputError(path, line, "it has no input_sequence_length or no output_sequence_length")
+            first, last = metrics.time_to_first_token, metrics.request_latency
+            is_timed = not record.error and record.metadata.benchmark_phase != "warmup"
+            times_s = (first.value / 1000, last.value / 1000) if first and last and is_timed else (math.nan, math.nan)
+            prompt, output = (count.value if count else 0 for count in counts)
+            origin_ns = start_ns if origin_ns is None else origin_ns
+            yield line, Arrival((start_ns - origin_ns) / 1e9, prompt, output, (), 0, times_s[0], times_s[1])
+
+    return replace(Trace.of_lines(arrivals(), 16), format="aiperf")

@@ -15,6 +15,7 @@ from ...events.errors import KvratchetError
 MAX_TOKENS = 100_000_000
 MAX_REQUESTS = 100_000_000
 MAX_HASHES = 1_000_000_000
+MAX_THINK_S = 7 * 86_400
 
 _COLUMNS = {
     "line": "Q",
@@ -50,6 +51,12 @@ class Arrival(Struct, frozen=True, gc=False):
     """The measured seconds from arrival to the first token. NaN unless the trace is a measured run."""
     e2e_s: float = math.nan
     """The measured seconds from arrival to the last token. NaN unless the trace is a measured run."""
+    turn: int = 0
+    """The id by which later turns of a session name this one, or 0. All turns of a session may have the same id."""
+    after: int = 0
+    """The id of the turn that must end before this one is sent, or 0. It means the latest turn with that id."""
+    think_s: float = math.nan
+    """The seconds from the end of that turn. With NaN, this one keeps its own time unless that turn ends later."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,6 +76,9 @@ class Trace:
     """How many block hashes each request has."""
     ttft_s: NDArray[np.float32]
     e2e_s: NDArray[np.float32]
+    after_line: NDArray[np.uint64]
+    """The line of the turn that each request waits for, or 0."""
+    think_s: NDArray[np.float64]
     first_hash: NDArray[np.int64]
     """The index in `hashes` of each request's first hash."""
     hashes: NDArray[np.int64]
@@ -95,7 +105,7 @@ class Trace:
             TooLongError: There are too many requests or hashes.
         """
         columns: dict[str, array[Any]] = {name: array(code) for name, code in _COLUMNS.items()}
-        hashes = array("q")
+        hashes, turns = array("q"), list[tuple[float, int, int, int, int, float]]()
         line, time_s, prompt, output, image, hash_count, ttft_s, e2e_s = (c.append for c in columns.values())
         for count, (number, arrival) in enumerate(arrivals, 1):
             if count > MAX_REQUESTS or len(hashes) + len(arrival.block_hashes) > MAX_HASHES:
@@ -109,10 +119,13 @@ class Trace:
             hash_count(len(arrival.block_hashes))
             ttft_s(arrival.ttft_s)
             e2e_s(arrival.e2e_s)
+            if arrival.turn or arrival.after:
+                turns.append((arrival.time_s, count - 1, number, arrival.turn, arrival.after, arrival.think_s))
             # Some formats hash each block alone, so chain the ids. Chaining them twice does no harm.
             chain = 0
             hashes.fromlist([chain := hash((chain, block)) for block in arrival.block_hashes])
         arrays: dict[str, Any] = {name: np.asarray(column) for name, column in columns.items()}
+        arrays |= _link_turns(turns, len(arrays["line"]))
         first_hash = np.cumsum(arrays["hash_count"], dtype=np.int64) - arrays["hash_count"]
         trace = Trace(**arrays, first_hash=first_hash, hashes=np.asarray(hashes), block_tokens=block_tokens)
         is_sorted = (np.diff(trace.time_s) >= 0).all()
@@ -132,6 +145,16 @@ class Trace:
     def has_hashes(self) -> bool:
         return bool(self.hash_count.any())
 
+    def later_turns(self) -> dict[int, list[int]]:
+        """Return, by row, the rows that wait for it. A turn whose earlier turn was cut off waits for none."""
+        waiting, later = np.flatnonzero(self.after_line), dict[int, list[int]]()
+        awaited = np.flatnonzero(np.isin(self.line, self.after_line[waiting])) if len(waiting) else waiting
+        row_of = dict[int, int](zip(self.line[awaited].tolist(), awaited.tolist(), strict=True))
+        for row in waiting.tolist():
+            if (earlier := row_of.get(self.after_line.item(row))) is not None:
+                later.setdefault(earlier, []).append(row)
+        return later
+
     def mismatched_rows(self, block_tokens: int) -> NDArray[np.int64]:
         """Return the rows that have too few or too many hashes for blocks of that size."""
         tokens, counts = self.prompt_tokens.astype(np.int64), self.hash_count
@@ -141,16 +164,18 @@ class Trace:
 
     def part(self, rows: slice | NDArray[np.int64]) -> "Trace":
         """Return a trace of those rows, with times counted from the first of them."""
-        columns = {name: getattr(self, name)[rows] for name in (*_COLUMNS, "first_hash")}
+        columns = {name: getattr(self, name)[rows] for name in (*_COLUMNS, "after_line", "think_s", "first_hash")}
         # Round to microseconds, so that the file's unit and origin of time do not affect the result.
         columns["time_s"] = (columns["time_s"] - columns["time_s"][:1]).round(6)
         return replace(self, **columns)
 
     def faster(self, rate: float) -> "Trace":
-        """Return the trace with its rate of arrivals multiplied by `rate`."""
+        """Return the trace with its rate of arrivals multiplied by `rate`, and its think times divided by it."""
         if not 1e-9 <= rate <= 1e9:
             raise ValueError(f"a rate multiplies the trace's own, so it is above 0, from 1e-9 to 1e9, not {rate}")
-        return replace(self, time_s=self.time_s / rate)
+        return replace(
+            self, time_s=self.time_s / rate, think_s=self.think_s / rate if self.after_line.any() else self.think_s
+        )
 
     def hashes_for(self, row: int, block_tokens: int) -> list[int]:
         """Return one hash for each full block of a request's prompt, for blocks of the given size.
@@ -163,3 +188,12 @@ class Trace:
             return hashes[: tokens // trace_block_tokens].tolist()
         ends = np.arange(block_tokens - 1, min(tokens, len(hashes) * trace_block_tokens), block_tokens)
         return (hashes[ends // trace_block_tokens] ^ (ends % trace_block_tokens)).tolist()
+
+
+def _link_turns(turns: list[tuple[float, int, int, int, int, float]], rows: int) -> dict[str, Any]:
+    """Return the columns `after_line` and `think_s`, given the time, row, line, ids and think time of every turn."""
+    after_line, think_s, latest = np.zeros(rows, np.uint64), np.zeros(rows), dict[int, int]()
+    for _, row, line, turn, after, seconds in sorted(turns):
+        after_line[row], think_s[row] = latest.get(after, 0) if after else 0, seconds
+        latest[turn] = line
+    return {"after_line": after_line, "think_s": think_s}

@@ -82,7 +82,10 @@ def _map_options(trace: Trace, format: Format, unit: str) -> str:
     """Return the command-line options that read the file as this format, with its times in `unit`."""
     is_measured = not (np.isnan(trace.ttft_s).all() and np.isnan(trace.e2e_s).all())
     is_used = {"hashes": trace.has_hashes, "first_token": is_measured, "last_token": is_measured}
-    fields = {**format.fields, "time": f"{format.fields['time']}:{unit}"}
+    is_used |= dict.fromkeys(("session", "id", "parent"), bool(trace.after_line.any()))
+    is_used["think"] = not np.isnan(trace.think_s[trace.after_line > 0]).all()
+    units = {"time": f":{unit}", "think": f":{format.think_unit}"}
+    fields = {meaning: field + units.get(meaning, "") for meaning, field in format.fields.items()}
     named = ",".join(f"{meaning}={field}" for meaning, field in fields.items() if is_used.get(meaning, True))
     size = f" --trace-block-tokens {format.block_tokens}" * (trace.has_hashes and format.block_tokens != 512)
     return f"--map {shlex.quote(named)}{size}"

@@ -212,3 +212,38 @@ def test_without_the_extra_a_report_says_what_to_install(command, monkeypatch):
 
 def test_a_trace_whose_rate_rounds_to_zero_is_described(command):
     assert command("trace", NAME, "--rate", "1e-9").startswith("vidur: 40 requests")
+
+
+def test_a_sweep_compares_union_workers_with_split_ones_and_bills_none_that_is_idle(command, tmp_path):
+    pool = "max_sequences = 1\ntiming = { step_ms = 120 }\n"
+    (tmp_path / "cluster.toml").write_text(f"[union]\n{pool}[prefill]\n{pool}[decode]\n{pool}")
+    result = command("sweep", *RUN, "--union", "0,3", "--prefill", "0-1", "--decode", "2", "--json")
+    assert sorted((row["cost"], *row["workers"].items()) for row in result["clusters"]) == [
+        (3, ("prefill", 1), ("decode", 2)),
+        (3, ("union", 3)),
+    ]
+    assert "none of those clusters" in command("sweep", *RUN, "--union", "0", "--prefill", "0", status=2)
+
+
+def test_a_prompt_delays_one_token_on_a_union_worker_and_none_on_a_decode_worker(command, tmp_path):
+    """A prompt of 500 ms arrives during an answer of 51 tokens, whose steps take 10 ms."""
+    (tmp_path / NAME).write_text("arrived_at,num_prefill_tokens,num_decode_tokens\n0,1,51\n0.1,1000,1\n")
+    pool, run = "workers = 1\ngpus = 2\ncost = 3.6\ntiming = { step_ms = 10, prefill_token_ms = 0.5 }\n", ("sim", *RUN)
+    (tmp_path / "cluster.toml").write_text(f"[union]\n{pool}")
+    union = command(*run, "--itl-ms", "p99=100,p90=11", "--json")
+    assert union["itl_ms"] == {"mean": 20, "p50": 10, "p90": 10, "p99": 510}
+    assert [(miss["statistic"], miss["value"]) for miss in union["misses"]] == [("p99", 510)]
+    assert union["output_tokens_per_gpu_s"] == pytest.approx(52 / union["duration_s"] / 2, rel=1e-3)
+    assert union["cost_per_million_tokens"] == pytest.approx(1e6 * 0.001 * union["duration_s"] / 52)
+    (tmp_path / "cluster.toml").write_text(f"[prefill]\n{pool}[decode]\n{pool}")
+    assert command(*run, "--json")["itl_ms"]["p99"] == 10
+
+
+def test_a_cluster_without_a_role_does_not_escape_that_roles_fault(command, tmp_path):
+    pool, fault = (
+        "workers = 1\ntiming = { step_ms = 1 }\n",
+        'kind = "pause"\nnodes = ["decode-0"]\nfor_s = 1\nat_s = 0.5',
+    )
+    (tmp_path / "cluster.toml").write_text(f"[union]\n{pool}[prefill]\n{pool}[decode]\n{pool}[[faults]]\n{fault}")
+    [row] = command("sweep", *RUN, "--prefill", "0", "--ttft-ms", "p95=500", "--json")["clusters"]
+    assert row["workers"] == {"union": 1} and row["ttft_ms"]["p95"] > 500

@@ -47,6 +47,19 @@ def test_known_timings_are_found_again_on_two_replicas():
     assert "does not pin down" in warning and "context_token_ms" in warning and "prefill_token_ms" not in warning
 
 
+def test_prefill_and_decode_each_get_their_own_timing():
+    prefill, decode = Timing(step_ms=30, prefill_token_ms=0.12), Timing(step_ms=4, sequence_ms=0.3)
+    trace = measured_run(1)
+    pools = {"prefill": WorkerPool(workers=1, timing=prefill), "decode": WorkerPool(workers=1, timing=decode)}
+    served = Cluster(Scenario(**pools), trace).run().served
+    run, unknown = replace(trace, ttft_s=served.ttft_s, e2e_s=served.e2e_s), WorkerPool(workers=1)
+    with ProcessPoolExecutor(2) as executor:
+        found = calibrate(run, Scenario(prefill=unknown, decode=unknown), executor)["timings"]
+    assert found["prefill"]["prefill_token_ms"] == pytest.approx(0.12, rel=0.05)
+    assert found["prefill"]["step_ms"] == pytest.approx(30, rel=0.2)
+    assert found["decode"]["step_ms"] == pytest.approx(4, rel=0.1)
+
+
 def test_a_result_of_vllm_bench_gives_a_scenario_that_keeps_its_comments(tmp_path):
     run = measured_run(1)
     lists = {"start_times": run.time_s + 9, "input_lens": run.prompt_tokens, "output_lens": run.output_tokens}
@@ -60,6 +73,16 @@ def test_a_result_of_vllm_bench_gives_a_scenario_that_keeps_its_comments(tmp_pat
     assert "# a guess\nimage_token_ms = 0.5\n" in (tmp_path / "out.toml").read_text()
     summary = simulate(read_trace(tmp_path / "run.json"), read_scenario(tmp_path / "out.toml"))
     assert summary["e2e_ms"]["mean"] == pytest.approx(1000 * run.e2e_s.mean(), rel=0.01) and not summary["warnings"]
+
+
+def test_an_export_of_aiperf_gives_the_timings_of_its_server():
+    """aiperf 0.13 wrote the file. Its server took 100 ms for a prompt and 20 ms a token, and refused one request."""
+    run = read_trace(ROOT / "tests/sim/aiperf_export.jsonl")
+    assert (run.format, len(run), run.prompt_tokens.sum(), run.output_tokens.sum()) == ("aiperf", 9, 1890, 80)
+    with ProcessPoolExecutor(1) as executor:
+        found = calibrate(run, Scenario(union=WorkerPool(workers=2)), executor)
+    assert found["measured_requests"] == 7 and found["ttft_ms"]["measured"] == pytest.approx(105, abs=5)
+    assert found["tpot_ms"]["simulated"] == pytest.approx(20, rel=0.1)
 
 
 def test_a_run_that_the_scenario_cannot_hold_or_that_has_no_token_times_is_refused():

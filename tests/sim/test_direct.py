@@ -1,10 +1,12 @@
 """The direct path against the full protocol. Both must give every request the same row."""
 
+import math
 import random
 import time
 from functools import cache
 
 import pytest
+from msgspec.structs import replace
 
 from kvratchet.fsm.serving.load_tracker import LoadTracker
 from kvratchet.runtime import Assignment, TieredCache
@@ -79,12 +81,17 @@ def case(seed):
         images = chance.choice([0, 0, 0, 40]) if prompt > 40 else 0
         arrivals.append(Arrival(time_s, prompt, chance.choice([0, 1, 2, 30, 90]), hashes, images))
     policy = by_contention if chance.random() < 0.15 else None
-    return scenario, Trace.of(arrivals, BLOCK), policy, chance.choice([None, None, 1, 4, 12]), seed
+    concurrency = chance.choice([None, None, 1, 4, 12])
+    if chance.random() < 0.3:
+        turns = [(chance.randrange(6), number(0, 0.02, 0.1, math.nan)) for _ in arrivals]
+        arrivals = [replace(a, turn=id, after=id, think_s=s) for a, (id, s) in zip(arrivals, turns, strict=True)]
+    return scenario, Trace.of(arrivals, BLOCK), policy, concurrency, seed
 
 
 def rows(run):
-    """Return the rows that `--requests` writes, with the times that those round."""
-    return list(request_rows(run)), [run.served[name].tobytes() for name in ("began_s", "ttft_s", "e2e_s", "ended_at")]
+    """Return the rows that `--requests` writes, with the times that those round and the gaps between tokens."""
+    times = [run.served[name].tobytes() for name in ("began_s", "ttft_s", "e2e_s", "ended_at")]
+    return list(request_rows(run)), times, run.gaps
 
 
 @cache

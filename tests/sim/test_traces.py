@@ -256,6 +256,7 @@ def test_a_result_of_vllm_bench_is_a_measured_run(read):
 
 def test_a_log_replays_as_the_trace_that_made_it(tmp_path):
     trace, scenario = generate_conversations(0, 15), Scenario(model=Model(block_tokens=64))
+    trace.after_line[:] = 0  # A log has the times at which the turns were sent, and no sessions.
     Cluster(scenario, trace, make_world(scenario, trace, log=tmp_path / "run.db")).run()
     again = read_trace(tmp_path / "run.db")
     other = Scenario(model=Model(block_tokens=128), union=WorkerPool(workers=1))

@@ -1,0 +1,74 @@
+"""Puts scenarios, deployments and targets into words, for the terminal and for reports."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import asdict
+
+from ..estimates.steps import Estimate
+from .scenario import Scenario
+from .targets import ALL_LATENCIES, LATENCIES, Targets
+
+
+def table_columns(targets: Targets) -> list[tuple[str, str]]:
+    """Return the latency and statistic of each column of a table of clusters: those with a target, or else p99."""
+    return [
+        (latency, statistic)
+        for latency in ALL_LATENCIES
+        if latency in LATENCIES or latency in targets
+        for statistic in targets.get(latency) or ["p99"]
+    ]
+
+
+def model_name(config: str) -> str:
+    """Return a model's name from the path of its config, which may be in Hugging Face's cache."""
+    path = Path(config).with_suffix("") if config.endswith(".json") else Path(config)
+    path = path.parent if path.name == "config" and path.parent.name else path
+    return path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name
+
+
+def settings_of(scenario: Scenario) -> Iterator[str]:
+    """Yield a sentence on the scenario's model and routing, and one on each of its pools."""
+    model = scenario.model
+    name = f"{model_name(model.config)} with {model.kv} KV" if model.config else "not named"
+    weights = f" and {model.weights} weights" if model.config and model.weights else ""
+    sizes = f"{model.kv_bytes_per_token:,} bytes of KV for each token, in blocks of {model.block_tokens:,} tokens"
+    yield f"Model: {name}{weights}; {sizes}. Routing: {scenario.routing.policy}."
+    for group in scenario.groups():
+        pool, timing = group.pool, group.timing
+        gpu = pool.gpu if isinstance(pool.gpu, str) else "GPU"
+        terms = ", ".join(f"{term} = {ms:g}" for term, ms in timing.terms().items() if ms)
+        yield (
+            f"{group.role.capitalize()} workers: {_worker_text(asdict(pool) | {'gpu': gpu})}; {pool.blocks:,} blocks;"
+            f" batches of up to {pool.max_batch_tokens:,} tokens and {pool.max_sequences:,} sequences;"
+            f" {f'timing estimated for {pool.engine}' if isinstance(timing, Estimate) else terms or 'no time'}."
+        )
+
+
+def deployment_text(entry: Mapping[str, Any]) -> str:
+    """Return a deployment of a plan as text, such as "1 prefill (2 H200) + 3 decode (1 H200)"."""
+    return " + ".join(
+        f"{pool['workers']} {pool['role']} ({_worker_text(pool)}"
+        + (f", batch {pool['max_batch_tokens']})" if pool["role"] == "union" else ")")
+        for pool in entry["pools"]
+    )
+
+
+def plan_conclusion(result: Mapping[str, Any]) -> str:
+    """Return the sentences that give a plan's answer."""
+    if best := result["best"]:
+        answer = f"The cheapest deployment that meets the targets is {deployment_text(best)}."
+        if price := best["cost_per_million_tokens"]:
+            answer += f"\nA million output tokens cost {price:.3g}{'' if result['has_prices'] else ' GPU-hours'}."
+        return answer
+    if closest := result["closest"]:
+        worst = max(closest["misses"], key=lambda miss: (miss["value"] or math.inf) / miss["limit"])
+        return f"No deployment meets the targets. The closest one misses this: {worst['message']}."
+    return "No deployment meets the targets, or even keeps up with the trace."
+
+
+def _worker_text(pool: Mapping[str, Any]) -> str:
+    splits = (f", {key} {pool[key]}" for key in ("attention_dp", "expert_parallel") if pool[key] > 1)
+    return f"{pool['gpus']} {pool['gpu']}{''.join(splits)}"

@@ -1,0 +1,123 @@
+"""Tests of the search for the cheapest deployment, and of `kvratchet plan`."""
+
+import json
+import random
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import product
+
+import pytest
+from helpers import ROOT, kvratchet
+
+from kvratchet.cli.main import main
+from kvratchet.sim.planning import read_scenario, read_trace, simulate
+from kvratchet.sim.search import Choices, plan
+from kvratchet.sim.search.candidates import Candidate, Shape, Space
+from kvratchet.sim.search.flags import engine_flags
+from kvratchet.sim.search.trials import Trial
+from kvratchet.sim.traces.trace import Arrival, Trace
+
+MODEL = ROOT / "examples/models/qwen3-32b.json"
+CHOICES = Choices(MODEL, {"H200": 2, "B200": 3}, 5)
+
+
+@pytest.fixture(scope="module")
+def traffic(tmp_path_factory):
+    chance, path = random.Random(0), tmp_path_factory.mktemp("plan") / "traffic.csv"
+    rows = (f"{(n + chance.random()) / 5},{chance.randint(200, 5000)},{chance.randint(20, 200)}\n" for n in range(120))
+    path.write_text("arrived_at,num_prefill_tokens,num_decode_tokens\n" + "".join(rows))
+    return path
+
+
+def every_deployment(trace, choices=CHOICES):
+    space = Space(choices, trace)
+    of = {role: [shape for shape in space.groups if shape.role == role] for role in ("union", "prefill", "decode")}
+    kinds = [*zip(of["union"]), *(pair for pair in product(of["prefill"], of["decode"]) if pair[0].gpu == pair[1].gpu)]
+    sized = (Candidate(shapes, counts) for shapes in kinds for counts in product(range(1, 6), repeat=len(shapes)))
+    return space, [candidate for candidate in sized if candidate.gpus <= choices.max_gpus]
+
+
+@pytest.mark.parametrize("has_sessions", [False, True])
+def test_no_deployment_is_ruled_out_because_a_faster_pool_would_crowd_the_other(has_sessions):
+    """A slow prefill pool spreads out a burst, and a slow decode pool spreads out the turns of sessions."""
+    choices, sessions = Choices(MODEL, {"H200": None}, 4), (1 + n % 20 if has_sessions else 0 for n in range(80))
+    trace = Trace.of(
+        [Arrival(0, 2000 + 30 * n, 200, turn=id, after=id, think_s=0) for n, id in enumerate(sessions)], 16
+    )
+    space, everything = every_deployment(trace, choices)
+    figures = {each: simulate(trace, space.scenario(each)) for each in everything}
+    for summary in (summary for each, summary in figures.items() if each.kind == "disaggregated"):
+        limits = {"ttft_ms": 1.05 * summary["ttft_ms"]["p50"], "itl_ms": 1.05 * summary["itl_ms"]["p50"]}
+        meeting = (each for each in everything if all(figures[each][n]["p50"] <= ms for n, ms in limits.items()))
+        with ThreadPoolExecutor(1) as executor:
+            best = plan(trace, choices, {name: {"p50": ms} for name, ms in limits.items()}, executor)["best"]
+        assert best["gpus"] == min(each.gpus for each in meeting)
+
+
+@pytest.mark.parametrize(
+    ("targets", "kind"),
+    [
+        ({"ttft_ms": {"p99": 3000}, "tpot_ms": {"p99": 100}}, "aggregated"),
+        ({"ttft_ms": {"p90": 350}, "tpot_ms": {"mean": 18}}, "aggregated"),
+        ({"ttft_ms": {"p99": 1500}, "itl_ms": {"p99": 19}}, "disaggregated"),
+        ({"e2e_ms": {"p50": 300}}, None),
+    ],
+)
+def test_the_search_finds_what_trying_everything_finds(traffic, targets, kind):
+    trace = read_trace(traffic)
+    space, everything = every_deployment(trace)
+    costs = [
+        space.cost(each) for each in everything if not Trial(space.scenario(each), targets, False).run(trace, 0).missed
+    ]
+    with ProcessPoolExecutor(2) as executor:
+        result = plan(trace, CHOICES, targets, executor)
+    best = result["best"] or {"cost": None, "kind": None}
+    assert (best["cost"], best["kind"]) == (min(costs, default=None), kind)
+    assert result["runs"] < len(everything) and bool(result["closest"]) == (kind is None)
+
+
+def test_each_deployment_of_a_plan_is_a_scenario_that_gives_its_figures(traffic, tmp_path):
+    options = ["--model", MODEL, "--gpu", "h200", "--max-gpus", "6", "--ttft-ms", "p99=1500", "--tpot-ms", "p99=40"]
+    printed = kvratchet(
+        "plan", traffic, *options, "--json", "--report", "plan.html", "--out", "best.toml", cwd=tmp_path
+    )
+    result, page = json.loads(printed.stdout), (tmp_path / "plan.html").read_text()
+    assert result["best"]["path"] == "full" and (tmp_path / "best.toml").read_text() == result["best"]["scenario"]
+    assert {entry["kind"] for entry in result["frontier"]} == {"aggregated", "disaggregated"}
+    assert "Model: qwen3-32b" in page and "H200" in page and "data:image/svg" in page
+    for entry in result["frontier"]:
+        (tmp_path / "entry.toml").write_text(entry["scenario"])
+        summary = simulate(read_trace(traffic), read_scenario(tmp_path / "entry.toml"))
+        assert [summary[name] for name in ("ttft_ms", "itl_ms")] == [entry[name] for name in ("ttft_ms", "itl_ms")]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--gpu H200", "a plan needs a target"),
+        ("--gpu H900 --ttft-ms p99=9", "no GPU is called 'H900'"),
+        ("--gpu H200=2,B200 --ttft-ms p99=9", "a price for every kind of GPU, or for none"),
+        ("--gpu H200=nan --ttft-ms p99=9", "--gpu takes a price"),
+        ("--gpu L40S --max-gpus 1 --ttft-ms p99=9", "with 1 L40S, the weights take 66 GB"),
+    ],
+)
+def test_bad_options_are_named(traffic, capsys, options, message):
+    assert main(["plan", str(traffic), "--model", str(MODEL), *options.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_answer_never_replaces_the_models_config(traffic, tmp_path, capsys):
+    (config := tmp_path / "config.json").write_text(MODEL.read_text())
+    assert main(["plan", str(traffic), "--model", str(tmp_path), "--gpu", "H200", "--out", str(config)]) == 2
+    assert "must be different files" in capsys.readouterr().err
+
+
+def test_vllm_takes_batch_limits_for_each_attention_group_and_sglang_for_all():
+    shape = Shape("decode", "B200", 8, 8, 8, 65_536, 2048)
+    assert engine_flags(shape, "vllm", "bf16").startswith(
+        "--tensor-parallel-size 1 --data-parallel-size 8 --enable-expert-parallel"
+        " --max-num-batched-tokens 8192 --max-num-seqs 256 --kv-transfer-config '{"
+    )
+    assert engine_flags(shape, "sglang", "fp8") == (
+        "--tp-size 8 --dp-size 8 --enable-dp-attention --ep-size 8 --chunked-prefill-size 65536"
+        " --max-running-requests 2048 --disaggregation-mode decode --kv-cache-dtype fp8_e4m3"
+    )
