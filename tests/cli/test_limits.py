@@ -69,7 +69,7 @@ def test_three_gigabytes_in_a_gzipped_trace(capped, tmp_path, start, repeated, l
         ("sim --config s.toml", "[encode]\nblocks = 4_000_000\n[prefill]\nworkers = 99\n[decode]", "limit here"),
         ("sim --config s.toml", "[[union]]\nworkers = 10_000\n" * 5000, "the limit is 100,000"),
         ("sweep --config s.toml --union 1,9000", "[union]\nblocks = 100_000", "limit here"),
-        ("sweep --prefill " + ",".join(["1-99999"] * 2000), "", "a pool has 1 to 10,000 workers"),
+        ("sweep --prefill " + ",".join(["1-99999"] * 2000), "", "a pool has 0 to 10,000 workers"),
     ],
     ids=lambda value: value[:30],
 )
