@@ -22,7 +22,7 @@ def table_columns(targets: Targets) -> list[tuple[str, str]]:
     ]
 
 
-def model_name(config: str) -> str:
+def _model_name(config: str) -> str:
     """Return a model's name from the path of its config, which may be in Hugging Face's cache."""
     path = Path(config).with_suffix("") if config.endswith(".json") else Path(config)
     path = path.parent if path.name == "config" and path.parent.name else path
@@ -32,7 +32,7 @@ def model_name(config: str) -> str:
 def settings_of(scenario: Scenario) -> Iterator[str]:
     """Yield a sentence on the scenario's model and routing, and one on each of its pools."""
     model = scenario.model
-    name = f"{model_name(model.config)} with {model.kv} KV" if model.config else "not named"
+    name = f"{_model_name(model.config)} with {model.kv} KV" if model.config else "not named"
     weights = f" and {model.weights} weights" if model.config and model.weights else ""
     sizes = f"{model.kv_bytes_per_token:,} bytes of KV for each token, in blocks of {model.block_tokens:,} tokens"
     yield f"Model: {name}{weights}; {sizes}. Routing: {scenario.routing.policy}."

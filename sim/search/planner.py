@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from ..estimates.constants import Kind
 from ..planning.deployment import check_can_simulate
-from ..planning.descriptions import model_name, settings_of
+from ..planning.descriptions import settings_of
 from ..planning.summary import short_trace_warnings
 from ..planning.sweeping import simulate
 from ..planning.targets import ALL_LATENCIES, Targets, check_targets
@@ -45,13 +45,13 @@ def plan(trace: Trace, choices: Choices, targets: Targets, executor: Executor, s
     frontier = [candidate for kind in _KINDS for candidate in search.frontier(kind)]
     chosen, summaries = best or closest, search.summaries
     warnings = [*(summaries[chosen]["warnings"] if chosen else ()), *_warnings(space, trace)]
+    model = space.estimator.checkpoint.architecture
+    size = f"Architecture: {model.model_type or 'transformer'}, with {model.parameters / 1e9:.1f} billion parameters."
     if best:
         warnings += short_trace_warnings(trace, targets, summaries[best]["e2e_ms"]["mean"] or 0)
     return {
         "targets": {latency: dict(limits) for latency, limits in targets.items()},
-        "settings": [*settings_of(space.scenario(chosen))]
-        if chosen
-        else [f"Model: {model_name(str(choices.config))}."],
+        "settings": [size, *(settings_of(space.scenario(chosen)) if chosen else ())],
         "has_prices": all(choices.gpus.values()),
         "best": best and search.entry(best),
         "closest": closest and search.entry(closest),
