@@ -90,6 +90,8 @@ def short_trace_warnings(trace: Trace, targets: Targets, mean_e2e_ms: float, rat
             " latency,"
             " so a growing queue may not show: use a longer trace"
         )
+    if targets.keys() & {"tpot_ms", "itl_ms"} and trace.output_tokens.max() < 2:
+        yield "no answer has two tokens, so the targets for the time between tokens were not checked"
     for name in dict.fromkeys(name for limits in targets.values() for name in limits if name not in ("mean", "p100")):
         if round(len(trace) * (100 - float(name[1:])), 6) < 100:
             yield f"{len(trace):,} requests are too few for a {name}"

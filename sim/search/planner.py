@@ -63,7 +63,7 @@ def plan(trace: Trace, choices: Choices, targets: Targets, executor: Executor, s
 
 
 def _warnings(space: Space, trace: Trace) -> Iterator[str]:
-    """Yield a warning for each thing that the plan takes for granted and the user may not."""
+    """Yield warnings about missing prices, and about where the plan departs from the model's config."""
     choices, model = space.choices, space.estimator.checkpoint.architecture
     if len(choices.gpus) > 1 and not all(choices.gpus.values()):
         yield f"every kind of GPU counts as costing the same: give prices, as in --gpu {min(choices.gpus)}=3.5"

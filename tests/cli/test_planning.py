@@ -59,6 +59,7 @@ def test_a_sweep_says_when_its_trace_is_too_short_to_trust(command):
         return " ".join(command("sweep", *RUN, "--union", "3", *more, "--json")["warnings"])
 
     assert warnings("--ttft-ms", "p90=130") == ""
+    assert "were not checked" in warnings("--tpot-ms", "p90=1")
     assert "too few for a p99" in warnings("--ttft-ms", "p99=130")
     assert "a growing queue may not show" in warnings("--ttft-ms", "p50=130", "--window", ":1")
     for rates in ("0.5,2", "2,0.5"):

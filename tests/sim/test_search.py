@@ -13,6 +13,7 @@ from kvratchet.sim.planning import read_scenario, read_trace, simulate
 from kvratchet.sim.search import Choices, plan
 from kvratchet.sim.search.candidates import Candidate, Shape, Space
 from kvratchet.sim.search.flags import engine_flags
+from kvratchet.sim.search.pruning import Outcomes
 from kvratchet.sim.search.trials import Trial
 from kvratchet.sim.traces.trace import Arrival, Trace
 
@@ -36,8 +37,8 @@ def every_deployment(trace, choices=CHOICES):
     return space, [candidate for candidate in sized if candidate.gpus <= choices.max_gpus]
 
 
-@pytest.mark.parametrize("has_sessions", [False, True])
-def test_no_deployment_is_ruled_out_because_a_faster_pool_would_crowd_the_other(has_sessions):
+@pytest.mark.parametrize(("has_sessions", "gap", "name"), [(False, "tpot_ms", "p99"), (True, "itl_ms", "p50")])
+def test_no_deployment_is_ruled_out_because_a_faster_pool_would_crowd_the_other(has_sessions, gap, name):
     """A slow prefill pool spreads out a burst, and a slow decode pool spreads out the turns of sessions."""
     choices, sessions = Choices(MODEL, {"H200": None}, 4), (1 + n % 20 if has_sessions else 0 for n in range(80))
     trace = Trace.of(
@@ -46,10 +47,10 @@ def test_no_deployment_is_ruled_out_because_a_faster_pool_would_crowd_the_other(
     space, everything = every_deployment(trace, choices)
     figures = {each: simulate(trace, space.scenario(each)) for each in everything}
     for summary in (summary for each, summary in figures.items() if each.kind == "disaggregated"):
-        limits = {"ttft_ms": 1.05 * summary["ttft_ms"]["p50"], "itl_ms": 1.05 * summary["itl_ms"]["p50"]}
-        meeting = (each for each in everything if all(figures[each][n]["p50"] <= ms for n, ms in limits.items()))
+        limits = {latency: 1.05 * summary[latency][name] for latency in ("ttft_ms", gap)}
+        meeting = (each for each in everything if all(figures[each][n][name] <= ms for n, ms in limits.items()))
         with ThreadPoolExecutor(1) as executor:
-            best = plan(trace, choices, {name: {"p50": ms} for name, ms in limits.items()}, executor)["best"]
+            best = plan(trace, choices, {n: {name: ms} for n, ms in limits.items()}, executor)["best"]
         assert best["gpus"] == min(each.gpus for each in meeting)
 
 
@@ -73,6 +74,15 @@ def test_the_search_finds_what_trying_everything_finds(traffic, targets, kind):
     best = result["best"] or {"cost": None, "kind": None}
     assert (best["cost"], best["kind"]) == (min(costs, default=None), kind)
     assert result["runs"] < len(everything) and bool(result["closest"]) == (kind is None)
+
+
+@pytest.mark.parametrize(("missed", "is_tried"), [("tpot_ms", True), ("ttft_ms", False)])
+def test_fewer_prefill_workers_are_still_tried_after_a_miss_between_tokens(traffic, missed, is_tried):
+    space = Space(Choices(MODEL, {"H200": None}, 3), read_trace(traffic))
+    pair = tuple(shape for shape in space.groups if shape.gpus == 1 and shape.role != "union")
+    outcomes = Outcomes(space, has_sessions=False)
+    outcomes.record(Candidate(pair, (2, 1)), [missed])
+    assert (next(outcomes.cheapest([pair], 2), None) == [Candidate(pair, (1, 1))]) == is_tried
 
 
 def test_each_deployment_of_a_plan_is_a_scenario_that_gives_its_figures(traffic, tmp_path):
