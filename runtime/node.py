@@ -187,19 +187,21 @@ class Node(Handle[Host], AsyncClosable):
 
     # Rooms
 
-    def register(self, name: str, layers: Any, *, shard: Shard | None = None) -> Pool:
+    def register(self, name: str, layers: Any, *, shard: Shard | None = None, block_axes: int = 1) -> Pool:
         """Make a pool of your tensors, so that rooms can use their blocks. Nothing is copied.
 
         The tensors are torch tensors of any dtype, on the CPU or on one CUDA device, or NumPy arrays. All have the same
-        shape and dtype, with the block on axis 0. Each block is contiguous, and any stride may lie between blocks. The
-        tensors must stay at their addresses, so if you call `share_memory_()`, do so before you register them.
+        shape and dtype, with the block on axis 0. They may be strided views, if the last axis of a block is contiguous.
+        The tensors must stay at their addresses, so if you call `share_memory_()`, do so before you register them.
 
         Args:
             name: Names the pool. The two sides of a room must use pools of the same name.
             layers: One tensor, or a list or a tuple with one for each layer. If a layer's parts lie apart, give a list
                 with a tuple such as `(k, v)` for each layer. `tuple(t)` makes such a tuple from a tensor `t` of shape
-                `[2, blocks, ...]`.
+                `[2, blocks, ...]`. A pipeline stage that has none of the pool's layers gives an empty list.
             shard: Which part of the whole model's cache this rank holds.
+            block_axes: With 2, the first two axes count the blocks, as if they were flattened into axis 0. That lets
+                two engines whose pages differ in size exchange equal parts of pages.
 
         Returns:
             The pool.
@@ -211,7 +213,7 @@ class Node(Handle[Host], AsyncClosable):
             RuntimeError: The node is closed, or is a standby.
         """
         check_listens(self._host)
-        return self._rooms.pools.register(name, layers, shard)
+        return self._rooms.pools.register(name, layers, shard, block_axes)
 
     def sender(
         self,

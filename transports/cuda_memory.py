@@ -39,9 +39,6 @@ class CudaMemory(Memory):
         self._select_device()
         return event.query()
 
-    def synchronize(self) -> None:
-        self.record_event().synchronize()
-
     def tensors(self) -> list[tuple[int, int]]:
         return [(tensor.data_ptr(), tensor.stride(0)) for tensor in self._rows]
 
@@ -50,14 +47,14 @@ class CudaMemory(Memory):
         with self._on_stream(self._read_stream):
             index, gathered = self._index(blocks), torch.empty_like(pinned, device=self._device)
             for tensor, out in zip(self._window_views(window), gathered, strict=True):
-                torch.index_select(tensor, 0, index, out=out)
+                out.copy_(tensor[index])
             pinned.copy_(gathered, non_blocking=True)
         return runs, pinned
 
     def prepare(self, blocks: Sequence[int], window: Window) -> BufferView:
         """Return a pinned buffer for those bytes. Torch caches freed pinned buffers, so this seldom allocates."""
         byte_slice, tensors = self.geometry.byte_slice(window), self._rows[self.geometry.tensor_slice(window)]
-        shape = (len(tensors), len(blocks), byte_slice.rows, byte_slice.stop - byte_slice.start)
+        shape = (len(tensors), len(blocks), *[count for count, _ in byte_slice.axes], byte_slice.length)
         self._select_device()
         pinned = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=self._is_cuda)
         return array("q", (pinned.data_ptr(), pinned.numel())), pinned
@@ -66,7 +63,7 @@ class CudaMemory(Memory):
         with self._on_stream(self._write_stream):
             index, arrived = self._index(blocks), view[1].to(self._device, non_blocking=True)
             for tensor, part in zip(self._window_views(window), arrived, strict=True):
-                tensor.index_copy_(0, index, part)
+                tensor[index] = part
 
     def _block_arrays(self, view: BufferView, blocks: Sequence[int]) -> Sequence[Sequence[Bytes]]:
         return [list(block) for block in view[1].numpy().reshape(len(self._rows), len(blocks), -1).swapaxes(0, 1)]
@@ -92,12 +89,16 @@ class CudaMemory(Memory):
         return event
 
     def _window_views(self, window: Window) -> list[torch.Tensor]:
-        """Return a view of each tensor that the window covers, indexed by block, row and byte."""
-        byte_slice, tensors = self.geometry.byte_slice(window), self._rows[self.geometry.tensor_slice(window)]
+        """Return a view of the window's bytes in each tensor that it covers. The first two axes count the blocks."""
+        geometry, byte_slice = self.geometry, self.geometry.byte_slice(window)
+        counts, strides = zip(geometry.second_axis, *byte_slice.axes, (byte_slice.length, 1), strict=True)
         return [
-            tensor.view(-1, byte_slice.rows, byte_slice.row_bytes)[:, :, byte_slice.start : byte_slice.stop]
-            for tensor in tensors
+            tensor.as_strided(
+                (len(tensor), *counts), (tensor.stride(0), *strides), int(tensor.storage_offset()) + byte_slice.start
+            )
+            for tensor in self._rows[geometry.tensor_slice(window)]
         ]
 
-    def _index(self, blocks: Sequence[int]) -> torch.Tensor:
-        return torch.tensor(blocks, dtype=torch.int64, device=self._device)
+    def _index(self, blocks: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        numbers, per_row = torch.tensor(blocks, dtype=torch.int64, device=self._device), self.geometry.second_axis[0]
+        return numbers // per_row, numbers % per_row

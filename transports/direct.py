@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from ..events.codec import UNREADABLE, encode
 from .copying import blocks_within
 from .memory import Geometry
-from .plan import plan_runs
 from .plugin import Target, WriteOrder
 
 MAX_PIECE_BYTES = 2**18
@@ -61,12 +60,8 @@ def plan_write(order: WriteOrder, described: bytes) -> NDArray[np.int64]:
     sides = [
         np.array(runs).reshape(-1, 2).T
         for runs in (
-            plan_runs(order.memory.tensors()[source_geometry.tensor_slice(order.source)], order.blocks, source_slice),
-            plan_runs(
-                pools[order.pool].tensors[target_geometry.tensor_slice(order.target)],
-                blocks,
-                target_geometry.byte_slice(order.target),
-            ),
+            source_geometry.runs(order.memory.tensors(), order.blocks, order.source),
+            target_geometry.runs(pools[order.pool].tensors, blocks, order.target),
         )
     ]
     # Both sides' runs cover the same stream of bytes. A piece begins at each run of either side, at each

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..events.window import Window
-from .plan import ByteSlice, Runs, plan_runs
+from .plan import ByteSlice, Runs, plan_runs, slice_of
 
 BufferView = tuple[Runs, Any]
 """Runs of host memory, and the object that must stay referenced for as long as they are used."""
@@ -40,6 +40,15 @@ class Geometry(NamedTuple):
     block_shape: tuple[int, ...]
     block_bytes: int
     """The size of one block in one tensor."""
+    strides: tuple[int, ...] | None = None
+    """The strides of a block's axes in bytes, or None if a block is contiguous."""
+    second_axis: tuple[int, int] = (1, 0)
+    """If two axes count the blocks, the length and the stride of the second."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each block is one contiguous row of each tensor."""
+        return self.strides is None and self.second_axis[0] == 1
 
     @property
     def whole_block_bytes(self) -> int:
@@ -54,13 +63,26 @@ class Geometry(NamedTuple):
         if not 0 <= window.first_layer < window.end_layer <= self.layers:
             raise ValueError(f"{window} lies outside {self.layers} layers")
         shape, size = self.block_shape, self.block_bytes
+        if not window.axis and self.strides is None:
+            return ByteSlice(0, size)
+        item_bytes, axis = size // prod(shape), window.axis - 1
+        strides = self.strides or [item_bytes * prod(shape[index + 1 :]) for index in range(len(shape))]
         if not window.axis:
-            return ByteSlice(1, size, 0, size)
-        if not (0 < window.axis <= len(shape) and 0 <= window.start < window.stop <= shape[window.axis - 1]):
+            return slice_of(0, item_bytes, shape, strides)
+        if not (0 <= axis < len(shape) and 0 <= window.start < window.stop <= shape[axis]):
             raise ValueError(f"{window} lies outside blocks of shape {shape}")
-        rows = prod(shape[: window.axis - 1])
-        step = size // rows // shape[window.axis - 1]
-        return ByteSlice(rows, size // rows, window.start * step, window.stop * step)
+        narrowed = (*shape[:axis], window.stop - window.start, *shape[axis + 1 :])
+        return slice_of(window.start * strides[axis], item_bytes, narrowed, strides)
+
+    def runs(self, tensors: Sequence[tuple[int, int]], blocks: Sequence[int], window: Window) -> Runs:
+        """Return the runs of memory that cover `window` of the blocks. `tensors` is as from `Memory.tensors`."""
+        return plan_runs(tensors[self.tensor_slice(window)], blocks, self.byte_slice(window), self.second_axis)
+
+    def extent(self, stride: int) -> int:
+        """Return the bytes from a tensor's start to its end, given the stride of its first axis."""
+        whole = self.byte_slice(Window(0, self.layers))
+        axes = ((self.blocks // self.second_axis[0], stride), self.second_axis, *whole.axes)
+        return whole.length + sum((count - 1) * step for count, step in axes)
 
     def tensor_slice(self, window: Window) -> slice:
         """Return the slice of the pool's tensors that the window's layers cover."""
@@ -92,9 +114,6 @@ class Memory:
         """Return whether the event has completed, without waiting. It is not called on the engine's own thread."""
         return event.query()
 
-    def synchronize(self) -> None:
-        """Wait for the GPU work that the caller has queued so far."""
-
     def note_stream(self) -> None:
         """Remember the caller's current CUDA stream as one on which the engine uses this pool."""
 
@@ -103,21 +122,22 @@ class Memory:
         return []
 
     def tensors(self) -> list[tuple[int, int]]:
-        """Return each tensor's address, and the stride between its blocks in bytes."""
+        """Return each tensor's address, and the stride of its first axis in bytes."""
         raise ValueError(f"pool {self.name!r} has no memory, so it works only in a simulation")
 
     def regions(self) -> list[tuple[int, int]]:
         """List the ranges of memory that hold the pool's tensors, for a plugin to pin.
 
         Returns:
-            The address and length of each range, in ascending order. Ranges do not overlap.
+            The address and length of each range, in ascending order. They do not overlap each other, but may overlap
+            those of another pool. A pool of which this pipeline stage has no layers has none.
 
         Raises:
             ValueError: The pool has no memory, or its tensors have moved since it was registered.
         """
-        last, spans = self.geometry.blocks - 1, list[tuple[int, int]]()
+        spans: list[tuple[int, int]] = []
         for start, stride in sorted(self.tensors()):
-            end = start + last * stride + self.geometry.block_bytes
+            end = start + self.geometry.extent(stride)
             if spans and start < spans[-1][1]:
                 spans[-1] = spans[-1][0], max(end, spans[-1][1])
             else:
@@ -126,9 +146,7 @@ class Memory:
 
     def gather(self, blocks: Sequence[int], window: Window) -> BufferView:
         """Return host memory from which `window` of the blocks can be read."""
-        return plan_runs(
-            self.tensors()[self.geometry.tensor_slice(window)], blocks, self.geometry.byte_slice(window)
-        ), self
+        return self.geometry.runs(self.tensors(), blocks, window), self
 
     def prepare(self, blocks: Sequence[int], window: Window) -> BufferView:
         """Return host memory to fill with the bytes for `window` of the blocks. Pass it to `scatter` afterwards."""
@@ -160,7 +178,7 @@ class HostMemory(Memory):
     def __init__(self, name: str, geometry: Geometry, rows: Sequence[Any]) -> None:
         super().__init__(name, geometry)
         self.rows: list[Bytes] = [np.asarray(tensor) for tensor in rows]
-        """Each tensor as an array of bytes, with one row for each block."""
+        """Each tensor as an array of bytes. If the geometry `is_plain`, it has one row for each block."""
         self._tensors = [(tensor.ctypes.data, tensor.strides[0]) for tensor in self.rows]
         # Torch can move a tensor's storage and free the old memory even while views exist, so `tensors` checks.
         self._address_getters = [getattr(tensor, "data_ptr", None) for tensor in rows]

@@ -88,7 +88,11 @@ class MooncakeTransport(Transport):
         """
         self._free_slots = list(range(1, len(self._instance_ids)))
         self._registering = threading.Lock()
-        self._addresses: dict[Memory, Sequence[int]] = {}
+        self._spans: dict[Memory, list[range]] = {}
+        """The addresses of each pool."""
+        self._pinned: set[range] = set()
+        """What Mooncake has registered. It refuses ranges that overlap, so pools in the same memory share one."""
+        self._has_had_rooms = False
         self._pools_to_release: deque[Memory] = deque()
         """Pools that Mooncake has yet to unregister.
 
@@ -111,27 +115,28 @@ class MooncakeTransport(Transport):
         self._engine, self._listener, self._segment = engine, listener, f"{host}:{engine.get_rpc_port()}"
 
     def register(self, memory: Memory) -> None:
-        addresses, lengths = zip(*memory.regions(), strict=True)
+        spans = [range(address, address + length) for address, length in memory.regions()]
         with self._registering:
             self._release_pools()
-            for done, region in enumerate(zip(addresses, lengths, strict=True)):
-                if self._engine.register_memory(*region):
-                    for address in addresses[:done]:
-                        self._engine.unregister_memory(address)
-                    why = memlock_advice() or "it takes no pool that lies in between another's blocks"
-                    raise UnavailableError(f"Mooncake cannot pin the {sum(lengths):,} bytes of {memory.name!r}: {why}")
-            self._addresses[memory] = addresses
+            try:
+                for span in spans:
+                    self._pin(span, memory.name)
+                self._spans[memory] = spans
+            finally:
+                self._unpin_unused()
 
     def unregister(self, memory: Memory) -> None:
         self._pools_to_release.append(memory)
         threading.Thread(target=self._lock_and_release_pools, name="kvratchet-mooncake", daemon=True).start()
 
     def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
+        self._has_had_rooms = True
         return encode(
             _Grant(self._segment, describe_targets(targets), self._instance_ids.item(0), self._instance_ids.ctypes.data)
         )
 
     def write(self, order: WriteOrder) -> None:
+        self._has_had_rooms = True
         with self._lock:
             if order.peer not in self._queues:  # Each peer has its own thread, so a dead peer delays no other.
                 thread = threading.Thread(
@@ -159,7 +164,7 @@ class MooncakeTransport(Transport):
         """Drop the engine. It stops with its last reference, so a call that is in progress keeps it running."""
         with self._registering:
             self._engine = None
-            self._addresses.clear()
+            self._spans.clear()
 
     def __str__(self) -> str:
         return ", ".join(self._devices) or self.name
@@ -191,9 +196,32 @@ class MooncakeTransport(Transport):
     def _release_pools(self) -> None:
         """Unregister the queued pools from Mooncake. The caller holds `_registering`."""
         while self._pools_to_release and self._engine is not None:
-            memory = self._pools_to_release.popleft()
-            for address in self._addresses.pop(memory):
-                self._engine.unregister_memory(address)
+            memory = self._pools_to_release.popleft()  # It stays allocated until it is unpinned.
+            del self._spans[memory]
+            self._unpin_unused()
+
+    def _pin(self, span: range, pool: str) -> None:
+        """Register these addresses with Mooncake, as one range with those that they overlap."""
+        overlapped = [pinned for pinned in self._pinned if _overlap(pinned, span)]
+        whole = range(min(r.start for r in (span, *overlapped)), max(r.stop for r in (span, *overlapped)))
+        if whole in self._pinned:
+            return
+        if overlapped and self._has_had_rooms:  # Peers may hold the keys of the old ranges.
+            raise UnavailableError(f"pool {pool!r} overlaps another, so Mooncake needs it before the first room opens")
+        for old in overlapped:
+            self._engine.unregister_memory(old.start)
+        if self._engine.register_memory(whole.start, len(whole)):
+            for old in overlapped:
+                self._engine.register_memory(old.start, len(old))
+            why = memlock_advice() or "it says why on standard error"
+            raise UnavailableError(f"Mooncake cannot pin {len(whole):,} bytes of {pool!r}: {why}")
+        self._pinned = self._pinned.difference(overlapped) | {whole}
+
+    def _unpin_unused(self) -> None:
+        used = [span for spans in self._spans.values() for span in spans]
+        for pinned in [pinned for pinned in self._pinned if not any(_overlap(pinned, span) for span in used)]:
+            self._pinned.remove(pinned)
+            self._engine.unregister_memory(pinned.start)
 
     def _run_writes(self, peer: str) -> None:
         """Carry out the writes to one peer in order, until its queue is empty."""
@@ -255,3 +283,7 @@ class MooncakeTransport(Transport):
         is_same = not status and id_buffer.item() == grant.instance_id
         self._free_slots.append(slot)
         return is_same
+
+
+def _overlap(one: range, other: range) -> bool:
+    return one.start < other.stop and other.start < one.stop

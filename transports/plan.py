@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from math import prod
 from typing import TypeAlias
 
 import numpy as np
@@ -16,33 +17,56 @@ _FEW_PIECES = 32
 
 
 class ByteSlice(Struct, frozen=True, gc=False):
-    """A part of one tensor's block: the bytes `start:stop` of each of its `rows` rows of `row_bytes` bytes."""
+    """A part of one tensor's block: pieces of `length` bytes, of which the first is at `start`."""
 
-    rows: int
-    row_bytes: int
     start: int
-    stop: int
+    length: int
+    axes: tuple[tuple[int, int], ...] = ()
+    """The count and the stride of each axis along which the piece repeats, the outermost first."""
+
+    @property
+    def pieces(self) -> int:
+        return prod([count for count, _ in self.axes]) if self.axes else 1
 
     @property
     def size(self) -> int:
-        return self.rows * (self.stop - self.start)
+        return self.pieces * self.length
 
 
-def plan_runs(tensors: Sequence[tuple[int, int]], blocks: Sequence[int], byte_slice: ByteSlice) -> Runs:
+def slice_of(start: int, item_bytes: int, shape: Sequence[int], strides: Sequence[int]) -> ByteSlice:
+    """Return the slice that covers an array of this shape and these strides, with as few axes as possible."""
+    length, axes = item_bytes, list[tuple[int, int]]()
+    for count, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if count == 1:
+            continue
+        if not axes and stride == length:
+            length *= count
+        elif axes and stride == prod(axes[-1]):
+            axes[-1] = (axes[-1][0] * count, axes[-1][1])
+        else:
+            axes.append((count, stride))
+    return ByteSlice(start, length, tuple(reversed(axes)))
+
+
+def plan_runs(
+    tensors: Sequence[tuple[int, int]], blocks: Sequence[int], byte_slice: ByteSlice, second_axis: tuple[int, int]
+) -> Runs:
     """Return the runs that cover `byte_slice` of the blocks, ordered by tensor and then by block.
 
-    Each tensor is given as its address and the stride between its blocks.
+    Each tensor is given as its address and the stride of its first axis. `second_axis` is `Geometry.second_axis`.
     """
-    length, rows = (
-        byte_slice.stop - byte_slice.start,
-        range(byte_slice.start, byte_slice.rows * byte_slice.row_bytes, byte_slice.row_bytes),
-    )
-    if len(tensors) * len(blocks) * byte_slice.rows <= _FEW_PIECES:
-        pieces = [base + stride * block + row for base, stride in tensors for block in blocks for row in rows]
-        return _merge_few(pieces, length)
+    (per_row, step), start = second_axis, byte_slice.start
+    if len(tensors) * len(blocks) * byte_slice.pieces <= _FEW_PIECES:
+        pieces = [base + start + b // per_row * stride + b % per_row * step for base, stride in tensors for b in blocks]
+        for count, stride in byte_slice.axes:
+            pieces = [piece + index * stride for piece in pieces for index in range(count)]
+        return _merge_few(pieces, byte_slice.length)
     bases, strides = np.array(tensors, np.int64).T[..., None]
-    starts = bases + strides * np.fromiter(blocks, np.int64, len(blocks))
-    return _merge_many((starts[..., None] + np.arange(rows.start, rows.stop, rows.step)).ravel(), length)
+    rows, columns = np.divmod(np.fromiter(blocks, np.int64, len(blocks)), per_row)
+    starts = bases + strides * rows + (start + step * columns)
+    for count, stride in byte_slice.axes:
+        starts = starts[..., None] + stride * np.arange(count)
+    return _merge_many(starts.ravel(), byte_slice.length)
 
 
 def _merge_few(addresses: list[int], length: int) -> Runs:

@@ -147,7 +147,7 @@ class Transport(ABC):
     awaits_kernels = False
     """Internal: whether the plugin delays incoming bytes until queued GPU work has finished with their blocks.
 
-    If not, the node waits for that work before it calls `grant`.
+    If not, the node delays its call of `grant` until then.
     """
 
     @abstractmethod

@@ -41,7 +41,7 @@ def find_count_mismatch(
     """Return why the sender has too few or too many blocks of one pool for a receiver, or None.
 
     Args:
-        layout: The sender's pool.
+        layout: The pool.
         want: What the receiver wants of that pool.
         sent: For each layer, how many blocks the owner has given so far.
         rows: The lengths of the row ranges among those blocks.

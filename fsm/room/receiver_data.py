@@ -188,7 +188,7 @@ class ReceiverData(RoomData):
         Each source knows only its own share, so only the receiver can see a gap or an overlap.
         """
         for pool, layout in enumerate(self.terms.layouts):
-            if not covers_exactly(
+            if layout.held_layers() and not covers_exactly(
                 [share for _, shares in self.shares for share in shares[pool : pool + 1] if share],
                 layout,
                 self.terms.place,

@@ -347,10 +347,11 @@ class SenderData(RoomData):
         writes: list[Write] = []
         pieces = [piece for page in (self.unissued, *self.more_unissued) for piece in page]
         for joined, destination in zip(self.seats, destinations, strict=True):
-            for layout, want, sent, rows in zip(ours.layouts, destination.wants, self.sent, self.rows, strict=True):
-                if problem := find_count_mismatch(layout, want, sent, rows, self.last):
-                    return replace(self, problem=problem)
             theirs = joined.join.terms
+            for layout, want, sent, rows in zip(theirs.layouts, destination.wants, self.sent, self.rows, strict=True):
+                has_layers = sent and layout.held_layers()
+                if has_layers and (problem := find_count_mismatch(layout, want, sent, rows, self.last)):
+                    return replace(self, problem=problem)
             for chunk, pool, position, blocks, layers in pieces:
                 want = destination.wants[pool]
                 first = max(position, want.start)

@@ -153,6 +153,8 @@ def describe_difference(ours: PoolLayout, our_place: RankLayout, theirs: PoolLay
     # A side with one tensor rank has every head, so it need not say where they are.
     if (ours.axis or our_place.tensor_size > 1) and (theirs.axis or their_place.tensor_size > 1):
         fields += ["heads", "axis"]
+    if not (ours.held_layers() and theirs.held_layers()):  # A stage without layers knows no shapes.
+        fields = ["layers"]
     pairs = ((field, getattr(ours, field), getattr(theirs, field)) for field in fields)
     return "; ".join(f"{field} is {a!r} on the sender and {b!r} on the receiver" for field, a, b in pairs if a != b)
 

@@ -74,6 +74,8 @@ class CacheWorker(AsyncClosable):
             if impl.owner is not None or impl.stop_cache_worker is not None:
                 raise ValueError(f"pool {pool.name!r} already has an allocator or a cache")
             assert impl.memory is not None
+            if not (impl.memory.geometry.is_plain and impl.layers):
+                raise ValueError(f"a cache needs layers whose blocks are contiguous, which pool {pool.name!r} lacks")
             self._block_bytes = impl.memory.geometry.whole_block_bytes
             self._store = self._host.driver.open_tiers(impl.memory, None if directory is None else os.fspath(directory))
             member = join_barrier(node, leader, name, generation, rank, world_size, timeout)

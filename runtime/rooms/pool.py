@@ -68,11 +68,6 @@ class PoolImpl:
             holder = next(room for pool in pools for room in pool.rooms if block in room.claimed.get(pool, ()))
             raise ValueError(f"block {block} of pool {self.name!r} is in {holder!r}, which is not releasable; {advice}")
 
-    def wait_for_kernels(self) -> None:
-        """Wait for queued GPU work, which may still use blocks that a peer is about to write. Do not hold the lock."""
-        if not self._transport.awaits_kernels and (memory := self.memory) is not None:
-            memory.synchronize()
-
     def begin_closing(self) -> None:
         with self.host.lock:
             self.is_closing = True

@@ -26,8 +26,8 @@ class PoolRegistry:
         self._layout = layout
         self._transport = transport
 
-    def register(self, name: str, layers: Any, shard: Shard | None) -> Pool:
-        host, memory = self._host, memory_of(check_id(name, "a pool's name"), layers)
+    def register(self, name: str, layers: Any, shard: Shard | None, block_axes: int) -> Pool:
+        host, memory = self._host, memory_of(check_id(name, "a pool's name"), layers, block_axes)
         layout = layout_of(memory.name, memory.geometry, shard, self._layout)
         pool = PoolImpl(host, self._transport, self.by_name, memory, layout)
         with host.lock:  # Check first, since `registering` may stay locked for ever in a forked child.

@@ -223,18 +223,18 @@ class Receiver(Room):
     def receive(self, blocks: Blocks, *, start: Starts = 0, partial: bool = False) -> None:
         """Name the blocks to write to, for a room that was opened without them. It does nothing on a failed room.
 
-        `blocks`, `start` and `partial` are as for `Node.receiver`.
+        `blocks`, `start` and `partial` are as for `Node.receiver`. On a GPU, the blocks are written only once the
+        current stream has done all that is queued on it now. The call does not wait for that.
 
         Raises:
             ValueError: The room already has its blocks, or a block is named twice, is outside the pool, is not
                 allocated, or is in another room that is not releasable.
         """
         room = self._impl
-        for pool in room.pools:
-            pool.wait_for_kernels()
         with self._host.lock:
             if room.status is Status.FAILED:
                 return
-            if room.entity.data.destination is not None:
+            if room.entity.data.destination is not None or room.ticket in room.table.delayed_grants:
                 raise ValueError(f"room {room.key} already has its blocks")
-            room.submit(BlocksNamed(room.grant(*read_destination(room, blocks, start, partial))))
+            if destination := room.name_blocks(*read_destination(room, blocks, start, partial)):
+                room.submit(BlocksNamed(destination))

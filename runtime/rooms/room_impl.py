@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import filterfalse
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -44,6 +44,15 @@ class RoomObserver(Protocol):
     def status_changed(self, before: Status) -> None: ...
 
 
+class DelayedGrant(NamedTuple):
+    """A receiver's blocks that queued GPU work may still use, so that its sources may not write to them yet."""
+
+    events: list[Any]
+    """For each pool, the CUDA event after which they may, or None."""
+    indices: Indices
+    ranges: tuple[BlockRange, ...]
+
+
 class RoomTable:
     """The rooms that one node keeps track of."""
 
@@ -61,6 +70,10 @@ class RoomTable:
         """The rooms that have recently ended without being closed. They are kept for the first call of `agree`."""
         self.report_to_agreement: Callable[[RoomImpl], None] | None = None
         """Set from the first call of `agree` on."""
+        self.delayed_grants: dict[int, DelayedGrant] = {}
+        """By ticket, the grants that wait for the GPU."""
+        self.poll_events: Callable[[], None] = lambda: None
+        """Starts the thread that makes those grants. The transport's adapter sets it."""
 
 
 class RoomImpl:
@@ -201,22 +214,33 @@ class RoomImpl:
                     pool.owner.pin(fresh)
                     self._pinned.append((pool.owner, fresh))
 
-    def grant(self, indices: Indices, ranges: tuple[BlockRange, ...]) -> Destination:
-        """Claim a receiver's blocks and open them to its sources. Returns what the sources need in order to write."""
-        if self.observer is not None:
-            self.observer.granting(indices, ranges)
-        targets = [(pool.memory, blocks) for pool, blocks in zip(self.pools, indices, strict=True) if pool.memory]
-        grant = self.table.transport.grant(self.ticket, targets)
+    def name_blocks(self, indices: Indices, ranges: tuple[BlockRange, ...]) -> Destination | None:
+        """Claim a receiver's blocks and `grant` them. Return None if the grant has to wait for the GPU."""
+        pools = () if self.table.transport.awaits_kernels else self.pools
+        events = [pool.memory and pool.memory.record_event() for pool in pools]
+        destination = None if any(event is not None for event in events) else self.grant(indices, ranges)
         self.claim(indices)
         for pool, blocks in zip(self.pools, indices, strict=True):
             if pool.receivers is not None:
                 pool.receivers.update(dict.fromkeys(blocks, self))
+        if destination is None:
+            self.table.delayed_grants[self.ticket] = DelayedGrant(events, indices, ranges)
+            self.table.poll_events()
+        return destination
+
+    def grant(self, indices: Indices, ranges: tuple[BlockRange, ...]) -> Destination:
+        """Open a receiver's blocks to its sources, and return what they need in order to write."""
+        if self.observer is not None:
+            self.observer.granting(indices, ranges)
+        targets = [(pool.memory, blocks) for pool, blocks in zip(self.pools, indices, strict=True) if pool.memory]
+        grant = self.table.transport.grant(self.ticket, targets)
         self.granted = dict(zip(self.pools, map(len, indices), strict=True))
         return Destination(ranges, grant)
 
     def release_blocks(self) -> None:
         """Give up the blocks, now that nothing can touch them. If Ctrl-C interrupts this, it can be called again."""
         self._is_hold_released = True
+        self.table.delayed_grants.pop(self.ticket, None)
         while self.claimed:
             pool, blocks = self.claimed.popitem()
             pool.claims.remove(blocks, writes=self._is_receiver)

@@ -131,8 +131,6 @@ class RoomService(Service):
         if blocks is None and (start or partial):
             raise ValueError(f"{'start=' if start else 'partial='} goes with the blocks: pass it to receive()")
         group = None if source_group is None else check_int(source_group, "source_group")
-        for pool in () if blocks is None else self.pools.check(pools):
-            impl_of(pool).wait_for_kernels()
         with self._host.lock:
             handle = self._new_room(Receiver, RECEIVER, id, attempt, pools)
             room = impl_of(handle)
@@ -147,7 +145,7 @@ class RoomService(Service):
             known = "" if group else self._sources.cached_peer(source)
             opening = OpenReceiver(
                 room.ticket, config, self._proof, self._host.timeouts.drain, "" if known else source, known,
-                None if named is None else room.grant(*named), room.ranks or self._whole_group, group, aliases, True,
+                named and room.name_blocks(*named), room.ranks or self._whole_group, group, aliases, True,
             )  # fmt: skip
             try:
                 self._open(handle, opening)

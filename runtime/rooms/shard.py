@@ -33,8 +33,12 @@ def layout_of(name: str, geometry: Geometry, shard: Shard | None, layout: RankLa
         raise TypeError(f"shard must be a Shard(...), not {shard!r}")
     shard = shard or Shard()
     try:
-        heads, axis, block_shape = _whole_block(shard, geometry.block_shape, layout)
         layers, stage = _whole_layers(shard, geometry.layers, layout)
+        if geometry.layers:
+            heads, axis, block_shape = _whole_block(shard, geometry.block_shape, layout)
+        else:  # The heads still decide which ranks meet, so every stage must know them.
+            heads = 1 if shard.heads is None else check_int(shard.heads, "heads", 1)
+            axis, block_shape = 1, (heads,)
     except ValueError as error:
         raise ValueError(f"pool {name!r}: {error}") from None
     return PoolLayout(name, layers, geometry.dtype, block_shape, geometry.tensors_per_layer, heads, axis, stage)
@@ -61,6 +65,8 @@ def _whole_block(shard: Shard, shape: tuple[int, ...], layout: RankLayout) -> tu
 def _whole_layers(shard: Shard, held: int, layout: RankLayout) -> tuple[int, tuple[int, int] | None]:
     if shard.layers is None and layout.stages > 1:
         raise ValueError("on a node with stages, say which layers it holds: Shard(layers=..., first_layer=...)")
+    if not held and layout.stages == 1:
+        raise ValueError("it needs at least one layer")
     layers = held if shard.layers is None else check_int(shard.layers, "layers", 1)
     first = check_int(shard.first_layer, "first_layer")
     if first + held > layers or (layout.stages == 1 and held < layers):

@@ -11,8 +11,10 @@ from ...fsm.engine import PendingEffect
 from ...fsm.room.hold import HOLD, Fenced
 from ...fsm.room.protocol import TRANSFERRING, Announce, CancelWrites, Fence, Revoke, Write, hold_key
 from ...fsm.room.receiver import RECEIVER
+from ...fsm.room.receiver_data import BlocksNamed
 from ...fsm.room.sender import SENDER, announce_writing
 from ...fsm.room.sender_data import SenderData, WriteFailed, Written
+from ...fsm.room.status import Status
 from ...fsm.table import Effect, Entity
 from ...transports.plugin import EVENT_POLL_S, LATE_FRAME, REVOKED, WriteOrder
 from ..core import Messenger
@@ -40,7 +42,8 @@ class TransportAdapter:
             Fence: lambda fence, _: self._is_closed or self._transport.fence(fence.ticket, fence.writers),
         }
         self._host, self._transport, self.held = table.host, table.transport, table.held
-        self._messenger = messenger
+        self._messenger, self._delayed_grants = messenger, table.delayed_grants
+        table.poll_events = self._start_polling_events
         self._uncomputed: dict[int, deque[tuple[Any, WriteOrder]]] = {}
         """By ticket, the writes whose blocks are still being computed, each with the CUDA event that it waits for."""
         self._last_to_leave_at_once = 0
@@ -114,9 +117,7 @@ class TransportAdapter:
             self._start(order)
             return
         self._uncomputed.setdefault(write.ticket, deque()).append((event, order))
-        if not self._is_polling_events:
-            self._is_polling_events = True
-            self._host.driver.run_in_background(self._poll_events)
+        self._start_polling_events()
 
     def _announce(self, send: Announce, pending: PendingEffect) -> None:
         room = self.held.get(send.ticket) if send.ticket == self._last_to_leave_at_once else None
@@ -136,17 +137,38 @@ class TransportAdapter:
                 self.failed(order, "cancelled", in_doubt=False)
             self._transport.cancel(cancel.ticket)
 
+    def _start_polling_events(self) -> None:
+        if not self._is_polling_events:
+            self._is_polling_events = True
+            self._host.driver.run_in_background(self._poll_events)
+
     def _poll_events(self) -> None:
-        """Start each write once its blocks are computed. It has its own thread, so that no connection waits for it."""
+        """Start each write and grant once the GPU is done with its blocks. It has a thread, so nothing else waits."""
         host = self._host
         while True:
             with host.lock:
-                self._is_polling_events = bool(self._uncomputed) and host.is_running() and not host.is_closing
+                has_work = bool(self._uncomputed or self._delayed_grants)
+                self._is_polling_events = has_work and host.is_running() and not host.is_closing
                 if not self._is_polling_events:
                     return
                 for ticket in list(self._uncomputed):
                     self._start_computed(ticket)
+                for ticket in list(self._delayed_grants):
+                    self._grant_if_unused(ticket)
             host.driver.sleep(EVENT_POLL_S)
+
+    def _grant_if_unused(self, ticket: int) -> None:
+        room, delayed = self.held.get(ticket), self._delayed_grants.pop(ticket, None)
+        if room is None or delayed is None or room.status is Status.FAILED:
+            return
+        try:
+            pools = zip(room.pools, delayed.events, strict=True)
+            if all(event is None or (pool.memory and pool.memory.is_event_done(event)) for pool, event in pools):
+                room.submit(BlocksNamed(room.grant(delayed.indices, delayed.ranges)))
+            else:
+                self._delayed_grants[ticket] = delayed
+        except Exception as error:
+            room.abort(loggable(f"its blocks could not be opened for writing: {error!r}"))
 
     def _start_computed(self, ticket: int) -> None:
         while writes := self._uncomputed.get(ticket):

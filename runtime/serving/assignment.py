@@ -166,11 +166,11 @@ class Assignment:
         room = self._require(self.receiver_args, "receive")
         if self.incoming is not None:
             raise RoomExistsError(f"{self!r} has opened that room already, as its `incoming`")
-        receiver = self._table.rooms.receiver(  # This may wait for the GPU, so it is not under the lock.
-            room["id"], pool, blocks, room["source"], start, room["attempt"], self.request, deadlines,
-            source_group=room["source_group"], partial=partial,
-        )  # fmt: skip
         with self._host.lock:
+            receiver = self._table.rooms.receiver(
+                room["id"], pool, blocks, room["source"], start, room["attempt"], self.request, deadlines,
+                source_group=room["source_group"], partial=partial,
+            )  # fmt: skip
             return self._own(receiver)
 
     def first_token(self) -> None:

@@ -90,7 +90,8 @@ class ObservedRoom:
         if not isinstance(memory, HostMemory):
             return None
         count, shape = memory.geometry.tensors_per_layer, memory.geometry.block_shape
-        return np.stack([rows[block] for rows in memory.rows[layer * count :][:count]]).reshape(count, *shape, -1)
+        index = block if (per_row := memory.geometry.second_axis[0]) == 1 else divmod(block, per_row)
+        return np.stack([rows[index] for rows in memory.rows[layer * count :][:count]]).reshape(count, *shape, -1)
 
     def heads(self, total: int) -> range:
         """Return which of the model's heads this room's rank holds."""

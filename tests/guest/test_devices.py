@@ -39,6 +39,29 @@ def test_too_little_lockable_memory_is_named(transport, lockable_bytes):
         run_in_subprocess(register_without_privileges, transport, lockable_bytes)
 
 
+def move_strided_pools_that_share_memory(transport):
+    def pools(node, memory):
+        """Return the ends of each block as one pool, and parts of two heads that lie apart as another."""
+        heads = memory.reshape(2, 4, 2, 512).transpose(1, 2, 0, 3)
+        return [node.register("ends", memory.reshape(8, 1024)[:, -8:]), node.register("heads", heads, block_axes=2)]
+
+    source, target, timeouts = np.arange(8192.0), np.zeros(8192), Timeouts(suspect=60)
+    options = {"transport": transport, "insecure": True, "timeouts": timeouts}
+    with Node("p", **options) as p, Node("d", **options) as d:
+        ends, heads = pools(p, source)
+        p.sender(1, [ends, heads]).send({ends: [0], heads: [3]})
+        ends, heads = pools(d, target)
+        d.receiver(1, [ends, heads], {ends: [1], heads: [7]}, source=p.address).wait(60)
+    return source.reshape(8, 1024), target.reshape(8, 1024)
+
+
+@pytest.mark.parametrize("transport", ["rdma", "mooncake"])
+def test_pools_may_be_strided_and_share_memory(transport):
+    source, target = run_in_subprocess(move_strided_pools_that_share_memory, transport)
+    assert (target[1, -8:] == source[0, -8:]).all() and (target[[3, 7], 512:] == source[[1, 5], 512:]).all()
+    assert np.count_nonzero(target) == 8 + 2 * 512
+
+
 def test_doctor_finds_that_all_work(capfd):
     assert run_in_subprocess(main, ["doctor", "--insecure", "tcp", "rdma", "mooncake"]) == 0
     assert "works, on rxe0 port 1, GID 1 (RoCE v2, 10.7.0.1)" in capfd.readouterr().out

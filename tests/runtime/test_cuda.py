@@ -1,16 +1,14 @@
 """Staging of CUDA blocks. Without a GPU, CPU tensors take the same path, and mock events show the order of calls."""
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
 import torch
 from helpers import eventually
 
-from kvratchet.runtime import CacheWorker, Coordinator, Node, Shard, TieredCache, Worker
+from kvratchet.runtime import CacheWorker, Node, Shard, TieredCache
 from kvratchet.transports import tensors
 from kvratchet.transports.cuda_memory import CudaMemory
-from kvratchet.transports.memory import Memory
 from kvratchet.transports.tcp import TcpTransport, wire
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -131,21 +129,31 @@ def test_a_tier_copy_waits_for_every_stream_on_which_a_lease_was_published_or_cl
             assert lease.wait(30) == 1 and (memory == 7).all()
 
 
-def test_an_assignments_receiver_waits_for_the_gpu_without_the_nodes_lock(monkeypatch):
-    def synchronize(_):
-        with ThreadPoolExecutor(1) as other:
-            waited.append(other.submit(lambda: d._host.lock.acquire(timeout=5) and not d._host.lock.release()).result())
-
-    waited = []
+@pytest.mark.parametrize("late", [False, True], ids=["at opening", "by receive"])
+@pytest.mark.parametrize("aborted", [False, True])
+def test_a_transport_that_cannot_wait_for_kernels_gets_its_grant_later(events, monkeypatch, late, aborted):
+    granted, grant = [], TcpTransport.grant
     monkeypatch.setattr(TcpTransport, "awaits_kernels", False)
-    monkeypatch.setattr(Memory, "synchronize", synchronize)
-    with Node("r") as r, Node("d") as d:
-        coordinator = Coordinator(r)
-        Worker(r, "prefill", coordinator=r.address)
-        decode = Worker(d, "decode", coordinator=r.address)
-        coordinator.submit(1, prompt_tokens=1, output_tokens=1)
-        decode.changes(10)[0].receiver(d.register("kv", torch.zeros(4, 8)), [0])
-    assert waited == [True]
+    monkeypatch.setattr(TcpTransport, "grant", lambda *arguments: granted.append(1) or grant(*arguments))
+    target = torch.zeros(4, 8)
+    with Node("p") as p, Node("d") as d:
+        p.sender(1, p.register("kv", torch.ones(4, 8))).send([1])
+        receiver = d.receiver(1, kv := d.register("kv", target), None if late else [2], source=p.address)
+        if late:
+            receiver.receive([2])
+        computed, vacated = events
+        computed.passed = True
+        d.sleep(0.1)
+        assert not (granted or vacated.passed)  # A call that had waited for the event would have completed it.
+        with pytest.raises(ValueError, match="already has its blocks"):
+            receiver.receive([3])
+        with pytest.raises(ValueError, match="not releasable"):
+            d.receiver(2, kv, [2], source=p.address)
+        if aborted:
+            receiver.abort()
+        eventually(lambda: [event.synchronize() for event in events] and receiver.releasable)
+        d.sleep(0.05)
+    assert (granted, target[2].tolist()) == (([], [0] * 8) if aborted else ([1], [1] * 8))
 
 
 def warmed_up(p, d, source, target):

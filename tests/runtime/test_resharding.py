@@ -39,7 +39,16 @@ def ranks(world, name, tensor_size, stages, whole, layout, fill=lambda t: t):
             yield node, pool, memory, part(whole, tensor_rank, tensor_size, layers, layout)
 
 
-STAGES = st.sampled_from([[range(3)], [range(3)], [range(1), range(1, 3)], [range(2), range(2, 3)]])
+STAGES = st.sampled_from(
+    [
+        [range(3)],
+        [range(3)],
+        [range(1), range(1, 3)],
+        [range(2), range(2, 3)],
+        [range(0), range(3)],
+        [range(1), range(1, 1), range(1, 3)],
+    ]
+)
 
 
 @pytest.mark.parametrize("receivers", SIZES)
@@ -62,13 +71,13 @@ def test_resharding_equals_slicing(senders, receivers, heads, layout, stages, he
         rooms = []
         for node, pool, _, _ in ranks(world, "p", senders, stages[0], whole, layout):
             rooms.append(room := node.sender(1, pool))
-            for chunk in (here[:1], here[1:]):
+            for chunk in (here[:1], here[1:]) if pool.layers else ():
                 for layer in range(pool.layers) if by_layer else [None]:
                     room.send(chunk, layers=layer, last=False)
             room.send([])
         targets = list(ranks(world, "d", receivers, stages[1], whole, layout, torch.zeros_like))
         part = {"start": start, "partial": True, "source": world.address("p")}
-        rooms += [node.receiver(1, pool, wanted, **part) for node, pool, *_ in targets]
+        rooms += [node.receiver(1, pool, wanted if pool.layers else [], **part) for node, pool, *_ in targets]
         for room in rooms:
             room.wait(3)
     for _, _, memory, due in targets:

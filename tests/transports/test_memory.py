@@ -2,6 +2,7 @@
 
 import ctypes
 from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,6 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvratchet.events.window import Window
+from kvratchet.transports.copying import land_bytes
+from kvratchet.transports.cuda_memory import CudaMemory
+from kvratchet.transports.memory import HostMemory
 from kvratchet.transports.tensors import memory_of
 
 
@@ -56,17 +60,52 @@ def test_blocks_may_lie_apart(wrap, cut):
     assert read(runs_of(memory, range(memory.geometry.blocks), Window(0, 1))) == whole[cut].tobytes()
 
 
+@given(st.data())
+def test_a_strided_view_is_read_and_written_in_the_order_of_its_own_axes(data):
+    whole = torch.arange(2 * 3 * 2 * 4 * 3 * 5, dtype=torch.int16).view(2, 3, 2, 4, 3, 5)
+    order, block_axes = data.draw(st.permutations(range(5))), data.draw(st.integers(1, 2))
+    width, kind = data.draw(st.integers(1, 5)), data.draw(st.sampled_from([HostMemory, CudaMemory]))
+
+    def pool(tensor):
+        view = tensor.permute(*order, 5)[..., :width]
+        with patch("kvratchet.transports.tensors.HostMemory", kind):
+            return memory_of("kv", list(view), block_axes), view
+
+    (source, view), (target, written) = pool(whole), pool(torch.zeros_like(whole))
+    geometry = source.geometry
+    blocks = data.draw(st.lists(st.integers(0, geometry.blocks - 1), min_size=1, unique=True))
+    axis = data.draw(st.integers(0, len(geometry.block_shape)))
+    ends = st.sets(st.integers(0, geometry.block_shape[axis - 1]), min_size=2, max_size=2)
+    start, stop = sorted(data.draw(ends)) if axis else (0, 0)
+    window = Window(0, geometry.layers, axis, start, stop)
+
+    def covered(tensor):
+        some = tensor.flatten(1, block_axes)[:, blocks]
+        return some.narrow(axis + 1, start, stop - start) if axis else some
+
+    runs, _owner = source.gather(blocks, window)
+    contents = read(np.array(runs).reshape(-1, 2).tolist())
+    assert contents == covered(view).numpy().tobytes()
+    land_bytes(target, blocks, window, contents)
+    assert torch.equal(covered(written), covered(view)) and written.sum() == covered(view).sum()
+    last_item = view[(-1,) * view.ndim]
+    assert sum(source.regions()[-1]) == last_item.data_ptr() + 2 and source.regions()[0][0] == whole.data_ptr()
+
+
 @pytest.mark.parametrize(
     ("layers", "message"),
     [
         (None, "takes a tensor"),
         ([np.zeros((4, 4))] * 2, "the same memory"),
-        ([], "at least one layer"),
+        ([()], "at least one tensor"),
         ([[1, 2]], "torch tensor or a NumPy array"),
         (np.zeros((0, 4)), "has shape"),
         (np.zeros((4, 4)).T, "contiguous"),
         (torch.zeros(4, 4).T, "contiguous"),
         (torch.zeros(1, 4).expand(4, 4), "overlap"),
+        (torch.zeros(4, 1, 4).expand(4, 2, 4), "overlap"),
+        (torch.zeros(20).as_strided((3, 2, 4), (4, 8, 1)), "overlap"),
+        ([np.zeros((4, 2, 4)), np.zeros((4, 2, 8))[..., :4]], "but in no other"),
         (np.zeros((4, 4))[::-1], "backward"),
         (np.zeros((4, 4), object), "plain numbers"),
         (np.frombuffer(bytes(8)), "writable"),

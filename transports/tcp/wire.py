@@ -77,7 +77,7 @@ def split_into_frames(order: WriteOrder) -> list[Frame]:
     )
     cell_bytes = byte_slice.size * geometry.tensors_per_layer
     # Count the rows on whichever side slices its blocks more finely.
-    rows = prod(geometry.block_shape[: max(1, source.axis, order.target.axis) - 1])
+    rows = max(byte_slice.pieces, prod(geometry.block_shape[: max(1, order.target.axis) - 1]))
     cells = max(1, min(FRAME_BYTES // cell_bytes, _MAX_FRAME_ROWS // rows))
     if count * layers <= cells:
         header = Header(token, order.pool, order.offset, count, count * layers * cell_bytes, order.target)
