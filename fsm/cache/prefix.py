@@ -96,6 +96,12 @@ class PrefixCache:
             if self._changed is not None:
                 _note_change(self._changed, block_hash)
 
+    def forget_all(self) -> None:
+        """Stop caching the contents of every block. Those that are in use stay so."""
+        self._free += self._evict(len(self._idle))
+        for block in list(self.block_of.values()):
+            self.forget(block)
+
     def release(self, blocks: Sequence[int]) -> None:
         """Remove a user from each block. A block with no user left becomes idle if it is cached, and free if not.
 

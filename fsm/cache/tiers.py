@@ -30,6 +30,8 @@ class PromptBlocks(Struct, eq=False, gc=False):
     """The hashes of the leading blocks that already contain their KV."""
     hits: dict[Tier, int]
     """How many blocks came from each tier of the cache. A tier that gave none is left out."""
+    clears: int
+    """How often the cache had been cleared when the prompt got its blocks. After another clear, it caches nothing."""
     released: bool = False
 
 
@@ -69,6 +71,7 @@ class Tiers:
         """How many disk blocks were found damaged."""
         self.onboarding: set[int] = set()
         """The device blocks that a transfer may still write."""
+        self._clears = 0
         self._below: dict[Tier, Tier] = dict(pairwise(self.caches))
         """For each tier but the slowest, the next slower tier."""
         self._offload_queues: dict[Tier, OrderedDict[int, PromptBlocks]] = {tier: OrderedDict() for tier in self._below}
@@ -104,13 +107,14 @@ class Tiers:
         """
         device = self.device
         if not hashes:
-            return (PromptBlocks(device.take(count), [], {}), None) if count <= device.available else None
+            return (PromptBlocks(device.take(count), [], {}, self._clears), None) if count <= device.available else None
         hits = len(shared := device.leading_blocks(hashes))
         if count - hits > device.available_beside(shared):
             return None
         device.use(shared)
         # The remaining blocks are not shared, so the prompt can recompute any that turn out to be damaged.
-        prompt = PromptBlocks(shared + device.take(count - hits), list(hashes[:hits]), {"device": hits} if hits else {})
+        blocks = shared + device.take(count - hits)
+        prompt = PromptBlocks(blocks, list(hashes[:hits]), {"device": hits} if hits else {}, self._clears)
         self.hits["device"] += hits
         if not self._below:
             return prompt, None
@@ -128,6 +132,8 @@ class Tiers:
         """Cache the prompt's next computed blocks under these hashes, and queue them to be offloaded."""
         start = len(prompt.computed)
         prompt.computed += hashes
+        if prompt.clears != self._clears:
+            return
         self.device.publish(prompt.blocks[start : start + len(hashes)], hashes)
         if self._below:
             self._queue_offload(prompt, hashes, start)
@@ -136,12 +142,22 @@ class Tiers:
         """Give a prompt's blocks back. Those that are cached stay so until they are evicted."""
         prompt.released = True
         self.device.release(prompt.blocks)
-        if self._below:
+        if self._below and prompt.clears == self._clears:
             self._touch(prompt.computed, self._below.values())
             # The slower tiers may have evicted these blocks while the prompt held them, so offload those again.
             kept = [self._offloading, *(self.caches[tier].block_of for tier in self._below.values())]
             lost = (h for h in prompt.computed[: self._max_prefix_blocks] if not any(h in known for known in kept))
             self._enqueue("device", zip(lost, repeat(prompt)))
+
+    def clear(self) -> None:
+        """Empty every tier, and keep out what today's prompts and transfers would add later."""
+        self._clears += 1
+        for tier, queue in self._offload_queues.items():
+            if tier != "device":
+                self.caches[tier].release(self.caches[tier].leading_blocks(queue))
+            queue.clear()
+        for cache in self.caches.values():
+            cache.forget_all()
 
     def take_changes(self, *, anew: bool = False) -> Iterator[tuple[Tier, list[int], list[int]]]:
         """Yield reports of the hashes that each tier has stored and evicted since the last call.
@@ -192,7 +208,7 @@ class Tiers:
             self.onboarding.difference_update(*(copy.targets for copy in transfer.copies))
         if damaged is not None and transfer.is_onboarding():
             self._finish_onboarding(transfer, damaged)
-        elif damaged is not None:
+        elif damaged is not None and transfer.owners[0].clears == self._clears:
             [copy] = transfer.copies
             self.caches[copy.target].publish(copy.targets, transfer.hashes)
             if copy.target in self._below:

@@ -86,6 +86,21 @@ class BlockCache(Handle[CacheImpl]):
         """The awaitable twin of `acquire`. If it is cancelled, it takes no blocks."""
         return await self._queue.take_async(partial(self._take, *_check_request(count, hashes)), timeout)
 
+    def clear(self) -> None:
+        """Empty every tier. Call it when the model's weights change, since cached KV is then wrong.
+
+        Open leases keep their blocks and their hits, but nothing that they publish is cached any more. The call does
+        not wait, and the next `report_to` tells the coordinator.
+
+        Raises:
+            WorkerError: The cache has ended.
+            RuntimeError: The cache is not yet ready.
+        """
+        with self._host.lock:
+            self._check_usable()
+            self._impl.tiers.clear()
+            self._changed()
+
     def report_to(self, worker: Worker) -> None:
         """Tell the coordinator, through `worker`, what has entered and left each tier. Call it on each engine step.
 

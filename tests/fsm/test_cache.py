@@ -94,7 +94,8 @@ def test_an_offload_leaves_most_of_the_device_to_new_prompts():
 
 
 STEPS = st.text("ab", min_size=1, max_size=4) | st.tuples(
-    st.sampled_from(["release", "release", "settle", "settle", "settle", "fail", "damage"]), st.integers(0, 3)
+    st.sampled_from(["release", "release", "settle", "settle", "settle", "fail", "damage", "new weights"]),
+    st.integers(0, 3),
 )
 
 
@@ -104,14 +105,16 @@ STEPS = st.text("ab", min_size=1, max_size=4) | st.tuples(
 )
 def test_a_hit_holds_the_right_tokens_and_every_block_comes_back(steps, sizes):
     tiers, held, transfers, contents = Tiers({"device": 5} | sizes), {}, [], {}
+    weights, weights_of = 0, {}
 
     def compute(allocation):
         hashes, hits = held[allocation], sum(allocation.hits.values())
-        assert [contents["device", block] for block in allocation.blocks[:hits]] == hashes[:hits]
+        kv = [(hash, weights_of[allocation]) for hash in hashes]
+        assert [contents["device", block] for block in allocation.blocks[:hits]] == kv[:hits]
         assert not {b for other in held if other is not allocation for b in other.blocks} & set(
             allocation.blocks[hits:]
         )
-        contents.update({("device", block): h for block, h in zip(allocation.blocks, hashes, strict=True)})
+        contents.update({("device", block): h for block, h in zip(allocation.blocks, kv, strict=True)})
         tiers.publish(allocation, hashes[hits:])
 
     def end(transfer, fails):
@@ -132,8 +135,12 @@ def test_a_hit_holds_the_right_tokens_and_every_block_comes_back(steps, sizes):
         if isinstance(step, str):
             hashes = [int.from_bytes(step[: end + 1].encode()) for end in range(len(step))]
             if acquired := tiers.acquire(len(step), hashes, onboard=True):
-                held[acquired[0]] = hashes
+                held[acquired[0]], weights_of[acquired[0]] = hashes, weights
                 transfers.append(acquired[1]) if acquired[1] else compute(acquired[0])
+        elif step[0] == "new weights":
+            weights += 1
+            tiers.clear()
+            assert not any(cache.block_of for cache in tiers.caches.values())
         elif step[0] == "damage":
             contents["disk", step[1]] = "damaged"
         elif step[0] == "release" and held:

@@ -154,3 +154,23 @@ def test_a_hash_stands_for_every_token_before_it_and_for_the_salt():
     for bad in ("text", [[1, 2]], [1.5]):
         with pytest.raises(TypeError, match="token ids"):
             block_hashes(bad, 2)
+
+
+def test_clearing_empties_every_tier_and_keeps_out_what_open_leases_publish(tmp_path):
+    with started(tmp_path, host_blocks=2, disk_gb=0.001) as engine:
+        engine.serve(PROMPT[:4])
+        engine.cache.flush(30)
+        assert all(engine.cache.stats().cached.values())
+        with engine.cache.acquire(len(PROMPT), PROMPT) as lease:
+            engine.cache.clear()
+            assert lease.wait(30) == 4
+            lease.publish(PROMPT)
+        engine.cache.flush(30)
+        stats = engine.cache.stats()
+        assert not any(stats.cached.values()) and stats.available == 8
+        assert engine.serve(PROMPT)[0] == {} and engine.serve(PROMPT)[0] == {"device": 6}
+
+
+def test_a_cache_refuses_blocks_that_are_not_contiguous():
+    with Node("engine") as node, pytest.raises(ValueError, match="whose blocks are contiguous"):
+        CacheWorker(node, node.register("kv", torch.zeros(2, 8, 4).transpose(0, 1)), leader=node.address)
