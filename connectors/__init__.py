@@ -1,6 +1,7 @@
 """Plugins that LLM engines load in order to use kvratchet.
 
-    vllm/  The KV connector for vLLM.
+    common/  What any engine's connector needs.
+    vllm/    The KV connector for vLLM.
 
-Connectors import only the public names of `runtime` and `events`.
+Connectors import only the public names of `runtime`, `transports` and `events`.
 """

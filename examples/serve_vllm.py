@@ -94,7 +94,8 @@ class Engines:
         A client's own `kv_transfer_params` are overwritten, because they could make an engine connect to any address.
         """
         body = body | {"kv_transfer_params": params}
-        return self.session.post(url_of(engine, call.http.path), json=body, headers=headers(call))
+        replica = {"X-data-parallel-rank": str(engine.replica or 0)}
+        return self.session.post(url_of(engine, call.http.path), json=body, headers=headers(call) | replica)
 
 
 async def run(call_engine, role, call, body, attempt):

@@ -16,7 +16,7 @@ from kvratchet.sim.planning.scenario import Scenario
 FOLLOWED_ELSEWHERE = {
     "README.md": "tests/install/test_installation.py",
     "docs/guides/deployment.md": "tests/cluster/test_manual.py",
-    "docs/guides/vllm.md": "tests/vllm/engines.py",
+    "docs/guides/vllm.md": "tests/vllm/cpu/engines.py",
 }
 
 

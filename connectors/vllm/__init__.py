@@ -1,25 +1,29 @@
 """The KV connector that vLLM loads with `kv_connector_module_path`.
 
-vLLM makes one connector in its scheduler and one in each rank's process. The scheduler side decides what to send or
-load, and passes commands to the worker sides with each step. The worker sides own the rooms, and report back.
+vLLM makes one connector in its scheduler and one in each rank's process. The scheduler's decides what to send or load,
+and passes commands to the ranks with each step. The ranks own the rooms, and report back.
 
-    connector.py       vLLM's hooks. No other file imports vLLM.
-    scheduler_side.py  Decides what each request sends or loads.
-    worker_side.py     Executes those commands on one rank.
-    commands.py        The commands, and a request's `kv_transfer_params`.
-    settings.py        `kv_connector_extra_config`, and the node and worker made from it.
-    log_files.py       One log file for each process, and the removal of old ones.
+    connector.py       vLLM's hooks.
     limits.py          Refuses unsupported engines at start-up.
-    layers.py          Registers vLLM's KV tensors as pools.
+    stats.py           The connector's figures in vLLM's metrics.
 
-These files keep engines or requests that do not match from exchanging KV:
+In the scheduler:
 
-    facts.py           Writes the facts that must match into pool names, and explains a mismatch.
-    model.py           The facts of the model. It digests the weights with checkpoints.py.
-    formats.py         The facts of each layer's KV.
+    scheduler_side.py  Reads each request's `kv_transfer_params`, and passes it to sends.py or loads.py.
+    sends.py           Offers a request's KV in the step that computes its last token.
+    loads.py           Decides when a request loads its KV.
+    tables.py          Finds what a consumer needs in each of a request's block tables.
     labels.py          The label that identifies a request's prompt.
 
-This package imports only the public names of `runtime` and `events`.
+On each rank:
+
+    rank.py            Opens the rank's node, pools and worker.
+    layers.py          Describes vLLM's KV tensors, with pages.py for attention and states.py for recurrent layers.
+    formats.py         How each attention layer's KV is stored.
+    model.py           The facts of the model.
+
+Only connector.py, rank.py and stats.py import vLLM. The package also imports `connectors.common`, and the public names
+of `runtime`.
 """
 
 from typing import TYPE_CHECKING, Any

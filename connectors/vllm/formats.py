@@ -1,10 +1,40 @@
 """Reads how vLLM stores each layer's KV. Two layers of one shape and torch dtype may still differ in that."""
 
+import re
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
-_QUANT_MODES_WITH_OWN_PAGES = ("NVFP4", "CUSTOM")
-"""An NVFP4 page has all heads' data and then all heads' scales. Nothing is known about a plugin's page."""
+_BACKENDS_THAT_KEEP_TOKENS_APART = re.compile(
+    r"(TRITON_)?(FLASH_ATTN|FLASHINFER)|TRITON_ATTN|(FLASH|TRITON)_ATTN_DIFFKV"
+    r"|FLASHMLA|(FLASH_ATTN|FLASHINFER|TRITON|CUTLASS|TOKENSPEED)_MLA"
+)
+"""Others may mix the tokens of a page, whatever the tensor's shape says. The CPU's does."""
+
+
+class Platform(NamedTuple):
+    """What the bytes of a cache depend on, beside vLLM's configs."""
+
+    is_fnuz: bool = False
+    """The GPU has AMD's variant of the FP8 types."""
+    generation: int | None = None
+    """The major number of the GPU's compute capability."""
+    is_conv_dim_first: bool = False
+    """A convolution's state has its channels before its tokens."""
+
+
+class Page(Enum):
+    """How a page is divided, which decides what parts of it can move."""
+
+    BY_TOKEN = auto()
+    """It is what the tensor's shape says."""
+    BY_HEAD = auto()
+    """Each head is one run of the tensor's head axis."""
+    K_THEN_V = auto()
+    """The head axis has K and V, each of which has one head after another."""
+    NVFP4 = auto()
+    """It has all heads' K data, K scales, V data and V scales."""
+    UNKNOWN = auto()
 
 
 @dataclass(frozen=True)
@@ -17,7 +47,7 @@ class Format:
         local_heads: The KV heads on this rank.
         max_heads: An upper bound on the layer's KV heads across all ranks. Ranks beyond this number hold copies.
         is_replicated: Every rank holds the whole layer.
-        splits_by_head: Each head is one run of the tensor's head axis, so ranks can exchange parts of a page.
+        page: How a page is divided.
         scales: The factors by which K and V were quantized, unless they are all 1.
     """
 
@@ -26,57 +56,53 @@ class Format:
     local_heads: int
     max_heads: int
     is_replicated: bool = False
-    splits_by_head: bool = True
+    page: Page = Page.BY_HEAD
     scales: str = ""
 
 
-def read_formats(config: Any, cache_config: Any, caches: dict[str, Any], *, is_fnuz: bool) -> dict[str, Format]:
-    """Return the format of each layer that has KV of its own.
-
-    Args:
-        config: vLLM's `VllmConfig`, after the model was loaded.
-        cache_config: Its `KVCacheConfig`.
-        caches: Each layer's tensor.
-        is_fnuz: This GPU has AMD's variant of the FP8 types.
-    """
-    modules = config.compilation_config.static_forward_context
-    return {
-        name: _format(config, spec, modules.get(name), caches[name], is_fnuz)
-        for group in cache_config.kv_cache_groups
-        for name, spec in _specs_of(group).items()
-        if name in caches
-    }
-
-
-def _specs_of(group: Any) -> dict[str, Any]:
-    """Return the KV cache spec of each layer in a group."""
-    if hasattr(group, "kv_cache_specs"):
-        return group.kv_cache_specs
-    shared = group.kv_cache_spec  # In vLLM 0.32 a group has one spec, which may hold one for each layer.
-    return getattr(shared, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, shared)
-
-
-def _format(config: Any, spec: Any, module: Any, cache: Any, is_fnuz: bool) -> Format:
-    dtype = _dtype(config, module, is_fnuz)
-    has_own_pages = spec.kv_quant_mode.name in _QUANT_MODES_WITH_OWN_PAGES or dtype.startswith("nvfp4")
-    has_plain_heads = spec.num_head_slots is None
+def read_format(config: Any, name: str, spec: Any, platform: Platform) -> Format:
+    """Return the format of the attention layer with that name and spec. `config` is vLLM's `VllmConfig`."""
+    module = config.compilation_config.static_forward_context.get(name)
+    dtype, backend = _dtype(config, module, platform), _backend(config, module)
     return Format(
         dtype=dtype,
-        backend=_backend(config, module),
-        local_heads=cache.shape[1] if has_plain_heads else spec.num_kv_heads,
-        max_heads=_max_heads(config, module),
-        is_replicated=spec.max_tp_shards == 1,
-        splits_by_head=getattr(spec, "kv_head_major_slots", False) or (has_plain_heads and not has_own_pages),
+        backend=backend,
+        local_heads=spec.num_kv_heads,
+        max_heads=_max_heads(config, name, module),
+        is_replicated=_is_replicated(name, spec),
+        page=_page(spec, dtype, backend),
         scales=_scales(config, module),
     )
 
 
-def _dtype(config: Any, module: Any, is_fnuz: bool) -> str:
+def _page(spec: Any, dtype: str, backend: str) -> Page:
+    mode, slots = spec.kv_quant_mode.name, spec.num_head_slots
+    if getattr(spec, "kv_head_major_slots", False):
+        return Page.BY_HEAD
+    if backend == "FLASHINFER" and mode == "NVFP4" and slots == 2 * spec.num_kv_heads:
+        return Page.NVFP4
+    if backend == "ROCM_ATTN" and slots == 2:
+        return Page.K_THEN_V
+    if slots is not None or mode in ("NVFP4", "CUSTOM") or dtype.startswith("nvfp4"):
+        return Page.UNKNOWN
+    keeps_tokens_apart = _BACKENDS_THAT_KEEP_TOKENS_APART.fullmatch(backend) and spec.tokens_per_state == 1
+    return Page.BY_TOKEN if keeps_tokens_apart else Page.BY_HEAD
+
+
+def _is_replicated(name: str, spec: Any) -> bool:
+    """Return whether every rank holds the same latent vector or index key. Not every model sets `max_tp_shards`."""
+    has_one_vector = "MLA" in type(spec).__name__ or ("index" in name and spec.head_size_v == 0)
+    return spec.max_tp_shards == 1 or (has_one_vector and spec.num_kv_heads == 1)
+
+
+def _dtype(config: Any, module: Any, platform: Platform) -> str:
     """Return the layer's KV type. A checkpoint or `--kv-cache-dtype-skip-layers` can override the engine's type."""
     dtype = getattr(module, "kv_cache_dtype", None) or config.cache_config.cache_dtype
     dtype = {"auto": config.model_config.dtype, "fp8": "fp8_e4m3"}.get(dtype, dtype)
     dtype = str(dtype).removeprefix("torch.")
-    return f"{dtype}_fnuz" if is_fnuz and "fp8" in dtype else dtype
+    if dtype.startswith("nvfp4") and platform.generation == 10:  # These GPUs store the V scales in another order.
+        return f"{dtype}_sm100"
+    return f"{dtype}_fnuz" if platform.is_fnuz and "fp8" in dtype else dtype
 
 
 def _backend(config: Any, module: Any) -> str:
@@ -87,7 +113,7 @@ def _backend(config: Any, module: Any) -> str:
     return f"{name}:{module.isa}" if hasattr(module, "isa") else name
 
 
-def _max_heads(config: Any, module: Any) -> int:
+def _max_heads(config: Any, name: str, module: Any) -> int:
     """Return an upper bound on the KV heads of a layer, which may belong to the target or to a draft model."""
     target, draft = config.model_config, getattr(config.speculative_config, "draft_model_config", None)
     if draft is None:
@@ -96,7 +122,17 @@ def _max_heads(config: Any, module: Any) -> int:
         models = [draft if _is_draft(module) else target]
     else:  # Not every model runner marks the draft's layers.
         models = [target, draft]
-    return max(1 if model.use_mla else model.get_total_num_kv_heads() for model in models)
+    return max(_heads_in(model, name) for model in models)
+
+
+def _heads_in(model: Any, layer: str) -> int:
+    """Return the KV heads that a layer has if it belongs to this model. In Gemma 4, layers differ."""
+    if model.use_mla:
+        return 1
+    architecture, number = model.model_arch_config, re.search(r"layers\.(\d+)", layer)
+    if number and int(number[1]) < len(architecture.per_layer_overrides or ()):
+        architecture = architecture[int(number[1])]
+    return architecture.total_num_kv_heads
 
 
 def _is_draft(module: Any) -> bool:

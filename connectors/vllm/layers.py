@@ -1,75 +1,64 @@
-"""Registers vLLM's KV tensors as pools."""
+"""Describes vLLM's KV tensors as layers that can be registered as pools."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...runtime import Node, Pool, Shard
-from .facts import Facts, pool_name
-from .formats import Format
+from ..common.pools import Layer
+from .formats import Platform, read_format
+from .pages import page_parts
+from .states import state_parts
 
 
-def register(
-    node: Node, caches: Mapping[str, Any], formats: Mapping[str, Format], *, blocks: int, facts: Facts
-) -> list[Pool]:
-    """Register one pool for each kind of layer, under a name that says what its bytes mean.
+def read_layers(
+    config: Any, cache_config: Any, caches: Mapping[str, Any], platform: Platform, ranks: int
+) -> list[Layer]:
+    """Return each layer that has KV or a state of its own.
 
     Args:
-        caches: Each layer's tensor, as `[kernel blocks, head axis, tokens, width]`. Layers may share one.
-        formats: The format of each tensor, under the name of at least one of its layers.
-        blocks: The scheduler's number of blocks. Each may be several kernel blocks.
-        facts: What else two engines must share. They go into the first pool's name.
+        config: vLLM's `VllmConfig`, after the model was loaded.
+        cache_config: Its `KVCacheConfig`.
+        caches: Each layer's tensor, as `[pages, head axis, tokens, width]`. A block may be several pages.
+        ranks: The number of tensor ranks.
     """
-    by_kind: defaultdict[object, list[tuple[int, Any, Format]]] = defaultdict(list)
-    for number, (cache, format) in enumerate(_distinct(caches, formats)):
-        _check_layout(cache, blocks)
-        layer = cache if len(cache) == blocks else cache.unflatten(0, (blocks, -1))
-        by_kind[cache.shape, cache.dtype, replace(format, scales="")].append((number, layer, format))
-    pools: list[Pool] = []
-    for index, members in enumerate(by_kind.values()):
-        format, layers = members[0][2], [layer for _, layer, _ in members]
-        pool_facts = {"kv_cache_dtype": format.dtype, "attention_backend": format.backend}
-        if any(each.scales for _, _, each in members):
-            scales = [each.scales or "1,1" for _, _, each in members]
-            pool_facts["kv_scales"] = scales[0] if len(set(scales)) == 1 else "/".join(scales)
-        if len(by_kind) > 1:
-            pool_facts["layers"] = ",".join(str(number) for number, _, _ in members)
-        heads = _heads(format, node.world_size)
-        if format.splits_by_head:
-            shard = Shard(heads=heads, axis=-3)
+    blocks, layout = cache_config.num_blocks, config.cache_config.kv_cache_layout
+    # With several groups, vLLM picks block sizes that make their pages equal, and those depend on the ranks.
+    in_slices = len(cache_config.kv_cache_groups) > 1
+    layers: list[Layer] = []
+    for table, name, spec in _own_layers(cache_config, caches):
+        if (cache := caches[name]).ndim != 4 or len(cache) % blocks:
+            raise ValueError(
+                f"vLLM has a KV layer of shape {tuple(cache.shape)} for {blocks} blocks; kvratchet knows no such layout"
+            )
+        if hasattr(spec, "mamba_type"):
+            module = config.compilation_config.static_forward_context.get(name)
+            parts = state_parts(cache, spec, module, ranks=ranks, is_conv_dim_first=platform.is_conv_dim_first)
+            layers.append(Layer(name, table, parts))
         else:
-            # A rank's page moves whole, as if it were one head, and only to a rank that holds the same heads.
-            pool_facts["unsplittable_heads_per_rank"] = str(format.local_heads)
-            layers, shard = [layer.unsqueeze(1) for layer in layers], Shard(heads=heads // format.local_heads, axis=1)
-        name = pool_name(index, pool_facts if index else {**facts, **pool_facts})
-        pools.append(node.register(name, layers, shard=None if format.is_replicated else shard))
-    return pools
+            format, tokens = read_format(config, name, spec, platform), spec.block_size * blocks // len(cache)
+            parts = page_parts(cache, format, layout=layout, ranks=ranks, page_tokens=tokens, in_slices=in_slices)
+            layers.append(Layer(name, table, parts, format.scales))
+    return layers
 
 
-def _distinct(caches: Mapping[str, Any], formats: Mapping[str, Format]) -> list[tuple[Any, Format]]:
-    """Return each tensor once, in the order of the layers' names."""
-    known = {(caches[name].data_ptr(), caches[name].shape): (caches[name], formats[name]) for name in sorted(formats)}
+def _own_layers(cache_config: Any, caches: Mapping[str, Any]) -> Iterator[tuple[int, str, Any]]:
+    """Yield the group, name and spec of each layer, without those that only read another layer's tensor."""
+    addresses: set[int] = set()
+    for index, group in enumerate(cache_config.kv_cache_groups):
+        # Groups lie in the same memory, so only within a group does an address identify a tensor.
+        distinct: dict[int, tuple[int, str, Any]] = {}
+        for name, spec in _specs_of(group).items():
+            if name in caches:
+                distinct.setdefault(caches[name].data_ptr(), (index, name, spec))
+        addresses.update(distinct)
+        yield from distinct.values()
     for name, cache in caches.items():
-        if (cache.data_ptr(), cache.shape) not in known:
+        if cache.data_ptr() not in addresses:
             raise ValueError(f"vLLM does not say how it stores the KV of layer {name!r}")
-    return list(known.values())
 
 
-def _check_layout(cache: Any, blocks: int) -> None:
-    if cache.ndim != 4 or len(cache) % blocks:
-        raise ValueError(
-            f"vLLM has a KV layer of shape {tuple(cache.shape)} for {blocks} blocks; kvratchet knows no such layout"
-        )
-    if not cache[:1].is_contiguous():
-        raise ValueError(
-            "kvratchet's connector needs each KV block in one piece, with heads before tokens, as in the layout LBHNC;"
-            " unset VLLM_KV_CACHE_LAYOUT, or choose an attention backend that has this layout"
-        )
-
-
-def _heads(format: Format, ranks: int) -> int:
-    """Return the whole layer's KV heads. Ranks hold copies of a head only once each is down to a single one."""
-    if format.is_replicated:
-        return format.local_heads
-    return format.local_heads * ranks if format.local_heads > 1 else min(format.max_heads, ranks)
+def _specs_of(group: Any) -> dict[str, Any]:
+    """Return the KV cache spec of each layer in a group."""
+    if hasattr(group, "kv_cache_specs"):
+        return group.kv_cache_specs
+    shared = group.kv_cache_spec  # In vLLM 0.32 a group has one spec, which may hold one for each layer.
+    return getattr(shared, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, shared)

@@ -117,6 +117,8 @@ class Endpoint(Value):
     """The most requests that the worker gets at once, or None for no limit."""
     block_tokens: Count | None = None
     """The tokens in one block of the worker's prefix cache, if given. Cache reports need it."""
+    replica: Count | None = None
+    """Which of the data-parallel engines behind `port` this worker is, if one was given."""
 
 
 class WorkerStatus(Value):

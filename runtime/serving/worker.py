@@ -53,6 +53,8 @@ class Worker(CoordinatorClient):
             read; the library never connects to them.
         port: The port of the engine's server.
         management_port: The port of the engine's management interface.
+        replica: Which of the data-parallel engines behind `port` it is, counted from 0. A router names that one in its
+            request.
         devices: The accelerators that it runs on, also for routers to read.
         instance: The name of its instance, by default the node's.
         endpoint_id: Its number within the instance, by default the node's rank.
@@ -77,6 +79,7 @@ class Worker(CoordinatorClient):
         host: str | None = None,
         port: int | None = None,
         management_port: int | None = None,
+        replica: int | None = None,
         devices: Iterable[Device] = (),
         instance: str | None = None,
         endpoint_id: int | None = None,
@@ -101,6 +104,7 @@ class Worker(CoordinatorClient):
             management_port=_port(management_port, "management_port"),
             max_requests=None if max_requests is None else check_int(max_requests, "max_requests", 1),
             block_tokens=None if block_tokens is None else check_int(block_tokens, "block_tokens", 1),
+            replica=None if replica is None else check_int(replica, "replica"),
         )
         """How routers see this worker."""
         self._changes: Changes[Assignment] = Changes(self._host)

@@ -6,10 +6,12 @@ from types import SimpleNamespace as Plain
 import pytest
 import torch
 
-from kvratchet.connectors.vllm import layers
-from kvratchet.connectors.vllm.facts import explain
-from kvratchet.connectors.vllm.formats import read_formats
+from kvratchet.connectors.common.commands import Span
+from kvratchet.connectors.common.facts import explain
+from kvratchet.connectors.common.pools import RankPools
+from kvratchet.connectors.vllm.formats import Platform
 from kvratchet.connectors.vllm.labels import label_of
+from kvratchet.connectors.vllm.layers import read_layers
 from kvratchet.connectors.vllm.model import model_facts
 from kvratchet.runtime import Status
 from kvratchet.sim import World
@@ -55,15 +57,16 @@ def model_config(folder="/nowhere/model", *, heads=8, config=None, **fields):
     config = Plain(**CONFIG | (config or {}))
     config.to_dict = lambda: {key: value for key, value in vars(config).items() if key != "to_dict"}
     defaults = {"model_weights": "", "revision": None, "quantization": None, "max_model_len": 4096, "use_mla": False}
+    architecture = Plain(total_num_kv_heads=heads, per_layer_overrides=None)
     return Plain(
-        model=str(folder), hf_config=config, hf_text_config=config, get_total_num_kv_heads=lambda: heads,
+        model=str(folder), hf_config=config, hf_text_config=config, model_arch_config=architecture,
         **defaults | {"dtype": torch.bfloat16} | fields,
     )  # fmt: skip
 
 
 def engine(
     ranks=1, *, page=plain_page, heads=8, model=None, draft=None, dtypes=("auto",), backend="FLASH_ATTN", mode="NONE",
-    scales=(1.0,), is_fnuz=False, shards=None, weights=None, load_format="auto", **module,
+    scales=(1.0,), platform=None, shards=None, weights=None, load_format="auto", **module,
 ):  # fmt: skip
     """Return a function that registers the engine's ranks, and returns each one's node, pools and expected tensors."""
     model, own = model or model_config(heads=heads), max(1, heads // ranks)
@@ -79,16 +82,19 @@ def engine(
     config = Plain(
         model_config=model,
         speculative_config=draft and Plain(draft_model_config=draft),
+        cache_config=Plain(kv_cache_layout="LBHNC"),
         compilation_config=Plain(static_forward_context=modules),
     )
     spec = Plain(
+        block_size=TOKENS,
+        tokens_per_state=1,
         num_kv_heads=own,
         num_head_slots={plain_page: None, rocm_page: 2}.get(page, 2 * own),
         kv_head_major_slots=page is head_major_page,
         kv_quant_mode=Plain(name=mode),
         max_tp_shards=shards,
     )
-    groups = Plain(kv_cache_groups=[Plain(kv_cache_specs=dict.fromkeys(modules, spec))])
+    groups = Plain(num_blocks=BLOCKS, kv_cache_groups=[Plain(kv_cache_specs=dict.fromkeys(modules, spec))])
 
     def start(world, name, *, filled):
         facts = model_facts(model, Plain(load_format=load_format, download_dir=None), weights)
@@ -98,9 +104,10 @@ def engine(
             node = world.node(f"{name}:{rank}" if ranks > 1 else name)
             expected = page(whole[:, rank * heads // ranks :][:, :own]).contiguous()
             caches = {layer: expected.clone() * filled for layer in modules}
-            formats = read_formats(config, groups, caches, is_fnuz=is_fnuz)
-            pools = layers.register(node, caches, formats, blocks=BLOCKS, facts=facts)
-            started.append(Plain(node=node, pools=pools, caches=caches, expected=expected))
+            layers = read_layers(config, groups, caches, platform or Platform(), ranks)
+            pools = RankPools(node, layers, blocks=BLOCKS, facts=facts)
+            blocks = pools.blocks_of([Span(list(range(BLOCKS)), TOKENS, 0, 0, BLOCKS * TOKENS)])
+            started.append(Plain(node=node, pools=pools.pools, blocks=blocks, caches=caches, expected=expected))
         return started
 
     return start
@@ -111,9 +118,9 @@ def mismatch_between(producer, consumer):
     with World() as world:
         sending, loading = producer(world, "p", filled=True), consumer(world, "d", filled=False)
         for rank in sending:
-            rank.node.sender(1, rank.pools).send(dict.fromkeys(rank.pools, range(BLOCKS)))
+            rank.node.sender(1, rank.pools).send(rank.blocks)
         source = sending[0].node.address
-        rooms = [r.node.receiver(1, r.pools, dict.fromkeys(r.pools, range(BLOCKS)), source=source) for r in loading]
+        rooms = [r.node.receiver(1, r.pools, r.blocks, source=source) for r in loading]
         world.run(10)
         if all(room.poll() is Status.SUCCESS for room in rooms):
             assert all(torch.equal(cache, rank.expected) for rank in loading for cache in rank.caches.values())
@@ -138,7 +145,7 @@ def test_pages_whose_heads_lie_apart_move_between_any_ranks(ranks, options):
 
 UNSPLITTABLE = {
     "nvfp4": {"page": nvfp4_page, "mode": "NVFP4", "dtypes": ["nvfp4"]},
-    "rocm": {"page": rocm_page, "backend": "ROCM_ATTN"},
+    "rocm": {"page": rocm_page, "backend": "B12X"},
     "plugin": {"mode": "CUSTOM"},
 }
 
@@ -171,12 +178,6 @@ def test_a_layer_that_every_rank_copies(options):
     assert mismatch_between(engine(2, heads=1, **options), engine(4, heads=1, **options)) is None
 
 
-def test_tokens_before_heads_are_refused_at_start_up():
-    cache = torch.ones(BLOCKS, TOKENS, 8, WIDTH).transpose(1, 2)
-    with World() as world, pytest.raises(ValueError, match="VLLM_KV_CACHE_LAYOUT"):
-        layers.register(world.node("p"), {"a": cache}, {"a": None}, blocks=2, facts={})
-
-
 # What the bytes mean
 
 
@@ -184,7 +185,12 @@ def test_tokens_before_heads_are_refused_at_start_up():
     ("produced", "consumed", "reason"),
     [
         ({"dtypes": ["fp8_e4m3"]}, {"dtypes": ["fp8_e5m2"]}, differs("kv_cache_dtype", "fp8_e4m3", "fp8_e5m2")),
-        ({"dtypes": ["fp8"], "is_fnuz": True}, {"dtypes": ["fp8"]}, "kv_cache_dtype is fp8_e4m3_fnuz on"),
+        (
+            {"dtypes": ["fp8"], "platform": Platform(is_fnuz=True)},
+            {"dtypes": ["fp8"]},
+            "kv_cache_dtype is fp8_e4m3_fnuz on",
+        ),
+        ({"dtypes": ["nvfp4"], "platform": Platform(generation=10)}, {"dtypes": ["nvfp4"]}, "is nvfp4_sm100 on"),
         ({"dtypes": ["fp8", "auto", "fp8"]}, {"dtypes": ["fp8", "fp8", "auto"]}, differs("layers", "0,2", "0,1")),
         ({"dtypes": ["fp8", "auto"]}, {"dtypes": ["fp8", "fp8"]}, "the producer has 2 kinds of KV layer"),
         ({"scales": [0.5]}, {}, differs("kv_scales", "0.5,0.5", "unset")),
@@ -286,8 +292,16 @@ def test_a_revision_in_the_hugging_face_cache_equals_its_local_copy(tmp_path):
 
 
 def label(**fields):
-    defaults = {"prompt_token_ids": None, "prompt_embeds": None, "lora_request": None, "mm_features": []}
-    return label_of(Plain(num_prompt_tokens=2, **defaults | fields), "served")
+    defaults = {
+        "prompt_token_ids": None,
+        "prompt_embeds": None,
+        "lora_request": None,
+        "mm_features": [],
+        "prompt_is_token_ids": None,
+    }
+    return label_of(
+        Plain(num_prompt_tokens=2, **defaults | fields), Plain(model_config=Plain(served_model_name="served"))
+    )
 
 
 def test_prompt_embeddings_enter_the_label():

@@ -17,8 +17,8 @@ import numpy as np
 from helpers import ROOT, eventually
 
 from kvratchet.cli.main import BAD_INPUT, _parser, main
-from kvratchet.connectors.vllm.commands import Params
-from kvratchet.connectors.vllm.settings import Settings
+from kvratchet.connectors.common.settings import Settings
+from kvratchet.connectors.vllm.scheduler_side import Params
 from kvratchet.events import read_log
 from kvratchet.fsm.serving.policies import POLICIES
 from kvratchet.fsm.serving.worker_protocol import Task
@@ -47,7 +47,7 @@ INTERNAL = {
     "Machine": "accepts codec edges events has_mutable_types initial_data is_built_in keep_open max_tombstones"
     " mutable_events ranks read_event shed states survives_restart table tombstone_s tree upgrades watched_peers",
     "Memory": "gather geometry is_event_done name note_stream prepare read record_event record_events_on_noted_streams"
-    " scatter synchronize tensors writing",
+    " scatter tensors writing",
     "Site": "advertised is_loopback port",
     "Task": "assign payload_bytes",
     **dict.fromkeys(["Transport", "RdmaTransport", "MooncakeTransport"], "awaits_kernels is_taken"),

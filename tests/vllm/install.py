@@ -1,6 +1,6 @@
 """Makes a venv with one build of vLLM, on the CPU build of torch, and with this project.
 
-    python tests/vllm/install.py .venv-vllm vllm==0.35.0
+    python tests/vllm/install.py .venv-vllm vllm==0.35.0 [MORE PACKAGES]
 
 vLLM declares gigabytes of CUDA packages that no test here needs, so its other requirements are installed by name.
 """
@@ -17,7 +17,7 @@ FOR_A_GPU = re.compile(
 )
 
 
-def main(folder, build):
+def main(folder, build, *more):
     venv.create(folder, with_pip=True, clear=True)
 
     def install(*arguments):
@@ -28,7 +28,7 @@ def main(folder, build):
     declared = message_from_string(metadata.read_text()).get_all("Requires-Dist")
     needed = [each for each in declared if not FOR_A_GPU.match(each) and "extra ==" not in each]
     project = Path(__file__).resolve().parents[2]
-    install("--no-warn-conflicts", "torch==2.13.0", *needed, "pytest", "pytest-timeout", "--editable", project)
+    install("--no-warn-conflicts", "torch==2.13.0", *needed, "pytest", "pytest-timeout", *more, "--editable", project)
 
 
 if __name__ == "__main__":

@@ -1,67 +1,16 @@
 """The connector under the official wheel's scheduler, over real sockets."""
 
 import random
-import time
-from dataclasses import replace
 
 import pytest
-from helpers import eventually, kvratchet
-from stepped import BLOCK, Engine, expected_tokens
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
-from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
-from vllm.v1.kv_cache_interface import KVQuantMode, ManagerConfig
+from driving import PROMPT, SEND, abort, assert_moves, load_from, prefilled, run, run_a_while
+from fake_model import expected_tokens
+from helpers import kvratchet
+from stepped import BLOCK
 from vllm.v1.request import RequestStatus
 
-PROMPT = list(range(1, 101))
-SEND = {"do_remote_decode": True, "room": {"id": "room"}}
 
-
-@pytest.fixture
-def start(tmp_path):
-    """Return a function that starts an engine. After the test, check that no block is held or reported twice."""
-    engines = []
-
-    def start(name, role=None, **options):
-        engines.append(Engine(tmp_path, name, role or {"p": "kv_producer", "d": "kv_consumer"}[name], **options))
-        return engines[-1]
-
-    yield start
-    try:
-        run(*engines, until=lambda: not any(engine.scheduler.has_requests() for engine in engines))
-        assert all(engine.used_blocks == 0 and set(engine.reports.values()) <= {1} for engine in engines)
-    finally:
-        for engine in engines:
-            engine.close()
-
-
-def run(*engines, until):
-    eventually(lambda: ([engine.step() for engine in engines], until())[1])
-
-
-def run_a_while(*engines):
-    end = time.monotonic() + 0.3
-    run(*engines, until=lambda: time.monotonic() > end)
-
-
-def load_from(producer, room="room", **more):
-    return {"do_remote_prefill": True, "room": {"id": room, "source": producer.source}, **more}
-
-
-def prefilled(producer, id="first", prompt=PROMPT):
-    """Prefill a prompt as vLLM's own proxy would, and return the consumer's `kv_transfer_params`.
-
-    The producer's ranks get the offer only in its next step.
-    """
-    producer.add(id, prompt, 1, {"do_remote_decode": True, "do_remote_prefill": False, "remote_host": None})
-    run(producer, until=lambda: id in producer.ends)
-    return producer.ends[id].kv_transfer_params
-
-
-def abort(engine, id):
-    engine.scheduler.finish_requests(id, RequestStatus.FINISHED_ABORTED)
-
-
-@pytest.mark.parametrize("ranks", [(1, 1), (2, 2), (4, 2), (1, 4)], ids=str)
+@pytest.mark.parametrize("ranks", [(1, 1), (2, 2), (4, 4)], ids=str)
 @pytest.mark.parametrize("length", [1, BLOCK, 100])
 def test_a_load(start, ranks, length):
     p, d = start("p", ranks=ranks[0]), start("d", ranks=ranks[1])
@@ -86,7 +35,8 @@ def test_a_local_prefix_hit_is_neither_loaded_nor_overwritten(start):
     d.add("earlier", PROMPT[:70], 1)
     run(d, until=lambda: "earlier" in d.ends)
     params = prefilled(p)
-    p.caches[0][:, p.scheduler.kv_cache_manager.get_block_ids("first")[0][:4]] = -1
+    for cache in p.ranks[0].caches.values():
+        cache[p.scheduler.kv_cache_manager.get_block_ids("first")[0][:4]] = -1
     d.add("r", PROMPT, 5, params)
     run(p, d, until=lambda: "r" in d.ends)
     assert d.tokens["r"] == expected_tokens(PROMPT, 5) and d.computed["r"] == 5
@@ -103,7 +53,7 @@ def test_the_producers_blocks_are_freed_only_once_they_are_sent(start):
 
 
 def test_blocks_that_nobody_fetches_are_freed_at_the_deadline(start):
-    p = start("p", deadlines={"meet": 0.2})
+    p = start("p", settings={"deadlines": {"meet": 0.2}})
     prefilled(p)
     run(p, until=lambda: p.used_blocks == 0)
 
@@ -123,18 +73,21 @@ def test_an_abort_before_the_load_frees_the_producer_too(start, steps):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_an_abort_during_the_load_keeps_the_blocks_until_it_is_reported(start, ranks):
     p, d = start("p"), start("d", ranks=ranks)
-    request = d.add("r", PROMPT, 5, prefilled(p))
+    p.add("first", PROMPT[:40], 1, SEND)
+    p.step()
+    request = d.add("r", PROMPT[:40], 5, load_from(p))
     run_a_while(d)
     assert request.status is RequestStatus.WAITING_FOR_REMOTE_KVS
     abort(d, "r")
-    assert d.used_blocks == 7
+    assert d.used_blocks == 3
     run(p, d, until=lambda: p.reports and d.reports)
 
 
 @pytest.mark.parametrize("policy", ["fail", "recompute"])
 @pytest.mark.parametrize("fault", ["producer aborts", "producer stops", "other prompt", "bad source"])
-def test_a_failure(start, policy, fault, caplog):
-    p, d = start("p"), start("d", policy=policy, ranks=2)
+@pytest.mark.parametrize("family", ["llama", "nemotron-h"])
+def test_a_failure(start, policy, fault, family, caplog):
+    p, d = start("p", family=family), start("d", family=family, policy=policy, ranks=2)
     params = load_from(p)
     if fault == "bad source":
         params["room"]["source"] = "nowhere"
@@ -156,31 +109,22 @@ def test_a_failure(start, policy, fault, caplog):
     assert ("request_mismatch" in caplog.text) == (fault == "other prompt")
 
 
-def setting(part, **values):
-    return {"adjust": lambda config: vars(getattr(config, part)).update(values)}
-
-
-def packed(slots, **fields):
-    return {"pack": lambda spec: replace(spec, num_head_slots=slots(spec.num_kv_heads), **fields)}
-
-
-NVFP4 = packed(lambda heads: 2 * heads, kv_quant_mode=KVQuantMode.NVFP4)
-ROCM = packed(lambda heads: 2)
 LARGER_THETA = {"rope_type": "default", "rope_theta": 5e5}
+HYBRID = {"family": "qwen3-next"}
 DIFFERENCES = {
-    "nvfp4": (NVFP4, NVFP4 | {"ranks": 2}, "unsplittable_heads_per_rank is 4 on the producer and 2 on the consumer"),
-    "rocm": (ROCM | {"ranks": 4}, ROCM, "unsplittable_heads_per_rank is 1 on the producer and 4 on the consumer"),
     "fp8": (
-        setting("cache_config", cache_dtype="fp8_e4m3"),
-        setting("cache_config", cache_dtype="fp8_e5m2"),
+        {"kv_cache_dtype": "fp8_e4m3"},
+        {"kv_cache_dtype": "fp8_e5m2"},
         "kv_cache_dtype is fp8_e4m3 on the producer and fp8_e5m2 on the consumer",
     ),
-    "backend": ({}, setting("attention_config", backend=AttentionBackendEnum.TRITON_ATTN), "and TRITON_ATTN on"),
-    "rope": ({}, {"model": {"hf_overrides": {"rope_parameters": LARGER_THETA}}}, "rope_theta is 10000 on"),
-    "config": ({}, {"model": {"hf_overrides": {"hidden_act": "gelu"}}}, "config is "),
-    "revision": ({"model": {"revision": "v1"}}, {"model": {"revision": "v2"}}, "@v1 on the producer"),
-    "quantization": ({}, setting("model_config", quantization="fp8"), "quantization is unset on the producer and fp8"),
-    "served name": ({}, {"model": {"served_model_name": "other"}}, "of other'"),
+    "backend": ({}, {"attention_backend": "ROCM_ATTN"}, "attention_backend is TRITON_ATTN on the producer and ROCM"),
+    "layout": ({}, {"layout": "LBNHC"}, "kv_layout is heads_first on the producer and tokens_first on the consumer"),
+    "block size": ({}, {"block_size": 32}, "block_size is 16 on the producer and 32 on the consumer"),
+    "rope": ({}, {"hf_overrides": {"rope_parameters": LARGER_THETA}}, "rope_theta is 10000 on"),
+    "config": (HYBRID, HYBRID | {"hf_overrides": {"norm_topk_prob": False}}, "config is "),
+    "state": (HYBRID, HYBRID | {"mamba_ssm_cache_dtype": "float32"}, "dtype is 'bfloat16' on the sender and 'float32'"),
+    "revision": ({"revision": "v1"}, {"revision": "v2"}, "@v1 on the producer"),
+    "served name": ({}, {"served_model_name": "other"}, "of other'"),
 }
 
 
@@ -190,23 +134,21 @@ def test_engines_that_differ_exchange_nothing_and_say_why(start, difference, cap
     p, d = start("p", **produced), start("d", **consumed)
     d.add("r", PROMPT, 5, prefilled(p))
     run(p, d, until=lambda: "r" in d.ends and p.reports)
-    assert str(d.ends["r"].finish_reason) == "error" and not any(cache.any() for cache in d.caches)
+    assert str(d.ends["r"].finish_reason) == "error" and not any(rank.memory.any() for rank in d.ranks)
     assert any(reason in line for line in caplog.messages if "'r' did not move" in line), caplog.text
 
 
 @pytest.mark.parametrize(
     ("produced", "consumed"),
     [
-        (NVFP4 | {"ranks": 2}, NVFP4 | {"ranks": 2}),
-        ({"blocks": 32}, {"model": {"max_model_len": 512, "enforce_eager": True, "seed": 7}, "ranks": 2}),
+        ({"blocks": 32}, {"max_model_len": 512, "seed": 7, "ranks": 2, "enable_prefix_caching": False}),
+        ({"layout": "BHLNC"}, {"layout": "LBHNC"}),
+        (HYBRID | {"block_size": 128}, HYBRID | {"enable_prefix_caching": False}),
     ],
-    ids=["nvfp4 on equal ranks", "other limits"],
+    ids=["other limits", "other layouts with heads first", "a hybrid's block size"],
 )
 def test_compatible_engines_exchange_kv(start, produced, consumed):
-    p, d = start("p", **produced), start("d", **consumed)
-    d.add("r", PROMPT, 5, prefilled(p))
-    run(p, d, until=lambda: "r" in d.ends)
-    assert d.tokens["r"] == expected_tokens(PROMPT, 5) and d.computed["r"] == 5
+    assert_moves(start("p", **produced), start("d", **consumed))
 
 
 def test_a_preempted_request_is_recomputed_and_not_loaded_again(start):
@@ -230,8 +172,9 @@ def test_samples_that_share_a_room_load_it_once(start, caplog):
     assert "'late' loads nothing" in caplog.text
 
 
-def test_a_proxy_that_asks_the_producer_for_more_tokens_and_samples_still_gets_the_right_answer(start):
-    p, d = start("p"), start("d")
+@pytest.mark.parametrize("family", ["llama", "gpt-oss", "nemotron-h"])
+def test_a_proxy_that_asks_the_producer_for_more_tokens_and_samples_still_gets_the_right_answer(start, family):
+    p, d = start("p", family=family), start("d", family=family)
     for sample in range(2):
         p.add(f"{sample}_first", PROMPT, 30, SEND)
     d.add("r", PROMPT, 5, load_from(p))
@@ -247,15 +190,14 @@ def test_bad_params_leave_the_engine_serving(start, params, caplog):
     assert d.tokens["r"] == expected_tokens(PROMPT, 5) and "without its kv_transfer_params" in caplog.text
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_two_small_engines_that_each_send_and_load_survive_random_aborts(start, seed):
-    rng, wanted = random.Random(seed), {}
-    engines = [
-        start(name, "kv_both", blocks=20, policy="recompute", ranks=ranks) for name, ranks in (("a", 1), ("b", 2))
-    ]
+@pytest.mark.parametrize(("family", "blocks"), [("llama", 20), ("gpt-oss", 30), ("nemotron-h", 16)])
+def test_two_small_engines_that_each_send_and_load_survive_random_aborts(start, family, blocks):
+    rng, wanted = random.Random(family), {}
+    shapes = {"a": {"async_scheduling": False}, "b": {"ranks": 2}}
+    engines = [start(name, family=family, blocks=blocks, policy="recompute", **shape) for name, shape in shapes.items()]
     for number in range(60):
         p, d = rng.sample(engines, 2)
-        prompt = PROMPT[: rng.randrange(50)] + [rng.randrange(900) for _ in range(rng.randrange(1, 70))]
+        prompt = PROMPT[: rng.randrange(50)] + [rng.randrange(1, 900) for _ in range(rng.randrange(1, 70))]
         p.add(f"p{number}", prompt, 1, {"do_remote_decode": True, "room": {"id": number}})
         d.add(f"d{number}", prompt, 20, load_from(p, number))
         wanted[f"d{number}"] = d, expected_tokens(prompt, 20)
@@ -294,8 +236,3 @@ def test_an_untested_version_gets_a_warning(start, monkeypatch, caplog):
     monkeypatch.setattr("vllm.__version__", "0.99.0")
     start("d")
     assert "not 0.99.0" in caplog.text
-
-
-def test_a_model_that_drops_old_blocks_is_refused(start):
-    with pytest.raises(ValueError, match="keeps every token's KV"):
-        start("d", manager=ManagerConfig(SlidingWindowManager, SlidingWindowManager.Params(32)))

@@ -16,9 +16,9 @@ from manual import samples, with_our_programs
 from kvratchet.events import read_log
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PORTS = {"front": 8000, "prefill": 8100, "decode": 8200}
+PORTS = {"front": 8000, "prefill": 8100, "decode": 8200, "router": 8001}
 PAGE = ROOT / "docs/guides/vllm.md"
-START_SAMPLE, REQUEST_SAMPLE = samples(PAGE, "sh")
+START_SAMPLE, REQUEST_SAMPLE, ROUTER_SAMPLE = samples(PAGE, "sh")
 ON_A_CPU = re.search("On a CPU, add `(.*?)`", PAGE.read_text())[1]
 LONG_PROMPT = " ".join(f"Room {number} holds {number * 7 % 13} chairs." for number in range(60))
 
@@ -26,10 +26,12 @@ LONG_PROMPT = " ".join(f"Room {number} holds {number * 7 % 13} chairs." for numb
 class Cluster:
     """The processes of the manual's example: a coordinator, a front end and two engines."""
 
-    def __init__(self, stack, folder, flags="", ranks=(1, 1)):
+    def __init__(self, stack, folder, flags="", ranks=(1, 1), split="tensor", own_flags=()):
+        """`ranks` are those of the `split` kind of parallelism. `own_flags` has more flags for an engine, by name."""
         assert [name for _, name in socket.if_nameindex()] == ["lo"], "vLLM listens widely: use `make test-vllm`"
         self.stack, self.folder, self.processes = stack, folder, {}
         self.flags, self.ranks = flags, dict(zip(("prefill", "decode"), ranks, strict=True))
+        self.split, self.own_flags = split, dict(own_flags)
         (folder / "examples").symlink_to(ROOT / "examples")
         self.start("coordinator", "kvratchet coordinator")
         self.start("front", "python examples/")
@@ -41,17 +43,21 @@ class Cluster:
         """Run the line of the manual's sample that starts with `beginning`."""
         definition, _, lines = START_SAMPLE.rpartition("\n}\n")
         [line] = [line.removesuffix("&") for line in lines.splitlines() if line.startswith(beginning)]
+        self.run(name, f"{definition}\n}}\n{line} {more}", **variables)
+
+    def run(self, name, script, **variables):
         with open(self.folder / f"{name}.txt", "a") as output:
             self.processes[name] = process = subprocess.Popen(
-                ["bash", "-c", f"{definition}\n}}\n{line} {more}"], cwd=self.folder,
+                ["bash", "-c", script], cwd=self.folder,
                 env=with_our_programs() | variables, stdout=output, stderr=output, start_new_session=True,
             )  # fmt: skip
         self.stack.callback(lambda: (signal_all(process, signal.SIGKILL), process.wait()))
 
     def start_engine(self, name):
         cores, ranks = sorted(os.sched_getaffinity(0), reverse=name == "decode"), self.ranks[name]
+        flags = f"--{self.split}-parallel-size {ranks} {self.flags} {self.own_flags.get(name, '')}"
         self.start(
-            name, f"serve {name}-0", f"{ON_A_CPU} --block-size 32 --tensor-parallel-size {ranks} {self.flags}",
+            name, f"serve {name}-0", f"{ON_A_CPU} --block-size 32 {flags}",
             VLLM_CPU_OMP_THREADS_BIND="|".join(map(str, cores[:ranks])),
             VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo",
         )  # fmt: skip
@@ -61,7 +67,9 @@ class Cluster:
         for name, process in self.processes.items():
             assert process.poll() is None, (self.folder / f"{name}.txt").read_text()[-6000:]
         with suppress(httpx.TransportError):
-            return sum(worker["serving"] for worker in workers()) == 2
+            return sum(worker["serving"] for worker in workers()) == (
+                sum(self.ranks.values()) if self.split == "data" else 2
+            )
 
     def signal(self, name, number):
         signal_all(self.processes[name], number)
@@ -96,15 +104,22 @@ def from_one_engine(prompt):
     return complete("prefill", prompt, cache_salt=os.urandom(8).hex()).choices[0].token_ids
 
 
+def is_up(name):
+    with suppress(httpx.TransportError):
+        return httpx.get(f"http://127.0.0.1:{PORTS[name]}/v1/models").is_success
+
+
 def workers():
     answer = httpx.get(f"http://127.0.0.1:{PORTS['front']}/workers", timeout=30)
     return answer.json() if answer.is_success else []
 
 
 def metric(name, what):
-    return float(
-        re.search(rf"^vllm:{what}{{.*}} (.*)$", httpx.get(f"http://127.0.0.1:{PORTS[name]}/metrics").text, re.M)[1]
-    )
+    """Return the sum of a metric's series."""
+    text = httpx.get(f"http://127.0.0.1:{PORTS[name]}/metrics").text
+    values = re.findall(rf"^vllm:{what}{{.*}} (.*)$", text, re.M)
+    assert values, f"{name} has no metric {what}"
+    return sum(map(float, values))
 
 
 def is_idle(name):
@@ -115,3 +130,12 @@ def is_idle(name):
 
 def has_no_load():
     return not any(worker["requests"] for worker in workers())
+
+
+def assert_answers_equal_one_engines(prompts, *, left_to_decode=0, tokens=16):
+    """Check the tokens that come through the front end, and that the decode engine loaded or had the prompts."""
+    answers = [complete("front", prompt, max_tokens=tokens) for prompt in prompts]
+    assert [answer.choices[0].token_ids for answer in answers] == [from_one_engine(p)[:tokens] for p in prompts]
+    not_computed = metric("decode", "external_prefix_cache_hits_total") + metric("decode", "prefix_cache_hits_total")
+    assert not_computed == sum(answer.usage.prompt_tokens - left_to_decode for answer in answers)
+    eventually(lambda: has_no_load() and is_idle("prefill") and is_idle("decode"))

@@ -1,7 +1,4 @@
-"""A request's `kv_transfer_params`, and the commands that the scheduler side sends to each rank's worker side.
-
-In the commands, `request` is vLLM's request id.
-"""
+"""The commands that an engine's scheduler sends to each of its ranks. In them, `request` is the engine's request id."""
 
 from typing import Annotated
 
@@ -26,23 +23,6 @@ class RoomArgs(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
     """The producer's data-parallel group, if its node has several."""
 
 
-class Params(Struct, frozen=True, omit_defaults=True):
-    """A request's `kv_transfer_params`. Unknown keys are ignored, since vLLM's own proxies add some."""
-
-    do_remote_decode: bool = False
-    """Whether this engine computes the prompt and sends its KV."""
-    do_remote_prefill: bool = False
-    """Whether this engine loads the prompt's KV from another engine."""
-    room: RoomArgs | None = None
-    """The room to use. A producer that is given none makes one up, and names it in its answer."""
-    ready: bool = False
-    """Whether the producer has already finished the request, so that the consumer may take blocks at once."""
-
-    def __post_init__(self) -> None:
-        if self.do_remote_prefill and not (self.room and self.room.source):
-            raise ValueError("do_remote_prefill needs a room that has a source")
-
-
 class RoomSpec(Struct, frozen=True):
     """All that a rank needs to open one side of a room."""
 
@@ -53,12 +33,39 @@ class RoomSpec(Struct, frozen=True):
     """The ids by which `story` finds the room."""
 
 
+class Span(Struct, frozen=True):
+    """The tokens `start:end` of a request, in one of the engine's block tables."""
+
+    blocks: list[int]
+    """The engine's blocks that hold those tokens."""
+    block_tokens: int
+    first: int
+    """The first token that the producer sends. It is above 0 where old tokens have left a sliding window."""
+    start: int
+    end: int
+
+
 class Offer(Struct, frozen=True):
-    """Open a sender and send these blocks. Each rank reports the end of the transfer once."""
+    """Open a sender and send a span of each block table."""
 
     request: str
     spec: RoomSpec
-    blocks: list[int]
+    spans: list[Span]
+    is_computed: bool = True
+    """If not, the step that carries this command computes the last tokens, and the send follows that step."""
+
+
+class Release(Struct, frozen=True):
+    """Report the end of an offered request's transfer, once. The engine has ended the request, and keeps its blocks."""
+
+    request: str
+
+
+class Withdraw(Struct, frozen=True):
+    """Abort an offered request's sender, and never report it."""
+
+    request: str
+    reason: str
 
 
 class Refuse(Struct, frozen=True):
@@ -79,16 +86,16 @@ class Load(Struct, frozen=True):
     """Give an expected receiver its blocks. Each rank reports the end of the transfer once, even if it is cancelled."""
 
     request: str
-    blocks: list[int]
-    start: int
-    """The index in the prompt of the first block to load. The blocks before it are in the local prefix cache."""
+    spans: list[Span]
+    partial: bool = False
+    """Whether the spans may end before the producer's."""
 
 
 class Cancel(Struct, frozen=True):
-    """Abort a request's receiver, whether or not it has blocks yet."""
+    """Abort a request's room. Its end is still reported if it has blocks."""
 
     request: str
     reason: str
 
 
-Command = Offer | Refuse | Expect | Load | Cancel
+Command = Offer | Release | Withdraw | Refuse | Expect | Load | Cancel

@@ -1,4 +1,4 @@
-"""Where the processes of a vLLM engine write their logs."""
+"""Where the processes of an engine write their logs."""
 
 import os
 import subprocess
@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from helpers import kvratchet
 
-from kvratchet.connectors.vllm.log_files import LogFile, Owner
-from kvratchet.connectors.vllm.settings import read_settings
+from kvratchet.connectors.common.log_files import LogFile, Owner
+from kvratchet.connectors.common.settings import read_settings
 from kvratchet.events import LogError, read_log
 
 
@@ -25,12 +25,12 @@ def open_ranks(stack, name, ranks=1, replica=0, **settings):
     for rank in range(ranks):
         place = {"rank": rank, "world_size": ranks, "leader": nodes[0].address if rank else None}
         place |= {"replica": replica} if replica else {}
-        nodes.append(stack.enter_context(read_settings(settings).open_node(name, offset=0, **place)))
+        nodes.append(stack.enter_context(read_settings(settings, "settings").open_node(name, **place)))
     return nodes
 
 
 def start_and_stop(engine, **settings):
-    with read_settings(settings).open_node(engine, offset=0):
+    with read_settings(settings, "settings").open_node(engine):
         pass
 
 
@@ -72,7 +72,7 @@ def test_a_name_is_refused_only_while_its_engine_runs(settings):
 
 
 def test_only_the_oldest_ended_logs_of_engines_without_a_name_are_removed():
-    killed = "from kvratchet.connectors.vllm.settings import *; read_settings({}).open_node('killed', offset=0)"
+    killed = "from kvratchet.connectors.common.settings import *; import os; Settings().open_node('killed')"
     subprocess.run([sys.executable, "-c", f"{killed}; os._exit(0)"], check=True)
     start_and_stop("named", name="named")
     start_and_stop("with-a-path", log="path.db")

@@ -11,12 +11,14 @@ from engines import (
     LONG_PROMPT,
     MODEL,
     REQUEST_SAMPLE,
+    ROUTER_SAMPLE,
     Cluster,
     client,
     complete,
     from_one_engine,
     has_no_load,
     is_idle,
+    is_up,
     metric,
 )
 from helpers import eventually, kvratchet
@@ -83,6 +85,23 @@ def test_several_samples_and_clients_at_once(cluster):
         answers = list(pool.map(lambda prompt: complete("front", prompt).choices[0].token_ids, prompts))
     assert answers == list(map(from_one_engine, prompts))
     assert len(client("front").completions.create(model=MODEL, prompt=LONG_PROMPT[::-1][:200], n=3).choices) == 3
+
+
+def test_the_connectors_figures_are_among_vllms_metrics(cluster):
+    before = metric("decode", "kvratchet_loaded_bytes_total")
+    complete("front", "Which river is the longest?")
+    one_block = 30 * 3 * 32 * 2 * 64 * 4
+    eventually(lambda: metric("decode", "kvratchet_loaded_bytes_total") - before == one_block)
+    eventually(lambda: metric("prefill", "kvratchet_transfers_total") > 0)
+
+
+def test_vllm_router_drives_the_connector(cluster):
+    cluster.run("router", ROUTER_SAMPLE)
+    eventually(lambda: is_up("router"), timeout=60)
+    prompt, before = f"Behind another router: {LONG_PROMPT}", metric("decode", "external_prefix_cache_hits_total")
+    answer = complete("router", prompt)
+    assert answer.choices[0].token_ids == from_one_engine(prompt)
+    assert metric("decode", "external_prefix_cache_hits_total") - before == answer.usage.prompt_tokens
 
 
 def test_an_engines_refusal_reaches_the_client(cluster):

@@ -15,7 +15,7 @@ _SAMPLES_OF_OTHER_FILES = 1024
 _LONGEST_HEADER = 100_000_000
 """The limit of the safetensors format."""
 _PATTERNS = ("consolidated*.safetensors", "*.safetensors", "*model*.bin", "*.gguf", "consolidated*.pt*", "*model*.pt")
-"""The kinds of weight file, in vLLM's order of preference. A cloned folder may have several kinds."""
+"""The kinds of weight file, in the order in which engines prefer them. A cloned folder may have several kinds."""
 
 
 class _Tensor(NamedTuple):
@@ -56,13 +56,13 @@ def weights_digest(checkpoint: Path) -> str | None:
 
 
 def _weight_files(checkpoint: Path) -> list[Path]:
-    """Return the files that vLLM would load the weights from."""
+    """Return the files that an engine would load the weights from."""
     if checkpoint.is_file():
         return [checkpoint]
     for pattern in _PATTERNS:
         if files := sorted(checkpoint.glob(pattern)):
             index = checkpoint / "model.safetensors.index.json"
-            if pattern == "*.safetensors" and index.is_file():  # vLLM loads only the files that the index lists.
+            if pattern == "*.safetensors" and index.is_file():  # Engines load only the files that the index lists.
                 listed = set(json.loads(index.read_bytes())["weight_map"].values())
                 return [file for file in files if file.name in listed]
             return files

@@ -1,20 +1,20 @@
-"""Reads `kv_connector_extra_config`, and makes the node and the worker that it describes."""
+"""Reads a connector's settings, and makes the node and the worker that they describe."""
 
-import os
 import socket
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from typing import Annotated, Any, Literal, TypeVar
+from importlib.metadata import entry_points
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from ...runtime import Deadlines, Node, Timeouts, Worker
+from ...transports import Transport
 from .log_files import LogFile, Owner, is_url
 
 Port = Annotated[int, Meta(ge=0, lt=2**16)]
-N = TypeVar("N", bound=Node)
 
 _CONNECT_EVERY_S = 0.25
 
@@ -30,20 +30,20 @@ class _NodeWithLogFile(Node):
 
 
 class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
-    """The keys of `kv_connector_extra_config`.
+    """The settings of a connector.
 
-    There is no `secret`, since vLLM prints its configuration. Set `KVRATCHET_SECRET` instead. Each of an engine's
+    There is no `secret`, since an engine prints its configuration. Set `KVRATCHET_SECRET` instead. Each of an engine's
     processes adds its own number to a fixed port in `listen`, `advertise` and `data_port`.
     """
 
     name: str | None = None
     """The node's name.
 
-    The default is the role and the start of vLLM's `engine_id`. Data-parallel engines after the first add `-dp1` and so
+    The default is the role and the start of the engine's id. Data-parallel engines after the first add `-dp1` and so
     on.
     """
     listen: str | None = None
-    """The address to listen at. The default is a free port at `VLLM_HOST_IP`, or on loopback."""
+    """The address to listen at. The default is a free port at the engine's own address, or on loopback."""
     advertise: str | None = None
     """The address that peers are given, as for `Node`."""
     data_port: Port = 0
@@ -54,19 +54,21 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
     """Where names are resolved, as for `Node`."""
     transport: str = "tcp"
     """The name of the data-plane plugin."""
+    transport_options: dict[str, Any] | Annotated[list[dict[str, Any]], Meta(min_length=1)] | None = None
+    """The keyword arguments of the plugin's class. The engine's processes take those of a list in turn."""
     log: str | UnsetType | None = UNSET
     """The log's path or URL, or None for no log. The default is `NAME.db`. Each process has a file of its own."""
     log_gb: float = 1
     """The size limit of each process's log."""
     coordinator: str | None = None
-    """The coordinator to register with as a worker.
-
-    It needs `port`, and is refused with `kv_both` or data parallelism.
-    """
+    """The coordinator to register with as a worker. It needs `port`."""
     host: str | None = None
     """The host at which the engine serves HTTP, as for `Worker`."""
-    port: Port | None = None
-    """The port at which the engine serves HTTP. The worker gets requests once this port accepts connections."""
+    port: Port | list[Port] | None = None
+    """The port at which the engine serves HTTP, or a list that the data-parallel engines take in turn.
+
+    The worker gets requests once its port accepts connections.
+    """
     max_requests: int | None = None
     """The most requests that the engine gets at once, as for `Worker`."""
     weights: str | None = None
@@ -80,67 +82,102 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
         if self.coordinator and not self.port:
             raise ValueError('"coordinator" needs "port", where this engine serves HTTP')
 
-    def open_node(self, name: str, *, offset: int, replica: int = 0, rank: int = 0, **place: Any) -> Node:
+    def open_node(
+        self, name: str, *, ip: str = "", replica: int = 0, rank: int = 0, world_size: int = 1, **place: Any
+    ) -> Node:
         """Open one process's node, with a log file of its own.
 
         Args:
-            offset: Added to fixed ports, to keep those of an engine's processes apart.
+            ip: The engine's own address, if it has one.
             replica: The engine's data-parallel index.
         """
+        number = replica * world_size + rank
+        listen = self.listen or f"tcp://{_bracketed(ip or '127.0.0.1')}:0"
+        options: dict[str, Any] = {
+            "listen": _with_port_offset(listen, number),
+            "advertise": self.advertise and _with_port_offset(self.advertise, number),
+            "data_port": self.data_port and self.data_port + number,
+            "insecure": self.insecure,
+            "discovery": self.discovery,
+            "transport": self._transport_of(number),
+            "log_gb": self.log_gb,
+            "timeouts": self.timeouts,
+            "rank": rank,
+            "world_size": world_size,
+            **place,
+        }
         log = None if self.log is UNSET else self.log
         if self.log is None or (log is not None and is_url(log)):
-            return self._node(Node, name, log, offset, rank=rank, **place)
+            return Node(name, log=log, **options)
         file = LogFile(log, Owner(name, replica, rank, is_named=bool(self.name)))
         with ExitStack() as on_error:
             on_error.callback(file.release)
-            node = self._node(_NodeWithLogFile, name, str(file.path), offset, rank=rank, **place)
+            node = _NodeWithLogFile(name, log=file.path, **options)
             node.on_close = on_error.pop_all()
         return node
 
-    def _node(self, kind: type[N], name: str, log: str | None, offset: int, **place: Any) -> N:
-        listen = self.listen or f"tcp://{_bracketed(os.environ.get('VLLM_HOST_IP') or '127.0.0.1')}:0"
-        return kind(
-            name,
-            listen=_with_port_offset(listen, offset),
-            advertise=self.advertise and _with_port_offset(self.advertise, offset),
-            data_port=self.data_port and self.data_port + offset,
-            insecure=self.insecure,
-            discovery=self.discovery,
-            transport=self.transport,
-            log=log,
-            log_gb=self.log_gb,
-            timeouts=self.timeouts,
-            **place,
-        )
+    def register_worker(
+        self,
+        node: Node,
+        role: Literal["prefill", "decode"],
+        *,
+        host: str | None = None,
+        index: int = 0,
+        replica: int = 0,
+    ) -> Worker | None:
+        """Register this rank with the coordinator, if there is one. Rank 0 starts once the engine serves HTTP.
 
-    def register_worker(self, node: Node, role: Literal["prefill", "decode"]) -> Worker | None:
-        """Register this rank with the coordinator, if there is one. Rank 0 starts once the engine serves HTTP."""
+        Args:
+            host: Where the engine serves HTTP, unless the settings say. By default it is the node's host.
+            index: The engine's data-parallel index.
+            replica: Its number among the data-parallel engines that share its port.
+        """
         if self.coordinator is None:
             return None
-        known: dict[str, Any] = {"host": self.host, "port": self.port, "max_requests": self.max_requests}
-        worker = Worker(node, role, coordinator=self.coordinator, started=node.rank > 0, **known)
+        worker = Worker(
+            node,
+            role,
+            coordinator=self.coordinator,
+            started=node.rank > 0,
+            max_requests=self.max_requests,
+            host=self.host or host,
+            port=self.port[index % len(self.port)] if isinstance(self.port, list) else self.port,
+            replica=replica,
+        )
         if node.rank == 0:
             threading.Thread(
                 target=_start_once_serving, args=[node, worker], name="kvratchet-wait-for-http", daemon=True
             ).start()
         return worker
 
+    def _transport_of(self, number: int) -> str | Transport:
+        """Return the transport of the engine's process with that number."""
+        given = self.transport_options
+        options = given[number % len(given)] if isinstance(given, list) else given
+        installed = entry_points(group="kvratchet.transports")
+        if not options or self.transport not in installed.names:  # `Node` says which ones there are.
+            return self.transport
+        try:
+            return installed[self.transport].load()(**options)
+        except TypeError as error:
+            raise ValueError(f"transport_options do not fit the transport {self.transport!r}: {error}") from None
 
-def read_settings(given: Mapping[str, Any]) -> Settings:
-    """Parse `kv_connector_extra_config`. Raise `ValueError` if a key is unknown or a value is invalid."""
+
+def read_settings(given: Mapping[str, Any], where: str) -> Settings:
+    """Parse the settings. Raise a `ValueError` that starts with `where` if a key is unknown or a value is invalid."""
     try:
         for name, kind in (("deadlines", Deadlines), ("timeouts", Timeouts)):
             if isinstance(given.get(name), dict):
                 given = {**given, name: kind(**given[name])}  # Unlike `convert`, this refuses a misspelt key.
         return msgspec.convert(given, Settings)
     except (msgspec.ValidationError, TypeError, ValueError) as error:
-        raise ValueError(f"kv_connector_extra_config: {error}") from None
+        raise ValueError(f"{where}: {error}") from None
 
 
 def _start_once_serving(node: Node, worker: Worker) -> None:
     """Start the worker when the engine's HTTP port accepts a connection.
 
-    vLLM has no hook for the end of its warm-up, which can take minutes.
+    Engines have no hook for the end of their warm-up, which can take minutes.
     """
     address = worker.endpoint.host, worker.endpoint.port or 0
     with suppress(RuntimeError):  # A closed node raises this.
