@@ -200,8 +200,8 @@ class Node(Handle[Host], AsyncClosable):
                 with a tuple such as `(k, v)` for each layer. `tuple(t)` makes such a tuple from a tensor `t` of shape
                 `[2, blocks, ...]`. A pipeline stage that has none of the pool's layers gives an empty list.
             shard: Which part of the whole model's cache this rank holds.
-            block_axes: With 2, the first two axes count the blocks, as if they were flattened into axis 0. That lets
-                two engines whose pages differ in size exchange equal parts of pages.
+            block_axes: With 2, the first two axes count the blocks, and a `Shard` takes them for one axis. That
+                lets two engines whose pages differ in size exchange equal parts of pages.
 
         Returns:
             The pool.

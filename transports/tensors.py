@@ -18,7 +18,7 @@ def memory_of(name: str, layers: Any, block_axes: int = 1) -> Memory:
         return Memory(name, Geometry(layers.blocks, 1, 1, "uint8", (layers.block_bytes,), layers.block_bytes))
     if not (hasattr(layers, "__iter__") or hasattr(layers, "shape")) or hasattr(layers, "keys"):
         raise TypeError(f"pool {name!r} takes a tensor, or a list with one for each layer, not {type(layers).__name__}")
-    if block_axes not in (1, 2):
+    if type(block_axes) is not int or block_axes not in (1, 2):
         raise ValueError(f"block_axes is 1 or 2, not {block_axes!r}")
     listed: list[Any] = [layers] if hasattr(layers, "shape") else list(layers)
     grouped: list[tuple[Any, ...]] = [layer if isinstance(layer, tuple) else (layer,) for layer in listed]
@@ -91,7 +91,9 @@ def _as_bytes(tensor: Any, block_axes: int, label: str) -> Any:
     if not is_torch and type(tensor) not in (np.ndarray, np.memmap):
         raise TypeError(f"{label} must be a torch tensor or a NumPy array, not {type(tensor).__name__}")
     if tensor.ndim < block_axes or 0 in tensor.shape:
-        raise ValueError(f"{label} has shape {tuple(tensor.shape)}; its first axis counts blocks that are not empty")
+        raise ValueError(
+            f"{label} has shape {tuple(tensor.shape)}; it needs {block_axes} or more axes, none of length 0"
+        )
     if is_torch and tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{label} is on {tensor.device}; only CPU and CUDA tensors can be registered")
     if not is_torch and (tensor.dtype.hasobject or not tensor.flags.writeable):

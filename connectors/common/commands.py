@@ -34,7 +34,7 @@ class RoomSpec(Struct, frozen=True):
 
 
 class Span(Struct, frozen=True):
-    """The tokens `start:end` of a request, in one of the engine's block tables."""
+    """The tokens `start:end` of a request, in one of the engine's block tables. It starts where a block does."""
 
     blocks: list[int]
     """The engine's blocks that hold those tokens."""

@@ -115,26 +115,21 @@ class RankPools:
                 tensors = [tensor for layer in held for tensor in layer]
                 self._held.append(_Registered(pool, kind.table, pool.blocks // blocks, tensors))
 
-    def parts_per_block(self) -> dict[int, int]:
-        """Return, for each block table of this rank's layers, into how many parts its blocks are divided at most."""
-        return {held.table: held.per_block for held in sorted(self._held, key=lambda held: held.per_block)}
-
     def blocks_of(self, spans: Sequence[Span]) -> dict[Pool, list[int]]:
         """Return each pool's blocks that hold the spans' tokens."""
         found: dict[Pool, list[int]] = {}
         for pool, table, per_block, _ in self._held:
             span = spans[table]
             blocks = [block * per_block + index for block in span.blocks for index in range(per_block)]
-            covered = _covered(span, per_block)
-            found[pool] = blocks[covered.start : covered.stop]
+            found[pool] = blocks[: _count_parts(span, per_block)]
         return found
 
     def starts_of(self, spans: Sequence[Span]) -> dict[Pool, int]:
         """Return, for each pool, how many of the producer's blocks come before the spans."""
-        sizes = (
-            (pool, spans[table], spans[table].block_tokens // per_block) for pool, table, per_block, _ in self._held
-        )
-        return {pool: span.start // tokens - span.first // tokens for pool, span, tokens in sizes}
+        return {
+            pool: (spans[table].start - spans[table].first) * per_block // spans[table].block_tokens
+            for pool, table, per_block, _ in self._held
+        }
 
     def bytes_of(self, blocks: dict[Pool, list[int]]) -> int:
         """Return the size of the blocks that `blocks_of` has returned."""
@@ -144,21 +139,17 @@ class RankPools:
         )
 
     def zero_unfilled(self, spans: Sequence[Span]) -> None:
-        """Zero the engine's blocks that a load of the spans will fill only in part. On a GPU, this only queues work."""
+        """Zero each span's last block if a load will fill only a part of it. On a GPU, this only queues work."""
         for _, table, per_block, tensors in self._held:
             span, rows = spans[table], per_block // tensors[0].shape[1]
-            covered = _covered(span, per_block)
-            unfilled = span.blocks[:1] if covered.start else []
-            unfilled += span.blocks[-1:] if covered.stop % per_block else []
-            for block in set(unfilled):
+            if _count_parts(span, per_block) % per_block:
                 for tensor in tensors:
-                    tensor[block * rows : (block + 1) * rows].zero_()
+                    tensor[span.blocks[-1] * rows : (span.blocks[-1] + 1) * rows].zero_()
 
 
-def _covered(span: Span, per_block: int) -> range:
-    """Return which parts of the span's blocks hold its tokens, counted from the first part of its first block."""
-    tokens, skipped = span.block_tokens // per_block, span.start // span.block_tokens * per_block
-    return range(span.start // tokens - skipped, -(-span.end // tokens) - skipped)
+def _count_parts(span: Span, per_block: int) -> int:
+    """Return how many leading parts of the span's blocks hold its tokens."""
+    return -((span.start - span.end) * per_block // span.block_tokens)
 
 
 def _kind_of(layer: Layer, index: int) -> _Kind:

@@ -64,7 +64,7 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
     """The coordinator to register with as a worker. It needs `port`."""
     host: str | None = None
     """The host at which the engine serves HTTP, as for `Worker`."""
-    port: Port | list[Port] | None = None
+    port: Port | Annotated[list[Annotated[int, Meta(ge=1, lt=2**16)]], Meta(min_length=1)] | None = None
     """The port at which the engine serves HTTP, or a list that the data-parallel engines take in turn.
 
     The worker gets requests once its port accepts connections.

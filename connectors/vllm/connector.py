@@ -45,11 +45,9 @@ class ReadyRequests(base.KVConnectorWorkerMetadata):
 
 @dataclass
 class Source(base.KVConnectorHandshakeMetadata):
-    """From each rank to the scheduler, at start-up."""
+    """From each rank to the scheduler, at start-up: the peer id of the rank's node."""
 
     peer: str
-    """The peer id of the rank's node."""
-    parts_per_block: dict[int, int]
 
 
 class KvratchetConnector(base.KVConnectorBase_V1, base.SupportsHMA):
@@ -109,14 +107,11 @@ class KvratchetConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._tables = BlockTables(kv_cache_manager, draft_tokens=self._vllm_config.num_prefill_lookahead_tokens - 1)
-        self._scheduler_side = SchedulerSide(self._vllm_config, self._tables)
+        draft_tokens = max(0, self._vllm_config.num_prefill_lookahead_tokens - 1)
+        self._scheduler_side = SchedulerSide(self._vllm_config, BlockTables(kv_cache_manager, draft_tokens))
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Source]) -> None:
         self._scheduler_side.source = metadata[0, 0].peer
-        self._tables.parts_per_block = dict(
-            sorted(each for rank in metadata.values() for each in rank.parts_per_block.items())
-        )
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler_side.add_request(request)
@@ -150,8 +145,7 @@ class KvratchetConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     request_finished = request_finished_all_groups
 
     def reset_cache(self) -> bool:
-        self._scheduler_side.reset()
-        return True
+        return self._scheduler_side.reset()
 
     # On each rank
 
@@ -160,7 +154,7 @@ class KvratchetConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._transfers, self._worker = self._rank.transfers, self._rank.worker
 
     def get_handshake_metadata(self) -> Source | None:
-        return self._rank and Source(self._rank.node.peer, self._rank.parts_per_block)
+        return self._rank and Source(self._rank.node.peer)
 
     def bind_connector_metadata(self, connector_metadata: Commands) -> None:
         """Execute the step's commands. This hook comes before the forward pass, so no load waits for that."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+SLICE_TOKENS = 16
+"""The tokens in a pool's block, where pages are sliced. The backends' block sizes are multiples of it."""
 _BACKENDS_THAT_KEEP_TOKENS_APART = re.compile(
     r"(TRITON_)?(FLASH_ATTN|FLASHINFER)|TRITON_ATTN|(FLASH|TRITON)_ATTN_DIFFKV"
     r"|FLASHMLA|(FLASH_ATTN|FLASHINFER|TRITON|CUTLASS|TOKENSPEED)_MLA"
@@ -58,6 +60,9 @@ class Format:
     is_replicated: bool = False
     page: Page = Page.BY_HEAD
     scales: str = ""
+
+    def can_slice(self, page_tokens: int) -> bool:
+        return self.page is Page.BY_TOKEN and page_tokens % SLICE_TOKENS == 0
 
 
 def read_format(config: Any, name: str, spec: Any, platform: Platform) -> Format:
@@ -122,13 +127,16 @@ def _max_heads(config: Any, name: str, module: Any) -> int:
         models = [draft if _is_draft(module) else target]
     else:  # Not every model runner marks the draft's layers.
         models = [target, draft]
-    return max(_heads_in(model, name) for model in models)
+    return max(_heads_in(model, name, module) for model in models)
 
 
-def _heads_in(model: Any, layer: str) -> int:
-    """Return the KV heads that a layer has if it belongs to this model. In Gemma 4, layers differ."""
+def _heads_in(model: Any, layer: str, module: Any) -> int:
+    """Return the KV heads that a layer has if it belongs to this model. In Gemma 4 and MiMo-V2, layers differ."""
     if model.use_mla:
         return 1
+    window_heads = getattr(model.hf_text_config, "swa_num_key_value_heads", None)
+    if window_heads and getattr(module, "sliding_window", None):
+        return window_heads
     architecture, number = model.model_arch_config, re.search(r"layers\.(\d+)", layer)
     if number and int(number[1]) < len(architecture.per_layer_overrides or ()):
         architecture = architecture[int(number[1])]

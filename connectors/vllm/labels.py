@@ -44,7 +44,8 @@ def _media_identity(item: Any, config: Any) -> str:
     inputs are digested, where the scheduler has them.
     """
     inputs: dict[str, Any] = item.data.get_data() if item.data else {}
-    if not inputs or "address" in inputs or getattr(item, "is_metadata_only", False):
+    # An item that one renderer has prepared has the same hash on both engines, and the consumer may lack its inputs.
+    if not inputs or "address" in inputs or getattr(item, "skip_mm_cache", False):
         return item.mm_hash or item.identifier
     # A sound's spectrum may differ in its last bits between two processors.
     if item.modality == "audio" and _hashes_media(config):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..common.pools import Layer
-from .formats import Platform, read_format
+from .formats import SLICE_TOKENS, Platform, read_format
 from .pages import page_parts
 from .states import state_parts
 
@@ -21,8 +21,7 @@ def read_layers(
         ranks: The number of tensor ranks.
     """
     blocks, layout = cache_config.num_blocks, config.cache_config.kv_cache_layout
-    # With several groups, vLLM picks block sizes that make their pages equal, and those depend on the ranks.
-    in_slices = len(cache_config.kv_cache_groups) > 1
+    groups = cache_config.kv_cache_groups
     layers: list[Layer] = []
     for table, name, spec in _own_layers(cache_config, caches):
         if (cache := caches[name]).ndim != 4 or len(cache) % blocks:
@@ -35,7 +34,12 @@ def read_layers(
             layers.append(Layer(name, table, parts))
         else:
             format, tokens = read_format(config, name, spec, platform), spec.block_size * blocks // len(cache)
-            parts = page_parts(cache, format, layout=layout, ranks=ranks, page_tokens=tokens, in_slices=in_slices)
+            is_full = _keeps_every_token(groups[table], spec)
+            # With several groups, vLLM picks block sizes that make their pages equal, and those depend on the ranks.
+            unit = SLICE_TOKENS if is_full and len(groups) > 1 and format.can_slice(tokens) else tokens
+            # A window starts at a block, so both engines must have the same blocks, and not only the same pages.
+            facts = {"block_size": str(unit)} if is_full else {"window_block_size": str(spec.block_size)}
+            parts = page_parts(cache, format, facts, layout=layout, ranks=ranks, slices=tokens // unit)
             layers.append(Layer(name, table, parts, format.scales))
     return layers
 
@@ -54,6 +58,12 @@ def _own_layers(cache_config: Any, caches: Mapping[str, Any]) -> Iterator[tuple[
     for name, cache in caches.items():
         if cache.data_ptr() not in addresses:
             raise ValueError(f"vLLM does not say how it stores the KV of layer {name!r}")
+
+
+def _keeps_every_token(group: Any, spec: Any) -> bool:
+    if hasattr(group, "manager_cls"):
+        return any(kind.__name__ == "FullAttentionManager" for kind in group.manager_cls.__mro__)
+    return any(kind.__name__ == "FullAttentionSpec" for kind in type(spec).__mro__)  # This is vLLM 0.32.
 
 
 def _specs_of(group: Any) -> dict[str, Any]:

@@ -78,6 +78,7 @@ class Loads:
         pending.is_loading, tokens = True, pending.local_tokens + tokens_to_load
         self._commands.append(Load(id, self._tables.spans_to_load(id, tokens), partial=tokens < pending.tokens))
         if tokens < pending.tokens and not self._tables.keeps_every_token:
+            # vLLM now waits for a report. The ranks abort before they make one, and that fails even a finished room.
             self._cancel(id, f"vLLM wants a window or a state after {tokens} tokens, not after {pending.tokens}")
 
     def record_reports(self, *, ready: Iterable[str], loaded: Iterable[str]) -> None:

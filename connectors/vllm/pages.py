@@ -3,35 +3,30 @@
 from dataclasses import replace
 from typing import Any
 
+from ..common.facts import Facts
 from ..common.pools import Part
 from .formats import Format, Page
 
-_SLICE_TOKENS = 16
-"""The tokens in a pool's block, where pages are sliced. The backends' block sizes are multiples of it."""
 _NVFP4_DATA_NINTHS = 8
 """For each 8 bytes of NVFP4 data, a page has one byte of scales."""
 
 
-def page_parts(cache: Any, format: Format, *, layout: str, ranks: int, page_tokens: int, in_slices: bool) -> list[Part]:
+def page_parts(cache: Any, format: Format, facts: Facts, *, layout: str, ranks: int, slices: int) -> list[Part]:
     """Return the parts of a layer.
 
     Args:
         cache: The layer's tensor, as `[pages, head axis, tokens, width]`.
+        facts: What the other engine's layer must share, beside its format.
         layout: vLLM's name for the order of those axes in memory.
         ranks: The number of tensor ranks.
-        in_slices: Move pages in slices of 16 tokens if the backend allows it, since the other engine's may differ in
-            size.
+        slices: Into how many of the pool's blocks the tokens of a page are divided.
     """
     heads, is_heads_first = _heads(format, ranks), "NH" not in layout
-    facts = {"kv_cache_dtype": format.dtype, "attention_backend": format.backend}
+    facts = {"kv_cache_dtype": format.dtype, "attention_backend": format.backend, **facts}
     if format.is_replicated and cache.shape[1] == 1:
         is_heads_first = True
     else:
         facts["kv_layout"] = "heads_first" if is_heads_first else "tokens_first"
-    slices = 1
-    if in_slices and format.page is Page.BY_TOKEN and page_tokens % _SLICE_TOKENS == 0:
-        slices = page_tokens // _SLICE_TOKENS
-    facts["block_size"] = str(page_tokens // slices)
 
     # Ordering the axes as in memory gives the longest runs of bytes.
     sliced = cache.unflatten(2, (slices, -1)).transpose(1, 2)
@@ -49,7 +44,7 @@ def page_parts(cache: Any, format: Format, *, layout: str, ranks: int, page_toke
             return [Part(tuple(half.unsqueeze(1) for half in halves), heads, -2, facts)]
         case Page.NVFP4:
             halves = _flat(pages, 2, format, layout).unflatten(-1, (2, -1))
-            shape = (format.local_heads, page_tokens) if is_heads_first else (page_tokens, format.local_heads)
+            shape = (format.local_heads, cache.shape[2]) if is_heads_first else (cache.shape[2], format.local_heads)
             sections = halves.tensor_split([halves.shape[-1] // 9 * _NVFP4_DATA_NINTHS], -1)
             return [replace(part, tensors=section.unflatten(-1, (*shape, -1)).unbind(2)) for section in sections]
         case Page.UNKNOWN:

@@ -43,7 +43,6 @@ class Rank:
             on_error.enter_context(self.node)
             stage, blocks = self._stages.rank_in_group, cache_config.num_blocks
             pools = RankPools(self.node, layers, blocks=blocks, facts=facts, stage=stage, gather=self._from_each_stage)
-            self.parts_per_block = pools.parts_per_block()
             zeroes_blocks = cache_config.needs_kv_cache_zeroing
             self.transfers = Transfers(self.node, pools, settings.deadlines, zeroes_blocks=zeroes_blocks)
             self.worker = self._register_worker()

@@ -49,7 +49,6 @@ class SchedulerSide:
         self.loads = Loads(tables, self.commands)
         self._config, self._tables = config, tables
         self._resets = 0
-        self._has_reset_failed = False
 
     def add_request(self, request: Any) -> None:
         params = self._params_of(request)
@@ -79,13 +78,14 @@ class SchedulerSide:
         room = msgspec.structs.replace(room, source=self.source)
         return keeps_blocks, msgspec.to_builtins(Params(do_remote_prefill=True, room=room, ready=True))
 
-    def reset(self) -> None:
-        """Fail every room and change the label of later ones, since the weights may have changed."""
-        # vLLM's own reset fails while blocks are in use. Its retries must not count, or the engines would disagree.
-        self._resets += not self._has_reset_failed
-        self._has_reset_failed = self._tables.has_blocks_in_use()
+    def reset(self) -> bool:
+        """Fail every room, since the weights may change. Return whether the reset is complete, which changes labels."""
         for side in (self.sends, self.loads):
             side.cancel_all("vLLM reset its caches")
+        if self._tables.has_blocks_in_use():  # vLLM has then kept its prefix cache, and its caller must try again.
+            return False
+        self._resets += 1
+        return True
 
     def _params_of(self, request: Any) -> Params:
         """Return the request's `kv_transfer_params`, or empty ones if they are invalid.

@@ -71,7 +71,9 @@ class Sends:
         # The step already has its blocks, so the ranks abort a withdrawn room before any step can reuse these.
         while self._to_unpin:
             self._tables.unpin(self._to_unpin.pop())
-        for id, tokens in step.num_scheduled_tokens.items() if self._offers_early else ():
+        if not self._offers_early:
+            return
+        for id, tokens in step.num_scheduled_tokens.items():
             if (send := self._unfinished.get(id)) and id not in self._offered and _ends_after(send.request, tokens):
                 self._offer_early(id, send)
 

@@ -42,8 +42,6 @@ class BlockTables:
     """
 
     def __init__(self, cache_manager: Any, draft_tokens: int) -> None:
-        self.parts_per_block: dict[int, int] = {}
-        """For each table, into how many parts the ranks divide its blocks. A part moves whole."""
         self._pool = cache_manager.block_pool
         self._groups: list[tuple[Any, _Keeps]] = []
         for manager in cache_manager.coordinator.single_type_managers:
@@ -76,13 +74,10 @@ class BlockTables:
     def spans_to_load(self, request: str, tokens: int) -> list[Span]:
         """Return what a request loads: all that it needs, less the blocks that came from the local prefix cache."""
         spans: list[Span] = []
-        for table, (manager, blocks, first, end) in enumerate(self._needed(request, tokens)):
+        for manager, blocks, first, end in self._needed(request, tokens):
             size = manager.block_size
             new = list(takewhile(lambda block: block.block_hash is None and not block.is_null, reversed(blocks)))
-            start = max(first, (first // size + len(blocks) - len(new)) * size)
-            if start % size >= size // self.parts_per_block[table]:
-                # That block is loaded only from the window's start on, so it must stay out of the prefix cache.
-                manager.num_cached_block[request] = start // size + 1
+            start = first + (len(blocks) - len(new)) * size
             spans.append(Span([block.block_id for block in reversed(new)], size, first, start, end))
         return spans
 
@@ -107,7 +102,8 @@ class BlockTables:
                 first = (tokens - 1) // size * size if keeps is _Keeps.STATE else 0
                 end = first + size
             else:
-                first, end = manager.get_num_skipped_tokens(tokens), tokens
+                # A window moves from the start of a block, since vLLM may cache or offload that block as a whole.
+                first, end = manager.get_num_skipped_tokens(tokens) // size * size, tokens
             yield manager, manager.req_to_blocks[request][first // size : -(-end // size)], first, end
 
 

@@ -56,6 +56,9 @@ class PrefixCache:
     def is_cached(self, block: int) -> bool:
         return self._hash_of[block] is not None
 
+    def is_shared(self, block: int) -> bool:
+        return block in self._further_users
+
     def take(self, count: int) -> list[int]:
         """Return `count` blocks to write, which are in use until released. That many must be available."""
         free = self._free

@@ -150,7 +150,7 @@ class Tiers:
             self._enqueue("device", zip(lost, repeat(prompt)))
 
     def clear(self) -> None:
-        """Empty every tier, and keep out what today's prompts and transfers would add later."""
+        """Empty every tier, and keep out what the open prompts and transfers would add later."""
         self._clears += 1
         for tier, queue in self._offload_queues.items():
             if tier != "device":

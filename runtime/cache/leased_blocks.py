@@ -22,7 +22,7 @@ class LeasedBlocks:
                 raise ValueError(f"block {block} is in no open lease, so the cache may give it to another prompt")
             if block in self._onboarding:
                 raise ValueError(f"block {block} is still being onboarded: wait until its lease is ready")
-            if writes and self._device.is_cached(block):
+            if writes and (self._device.is_cached(block) or self._device.is_shared(block)):
                 raise ValueError(
                     f"block {block} holds cached KV that other prompts may share;"
                     " receive into lease.blocks[lease.hits:], with start=lease.hits"

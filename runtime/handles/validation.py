@@ -130,7 +130,8 @@ def block_indices(blocks: Any, pool: str, total: int) -> tuple[tuple[int, ...], 
 def _check_in_pool(indices: Sequence[int], pool: str, total: int) -> None:
     if indices and (min(indices) < 0 or max(indices) >= total):
         outside = next(block for block in indices if not 0 <= block < total)
-        raise ValueError(f"block {outside} is outside pool {pool!r}, which has blocks 0 to {total - 1}")
+        has = f"blocks 0 to {total - 1}" if total else "no layers on this stage"
+        raise ValueError(f"block {outside} is outside pool {pool!r}, which has {has}")
 
 
 def layer_indices(layers: Any, total: int) -> tuple[int, ...]:

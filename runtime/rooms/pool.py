@@ -41,12 +41,13 @@ class PoolImpl:
         self.layout = layout
         self.memory: Memory | None = memory
         """None once the pool has closed."""
-        self.tensors = frozenset(() if type(memory) is Memory else memory.tensors())
-        """Where its tensors lie. A plain `Memory` has only a size, and so has none."""
+        tensors = () if type(memory) is Memory else memory.tensors()
+        self.tensors = frozenset((*tensor, memory.geometry.second_axis) for tensor in tensors)
+        """Where its tensors lie, and how their blocks are numbered. A plain `Memory` has none."""
         self.rooms: dict[PoolUser, None] = {}
         """Its rooms that are not yet releasable."""
         self.claims = Claims()
-        """Shared with any other pool of the node that has one of the same tensors."""
+        """Shared with any other pool of the node that has one of the same `tensors`."""
         self.owner: BlockOwner | None = None
         """The allocator or the cache that hands out its blocks."""
         self.history: AllocationHistory | None = None

@@ -143,9 +143,10 @@ class RoomService(Service):
             if self._agreement is not None and self._agreement.has_failed(room):
                 named = None
             known = "" if group else self._sources.cached_peer(source)
+            destination = None if named is None else room.name_blocks(*named)
             opening = OpenReceiver(
                 room.ticket, config, self._proof, self._host.timeouts.drain, "" if known else source, known,
-                named and room.name_blocks(*named), room.ranks or self._whole_group, group, aliases, True,
+                destination, room.ranks or self._whole_group, group, aliases, True,
             )  # fmt: skip
             try:
                 self._open(handle, opening)

@@ -100,6 +100,7 @@ def test_each_process_gets_its_own_options_for_the_transport(monkeypatch):
         ({"coordinator": "tcp://127.0.0.1:1"}, 'needs "port"'),
         ({"deadlines": {"met": 1}}, "met"),
         ({"timeouts": {"suspect": 1}}, "two heartbeats"),
+        ({"port": [0]}, r"\$.port\[0\]"),
         ({"port": "80"}, r"\$.port"),
     ],
 )

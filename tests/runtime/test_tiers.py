@@ -174,3 +174,14 @@ def test_clearing_empties_every_tier_and_keeps_out_what_open_leases_publish(tmp_
 def test_a_cache_refuses_blocks_that_are_not_contiguous():
     with Node("engine") as node, pytest.raises(ValueError, match="whose blocks are contiguous"):
         CacheWorker(node, node.register("kv", torch.zeros(2, 8, 4).transpose(0, 1)), leader=node.address)
+
+
+def test_a_receiver_still_refuses_blocks_that_leases_share_after_a_clear():
+    with Node("engine") as node, TieredCache(node, host_blocks=4) as cache:
+        CacheWorker(node, pool := node.register("kv", filled()), leader=node.address)
+        cache.wait(30)
+        with cache.acquire(1) as first:
+            first.publish([7])
+            with cache.acquire(1, [7]) as second, pytest.raises(ValueError, match="other prompts may share"):
+                cache.clear()
+                node.receiver(1, pool, second.blocks, source=node.address)

@@ -33,6 +33,11 @@ FAMILIES = {
         num_key_value_heads=8, num_global_key_value_heads=2, global_head_dim=64, attention_k_eq_v=True,
         hidden_size_per_layer_input=0,
     ),
+    "mimo-v2": family(
+        "MiMoV2FlashForCausalLM", "llama", num_key_value_heads=2, swa_num_key_value_heads=4, swa_num_attention_heads=8,
+        swa_head_dim=32, swa_v_head_dim=32, v_head_dim=32, hybrid_layer_pattern=[0, 1, 0, 1], moe_layer_freq=[0] * 4,
+        sliding_window_size=WINDOW, layernorm_epsilon=1e-5, rope_theta=1e4, swa_rope_theta=1e4,
+    ),
     "llama-4": family(
         "Llama4ForCausalLM", "llama4_text", attention_chunk_size=48, num_local_experts=4, intermediate_size_mlp=64,
         num_experts_per_tok=1,

@@ -58,6 +58,12 @@ def test_engines_that_group_their_layers_differently_exchange_nothing(start, lay
     assert fails(p, other, prefilled(p)) and "cache_groups is 7 on the producer and 4 on the consumer" in caplog.text
 
 
+def test_windows_whose_blocks_differ_need_a_larger_block_size_on_one_engine(start, caplog):
+    p, d = start("p", family="gemma-4"), start("d", family="gemma-4", ranks=8)
+    assert fails(p, d, prefilled(p)) and "window_block_size is 16 on the producer and 32 on" in caplog.text
+    assert_moves(start("larger", family="gemma-4", block_size=32), d)
+
+
 BACKENDS = {
     r"float16|bfloat16|fp8(_e\dm\d|_inc)?|\w+_per_token_head": "TRITON_ATTN",
     r"turboquant_\w+": "TURBOQUANT",
@@ -155,7 +161,7 @@ def test_pipeline_stages_even_if_some_lack_a_kind_of_layer(start, family):
 @pytest.mark.parametrize("family", ["mistral", "llama-4", "nemotron-h"])
 def test_prompts_that_end_near_the_edge_of_a_block_a_window_or_a_chunk(start, family):
     p, d = start("p", family=family), start("d", family=family, ranks=4)
-    for edge in (2, BLOCK, WINDOW, 48, WINDOW + BLOCK, 80, 96):
+    for edge in (2, BLOCK, WINDOW, 48, WINDOW + BLOCK - 1, 80, 96):
         for length in (edge, edge + 1, edge + 2):
             assert_moves(p, d, [200 + len(d.ends), *PROMPT][:length])
 
@@ -186,13 +192,23 @@ def test_a_later_turn_loads_only_what_the_consumer_lacks(start, family):
     assert 0 < loaded_bytes(d) - before < before
 
 
-def test_a_block_that_was_loaded_only_from_the_windows_start_on_is_not_cached(start):
+def test_a_windows_first_block_is_loaded_whole_since_a_shorter_prompt_may_hit_it(start):
     p, d = (start(name, family="gpt-oss", block_size=64) for name in "pd")
-    prompt = (PROMPT * 2)[:158]  # The window starts at token 118, in the last 16 of the second block.
+    prompt = (PROMPT * 2)[:158]  # The window starts at token 118, near the end of the second block.
     assert_moves(p, d, prompt)
     d.add("shorter", prompt[:130], 3)
     run(d, until=lambda: "shorter" in d.ends)
-    assert d.tokens["shorter"] == expected_tokens(prompt[:130], 3)
+    assert d.tokens["shorter"] == expected_tokens(prompt[:130], 3) and d.computed["shorter"] == 4
+
+
+@pytest.mark.parametrize("family", ["gemma-4", "nemotron-h", "qwen3-next"])
+def test_many_loads_at_once_into_pools_that_number_the_same_memory_differently(start, family):
+    p, d = (start(name, family=family, blocks=250) for name in "pd")
+    prompts = {f"r{number}": [500 + number, *PROMPT] for number in range(6)}
+    for id, params in [(id, prefilled(p, id, prompt)) for id, prompt in prompts.items()]:
+        d.add(id, prompts[id], 2, params)
+    run(p, d, until=lambda: len(d.ends) == len(prompts))
+    assert d.tokens == {id: expected_tokens(prompt, 2) for id, prompt in prompts.items()}
 
 
 def test_what_a_load_leaves_of_its_last_block_is_zeroed(start):

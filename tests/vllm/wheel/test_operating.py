@@ -1,6 +1,7 @@
 """The connector beside vLLM's other features: metrics, offloading, data parallelism, media and new weights."""
 
 import socket
+from dataclasses import replace
 
 import offloading
 import pytest
@@ -120,6 +121,8 @@ def test_an_image_is_known_by_its_pixels_and_not_by_vllms_counter(start):
         return label_of(engine.request("r", PROMPT, 1, mm_features=list(images)), engine.config)
 
     assert label(image(1, "renderer-mm-0-image-0")) == label(image(1, "renderer-mm-7-image-0"))
+    rendered = replace(image(1, "a"), skip_mm_cache=True)
+    assert label(rendered) == label(replace(image(2, "a"), skip_mm_cache=True, is_metadata_only=True))
     others = [(), [image(1, "a")], [image(2, "a")], [image(1, "a", offset=11)], [image(0, "a")], [image(0, "b")]]
     assert len({label(*images) for images in others}) == len(others)
 
@@ -156,7 +159,14 @@ def test_no_kv_moves_between_the_weights_before_and_after_a_reset(start, caplog)
     assert_moves(p, d)
 
 
-def test_a_reset_frees_the_offered_blocks_and_its_retry_does_not_count(start):
+def test_a_reset_that_fails_keeps_the_label_of_the_kv_that_it_leaves(start):
+    p, d = start("p"), start("d")
+    prefilled(p, "before")
+    assert not p.core.reset_prefix_cache(reset_connector=True) and d.core.reset_prefix_cache(reset_connector=True)
+    assert fails(p, d, prefilled(p, "from the old prefix cache"))
+
+
+def test_a_reset_frees_the_offered_blocks_so_that_its_retry_succeeds(start):
     p, d = start("p"), start("d")
     computed_before = prefilled(p)
     assert not p.core.reset_prefix_cache(reset_connector=True)

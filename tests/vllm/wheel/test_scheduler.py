@@ -120,6 +120,7 @@ DIFFERENCES = {
     "backend": ({}, {"attention_backend": "ROCM_ATTN"}, "attention_backend is TRITON_ATTN on the producer and ROCM"),
     "layout": ({}, {"layout": "LBNHC"}, "kv_layout is heads_first on the producer and tokens_first on the consumer"),
     "block size": ({}, {"block_size": 32}, "block_size is 16 on the producer and 32 on the consumer"),
+    "window": ({"family": "gpt-oss"}, {"family": "gpt-oss", "block_size": 32}, "window_block_size is 16 on"),
     "rope": ({}, {"hf_overrides": {"rope_parameters": LARGER_THETA}}, "rope_theta is 10000 on"),
     "config": (HYBRID, HYBRID | {"hf_overrides": {"norm_topk_prob": False}}, "config is "),
     "state": (HYBRID, HYBRID | {"mamba_ssm_cache_dtype": "float32"}, "dtype is 'bfloat16' on the sender and 'float32'"),
@@ -191,7 +192,7 @@ def test_bad_params_leave_the_engine_serving(start, params, caplog):
 
 
 @pytest.mark.parametrize(("family", "blocks"), [("llama", 20), ("gpt-oss", 30), ("nemotron-h", 16)])
-def test_two_small_engines_that_each_send_and_load_survive_random_aborts(start, family, blocks):
+def test_two_small_engines_that_each_send_and_load_survive_random_aborts(start, family, blocks, caplog):
     rng, wanted = random.Random(family), {}
     shapes = {"a": {"async_scheduling": False}, "b": {"ranks": 2}}
     engines = [start(name, family=family, blocks=blocks, policy="recompute", **shape) for name, shape in shapes.items()]
@@ -210,6 +211,7 @@ def test_two_small_engines_that_each_send_and_load_survive_random_aborts(start, 
                 abort(engine, victim)
     run(*engines, until=lambda: all(id in engine.ends for id, (engine, _) in wanted.items()))
     assert all(engine.tokens[id] == answer for id, (engine, answer) in wanted.items())
+    assert "did not" not in caplog.text  # Only an abort fails a room, and that gets no warning.
 
 
 def test_story_finds_a_transfer_by_each_form_of_either_engines_id(start):

@@ -4,6 +4,7 @@ import pytest
 from driving import PROMPT, SEND, abort, load_from, prefilled, run, run_a_while
 from fake_model import expected_tokens
 from helpers import eventually
+from vllm.v1.request import RequestStatus
 
 from kvratchet.runtime import Status
 from kvratchet.transports.tcp import TcpTransport
@@ -51,26 +52,22 @@ def test_no_byte_is_read_before_that_step_has_run(start):
 def test_a_request_decodes_in_the_first_step_that_is_scheduled_after_its_load_has_landed(start, scheduling):
     p, d = start("p"), start("d", **SCHEDULING[scheduling])
     d.add("busy", PROMPT[:5], 200)
-    p.add("first", PROMPT, 1, SEND)
-    p.step(), p.step()  # Its last step is queued, or under way.
-    p.executor.last_step.result, finish_prompt = lambda: output, p.executor.last_step.result
-    d.add("r", PROMPT, 2, load_from(p))
-    run(d, until=lambda: d.used_blocks > 7)
-    d.step(), d.step(), d.step()
+    p.add("first", PROMPT[:40], 1, SEND)
+    p.step()  # This only queues its step, so no byte moves yet.
+    request = d.add("r", PROMPT[:40], 2, load_from(p))
+    run(d, until=lambda: request.status is RequestStatus.WAITING_FOR_REMOTE_KVS)
+    d.step(), d.step()
 
     def land():
-        nonlocal output, scheduled_before
-        d.executor.during_step, output = lambda: None, finish_prompt()
-        for event in p.ranks[0].stream.work:
-            event()
+        p.step()
         eventually(lambda: status(d) is Status.SUCCESS)
-        scheduled_before = len(d.executor.steps)
 
-    output = scheduled_before = None
     d.executor.during_step = land
+    d.step()
+    d.executor.during_step, scheduled_before = lambda: None, len(d.executor.steps)
     run(d, until=lambda: "r" in d.ends)
     first = next(index for index, step in enumerate(d.executor.steps) if "r" in step.num_scheduled_tokens)
-    assert first - scheduled_before == 0 and d.tokens["r"] == expected_tokens(PROMPT, 2)
+    assert first - scheduled_before == 0 and d.tokens["r"] == expected_tokens(PROMPT[:40], 2)
 
 
 def test_a_send_that_ends_during_a_step_frees_its_blocks_with_that_steps_result(start):
