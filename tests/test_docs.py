@@ -57,7 +57,10 @@ def test_a_page_can_be_followed_in_a_shell(page, tmp_path):
 
 
 def test_no_sample_is_of_a_kind_that_nothing_runs():
-    assert {language for page in PAGES for language, _ in blocks(page)} == {"python", "toml", "sh", "text", "mermaid"}
+    languages = {language for page in PAGES for language, _ in blocks(page)}
+    assert languages == {"python", "toml", "json", "sh", "text", "mermaid"}
+    # The connector's tests use these two samples.
+    assert [name_of(page) for page in PAGES for _ in samples(page, "json")] == ["docs/reference/vllm.md"] * 2
     for page, test in FOLLOWED_ELSEWHERE.items():
         assert page in (ROOT / test).read_text()
 

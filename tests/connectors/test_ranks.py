@@ -1,11 +1,13 @@
 """What a connector does on a rank. It needs no vLLM; `make test-vllm-scheduler` tests the rest."""
 
+import json
 import socket
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import eventually
+from helpers import ROOT, eventually
+from manual import samples
 
 from kvratchet.connectors.common.commands import Cancel, Expect, Load, Offer, Release, RoomArgs, RoomSpec, Span
 from kvratchet.connectors.common.pools import Layer, Part, RankPools
@@ -85,7 +87,8 @@ def test_layers_that_are_out_of_order_on_their_stages_are_refused():
 def test_each_process_gets_its_own_options_for_the_transport(monkeypatch):
     monkeypatch.setattr("kvratchet.connectors.common.settings.Node", lambda name, **options: options["transport"])
     monkeypatch.setattr(RdmaTransport, "__init__", lambda self, *, device: setattr(self, "device", device))
-    given = {"transport": "rdma", "log": None, "transport_options": [{"device": f"mlx5_{n}"} for n in range(4)]}
+    given = json.loads(samples(ROOT / "docs/reference/vllm.md", "json")[0]) | {"log": None}
+    given["transport_options"] += [{"device": "mlx5_2"}, {"device": "mlx5_3"}]
     places = [{"replica": replica, "rank": rank, "world_size": 2} for replica in range(3) for rank in range(2)]
     devices = [read_settings(given, "").open_node("engine", **place).device for place in places]
     assert devices == ["mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3", "mlx5_0", "mlx5_1"]

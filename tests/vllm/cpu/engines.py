@@ -19,7 +19,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PORTS = {"front": 8000, "prefill": 8100, "decode": 8200, "router": 8001}
 PAGE = ROOT / "docs/guides/vllm.md"
 START_SAMPLE, REQUEST_SAMPLE, ROUTER_SAMPLE = samples(PAGE, "sh")
-ON_A_CPU = re.search("On a CPU, add `(.*?)`", PAGE.read_text())[1]
+ON_A_CPU = re.search(r"On a CPU, add .*\s+```text\n(.*)", PAGE.read_text())[1]
 LONG_PROMPT = " ".join(f"Room {number} holds {number * 7 % 13} chairs." for number in range(60))
 
 

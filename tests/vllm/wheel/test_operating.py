@@ -1,5 +1,6 @@
 """The connector beside vLLM's other features: metrics, offloading, data parallelism, media and new weights."""
 
+import json
 import socket
 from dataclasses import replace
 
@@ -8,7 +9,8 @@ import pytest
 import torch
 from driving import PROMPT, SEND, assert_moves, fails, load_from, prefilled, run, run_a_while
 from fake_model import expected_tokens
-from helpers import eventually
+from helpers import ROOT, eventually
+from manual import samples
 from prometheus_client import REGISTRY
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
 from vllm.multimodal.inputs import (
@@ -68,6 +70,14 @@ def test_both_engines_may_also_offload(start, order, family):
     run(p, d, until=lambda: "longer" in d.ends)
     assert d.tokens["longer"] == expected_tokens(longer, 3)
     assert (d.computed["longer"] == 3) == (order == "ours first")
+
+
+def test_the_manuals_multi_connector_loads(start):
+    shown = json.loads(samples(ROOT / "docs/reference/vllm.md", "json")[1])
+    first, second = shown["kv_connector_extra_config"]["connectors"]
+    # Only the log's place and the offloading's size and copies differ from the sample.
+    second["kv_connector_extra_config"] |= offloading.CONFIG["kv_connector_extra_config"]
+    assert_moves(start("p"), start("d", beside=lambda ours: [ours | first, second]))
 
 
 def test_a_producer_whose_other_connector_loads_within_steps_offers_only_accepted_kv(start):
