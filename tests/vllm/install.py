@@ -21,7 +21,8 @@ def main(folder, build, *more):
     venv.create(folder, with_pip=True, clear=True)
 
     def install(*arguments):
-        subprocess.run([Path(folder, "bin/pip"), "install", "--quiet", *arguments], check=True)
+        # The tests import few of these modules, so compiling them all would waste time.
+        subprocess.run([Path(folder, "bin/pip"), "install", "--quiet", "--no-compile", *arguments], check=True)
 
     install("--no-deps", build)
     [metadata] = Path(folder).glob("lib/*/site-packages/vllm*.dist-info/METADATA")
