@@ -127,7 +127,7 @@ def _resolve_key(key: str, records: Iterable[StoredRecord]) -> tuple[set[str], s
     """Return the keys of the rooms, of the requests and of the workers that `key` refers to."""
     rooms, requests, workers = set[str](), {key}, set[str]()
     for record in records:
-        if record.machine in _REQUEST_MACHINES and key == _request_id(record.event):
+        if record.machine in _REQUEST_MACHINES and key in _request_names(record.event):
             requests.add(record.key)  # The key of a remote router's request is longer than its id.
         elif record.machine in _NODE_MACHINES and (endpoint := record.event.get("endpoint")):
             workers.update([record.key] if key in (endpoint["name"], endpoint["instance"]) else [])
@@ -136,7 +136,7 @@ def _resolve_key(key: str, records: Iterable[StoredRecord]) -> tuple[set[str], s
         elif record.machine in _ROOM_MACHINES:
             room = _room_of(record)
             aliases = record.event.get("aliases", ())
-            if key in (record.key, room, room.rpartition("@")[0], _request_id(record.event), *aliases):
+            if key in (record.key, room, room.rpartition("@")[0], *_request_names(record.event), *aliases):
                 rooms.add(room)
     return rooms, requests, workers
 
@@ -148,9 +148,10 @@ def _room_of(record: StoredRecord) -> str:
     return record.key.rpartition("/")[0] if record.machine in ("assignment", "router_call") else record.key
 
 
-def _request_id(event: dict[str, Any]) -> str | None:
-    """Return the id of the request that an event submits, or the request label with which it opens a room."""
-    return event.get("task", {}).get("id") or event.get("terms", {}).get("request")
+def _request_names(event: dict[str, Any]) -> list[str | None]:
+    """Return the id and the aliases of the request that an event submits, or the label with which it opens a room."""
+    task = event.get("task", {})
+    return [task.get("id") or event.get("terms", {}).get("request"), *task.get("aliases", ())]
 
 
 def _is_relevant(record: StoredRecord, key: str, rooms: set[str], requests: set[str]) -> bool:

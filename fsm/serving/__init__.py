@@ -12,9 +12,10 @@ Machines on the coordinator:
 
 Also on the coordinator, the decisions that need more than one entity. Their state is not logged, but their results are:
 
-    dispatcher.py         Routes requests, queues them, and lets draining workers leave. It owns the next five.
-    worker_choice.py      Chooses a request's roles, and asks the policy in policies.py for a worker of each.
-    load_tracker.py       Sums each worker's reservations.
+    dispatcher.py         Routes requests, queues them, and lets draining workers leave. It owns the next six.
+    request_queue.py      Orders the waiting requests, and finds those that would wait too long.
+    worker_choice.py      Picks a route from routes.py, and asks the policy in policies.py for its workers.
+    load_tracker.py       Sums each worker's reservations, and bounds its queue with engine_queue.py.
     worker_index.py       Keeps the available workers sorted by load.
     worker_loss.py        Fails the work of a lost worker or router.
     failure_tracker.py    Takes out a worker that fails one request after another.
@@ -32,6 +33,7 @@ On every side:
     worker_protocol.py    The messages between a coordinator and its workers. Routers register with them too.
     router_protocol.py    The messages between a coordinator and its routers.
     unlogged_messages.py  Probes, cache reports and worker lists, which are not logged.
+    resumption.py         Decides whether an answer that was cut off goes on in a new request.
     payloads.py           Keeps requests' payloads in memory and out of the log.
     room_args.py          The arguments with which an attempt's workers open their rooms.
 

@@ -1,8 +1,6 @@
 """The coordinator's decisions that span entities: where a request goes, which requests wait, and who may leave."""
 
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from itertools import islice
 
 from ...events.event import Failure
 from .. import Effect, Entity, Fail, Submit
@@ -14,7 +12,8 @@ from .failure_tracker import FailureTracker
 from .load_tracker import LoadTracker, WorkerLoad
 from .payloads import Payloads
 from .policies import Policy
-from .request import QUEUED, REQUEST, Dispatched, RequestData, RetryPolicy, Route, Submitted
+from .request import QUEUED, REQUEST, RUNNING, Dispatched, RequestData, RetryPolicy, Route, Submitted
+from .request_queue import RequestQueue
 from .router import Admit
 from .worker import DRAINING, WORKER, Idle
 from .worker_choice import WorkerChooser
@@ -22,7 +21,7 @@ from .worker_index import WorkerIndex
 from .worker_loss import WorkerLossHandler
 from .worker_protocol import Role, Task
 
-_RETRY_QUEUE, _MAX_RETRIES_SCANNED = 2, 32
+_OVERLOADED = Failure("queue_full", "the workers are so busy that it would wait longer than its max_wait")
 
 
 class ReviewWaiting(Effect):
@@ -42,6 +41,7 @@ class Dispatcher:
         *,
         kv_weights: Mapping[Role, float],
         max_queue: int,
+        local_prefill_tokens: int,
         seed: int,
     ) -> None:
         self.load_tracker = LoadTracker(kv_weights)
@@ -49,16 +49,12 @@ class Dispatcher:
         engine.watch(ATTEMPT, self.load_tracker.attempt_changed)
         self.worker_index = WorkerIndex(self.load_tracker, seed)
         self._engine = engine
-        self._chooser = WorkerChooser(policy, self.worker_index, index)
+        self._chooser = WorkerChooser(policy, self.worker_index, self.load_tracker, index, local_prefill_tokens)
         self._retry_policy = retry_policy
         self._payloads = payloads
         self._max_queue = max_queue
         self._requests = engine.store(REQUEST)
-        self._queues = [OrderedDict[str, Entity[RequestData]]() for _ in range(3)]
-        """Three queues: requests without images, requests with images, and retries.
-
-        Each kind waits for different workers, so one kind must not hold up the others.
-        """
+        self._queue = RequestQueue(self._chooser.needs)
         self._policy_errors: dict[str, Exception] = {}
         """By request, what the policy raised before the request existed. It fails the request once that is queued."""
         self._draining: dict[WorkerLoad, None] = {}
@@ -76,7 +72,7 @@ class Dispatcher:
         """Rebuild the queue, the workers and their load from the entities that were restored after a restart."""
         for request in sorted(self._requests.open.values(), key=lambda request: request.seq):
             if request.state == QUEUED and request.data.router:
-                self._queues[_queue_index(request.data)][request.key] = request
+                self._queue.add(request)
         workers, attempts = self._engine.store(WORKER).open, self._engine.store(ATTEMPT).open
         self.worker_index.unconfirmed = set(workers)
         self.load_tracker.take_over(workers.values(), attempts.values())
@@ -91,10 +87,9 @@ class Dispatcher:
 
     def submission(self, key: str, task: Task, router: str = "", registration: str = "") -> Submitted:
         """Return the event that opens a request. If workers are free, it also dispatches the request to them."""
-        free, chooser = self.worker_index.free(), self._chooser
-        if self._requests.get(key) is None and (path := chooser.path(task, (), free)):
+        if self._requests.get(key) is None and (options := self._chooser.options(task)):
             try:
-                reservations, endpoints = chooser.choose(task, path, (), free)
+                reservations, endpoints = self._chooser.choose(task, options)
                 attempt = self._attempt_key(task, 0)
                 return Submitted(task, self._retry_policy, router, registration, attempt, reservations, endpoints)
             except Exception as error:
@@ -108,15 +103,14 @@ class Dispatcher:
         request = self._requests.open.get(route.request)
         if request is None or request.state != QUEUED:
             return ()
-        data, free = request.data, self.worker_index.free()
-        task, chooser = data.task, self._chooser
-        if (path := chooser.path(task, data.suspects, free)) is None:
+        data, task = request.data, request.data.task
+        if (options := self._chooser.options(task, data.suspects)) is None:
             return self._enqueue(request)
         if task.payload_bytes:
             task = self._payloads.restored(REQUEST.name, request.key, task) or task
         # A retry also avoids workers that fail other requests, or it could use up its attempts on those.
         avoided = data.suspects and (self._failures.failed_lately, *data.suspects)
-        reservations, endpoints = chooser.choose(task, path, avoided, free)
+        reservations, endpoints = self._chooser.choose(task, options, avoided)
         attempt = self._attempt_key(task, data.attempts)
         return (Submit(REQUEST, request.key, Dispatched(attempt, reservations, endpoints)),)
 
@@ -133,20 +127,28 @@ class Dispatcher:
             Submit(REQUEST, book.request, self.submission(book.request, book.task, book.sender, admit.registration)),
         )
 
+    def refuse_excess(self, now: float) -> None:
+        """Fail the queued requests that would not reach a worker within their `max_wait`."""
+        for request in self._queue.excess(now, self._chooser.routes):
+            self._engine.submit(REQUEST, request.key, Fail(_OVERLOADED), now)
+
     def _enqueue(self, request: Entity[RequestData]) -> tuple[Effect, ...]:
-        """Queue the request, or fail it if the queue is full."""
-        queue, waiting = self._queues[_queue_index(request.data)], sum(map(len, self._queues))
-        # A retry was accepted once, so it is not refused now.
-        if waiting >= self._max_queue and not request.data.attempts and request.key not in queue:
-            why = f"no worker can take it, and the queue is full with {waiting:,} requests (max_queue)"
-            return (Submit(REQUEST, request.key, Fail(Failure("queue_full", why))),)
-        queue[request.key] = request
+        """Queue the request. If the queue is full, fail it, or one of a lower priority in its place."""
         self.load_tracker.on_release = self._review_later
-        return ()
+        if request.key in self._queue:
+            return ()
+        self._queue.add(request)
+        if request.data.is_retry():
+            return ()
+        refused = self._queue.excess(request.since, self._chooser.routes) if request.data.task.max_wait_s else []
+        if not refused and (waiting := len(self._queue) - 1) >= self._max_queue:
+            why = f"no worker can take it, and the queue is full with {waiting:,} requests (max_queue)"
+            return (Submit(REQUEST, self._queue.last_beside(request).key, Fail(Failure("queue_full", why))),)
+        return tuple([Submit(REQUEST, each.key, Fail(_OVERLOADED)) for each in refused])
 
     def _request_changed(self, before: Entity[RequestData], after: Entity[RequestData]) -> None:
         if before.state == QUEUED != after.state:
-            self._queues[_queue_index(before.data)].pop(before.key, None)
+            self._queue.remove(before, is_dispatched=after.state == RUNNING)
         if after.failure is not None:
             self._failures.forget(after.key)
 
@@ -160,30 +162,18 @@ class Dispatcher:
 
     def _review_later(self, load: WorkerLoad) -> None:
         """Schedule a review if anything is waiting. Only then is a callback on each release worth its cost."""
-        if any(self._queues) or self._draining:
+        if self._queue or self._draining:
             self._engine.defer(ReviewWaiting(), WORKER, load.key)
             self.load_tracker.on_release = self._review_later
         else:
             self.load_tracker.on_release = None
 
     def _review(self, review: ReviewWaiting) -> Iterator[Effect]:
-        """Report idle draining workers, and route the oldest request that can be routed. Repeat until none can."""
+        """Report idle draining workers, and route the first request that can be routed. Repeat until none can."""
         for load in self._draining:
             workers = self.worker_index.leaders_of(load.endpoint) if load.endpoint.headless else [load]
             if not any(worker.attempts for worker in workers):
                 yield Submit(WORKER, load.key, Idle())
-        free, path = self.worker_index.free(), self._chooser.path
-        heads = (
-            next(
-                (each for each in islice(queue.values(), depth) if path(each.data.task, each.data.suspects, free)), None
-            )
-            for queue, depth in zip(self._queues, (1, 1, _MAX_RETRIES_SCANNED), strict=True)
-        )
-        if ready := [request for request in heads if request is not None]:
-            oldest = min(ready, key=lambda request: request.seq).key
-            self._engine.defer(Route(oldest), REQUEST, oldest)
-            self._engine.defer(review, REQUEST, oldest)
-
-
-def _queue_index(request: RequestData) -> int:
-    return _RETRY_QUEUE if request.attempts else int(request.task.image_tokens > 0)
+        if first := self._queue.first(lambda request: self._chooser.options(request.data.task, request.data.suspects)):
+            self._engine.defer(Route(first.key), REQUEST, first.key)
+            self._engine.defer(review, REQUEST, first.key)

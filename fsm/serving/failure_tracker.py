@@ -13,6 +13,7 @@ from .. import FAILED, Effect, Entity, Submit
 from ..engine import Engine
 from .attempt import ATTEMPT, DISPATCHED, DONE, UNFINISHED, AttemptData
 from .load_tracker import LoadTracker, WorkerLoad
+from .routes import Needs
 from .worker import ABNORMAL, LEFT, NORMAL, REGISTERED, WORKER, Failing, Reinstated
 from .worker_index import WorkerIndex
 from .worker_protocol import NOT_REGISTERED, WORKER_ERROR, Task
@@ -55,7 +56,7 @@ class FailureTracker:
         self._retries = retries
         self._engine = engine
         self._loads = load_tracker.loads
-        self._serving = worker_index.serving
+        self._workers = worker_index
         self._histories: dict[str, _FailureHistory] = {}
         self._taken_out: dict[str, None] = {}
         self._failed_on: dict[str, dict[str, Failure]] = {}
@@ -194,10 +195,11 @@ class FailureTracker:
 
         The last worker that can serve is never taken out, so that requests fail with their real cause and do not queue.
         """
-        serving, role = self._serving, load.endpoint.role
-        if len(serving[role]) > (load.key in serving[role]):
-            return True
-        return bool(serving["prefill"] and serving["decode"]) if role == "union" else bool(serving["union"])
+        if load.endpoint.role == "encode":
+            return bool(self._workers.serving["encode"] - {load.key} or self._workers.serving["union"])
+        needs = Needs(next(iter(load.endpoint.models), ""), (), has_images=False, disaggregate=True, is_short=False)
+        routes = self._workers.routes(needs, is_retry=True)
+        return any(all(len(keys) > (load.key in keys) for keys in route.values()) for route in routes)
 
 
 def _prompt_key(task: Task) -> _PromptKey:

@@ -1,10 +1,11 @@
 """Tracks each worker's load, which is the sum of its open reservations."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 
 from ..table import NEW, Entity
-from .attempt import DISPATCHED, DONE, UNFINISHED, AttemptData
+from .attempt import DECODING, DISPATCHED, DONE, UNFINISHED, AttemptData
+from .engine_queue import EngineQueue
 from .reservation import ACCEPTED, Reservation
 from .worker import REGISTERED, WorkerData
 from .worker_protocol import Endpoint, Role
@@ -18,7 +19,9 @@ _RELEASED = Reservation("union", "", "", held=False)
 class WorkerLoad:
     """One registered worker and the totals of its reservations."""
 
-    __slots__ = ("advances", "attempts", "endpoint", "incoming_tokens", "key", "kv", "kv_weight", "tokens", "worker")
+    __slots__ = (
+        "advances", "attempts", "endpoint", "incoming_tokens", "key", "kv", "kv_weight", "queue", "tokens", "worker",
+    )  # fmt: skip
 
     def __init__(self, worker: Entity[WorkerData], endpoint: Endpoint, kv_weight: float) -> None:
         self.key = worker.key
@@ -30,6 +33,7 @@ class WorkerLoad:
         """The attempts that hold a reservation on the worker, each with the sequence number at which it began."""
         self.incoming_tokens: dict[str, int] = {}
         """The prompt tokens that this worker is to decode and has not begun to, by the prefill worker's key."""
+        self.queue = EngineQueue()
         self.advances = 0
         """A count that rises when the worker's part in an attempt makes progress. A cancellation does not count."""
 
@@ -48,7 +52,11 @@ class LoadTracker:
         self.on_worker: list[Callable[[WorkerLoad], None]] = []
         """Called after each change in a worker's entity."""
         self.on_release: Callable[[WorkerLoad], None] | None = None
-        """Called when an attempt no longer needs a worker. It is set only while something waits for that."""
+        """Called when a worker may have room for another attempt. It is set only while something waits for that."""
+        self.with_full_queue: set[str] = set()
+        """The keys of the workers whose `queue` is at its limit."""
+        self.computing: dict[str, tuple[str, Sequence[int]]] = {}
+        """For each attempt that has block hashes and no output yet, the worker that computes its prompt, and those."""
         self._kv_weights = kv_weights
 
     def take_over(self, workers: Iterable[Entity[WorkerData]], attempts: Iterable[Entity[AttemptData]]) -> None:
@@ -64,6 +72,7 @@ class LoadTracker:
         load, endpoint = self.loads.get(worker.key), worker.data.endpoint
         if worker.state not in REGISTERED:
             self.loads.pop(worker.key, None)
+            self.with_full_queue.discard(worker.key)
         elif load is None and endpoint is not None:
             load = self.loads[worker.key] = WorkerLoad(worker, endpoint, self._kv_weights[endpoint.role])
         if load is not None:
@@ -86,8 +95,11 @@ class LoadTracker:
             for old in before.data.legs:
                 if old.held:
                     self._release(after.key, old, _RELEASED, now == DONE)
+        if was == DISPATCHED and (max_wait_s := before.data.task.max_wait_s):
+            self._follow_queues(before, after, max_wait_s)
         if was == DISPATCHED != now:
             self._add_incoming_tokens(after.data.legs, -after.data.task.prompt_tokens)
+            self.computing.pop(after.key, None)
 
     def _reserve(self, attempt: Entity[AttemptData]) -> None:
         for reservation in attempt.data.legs:
@@ -97,7 +109,35 @@ class LoadTracker:
                 load.attempts[attempt.key] = attempt.seq
                 self.changed[load] = None
         if attempt.state == DISPATCHED:
-            self._add_incoming_tokens(attempt.data.legs, attempt.data.task.prompt_tokens)
+            reservations, task = attempt.data.legs, attempt.data.task
+            self._add_incoming_tokens(reservations, task.prompt_tokens)
+            load = self.loads.get(reservations[-2:][0].worker) if task.block_hashes else None
+            if load and load.endpoint.block_tokens:
+                self.computing[attempt.key] = load.key, task.block_hashes
+            if task.max_wait_s:
+                self._change_queue(_waits_for(attempt), 1)
+
+    def _follow_queues(self, before: Entity[AttemptData], after: Entity[AttemptData], max_wait_s: float) -> None:
+        """Move an attempt that had no output to the queue of its next worker, or out of all queues."""
+        if (left := _waits_for(before)) == (entered := _waits_for(after)):
+            return
+        self._change_queue(left, -1)
+        self._change_queue(entered, 1)
+        for reservation in before.data.legs if after.state in (DECODING, DONE) else ():
+            if load := self.loads.get(reservation.worker):
+                load.queue.adapt(after.since - before.since, max_wait_s)
+                self._change_queue(load.key, 0)
+
+    def _change_queue(self, worker: str, change: int) -> None:
+        if (load := self.loads.get(worker)) is None:
+            return
+        load.queue.length += change
+        if load.queue.length >= load.queue.limit:
+            self.with_full_queue.add(worker)
+        elif worker in self.with_full_queue:
+            self.with_full_queue.remove(worker)
+            if self.on_release is not None:
+                self.on_release(load)
 
     def _release(self, attempt: str, old: Reservation, new: Reservation, advanced: bool) -> None:
         """Subtract the difference between a reservation's old and new values from its worker's load."""
@@ -117,3 +157,9 @@ class LoadTracker:
             incoming_tokens, source = load.incoming_tokens, reservations[-2].worker
             if left := incoming_tokens.pop(source, 0) + tokens:
                 incoming_tokens[source] = left
+
+
+def _waits_for(attempt: Entity[AttemptData]) -> str:
+    """Return the key of the first worker that has yet to do its part before the attempt's first token, or ""."""
+    reservations = attempt.data.legs if attempt.state == DISPATCHED else ()
+    return next((each.worker for each in reservations if each.held), "")

@@ -66,12 +66,12 @@ class Demand(Struct, frozen=True, gc=False):
     """Internal: which workers have how much of the prompt. Use `cached` and `holders`."""
 
     def cached(self, worker: Candidate, *, tier: Tier = "device", common: bool = True) -> int:
-        """Return how many of the prompt's leading tokens a worker has reported as cached.
+        """Return how many of the prompt's leading tokens a worker has cached, or is computing for another request.
 
         Args:
             worker: One of the candidates.
             tier: The cache tier to look in: `"device"`, `"host"` or `"disk"`.
-            common: If false, leave out a common prefix, which is one that at least 4 of the last 16 prompts had too.
+            common: If false, leave out a common prefix, which is one that 4 of the last 16 other prompts had too.
 
         Returns:
             A number of tokens, at most the prompt's length. It is 0 if the request has no `block_hashes`.
@@ -132,7 +132,7 @@ def kv_affinity(
     The policy picks the worker with the lowest cost. The cost is the worker's score, less a credit for cached tokens,
     plus a charge for contention on its link. `policy="kv-affinity"` is this policy with the defaults.
 
-    A prefix that at least 4 of the last 16 prompts had too earns no credit. Such a prefix is worth computing once on
+    A prefix that 4 of the last 16 other prompts had too earns no credit. Such a prefix is worth computing once on
     every worker, and otherwise the first worker to cache it would get every request.
 
     Args:
@@ -170,7 +170,7 @@ class _KvAffinity:
 
     def __call__(self, workers: Sequence[Candidate], demand: Demand) -> Candidate:
         shares: dict[Tier, float] = {"device": 1, "host": self.host_share, "disk": self.disk_share}
-        tiers: list[Tier] = [tier for tier, bits in demand.prefix_match.bits.items() if bits]
+        tiers: list[Tier] = [tier for tier, bits in demand.prefix_match.bits.items() if bits or tier == "device"]
 
         def cost(worker: Candidate) -> float:
             saved = reach = 0

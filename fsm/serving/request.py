@@ -4,7 +4,7 @@ States:
     queued: The request waits for workers. One that finds free workers at once skips this state.
     running: An attempt is under way, and has no output yet.
     backing_off: An attempt has failed, and the request waits before it is queued again.
-    streaming: The attempt has produced output, so there will be no other attempt.
+    streaming: The attempt has produced output, so there will be no other attempt. `resumption.py` continues an answer.
     done, failed: The request has ended. A remote router is notified until it acknowledges that.
 """
 
@@ -159,6 +159,10 @@ class RequestData(RequestView):
     def may_retry(self, event: AttemptFailed) -> bool:
         return self.is_current(event) and event.retry and self.attempts <= self.patience.retries
 
+    def is_retry(self) -> bool:
+        """Return whether the request was accepted once before, so that it is not refused now."""
+        return bool(self.attempts or self.task.resumptions)
+
     def is_from_remote_router(self, event: Submitted) -> bool:
         return bool(event.router)
 
@@ -211,7 +215,10 @@ def output_began_failure(*_: object) -> Failure:
 
 
 def _queue_time(request: Entity[RequestData]) -> float:
-    return request.data.patience.queue_s
+    data = request.data
+    if data.task.max_wait_s is None or data.is_retry():
+        return data.patience.queue_s
+    return min(data.task.max_wait_s, data.patience.queue_s)
 
 
 def _backoff(request: Entity[RequestData]) -> float:

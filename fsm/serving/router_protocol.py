@@ -3,7 +3,7 @@
 from typing import Literal
 
 from ...events.event import Failure, Message
-from .worker_protocol import Endpoint, Role, Task
+from .worker_protocol import Count, Endpoint, Role, Task
 
 Outcome = Literal["applied", "repeat", "unknown"]
 """What a call did: it took effect, nothing was left for it to do, or its attempt or role is not known."""
@@ -76,6 +76,8 @@ class Complete(Message, omit_defaults=True):
     _skip_validation = True
     result: bytes = b""
     """The request's result."""
+    output_tokens: Count | None = None
+    """How many tokens the attempt has really generated, if the router knows."""
 
 
 class Abandon(Message, omit_defaults=True):

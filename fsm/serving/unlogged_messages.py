@@ -97,6 +97,8 @@ class CacheNews(Message, omit_defaults=True):
     """Whether this report replaces all earlier reports, of every tier."""
     tier: Tier = "device"
     """The tier that changed."""
+    estimated_blocks: int = 0
+    """In a whole report, how many blocks of the latest prompts the coordinator is to take as cached, beside these."""
 
 
 class ListWorkers(Message, omit_defaults=True):

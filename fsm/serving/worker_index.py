@@ -5,9 +5,12 @@ from hashlib import sha256
 
 from .load_tracker import LoadTracker, WorkerLoad
 from .policies import Candidate
+from .routes import Needs, Route, routes_for
 from .unlogged_messages import WorkerInfo
 from .worker import NORMAL, REGISTERED
 from .worker_protocol import ROLES, Endpoint, Role
+
+_MAX_REMEMBERED_ROUTES = 1024
 
 
 class WorkerIndex:
@@ -19,6 +22,10 @@ class WorkerIndex:
     def __init__(self, load_tracker: LoadTracker, seed: int) -> None:
         self.serving: dict[Role, set[str]] = {role: set() for role in ROLES}
         """For each role, the keys of the workers that get work, whether or not they are full."""
+        self.has_kinds_of_kv = False
+        """Whether any worker has ever named its models or its KV format, so that pairs need checking."""
+        self.has_decode_that_prefills = False
+        """Whether any worker has ever had `can_prefill`."""
         self.unconfirmed: set[str] = set()
         """The keys of the workers that were restored from the log, and have not answered since the take-over."""
         self.superseded: dict[WorkerLoad, str] = {}
@@ -30,6 +37,7 @@ class WorkerIndex:
         self._free: dict[Role, list[Candidate]] = {role: [] for role in ROLES}
         self._entries: dict[WorkerLoad, Candidate | None] = {}
         """For each serving worker, its entry in `_free`, or None if it is full or has yet to be listed."""
+        self._routes: dict[tuple[Needs, bool], list[Route]] = {}
         self._turns: dict[WorkerLoad, int] = {}
         self._instances: dict[tuple[str, Role, bool], dict[WorkerLoad, None]] = {}
         """The workers by instance, role and whether they are headless."""
@@ -57,6 +65,23 @@ class WorkerIndex:
                 entries[load] = entry
         changed.clear()
         return self._free
+
+    def routes(self, needs: Needs, *, is_retry: bool) -> list[Route]:
+        """Return the ways in which the serving workers can meet these needs, whether or not they are full."""
+        if (routes := self._routes.get((needs, is_retry))) is None:
+            if len(self._routes) >= _MAX_REMEMBERED_ROUTES:
+                self._routes.clear()
+            serving = {load.key: load.endpoint for load in self._entries}
+            routes = self._routes[needs, is_retry] = routes_for(needs, serving, is_retry=is_retry)
+        return routes
+
+    def keys_named(self, name: str) -> list[str]:
+        return [load.key for role in ROLES for load in self._by_name.get((name, role), ())]
+
+    def is_registered_twice(self, load: WorkerLoad) -> bool:
+        """Return whether all workers of this one's name and role describe the same engine's server."""
+        endpoints = [other.endpoint for other in self._by_name[load.endpoint.name, load.endpoint.role]]
+        return load.endpoint.port is not None and len({(e.host, e.port, e.replica) for e in endpoints}) == 1
 
     def choose(self, candidate: Candidate, role: Role, turn: int) -> WorkerLoad | None:
         """Record that a candidate was chosen in this turn, and return its load.
@@ -138,10 +163,14 @@ class WorkerIndex:
         if serving and load not in self._entries:
             self._entries[load] = self._load_tracker.changed[load] = None
             self.serving[role].add(load.key)
+            self._routes.clear()
+            self.has_kinds_of_kv |= bool(load.endpoint.models) or load.endpoint.kv_format is not None
+            self.has_decode_that_prefills |= load.endpoint.can_prefill
         elif not serving and load in self._entries:
             if (entry := self._entries.pop(load)) is not None:
                 del self._free[role][bisect_left(self._free[role], entry)]
             self.serving[role].remove(load.key)
+            self._routes.clear()
 
     def _first_turn(self, endpoint: Endpoint) -> int:
         """Return a new worker's turn. It precedes all real turns, and depends on the seed and not on who came first."""

@@ -52,6 +52,26 @@ class Task(Value):
     """Internal: whether the workers get assignments. If false, the router takes the request to them itself."""
     payload_bytes: Count = 0
     """Internal: the length of a payload that was left out, as it is in logs and entities."""
+    model: str = ""
+    """The model that the workers must serve, or empty if any will do."""
+    workers: tuple[str, ...] = ()
+    """The names of the only workers that may serve the request, or empty if all may."""
+    disaggregate: bool = True
+    """Whether prefill and decode may be on different workers."""
+    priority: int = 0
+    """The request's place in the queue. A lower number is served first."""
+    max_wait_s: float | None = None
+    """How long the request may wait under overload, or None if only `queue_timeout` limits that."""
+    aliases: tuple[str, ...] = ()
+    """More ids by which `story` finds the request."""
+    resumable: bool = False
+    """Whether the answer may be continued on other workers if it is cut off."""
+    resumed_tokens: Count = 0
+    """How many tokens of the answer the client already has. They count in `prompt_tokens`."""
+    resumptions: Count = 0
+    """Internal: how often in a row the answer has been resumed at this token. It is 0 unless this is a continuation."""
+    avoid: str = ""
+    """Internal: the name of the worker on which the answer was cut off."""
 
 
 class SendTask(Effect):
@@ -119,6 +139,12 @@ class Endpoint(Value):
     """The tokens in one block of the worker's prefix cache, if given. Cache reports need it."""
     replica: Count | None = None
     """Which of the data-parallel engines behind `port` this worker is, if one was given."""
+    models: tuple[str, ...] = ()
+    """The names under which the worker serves its model, or empty if it takes requests for any."""
+    kv_format: str | None = None
+    """A label that is equal for workers which can exchange KV, if one was given."""
+    can_prefill: bool = False
+    """Whether this decode worker also takes requests without a prefill worker, and computes their prompts itself."""
 
 
 class WorkerStatus(Value):

@@ -46,14 +46,16 @@ def check_id(id: object, what: str, limit: int = MAX_ID_CHARACTERS) -> str:
 
 
 def check_aliases(aliases: Any) -> tuple[str, ...]:
+    return check_ids(aliases, "aliases", MAX_ALIASES)
+
+
+def check_ids(ids: Any, what: str, limit: int) -> tuple[str, ...]:
     """Return a list of ids as texts, without repeats."""
-    if isinstance(aliases, str | bytes) or not hasattr(aliases, "__iter__"):
-        raise TypeError(f"aliases is a list of ids, not {aliases!r:.100}")
-    texts = tuple(
-        dict.fromkeys([check_id(alias, "an alias") for alias in check_length(aliases, _MAX_NUMBERS, "aliases")])
-    )
-    if len(texts) > MAX_ALIASES:
-        raise ValueError(f"aliases has {len(texts):,} entries; the limit is {MAX_ALIASES}")
+    if isinstance(ids, str | bytes) or not hasattr(ids, "__iter__"):
+        raise TypeError(f"{what} is a list of ids, not {ids!r:.100}")
+    texts = tuple(dict.fromkeys([check_id(id, f"each of {what}") for id in check_length(ids, _MAX_NUMBERS, what)]))
+    if len(texts) > limit:
+        raise ValueError(f"{what} has {len(texts):,} entries; the limit is {limit:,}")
     return texts
 
 

@@ -73,6 +73,8 @@ class Assignment:
         """The length of the prompt."""
         self.output_tokens = task.output_tokens
         """The most tokens that the answer may have."""
+        self.resumed_tokens = task.resumed_tokens
+        """How many tokens of the answer its client already has, if it was resumed. They count in `prompt_tokens`."""
         self.image_tokens = task.image_tokens
         """The tokens that the request's images count for."""
         self.block_hashes = task.block_hashes
@@ -126,7 +128,8 @@ class Assignment:
     def receiver_args(self) -> dict[str, Any] | None:
         """The keyword arguments for `Node.receiver`, as plain JSON values, or None if this worker receives nothing.
 
-        A prefill worker receives only if an encode worker comes before it.
+        A prefill worker receives only if an encode worker comes before it. A decode worker with `can_prefill` computes
+        the prompt itself if this is None.
         """
         return room_args.receiver_args(self._assign.attempt, self.request, self._assign.role, self._assign.source)
 

@@ -25,6 +25,7 @@ class CacheReporter:
         """The key of the registration under which reports were asked for, if they were."""
         self._send = send
         self._last_whole = 0, 0.0
+        self._estimated_blocks = 0
         self._cached: dict[Tier, dict[int, None]] = {tier: {} for tier in TIERS}
         """The newest hashes of each tier, at least as many as one report can list."""
 
@@ -39,16 +40,24 @@ class CacheReporter:
             self.serial += 1
             self._send(CacheNews(self.wanted_by, self.serial, stored, evicted, tier=tier))
 
+    def estimate(self, blocks: int) -> None:
+        self._estimated_blocks = blocks
+        if self.wanted_by is not None:
+            self._send_whole(self.wanted_by)
+
     def report_whole(self, wanted: CacheWanted, now: float) -> None:
         """Send all that is cached. That is large, so a request that crossed our last answer is ignored for a while."""
         serial, sent_at = self._last_whole
         if wanted.worker != self.wanted_by or wanted.known >= serial or now - sent_at >= _REPEAT_WHOLE_S:
             self.wanted_by = wanted.worker
-            for tier, cached in self._cached.items():
-                if cached or tier == "device":
-                    self.serial += 1
-                    self._send(CacheNews(wanted.worker, self.serial, _newest(cached), (), tier == "device", tier))
+            self._send_whole(wanted.worker)
             self._last_whole = self.serial, now
+
+    def _send_whole(self, worker: str) -> None:
+        for tier, cached in self._cached.items():
+            if (is_first := tier == "device") or cached:
+                self.serial += 1
+                self._send(CacheNews(worker, self.serial, _newest(cached), (), is_first, tier, self._estimated_blocks))
 
 
 def _newest(cached: dict[int, None]) -> tuple[int, ...]:
@@ -79,6 +88,8 @@ class CacheFollower:
             if message.whole:
                 self._index.forget(worker)
                 self._out_of_step.pop(worker, None)
+                if message.estimated_blocks:
+                    self._index.estimate(worker, message.estimated_blocks)
             elif message.serial > known + 1:
                 self._out_of_step[worker] = message.sender
             self._serials[worker] = message.serial

@@ -25,6 +25,7 @@ from ...fsm.serving.unlogged_messages import (
     WorkerInfo,
     WorkerList,
 )
+from ...fsm.serving.worker_choice import LOCAL_PREFILL_TOKENS
 from ...fsm.serving.worker_protocol import Role, Task
 from ..handles import check_int, check_listens, check_seconds, host_of
 from ..node import Node
@@ -60,6 +61,8 @@ class Coordinator(RequestSubmitter):
         stall_timeout: The seconds for which a worker may have work and make no progress before it is abnormal.
         index_blocks: How many cached blocks the coordinator remembers for routing by cache. A block counts once for
             each worker and tier that has it.
+        local_prefill_tokens: A decode worker with `can_prefill` computes a prompt itself if it lacks at most this many
+            of its tokens. With 0 it does so only when no prefill worker can.
 
     Raises:
         ValueError: The node already has a coordinator.
@@ -80,10 +83,12 @@ class Coordinator(RequestSubmitter):
         attempt_timeout: float = 3600,
         stall_timeout: float = 120,
         index_blocks: int = INDEX_BLOCKS,
+        local_prefill_tokens: int = LOCAL_PREFILL_TOKENS,
     ) -> None:
         super().__init__(host := check_listens(host_of(node)), REQUEST)
         choose, weights, seed = _policy_of(policy), _weights_of(kv_weights or {}), check_int(seed, "seed")
         max_queue, stall_s = check_int(max_queue, "max_queue"), check_seconds(stall_timeout, "stall_timeout")
+        local_prefill_tokens = check_int(local_prefill_tokens, "local_prefill_tokens")
         index = PrefixIndex(check_int(index_blocks, "index_blocks"))
         retry_policy = RetryPolicy(
             check_int(retries, "retries"),
@@ -104,9 +109,10 @@ class Coordinator(RequestSubmitter):
                 raise ValueError(f"node {node.name} already has a coordinator")
             dispatcher = Dispatcher(
                 engine, choose, retry_policy, index, service.payloads,
-                kv_weights=weights, max_queue=max_queue, seed=seed,
+                kv_weights=weights, max_queue=max_queue, local_prefill_tokens=local_prefill_tokens, seed=seed,
             )  # fmt: skip
             self._submission, self._worker_index = dispatcher.submission, dispatcher.worker_index
+            self._refuse_excess = dispatcher.refuse_excess
             self._load_tracker = service.load_tracker = dispatcher.load_tracker
             self._stalls = StallDetector(engine, self._load_tracker, stall_s, host.timeouts.heartbeat)
             service.prefix_index = index if routes_by_cache(choose) else None
@@ -141,10 +147,11 @@ class Coordinator(RequestSubmitter):
         return self.workers()
 
     def _open(self, task: Task) -> Request:
-        key, host = task.id, self._host
+        host = self._host
+        key = self._unique_key(task) if task.resumptions else task.id
         if key not in self._requests:
             now, event = host.now(), host.engine.decide(self._submission, key, task)
-            request = self._requests[key] = Request(RequestImpl(self._backend, key, key), now)
+            request = self._requests[key] = Request(RequestImpl(self._backend, task, key), now)
             verdict = host.engine.submit(REQUEST, key, event, now).verdict
             host.finish_step(now)
             if verdict is APPLIED:
@@ -158,6 +165,7 @@ class Coordinator(RequestSubmitter):
 
     def _deliver(self, request: RequestImpl, attempt: str, call: Delivered | Complete) -> Receipt:
         with self._host.lock:
+            request.is_delivering = True
             receipt = self._call(request, attempt, call)
             if not request.has_ended and request.entity.data.attempt != attempt:
                 self._host.submit_if_running(REQUEST, request.key, OutputBegan(attempt))
@@ -171,6 +179,7 @@ class Coordinator(RequestSubmitter):
         if not (self._host.durable and self._host.log_writer.error):
             for peer, probe in self._stalls.beat():
                 self._messenger.send_unlogged(peer, probe, member_of(probe.registration))
+        self._refuse_excess(self._host.now())
         self._failover.heartbeat()
         self._name_clashes.heartbeat(self._stalls.beats)
         if self._caches is not None:

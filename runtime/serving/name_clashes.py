@@ -26,15 +26,17 @@ class NameClashes:
 
     def __init__(self, host: Host, workers: WorkerIndex, probe: Callable[[WorkerLoad], None]) -> None:
         self._host = host
-        self._superseded = workers.superseded
+        self._workers, self._superseded = workers, workers.superseded
         self._probe = probe
         self._first_probed: dict[WorkerLoad, int] = {}
         self._reported: set[WorkerLoad] = set()
 
     def heartbeat(self, beat: int) -> None:
-        self._first_probed = {load: self._first_probed.get(load, beat) for load in self._superseded}
-        self._reported.intersection_update(self._superseded)
-        for load in self._superseded:
+        # Several gateways may each register one engine. The newest stands in for the others, which is no mistake.
+        clashing = [load for load in self._superseded if not self._workers.is_registered_twice(load)]
+        self._first_probed = {load: self._first_probed.get(load, beat) for load in clashing}
+        self._reported.intersection_update(clashing)
+        for load in clashing:
             if load not in self._reported:
                 self._probe(load)
 

@@ -9,12 +9,13 @@ from ...events import Failure, KvratchetError
 from ...events.text import loggable
 from ...fsm.serving import room_args
 from ...fsm.serving.request import QUEUED, REQUEST, UNFINISHED, RequestView
+from ...fsm.serving.resumption import RESUMED, can_resume, continuation
 from ...fsm.serving.router_protocol import Abandon, Call, Complete, Delivered, Outcome, Release
 from ...fsm.serving.router_request import ROUTER_REQUEST, UNANSWERED
-from ...fsm.serving.worker_protocol import WORKER_ERROR, Endpoint, Role
+from ...fsm.serving.worker_protocol import WORKER_ERROR, Endpoint, Role, Task
 from ...fsm.table import Entity
 from ..core import Host, Waiting, awaitable, blocking
-from ..handles import Changes, Handle, Scoped, check_bytes
+from ..handles import Changes, Handle, Scoped, check_bytes, check_int
 from .service import check_role
 
 
@@ -89,6 +90,7 @@ class Backend(NamedTuple):
 
     host: Host
     changes: Changes["Request"]
+    open: Callable[[Task], "Request"]
     call: Callable[["RequestImpl", str, Call], Receipt]
     deliver: Callable[["RequestImpl", str, Delivered | Complete], Receipt]
     fail: Callable[["RequestImpl", Failure], None]
@@ -105,11 +107,17 @@ class RequestImpl:
     """Whether the router has said that output has reached the client."""
     is_finishing = False
     """Whether the router has called `finish` on an attempt."""
+    is_orphaned = False
+    """Whether the entity's latest change was the end of its router's registration."""
+    last_worker = ""
+    """The name of the last worker of the latest attempt."""
 
-    def __init__(self, backend: Backend, id: str, key: str) -> None:
+    def __init__(self, backend: Backend, task: Task, key: str) -> None:
         self.backend = backend
-        self.id = id
+        self.id = task.id
         self.key = key
+        self.to_resume = task if task.resumable else None
+        """The request's task, for as long as `resume` may be called."""
 
 
 class Attempt:
@@ -176,13 +184,15 @@ class Attempt:
         """
         return self._request.backend.deliver(self._request, self._key, Delivered())
 
-    def finish(self, result: bytes = b"") -> Receipt:
+    def finish(self, result: bytes = b"", *, output_tokens: int | None = None) -> Receipt:
         """End the request with success. After this, `cancel` and leaving the request's `with` block do nothing.
 
         Args:
             result: Up to 8 MiB, which `Request.wait` returns.
+            output_tokens: How many tokens this attempt has generated. A simulation of the log then uses that number.
         """
-        complete = Complete(check_bytes(result, "result"))
+        count = None if output_tokens is None else check_int(output_tokens, "output_tokens")
+        complete = Complete(check_bytes(result, "result"), count)
         self._request.is_finishing = True
         return self._request.backend.deliver(self._request, self._key, complete)
 
@@ -243,6 +253,14 @@ class Request(Handle[RequestImpl], Scoped):
         """The cause of the request's failure, or None if it has not failed."""
         return self._impl.entity.failure
 
+    @property
+    def orphaned(self) -> bool:
+        """Whether it has failed only because its router lost the coordinator.
+
+        With `assign=False` its workers know nothing of that, so an answer that is under way can go on.
+        """
+        return self._impl.is_orphaned and self._impl.has_ended
+
     @blocking
     def wait(self, timeout: float | None = None) -> Waiting[bytes]:
         """Wait until the request is done, and return the result of its last worker.
@@ -261,7 +279,7 @@ class Request(Handle[RequestImpl], Scoped):
 
     @blocking
     def wait_first_token(self, timeout: float | None = None) -> Waiting[Attempt]:
-        """Wait until an attempt has begun to answer, and return it. No other attempt will follow that one.
+        """Wait until an attempt has begun to answer, and return it. This request has no attempt after that one.
 
         Tokens do not pass through the coordinator, so fetch them from the attempt's last worker. `timeout` and the
         errors are as for `wait`.
@@ -292,6 +310,40 @@ class Request(Handle[RequestImpl], Scoped):
 
     next_attempt_async = awaitable(next_attempt)
     """The awaitable twin of `next_attempt`."""
+
+    def resume(self, delivered_tokens: int, *, payload: bytes | None = None) -> "Request":
+        """Continue an answer that was cut off, on other workers if there are any. This does not wait.
+
+        This request fails with `resumed` if it has not ended yet. Pass on no more of its output.
+
+        Args:
+            delivered_tokens: How many tokens of the whole answer the client has.
+            payload: Replaces the payload, for example with the prompt and those tokens.
+
+        Returns:
+            A new request with the same id. Its prompt is longer by those tokens, and its output is shorter. It is never
+                refused for a full queue, and can be resumed in its turn.
+
+        Raises:
+            RequestError: The answer cannot go on. The request was cancelled or refused, passed a deadline, or used up
+                its retries before a first token. Or it was resumed five times in a row without a new token.
+            ValueError: The request was not submitted as `resumable`, or has been resumed already. Or `delivered_tokens`
+                is less than when it was last resumed.
+        """
+        impl, backend = self._impl, self._impl.backend
+        with self._host.lock:
+            if (task := impl.to_resume) is None:
+                raise ValueError(f"request {self.id} was not submitted with resumable=True, or was resumed already")
+            tokens = check_int(delivered_tokens, "delivered_tokens", task.resumed_tokens)
+            payload = task.payload if payload is None else check_bytes(payload, "payload")
+            self._host.check_usable()
+            was_cut_off = impl.is_delivering or self.first_token_at is not None or self.orphaned
+            if not can_resume(task, tokens, self.failure, was_cut_off=was_cut_off):
+                backend.fail(impl, gave_up := Failure(WORKER_ERROR, "it was resumed too often without a new token"))
+                raise RequestError(self.id, self.failure or gave_up)
+            backend.fail(impl, RESUMED)
+            impl.to_resume = None
+            return backend.open(continuation(task, tokens, payload, impl.last_worker))
 
     def cancel(self, reason: object = "cancelled by the client") -> None:
         """Fail the request with the code `cancelled`, stop its workers and free its load, unless it has ended.

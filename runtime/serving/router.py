@@ -93,8 +93,8 @@ class Router(RequestSubmitter, CoordinatorClient):
         self._check_active()
         if task.id in self._ids:
             raise ValueError(f"request {task.id!r} is under way; use a new id")
-        key = f"{task.id}/{host.engine.node}.{next(host.serials)}"
-        request = self._requests[key] = Request(RequestImpl(self._backend, task.id, key), host.now())
+        key = self._unique_key(task)
+        request = self._requests[key] = Request(RequestImpl(self._backend, task, key), host.now())
         self._ids.add(task.id)
         is_full = self._unanswered >= self._max_queue
         is_attached = registration.state == REGISTERED and not is_full
@@ -134,6 +134,7 @@ class Router(RequestSubmitter, CoordinatorClient):
 
     def _request_changed(self, before: Entity[RouterRequestData], after: Entity[RouterRequestData]) -> None:
         if request := self._requests.get(after.key):
+            impl_of(request).is_orphaned = bool(before.data.registration) and not after.data.registration
             self._unanswered += (after.state in UNANSWERED) - (before.state in UNANSWERED)
             super()._request_changed(before, after)
             if request.ended_at is not None:

@@ -13,14 +13,28 @@ from ...fsm.serving.reservation import image_tokens
 from ...fsm.serving.router_protocol import Call, Complete, Delivered
 from ...fsm.serving.worker_protocol import Task
 from ..core import Host
-from ..handles import MAX_BLOCK_HASHES, Changes, check_bytes, check_hashes, check_id, check_int, check_length, impl_of
+from ..handles import (
+    MAX_BLOCK_HASHES,
+    Changes,
+    check_aliases,
+    check_bytes,
+    check_hashes,
+    check_id,
+    check_ids,
+    check_int,
+    check_length,
+    check_seconds,
+    impl_of,
+)
 from .request import Backend, Receipt, Request, RequestImpl
 
 MAX_REQUEST_ID_CHARACTERS = 512
 """A request's id becomes part of its rooms' ids, which may have twice as many."""
 MAX_IMAGES = 100_000
+MAX_WORKER_NAMES = 10_000
+MAX_PRIORITY = 1000
 
-_NO_IMAGES, _NO_TASK = (), Task()
+_NO_IMAGES, _NO_NAMES, _NO_TASK = (), (), Task()
 _FINAL = (DONE, FAILED)
 
 
@@ -33,7 +47,9 @@ class RequestSubmitter(ABC):
         self._changes: Changes[Request] = Changes(host)
         self._requests: dict[str, Request] = {}
         """By key, the requests that have not ended."""
-        self._backend = Backend(host, self._changes, self._call, self._deliver, self._fail, self._is_coordinator_silent)
+        self._backend = Backend(
+            host, self._changes, self._open, self._call, self._deliver, self._fail, self._is_coordinator_silent
+        )
 
     def submit(
         self,
@@ -45,6 +61,13 @@ class RequestSubmitter(ABC):
         images: Iterable[tuple[int, int]] = _NO_IMAGES,
         payload: bytes = b"",
         assign: bool = True,
+        model: str | None = None,
+        workers: Iterable[str] = _NO_NAMES,
+        disaggregate: bool = True,
+        priority: int = 0,
+        max_wait: float | None = None,
+        resumable: bool = False,
+        aliases: Iterable[str] = _NO_NAMES,
     ) -> Request:
         """Submit a request. This does not wait for it to be routed.
 
@@ -57,6 +80,15 @@ class RequestSubmitter(ABC):
             images: The height and the width of each image, in pixels, for up to 100,000 images.
             payload: Up to 8 MiB for the workers, such as the prompt. Logs usually hold only its length.
             assign: Pass False to take each attempt to its workers yourself. They then get no assignment.
+            model: Only workers that list this name in their `models`, or list none, get the request.
+            workers: The names of the only workers that may get it, such as those that have its adapter. Up to 10,000.
+            disaggregate: Pass False if one worker must serve all of it: a union worker, or else a decode worker with
+                `can_prefill`.
+            priority: Its place in the coordinator's queue, from -1,000 to 1,000. A lower number is served first.
+            max_wait: The seconds that it may wait in that queue. It fails early, with `queue_full`, if it would wait
+                longer. It also stays there while the workers have a backlog of such requests without a first token.
+            resumable: Whether `Request.resume` may continue its answer.
+            aliases: Up to 64 more ids by which `story` finds it.
 
         Returns:
             The handle on the request.
@@ -75,6 +107,14 @@ class RequestSubmitter(ABC):
             check_bytes(payload, "payload"),
             0 if images is _NO_IMAGES else _tokens_of(images),
             bool(assign),
+            0,
+            "" if model is None else check_id(model, "model"),
+            () if workers is _NO_NAMES else check_ids(workers, "workers", MAX_WORKER_NAMES),
+            bool(disaggregate),
+            _checked_priority(priority),
+            None if max_wait is None else check_seconds(max_wait, "max_wait"),
+            () if aliases is _NO_NAMES else check_aliases(aliases),
+            bool(resumable),
         )
         with self._host.lock:
             self._host.check_usable()
@@ -108,6 +148,9 @@ class RequestSubmitter(ABC):
     def _deliver(self, request: RequestImpl, attempt: str, call: Delivered | Complete) -> Receipt:
         """As `_call`, and also make sure that no other attempt answers the client."""
 
+    def _unique_key(self, task: Task) -> str:
+        return f"{task.id}/{self._host.engine.node}.{next(self._host.serials)}"
+
     def _is_coordinator_silent(self) -> bool:
         return False
 
@@ -126,6 +169,8 @@ class RequestSubmitter(ABC):
             return
         impl, state = impl_of(request), after.state
         impl.entity = after
+        if after.data.endpoints:
+            impl.last_worker = after.data.endpoints[-1].name
         if state == STREAMING:
             if before.state == STREAMING:
                 return
@@ -145,6 +190,12 @@ class RequestSubmitter(ABC):
         # Waking in mid-step is safe, because a waiter needs the lock before it looks at the request.
         self._changes.add(request, len(after.data.result))
         self._host.waits.wake(request)
+
+
+def _checked_priority(priority: int) -> int:
+    if (priority := check_int(priority, "priority", -MAX_PRIORITY)) > MAX_PRIORITY:
+        raise ValueError(f"priority must be from {-MAX_PRIORITY:,} to {MAX_PRIORITY:,}, not {priority}")
+    return priority
 
 
 def _tokens_of(images: Iterable[Any]) -> int:

@@ -18,7 +18,7 @@ from ...fsm.serving.unlogged_messages import CacheWanted, Probe, Pulse
 from ...fsm.serving.worker_protocol import Device, Endpoint, Role, RoomSource, WorkerStatus
 from ...fsm.table import NEW, Entity
 from ...transports.address import split_address
-from ..handles import Changes, check_hashes, check_id, check_int, check_listens, host_of
+from ..handles import Changes, check_hashes, check_id, check_ids, check_int, check_listens, host_of
 from ..node import Node
 from ..rooms.service import RoomService
 from .assignment import Assignment, AssignmentTable, WaitsFor
@@ -27,6 +27,7 @@ from .client import CoordinatorClient
 from .name_clashes import report_clash
 from .service import ServingService, check_role
 
+MAX_MODELS = 1000
 QUARANTINE_SHARE = 0.5
 """A worker is abnormal while more than this share of one of its pools is in quarantine."""
 
@@ -49,6 +50,11 @@ class Worker(CoordinatorClient):
         max_requests: The most requests that it takes at once. While it has that many, further ones go to other
             workers or wait at the coordinator. By default there is no limit.
         block_tokens: The tokens in one block of its cache. `report_cache` needs this.
+        models: Up to 1,000 names under which it serves its model. By default it gets requests for any model.
+        kv_format: A label for all that must be equal on two engines that exchange KV. Prefill and decode workers are
+            paired only if their labels are equal, or one has none.
+        can_prefill: Whether this decode worker can compute a prompt itself. It then also gets requests that have no
+            prefill worker, and no room: short ones, and all of them while no prefill worker is serving.
         host: The host of the engine's server, by default the node's. This and the two ports are for routers to
             read; the library never connects to them.
         port: The port of the engine's server.
@@ -76,6 +82,9 @@ class Worker(CoordinatorClient):
         started: bool = True,
         max_requests: int | None = None,
         block_tokens: int | None = None,
+        models: Iterable[str] = (),
+        kv_format: str | None = None,
+        can_prefill: bool = False,
         host: str | None = None,
         port: int | None = None,
         management_port: int | None = None,
@@ -105,6 +114,9 @@ class Worker(CoordinatorClient):
             max_requests=None if max_requests is None else check_int(max_requests, "max_requests", 1),
             block_tokens=None if block_tokens is None else check_int(block_tokens, "block_tokens", 1),
             replica=None if replica is None else check_int(replica, "replica"),
+            models=check_ids(models, "models", MAX_MODELS),
+            kv_format=None if kv_format is None else check_id(kv_format, "kv_format"),
+            can_prefill=bool(can_prefill),
         )
         """How routers see this worker."""
         self._changes: Changes[Assignment] = Changes(self._host)
@@ -164,14 +176,36 @@ class Worker(CoordinatorClient):
         """
         if tier not in TIERS:
             raise ValueError(f"tier is one of {', '.join(TIERS)}, not {tier!r}")
-        if self.endpoint.block_tokens is None:
-            raise ValueError("a worker that reports its cache needs block_tokens=")
+        self._block_tokens()
         stored = check_hashes(stored, "stored", MAX_REPORTED_BLOCKS)
         evicted = check_hashes(evicted, "evicted", MAX_REPORTED_BLOCKS)
         with self._host.lock:
             if self._host.is_running():
                 self._cache.report(tier, stored, evicted)
                 self._host.driver.flush_sends()
+
+    def estimate_cache(self, tokens: int) -> None:
+        """Have the coordinator estimate the engine's cache, for an engine that cannot report all of it.
+
+        The coordinator forgets its earlier estimate. It then takes the latest prompts that it sends to this worker as
+        cached, beside what `report_cache` says.
+
+        Args:
+            tokens: The size of the engine's cache. Pass 0 once the reports are complete.
+
+        Raises:
+            ValueError: The worker was made without `block_tokens`.
+        """
+        blocks = check_int(tokens, "tokens") // self._block_tokens()
+        with self._host.lock:
+            if self._host.is_running():
+                self._cache.estimate(blocks)
+                self._host.driver.flush_sends()
+
+    def _block_tokens(self) -> int:
+        if self.endpoint.block_tokens is None:
+            raise ValueError("a worker that reports its cache needs block_tokens=")
+        return self.endpoint.block_tokens
 
     # Status
 

@@ -55,7 +55,9 @@ Assign = Callable[[Task, object], object]
 class DirectCoordinator:
     """Routes requests and follows their attempts. It must be made and called by the clients' loop."""
 
-    def __init__(self, network: Network, policy: Policy, kv_weights: Mapping[Role, float], seed: int) -> None:
+    def __init__(
+        self, network: Network, policy: Policy, kv_weights: Mapping[Role, float], local_prefill_tokens: int, seed: int
+    ) -> None:
         self.now = network.clock
         loop = getcurrent()
         assert loop.parent is not None
@@ -66,7 +68,7 @@ class DirectCoordinator:
         self._index = WorkerIndex(self._loads, seed)
         self._loads.on_worker.append(self._index.worker_changed)
         self._prefixes = PrefixIndex(INDEX_BLOCKS)
-        self._chooser = WorkerChooser(policy, self._index, self._prefixes)
+        self._chooser = WorkerChooser(policy, self._index, self._loads, self._prefixes, local_prefill_tokens)
         self._assigners: dict[str, Assign] = {}
         self._under_way: dict[str, Ending] = {}
         self._ended: list[Ending] = []
@@ -79,9 +81,10 @@ class DirectCoordinator:
         self._suspend()
 
     def submit(self, task: Task) -> None:
-        free = self._index.free()
+        if (options := self._chooser.options(task)) is None:
+            raise NeedsProtocolError(f"request {task.id} would wait in the coordinator's queue")
         try:
-            reservations, endpoints = self._chooser.choose(task, self._chooser.path(task, (), free) or (), (), free)
+            reservations, endpoints = self._chooser.choose(task, options)
         except Exception as error:
             raise NeedsProtocolError(f"the routing policy raised {error!r}") from error
         self._under_way[task.id] = Ending(task.id, 1, endpoints)

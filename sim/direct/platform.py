@@ -24,9 +24,11 @@ class DirectPlatform:
     def register(self, name: str, pool: SizeOnlyPool) -> SizeOnlyPool:
         return pool
 
-    def worker(self, role: Role, block_tokens: int) -> DirectWorker:
+    def worker(self, role: Role, block_tokens: int, can_prefill: bool) -> DirectWorker:
         name = self._name
-        endpoint = Endpoint(name, role, name, RoomSource(name), host=name, block_tokens=block_tokens)
+        endpoint = Endpoint(
+            name, role, name, RoomSource(name), host=name, block_tokens=block_tokens, can_prefill=can_prefill
+        )
         self._worker = DirectWorker(endpoint, self._network, self._coordinator, self._stall_s)
         return self._worker
 

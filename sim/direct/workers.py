@@ -21,7 +21,7 @@ class DirectWorker:
     def __init__(self, endpoint: Endpoint, network: Network, coordinator: DirectCoordinator, stall_s: float) -> None:
         self.name, self.network, self.coordinator = endpoint.name, network, coordinator
         self.producing, self.finished = Producing(endpoint.role), Finished(endpoint.role)
-        self._is_union = endpoint.role == "union"
+        self._answers = endpoint.role in ("decode", "union")
         self._scheduler, self._waiter = network.scheduler, Waiter(network.scheduler, self._resume)
         self._changed: dict[DirectJob, None] = {}
         self._stall_s = stall_s - _STALL_MARGIN_S
@@ -77,7 +77,7 @@ class DirectWorker:
 
     def _assign(self, task: Task, before: Any) -> "DirectJob":
         job = DirectJob(self, task, before)
-        self.network.send(self.take_up if self._is_union else self.list_change, job)
+        self.network.send(self.take_up if self._answers and before is None else self.list_change, job)
         return job
 
 
@@ -89,7 +89,7 @@ class DirectJob:
         "receiver_args", "request", "worker",
     )  # fmt: skip
 
-    attempt = 0
+    attempt = resumed_tokens = 0
 
     def __init__(self, worker: DirectWorker, task: Task, before: "DirectJob | None") -> None:
         self.worker, self.request, self.block_hashes = worker, task.id, task.block_hashes

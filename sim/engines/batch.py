@@ -121,6 +121,11 @@ class BatchScheduler:
         """How many sequences got a token from the last step, and get one from the next."""
         return self._decoding.count
 
+    @property
+    def steps(self) -> int:
+        """How many decoding steps have been added."""
+        return self._decoding.steps
+
     def repeats(self) -> int:
         """Return how many steps in a row will be like the planned one, from that one on, unless a request arrives."""
         return self._decoding.steps_until_change(self._cache.device.available) if self._may_repeat else 1

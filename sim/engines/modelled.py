@@ -16,7 +16,7 @@ from .batch import BatchScheduler, Limits
 from .cache import ModelledCache
 from .decoding import Sequence
 from .platform import Cache, Job, Lease, Loop, Platform
-from .timing import StepWork, Timing
+from .timing import Pace, StepWork, Timing
 
 _ROUNDING_S = 1e-9
 _PROGRESS_EVERY_S = 20
@@ -28,6 +28,9 @@ class EngineObserver:
 
     def began(self, job: Job, cached_blocks: Mapping[Tier, int]) -> None:
         """Note that a prompt has entered a batch, with this many blocks found in each tier."""
+
+    def answering(self, engine: "ModelledEngine", sequence: Sequence) -> None:
+        """Note that a sequence has produced the first token of its answer."""
 
     def preempted(self, job: Job) -> None:
         """Note that a request's sequence has lost its blocks."""
@@ -53,6 +56,8 @@ class EngineConfig:
     reports_cache: bool = True
     """Whether the coordinator routes by cache."""
     observer: EngineObserver = EngineObserver()  # noqa: RUF009
+    can_prefill: bool = False
+    """Whether a decode engine also takes requests without a prefill worker."""
 
 
 class Gauges(NamedTuple):
@@ -72,7 +77,7 @@ class ModelledEngine:
     def __init__(self, platform: Platform, config: EngineConfig) -> None:
         self.limits, self._config = config.limits, config
         self.pool = platform.register(*self._pool_to_register())
-        self.worker = platform.worker(self.role, self.limits.block_tokens)
+        self.worker = platform.worker(self.role, self.limits.block_tokens, config.can_prefill and self.role == "decode")
         sizes = config.tiers if self.caches_prompts else None
         self._has_tiers = sizes is not None
         self.cache: Cache = (
@@ -87,6 +92,8 @@ class ModelledEngine:
         self._platform, self._clock = platform, platform.clock
         self._stopped_s = 0.0
         """For how long the engine's process had been paused or hung, in all, by the end of its last step."""
+        self._latest_run = 0.0, Pace(0, 0), 0, 0
+        """The start and the pace of the latest run of steps, the count of steps before it, and the most that it has."""
         self._check_freed = platform.reuse_check(self.pool)
         self._reports_cache = config.reports_cache and self.caches_prompts
 
@@ -133,6 +140,14 @@ class ModelledEngine:
         waiting = sum(self._waits_here(s) for s in self.sequences.values() if not s.is_dropped)
         return Gauges(waiting, len(self.batch.running), self.limits.blocks - self.cache.device.available)
 
+    def output_so_far(self, sequence: Sequence) -> int:
+        """Return how many tokens a sequence has produced, with those of the run of steps that is under way."""
+        tokens, (start, pace, steps_before, most) = sequence.tokens, self._latest_run
+        if sequence.place:
+            steps = min(most - 1, pace.steps_before(self._clock() - start)) if pace.first_s else 0
+            tokens = sequence.offset + max(self.batch.steps, steps_before + steps)
+        return tokens - sequence.job.prompt_tokens
+
     def blocks_unaccounted(self) -> int:
         """Return how many blocks are neither free, nor cached, nor waiting for a room to become releasable."""
         leases = [s.lease for job, s in self.sequences.items() if s.lease and not self._is_releasable(job)]
@@ -161,6 +176,7 @@ class ModelledEngine:
         """React to a sequence's token, if that may be its first or its last."""
         if not sequence.has_output:
             sequence.has_output = True
+            self._config.observer.answering(self, sequence)
             sequence.job.first_token()
         if sequence.tokens >= sequence.last_token:
             sequence.job.finish()
@@ -219,7 +235,7 @@ class ModelledEngine:
     def _began(self, sequence: Sequence, lease: Lease) -> None:
         if self._check_freed and not sequence.is_decoding:
             self._check_freed(lease.blocks[lease.hits :])  # These are about to be written.
-        if self.caches_prompts and not sequence.has_run:
+        if not sequence.has_run and (self.caches_prompts or (self.role == "decode" and not sequence.is_decoding)):
             self._config.observer.began(sequence.job, lease.hits_by_tier)
 
     def _preempted(self, sequence: Sequence, lease: Lease) -> None:
@@ -238,6 +254,7 @@ class ModelledEngine:
             self.cache.report_to(worker)
         now = start = clock()
         end, done = start + pace.seconds(steps), 0
+        self._latest_run = start, pace, batch.steps, steps
         while (left := end - now) > _ROUNDING_S:
             changed = yield left if left < _PROGRESS_EVERY_S else _PROGRESS_EVERY_S
             now = clock()

@@ -41,8 +41,10 @@ class OnNode:
     def register(self, name: str, pool: SizeOnlyPool) -> Pool:
         return self._node.register(name, pool)
 
-    def worker(self, role: Role, block_tokens: int) -> Worker:
-        return Worker(self._node, role, coordinator=self._coordinator, block_tokens=block_tokens)
+    def worker(self, role: Role, block_tokens: int, can_prefill: bool) -> Worker:
+        return Worker(
+            self._node, role, coordinator=self._coordinator, block_tokens=block_tokens, can_prefill=can_prefill
+        )
 
     def allocator(self, pool: Pool) -> BlockAllocator:
         return BlockAllocator(pool)

@@ -116,7 +116,7 @@ class PrefillEngine(_SendingEngine):
 
 
 class DecodeEngine(ModelledEngine):
-    """An engine that receives a prompt's KV and generates the answer.
+    """An engine that receives a prompt's KV, or computes it if nobody sends it, and generates the answer.
 
     It takes blocks for a prompt at once, even in the middle of a step, unless a preempted sequence waits for some.
     """
@@ -125,6 +125,9 @@ class DecodeEngine(ModelledEngine):
     caches_prompts = False
 
     def _open(self, sequence: Sequence) -> None:
+        if sequence.job.receiver_args is None:
+            self.batch.enqueue(sequence)
+            return
         blocks = None if self._needing_blocks else self._take_incoming_blocks(sequence)
         sequence.job.receiver(self.pool, blocks)
         if blocks is None:

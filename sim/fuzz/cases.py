@@ -122,7 +122,27 @@ class Case(Struct, frozen=True):
 def case_of(seed: int) -> Case:
     """Return the case of a seed."""
     case = _with_held_gil(_draw_case(seed), random.Random(f"{seed}/gil"))
-    return _with_mistakes(case, random.Random(f"{seed}/mistakes"))
+    case = _with_mistakes(case, random.Random(f"{seed}/mistakes"))
+    return _with_resumption(case, random.Random(f"{seed}/resumption"))
+
+
+def _with_resumption(case: Case, rng: random.Random) -> Case:
+    """Let some cases use what a gateway does: resumption, priorities, limits on waiting, and decode without prefill."""
+    if case.serving is None or rng.random() < 0.6:
+        return case
+    workers = tuple(
+        replace(worker, can_prefill=worker.role == "decode" and rng.random() < 0.5) for worker in case.serving.workers
+    )
+
+    def changed(request: RequestSpec) -> RequestSpec:
+        request = replace(request, priority=rng.randint(0, 1), max_wait_s=rng.choice([None, 1.0]))
+        after_first_token = 0 if request.assign else 3
+        return replace(
+            request, resumable=rng.random() < 0.8, fails_at=rng.choice([request.fails_at, after_first_token])
+        )
+
+    workload = tuple(changed(item) for item in case.workload if isinstance(item, RequestSpec))
+    return replace(case, workload=workload, serving=replace(case.serving, workers=workers))
 
 
 def _with_mistakes(case: Case, rng: random.Random) -> Case:

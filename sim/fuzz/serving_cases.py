@@ -40,6 +40,7 @@ class WorkerSpec(Struct, frozen=True, repr_omit_defaults=True):
     """Whether the worker tries to finish a request before its KV has arrived."""
     fails_for_s: float = 0.0
     """For how long after its start the worker fails every request at once."""
+    can_prefill: bool = False
 
 
 class RequestSpec(Struct, frozen=True, repr_omit_defaults=True):
@@ -55,6 +56,9 @@ class RequestSpec(Struct, frozen=True, repr_omit_defaults=True):
     fails_at: int | None = None
     """The step of its first attempt at which the router, or else a worker, gives up."""
     leaves_after_s: float | None = None
+    resumable: bool = False
+    priority: int = 0
+    max_wait_s: float | None = None
 
 
 class ServingCase(Struct, frozen=True):

@@ -1,4 +1,7 @@
-"""The loops of fuzzed workers and routers. A request's answer is its payload, which has passed through every room."""
+"""The loops of fuzzed workers and routers.
+
+A request's answer is its payload, which has passed through every room. Each of its bytes is one token.
+"""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -17,6 +20,7 @@ from ...runtime import (
     Node,
     Receipt,
     Request,
+    RequestError,
     Router,
     Status,
     Worker,
@@ -28,15 +32,22 @@ from .serving_cases import Disruption, RequestSpec, ServingCase, WorkerSpec
 BLOCK_BYTES = 64
 _BLOCKS, _CACHED_BLOCKS = 64, 6
 _ROUTER_STEP_S = 0.15
+_STREAMED_TOKENS = 2
+"""How many tokens of an attempt reach the client before its end."""
+
+Streams = dict[tuple[bytes, int], bytes]
+"""The first tokens that workers have produced, by the request's payload and the length of the prompt."""
 
 
 class WorkerLoop:
     """One incarnation of a worker. It serves assignments, and registers again after it has drained or closed."""
 
-    def __init__(self, node: Node, spec: WorkerSpec, coordinator: str, requests: Iterable[RequestSpec]) -> None:
+    def __init__(
+        self, node: Node, spec: WorkerSpec, coordinator: str, requests: Iterable[RequestSpec], streams: Streams
+    ) -> None:
         self.node, self.schedule = node, Schedule(node)
         self.cached: list[int] = []
-        self._spec = spec
+        self._spec, self._streams = spec, streams
         self._coordinator = coordinator
         self._requests = {payload_of(spec): spec for spec in requests}
         self._memory = np.zeros((_BLOCKS, BLOCK_BYTES), np.uint8)
@@ -59,7 +70,7 @@ class WorkerLoop:
         self.worker = Worker(
             self.node, spec.role, coordinator=self._coordinator, started=started, max_requests=spec.max_requests,
             block_tokens=16, instance=spec.follows, endpoint_id=1 if spec.follows else None,
-            headless=bool(spec.follows), followers=spec.followers,
+            headless=bool(spec.follows), followers=spec.followers, can_prefill=spec.can_prefill,
         )  # fmt: skip
         self.worker.report_cache(stored=self.cached)
 
@@ -118,9 +129,11 @@ class WorkerLoop:
         if not job.active:
             return
         received, computed = self._blocks[job]
-        answer = self._memory[received].tobytes().rstrip() if job.incoming else job.payload
+        answer = self._memory[received].tobytes().rstrip() if job.incoming else job.payload[job.resumed_tokens :]
         self._remember(job.block_hashes)
-        fails_at = self._requests[job.payload].fails_at if job.payload and not job.attempt else None
+        fails_at = (
+            self._requests[job.payload].fails_at if job.payload and not job.attempt and job.resumed_tokens < 4 else None
+        )
         if fails_at == ROLES.index(self._spec.role):
             job.fail("it gave up")
             return
@@ -129,6 +142,7 @@ class WorkerLoop:
             self._memory[computed] = list(answer.ljust(BLOCK_BYTES))
             job.outgoing.send([computed])
         else:
+            self._streams[job.payload, job.prompt_tokens] = answer[:_STREAMED_TOKENS]
             self.schedule.add(
                 self._spec.step_s, partial(job.fail, "too late") if fails_at == 0 else partial(job.finish, answer)
             )
@@ -154,17 +168,26 @@ class RouterLoop:
         serving: ServingCase,
         coordinator: str,
         requests: Iterable[RequestSpec],
+        streams: Streams,
         report: Callable[[str, str, str, str], None],
     ) -> None:
         self.node, self.schedule = node, Schedule(node)
         self.under_way: dict[Request, RequestSpec] = {}
         self.receipts: list[Receipt] = []
         self.submitter = (
-            Coordinator(node, policy=serving.policy, max_queue=serving.max_queue, stall_timeout=serving.stall_s)
+            Coordinator(
+                node,
+                policy=serving.policy,
+                max_queue=serving.max_queue,
+                stall_timeout=serving.stall_s,
+                local_prefill_tokens=20,
+            )
             if node.name == COORDINATOR
             else Router(node, coordinator=coordinator)
         )
-        self._report = report
+        self._streams, self._report = streams, report
+        self._received: dict[Request, bytes] = {}
+        """By continuation, the tokens that its client got from the requests before it."""
         self._driven: dict[Request, int] = {}
         """By request, the latest attempt for which this loop has planned its calls."""
         self._answering: dict[Request, int] = {}
@@ -182,6 +205,7 @@ class RouterLoop:
             request = self.submitter.submit(
                 id, prompt_tokens=spec.prompt_tokens, output_tokens=4, block_hashes=spec.block_hashes,
                 images=[(64, 40)] * spec.has_image, payload=payload_of(spec), assign=spec.assign,
+                resumable=spec.resumable, priority=spec.priority, max_wait=spec.max_wait_s,
             )  # fmt: skip
             self.under_way[request] = spec
             if spec.leaves_after_s is not None:
@@ -195,11 +219,34 @@ class RouterLoop:
             self._report("false_success", self.node.name, request.id, "it was retried after its output had begun")
         if request.ended_at is not None:
             del self.under_way[request]
-            if attempt and (answer := request.wait()) != payload_of(spec):
+            received = self._received.pop(request, b"")
+            if attempt and (answer := received + request.wait()) != payload_of(spec):
                 self._report("false_success", self.node.name, request.id, f"its answer is {answer!r}")
+            elif request.failure and spec.resumable:
+                self._resume(request, spec, received)
         elif attempt and not spec.assign and self._driven.get(request) != attempt.number:
             self._driven[request] = attempt.number
             self._drive(request, attempt, spec)
+
+    def _resume(self, request: Request, spec: RequestSpec, received: bytes) -> None:
+        """Continue a failed request after the tokens that its client has."""
+        before = len(received)
+        if not spec.assign:
+            received = payload_of(spec)[: before + _STREAMED_TOKENS * (request in self._answering)]
+        elif request.first_token_at is not None:
+            if (streamed := self._streams.get((payload_of(spec), spec.prompt_tokens + before))) is None:
+                self._report("false_success", self.node.name, request.id, "its worker answered another prompt")
+                return
+            received += streamed
+        try:
+            continuation = request.resume(len(received))
+        except RequestError as error:
+            if len(received) > before and error.failure.code != "cancelled":
+                self._report("false_success", self.node.name, request.id, f"its answer was cut off by {error.failure}")
+        except (LogError, RuntimeError):  # The node's log has failed, or the node is closing.
+            pass
+        else:
+            self.under_way[continuation], self._received[continuation] = spec, received
 
     def _drive(self, request: Request, attempt: Attempt, spec: RequestSpec) -> None:
         """Plan the calls of a router that dispatches an attempt itself. It makes them even after a failure."""
@@ -213,9 +260,9 @@ class RouterLoop:
             partial(attempt.release, first, kv=False),
             partial(attempt.release, "prefill"),
             deliver,
-            partial(attempt.finish, payload_of(spec)),
+            partial(attempt.finish, payload_of(spec)[len(self._received.get(request, b"")) :]),
         ]
-        if spec.fails_at is not None and not attempt.number:
+        if spec.fails_at is not None and not attempt.number and request not in self._received:
             calls[spec.fails_at :] = [partial(attempt.fail, "no answer", role=first)]
         for step, call in enumerate([*calls, calls[0]], 1):
             self.schedule.add(step * _ROUTER_STEP_S, lambda call=call: self.receipts.append(call()))

@@ -13,7 +13,7 @@ from ..world import World
 from .cases import Case
 from .runs import PROMPT_S, CaseRun
 from .serving_cases import RequestSpec, ServingCase, WorkerSpec
-from .serving_loops import RouterLoop, WorkerLoop
+from .serving_loops import RouterLoop, Streams, WorkerLoop
 
 
 class ServingRun(CaseRun):
@@ -24,6 +24,7 @@ class ServingRun(CaseRun):
         serving = self._serving = cast(ServingCase, case.serving)
         self._requests = cast(Sequence[RequestSpec], case.workload)
         self._report = self._simulation.checker.report
+        self._streams: Streams = {}
         self._routers: dict[str, RouterLoop] = {}
         self._workers: dict[str, WorkerLoop] = {}
         for name in serving.standbys:
@@ -53,13 +54,13 @@ class ServingRun(CaseRun):
     def _route(self, node: Node) -> None:
         node.wait_leading()
         requests = [spec for spec in self._requests if spec.router == node.name]
-        loop = RouterLoop(node, self._serving, self._target, requests, self._report)
+        loop = RouterLoop(node, self._serving, self._target, requests, self._streams, self._report)
         if node is self._world.node(node.name):  # A leader may be deposed and replaced before its loop gets here.
             self._routers[node.name] = loop
         loop.run()
 
     def _work(self, spec: WorkerSpec, node: Node) -> None:
-        loop = self._workers[node.name] = WorkerLoop(node, spec, self._target, self._requests)
+        loop = self._workers[node.name] = WorkerLoop(node, spec, self._target, self._requests, self._streams)
         loop.run()
 
     def _has_one_leader(self) -> bool:

@@ -13,6 +13,7 @@ from ...fsm.serving.worker_protocol import Task
 from ...runtime.handles import MAX_BLOCK_HASHES
 from ..direct.coordinator import Ending
 from ..engines import EngineObserver, ModelledEngine, StepWork
+from ..engines.decoding import Sequence
 from ..engines.platform import Job
 from ..traces.trace import Trace
 from .arrivals import Arrivals
@@ -69,6 +70,9 @@ class Clients(EngineObserver):
         self._columns = {name: rows[name] for name in _INITIAL_ROW}
         self._trace, self._deployment, self._clock = trace, deployment, clock
         self._block_tokens = deployment.scenario.model.block_tokens
+        self._routing = deployment.scenario.routing
+        self._answers: dict[str, tuple[ModelledEngine, Sequence]] = {}
+        """For each answer that is under way and may be resumed, where it is being generated."""
         self.on_progress: Callable[[], None] = lambda: None
         """Called some dozens of times while the requests are submitted. It may raise an error to end the run."""
         self.gaps: Gaps = defaultdict(int)
@@ -104,11 +108,20 @@ class Clients(EngineObserver):
 
     def began(self, job: Job, cached_blocks: Mapping[Tier, int]) -> None:
         """Record when a prompt entered a batch, and how many of its tokens were cached. A retry overwrites both."""
-        if job.request.isdecimal():
+        if job.request.isdecimal() and not job.resumed_tokens:
             row, columns = int(job.request), self._columns
             columns["began_s"][row] = self._clock() - self.started_at - columns["arrival_s"].item(row)
             for tier in TIERS if job.attempt else cached_blocks:
                 columns[tier][row] = cached_blocks.get(tier, 0) * self._block_tokens
+
+    def answering(self, engine: ModelledEngine, sequence: Sequence) -> None:
+        if self._routing.resume:
+            self._answers[sequence.job.request] = engine, sequence
+
+    def delivered_tokens(self, request: str) -> int:
+        """Return how many tokens the client of a request has, whose answer has been cut off. It lacks at least one."""
+        engine, sequence = self._answers[request]
+        return sequence.job.resumed_tokens + max(0, min(engine.output_so_far(sequence), sequence.job.output_tokens - 1))
 
     def preempted(self, job: Job) -> None:
         self._columns["preemptions"][int(job.request)] += 1
@@ -129,7 +142,9 @@ class Clients(EngineObserver):
         if prompt // self._block_tokens > MAX_BLOCK_HASHES and trace.hash_count[row]:
             raise ValueError(f"its prompt has over {MAX_BLOCK_HASHES:,} blocks with hashes: raise block_tokens")
         hashes = tuple(trace.hashes_for(row, self._block_tokens))
-        task = Task(str(row), prompt, output, hashes, b"", trace.image_tokens.item(row))
+        task = Task(
+            str(row), prompt, output, hashes, b"", trace.image_tokens.item(row), max_wait_s=self._routing.max_wait_s
+        )
         if refusal := self._deployment.refusal(task):
             raise ValueError(refusal)
         return task
@@ -139,6 +154,7 @@ class Clients(EngineObserver):
         columns = self._columns
         for ending in endings:
             self._arrivals.ended(row := int(ending.request), ending.at - start)
+            self._answers.pop(ending.request, None)
             columns["attempts"][row], columns["ended_at"][row] = ending.attempts, ending.at - start + self.started_at
             if ending.failure is not None:
                 columns["failure"][row] = ending.failure

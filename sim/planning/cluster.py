@@ -1,16 +1,12 @@
 """Replays a trace on the full path: the real coordinator, workers and rooms, around modelled engines."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from ...analysis.replay import outcomes_of
 from ...fsm.serving.policies import Policy
-from ...fsm.serving.reservation import PATCH_PIXELS
-from ...fsm.serving.worker_protocol import Task
 from ...runtime import Coordinator, Node, Request
 from ...runtime.handles import host_of, impl_of
-from ..direct.coordinator import Ending
 from ..engines import ENGINES, ModelledEngine, OnNode
 from ..faults import Crash, Shutdown
 from ..inputs import File
@@ -18,6 +14,7 @@ from ..traces.trace import Trace
 from ..world import World
 from .clients import Clients
 from .deployment import WAIT_FOR_WORKERS_S, Deployment, check_can_simulate, leaks
+from .embedded_router import EmbeddedRouter
 from .runs import Run
 from .scenario import COORDINATOR, Scenario
 
@@ -136,12 +133,15 @@ class Cluster:
             seed=deployment.routing_seed(self.simulation.seed),
             max_queue=len(self._trace) + 1,
             stall_timeout=deployment.stall_s,
+            local_prefill_tokens=self.scenario.routing.local_prefill_tokens or 0,
         )
         give_up = node.now() + WAIT_FOR_WORKERS_S
         node.sleep(min(deployment.start_s, WAIT_FOR_WORKERS_S))
         while sum(worker.serving for worker in coordinator.workers()) < len(self._configs) and node.now() < give_up:
             node.sleep(0.001)
-        self.clients.run(_EmbeddedRouter(node, coordinator, self.in_progress))
+        self.clients.run(
+            EmbeddedRouter(node, coordinator, self.clients, self.in_progress, resumes=self.scenario.routing.resume)
+        )
 
     def _check_leaks(self) -> None:
         simulation = self.simulation
@@ -149,35 +149,3 @@ class Cluster:
         simulation.run_with_deadline(lambda: not simulation.scheduler.timed, simulation.limit_s)
         for leak in leaks(self.engines, self.coordinator.workers()):
             simulation.checker.report(*leak)
-
-
-class _EmbeddedRouter:
-    """The `Frontend` through which the clients call a real coordinator."""
-
-    def __init__(self, node: Node, coordinator: Coordinator, in_progress: set[Request]) -> None:
-        self.now, self.sleep = node.now, node.sleep
-        self._coordinator, self._in_progress = coordinator, in_progress
-
-    def submit(self, task: Task) -> None:
-        request = self._coordinator.submit(
-            task.id,
-            prompt_tokens=task.prompt_tokens,
-            output_tokens=task.output_tokens,
-            block_hashes=task.block_hashes,
-            images=[(PATCH_PIXELS, PATCH_PIXELS * task.image_tokens)] if task.image_tokens else (),
-        )
-        self._in_progress.add(request)
-
-    def take_endings(self, timeout: float | None) -> Iterator[Ending]:
-        for request in self._coordinator.changes(timeout):
-            if request.ended_at is not None and request in self._in_progress:
-                self._in_progress.remove(request)
-                workers = tuple(request.attempt.workers.values()) if request.attempt else ()
-                yield Ending(
-                    str(request.id),
-                    request.attempts,
-                    workers,
-                    request.first_token_at,
-                    request.ended_at,
-                    request.failure,
-                )

@@ -5,8 +5,8 @@ from functools import wraps
 
 from ...fsm.serving.load_tracker import KV_WEIGHTS
 from ...fsm.serving.policies import POLICIES, Candidate, Demand, Policy, kv_affinity, routes_by_cache
+from ...fsm.serving.routes import SPLIT, UNION, WITH_ENCODE
 from ...fsm.serving.unlogged_messages import WorkerInfo
-from ...fsm.serving.worker_choice import SPLIT, UNION, WITH_ENCODE
 from ...fsm.serving.worker_protocol import Role, Task
 from ...transports.memory import SizeOnlyPool
 from ..engines import ENGINES, EngineConfig, EngineObserver, Limits, ModelledEngine, StepWork
@@ -54,9 +54,9 @@ class Deployment:
         scenario, model, encode = self.scenario, self.scenario.model, self._largest.get("encode")
         embeddings = encode and SizeOnlyPool(encode.blocks, model.block_tokens * model.embedding_bytes_per_token)
         common = (model.kv_bytes_per_token, embeddings, scenario.cache and scenario.cache.sizes())
-        reports = routes_by_cache(self.policy)
+        reports, can_prefill = routes_by_cache(self.policy), scenario.routing.local_prefill_tokens is not None
         return {
-            name: EngineConfig(self._limits_of(group), group.timing, *common, reports, observer)
+            name: EngineConfig(self._limits_of(group), group.timing, *common, reports, observer, can_prefill)
             for name, group in scenario.workers().items()
         }
 

@@ -78,7 +78,11 @@ class DirectCluster:
         """Start the coordinator and then the workers, in the full path's order, and submit the trace."""
         deployment, network, groups = self._deployment, self._network, self._scenario.workers()
         self._coordinator = coordinator = DirectCoordinator(
-            network, deployment.policy, deployment.kv_weights, self._seed
+            network,
+            deployment.policy,
+            deployment.kv_weights,
+            self._scenario.routing.local_prefill_tokens or 0,
+            self._seed,
         )
         for name, config in deployment.configs(self.clients).items():
             platform = DirectPlatform(name, network, coordinator, deployment.stall_s)

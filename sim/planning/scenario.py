@@ -96,7 +96,7 @@ class Network(_Table, frozen=True, kw_only=True):
 
 
 class Routing(_Table, frozen=True, kw_only=True):
-    """The `[routing]` table: how the coordinator chooses workers."""
+    """The `[routing]` table: how the coordinator chooses workers, and what it does when none can serve."""
 
     policy: Literal["round-robin", "least-load", "kv-affinity"] = "least-load"
     """The built-in routing policy."""
@@ -114,6 +114,15 @@ class Routing(_Table, frozen=True, kw_only=True):
     """The weight of KV in a decode worker's load score."""
     union_kv_weight: _Amount = KV_WEIGHTS["union"]
     """The weight of KV in a union worker's load score."""
+    resume: bool = False
+    """Whether an answer that is cut off goes on from its last token on other workers, as it does behind a gateway."""
+    local_prefill_tokens: _Bytes | None = None
+    """If given, decode workers compute the prompts of up to this many tokens, and all while no prefill worker serves.
+
+    Their `timing` must then say what a prompt costs.
+    """
+    max_wait_s: _Positive | None = None
+    """If given, a request that would wait longer than this for a worker is refused, as it is by a gateway."""
 
 
 class WorkerPool(_Table, frozen=True, kw_only=True):

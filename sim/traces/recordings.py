@@ -2,12 +2,14 @@
 
 import math
 import os
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 
 from ...events.event import TAG_FIELD
 from ...events.log.locations import is_url, open_log
@@ -53,7 +55,7 @@ def trace_of_log(path: File) -> Trace:
         # Where several coordinators share a log, an earlier start would give a period with only some of the traffic.
         since = max((each.until for each in coordinators if each.requests), default=-math.inf)
         block_sizes = {size for each in dropped.values() for size in each.block_sizes}
-        missing = sum(each.requests or 0 for each in coordinators)
+        missing, lengths = sum(each.requests or 0 for each in coordinators), _RealLengths()
 
         def arrivals() -> Iterator[tuple[int, Arrival]]:
             nonlocal missing
@@ -62,12 +64,19 @@ def trace_of_log(path: File) -> Trace:
                 if record.machine == "worker" and (size := event.get("endpoint", {}).get("block_tokens")):
                     block_sizes.add(size)
                 elif record.machine == "request" and event[TAG_FIELD] == "Submitted" and record.verdict == APPLIED:
-                    if record.time < since:
+                    task = msgspec.convert(event["task"], Task)
+                    if task.resumptions:
+                        lengths.resumed(record, task)
+                    elif record.time < since:
                         missing += 1
                     else:
-                        yield record.seq, _arrival(path, record)
+                        lengths.submitted(record, task)
+                        yield record.seq, _arrival(path, record, task)
+                elif record.machine == "attempt" and "output_tokens" in event and record.verdict == APPLIED:
+                    lengths.completed(record)
 
         trace = Trace.of_lines(arrivals(), 0)
+        lengths.apply_to(trace)
     count = None if any(each.requests is None for each in coordinators) else missing
     loss = f"the log's retention has dropped {requests_text(count)}"
     if not len(trace):
@@ -83,8 +92,35 @@ def trace_of_log(path: File) -> Trace:
     )
 
 
-def _arrival(path: File, submitted: StoredRecord) -> Arrival:
-    task = msgspec.convert(submitted.event["task"], Task)
+class _RealLengths:
+    """Collects the lengths of answers that routers have reported, where a request has only an estimate."""
+
+    def __init__(self) -> None:
+        self._times = array("d")
+        self._unfinished: dict[tuple[str, str], tuple[int, int]] = {}
+        """By router and id, a request's position in the log, and the tokens before its latest continuation."""
+        self._lengths: dict[int, int] = {}
+
+    def submitted(self, record: StoredRecord, task: Task) -> None:
+        if not task.assign:
+            self._unfinished[record.event.get("router", ""), task.id] = len(self._times), 0
+        self._times.append(record.time)
+
+    def resumed(self, record: StoredRecord, task: Task) -> None:
+        if (key := (record.event.get("router", ""), task.id)) in self._unfinished:
+            self._unfinished[key] = self._unfinished[key][0], task.resumed_tokens
+
+    def completed(self, record: StoredRecord) -> None:
+        if request := self._unfinished.pop((record.event.get("sender", ""), record.key.rpartition("/")[0]), None):
+            self._lengths[request[0]] = min(MAX_TOKENS, request[1] + record.event["output_tokens"])
+
+    def apply_to(self, trace: Trace) -> None:
+        """Put the lengths into the trace of the requests, which has been sorted by time."""
+        rows = np.argsort(np.argsort(self._times, kind="stable"))
+        trace.output_tokens[rows[list(self._lengths)]] = list(self._lengths.values())
+
+
+def _arrival(path: File, submitted: StoredRecord, task: Task) -> Arrival:
     if max(task.prompt_tokens, task.output_tokens, task.image_tokens) > MAX_TOKENS:
         raise InputError(path, submitted.seq, f"request {task.id!r} has over {MAX_TOKENS:,} tokens")
     return Arrival(submitted.time, task.prompt_tokens, task.output_tokens, task.block_hashes, task.image_tokens)

@@ -85,6 +85,9 @@ def case(seed):
     if chance.random() < 0.3:
         turns = [(chance.randrange(6), number(0, 0.02, 0.1, math.nan)) for _ in arrivals]
         arrivals = [replace(a, turn=id, after=id, think_s=s) for a, (id, s) in zip(arrivals, turns, strict=True)]
+    if chance.random() < 0.4:
+        rules = {"local_prefill_tokens": chance.choice([None, 0, 50, 120]), "max_wait_s": chance.choice([None, 1000])}
+        scenario = replace(scenario, routing=replace(scenario.routing, resume=chance.random() < 0.5, **rules))
     return scenario, Trace.of(arrivals, BLOCK), policy, concurrency, seed
 
 
@@ -118,6 +121,7 @@ def test_the_cases_reach_every_feature_on_the_direct_path():
     assert len(served) > 0.9 * len(SEEDS)
     for column in ("preemptions", "device", "host", "disk", "failure"):
         assert sum(any(each[column]) for each in served) >= 5, column
+    assert sum(any(route and route[0].startswith("decode") for route in each.workers) for each in served) >= 5
     assert {len(route) for each in served for route in each.workers if route} == {1, 2, 3}
 
 

@@ -24,7 +24,7 @@ from kvratchet.fsm.room.receiver import RECEIVER
 from kvratchet.fsm.room.receiver_data import ReceiverData
 from kvratchet.fsm.room.sender import SENDER
 from kvratchet.fsm.room.status_merger import StatusMerger
-from kvratchet.fsm.serving import failure_tracker, worker_index
+from kvratchet.fsm.serving import failure_tracker, resumption, worker_index
 from kvratchet.fsm.serving.assignment import ASSIGNMENT
 from kvratchet.fsm.serving.attempt import UNFINISHED, OutputBegan
 from kvratchet.fsm.serving.load_tracker import LoadTracker
@@ -38,6 +38,7 @@ from kvratchet.runtime import Assignment
 from kvratchet.runtime.groups import barrier
 from kvratchet.runtime.groups.leader import GroupLeader
 from kvratchet.runtime.rooms.claims import Claims
+from kvratchet.runtime.serving import request as request_handles
 from kvratchet.runtime.serving.cache_reports import CacheFollower
 from kvratchet.runtime.serving.leader_tracker import LeaderTracker
 from kvratchet.runtime.user_machines import UserMachineService
@@ -195,6 +196,28 @@ def surplus_blocks_are_left_out(patch):
 @bug("false_success", seed=20)
 def a_worker_finishes_without_its_kv(patch):
     patch.setattr(Assignment, "_check_received", lambda *_: None)
+
+
+def _resuming_at(offset, patch):
+    def shifted(task, tokens, *rest):
+        return resumption.continuation(task, tokens + offset * (tokens > task.resumed_tokens), *rest)
+
+    patch.setattr(request_handles, "continuation", shifted)
+
+
+@bug("false_success", seed=3)
+def a_resumed_answer_repeats_a_token(patch):
+    _resuming_at(-1, patch)
+
+
+@bug("false_success", seed=3)
+def a_resumed_answer_loses_a_token(patch):
+    _resuming_at(1, patch)
+
+
+@bug("false_success", seed=1)
+def an_answer_that_is_cut_off_is_not_resumed(patch):
+    patch.setattr(request_handles, "can_resume", lambda *_, **__: False)
 
 
 @bug("stale_peer", "leak", seed=194)

@@ -9,7 +9,7 @@ from kvratchet.fsm.outcome import FullRecord
 from kvratchet.fsm.table import Entity
 from kvratchet.runtime.services import BUILT_IN
 
-REQUIRED = "(required)"
+REQUIRED, SENDER = "(required)", ["sender", ""]
 
 
 def stored_shapes():

@@ -147,7 +147,8 @@ def test_affinity_follows_the_longest_prefix_until_it_is_evicted_or_its_worker_i
         request = submit_request(coordinator, "b", prompt=50, block_hashes=[1, 2, 3, 4, 5], assign=False)
         assert assigned(request) == ["u1"]
         assert [worker.tokens for worker in coordinator.workers()] == [0, 30, 0, 0]
-        assert route(coordinator, "c", [1, 2, 3, 4, 5]) == "u2"
+        assert route(coordinator, "c", [1, 2, 8, 9, 10]) == "u2"
+        assert route(coordinator, "d", [1, 2, 3, 4, 5]) == "u1"  # It is computing this very prompt.
 
 
 @pytest.mark.parametrize("shared", [1, 50])
