@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCE := analysis cli connectors events fsm pytest_plugin runtime sim transports
+SOURCE := analysis cli connectors events fsm gateway pytest_plugin runtime sim transports
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 GUEST_PACKAGES := busybox-static ibverbs-providers iproute2 kmod libcurl4 libnuma1 python3-pyverbs python3-venv qemu-system-x86 strace

@@ -19,15 +19,11 @@ from .lookup import find_policy
 from .output import UsageError
 
 _COORDINATOR_OPTIONS = (
-    "seed",
-    "retries",
-    "backoff",
-    "max_queue",
-    "queue_timeout",
-    "attempt_timeout",
-    "stall_timeout",
-    "index_blocks",
+    *("seed", "retries", "backoff", "max_queue", "queue_timeout", "attempt_timeout", "index_blocks"),
+    *("local_prefill_tokens", "stall_timeout"),
 )
+COORDINATOR_FLAGS = ("policy", "kv_weight", *_COORDINATOR_OPTIONS[:-1])
+"""The arguments that matter only where the coordinator runs."""
 _NODE_OPTIONS = ("listen", "advertise", "insecure", "discovery", "log", "log_gb", "durable", "standby")
 _TIMEOUT_OPTIONS = ("heartbeat", "suspect", "busy", "retire", "lease")
 _POLL_S = 0.25
@@ -35,15 +31,12 @@ _POLL_S = 0.25
 
 def run(arguments: Namespace) -> int:
     """Serve until a signal arrives. With `--standby`, a deposed node is reopened and stands by again."""
-    given: dict[str, Any] = {name: value for name, value in vars(arguments).items() if value is not None}
-    given["durable"] |= is_url(arguments.log)  # Otherwise a standby that joins later could not resume the work.
+    arguments.durable |= is_url(arguments.log)  # Otherwise a standby that joins later could not resume the work.
     if arguments.standby and not is_url(arguments.log):
         raise UsageError("--standby needs a log that hosts can share: --log postgresql://...")
     if arguments.durable and not arguments.log:
         raise UsageError("--durable needs --log")
-    options = {name: given[name] for name in _COORDINATOR_OPTIONS if name in given}
-    policy, weights = find_policy(arguments.policy), dict(map(_parse_weight, arguments.kv_weight))
-    make_coordinator = partial(Coordinator, policy=policy, kv_weights=weights, **options)
+    make_coordinator = coordinator_maker(arguments)
     stop_signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):  # KeyboardInterrupt could stop a step halfway.
         signal.signal(number, lambda number, _: stop_signals.append(number))
@@ -53,10 +46,7 @@ def run(arguments: Namespace) -> int:
             make_coordinator(trial := world.node("rehearsal"))
             if arguments.metrics_port:
                 Metrics(trial)
-        timeouts = Timeouts(**{name: given[name] for name in _TIMEOUT_OPTIONS if name in given})
-        open_node = partial(
-            Node, arguments.name, timeouts=timeouts, **{n: given[n] for n in _NODE_OPTIONS if n in given}
-        )
+        open_node = partial(Node, arguments.name, **node_options(arguments))
         if arguments.metrics_port:
             _serve_metrics(
                 make_site(arguments.listen, arguments.advertise, 0, None, arguments.insecure).ip, arguments.metrics_port
@@ -71,6 +61,20 @@ def run(arguments: Namespace) -> int:
             raise UsageError(f"{arguments.name} was deposed; with --standby it would stand by again")
         node = _reopen(open_node, stop_signals)
     return 0
+
+
+def coordinator_maker(arguments: Namespace) -> Callable[[Node], Coordinator]:
+    """Return a function that makes the coordinator which the arguments describe."""
+    policy, weights = find_policy(arguments.policy or "kv-affinity"), dict(map(_parse_weight, arguments.kv_weight))
+    return partial(Coordinator, policy=policy, kv_weights=weights, **_given(arguments, _COORDINATOR_OPTIONS))
+
+
+def node_options(arguments: Namespace) -> dict[str, Any]:
+    return {"timeouts": Timeouts(**_given(arguments, _TIMEOUT_OPTIONS)), **_given(arguments, _NODE_OPTIONS)}
+
+
+def _given(arguments: Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
 
 
 def _serve(

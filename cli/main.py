@@ -57,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     add("transports", nargs="*", metavar="TRANSPORT", help="only these, with status 1 if one fails")
     add("--insecure", action="store_true", help="also try transports that listen on every address")
 
+    _add_gateway(command("gateway", "serve OpenAI's routes in front of engines, and print the URL", json=False))
     _add_coordinator(command("coordinator", "serve a coordinator, and print its address", json=False))
     return parser
 
@@ -199,24 +200,58 @@ def _positive_int(text: str) -> int:
     return int(text)
 
 
+def _add_gateway(add: _AddArgument) -> None:
+    for role, about in {
+        "union": "a stock engine that serves whole requests",
+        "prefill": "an engine with our connector that computes prompts",
+        "decode": "an engine with our connector that generates answers",
+    }.items():
+        add(f"--{role}", action="append", default=[], metavar="URL", help=f"{about}; may be repeated")
+    add("--coordinator", metavar="ADDRESS", help="share this coordinator and its engines, in place of embedding one")
+    add("--host", default="127.0.0.1", help="where clients connect (default: %(default)s)")
+    add("--port", type=int, default=8000, help="default: %(default)s")
+    add("--api-key", metavar="KEY", help="the key that clients must give (default: KVRATCHET_API_KEY)")
+    add("--no-api-key", action="store_true", help="listen beyond loopback without a key")
+    add("--engine-api-key", metavar="KEY", help="the key that engines want (default: KVRATCHET_ENGINE_API_KEY)")
+    add("--allow-media-urls", action="store_true", help="let requests name images and other media for engines to fetch")
+    add("--max-requests", type=_positive_int, metavar="N", help="the most that an engine given by URL gets at once")
+    for flag, (default, about) in {
+        "--max-wait": (10, "a request that would wait longer for an engine gets 429"),
+        "--drain-delay": (2, "how long new requests are still served after SIGTERM"),
+        "--drain-timeout": (600, "how long open requests may take after a signal"),
+    }.items():
+        add(flag, type=float, default=default, metavar="SECONDS", help=f"{about} (default: %(default)s)")
+    add("--listen", metavar="ADDRESS", help="where engines or the coordinator connect (default: loopback, a free port)")
+    add("--name", help="the node's name (default: from the port)")
+    add("--log", metavar="LOG", help="a file or postgresql:// URL (default: gateway.db, or none with --coordinator)")
+    _add_serving_options(add)
+
+
 def _add_coordinator(add: _AddArgument) -> None:
     add("--listen", default="tcp://127.0.0.1:7100", metavar="ADDRESS", help="default: %(default)s")
-    add("--advertise", metavar="ADDRESS", help="the address that peers connect to, if it differs from --listen")
-    add("--insecure", action="store_true", help="listen beyond loopback without KVRATCHET_SECRET")
     add("--name", default="coordinator", help="the node's name (default: %(default)s)")
-    add("--discovery", metavar="URL", help="publish the address under --name, as in etcd://10.0.0.1:2379,10.0.0.2:2379")
     add("--log", metavar="LOG", help="write its records to this file or postgresql:// URL")
     add("--standby", action="store_true", help="follow a shared log, and lead whenever no other of this name does")
-    add("--log-gb", type=float, default=1, metavar="GB", help="history to keep (default: %(default)s)")
+    add("--lease", type=float, metavar="SECONDS", help="a leader's silence after which a standby takes over")
     add("--durable", action="store_true", help="sync the log before each effect, and resume from it after a restart")
     add("--metrics-port", type=_positive_int, metavar="PORT", help="serve Prometheus metrics on the host of --listen")
-    add("--policy", default="least-load", metavar="NAME", help=f"{_POLICIES} (default: %(default)s)")
+    _add_serving_options(add)
+
+
+def _add_serving_options(add: _AddArgument) -> None:
+    """Add the options of a node and its coordinator."""
+    add("--advertise", metavar="ADDRESS", help="the address that peers connect to, if it differs from --listen")
+    add("--insecure", action="store_true", help="let --listen go beyond loopback without KVRATCHET_SECRET")
+    add("--discovery", metavar="URL", help="publish the address under --name, as in etcd://10.0.0.1:2379,10.0.0.2:2379")
+    add("--log-gb", type=float, default=1, metavar="GB", help="history to keep (default: %(default)s)")
+    add("--policy", metavar="NAME", help=f"{_POLICIES} (default: kv-affinity)")
     add("--kv-weight", action="append", default=[], metavar="ROLE=WEIGHT", help="the weight of KV in a role's score")
     for flag, about in {
         "--seed": "the random seed that breaks ties",
         "--retries": "retries for each request",
         "--max-queue": "requests that may wait for a worker",
         "--index-blocks": "cached blocks that routing remembers",
+        "--local-prefill-tokens": "uncached tokens up to which a decode engine computes a prompt itself",
     }.items():
         add(flag, type=int, metavar="N", help=about)
     for flag, about in {
@@ -228,7 +263,6 @@ def _add_coordinator(add: _AddArgument) -> None:
         "--suspect": "the silence after which a worker is abnormal and a router's requests end",
         "--busy": "like --suspect, for a peer whose process is seen to be running",
         "--retire": "the silence after which a worker is dropped",
-        "--lease": "a leader's silence after which a standby takes over",
     }.items():
         add(flag, type=float, metavar="SECONDS", help=about)
 

@@ -1,4 +1,4 @@
-"""The HTTP front end of `serve.py` and `serve_vllm.py`: OpenAI's routes, and a list of the workers.
+"""The HTTP front end of `serve.py`: OpenAI's routes, and a list of the workers.
 
 A backend has the methods `answer(call)` and `list_models(call)`. If the client disconnects, the method is cancelled,
 which ends the request.

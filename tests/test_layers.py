@@ -10,8 +10,8 @@ from helpers import ROOT
 
 from kvratchet.events import KvratchetError
 
-LEVELS = {"events": 0, "fsm": 1, "transports": 1, "runtime": 2, "analysis": 3, "sim": 4, "connectors": 4, "cli": 5}
-LEVELS |= {"pytest_plugin": 5}
+LEVELS = {"events": 0, "fsm": 1, "transports": 1, "runtime": 2, "analysis": 3, "sim": 4, "connectors": 4, "gateway": 5}
+LEVELS |= {"cli": 6, "pytest_plugin": 6}
 OUTSIDE_WORLD = {"time", "datetime", "socket", "select", "threading", "asyncio", "random", "secrets", "os"}
 OUTSIDE_WORLD |= {"anyio", "zmq", "torch", "sqlite3", "greenlet"}
 MODULES = {
@@ -100,16 +100,17 @@ def test_every_module_says_what_it_is_and_every_package_what_it_may_import():
         assert docstring and (path.name != "__init__.py" or "import" in docstring), path
 
 
-def test_connectors_use_only_what_is_exported():
-    found, vllms_own = 0, "_all_token_ids"
-    for path in (ROOT / "connectors").rglob("*.py"):
+@pytest.mark.parametrize(("folder", "depth"), [("connectors", 2), ("gateway", 1)])
+def test_connectors_and_the_gateway_use_only_what_is_exported(folder, depth):
+    found, others_own = 0, ("_all_token_ids", "_replace")
+    for path in (ROOT / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level > 2:
+            if isinstance(node, ast.ImportFrom) and node.level > depth and not is_in(node.module, "connectors.common"):
                 found += 1
                 assert {alias.name for alias in node.names} <= set(import_module(f"kvratchet.{node.module}").__all__), (
                     path
                 )
-            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr) and node.attr != vllms_own:
+            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr) and node.attr not in others_own:
                 assert ast.unparse(node.value) == "self", f"{path}: {ast.unparse(node)}"
     assert found
 

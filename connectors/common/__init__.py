@@ -6,6 +6,11 @@
     commands.py     What an engine's scheduler tells its ranks to send and load.
     transfers.py    Executes those commands on one rank.
 
+These files tell a coordinator what an engine has cached, and the gateway uses them too:
+
+    prefixes.py     Hashes a prompt's prefixes.
+    kv_events.py    Follows an engine's KV events.
+
 These files keep engines that do not match from exchanging KV:
 
     facts.py        Writes the facts that must match into pool names, and explains a mismatch.

@@ -2,8 +2,10 @@
 
 import socket
 import threading
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from http.client import HTTPConnection, HTTPException
 from importlib.metadata import entry_points
 from typing import Annotated, Any, Literal
 
@@ -12,11 +14,13 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from ...runtime import Deadlines, Node, Timeouts, Worker
 from ...transports import Transport
+from .kv_events import follow_kv_events, read_event_sources
 from .log_files import LogFile, Owner, is_url
+from .prefixes import BLOCK_TOKENS
 
 Port = Annotated[int, Meta(ge=0, lt=2**16)]
 
-_CONNECT_EVERY_S = 0.25
+_CONNECT_EVERY_S, _ASK_S = 0.25, 30
 
 
 class _NodeWithLogFile(Node):
@@ -124,6 +128,10 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
         host: str | None = None,
         index: int = 0,
         replica: int = 0,
+        model: str,
+        kv_format: str,
+        cache_tokens: int,
+        publishes_events: bool = False,
     ) -> Worker | None:
         """Register this rank with the coordinator, if there is one. Rank 0 starts once the engine serves HTTP.
 
@@ -131,6 +139,9 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
             host: Where the engine serves HTTP, unless the settings say. By default it is the node's host.
             index: The engine's data-parallel index.
             replica: Its number among the data-parallel engines that share its port.
+            model, kv_format: As for `Worker`.
+            cache_tokens: The size of the engine's prefix cache.
+            publishes_events: Whether the engine publishes KV events. They then go into the worker's reports.
         """
         if self.coordinator is None:
             return None
@@ -143,10 +154,16 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
             host=self.host or host,
             port=self.port[index % len(self.port)] if isinstance(self.port, list) else self.port,
             replica=replica,
+            models=[model],
+            kv_format=kv_format,
+            can_prefill=role == "decode",
+            block_tokens=BLOCK_TOKENS if node.rank == 0 else None,
         )
         if node.rank == 0:
+            worker.estimate_cache(cache_tokens)
+            follow = partial(_follow_own_events, worker, index, cache_tokens) if publishes_events else None
             threading.Thread(
-                target=_start_once_serving, args=[node, worker], name="kvratchet-wait-for-http", daemon=True
+                target=_start_once_serving, args=[node, worker, follow], name="kvratchet-wait-for-http", daemon=True
             ).start()
         return worker
 
@@ -174,8 +191,8 @@ def read_settings(given: Mapping[str, Any], where: str) -> Settings:
         raise ValueError(f"{where}: {error}") from None
 
 
-def _start_once_serving(node: Node, worker: Worker) -> None:
-    """Start the worker when the engine's HTTP port accepts a connection.
+def _start_once_serving(node: Node, worker: Worker, before: Callable[[], None] | None) -> None:
+    """Call `before` and start the worker, when the engine's HTTP port accepts a connection.
 
     Engines have no hook for the end of their warm-up, which can take minutes.
     """
@@ -183,9 +200,22 @@ def _start_once_serving(node: Node, worker: Worker) -> None:
     with suppress(RuntimeError):  # A closed node raises this.
         while not worker.stopped:
             with suppress(OSError), socket.create_connection(address, timeout=1):
+                if before is not None:
+                    before()
                 worker.start()
                 return
             node.sleep(_CONNECT_EVERY_S)
+
+
+def _follow_own_events(worker: Worker, index: int, cache_tokens: int) -> None:
+    """Follow the KV events of the engine with that data-parallel index. Only its HTTP server knows their port."""
+    endpoint = worker.endpoint
+    with suppress(HTTPException), closing(HTTPConnection(endpoint.host or "", endpoint.port, _ASK_S)) as connection:
+        connection.request("GET", "/kv_event_sources")
+        if source := read_event_sources(connection.getresponse().read()).get(index):
+            follow_kv_events(
+                worker, source, "127.0.0.1" if "*" in source.endpoint else endpoint.host or "", cache_tokens
+            )
 
 
 def _with_port_offset(address: str, offset: int) -> str:

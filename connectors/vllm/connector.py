@@ -45,9 +45,10 @@ class ReadyRequests(base.KVConnectorWorkerMetadata):
 
 @dataclass
 class Source(base.KVConnectorHandshakeMetadata):
-    """From each rank to the scheduler, at start-up: the peer id of the rank's node."""
+    """From each rank to the scheduler, at start-up: the peer id of the rank's node, and the format of its KV."""
 
     peer: str
+    kv_format: str
 
 
 class KvratchetConnector(base.KVConnectorBase_V1, base.SupportsHMA):
@@ -111,7 +112,7 @@ class KvratchetConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._scheduler_side = SchedulerSide(self._vllm_config, BlockTables(kv_cache_manager, draft_tokens))
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Source]) -> None:
-        self._scheduler_side.source = metadata[0, 0].peer
+        self._scheduler_side.source, self._scheduler_side.kv_format = metadata[0, 0].peer, metadata[0, 0].kv_format
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler_side.add_request(request)
@@ -154,7 +155,7 @@ class KvratchetConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._transfers, self._worker = self._rank.transfers, self._rank.worker
 
     def get_handshake_metadata(self) -> Source | None:
-        return self._rank and Source(self._rank.node.peer)
+        return self._rank and Source(self._rank.node.peer, self._rank.kv_format)
 
     def bind_connector_metadata(self, connector_metadata: Commands) -> None:
         """Execute the step's commands. This hook comes before the forward pass, so no load waits for that."""

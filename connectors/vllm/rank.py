@@ -12,7 +12,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
 
 from ...runtime import Node, Worker
-from ..common.facts import Facts
+from ..common.facts import Facts, digest
 from ..common.pools import RankPools
 from ..common.settings import Settings
 from ..common.transfers import Transfers
@@ -45,7 +45,9 @@ class Rank:
             pools = RankPools(self.node, layers, blocks=blocks, facts=facts, stage=stage, gather=self._from_each_stage)
             zeroes_blocks = cache_config.needs_kv_cache_zeroing
             self.transfers = Transfers(self.node, pools, settings.deadlines, zeroes_blocks=zeroes_blocks)
-            self.worker = self._register_worker()
+            self.kv_format = digest("\n".join(pool.name for pool in pools.pools).encode())
+            """A label that is equal for engines whose pools have the same names, as a room requires."""
+            self.worker = self._register_worker(blocks * config.cache_config.block_size)
             on_error.pop_all()
 
     def _open_node(self) -> tuple[Node, Facts]:
@@ -76,7 +78,7 @@ class Rank:
     def _from_each_stage(self, value: Any) -> list[Any]:
         return [self._stages.broadcast_object(value, src=stage) for stage in range(self._stages.world_size)]
 
-    def _register_worker(self) -> Worker | None:
+    def _register_worker(self, cache_tokens: int) -> Worker | None:
         """Register under the address at which a router reaches this data-parallel engine."""
         parallel = self._config.parallel_config
         index, host = parallel.data_parallel_index, None
@@ -87,7 +89,18 @@ class Rank:
         else:  # One HTTP server is in front of them all, on the host of the first.
             replica, first_host = index, parallel.data_parallel_master_ip
             host = first_host if index and first_host != "127.0.0.1" else None
-        return self._settings.register_worker(self.node, self._role, host=host, index=index, replica=replica)
+        config, events = self._config, self._config.kv_events_config
+        return self._settings.register_worker(
+            self.node,
+            self._role,
+            host=host,
+            index=index,
+            replica=replica,
+            model=config.model_config.served_model_name,
+            kv_format=self.kv_format,
+            cache_tokens=cache_tokens if config.cache_config.enable_prefix_caching else 0,
+            publishes_events=bool(events and events.enable_kv_cache_events),
+        )
 
 
 def _platform() -> Platform:

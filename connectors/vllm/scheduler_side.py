@@ -42,6 +42,7 @@ class SchedulerSide:
     def __init__(self, config: Any, tables: BlockTables) -> None:
         self.source: str | None = None
         """The peer id of this engine's rank 0, which consumers connect to."""
+        self.kv_format: str | None = None
         self.commands: list[Command] = []
         """The commands for the next step."""
         # With fault tolerance, vLLM discards the result of a step in which a rank was lost.
@@ -74,7 +75,7 @@ class SchedulerSide:
         self.loads.finish(request)
         keeps_blocks, room = self.sends.finish(request)
         if room is None:
-            return keeps_blocks, None
+            return keeps_blocks, self._description() if request.kv_transfer_params == {"describe": True} else None
         room = msgspec.structs.replace(room, source=self.source)
         return keeps_blocks, msgspec.to_builtins(Params(do_remote_prefill=True, room=room, ready=True))
 
@@ -86,6 +87,12 @@ class SchedulerSide:
             return False
         self._resets += 1
         return True
+
+    def _description(self) -> dict[str, Any]:
+        """Return what a gateway needs in order to register this engine."""
+        parallel = self._config.parallel_config
+        is_alone = parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb
+        return {"kv_format": self.kv_format, "replicas": 1 if is_alone else parallel.data_parallel_size}
 
     def _params_of(self, request: Any) -> Params:
         """Return the request's `kv_transfer_params`, or empty ones if they are invalid.

@@ -16,7 +16,7 @@ from ..record import Record
 _KEY_PREFIX = re.compile(rb"^[^/@#:\n]*", re.MULTILINE)
 _ID_FIELDS = {
     **dict.fromkeys(("request", "attempt", "command", "aliases"), ""),
-    "task": "id",
+    "task": "id aliases",
     "terms": "request",
     "endpoint": "name instance",
 }

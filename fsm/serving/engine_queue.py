@@ -6,7 +6,7 @@ is not known, so the bound follows how long its attempts take to their first tok
 
 import math
 
-FIRST_LIMIT, LOWEST_LIMIT = 32, 8
+FIRST_LIMIT, LOWEST_LIMIT = 16, 8
 TARGET_SHARE = 0.25
 """The share of a request's `max_wait` that it should take at most from its dispatch to its first token."""
 

@@ -29,7 +29,16 @@ def main(folder, build, *more):
     declared = message_from_string(metadata.read_text()).get_all("Requires-Dist")
     needed = [each for each in declared if not FOR_A_GPU.match(each) and "extra ==" not in each]
     project = Path(__file__).resolve().parents[2]
-    install("--no-warn-conflicts", "torch==2.13.0", *needed, "pytest", "pytest-timeout", *more, "--editable", project)
+    install(
+        "--no-warn-conflicts",
+        "torch==2.13.0",
+        *needed,
+        "pytest",
+        "pytest-timeout",
+        *more,
+        "--editable",
+        f"{project}[gateway]",
+    )
 
 
 if __name__ == "__main__":

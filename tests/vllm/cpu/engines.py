@@ -1,4 +1,4 @@
-"""Two real engines on the CPU, behind the coordinator and the example front end, started as the manual says."""
+"""Two real engines on the CPU, behind the coordinator and the gateway, started as the manual says."""
 
 import os
 import re
@@ -24,7 +24,7 @@ LONG_PROMPT = " ".join(f"Room {number} holds {number * 7 % 13} chairs." for numb
 
 
 class Cluster:
-    """The processes of the manual's example: a coordinator, a front end and two engines."""
+    """The processes of the manual's example: a coordinator, a gateway and two engines."""
 
     def __init__(self, stack, folder, flags="", ranks=(1, 1), split="tensor", own_flags=()):
         """`ranks` are those of the `split` kind of parallelism. `own_flags` has more flags for an engine, by name."""
@@ -32,9 +32,8 @@ class Cluster:
         self.stack, self.folder, self.processes = stack, folder, {}
         self.flags, self.ranks = flags, dict(zip(("prefill", "decode"), ranks, strict=True))
         self.split, self.own_flags = split, dict(own_flags)
-        (folder / "examples").symlink_to(ROOT / "examples")
-        self.start("coordinator", "kvratchet coordinator")
-        self.start("front", "python examples/")
+        self.start("coordinator", "kvratchet coordinator", "--local-prefill-tokens 0")  # Short prompts move too.
+        self.start("front", "kvratchet gateway")
         self.start_engine("prefill")
         self.start_engine("decode")
         eventually(self.is_serving, timeout=400)
@@ -67,9 +66,9 @@ class Cluster:
         for name, process in self.processes.items():
             assert process.poll() is None, (self.folder / f"{name}.txt").read_text()[-6000:]
         with suppress(httpx.TransportError):
-            return sum(worker["serving"] for worker in workers()) == (
-                sum(self.ranks.values()) if self.split == "data" else 2
-            )
+            count = sum(self.ranks.values()) if self.split == "data" else 2
+            is_ready = httpx.get(f"http://127.0.0.1:{PORTS['front']}/ready").is_success
+            return is_ready and sum(worker["serving"] for worker in workers()) == count
 
     def signal(self, name, number):
         signal_all(self.processes[name], number)

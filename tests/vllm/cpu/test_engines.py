@@ -125,7 +125,7 @@ def test_a_client_that_disconnects_frees_all_blocks(cluster):
     eventually(lambda: is_idle("prefill") and is_idle("decode"))
 
 
-def test_the_decode_engine_outlives_a_killed_prefill_engine_and_the_front_end_retries(cluster):
+def test_the_decode_engine_outlives_a_killed_prefill_engine_and_computes_the_prompt_itself(cluster):
     prompt = f"In the annex: {LONG_PROMPT}"
     wanted = from_one_engine(prompt)
     params = complete("prefill", prompt, max_tokens=1, kv_transfer_params={"do_remote_decode": True}).kv_transfer_params
@@ -139,6 +139,8 @@ def test_the_decode_engine_outlives_a_killed_prefill_engine_and_the_front_end_re
             loading.result()
         eventually(lambda: is_idle("decode"))
         assert complete("decode", prompt, cache_salt="alone").choices[0].token_ids == wanted
-        cluster.start_engine("prefill")
         assert routed.result().choices[0].token_ids == wanted
-    eventually(lambda: cluster.moved("retried") and has_no_load() and is_idle("prefill") and is_idle("decode"))
+    cluster.start_engine("prefill")
+    eventually(cluster.is_serving, timeout=400)
+    complete("front", f"After the restart: {LONG_PROMPT}", id="again")
+    eventually(lambda: cluster.moved("again") and has_no_load() and is_idle("prefill") and is_idle("decode"))

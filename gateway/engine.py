@@ -1,0 +1,157 @@
+"""One engine's HTTP server: the models that it has, whether it is well, and how far it has got with its queue."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from hashlib import sha256
+from itertools import count
+from typing import Any, NamedTuple
+
+import msgspec
+
+from .engine_client import Call, CallError, EngineClient
+from .options import Address
+
+PROBE_EVERY_S, PROBE_TIMEOUT_S = 1.0, 5.0
+_PROBES_PER_LOOK_AT_MODELS = 3
+_LOOK_AT_QUEUE_S, _TIME_TO_ARRIVE_S, _WORTH_A_LOOK = 0.25, 0.1, 4
+_GAUGE = re.compile(rb"^(?:vllm|sglang):(\w+)(\{[^\n]*\})? (\S+)$", re.MULTILINE)
+_WAITING = (b"num_requests_waiting", b"num_queue_reqs")
+_PROGRESS = (b"generation_tokens_total", b"prompt_tokens_total", b"kv_cache_usage_perc")
+_CACHE_SIZE = re.compile(rb'\b(block_size|num_gpu_blocks)="(\d{1,12})"')
+
+
+class Card(msgspec.Struct):
+    """A model or an adapter, as an engine lists it."""
+
+    id: str
+    parent: str | None = None
+
+
+class _ModelList(msgspec.Struct):
+    data: list[dict[str, Any]]
+
+
+class Gauges(NamedTuple):
+    """What an engine's Prometheus metrics say, as far as it has them."""
+
+    waiting: float | None
+    progress: float | None
+    """A number that changes whenever the engine computes."""
+    cache_tokens: list[int]
+    """The size of the cache of each of its data-parallel replicas."""
+
+
+class Engine:
+    """An engine's server. `watch` keeps what is known of it up to date."""
+
+    def __init__(self, client: EngineClient, address: Address) -> None:
+        self.address, self.name = address, str(address)
+        self.tag = sha256(self.name.encode()).hexdigest()[:8]
+        """Stands for the engine in the id of a stored response."""
+        self.cards: dict[str, dict[str, Any]] = {}
+        """Each model's and adapter's entry in `/v1/models`, by name. They stay while the engine is down."""
+        self.adapters: frozenset[str] = frozenset()
+        self.model: str | None = None
+        """The first name of its base model, once that is known."""
+        self.trouble: str | None = "it has not answered yet"
+        self.is_unresponsive = False
+        """Whether it has let a probe time out. An engine that refuses connections may still finish its answers."""
+        self.heard_at = 0.0
+        """When it last sent a part of an answer."""
+        self.open_streams = 0
+        self.tokenizes_from = 0.0
+        """When it may next be asked to count tokens, after a failure to."""
+        self.on_change: Callable[[], None] = lambda: None
+        self.unbegun: dict[Callable[[], None], float] = {}
+        """For each unstreamed request that may still be queued, what to call once it begins, and when it was sent."""
+        self._client = client
+
+    def call(self, path: str, body: bytes | None, headers: Mapping[str, str]) -> Call:
+        return self._client.call(self.address, path, body, headers)
+
+    async def fetch(
+        self, path: str, body: bytes | None = None, *, headers: Mapping[str, str] = {}, timeout: float = PROBE_TIMEOUT_S
+    ) -> tuple[int, bytes]:
+        """Return the status and the body of an answer. Raise `CallError` or `TimeoutError` if there is none."""
+        async with asyncio.timeout(timeout), self.call(path, body, headers) as call:
+            return call.status, await call.read()
+
+    def set_trouble(self, trouble: str | None) -> None:
+        if trouble != self.trouble:
+            self.trouble, self.tokenizes_from = trouble, 0.0
+            self.on_change()
+
+    async def gauges(self) -> Gauges:
+        text = b""
+        with suppress(CallError, TimeoutError):
+            text = (await self.fetch("/metrics"))[1]
+        waiting, progress, cache_tokens = list[float](), list[float](), list[int]()
+        for name, labels, value in _GAUGE.findall(text):
+            with suppress(ValueError, KeyError):
+                if name in _WAITING:
+                    waiting.append(float(value))
+                elif name in _PROGRESS and b"\nvllm:" in text:  # SGLang counts tokens only when a request ends.
+                    progress.append(float(value))
+                elif name == b"cache_config_info":
+                    sizes = dict(_CACHE_SIZE.findall(labels))
+                    cache_tokens.append(int(sizes[b"block_size"]) * int(sizes[b"num_gpu_blocks"]))
+        return Gauges(sum(waiting) if waiting else None, sum(progress) if progress else None, cache_tokens)
+
+    async def watch(self) -> None:
+        """Probe the engine until this is cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._follow_queue())
+            for probe in count():
+                self.set_trouble(await self._probe(self.trouble is not None or probe % _PROBES_PER_LOOK_AT_MODELS == 0))
+                await asyncio.sleep(PROBE_EVERY_S)
+
+    async def _probe(self, reads_models: bool) -> str | None:
+        """Return what is wrong with the engine, if anything is."""
+        try:
+            status, _ = await self.fetch("/health")
+            self.is_unresponsive = False
+            if status not in (200, 404):
+                return f"its /health answers {status}"
+            return await self._read_models() if reads_models else None
+        except CallError as error:
+            return f"it cannot be reached: {error}"
+        except TimeoutError:
+            # A server that is slow to answer probes, but still streams, is only busy.
+            self.is_unresponsive = time.monotonic() - self.heard_at >= PROBE_TIMEOUT_S
+            return f"it has not answered for {PROBE_TIMEOUT_S:g} s" if self.is_unresponsive else self.trouble
+
+    async def _read_models(self) -> str | None:
+        status, answer = await self.fetch("/v1/models")
+        if status != 200:
+            return f"its /v1/models answers {status}" + ": set --engine-api-key" * (status in (401, 403))
+        try:
+            entries = msgspec.json.decode(answer, type=_ModelList).data
+            cards = msgspec.convert(entries, list[Card])
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            cards = entries = []
+        model = next((card.id for card in cards if card.parent is None), None)
+        if not model:
+            return "its /v1/models lists no model"
+        listed = {card.id: entry for card, entry in zip(cards, entries, strict=True)}
+        has_changed = (model, listed.keys()) != (self.model, self.cards.keys())
+        self.model, self.cards = model, listed
+        self.adapters = frozenset(card.id for card in cards if card.parent is not None)
+        if has_changed:
+            self.on_change()
+        return None
+
+    async def _follow_queue(self) -> None:
+        """Tell from the length of the engine's queue which unstreamed requests have begun. It serves them in order."""
+        while True:
+            await asyncio.sleep(_LOOK_AT_QUEUE_S)
+            now = time.monotonic()
+            if len(self.unbegun) < _WORTH_A_LOOK and now - next(iter(self.unbegun.values()), now) < PROBE_EVERY_S:
+                continue
+            waiting = (await self.gauges()).waiting
+            arrived = [begin for begin, sent_at in self.unbegun.items() if sent_at < now - _TIME_TO_ARRIVE_S]
+            for begin in arrived[: max(0, len(arrived) - int(waiting or 0))]:
+                del self.unbegun[begin]
+                begin()

@@ -1,0 +1,252 @@
+"""Serves one client's request: submits it to the coordinator, and tries and resumes it until it is answered."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from ..events import LogError
+from ..runtime import Coordinator, Request, RequestError, Router
+from .answers import pass_named_events, pass_whole
+from .attempts import AttemptRun, EngineRequest
+from .bodies import Body
+from .completions import CompletionStream
+from .engine import PROBE_TIMEOUT_S, Engine
+from .engine_client import Call, CallError
+from .errors import EngineError, HttpError
+from .fleet import Fleet
+from .options import Options
+from .reply import Reply, is_plain_text
+from .sizing import Sizer
+from .telemetry import Telemetry
+
+MAX_PRIORITY = 1000
+_COMPLETIONS = {"/v1/completions": "cmpl-", "/v1/chat/completions": "chatcmpl-"}
+"""The routes that are disaggregated and resumed, each with what vLLM puts before a request's id in its answer."""
+_ANSWER_ID_PREFIXES = {**_COMPLETIONS, "/v1/messages": "chatcmpl-", "/v1/embeddings": "embd-"}
+_PASSED_HEADERS = ("traceparent", "tracestate", "baggage", "anthropic-version", "anthropic-beta")
+_RECOMPUTED_BY_DECODE = ("prompt_logprobs", "use_beam_search", "prompt_embeds", "echo")
+_WAIT_FOR_AN_ENGINE_S = 120
+_GRACE_S = 1
+"""How long a stream may be silent once the coordinator has failed its attempt. While it flows, it is passed on."""
+_RESUME_AFTER_SHARE = 0.25
+"""The share of the stall timeout for which a stream that can be resumed may be silent."""
+
+
+class Services(NamedTuple):
+    """What all exchanges share."""
+
+    submitter: Coordinator | Router
+    fleet: Fleet
+    sizer: Sizer
+    telemetry: Telemetry
+    options: Options
+
+
+class _Text(msgspec.Struct):
+    prompt: str
+
+
+class Exchange:
+    """One request to a route that an engine computes, from its body to the end of its answer."""
+
+    def __init__(self, services: Services, reply: Reply, body: Body) -> None:
+        self._services, self._reply, self._body = services, reply, body
+        self._path, self._target = reply.http.path, services.fleet.target(body.get("model", str) or None)
+        reply.model = self._target.name
+        is_streamed, is_completion = bool(body.get("stream", bool)), self._path in _COMPLETIONS
+        is_chat = self._path == "/v1/chat/completions"
+        self._stream = CompletionStream(body, reply, is_chat=is_chat) if is_streamed and is_completion else None
+        fields = body.fields | self._stream.extra_fields if self._stream else body.fields
+        self._to_send = EngineRequest(self._path, fields, headers_for_engines(reply), is_streamed)
+        self._request: Request | None = None
+        self._run: AttemptRun | None = None
+        self._busy_engines: list[Engine] = []
+        self._is_resumable: bool | None = None
+
+    async def serve(self) -> None:
+        """Answer the client. Raise `HttpError` if that fails, which may be in the middle of a stream."""
+        try:
+            self._request = await self._submit()
+            while not await self._try(self._request):
+                self._request = await self._resume(self._request)
+        except LogError as error:
+            raise HttpError(503, f"the gateway's log cannot be written: {error}") from None
+        finally:
+            if self._request is not None:
+                self._request.cancel("its client has left")
+
+    def check(self, now: float) -> None:
+        """Interrupt the attempt under way if its engine is lost or hangs. This is called several times a second."""
+        if (run := self._run) is None or (request := self._request) is None or self._reply.is_writing:
+            return
+        silent_s, stall_s = now - run.heard_at, self._services.options.stall_timeout
+        if run.has_unresponsive_prefill():
+            run.interrupt(EngineError("its prefill engine has stopped answering", "prefill"))
+        elif run.engine.is_unresponsive and silent_s >= PROBE_TIMEOUT_S:
+            run.interrupt(EngineError(f"{run.engine.name} has stopped answering", run.role))
+        elif silent_s >= _GRACE_S and not (run.attempt.active or request.orphaned):
+            run.interrupt(EngineError(str(request.failure or "the coordinator has failed its attempt"), None))
+        elif silent_s >= _RESUME_AFTER_SHARE * stall_s and self._has_hung(run, silent_s):
+            run.interrupt(EngineError(f"{run.engine.name} has sent nothing for {silent_s:.0f} s", run.role))
+
+    def _has_hung(self, run: AttemptRun, silent_s: float) -> bool:
+        """Return whether to give up a silent stream. One that can be resumed loses little by a false alarm."""
+        if self._reply.response is None or not run.has_begun:
+            return False
+        if self._is_resumable is None:  # Finding that out reads the whole prompt, so it is done once.
+            self._is_resumable = self._stream is not None and not self._stream.transcript.obstacle()
+        return self._is_resumable or silent_s >= self._services.options.stall_timeout
+
+    def end(self, error: HttpError) -> None:
+        """End the request with this error."""
+        if self._run is not None:
+            self._run.interrupt(error)
+        elif self._request is not None:
+            self._request.cancel(error)
+
+    async def _submit(self) -> Request:
+        services, reply, body, path, target = self._services, self._reply, self._body, self._path, self._target
+        generates = path in (*_COMPLETIONS, "/v1/messages", "/v1/responses")
+        size = await services.sizer.size_of(path, body, target, generates=generates)
+        reply.prompt_tokens, aliases = size.prompt_tokens, [reply.id, _ANSWER_ID_PREFIXES.get(path, "") + reply.id]
+        workers = target.workers
+        if path == "/v1/responses":
+            aliases += [self._response_id(engine) for engine in target.engines[:60]]
+            if previous := body.get("previous_response_id", str):
+                workers = services.fleet.workers_of(engine_of_response(services.fleet, previous))
+        has_one_prompt = path == "/v1/chat/completions" or (path in _COMPLETIONS and len(body.prompts()) == 1)
+        return services.submitter.submit(
+            reply.own_id,
+            prompt_tokens=size.prompt_tokens,
+            output_tokens=size.output_tokens,
+            block_hashes=size.block_hashes,
+            assign=False,
+            model=target.model,
+            workers=workers,
+            disaggregate=has_one_prompt and not any(map(body.uses, _RECOMPUTED_BY_DECODE)),
+            priority=max(-MAX_PRIORITY, min(body.get("priority", int) or 0, MAX_PRIORITY)),
+            max_wait=services.options.max_wait,
+            resumable=True,
+            aliases=[alias for alias in aliases if alias != reply.own_id],
+        )
+
+    async def _try(self, request: Request) -> bool:
+        """Run the request's attempts. Return True if the client has its answer, and False if it must be resumed."""
+        reply, services, failed = self._reply, self._services, -1
+        while True:
+            try:
+                attempt = request.attempt
+                while attempt is None or attempt.number <= failed:
+                    attempt = await request.next_attempt_async()
+            except RequestError:
+                return False
+            reply.attempts, reply.workers = reply.attempts + 1, [worker.name for worker in attempt.workers.values()]
+            to_send = self._to_send
+            if self._path == "/v1/responses":
+                engine = services.fleet.engine_of([*attempt.workers.values()][-1])
+                to_send = to_send._replace(fields={**to_send.fields, "request_id": self._response_id(engine)})
+            run = self._run = AttemptRun(attempt, to_send, reply, services.fleet, services.telemetry)
+            try:
+                await run.run(self._pass_on)
+            except HttpError as error:
+                attempt.fail(error, retry=False)
+                raise
+            except EngineError as error:
+                if self._stream and self._stream.lacks_only_its_end():
+                    await self._stream.end(run)
+                    return True
+                if error.refusal and self._are_all_busy(run.engine):
+                    attempt.fail(error, retry=False)
+                    raise error.refusal from None
+                attempt.fail(error, role=error.role)
+                if run.has_begun:
+                    return False
+                failed = attempt.number
+            else:
+                if reply.output_tokens:
+                    services.sizer.note_answer(reply.model, reply.output_tokens / max(1, self._body.get("n", int) or 1))
+                return True
+            finally:
+                self._run = None
+
+    async def _pass_on(self, call: Call, run: AttemptRun) -> None:
+        if not call.is_stream and self._reply.response is not None:
+            raise CallError("it did not stream its answer")
+        if not call.is_stream:
+            await pass_whole(call, run, self._reply)
+        elif self._stream is not None:
+            await self._stream.relay(call, run)
+        else:
+            await pass_named_events(call, run, self._reply)
+
+    def _are_all_busy(self, engine: Engine) -> bool:
+        """Note that an attempt was answered with 429, and return whether no other engine is worth trying."""
+        is_again = engine in self._busy_engines
+        self._busy_engines.append(engine)
+        return is_again or len(self._busy_engines) >= min(3, len(self._target.engines))
+
+    async def _resume(self, request: Request) -> Request:
+        """Return the request that continues this one. Raise `HttpError` if the answer cannot go on exactly."""
+        reply, stream, delivered = self._reply, self._stream, 0
+        cause = request.failure.message if request.failure else "its engine has failed"
+        if reply.response is not None:
+            obstacle = stream.transcript.obstacle() if stream else "its route is not resumed"
+            continuation = (
+                None if obstacle or stream is None else await stream.transcript.continuation(self._detokenize)
+            )
+            if stream is None or continuation is None:
+                obstacle = obstacle or "no token ends where its text does"
+                raise HttpError(503, f"the answer was cut off, and cannot be resumed because {obstacle}: {cause}")
+            stream.resume(continuation)
+            self._to_send = self._to_send._replace(path="/v1/completions", fields=continuation.fields)
+            delivered = len(stream.transcript.tokens)
+        try:
+            resumed = request.resume(delivered)
+        except RequestError as error:
+            raise self._error_for(error) from None
+        if reply.response is not None:
+            reply.resumptions += 1
+        return resumed
+
+    def _error_for(self, error: RequestError) -> HttpError:
+        code, is_new = error.failure.code, not self._reply.attempts
+        if is_new and (
+            code == "queue_full" or (code == "deadline" and self._services.fleet.can_serve(self._target.model))
+        ):
+            return HttpError(429, f"the engines are overloaded: {error.failure.message}")
+        return HttpError(503, f"no engine could serve the request: {error.failure}")
+
+    async def _detokenize(self, tokens: Sequence[int]) -> str:
+        question = msgspec.json.encode({"model": self._target.name, "tokens": list(tokens)})
+        give_up_at = time.monotonic() + _WAIT_FOR_AN_ENGINE_S
+        while time.monotonic() < give_up_at:
+            for engine in self._services.fleet.target(self._target.name).engines_in_turn():
+                with suppress(CallError, TimeoutError, msgspec.DecodeError, ValueError):
+                    status, answer = await engine.fetch("/detokenize", question)
+                    if 400 <= status < 500:
+                        give_up_at = 0
+                    return msgspec.json.decode(answer, type=_Text).prompt
+            await asyncio.sleep(0.1)
+        raise HttpError(503, "the answer was cut off, and no engine could say where its text ends")
+
+    def _response_id(self, engine: Engine) -> str:
+        """Return the id under which an engine stores this response. Any gateway can tell the engine from it."""
+        return f"resp_{engine.tag}{self._reply.own_id}"
+
+
+def engine_of_response(fleet: Fleet, id: str) -> Engine:
+    """Return the engine that has stored a response."""
+    engine = fleet.engine_tagged(id.removeprefix("resp_")[:8])
+    if engine is None or not fleet.workers_of(engine):
+        raise HttpError(404, "no engine has a response with that id")
+    return engine
+
+
+def headers_for_engines(reply: Reply) -> dict[str, str]:
+    given = reply.http.headers
+    passed = {name: given[name] for name in _PASSED_HEADERS if name in given and is_plain_text(given[name])}
+    return passed | {"X-Request-Id": reply.id}

@@ -1,0 +1,150 @@
+"""Registers an engine that was given by its URL with the coordinator, and reports its health for it."""
+
+import asyncio
+import re
+import time
+from contextlib import suppress
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from ..connectors.common.kv_events import EventSource, follow_kv_events, read_event_sources
+from ..connectors.common.prefixes import BLOCK_TOKENS
+from ..runtime import Node, Worker
+from .engine import PROBE_EVERY_S, Engine
+from .engine_client import CallError
+from .options import EngineRole
+
+DEFAULT_CACHE_TOKENS = 500_000
+"""The size that an engine's cache is taken to have if its metrics do not say."""
+_MAX_REPLICAS, _MAX_HOST_CHARACTERS = 1024, 120
+_DESCRIBE_TIMEOUT_S = 60
+_LOOK_FOR_PROGRESS_S = 5
+
+
+class _Connector(msgspec.Struct, frozen=True):
+    """What our connector says of its engine, when it is asked to `describe` it."""
+
+    kv_format: Annotated[str, msgspec.Meta(min_length=1, max_length=200)] | None = None
+    replicas: Annotated[int, msgspec.Meta(ge=1, le=_MAX_REPLICAS)] = 1
+
+
+class _Described(msgspec.Struct):
+    kv_transfer_params: _Connector | None = None
+
+
+class _Description(NamedTuple):
+    """All that goes into an engine's workers. They are replaced when it changes."""
+
+    model: str
+    kv_format: str | None
+    cache_tokens: tuple[int, ...]
+    """One entry for each data-parallel replica."""
+    event_sources: tuple[EventSource, ...]
+
+
+class Sidecar:
+    """The workers of one engine, one for each of its data-parallel replicas. They exist once it has answered."""
+
+    def __init__(
+        self, node: Node, coordinator: str, engine: Engine, role: EngineRole, max_requests: int | None
+    ) -> None:
+        self.engine = engine
+        self.role: EngineRole = role
+        self.workers: list[Worker] = []
+        self.trouble = engine.trouble
+        """Why the engine is out of service, or None."""
+        self._node, self._coordinator, self._max_requests = node, coordinator, max_requests
+        self._description: _Description | None = None
+        self._changed = asyncio.Event()
+        self._progress: float | None = None
+        self._looked_at = 0.0
+
+    def engine_changed(self) -> None:
+        """Take the engine out of service at once if it is in trouble. Only `watch` brings it back."""
+        if self.engine.trouble is not None:
+            self._set_trouble(self.engine.trouble)
+        self._changed.set()
+
+    async def watch(self) -> None:
+        """Keep the workers in step with the engine, until this is cancelled."""
+        while True:
+            self._changed.clear()
+            engine, known = self.engine, self._description
+            if engine.trouble is None and (self.trouble is not None or known is None or known.model != engine.model):
+                self._set_trouble(await self._bring_into_service() or engine.trouble)
+            elif engine.trouble is None and await self._has_progressed():
+                for worker in self.workers:
+                    worker.progress()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), PROBE_EVERY_S)
+
+    def _set_trouble(self, trouble: str | None) -> None:
+        self.trouble = trouble
+        for worker in self.workers:
+            worker.report_trouble(trouble)
+
+    async def _bring_into_service(self) -> str | None:
+        """Register the engine, which may have restarted with other settings. Return why that failed, if it did."""
+        try:
+            description = await self._describe()
+            if description != self._description:
+                self._register(description)
+        except (CallError, TimeoutError, ValueError) as error:
+            return f"it could not be registered: {str(error) or 'it did not answer in time'}"
+        return None
+
+    async def _describe(self) -> _Description:
+        engine, connector = self.engine, _Connector()
+        if self.role != "union":
+            request = {"model": engine.model, "prompt": [0], "max_tokens": 1, "kv_transfer_params": {"describe": True}}
+            status, answer = await engine.fetch(
+                "/v1/completions", msgspec.json.encode(request), timeout=_DESCRIBE_TIMEOUT_S
+            )
+            if status >= 500:
+                raise CallError(f"it answered {status} to a request for one token")
+            with suppress(msgspec.DecodeError):
+                connector = msgspec.json.decode(answer, type=_Described).kv_transfer_params or connector
+        cache_tokens = (await engine.gauges()).cache_tokens[:_MAX_REPLICAS]
+        cache_tokens += [DEFAULT_CACHE_TOKENS] * (connector.replicas - len(cache_tokens))
+        sources = read_event_sources((await engine.fetch("/kv_event_sources"))[1])
+        in_order = tuple(sources[index] for index in sorted(sources))
+        return _Description(engine.model or "", connector.kv_format, tuple(cache_tokens), in_order)
+
+    def _register(self, description: _Description) -> None:
+        for worker in self.workers:
+            worker.close()
+        self.workers, self._description = [], None
+        address, has_replicas = self.engine.address, len(description.cache_tokens) > 1
+        host = re.sub(r"[^A-Za-z0-9_.-]", "-", address.host)[:_MAX_HOST_CHARACTERS]
+        for replica, cache_tokens in enumerate(description.cache_tokens):
+            worker = Worker(
+                self._node,
+                self.role,
+                coordinator=self._coordinator,
+                instance=host + f"-dp{replica}" * has_replicas,
+                endpoint_id=address.port,
+                host=address.host,
+                port=address.port,
+                replica=replica if has_replicas else None,
+                models=[description.model],
+                kv_format=description.kv_format,
+                can_prefill=self.role == "decode",
+                max_requests=self._max_requests,
+                block_tokens=BLOCK_TOKENS,
+            )
+            self.workers.append(worker)
+            worker.estimate_cache(cache_tokens)
+            for source in description.event_sources[replica : replica + 1]:
+                follow_kv_events(worker, source, address.host, cache_tokens)
+        self._description = description
+
+    async def _has_progressed(self) -> bool:
+        """Return whether the engine has computed lately. Its metrics also show work that this gateway cannot see."""
+        engine, now = self.engine, time.monotonic()
+        if now - engine.heard_at <= PROBE_EVERY_S:
+            return True
+        if now - self._looked_at < _LOOK_FOR_PROGRESS_S:
+            return self._progress is None and not engine.open_streams
+        before, self._progress, self._looked_at = self._progress, (await engine.gauges()).progress, now
+        return not engine.open_streams if self._progress is None else self._progress != before

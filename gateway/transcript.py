@@ -1,0 +1,178 @@
+"""Remembers what a client has got of a stream, and writes the request that continues it exactly.
+
+A continuation is a completion whose prompt is the token ids of the first prompt and of the answer so far. An engine
+sends some text later than its tokens: a character that takes several tokens, and text that may begin a stop string. So
+the text that the client has is compared with the tokens, wherever the stream itself does not show that they agree.
+"""
+
+from array import array
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw
+
+from .bodies import Body
+from .errors import HttpError
+
+_CARRIED_OVER = (
+    *("model", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "logit_bias", "allowed_token_ids"),
+    *("stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "skip_special_tokens", "return_token_ids"),
+    *("stream", "stream_options", "stream_interval", "cache_salt", "priority", "session_id", "user"),
+)
+"""The fields that mean the same for a continuation, because their effect does not depend on where the prompt ends."""
+_WITHOUT_FURTHER_EFFECT = (
+    *("prompt", "messages", "add_special_tokens", "add_generation_prompt", "continue_final_message", "documents"),
+    *("chat_template", "chat_template_kwargs", "truncate_prompt_tokens", "truncation_side", "reasoning_effort"),
+    *("max_tokens", "max_completion_tokens", "min_tokens", "request_id", "metadata", "store", "service_tier"),
+    *("prompt_cache_key", "safety_identifier", "parallel_tool_calls", "tool_choice", "include_reasoning"),
+)
+_PLAIN = frozenset(_CARRIED_OVER + _WITHOUT_FURTHER_EFFECT)
+_COMPLETION_TOKENS = 16
+"""The `max_tokens` of a completion that sets none."""
+_CONTEXT_TOKENS, _MAX_TOKENS_DROPPED, _MAX_STOP_CHARACTERS = 8, 16, 4096
+
+Detokenize = Callable[[Sequence[int]], Awaitable[str]]
+
+
+class _Part(msgspec.Struct):
+    type: str = ""
+
+
+class _Message(msgspec.Struct):
+    content: str | list[_Part | str] | None = None
+
+
+class Continuation(NamedTuple):
+    """The request that continues an answer."""
+
+    fields: dict[str, Any]
+    held_text: str
+    """The text of its prompt that the client has yet to get."""
+
+
+class Transcript:
+    """The tokens of one streamed answer, over all its attempts."""
+
+    def __init__(self, body: Body, *, is_chat: bool) -> None:
+        self.prompt: bytes | None = None
+        """The prompt's token ids as JSON, once the engine has sent them."""
+        self.tokens = array("I")
+        self.is_exact = True
+        """False once the stream has had something that token ids cannot carry over, such as a tool call."""
+        self.has_ended = False
+        self._body, self._is_chat = body, is_chat
+        self._has_stop_strings = body.uses("stop")
+        self._settled = 0
+        """The number of leading tokens whose text the client is known to have in full."""
+        self._unsettled_text: list[str] = []
+        """The text that the client has after those."""
+
+    def add(self, tokens: list[int], text: str) -> None:
+        self.tokens.extend(tokens)
+        if not text:
+            return
+        # An engine sends a token's text only when it ends at a character. Of several tokens, the last may not have.
+        if len(tokens) == 1 and not self._has_stop_strings:
+            self._settled = len(self.tokens)
+            self._unsettled_text.clear()
+        else:
+            self._unsettled_text.append(text)
+
+    def prompt_tokens(self) -> int:
+        return self.prompt.count(b",") + 1 if self.prompt else 0
+
+    def obstacle(self) -> str | None:
+        """Return why the answer cannot be continued exactly, or None if it can."""
+        try:
+            return self._find_obstacle()
+        except HttpError as error:  # The engine has accepted a form that is not known here.
+            return str(error)
+
+    def _find_obstacle(self) -> str | None:
+        body = self._body
+        if not (self.is_exact and self.prompt):
+            return "its engine gave no token ids, or gave reasoning or tool calls"
+        for name in body.fields:
+            if name not in _PLAIN and not self._is_off(name):
+                return f"it sets {name:.50}"
+        if self.has_ended:
+            return "it had ended"
+        if not self._is_chat and len(body.prompts()) > 1:
+            return "it has several prompts"
+        if sum(map(len, self._stops())) > _MAX_STOP_CHARACTERS:
+            return f"its stop strings have over {_MAX_STOP_CHARACTERS:,} characters"
+        messages: list[_Message] = body.get("messages", list[_Message]) or []
+        for message in messages:
+            parts = message.content if isinstance(message.content, list) else ()
+            if any(not isinstance(part, str) and part.type != "text" for part in parts):
+                return "its prompt has more than text"
+        return None
+
+    async def continuation(self, detokenize: Detokenize) -> Continuation | None:
+        """Return the request that continues the answer, or None if no token ends where the client's text does.
+
+        Tokens whose text the client lacks may be dropped, and are then generated again.
+        """
+        assert self.prompt is not None
+        prompt, body = msgspec.json.decode(self.prompt, type=list[int]), self._body
+        if (seam := await self._find_seam(prompt, detokenize)) is None:
+            return None
+        kept, held_text = seam
+        del self.tokens[kept:]
+        self._settled = kept
+        self._unsettled_text.clear()
+        fields: dict[str, Any] = {name: body.fields[name] for name in _CARRIED_OVER if name in body.fields}
+        limit = body.get("max_completion_tokens", int) if self._is_chat else None
+        limit = limit or body.get("max_tokens", int)
+        if not (self._is_chat or "max_tokens" in body.fields):
+            limit = _COMPLETION_TOKENS
+        fields |= {
+            "prompt": Raw(msgspec.json.encode([*prompt, *self.tokens])),
+            "max_tokens": limit and limit - kept,
+            "min_tokens": max(0, (body.get("min_tokens", int) or 0) - kept),
+            "return_token_ids": True,
+        }
+        return Continuation(fields, held_text)
+
+    async def _find_seam(self, prompt: list[int], detokenize: Detokenize) -> tuple[int, str] | None:
+        """Return how many tokens to keep, and their text that the client lacks."""
+        count, sent = len(self.tokens), "".join(self._unsettled_text)
+        fewest = count if self._body.uses("return_token_ids") else max(self._settled, count - _MAX_TOKENS_DROPPED)
+        if not sent and (self._settled == count or not self._body.uses("return_token_ids")):
+            return self._settled, ""
+        context = [*prompt[-_CONTEXT_TOKENS:], *self.tokens[: self._settled]][-_CONTEXT_TOKENS:]
+        before = await detokenize(context)
+        # The next engine must find neither half a character nor the start of a stop string at the end of its prompt.
+        bad_ends = ("\N{REPLACEMENT CHARACTER}", *(stop[:end] for stop in self._stops() for end in range(1, len(stop))))
+        for kept in range(count, fewest - 1, -1):
+            whole = await detokenize([*context, *self.tokens[self._settled : kept]])
+            held_text = whole[len(before) + len(sent) :]
+            # `/detokenize` spells out special tokens, which a stream leaves out. Their names have brackets.
+            may_be_special = "<" in held_text or "[" in held_text
+            if whole.startswith(before + sent) and not (may_be_special or (sent + held_text).endswith(bad_ends)):
+                return kept, held_text
+        return None
+
+    def _stops(self) -> list[str]:
+        stops: str | list[str] = self._body.get("stop", str | list[str]) or []
+        return [stops] if isinstance(stops, str) else stops
+
+    def _is_off(self, name: str) -> bool:
+        """Return whether a field that could make a continuation differ has a value with which it does not."""
+        body = self._body
+        match name:
+            case "seed":
+                return body.get(name) is None or body.get("temperature") == 0
+            case "logprobs" | "prompt_logprobs":
+                return body.get(name) is None or body.get(name) is False
+            case "n" | "best_of":
+                return body.get(name) in (None, 1)
+            case "tools":
+                return not body.uses(name) or body.get("tool_choice") == "none"
+            case "response_format":
+                return body.get(name) in (None, {"type": "text"})
+            case "spaces_between_special_tokens":
+                return body.get(name) is not False
+            case _:
+                return not body.uses(name)

@@ -1,0 +1,199 @@
+"""Engines, coordinators and gateways come and go, and clients misbehave."""
+
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+from aiohttp import web
+from gateways import Gateway, client_of, streamed
+from helpers import eventually, free_address, kvratchet
+
+QUICK = ("--heartbeat", 0.1, "--suspect", 1, "--busy", 1, "--retire", 2)
+STORY = {"prompt": "Once", "max_tokens": 30}
+
+
+@contextmanager
+def coordinator_at(address):
+    command = [sys.executable, "-m", "kvratchet.cli", "coordinator", "--listen", address, *map(str, QUICK)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            process.stdout.readline()
+            yield process
+        finally:
+            process.kill()
+        assert "two live" not in process.stderr.read()
+
+
+def text_from(engine, body=STORY):
+    with client_of(engine.url) as client:
+        return streamed(client, body).text
+
+
+def held_at(tokens, gate):
+    """Return a fault that makes a stream wait after that many tokens, until `gate` is set."""
+    return lambda _, made: made == tokens and gate
+
+
+def test_engines_may_be_down_at_the_start_and_decode_serves_alone_until_prefill_is_up(engine, tmp_path):
+    prefill, decode, body = engine(start=False), engine(start=False), {"prompt": "A long prompt. " * 40}
+    with Gateway(tmp_path, prefill=[prefill], decode=[decode]) as gateway:
+        assert [gateway.client.get(path).status_code for path in ("/health", "/ready", "/v1/models")] == [200, 503, 200]
+        assert streamed(gateway.client, body).response.headers["Retry-After"]
+        eventually(lambda: "cannot be reached" in gateway.workers()[decode.name]["reason"])
+        decode.start()
+        assert streamed(gateway.wait_for(1).client, body).is_done
+        prefill.start()
+        assert streamed(gateway.wait_for(2).client, {"prompt": "Another. " * 80}).is_done and prefill.requests
+        prefill.stop()
+        assert streamed(gateway.client, {"prompt": "A third. " * 80}).is_done
+
+
+def test_an_engine_that_fails_its_requests_leaves_service_and_comes_back(engine, tmp_path):
+    sick, well = engine(), engine()
+    with Gateway(tmp_path, "--backoff", 0.01, union=[sick, well]) as gateway:
+        gateway.wait_for(2)
+        sick.answer = lambda _: web.Response(status=500)
+        assert all(streamed(gateway.client, {"prompt": str(index)}).is_done for index in range(30))
+        assert len(sick.requests) == 3
+        sick.reset()
+        eventually(lambda: streamed(gateway.client, STORY).is_done and sick.requests, 60)
+
+
+def test_a_frozen_engine_holds_up_no_other_and_its_streams_go_on(engine, tmp_path):
+    engines = [engine(), engine()]
+    expected = text_from(engines[0])
+
+    def freeze(events):
+        if events == 3:
+            next(each for each in engines if each.running).is_frozen = True
+            started = time.monotonic()
+            assert all(gateway.client.get(path).is_success for path in ("/v1/models", "/workers", "/metrics"))
+            assert time.monotonic() - started < 4  # A call that waited for the engine would take 5 s.
+
+    with Gateway(tmp_path, union=engines) as gateway:
+        for each in engines:
+            each.step_s = 0.02
+        assert streamed(gateway.wait_for(2).client, STORY, on_event=freeze).text == expected
+        assert streamed(gateway.wait_for(1).client, STORY).text == expected
+
+
+def test_sigterm_turns_ready_off_and_lets_streams_finish_and_a_second_signal_ends_them(engine, tmp_path):
+    union, gate = engine(), threading.Event()
+    expected, union.fault = text_from(union), lambda body, made: made == 3 and (body.get("user") or gate)
+    with Gateway(tmp_path, "--drain-delay", 0, union=[union]) as gateway, ThreadPoolExecutor() as pool:
+        client = gateway.wait_for(1).client
+        finishing, endless = (pool.submit(streamed, client, STORY | {"user": user}) for user in (None, "hang"))
+        eventually(lambda: union.running == 2 and union.generated == 36)
+        gateway.process.terminate()
+        eventually(lambda: client.get("/ready").status_code == client.get("/v1/models").status_code == 503)
+        gate.set()
+        assert finishing.result().text == expected and gateway.process.poll() is None
+        gateway.process.terminate()
+        assert "shut down" in endless.result().error["message"] and gateway.process.wait(10) == 0
+
+
+@pytest.mark.parametrize("outage", [signal.SIGKILL, signal.SIGSTOP])
+def test_streams_outlive_the_coordinator_and_can_still_be_resumed_once_it_is_back(engine, tmp_path, outage):
+    engines, gate, address, faults = [engine(), engine()], threading.Event(), free_address(), ["abort"]
+    expected = text_from(engines[0])
+    for each in engines:
+        each.fault = lambda _, made: gate if made == 3 else made == 9 and faults and faults.pop()
+    with (
+        coordinator_at(address) as first,
+        Gateway(tmp_path, "--coordinator", address, *QUICK, union=engines) as gateway,
+        ThreadPoolExecutor() as pool,
+    ):
+        client = gateway.wait_for(2).client
+        streams = [pool.submit(streamed, client, STORY) for _ in range(2)]
+        eventually(lambda: sum(each.generated for each in engines) == 30 + 6)
+        first.send_signal(outage)
+        eventually(lambda: client.get("/ready").status_code == 503)
+        gate.set()
+        eventually(lambda: any(stream.done() for stream in streams))
+        first.kill(), first.wait()
+        with coordinator_at(address):
+            assert [stream.result().text for stream in streams] == [expected] * 2
+        assert sum(len(each.requests) for each in engines) == 1 + 3
+
+
+def test_gateways_share_a_coordinator_and_one_ledger_and_either_may_stop(engine, tmp_path):
+    engines, gate, address = [engine(), engine()], threading.Event(), free_address()
+    expected, flags = text_from(engines[0]), ["--coordinator", address, "--drain-delay", 0, *QUICK]
+    for each in engines:
+        each.reset()
+        each.fault = held_at(3, gate)
+    with coordinator_at(address), ThreadPoolExecutor() as pool, Gateway(tmp_path, *flags, union=engines) as older:
+        older.wait_for(2)
+        with Gateway(tmp_path, *flags, union=engines) as newer:
+            eventually(lambda: [worker["state"] for worker in newer.client.get("/workers").json()] == ["normal"] * 4)
+            streams = []
+            for gateway in (older, newer.wait_for(2)):
+                streams.append(pool.submit(streamed, gateway.client, STORY))
+                eventually(lambda: sum(each.running for each in engines) == len(streams))
+            assert [each.running for each in engines] == [1, 1]
+            newer.process.terminate()
+            eventually(
+                lambda: "draining" not in older.client.get("/ready").text and newer.client.get("/ready").is_error
+            )
+            gate.set()
+            assert [stream.result().text for stream in streams] == [expected] * 2 and newer.process.wait(10) == 0
+        assert streamed(older.client, STORY).text == expected and sum(len(each.requests) for each in engines) == 3
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_under_overload_the_excess_gets_429_and_urgent_requests_go_first(engine, tmp_path, stream):
+    def post(index):
+        body = STORY | {"stream": stream, "priority": -(index == 119), "user": str(index)}
+        return gateway.client.post("/v1/completions", json=body)
+
+    union = engine()
+    union.slots, union.step_s = 4, 0.01
+    with Gateway(tmp_path, "--max-wait", 1.5, union=[union]) as gateway, ThreadPoolExecutor(120) as pool:
+        gateway.wait_for(1)
+        answers = list(pool.map(post, range(120)))
+    refused = [answer for answer in answers if not answer.is_success]
+    assert {(answer.status_code, answer.headers["Retry-After"]) for answer in refused} == {(429, "2")}
+    assert answers[119].is_success and len(union.requests) == 120 - len(refused) < 90
+
+
+def test_clients_that_stall_hold_up_nobody_and_an_oversized_body_is_refused_unread(engine, tmp_path):
+    def raw(text):
+        connection = socket.create_connection(("127.0.0.1", int(gateway.url.rpartition(":")[2])), timeout=20)
+        connection.sendall(text.encode())
+        return connection
+
+    def head(length):
+        return f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n\r\n"
+
+    union, limit = engine(), ["prlimit", "--nofile=400"]
+    with Gateway(tmp_path, union=[union], prefix=limit) as gateway:
+        gateway.wait_for(1)
+        with raw(head(2**26 + 1)) as oversized, raw("\0 nonsense\r\n\r\n") as garbled:
+            assert oversized.recv(12).endswith(b"413") and garbled.recv(12).endswith(b"400")
+        stalled = [raw(text) for text in ["", "POST /v1", head(100) + "{"] * 60]
+        assert stalled[0].recv(1) == b""  # There are too many, so the oldest are dropped.
+        with client_of(gateway.url) as client:
+            assert streamed(client, STORY).is_done
+        for connection in stalled:
+            connection.close()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "give engines"),
+        ("--union https://engine/", "http://HOST:PORT"),
+        ("--union 127.0.0.1:1 --decode 127.0.0.1:1", "given as both"),
+        ("--union 127.0.0.1:1 --host 0.0.0.0", "needs KVRATCHET_API_KEY"),
+        ("--coordinator tcp://127.0.0.1:1 --retries 2", "--retries is the coordinator's"),
+    ],
+)
+def test_a_bad_command_says_what_is_wrong(tmp_path, flags, message):
+    result = kvratchet("gateway", "--port", 0, *flags.split(), cwd=tmp_path, timeout=60)
+    assert result.returncode == 2 and message in result.stderr and not list(tmp_path.iterdir())
