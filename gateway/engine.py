@@ -58,7 +58,8 @@ class Engine:
         """The first name of its base model, once that is known."""
         self.trouble: str | None = "it has not answered yet"
         self.is_unresponsive = False
-        """Whether it has let a probe time out. An engine that refuses connections may still finish its answers."""
+        """Whether it has let a probe time out, or has failed two in a row."""
+        self._has_failed_probe = False
         self.heard_at = 0.0
         """When it last sent a part of an answer."""
         self.open_streams = 0
@@ -112,16 +113,21 @@ class Engine:
         """Return what is wrong with the engine, if anything is."""
         try:
             status, _ = await self.fetch("/health")
-            self.is_unresponsive = False
             if status not in (200, 404):
-                return f"its /health answers {status}"
+                return self._failed_probe(f"its /health answers {status}")
+            self.is_unresponsive = self._has_failed_probe = False
             return await self._read_models() if reads_models else None
         except CallError as error:
-            return f"it cannot be reached: {error}"
+            return self._failed_probe(f"it cannot be reached: {error}")
         except TimeoutError:
             # A server that is slow to answer probes, but still streams, is only busy.
             self.is_unresponsive = time.monotonic() - self.heard_at >= PROBE_TIMEOUT_S
             return f"it has not answered for {PROBE_TIMEOUT_S:g} s" if self.is_unresponsive else self.trouble
+
+    def _failed_probe(self, trouble: str) -> str:
+        # After SIGTERM, vLLM closes its port, and leaves its open requests hanging until their clients give up.
+        self.is_unresponsive, self._has_failed_probe = self._has_failed_probe, True
+        return trouble
 
     async def _read_models(self) -> str | None:
         status, answer = await self.fetch("/v1/models")

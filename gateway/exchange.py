@@ -14,7 +14,7 @@ from .answers import pass_named_events, pass_whole
 from .attempts import AttemptRun, EngineRequest
 from .bodies import Body
 from .completions import CompletionStream
-from .engine import PROBE_TIMEOUT_S, Engine
+from .engine import Engine
 from .engine_client import Call, CallError
 from .errors import EngineError, HttpError
 from .fleet import Fleet
@@ -31,7 +31,7 @@ _PASSED_HEADERS = ("traceparent", "tracestate", "baggage", "anthropic-version", 
 _RECOMPUTED_BY_DECODE = ("prompt_logprobs", "use_beam_search", "prompt_embeds", "echo")
 _WAIT_FOR_AN_ENGINE_S = 120
 _GRACE_S = 1
-"""How long a stream may be silent once the coordinator has failed its attempt. While it flows, it is passed on."""
+"""How long a stream may be silent once its engine seems lost. As long as it flows, it is passed on."""
 _RESUME_AFTER_SHARE = 0.25
 """The share of the stall timeout for which a stream that can be resumed may be silent."""
 
@@ -86,7 +86,7 @@ class Exchange:
         silent_s, stall_s = now - run.heard_at, self._services.options.stall_timeout
         if run.has_unresponsive_prefill():
             run.interrupt(EngineError("its prefill engine has stopped answering", "prefill"))
-        elif run.engine.is_unresponsive and silent_s >= PROBE_TIMEOUT_S:
+        elif run.engine.is_unresponsive and silent_s >= _GRACE_S:
             run.interrupt(EngineError(f"{run.engine.name} has stopped answering", run.role))
         elif silent_s >= _GRACE_S and not (run.attempt.active or request.orphaned):
             run.interrupt(EngineError(str(request.failure or "the coordinator has failed its attempt"), None))
@@ -127,7 +127,7 @@ class Exchange:
             assign=False,
             model=target.model,
             workers=workers,
-            disaggregate=has_one_prompt and not any(map(body.uses, _RECOMPUTED_BY_DECODE)),
+            disaggregate="auto" if has_one_prompt and not any(map(body.uses, _RECOMPUTED_BY_DECODE)) else False,
             priority=max(-MAX_PRIORITY, min(body.get("priority", int) or 0, MAX_PRIORITY)),
             max_wait=services.options.max_wait,
             resumable=True,

@@ -1,6 +1,7 @@
 """Runs a gateway until it gets a signal, and then lets its requests finish."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -24,6 +25,7 @@ from .telemetry import Telemetry
 
 _CHECK_EVERY_S = 0.25
 _BACKLOG = 8192
+_ALLOCATIONS_PER_COLLECTION = 20_000
 _LAST_WORDS_S = 1
 
 _logger = logging.getLogger("kvratchet")
@@ -40,6 +42,9 @@ def serve(
     Args:
         coordinator: The address at which the engines in `options` are registered.
     """
+    # A full collection stops every stream, so make those few and short.
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     uvloop.run(_serve(listener, node, submitter, coordinator, options))
 
 

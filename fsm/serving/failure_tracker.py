@@ -16,7 +16,7 @@ from .load_tracker import LoadTracker, WorkerLoad
 from .routes import Needs
 from .worker import ABNORMAL, LEFT, NORMAL, REGISTERED, WORKER, Failing, Reinstated
 from .worker_index import WorkerIndex
-from .worker_protocol import NOT_REGISTERED, WORKER_ERROR, Task
+from .worker_protocol import NOT_REGISTERED, WORKER_ERROR, Disaggregate, Task
 
 FAILURES_IN_A_ROW = 3
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 5.0, 60.0
@@ -58,6 +58,8 @@ class FailureTracker:
         self._loads = load_tracker.loads
         self._workers = worker_index
         self._histories: dict[str, _FailureHistory] = {}
+        self._disaggregate: Disaggregate = True
+        """What the latest failed request allowed. It says whether requests could do without any prefill worker."""
         self._taken_out: dict[str, None] = {}
         self._failed_on: dict[str, dict[str, Failure]] = {}
         """For each unfinished request, the workers that have failed it."""
@@ -96,6 +98,7 @@ class FailureTracker:
                 suspects = [data.legs[-1].worker]
             else:
                 return
+            self._disaggregate = before.data.task.disaggregate
             self.failed_lately.update(worker for worker in suspects if worker in self._loads)
             if before.state == DISPATCHED and self._retries:
                 self._record_retried_failure(data.request, suspects, failure)
@@ -197,7 +200,8 @@ class FailureTracker:
         """
         if load.endpoint.role == "encode":
             return bool(self._workers.serving["encode"] - {load.key} or self._workers.serving["union"])
-        needs = Needs(next(iter(load.endpoint.models), ""), (), has_images=False, disaggregate=True, is_short=False)
+        model = next(iter(load.endpoint.models), "")
+        needs = Needs(model, (), has_images=False, disaggregate=self._disaggregate, is_short=False)
         routes = self._workers.routes(needs, is_retry=True)
         return any(all(len(keys) > (load.key in keys) for keys in route.values()) for route in routes)
 

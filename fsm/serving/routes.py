@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from .worker_protocol import Endpoint, Role, Task
+from .worker_protocol import Disaggregate, Endpoint, Role, Task
 
 Path = tuple[Role, ...]
 """The roles that serve a request, in order."""
@@ -21,7 +21,7 @@ class Needs(NamedTuple):
     model: str
     workers: tuple[str, ...]
     has_images: bool
-    disaggregate: bool
+    disaggregate: Disaggregate
     is_short: bool
     """Whether the prompt is so short that moving its KV would not pay."""
 
@@ -43,7 +43,7 @@ def routes_for(needs: Needs, serving: Mapping[str, Endpoint], *, is_retry: bool)
     split: Route = {"prefill": _paired(prefills, paired), "decode": paired}
     if needs.has_images and encodes:
         split = {"encode": encodes, **split}
-    able = {key for key, worker in decodes.items() if worker.can_prefill}
+    able = {key for key, worker in decodes.items() if worker.can_prefill and needs.disaggregate is not True}
     # A long prompt would hold up a decode worker's answers, so it waits for a prefill worker unless that has failed it.
     as_last_resort = able if is_retry else able - paired.keys()
     if_short = able if needs.is_short and needs.disaggregate else ()

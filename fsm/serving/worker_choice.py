@@ -109,7 +109,7 @@ class WorkerChooser:
 
     def _has_most_cached(self, task: Task, options: Options, match: Match) -> Candidate | None:
         """Return the policy's choice of decode worker, if that has so much of the prompt that it computes the rest."""
-        if not (self._local_prefill_tokens and self._workers.has_decode_that_prefills) or task.image_tokens:
+        if task.disaggregate != "auto" or task.image_tokens or not self._local_prefill_tokens:
             return None
         demand = Demand("decode", task, None, match)
         chosen = self._policy(tuple(options["decode"]), demand)

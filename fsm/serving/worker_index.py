@@ -24,8 +24,6 @@ class WorkerIndex:
         """For each role, the keys of the workers that get work, whether or not they are full."""
         self.has_kinds_of_kv = False
         """Whether any worker has ever named its models or its KV format, so that pairs need checking."""
-        self.has_decode_that_prefills = False
-        """Whether any worker has ever had `can_prefill`."""
         self.unconfirmed: set[str] = set()
         """The keys of the workers that were restored from the log, and have not answered since the take-over."""
         self.superseded: dict[WorkerLoad, str] = {}
@@ -165,7 +163,6 @@ class WorkerIndex:
             self.serving[role].add(load.key)
             self._routes.clear()
             self.has_kinds_of_kv |= bool(load.endpoint.models) or load.endpoint.kv_format is not None
-            self.has_decode_that_prefills |= load.endpoint.can_prefill
         elif not serving and load in self._entries:
             if (entry := self._entries.pop(load)) is not None:
                 del self._free[role][bisect_left(self._free[role], entry)]

@@ -18,6 +18,7 @@ that KV. `"union"` does all of the work on one engine.
 """
 ROLES: tuple[Role, ...] = get_args(Role)
 
+Disaggregate = bool | Literal["auto"]
 Count = Annotated[int, Meta(ge=0, lt=2**53)]
 
 TOMBSTONE_S = 600
@@ -56,8 +57,8 @@ class Task(Value):
     """The model that the workers must serve, or empty if any will do."""
     workers: tuple[str, ...] = ()
     """The names of the only workers that may serve the request, or empty if all may."""
-    disaggregate: bool = True
-    """Whether prefill and decode may be on different workers."""
+    disaggregate: Disaggregate = True
+    """Whether prefill and decode are on different workers where possible, or with `"auto"`, where that pays."""
     priority: int = 0
     """The request's place in the queue. A lower number is served first."""
     max_wait_s: float | None = None

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -63,7 +63,7 @@ class RequestSubmitter(ABC):
         assign: bool = True,
         model: str | None = None,
         workers: Iterable[str] = _NO_NAMES,
-        disaggregate: bool = True,
+        disaggregate: bool | Literal["auto"] = True,
         priority: int = 0,
         max_wait: float | None = None,
         resumable: bool = False,
@@ -82,8 +82,8 @@ class RequestSubmitter(ABC):
             assign: Pass False to take each attempt to its workers yourself. They then get no assignment.
             model: Only workers that list this name in their `models`, or list none, get the request.
             workers: The names of the only workers that may get it, such as those that have its adapter. Up to 10,000.
-            disaggregate: Pass False if one worker must serve all of it: a union worker, or else a decode worker with
-                `can_prefill`.
+            disaggregate: With `"auto"`, a decode worker that has `can_prefill` serves all of it if its prompt is short,
+                or if no prefill worker can. With False, such a worker or a union worker always does.
             priority: Its place in the coordinator's queue, from -1,000 to 1,000. A lower number is served first.
             max_wait: The seconds that it may wait in that queue. It fails early, with `queue_full`, if it would wait
                 longer. It also stays there while the workers have a backlog of such requests without a first token.
@@ -110,7 +110,7 @@ class RequestSubmitter(ABC):
             0,
             "" if model is None else check_id(model, "model"),
             () if workers is _NO_NAMES else check_ids(workers, "workers", MAX_WORKER_NAMES),
-            bool(disaggregate),
+            "auto" if disaggregate == "auto" else bool(disaggregate),
             _checked_priority(priority),
             None if max_wait is None else check_seconds(max_wait, "max_wait"),
             () if aliases is _NO_NAMES else check_aliases(aliases),

@@ -53,8 +53,8 @@ class Worker(CoordinatorClient):
         models: Up to 1,000 names under which it serves its model. By default it gets requests for any model.
         kv_format: A label for all that must be equal on two engines that exchange KV. Prefill and decode workers are
             paired only if their labels are equal, or one has none.
-        can_prefill: Whether this decode worker can compute a prompt itself. It then also gets requests that have no
-            prefill worker, and no room: short ones, and all of them while no prefill worker is serving.
+        can_prefill: Whether this decode worker can compute a prompt itself. It may then get a request without a
+            prefill worker and without a room, if that request's `disaggregate` allows it.
         host: The host of the engine's server, by default the node's. This and the two ports are for routers to
             read; the library never connects to them.
         port: The port of the engine's server.

@@ -205,7 +205,7 @@ class RouterLoop:
             request = self.submitter.submit(
                 id, prompt_tokens=spec.prompt_tokens, output_tokens=4, block_hashes=spec.block_hashes,
                 images=[(64, 40)] * spec.has_image, payload=payload_of(spec), assign=spec.assign,
-                resumable=spec.resumable, priority=spec.priority, max_wait=spec.max_wait_s,
+                disaggregate="auto", resumable=spec.resumable, priority=spec.priority, max_wait=spec.max_wait_s,
             )  # fmt: skip
             self.under_way[request] = spec
             if spec.leaves_after_s is not None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...events import Failure, LogError
 from ...events.tiers import TIERS, Tier
-from ...fsm.serving.worker_protocol import Task
+from ...fsm.serving.worker_protocol import Disaggregate, Task
 from ...runtime.handles import MAX_BLOCK_HASHES
 from ..direct.coordinator import Ending
 from ..engines import EngineObserver, ModelledEngine, StepWork
@@ -71,6 +71,7 @@ class Clients(EngineObserver):
         self._trace, self._deployment, self._clock = trace, deployment, clock
         self._block_tokens = deployment.scenario.model.block_tokens
         self._routing = deployment.scenario.routing
+        self._disaggregate: Disaggregate = True if self._routing.local_prefill_tokens is None else "auto"
         self._answers: dict[str, tuple[ModelledEngine, Sequence]] = {}
         """For each answer that is under way and may be resumed, where it is being generated."""
         self.on_progress: Callable[[], None] = lambda: None
@@ -143,7 +144,14 @@ class Clients(EngineObserver):
             raise ValueError(f"its prompt has over {MAX_BLOCK_HASHES:,} blocks with hashes: raise block_tokens")
         hashes = tuple(trace.hashes_for(row, self._block_tokens))
         task = Task(
-            str(row), prompt, output, hashes, b"", trace.image_tokens.item(row), max_wait_s=self._routing.max_wait_s
+            str(row),
+            prompt,
+            output,
+            hashes,
+            b"",
+            trace.image_tokens.item(row),
+            disaggregate=self._disaggregate,
+            max_wait_s=self._routing.max_wait_s,
         )
         if refusal := self._deployment.refusal(task):
             raise ValueError(refusal)

@@ -30,6 +30,7 @@ class EmbeddedRouter:
             output_tokens=task.output_tokens,
             block_hashes=task.block_hashes,
             images=[(PATCH_PIXELS, PATCH_PIXELS * task.image_tokens)] if task.image_tokens else (),
+            disaggregate=task.disaggregate,
             max_wait=task.max_wait_s,
             resumable=self._resumes,
         )

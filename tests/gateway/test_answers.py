@@ -277,7 +277,9 @@ def test_the_log_tells_a_requests_story_and_replays_with_real_lengths_but_has_no
         assert "ended as failed" in story and "ended as done" in story and "mine1" not in story
     assert not any(b"Private" in file.read_bytes() for file in tmp_path.iterdir())
     trace = read_trace(tmp_path / "gateway.db")
-    assert list(map(list, zip(trace.prompt_tokens, trace.output_tokens, strict=True))) == [a.usage[0][:2] for a in answers]
+    assert list(map(list, zip(trace.prompt_tokens, trace.output_tokens, strict=True))) == [
+        a.usage[0][:2] for a in answers
+    ]
     (tmp_path / "other.toml").write_text("model = { block_tokens = 16 }\nunion = { workers = 1 }")
     replayed = kvratchet("sim", tmp_path / "gateway.db", "--config", tmp_path / "other.toml", "--json")
     assert json.loads(replayed.stdout)["prefix_hit_ratio"] == 288 / 600

@@ -1,5 +1,6 @@
 """Engines, coordinators and gateways come and go, and clients misbehave."""
 
+import json
 import signal
 import socket
 import subprocess
@@ -10,9 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+import yaml
 from aiohttp import web
 from gateways import Gateway, client_of, streamed
-from helpers import eventually, free_address, kvratchet
+from helpers import ROOT, eventually, free_address, kvratchet
+
+from kvratchet.cli.main import _parser
+from kvratchet.connectors.common.settings import read_settings
 
 QUICK = ("--heartbeat", 0.1, "--suspect", 1, "--busy", 1, "--retire", 2)
 STORY = {"prompt": "Once", "max_tokens": 30}
@@ -81,6 +86,26 @@ def test_a_frozen_engine_holds_up_no_other_and_its_streams_go_on(engine, tmp_pat
             each.step_s = 0.02
         assert streamed(gateway.wait_for(2).client, STORY, on_event=freeze).text == expected
         assert streamed(gateway.wait_for(1).client, STORY).text == expected
+
+
+def test_requests_move_from_an_engine_that_closes_its_port_and_leaves_them_hanging(engine, tmp_path):
+    leaving, staying = engine(), engine(start=False)
+    expected, leaving.fault = text_from(leaving), lambda _, made: made == 3 and "hang"
+    with Gateway(tmp_path, union=[leaving, staying]) as gateway, ThreadPoolExecutor() as pool:
+        client = gateway.wait_for(1).client
+        stream, whole = pool.submit(streamed, client, STORY), pool.submit(client.post, "/v1/completions", json=STORY)
+        eventually(lambda: leaving.running == 2)
+        staying.start(), leaving.stop_listening()
+        assert stream.result(20).text == whole.result(20).json()["choices"][0]["text"] == expected
+
+
+def test_the_kubernetes_manifests_have_flags_and_settings_that_exist():
+    items = yaml.safe_load((ROOT / "examples/kubernetes.yaml").read_text())["items"]
+    containers = [item["spec"]["template"]["spec"]["containers"][0] for item in items if item["kind"] == "Deployment"]
+    coordinator, gateway = (_parser().parse_args([*each["command"][1:], *each["args"]]) for each in containers[:2])
+    for engine in containers[2:]:
+        settings = json.loads(engine["args"][-1].partition("=")[2])["kv_connector_extra_config"]
+        assert read_settings(settings, "").coordinator == gateway.coordinator == coordinator.advertise
 
 
 def test_sigterm_turns_ready_off_and_lets_streams_finish_and_a_second_signal_ends_them(engine, tmp_path):

@@ -84,6 +84,11 @@ class MockEngine:
 
         _run(start())
 
+    def stop_listening(self):
+        """Close the port and leave the open requests as they are, as vLLM does after SIGTERM."""
+        _run(next(iter(self._runner.sites)).stop())
+        _loop.call_soon_threadsafe(self._runner.server.pre_shutdown)
+
     def stop(self):
         if self._runner.server is not None:
             _run(self._runner.cleanup())

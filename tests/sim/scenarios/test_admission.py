@@ -14,7 +14,8 @@ from kvratchet.sim.traces.trace import Arrival, Trace
 
 def routes(coordinator, count=8, **options):
     """Return the workers of some requests that are under way together."""
-    requests = [submit_request(coordinator, f"{options}{id}", assign=False, **options) for id in range(count)]
+    options = {"disaggregate": "auto", "assign": False} | options
+    requests = [submit_request(coordinator, f"{options}{id}", **options) for id in range(count)]
     found = {"+".join(assigned(request)) if request.attempt else "queued" for request in requests}
     for request in requests:
         request.cancel()
@@ -55,13 +56,16 @@ def test_a_decode_worker_computes_a_prompt_that_is_short_or_mostly_cached_or_has
         workers["p"].pause()
         world.run(0.01)
         assert routes(coordinator, prompt=500) == {"d"}
+        assert routes(coordinator, prompt=1, disaggregate=True) == {"queued"}  # Its router expects a prefill worker.
 
 
 def test_a_long_prompt_waits_for_a_full_prefill_worker_but_not_for_one_that_has_failed_it():
     with manual_cluster(local_prefill_tokens=0) as (world, coordinator, _):
         add_worker(world, "p", max_requests=1), add_worker(world, "d", can_prefill=True)
         assert routes(coordinator, count=2) == {"p+d", "queued"}
-        (request := submit_request(coordinator, assign=False)).attempt.fail("out of memory", role="prefill")
+        (request := submit_request(coordinator, assign=False, disaggregate="auto")).attempt.fail(
+            "out of memory", role="prefill"
+        )
         world.run(1)
         assert assigned(request) == ["d"] and request.attempt.receiver_args("decode") is None
 
