@@ -4,10 +4,12 @@ import ipaddress
 import logging
 import math
 import os
+import queue
 import re
 import socket
 from argparse import Namespace
 from contextlib import ExitStack
+from logging.handlers import QueueHandler, QueueListener
 from typing import Any
 
 from ..events.extras import from_extra
@@ -17,14 +19,14 @@ from ..runtime import Node, Router
 from .coordinator import COORDINATOR_FLAGS, coordinator_maker, node_options
 from .output import UsageError
 
-_STALL_S = 120.0
+_STALL_S, _MAX_UNWRITTEN_MESSAGES = 120.0, 1000
 
 
 class _PlainFormatter(logging.Formatter):
     """Escapes control characters, since engines choose the names of their models."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(record.message)
+        return "\n".join(map(printable, record.message.split("\n")))
 
 
 def run(arguments: Namespace) -> int:
@@ -47,12 +49,20 @@ def run(arguments: Namespace) -> int:
             submitter = Router(node, coordinator=shared) if shared else make_coordinator(node)
         except (ValueError, TypeError, OSError) as error:
             raise UsageError(getattr(error, "strerror", None) or str(error)) from None
-        (handler := logging.StreamHandler()).setFormatter(_PlainFormatter())
-        logging.basicConfig(handlers=[handler])
-        logging.getLogger("kvratchet").setLevel(logging.INFO)
+        _log_from_a_thread(stack)
         print(f"http://{address}", flush=True)
         serve(listener, node, submitter, shared or node.address, options)
     return 0
+
+
+def _log_from_a_thread(stack: ExitStack) -> None:
+    """Log to standard error without waiting for it. While nobody reads that, further messages are dropped."""
+    (handler := logging.StreamHandler()).setFormatter(_PlainFormatter())
+    unwritten, logging.raiseExceptions = queue.Queue[logging.LogRecord](_MAX_UNWRITTEN_MESSAGES), False
+    logging.basicConfig(handlers=[QueueHandler(unwritten)], format="%(message)s")
+    logging.getLogger("kvratchet.gateway").setLevel(logging.INFO)
+    (listener := QueueListener(unwritten, handler)).start()
+    stack.callback(lambda: unwritten.full() or listener.stop())
 
 
 def _options(arguments: Namespace) -> Options:

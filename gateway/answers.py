@@ -10,12 +10,21 @@ from .engine_client import Call, CallError
 from .reply import Reply
 
 MAX_EVENT_BYTES = 64 * 2**20
+ABORTED = ("abort", "error")
+"""The finish reasons of an answer that its engine has given up."""
 
 _OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d{1,12})')
-_ABORTED = re.compile(rb'"finish_reason": ?"(?:abort|error)"')
 _EVENT_NAME = re.compile(rb"^event: ?(\S+)", re.MULTILINE)
 _BEFORE_OUTPUT = (b"response.created", b"response.in_progress", b"message_start", b"ping")
 _LAST = (b"response.completed", b"response.incomplete", b"response.failed", b"message_stop", b"error")
+
+
+class _Choice(msgspec.Struct):
+    finish_reason: str | None = None
+
+
+class _Completion(msgspec.Struct):
+    choices: list[_Choice] = []
 
 
 class Source(Protocol):
@@ -23,6 +32,9 @@ class Source(Protocol):
 
     def heard(self) -> None:
         """Note that the engine has sent something."""
+
+    def began(self) -> None:
+        """Note that the request has left the engine's queue."""
 
     def produced(self) -> None:
         """Note that output is about to reach the client."""
@@ -68,7 +80,7 @@ class EventSplitter:
 async def pass_whole(call: Call, source: Source, reply: Reply) -> None:
     """Pass on an answer that is not streamed."""
     body = await call.read()
-    if _ABORTED.search(body):
+    if reply.http.path.endswith("/completions") and _is_aborted(body):
         raise CallError("it aborted the request")
     if b'"cached_tokens"' in body and (cached := await source.cached_tokens()) is not None:
         answer = decode_object(body)
@@ -118,6 +130,15 @@ def set_cached_tokens(usage: Any, cached: int | None) -> None:
             usage["prompt_tokens_details"]["cached_tokens"] = min(own if cached is None else cached, prompt)
         case _:
             pass
+
+
+def _is_aborted(completion: bytes) -> bool:
+    try:
+        return any(
+            choice.finish_reason in ABORTED for choice in msgspec.json.decode(completion, type=_Completion).choices
+        )
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        raise CallError("it sent an answer that is not a completion") from None
 
 
 def _names_of(events: list[bytes]) -> Iterator[bytes]:

@@ -75,24 +75,27 @@ class AttemptRun:
         """
         engine, is_streamed, outcome = self.engine, self._request.is_streamed, "cancelled"
         engine.open_streams += is_streamed
+        engine.open_requests += 1
         try:
             async with self._scope:
                 fields = self._request.fields
                 if self._prefill is not None and (transfer := await self._start_prefill(self._prefill)):
                     fields = {**fields, "kv_transfer_params": transfer}
                 if not is_streamed:
-                    engine.unbegun[self._begin] = time.monotonic()
+                    engine.unbegun[self.began] = time.monotonic()
                 await self._call_last_engine(fields, pass_on)
         except TimeoutError:
-            outcome = "failed"
-            raise self._interruption or EngineError(f"{engine.name} timed out", self.role) from None
+            if not self.has_finished:  # The answer may have ended between an interruption and its effect.
+                outcome = "failed"
+                raise self._interruption or EngineError(f"{engine.name} timed out", self.role) from None
         except (EngineError, HttpError) as error:
             outcome = "failed" if isinstance(error, EngineError) else "refused"
             raise
         finally:
             self._interruption = self._interruption or EngineError("it has ended", None)
             engine.open_streams -= is_streamed
-            engine.unbegun.pop(self._begin, None)
+            engine.open_requests -= 1
+            engine.unbegun.pop(self.began, None)
             self._series.count_attempt("done" if self.has_finished else outcome)
             if self._prefilling is not None:
                 self._prefilling.cancel()  # That closes its connection, so the engine frees the blocks.
@@ -103,6 +106,10 @@ class AttemptRun:
             self._interruption = error
             self._scope.reschedule(0)
 
+    @property
+    def has_output(self) -> bool:
+        return self._produced_at is not None
+
     def has_unresponsive_prefill(self) -> bool:
         return self._prefill is not None and not self.has_begun and self._fleet.engine_of(self._prefill).is_unresponsive
 
@@ -111,11 +118,16 @@ class AttemptRun:
     def heard(self) -> None:
         self.heard_at = self.engine.heard_at = time.monotonic()
 
+    def began(self) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            self.attempt.first_token()
+
     def produced(self) -> None:
         if self._produced_at is not None:
             self._series.gap(self.heard_at - self._produced_at)
         else:
-            self._begin()
+            self.began()
             if self._reply.first_token_at is None:
                 self._reply.first_token_at = self.heard_at
                 self._series.first_token(self.heard_at - self._reply.began_at)
@@ -130,7 +142,7 @@ class AttemptRun:
 
     def error_for(self, status: int, body: bytes, retry_after: str | None = None) -> Exception:
         # Before its first token, a decode engine also fails if the KV does not arrive.
-        role = None if self._prefill and self._produced_at is None and status == 500 else self.role
+        role = None if self._prefill and not self.has_output and status == 500 else self.role
         return error_for(status, body, self.engine.name, role, retry_after)
 
     async def cached_tokens(self) -> int | None:
@@ -139,11 +151,6 @@ class AttemptRun:
         return None if self._prefill is None else self._prefill_cached
 
     # The engines
-
-    def _begin(self) -> None:
-        if not self.has_begun:
-            self.has_begun = True
-            self.attempt.first_token()
 
     async def _call_last_engine(
         self, fields: Mapping[str, Any], pass_on: Callable[[Call, "AttemptRun"], Awaitable[None]]
@@ -169,7 +176,7 @@ class AttemptRun:
             if self._fleet.room_sources.get(worker, source) != source:
                 raise EngineError(f"{worker.name} has restarted", "prefill")
         except (EngineError, HttpError) as error:
-            if self._produced_at is None:
+            if not self.has_output:
                 self.interrupt(error)
 
     async def _run_prefill(self, worker: Endpoint) -> dict[str, Any] | None:
@@ -205,7 +212,7 @@ class AttemptRun:
         return self._fleet.engine_of(worker).call(self._request.path, msgspec.json.encode(fields), headers)
 
     def _broken(self, worker: Endpoint, role: EngineRole, error: Exception) -> EngineError:
-        """Take an engine that has broken off out of service until its next probe, and return the attempt's error."""
+        """Have an engine that has broken off probed, and return the attempt's error. The request may be the cause."""
         why = str(error) if isinstance(error, CallError) else "its answer cannot be read"
-        self._fleet.engine_of(worker).set_trouble(f"it broke off a request: {why}")
+        self._fleet.engine_of(worker).probe_soon()
         return EngineError(f"{worker.name} broke off: {why}", role)

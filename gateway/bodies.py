@@ -9,8 +9,8 @@ from msgspec import Raw
 from .errors import HttpError
 
 MAX_BODY_BYTES = 64 * 2**20
-MAX_VALUES = 4_000_000
-"""The limit on a body's commas and opening brackets. It bounds the time and the memory that parsing takes."""
+MAX_COMMAS, MAX_MARKS, MAX_FIELDS = 4_000_000, 500_000, 1000
+"""Marks are colons and opening brackets. These limits bound the time and the memory that parsing takes."""
 
 _NAMES_ADDRESSES = ("kv_transfer_params", "ec_transfer_params", "bootstrap_host", "bootstrap_port", "bootstrap_room")
 _CHOOSES_A_RANK = ("data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank")
@@ -30,13 +30,16 @@ class Body:
     """
 
     def __init__(self, data: bytes, *, allow_media_urls: bool) -> None:
-        if len(data) > MAX_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
-            raise HttpError(413, f"a request may have up to {MAX_VALUES:,} commas and brackets")
+        if len(data) > MAX_MARKS and (data.count(b",") > MAX_COMMAS or sum(map(data.count, b":[{")) > MAX_MARKS):
+            raise HttpError(413, f"a request may have {MAX_COMMAS:,} commas, and {MAX_MARKS:,} colons and brackets")
         try:
             self.fields: dict[str, Raw] = _decode_fields(data)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise HttpError(400, f"the body is not a JSON object: {error}") from None
+        if len(self.fields) > MAX_FIELDS:
+            raise HttpError(413, f"a request may have up to {MAX_FIELDS:,} fields")
         self.size = len(data)
+        self.prompt_count = len(self.prompts()) if bytes(self.fields.get("prompt", b"")).startswith(b"[") else 1
         for name in (*_NAMES_ADDRESSES, *_CHOOSES_A_RANK):
             self.fields.pop(name, None)
         if extras := self.get("vllm_xargs", dict[str, Raw]):  # vLLM also reads its transfer parameters from here.

@@ -5,12 +5,13 @@ event is passed on as it came. Only the events of a continuation, and those with
 """
 
 import re
+from functools import partial
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from .answers import EventSplitter, Source, decode_object, set_cached_tokens
+from .answers import ABORTED, EventSplitter, Source, decode_object, set_cached_tokens
 from .bodies import Body
 from .engine_client import Call, CallError
 from .reply import Reply
@@ -56,8 +57,9 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 class CompletionStream:
     """One client's stream, over all the attempts that serve it."""
 
-    def __init__(self, body: Body, reply: Reply, *, is_chat: bool) -> None:
-        self.transcript = Transcript(body, is_chat=is_chat)
+    def __init__(self, body: Body, reply: Reply, *, is_chat: bool, context_tokens: int | None) -> None:
+        self._new_transcript = partial(Transcript, body, is_chat=is_chat, context_tokens=context_tokens)
+        self.transcript = self._new_transcript()
         self.extra_fields: dict[str, Any] = {} if body.uses("echo") else {"return_token_ids": True}
         """What to add to the request. With token ids, vLLM would leave the echo out."""
         self._reply, self._is_chat = reply, is_chat
@@ -65,7 +67,7 @@ class CompletionStream:
         self._has_one_choice = not body.uses("n") or body.get("n") == 1
         self._body = body
         self._first_event = b""
-        self._has_usage = False
+        self._has_text = self._has_usage = False
         self._resumed_at: int | None = None
         """How many tokens the client had when the stream was last resumed."""
         self._held_text = ""
@@ -89,12 +91,14 @@ class CompletionStream:
             self._reply.response is not None,
         )
         cached: int | None = None
+        if not has_output:  # An earlier attempt may have had tokens that were never passed on.
+            self.transcript, reply.output_tokens = self._new_transcript(), 0
         while True:
             events = splitter.feed(await call.next_bytes())
             source.heard()
             if events and b'"cached_tokens"' in b"".join(events[-2:]):
                 cached = await source.cached_tokens()
-            before, is_done, error = reply.output_tokens, False, None
+            is_done, error = False, None
             try:
                 for event in events:
                     data = event.partition(b"data:")[2].strip()
@@ -104,8 +108,11 @@ class CompletionStream:
                         unsent.append(self._take(data, source, cached))
             except Exception as raised:
                 error = raised
-            # vLLM sends a chat's role even if its load then fails, so that waits for the first token.
-            has_output = has_output or is_done or reply.output_tokens > before or self.transcript.has_ended
+            # Until a chat has text it can start again. Its first tokens may be a marker that only its parser knows.
+            has_tokens = self._has_text if self._is_chat else reply.output_tokens > 0
+            has_output = has_output or is_done or has_tokens or self.transcript.has_ended
+            if events and error is None:
+                source.began()
             if has_output and (unsent or is_done):
                 self._first_event = self._first_event or next(iter(unsent), b"")
                 source.produced()
@@ -125,7 +132,7 @@ class CompletionStream:
         if not (self.transcript.has_ended and self._has_one_choice and self._reply.response is not None):
             return False
         is_counted = self._has_usage or (self.transcript.is_exact and self.transcript.prompt is not None)
-        return is_counted and (self._is_chat or len(self._body.prompts()) == 1)
+        return is_counted and (self._is_chat or self._body.prompt_count == 1)
 
     async def end(self, source: Source) -> None:
         """Send the usage, if it is wanted and still missing, and the last event."""
@@ -144,7 +151,7 @@ class CompletionStream:
         if chunk.error is not None:
             raise source.error_for(_status_of(chunk.error), data)
         for choice in chunk.choices:
-            if choice.finish_reason in ("abort", "error"):
+            if choice.finish_reason in ABORTED:
                 raise CallError("it aborted the request")
         prompt = chunk.prompt_token_ids
         for choice in chunk.choices:
@@ -164,6 +171,8 @@ class CompletionStream:
         has_more_than_text = delta is not None and bool(delta.reasoning or delta.reasoning_content or delta.tool_calls)
         if delta is not None:
             text = delta.content
+        if text or has_more_than_text:
+            self._has_text = True
         if choice.finish_reason:
             transcript.has_ended = True
         if choice.token_ids is not None:

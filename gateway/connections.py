@@ -15,7 +15,7 @@ IDLE_S = 75
 """How long a connection may go without a request. It is above the 60 s of most load balancers."""
 UPLOAD_S, NOT_READING_S = 120, 60
 MAX_OPEN_BYTES = 2 * 2**30
-"""The limit on the bodies of all open requests together. Large bodies get only half of it."""
+"""The limit on all open bodies, of which large ones get only half. It is also the limit on all unread answers."""
 _LARGE_BYTES = 2**20
 _SPARE_DESCRIPTORS, _MAX_CONNECTIONS = 256, 100_000
 
@@ -84,6 +84,8 @@ class Connections:
                     transport.abort()
             elif connection not in self._served:
                 idle_since[connection] = self._idle_since.get(connection, now)
+        if sum(size for size, _ in unsent.values()) > MAX_OPEN_BYTES:
+            _abort(max(unsent, key=unsent.__getitem__).transport)
         self._idle_since, self._unsent, excess = idle_since, unsent, len(connections) - self.limit
         oldest = sorted(idle_since, key=idle_since.__getitem__)[:excess] if excess > 0 else []
         for connection in [*oldest, *(each for each, since in idle_since.items() if now - since > IDLE_S)]:

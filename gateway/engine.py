@@ -15,7 +15,7 @@ from .engine_client import Call, CallError, EngineClient
 from .options import Address
 
 PROBE_EVERY_S, PROBE_TIMEOUT_S = 1.0, 5.0
-_PROBES_PER_LOOK_AT_MODELS = 3
+_SHORTEST_GAP_S, _PROBES_PER_LOOK_AT_MODELS = 0.05, 3
 _LOOK_AT_QUEUE_S, _TIME_TO_ARRIVE_S, _WORTH_A_LOOK = 0.25, 0.1, 4
 _GAUGE = re.compile(rb"^(?:vllm|sglang):(\w+)(\{[^\n]*\})? (\S+)$", re.MULTILINE)
 _WAITING = (b"num_requests_waiting", b"num_queue_reqs")
@@ -28,6 +28,7 @@ class Card(msgspec.Struct):
 
     id: str
     parent: str | None = None
+    max_model_len: int | None = None
 
 
 class _ModelList(msgspec.Struct):
@@ -37,7 +38,7 @@ class _ModelList(msgspec.Struct):
 class Gauges(NamedTuple):
     """What an engine's Prometheus metrics say, as far as it has them."""
 
-    waiting: float | None
+    waiting: int | None
     progress: float | None
     """A number that changes whenever the engine computes."""
     cache_tokens: list[int]
@@ -58,11 +59,14 @@ class Engine:
         """The first name of its base model, once that is known."""
         self.trouble: str | None = "it has not answered yet"
         self.is_unresponsive = False
-        """Whether it has let a probe time out, or has failed two in a row."""
-        self._has_failed_probe = False
+        """Whether it has let a probe time out, or has refused connections for a while."""
+        self._refuses_since: float | None = None
+        self._probe_wanted = asyncio.Event()
         self.heard_at = 0.0
         """When it last sent a part of an answer."""
-        self.open_streams = 0
+        self.open_requests = self.open_streams = 0
+        self.context_tokens: int | None = None
+        """The longest context of its base model, if it says."""
         self.tokenizes_from = 0.0
         """When it may next be asked to count tokens, after a failure to."""
         self.on_change: Callable[[], None] = lambda: None
@@ -80,7 +84,10 @@ class Engine:
         async with asyncio.timeout(timeout), self.call(path, body, headers) as call:
             return call.status, await call.read()
 
-    def set_trouble(self, trouble: str | None) -> None:
+    def probe_soon(self) -> None:
+        self._probe_wanted.set()
+
+    def _set_trouble(self, trouble: str | None) -> None:
         if trouble != self.trouble:
             self.trouble, self.tokenizes_from = trouble, 0.0
             self.on_change()
@@ -89,11 +96,11 @@ class Engine:
         text = b""
         with suppress(CallError, TimeoutError):
             text = (await self.fetch("/metrics"))[1]
-        waiting, progress, cache_tokens = list[float](), list[float](), list[int]()
+        waiting, progress, cache_tokens = list[int](), list[float](), list[int]()
         for name, labels, value in _GAUGE.findall(text):
-            with suppress(ValueError, KeyError):
+            with suppress(ValueError, OverflowError, KeyError):
                 if name in _WAITING:
-                    waiting.append(float(value))
+                    waiting.append(int(float(value)))
                 elif name in _PROGRESS and b"\nvllm:" in text:  # SGLang counts tokens only when a request ends.
                     progress.append(float(value))
                 elif name == b"cache_config_info":
@@ -106,28 +113,31 @@ class Engine:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._follow_queue())
             for probe in count():
-                self.set_trouble(await self._probe(self.trouble is not None or probe % _PROBES_PER_LOOK_AT_MODELS == 0))
-                await asyncio.sleep(PROBE_EVERY_S)
+                self._set_trouble(
+                    await self._probe(self.trouble is not None or probe % _PROBES_PER_LOOK_AT_MODELS == 0)
+                )
+                await asyncio.sleep(_SHORTEST_GAP_S)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._probe_wanted.wait(), PROBE_EVERY_S)
+                self._probe_wanted.clear()
 
     async def _probe(self, reads_models: bool) -> str | None:
         """Return what is wrong with the engine, if anything is."""
         try:
             status, _ = await self.fetch("/health")
+            self.is_unresponsive, self._refuses_since = False, None
             if status not in (200, 404):
-                return self._failed_probe(f"its /health answers {status}")
-            self.is_unresponsive = self._has_failed_probe = False
+                return f"its /health answers {status}"
             return await self._read_models() if reads_models else None
         except CallError as error:
-            return self._failed_probe(f"it cannot be reached: {error}")
+            # After SIGTERM, vLLM closes its port, and leaves its open requests hanging until their clients give up.
+            self._refuses_since = self._refuses_since or time.monotonic()
+            self.is_unresponsive = time.monotonic() - self._refuses_since >= PROBE_EVERY_S
+            return f"it cannot be reached: {error}"
         except TimeoutError:
             # A server that is slow to answer probes, but still streams, is only busy.
             self.is_unresponsive = time.monotonic() - self.heard_at >= PROBE_TIMEOUT_S
             return f"it has not answered for {PROBE_TIMEOUT_S:g} s" if self.is_unresponsive else self.trouble
-
-    def _failed_probe(self, trouble: str) -> str:
-        # After SIGTERM, vLLM closes its port, and leaves its open requests hanging until their clients give up.
-        self.is_unresponsive, self._has_failed_probe = self._has_failed_probe, True
-        return trouble
 
     async def _read_models(self) -> str | None:
         status, answer = await self.fetch("/v1/models")
@@ -144,6 +154,7 @@ class Engine:
         listed = {card.id: entry for card, entry in zip(cards, entries, strict=True)}
         has_changed = (model, listed.keys()) != (self.model, self.cards.keys())
         self.model, self.cards = model, listed
+        self.context_tokens = next(card.max_model_len for card in cards if card.id == model)
         self.adapters = frozenset(card.id for card in cards if card.parent is not None)
         if has_changed:
             self.on_change()
@@ -158,6 +169,6 @@ class Engine:
                 continue
             waiting = (await self.gauges()).waiting
             arrived = [begin for begin, sent_at in self.unbegun.items() if sent_at < now - _TIME_TO_ARRIVE_S]
-            for begin in arrived[: max(0, len(arrived) - int(waiting or 0))]:
+            for begin in arrived[: max(0, len(arrived) - (waiting or 0))]:
                 del self.unbegun[begin]
                 begin()

@@ -6,12 +6,14 @@ from contextlib import suppress
 from types import TracebackType
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 
 from ..events import KvratchetError
 from .options import Address
 
 MAX_ANSWER_BYTES = 256 * 2**20
 """The limit on an answer that is not streamed."""
+_BROKEN = (aiohttp.ClientError, HttpProcessingError, OSError, UnicodeError)
 _CONNECT_S, _END_S = 5, 0.1
 _KEEP_ALIVE_S = 2
 """It is below vLLM's 5 s, so that an engine does not close a connection just as it is used again."""
@@ -37,7 +39,7 @@ class Call:
     async def __aenter__(self) -> "Call":
         try:
             response = self._response = await self._request
-        except (aiohttp.ClientError, OSError) as error:
+        except _BROKEN as error:
             raise CallError(type(error).__name__) from None
         self.status, self.retry_after = response.status, response.headers.get("Retry-After")
         self.is_stream = response.headers.get("Content-Type", "").startswith("text/event-stream")
@@ -50,7 +52,7 @@ class Call:
         """Return the part of the body that has arrived, waiting if there is none, or nothing once it has ended."""
         try:
             return await self._response.content.readany()
-        except (aiohttp.ClientError, OSError) as error:
+        except _BROKEN as error:
             raise CallError(type(error).__name__) from None
 
     async def skip_rest(self) -> None:

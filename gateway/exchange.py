@@ -14,7 +14,7 @@ from .answers import pass_named_events, pass_whole
 from .attempts import AttemptRun, EngineRequest
 from .bodies import Body
 from .completions import CompletionStream
-from .engine import Engine
+from .engine import PROBE_TIMEOUT_S, Engine
 from .engine_client import Call, CallError
 from .errors import EngineError, HttpError
 from .fleet import Fleet
@@ -59,7 +59,10 @@ class Exchange:
         reply.model = self._target.name
         is_streamed, is_completion = bool(body.get("stream", bool)), self._path in _COMPLETIONS
         is_chat = self._path == "/v1/chat/completions"
-        self._stream = CompletionStream(body, reply, is_chat=is_chat) if is_streamed and is_completion else None
+        self._stream = None
+        if is_streamed and is_completion:
+            context_tokens = min((engine.context_tokens or 0 for engine in self._target.engines), default=0)
+            self._stream = CompletionStream(body, reply, is_chat=is_chat, context_tokens=context_tokens)
         fields = body.fields | self._stream.extra_fields if self._stream else body.fields
         self._to_send = EngineRequest(self._path, fields, headers_for_engines(reply), is_streamed)
         self._request: Request | None = None
@@ -86,20 +89,22 @@ class Exchange:
         silent_s, stall_s = now - run.heard_at, self._services.options.stall_timeout
         if run.has_unresponsive_prefill():
             run.interrupt(EngineError("its prefill engine has stopped answering", "prefill"))
-        elif run.engine.is_unresponsive and silent_s >= _GRACE_S:
-            run.interrupt(EngineError(f"{run.engine.name} has stopped answering", run.role))
-        elif silent_s >= _GRACE_S and not (run.attempt.active or request.orphaned):
+        elif silent_s < _GRACE_S:
+            return
+        elif not (run.attempt.active or request.orphaned):
             run.interrupt(EngineError(str(request.failure or "the coordinator has failed its attempt"), None))
-        elif silent_s >= _RESUME_AFTER_SHARE * stall_s and self._has_hung(run, silent_s):
+        elif run.engine.is_unresponsive and self._is_worth_leaving(silent_s, PROBE_TIMEOUT_S):
+            run.interrupt(EngineError(f"{run.engine.name} has stopped answering", run.role))
+        elif run.has_output and silent_s >= _RESUME_AFTER_SHARE * stall_s and self._is_worth_leaving(silent_s, stall_s):
             run.interrupt(EngineError(f"{run.engine.name} has sent nothing for {silent_s:.0f} s", run.role))
 
-    def _has_hung(self, run: AttemptRun, silent_s: float) -> bool:
-        """Return whether to give up a silent stream. One that can be resumed loses little by a false alarm."""
-        if self._reply.response is None or not run.has_begun:
-            return False
+    def _is_worth_leaving(self, silent_s: float, longest_s: float) -> bool:
+        """Return whether to give up a silent attempt. One that can go on elsewhere loses little by a false alarm."""
+        if self._reply.response is None:
+            return self._services.fleet.can_serve(self._target.model)
         if self._is_resumable is None:  # Finding that out reads the whole prompt, so it is done once.
             self._is_resumable = self._stream is not None and not self._stream.transcript.obstacle()
-        return self._is_resumable or silent_s >= self._services.options.stall_timeout
+        return self._is_resumable or silent_s >= longest_s
 
     def end(self, error: HttpError) -> None:
         """End the request with this error."""
@@ -118,7 +123,7 @@ class Exchange:
             aliases += [self._response_id(engine) for engine in target.engines[:60]]
             if previous := body.get("previous_response_id", str):
                 workers = services.fleet.workers_of(engine_of_response(services.fleet, previous))
-        has_one_prompt = path == "/v1/chat/completions" or (path in _COMPLETIONS and len(body.prompts()) == 1)
+        has_one_prompt = path == "/v1/chat/completions" or (path in _COMPLETIONS and body.prompt_count == 1)
         return services.submitter.submit(
             reply.own_id,
             prompt_tokens=size.prompt_tokens,
@@ -162,6 +167,8 @@ class Exchange:
                 if error.refusal and self._are_all_busy(run.engine):
                     attempt.fail(error, retry=False)
                     raise error.refusal from None
+                if error.refusal and error.role == run.role:
+                    return False  # A busy engine is not at fault. Resuming only avoids it.
                 attempt.fail(error, role=error.role)
                 if run.has_begun:
                     return False

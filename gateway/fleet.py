@@ -21,7 +21,7 @@ _LIST_EVERY_S, _LIST_TIMEOUT_S = 0.25, 5
 _FORGET_AFTER_S = 600
 """How long the models of an engine that has left stay known, so that their requests get 503 and not 404."""
 
-_logger = logging.getLogger("kvratchet")
+_logger = logging.getLogger("kvratchet.gateway")
 
 
 class Target(NamedTuple):
@@ -58,7 +58,7 @@ class Fleet:
         self._targets: dict[str | None, Target] = {}
         self._statuses: dict[str, str] = {}
         self._sidecars = {
-            engine: Sidecar(node, coordinator, engine, role, options.max_requests)
+            engine: Sidecar(node, coordinator, engine, role, options)
             for engine, role in zip(map(self._engine_at, options.engines), options.engines.values(), strict=True)
         }
         self._tasks |= {sidecar: asyncio.create_task(sidecar.watch()) for sidecar in self._sidecars.values()}

@@ -28,7 +28,7 @@ _BACKLOG = 8192
 _ALLOCATIONS_PER_COLLECTION = 20_000
 _LAST_WORDS_S = 1
 
-_logger = logging.getLogger("kvratchet")
+_logger = logging.getLogger("kvratchet.gateway")
 _http_logger = logging.getLogger("kvratchet.http")
 # A client's malformed request is answered with 400, and is no reason for a traceback.
 _http_logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))

@@ -11,15 +11,17 @@ import msgspec
 from ..connectors.common.kv_events import EventSource, follow_kv_events, read_event_sources
 from ..connectors.common.prefixes import BLOCK_TOKENS
 from ..runtime import Node, Worker
-from .engine import PROBE_EVERY_S, Engine
+from .engine import PROBE_EVERY_S, PROBE_TIMEOUT_S, Engine
 from .engine_client import CallError
-from .options import EngineRole
+from .options import EngineRole, Options
 
 DEFAULT_CACHE_TOKENS = 500_000
 """The size that an engine's cache is taken to have if its metrics do not say."""
 _MAX_REPLICAS, _MAX_HOST_CHARACTERS = 1024, 120
 _DESCRIBE_TIMEOUT_S = 60
 _LOOK_FOR_PROGRESS_S = 5
+_TRY_A_TOKEN_SHARE = 0.25
+"""The share of the stall timeout after which an engine that shows no progress is asked for a token."""
 
 
 class _Connector(msgspec.Struct, frozen=True):
@@ -46,19 +48,17 @@ class _Description(NamedTuple):
 class Sidecar:
     """The workers of one engine, one for each of its data-parallel replicas. They exist once it has answered."""
 
-    def __init__(
-        self, node: Node, coordinator: str, engine: Engine, role: EngineRole, max_requests: int | None
-    ) -> None:
+    def __init__(self, node: Node, coordinator: str, engine: Engine, role: EngineRole, options: Options) -> None:
         self.engine = engine
         self.role: EngineRole = role
         self.workers: list[Worker] = []
         self.trouble = engine.trouble
         """Why the engine is out of service, or None."""
-        self._node, self._coordinator, self._max_requests = node, coordinator, max_requests
+        self._node, self._coordinator, self._options = node, coordinator, options
         self._description: _Description | None = None
         self._changed = asyncio.Event()
         self._progress: float | None = None
-        self._looked_at = 0.0
+        self._looked_at = self._tried_at = 0.0
 
     def engine_changed(self) -> None:
         """Take the engine out of service at once if it is in trouble. Only `watch` brings it back."""
@@ -97,9 +97,8 @@ class Sidecar:
     async def _describe(self) -> _Description:
         engine, connector = self.engine, _Connector()
         if self.role != "union":
-            request = {"model": engine.model, "prompt": [0], "max_tokens": 1, "kv_transfer_params": {"describe": True}}
-            status, answer = await engine.fetch(
-                "/v1/completions", msgspec.json.encode(request), timeout=_DESCRIBE_TIMEOUT_S
+            status, answer = await self._ask_for_a_token(
+                {"kv_transfer_params": {"describe": True}}, _DESCRIBE_TIMEOUT_S
             )
             if status >= 500:
                 raise CallError(f"it answered {status} to a request for one token")
@@ -130,7 +129,7 @@ class Sidecar:
                 models=[description.model],
                 kv_format=description.kv_format,
                 can_prefill=self.role == "decode",
-                max_requests=self._max_requests,
+                max_requests=self._options.max_requests,
                 block_tokens=BLOCK_TOKENS,
             )
             self.workers.append(worker)
@@ -144,7 +143,23 @@ class Sidecar:
         engine, now = self.engine, time.monotonic()
         if now - engine.heard_at <= PROBE_EVERY_S:
             return True
-        if now - self._looked_at < _LOOK_FOR_PROGRESS_S:
-            return self._progress is None and not engine.open_streams
-        before, self._progress, self._looked_at = self._progress, (await engine.gauges()).progress, now
-        return not engine.open_streams if self._progress is None else self._progress != before
+        if now - self._looked_at >= _LOOK_FOR_PROGRESS_S:
+            before, self._progress, self._looked_at = self._progress, (await engine.gauges()).progress, now
+            if self._progress is not None:
+                return self._progress != before
+        if self._progress is not None or engine.open_streams:
+            return False
+        if not engine.open_requests:
+            self._tried_at = now
+        elif now - self._tried_at < _TRY_A_TOKEN_SHARE * self._options.stall_timeout:
+            return False
+        else:  # Without metrics or streams, only a request of our own tells a long answer from a hang.
+            self._tried_at = now
+            with suppress(CallError, TimeoutError):
+                return (await self._ask_for_a_token({}, PROBE_TIMEOUT_S))[0] < 500
+            return False
+        return True
+
+    async def _ask_for_a_token(self, more: dict[str, object], timeout: float) -> tuple[int, bytes]:
+        request = {"model": self.engine.model, "prompt": [0], "max_tokens": 1, **more}
+        return await self.engine.fetch("/v1/completions", msgspec.json.encode(request), timeout=timeout)

@@ -52,16 +52,20 @@ class Continuation(NamedTuple):
 
 
 class Transcript:
-    """The tokens of one streamed answer, over all its attempts."""
+    """The tokens of one streamed answer, over all its attempts.
 
-    def __init__(self, body: Body, *, is_chat: bool) -> None:
+    Args:
+        context_tokens: The model's longest context, if its engines say. It ends a chat that sets no limit of its own.
+    """
+
+    def __init__(self, body: Body, *, is_chat: bool, context_tokens: int | None) -> None:
         self.prompt: bytes | None = None
         """The prompt's token ids as JSON, once the engine has sent them."""
         self.tokens = array("I")
         self.is_exact = True
         """False once the stream has had something that token ids cannot carry over, such as a tool call."""
         self.has_ended = False
-        self._body, self._is_chat = body, is_chat
+        self._body, self._is_chat, self._context_tokens = body, is_chat, context_tokens
         self._has_stop_strings = body.uses("stop")
         self._settled = 0
         """The number of leading tokens whose text the client is known to have in full."""
@@ -82,6 +86,12 @@ class Transcript:
     def prompt_tokens(self) -> int:
         return self.prompt.count(b",") + 1 if self.prompt else 0
 
+    def _limit(self) -> int | None:
+        """Return the most tokens that the answer may have, or None if only the model's context limits it."""
+        if self._is_chat:
+            return self._body.get("max_completion_tokens", int) or self._body.get("max_tokens", int)
+        return self._body.get("max_tokens", int) or _COMPLETION_TOKENS
+
     def obstacle(self) -> str | None:
         """Return why the answer cannot be continued exactly, or None if it can."""
         try:
@@ -96,9 +106,11 @@ class Transcript:
         for name in body.fields:
             if name not in _PLAIN and not self._is_off(name):
                 return f"it sets {name:.50}"
+        if not (self._limit() or self._context_tokens):
+            return "it has no limit on its length, and its engine lists no max_model_len"
         if self.has_ended:
             return "it had ended"
-        if not self._is_chat and len(body.prompts()) > 1:
+        if not self._is_chat and body.prompt_count > 1:
             return "it has several prompts"
         if sum(map(len, self._stops())) > _MAX_STOP_CHARACTERS:
             return f"its stop strings have over {_MAX_STOP_CHARACTERS:,} characters"
@@ -123,13 +135,10 @@ class Transcript:
         self._settled = kept
         self._unsettled_text.clear()
         fields: dict[str, Any] = {name: body.fields[name] for name in _CARRIED_OVER if name in body.fields}
-        limit = body.get("max_completion_tokens", int) if self._is_chat else None
-        limit = limit or body.get("max_tokens", int)
-        if not (self._is_chat or "max_tokens" in body.fields):
-            limit = _COMPLETION_TOKENS
+        limit = self._limit() or (self._context_tokens or 0) - len(prompt)
         fields |= {
             "prompt": Raw(msgspec.json.encode([*prompt, *self.tokens])),
-            "max_tokens": limit and limit - kept,
+            "max_tokens": limit - kept,
             "min_tokens": max(0, (body.get("min_tokens", int) or 0) - kept),
             "return_token_ids": True,
         }

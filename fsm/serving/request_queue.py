@@ -75,7 +75,8 @@ class RequestQueue:
 
     def add(self, request: Queued) -> None:
         data = request.data
-        key = self._lane_keys[request.key] = self._kind_of(data.task), data.task.max_wait_s, data.is_retry()
+        key = self._kind_of(data.task), data.task.max_wait_s, data.is_retry(), bool(data.task.resumptions)
+        self._lane_keys[request.key] = key
         (self._lanes.get(key) or self._lanes.setdefault(key, _Lane(request))).add(request)
 
     def remove(self, request: Queued, *, is_dispatched: bool) -> None:

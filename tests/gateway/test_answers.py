@@ -149,7 +149,9 @@ def test_clients_may_share_an_id_and_only_tracing_headers_reach_the_engine(gatew
 
 @pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages", "/v1/embeddings", "/v1/messages/count_tokens"])
 def test_other_routes_are_served_by_one_engine_of_the_model(gateway, engines, path):
-    answer = gateway.client.post(path, json={"model": "split", "input": LONG * 9}).json()
+    answer = gateway.client.post(
+        path, json={"model": "split", "input": LONG * 9, "metadata": {"finish_reason": "error"}}
+    ).json()
     assert answer["path"] == path and sum(served(engines).values()) == 1
     assert gateway.client.post("/tokenize", json={"model": "b", "prompt": "Hi"}).json() == {"tokens": [72, 105]}
 
@@ -190,11 +192,17 @@ def test_a_429_is_tried_on_another_engine_and_then_passed_on(gateway, engines):
         return web.json_response({"error": "busy"}, status=429, headers={"Retry-After": "7"})
 
     engines.a0.answer = busy
-    assert complete(gateway).is_success and complete(gateway).is_success
+    assert all(complete(gateway, prompt=str(index)).is_success for index in range(12)) and len(engines.a0.requests) > 3
     engines.a0.reset(), engines.a1.reset()
     engines.a0.answer = engines.a1.answer = busy
     answer = complete(gateway)
     assert (answer.status_code, answer.headers["Retry-After"], sum(served(engines).values())) == (429, "7", 2)
+
+
+def test_a_request_that_makes_an_engine_hang_up_does_not_take_the_engine_out(gateway, engines):
+    engines.b.fault = lambda body, _: body["prompt"] == "poison" and "die"
+    assert complete(gateway, "b", "poison").status_code == 503
+    assert not any(f"{engines.b.name} (union) is abnormal" in line for line in gateway.errors)
 
 
 def test_a_key_guards_all_but_the_probes(gateway):
@@ -235,8 +243,10 @@ def test_a_client_cannot_give_an_engine_an_address(gateway, engines):
         (b'{"model": "b", "prompt": "x", "priority": "high"}', 400),
         (b'{"model": "b", "url": ' + b"[" * 10**5 + b"]" * 10**5 + b"}", 400),
         (b'{"model": "b", "prompt": [' + b"1," * 4_000_001 + b"1]}", 413),
+        (b'{"url": {' + b'"a": 1,' * 500_000 + b'"b": 1}}', 413),
+        (json.dumps(dict.fromkeys(range(1001))).encode(), 413),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_body_gets_a_clear_error(gateway, engines, body, status):
     answer = gateway.client.post("/v1/completions", content=body)

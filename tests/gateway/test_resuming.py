@@ -1,10 +1,12 @@
 """Streams that are cut off: they go on exactly, or end with an error."""
 
+import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from aiohttp import web
 from gateways import Gateway, client_of, streamed
 from helpers import eventually
 from mock_engine import MockEngine
@@ -56,7 +58,9 @@ def is_unbroken(got, expected):
 
 
 @pytest.mark.parametrize("fault", ["die", "abort", 500, "hang"])
-@pytest.mark.parametrize("body", [{"prompt": "Once", "max_tokens": 30}, {"prompt": "Twice"}, CHAT], ids=str)
+@pytest.mark.parametrize(
+    "body", [{"prompt": "Once", "max_tokens": 30}, {"prompt": "Twice", "max_tokens": None}, CHAT], ids=str
+)
 def test_a_stream_goes_on_from_its_last_token(run, fleet, body, fault):
     got, expected = run(body, (7, fault))
     assert is_unbroken(got, expected) and fleet[0].line_of(got.id)["resumptions"] == 1
@@ -114,6 +118,15 @@ def test_a_stream_that_cannot_go_on_exactly_ends_with_an_error_but_is_retried_be
     got, expected = run(body, (0, 500), (5, "abort"))
     assert "cannot be resumed" in got.error["message"] and got.is_done
     assert got.text and expected.text.startswith(got.text) and not got.reasons
+
+
+def test_a_chat_that_is_cut_before_any_text_starts_again_since_its_tokens_may_be_its_parsers(run, fleet):
+    marker = {"choices": [{"index": 0, "delta": {}, "token_ids": [5], "finish_reason": None}], "prompt_token_ids": [1]}
+    answers = [web.Response(text=f"data: {json.dumps(marker)}\n\n", content_type="text/event-stream")]
+    for engine in fleet[1]:
+        engine.answer = lambda _: answers.pop() if answers else None
+    assert is_unbroken(*run(CHAT))
+    assert [request["path"] for engine in fleet[1] for request in engine.requests] == ["/v1/chat/completions"] * 2
 
 
 def test_fields_that_are_set_to_no_effect_do_not_prevent_resuming(run):

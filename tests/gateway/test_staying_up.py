@@ -99,6 +99,38 @@ def test_requests_move_from_an_engine_that_closes_its_port_and_leaves_them_hangi
         assert stream.result(20).text == whole.result(20).json()["choices"][0]["text"] == expected
 
 
+def test_the_only_engine_may_finish_an_unstreamed_answer_after_it_has_closed_its_port(engine, tmp_path):
+    union, gate = engine(), threading.Event()
+    union.fault = held_at(3, gate)
+    with Gateway(tmp_path, union=[union]) as gateway, ThreadPoolExecutor() as pool:
+        whole = pool.submit(gateway.wait_for(1).client.post, "/v1/completions", json=STORY)
+        eventually(lambda: union.running)
+        union.stop_listening(), time.sleep(3), gate.set()
+        assert whole.result(20).is_success
+
+
+def test_without_metrics_a_hung_engine_loses_its_unstreamed_request_and_a_slow_one_keeps_its(engine, tmp_path):
+    hung, slow = engine(), engine(start=False)
+    hung.has_metrics = slow.has_metrics = False
+    hung.fault, slow.step_s = lambda *_: "hang", 0.2
+    flags = ["--stall-timeout", 3, "--heartbeat", 0.25]
+    with Gateway(tmp_path, *flags, union=[hung, slow]) as gateway, ThreadPoolExecutor() as pool:
+        whole = pool.submit(gateway.wait_for(1).client.post, "/v1/completions", json=STORY)
+        eventually(lambda: hung.running)
+        slow.start()
+        assert gateway.line_of(whole.result(40).headers["X-Request-Id"])["attempts"] == 2
+
+
+def test_a_chat_that_is_silent_after_its_role_does_not_count_as_queued(engine, tmp_path):
+    union, gate, chat = engine(), threading.Event(), {"messages": [{"role": "user", "content": "Think."}]}
+    union.fault = held_at(0, gate)
+    with Gateway(tmp_path, union=[union]) as gateway, ThreadPoolExecutor(40) as pool:
+        streams = [pool.submit(streamed, gateway.wait_for(1).client, chat) for _ in range(40)]
+        eventually(lambda: union.running == 40)
+        gate.set()
+        assert all(stream.result().is_done for stream in streams)
+
+
 def test_the_kubernetes_manifests_have_flags_and_settings_that_exist():
     items = yaml.safe_load((ROOT / "examples/kubernetes.yaml").read_text())["items"]
     containers = [item["spec"]["template"]["spec"]["containers"][0] for item in items if item["kind"] == "Deployment"]

@@ -7,7 +7,7 @@ import re
 import tomllib
 from pathlib import Path
 
-_AS_CONSTRAINED = ("aiohttp", "pytest", "pytest-timeout", "pytest-xdist", "torch", "trio")
+_AS_CONSTRAINED = ("pytest", "pytest-timeout", "pytest-xdist", "pyyaml", "torch", "trio")
 
 
 def lowest_requirements(pyproject: str, constraints: str) -> list[str]:

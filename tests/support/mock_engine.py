@@ -13,6 +13,7 @@ import zlib
 from aiohttp import web
 
 WORDS = [b" the", b" cat", b" sat", b" on", b" a", b" mat", b".", b"\n", b" and", b" ran", b' "hi"', b" x\xc3"]
+CONTEXT_TOKENS = 80
 SPECIAL = 256 + len(WORDS)
 PIECES = [bytes([byte]) for byte in range(256)] + WORDS + [b"<|pad|>"]
 _FOLLOWING = {0xC3: 0xA9, 0xE6: 0x97, 0x97: 0xA5}
@@ -61,7 +62,7 @@ class MockEngine:
     def reset(self):
         self.requests, self.seen = [], []
         self.step_s, self.tokens_per_event, self.specials, self.slots = 0.0, 1, False, None
-        self.fault = None
+        self.has_metrics, self.fault = True, None
         """A function of a request's body and its number of tokens so far. It returns a fault, or an event to await."""
         self.answer = None
         """A function that returns the response to give in place of generating."""
@@ -112,7 +113,9 @@ class MockEngine:
         if self.answer and (response := self.answer(body)) is not None:
             return response
         if not path.endswith("completions"):
-            return web.json_response({"id": body.get("request_id"), "path": path, "engine": self.name})
+            return web.json_response(
+                {"id": body.get("request_id"), "path": path, "engine": self.name, "metadata": body.get("metadata")}
+            )
         self.waiting += 1
         try:
             while self.slots is not None and self.running >= self.slots:
@@ -126,18 +129,18 @@ class MockEngine:
             self.running -= 1
 
     def _get(self, path):
-        cards = [{"id": name, "parent": None} for name in self.models]
+        cards = [{"id": name, "parent": None, "max_model_len": CONTEXT_TOKENS} for name in self.models]
         cards += [{"id": name, "parent": self.models[0]} for name in self.adapters]
         metrics = f"\nvllm:num_requests_waiting {self.waiting}\nvllm:generation_tokens_total {self.generated}\n"
         answers = {"/health": {}, "/v1/models": {"data": cards}, "/kv_event_sources": self.event_sources}
         if path == "/metrics":
-            return web.Response(text=metrics)
+            return web.Response(text=metrics * self.has_metrics)
         return web.json_response(answers.get(path, {"path": path, "engine": self.name}))
 
     async def _steps(self, body, prompt):
         """Yield each event's new tokens, new text and finish reason, or the name of a fault."""
         stops = [body["stop"]] if isinstance(body.get("stop"), str) else body.get("stop") or []
-        limit = body.get("max_tokens", None if "messages" in body else 16) or max(8, 80 - len(prompt))
+        limit = body.get("max_tokens") or (max(8, CONTEXT_TOKENS - len(prompt)) if "messages" in body else 16)
         output, text, sent, reported, lag = [], "", 0, 0, max(map(len, stops), default=1) - 1
         while True:
             if self.fault and len(output) == reported and (fault := self.fault(body, len(output))):

@@ -43,7 +43,9 @@ class Engine:
             str(port),
         ]
         self.command += [*ON_A_CPU.split(), "--block-size", "32", "--enable-prompt-tokens-details", *flags]
-        if role != "union":
+        if role == "union":
+            self.command += ["--shutdown-timeout", "50"]
+        else:
             kv_role = "kv_producer" if role == "prefill" else "kv_consumer"
             self.command += ["--kv-transfer-config", json.dumps(CONNECTOR | {"kv_role": kv_role})]
         cores = sorted(os.sched_getaffinity(0))
@@ -187,10 +189,13 @@ def is_answering(url):
 @pytest.mark.parametrize("kind", ["completion", "chat"])
 def test_greedy_text_is_the_same_when_the_answering_engine_is_killed_in_the_middle(engines, gateway, kind):
     def stream(server):
-        client, options = sdk(server), GREEDY | USAGE | {"max_tokens": 80, "extra_headers": {"X-Request-Id": kind}}
-        if kind == "chat":
-            return client.chat.completions.create(**options, messages=CHAT, stop=["no such text"])
-        return client.completions.create(**options, prompt=LONG_PROMPT)
+        client, options = sdk(server), GREEDY | USAGE | {"extra_headers": {"X-Request-Id": kind}}
+        if kind == "chat":  # It sets no limit, and its prompt leaves room for about a hundred tokens.
+            chat = [
+                {"role": "user", "content": f"{LONG_PROMPT} {LONG_PROMPT[:700]} List all rooms, with their chairs."}
+            ]
+            return client.chat.completions.create(**options, messages=chat, stop=["no such text"])
+        return client.completions.create(**options, prompt=LONG_PROMPT, max_tokens=80)
 
     def kill(chunks):
         if chunks == 15:
@@ -199,10 +204,30 @@ def test_greedy_text_is_the_same_when_the_answering_engine_is_killed_in_the_midd
             killed[0].kill()
 
     expected, killed = joined(stream(engines[-1])), []
+    assert expected[2]["completion_tokens"] > 40
     try:
         assert joined(stream(gateway), kill) == expected and gateway.line_of(kind)["resumptions"] == 1
     finally:
         killed[0].start()
+
+
+def test_an_engine_with_a_shutdown_timeout_finishes_a_stream_that_cannot_be_resumed(engines, gateway):
+    def stream(server):
+        return sdk(server).completions.create(**GREEDY, **USAGE, prompt="1, 2, 3,", max_tokens=120, logprobs=1)
+
+    def terminate(chunks):
+        if chunks == 5:
+            busy = eventually(lambda: [w["name"] for w in gateway.workers().values() if w["requests"]])
+            stopped.append(next(engine for engine in engines if engine.name in busy))
+            stopped[0].process.terminate()
+
+    if engines[0].role != "union":
+        pytest.skip("only the union engines have a shutdown timeout")
+    expected, stopped = joined(stream(engines[-1])), []
+    try:
+        assert joined(stream(gateway), terminate) == expected
+    finally:
+        stopped[0].terminate(), stopped[0].start()
 
 
 def test_a_rolling_restart_of_every_engine_and_gateway_fails_no_request(engines, tmp_path):
