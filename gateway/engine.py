@@ -57,6 +57,8 @@ class Engine:
         self.adapters: frozenset[str] = frozenset()
         self.model: str | None = None
         """The first name of its base model, once that is known."""
+        self.registered_model: str | None = None
+        """The name under which its workers have that model. vLLM gives them its path if the model is cached offline."""
         self.trouble: str | None = "it has not answered yet"
         self.is_unresponsive = False
         """Whether it has let a probe time out, or has refused connections for a while."""

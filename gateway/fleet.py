@@ -66,6 +66,11 @@ class Fleet:
     def engine_of(self, worker: Endpoint) -> Engine:
         return self._engine_at(Address(worker.host or "", worker.port or 0))
 
+    def model_of(self, worker: Endpoint) -> str:
+        """Return the name of a worker's base model, or "" if it is not known. Any thread may call this."""
+        engine = self._engines.get(Address(worker.host or "", worker.port or 0))
+        return (engine and engine.model) or ""
+
     def engine_tagged(self, tag: str) -> Engine | None:
         return next((engine for engine in self._engines.values() if engine.tag == tag), None)
 
@@ -121,7 +126,8 @@ class Fleet:
         for task in self._tasks.values():
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
-        await self._client.close()
+        for address in self._engines:
+            self._client.close(address)
 
     def _engine_at(self, address: Address) -> Engine:
         if (engine := self._engines.get(address)) is None:
@@ -145,9 +151,12 @@ class Fleet:
             self._targets.clear()
             self.room_sources = {worker: room for worker, room in self.room_sources.items() if worker in endpoints}
         self.workers, self.has_coordinator = workers, True
+        for worker in workers:
+            self.engine_of(worker.endpoint).registered_model = next(iter(worker.endpoint.models), None)
         self._listed_at |= dict.fromkeys([*map(self.engine_of, endpoints), *self._sidecars], now)
         for engine in [engine for engine, listed_at in self._listed_at.items() if now - listed_at > _FORGET_AFTER_S]:
             self._tasks.pop(engine).cancel()
+            self._client.close(engine.address)
             del self._listed_at[engine], self._engines[engine.address]
             self._targets.clear()
         # A dead incarnation is listed until it is retired. Sorting lets its serving successor take the name.
@@ -170,15 +179,17 @@ class Fleet:
             if known and all(sidecar.engine.model for sidecar in self._sidecars.values()):
                 raise HttpError(404, "that model does not exist; /v1/models lists those that do")
             raise HttpError(503, "no engine of that model is up")
-        bases = {engine.model for engine in having}
+        bases, is_adapter = {engine.registered_model or engine.model for engine in having}, name in having[0].adapters
         model = bases.pop() if len(bases) == 1 else None
         of_model = [w.endpoint for w in self.workers if not (model and w.endpoint.models) or model in w.endpoint.models]
-        only = tuple({each.name: None for each in of_model if name in each.models or self.engine_of(each) in having})
+        # A worker that has only just registered is taken to have the base model that it has named.
+        able = [w for w in of_model if (e := self.engine_of(w)) in having or (w.models and not (e.model or is_adapter))]
+        only = tuple({worker.name: None for worker in able})
         if len(only) == len({each.name for each in of_model}):
             only = ()
         elif not only:
             raise HttpError(503, "no engine of that model is up")
-        return Target(name, model, only, having, name in having[0].adapters, count())
+        return Target(name, model, only, having, is_adapter, count())
 
 
 def _status_of(worker: dict[str, Any]) -> str:

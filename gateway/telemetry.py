@@ -139,7 +139,7 @@ class Telemetry:
         }.items():
             family = GaugeMetricFamily(f"kvratchet_gateway_worker_{field}", about, labels=_BY_WORKER)
             for (name, role), worker in workers.items():
-                family.add_metric([next(iter(worker.endpoint.models), ""), name, role], getattr(worker, field))
+                family.add_metric([self._fleet.model_of(worker.endpoint), name, role], getattr(worker, field))
             yield family
 
     def close(self) -> None:

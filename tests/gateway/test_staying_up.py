@@ -18,6 +18,7 @@ from helpers import ROOT, eventually, free_address, kvratchet
 
 from kvratchet.cli.main import _parser
 from kvratchet.connectors.common.settings import read_settings
+from kvratchet.runtime import Node, Worker
 
 QUICK = ("--heartbeat", 0.1, "--suspect", 1, "--busy", 1, "--retire", 2)
 STORY = {"prompt": "Once", "max_tokens": 30}
@@ -201,6 +202,17 @@ def test_gateways_share_a_coordinator_and_one_ledger_and_either_may_stop(engine,
             gate.set()
             assert [stream.result().text for stream in streams] == [expected] * 2 and newer.process.wait(10) == 0
         assert streamed(older.client, STORY).text == expected and sum(len(each.requests) for each in engines) == 3
+
+
+def test_an_engine_may_register_itself_under_another_name_for_its_model_than_it_serves(engine, tmp_path):
+    one, other, address = engine("a"), engine("b"), free_address()
+    with Gateway(tmp_path, "--listen", address) as gateway, Node("engines") as node:
+        for each in (one, other):
+            model = each.models[0]
+            Worker(node, "union", coordinator=address, instance=model, port=each.port, models=[f"/cache/{model}"])
+        eventually(lambda: len(gateway.client.get("/v1/models").json()["data"]) == 2)
+        assert all(streamed(gateway.wait_for(2).client, STORY | {"model": "b"}).is_done for _ in range(3))
+    assert (len(one.requests), len(other.requests)) == (0, 3)
 
 
 @pytest.mark.parametrize("stream", [True, False])
