@@ -1,5 +1,6 @@
 """Reads a request's JSON body, and removes or refuses what a client may not ask of an engine."""
 
+import codecs
 import re
 from typing import Any, cast
 
@@ -33,7 +34,7 @@ class Body:
         if len(data) > MAX_MARKS and (data.count(b",") > MAX_COMMAS or sum(map(data.count, b":[{")) > MAX_MARKS):
             raise HttpError(413, f"a request may have {MAX_COMMAS:,} commas, and {MAX_MARKS:,} colons and brackets")
         try:
-            self.fields: dict[str, Raw] = _decode_fields(data)
+            self.fields: dict[str, Raw] = _decode_fields(data.removeprefix(codecs.BOM_UTF8))
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise HttpError(400, f"the body is not a JSON object: {error}") from None
         if len(self.fields) > MAX_FIELDS:

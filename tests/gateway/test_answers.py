@@ -253,6 +253,11 @@ def test_a_bad_body_gets_a_clear_error(gateway, engines, body, status):
     assert (answer.status_code, answer.json()["error"]["code"], served(engines)) == (status, status, {})
 
 
+def test_a_body_from_a_file_that_windows_has_saved_is_read(gateway, engines):
+    body = '{\r\n"model": "b",\r\n"prompt": "é"\r\n}\r\n'.encode("utf-8-sig")
+    assert gateway.client.post("/v1/completions", content=body).is_success and engines.b.requests[0]["prompt"] == "é"
+
+
 def test_the_metrics_and_the_access_log_count_a_stream(gateway, engines):
     def metrics():
         lines = gateway.client.get("/metrics").text.splitlines()
