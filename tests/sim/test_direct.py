@@ -20,7 +20,8 @@ from kvratchet.sim.planning.scenario import Cache, Model, Network, Routing, Scen
 from kvratchet.sim.planning.summary import request_rows
 from kvratchet.sim.traces.trace import Arrival, Trace
 
-SEEDS = range(120)
+SEEDS = range(150)
+WITH_A_GATEWAYS_RULES = range(120, 150)
 BLOCK = 16
 
 
@@ -85,7 +86,7 @@ def case(seed):
     if chance.random() < 0.3:
         turns = [(chance.randrange(6), number(0, 0.02, 0.1, math.nan)) for _ in arrivals]
         arrivals = [replace(a, turn=id, after=id, think_s=s) for a, (id, s) in zip(arrivals, turns, strict=True)]
-    if chance.random() < 0.4:
+    if seed in WITH_A_GATEWAYS_RULES:
         rules = {"local_prefill_tokens": chance.choice([None, 0, 50, 120]), "max_wait_s": chance.choice([None, 1000])}
         scenario = replace(scenario, routing=replace(scenario.routing, resume=chance.random() < 0.5, **rules))
     return scenario, Trace.of(arrivals, BLOCK), policy, concurrency, seed
@@ -113,7 +114,8 @@ def test_both_paths_give_the_same_rows(seed):
     assert rows(direct) == rows(full)
     assert not direct.violations and not full.violations
     has_worker_failed = any(row.failure and row.attempts for row in full.served)
-    assert (direct.path, full.path) == ("full" if has_worker_failed else "direct", "full")
+    has_queued = case(seed)[0].routing.max_wait_s and "the coordinator's queue" in (direct.why_full or "")
+    assert (direct.path, full.path) == ("full" if has_worker_failed or has_queued else "direct", "full")
 
 
 def test_the_cases_reach_every_feature_on_the_direct_path():
