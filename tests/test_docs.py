@@ -16,6 +16,7 @@ from kvratchet.sim.planning.scenario import Scenario
 FOLLOWED_ELSEWHERE = {
     "README.md": "tests/install/test_installation.py",
     "docs/guides/deployment.md": "tests/cluster/test_manual.py",
+    "docs/guides/gateway.md": "tests/vllm/cpu/test_gateway_guide.py",
     "docs/guides/vllm.md": "tests/vllm/cpu/engines.py",
 }
 
