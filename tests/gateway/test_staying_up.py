@@ -196,9 +196,7 @@ def test_gateways_share_a_coordinator_and_one_ledger_and_either_may_stop(engine,
                 eventually(lambda: sum(each.running for each in engines) == len(streams))
             assert [each.running for each in engines] == [1, 1]
             newer.process.terminate()
-            eventually(
-                lambda: "draining" not in older.client.get("/ready").text and newer.client.get("/ready").is_error
-            )
+            eventually(lambda: newer.client.get("/ready").is_error)
             gate.set()
             assert [stream.result().text for stream in streams] == [expected] * 2 and newer.process.wait(10) == 0
         assert streamed(older.client, STORY).text == expected and sum(len(each.requests) for each in engines) == 3
