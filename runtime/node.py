@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from ..events import Event, Record
 from ..events.peers import check_name, is_peer, rank_name
@@ -253,7 +253,7 @@ class Node(Handle[Host], AsyncClosable):
         blocks: Blocks | None = None,
         *,
         source: str,
-        source_group: int | None = None,
+        source_group: int | Literal["by_id"] | None = None,
         ranks: Iterable[int] | None = None,
         start: Starts = 0,
         partial: bool = False,
@@ -273,6 +273,7 @@ class Node(Handle[Host], AsyncClosable):
             source: The address of the sending node's rank 0, or its name if this node has discovery. Give its `peer`
                 to mean only that incarnation.
             source_group: Which of the sender's data-parallel groups has the room. It is required if there are several.
+                `"by_id"` means the room's id, an integer, modulo the number of those groups.
             ranks: The ranks of this group that open the room, by default all. Each of them passes the same list.
             start: How many of the request's leading blocks this side already has. For several pools, give a dict.
             partial: Pass True if you do not want the sender's last blocks. Otherwise the room fails with

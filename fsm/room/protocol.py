@@ -1,7 +1,7 @@
 """The messages, shared events and transport effects of the room protocol, and what both sides of a room share."""
 
 from numbers import Real
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta
 from msgspec.structs import force_setattr, replace
@@ -13,6 +13,8 @@ from ..table import Data, Effect, Entity
 from .sharding import SINGLE_RANK, PoolLayout, RankLayout, Share
 
 Count = Annotated[int, Meta(ge=0)]
+SourceGroup = int | Literal["by_id"] | None
+"""A data-parallel group of the sending node. `"by_id"` means the room's id modulo the number of groups."""
 
 BOOTSTRAPPING, BOOTSTRAPPED = "bootstrapping", "bootstrapped"
 WAITING_FOR_INPUT, TRANSFERRING, SUCCESS = "waiting_for_input", "transferring", "success"
@@ -144,7 +146,7 @@ class Find(RoomMessage):
     """All the receiving ranks of the room."""
     heads: tuple[Annotated[int, Meta(ge=1)], ...] = (1,)
     """The number of heads in each of the receiver's pools."""
-    group: int | None = None
+    group: SourceGroup = None
     """The data-parallel group of the sending node that has the blocks."""
 
 

@@ -1,10 +1,11 @@
 """The list of a node's ranks that rank 0, their leader, keeps so that a receiver can find them from one address."""
 
 import math
+import re
 
 from ...events.event import Failure, Message
 from ...events.peers import incarnation_of, name_of, node_name_of
-from .protocol import Find, Found, NotFound, Source
+from .protocol import Find, Found, NotFound, Source, SourceGroup
 from .sharding import RankLayout, pairings
 
 
@@ -50,11 +51,14 @@ class RankDirectory:
             self._ranks[place.rank] = (peer, now)
         return None
 
-    def find(self, find: Find, now: float) -> Found | NotFound:
-        """Return the sending ranks to join, those that are missing, or why the request is wrong."""
-        if problem := self._check_request(find):
+    def find(self, find: Find, room: str, now: float) -> Found | NotFound:
+        """Return the sending ranks to join for the room with that key, those that are missing, or what is wrong."""
+        group = find.group
+        if group == "by_id" and (id := re.match(r"[0-9]{1,1024}(?=@)", room)):
+            group = int(id[0]) % self._place.groups
+        if problem := self._check_request(find, group):
             return NotFound(find.ticket, Failure("bad_source", problem, self._peer))
-        senders = self._place.ranks_of(find.group or 0)
+        senders = self._place.ranks_of(int(group or 0))
         pairs = pairings(senders, self._place.tensor_size, find.ranks, find.place.tensor_size, find.heads)
         needed = [rank for rank in senders if find.place.rank in pairs[rank]]
         heard = {rank for rank in needed if rank in self._ranks and now - self._ranks[rank][1] <= self._silence_s}
@@ -62,15 +66,15 @@ class RankDirectory:
             return Found(find.ticket, missing=missing)
         return Found(find.ticket, tuple([Source(self._ranks[rank][0], pairs[rank]) for rank in needed]))
 
-    def _check_request(self, find: Find) -> str | None:
+    def _check_request(self, find: Find, group: SourceGroup) -> str | None:
         """Return why this `Find` can never succeed, or None."""
         groups = self._place.groups
         if self._place.rank:
             return f"source= is {name_of(self._peer)}; give the address of its leader, {self._leader}"
         if find.place.rank not in find.ranks:
             return f"rank {find.place.rank} is not one of the receiving ranks, {find.ranks}"
-        if find.group not in range(groups) and (groups > 1 or find.group is not None):
-            return f"source_group= must be from 0 to {groups - 1} for {node_name_of(self._peer)}, not {find.group}"
+        if group not in range(groups) and (groups > 1 or group is not None):
+            return f"source_group= must be from 0 to {groups - 1} for {node_name_of(self._peer)}, not {group}"
         return None
 
 

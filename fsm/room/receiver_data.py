@@ -23,6 +23,7 @@ from .protocol import (
     RoomData,
     RoomMessage,
     Sent,
+    SourceGroup,
     Writing,
 )
 from .sharding import PoolLayout, Share, covers_exactly
@@ -50,7 +51,7 @@ class OpenReceiver(Event, omit_defaults=True):
     """The blocks to fill, or None if the owner will name them later."""
     ranks: tuple[int, ...] = (0,)
     """All the receiving ranks of the room."""
-    group: int | None = None
+    group: SourceGroup = None
     """The data-parallel group of the sending node that has the blocks."""
     aliases: tuple[str, ...] = ()
     """Further ids by which `story` finds the room."""
@@ -70,7 +71,7 @@ class ReceiverData(RoomData):
 
     address: str = ""
     """Where to send `Find`."""
-    group: int | None = None
+    group: SourceGroup = None
     """The data-parallel group of the sending node that has the blocks."""
     ranks: tuple[int, ...] = (0,)
     """All the receiving ranks of the room."""

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import count
+from numbers import Integral
 from typing import Any, TypeVar
 
 from ...events.codec import Envelope
@@ -14,7 +15,7 @@ from ...fsm import Entity, Machine
 from ...fsm.effects import NODE
 from ...fsm.room.hold import HOLD, QUARANTINED, RELEASED, HoldData, Proof
 from ...fsm.room.join_filter import JoinFilter
-from ...fsm.room.protocol import Deadlines, Find, Found, RoomConfig, room_key
+from ...fsm.room.protocol import Deadlines, Find, Found, RoomConfig, SourceGroup, room_key
 from ...fsm.room.rank_directory import Present, RankDirectory
 from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.receiver_data import OpenReceiver
@@ -123,14 +124,16 @@ class RoomService(Service):
         request: int | str | None,
         deadlines: Deadlines | None,
         ranks: Iterable[int] | None = None,
-        source_group: int | None = None,
+        source_group: SourceGroup = None,
         aliases: tuple[str, ...] = (),
         partial: bool = False,
     ) -> Receiver:
         self._messenger.names.check_target(source, "source")
         if blocks is None and (start or partial):
             raise ValueError(f"{'start=' if start else 'partial='} goes with the blocks: pass it to receive()")
-        group = None if source_group is None else check_int(source_group, "source_group")
+        if source_group == "by_id" and not (isinstance(id, Integral) and int(id) >= 0):
+            raise ValueError(f'with source_group="by_id", the id must be a whole number from 0, not {id!r}')
+        group = source_group if source_group in (None, "by_id") else check_int(source_group, "source_group")
         with self._host.lock:
             handle = self._new_room(Receiver, RECEIVER, id, attempt, pools)
             room = impl_of(handle)
@@ -265,7 +268,7 @@ class RoomService(Service):
             self._messenger.connection_log.drop("from a rank of another node")
 
     def _answer_find(self, find: Find, envelope: Envelope, now: float) -> None:
-        self._messenger.send(find.sender, RECEIVER.name, envelope.key, self._ranks.find(find, now))
+        self._messenger.send(find.sender, RECEIVER.name, envelope.key, self._ranks.find(find, envelope.key, now))
 
     def _has_valid_sources(self, key: str, message: Message, now: float, cause: Cause | None) -> bool:
         try:

@@ -226,6 +226,17 @@ def test_data_parallel_groups_serve_and_agree_apart(world):
     assert [[agreement.id for agreement in node.agree()] for node in d.nodes] == [[1], [0]]
 
 
+@pytest.mark.parametrize("groups", [1, 3])
+def test_a_receiver_that_does_not_know_the_groups_finds_its_own_by_the_id(world, groups):
+    p, d = Ranks(world, "p", 2 * groups, groups=groups), Ranks(world, "d", 1)
+    for block, id in enumerate((2**63 - 1, 2**63 - 2, 2**63 - 3)):
+        p.sends(id, [block], on=[2 * (id % groups), 2 * (id % groups) + 1])
+        d.receives(id, [5], p, source_group="by_id")[0].wait(3)
+        assert np.array_equal(d.memory[0][5], p.whole[block])
+    with pytest.raises(ValueError, match="by_id"):
+        d.receives("a", [5], p, source_group="by_id")
+
+
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
