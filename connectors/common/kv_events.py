@@ -52,6 +52,7 @@ class _Event(msgspec.Struct):
     block_size: int = 0
     medium: str | None = None
     lora_name: str | None = None
+    cache_salt: str | None = None
     extra_keys: list[list[Any] | None] | None = None
     group_idx: int | None = None
     kv_cache_spec_kind: str | None = None
@@ -110,7 +111,7 @@ class CacheMirror:
     def _store(self, event: _Event) -> None:
         if event.parent_block_hash is None:
             salts = [key for key in (event.extra_keys or [None])[0] or () if isinstance(key, str)]
-            parent = _Block([], seed_of(salts or [event.lora_name or ""]), b"")
+            parent = _Block([], seed_of(salts or [*filter(None, (event.lora_name, event.cache_salt))]), b"")
         else:
             parent = self._blocks.get(event.parent_block_hash)
         if parent is None or len(event.token_ids) != len(event.block_hashes) * event.block_size:

@@ -2,13 +2,18 @@
 
 import dataclasses
 import json
+import os
 import re
 from collections.abc import Mapping
 from enum import Enum
+from functools import lru_cache
 from typing import Any, cast
 
 from .checkpoints import find_checkpoint, weights_digest
 from .facts import Facts, digest
+
+LONGEST_NAME = 200
+"""How much of a model's or an adapter's name goes into a room's label."""
 
 _IRRELEVANT = re.compile(
     r"_.*|name_or_path|auto_map|transformers(_\w+)?_version|(torch_)?dtype|max_model_len|use_cache"
@@ -21,6 +26,8 @@ _IRRELEVANT = re.compile(
 """
 _SHOWN = ("model_type", "num_hidden_layers", "num_key_value_heads", "rms_norm_eps", "sliding_window")
 """Keys whose values a refusal quotes. The others only enter a digest."""
+_PER_RANK_FORMATS = ("sharded_state", "runai_streamer_sharded")
+"""Load formats whose files depend on the number of ranks, so that their digests cannot be compared."""
 
 
 def config_facts(whole: Any, text_model: Any, max_model_len: int) -> dict[str, Any]:
@@ -40,6 +47,38 @@ def config_facts(whole: Any, text_model: Any, max_model_len: int) -> dict[str, A
 def as_facts(values: Mapping[str, Any]) -> Facts:
     """Return the values as text, without those that are None."""
     return {field: _text(_plain(value)) for field, value in values.items() if value is not None}
+
+
+def weights_identity(source: str, revision: Any, cache: str | None, load_format: str) -> str:
+    """Return a digest of a model's weights or, if they cannot be read, their origin and revision."""
+    if load_format == "dummy":
+        return "dummy"
+    checkpoint = find_checkpoint(source, revision, cache)
+    if checkpoint and load_format not in _PER_RANK_FORMATS and (found := weights_digest(checkpoint)):
+        return found
+    # A local path says nothing about its contents, but a URL or a model's name does.
+    origin = "unread" if os.path.exists(source) else source
+    return f"{origin}@{getattr(revision, 'resolved', None) or revision or 'main'}"
+
+
+def adapter_label(name: str, path: str) -> str:
+    """Return the end of the label of a room whose request uses this LoRA adapter."""
+    return f" with adapter {name[:LONGEST_NAME]} {_adapter_digest(path, _last_change(path))}"
+
+
+def _last_change(folder: str) -> int:
+    """Return when a file in the folder last changed, in nanoseconds, or 0 if the folder cannot be read."""
+    try:
+        with os.scandir(folder) as entries:
+            return max((entry.stat().st_ctime_ns for entry in entries), default=0)
+    except (OSError, ValueError):
+        return 0
+
+
+@lru_cache(maxsize=4096)
+def _adapter_digest(path: str, last_change: int) -> str:
+    """Return a digest of an adapter. `last_change` only keys the cache, since an engine can reload the same path."""
+    return digest(adapter_identity(path).encode(errors="backslashreplace"))
 
 
 def adapter_identity(path: str) -> str:

@@ -50,6 +50,7 @@ class _Kind(NamedTuple):
     """Keeps a draft's layers apart. They are on the last pipeline stage, wherever their names would sort."""
     part: int
     shape: tuple[int, ...]
+    """The first axis counts rows for each of the engine's blocks, since stages may differ in how many they have."""
     dtype: str
     heads: int | None
     axis: int | None
@@ -78,7 +79,7 @@ class RankPools:
 
     Args:
         layers: This rank's layers.
-        blocks: The engine's number of blocks.
+        blocks: The engine's number of blocks, or None if each tensor's first axis counts them.
         facts: What else two engines must share. They go into the first pool's name.
         stage: This rank's pipeline stage.
         gather: Takes this rank's value, and returns that of each stage.
@@ -89,7 +90,7 @@ class RankPools:
         node: Node,
         layers: Iterable[Layer],
         *,
-        blocks: int,
+        blocks: int | None = None,
         facts: Facts,
         stage: int = 0,
         gather: Callable[[Any], Iterable[Any]] = lambda value: [value],
@@ -97,11 +98,13 @@ class RankPools:
         own: dict[tuple[_Kind, _Member], Part] = {}
         for layer in layers:
             member = _Member(_natural_order(layer.name), stage, layer.name, layer.scales)
-            own |= {(_kind_of(layer, index), member): part for index, part in enumerate(layer.parts)}
+            own |= {(_kind_of(layer, index, blocks), member): part for index, part in enumerate(layer.parts)}
         kinds = _members_by_kind(entry for entries in gather(list(own)) for entry in entries)
         numbers = {member: number for number, member in enumerate(sorted({m for ms in kinds.values() for m in ms}))}
         self.pools: list[Pool] = []
         """Every pool of the engine, with those of which this stage has no layer."""
+        self.tables: dict[Pool, int] = {}
+        """The block table of each of those pools."""
         self._held: list[_Registered] = []
         for index, (kind, members) in enumerate(kinds.items()):
             pool_facts = {**(facts if index == 0 else {}), **dict(kind.facts), **_scale_facts(members)}
@@ -111,9 +114,10 @@ class RankPools:
             first = sum(member.stage < stage for member in members)
             shard = Shard(heads=kind.heads, axis=kind.axis, layers=len(members), first_layer=first)
             self.pools.append(pool := node.register(pool_name(index, pool_facts), held, shard=shard, block_axes=2))
+            self.tables[pool] = kind.table
             if held:
                 tensors = [tensor for layer in held for tensor in layer]
-                self._held.append(_Registered(pool, kind.table, pool.blocks // blocks, tensors))
+                self._held.append(_Registered(pool, kind.table, prod(kind.shape[:2]), tensors))
 
     def blocks_of(self, spans: Sequence[Span]) -> dict[Pool, list[int]]:
         """Return each pool's blocks that hold the spans' tokens."""
@@ -152,9 +156,10 @@ def _count_parts(span: Span, per_block: int) -> int:
     return -((span.start - span.end) * per_block // span.block_tokens)
 
 
-def _kind_of(layer: Layer, index: int) -> _Kind:
+def _kind_of(layer: Layer, index: int, blocks: int | None) -> _Kind:
     part, pattern = layer.parts[index], re.sub(r"\d+", "", layer.name)
-    shape, dtype = tuple(part.tensors[0].shape), str(part.tensors[0].dtype)
+    (rows, *row_shape), dtype = part.tensors[0].shape, str(part.tensors[0].dtype)
+    shape = (rows // (blocks or rows), *row_shape)
     return _Kind(layer.table, pattern, index, shape, dtype, part.heads, part.axis, tuple(part.facts.items()))
 
 

@@ -3,24 +3,23 @@
 import socket
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from http.client import HTTPConnection, HTTPException
 from importlib.metadata import entry_points
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from ...runtime import Deadlines, Node, Timeouts, Worker
+from ...runtime import Deadlines, Endpoint, Node, Timeouts, Worker
 from ...transports import Transport
-from .kv_events import follow_kv_events, read_event_sources
+from .kv_events import EventSource, follow_kv_events
 from .log_files import LogFile, Owner, is_url
 from .prefixes import BLOCK_TOKENS
 
 Port = Annotated[int, Meta(ge=0, lt=2**16)]
 
-_CONNECT_EVERY_S, _ASK_S = 0.25, 30
+_CONNECT_EVERY_S = 0.25
 
 
 class _NodeWithLogFile(Node):
@@ -43,8 +42,8 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
     name: str | None = None
     """The node's name.
 
-    The default is the role and the start of the engine's id. Data-parallel engines after the first add `-dp1` and so
-    on.
+    The default is the role and the engine's id or address. Data-parallel engines after the first add `-dp1` and so on,
+    unless they share a node.
     """
     listen: str | None = None
     """The address to listen at. The default is a free port at the engine's own address, or on loopback."""
@@ -96,7 +95,7 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
             replica: The engine's data-parallel index.
         """
         number = replica * world_size + rank
-        listen = self.listen or f"tcp://{_bracketed(ip or '127.0.0.1')}:0"
+        listen = self.listen or tcp_address(ip or "127.0.0.1", 0)
         options: dict[str, Any] = {
             "listen": _with_port_offset(listen, number),
             "advertise": self.advertise and _with_port_offset(self.advertise, number),
@@ -128,20 +127,23 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
         host: str | None = None,
         index: int = 0,
         replica: int = 0,
+        leads: bool,
         model: str,
         kv_format: str,
         cache_tokens: int,
-        publishes_events: bool = False,
+        can_prefill: bool = False,
+        find_events: Callable[[Endpoint], EventSource | None] | None = None,
     ) -> Worker | None:
-        """Register this rank with the coordinator, if there is one. Rank 0 starts once the engine serves HTTP.
+        """Register this rank with the coordinator, if there is one.
 
         Args:
             host: Where the engine serves HTTP, unless the settings say. By default it is the node's host.
             index: The engine's data-parallel index.
             replica: Its number among the data-parallel engines that share its port.
-            model, kv_format: As for `Worker`.
+            leads: Whether this is the first rank of that engine. Its worker starts once the engine serves HTTP.
+            model, kv_format, can_prefill: As for `Worker`.
             cache_tokens: The size of the engine's prefix cache.
-            publishes_events: Whether the engine publishes KV events. They then go into the worker's reports.
+            find_events: Returns where the engine publishes KV events, which then go into the worker's reports.
         """
         if self.coordinator is None:
             return None
@@ -149,19 +151,19 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
             node,
             role,
             coordinator=self.coordinator,
-            started=node.rank > 0,
+            started=not leads,
             max_requests=self.max_requests,
             host=self.host or host,
             port=self.port[index % len(self.port)] if isinstance(self.port, list) else self.port,
             replica=replica,
             models=[model],
             kv_format=kv_format,
-            can_prefill=role == "decode",
-            block_tokens=BLOCK_TOKENS if node.rank == 0 else None,
+            can_prefill=can_prefill,
+            block_tokens=BLOCK_TOKENS if leads else None,
         )
-        if node.rank == 0:
+        if leads:
             worker.estimate_cache(cache_tokens)
-            follow = partial(_follow_own_events, worker, index, cache_tokens) if publishes_events else None
+            follow = find_events and partial(_follow_own_events, worker, find_events, cache_tokens)
             threading.Thread(
                 target=_start_once_serving, args=[node, worker, follow], name="kvratchet-wait-for-http", daemon=True
             ).start()
@@ -207,15 +209,10 @@ def _start_once_serving(node: Node, worker: Worker, before: Callable[[], None] |
             node.sleep(_CONNECT_EVERY_S)
 
 
-def _follow_own_events(worker: Worker, index: int, cache_tokens: int) -> None:
-    """Follow the KV events of the engine with that data-parallel index. Only its HTTP server knows their port."""
-    endpoint = worker.endpoint
-    with suppress(HTTPException), closing(HTTPConnection(endpoint.host or "", endpoint.port, _ASK_S)) as connection:
-        connection.request("GET", "/kv_event_sources")
-        if source := read_event_sources(connection.getresponse().read()).get(index):
-            follow_kv_events(
-                worker, source, "127.0.0.1" if "*" in source.endpoint else endpoint.host or "", cache_tokens
-            )
+def _follow_own_events(worker: Worker, find: Callable[[Endpoint], EventSource | None], cache_tokens: int) -> None:
+    if source := find(worker.endpoint):
+        host = "127.0.0.1" if "*" in source.endpoint else worker.endpoint.host or ""
+        follow_kv_events(worker, source, host, cache_tokens)
 
 
 def _with_port_offset(address: str, offset: int) -> str:
@@ -224,5 +221,5 @@ def _with_port_offset(address: str, offset: int) -> str:
     return f"{host}:{int(port) + offset}" if port.isdecimal() and int(port) else address
 
 
-def _bracketed(ip: str) -> str:
-    return f"[{ip}]" if ":" in ip else ip
+def tcp_address(host: str, port: int) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"

@@ -1,19 +1,14 @@
 """Labels a room with everything that a request's KV depends on, so that a room between two different requests fails."""
 
 import hashlib
-import os
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any, cast
 
 import msgspec
 import torch
 import xxhash
 
-from ..common.facts import digest
-from ..common.models import adapter_identity
-
-_LONGEST_NAME = 200
+from ..common.models import LONGEST_NAME, adapter_label
 
 
 def label_of(request: Any, config: Any, resets: int = 0) -> str:
@@ -28,12 +23,11 @@ def label_of(request: Any, config: Any, resets: int = 0) -> str:
     embeddings = None if request.prompt_embeds is None else _tensor_digest(request.prompt_embeds)
     tokens = [list(request.prompt_token_ids or ()), request.prompt_is_token_ids]
     prompt = hashlib.sha256(msgspec.msgpack.encode([model, media, embeddings, tokens]))
-    label = f"{request.num_prompt_tokens}-tokens-{prompt.hexdigest()[:16]} of {model[-_LONGEST_NAME:]}"
+    label = f"{request.num_prompt_tokens}-tokens-{prompt.hexdigest()[:16]} of {model[-LONGEST_NAME:]}"
     if resets:
         label += f" after cache reset {resets}"
     if lora := request.lora_request:
-        adapter = _adapter_digest(lora.lora_path, _last_change(lora.lora_path))
-        label += f" with adapter {lora.lora_name[:_LONGEST_NAME]} {adapter}"
+        label += adapter_label(lora.lora_name, lora.lora_path)
     return label
 
 
@@ -70,18 +64,3 @@ def _digests(value: Any) -> Iterator[str]:
 def _tensor_digest(tensor: Any) -> str:
     contents = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
     return f"{tensor.dtype}{list(tensor.shape)}{xxhash.xxh3_128_hexdigest(contents.data)}"
-
-
-def _last_change(folder: str) -> int:
-    """Return when a file in the folder last changed, in nanoseconds, or 0 if the folder cannot be read."""
-    try:
-        with os.scandir(folder) as entries:
-            return max((entry.stat().st_ctime_ns for entry in entries), default=0)
-    except (OSError, ValueError):
-        return 0
-
-
-@lru_cache(maxsize=4096)
-def _adapter_digest(path: str, last_change: int) -> str:
-    """Return a digest of an adapter. `last_change` only keys the cache, since vLLM can reload the same path."""
-    return digest(adapter_identity(path).encode(errors="backslashreplace"))

@@ -4,21 +4,26 @@
 # pyright: basic, reportPrivateUsage=error, reportMissingImports=false
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from http.client import HTTPConnection, HTTPException
 from typing import Any, Literal
 
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
 
-from ...runtime import Node, Worker
+from ...runtime import Endpoint, Node, Worker
 from ..common.facts import Facts, digest
+from ..common.kv_events import EventSource, read_event_sources
 from ..common.pools import RankPools
 from ..common.settings import Settings
 from ..common.transfers import Transfers
 from .formats import Platform
 from .layers import read_layers
 from .model import model_facts
+
+_ASK_S = 30
 
 
 class Rank:
@@ -96,11 +101,21 @@ class Rank:
             host=host,
             index=index,
             replica=replica,
+            leads=self.node.rank == 0,
             model=config.model_config.served_model_name,
             kv_format=self.kv_format,
             cache_tokens=cache_tokens if config.cache_config.enable_prefix_caching else 0,
-            publishes_events=bool(events and events.enable_kv_cache_events),
+            can_prefill=self._role == "decode",
+            find_events=partial(_ask_for_events, index) if events and events.enable_kv_cache_events else None,
         )
+
+
+def _ask_for_events(index: int, engine: Endpoint) -> EventSource | None:
+    """Return where the engine with that data-parallel index publishes KV events. Only its HTTP server knows."""
+    with suppress(HTTPException), closing(HTTPConnection(engine.host or "", engine.port, _ASK_S)) as connection:
+        connection.request("GET", "/kv_event_sources")
+        return read_event_sources(connection.getresponse().read()).get(index)
+    return None
 
 
 def _platform() -> Platform:

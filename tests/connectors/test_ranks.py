@@ -143,7 +143,7 @@ def test_an_engine_gets_work_only_once_it_serves_http():
         http.bind(("127.0.0.1", 0))
         settings = read_settings({"coordinator": node.address, "port": http.getsockname()[1], "log": None}, "")
         with settings.open_node("engine") as engine:
-            settings.register_worker(engine, "decode", model="m", kv_format="f", cache_tokens=160)
+            settings.register_worker(engine, "decode", leads=True, model="m", kv_format="f", cache_tokens=160)
             eventually(lambda: [worker.state for worker in coordinator.workers()] == ["wait2start"])
             http.listen()
             eventually(lambda: coordinator.workers()[0].serving)
