@@ -100,10 +100,11 @@ def test_every_module_says_what_it_is_and_every_package_what_it_may_import():
         assert docstring and (path.name != "__init__.py" or "import" in docstring), path
 
 
-@pytest.mark.parametrize(("folder", "depth"), [("connectors", 2), ("gateway", 1)])
-def test_connectors_and_the_gateway_use_only_what_is_exported(folder, depth):
-    found, others_own = 0, ("_all_token_ids", "_replace")
+@pytest.mark.parametrize("folder", ["connectors", "gateway"])
+def test_connectors_and_the_gateway_use_only_what_is_exported(folder):
+    found, others_own = 0, ("_all_token_ids", "_replace", "_missing_")
     for path in (ROOT / folder).rglob("*.py"):
+        depth = len(path.relative_to(ROOT).parts) - 1
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level > depth and not is_in(node.module, "connectors.common"):
                 found += 1
