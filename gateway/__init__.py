@@ -18,6 +18,7 @@ Beside them:
 
     options.py       The gateway's settings.
     engine.py        One engine's server, and what is known of its health. engine_client.py calls it.
+    dialects/        What differs between vLLM's API and SGLang's.
     sidecar.py       Registers an engine that was given by its URL as a worker.
     errors.py        The errors that end a request or an attempt.
 

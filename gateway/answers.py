@@ -10,7 +10,7 @@ from .engine_client import Call, CallError
 from .reply import Reply
 
 MAX_EVENT_BYTES = 64 * 2**20
-ABORTED = ("abort", "error")
+ABORTED = ("abort", "error", "server_interrupted")
 """The finish reasons of an answer that its engine has given up."""
 
 _OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d{1,12})')
@@ -47,7 +47,11 @@ class Source(Protocol):
         ...
 
     async def cached_tokens(self) -> int | None:
-        """Return how many of the prompt's tokens the prefill engine had cached, or None if there was no such engine."""
+        """Return how many of the prompt's tokens the prefill engine had cached, or None if the answer's count holds."""
+
+    def with_own_id(self, answer: bytes) -> bytes:
+        """Return an answer or an event without the suffix that the request's id has on the engine."""
+        ...
 
 
 class EventSplitter:
@@ -79,7 +83,7 @@ class EventSplitter:
 
 async def pass_whole(call: Call, source: Source, reply: Reply) -> None:
     """Pass on an answer that is not streamed."""
-    body = await call.read()
+    body = source.with_own_id(await call.read())
     if reply.http.path.endswith("/completions") and _is_aborted(body):
         raise CallError("it aborted the request")
     if b'"cached_tokens"' in body and (cached := await source.cached_tokens()) is not None:

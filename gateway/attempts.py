@@ -3,11 +3,13 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from ..runtime import Attempt, Endpoint
+from .dialects import EngineRequest, Handoff
+from .engine import PROBE_TIMEOUT_S, Engine
 from .engine_client import Call, CallError
 from .errors import EngineError, HttpError, error_for
 from .fleet import Fleet
@@ -15,40 +17,21 @@ from .options import EngineRole
 from .reply import Reply
 from .telemetry import Telemetry
 
-_ONLY_FOR_DECODE = ("max_completion_tokens", "min_tokens", "n", "best_of", "stream", "stream_options")
-_NOT_FOR_PREFILL = (*_ONLY_FOR_DECODE, "return_token_ids")
 _WAIT_FOR_PREFILL_S = 1
-
-
-class EngineRequest(NamedTuple):
-    """What is sent to the engines, before the parameters of the transfer are added."""
-
-    path: str
-    fields: Mapping[str, Any]
-    headers: Mapping[str, str]
-    is_streamed: bool
-
-
-class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens_details: _Details | None = None
-
-
-class _Prefilled(msgspec.Struct):
-    """A prefill engine's answer."""
-
-    kv_transfer_params: dict[str, Any] | None = None
-    usage: _Usage | None = None
 
 
 class AttemptRun:
     """One attempt, from the first call to an engine until the end of its answer. It is that answer's `Source`."""
 
     def __init__(
-        self, attempt: Attempt, request: EngineRequest, reply: Reply, fleet: Fleet, telemetry: Telemetry
+        self,
+        attempt: Attempt,
+        request_for: Callable[[Engine], EngineRequest],
+        reply: Reply,
+        fleet: Fleet,
+        telemetry: Telemetry,
+        *,
+        is_streamed: bool,
     ) -> None:
         self.attempt = attempt
         *earlier, self._worker = attempt.workers.values()
@@ -58,11 +41,12 @@ class AttemptRun:
         self.role: EngineRole = "union" if self._worker.role == "union" else "decode"
         self.has_begun = self.has_finished = False
         self.heard_at = time.monotonic()
-        self._request, self._reply, self._fleet, self._telemetry = request, reply, fleet, telemetry
+        self._request_for, self._is_streamed, self._id_suffix = request_for, is_streamed, b""
+        self._reply, self._fleet, self._telemetry = reply, fleet, telemetry
         self._series = telemetry.series(reply.model, self._worker)
         self._produced_at: float | None = None
         self._prefilling: asyncio.Task[None] | None = None
-        self._prefill_cached = 0
+        self._handoff: Handoff | None = None
         self._scope = asyncio.timeout(None)
         self._interruption: Exception | None = None
 
@@ -73,17 +57,19 @@ class AttemptRun:
             HttpError: The client is at fault.
             EngineError: An engine is.
         """
-        engine, is_streamed, outcome = self.engine, self._request.is_streamed, "cancelled"
+        engine, is_streamed, outcome = self.engine, self._is_streamed, "cancelled"
         engine.open_streams += is_streamed
         engine.open_requests += 1
         try:
             async with self._scope:
-                fields = self._request.fields
-                if self._prefill is not None and (transfer := await self._start_prefill(self._prefill)):
-                    fields = {**fields, "kv_transfer_params": transfer}
+                request = self._request_for(await self._known_engine(self._worker, self.role))
+                self._id_suffix = request.id_suffix.encode()
+                if self._prefill is not None:
+                    transfer = await self._start_prefill(self._prefill, request)
+                    request = request._replace(fields={**request.fields, **transfer})
                 if not is_streamed:
                     engine.unbegun[self.began] = time.monotonic()
-                await self._call_last_engine(fields, pass_on)
+                await self._call_last_engine(request, pass_on)
         except TimeoutError:
             if not self.has_finished:  # The answer may have ended between an interruption and its effect.
                 outcome = "failed"
@@ -137,7 +123,7 @@ class AttemptRun:
         self.has_finished = True
         self.attempt.finish(output_tokens=output_tokens and max(0, output_tokens))
         self._series.count_tokens(self._reply.prompt_tokens, max(0, output_tokens or 0))
-        if not self._request.is_streamed:
+        if not self._is_streamed:
             self._reply.output_tokens = output_tokens or 0
 
     def error_for(self, status: int, body: bytes, retry_after: str | None = None) -> Exception:
@@ -146,49 +132,66 @@ class AttemptRun:
         return error_for(status, body, self.engine.name, role, retry_after)
 
     async def cached_tokens(self) -> int | None:
+        if self._handoff is None or self._handoff.cached_tokens is None:
+            return None
         if self._prefilling is not None and not self._prefilling.done():
             await asyncio.wait([self._prefilling], timeout=_WAIT_FOR_PREFILL_S)
-        return None if self._prefill is None else self._prefill_cached
+        return self._handoff.cached_tokens
+
+    def with_own_id(self, answer: bytes) -> bytes:
+        return answer.replace(self._id_suffix, b"", 1) if self._id_suffix else answer
 
     # The engines
 
+    async def _known_engine(self, worker: Endpoint, role: EngineRole) -> Engine:
+        """Return a worker's engine. One that has only just registered may not have answered a probe yet."""
+        engine = self._fleet.engine_of(worker)
+        if not engine.is_known.is_set():
+            engine.probe_soon()
+            try:
+                await asyncio.wait_for(engine.is_known.wait(), PROBE_TIMEOUT_S)
+            except TimeoutError:
+                raise EngineError(f"{engine.name} cannot be used: {engine.trouble}", role) from None
+        return engine
+
     async def _call_last_engine(
-        self, fields: Mapping[str, Any], pass_on: Callable[[Call, "AttemptRun"], Awaitable[None]]
+        self, request: EngineRequest, pass_on: Callable[[Call, "AttemptRun"], Awaitable[None]]
     ) -> None:
         try:
-            async with self._call(self._worker, fields) as call:
+            async with self._call(self._worker, request) as call:
                 if call.status != 200:
                     raise self.error_for(call.status, await call.read(), call.retry_after)
                 await pass_on(call, self)
         except CallError as error:
             raise self._broken(self._worker, self.role, error) from None
 
-    async def _start_prefill(self, worker: Endpoint) -> dict[str, Any] | None:
-        """Start the prefill, and return decode's `kv_transfer_params`. Wait if its address is unknown."""
-        if (source := self._fleet.room_sources.get(worker)) is None:
-            return await self._run_prefill(worker)
-        self._prefilling = asyncio.create_task(self._prefill_beside_decode(worker, source))
-        return {"do_remote_prefill": True, "room": (self.attempt.sender_args("prefill") or {}) | source}
+    async def _start_prefill(self, worker: Endpoint, request: EngineRequest) -> Mapping[str, Any]:
+        """Start the prefill, and return the fields that decode needs. Wait for its end if only that tells them."""
+        engine = await self._known_engine(worker, "prefill")
+        handoff = self._handoff = engine.dialect.handoff(self.attempt, worker, request)
+        if handoff.decode_fields is None:
+            await self._run_prefill(worker, request, handoff)
+        else:
+            self._prefilling = asyncio.create_task(self._prefill_beside_decode(worker, request, handoff))
+        return handoff.decode_fields or {}
 
-    async def _prefill_beside_decode(self, worker: Endpoint, source: dict[str, Any]) -> None:
+    async def _prefill_beside_decode(self, worker: Endpoint, request: EngineRequest, handoff: Handoff) -> None:
         try:
-            await self._run_prefill(worker)
-            if self._fleet.room_sources.get(worker, source) != source:
-                raise EngineError(f"{worker.name} has restarted", "prefill")
+            await self._run_prefill(worker, request, handoff)
         except (EngineError, HttpError) as error:
             if not self.has_output:
                 self.interrupt(error)
 
-    async def _run_prefill(self, worker: Endpoint) -> dict[str, Any] | None:
-        fields = {name: value for name, value in self._request.fields.items() if name not in _NOT_FOR_PREFILL}
-        transfer = {"do_remote_decode": True, "room": self.attempt.sender_args("prefill")}
+    async def _run_prefill(self, worker: Endpoint, request: EngineRequest, handoff: Handoff) -> None:
         series, outcome = self._telemetry.series(self._reply.model, worker), "cancelled"
         try:
-            async with self._call(worker, fields | {"max_tokens": 1, "kv_transfer_params": transfer}) as call:
+            async with self._call(worker, request._replace(fields=handoff.prefill_fields)) as call:
                 outcome, body = "failed", await call.read()
                 if call.status != 200:
-                    raise error_for(call.status, body, worker.name, "prefill", call.retry_after)
-            answer, outcome = msgspec.json.decode(body, type=_Prefilled), "done"
+                    role = None if call.status == 500 and handoff.fails_with_decode else "prefill"
+                    raise error_for(call.status, body, worker.name, role, call.retry_after)
+            handoff.read(body)
+            outcome = "done"
         except (CallError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
             outcome = "failed"
             raise self._broken(worker, "prefill", error) from None
@@ -196,20 +199,12 @@ class AttemptRun:
             series.count_attempt(outcome)
         series.count_tokens(self._reply.prompt_tokens, 0)
         self.attempt.release("prefill")
-        details = answer.usage and answer.usage.prompt_tokens_details
-        self._prefill_cached = (details and details.cached_tokens) or 0
-        match answer.kv_transfer_params:
-            case {"room": {"source": str(source)}}:
-                self._fleet.room_sources[worker] = {"source": source}
-            case _:
-                pass
-        return answer.kv_transfer_params
 
-    def _call(self, worker: Endpoint, fields: Mapping[str, Any]) -> Call:
-        headers = self._request.headers
+    def _call(self, worker: Endpoint, request: EngineRequest) -> Call:
+        headers = request.headers
         if worker.replica is not None:
             headers = {**headers, "X-data-parallel-rank": str(worker.replica)}
-        return self._fleet.engine_of(worker).call(self._request.path, msgspec.json.encode(fields), headers)
+        return self._fleet.engine_of(worker).call(request.path, msgspec.json.encode(request.fields), headers)
 
     def _broken(self, worker: Endpoint, role: EngineRole, error: Exception) -> EngineError:
         """Have an engine that has broken off probed, and return the attempt's error. The request may be the cause."""

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Iterator
 from typing import Any, cast
 
 import msgspec
@@ -16,6 +17,8 @@ MAX_COMMAS, MAX_MARKS, MAX_FIELDS = 4_000_000, 500_000, 1000
 _NAMES_ADDRESSES = ("kv_transfer_params", "ec_transfer_params", "bootstrap_host", "bootstrap_port", "bootstrap_room")
 _CHOOSES_A_RANK = ("data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank")
 _MEDIA_KEYS = ("image_url", "audio_url", "video_url", "file_url")
+_SGLANG_MEDIA_FIELDS, _SGLANG_INPUT_KEYS = ("image_data", "video_data", "audio_data"), ("image", "video")
+"""Where SGLang's routes for classification and embeddings take a URL, or the path of a file."""
 _WITHOUT_MEDIA = ("prompt", "tools", "response_format", "structured_outputs", "metadata", "text")
 _MAY_SPELL_URL = re.compile(rb"url|\\u007[25]|\\u006[cC]")
 _OFF = (b"null", b"false", b"0", b"0.0", b"[]", b"{}", b'""')
@@ -48,6 +51,8 @@ class Body:
             self.fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
         if not allow_media_urls and _MAY_SPELL_URL.search(data):
             _refuse_media_urls([self.get(name) for name in self.fields if name not in _WITHOUT_MEDIA])
+        if not allow_media_urls:
+            _refuse_media_urls([{"image_url": media} for media in self._sglang_media()])
 
     def get(self, name: str, kind: Any = Any) -> Any:
         """Return a field's value, or None if it is absent or null. Raise `HttpError` if it is not of that kind."""
@@ -67,6 +72,17 @@ class Body:
         prompt = self.get("prompt")
         is_list = isinstance(prompt, list) and len(cast(list[Any], prompt)) > 0 and not isinstance(prompt[0], int)
         return cast(list[Any], prompt if is_list else [prompt])
+
+    def _sglang_media(self) -> Iterator[Any]:
+        unvisited = [self.get(name) for name in _SGLANG_MEDIA_FIELDS]
+        if b"{" in bytes(self.fields.get("input", b"")) and isinstance(items := self.get("input"), list):
+            parts = (cast(dict[str, Any], item) for item in cast(list[Any], items) if isinstance(item, dict))
+            unvisited += [part.get(key) for part in parts for key in _SGLANG_INPUT_KEYS]
+        while unvisited:
+            if isinstance(value := unvisited.pop(), list):
+                unvisited += cast(list[Any], value)
+            elif value is not None:
+                yield value
 
 
 def _refuse_media_urls(unvisited: list[Any]) -> None:

@@ -1,7 +1,8 @@
 """Passes a streamed completion or chat on to the client, and joins the parts of one that was resumed.
 
-Engines are asked for token ids, which a continuation needs. Those are cut out of each event again, and the rest of the
-event is passed on as it came. Only the events of a continuation, and those with usage to correct, are rewritten.
+Engines are asked for token ids, which a continuation needs, or else for a count of tokens in each event. Those are cut
+out again, and the rest of the event is passed on as it came. Only the events of a continuation, and those with usage to
+correct, are rewritten.
 """
 
 import re
@@ -13,14 +14,16 @@ from msgspec import Raw
 
 from .answers import ABORTED, EventSplitter, Source, decode_object, set_cached_tokens
 from .bodies import Body
+from .dialects import Continuation, Dialect, EngineRequest
 from .engine_client import Call, CallError
 from .reply import Reply
-from .transcript import Continuation, Transcript
+from .transcript import Transcript
 
 _DONE = b"data: [DONE]\n\n"
 _NOTHING = Raw()
 _TOKEN_IDS = re.compile(rb'(?<=token_ids":) ?\[[\d, ]*\]')
 """Within a JSON string a quote has a backslash before it, so this never matches text."""
+_USAGE = re.compile(rb', ?"usage": ?\{[^{}]*(?:\{[^{}]*\}[^{}]*)*\}')
 _MAX_HELD_EVENTS = 100_000
 
 
@@ -41,6 +44,7 @@ class _Choice(msgspec.Struct):
 
 
 class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
     completion_tokens: int | None = None
 
 
@@ -60,10 +64,8 @@ class CompletionStream:
     def __init__(self, body: Body, reply: Reply, *, is_chat: bool, context_tokens: int | None) -> None:
         self._new_transcript = partial(Transcript, body, is_chat=is_chat, context_tokens=context_tokens)
         self.transcript = self._new_transcript()
-        self.extra_fields: dict[str, Any] = {} if body.uses("echo") else {"return_token_ids": True}
-        """What to add to the request. With token ids, vLLM would leave the echo out."""
         self._reply, self._is_chat = reply, is_chat
-        self._hides_ids = bool(self.extra_fields) and not body.uses("return_token_ids")
+        self._hides_ids, self._hides_counts = not body.uses("return_token_ids"), False
         self._has_one_choice = not body.uses("n") or body.get("n") == 1
         self._body = body
         self._first_event = b""
@@ -71,10 +73,28 @@ class CompletionStream:
         self._resumed_at: int | None = None
         """How many tokens the client had when the stream was last resumed."""
         self._held_text = ""
+        self._continuation: Continuation | None = None
+
+    def request_for(self, dialect: Dialect, request: EngineRequest) -> EngineRequest:
+        """Return the request for the next attempt, whose engine has this dialect, given the client's."""
+        if self._reply.response is None:  # An earlier attempt may have had tokens that were never passed on.
+            self.transcript, self._reply.output_tokens = self._new_transcript(), 0
+        self.transcript.expect(dialect)
+        if self._continuation is not None:
+            request = dialect.continued(request, self._continuation)
+        if dialect.streams_token_ids(request.path):
+            # With token ids, vLLM would leave the echo out.
+            more, self._hides_counts = {} if self._body.uses("echo") else {"return_token_ids": True}, False
+        else:
+            options = self._stream_options()
+            self._hides_counts = self._has_one_choice and not options.get("continuous_usage_stats")
+            more = {"stream_options": options | {"continuous_usage_stats": True}} if self._hides_counts else {}
+        return request._replace(fields={**request.fields, **more})
 
     def resume(self, continuation: Continuation) -> None:
         """Expect the following attempts to answer this continuation."""
         self._resumed_at = self._reply.output_tokens = len(self.transcript.tokens)
+        self._continuation = continuation
         self._held_text += continuation.held_text
 
     async def relay(self, call: Call, source: Source) -> None:
@@ -91,8 +111,6 @@ class CompletionStream:
             self._reply.response is not None,
         )
         cached: int | None = None
-        if not has_output:  # An earlier attempt may have had tokens that were never passed on.
-            self.transcript, reply.output_tokens = self._new_transcript(), 0
         while True:
             events = splitter.feed(await call.next_bytes())
             source.heard()
@@ -105,7 +123,7 @@ class CompletionStream:
                     if is_done := data == b"[DONE]":
                         break
                     if data:
-                        unsent.append(self._take(data, source, cached))
+                        unsent.append(self._take(source.with_own_id(data), source, cached))
             except Exception as raised:
                 error = raised
             # Until a chat has text it can start again. Its first tokens may be a marker that only its parser knows.
@@ -131,15 +149,14 @@ class CompletionStream:
         """Return whether the client has the whole answer, so that `end` can write the events that follow it."""
         if not (self.transcript.has_ended and self._has_one_choice and self._reply.response is not None):
             return False
-        is_counted = self._has_usage or (self.transcript.is_exact and self.transcript.prompt is not None)
+        is_counted = self._has_usage or self.transcript.has_every_id or not self._stream_options().get("include_usage")
         return is_counted and (self._is_chat or self._body.prompt_count == 1)
 
     async def end(self, source: Source) -> None:
         """Send the usage, if it is wanted and still missing, and the last event."""
-        options: dict[str, Any] = self._body.get("stream_options", dict[str, Any]) or {}
         event = msgspec.json.encode(self._identity() | {"choices": (), "usage": self._usage()})
         source.finish(self._reply.output_tokens - (self._resumed_at or 0))
-        is_wanted = options.get("include_usage") and not self._has_usage
+        is_wanted = self._stream_options().get("include_usage") and not self._has_usage
         await self._reply.send(b"data: %s\n\n%s" % (event, _DONE) if is_wanted else _DONE, is_last=True)
 
     def _take(self, data: bytes, source: Source, cached: int | None) -> bytes:
@@ -155,18 +172,20 @@ class CompletionStream:
                 raise CallError("it aborted the request")
         prompt = chunk.prompt_token_ids
         for choice in chunk.choices:
-            self._note(choice)
+            self._note(choice, chunk.usage if self._has_one_choice else None)
             prompt = choice.prompt_token_ids or prompt
         if len(prompt) > len(b"null") and self._resumed_at is None:
             self.transcript.prompt = bytes(prompt)
         if chunk.usage and not chunk.choices:
             self._has_usage = True
             self._reply.output_tokens = (self._resumed_at or 0) + (chunk.usage.completion_tokens or 0)
+        elif chunk.usage and self._hides_counts:
+            data = _USAGE.sub(b"", data)
         if self._resumed_at is not None or (chunk.usage and cached is not None):
             data = self._rewritten(decode_object(data), cached)
         return _TOKEN_IDS.sub(b"null", data) if self._hides_ids else data
 
-    def _note(self, choice: _Choice) -> None:
+    def _note(self, choice: _Choice, usage: _Usage | None) -> None:
         text, delta, transcript = choice.text, choice.delta, self.transcript
         has_more_than_text = delta is not None and bool(delta.reasoning or delta.reasoning_content or delta.tool_calls)
         if delta is not None:
@@ -181,6 +200,11 @@ class CompletionStream:
             except OverflowError:
                 raise CallError("it sent a number that is not a token id") from None
             self._reply.output_tokens += len(choice.token_ids)
+        elif usage and usage.prompt_tokens and usage.completion_tokens and self._is_chat:
+            total = (self._resumed_at or 0) + usage.completion_tokens
+            prompt_tokens = usage.prompt_tokens - (self._resumed_at or 0)
+            transcript.add_counted(total - self._reply.output_tokens, text or "", prompt_tokens)
+            self._reply.output_tokens = total
         elif text or has_more_than_text:
             transcript.is_exact = False
             self._reply.output_tokens += 1
@@ -193,13 +217,19 @@ class CompletionStream:
         if self._resumed_at is not None:
             event |= self._identity()
             for choice in event.get("choices", ()):
-                text, self._held_text = self._held_text + (choice.pop("text", None) or ""), ""
+                delta = {name: value for name, value in choice.get("delta", {}).items() if name != "role"}
+                text, self._held_text = self._held_text + (choice.pop("text", None) or delta.get("content") or ""), ""
                 choice.pop("prompt_token_ids", None)
-                choice |= {"delta": {"content": text}} if self._is_chat else {"text": text, "prompt_token_ids": None}
+                choice |= (
+                    {"delta": delta | {"content": text}} if self._is_chat else {"text": text, "prompt_token_ids": None}
+                )
             if usage:
                 usage |= self._usage()
         set_cached_tokens(usage, cached)
         return msgspec.json.encode(event)
+
+    def _stream_options(self) -> dict[str, Any]:
+        return self._body.get("stream_options", dict[str, Any]) or {}
 
     def _usage(self) -> dict[str, int]:
         prompt, output = self.transcript.prompt_tokens(), self._reply.output_tokens

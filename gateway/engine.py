@@ -1,48 +1,35 @@
 """One engine's HTTP server: the models that it has, whether it is well, and how far it has got with its queue."""
 
 import asyncio
-import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from hashlib import sha256
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
+from .dialects import Dialect, Sglang, Vllm
 from .engine_client import Call, CallError, EngineClient
 from .options import Address
 
 PROBE_EVERY_S, PROBE_TIMEOUT_S = 1.0, 5.0
 _SHORTEST_GAP_S, _PROBES_PER_LOOK_AT_MODELS = 0.05, 3
 _LOOK_AT_QUEUE_S, _TIME_TO_ARRIVE_S, _WORTH_A_LOOK = 0.25, 0.1, 4
-_GAUGE = re.compile(rb"^(?:vllm|sglang):(\w+)(\{[^\n]*\})? (\S+)$", re.MULTILINE)
-_WAITING = (b"num_requests_waiting", b"num_queue_reqs")
-_PROGRESS = (b"generation_tokens_total", b"prompt_tokens_total", b"kv_cache_usage_perc")
-_CACHE_SIZE = re.compile(rb'\b(block_size|num_gpu_blocks)="(\d{1,12})"')
 
 
 class Card(msgspec.Struct):
     """A model or an adapter, as an engine lists it."""
 
     id: str
+    owned_by: str | None = None
     parent: str | None = None
     max_model_len: int | None = None
 
 
 class _ModelList(msgspec.Struct):
     data: list[dict[str, Any]]
-
-
-class Gauges(NamedTuple):
-    """What an engine's Prometheus metrics say, as far as it has them."""
-
-    waiting: int | None
-    progress: float | None
-    """A number that changes whenever the engine computes."""
-    cache_tokens: list[int]
-    """The size of the cache of each of its data-parallel replicas."""
 
 
 class Engine:
@@ -74,6 +61,9 @@ class Engine:
         self.on_change: Callable[[], None] = lambda: None
         self.unbegun: dict[Callable[[], None], float] = {}
         """For each unstreamed request that may still be queued, what to call once it begins, and when it was sent."""
+        self.dialect: Dialect = Vllm(self.fetch)
+        """How to talk to it. This is only a guess until `is_known` is set."""
+        self.is_known = asyncio.Event()
         self._client = client
 
     def call(self, path: str, body: bytes | None, headers: Mapping[str, str]) -> Call:
@@ -94,22 +84,6 @@ class Engine:
             self.trouble, self.tokenizes_from = trouble, 0.0
             self.on_change()
 
-    async def gauges(self) -> Gauges:
-        text = b""
-        with suppress(CallError, TimeoutError):
-            text = (await self.fetch("/metrics"))[1]
-        waiting, progress, cache_tokens = list[int](), list[float](), list[int]()
-        for name, labels, value in _GAUGE.findall(text):
-            with suppress(ValueError, OverflowError, KeyError):
-                if name in _WAITING:
-                    waiting.append(int(float(value)))
-                elif name in _PROGRESS and b"\nvllm:" in text:  # SGLang counts tokens only when a request ends.
-                    progress.append(float(value))
-                elif name == b"cache_config_info":
-                    sizes = dict(_CACHE_SIZE.findall(labels))
-                    cache_tokens.append(int(sizes[b"block_size"]) * int(sizes[b"num_gpu_blocks"]))
-        return Gauges(sum(waiting) if waiting else None, sum(progress) if progress else None, cache_tokens)
-
     async def watch(self) -> None:
         """Probe the engine until this is cancelled."""
         async with asyncio.TaskGroup() as tasks:
@@ -126,11 +100,10 @@ class Engine:
     async def _probe(self, reads_models: bool) -> str | None:
         """Return what is wrong with the engine, if anything is."""
         try:
-            status, _ = await self.fetch("/health")
+            trouble = await self._read_models() if reads_models else None
+            status, _ = await self.fetch(path := self.dialect.health_path)
             self.is_unresponsive, self._refuses_since = False, None
-            if status not in (200, 404):
-                return f"its /health answers {status}"
-            return await self._read_models() if reads_models else None
+            return trouble if status in (200, 404) else f"its {path} answers {status}"
         except CallError as error:
             # After SIGTERM, vLLM closes its port, and leaves its open requests hanging until their clients give up.
             self._refuses_since = self._refuses_since or time.monotonic()
@@ -150,13 +123,16 @@ class Engine:
             cards = msgspec.convert(entries, list[Card])
         except (msgspec.DecodeError, ValueError, RecursionError):
             cards = entries = []
-        model = next((card.id for card in cards if card.parent is None), None)
-        if not model:
+        base = next((card for card in cards if card.parent is None), None)
+        if base is None or not (model := base.id):
             return "its /v1/models lists no model"
+        if self.trouble is not None or model != self.model:  # It may have restarted with other settings.
+            self.dialect = await Sglang.read(self.fetch, model) if base.owned_by == "sglang" else Vllm(self.fetch)
+            self.is_known.set()
         listed = {card.id: entry for card, entry in zip(cards, entries, strict=True)}
         has_changed = (model, listed.keys()) != (self.model, self.cards.keys())
         self.model, self.cards = model, listed
-        self.context_tokens = next(card.max_model_len for card in cards if card.id == model)
+        self.context_tokens = base.max_model_len
         self.adapters = frozenset(card.id for card in cards if card.parent is not None)
         if has_changed:
             self.on_change()
@@ -169,7 +145,7 @@ class Engine:
             now = time.monotonic()
             if len(self.unbegun) < _WORTH_A_LOOK and now - next(iter(self.unbegun.values()), now) < PROBE_EVERY_S:
                 continue
-            waiting = (await self.gauges()).waiting
+            waiting = (await self.dialect.gauges()).waiting
             arrived = [begin for begin, sent_at in self.unbegun.items() if sent_at < now - _TIME_TO_ARRIVE_S]
             for begin in arrived[: max(0, len(arrived) - (waiting or 0))]:
                 del self.unbegun[begin]

@@ -1,19 +1,14 @@
 """Serves one client's request: submits it to the coordinator, and tries and resumes it until it is answered."""
 
-import asyncio
-import time
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import NamedTuple
-
-import msgspec
+from typing import Literal, NamedTuple
 
 from ..events import LogError
 from ..runtime import Coordinator, Request, RequestError, Router
 from .answers import pass_named_events, pass_whole
-from .attempts import AttemptRun, EngineRequest
+from .attempts import AttemptRun
 from .bodies import Body
 from .completions import CompletionStream
+from .dialects import CHAT, EngineRequest
 from .engine import PROBE_TIMEOUT_S, Engine
 from .engine_client import Call, CallError
 from .errors import EngineError, HttpError
@@ -22,14 +17,13 @@ from .options import Options
 from .reply import Reply, is_plain_text
 from .sizing import Sizer
 from .telemetry import Telemetry
+from .tokenizer import Tokenizer
 
 MAX_PRIORITY = 1000
 _COMPLETIONS = {"/v1/completions": "cmpl-", "/v1/chat/completions": "chatcmpl-"}
-"""The routes that are disaggregated and resumed, each with what vLLM puts before a request's id in its answer."""
+"""The routes that are resumed, each with what vLLM puts before a request's id in its answer."""
 _ANSWER_ID_PREFIXES = {**_COMPLETIONS, "/v1/messages": "chatcmpl-", "/v1/embeddings": "embd-"}
 _PASSED_HEADERS = ("traceparent", "tracestate", "baggage", "anthropic-version", "anthropic-beta")
-_RECOMPUTED_BY_DECODE = ("prompt_logprobs", "use_beam_search", "prompt_embeds", "echo")
-_WAIT_FOR_AN_ENGINE_S = 120
 _GRACE_S = 1
 """How long a stream may be silent once its engine seems lost. As long as it flows, it is passed on."""
 _RESUME_AFTER_SHARE = 0.25
@@ -46,10 +40,6 @@ class Services(NamedTuple):
     options: Options
 
 
-class _Text(msgspec.Struct):
-    prompt: str
-
-
 class Exchange:
     """One request to a route that an engine computes, from its body to the end of its answer."""
 
@@ -57,14 +47,10 @@ class Exchange:
         self._services, self._reply, self._body = services, reply, body
         self._path, self._target = reply.http.path, services.fleet.target(body.get("model", str) or None)
         reply.model = self._target.name
-        is_streamed, is_completion = bool(body.get("stream", bool)), self._path in _COMPLETIONS
-        is_chat = self._path == "/v1/chat/completions"
-        self._stream = None
-        if is_streamed and is_completion:
+        self._is_streamed, self._stream = bool(body.get("stream", bool)), None
+        if self._is_streamed and self._path in _COMPLETIONS:
             context_tokens = min((engine.context_tokens or 0 for engine in self._target.engines), default=0)
-            self._stream = CompletionStream(body, reply, is_chat=is_chat, context_tokens=context_tokens)
-        fields = body.fields | self._stream.extra_fields if self._stream else body.fields
-        self._to_send = EngineRequest(self._path, fields, headers_for_engines(reply), is_streamed)
+            self._stream = CompletionStream(body, reply, is_chat=self._path == CHAT, context_tokens=context_tokens)
         self._request: Request | None = None
         self._run: AttemptRun | None = None
         self._busy_engines: list[Engine] = []
@@ -115,6 +101,7 @@ class Exchange:
 
     async def _submit(self) -> Request:
         services, reply, body, path, target = self._services, self._reply, self._body, self._path, self._target
+        disaggregate = self._disaggregate()
         generates = path in (*_COMPLETIONS, "/v1/messages", "/v1/responses")
         size = await services.sizer.size_of(path, body, target, generates=generates)
         reply.prompt_tokens, aliases = size.prompt_tokens, [reply.id, _ANSWER_ID_PREFIXES.get(path, "") + reply.id]
@@ -123,7 +110,6 @@ class Exchange:
             aliases += [self._response_id(engine) for engine in target.engines[:60]]
             if previous := body.get("previous_response_id", str):
                 workers = services.fleet.workers_of(engine_of_response(services.fleet, previous))
-        has_one_prompt = path == "/v1/chat/completions" or (path in _COMPLETIONS and body.prompt_count == 1)
         return services.submitter.submit(
             reply.own_id,
             prompt_tokens=size.prompt_tokens,
@@ -132,12 +118,30 @@ class Exchange:
             assign=False,
             model=target.model,
             workers=workers,
-            disaggregate="auto" if has_one_prompt and not any(map(body.uses, _RECOMPUTED_BY_DECODE)) else False,
+            disaggregate=disaggregate,
             priority=max(-MAX_PRIORITY, min(body.get("priority", int) or 0, MAX_PRIORITY)),
             max_wait=services.options.max_wait,
             resumable=True,
             aliases=[alias for alias in aliases if alias != reply.own_id],
         )
+
+    def _disaggregate(self) -> Literal["auto", False]:
+        """Return whether prefill and decode may share the request. Raise `HttpError` if they must, and cannot."""
+        obstacles = (engine.dialect.obstacle_to_handoff(self._path, self._body) for engine in self._target.engines)
+        if (obstacle := next(filter(None, obstacles), None)) is None:
+            return "auto"
+        if self._services.fleet.needs_prefill(self._target):
+            raise HttpError(400, f"a request with {obstacle} needs a union engine, and this model has none")
+        return False
+
+    def _request_for(self, engine: Engine) -> EngineRequest:
+        """Return what to ask of an attempt's last engine."""
+        request = EngineRequest(self._path, self._body.fields, headers_for_engines(self._reply))
+        if self._stream is not None:
+            request = self._stream.request_for(engine.dialect, request)
+        if self._path == "/v1/responses":
+            request = request._replace(fields={**request.fields, "request_id": self._response_id(engine)})
+        return engine.dialect.adapted(request, self._body, self._reply.id, self._target.name)
 
     async def _try(self, request: Request) -> bool:
         """Run the request's attempts. Return True if the client has its answer, and False if it must be resumed."""
@@ -150,11 +154,9 @@ class Exchange:
             except RequestError:
                 return False
             reply.attempts, reply.workers = reply.attempts + 1, [worker.name for worker in attempt.workers.values()]
-            to_send = self._to_send
-            if self._path == "/v1/responses":
-                engine = services.fleet.engine_of([*attempt.workers.values()][-1])
-                to_send = to_send._replace(fields={**to_send.fields, "request_id": self._response_id(engine)})
-            run = self._run = AttemptRun(attempt, to_send, reply, services.fleet, services.telemetry)
+            run = self._run = AttemptRun(
+                attempt, self._request_for, reply, services.fleet, services.telemetry, is_streamed=self._is_streamed
+            )
             try:
                 await run.run(self._pass_on)
             except HttpError as error:
@@ -202,14 +204,12 @@ class Exchange:
         cause = request.failure.message if request.failure else "its engine has failed"
         if reply.response is not None:
             obstacle = stream.transcript.obstacle() if stream else "its route is not resumed"
-            continuation = (
-                None if obstacle or stream is None else await stream.transcript.continuation(self._detokenize)
-            )
+            tokenizer = Tokenizer(self._services.fleet, self._target.name, self._body)
+            continuation = None if obstacle or stream is None else await stream.transcript.continuation(tokenizer)
             if stream is None or continuation is None:
-                obstacle = obstacle or "no token ends where its text does"
+                obstacle = obstacle or "its tokens could not be matched with its text"
                 raise HttpError(503, f"the answer was cut off, and cannot be resumed because {obstacle}: {cause}")
             stream.resume(continuation)
-            self._to_send = self._to_send._replace(path="/v1/completions", fields=continuation.fields)
             delivered = len(stream.transcript.tokens)
         try:
             resumed = request.resume(delivered)
@@ -226,19 +226,6 @@ class Exchange:
         ):
             return HttpError(429, f"the engines are overloaded: {error.failure.message}")
         return HttpError(503, f"no engine could serve the request: {error.failure}")
-
-    async def _detokenize(self, tokens: Sequence[int]) -> str:
-        question = msgspec.json.encode({"model": self._target.name, "tokens": list(tokens)})
-        give_up_at = time.monotonic() + _WAIT_FOR_AN_ENGINE_S
-        while time.monotonic() < give_up_at:
-            for engine in self._services.fleet.target(self._target.name).engines_in_turn():
-                with suppress(CallError, TimeoutError, msgspec.DecodeError, ValueError):
-                    status, answer = await engine.fetch("/detokenize", question)
-                    if 400 <= status < 500:
-                        give_up_at = 0
-                    return msgspec.json.decode(answer, type=_Text).prompt
-            await asyncio.sleep(0.1)
-        raise HttpError(503, "the answer was cut off, and no engine could say where its text ends")
 
     def _response_id(self, engine: Engine) -> str:
         """Return the id under which an engine stores this response. Any gateway can tell the engine from it."""

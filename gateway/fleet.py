@@ -49,8 +49,6 @@ class Fleet:
         self.workers: list[WorkerInfo] = []
         """The coordinator's latest list."""
         self.has_coordinator = False
-        self.room_sources: dict[Endpoint, dict[str, Any]] = {}
-        """For each prefill worker that has said so, the arguments with which a receiver finds its rooms."""
         self._submitter, self._client = submitter, EngineClient(options.engine_api_key)
         self._engines: dict[Address, Engine] = {}
         self._listed_at: dict[Engine, float] = {}
@@ -94,6 +92,16 @@ class Fleet:
         endpoints = [each for each in serving if model is None or not each.models or model in each.models]
         roles = {"union" if each.can_prefill else each.role for each in endpoints}
         return self.has_coordinator and ("union" in roles or {"prefill", "decode"} <= roles)
+
+    def needs_prefill(self, target: Target) -> bool:
+        """Return whether all of a target's engines are known to serve requests only as pairs of prefill and decode."""
+        workers = [w.endpoint for w in self.workers if self.engine_of(w.endpoint) in target.engines]
+        is_all = {self.engine_of(worker) for worker in workers} == set(target.engines)
+        return (
+            is_all
+            and not any(w.role == "union" or w.can_prefill for w in workers)
+            and "decode" in {w.role for w in workers}
+        )
 
     def target(self, name: str | None) -> Target:
         """Return where a request for that model may go. Without a name, there must be only one base model."""
@@ -139,8 +147,6 @@ class Fleet:
 
     def _engine_changed(self, engine: Engine) -> None:
         self._targets.clear()
-        for worker in [worker for worker in self.room_sources if self.engine_of(worker) is engine]:
-            del self.room_sources[worker]
         if sidecar := self._sidecars.get(engine):
             sidecar.engine_changed()
 
@@ -149,7 +155,6 @@ class Fleet:
         endpoints = {worker.endpoint for worker in workers}
         if endpoints != {worker.endpoint for worker in self.workers}:
             self._targets.clear()
-            self.room_sources = {worker: room for worker, room in self.room_sources.items() if worker in endpoints}
         self.workers, self.has_coordinator = workers, True
         for worker in workers:
             self.engine_of(worker.endpoint).registered_model = next(iter(worker.endpoint.models), None)

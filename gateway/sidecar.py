@@ -4,45 +4,19 @@ import asyncio
 import re
 import time
 from contextlib import suppress
-from typing import Annotated, NamedTuple
 
-import msgspec
-
-from ..connectors.common.kv_events import EventSource, follow_kv_events, read_event_sources
+from ..connectors.common.kv_events import follow_kv_events
 from ..connectors.common.prefixes import BLOCK_TOKENS
 from ..runtime import Node, Worker
-from .engine import PROBE_EVERY_S, PROBE_TIMEOUT_S, Engine
+from .dialects import Description
+from .engine import PROBE_EVERY_S, Engine
 from .engine_client import CallError
 from .options import EngineRole, Options
 
-DEFAULT_CACHE_TOKENS = 500_000
-"""The size that an engine's cache is taken to have if its metrics do not say."""
-_MAX_REPLICAS, _MAX_HOST_CHARACTERS = 1024, 120
-_DESCRIBE_TIMEOUT_S = 60
+_MAX_HOST_CHARACTERS = 120
 _LOOK_FOR_PROGRESS_S = 5
 _TRY_A_TOKEN_SHARE = 0.25
 """The share of the stall timeout after which an engine that shows no progress is asked for a token."""
-
-
-class _Connector(msgspec.Struct, frozen=True):
-    """What our connector says of its engine, when it is asked to `describe` it."""
-
-    kv_format: Annotated[str, msgspec.Meta(min_length=1, max_length=200)] | None = None
-    replicas: Annotated[int, msgspec.Meta(ge=1, le=_MAX_REPLICAS)] = 1
-
-
-class _Described(msgspec.Struct):
-    kv_transfer_params: _Connector | None = None
-
-
-class _Description(NamedTuple):
-    """All that goes into an engine's workers. They are replaced when it changes."""
-
-    model: str
-    kv_format: str | None
-    cache_tokens: tuple[int, ...]
-    """One entry for each data-parallel replica."""
-    event_sources: tuple[EventSource, ...]
 
 
 class Sidecar:
@@ -55,7 +29,7 @@ class Sidecar:
         self.trouble = engine.trouble
         """Why the engine is out of service, or None."""
         self._node, self._coordinator, self._options = node, coordinator, options
-        self._description: _Description | None = None
+        self._description: Description | None = None
         self._changed = asyncio.Event()
         self._progress: float | None = None
         self._looked_at = self._tried_at = 0.0
@@ -87,30 +61,14 @@ class Sidecar:
     async def _bring_into_service(self) -> str | None:
         """Register the engine, which may have restarted with other settings. Return why that failed, if it did."""
         try:
-            description = await self._describe()
+            description = await self.engine.dialect.describe(self.engine.model or "", self.role)
             if description != self._description:
                 self._register(description)
         except (CallError, TimeoutError, ValueError) as error:
             return f"it could not be registered: {str(error) or 'it did not answer in time'}"
         return None
 
-    async def _describe(self) -> _Description:
-        engine, connector = self.engine, _Connector()
-        if self.role != "union":
-            status, answer = await self._ask_for_a_token(
-                {"kv_transfer_params": {"describe": True}}, _DESCRIBE_TIMEOUT_S
-            )
-            if status >= 500:
-                raise CallError(f"it answered {status} to a request for one token")
-            with suppress(msgspec.DecodeError):
-                connector = msgspec.json.decode(answer, type=_Described).kv_transfer_params or connector
-        cache_tokens = (await engine.gauges()).cache_tokens[:_MAX_REPLICAS]
-        cache_tokens += [DEFAULT_CACHE_TOKENS] * (connector.replicas - len(cache_tokens))
-        sources = read_event_sources((await engine.fetch("/kv_event_sources"))[1])
-        in_order = tuple(sources[index] for index in sorted(sources))
-        return _Description(engine.model or "", connector.kv_format, tuple(cache_tokens), in_order)
-
-    def _register(self, description: _Description) -> None:
+    def _register(self, description: Description) -> None:
         for worker in self.workers:
             worker.close()
         self.workers, self._description = [], None
@@ -128,7 +86,7 @@ class Sidecar:
                 replica=replica if has_replicas else None,
                 models=[description.model],
                 kv_format=description.kv_format,
-                can_prefill=self.role == "decode",
+                can_prefill=description.can_prefill,
                 max_requests=self._options.max_requests,
                 block_tokens=BLOCK_TOKENS,
             )
@@ -144,7 +102,7 @@ class Sidecar:
         if now - engine.heard_at <= PROBE_EVERY_S:
             return True
         if now - self._looked_at >= _LOOK_FOR_PROGRESS_S:
-            before, self._progress, self._looked_at = self._progress, (await engine.gauges()).progress, now
+            before, self._progress, self._looked_at = self._progress, (await engine.dialect.gauges()).progress, now
             if self._progress is not None:
                 return self._progress != before
         if self._progress is not None or engine.open_streams:
@@ -156,10 +114,6 @@ class Sidecar:
         else:  # Without metrics or streams, only a request of our own tells a long answer from a hang.
             self._tried_at = now
             with suppress(CallError, TimeoutError):
-                return (await self._ask_for_a_token({}, PROBE_TIMEOUT_S))[0] < 500
+                return await engine.dialect.makes_a_token(engine.model or "")
             return False
         return True
-
-    async def _ask_for_a_token(self, more: dict[str, object], timeout: float) -> tuple[int, bytes]:
-        request = {"model": self.engine.model, "prompt": [0], "max_tokens": 1, **more}
-        return await self.engine.fetch("/v1/completions", msgspec.json.encode(request), timeout=timeout)

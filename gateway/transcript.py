@@ -3,17 +3,22 @@
 A continuation is a completion whose prompt is the token ids of the first prompt and of the answer so far. An engine
 sends some text later than its tokens: a character that takes several tokens, and text that may begin a stop string. So
 the text that the client has is compared with the tokens, wherever the stream itself does not show that they agree.
+
+SGLang's chats give only a count of tokens with each piece of text. Their ids are found by tokenizing that text, and are
+used only if there are as many.
 """
 
 from array import array
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import msgspec
 from msgspec import Raw
 
 from .bodies import Body
+from .dialects import Continuation, Dialect
 from .errors import HttpError
+from .tokenizer import Tokenizer
 
 _CARRIED_OVER = (
     *("model", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "logit_bias", "allowed_token_ids"),
@@ -30,9 +35,7 @@ _WITHOUT_FURTHER_EFFECT = (
 _PLAIN = frozenset(_CARRIED_OVER + _WITHOUT_FURTHER_EFFECT)
 _COMPLETION_TOKENS = 16
 """The `max_tokens` of a completion that sets none."""
-_CONTEXT_TOKENS, _MAX_TOKENS_DROPPED, _MAX_STOP_CHARACTERS = 8, 16, 4096
-
-Detokenize = Callable[[Sequence[int]], Awaitable[str]]
+_CONTEXT_TOKENS, _MAX_TOKENS_DROPPED, _MAX_STOP_CHARACTERS, _CHARACTER_BYTES = 8, 16, 4096, 4
 
 
 class _Part(msgspec.Struct):
@@ -41,14 +44,6 @@ class _Part(msgspec.Struct):
 
 class _Message(msgspec.Struct):
     content: str | list[_Part | str] | None = None
-
-
-class Continuation(NamedTuple):
-    """The request that continues an answer."""
-
-    fields: dict[str, Any]
-    held_text: str
-    """The text of its prompt that the client has yet to get."""
 
 
 class Transcript:
@@ -66,25 +61,43 @@ class Transcript:
         """False once the stream has had something that token ids cannot carry over, such as a tool call."""
         self.has_ended = False
         self._body, self._is_chat, self._context_tokens = body, is_chat, context_tokens
-        self._has_stop_strings = body.uses("stop")
+        self._may_hold_text = body.uses("stop")
+        """Whether an event with one token and some text may lack a part of that token's text."""
+        self._can_penalize_answer = True
+        self._counted: list[tuple[str, int]] = []
+        """The pieces of text that follow `tokens` and came without ids, each with its number of tokens."""
+        self._counted_prompt = 0
         self._settled = 0
         """The number of leading tokens whose text the client is known to have in full."""
         self._unsettled_text: list[str] = []
         """The text that the client has after those."""
+
+    @property
+    def has_every_id(self) -> bool:
+        return self.is_exact and self.prompt is not None and not self._counted
+
+    def expect(self, dialect: Dialect) -> None:
+        """Note that the next events come from an engine with this dialect."""
+        self._may_hold_text |= dialect.splits_token_text
+        self._can_penalize_answer &= dialect.penalizes_prompt
+
+    def add_counted(self, count: int, text: str, prompt_tokens: int) -> None:
+        self._counted.append((text, count))
+        self._counted_prompt = prompt_tokens
 
     def add(self, tokens: list[int], text: str) -> None:
         self.tokens.extend(tokens)
         if not text:
             return
         # An engine sends a token's text only when it ends at a character. Of several tokens, the last may not have.
-        if len(tokens) == 1 and not self._has_stop_strings:
+        if len(tokens) == 1 and not self._may_hold_text:
             self._settled = len(self.tokens)
             self._unsettled_text.clear()
         else:
             self._unsettled_text.append(text)
 
     def prompt_tokens(self) -> int:
-        return self.prompt.count(b",") + 1 if self.prompt else 0
+        return self.prompt.count(b",") + 1 if self.prompt else self._counted_prompt
 
     def _limit(self) -> int | None:
         """Return the most tokens that the answer may have, or None if only the model's context limits it."""
@@ -101,11 +114,13 @@ class Transcript:
 
     def _find_obstacle(self) -> str | None:
         body = self._body
-        if not (self.is_exact and self.prompt):
+        if not (self.is_exact and (self.prompt or self._counted)):
             return "its engine gave no token ids, or gave reasoning or tool calls"
         for name in body.fields:
             if name not in _PLAIN and not self._is_off(name):
                 return f"it sets {name:.50}"
+        if not self._can_penalize_answer and body.get("repetition_penalty") not in (None, 1):
+            return "it sets repetition_penalty"
         if not (self._limit() or self._context_tokens):
             return "it has no limit on its length, and its engine lists no max_model_len"
         if self.has_ended:
@@ -121,14 +136,16 @@ class Transcript:
                 return "its prompt has more than text"
         return None
 
-    async def continuation(self, detokenize: Detokenize) -> Continuation | None:
+    async def continuation(self, tokenizer: Tokenizer) -> Continuation | None:
         """Return the request that continues the answer, or None if no token ends where the client's text does.
 
         Tokens whose text the client lacks may be dropped, and are then generated again.
         """
+        if self._counted and not await self._find_ids(tokenizer):
+            return None
         assert self.prompt is not None
         prompt, body = msgspec.json.decode(self.prompt, type=list[int]), self._body
-        if (seam := await self._find_seam(prompt, detokenize)) is None:
+        if (seam := await self._find_seam(prompt, tokenizer)) is None:
             return None
         kept, held_text = seam
         del self.tokens[kept:]
@@ -140,24 +157,46 @@ class Transcript:
             "prompt": Raw(msgspec.json.encode([*prompt, *self.tokens])),
             "max_tokens": limit - kept,
             "min_tokens": max(0, (body.get("min_tokens", int) or 0) - kept),
-            "return_token_ids": True,
         }
-        return Continuation(fields, held_text)
+        return Continuation(fields, held_text, is_limited=self._limit() is not None)
 
-    async def _find_seam(self, prompt: list[int], detokenize: Detokenize) -> tuple[int, str] | None:
+    async def _find_ids(self, tokenizer: Tokenizer) -> bool:
+        """Find the ids of the prompt and of the text that came without them. Return whether their counts are right."""
+        if self.prompt is None:
+            if len(prompt := await tokenizer.prompt_ids()) != self._counted_prompt:
+                return False
+            self.prompt = msgspec.json.encode(prompt)
+        texts, counts = [text for text, _ in self._counted], [count for _, count in self._counted]
+        whole, before_last = "".join(texts), "".join(texts[:-1])
+        # Some tokenizers put a space before each text, so the pieces have other ids alone than they have together.
+        joined = [whole, whole.removeprefix(" "), before_last]
+        *pieces, together, without_space, earlier = await tokenizer.ids_of([*texts, *joined])
+        candidates = [list(chain(*pieces))] * ([len(piece) for piece in pieces] == counts) + [together, without_space]
+        ids = next((each for each in candidates if len(each) == sum(counts)), None)
+        # The last event may have counted the first tokens of a character. Those are generated again.
+        if ids is None and len(earlier) == sum(counts[:-1]) and 0 < counts[-1] - len(pieces[-1]) < _CHARACTER_BYTES:
+            ids = earlier + pieces[-1]
+        if ids is None:
+            return False
+        self.tokens.extend(ids)
+        self._unsettled_text.append(whole)
+        self._counted.clear()
+        return True
+
+    async def _find_seam(self, prompt: list[int], tokenizer: Tokenizer) -> tuple[int, str] | None:
         """Return how many tokens to keep, and their text that the client lacks."""
         count, sent = len(self.tokens), "".join(self._unsettled_text)
         fewest = count if self._body.uses("return_token_ids") else max(self._settled, count - _MAX_TOKENS_DROPPED)
         if not sent and (self._settled == count or not self._body.uses("return_token_ids")):
             return self._settled, ""
         context = [*prompt[-_CONTEXT_TOKENS:], *self.tokens[: self._settled]][-_CONTEXT_TOKENS:]
-        before = await detokenize(context)
+        before = await tokenizer.text_of(context)
         # The next engine must find neither half a character nor the start of a stop string at the end of its prompt.
         bad_ends = ("\N{REPLACEMENT CHARACTER}", *(stop[:end] for stop in self._stops() for end in range(1, len(stop))))
         for kept in range(count, fewest - 1, -1):
-            whole = await detokenize([*context, *self.tokens[self._settled : kept]])
+            whole = await tokenizer.text_of([*context, *self.tokens[self._settled : kept]])
             held_text = whole[len(before) + len(sent) :]
-            # `/detokenize` spells out special tokens, which a stream leaves out. Their names have brackets.
+            # vLLM's `/detokenize` spells out special tokens, which a stream leaves out. They have brackets.
             may_be_special = "<" in held_text or "[" in held_text
             if whole.startswith(before + sent) and not (may_be_special or (sent + held_text).endswith(bad_ends)):
                 return kept, held_text

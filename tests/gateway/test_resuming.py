@@ -9,15 +9,18 @@ import pytest
 from aiohttp import web
 from gateways import Gateway, client_of, streamed
 from helpers import eventually
-from mock_engine import MockEngine
+from mock_engine import MockEngine, text_of
+from mock_sglang import MockSglang
 
 CHAT = {"messages": [{"role": "user", "content": "Tell me of the cat."}]}
+in_each_dialect = pytest.mark.parametrize("fleet", [MockEngine, MockSglang], indirect=True)
 
 
 @pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
+def fleet(request, tmp_path_factory):
     """Three engines that fail a request where its `user` says, and one outside the gateway that never does."""
-    engines, reference = [MockEngine("m") for _ in range(3)], MockEngine("m")
+    kind = getattr(request, "param", MockEngine)
+    engines, reference = [kind("m") for _ in range(3)], kind("m")
     flags = ["--stall-timeout", 4, "--backoff", 0.01, "--log", "gateway.db"]
     with Gateway(tmp_path_factory.mktemp("gateway"), *flags, union=engines) as gateway:
         yield gateway.wait_for(3), engines, reference
@@ -57,6 +60,7 @@ def is_unbroken(got, expected):
     return True
 
 
+@in_each_dialect
 @pytest.mark.parametrize("fault", ["die", "abort", 500, "hang"])
 @pytest.mark.parametrize(
     "body", [{"prompt": "Once", "max_tokens": 30}, {"prompt": "Twice", "max_tokens": None}, CHAT], ids=str
@@ -67,6 +71,7 @@ def test_a_stream_goes_on_from_its_last_token(run, fleet, body, fault):
     assert not any(choice.get("token_ids") for event in got.events for choice in event["choices"])
 
 
+@in_each_dialect
 @pytest.mark.parametrize("tokens_per_event", [1, 3])
 @pytest.mark.parametrize("specials", [False, True])
 def test_wherever_it_is_cut_no_text_is_lost_wrong_or_repeated(run, fleet, tokens_per_event, specials):
@@ -74,15 +79,29 @@ def test_wherever_it_is_cut_no_text_is_lost_wrong_or_repeated(run, fleet, tokens
         chance = random.Random(seed)
         stop = chance.choice([None, None, "\n\n", [" cat sat", "t.", "é ran"], " on the mat"])
         body = {"prompt": f"Story {seed}"} if seed % 2 else {"messages": [{"role": "user", "content": str(seed)}]}
-        got, expected = run(body | {"max_tokens": 60, "stop": stop}, *[(chance.randint(0, 20), "abort") for _ in "ab"])
-        if got.error:
-            assert expected.text.startswith(got.text) and got.is_done and specials, got.error
-        return not got.error and is_unbroken(got, expected)
+        body |= {"max_tokens": 60, "stop": stop}
+        got, expected = run(body | {"session_id": seed}, *[(chance.randint(0, 20), "abort") for _ in "ab"])
+        if is_tokenized := is_sglang and "messages" in body:
+            assert got.error or got.text == text_around_the_last_seam(seed)
+        elif got.error:  # SGLang may have sent only the space with which a token begins.
+            assert expected.text.startswith(got.text) and got.is_done, got.error
+            assert specials or (is_sglang and got.text.endswith(" ")), got.error
+        return not got.error and (got.text == expected.text if is_tokenized else is_unbroken(got, expected))
 
+    def text_around_the_last_seam(seed):
+        """Return the text of a chat's last prompt and its answer. A cut inside a character may change that answer."""
+        asked = [request for engine in fleet[1] for request in engine.requests if request["session_id"] == seed]
+        last = max(asked, key=lambda request: len(request.get("input_ids", ())))
+        before = text_of(last.get("input_ids", ())).partition("assistant:")[2]
+        with client_of(fleet[2].url) as client:
+            return before + streamed(client, {name: last[name] for name in last if name not in ("headers", "stream_options")}).text
+
+    is_sglang = type(fleet[2]) is MockSglang
     for engine in (*fleet[1], fleet[2]):
         engine.tokens_per_event, engine.specials = tokens_per_event, specials
     with ThreadPoolExecutor(40) as pool:
-        assert sum(pool.map(case, range(40))) >= (15 if specials else 40)
+        exact = sum(pool.map(case, range(40)))
+    assert exact >= (15 if specials else 32 if is_sglang else 40)
 
 
 @pytest.mark.parametrize("fault", ["die", "hang"])

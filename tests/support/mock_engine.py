@@ -41,6 +41,8 @@ def text_of(tokens, skip_special=True):
 
 
 def prompts_of(body):
+    if "input_ids" in body:
+        return [body["input_ids"]]
     if "messages" in body:
         return [list("".join(f"{m['role']}: {m['content']}\n" for m in body["messages"]).encode() + b"assistant:")]
     prompt = body["prompt"]
@@ -104,9 +106,9 @@ class MockEngine:
             return self._get(path)
         body = json.loads(b"".join([part async for part in http.content.iter_any()]) or b"{}")
         if path == "/tokenize":
-            return web.json_response({"tokens": prompts_of(body)[0]})
+            return web.json_response(self._tokenized(body))
         if path == "/detokenize":
-            return web.json_response({"prompt": text_of(body["tokens"], skip_special=False)})
+            return web.json_response(self._detokenized(body))
         if body.get("kv_transfer_params") == {"describe": True}:
             return web.json_response({"kv_transfer_params": {"kv_format": self.kv_format}})
         self.requests.append({"path": path, "headers": http.headers, **body})
@@ -137,11 +139,28 @@ class MockEngine:
             return web.Response(text=metrics * self.has_metrics)
         return web.json_response(answers.get(path, {"path": path, "engine": self.name}))
 
+    def _tokenized(self, body):
+        return {"tokens": prompts_of(body)[0]}
+
+    def _detokenized(self, body):
+        return {"prompt": text_of(body["tokens"], skip_special=False)}
+
+    def _printable(self, text, whole):
+        """Return the text that may be sent, given that of the step before and that of all the tokens."""
+        return text if whole.endswith("\ufffd") else whole
+
+    def _lag(self, text, stops):
+        """Return how many characters to hold back because of stop strings, or None to send no event yet."""
+        return max(map(len, stops), default=1) - 1
+
+    def _as_sent(self, event, body, usage):
+        return event
+
     async def _steps(self, body, prompt):
         """Yield each event's new tokens, new text and finish reason, or the name of a fault."""
         stops = [body["stop"]] if isinstance(body.get("stop"), str) else body.get("stop") or []
         limit = body.get("max_tokens") or (max(8, CONTEXT_TOKENS - len(prompt)) if "messages" in body else 16)
-        output, text, sent, reported, lag = [], "", 0, 0, max(map(len, stops), default=1) - 1
+        output, text, sent, reported = [], "", 0, 0
         while True:
             if self.fault and len(output) == reported and (fault := self.fault(body, len(output))):
                 while isinstance(fault, threading.Event) and not fault.is_set():
@@ -153,11 +172,11 @@ class MockEngine:
                 await asyncio.sleep(0.01)
             output.append(next_token(prompt + output, self.specials))
             self.generated += 1
-            if not (whole := text_of(output)).endswith("\ufffd"):
-                text = whole
+            text = self._printable(text, text_of(output))
             ends = [text.index(stop) for stop in stops if stop in text]
             reason = "stop" if ends else "length" if len(output) >= limit else None
-            if reason or len(output) - reported >= self.tokens_per_event:
+            lag = self._lag(text, stops)
+            if reason or (len(output) - reported >= self.tokens_per_event and lag is not None):
                 end = min(ends) if ends else len(text) if reason else max(sent, len(text) - lag)
                 yield output[reported:], text[sent:end], reason
                 sent, reported = end, len(output)
@@ -186,7 +205,8 @@ class MockEngine:
             if stream is None and body.get("stream"):
                 await (stream := web.StreamResponse(headers={"Content-Type": "text/event-stream"})).prepare(http)
             if stream is not None:
-                await stream.write(b"data: %s\n\n" % (event if type(event) is bytes else json.dumps(event).encode()))
+                data = event if type(event) is bytes else json.dumps(self._as_sent(event, body, usage)).encode()
+                await stream.write(b"data: %s\n\n" % data)
 
         async def go_wrong(fault):
             if fault == "abort":
@@ -211,10 +231,10 @@ class MockEngine:
                 if not isinstance(step, tuple):
                     return await go_wrong(step)
                 tokens, text, reason = step
+                usage["completion_tokens"] += len(tokens)
                 choice = {"index": index, "finish_reason": reason, "token_ids": tokens if with_ids else None, **first}
                 await send(head | {"choices": [choice | ({"delta": {"content": text}} if is_chat else {"text": text})]})
                 texts[-1], first = texts[-1] + text, dict.fromkeys(first)
-                usage["completion_tokens"] += len(tokens)
         usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
         if self.fault and (fault := self.fault(body, "end")):
             return await go_wrong(fault)

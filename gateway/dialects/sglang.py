@@ -1,0 +1,172 @@
+"""SGLang's API. Both of an attempt's servers get the whole request, with one `bootstrap_room`."""
+
+import secrets
+from contextlib import suppress
+from typing import Annotated, Any, Self
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ...connectors.common.kv_events import EventSource
+from ...runtime import Attempt, Endpoint
+from ..bodies import Body
+from ..engine_client import CallError
+from ..options import EngineRole
+from .dialect import (
+    CHAT,
+    COMPLETION,
+    DEFAULT_CACHE_TOKENS,
+    MAX_REPLICAS,
+    Continuation,
+    Description,
+    Dialect,
+    EngineRequest,
+    Fetch,
+    Gauges,
+    Handoff,
+)
+
+_Replicas = Annotated[int, Meta(ge=1, le=MAX_REPLICAS)]
+
+_GENERATING = (CHAT, COMPLETION, "/v1/messages", "/v1/responses")
+_KNOWN_ONLY_TO_ONE_SERVER = ("return_hidden_states", "return_routed_experts", "previous_response_id", "background")
+_LIMITS = ("max_tokens", "max_completion_tokens")
+
+
+class _Backend(Struct):
+    """What our transfer backend says of its server."""
+
+    kv_format: Annotated[str, Meta(min_length=1, max_length=200)]
+    bootstrap_host: str
+
+
+class _Scheduler(Struct):
+    kvratchet: _Backend | None = None
+
+
+class _Events(Struct):
+    endpoint_port_base: int
+    topic: str = ""
+
+
+class _ServerInfo(Struct):
+    """The answer of `/server_info`."""
+
+    disaggregation_mode: str = "null"
+    disaggregation_transfer_backend: str = ""
+    disaggregation_bootstrap_port: int | None = None
+    dp_size: _Replicas = 1
+    attn_dp_size: _Replicas = 1
+    max_total_num_tokens: Annotated[int, Meta(ge=0)] = DEFAULT_CACHE_TOKENS
+    disable_radix_cache: bool = False
+    enable_priority_scheduling: bool = False
+    schedule_low_priority_values_first: bool = False
+    kv_events: _Events | None = None
+    internal_states: list[_Scheduler] = []
+
+
+class _Load(Struct):
+    num_waiting_reqs: int
+    num_used_tokens: int
+    total_prefill_steps: int = 0
+    decode_moments: list[float] | None = None
+
+
+class _Loads(Struct):
+    loads: Annotated[list[_Load], Meta(min_length=1)]
+
+
+class _Handoff(Handoff):
+    fails_with_decode = True
+
+
+class Sglang(Dialect):
+    """An SGLang server."""
+
+    # `/health` would have an idle server compute a token for each probe, and wait for a busy one.
+    health_path, splits_token_text, penalizes_prompt = "/ready", True, False
+
+    def __init__(self, fetch: Fetch, model: str, info: _ServerInfo) -> None:
+        super().__init__(fetch)
+        self._model, self._info = model, info
+        self._backend = next((state.kvratchet for state in info.internal_states), None)
+
+    @classmethod
+    async def read(cls, fetch: Fetch, model: str) -> Self:
+        """Ask a server with this base model for its settings."""
+        status, answer = await fetch("/server_info")
+        if status != 200:
+            raise CallError(f"its /server_info answers {status}")
+        try:
+            return cls(fetch, model, msgspec.json.decode(answer, type=_ServerInfo))
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise CallError(f"its /server_info cannot be read: {error}") from None
+
+    async def describe(self, model: str, role: EngineRole) -> Description:
+        info, replicas = self._info, range(max(self._info.dp_size, self._info.attn_dp_size))
+        if (own_role := info.disaggregation_mode.replace("null", "union")) != role:
+            raise ValueError(f"it is a {own_role:.20} server, and was given with --{role}")
+        kv_format = self._backend.kv_format if self._backend else f"sglang-{info.disaggregation_transfer_backend:.100}"
+        cache_tokens = tuple(info.max_total_num_tokens * (not info.disable_radix_cache) for _ in replicas)
+        events = info.kv_events
+        sources = [EventSource(f"tcp://*:{events.endpoint_port_base + r}", events.topic) for r in replicas if events]
+        return Description(model, None if role == "union" else kv_format, False, cache_tokens, tuple(sources))
+
+    async def gauges(self) -> Gauges:
+        with suppress(CallError, TimeoutError, msgspec.DecodeError, ValueError, RecursionError):
+            loads = msgspec.json.decode((await self._fetch("/v1/loads"))[1], type=_Loads).loads
+            progress = (
+                load.num_used_tokens + load.total_prefill_steps + sum(load.decode_moments or ()) for load in loads
+            )
+            return Gauges(sum(load.num_waiting_reqs for load in loads), sum(progress))
+        return Gauges()
+
+    async def makes_a_token(self, model: str) -> bool:
+        return (await self._fetch("/health_generate"))[0] == 200
+
+    def adapted(self, request: EngineRequest, body: Body, id: str, model: str) -> EngineRequest:
+        # SGLang refuses an id that is in use, and aborts every request whose id starts with that of one that has ended.
+        suffix = f"_{secrets.token_hex(8)}"
+        # It serves any other name, even an adapter's, from the base model.
+        more: dict[str, Any] = {
+            "rid": id + suffix,
+            "model": model if model == self._model else f"{self._model}:{model}",
+        }
+        info = self._info
+        if info.enable_priority_scheduling and not info.schedule_low_priority_values_first:
+            more["priority"] = -(body.get("priority", int) or 0)
+        return request._replace(fields={**request.fields, **more}, id_suffix=suffix)
+
+    def obstacle_to_handoff(self, path: str, body: Body) -> str | None:
+        if path not in _GENERATING:
+            return f"the route {path}"
+        if body.uses("echo") and body.uses("logprobs"):
+            return "both echo and logprobs"
+        if self._backend is None and self._info.disaggregation_mode != "null" and (body.get("n", int) or 1) > 1:
+            return "n above 1"
+        return next(filter(body.uses, _KNOWN_ONLY_TO_ONE_SERVER), None)
+
+    def handoff(self, attempt: Attempt, prefill: Endpoint, request: EngineRequest) -> Handoff:
+        room = {
+            "bootstrap_host": self._backend.bootstrap_host if self._backend else prefill.host,
+            "bootstrap_port": self._info.disaggregation_bootstrap_port,
+            "bootstrap_room": 1 + secrets.randbits(62),  # The prompts of a batch take the numbers that follow.
+            "disagg_prefill_dp_rank": prefill.replica,
+        }
+        # Prefill samples the answer's first token, so it needs every other field.
+        fields = {name: value for name, value in request.fields.items() if name not in ("stream", "stream_options")}
+        return _Handoff(fields | room, room)
+
+    def streams_token_ids(self, path: str) -> bool:
+        return path == COMPLETION
+
+    def continued(self, request: EngineRequest, continuation: Continuation) -> EngineRequest:
+        given = continuation.fields
+        if request.path == COMPLETION:
+            return request._replace(fields=given)
+        # A chat stays one, since only chats take their defaults for sampling from the model.
+        fields = {name: value for name, value in request.fields.items() if name not in _LIMITS}
+        fields |= {"input_ids": given["prompt"], "min_tokens": given["min_tokens"]}
+        return request._replace(
+            fields=fields | ({"max_tokens": given["max_tokens"]} if continuation.is_limited else {})
+        )
