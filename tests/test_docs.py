@@ -17,6 +17,7 @@ FOLLOWED_ELSEWHERE = {
     "README.md": "tests/install/test_installation.py",
     "docs/guides/deployment.md": "tests/cluster/test_manual.py",
     "docs/guides/gateway.md": "tests/vllm/cpu/test_gateway_guide.py",
+    "docs/guides/sglang.md": "tests/sglang/servers/test_gateway.py",
     "docs/guides/vllm.md": "tests/vllm/cpu/engines.py",
 }
 
@@ -60,8 +61,9 @@ def test_a_page_can_be_followed_in_a_shell(page, tmp_path):
 def test_no_sample_is_of_a_kind_that_nothing_runs():
     languages = {language for page in PAGES for language, _ in blocks(page)}
     assert languages == {"python", "toml", "json", "sh", "text", "mermaid"}
-    # The connector's tests use these two samples.
-    assert [name_of(page) for page in PAGES for _ in samples(page, "json")] == ["docs/reference/vllm.md"] * 2
+    # The connectors' tests use these samples.
+    pages = [name_of(page) for page in PAGES for _ in samples(page, "json")]
+    assert pages == ["docs/guides/sglang.md", *["docs/reference/vllm.md"] * 2]
     for page, test in FOLLOWED_ELSEWHERE.items():
         assert page in (ROOT / test).read_text()
 

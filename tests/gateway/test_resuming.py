@@ -94,7 +94,12 @@ def test_wherever_it_is_cut_no_text_is_lost_wrong_or_repeated(run, fleet, tokens
         last = max(asked, key=lambda request: len(request.get("input_ids", ())))
         before = text_of(last.get("input_ids", ())).partition("assistant:")[2]
         with client_of(fleet[2].url) as client:
-            return before + streamed(client, {name: last[name] for name in last if name not in ("headers", "stream_options")}).text
+            return (
+                before
+                + streamed(
+                    client, {name: last[name] for name in last if name not in ("headers", "stream_options")}
+                ).text
+            )
 
     is_sglang = type(fleet[2]) is MockSglang
     for engine in (*fleet[1], fleet[2]):

@@ -209,7 +209,8 @@ def _words():
     yield from (f"policy {name}" for name in POLICIES)
     sources = [path for folder in ("events", "fsm", "runtime", "transports") for path in (ROOT / folder).rglob("*.py")]
     text = "".join(path.read_text() for path in sources)
-    yield from (f"environment {name}" for name in sorted({*re.findall(r'"(KVRATCHET_\w+)"', text)}))
+    fronts = "".join(path.read_text() for folder in ("cli", "connectors") for path in (ROOT / folder).rglob("*.py"))
+    yield from (f"environment {name}" for name in sorted({*re.findall(r'"(KVRATCHET_\w+)"', text + fronts)}))
     constants = dict(re.findall(r'(?m)^([A-Z_]+) = "(\w+)"$', text))
     codes = {
         literal or constants.get(constant)
