@@ -40,16 +40,17 @@ class KVSender(Transfer[Sender], BaseKVSender):
         self, mgr: Manager, bootstrap_addr: str, bootstrap_room: int, req_has_disagg_prefill_dp_rank: bool = False
     ) -> None:
         super().__init__(mgr, bootstrap_room)
-        self._is_rank_named = req_has_disagg_prefill_dp_rank
         self._next_send_wait_event: Any = None
         """SGLang sets this if the GPU may still be computing the next chunk."""
         self._skipped_pages = self._pages_left = self._row = self._bytes = 0
         self._has_sent = self._has_sent_all = False
 
     def open(self, req: Any) -> None:
-        manager, replicas = self.kv_mgr, get_parallel().num_dp_ranks
-        if not self._is_rank_named and self.bootstrap_room % replicas != manager.replica:
-            self._refusal = "a request with routed_dp_rank needs disagg_prefill_dp_rank too, on both servers"
+        manager, named = self.kv_mgr, req.disagg_prefill_dp_rank
+        if manager.replica != (self.bootstrap_room % get_parallel().num_dp_ranks if named is None else named):
+            self._refusal = (
+                "decode will ask another rank: give routed_dp_rank and disagg_prefill_dp_rank the same value"
+            )
         else:
             self._open(manager.node.sender, req)
 

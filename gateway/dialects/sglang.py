@@ -155,7 +155,7 @@ class Sglang(Dialect):
         }
         # Prefill samples the answer's first token, so it needs every other field.
         fields = {name: value for name, value in request.fields.items() if name not in ("stream", "stream_options")}
-        return _Handoff(fields | room, room)
+        return _Handoff(fields | room | {"routed_dp_rank": prefill.replica}, room)
 
     def streams_token_ids(self, path: str) -> bool:
         return path == COMPLETION

@@ -35,10 +35,14 @@ def test_both_servers_get_the_whole_request_with_one_room(pair):
     answer = streamed(gateway.client, CHAT | forged | {"min_tokens": 3, "priority": 2}, {"X-Request-Id": "mine"})
     assert {event["id"] for event in answer.events} == {"mine"} and len(answer.usage) == 1
     [first], [second] = eventually(lambda: prefill.requests), decode.requests
-    assert str(first["disagg_prefill_dp_rank"]) == first.pop("headers")["X-data-parallel-rank"]
+    assert (
+        first.pop("routed_dp_rank")
+        == first["disagg_prefill_dp_rank"]
+        == int(first.pop("headers")["X-data-parallel-rank"])
+    )
     assert first == {name: value for name, value in second.items() if not name.startswith(("stream", "headers"))}
     assert (first["bootstrap_host"], first["bootstrap_port"], first["priority"]) == ("10.0.0.7", 8998, -2)
-    assert first["rid"].startswith("mine_") and "routed_dp_rank" not in first
+    assert first["rid"].startswith("mine_") and "routed_dp_rank" not in second
 
 
 def test_a_retry_has_a_new_room_and_a_new_id(pair):

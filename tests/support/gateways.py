@@ -93,7 +93,9 @@ def streamed(client, body, headers=None, on_event=lambda count: None):
         ),
         reasons=[choice["finish_reason"] for choice in choices if choice["finish_reason"]],
         usage=[
-            [e["usage"][f"{kind}_tokens"] for kind in ("prompt", "completion", "total")] for e in events if "usage" in e
+            [e["usage"][f"{kind}_tokens"] for kind in ("prompt", "completion", "total")]
+            for e in events
+            if e.get("usage")
         ],
         error=next((event["error"] for event in events if "error" in event), None),
     )

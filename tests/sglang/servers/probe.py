@@ -1,7 +1,7 @@
 """Loaded into the tests' servers, through their entry points.
 
-It has a report on their pages, a Mamba layer that needs no compiled kernel, and a transport that writes into another
-process.
+It has a report on their pages, what some models lack on a CPU without SGLang's compiled kernels, and a transport that
+writes into another process.
 """
 
 import os
@@ -29,6 +29,10 @@ def install():
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.get_internal_state", report)
+    if "gemma3" in os.environ.get("PROBE_FLAGS", ""):
+        backend = "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBackend"
+        for step in ("extend", "decode"):
+            HookRegistry.register(f"{backend}._run_sdpa_forward_{step}", read_window_pool, HookType.BEFORE)
     if "deepseek_v3" in os.environ.get("PROBE_FLAGS", ""):
         from sglang.srt.models.deepseek_v2 import AttnForwardMethod
 
@@ -54,6 +58,15 @@ def report(answer, scheduler, *_):
         "taken_rows": rows.size - rows.available_size(),
         "contents": contents.hexdigest(),
     }
+
+
+def read_window_pool(backend, query, output, keys, values, table, *args, **options):
+    """Correct the CPU's plain attention, which reads a window's pool at the full pool's indices."""
+    from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+
+    if options["sliding_window_size"] is not None:
+        table = backend.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, table.long().flatten()).view(table.shape)
+    return (backend, query, output, keys, values, table, *args), options
 
 
 def run_mamba(backend, mixer, hidden_states, output, layer_id, forward_batch, **_):

@@ -18,8 +18,8 @@ CONFIGS = {
         "rope_scaling": {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 512},
     },
     "nemotron_h": {
-        "hybrid_override_pattern": "M*M-", "mamba_num_heads": 4, "mamba_head_dim": 64, "n_groups": 2, "head_dim": 64,
-        "mamba_n_groups": 2, "ssm_state_size": 16, "chunk_size": 32,
+        "hybrid_override_pattern": "M*M-", "mamba_num_heads": 8, "mamba_head_dim": 32, "n_groups": 8, "head_dim": 64,
+        "ssm_state_size": 16, "chunk_size": 32,
     },
 }  # fmt: skip
 

@@ -57,7 +57,7 @@ class Servers:
             )  # fmt: skip
         self.stack.callback(lambda: (_signal_all(process, signal.SIGKILL), process.wait()))
 
-    def serve(self, name, flags="", *, ranks=1, settings=None):
+    def serve(self, name, flags="", *, ranks=1, settings=None, overlap=False):
         """Run the manual's line for the role that `name` begins with. A union server has no disaggregation."""
         definition, _, lines = START_SAMPLE.rpartition("\n}\n")
         role = name.partition("-")[0]
@@ -70,12 +70,8 @@ class Servers:
         cores = sorted(os.sched_getaffinity(0))
         variables = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(str(cores[r % len(cores)]) for r in range(ranks))}
         variables = (variables if ranks > 1 else {}) | ({"KVRATCHET_SGLANG": json.dumps(settings)} if settings else {})
-        self.run(
-            name,
-            f"export {CPU_VARIABLES}\n{definition}\n}}\n{line} {CPU_FLAGS} {flags}",
-            PROBE_FLAGS=flags,
-            **variables,
-        )
+        flags = f"{CPU_FLAGS.replace('--disable-overlap-schedule', '') if overlap else CPU_FLAGS} {flags}"
+        self.run(name, f"export {CPU_VARIABLES}\n{definition}\n}}\n{line} {flags}", PROBE_FLAGS=flags, **variables)
 
     def restart(self, name):
         script, variables = self._commands[name]
@@ -167,7 +163,7 @@ def assert_tokens_equal_one_servers(prompt, tokens=8, **more):
     alone, answer = post("union", "/generate", body).json(), disaggregated(body | more)
     assert answer["output_ids"] == alone["output_ids"] and len(alone["output_ids"]) == tokens
     ours, theirs = ([top[0] for step in a["meta_info"]["output_top_logprobs"] for top in step] for a in (answer, alone))
-    assert ours == pytest.approx(theirs, abs=2e-3)
+    assert ours == pytest.approx(theirs, abs=2e-3), (ours, theirs)
     return answer
 
 

@@ -31,11 +31,11 @@ CALLS = {
     "echo": lambda c: c.completions.create(**GREEDY, prompt="One, two,", echo=True, max_tokens=5),
     "one token": lambda c: c.completions.create(**GREEDY, prompt=list(range(500, 600)), max_tokens=1),
     "samples": lambda c: c.chat.completions.create(**GREEDY, messages=CHAT, n=3, max_tokens=4),
-    "streamed chat": lambda c: [
-        chunk.choices[0].delta.content
+    "streamed chat": lambda c: "".join(
+        chunk.choices[0].delta.content or ""
         for chunk in c.chat.completions.create(**GREEDY, messages=CHAT, max_tokens=8, stream=True)
         if chunk.usage is None
-    ],
+    ),
     "response": lambda c: c.responses.create(**GREEDY, input="Name a river.", max_output_tokens=8).output_text,
     "message": lambda c: c.post("/messages", body=GREEDY | {"messages": CHAT, "max_tokens": 8}, cast_to=object)[
         "content"

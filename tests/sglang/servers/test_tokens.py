@@ -33,8 +33,9 @@ def check_prompts(servers, page_size):
 @pytest.mark.parametrize("page_size", [1, 16])
 def test_a_real_model(servers, page_size):
     servers.serve("union")
-    servers.serve("prefill", f"--page-size {page_size} {CHUNKED}")
-    servers.serve("decode", f"--page-size {page_size} {WITH_PREFIXES}")
+    overlap = page_size > 1  # On a GPU, SGLang schedules each step while the one before it runs.
+    servers.serve("prefill", f"--page-size {page_size} {CHUNKED}", overlap=overlap)
+    servers.serve("decode", f"--page-size {page_size} {WITH_PREFIXES}", overlap=overlap)
     servers.wait()
     check_prompts(servers, page_size)
 
