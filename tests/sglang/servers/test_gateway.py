@@ -92,7 +92,7 @@ def test_the_guide(servers, union):
         assert essence(call(sdk("gateway"))) == essence(call(sdk("union"))), name
     for name in ("completion", "prompts", "streamed chat"):
         assert essence(CALLS[name](sdk("router"))) == essence(CALLS[name](sdk("union"))), name
-    with pytest.raises(openai.BadRequestError, match="1024"):
+    with pytest.raises(openai.BadRequestError, match="exceeds the maximum"):
         sdk("gateway").completions.create(**GREEDY, prompt=LONG_PROMPT * 4, stream=True)
     eventually(lambda: has_every_page_back("prefill") and has_every_page_back("decode"))
 
@@ -115,6 +115,7 @@ def test_servers_that_register_themselves_and_a_stream_whose_decode_server_dies(
         lambda: post(answering(), "/abort_request", {"abort_all": True}),
     )
     cut_off(GREEDY | {"messages": CHAT, "max_tokens": 40}, lambda: servers.kill(answering()))
+    eventually(lambda: servers.output("gateway").count("completions") == 2)
     lines = [json.loads(line) for line in servers.output("gateway").splitlines() if "completions" in line]
     assert [line["resumptions"] for line in lines] == [1, 1]
 
