@@ -50,7 +50,7 @@ class Source(Protocol):
         """Return how many of the prompt's tokens the prefill engine had cached, or None if the answer's count holds."""
 
     def with_own_id(self, answer: bytes) -> bytes:
-        """Return an answer or an event without the suffix that the request's id has on the engine."""
+        """Return an answer or an event with the request's own id, if the engine was given another."""
         ...
 
 

@@ -1,6 +1,7 @@
 """Takes one attempt to its engines: the prompt to a prefill engine if it has one, and the request to the last."""
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from .reply import Reply
 from .telemetry import Telemetry
 
 _WAIT_FOR_PREFILL_S = 1
+_ID = re.compile(rb'\{"id": ?"[^"\\]*(?:\\.[^"\\]*)*"')
 
 
 class AttemptRun:
@@ -26,7 +28,7 @@ class AttemptRun:
     def __init__(
         self,
         attempt: Attempt,
-        request_for: Callable[[Engine], EngineRequest],
+        request_for: Callable[[Engine], Awaitable[EngineRequest]],
         reply: Reply,
         fleet: Fleet,
         telemetry: Telemetry,
@@ -41,7 +43,9 @@ class AttemptRun:
         self.role: EngineRole = "union" if self._worker.role == "union" else "decode"
         self.has_begun = self.has_finished = False
         self.heard_at = time.monotonic()
-        self._request_for, self._is_streamed, self._id_suffix = request_for, is_streamed, b""
+        self._request_for, self._is_streamed = request_for, is_streamed
+        self._start_of_answer: bytes | None = None
+        """What takes the place of `_ID` in the engine's answer."""
         self._reply, self._fleet, self._telemetry = reply, fleet, telemetry
         self._series = telemetry.series(reply.model, self._worker)
         self._produced_at: float | None = None
@@ -62,8 +66,7 @@ class AttemptRun:
         engine.open_requests += 1
         try:
             async with self._scope:
-                request = self._request_for(await self._known_engine(self._worker, self.role))
-                self._id_suffix = request.id_suffix.encode()
+                request = await self._prepare()
                 if self._prefill is not None:
                     transfer = await self._start_prefill(self._prefill, request)
                     request = request._replace(fields={**request.fields, **transfer})
@@ -139,9 +142,21 @@ class AttemptRun:
         return self._handoff.cached_tokens
 
     def with_own_id(self, answer: bytes) -> bytes:
-        return answer.replace(self._id_suffix, b"", 1) if self._id_suffix else answer
+        if self._start_of_answer is not None and (start := _ID.match(answer)):
+            return self._start_of_answer + answer[start.end() :]
+        return answer
 
     # The engines
+
+    async def _prepare(self) -> EngineRequest:
+        """Return the request for the last engine."""
+        try:
+            request = await self._request_for(await self._known_engine(self._worker, self.role))
+        except CallError as error:
+            raise self._broken(self._worker, self.role, error) from None
+        if request.answer_id is not None:
+            self._start_of_answer = b'{"id":' + msgspec.json.encode(request.answer_id)
+        return request
 
     async def _known_engine(self, worker: Endpoint, role: EngineRole) -> Engine:
         """Return a worker's engine. One that has only just registered may not have answered a probe yet."""

@@ -134,8 +134,9 @@ class Exchange:
             raise HttpError(400, f"a request with {obstacle} needs a union engine, and this model has none")
         return False
 
-    def _request_for(self, engine: Engine) -> EngineRequest:
+    async def _request_for(self, engine: Engine) -> EngineRequest:
         """Return what to ask of an attempt's last engine."""
+        await engine.dialect.check(self._body)
         request = EngineRequest(self._path, self._body.fields, headers_for_engines(self._reply))
         if self._stream is not None:
             request = self._stream.request_for(engine.dialect, request)

@@ -16,14 +16,14 @@ import msgspec
 from msgspec import Raw
 
 from .bodies import Body
-from .dialects import Continuation, Dialect
+from .dialects import CHAT, COMPLETION, Continuation, Dialect
 from .errors import HttpError
 from .tokenizer import Tokenizer
 
 _CARRIED_OVER = (
     *("model", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "logit_bias", "allowed_token_ids"),
     *("stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "skip_special_tokens", "return_token_ids"),
-    *("stream", "stream_options", "stream_interval", "cache_salt", "priority", "session_id", "user"),
+    *("stream", "stream_options", "stream_interval", "cache_salt", "priority", "session_id", "user", "no_stop_trim"),
 )
 """The fields that mean the same for a continuation, because their effect does not depend on where the prompt ends."""
 _WITHOUT_FURTHER_EFFECT = (
@@ -31,6 +31,7 @@ _WITHOUT_FURTHER_EFFECT = (
     *("chat_template", "chat_template_kwargs", "truncate_prompt_tokens", "truncation_side", "reasoning_effort"),
     *("max_tokens", "max_completion_tokens", "min_tokens", "request_id", "metadata", "store", "service_tier"),
     *("prompt_cache_key", "safety_identifier", "parallel_tool_calls", "tool_choice", "include_reasoning"),
+    *("rid", "separate_reasoning", "stream_reasoning"),
 )
 _PLAIN = frozenset(_CARRIED_OVER + _WITHOUT_FURTHER_EFFECT)
 _COMPLETION_TOKENS = 16
@@ -63,7 +64,7 @@ class Transcript:
         self._body, self._is_chat, self._context_tokens = body, is_chat, context_tokens
         self._may_hold_text = body.uses("stop")
         """Whether an event with one token and some text may lack a part of that token's text."""
-        self._can_penalize_answer = True
+        self._obstacle_in_dialect: str | None = None
         self._counted: list[tuple[str, int]] = []
         """The pieces of text that follow `tokens` and came without ids, each with its number of tokens."""
         self._counted_prompt = 0
@@ -79,7 +80,8 @@ class Transcript:
     def expect(self, dialect: Dialect) -> None:
         """Note that the next events come from an engine with this dialect."""
         self._may_hold_text |= dialect.splits_token_text
-        self._can_penalize_answer &= dialect.penalizes_prompt
+        obstacle = dialect.obstacle_to_resuming(CHAT if self._is_chat else COMPLETION, self._body)
+        self._obstacle_in_dialect = self._obstacle_in_dialect or obstacle
 
     def add_counted(self, count: int, text: str, prompt_tokens: int) -> None:
         self._counted.append((text, count))
@@ -119,8 +121,8 @@ class Transcript:
         for name in body.fields:
             if name not in _PLAIN and not self._is_off(name):
                 return f"it sets {name:.50}"
-        if not self._can_penalize_answer and body.get("repetition_penalty") not in (None, 1):
-            return "it sets repetition_penalty"
+        if self._obstacle_in_dialect:
+            return self._obstacle_in_dialect
         if not (self._limit() or self._context_tokens):
             return "it has no limit on its length, and its engine lists no max_model_len"
         if self.has_ended:
@@ -171,8 +173,9 @@ class Transcript:
         # Some tokenizers put a space before each text, so the pieces have other ids alone than they have together.
         joined = [whole, whole.removeprefix(" "), before_last]
         *pieces, together, without_space, earlier = await tokenizer.ids_of([*texts, *joined])
-        candidates = [list(chain(*pieces))] * ([len(piece) for piece in pieces] == counts) + [together, without_space]
-        ids = next((each for each in candidates if len(each) == sum(counts)), None)
+        ids = next((each for each in (together, without_space) if len(each) == sum(counts)), None)
+        if [len(piece) for piece in pieces] == counts:  # This also finds tokens that the tokenizer would have merged.
+            ids = list(chain(*pieces))
         # The last event may have counted the first tokens of a character. Those are generated again.
         if ids is None and len(earlier) == sum(counts[:-1]) and 0 < counts[-1] - len(pieces[-1]) < _CHARACTER_BYTES:
             ids = earlier + pieces[-1]

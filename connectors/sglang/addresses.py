@@ -1,4 +1,4 @@
-"""Chooses where a server's nodes listen. They are reachable from other hosts only if the server itself is."""
+"""Chooses where a server's nodes listen."""
 
 # SGLang is not a dependency, so its types are unknown here.
 # pyright: basic, reportPrivateUsage=error, reportMissingImports=false

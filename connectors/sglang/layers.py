@@ -72,9 +72,9 @@ def read_layers(
 
 
 def _pages(addresses: Sequence[int], sizes: Sequence[int], page_sizes: Sequence[int], gpu: int) -> list[Any]:
-    """Return a `[pages, bytes]` view of each buffer that is not empty, as that of a layer which reads another's KV is.
+    """Return a `[pages, bytes]` view of each buffer. SGLang keeps the memory for as long as the process lives.
 
-    SGLang keeps the memory for as long as the process lives.
+    A layer that reads another's KV has an empty buffer, which is left out.
     """
     return [
         tensor_from_pointer(address, size, shape=(size // page_size, page_size), device_id=gpu)

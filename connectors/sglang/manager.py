@@ -67,9 +67,8 @@ class Manager(BaseKVManager):
             stage=parallel.pp_rank,
             ranks=parallel.attn_tp_size,
         )
-        self._first_host, name, facts = _gather(self._identity() if parallel.world_group.rank_in_group == 0 else None)[
-            0
-        ]
+        identity = self._identity() if parallel.world_group.rank_in_group == 0 else None
+        self._first_host, name, facts = _gather(identity)[0]
         facts |= {
             "page_size": str(self.kv_args.page_size),
             "draft": "yes" if any(_gather(draft is not None)) else "no",
@@ -136,8 +135,9 @@ class Manager(BaseKVManager):
         name += f"-dp{self.replica}" * (self.replica > 0)
         place |= {"replica": self.replica, "rank": rank, "world_size": size}
         first = None if rank else self.settings.open_node(name, **place)
-        leaders = dict(filter(None, _gather(first and (self.replica, first.address))))
-        return first or self.settings.open_node(name, leader=leaders[self.replica], **place)
+        addresses = _gather((self.replica, first and first.address))
+        leader = next(address for replica, address in addresses if replica == self.replica and address)
+        return first or self.settings.open_node(name, leader=leader, **place)
 
     def _from_each_stage(self, value: Any) -> list[Any]:
         own = self.replica, get_parallel().attn_tp_rank

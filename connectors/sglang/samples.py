@@ -18,6 +18,7 @@ from xxhash import xxh3_64_intdigest
 from . import BACKEND
 
 _COPIES = "kvratchet_copies"
+_LARGEST_ROOM = 2**63 - 1
 
 
 def allow_samples(shares_a_room: Callable[[Any, Any], bool], tokenizer_manager: Any, request: Any) -> bool:
@@ -35,4 +36,5 @@ def give_own_room(tokenizer_manager: Any, tokenized: Any) -> None:
     state = tokenizer_manager.rid_to_state.get(tokenized.rid)
     copies: Iterator[int] | None = getattr(state and state.obj, _COPIES, None)
     if copies is not None and tokenized.bootstrap_room is not None:
-        tokenized.bootstrap_room = xxh3_64_intdigest(b"%d/%d" % (tokenized.bootstrap_room, next(copies))) >> 1 | 1 << 62
+        number = xxh3_64_intdigest(b"%d/%d" % (tokenized.bootstrap_room, next(copies)))
+        tokenized.bootstrap_room = 1 + number % _LARGEST_ROOM

@@ -47,7 +47,8 @@ class KVSender(Transfer[Sender], BaseKVSender):
 
     def open(self, req: Any) -> None:
         manager, named = self.kv_mgr, req.disagg_prefill_dp_rank
-        if manager.replica != (self.bootstrap_room % get_parallel().num_dp_ranks if named is None else named):
+        expected = (self.bootstrap_room or 0) % get_parallel().num_dp_ranks if named is None else named
+        if manager.replica != expected:
             self._refusal = (
                 "decode will ask another rank: give routed_dp_rank and disagg_prefill_dp_rank the same value"
             )
@@ -60,12 +61,12 @@ class KVSender(Transfer[Sender], BaseKVSender):
             return KVPoll.Transferring  # This lets the scheduler go on with other requests meanwhile.
         return _POLLS[status]
 
-    # Every receiving rank joins each stage, so the first stage's rooms succeed or fail with the whole transfer.
+    # Every receiving rank joins each pipeline stage, so the first stage's rooms succeed or fail with them all.
     poll_pp_consensus = poll_pp_release = poll
 
     def pop_decode_prefix_len(self) -> int:
         """Return how many of the prompt's tokens decode already has."""
-        # A later stage gets here once the first has heard from decode, so its own copy of that message is under way.
+        # A later pipeline stage gets here once the first has heard from decode. Its own message is then under way.
         while self.poll() == KVPoll.Bootstrapping:
             self.kv_mgr.scheduler.feed_watchdog()
             time.sleep(_POLL_S)
@@ -115,6 +116,6 @@ class KVSender(Transfer[Sender], BaseKVSender):
             self.kv_mgr.scheduler.feed_watchdog()
             with suppress(TimeoutError):
                 self.room.wait_releasable(timeout=1)
-        # A later stage may be told of the success before its own room hears of it. That room ends by itself.
+        # A later pipeline stage may learn of the success before its own room does. That room ends by itself.
         if self.room.poll() in (Status.SUCCESS, Status.FAILED):
             self.room.close()

@@ -44,16 +44,15 @@ class Transfer(Generic[R]):
 
     def _open(self, side: Callable[..., R], req: Any, **more: Any) -> None:
         """Open the room with `Node.sender` or `Node.receiver`. If the node refuses it, only this request fails."""
-        manager = self.kv_mgr
-        aliases = {id[:_LONGEST_ID] for id in (req.rid, _SUFFIXES.sub("", req.rid)) if id}
-        names = {"request": label_of(req, manager.model_runner), "aliases": sorted(aliases)}
+        manager, id = self.kv_mgr, self.bootstrap_room
         # To SGLang, room 0 means that the first token has not arrived. A larger room would end its scheduler.
-        if not 0 < self.bootstrap_room < 2**63:
+        if not (isinstance(id, int) and 0 < id < 2**63):
             self._refusal = "bootstrap_room must be above 0 and below 2**63"
             return
+        aliases = sorted({alias[:_LONGEST_ID] for alias in (req.rid, _SUFFIXES.sub("", req.rid)) if alias})
         try:
-            pools, deadlines = manager.pools.pools, manager.settings.deadlines
-            self.room = side(self.bootstrap_room, pools, deadlines=deadlines, **names, **more)
+            label, deadlines = label_of(req, manager.model_runner), manager.settings.deadlines
+            self.room = side(id, manager.pools.pools, request=label, aliases=aliases, deadlines=deadlines, **more)
         except RoomExistsError:
             self._refusal = "this bootstrap_room was used before; each request needs a new one"
         except Exception as error:  # Any exception would end the scheduler, and the server with it.
@@ -76,8 +75,11 @@ class Transfer(Generic[R]):
 
         SGLang asks all the tensor ranks for the cause together. It gives the client only the first one's answer.
         """
-        failure = self.room and self.room.failure
-        own = self._refusal if self.room is None else failure and f"{failure.code}: {explain(failure.message)}"
+        own: str | None = None
+        if self.room is None:
+            own = self._refusal
+        elif failure := self.room.failure:
+            own = f"{failure.code}: {explain(failure.message)}"
         group = get_parallel().attn_tp_group
         causes: list[str | None] = [own] * group.world_size
         if group.world_size > 1:

@@ -7,8 +7,8 @@
 This package may import the gateway's `bodies`, `engine_client`, `errors` and `options`.
 """
 
-from .dialect import CHAT, Continuation, Description, Dialect, EngineRequest, Handoff
+from .dialect import CHAT, COMPLETION, Continuation, Description, Dialect, EngineRequest, Handoff
 from .sglang import Sglang
 from .vllm import Vllm
 
-__all__ = ["CHAT", "Continuation", "Description", "Dialect", "EngineRequest", "Handoff", "Sglang", "Vllm"]
+__all__ = ["CHAT", "COMPLETION", "Continuation", "Description", "Dialect", "EngineRequest", "Handoff", "Sglang", "Vllm"]

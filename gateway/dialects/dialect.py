@@ -29,8 +29,8 @@ class EngineRequest(NamedTuple):
     path: str
     fields: Mapping[str, Any]
     headers: Mapping[str, str]
-    id_suffix: str = ""
-    """What was added to the request's id. The client's answer does not have it."""
+    answer_id: str | None = None
+    """The `id` that the client's answer must have in place of the engine's."""
 
 
 class Continuation(NamedTuple):
@@ -87,8 +87,6 @@ class Dialect(ABC):
     health_path: str
     splits_token_text: bool
     """Whether a stream may give the start of a token's text before the rest, if that token ends inside a character."""
-    penalizes_prompt: bool
-    """Whether `repetition_penalty` covers the prompt, and so the first part of an answer that was resumed."""
 
     def __init__(self, fetch: Fetch) -> None:
         self._fetch = fetch
@@ -106,6 +104,10 @@ class Dialect(ABC):
         """Have the engine compute a token, and return whether it did."""
 
     @abstractmethod
+    async def check(self, body: Body) -> None:
+        """Raise `HttpError` for a request that the engine would not refuse, and could not survive."""
+
+    @abstractmethod
     def adapted(self, request: EngineRequest, body: Body, id: str, model: str) -> EngineRequest:
         """Return the request of one attempt, with its id and its model or adapter named as the engine wants them."""
 
@@ -120,6 +122,10 @@ class Dialect(ABC):
     @abstractmethod
     def streams_token_ids(self, path: str) -> bool:
         """Return whether the route's streams have token ids if `return_token_ids` is set."""
+
+    @abstractmethod
+    def obstacle_to_resuming(self, path: str, body: Body) -> str | None:
+        """Return why this kind of engine would continue the request's answer differently, or None if it would not."""
 
     @abstractmethod
     def continued(self, request: EngineRequest, continuation: Continuation) -> EngineRequest:

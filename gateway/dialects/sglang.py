@@ -2,6 +2,7 @@
 
 import secrets
 from contextlib import suppress
+from itertools import chain
 from typing import Annotated, Any, Self
 
 import msgspec
@@ -11,6 +12,7 @@ from ...connectors.common.kv_events import EventSource
 from ...runtime import Attempt, Endpoint
 from ..bodies import Body
 from ..engine_client import CallError
+from ..errors import HttpError
 from ..options import EngineRole
 from .dialect import (
     CHAT,
@@ -30,6 +32,8 @@ _Replicas = Annotated[int, Meta(ge=1, le=MAX_REPLICAS)]
 
 _GENERATING = (CHAT, COMPLETION, "/v1/messages", "/v1/responses")
 _KNOWN_ONLY_TO_ONE_SERVER = ("return_hidden_states", "return_routed_experts", "previous_response_id", "background")
+_MAY_HAVE_TOKEN_IDS = ("prompt", "input_ids", "input", "query", "items", "label_token_ids")
+_LARGEST_ID = 2**31 - 1
 _LIMITS = ("max_tokens", "max_completion_tokens")
 
 
@@ -61,6 +65,8 @@ class _ServerInfo(Struct):
     disable_radix_cache: bool = False
     enable_priority_scheduling: bool = False
     schedule_low_priority_values_first: bool = False
+    skip_tokenizer_init: bool = False
+    chat_template: str | None = None
     kv_events: _Events | None = None
     internal_states: list[_Scheduler] = []
 
@@ -76,6 +82,10 @@ class _Loads(Struct):
     loads: Annotated[list[_Load], Meta(min_length=1)]
 
 
+class _Text(Struct):
+    text: str = ""
+
+
 class _Handoff(Handoff):
     fails_with_decode = True
 
@@ -84,12 +94,14 @@ class Sglang(Dialect):
     """An SGLang server."""
 
     # `/health` would have an idle server compute a token for each probe, and wait for a busy one.
-    health_path, splits_token_text, penalizes_prompt = "/ready", True, False
+    health_path, splits_token_text = "/ready", True
 
     def __init__(self, fetch: Fetch, model: str, info: _ServerInfo) -> None:
         super().__init__(fetch)
         self._model, self._info = model, info
         self._backend = next((state.kvratchet for state in info.internal_states), None)
+        self._highest_token = _LARGEST_ID if info.skip_tokenizer_init else 0
+        """The highest token id that is known to be in the vocabulary. Without a tokenizer, any id may be."""
 
     @classmethod
     async def read(cls, fetch: Fetch, model: str) -> Self:
@@ -124,18 +136,35 @@ class Sglang(Dialect):
     async def makes_a_token(self, model: str) -> bool:
         return (await self._fetch("/health_generate"))[0] == 200
 
+    async def check(self, body: Body) -> None:
+        # A token id outside the vocabulary ends SGLang's scheduler. Only its tokenizer tells how large that is.
+        ids = [0, *(id for name in _MAY_HAVE_TOKEN_IDS for id in _token_ids(body, name))]
+        lowest, highest = min(ids), max(ids)
+        if self._highest_token < highest <= _LARGEST_ID:
+            # A single token that is a space may have no text.
+            question = msgspec.json.encode({"tokens": [highest, highest], "skip_special_tokens": False})
+            status, answer = await self._fetch("/detokenize", question)
+            if status != 200:
+                raise CallError(f"its /detokenize answers {status}")
+            with suppress(msgspec.DecodeError, ValueError):
+                if msgspec.json.decode(answer, type=_Text).text:
+                    self._highest_token = max(self._highest_token, highest)
+        if lowest < 0 or highest > self._highest_token:
+            raise HttpError(400, "the request has a token id that is not in the model's vocabulary")
+
     def adapted(self, request: EngineRequest, body: Body, id: str, model: str) -> EngineRequest:
         # SGLang refuses an id that is in use, and aborts every request whose id starts with that of one that has ended.
-        suffix = f"_{secrets.token_hex(8)}"
+        rid = f"{id}_{secrets.token_hex(8)}"
         # It serves any other name, even an adapter's, from the base model.
         more: dict[str, Any] = {
-            "rid": id + suffix,
+            "rid": rid,
             "model": model if model == self._model else f"{self._model}:{model}",
         }
         info = self._info
         if info.enable_priority_scheduling and not info.schedule_low_priority_values_first:
             more["priority"] = -(body.get("priority", int) or 0)
-        return request._replace(fields={**request.fields, **more}, id_suffix=suffix)
+        answer_id = id if request.path in (CHAT, COMPLETION) else None
+        return request._replace(fields={**request.fields, **more}, answer_id=answer_id)
 
     def obstacle_to_handoff(self, path: str, body: Body) -> str | None:
         if path not in _GENERATING:
@@ -160,6 +189,13 @@ class Sglang(Dialect):
     def streams_token_ids(self, path: str) -> bool:
         return path == COMPLETION
 
+    def obstacle_to_resuming(self, path: str, body: Body) -> str | None:
+        if body.get("repetition_penalty") not in (None, 1):
+            return "it sets repetition_penalty"  # SGLang penalizes only the tokens that follow the prompt.
+        if path == CHAT and not (self._info.chat_template or ".jinja").endswith(".jinja"):
+            return "its server's --chat-template has stop strings of its own"
+        return None
+
     def continued(self, request: EngineRequest, continuation: Continuation) -> EngineRequest:
         given = continuation.fields
         if request.path == COMPLETION:
@@ -170,3 +206,14 @@ class Sglang(Dialect):
         return request._replace(
             fields=fields | ({"max_tokens": given["max_tokens"]} if continuation.is_limited else {})
         )
+
+
+def _token_ids(body: Body, name: str) -> list[int]:
+    """Return the token ids in a field, as SGLang would read them. A list of texts has none, unless it must be ids."""
+    if not bytes(body.fields.get(name, b"")).startswith(b"["):
+        return []
+    with suppress(HttpError):
+        ids = body.get(name, list[int | list[int]])
+        if name.endswith("ids") or not all(isinstance(each, str) for each in body.get(name)):
+            return list(chain.from_iterable([each] if isinstance(each, int) else each for each in ids))
+    return []

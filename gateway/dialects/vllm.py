@@ -94,7 +94,7 @@ class _Handoff(Handoff):
 class Vllm(Dialect):
     """A vLLM engine."""
 
-    health_path, splits_token_text, penalizes_prompt = "/health", False, True
+    health_path, splits_token_text = "/health", False
 
     def __init__(self, fetch: Fetch) -> None:
         super().__init__(fetch)
@@ -129,6 +129,9 @@ class Vllm(Dialect):
     async def makes_a_token(self, model: str) -> bool:
         return (await self._fetch(COMPLETION, _one_token(model)))[0] < 500
 
+    async def check(self, body: Body) -> None:
+        pass
+
     def adapted(self, request: EngineRequest, body: Body, id: str, model: str) -> EngineRequest:
         return request  # vLLM takes the id from a header, and makes it unique by itself.
 
@@ -144,6 +147,9 @@ class Vllm(Dialect):
 
     def streams_token_ids(self, path: str) -> bool:
         return True
+
+    def obstacle_to_resuming(self, path: str, body: Body) -> str | None:
+        return None
 
     def continued(self, request: EngineRequest, continuation: Continuation) -> EngineRequest:
         return request._replace(path=COMPLETION, fields=continuation.fields)

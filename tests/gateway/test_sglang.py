@@ -48,7 +48,7 @@ def test_both_servers_get_the_whole_request_with_one_room(pair):
 def test_a_retry_has_a_new_room_and_a_new_id(pair):
     gateway, _, decode = pair
     decode.answer = lambda body: web.json_response({}, status=500) if len(decode.requests) == 1 else None
-    assert gateway.client.post("/v1/completions", json={"prompt": ["a", "b"]}).is_success
+    assert gateway.client.post("/v1/completions", json={"prompt": ["9999", "12"]}).is_success
     for field in ("bootstrap_room", "rid"):
         assert len({request[field] for request in decode.requests}) == 2
 
@@ -64,6 +64,9 @@ def test_an_adapter_is_named_as_sglang_wants_it(pair):
     [
         ("/v1/embeddings", {"input": "a"}, "the route /v1/embeddings needs a union engine"),
         ("/v1/completions", {"prompt": "a", "echo": True, "logprobs": 1}, "both echo and logprobs"),
+        ("/v1/completions", {"prompt": [5, 10_000_000]}, "not in the model's vocabulary"),
+        ("/v1/completions", {"prompt": [[5], [], ["7", -1]]}, "not in the model's vocabulary"),
+        ("/v1/chat/completions", CHAT | {"input_ids": ["9999"]}, "not in the model's vocabulary"),
         ("/v1/embeddings", {"input": [{"image": "/etc/hostname"}]}, "data: URL"),
         ("/classify", {"text": "a", "image_data": [["http://127.0.0.1:9/a.png"]]}, "data: URL"),
     ],
@@ -77,6 +80,16 @@ def test_a_penalty_that_would_forget_the_answer_so_far_keeps_a_stream_from_resum
     gateway, _, decode = pair
     decode.fault = lambda body, tokens: tokens == 5 and "abort"
     assert "it sets repetition_penalty" in streamed(gateway.client, CHAT | {"repetition_penalty": 1.2}).error["message"]
+
+
+@pytest.mark.parametrize(("template", "resumes"), [("mine.jinja", True), ("chatml", False)])
+def test_a_chat_resumes_unless_its_template_has_stop_strings(tmp_path, template, resumes):
+    union = MockSglang("m", info={"chat_template": template})
+    union.fault = lambda body, tokens: tokens == 4 and "input_ids" not in body and "abort"
+    with Gateway(tmp_path, "--backoff", 0.01, union=[union]) as gateway:
+        answer = streamed(gateway.wait_for(1).client, CHAT | {"rid": "mine", "separate_reasoning": True})
+    union.stop()
+    assert answer.error is None if resumes else "--chat-template" in answer.error["message"]
 
 
 def test_a_server_that_was_given_in_another_role_gets_no_requests(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
@@ -94,7 +95,24 @@ def test_the_guide(servers, union):
         assert essence(CALLS[name](sdk("router"))) == essence(CALLS[name](sdk("union"))), name
     with pytest.raises(openai.BadRequestError, match="exceeds the maximum"):
         sdk("gateway").completions.create(**GREEDY, prompt=LONG_PROMPT * 4, stream=True)
-    eventually(lambda: has_every_page_back("prefill") and has_every_page_back("decode"))
+    assert post("gateway", "/v1/completions", {"prompt": [10_000_000]}).status_code == 400
+    for body in ({"prompt": ["A", "B"]}, {"prompt": "A", "n": 2}):
+        assert post("gateway", "/v1/completions", body, headers={"X-Request-Id": 'a"b'}).json()["id"] == 'a"b'
+
+    def leave_or_finish(index):
+        body = GREEDY | {"prompt": f"{index} {LONG_PROMPT[:300]}", "max_tokens": 4}
+        if index % 2:
+            texts = [post(name, "/v1/completions", body).json()["choices"][0]["text"] for name in ("gateway", "union")]
+            assert texts[0] == texts[1]
+        else:
+            with client_of("http://127.0.0.1:8000") as client, pytest.raises(httpx.TimeoutException):
+                client.post(
+                    "/v1/completions", json=body | {"max_tokens": 500, "ignore_eos": True}, timeout=0.1 + index / 4
+                )
+
+    with ThreadPoolExecutor(12) as pool:
+        list(pool.map(leave_or_finish, range(12)))
+    eventually(lambda: has_every_page_back("prefill") and has_every_page_back("decode"), timeout=30)
 
 
 def test_servers_that_register_themselves_and_a_stream_whose_decode_server_dies(servers, union):
@@ -102,7 +120,7 @@ def test_servers_that_register_themselves_and_a_stream_whose_decode_server_dies(
     servers.run("coordinator", "kvratchet coordinator --listen tcp://127.0.0.1:7100")
     servers.run("gateway", "kvratchet gateway --coordinator tcp://127.0.0.1:7100")
     for name in ("prefill", "decode", "decode-2"):
-        servers.serve(name, settings=settings)
+        servers.serve(name, "--admin-api-key admin", settings=settings)
     servers.wait(), union.wait()
     eventually(lambda: serving() == ["decode", "decode", "prefill"])
 
@@ -110,9 +128,14 @@ def test_servers_that_register_themselves_and_a_stream_whose_decode_server_dies(
         [worker] = [w for w in get("gateway", "/workers").json() if w["role"] == "decode" and w["requests"]]
         return next(name for name, port in PORTS.items() if port == worker["endpoint"]["port"])
 
+    def pause():
+        name, key = answering(), {"Authorization": "Bearer admin"}
+        assert post(name, "/pause_generation", {"mode": "retract"}, headers=key).is_success
+        assert post(name, "/continue_generation", {}, headers=key).is_success
+
     cut_off(
         GREEDY | {"prompt": "😀 😀 A river", "max_tokens": 30},
-        lambda: post(answering(), "/abort_request", {"abort_all": True}),
+        pause,
     )
     cut_off(GREEDY | {"messages": CHAT, "max_tokens": 40}, lambda: servers.kill(answering()))
     eventually(lambda: servers.output("gateway").count("completions") == 2)
