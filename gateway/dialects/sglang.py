@@ -82,10 +82,6 @@ class _Loads(Struct):
     loads: Annotated[list[_Load], Meta(min_length=1)]
 
 
-class _Text(Struct):
-    text: str = ""
-
-
 class _Handoff(Handoff):
     fails_with_decode = True
 
@@ -137,18 +133,15 @@ class Sglang(Dialect):
         return (await self._fetch("/health_generate"))[0] == 200
 
     async def check(self, body: Body) -> None:
-        # A token id outside the vocabulary ends SGLang's scheduler. Only its tokenizer tells how large that is.
+        # A token id outside the vocabulary ends SGLang's scheduler. Only its `/detokenize` checks for one.
         ids = [0, *(id for name in _MAY_HAVE_TOKEN_IDS for id in _token_ids(body, name))]
         lowest, highest = min(ids), max(ids)
         if self._highest_token < highest <= _LARGEST_ID:
-            # A single token that is a space may have no text.
-            question = msgspec.json.encode({"tokens": [highest, highest], "skip_special_tokens": False})
-            status, answer = await self._fetch("/detokenize", question)
-            if status != 200:
+            status, _ = await self._fetch("/detokenize", msgspec.json.encode({"tokens": [highest]}))
+            if status == 200:
+                self._highest_token = max(self._highest_token, highest)
+            elif status != 400:
                 raise CallError(f"its /detokenize answers {status}")
-            with suppress(msgspec.DecodeError, ValueError):
-                if msgspec.json.decode(answer, type=_Text).text:
-                    self._highest_token = max(self._highest_token, highest)
         if lowest < 0 or highest > self._highest_token:
             raise HttpError(400, "the request has a token id that is not in the model's vocabulary")
 

@@ -41,11 +41,9 @@ class MockSglang(MockEngine):
         return {"tokens": list(map(tokenized, texts)) if isinstance(texts, list) else prompts_of(body)[0]}
 
     def _detokenized(self, body):
-        return {
-            "text": text_of(
-                [t for t in body["tokens"] if t <= SPECIAL], skip_special=body.get("skip_special_tokens", True)
-            )
-        }
+        if max(body["tokens"], default=0) > SPECIAL:
+            raise web.HTTPBadRequest
+        return {"text": text_of(body["tokens"], skip_special=body.get("skip_special_tokens", True))}
 
     def _printable(self, text, whole):
         return whole[: max(len(text), whole.rfind(" ") + 1)] if whole.endswith("\ufffd") else whole
