@@ -3,7 +3,8 @@
 The exported names are for choosing a transport or writing one.
 
 - `plugin.py`: the interface between a node and a data-plane plugin.
-- `tcp/`, `rdma/`, `mooncake.py`: the built-in plugins. `devices.py` finds RDMA ports for the last two.
+- `tcp/`, `rdma/`, `mooncake.py`: the built-in plugins. `devices.py` finds RDMA ports for the last two, and
+  `topology.py` the card that is nearest a GPU.
 - `copying.py`, `direct.py`: helpers for plugins whose receiver copies, and for those that write one-sidedly.
 - `tensors.py`, `memory.py`, `cuda_memory.py`, `plan.py`: registered pools, and the addresses of their blocks.
 - `tiers.py`: the host and disk storage of a tiered cache.

@@ -19,6 +19,7 @@ class CudaMemory(Memory):
         self._rows = rows
         self._device = rows[0].device
         self._is_cuda = self._device.type == "cuda"
+        self.gpu = self._device.index if self._is_cuda else None
         # `torch.cpu` has the same calls as `torch.cuda`, so all of this can also run without a GPU.
         self._backend: Any = getattr(torch, self._device.type)
         self._read_stream, self._write_stream = self._backend.Stream(self._device), self._backend.Stream(self._device)

@@ -1,13 +1,16 @@
 """Lists the host's RDMA ports from sysfs, and chooses one."""
 
+import errno
 import ipaddress
 import os
 import resource
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from .plugin import UnavailableError
+from .topology import card_for
 
 SYSFS = Path("/sys/class/infiniband")
 NO_DEVICE = (
@@ -25,10 +28,15 @@ class Port(NamedTuple):
     gid: ipaddress.IPv6Address
     kind: str
     """One of `InfiniBand`, `RoCE v2` and `RoCE v1`."""
+    gigabits: float
+    """The port's rate, or 0 if it is not known."""
+
+    @property
+    def address(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+        return self.gid.ipv4_mapped or self.gid
 
     def __str__(self) -> str:
-        address = self.gid.ipv4_mapped or self.gid
-        return f"{self.device} port {self.number}, GID {self.gid_index} ({self.kind}, {address})"
+        return f"{self.device} port {self.number}, GID {self.gid_index} ({self.kind}, {self.address})"
 
 
 def active_ports() -> list[Port]:
@@ -43,11 +51,21 @@ def active_ports() -> list[Port]:
     return ports
 
 
-def choose_port(ip: str, device: str | None = None, number: int | None = None, gid_index: int | None = None) -> Port:
+def choose_port(
+    ip: str,
+    device: str | None = None,
+    number: int | None = None,
+    gid_index: int | None = None,
+    *,
+    gpu: str | None = None,
+) -> Port:
     """Return the best active port that matches the arguments, or raise `UnavailableError`.
 
-    The order of preference is the RoCE v2 GID that equals `ip`, InfiniBand, any other RoCE v2 GID, and RoCE v1. Within
-    each, a routable address is preferred to a link-local one.
+    `RdmaTransport` gives the order of preference.
+
+    Args:
+        ip: The node's own address.
+        gpu: The PCI address of the node's GPU, if it has one.
     """
     ports, wanted = active_ports(), {"device": device, "port": number, "gid_index": gid_index}
     matching = [
@@ -57,11 +75,22 @@ def choose_port(ip: str, device: str | None = None, number: int | None = None, g
         given = ", ".join(f"{name}={value!r}" for name, value in wanted.items() if value is not None)
         raise UnavailableError(f"no active RDMA port has {given}; there is {'; '.join(map(str, ports))}")
 
-    def preference(port: Port) -> tuple[bool, ...]:
-        address, is_v2 = port.gid.ipv4_mapped or port.gid, port.kind == "RoCE v2"
-        return is_v2 and str(address) == ip, port.kind == "InfiniBand", is_v2, not address.is_link_local
+    def quality(port: Port) -> tuple[bool, float]:
+        is_routable = port.kind == "InfiniBand" or (port.kind == "RoCE v2" and not port.address.is_link_local)
+        return is_routable, port.gigabits
 
-    return max(matching, key=preference)
+    def preference(port: Port) -> tuple[bool, ...]:
+        is_v2 = port.kind == "RoCE v2"
+        return is_v2 and str(port.address) == ip, port.kind == "InfiniBand", is_v2, not port.address.is_link_local
+
+    best = [port for port in matching if quality(port) == max(map(quality, matching))]
+    if gpu is not None:
+        # Ranks on InfiniBand cannot reach ranks on Ethernet, so all of them take the kind that has the most cards.
+        cards = Counter(kind for kind, _ in {(port.kind, port.device) for port in best})
+        kind = max(sorted(cards), key=cards.__getitem__)
+        card = card_for(gpu, {port.device: SYSFS / port.device / "device" for port in best if port.kind == kind})
+        best = [port for port in best if port.device == card and port.kind == kind] or best
+    return max(best, key=preference)
 
 
 def memlock_advice() -> str | None:
@@ -78,12 +107,20 @@ def memlock_advice() -> str | None:
 def _ports_in(folder: Path) -> Iterator[Port]:
     """Yield a `Port` for each GID in a port's sysfs folder."""
     is_infiniband = _read(folder / "link_layer") == "InfiniBand"
+    gigabits = float((_read(folder / "rate") or "0").split()[0])
     for index in sorted(map(int, os.listdir(folder / "gids"))):
-        gid = ipaddress.IPv6Address(_read(folder / f"gids/{index}"))
+        gid = ipaddress.IPv6Address(_read(folder / f"gids/{index}") or 0)
         if int(gid) % 2**64:  # An empty slot has only a prefix, and no type to read.
             kind = "InfiniBand" if is_infiniband else _read(folder / f"gid_attrs/types/{index}").removeprefix("IB/")
-            yield Port(folder.parents[1].name, int(folder.name), index, gid, kind)
+            if kind:
+                yield Port(folder.parents[1].name, int(folder.name), index, gid, kind, gigabits)
 
 
 def _read(path: Path) -> str:
-    return path.read_text().strip()
+    """Return a file's text, or nothing if the kernel withholds it, as it does for a GID of another container."""
+    try:
+        return path.read_text().strip()
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return ""

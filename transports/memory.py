@@ -102,6 +102,9 @@ class Memory:
     Subclasses hold the bytes. An instance of this class itself has none, and works only in a simulation.
     """
 
+    gpu: int | None = None
+    """The index of the CUDA device that the pool is on, or None for a pool on the host."""
+
     def __init__(self, name: str, geometry: Geometry) -> None:
         self.name = name
         self.geometry = geometry

@@ -31,8 +31,9 @@ _INSECURE = (
     " pass insecure=True to the node, on a network that you trust"
 )
 _NO_LIBRARY = (
-    "Mooncake cannot be imported ({}): run pip install 'kvratchet[mooncake]' (for CUDA, mooncake-transfer-engine),"
-    " and install the system's libibverbs1, ibverbs-providers, libnuma1 and libcurl4"
+    "Mooncake cannot be imported ({}): run pip install 'kvratchet[mooncake]', or for GPU memory install"
+    " mooncake-transfer-engine with CUDA 12 and mooncake-transfer-engine-cuda13 with CUDA 13;"
+    " also install the system's libibverbs1, ibverbs-providers, libnuma1 and libcurl4"
 )
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from kvratchet.cli import main
 from kvratchet.runtime import Node, Timeouts
-from kvratchet.transports import RdmaTransport, UnavailableError
+from kvratchet.transports import RdmaTransport, UnavailableError, devices
 
 NOBODY = 65534
 
@@ -37,6 +37,25 @@ def register_without_privileges(transport, lockable_bytes):
 def test_too_little_lockable_memory_is_named(transport, lockable_bytes):
     with pytest.raises(UnavailableError, match=f"may lock only {lockable_bytes:,} bytes.*ulimit -l unlimited"):
         run_in_subprocess(register_without_privileges, transport, lockable_bytes)
+
+
+def test_soft_roce_gets_fewer_retries_than_a_real_card():
+    with Node("p", transport=(transport := RdmaTransport())):
+        assert transport._card.retries == 3
+
+
+def test_a_node_moves_to_another_port_when_its_first_pool_shows_its_gpu(monkeypatch):
+    other = next(port for port in devices.active_ports() if port.kind == "RoCE v2" and port.address.version == 4)
+    first = next(port for port in devices.active_ports() if port != other)
+    monkeypatch.setattr("kvratchet.transports.rdma.transport.gpu_address", lambda _: "0000:18:00.0")
+    monkeypatch.setattr("kvratchet.transports.rdma.transport.choose_port", lambda *_, gpu=None: other if gpu else first)
+    threads, source, target = threading.active_count(), np.arange(64.0).reshape(8, 8), np.zeros((8, 8))
+    with Node("p", transport=(transport := RdmaTransport())) as p, Node("d", transport="rdma") as d:
+        assert str(transport) == str(first)
+        p.sender(1, p.register("kv", source)).send([2])
+        d.receiver(1, d.register("kv", target), [5], source=p.address).wait(60)
+        assert str(transport) == str(other) and (target[5] == source[2]).all()
+    assert threading.active_count() <= threads
 
 
 def move_strided_pools_that_share_memory(transport):

@@ -20,7 +20,12 @@ def add_port(tmp_path, monkeypatch):
     """Fake a host with no RDMA library and no ports. Return a function that adds a port to its sysfs."""
 
     def add(device, gids, link="Ethernet", state="4: ACTIVE"):
-        files = {"state": state, "link_layer": link, f"gids/{len(gids)}": IPv6Address("fe80::").exploded}
+        files = {
+            "state": state,
+            "rate": "100 Gb/sec (4X EDR)",
+            "link_layer": link,
+            f"gids/{len(gids)}": IPv6Address("fe80::").exploded,
+        }
         for index, (kind, gid) in enumerate(gids):
             files |= {f"gids/{index}": IPv6Address(gid).exploded, f"gid_attrs/types/{index}": kind}
         for name, text in files.items():

@@ -1,8 +1,10 @@
 """The RDMA plugin that a node calls. It passes all work on queue pairs to the loop's thread."""
 
+import threading
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from ...events.codec import encode
 from ..address import Site
@@ -10,6 +12,7 @@ from ..devices import Port, choose_port
 from ..direct import describe_targets
 from ..memory import Memory
 from ..plugin import Listener, Target, Transport, UnavailableError, WriteOrder
+from ..topology import gpu_address
 from .protocol import Grant, Hello, decode_message
 
 if TYPE_CHECKING:
@@ -28,9 +31,10 @@ class RdmaTransport(Transport):
     authenticates nor encrypts the blocks, so the fabric must be trusted. If a failed room's writer has not drained
     within `Timeouts.drain`, the receiver fences it, which only delays that writer's other rooms.
 
-    Among the active ports that match the arguments, it prefers the RoCE v2 GID that is the node's own address, then
-    InfiniBand, then any other RoCE v2 GID, and a routable GID to a link-local one. `kvratchet doctor rdma` shows the
-    default choice. If no port matches, `Node` raises `UnavailableError`.
+    Among the active ports that match the arguments, it keeps those with InfiniBand or a routable RoCE v2 GID, and of
+    those the fastest. It then takes the card that is nearest the node's GPU. That is the GPU of the node's first pool,
+    or for a pool on the host, the current CUDA device. Without a GPU, it prefers the GID that is the node's address,
+    and then InfiniBand. If no port matches, `Node` raises `UnavailableError`.
 
     Args:
         device: The name of the device, such as "mlx5_0". By default any.
@@ -61,6 +65,8 @@ class RdmaTransport(Transport):
         self._traffic_class = int(traffic_class)
         self._port: Port | None = None
         self._pools: dict[Memory, Registration] = {}
+        self._has_had_pool = False
+        self._choosing = threading.Lock()
 
     def start(self, site: Site, listener: Listener) -> None:
         problems: list[str] = []
@@ -69,15 +75,13 @@ class RdmaTransport(Transport):
         except UnavailableError as error:
             problems.append(str(error))
         try:
-            from . import inbound, outbound, verbs
+            import_module(".verbs", __package__)
         except ImportError as error:
             raise UnavailableError("; and ".join([*problems, _NO_LIBRARY.format(error)])) from None
         if self._port is None:
             raise UnavailableError(*problems)
-        self._card = verbs.Card(self._port, self._traffic_class)
-        self._inbound = inbound.Inbound(self._card, listener)
-        self._outbound = outbound.Outbound(self._card, listener)
-        self._call = self._outbound.loop.call
+        self._host, self._listener = site.host, listener
+        self._open(self._port)
 
     def register(self, memory: Memory) -> None:
         """Pin a pool, or raise `UnavailableError`.
@@ -87,6 +91,12 @@ class RdmaTransport(Transport):
         """
         from .verbs import Registration
 
+        with self._choosing:
+            if not self._has_had_pool:  # Only now is the GPU known. No room can have used the first choice.
+                port = choose_port(self._host, *self._wanted, gpu=gpu_address(memory.gpu))
+                if port != self._port:
+                    self._open(port, replaces=(self._outbound, self._inbound, self._card))
+                self._has_had_pool = True
         self._pools[memory] = Registration(self._card, memory)
 
     def unregister(self, memory: Memory) -> None:
@@ -124,6 +134,17 @@ class RdmaTransport(Transport):
         self._inbound.close()
         self._card.close()
         self._pools.clear()
+
+    def _open(self, port: Port, replaces: Sequence[Any] = ()) -> None:
+        """Open a port, and then close the parts of the one that it replaces."""
+        from . import inbound, outbound, verbs
+
+        card = verbs.Card(port, self._traffic_class)
+        self._port, self._card = port, card
+        self._inbound, self._outbound = inbound.Inbound(card, self._listener), outbound.Outbound(card, self._listener)
+        self._call = self._outbound.loop.call
+        for part in replaces:
+            part.close()
 
     def __str__(self) -> str:
         return str(self._port or self.name)

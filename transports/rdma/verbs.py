@@ -32,8 +32,11 @@ _RELIABLE, _STATE, _RESET, _ERR = 2, 1, 0, 6
 _WRITABLE = 1 | 2
 _WRITE, _SIGNALLED = 0, 2
 
-_ACK_TIMEOUT, _RETRIES = 16, 3
-"""Four tries of 4.096 µs * 2**16 each detect a dead peer in about a second. With 7 retries, Soft-RoCE never does."""
+_ACK_TIMEOUT = 16
+"""Each try of a packet waits 4.096 µs * 2**16 for its acknowledgement, about a quarter of a second."""
+_RETRIES, _SOFT_ROCE_RETRIES = 7, 3
+"""Real cards get the most that verbs allow, to ride out congestion. With that many, Soft-RoCE never reports a death."""
+_SOFT_ROCE_VENDOR = 0xFFFFFF
 
 _descriptor_search_lock = threading.Lock()
 
@@ -58,6 +61,8 @@ class Card:
             with _as_os_error():
                 self.context = Context(name=port.device)
                 self.domain = PD(self.context)
+                is_software = self.context.query_device().vendor_id == _SOFT_ROCE_VENDOR
+                self.retries = _SOFT_ROCE_RETRIES if is_software else _RETRIES
             QueuePair(self).close()  # A queue pair locks memory too, so check now that one can be made.
         except OSError as error:
             raise UnavailableError(
@@ -131,7 +136,7 @@ class QueuePair:
         attributes.ah_attr = AHAttr(dlid=other.lid, port_num=port.number, is_global=1, gr=route)
         attributes.dest_qp_num, attributes.path_mtu = other.number, min(self.end.mtu, other.mtu)
         attributes.rq_psn, attributes.sq_psn = other.first_packet, self.end.first_packet
-        attributes.timeout, attributes.retry_cnt = _ACK_TIMEOUT, _RETRIES
+        attributes.timeout, attributes.retry_cnt = _ACK_TIMEOUT, self._card.retries
         self._pair.to_rts(attributes)
 
     @_as_os_error()
