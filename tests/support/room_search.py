@@ -184,7 +184,8 @@ class Search:
                 owes = engine.store(name).machine.states[entity.state].owes
                 effects += owes(entity) if owes and is_open else ()
         elif action[0] == "node":
-            effects.append(Send(action[2].sender, RECEIVER, KEY, self.directory.find(action[2], 0)))
+            found = self.directory.find(action[2], KEY, 0)
+            effects.append(Send(action[2].sender, RECEIVER, KEY, found))
         elif action[0] != SENDER.name or join_filter.admits(action[1], action[2], 0.0, None):
             engine.submit(*action, 0.0)
         assert not any(broken), broken
