@@ -7,6 +7,7 @@ network but loopback. Ours is timed from opening the rooms to success, with the 
 timed at the writer, which already knows both lists of blocks.
 """
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -15,11 +16,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import chain
 from statistics import median
 
 import numpy as np
 
 from kvratchet.runtime import Node
+from kvratchet.transports import TcpTransport
 
 TOTAL, SIZES, ROUNDS = 2**30, (4 * 2**10, 32 * 2**10, 256 * 2**10), 7
 MOONCAKE_BATCH = 2048  # larger ones fail over TCP
@@ -43,10 +46,15 @@ class Socket:
         self.connection.sendall(b"!")
 
 
-class Kvratchet:
+class Tcp:
+    """A node with its defaults."""
+
+    def transport(self):
+        return "tcp"
+
     def __init__(self, memory, writes, swap):
         name = "prefill" if writes else "decode"
-        self.node = Node(name, log=f"{name}.db")
+        self.node = Node(name, log=f"{name}-{type(self).__name__}.db", transport=self.transport())
         self.pools = {size: self.node.register(str(size), memory.reshape(-1, size)) for size in SIZES}
         self.source = swap(self.node.address)
 
@@ -58,6 +66,25 @@ class Kvratchet:
     def read(self, size, there, turn):
         with self.node.receiver(turn, self.pools[size], there, source=self.source) as room:
             room.wait()
+
+
+class OneConnection(Tcp):
+    def transport(self):
+        return TcpTransport(connections=1)
+
+
+class NixlPlugin(Tcp):
+    """Within one host, UCX copies straight into the other process."""
+
+    def transport(self):
+        return "nixl"
+
+
+class NixlPluginOverTcp(Tcp):
+    def transport(self):
+        os.environ["UCX_TLS"] = "tcp"
+        logging.disable(logging.WARNING)
+        return "nixl"
 
 
 class Mooncake:
@@ -83,9 +110,11 @@ class Mooncake:
 
 
 class Nixl:
+    ucx_transports = "all"
+
     def __init__(self, memory, writes, swap):
-        os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo")
-        from nixl_cu12._api import nixl_agent
+        os.environ.update(UCX_TLS=self.ucx_transports, UCX_NET_DEVICES="lo")
+        from nixl._api import nixl_agent
 
         self.agent, self.base = nixl_agent("prefill" if writes else "decode"), memory.ctypes.data
         self.agent.register_memory([(self.base, TOTAL, 0, "")], "DRAM")
@@ -111,7 +140,18 @@ class Nixl:
         pass
 
 
-CONTENDERS = (Socket, Kvratchet, Mooncake, Nixl)
+class NixlOverTcp(Nixl):
+    ucx_transports = "tcp"
+
+
+RATIOS = [
+    (Tcp, Socket),
+    (Tcp, OneConnection),
+    (Tcp, NixlOverTcp),
+    (Tcp, Mooncake),
+    (NixlPlugin, Nixl),
+    (NixlPluginOverTcp, NixlOverTcp),
+]
 
 
 def serve(contender, writes, partner, orders, folder):
@@ -164,29 +204,32 @@ class Pair:
             os.kill(process.pid, number)
 
 
-def main():
+def require_own_network():
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        sys.exit(f"run this in a network namespace of its own:\n{__doc__.splitlines()[2]}")
+        sys.exit("run this in a network namespace of its own, with unshare --map-root-user --net")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
+def compare(ratios, sizes, rounds):
+    """Print the speed of each contender in `ratios`, and the median ratio of each pair."""
     with tempfile.TemporaryDirectory() as folder:
-        pairs = [Pair(contender, folder) for contender in CONTENDERS]
+        pairs = {contender: Pair(contender, folder) for contender in dict.fromkeys(chain(*ratios))}
         try:
             turns = iter(range(1000))
-            for pair in pairs:
+            for pair in pairs.values():
                 pair.gib_per_s(SIZES[-1], next(turns))  # connects
-            for size in SIZES:
-                report(size, [[pair.gib_per_s(size, next(turns)) for pair in pairs] for _ in range(ROUNDS)])
+            for size in sizes:
+                rows = [{c: pair.gib_per_s(size, next(turns)) for c, pair in pairs.items()} for _ in range(rounds)]
+                speeds = (f"{c.__name__} {median(row[c] for row in rows):.2f}" for c in pairs)
+                print(f"{size // 1024:3} KiB, GiB/s: {', '.join(speeds)}")
+                for ours, other in ratios:
+                    ratio = median(row[ours] / row[other] for row in rows)
+                    print(f"  {f'{ours.__name__} over {other.__name__}':36}{ratio:5.2f}", flush=True)
         finally:
-            for pair in pairs:
+            for pair in pairs.values():
                 pair.signal(signal.SIGKILL)
 
 
-def report(size, rounds):
-    speeds = zip(CONTENDERS, zip(*rounds, strict=True), strict=True)
-    print(f"{size // 1024:3} KiB, GiB/s: " + ", ".join(f"{c.__name__} {median(s):.2f}" for c, s in speeds))
-    print(f"  ours over one contiguous send       {median(r[1] / r[0] for r in rounds):5.2f}")
-    print(f"  ours over the faster of the others  {median(r[1] / max(r[2:]) for r in rounds):5.2f}", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    require_own_network()
+    compare(RATIOS, SIZES, ROUNDS)

@@ -53,13 +53,23 @@ def _parser() -> argparse.ArgumentParser:
     add("--seeds", default="0:100", metavar="A:B", help="from A up to but not including B (default: 0:100)")
     add("--jobs", type=int, default=1, metavar="N", help="processes to run them on")
 
-    add = command("doctor", "move blocks with each transport, and say why those that fail cannot work here")
-    add("transports", nargs="*", metavar="TRANSPORT", help="only these, with status 1 if one fails")
-    add("--insecure", action="store_true", help="also try transports that listen on every address")
-
+    _add_doctor(command("doctor", "check the transports on this host, or one of them between two hosts"))
     _add_gateway(command("gateway", "serve OpenAI's routes in front of engines, and print the URL", json=False))
     _add_coordinator(command("coordinator", "serve a coordinator, and print its address", json=False))
     return parser
+
+
+def _add_doctor(add: _AddArgument) -> None:
+    add("transports", nargs="*", metavar="TRANSPORT", help="only these, with status 1 if one fails")
+    add("--gpu", type=int, metavar="INDEX", help="keep this host's blocks on that CUDA device")
+    add("--device", metavar="NAME", help="this host's RDMA device; nixl and mooncake take several, with commas")
+    add("--gid-index", type=int, metavar="N", help="the GID of that device, for rdma")
+    add("--insecure", action="store_true", help="allow connections that are not authenticated")
+    add("--listen", metavar="ADDRESS", help="check between two hosts, and listen here, as in tcp://10.0.0.1:7100")
+    add("--advertise", metavar="ADDRESS", help="the address that the other host connects to, if that differs")
+    add("--source", metavar="ADDRESS", help="receive from the host that listens there; without it, this host sends")
+    add("--mib", type=_positive_int, metavar="N", help="the size of each room between the hosts (default: 512)")
+    add("--block-kib", type=_positive_int, metavar="N", help="the size of each of its blocks (default: 32)")
 
 
 def _add_planning_commands(command: Callable[..., _AddArgument]) -> None:

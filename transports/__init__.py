@@ -3,8 +3,9 @@
 The exported names are for choosing a transport or writing one.
 
 - `plugin.py`: the interface between a node and a data-plane plugin.
-- `tcp/`, `rdma/`, `mooncake.py`: the built-in plugins. `devices.py` finds RDMA ports for the last two, and
-  `topology.py` the card that is nearest a GPU.
+- `tcp/`, `rdma/`, `nixl/`, `mooncake.py`: the built-in plugins.
+- `write_queue.py`, `pinning.py`: the order of writes and the registering of memory, which several plugins share.
+- `devices.py`, `topology.py`, `traffic.py`: the host's RDMA ports, the one nearest a GPU, and what each has carried.
 - `copying.py`, `direct.py`: helpers for plugins whose receiver copies, and for those that write one-sidedly.
 - `tensors.py`, `memory.py`, `cuda_memory.py`, `plan.py`: registered pools, and the addresses of their blocks.
 - `tiers.py`: the host and disk storage of a tiered cache.
@@ -22,6 +23,7 @@ from .memory import Memory
 from .mooncake import MooncakeTransport
 from .plugin import REVOKED, Listener, Target, Transport, UnavailableError, WriteOrder
 from .rdma import RdmaTransport
+from .tcp import TcpTransport
 
 __all__ = [
     "REVOKED",
@@ -31,6 +33,7 @@ __all__ = [
     "RdmaTransport",
     "Site",
     "Target",
+    "TcpTransport",
     "Transport",
     "UnavailableError",
     "WriteOrder",

@@ -13,6 +13,8 @@ from .plugin import UnavailableError
 from .topology import card_for
 
 SYSFS = Path("/sys/class/infiniband")
+PEER_MEMORY = [Path("/sys/module/nvidia_peermem"), Path("/sys/kernel/mm/memory_peers")]
+"""One of these exists if a kernel module lets RDMA cards pin GPU memory by its address."""
 NO_DEVICE = (
     "this host has no RDMA device: load its card's driver, give a container /dev/infiniband,"
     " or make one in software with `rdma link add rxe0 type rxe netdev eth0`"
@@ -39,12 +41,26 @@ class Port(NamedTuple):
         return f"{self.device} port {self.number}, GID {self.gid_index} ({self.kind}, {self.address})"
 
 
+def port_folders() -> list[Path]:
+    """Return the sysfs folder of each RDMA port, whose path ends in `DEVICE/ports/NUMBER`."""
+    return sorted(SYSFS.glob("*/ports/*"))
+
+
+def port_name(folder: Path) -> str:
+    """Return a port's name as UCX and NCCL write it, such as `mlx5_0:1`."""
+    return f"{folder.parents[1].name}:{folder.name}"
+
+
+def is_active(folder: Path) -> bool:
+    return _read(folder / "state").endswith(": ACTIVE")
+
+
 def active_ports() -> list[Port]:
     """Return a `Port` for each address of each active port. Raise `UnavailableError` if there is none."""
-    folders = sorted(SYSFS.glob("*/ports/*"))
+    folders = port_folders()
     if not folders:
         raise UnavailableError(NO_DEVICE)
-    ports = [port for folder in folders if _read(folder / "state").endswith(": ACTIVE") for port in _ports_in(folder)]
+    ports = [port for folder in folders if is_active(folder) for port in _ports_in(folder)]
     if not ports:
         states = ", ".join(f"{f.parents[1].name} port {f.name} is {_read(f / 'state').split()[-1]}" for f in folders)
         raise UnavailableError(f"no RDMA port is active and has an address: {states}; see `rdma link`")
@@ -101,6 +117,16 @@ def memlock_advice() -> str | None:
     return (
         f"this process may lock only {limit:,} bytes in all: raise that with `ulimit -l unlimited`,"
         " LimitMEMLOCK=infinity under systemd, or --ulimit memlock=-1 for a container"
+    )
+
+
+def peer_memory_advice() -> str | None:
+    """Return advice on letting verbs pin GPU memory, or None if the kernel can already do that."""
+    if any(path.exists() for path in PEER_MEMORY):
+        return None
+    return (
+        "the nvidia-peermem module is not loaded, and without it the rdma transport cannot pin GPU memory:"
+        ' run `modprobe nvidia-peermem`, or use transport="nixl", which can do without it'
     )
 
 

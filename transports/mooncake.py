@@ -6,9 +6,10 @@ import os
 import secrets
 import threading
 import time
-from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -20,6 +21,7 @@ from .address import Site, resolve
 from .devices import active_ports, memlock_advice
 from .direct import describe_targets, plan_write
 from .memory import Memory
+from .pinning import PinnedRanges
 from .plugin import Listener, Target, Transport, UnavailableError, WriteOrder
 
 _BATCH_PIECES = 1024
@@ -88,17 +90,7 @@ class MooncakeTransport(Transport):
         A restarted receiver may get the same port and addresses, but has another id.
         """
         self._free_slots = list(range(1, len(self._instance_ids)))
-        self._registering = threading.Lock()
-        self._spans: dict[Memory, list[range]] = {}
-        """The addresses of each pool."""
-        self._pinned: set[range] = set()
-        """What Mooncake has registered. It refuses ranges that overlap, so pools in the same memory share one."""
-        self._has_had_rooms = False
-        self._pools_to_release: deque[Memory] = deque()
-        """Pools that Mooncake has yet to unregister.
-
-        They stay allocated until then, or Mooncake would mistake a new pool at the same address for the old one.
-        """
+        self._pinned = PinnedRanges("Mooncake", self._pin)
 
     def start(self, site: Site, listener: Listener) -> None:
         module, engine_ip = self._check_requirements(site), resolve(site.host)
@@ -116,28 +108,19 @@ class MooncakeTransport(Transport):
         self._engine, self._listener, self._segment = engine, listener, f"{host}:{engine.get_rpc_port()}"
 
     def register(self, memory: Memory) -> None:
-        spans = [range(address, address + length) for address, length in memory.regions()]
-        with self._registering:
-            self._release_pools()
-            try:
-                for span in spans:
-                    self._pin(span, memory.name)
-                self._spans[memory] = spans
-            finally:
-                self._unpin_unused()
+        self._pinned.add(memory)
 
     def unregister(self, memory: Memory) -> None:
-        self._pools_to_release.append(memory)
-        threading.Thread(target=self._lock_and_release_pools, name="kvratchet-mooncake", daemon=True).start()
+        self._pinned.remove(memory)
 
     def grant(self, ticket: int, targets: Sequence[Target]) -> bytes:
-        self._has_had_rooms = True
+        self._pinned.has_had_rooms = True
         return encode(
             _Grant(self._segment, describe_targets(targets), self._instance_ids.item(0), self._instance_ids.ctypes.data)
         )
 
     def write(self, order: WriteOrder) -> None:
-        self._has_had_rooms = True
+        self._pinned.has_had_rooms = True
         with self._lock:
             if order.peer not in self._queues:  # Each peer has its own thread, so a dead peer delays no other.
                 thread = threading.Thread(
@@ -163,9 +146,8 @@ class MooncakeTransport(Transport):
 
     def close(self) -> None:
         """Drop the engine. It stops with its last reference, so a call that is in progress keeps it running."""
-        with self._registering:
-            self._engine = None
-            self._spans.clear()
+        self._pinned.close(unpin=False)
+        self._engine = None
 
     def __str__(self) -> str:
         return ", ".join(self._devices) or self.name
@@ -190,39 +172,11 @@ class MooncakeTransport(Transport):
             raise UnavailableError("; and ".join(problems))
         return module
 
-    def _lock_and_release_pools(self) -> None:
-        with self._registering:
-            self._release_pools()
-
-    def _release_pools(self) -> None:
-        """Unregister the queued pools from Mooncake. The caller holds `_registering`."""
-        while self._pools_to_release and self._engine is not None:
-            memory = self._pools_to_release.popleft()  # It stays allocated until it is unpinned.
-            del self._spans[memory]
-            self._unpin_unused()
-
-    def _pin(self, span: range, pool: str) -> None:
-        """Register these addresses with Mooncake, as one range with those that they overlap."""
-        overlapped = [pinned for pinned in self._pinned if _overlap(pinned, span)]
-        whole = range(min(r.start for r in (span, *overlapped)), max(r.stop for r in (span, *overlapped)))
-        if whole in self._pinned:
-            return
-        if overlapped and self._has_had_rooms:  # Peers may hold the keys of the old ranges.
-            raise UnavailableError(f"pool {pool!r} overlaps another, so Mooncake needs it before the first room opens")
-        for old in overlapped:
-            self._engine.unregister_memory(old.start)
-        if self._engine.register_memory(whole.start, len(whole)):
-            for old in overlapped:
-                self._engine.register_memory(old.start, len(old))
+    def _pin(self, span: range, memory: Memory) -> Callable[[], object]:
+        if self._engine.register_memory(span.start, len(span)):
             why = memlock_advice() or "it says why on standard error"
-            raise UnavailableError(f"Mooncake cannot pin {len(whole):,} bytes of {pool!r}: {why}")
-        self._pinned = self._pinned.difference(overlapped) | {whole}
-
-    def _unpin_unused(self) -> None:
-        used = [span for spans in self._spans.values() for span in spans]
-        for pinned in [pinned for pinned in self._pinned if not any(_overlap(pinned, span) for span in used)]:
-            self._pinned.remove(pinned)
-            self._engine.unregister_memory(pinned.start)
+            raise UnavailableError(f"Mooncake cannot pin {len(span):,} bytes of {memory.name!r}: {why}")
+        return partial(self._engine.unregister_memory, span.start)
 
     def _run_writes(self, peer: str) -> None:
         """Carry out the writes to one peer in order, until its queue is empty."""
@@ -284,7 +238,3 @@ class MooncakeTransport(Transport):
         is_same = not status and id_buffer.item() == grant.instance_id
         self._free_slots.append(slot)
         return is_same
-
-
-def _overlap(one: range, other: range) -> bool:
-    return one.start < other.stop and other.start < one.stop

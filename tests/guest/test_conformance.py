@@ -1,4 +1,4 @@
-"""The conformance suite on the `rdma` and `mooncake` transports, and tests of what is special to each."""
+"""The conformance suite on the transports that use RDMA, and tests of what is special to each."""
 
 from pathlib import Path
 
@@ -82,3 +82,12 @@ class TestMooncake(GuestSuite):
         p.send("room", {"kv": [3]})
         assert "whoever granted these blocks does not answer" in self._await_end(p, "room")
         assert d.segment() == segment and not target.any()
+
+
+class TestNixl(GuestSuite):
+    transport = "nixl"
+
+    @pytest.fixture(autouse=True)
+    def only_the_card(self, monkeypatch):
+        monkeypatch.setenv("UCX_NET_DEVICES", "rxe0:1")
+        monkeypatch.setenv("UCX_TLS", "^cma")

@@ -14,6 +14,7 @@ import pytest
 from kvratchet.cli import main
 from kvratchet.runtime import Node, Timeouts
 from kvratchet.transports import RdmaTransport, UnavailableError, devices
+from kvratchet.transports.memory import HostMemory
 
 NOBODY = 65534
 
@@ -108,3 +109,16 @@ def test_a_connected_plugin_sleeps_and_a_closed_one_leaves_nothing():
         time.sleep(2)
         assert len(clocks) == 2 and sum(map(time.clock_gettime, clocks)) - busy_s < 0.5
     assert resources_in_use() == before
+
+
+@pytest.mark.parametrize(
+    ("has_module", "message"), [(False, 'nvidia-peermem.*transport="nixl"'), (True, "Bad address")]
+)
+def test_gpu_memory_that_cannot_be_pinned_names_the_missing_module(monkeypatch, has_module, message):
+    """No page is mapped at this address. To a kernel without the module, GPU memory looks the same."""
+    monkeypatch.setattr(HostMemory, "gpu", 0)
+    monkeypatch.setattr(HostMemory, "regions", lambda _: [(2**16, 4096)])
+    if has_module:
+        monkeypatch.setattr(devices, "PEER_MEMORY", [devices.SYSFS])
+    with Node("p", transport="rdma") as node, pytest.raises(UnavailableError, match=message):
+        node.register("kv", np.zeros((1, 4096), np.uint8))

@@ -93,6 +93,7 @@ def test_a_users_type_checker_sees_our_types(installed, tmp_path):
         ("etcd", "Node('n', discovery='etcd://127.0.0.1:1')"),
         ("postgres", "Node('n', log='postgresql://127.0.0.1:1/kv')"),
         ("mooncake", "Node('n', transport='mooncake')"),
+        ("nixl", "Node('n', transport='nixl')"),
         ("metrics", "with Node('n') as node: Metrics(node)"),
         ("testing", "import kvratchet.sim.testing"),
     ],

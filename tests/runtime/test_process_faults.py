@@ -15,8 +15,8 @@ from remote import Remote, two_hosts
 BLOCKS, BLOCK_BYTES = 256, 2**18
 SUSPECT_S, SLACK_S = 1.5, 5
 START = f"""
-from kvratchet.transports.tcp import outbound, wire
-wire.SILENCE_S, outbound.IDLE_S = 2, 0.5
+from kvratchet.transports.tcp import link, wire
+wire.SILENCE_S, link.IDLE_S = 2, 0.5
 timeouts = Timeouts(heartbeat=0.1, suspect={SUSPECT_S}, retire=2, resend=0.1)
 node = Node(name, listen=listen, secret="s", timeouts=timeouts)
 memory = np.full(({BLOCKS}, {BLOCK_BYTES}), 1, np.uint8)

@@ -166,7 +166,7 @@ def test_misuse_raises_and_leaves_the_room_alone(pair):
         ({"secret": ""}, "not empty"),
         ({"rank": 2, "world_size": 2}, "rank must be below world_size"),
         ({"world_size": 6, "stages": 4}, "does not divide"),
-        ({"transport": "pigeon"}, "there is mooncake, rdma, tcp"),
+        ({"transport": "pigeon"}, "there is mooncake, nixl, rdma, tcp"),
         ({"durable": True}, "pass log="),
     ],
 )

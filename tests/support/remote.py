@@ -1,6 +1,7 @@
 """Nodes in processes of their own, and network namespaces in which to run them."""
 
 import ast
+import json
 import os
 import subprocess
 import sys
@@ -53,6 +54,9 @@ class Host:
         self.pid = holder.process.pid
         holder("None")  # Once the process answers, it has entered its namespace.
         self.prefix = ["nsenter", f"--target={self.pid}", "--user", "--net", "--preserve-credentials"]
+        mount = 'mount -t sysfs sysfs /sys && exec "$@"'
+        self.prefix_with_sysfs = [*self.prefix, "unshare", "--mount", "sh", "-c", mount, "sh"]
+        """For a program that looks for this host's interfaces in /sys."""
 
     def run(self, *commands):
         for command in commands:
@@ -105,3 +109,20 @@ def hosts_on_a_switch(*names):
             )
             host.run(f"ip address add {host.ip}/24 dev v0", "ip link set v0 up")
         yield hosts
+
+
+def doctors(hosts, *flags, sender=(), receiver=(), **variables):
+    """Run `kvratchet doctor` between `two_hosts`. Return the exit status and the finding of each side."""
+    env, command = os.environ | {"KVRATCHET_SECRET": "of this test"} | variables, ["-m", "kvratchet.cli", "doctor"]
+    sides = (
+        ["--listen", "tcp://10.9.0.1:7100", *sender],
+        ["--listen", "tcp://10.9.0.2:0", "--source", "tcp://10.9.0.1:7100", *receiver],
+    )
+    with ExitStack() as stack:
+        processes = []
+        for host, own in zip(hosts, sides, strict=True):
+            arguments = [*host.prefix_with_sysfs, sys.executable, *command, *flags, "--json", "--mib", "8", *own]
+            processes.append(stack.enter_context(subprocess.Popen(arguments, env=env, stdout=subprocess.PIPE)))
+            stack.callback(processes[-1].kill)
+        findings = [json.loads(process.communicate(timeout=90)[0])["transports"].popitem()[1] for process in processes]
+    return [process.returncode for process in processes], *findings

@@ -50,7 +50,7 @@ INTERNAL = {
     " scatter tensors writing",
     "Site": "advertised is_loopback port",
     "Task": "assign payload_bytes",
-    **dict.fromkeys(["Transport", "RdmaTransport", "MooncakeTransport"], "awaits_kernels is_taken"),
+    **dict.fromkeys(["Transport", "RdmaTransport", "MooncakeTransport", "TcpTransport"], "awaits_kernels is_taken"),
     "TransportSuite": "setup_method teardown_method",
     "WriteOrder": "blocks memory number offset pool source target",
 }

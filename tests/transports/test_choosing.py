@@ -10,6 +10,8 @@ import pytest
 from kvratchet.cli import main
 from kvratchet.runtime import Node, QuarantineError
 from kvratchet.transports import MooncakeTransport, RdmaTransport, Transport, UnavailableError, devices
+from kvratchet.transports.address import Site
+from kvratchet.transports.nixl.paths import choose_paths
 from kvratchet.transports.tcp import TcpTransport
 
 ROCE = [("IB/RoCE v1", "fe80::1"), ("RoCE v2", "fe80::1"), ("IB/RoCE v1", "::ffff:10.0.0.1")]
@@ -33,7 +35,7 @@ def add_port(tmp_path, monkeypatch):
             path.write_text(f"{text}\n")
 
     monkeypatch.setattr(devices, "SYSFS", tmp_path)
-    for library in ("pyverbs", "mooncake"):
+    for library in ("pyverbs", "mooncake", "nixl", "nixl._bindings"):
         monkeypatch.setitem(sys.modules, library, None)
     return add
 
@@ -74,6 +76,35 @@ def test_nothing_falls_back_to_tcp_without_an_active_port(add_port, name):
         Node("p", transport=name, insecure=True)
 
 
+@pytest.mark.parametrize(
+    ("ip", "wanted", "cards"),
+    [
+        ("10.0.0.1", "", "mlx5_0:1,mlx5_1:1"),
+        ("0.0.0.0", "all", "mlx5_0:1,mlx5_1:1"),
+        ("10.0.0.1", "^mlx5_0:1", "mlx5_1:1"),
+        ("10.0.0.1", "mlx5_1,lo", "mlx5_1:1"),
+        ("127.0.0.1", "mlx5_0:1", "mlx5_0:1"),
+    ],
+)
+def test_nixl_with_cards_is_given_no_interface_to_listen_on(add_port, monkeypatch, ip, wanted, cards):
+    for device, state in (("mlx5_0", "4: ACTIVE"), ("mlx5_1", "4: ACTIVE"), ("mlx5_2", "1: DOWN")):
+        add_port(device, ROCE, state=state)
+    monkeypatch.setenv("UCX_TLS", "all")
+    monkeypatch.setenv("UCX_NET_DEVICES", wanted)
+    assert choose_paths(Site(ip, key=b"key")).settings() == {"NET_DEVICES": cards}
+
+
+def test_nixl_refuses_a_card_that_is_down_and_tcp_that_would_get_round_the_secret(add_port, monkeypatch):
+    add_port("mlx5_0", ROCE)
+    add_port("mlx5_2", ROCE, state="1: DOWN")
+    monkeypatch.setenv("UCX_TLS", "rc,tcp")
+    with pytest.raises(UnavailableError, match=r"with tcp in UCX_TLS.*insecure=True"):
+        choose_paths(Site("10.0.0.1", key=b"key"))
+    monkeypatch.setenv("UCX_NET_DEVICES", "mlx5_2:1")
+    with pytest.raises(UnavailableError, match="'mlx5_2:1', which is no active RDMA port; there is mlx5_0:1"):
+        choose_paths(Site("10.0.0.1", insecure=True))
+
+
 def test_a_class_or_an_instance_in_use_is_refused_as_a_transport():
     with pytest.raises(TypeError, match="an instance of a subclass of Transport"):
         Node("p", transport=TcpTransport)
@@ -83,8 +114,9 @@ def test_a_class_or_an_instance_in_use_is_refused_as_a_transport():
 
 def test_doctor_says_what_works_and_fails_only_for_a_transport_that_was_named(capsys):
     assert main(["doctor"]) == 0
-    mooncake, rdma, tcp = capsys.readouterr().out.splitlines()
+    mooncake, nixl, rdma, tcp = capsys.readouterr().out.splitlines()
     assert "--insecure" in mooncake and "does not work: this host has no RDMA device" in rdma
+    assert "pip install 'kvratchet[nixl]'" in nixl
     assert tcp.split() == ["tcp", "works"]
     assert main(["doctor", "tcp", "rdma", "--json"]) == 1
     found = json.loads(capsys.readouterr().out)["transports"]

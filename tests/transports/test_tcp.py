@@ -1,7 +1,9 @@
 """The TCP transport without a node, against itself and against raw sockets."""
 
+import random
 import socket
 import threading
+import time
 from contextlib import ExitStack, closing
 from queue import Queue
 from unittest.mock import Mock
@@ -50,8 +52,8 @@ class RecordingListener(Queue):
         self.drops.append(why)
 
 
-def started_transport(key=KEY):
-    transport = TcpTransport()
+def started_transport(key=KEY, **options):
+    transport = TcpTransport(**options)
     transport.reports = RecordingListener()
     transport.start(Site("127.0.0.1", key=key), transport.reports)
     transport._inbound.listen()
@@ -149,13 +151,15 @@ def test_a_cancelled_write_is_not_reported_while_its_source_is_still_being_read(
 
 
 def test_a_small_write_that_the_socket_takes_only_part_of_is_finished(tcp, monkeypatch):
-    monkeypatch.setattr(outbound, "_SMALL_BYTES", 2**30)
+    monkeypatch.setattr(outbound, "_SEND_NOW_BYTES", 2**30)
+    monkeypatch.setattr(wire, "_MIN_FRAME_BYTES", 2**30)
+    monkeypatch.setattr(wire, "FRAME_BYTES", 2**30)
     source, target = filled(32, 2**20), np.zeros((32, 2**20), np.uint8)
     here, there = memory_of("kv", source), memory_of("kv", target)
     for ticket, blocks in ((1, [0]), (2, range(31, 0, -1))):
         tcp.write(make_order(ticket, tcp.grant(10 + ticket, [(there, blocks)]), here, blocks))
         assert tcp.reports.get(timeout=10) == ("landed", ticket)
-        eventually(lambda: tcp._outbound._links[0]._is_idle)
+        eventually(lambda: tcp._outbound._links[0].is_idle)
     assert np.array_equal(target, source)
 
 
@@ -218,9 +222,10 @@ def test_a_write_to_a_clogged_peer_can_be_cancelled_delays_no_other_peer_and_lea
     threads = set(threading.enumerate())
     with socket.create_server(("127.0.0.1", 0)) as server:
         tcp.write(make_order(1, GRANT.pack(server.getsockname()[1], bytes(16)), big, range(64), "clogged"))
-        with server.accept()[0] as clogged:
-            handshake_as_reader(clogged, KEY)
-            clogged.recv(1)
+        with ExitStack() as connections:
+            for _ in range(4):
+                handshake_as_reader(clogged := connections.enter_context(server.accept()[0]), KEY)
+                clogged.recv(1)
             tcp.write(make_order(4, tcp.grant(5, [(small, [0])]), small, [1], "healthy"))
             assert tcp.reports.get(timeout=5) == ("landed", 4)
             tcp.cancel(1)
@@ -238,3 +243,111 @@ def test_the_writes_before_and_after_an_abandoned_one_land(tcp, how):
     tcp.cancel(2) if how == "cancel" else tcp.revoke(12)
     eventually(lambda: {("landed", 1), ("landed", 3)} <= set(tcp.reports.queue.copy()))
     assert np.array_equal(target[128:], source[128:])
+
+
+def hold_staging(memory, holds):
+    """Make `gather` wait when `holds(blocks)`, as on a busy GPU. Return the blocks that wait, and what ends it."""
+    gather, waiting, release = memory.gather, [], threading.Event()
+
+    def held_gather(blocks, window):
+        if holds(blocks):
+            waiting.append(blocks)
+            release.wait(20)
+        return gather(blocks, window)
+
+    memory.gather = held_gather
+    return waiting, release
+
+
+@pytest.mark.parametrize(("options", "connections"), [({}, 4), ({"connections": 1}, 1), ({"connections": 7}, 7)])
+def test_a_large_write_is_spread_over_the_connections_and_a_small_room_passes_it(options, connections):
+    source, target = filled(65, 2**20), np.zeros((65, 2**20), np.uint8)
+    here, there = memory_of("kv", source), memory_of("kv", target)
+    waiting, release = hold_staging(here, lambda blocks: blocks[0] < 64)
+    with started_transport(**options) as tcp:
+        tcp.write(make_order(1, tcp.grant(11, [(there, range(64))]), here, range(64)))
+        eventually(lambda: len(waiting) == connections)
+        tcp.write(make_order(2, tcp.grant(12, [(there, [64])]), here, [64]))
+        assert tcp.reports.get(timeout=10) == ("landed", 2) and len(tcp._inbound._readers) == connections + 1
+        release.set()
+        assert tcp.reports.get(timeout=10) == ("landed", 1) and np.array_equal(target, source)
+
+
+@pytest.mark.parametrize("connections", [0, 65, 2.5, "4", None])
+def test_a_number_of_connections_that_makes_no_sense_is_refused(connections):
+    with pytest.raises(ValueError, match="connections is 1 to 64"):
+        TcpTransport(connections=connections)
+
+
+def test_a_room_of_middle_size_ends_before_a_large_one_that_began_first(tcp):
+    here, there = memory_of("kv", filled(272, 2**20)), memory_of("kv", np.zeros((272, 2**20), np.uint8))
+    _, release = hold_staging(here, lambda _: True)
+    for ticket, blocks in ((1, range(256)), (2, range(256, 272))):
+        tcp.write(make_order(ticket, tcp.grant(10 + ticket, [(there, blocks)]), here, blocks))
+    release.set()
+    assert [tcp.reports.get(timeout=20) for _ in range(2)] == [("landed", 2), ("landed", 1)]
+
+
+def test_frames_are_sent_while_another_is_staged_and_only_its_room_counts_as_idle(tcp):
+    source, target = filled(17, 2**20), np.zeros((17, 2**20), np.uint8)
+    here, there = memory_of("kv", source), memory_of("kv", target)
+    _, release = hold_staging(here, lambda blocks: blocks[0] == 0)
+    tcp.write(order := make_order(1, tcp.grant(11, [(there, range(16))]), here, range(16)))
+    eventually(lambda: np.array_equal(target[2:16], source[2:16]))
+    time.sleep(0.3)
+    tcp.write(make_order(2, tcp.grant(12, [(there, [16])]), here, [16]))
+    assert tcp.reports.get(timeout=10) == ("landed", 2) and not target[:2].any()
+    assert tcp.idle_s(order.peer, 1) >= tcp.idle_s(order.peer, 3) + 0.25
+    release.set()
+    assert tcp.reports.get(timeout=10) == ("landed", 1)
+
+
+def test_a_fence_waits_for_the_readers_of_every_connection(tcp):
+    target = np.zeros((3, 1000), np.uint8)
+    memory, scattering, release = memory_of("kv", target), threading.Event(), threading.Event()
+    memory.scatter = lambda *_: (scattering.set(), release.wait(10))
+    grant = tcp.grant(1, [(memory, range(3))])
+    with ExitStack() as stack:
+        connections = [stack.enter_context(connect_as_writer(grant)[0]) for _ in range(3)]
+        for block, (connection, sent) in enumerate(zip(connections, (400, 400, 1000), strict=True)):
+            connection.sendall(Header(GRANT.unpack(grant)[1], 0, block, 1, 1000, WHOLE).pack() + b"a" * sent)
+        eventually(lambda: target[:, 399].all() and scattering.is_set())
+        tcp.revoke(1)
+        eventually(lambda: tcp._inbound._by_ticket[1].readers == 1)
+        assert tcp.reports.empty()
+        release.set()
+        assert tcp.reports.get(timeout=5) == ("fenced", 1)
+        for connection in connections[:2]:
+            connection.sendall(b"b" * 600)
+            assert read_answer(connection) == REFUSED
+    assert not target[:2, 400:].any()
+
+
+@pytest.mark.parametrize("first_blocks", [1, 32])
+def test_writes_land_when_the_receiver_takes_only_one_connection(tcp, monkeypatch, first_blocks):
+    monkeypatch.setattr(inbound, "MAX_CONNECTIONS", 1)
+    source, target = filled(65, 2**19), np.zeros((65, 2**19), np.uint8)
+    here, there = memory_of("kv", source), memory_of("kv", target)
+    for ticket, blocks in enumerate((range(first_blocks), range(first_blocks, 64), [64])):
+        tcp.write(make_order(ticket, tcp.grant(10 + ticket, [(there, blocks)]), here, blocks))
+        assert tcp.reports.get(timeout=10) == ("landed", ticket)
+    assert np.array_equal(target, source) and 0 < len(tcp.reports.drops) < 10
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_among_random_cancels_and_revocations_each_write_ends_once_and_the_others_land(tcp, seed):
+    dice, source, target = random.Random(seed), filled(4096, 2**15), np.zeros((4096, 2**15), np.uint8)
+    here, there, first, rooms, abandoned = memory_of("kv", source), memory_of("kv", target), 0, {}, set()
+    while (end := first + dice.choice([1, 1, 1, 20, 40, 300])) <= len(source):
+        rooms[ticket := len(rooms)], first = range(first, end), end
+        tcp.write(make_order(ticket, tcp.grant(1000 + ticket, [(there, rooms[ticket])]), here, rooms[ticket]))
+        time.sleep(dice.choice([0, 0, 0.003]))
+        if dice.random() < 0.3:
+            abandoned.add(victim := max(0, ticket - dice.randrange(4)))
+            tcp.cancel(victim) if dice.random() < 0.5 else tcp.revoke(1000 + victim)
+    eventually(lambda: not tcp._outbound._unreported)
+    tcp.close()
+    ends = [report for report in tcp.reports.queue if report[0] != "fenced"]
+    assert sorted(ticket for _, ticket in ends) == list(rooms)
+    for kind, ticket in ends:
+        assert np.array_equal(target[rooms[ticket]], source[rooms[ticket]]) if kind == "landed" else ticket in abandoned

@@ -19,7 +19,7 @@ from pyverbs.pyverbs_error import PyverbsError
 from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 from pyverbs.wr import SGE, SendWR
 
-from ..devices import Port, memlock_advice
+from ..devices import Port, memlock_advice, peer_memory_advice
 from ..memory import Memory
 from ..plugin import UnavailableError
 from .protocol import Keys, QueuePairInfo
@@ -89,8 +89,8 @@ class Registration:
         except OSError as error:
             self.close()
             size = sum(length for _, length in regions)
-            on_gpu = "" if memory.record_event() is None else ". A CUDA pool needs the nvidia-peermem module"
-            raise UnavailableError(f"cannot pin the {size:,} bytes of pool {memory.name!r}: {error}{on_gpu}") from None
+            why = (memory.gpu is not None and peer_memory_advice()) or error
+            raise UnavailableError(f"cannot pin the {size:,} bytes of pool {memory.name!r}: {why}") from None
         pinned = list(zip(regions, self._regions, strict=True))
         self.local_keys: Keys = [(address, region.lkey) for (address, _), region in pinned]
         self.remote_keys: Keys = [(address, region.rkey) for (address, _), region in pinned]

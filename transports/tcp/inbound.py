@@ -15,7 +15,8 @@ from ..plugin import EVENT_POLL_S, LATE_FRAME, Listener, Target
 from .sockets import VectoredIO, configure, shut_down
 from .wire import ARRIVING, GRANT, HANDSHAKE_S, HEADER, LANDED, REFUSED, Header, handshake_as_reader, receive
 
-MAX_CONNECTIONS = 4096
+MAX_CONNECTIONS = 5 * 4096
+"""Enough for 4,096 writers that have the default number of connections each."""
 MAX_HANDSHAKES = 256
 """The most handshakes at once. Past this the oldest is closed, so that silent connections cannot keep peers out."""
 _SCRATCH_BYTES = 2**18

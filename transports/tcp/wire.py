@@ -11,7 +11,7 @@ import select
 import socket
 import struct
 from collections.abc import Sequence
-from math import prod
+from math import ceil, prod
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -26,11 +26,13 @@ GRANT = struct.Struct("!H16s")
 HEADER = struct.Struct("!16s9Q")
 LANDED, REFUSED, ARRIVING = b"\x01", b"\x00", b"\x02"
 
-FRAME_BYTES = 32 * 2**20
+FRAME_BYTES = 8 * 2**20
 """The largest frame, unless one block of one layer is larger.
 
 It is big because each frame takes the GIL a few times.
 """
+_MIN_FRAME_BYTES = 2 * 2**20
+"""A write is not split into smaller frames than this, since they would cost more time than they save."""
 HANDSHAKE_S = 10
 SILENCE_S = 120
 """How long a connection may be silent while it fills no room. A writer closes an idle connection well before that."""
@@ -64,10 +66,10 @@ Frame = tuple[Header, Sequence[int], Window]
 """A header, and the blocks and the window that its bytes come from."""
 
 
-def split_into_frames(order: WriteOrder) -> list[Frame]:
+def split_into_frames(order: WriteOrder, wanted: int = 1) -> list[Frame]:
     """Split a write, by layers and then by blocks, into frames that keep to the limits on bytes and rows.
 
-    A cell is one block of one layer, and is never split.
+    Make at least `wanted` frames, unless they would be small. A cell is one block of one layer, and is never split.
     """
     geometry, source, count = order.memory.geometry, order.source, len(order.blocks)
     token, byte_slice, layers = (
@@ -78,7 +80,8 @@ def split_into_frames(order: WriteOrder) -> list[Frame]:
     cell_bytes = byte_slice.size * geometry.tensors_per_layer
     # Count the rows on whichever side slices its blocks more finely.
     rows = max(byte_slice.pieces, prod(geometry.block_shape[: max(1, order.target.axis) - 1]))
-    cells = max(1, min(FRAME_BYTES // cell_bytes, _MAX_FRAME_ROWS // rows))
+    share = max(_MIN_FRAME_BYTES // cell_bytes, ceil(count * layers / wanted))
+    cells = max(1, min(share, FRAME_BYTES // cell_bytes, _MAX_FRAME_ROWS // rows))
     if count * layers <= cells:
         header = Header(token, order.pool, order.offset, count, count * layers * cell_bytes, order.target)
         return [(header, order.blocks, source)]

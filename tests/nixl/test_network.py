@@ -1,0 +1,58 @@
+"""Where NIXL listens, and what it sends over TCP."""
+
+import socket
+
+import psutil
+import pytest
+from remote import Remote, doctors, two_hosts
+
+from kvratchet.runtime import Node
+from kvratchet.transports import UnavailableError
+
+
+@pytest.mark.parametrize("variables", [{}, {"UCX_TLS": "tcp"}, {"UCX_TLS": "all", "UCX_NET_DEVICES": "all"}], ids=str)
+@pytest.mark.parametrize("ip", ["127.0.0.1", "10.9.0.1", "fd09::1"])
+def test_it_listens_only_at_the_nodes_address_and_leaves_the_environment_as_it_was(ip, variables):
+    address = f"tcp://[{ip}]:0" if ":" in ip else f"tcp://{ip}:0"
+    with two_hosts() as (here, _), Remote(here.prefix_with_sysfs) as process:
+        listening, left = process(
+            f"import psutil; os.environ.update({variables})",
+            f"node = Node('n', transport='nixl', listen={address!r}, insecure=True)",
+            "([each.laddr.ip for each in psutil.net_connections() if each.status == 'LISTEN'],"
+            " {name: value for name, value in os.environ.items() if name.startswith('UCX_')})",
+        )
+    assert listening == [ip, ip] and left == variables
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"secret": "of this test"}, "without an RDMA card, UCX listens on TCP.*insecure=True"),
+        ({"listen": "tcp://127.0.0.2:0"}, "only at the first address of a network interface"),
+    ],
+)
+def test_it_refuses_to_listen_beyond_what_the_node_allows(options, message):
+    with pytest.raises(UnavailableError, match=message):
+        Node("n", transport="nixl", **options)
+    assert not [each for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+
+
+def test_blocks_go_over_tcp_only_if_the_user_has_named_it():
+    """To UCX, processes that cannot read each other's memory are as good as on two hosts."""
+    with two_hosts() as hosts:
+        statuses, _, received = doctors(hosts, "nixl", "--insecure", UCX_TLS="^cma")
+        assert statuses == [1, 1] and "name tcp in UCX_TLS" in received["detail"]
+        statuses, _, received = doctors(hosts, "nixl", "--insecure", UCX_TLS="tcp")
+        assert statuses == [0, 0] and (received["detail"], received["carried_by"]) == ("TCP on v0", ["IP on v0"])
+
+
+def test_within_one_host_no_card_carries_the_blocks():
+    with two_hosts() as hosts:
+        statuses, _, received = doctors(hosts, "nixl", "--insecure")
+    assert statuses == [0, 0] and (received["detail"], received["carried_by"]) == ("this host only", [])
+
+
+def test_a_node_that_may_use_tcp_says_so(monkeypatch, caplog):
+    monkeypatch.setenv("UCX_TLS", "tcp,cma")
+    with Node("n", transport="nixl"):
+        assert f"may write blocks over TCP on {socket.if_indextoname(1)}" in caplog.text
