@@ -67,7 +67,7 @@ class Node(Handle[Host], AsyncClosable):
         stages: The number of pipeline stages.
         groups: The number of data-parallel groups. One group serves a room.
         discovery: The URL of an etcd. With it, a node's name can stand wherever its address would.
-        transport: What moves blocks: `"tcp"`, `"rdma"`, `"mooncake"`, the name of an installed plugin, or a
+        transport: What moves blocks: `"tcp"`, `"rdma"`, `"nixl"`, `"mooncake"`, the name of an installed plugin, or a
             `Transport` that no other node uses.
         log: The path of a SQLite file, or a `postgresql://` URL, to which every record is written. A node that reopens
             its log resumes from it. Without one, the records go to a new file in `KVRATCHET_LOG_DIR` if that is set,

@@ -60,9 +60,11 @@ class Agent:
                 self._agent.createBackend("UCX", {})
         except Exception as error:
             del self._agent
-            causes = ["NIXL's wheel has drivers only for NVIDIA's cards and for EFA", memlock_advice()]
-            if not paths.cards:
-                causes = ["UCX_TLS" in os.environ and "without an RDMA card, UCX_TLS must not rule out tcp"]
+            causes: list[str | None] = []
+            if paths.cards:
+                causes = ["NIXL's wheel has drivers only for NVIDIA's cards and for EFA", memlock_advice()]
+            elif "UCX_TLS" in os.environ:
+                causes = ["without an RDMA card, UCX_TLS must not rule out tcp"]
             why = f"NIXL cannot start UCX, and prints why. It was to use {paths}, and failed with {error}"
             raise UnavailableError("; ".join([why, *filter(None, causes)])) from None
 
