@@ -92,4 +92,5 @@ def _describe(answer: Any, scheduler: Any, *args: Any) -> None:
     """Add what a gateway needs to know to the server's `/server_info`."""
     queue = scheduler.disagg_prefill_bootstrap_queue or scheduler.disagg_decode_prealloc_queue
     if queue is not None and isinstance(queue.kv_manager, Manager):
-        answer.internal_state[BACKEND] = queue.kv_manager.description()
+        penalty = scheduler.model_config.get_default_sampling_params().get("repetition_penalty", 1)
+        answer.internal_state[BACKEND] = queue.kv_manager.description() | {"chat_repetition_penalty": penalty}

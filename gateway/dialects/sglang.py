@@ -42,6 +42,8 @@ class _Backend(Struct):
 
     kv_format: Annotated[str, Meta(min_length=1, max_length=200)]
     bootstrap_host: str
+    chat_repetition_penalty: float | None = None
+    """The default that chats get from the model's generation config."""
 
 
 class _Scheduler(Struct):
@@ -67,6 +69,7 @@ class _ServerInfo(Struct):
     schedule_low_priority_values_first: bool = False
     skip_tokenizer_init: bool = False
     chat_template: str | None = None
+    sampling_defaults: str = "model"
     kv_events: _Events | None = None
     internal_states: list[_Scheduler] = []
 
@@ -183,8 +186,14 @@ class Sglang(Dialect):
         return path == COMPLETION
 
     def obstacle_to_resuming(self, path: str, body: Body) -> str | None:
-        if body.get("repetition_penalty") not in (None, 1):
-            return "it sets repetition_penalty"  # SGLang penalizes only the tokens that follow the prompt.
+        # SGLang penalizes only the tokens that follow the prompt, so a continuation would forget the answer so far.
+        if (penalty := body.get("repetition_penalty")) not in (None, 1):
+            return "it sets repetition_penalty"
+        if penalty is None and path == CHAT and self._info.sampling_defaults == "model":
+            if self._backend is None:
+                return "its server does not say whether the model sets a repetition_penalty"
+            if self._backend.chat_repetition_penalty != 1:
+                return "its model sets a repetition_penalty"
         if path == CHAT and not (self._info.chat_template or ".jinja").endswith(".jinja"):
             return "its server's --chat-template has stop strings of its own"
         return None

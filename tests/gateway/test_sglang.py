@@ -10,7 +10,7 @@ CHAT = {"messages": [{"role": "user", "content": "Tell me of the cat."}], "max_t
 
 
 def server(role, **info):
-    backend = {"kvratchet": {"kv_format": "one", "bootstrap_host": "10.0.0.7"}}
+    backend = {"kvratchet": {"kv_format": "one", "bootstrap_host": "10.0.0.7", "chat_repetition_penalty": 1}}
     info |= {"disaggregation_mode": role, "disaggregation_bootstrap_port": 8998, "internal_states": [backend]}
     return MockSglang("m", adapters=["poet"], info=info)
 
@@ -80,6 +80,21 @@ def test_a_penalty_that_would_forget_the_answer_so_far_keeps_a_stream_from_resum
     gateway, _, decode = pair
     decode.fault = lambda body, tokens: tokens == 5 and "abort"
     assert "it sets repetition_penalty" in streamed(gateway.client, CHAT | {"repetition_penalty": 1.2}).error["message"]
+
+
+@pytest.mark.parametrize(
+    ("models_penalty", "own", "obstacle"),
+    [(1, {}, None), (1.1, {}, "its model sets"), (None, {}, "does not say"), (None, {"repetition_penalty": 1}, None)],
+)
+def test_a_chat_resumes_only_if_its_model_is_known_to_add_no_penalty(tmp_path, models_penalty, own, obstacle):
+    backend = {"kv_format": "one", "bootstrap_host": "10.0.0.7", "chat_repetition_penalty": models_penalty}
+    states = [{"kvratchet": backend} if models_penalty else {}]
+    engine = MockSglang("m", info={"sampling_defaults": "model", "internal_states": states})
+    engine.fault = lambda body, tokens: tokens == 4 and "input_ids" not in body and "abort"
+    with Gateway(tmp_path, "--backoff", 0.01, union=[engine]) as gateway:
+        answer = streamed(gateway.wait_for(1).client, CHAT | own)
+    engine.stop()
+    assert obstacle in answer.error["message"] if obstacle else answer.error is None
 
 
 @pytest.mark.parametrize(("template", "resumes"), [("mine.jinja", True), ("chatml", False)])

@@ -31,7 +31,7 @@ class MockSglang(MockEngine):
         answers = {
             "/ready": {},
             "/v1/models": {"data": cards},
-            "/server_info": {"max_total_num_tokens": 4096} | self.info,
+            "/server_info": {"max_total_num_tokens": 4096, "sampling_defaults": "openai"} | self.info,
             "/v1/loads": {"loads": [{"num_waiting_reqs": self.waiting, "num_used_tokens": self.generated}]},
         }
         return web.json_response(answers.get(path), status=200 if path in answers else 500)
