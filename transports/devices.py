@@ -100,12 +100,13 @@ def choose_port(
         return is_v2 and str(port.address) == ip, port.kind == "InfiniBand", is_v2, not port.address.is_link_local
 
     best = [port for port in matching if quality(port) == max(map(quality, matching))]
+    # Ranks on InfiniBand cannot reach ranks on Ethernet, so all of them take the kind that has the most cards.
+    cards = Counter(kind for kind, _ in {(port.kind, port.device) for port in best})
+    kind = max(best, key=lambda port: (cards[port.kind], preference(port))).kind
+    best = [port for port in best if port.kind == kind]
     if gpu is not None:
-        # Ranks on InfiniBand cannot reach ranks on Ethernet, so all of them take the kind that has the most cards.
-        cards = Counter(kind for kind, _ in {(port.kind, port.device) for port in best})
-        kind = max(sorted(cards), key=cards.__getitem__)
-        card = card_for(gpu, {port.device: SYSFS / port.device / "device" for port in best if port.kind == kind})
-        best = [port for port in best if port.device == card and port.kind == kind] or best
+        card = card_for(gpu, {port.device: SYSFS / port.device / "device" for port in best})
+        best = [port for port in best if port.device == card] or best
     return max(best, key=preference)
 
 

@@ -12,14 +12,24 @@ from argparse import Namespace
 from typing import Any
 
 from ...events.text import printable
+from ...runtime import TransferError
 from ...transports import MooncakeTransport, RdmaTransport, Transport, UnavailableError
 from ...transports.address import make_site, split_address
+from ...transports.nixl.paths import active_cards
 from ...transports.plugin import installed_transports, load_transport
 from ..output import UsageError, print_json
 from .blocks import check_gpu
 from .checks import check_between_hosts, check_in_process
 
 _DEFAULT_MIB, _DEFAULT_BLOCK_KIB = 512, 32
+_FLAGS = {
+    "insecure=True to the node": "--insecure here, and insecure=True to a node",
+    "insecure=True": "--insecure",
+    "pass secret=, ": "",
+    "secret=": "KVRATCHET_SECRET",
+    "(listen|advertise)=(?=[: ])": r"--\1",
+    "(listen|advertise)=": r"--\1 ",
+}
 
 
 def run(arguments: Namespace) -> int:
@@ -66,8 +76,7 @@ def _check_addresses(arguments: Namespace, names: list[str]) -> None:
     try:
         make_site(arguments.listen, arguments.advertise, 0, None, arguments.insecure)
     except ValueError as error:
-        message = str(error).replace("pass secret=, set", "set").replace("insecure=True", "--insecure")
-        raise UsageError(re.sub("(listen|advertise)=", r"--\1 ", message).replace(" :", ":")) from None
+        raise UsageError(_in_words_of_the_command(error)) from None
     try:
         if arguments.source:
             split_address(arguments.source)
@@ -80,8 +89,8 @@ def _try_transport(name: str, arguments: Namespace) -> dict[str, Any]:
     check = check_between_hosts if arguments.listen else check_in_process
     try:
         return {"works": True} | check(lambda: _make_transport(name, arguments), arguments)
-    except UnavailableError as error:
-        why = str(error).replace("insecure=True to the node", "--insecure here, and insecure=True to a node")
+    except (UnavailableError, TransferError) as error:
+        why = _in_words_of_the_command(error)
     except Exception as error:  # A third-party plugin may raise any exception.
         why = f"{type(error).__name__}: {error}"
     return {"works": False, "detail": why}
@@ -94,14 +103,24 @@ def _make_transport(name: str, arguments: Namespace) -> Transport:
         return MooncakeTransport(devices=arguments.device)
     if name == "nixl" and arguments.device:
         os.environ["UCX_NET_DEVICES"] = arguments.device
+    elif name == "nixl" and not arguments.listen and (cards := active_cards()):
+        os.environ.setdefault("UCX_NET_DEVICES", ",".join(cards))  # Its nodes are on loopback, and would use none.
     return load_transport(name)
+
+
+def _in_words_of_the_command(error: Exception) -> str:
+    """Return an error's text, with this command's flags in place of the arguments of `Node`."""
+    text = error.failure.message if isinstance(error, TransferError) else str(error)
+    for argument, flag in _FLAGS.items():
+        text = re.sub(argument, flag, text)
+    return text
 
 
 def _lines(name: str, finding: dict[str, Any]) -> list[str]:
     detail = finding["detail"]
     if not finding["works"]:
         return [f"does not work: {detail}"]
-    lines = [f"works{f', on {detail}' * (detail != name)}"]
+    lines = ["works" if detail == name else f"works, on {detail}"]
     if "carried_by" in finding:
         checked = f"{finding['checked_bytes'] / 2**20:,.0f} MiB"
         lines.append(f"carried by {', '.join(finding['carried_by']) or 'no network card'}")

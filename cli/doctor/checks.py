@@ -77,6 +77,7 @@ def _receive(node: Node, pool: Pool, blocks: Blocks, source: str) -> float:
     """Receive and check every round. Return the median of the seconds from opening a room to its success."""
     options: dict[str, Any] = {"source": source, "request": _label(blocks), "deadlines": _DEADLINES}
     seconds: list[float] = []
+    print(f"Waiting for the other host at {source}", file=sys.stderr)
     for turn in range(_ROUNDS):
         sources, targets = blocks.shuffled(turn)
         blocks.clear()

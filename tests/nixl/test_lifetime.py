@@ -68,7 +68,7 @@ def test_closed_nodes_leave_no_thread_and_no_descriptor():
         return psutil.Process().num_threads(), psutil.Process().num_fds()
 
     first = use_and_count()
-    assert [use_and_count() for _ in range(3)][-1] <= first
+    assert np.less_equal([use_and_count() for _ in range(3)][-1], first).all()
 
 
 def test_a_process_and_its_forked_child_exit_cleanly_with_a_node_open():

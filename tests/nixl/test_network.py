@@ -4,6 +4,7 @@ import socket
 
 import psutil
 import pytest
+from helpers import eventually
 from remote import Remote, doctors, two_hosts
 
 from kvratchet.runtime import Node
@@ -27,7 +28,7 @@ def test_it_listens_only_at_the_nodes_address_and_leaves_the_environment_as_it_w
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"secret": "of this test"}, "without an RDMA card, UCX listens on TCP.*insecure=True"),
+        ({"secret": "of this test"}, "a node on loopback uses only the RDMA cards that.*insecure=True"),
         ({"listen": "tcp://127.0.0.2:0"}, "only at the first address of a network interface"),
     ],
 )
@@ -35,6 +36,35 @@ def test_it_refuses_to_listen_beyond_what_the_node_allows(options, message):
     with pytest.raises(UnavailableError, match=message):
         Node("n", transport="nixl", **options)
     assert not [each for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+
+
+@pytest.mark.parametrize("devices", ["^lo", "^mlx5_0:1,lo"])
+def test_it_does_not_listen_on_an_interface_that_the_user_has_ruled_out(monkeypatch, devices):
+    monkeypatch.setenv("UCX_NET_DEVICES", devices)
+    with pytest.raises(UnavailableError, match="UCX_NET_DEVICES rules out lo"):
+        Node("n", transport="nixl")
+
+
+def test_a_sender_gets_its_blocks_back_when_the_kernel_gives_up_on_a_host_that_has_vanished():
+    with two_hosts() as (here, there), Remote(here.prefix_with_sysfs) as p, Remote(there.prefix_with_sysfs) as d:
+        here.run("sysctl -q net.ipv4.tcp_retries2=3")  # The default takes a quarter of an hour.
+        for number, process in enumerate((p, d), 1):
+            process(
+                "os.environ.update(UCX_TLS='tcp', UCX_LOG_FILE='stderr')",
+                f"node = Node('n{number}', transport='nixl', listen='tcp://10.9.0.{number}:7100', insecure=True)",
+                "pool = node.register('kv', np.zeros((64, 2**20), np.uint8))",
+                "None",
+            )
+        p("node.sender(0, pool).send([0]); room = node.sender(1, pool)", "None")
+        d(
+            "node.receiver(0, pool, [0], source='tcp://10.9.0.1:7100').wait()",
+            "room = node.receiver(1, pool, range(64), source='tcp://10.9.0.1:7100')",
+            "None",
+        )
+        eventually(lambda: p("room.poll() is Status.WAITING_FOR_INPUT"))
+        there.run("ip address flush dev v0")
+        p("room.send(range(64))", "None")
+        eventually(lambda: p("room.releasable"), 60)
 
 
 def test_blocks_go_over_tcp_only_if_the_user_has_named_it():

@@ -47,7 +47,12 @@ def test_the_port_with_the_nodes_address_is_chosen_and_else_the_most_routable(ad
     assert str(devices.choose_port("10.0.1.1")) == "mlx5_1 port 1, GID 3 (RoCE v2, 10.0.1.1)"
     assert devices.choose_port("10.0.2.1")[:3] == ("mlx5_0", 1, 3)
     add_port("mlx5_3", [("IB/RoCE v1", "fe80::7")], link="InfiniBand")
+    assert devices.choose_port("127.0.0.1").kind == "RoCE v2", "it is the kind with the most cards"
+    add_port("mlx5_4", [("IB/RoCE v1", "fe80::8")], link="InfiniBand")
     assert str(devices.choose_port("127.0.0.1")) == "mlx5_3 port 1, GID 0 (InfiniBand, fe80::7)"
+    assert devices.choose_port("10.0.1.1").device == "mlx5_1"
+    add_port("mlx5_5", [("IB/RoCE v1", "fe80::9")], link="InfiniBand")
+    assert devices.choose_port("10.0.1.1").kind == "InfiniBand", "nodes with GPUs take that kind too"
     assert devices.choose_port("10.0.1.1", "mlx5_0", gid_index=0)[:3] == ("mlx5_0", 1, 0)
 
 
@@ -98,7 +103,7 @@ def test_nixl_refuses_a_card_that_is_down_and_tcp_that_would_get_round_the_secre
     add_port("mlx5_0", ROCE)
     add_port("mlx5_2", ROCE, state="1: DOWN")
     monkeypatch.setenv("UCX_TLS", "rc,tcp")
-    with pytest.raises(UnavailableError, match=r"with tcp in UCX_TLS.*insecure=True"):
+    with pytest.raises(UnavailableError, match=r"UCX_TLS names tcp.*insecure=True"):
         choose_paths(Site("10.0.0.1", key=b"key"))
     monkeypatch.setenv("UCX_NET_DEVICES", "mlx5_2:1")
     with pytest.raises(UnavailableError, match="'mlx5_2:1', which is no active RDMA port; there is mlx5_0:1"):

@@ -351,3 +351,22 @@ def test_among_random_cancels_and_revocations_each_write_ends_once_and_the_other
     assert sorted(ticket for _, ticket in ends) == list(rooms)
     for kind, ticket in ends:
         assert np.array_equal(target[rooms[ticket]], source[rooms[ticket]]) if kind == "landed" else ticket in abandoned
+
+
+@pytest.mark.parametrize("sizes", [(1, 32), (32, 1)])
+def test_no_write_waits_for_a_new_connection_while_an_old_one_works(tcp, monkeypatch, sizes):
+    here, there = (memory_of("kv", filled(32, 2**19)) for _ in range(2))
+    for ticket, count in enumerate(sizes):
+        tcp.write(make_order(ticket, tcp.grant(10 + ticket, [(there, range(count))]), here, range(count)))
+        assert tcp.reports.get(timeout=10) == ("landed", ticket)
+        monkeypatch.setattr(tcp._inbound, "_admit", lambda connection, stalled=[]: not stalled.append(connection))
+
+
+def test_many_writers_can_connect_while_the_receiver_accepts_nothing(tcp, monkeypatch):
+    release, admit = threading.Event(), tcp._inbound._admit
+    monkeypatch.setattr(tcp._inbound, "_admit", lambda connection: release.wait(20) and admit(connection))
+    with ExitStack() as connections:
+        connections.callback(release.set)
+        for _ in range(300):
+            connections.enter_context(connect(tcp.grant(1, [])))
+        assert not tcp._inbound._readers

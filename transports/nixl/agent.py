@@ -24,7 +24,7 @@ from .paths import Paths
 
 _OLDEST = (1, 5)
 """The oldest NIXL whose UCX is known to have the settings that keep blocks off TCP. UCX ignores unknown ones."""
-_PROGRESS_SLEEP_US = 1_000_000
+_PROGRESS_SLEEP_US = 10_000
 """The longest sleep of NIXL's progress thread. Network events wake it sooner."""
 _MAX_PROBES = 4096
 
@@ -103,7 +103,7 @@ class Agent:
     def prepare(self, name: str, pieces: NDArray[np.int64], gpus: tuple[int | None, int | None]) -> int:
         """Return the handle of a write of pieces from `plan_write`. `gpus` are those of its source and its target."""
         sides: list[Any] = []
-        for addresses, gpu in zip(pieces.T, gpus, strict=False):
+        for addresses, gpu in zip((pieces[:, 0], pieces[:, 1]), gpus, strict=True):
             table = np.column_stack((addresses, pieces[:, 2], np.full_like(addresses, gpu or 0)))
             sides.append(self._bindings.nixlXferDList(self._kind(gpu), table.astype(np.uint64)))
         return self._agent.createXferReq(self._bindings.NIXL_WRITE, *sides, name, "", [])

@@ -11,7 +11,7 @@ from ..devices import is_active, port_folders, port_name
 from ..plugin import UnavailableError
 
 _INSECURE = (
-    "{} UCX listens on TCP, and whoever reaches it can write to this process's memory, whatever the secret:"
+    "{}, so UCX would listen on TCP, and whoever reaches it can write to this process's memory, whatever the secret:"
     " pass insecure=True to the node, on a network that you trust"
 )
 
@@ -52,28 +52,44 @@ def choose_paths(site: Site) -> Paths:
     if cards and not may_write_over_tcp:
         return Paths(cards, None, "", False)
     if not (site.insecure or (is_loopback and not site.key)):
-        raise UnavailableError(
-            _INSECURE.format("with tcp in UCX_TLS," if may_write_over_tcp else "without an RDMA card,")
-        )
-    return Paths(cards, *_interface_of(site), may_write_over_tcp)
+        if may_write_over_tcp:
+            why = "UCX_TLS names tcp"
+        elif is_loopback:
+            why = "a node on loopback uses only the RDMA cards that UCX_NET_DEVICES names"
+        else:
+            why = "the node has no RDMA card to use"
+        raise UnavailableError(_INSECURE.format(why))
+    interface, family = _interface_of(site)
+    if not _is_allowed(interface):
+        raise UnavailableError(f"UCX_NET_DEVICES rules out {interface}, the only interface on which UCX may listen")
+    return Paths(cards, interface, family, may_write_over_tcp)
+
+
+def active_cards() -> list[str]:
+    return [port_name(folder) for folder in port_folders() if is_active(folder)]
 
 
 def _choose_cards(is_loopback: bool) -> list[str]:
-    """Return the cards that `UCX_NET_DEVICES` names. By default that is all, or none for a node on loopback."""
-    active = [port_name(folder) for folder in port_folders() if is_active(folder)]
-    wanted = os.environ.get("UCX_NET_DEVICES") or "all"
-    names = wanted.removeprefix("^").split(",")
+    """Return the cards that `UCX_NET_DEVICES` allows. A node on loopback gets only those that it names."""
+    active, wanted = active_cards(), _wanted_devices()
     if wanted == "all" or wanted.startswith("^"):
-        return [] if is_loopback else [card for card in active if not _is_named(card, names)]
+        return [] if is_loopback else list(filter(_is_allowed, active))
     known = {*active, *(card.split(":")[0] for card in active), *(name for _, name in socket.if_nameindex())}
-    if unknown := [name for name in names if name not in known]:
+    if unknown := [name for name in wanted.split(",") if name not in known]:
         there_is = ", ".join(active) or "none"
         raise UnavailableError(f"UCX_NET_DEVICES has {unknown[0]!r}, which is no active RDMA port; there is {there_is}")
-    return [card for card in active if _is_named(card, names)]
+    return list(filter(_is_allowed, active))
 
 
-def _is_named(card: str, names: list[str]) -> bool:
-    return card in names or card.split(":")[0] in names
+def _wanted_devices() -> str:
+    return os.environ.get("UCX_NET_DEVICES") or "all"
+
+
+def _is_allowed(device: str) -> bool:
+    """Return whether `UCX_NET_DEVICES` allows a card or an interface. A leading `^` makes it a list of exceptions."""
+    wanted = _wanted_devices()
+    is_named = not {device, device.split(":")[0]}.isdisjoint(wanted.removeprefix("^").split(","))
+    return wanted == "all" or is_named != wanted.startswith("^")
 
 
 def _interface_of(site: Site) -> tuple[str, str]:

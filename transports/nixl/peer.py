@@ -105,9 +105,11 @@ class Peer:
         connection = self._connection
         if connection is None or connection.is_proven or answer.probe != connection.probe:
             return
-        if connection.agent:
-            connection.is_proven, connection.denials = answer.has_seen_probe, connection.denials + 1
-            if connection.denials > _MAX_DENIALS and not connection.is_proven:
+        if answer.has_seen_probe:
+            connection.is_proven = True
+        elif connection.agent:
+            connection.denials += 1
+            if connection.denials > _MAX_DENIALS:
                 self._give_up("nothing that it sends arrives")
         elif answer.metadata:
             connection.agent, connection.version = answer.agent, answer.version

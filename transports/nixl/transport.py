@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 
 import msgspec
 
@@ -26,7 +26,7 @@ IDLE_S = 60
 """An unused connection is closed after once to twice this long."""
 _FASTEST_POLL_S, _SLOWEST_POLL_S = 0.00005, 0.01
 _NO_TCP_ADVICE = (
-    ". Without an RDMA card it writes only within one host, and from a GPU only to a GPU."
+    ". This node uses no RDMA card, so it writes only within its host, and from a GPU only to a GPU."
     ' Use transport="tcp", or name tcp in UCX_TLS'
 )
 
@@ -44,7 +44,8 @@ class NixlTransport(Transport):
     def __init__(self) -> None:
         self._paths: Paths | None = None
         self._version = 0
-        self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        # `SimpleQueue.get` waits for ever if a short timeout has passed by the time that it looks.
+        self._jobs: Queue[Callable[[], object]] = Queue()
         self._is_closed = False
         self._peers: dict[str, Peer] = {}
         self._busy: dict[Peer, None] = {}
@@ -164,6 +165,7 @@ class NixlTransport(Transport):
         if write.error is None:
             self._listener.landed(write.order)
             return
-        assert self._paths is not None
-        needs_advice = write.error != "cancelled" and not (self._paths.cards or self._paths.may_write_over_tcp)
-        self._listener.failed(write.order, write.error + _NO_TCP_ADVICE * needs_advice, in_doubt=write.in_doubt)
+        why, paths = write.error, self._paths
+        if why != "cancelled" and paths and not (paths.cards or paths.may_write_over_tcp):
+            why += _NO_TCP_ADVICE
+        self._listener.failed(write.order, why, in_doubt=write.in_doubt)

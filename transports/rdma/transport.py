@@ -32,9 +32,10 @@ class RdmaTransport(Transport):
     within `Timeouts.drain`, the receiver fences it, which only delays that writer's other rooms.
 
     Among the active ports that match the arguments, it keeps those with InfiniBand or a routable RoCE v2 GID, and of
-    those the fastest. It then takes the card that is nearest the node's GPU. That is the GPU of the node's first pool,
-    or for a pool on the host, the current CUDA device. Without a GPU, it prefers the GID that is the node's address,
-    and then InfiniBand. If no port matches, `Node` raises `UnavailableError`.
+    those the fastest. If some have InfiniBand and some RoCE, it keeps the kind that has more cards. It then takes the
+    card that is nearest the node's GPU. That is the GPU of the node's first pool, or for a pool on the host, the
+    current CUDA device. Among equals, it prefers the GID that is the node's address, and then InfiniBand. If no port
+    matches, `Node` raises `UnavailableError`.
 
     Args:
         device: The name of the device, such as "mlx5_0". By default any.

@@ -89,7 +89,9 @@ class Registration:
         except OSError as error:
             self.close()
             size = sum(length for _, length in regions)
-            why = (memory.gpu is not None and peer_memory_advice()) or error
+            why = str(error)
+            if memory.gpu is not None and (advice := peer_memory_advice()):
+                why = f"{advice} ({why})"
             raise UnavailableError(f"cannot pin the {size:,} bytes of pool {memory.name!r}: {why}") from None
         pinned = list(zip(regions, self._regions, strict=True))
         self.local_keys: Keys = [(address, region.lkey) for (address, _), region in pinned]

@@ -239,7 +239,10 @@ class Inbound:
 def _listen(site: Site) -> socket.socket:
     family = socket.AF_INET6 if ":" in site.ip else socket.AF_INET
     try:
-        return socket.create_server((site.ip, site.data_port), family=family, dualstack_ipv6=site.ip == "::")
+        # New connections wait in the backlog for as long as this process holds the GIL.
+        return socket.create_server(
+            (site.ip, site.data_port), family=family, backlog=MAX_CONNECTIONS, dualstack_ipv6=site.ip == "::"
+        )
     except OSError as error:
         address = join_address(site.ip, site.data_port)
         raise OSError(error.errno, f"data_port: cannot listen on {address}: {error.strerror}") from None

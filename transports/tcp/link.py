@@ -33,25 +33,21 @@ class Write:
     """How many threads may be reading the source blocks. The end cannot be reported while one does."""
     error: str | None = None
 
+    def links_owing_answers(self) -> "list[Link]":
+        return [link for link, frames in self.links.items() if frames]
+
 
 class Owner(Protocol):
-    """What a link needs from the route that it belongs to."""
+    """What a link needs from the route that it belongs to. `_Route` describes the methods."""
 
     address: tuple[str, int]
     progress_at: float
 
-    def take(self, link: "Link") -> tuple[Write, Frame] | None:
-        """Return the next frame for the link to send, if there is one. The caller holds the lock."""
-
-    def remove(self, link: "Link", why: str | None = None) -> list[Write]:
-        """Stop using a link, which has broken if `why` is given. Return the writes that this has failed.
-
-        The caller holds the lock.
-        """
-        ...
-
+    def take(self, link: "Link") -> tuple[Write, Frame] | None: ...
+    def assign_links(self) -> None: ...
+    def retire(self, link: "Link") -> list[Write]: ...
+    def remove_broken(self, link: "Link", why: str) -> list[Write]: ...
     def fail(self, writes: list[Write], why: str) -> None: ...
-
     def report_if_ended(self, write: Write) -> None: ...
 
 
@@ -63,7 +59,7 @@ class Link:
     """
 
     def __init__(self, route: Owner, lock: threading.Lock, key: bytes) -> None:
-        self.is_retired = False
+        self.is_connected = self.is_retired = False
         self.is_idle = False
         """Whether the link is connected and has nothing to send."""
         self.progress_at = -math.inf
@@ -96,13 +92,13 @@ class Link:
         self.is_idle = False
         self._changed.notify()
 
-    def retire(self) -> None:
+    def stop_taking(self) -> None:
         self.is_retired = True
         self.wake()
 
     def leave_route(self) -> list[Write]:
         """Retire the link, and return the queued writes that have failed because no other can be opened."""
-        return self._route.remove(self)
+        return self._route.retire(self)
 
     def forget(self, write: Write) -> None:
         """Stop waiting for the answers to a write."""
@@ -115,7 +111,7 @@ class Link:
     def abort(self, why: str) -> None:
         """Shut the connection down, and fail the writes that depend on it."""
         with self._lock:
-            writes = [*self._writes, *self._route.remove(self, why)]
+            writes = [*self._writes, *self._route.remove_broken(self, why)]
             if self._socket is not None:
                 shut_down(self._socket)
         self._route.fail(writes, why)
@@ -127,6 +123,9 @@ class Link:
         try:
             connection = self._connect()
             answers.start()
+            with self._lock:
+                self.is_connected = True
+                self._route.assign_links()
             while self._send_next():
                 pass
             shut_down(connection, socket.SHUT_WR)
@@ -171,7 +170,7 @@ class Link:
                 self.is_idle, progress_at = True, self.progress_at
                 self._changed.wait(IDLE_S)
                 if self.is_idle and progress_at == self.progress_at and not self._writes:
-                    self._route.remove(self)
+                    self._route.retire(self)
             rest, self._partly_sent = self._partly_sent, None
             return rest
 

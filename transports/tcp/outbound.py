@@ -8,6 +8,7 @@ import math
 import threading
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 
 from ...events.peers import address_of
 from ..address import split_address
@@ -26,92 +27,115 @@ _GROW_PAUSE_S = 5
 
 
 class _Route:
-    """The queue of frames for one peer, and the links that send them. The caller holds the lock, unless noted."""
+    """The queue of frames for one peer, and the links that send them.
+
+    The caller holds the lock, except for `fail` and `report_if_ended`.
+    """
 
     def __init__(self, outbound: "Outbound", address: tuple[str, int]) -> None:
         self.address = address
         self.progress_at = -math.inf
         """When the peer last answered on any link."""
         self.queue = WriteQueue[Write, Frame]()
-        self.fail, self.report_if_ended = outbound.fail, outbound.report_if_ended
-        """These two take the lock."""
         self._outbound = outbound
         self._small_link: Link | None = None
+        """The link for small rooms."""
         self._shared_links: list[Link] = []
+        """The links for rooms of any size."""
         self._grow_at = -math.inf
 
     @property
-    def has_links(self) -> bool:
-        return bool(self._small_link or self._shared_links)
+    def links(self) -> list[Link]:
+        return [self._small_link, *self._shared_links] if self._small_link else self._shared_links
 
     def add(self, write: Write, frames: list[Frame]) -> bool:
-        """Queue a write, or send it at once if it is tiny and a link is idle. Return whether all of it was sent."""
-        is_tiny = len(frames) == 1 and frames[0][0].size <= _SEND_NOW_BYTES
-        if is_tiny and isinstance(write.order.memory, HostMemory) and (link := self._small_link) and link.is_idle:
-            return link.send_now(write, frames[0])
+        """Queue a write, or send it at once if it is tiny and a link is idle. Return whether all of it was sent.
+
+        Raise `RuntimeError` if there is no link, and the system cannot start a thread for one.
+        """
+        small_link, is_tiny = self._small_link, len(frames) == 1 and frames[0][0].size <= _SEND_NOW_BYTES
+        if is_tiny and isinstance(write.order.memory, HostMemory) and small_link and small_link.is_idle:
+            return small_link.send_now(write, frames[0])
         room_bytes = self.queue.add(write, write.order.ticket, [(frame, frame[0].size) for frame in frames])
-        try:
-            self._assign_links(is_little=max(room_bytes, self.queue.bytes) <= SMALL_ROOM_BYTES)
-        except RuntimeError:
-            self.queue.discard(write)
-            raise
+        if small_link and small_link.is_connected and max(room_bytes, self.queue.bytes) <= SMALL_ROOM_BYTES:
+            small_link.wake()
+        else:
+            self.assign_links()
         return False
 
     def take(self, link: Link) -> tuple[Write, Frame] | None:
-        return self.queue.take_small(SMALL_ROOM_BYTES) if link is self._small_link else self.queue.take()
+        """Return the next frame for a link to send, if there is one."""
+        if link is self._small_link and self._has_shared_connection():
+            return self.queue.take_small(SMALL_ROOM_BYTES)
+        return self.queue.take()
 
-    def remove(self, link: Link, why: str | None = None) -> list[Write]:
-        if link.is_retired:
+    def assign_links(self) -> None:
+        """Wake or open a link for each queued frame, as far as there may be links."""
+        frames, has_small_room = self.queue.parts, self.queue.smallest_room_bytes <= SMALL_ROOM_BYTES
+        if has_small_room and not self._small_link:
+            self._small_link = self._open_link()
+        elif frames and self._small_link and (has_small_room or not self._has_shared_connection()):
+            self._small_link.wake()
+        idle = [link for link in self._shared_links if link.is_idle][:frames]
+        for link in idle:
+            link.wake()
+        if self.queue.bytes > SMALL_ROOM_BYTES or not has_small_room:
+            for _ in range(min(frames - len(idle), self._outbound.connections - len(self._shared_links))):
+                self._shared_links += filter(None, [self._open_link()])
+
+    def retire(self, link: Link) -> list[Write]:
+        """Stop using a link. Return the queued writes that have failed because no other link can be opened."""
+        try:
+            if self._remove(link):
+                self.assign_links()
+        except RuntimeError as error:
+            return self._fail_queued(str(error))
+        return []
+
+    def remove_broken(self, link: Link, why: str) -> list[Write]:
+        """Stop using a link that has broken. If it was the last, fail the queued writes and return them."""
+        if not self._remove(link):
             return []
-        link.retire()
+        if not self.links:
+            return self._fail_queued(why)
+        self._grow_at = time.monotonic() + _GROW_PAUSE_S
+        self.assign_links()
+        return []
+
+    def fail(self, writes: list[Write], why: str) -> None:
+        self._outbound.fail(writes, why)
+
+    def report_if_ended(self, write: Write) -> None:
+        self._outbound.report_if_ended(write)
+
+    def _has_shared_connection(self) -> bool:
+        return any(link.is_connected for link in self._shared_links)
+
+    def _remove(self, link: Link) -> bool:
+        """Take a link out of the route, and return whether it was still in it."""
+        if link.is_retired:
+            return False
+        link.stop_taking()
         if link is self._small_link:
             self._small_link = None
         else:
             self._shared_links.remove(link)
-        if why is not None:
-            self._grow_at = time.monotonic() + _GROW_PAUSE_S
-        try:
-            if self.has_links or why is None:
-                self._assign_links()
-                return []
-        except RuntimeError as error:
-            why = str(error)
-        for write in (stranded := self.queue.writes()):
+        return True
+
+    def _fail_queued(self, why: str) -> list[Write]:
+        for write in (writes := self.queue.writes()):
             write.error = write.error or why
             self.queue.discard(write)
-        return stranded
-
-    def _assign_links(self, *, is_little: bool = False) -> None:
-        """Wake or open links for what is queued. If that `is_little`, the link for small rooms is enough.
-
-        Raise `RuntimeError` if there is no link, and no thread for one.
-        """
-        queue = self.queue
-        if queue.smallest_room_bytes <= SMALL_ROOM_BYTES:
-            self._small_link = self._small_link or self._open_link()
-            if self._small_link and self._small_link.is_idle:
-                self._small_link.wake()
-        wanted = 0 if is_little and self._small_link else queue.parts
-        for link in [link for link in self._shared_links if link.is_idle][:wanted]:
-            link.wake()
-            wanted -= 1
-        while wanted > 0 and len(self._shared_links) < self._outbound.connections and (link := self._open_link()):
-            self._shared_links.append(link)
-            wanted -= 1
-        if wanted and not self._shared_links and self._small_link:  # It is the only link that can be had.
-            self._shared_links, self._small_link = [self._small_link], None
-            self._shared_links[0].wake()
+        return writes
 
     def _open_link(self) -> Link | None:
-        """Return a new link, or None if there can be none just now and the others must do."""
-        if self.has_links and time.monotonic() < self._grow_at:
-            return None
-        try:
+        """Return a new link, or None if the present ones must do. More are opened only once one has connected."""
+        if not self.links:
             return self._outbound.open_link(self)
-        except RuntimeError:  # The system cannot start another thread.
-            if not self.has_links:
-                raise
-            return None
+        if time.monotonic() >= self._grow_at and any(link.is_connected for link in self.links):
+            with suppress(RuntimeError):  # The system cannot start another thread.
+                return self._outbound.open_link(self)
+        return None
 
 
 class Outbound:
@@ -136,7 +160,7 @@ class Outbound:
         write = Write(order, len(frames))
         with self._lock:
             route = self._routes.get(order.peer)
-            if route is None or not route.has_links:
+            if route is None or not route.links:
                 route = _Route(self, (split_address(address_of(order.peer))[0], GRANT.unpack(order.grant)[0]))
             has_left = route.add(write, frames)
             self._routes[order.peer] = route
@@ -147,7 +171,7 @@ class Outbound:
         """Return the longest silence of a link that owes the room an answer, or if there is none, that of the peer."""
         with self._lock:
             writes = (write for write in self._unreported.get(ticket, ()) if write.order.peer == peer)
-            paths = {link for write in writes for link in +write.links} or {self._routes.get(peer)}
+            paths = {link for write in writes for link in write.links_owing_answers()} or {self._routes.get(peer)}
             return time.monotonic() - min(path.progress_at if path else -math.inf for path in paths)
 
     def cancel(self, ticket: int) -> None:
@@ -164,7 +188,7 @@ class Outbound:
                 if route := self._routes.get(write.order.peer):
                     route.queue.discard(write)
             for write in failed:  # This also visits those that it appends.
-                for link in +write.links:
+                for link in write.links_owing_answers():
                     failed += link.leave_route()
         for write in failed:
             self.report_if_ended(write)
@@ -188,7 +212,7 @@ class Outbound:
         """Start a link. The caller holds the lock."""
         if len(self._links) > self._prune_above:
             self._links = [link for link in self._links if link.thread.is_alive()]
-            self._routes = {peer: kept for peer, kept in self._routes.items() if kept.has_links or kept is route}
+            self._routes = {peer: kept for peer, kept in self._routes.items() if kept.links or kept is route}
             self._prune_above = 2 * len(self._links)
         self._links.append(link := Link(route, self._lock, self._key))
         return link
