@@ -13,13 +13,18 @@ from ..events.log.store import DamagedLogError, LogStore
 from ..events.peers import incarnation_of, name_of, node_name_of
 from ..events.record import APPLIED
 from ..events.text import printable
+from ..fsm.room.protocol import SUCCESS, Closed, failure_from_close
+from ..fsm.room.sender_data import PARKED
 from ..fsm.table import FAILED
 from ..runtime.services import BUILT_IN
+from .lost_nodes import LostNodes
+from .wording import wait_text
 
 _MACHINES = {machine.name: machine for machine in BUILT_IN}
 _WAITS_FOR = {m.name: {s.name: s.waits_for for s in m.states.values() if not s.final} for m in BUILT_IN}
 """What each built-in state that is not final waits for, by machine and state."""
 _ROOM_MACHINES = ("sender", "receiver", "hold", "attempt", "assignment", "router_call")
+_SIDES = ("sender", "receiver")
 _REQUEST_MACHINES = ("request", "router_booking")
 _NODE_MACHINES = ("worker", "registration", "router", "peer")
 _GROUP_MACHINES = ("barrier_leader", "barrier_member", "worker_group", "group_command", "group_rank")
@@ -41,7 +46,7 @@ class Story:
     records: list[StoredRecord]
     """The records in causal order: each comes after its cause, and after the earlier records of its node."""
     waiting: list[str]
-    """A sentence for each entity that has not ended."""
+    """A line for each entity that has not ended. It also says if the logs show that the entity's node is gone."""
     missing_logs: list[str]
     """The names of the nodes that the records mention but whose logs were not given."""
     gaps: list[str]
@@ -96,11 +101,14 @@ def build_story(key: str, stores: Sequence[LogStore]) -> Story:
         key: The id or alias of a request or a room, the name of a worker, barrier or group, or any entity's key.
     """
     damage: dict[str, None] = {}
+    log_of: dict[str, LogStore] = {}
 
     def read(*names: str) -> Iterator[StoredRecord]:
         for store in stores:
             try:
-                yield from read_store(store, names)
+                for record in read_store(store, names):
+                    log_of[record.node] = store
+                    yield record
             except DamagedLogError as error:
                 damage[str(error)] = None
 
@@ -119,7 +127,10 @@ def build_story(key: str, stores: Sequence[LogStore]) -> Story:
         for stream in sorted({name_of(record.node) for record in records} or streams)
         if (truncated_through := streams[stream].truncated_through(stream))
     ]
-    waiting, missing = list(_waiting_lines(records, waits)), sorted(mentioned - streams.keys())
+    waiting, missing = (
+        list(_waiting_lines(records, waits, log_of, LostNodes(stores))),
+        sorted(mentioned - streams.keys()),
+    )
     return Story(key, list(_in_causal_order(records)), waiting, missing, gaps, list(damage))
 
 
@@ -186,27 +197,89 @@ def _in_causal_order(records: list[StoredRecord]) -> Iterator[StoredRecord]:
         yield queues[min(heads, key=lambda r: (awaits_cause(r), r.time, r.node)).node].popleft()
 
 
-def _waiting_lines(records: list[StoredRecord], waits: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
-    """Yield a sentence for each entity that its last applied record leaves in a state that is not final."""
+def _waiting_lines(
+    records: list[StoredRecord], waits: Mapping[str, Mapping[str, str]], log_of: Mapping[str, LogStore], lost: LostNodes
+) -> Iterator[str]:
+    """Yield a line for each entity that its last applied record leaves in a state that is not final.
+
+    Args:
+        log_of: The log of each incarnation. Only a later incarnation on the same log continues an entity.
+    """
     own = (r for r in records if r.verdict == APPLIED and (r.machine, r.event[TAG_FIELD]) != ("router", "Book"))
-    latest = {(name_of(r.node), r.machine, r.key): r for r in own}
-    for (node, machine, key), record in latest.items():
+    latest = {(log_of[r.node], name_of(r.node), r.machine, r.key): r for r in own}
+    for (store, node, machine, key), record in latest.items():
         if record.after in waits.get(machine, ()) and record.event[TAG_FIELD] != "Restarted":
-            what = waits[machine][record.after] or "its next event"
-            yield f"{machine} {key} on {node} is still {record.after}, and waits for {what}."
+            note = lost.note(store, node)
+            wait = wait_text(machine, record.after, node, waits[machine][record.after], is_past=note is not None)
+            if note is None:
+                yield f"{machine} {key} on {node} is still {record.after}{wait}."
+            else:
+                yield f"{machine} {key} on {node} was last {record.after}{wait}. {note}"
 
 
 def _outcome_lines(records: list[StoredRecord]) -> list[str]:
-    """Return a sentence on how each request ended or, if the story has no requests, each room."""
-    has_requests = any(record.machine in _REQUEST_MACHINES for record in records)
-    machines = _REQUEST_MACHINES if has_requests else ("sender", "receiver")
-    transitions = (r for r in records if r.machine in machines and r.before != r.after)
-    latest = {(record.node, record.machine, record.key): record for record in transitions}
-    return [
+    """Return a sentence on how each request ended or, if the story has no requests, each side of each room."""
+    if any(record.machine in _REQUEST_MACHINES for record in records):
+        summaries, latest = [], _last_transitions(records, _REQUEST_MACHINES)
+    else:
+        sides = _last_transitions(records, _SIDES)
+        summaries, latest = list(_attempt_lines(sides, records)), sorted(sides, key=_side_order)
+    return summaries + [
         f"{r.machine} {r.key} on {name_of(r.node)} ended as {r.after}{_failure_text(r, records)}."
-        for r in latest.values()
+        for r in latest
         if r.after not in _WAITS_FOR[r.machine]
     ]
+
+
+def _last_transitions(records: list[StoredRecord], machines: Sequence[str]) -> list[StoredRecord]:
+    """Return the last change of state of each entity of these machines, in the order of `records`."""
+    latest: dict[tuple[str, str, str], StoredRecord] = {}
+    writers: dict[tuple[str, str, str], str] = {}
+    for r in records:
+        if r.machine in machines and r.before != r.after:
+            entity = (name_of(r.node), r.machine, r.key)
+            if r.event[TAG_FIELD] == "Restarted":  # It ends the entity of an earlier incarnation.
+                latest.pop((writers.get(entity, r.node), r.machine, r.key), None)
+            latest.pop((r.node, r.machine, r.key), None)
+            latest[r.node, r.machine, r.key], writers[entity] = r, r.node
+    return list(latest.values())
+
+
+def _side_order(side: StoredRecord) -> tuple[str, int, int, str, int]:
+    """Return the key that sorts the sides of rooms by id, attempt, side, node and rank."""
+    id, _, attempt = side.key.rpartition("@")
+    name, _, rank = name_of(side.node).partition(":")
+    return id, int(attempt) if attempt.isdecimal() else 0, _SIDES.index(side.machine), name, int(rank or 0)
+
+
+def _attempt_lines(sides: list[StoredRecord], records: list[StoredRecord]) -> Iterator[str]:
+    """Yield a sentence on each attempt of each room that has more than two sides in some attempt.
+
+    Args:
+        sides: The last change of state of each side, in causal order.
+    """
+    rooms: defaultdict[str, defaultdict[int, list[StoredRecord]]] = defaultdict(lambda: defaultdict(list))
+    for side in sides:
+        id, attempt, *_ = _side_order(side)
+        rooms[id][attempt].append(side)
+    for id, attempts in sorted(rooms.items()):
+        if max(map(len, attempts.values())) > 2:
+            of_room = f" of room {id}" if len(rooms) > 1 else ""
+            for attempt, its_sides in sorted(attempts.items()):
+                yield f"attempt {attempt}{of_room} {_attempt_text(its_sides, records)}."
+
+
+def _attempt_text(sides: list[StoredRecord], records: list[StoredRecord]) -> str:
+    """Return on how many sides an attempt failed, succeeded or has not ended, and where it failed first."""
+
+    def share(count: int) -> str:
+        return f"{count} of {len(sides)} {'side' if len(sides) == 1 else 'sides'}"
+
+    if failed := [side for side in sides if side.after == FAILED]:
+        return f"failed on {share(len(failed))}; first on {name_of(failed[0].node)}{_failure_text(failed[0], records)}"
+    if unfinished := sum(side.after != SUCCESS for side in sides):
+        return f"has not ended on {share(unfinished)}"
+    return f"succeeded on {share(len(sides))}"
 
 
 def _failure_text(record: StoredRecord, records: list[StoredRecord]) -> str:
@@ -215,7 +288,13 @@ def _failure_text(record: StoredRecord, records: list[StoredRecord]) -> str:
     if record.after != FAILED:
         return ""
     if event[TAG_FIELD] == "Expired":
-        return f": waited {event['after_s']:g} s for {_WAITS_FOR[record.machine][record.before]} (deadline)"
+        waited_for = _WAITS_FOR[record.machine][record.before]
+        if (record.machine, record.before) == ("sender", PARKED):
+            waited_for = f"node {name_of(record.node)} to open the room that a receiver had asked for"
+        return f": waited {event['after_s']:g} s for {waited_for} (deadline)"
+    if event[TAG_FIELD] == Closed.__name__ and record.machine in _SIDES:
+        closed, waited_for = failure_from_close(None, Closed()), _WAITS_FOR[record.machine][record.before]
+        return f": {closed.message}, while it waited for {waited_for} ({closed.code})"
     # A failure that the machine itself detected is not in its own event, only in the abort that its peer received.
     caused_by_node = (r.event for r in records if r.key == record.key and r.cause and r.cause[0] == record.node)
     if failure := next(filter(None, (each.get("failure") for each in (event, *caused_by_node))), None):

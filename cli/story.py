@@ -1,4 +1,4 @@
-"""`kvratchet story`: shows what happened to a request, a room or a worker."""
+"""`kvratchet story`: shows what happened to a request, a room, a worker or an entity of a user's machine."""
 
 import os
 from argparse import Namespace
