@@ -1,6 +1,7 @@
 """Helpers for the commands that read logs."""
 
 import os
+import sqlite3
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -10,10 +11,14 @@ import msgspec
 
 from ..events.log.locations import is_url, open_log
 from ..events.log.sql_log import SqlLog
+from ..events.log.sqlite_connection import Connection
 from ..events.peers import node_name_of
 from ..fsm.machine import Machine
 from .lookup import find_machine
 from .output import UsageError, print_error
+
+_APPLICATION_ID = int.from_bytes(b"kvra")
+_LOG_TABLES = {"streams", "batches", "snapshots"}
 
 
 def split_logs_and_machines(names: Sequence[str]) -> tuple[list[str], list[Machine[Any]]]:
@@ -25,21 +30,45 @@ def split_logs_and_machines(names: Sequence[str]) -> tuple[list[str], list[Machi
 
 
 @contextmanager
-def open_logs(paths: Iterable[str]) -> Generator[list[SqlLog]]:
-    """Open the logs for reading, each file once. A folder stands for the logs in it."""
-    files = {os.path.realpath(file): file for path in paths for file in log_files_in(path)}
+def open_logs(paths: Iterable[str], skipped: set[str] | None = None) -> Generator[list[SqlLog]]:
+    """Open the logs for reading, each file once. A folder stands for the logs in it, as `log_files_in` finds them."""
+    files = {os.path.realpath(file): file for path in paths for file in log_files_in(path, skipped)}
     with ExitStack() as stack:
         yield [stack.enter_context(closing(open_log(file, "read"))) for file in files.values()]
 
 
-def log_files_in(path: str) -> list[str]:
-    """Return the logs in a folder, or the path itself if it is not a folder."""
+def log_files_in(path: str, skipped: set[str] | None = None) -> list[str]:
+    """Return the logs in a folder, or the path itself if it is not a folder. Warn of other programs' databases.
+
+    Args:
+        skipped: The databases that earlier calls have warned of, which are not checked again. This call adds to it.
+    """
     if not os.path.isdir(path):
         return [path]
     # An empty file is skipped: its node is still creating it, or was killed while doing so.
     if not (files := sorted(str(file) for file in Path(path).glob("*.db") if file.is_file() and file.stat().st_size)):
         raise UsageError(f"{path}: this folder has no .db file")
-    return files
+    skipped = set() if skipped is None else skipped
+    for file in files:
+        if file not in skipped and _is_of_another_program(file):
+            print_error(f"warning: skipping {file}, which is a SQLite database but not a kvratchet log")
+            skipped.add(file)
+    if not (logs := [file for file in files if file not in skipped]):
+        raise UsageError(f"{path}: this folder has no kvratchet log")
+    return logs
+
+
+def _is_of_another_program(file: str) -> bool:
+    """Return whether a file is a healthy SQLite database that has neither the mark nor the tables of a log."""
+    try:
+        with closing(Connection(os.path.abspath(file), read_only=True)) as db:
+            return (
+                db.rows("PRAGMA application_id") != [(_APPLICATION_ID,)]
+                and not _LOG_TABLES.issubset(name for (name,) in db.rows("SELECT name FROM sqlite_master"))
+                and db.rows("PRAGMA quick_check(1)") == [("ok",)]
+            )
+    except (sqlite3.Error, OSError):
+        return False  # It may be a damaged log. Opening it as one reports what is wrong.
 
 
 def select_streams(stores: Sequence[SqlLog], node: str | None) -> list[tuple[SqlLog, str]]:

@@ -11,6 +11,10 @@ from importlib import import_module
 
 BAD_INPUT = 2
 """The exit status for bad arguments and unusable files."""
+_ABOUT = (
+    "The control plane of disaggregated LLM serving, built from logged state machines."
+    " The commands that read logs, and diagram, also work on machines of your own."
+)
 _POLICIES = "least-load, round-robin, kv-affinity, or module:name for your own"
 _FULL = "run the whole protocol even without faults; it is slower, and requests get the same results"
 _TRACES = "CSV or JSON Lines, plain or .gz, or a coordinator's log"
@@ -29,9 +33,7 @@ class _Version(argparse.Action):
 
 def _parser() -> argparse.ArgumentParser:
     # Abbreviations are refused, since a new flag could make one ambiguous.
-    parser = argparse.ArgumentParser(
-        prog="kvratchet", description="The control plane of disaggregated LLM serving.", allow_abbrev=False
-    )
+    parser = argparse.ArgumentParser(prog="kvratchet", description=_ABOUT, allow_abbrev=False)
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -140,7 +142,7 @@ def _add_log_commands(command: Callable[..., _AddArgument]) -> None:
     add = command("replay", "rebuild state from logs, checking each record against its machine")
     add("logs", nargs="+", metavar="LOG", help="a log, or module:name for a machine of your own")
 
-    add = command("story", "show what happened to a request, a room or a worker")
+    add = command("story", "show what happened to a request, a room, a worker or an entity of your own machine")
     add("key", metavar="KEY", help="a request's or room's id, a worker's name, or any entity's key")
     add("logs", nargs="+", metavar="LOG", help=_LOGS)
 
@@ -156,7 +158,7 @@ def _add_log_commands(command: Callable[..., _AddArgument]) -> None:
     add("--all", action="store_true", help="also the entities that have ended")
 
     add = command("records", "filter, export or follow the records of logs", json=False)
-    add("logs", nargs="+", metavar="LOG", help=_LOGS)
+    add("logs", nargs="+", metavar="LOG", help=f"{_LOGS}; or module:name, for the nested states of your own machine")
     add("--json", action="store_true", help="print JSON Lines")
     add("--follow", action="store_true", help="keep printing new records, until interrupted")
     add("--new", action="store_true", help="like --follow, but skip the existing records")
@@ -164,7 +166,7 @@ def _add_log_commands(command: Callable[..., _AddArgument]) -> None:
     add("--machine", metavar="NAME", help="only this machine")
     add("--key", metavar="PATTERN", help="only matching keys, with * and ? as in a shell")
     add("--event", metavar="TAG", help="only this type of event")
-    add("--state", metavar="NAME", help="only records that leave their entity in this state")
+    add("--state", metavar="NAME", help="only records that leave their entity in this state, or in one inside it")
     add("--verdict", choices=["applied", "ignored", "rejected"], help="only this verdict")
 
     add = command("report", "write the simulator's HTML page for a live run", json=False)

@@ -3,7 +3,8 @@
 import math
 from argparse import Namespace
 
-from ..analysis.entity_status import StreamState, current_time, read_stream_state
+from ..analysis.entity_status import EntityStatus, StreamState, current_time, read_stream_state
+from ..analysis.wording import wait_text
 from ..events.text import printable
 from .logs import as_json, open_logs, report_damage, select_streams, split_logs_and_machines
 from .output import UsageError, print_json
@@ -36,6 +37,14 @@ def run(arguments: Namespace) -> int:
         for node, state, now in states:
             print(f"{node}, after record {state.seq}:{'' if state.entities else ' nothing is unfinished'}")
             for e in state.entities:
-                why = f": {e.failure}" if e.failure else f", and waits for {e.waits_for}" if e.waits_for else ""
-                print(printable(f"  {e.machine} {e.key} has been {e.state} for {now - e.since:,.3f} s{why}"))
+                print(printable(f"  {e.machine} {e.key} has been {e.state} for {now - e.since:,.3f} s{_why(e)}"))
+                if any(machine.name == e.machine for machine in machines) and e.data.__struct_fields__:
+                    print(printable(f"    data: {e.data!r}"))
     return report_damage(state.damage for _, state, _ in states)
+
+
+def _why(entity: EntityStatus) -> str:
+    """Return the end of an entity's line: its failure, or what it waits for if the log says."""
+    if entity.failure:
+        return f": {entity.failure}"
+    return wait_text(entity.machine, entity.state, entity.node, entity.waits_for) if entity.waits_for else ""

@@ -21,8 +21,9 @@ from sim_helpers import Side
 from kvratchet.analysis import story as stories
 from kvratchet.analysis.story import build_story
 from kvratchet.cli.main import main
-from kvratchet.events import read_log
+from kvratchet.events import Failure, read_log
 from kvratchet.events.log.sqlite_log import SqliteLog
+from kvratchet.fsm import NEW, NO_DEADLINE, Fail, Machine, State, edge
 from kvratchet.runtime import Coordinator, Node, Router, Worker
 from kvratchet.runtime.services import BUILT_IN
 from kvratchet.sim import Crash, World
@@ -225,3 +226,67 @@ def test_a_served_coordinator_resumes_after_a_kill_and_has_metrics(tmp_path):
 def test_story_knows_what_the_keys_of_each_built_in_machine_stand_for():
     known = [*stories._ROOM_MACHINES, *stories._REQUEST_MACHINES, *stories._NODE_MACHINES, *stories._GROUP_MACHINES]
     assert sorted(known) == sorted(machine.name for machine in BUILT_IN if machine.name != "coordinator")
+
+
+def test_state_prints_the_data_and_the_failure_of_a_machine_that_is_named(command):
+    with lamps() as node:
+        node.submit(LAMP, "resting", Fail(Failure("blown", "the bulb blew")))
+    assert "data" not in command("state", "n.db", "--all")
+    shown = command("state", "n.db", "lamp:LAMP", "--all")
+    assert "waits for heat\n    data: Lamp(watts=40)\n" in shown
+    assert "blown: the bulb blew\n    data: Lamp(watts=40)\n" in shown
+
+
+def make_other_database(path="other.db"):
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute("CREATE TABLE orders (id)")
+
+
+@pytest.mark.parametrize("view", ["story resting", "stuck", "state", "records", "replay"])
+def test_another_programs_database_is_skipped_only_in_a_folder(command, view):
+    make_other_database()
+    assert command(*view.split(), ".", status=2) == "" and "this folder has no kvratchet log" in command.err
+    with lamps():
+        pass
+    assert command(*view.split(), ".") and command.err.count("skipping other.db") == 1
+    assert command(*view.split(), ".", "other.db", status=2) == "" and "other.db: not a kvratchet log" in command.err
+
+
+@pytest.mark.parametrize(("source", "offset"), [("n.db", 0), ("n.db", 68), ("n.db", 100), ("other.db", 4096)])
+def test_a_damaged_file_in_a_folder_is_not_skipped(command, capsys, source, offset):
+    make_other_database()
+    with lamps():
+        pass
+    with open(shutil.copy(source, "damaged.db"), "r+b") as file:
+        file.seek(offset)
+        file.write(b"\xff" * 4)
+    assert main(["state", "."]) != 0
+    assert "kvratchet: damaged.db: " in capsys.readouterr().err
+
+
+NESTED = Machine(
+    "nested",
+    states=[
+        State("on", deadline=NO_DEADLINE, children=[State("dim", rank=0), State("bright", rank=1)]),
+        State("gone", final=True),
+    ],
+    edges=[edge(NEW, Installed, "on"), edge("dim", SwitchedOn, "bright"), edge("on", Removed, "gone")],
+)
+
+
+def test_records_take_a_parent_state_if_its_machine_is_named(command):
+    with Node("n", machines=[NESTED], log="n.db") as node:
+        for event in (Installed(), SwitchedOn(), Removed()):
+            node.submit(NESTED, "a", event)
+    assert command("records", "n.db", "--state", "on") == "" and "only innermost states" in command.err
+    shown = command("records", "n.db", f"{__name__}:NESTED", "--state", "on")
+    assert [line.split()[6] for line in shown.splitlines()] == ["dim", "bright"] and not command.err
+    assert command("records", "n.db", f"{__name__}:NESTED", "--state", "onn") == ""
+    assert "did you mean on" in command.err and "innermost" not in command.err
+
+
+@pytest.mark.parametrize(("arguments", "words"), [([], "machines of your own"), (["story"], "your own machine")])
+def test_the_help_mentions_users_own_machines(capsys, arguments, words):
+    with pytest.raises(SystemExit):
+        main([*arguments, "--help"])
+    assert words in " ".join(capsys.readouterr().out.split())
