@@ -1,6 +1,7 @@
 """The objects that users hold: nodes, rooms, workers, routers, the coordinator, barriers, groups and caches.
 
 - `node.py` assembles a node from the core and the services that `services.py` lists, with the settings in `options.py`.
+- `node_calls/` has most of a node's public methods.
 - `core/` runs the engine, the log and the messages, and knows no protocol. `handles/` has the base classes of handles.
 - `rooms/`, `serving/` and `groups/` each have one protocol's service and handles. `cache/` is built on those.
 - `user_machines.py` runs the work of users' own machines, and `entity_wait.py` waits for their entities.
@@ -34,8 +35,10 @@ from .rooms.pool import Pool, QuarantineError
 from .rooms.room import Receiver, Room, RoomExistsError, Sender, TransferError
 from .rooms.shard import Shard
 from .serving.assignment import Assignment
+from .serving.attempt import Attempt
 from .serving.coordinator import Coordinator
-from .serving.request import Attempt, Receipt, Request, RequestError
+from .serving.receipt import Receipt
+from .serving.request import Request, RequestError
 from .serving.router import Router
 from .serving.worker import Worker
 

@@ -1,20 +1,14 @@
 """The node, which assembles the core and the services into the object that users embed."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, cast
 
-from ..events import Event, Record
-from ..events.peers import check_name, is_peer, rank_name
+from ..events.peers import check_name, rank_name
 from ..fsm.machine import Machine
 from ..fsm.peer.liveness import Timeouts
-from ..fsm.peer.machine import PEER, DeclaredDead
-from ..fsm.room.protocol import Deadlines
 from ..fsm.room.sharding import SINGLE_RANK, RankLayout
-from ..fsm.room.status import Status
-from ..fsm.table import D, Entity
 from ..transports.address import make_site
 from ..transports.plugin import Transport, check_transport
 from .core import Host, Messenger, Waiting, awaitable, blocking
@@ -22,26 +16,21 @@ from .core.driver import Driver
 from .core.failure_log import FailureLog
 from .core.followers import Followers
 from .core.lifetime import Lifetime
-from .core.log_config import LogConfig, dump
+from .core.log_config import LogConfig
 from .core.log_lease import LogLease, recover
 from .core.names import NameResolver
 from .core.process import track
 from .core.subscription import Subscriptions
-from .entity_wait import EntityWaits, check_state
-from .follower import Follower
-from .handles import AsyncClosable, Handle, check_aliases, check_int, check_listens
+from .handles import AsyncClosable, Handle, check_int
+from .node_calls.log import LogCalls
+from .node_calls.machines import MachineCalls
+from .node_calls.rooms import RoomCalls
 from .options import NodeOptions, WorkHandlers
-from .rooms.agreement import Agreement, AllGather
-from .rooms.block_args import Blocks, Starts
-from .rooms.pool import Pool
-from .rooms.pool_registry import Pools
-from .rooms.room import Receiver, Room, Sender
-from .rooms.service import Quarantined, RoomService
-from .rooms.shard import Shard
+from .rooms.service import RoomService
 from .services import SERVICES
 
 
-class Node(Handle[Host], AsyncClosable):
+class Node(RoomCalls, MachineCalls, LogCalls, Handle[Host], AsyncClosable):
     """One process's endpoint in a cluster. It has the process's rooms, machines and log. Any thread may use it.
 
     Close it when you are done, or use it in a `with` block. A forked child cannot use its parent's nodes.
@@ -185,353 +174,12 @@ class Node(Handle[Host], AsyncClosable):
         if _driver is None:
             track(self, self._lifetime)
 
-    # Rooms
-
-    def register(self, name: str, layers: Any, *, shard: Shard | None = None, block_axes: int = 1) -> Pool:
-        """Make a pool of your tensors, so that rooms can use their blocks. Nothing is copied.
-
-        The tensors are torch tensors of any dtype, on the CPU or on one CUDA device, or NumPy arrays. All have the same
-        shape and dtype, with the block on axis 0. They may be strided views, if the last axis of a block is contiguous.
-        The tensors must stay at their addresses, so if you call `share_memory_()`, do so before you register them.
-
-        Args:
-            name: Names the pool. The two sides of a room must use pools of the same name.
-            layers: One tensor, or a list or a tuple with one for each layer. If a layer's parts lie apart, give a list
-                with a tuple such as `(k, v)` for each layer. `tuple(t)` makes such a tuple from a tensor `t` of shape
-                `[2, blocks, ...]`. A pipeline stage that has none of the pool's layers gives an empty list.
-            shard: Which part of the whole model's cache this rank holds.
-            block_axes: With 2, the first two axes count the blocks, and a `Shard` takes them for one axis. That
-                lets two engines whose pages differ in size exchange equal parts of pages.
-
-        Returns:
-            The pool.
-
-        Raises:
-            ValueError: The node already has a pool of that name, the tensors do not meet the rules above, or `shard`
-                does not fit them.
-            UnavailableError: The transport cannot use these tensors.
-            RuntimeError: The node is closed, or is a standby.
-        """
-        check_listens(self._host)
-        return self._rooms.pools.register(name, layers, shard, block_axes)
-
-    def sender(
-        self,
-        id: int | str,
-        pool: Pools,
-        *,
-        attempt: int = 0,
-        request: int | str | None = None,
-        aliases: Iterable[int | str] = (),
-        deadlines: Deadlines | None = None,
-    ) -> Sender:
-        """Open the sending side of a room. This does not wait for the receiver, and either side may open first.
-
-        Args:
-            id: Names the room, in up to 1,024 characters. The receiver must use the same. It is compared as text.
-            pool: A pool from `register`, or a list of several.
-            attempt: Raise it to try a transfer again under the same id.
-            request: A label by which `kvratchet story` finds the room. If both sides give one, the two must match.
-            aliases: Up to 64 more ids by which `kvratchet story` finds this side.
-            deadlines: Overrides the default `Deadlines`.
-
-        Returns:
-            The handle. Reuse the blocks that you send only once it is `releasable`.
-
-        Raises:
-            RoomExistsError: This id and attempt is open, or ended recently.
-            ValueError: The pool is closed, or belongs to another node.
-            LogError: The log cannot be written.
-            RuntimeError: The node is closed, or is a standby.
-        """
-        return self._rooms.sender(id, pool, attempt, request, deadlines, check_aliases(aliases))
-
-    def receiver(
-        self,
-        id: int | str,
-        pool: Pools,
-        blocks: Blocks | None = None,
-        *,
-        source: str,
-        source_group: int | Literal["by_id"] | None = None,
-        ranks: Iterable[int] | None = None,
-        start: Starts = 0,
-        partial: bool = False,
-        attempt: int = 0,
-        request: int | str | None = None,
-        aliases: Iterable[int | str] = (),
-        deadlines: Deadlines | None = None,
-    ) -> Receiver:
-        """Open the receiving side of a room. This does not wait for the sender.
-
-        `id`, `pool`, `attempt`, `request`, `aliases` and `deadlines` are as for `sender`, and so are the errors.
-
-        Args:
-            blocks: The blocks to write to, one for each of the request's blocks from `start` on. Give block numbers, a
-                list of ranges of them, or for several pools a dict from pool to blocks. Without them, call
-                `Receiver.receive` once you have some.
-            source: The address of the sending node's rank 0, or its name if this node has discovery. Give its `peer`
-                to mean only that incarnation.
-            source_group: Which of the sender's data-parallel groups has the room. It is required if there are several.
-                `"by_id"` means the room's id, an integer, modulo the number of those groups.
-            ranks: The ranks of this group that open the room, by default all. Each of them passes the same list.
-            start: How many of the request's leading blocks this side already has. For several pools, give a dict.
-            partial: Pass True if you do not want the sender's last blocks. Otherwise the room fails with
-                `too_many_blocks` when the sender has more than you have named.
-
-        Returns:
-            The handle. Reuse its blocks only once it is `releasable`, even if it has failed.
-
-        Raises:
-            ValueError: A block is named twice, is outside the pool, is not allocated, or is in another room that is
-                not releasable. Or `start` or `partial` is given without `blocks`; pass them to `Receiver.receive`.
-        """
-        return self._rooms.receiver(
-            id, pool, blocks, source, start, attempt, request, deadlines, ranks, source_group,
-            check_aliases(aliases), partial,
-        )  # fmt: skip
-
-    def status(self, id: int | str, attempt: int = 0) -> Status | None:
-        """Return the status of the room with this `id` and `attempt`, or None if this node does not know it.
-
-        The node does not know a room that was not opened on it, or that ended long ago.
-        """
-        self._host.driver.note_poll()
-        return self._rooms.status(id, attempt)
-
-    def changes(self, timeout: float | None = 0) -> list[Room]:
-        """Return the rooms whose status or releasability has changed since the last call.
-
-        Args:
-            timeout: The seconds to wait if there is none yet, or None for no limit.
-
-        Raises:
-            RuntimeError: The node has closed, and no change is left to report.
-        """
-        return self._rooms.table.changes.take(timeout)
-
-    async def changes_async(self, timeout: float | None = 0) -> list[Room]:
-        """The awaitable twin of `changes`."""
-        return await self._rooms.table.changes.take_async(timeout)
-
-    def agree(self, group: Any = None) -> list[Agreement]:
-        """Agree with the other ranks on the state of each room. Every rank must call this in each step of the engine.
-
-        It covers the rooms that are open at the first call, and all later ones. It waits for the other ranks as long as
-        the group does, and raises what the group raises.
-
-        Args:
-            group: A gloo group of `torch.distributed`, by default the whole one. It may hold only one stage's ranks.
-                It may span several data-parallel groups, each of which then agrees separately. It may also be a
-                function that takes this rank's bytes and returns a list of every rank's.
-
-        Returns:
-            One agreement for each room whose agreed status or releasability has changed, ordered by id as text. Every
-            rank gets the same list.
-
-        Raises:
-            RuntimeError: Another call is under way on this node, or the node is closed.
-            ValueError: The group lacks this rank, or has several nodes with the same name and rank.
-        """
-        agreement = self._rooms.agreement()
-        self._host.driver.note_poll()
-        agreement.run_round(self._all_gather(group))
-        return agreement.take()
-
-    async def agree_async(self, group: Any = None) -> list[Agreement]:
-        """The awaitable twin of `agree`.
-
-        A collective cannot be called off, so it runs to its end on a thread. If this call is cancelled, the next one
-        also returns its agreements.
-        """
-        agreement = self._rooms.agreement()
-        await self._host.driver.in_thread(partial(agreement.run_round, self._all_gather(group)))
-        return agreement.take()
-
-    def _all_gather(self, group: Any) -> AllGather:
-        if callable(group):
-            return cast(AllGather, group)
-        if group is None and self.world_size == 1:
-            return lambda report: [report]
-        return partial(self._host.driver.all_gather, group)
+    # In a cluster
 
     def dropped(self) -> dict[str, int]:
         """Return how many messages, frames and connections the node has refused, by reason."""
         with self._host.lock:
             return dict(self._host.service(Messenger).connection_log.dropped)
-
-    def quarantined(self) -> list[Quarantined]:
-        """Return the failed rooms whose blocks are in quarantine, once for each pool. See `Timeouts.drain`."""
-        return self._rooms.quarantined()
-
-    def declare_dead(self, peer: str) -> None:
-        """Declare that a peer's process has exited, which frees the blocks that it might still have written to.
-
-        The library cannot check this. If the process is alive, it may corrupt those blocks.
-
-        Args:
-            peer: A peer id, from the `writers` of `quarantined` or from a `Failure`.
-        """
-        if not is_peer(peer):
-            raise ValueError(f"{peer!r} is not a peer id; take one from quarantined() or from a Failure")
-        self._host.submit_new_work(PEER, peer, DeclaredDead())
-
-    # Users' own machines
-
-    def submit(self, machine: Machine[Any], key: str, event: Event, *, expect: int | None = None) -> Record[Event]:
-        """Give an event to an entity, and step all the events that follow from it.
-
-        On a durable node, this returns once they are stored. If the log is far behind, it first waits up to 5 s.
-
-        Args:
-            machine: One of the node's `machines`.
-            key: The entity's key. An event with an edge from `NEW` creates the entity.
-            event: An event that the machine has a row for.
-            expect: The `version` that the entity must have, or 0 if there must be no entity yet.
-
-        Returns:
-            The event's record. Its `verdict` and `reason` say whether the event was applied.
-
-        Raises:
-            ConflictError: The entity's version is not `expect`. Nothing is recorded.
-            ValueError: The node does not have the machine, the machine has no row for the event, or the event could not
-                be read back from a log.
-            LogError: The log cannot be written. If a durable node finds that out while it stores this event, the event
-                has been applied, and is stored once the log recovers.
-            RuntimeError: The node is closed, or is a standby.
-        """
-        host = self._host
-        if not host.log_writer.is_keeping_up():
-            host.wait_for_log()
-        record = host.submit_new_work(machine, key, event, expect)
-        if host.durable:
-            host.wait_stored(record.seq)
-        return record
-
-    async def submit_async(
-        self, machine: Machine[Any], key: str, event: Event, *, expect: int | None = None
-    ) -> Record[Event]:
-        """The awaitable twin of `submit`. Cancelling it withdraws the event only if that is not yet submitted."""
-        host = self._host
-        if not host.log_writer.is_keeping_up():
-            await host.wait_for_log_async()
-        record = host.submit_new_work(machine, key, event, expect)
-        await host.wait_stored_async(record.seq if host.durable else 0)
-        return record
-
-    def get(self, machine: Machine[D], key: str) -> Entity[D] | None:
-        """Return the entity of that `machine` with that `key`, or None if there is none or its tombstone is gone."""
-        self._host.driver.note_poll()
-        with self._host.lock:
-            return self._host.engine.get(machine, key)
-
-    def entities(self, machine: Machine[D], *, state: str | None = None) -> list[Entity[D]]:
-        """Return the entities of a `machine`, with the finished ones that are still kept as tombstones.
-
-        With `state`, return only those in that state or in one nested in it. After the first such call, entities in
-        other states do not slow it down.
-
-        Raises:
-            ValueError: The node does not have the machine, or the machine does not have the state.
-        """
-        self._host.driver.note_poll()
-        store = self._host.engine.store(machine)
-        check_state(store.machine, state)
-        with self._host.lock:
-            return store.in_state(state)
-
-    @blocking
-    def wait(
-        self, machine: Machine[D], key: str, *, state: str | None = None, timeout: float | None = None
-    ) -> Waiting[Entity[D]]:
-        """Wait until an entity is in `state`, in a state of a higher rank, or in a final state.
-
-        The entity need not exist yet. On a durable node, this returns once the entity is stored.
-
-        Args:
-            machine: One of the node's `machines`.
-            key: The entity's key.
-            state: The state to wait for. By default it waits for a final state.
-            timeout: The seconds to wait, or None for no limit.
-
-        Returns:
-            The entity as it was at that moment. Check its `state`, since it may have failed.
-
-        Raises:
-            TimeoutError: The time ran out.
-            ValueError: The node does not have the machine, or the machine does not have the state.
-            RuntimeError: The node is closed, or is a standby.
-        """
-        host = self._host
-        entity = yield from host.service(EntityWaits).wait(machine, key, state, timeout)
-        if host.durable:
-            yield from host.until_stored(host.engine.completed_seq)
-        return entity
-
-    wait_async = awaitable(wait)
-    """The awaitable twin of `wait`."""
-
-    def follow(self, name: str, fn: Callable[[Record[Event]], object], *, keep_gb: float = 10) -> Follower:
-        """Call `fn` with every stored record, in order and at least once, on another thread.
-
-        The log keeps the follower's position, so it goes on from there after a restart. The position is stored
-        every 0.2 s, so a kill repeats some records. A new follower starts at the oldest record that the log has. If
-        `fn` raises, the error is logged, and it gets the same record again after a pause of up to 8 s.
-
-        Args:
-            name: The name under which the position is stored: up to 128 letters, digits, `.`, `_` or `-`.
-            fn: A function that takes a `Record`. An `async` one runs on the caller's event loop, or if there is none,
-                on an asyncio loop of its own.
-            keep_gb: How many gigabytes the log may keep beyond `log_gb` for this follower, even while it is not
-                running. A log in memory keeps 256 MiB at most. A follower that falls further behind stops, logs an
-                error, and raises it from `Follower.wait`.
-
-        Raises:
-            ValueError: A follower of this name is running.
-            RuntimeError: The node is closed, or is a standby.
-        """
-        return Follower(self._host, self._host.service(Followers).add(name, fn, keep_gb))
-
-    @blocking
-    def remove_follower(self, name: str, timeout: float | None = 5) -> Waiting[bool]:
-        """Stop the follower of this `name` and delete its position, so that the log keeps nothing more for it.
-
-        Args:
-            timeout: The seconds to wait for a call of its function that is under way.
-
-        Returns:
-            Whether there was such a follower.
-        """
-        return (yield from self._host.service(Followers).remove(name, timeout))
-
-    remove_follower_async = awaitable(remove_follower)
-    """The awaitable twin of `remove_follower`."""
-
-    def subscribe(self, fn: Callable[[Record[Event]], object]) -> Callable[[], None]:
-        """Call `fn` with each new record, in order, on another thread. Unlike `follow`, this stores no position.
-
-        `fn` may be `async`. If it raises, the error is logged, and it gets the same record again after a pause. A
-        subscription that falls 256 MiB of records behind ends, and logs an error.
-
-        Returns:
-            A function that ends the subscription.
-        """
-        return self._host.service(Subscriptions).add(fn)
-
-    def dump_log(self, path: str | os.PathLike[str]) -> None:
-        """Write the node's state, and the records that it has in memory, to a new log. It also works after `close`.
-
-        Use it on a node that has no log, or whose log cannot be written.
-
-        Args:
-            path: A file that does not exist yet, or a `postgresql://` URL.
-
-        Raises:
-            LogError: The file exists, or the node's records are in a working log and not in memory.
-        """
-        dump(self._host, path)
-
-    # In a cluster
 
     def discovered(self) -> dict[str, str]:
         """Return the address of each node that discovery lists, by name. While etcd is down, it is the last list."""

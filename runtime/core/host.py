@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from ...events.event import Event
 from ...events.log.store import DeposedError, LogError
@@ -23,49 +23,17 @@ from .driver import Driver
 from .fingerprint import fingerprint
 from .log_writer import LogWriter
 from .service import EffectHandler, Service
-from .waits import Until, Waiting, Waits, awaitable, blocking
+from .step import Step
+from .waits import Until, Waits
 
 _BATCH_RECORDS = 512
 _STALL_S = 1.0
 _RETRY_LOG_S = 0.5
-_WAIT_FOR_LOG_S = 5.0
 
 S = TypeVar("S", bound=Service)
 RecordListener = Callable[[list[Record[Event]]], None]
 
 _logger = logging.getLogger("kvratchet")
-
-
-class Step:
-    """One change of a node's state: some events, and all that follows from them.
-
-        with host.lock, host.step() as step:
-            step.submit(MACHINE, key, event)
-
-    When the block ends, the effects are carried out, the handles are refreshed, the records go to the log and the
-    timer is set. On a durable node, the effects wait until their records are stored.
-
-    The step does not take the lock itself. Ctrl-C can interrupt an `__exit__` that is written in Python, and the lock
-    would then never be released.
-    """
-
-    __slots__ = ("_engine", "_finish", "now")
-
-    def __init__(self, engine: Engine, now: float, finish: Callable[[float], None]) -> None:
-        self.now = now
-        """The time of all of its records."""
-        self._engine = engine
-        self._finish = finish
-
-    def submit(self, machine: Machine[Any] | str, key: str, event: Event) -> Record[Event]:
-        return self._engine.submit(machine, key, event, self.now)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if kind is None:
-            self._finish(self.now)
 
 
 class Host:
@@ -411,24 +379,6 @@ class Host:
             if self._log_job_at < self._tick_at and not self.is_closed:
                 self._tick_at = self._log_job_at
                 self.driver.wake_at(self._tick_at)
-
-    @blocking
-    def wait_for_log(self) -> Waiting[None]:
-        """Wait a while for the log to catch up, so that a burst is slowed and not refused. Do not hold the lock."""
-        yield self.until(self.log_writer, self.log_writer.is_keeping_up, _WAIT_FOR_LOG_S)
-
-    wait_for_log_async = awaitable(wait_for_log)
-
-    def until_stored(self, seq: int, timeout: float | None = None) -> Waiting[None]:
-        """Wait until the records up to `seq` are stored. Raises `LogError` if they are not."""
-        writer = self.log_writer
-        yield self.until(writer, lambda: writer.stored_seq >= seq or writer.error is not None, timeout)
-        if writer.stored_seq < seq:
-            why = self.deposed or writer.error or "the log did not answer"
-            raise LogError(f"{why}; record {seq} is not {'known to be stored' if self.deposed else 'stored yet'}")
-
-    wait_stored = blocking(until_stored)
-    wait_stored_async = awaitable(wait_stored)
 
     def _store(self) -> None:
         """Write the waiting records, on the log's thread."""

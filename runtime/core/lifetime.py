@@ -8,6 +8,7 @@ from contextlib import suppress
 from ...events import KvratchetError, LogError
 from ...events.peers import address_of
 from .host import Host
+from .log_waits import wait_stored
 from .messaging import Goodbye, Messenger
 from .waits import check_timeout
 
@@ -93,7 +94,7 @@ class Lifetime:
             service.drain(end - host.driver.now())
         if host.durable:  # The aborts' messages wait for the log, and must leave before the goodbye.
             with suppress(LogError):
-                host.wait_stored(last_abort_seq, timeout)
+                wait_stored(host, last_abort_seq, timeout)
         with host.lock:
             for peer in peers:
                 if address_of(peer) != host.driver.address:

@@ -3,8 +3,8 @@
 - `service.py` is the part that every node has. `leader_tracker.py` follows a durable coordinator through failovers.
 - `coordinator.py` is the coordinator. `failover.py` resumes it from its log, and `name_clashes.py` finds two workers
   with one name.
-- `router.py` is a router in another process. `submitter.py` has what it shares with the coordinator, and `request.py`
-  the handles that both return.
+- `router.py` is a router in another process. `submitter.py` has what it shares with the coordinator.
+- `request.py`, `attempt.py` and `receipt.py` are the handles that both return. `request_impl.py` is their state.
 - `worker.py` is a worker, and `assignment.py` its part in one attempt. `client.py` has what it shares with a router.
 - `cache_reports.py` tells the coordinator what the workers have cached.
 

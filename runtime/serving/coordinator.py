@@ -32,7 +32,9 @@ from ..node import Node
 from .cache_reports import CacheFollower
 from .failover import FailoverRecovery
 from .name_clashes import NameClashes
-from .request import Answer, Receipt, Request, RequestImpl
+from .receipt import Answer, Receipt
+from .request import Request
+from .request_impl import RequestImpl
 from .service import ServingService, check_role
 from .submitter import RequestSubmitter
 

@@ -13,7 +13,9 @@ from ..core import Waiting, awaitable, blocking
 from ..handles import check_int, check_listens, check_seconds, host_of, impl_of
 from ..node import Node
 from .client import CoordinatorClient
-from .request import Answer, Receipt, Request, RequestImpl
+from .receipt import Answer, Receipt
+from .request import Request
+from .request_impl import RequestImpl
 from .submitter import RequestSubmitter
 
 _SECOND_TIME: dict[Outcome, Outcome] = {"applied": "repeat", "repeat": "repeat", "unknown": "unknown"}

@@ -26,7 +26,9 @@ from ..handles import (
     check_seconds,
     impl_of,
 )
-from .request import Backend, Receipt, Request, RequestImpl
+from .receipt import Receipt
+from .request import Request
+from .request_impl import Backend, RequestImpl
 
 MAX_REQUEST_ID_CHARACTERS = 512
 """A request's id becomes part of its rooms' ids, which may have twice as many."""

@@ -13,6 +13,7 @@ from kvratchet.events import LogError, read_log
 from kvratchet.events.log.snapshot import read_snapshot
 from kvratchet.events.log.sqlite_log import SqliteLog
 from kvratchet.runtime import Coordinator, Node
+from kvratchet.runtime.core.log_waits import wait_stored
 from kvratchet.sim.engines import Timing
 from kvratchet.sim.planning import read_trace
 from kvratchet.sim.planning.cluster import Cluster, make_world
@@ -130,6 +131,6 @@ def test_a_live_coordinators_retention_is_counted(tmp_path):
             hashes = range(2**40, 2**40 + 200)  # They make each record large.
             coordinator.submit(id, prompt_tokens=3200, output_tokens=1, block_hashes=hashes).cancel()
             # Records are dropped at a snapshot, and a writer that falls behind takes too few of those.
-            node._host.wait_stored(node._host.engine.seq, 30)
+            wait_stored(node._host, node._host.engine.seq, 30)
     trace = read_trace(tmp_path / "c.db")
     assert trace.dropped_requests > 0 and len(trace) + trace.dropped_requests == 540

@@ -49,7 +49,7 @@ INTERNAL = {
     "Memory": "gather geometry is_event_done name note_stream prepare read record_event record_events_on_noted_streams"
     " scatter tensors writing",
     "Site": "advertised is_loopback port",
-    "Task": "assign payload_bytes",
+    "Task": "assign avoid payload_bytes resumptions",
     **dict.fromkeys(["Transport", "RdmaTransport", "MooncakeTransport", "TcpTransport"], "awaits_kernels is_taken"),
     "TransportSuite": "setup_method teardown_method",
     "WriteOrder": "blocks memory number offset pool source target",
