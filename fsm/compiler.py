@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from inspect import isasyncgenfunction, iscoroutinefunction
+from numbers import Real
 from typing import Any
 
 from ..events.errors import KvratchetError
@@ -69,14 +70,18 @@ def _check_state(state: State[Any], parents: Sequence[State[Any]]) -> None:
             raise DefinitionError(f"state {state.name} needs a rank")
         if all(each.deadline is None for each in (*parents, state)):
             raise DefinitionError(f"state {state.name} needs a deadline: seconds, a function, or NO_DEADLINE")
+    if not (state.deadline is None or callable(state.deadline) or isinstance(state.deadline, Real)):
+        raise DefinitionError(f"the deadline of {state.name} is a number of seconds, not {state.deadline!r}")
     if not (state.deadline is None or callable(state.deadline) or state.deadline >= 0):
         raise DefinitionError(f"state {state.name} has a deadline of {state.deadline} s")
-    refuse_async(f"state {state.name}", deadline=state.deadline, owes=state.owes, entered=state.entered)
+    check_functions(f"state {state.name}", deadline=state.deadline, owes=state.owes, entered=state.entered)
 
 
-def refuse_async(owner: str, **functions: object) -> None:
-    """Raise `DefinitionError` if one of these functions is `async`. A step cannot wait, so it would never run."""
+def check_functions(owner: str, **functions: object) -> None:
+    """Raise `DefinitionError` unless each of these is None or a function that is not `async`."""
     for name, function in functions.items():
+        if not (function is None or callable(function) or name == "deadline"):
+            raise DefinitionError(f"{name}= of {owner} must be a function, not {function!r}")
         if iscoroutinefunction(function) or isasyncgenfunction(function):
             raise DefinitionError(
                 f"{name}= of {owner} is async, but a machine's functions cannot wait."
@@ -161,7 +166,7 @@ def _check_row(row: Row[Any], tree: StateTree) -> None:
     for state in (*(s for s in row.sources if s != NEW), *(t for t in row.targets if t != STAY)):
         if state not in tree.by_name:
             raise DefinitionError(f"{name} names the unknown state {state!r}; there are {', '.join(tree.by_name)}")
-    refuse_async(
+    check_functions(
         f"the row for {name}", when=row.when, apply=row.apply, choose=row.choose, failure=row.failure, react=row.react
     )
 
@@ -178,7 +183,7 @@ def _check_moves(source: str, row: Row[Any], tree: StateTree, ranks: dict[str, i
                     f"after Expired with STAY, {source} would wait for ever; name {source} to enter it afresh"
                 )
         elif ranks[target] < ranks[source]:
-            raise DefinitionError(f"{name} goes backward, from {source} to {target}")
+            raise DefinitionError(f"{name} goes backward, from {source} to {target}; to allow that, give both one rank")
         elif is_final and target not in (source, FAILED):
             raise DefinitionError(f"{name} leaves the final state {source} for {target}")
 

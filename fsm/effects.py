@@ -2,12 +2,14 @@
 
 import hashlib
 from functools import cache
+from inspect import get_annotations
 from typing import Any
 
 from msgspec import UNSET, Struct, structs
 
 from ..events.codec import encode
 from ..events.event import Event, Message
+from .compiler import DefinitionError
 from .machine import Machine
 from .table import Data, Effect
 
@@ -58,8 +60,12 @@ class Work(Effect, kw_only=True):
 
     id: str = ""
     """An id that the node fills in. It is the same on a re-send and after a restart, so a handler can recognize a
-    repeat.
+    repeat. A subclass cannot have a field of this name.
     """
+
+    def __init_subclass__(cls) -> None:
+        if "id" in get_annotations(cls):
+            raise DefinitionError(f"{cls.__name__}.id would be overwritten with the work's own id; rename that field")
 
 
 def work_digest(work: Work) -> str:

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from msgspec import Struct
 
@@ -92,6 +92,8 @@ class Engine:
         self._deferred: deque[tuple[Effect, EntityStore[Any], str, int]] = deque()
         self._cascade_end = math.inf
         """The sequence number past which the running cascade may submit no more events."""
+        self.last_error: BaseException | None = None
+        """The latest exception from users' code, whose traceback no record holds."""
         self.last_writer = node
         """The incarnation that wrote the last record. A replay notices a restart when this changes."""
 
@@ -145,7 +147,7 @@ class Engine:
         `is_decoded` says that the machine's codec has just decoded the event, which therefore needs no validation.
 
         Raises:
-            ValueError: The machine is unknown or has no row for the event, or a log could not hold the key or event.
+            ValueError: The machine is unknown or has no edge for the event, or a log could not hold the key or event.
         """
         store = self._by_machine.get(machine) or self.store(machine)
         if not (is_decoded or type(event) in store.trusted_events):
@@ -407,6 +409,7 @@ class Engine:
 
     def _crash(self, store: EntityStore[Any], key: str, error: Exception, seq: int) -> None:
         """Make `Crashed` the next event of the cascade, so that the entity fails before anything else happens."""
+        self.last_error = error
         self._cascade.appendleft((store, key, Crashed(failure_from(error)), (self.node, seq)))
 
     def _record_rejection(
@@ -430,7 +433,9 @@ def validated(store: EntityStore[Any], key: object, event: Event) -> Event:
     """Return the event as a log would give it back. Raises `ValueError` if the event or the key cannot be used."""
     machine = store.machine
     if type(event) not in machine.table[NEW]:
-        raise ValueError(f"machine {machine.name} has no row for {event!r}")
+        if isinstance(given := cast(object, event), type):
+            raise ValueError(f"give an event, as in {given.__name__}(), and not its class")
+        raise ValueError(f"machine {machine.name} has no edge for {event!r}")
     if type(key) is not str or not (key.isascii() or key == key.encode(errors="replace").decode()):
         raise ValueError(f"a key is valid text, not {key!r}")
     return machine.codec.read_back(event) if event.__struct_fields__ else event

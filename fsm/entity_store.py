@@ -128,9 +128,9 @@ class EntityStore(Generic[D]):
         self, entity: Entity[D], state: str, compute: Callable[[Entity[D]], float], elapsed_s: float | None
     ) -> float:
         """Return the length of a deadline that a function gives. `elapsed_s` is None unless the entity is restored."""
-        if not (seconds := compute(entity)) >= 0:
+        if math.isnan(seconds := compute(entity)):
             raise ValueError(f"the deadline of {state} must be seconds from now, not {seconds}")
-        return seconds
+        return max(seconds, 0)
 
     def snapshot(self) -> StoreSnapshot[D]:
         return StoreSnapshot(

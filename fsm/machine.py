@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from msgspec import Raw
 
 from ..events.codec import EventCodec
-from .compiler import DefinitionError, compile_table, index_states, rank_states, refuse_async
+from .compiler import DefinitionError, check_functions, compile_table, index_states, rank_states
 from .frozen import check_can_freeze, frozen, may_be_mutable
 from .graph import to_mermaid, to_transitions
 from .table import NEW, D, Data, Entity, Row, State
@@ -81,7 +81,7 @@ class Machine(Generic[D]):
         self.accepts = (accepts,) if isinstance(accepts, str) else tuple(accepts)
         self.upgrades = tuple(upgrades)
         try:
-            refuse_async("the machine", keep_open=keep_open, shed=shed)
+            check_functions("the machine", keep_open=keep_open, shed=shed)
             # Inspecting types is slow, and would be most of the time that importing the built-in machines takes.
             self.initial_data = data() if self.is_built_in else _initial_data(data)
             self.has_mutable_types = not self.is_built_in and may_be_mutable(data)

@@ -132,8 +132,10 @@ class State(Generic[D]):
     """The seconds from entering the state until the entity gets `Expired`, a function `f(entity)` that returns them, or
     `NO_DEADLINE`.
 
-    Less than 1 ms counts as 1 ms. The time counts across restarts, also while the node is down, and a function is
-    called only on entry. An edge back to the same state starts it afresh. A child may leave it out if a parent has one.
+    Less than 1 ms counts as 1 ms, and so does a negative result. The time counts across restarts, also while the node
+    is down. A function is called only on entry. An edge back to the same state starts it afresh.
+
+    A child may leave it out if a parent has one.
     """
     waits_for: str = ""
     """What an entity in this state waits for, in words. It completes "waited 30 s for ..." in the failure when the

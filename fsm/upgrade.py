@@ -11,7 +11,7 @@ from msgspec import Raw, msgpack
 
 from ..events.codec import UNREADABLE, encode
 from ..events.event import TAG_FIELD
-from .compiler import refuse_async
+from .compiler import check_functions
 from .frozen import set_dataclass_defaults
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class Upgrade:
     """The tags of the events that the machine no longer has. Followers and `read_log` give them as dicts."""
 
     def __post_init__(self) -> None:
-        refuse_async("an upgrade", data=self.data, event=self.event)
+        check_functions("an upgrade", data=self.data, event=self.event)
         if isinstance(self.retired_events, str):
             object.__setattr__(self, "retired_events", (self.retired_events,))
 

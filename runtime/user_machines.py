@@ -22,6 +22,8 @@ from .options import NodeOptions
 
 _MAX_NAMED = 20
 """How many pieces of unfinished work the message about them names."""
+_START_PAUSE_S = 0.05
+"""How long the first work after a restart waits, so that `Node(...)` has returned and its handlers can use the node."""
 
 _logger = logging.getLogger("kvratchet")
 
@@ -50,9 +52,13 @@ class UserMachineService(Service):
         self.effect_handlers = dict.fromkeys(self._handlers, self._add)
         self._runner = host.driver.async_runner()
         self._queues: dict[tuple[str, str], _Queue] = {}
-        self._is_finishing = False
+        self._is_live = options.failure_log is not None
+        self._is_starting = self._is_finishing = False
         for store in host.engine.user_stores if self._handlers else ():
             store.watchers.append(partial(self._note_move, store.name))
+
+    def start(self) -> None:
+        self._is_starting = self._is_live and bool(self._host.engine.seq)
 
     def is_in_use(self) -> bool:
         return bool(self._queues) or any(map(_can_change, self._host.engine.user_stores))
@@ -119,6 +125,11 @@ class UserMachineService(Service):
 
     def _run(self, queue: _Queue, job: PendingEffect) -> None:
         done = partial(self._end, queue, job)
+        if self._is_starting:
+            with self._host.lock:  # The constructor holds it while it resumes the entities.
+                pass
+            self._host.driver.sleep(_START_PAUSE_S)
+            self._is_starting = False
         if self._is_finishing and self._can_wait_for_restart(queue):
             done(None, None)
         elif not self._host.is_closing:
@@ -140,6 +151,7 @@ class UserMachineService(Service):
                 if isinstance(error, LoopEndedError) and job.is_owed:
                     self._warn(job, f"will be repeated, because {error}")
                 elif error is not None:
+                    host.engine.last_error = error
                     self._submit(queue, job, WorkFailed(failure_from(error)))
                 elif result is not None:
                     self._submit(queue, job, cast(Event, result))
@@ -160,7 +172,9 @@ class UserMachineService(Service):
             self._warn(job, f"failed, but {why}: {event.failure.message}")
         with self._host.step() as step:
             if why is None:
-                engine.submit(job.machine, job.key, event, step.now, cause, is_decoded=True)
+                record = engine.submit(job.machine, job.key, event, step.now, cause, is_decoded=True)
+                if job.is_owed and isinstance(event, WorkFailed) and record.before == record.after:
+                    _leave_to_resend(engine.effects, record.seq)
             else:
                 engine.refuse(job.machine, job.key, event, why, step.now, cause)
 
@@ -172,6 +186,13 @@ class UserMachineService(Service):
     def _warn(self, job: PendingEffect, what: str) -> None:
         names = type(job.effect).__name__, job.machine, job.key
         self._host.driver.run_logging(partial(_logger.warning, "%s of %s %r %s", *names, what))
+
+
+def _leave_to_resend(effects: deque[PendingEffect], seq: int) -> None:
+    """Drop the owed work that a record has asked for, so that it is repeated only after a pause."""
+    kept = [job for job in effects if not (job.is_owed and job.seq == seq and isinstance(job.effect, Work))]
+    effects.clear()
+    effects.extend(kept)
 
 
 def _why_too_late(store: EntityStore[Any], queue: _Queue, job: PendingEffect, event: Event) -> str | None:

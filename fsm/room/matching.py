@@ -55,7 +55,7 @@ def find_count_mismatch(
         layer = "" if min(sent) == max(sent) else f" of layer {sent.index(min(sent))}"
         message = (
             f"pool {layout.pool!r}: the receiver wants the first {want.start + want.count} blocks,"
-            f" and only {min(sent)}{layer} were sent"
+            f" and only {min(sent)}{layer} were sent. If more were to follow, pass last=False to send"
         )
         return Failure("too_few_blocks", message)
     if want.ends_request and max(sent) > want.start + want.count:
@@ -64,6 +64,8 @@ def find_count_mismatch(
             f" named {want.count} from start={want.start}. If it has the first blocks already, give their count as"
             " start=; if it does not want the last ones, pass partial=True"
         )
+        if min(sent) < max(sent):
+            message += f". Or layer {sent.index(max(sent))} was sent twice"
         return Failure("too_many_blocks", message)
     return None
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from ...events.peers import name_of
+from ...events.text import failure_from
 from ...fsm.table import Entity
 from .host import Host
 
@@ -13,6 +14,7 @@ _LINES_PER_S = 20
 """The most lines that are logged in a second. A dead peer fails thousands of rooms at once."""
 _ROUTINE_CODES = ("cancelled", "aborted")
 
+_bug_logger = logging.getLogger("kvratchet")
 _logger = logging.getLogger("kvratchet.failures")
 _logger.addHandler(logging.NullHandler())  # Owners hear of failures anyway, so they are printed only on request.
 
@@ -31,10 +33,7 @@ class FailureLog:
         has_reader = len(_logger.handlers) > 1 or logging.getLogger("kvratchet").hasHandlers()
         if not (has_reader and _logger.isEnabledFor(level)):  # Do not start a thread for a line that goes nowhere.
             return
-        if entity.since >= self._second_began + 1:
-            self._second_began, self._lines = entity.since, 0
-        self._lines += 1
-        if self._lines > _LINES_PER_S:
+        if not self._may_write(entity):
             self._left_out += 1
             return
         more, self._left_out = f" (and {self._left_out:,} before it, not shown)" * bool(self._left_out), 0
@@ -47,3 +46,16 @@ class FailureLog:
         assert entity.failure is not None
         level = logging.INFO if entity.failure.code in _ROUTINE_CODES else logging.WARNING
         self.report(level, machine, entity, entity.failure.code, entity.failure.message)
+        engine = self._host.engine
+        error, engine.last_error = engine.last_error, None
+        # A bug in users' code is shown even where logging has not been set up.
+        if error and failure_from(error) == entity.failure and self._may_write(entity):
+            line = partial(_bug_logger.error, "%s: %s %r has failed", self._node, machine, entity.key, exc_info=error)
+            self._host.driver.run_logging(line)
+
+    def _may_write(self, entity: Entity[Any]) -> bool:
+        """Count a line, and return whether it is within the limit for this second."""
+        if entity.since >= self._second_began + 1:
+            self._second_began, self._lines = entity.since, 0
+        self._lines += 1
+        return self._lines <= _LINES_PER_S

@@ -5,6 +5,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar, cast
 
@@ -13,7 +14,7 @@ from ...events.log.store import DeposedError, LogError
 from ...events.peers import incarnation_of, peer_id
 from ...events.record import Cause, Record
 from ...events.text import failure_from
-from ...fsm.effects import NODE
+from ...fsm.effects import NODE, Work
 from ...fsm.engine import Engine, PendingEffect
 from ...fsm.machine import Machine
 from ...fsm.peer.liveness import Liveness, Timeouts
@@ -236,7 +237,7 @@ class Host:
                 while effects:
                     pending = effects.popleft()
                     try:
-                        self._effect_handlers.get(type(pending.effect), _no_handler)(pending.effect, pending)
+                        self._effect_handlers.get(type(pending.effect), self._skip)(pending.effect, pending)
                     except Exception as error:
                         crashed, cause = Crashed(failure_from(error)), (self.engine.node, pending.seq)
                         self.engine.submit(pending.machine, pending.key, crashed, self.now(), cause)
@@ -247,6 +248,18 @@ class Host:
                         refresh()
         finally:
             self._is_running_effects = False
+
+    def _skip(self, effect: Effect, pending: PendingEffect) -> None:
+        """Leave owed work that has no handler to a later node, and raise for any other such effect."""
+        problem = f"no handler for {type(effect).__name__}: pass one in effects="
+        if not (pending.is_owed and isinstance(effect, Work)):
+            raise LookupError(problem)
+        self._effect_handlers[type(effect)] = self._skip_again
+        self.driver.run_logging(partial(_logger.error, "%s has %s. That work stays owed", self.engine.node, problem))
+
+    def _skip_again(self, effect: Effect, pending: PendingEffect) -> None:
+        if not pending.is_owed:
+            self._skip(effect, pending)
 
     # The life cycle
 
@@ -414,7 +427,3 @@ class Host:
     def _notify_subscribers(self, records: list[Record[Event]], size: int) -> None:
         for subscriber in list(self.subscribers.values()) if records and self.subscribers else ():
             subscriber(records, size)
-
-
-def _no_handler(effect: Effect, _: PendingEffect) -> None:
-    raise LookupError(f"no handler for {type(effect).__name__}: pass one in effects=")

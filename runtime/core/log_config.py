@@ -27,6 +27,8 @@ class LogConfig:
     def __post_init__(self) -> None:
         if not (isinstance(self.keep_gb, Real) and self.keep_gb >= _MIN_GB):
             raise ValueError(f"log_gb is at least {_MIN_GB}, or math.inf to keep all, not {self.keep_gb!r}")
+        if self.path == ":memory:":
+            raise ValueError("for a log in memory, leave log= out")
 
     def open(self, stream: str, incarnation: int, durable: bool) -> LogStore:
         """Open the log at `path`. Without a path, make a new file in `KVRATCHET_LOG_DIR`, or else a log in memory."""

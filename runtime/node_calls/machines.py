@@ -15,14 +15,14 @@ class MachineCalls:
     _host: Host
 
     def submit(self, machine: Machine[Any], key: str, event: Event, *, expect: int | None = None) -> Record[Event]:
-        """Give an event to an entity, and step all the events that follow from it.
+        """Give an event to an entity. Any events that its reactions submit are applied before this returns.
 
         On a durable node, this returns once they are stored. If the log is far behind, it first waits up to 5 s.
 
         Args:
             machine: One of the node's `machines`.
             key: The entity's key. An event with an edge from `NEW` creates the entity.
-            event: An event that the machine has a row for.
+            event: An event that the machine has an edge for.
             expect: The `version` that the entity must have, or 0 if there must be no entity yet.
 
         Returns:
@@ -30,8 +30,8 @@ class MachineCalls:
 
         Raises:
             ConflictError: The entity's version is not `expect`. Nothing is recorded.
-            ValueError: The node does not have the machine, the machine has no row for the event, or the event could not
-                be read back from a log.
+            ValueError: The node does not have the machine, the machine has no edge for the event, or the event could
+                not be read back from a log.
             LogError: The log cannot be written. If a durable node finds that out while it stores this event, the event
                 has been applied, and is stored once the log recovers.
             RuntimeError: The node is closed, or is a standby.
@@ -57,6 +57,8 @@ class MachineCalls:
 
     def get(self, machine: Machine[D], key: str) -> Entity[D] | None:
         """Return the entity of that `machine` with that `key`, or None if there is none or its tombstone is gone."""
+        if type(key) is not str:
+            raise ValueError(f"a key is text, not {key!r}")
         self._host.driver.note_poll()
         with self._host.lock:
             return self._host.engine.get(machine, key)

@@ -1,6 +1,7 @@
 """The handles that users hold on rooms."""
 
 from collections.abc import Iterable
+from types import TracebackType
 from typing import Any
 
 from ...events import Failure, KvratchetError
@@ -134,6 +135,13 @@ class Room(Handle[RoomImpl], Closable):
         once it is releasable.
         """
         self._impl.close(self)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is not None:
+            with self._impl.host.lock:  # The room must not succeed between the check and the abort.
+                if self._impl.status not in SETTLED:
+                    self.abort(f"the room was closed before it finished, by {type(error).__name__}")
+        self.close()
 
     def __repr__(self) -> str:
         return repr(self._impl)

@@ -115,7 +115,7 @@ def test_reactions_that_feed_each_other_are_stopped(monkeypatch):
 @pytest.mark.parametrize("event", [Installed("many"), Installed(2**64), Installed(object()), Heat(1), Warm])
 def test_an_event_that_could_not_be_read_back_is_refused(event):
     engine = engine_after()
-    with pytest.raises(ValueError, match=r"could not be read back|has no row"):
+    with pytest.raises(ValueError, match=r"could not be read back|has no edge|not its class"):
         engine.submit(LAMP, "k", event, 0.0)
     assert not engine.records
 

@@ -236,3 +236,14 @@ def test_a_sender_that_dies_or_freezes_fails_the_room_and_its_successor_serves(h
             p.sender(1, p.register("kv", filled()), attempt=1).send([1])
             d.receiver(1, kv, [1], source=address, attempt=1).wait(10)
     assert ("sender", "failed") in [(r.machine, r.after) for r in read_log(log) if r.event["@"] == "Restarted"]
+
+
+def test_an_exception_that_leaves_a_with_block_is_named_and_fails_only_an_unfinished_room():
+    with Node("p") as p, Node("d") as d:
+        here, there = p.register("kv", filled()), d.register("kv", filled())
+        p.sender("done", here).send([0])
+        with pytest.raises(MemoryError), d.receiver("done", there, [0], source=p.address) as done:
+            done.wait(10)
+            with p.sender("cut", here) as cut:
+                raise MemoryError
+        assert done.poll() is Status.SUCCESS and cut.failure.message.endswith("by MemoryError")
