@@ -19,6 +19,8 @@ _POLICIES = "least-load, round-robin, kv-affinity, or module:name for your own"
 _FULL = "run the whole protocol even without faults; it is slower, and requests get the same results"
 _TRACES = "CSV or JSON Lines, plain or .gz, or a coordinator's log"
 _LOGS = "a log's file or postgresql:// URL, or a folder of files"
+_WHERE_DEFAULTS_ARE = "For the defaults, see docs/reference/gateway.md#tuning in the manual."
+"""`Coordinator` and `Timeouts` have these defaults, and importing them would slow `--help` down several times."""
 
 _AddArgument = Callable[..., object]
 
@@ -37,9 +39,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
+    def parser_of(name: str, about: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+
     def command(name: str, about: str, *, json: bool = True) -> _AddArgument:
         """Add a command, and return the function that adds its arguments."""
-        subparser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        subparser = parser_of(name, about)
         if json:
             subparser.add_argument("--json", action="store_true", help="print one JSON object")
         return subparser.add_argument
@@ -56,8 +61,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--jobs", type=int, default=1, metavar="N", help="processes to run them on")
 
     _add_doctor(command("doctor", "check the transports on this host, or one of them between two hosts"))
-    _add_gateway(command("gateway", "serve OpenAI's routes in front of engines, and print the URL", json=False))
-    _add_coordinator(command("coordinator", "serve a coordinator, and print its address", json=False))
+    _add_gateway(parser_of("gateway", "serve OpenAI's routes in front of engines, and print the URL"))
+    _add_coordinator(parser_of("coordinator", "serve a coordinator, and print its address"))
     return parser
 
 
@@ -212,50 +217,77 @@ def _positive_int(text: str) -> int:
     return int(text)
 
 
-def _add_gateway(add: _AddArgument) -> None:
+def _add_gateway(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--union URL] [--prefill URL] [--decode URL] [--coordinator ADDRESS] [options]"
+    add = parser.add_argument_group("engines").add_argument
     for role, about in {
         "union": "a stock engine that serves whole requests",
         "prefill": "an engine with our connector that computes prompts",
         "decode": "an engine with our connector that generates answers",
     }.items():
         add(f"--{role}", action="append", default=[], metavar="URL", help=f"{about}; may be repeated")
-    add("--coordinator", metavar="ADDRESS", help="share this coordinator and its engines, in place of embedding one")
-    add("--host", default="127.0.0.1", help="where clients connect (default: %(default)s)")
-    add("--port", type=int, default=8000, help="default: %(default)s")
-    add("--api-key", metavar="KEY", help="the key that clients must give (default: KVRATCHET_API_KEY)")
-    add("--no-api-key", action="store_true", help="listen beyond loopback without a key")
     add("--engine-api-key", metavar="KEY", help="the key that engines want (default: KVRATCHET_ENGINE_API_KEY)")
+    about = "the most requests that an engine given by URL gets at once (default: no limit)"
+    add("--max-requests", type=_positive_int, metavar="N", help=about)
+
+    add = parser.add_argument_group("HTTP", "How clients reach the gateway.").add_argument
+    add("--host", default="127.0.0.1", help="the address at which clients connect (default: %(default)s)")
+    add("--port", type=int, default=8000, help="the port at which clients connect (default: %(default)s)")
+    add("--api-key", metavar="KEY", help="the key that clients must give (default: KVRATCHET_API_KEY)")
+    add("--no-api-key", action="store_true", help="let --host go beyond loopback without a key")
     add("--allow-media-urls", action="store_true", help="let requests name images and other media for engines to fetch")
-    add("--max-requests", type=_positive_int, metavar="N", help="the most that an engine given by URL gets at once")
     for flag, (default, about) in {
-        "--max-wait": (10, "a request that would wait longer for an engine gets 429"),
+        "--max-wait": (10, "a new request that would wait longer for a busy engine gets 429; see also --queue-timeout"),
         "--drain-delay": (2, "how long new requests are still served after SIGTERM"),
         "--drain-timeout": (600, "how long open requests may take after a signal"),
     }.items():
         add(flag, type=float, default=default, metavar="SECONDS", help=f"{about} (default: %(default)s)")
-    add("--listen", metavar="ADDRESS", help="where engines or the coordinator connect (default: loopback, a free port)")
+
+    about = "How the gateway talks to a coordinator, or to engines that register themselves. Clients never use this."
+    add = parser.add_argument_group("cluster", about).add_argument
+    add("--coordinator", metavar="ADDRESS", help="share this coordinator and its engines, in place of embedding one")
+    about = "where those connect, as in tcp://10.0.0.5:7101; for HTTP, see --host (default: loopback, a free port)"
+    add("--listen", metavar="ADDRESS", help=about)
+    _add_network_options(add)
     add("--name", help="the node's name (default: from the port)")
     add("--log", metavar="LOG", help="a file or postgresql:// URL (default: gateway.db, or none with --coordinator)")
-    _add_serving_options(add)
+    _add_log_size(add)
+    _add_tuning(
+        parser, "With --coordinator, give those from --policy to --attempt-timeout to the coordinator instead. "
+    )
 
 
-def _add_coordinator(add: _AddArgument) -> None:
-    add("--listen", default="tcp://127.0.0.1:7100", metavar="ADDRESS", help="default: %(default)s")
+def _add_coordinator(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--listen ADDRESS] [--log LOG] [options]"
+    add = parser.add_argument_group("cluster").add_argument
+    about = "where workers, routers and gateways connect (default: %(default)s)"
+    add("--listen", default="tcp://127.0.0.1:7100", metavar="ADDRESS", help=about)
+    _add_network_options(add)
     add("--name", default="coordinator", help="the node's name (default: %(default)s)")
-    add("--log", metavar="LOG", help="write its records to this file or postgresql:// URL")
-    add("--standby", action="store_true", help="follow a shared log, and lead whenever no other of this name does")
-    add("--lease", type=float, metavar="SECONDS", help="a leader's silence after which a standby takes over")
-    add("--durable", action="store_true", help="sync the log before each effect, and resume from it after a restart")
     add("--metrics-port", type=_positive_int, metavar="PORT", help="serve Prometheus metrics on the host of --listen")
-    _add_serving_options(add)
+
+    add = parser.add_argument_group("log and failover").add_argument
+    add("--log", metavar="LOG", help="write its records to this file or postgresql:// URL")
+    _add_log_size(add)
+    add("--durable", action="store_true", help="sync the log before each effect, and resume from it after a restart")
+    add("--standby", action="store_true", help="follow a shared log, and lead whenever no other of this name does")
+    add = _add_tuning(parser)
+    add("--lease", type=float, metavar="SECONDS", help="a leader's silence after which a standby takes over")
 
 
-def _add_serving_options(add: _AddArgument) -> None:
-    """Add the options of a node and its coordinator."""
+def _add_network_options(add: _AddArgument) -> None:
     add("--advertise", metavar="ADDRESS", help="the address that peers connect to, if it differs from --listen")
     add("--insecure", action="store_true", help="let --listen go beyond loopback without KVRATCHET_SECRET")
     add("--discovery", metavar="URL", help="publish the address under --name, as in etcd://10.0.0.1:2379,10.0.0.2:2379")
+
+
+def _add_log_size(add: _AddArgument) -> None:
     add("--log-gb", type=float, default=1, metavar="GB", help="history to keep (default: %(default)s)")
+
+
+def _add_tuning(parser: argparse.ArgumentParser, note: str = "") -> _AddArgument:
+    """Add the group of options for routing, retries and timeouts, and return the function that adds more to it."""
+    add = parser.add_argument_group("tuning", note + _WHERE_DEFAULTS_ARE).add_argument
     add("--policy", metavar="NAME", help=f"{_POLICIES} (default: kv-affinity)")
     add("--kv-weight", action="append", default=[], metavar="ROLE=WEIGHT", help="the weight of KV in a role's score")
     for flag, about in {
@@ -268,15 +300,18 @@ def _add_serving_options(add: _AddArgument) -> None:
         add(flag, type=int, metavar="N", help=about)
     for flag, about in {
         "--backoff": "the delay before the first retry",
-        "--queue-timeout": "the time for a request to get workers",
-        "--attempt-timeout": "the time for the first token, and again for the last",
+        "--queue-timeout": "how long any request may wait for a worker; a gateway's --max-wait ends the wait of a new"
+        " request sooner, but not that of a retry or a resumed stream",
+        "--attempt-timeout": "how long an attempt may take to its first token; it then has as long again to finish",
         "--stall-timeout": "the time without progress after which a worker is abnormal",
         "--heartbeat": "the time between heartbeats",
         "--suspect": "the silence after which a worker is abnormal and a router's requests end",
-        "--busy": "like --suspect, for a peer whose process is seen to be running",
+        "--busy": "the silence that is allowed in place of --suspect while a peer's process still accepts"
+        " connections, as when it compiles a model",
         "--retire": "the silence after which a worker is dropped",
     }.items():
         add(flag, type=float, metavar="SECONDS", help=about)
+    return add
 
 
 def main(argv: Sequence[str] | None = None) -> int:
