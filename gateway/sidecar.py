@@ -1,6 +1,7 @@
 """Registers an engine that was given by its URL with the coordinator, and reports its health for it."""
 
 import asyncio
+import logging
 import re
 import time
 from contextlib import suppress
@@ -18,6 +19,8 @@ _LOOK_FOR_PROGRESS_S = 5
 _TRY_A_TOKEN_SHARE = 0.25
 """The share of the stall timeout after which an engine that shows no progress is asked for a token."""
 
+_logger = logging.getLogger("kvratchet.gateway")
+
 
 class Sidecar:
     """The workers of one engine, one for each of its data-parallel replicas. They exist once it has answered."""
@@ -33,6 +36,7 @@ class Sidecar:
         self._changed = asyncio.Event()
         self._progress: float | None = None
         self._looked_at = self._tried_at = 0.0
+        self._has_warned = False
 
     def engine_changed(self) -> None:
         """Take the engine out of service at once if it is in trouble. Only `watch` brings it back."""
@@ -62,11 +66,25 @@ class Sidecar:
         """Register the engine, which may have restarted with other settings. Return why that failed, if it did."""
         try:
             description = await self.engine.dialect.describe(self.engine.model or "", self.role)
+            if description.lacks_connector:
+                self._warn_of_missing_connector()
             if description != self._description:
                 self._register(description)
         except (CallError, TimeoutError, ValueError) as error:
             return f"it could not be registered: {str(error) or 'it did not answer in time'}"
         return None
+
+    def _warn_of_missing_connector(self) -> None:
+        """Warn, once. The engine is not refused, since its answers are right, and another connector may move its KV."""
+        if not self._has_warned:
+            self._has_warned = True
+            _logger.warning(
+                "warning: %s is given as --%s, but runs without KvratchetConnector. Unless another connector moves its"
+                " KV, prompts are computed twice, by prefill and again by decode. Start it with our connector in"
+                " --kv-transfer-config, or give it as --union",
+                self.engine.name,
+                self.role,
+            )
 
     def _register(self, description: Description) -> None:
         for worker in self.workers:

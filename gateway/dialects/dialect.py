@@ -61,6 +61,8 @@ class Description(NamedTuple):
     cache_tokens: tuple[int, ...]
     """One entry for each data-parallel replica."""
     event_sources: tuple[EventSource, ...]
+    lacks_connector: bool = False
+    """Whether it is a prefill or decode engine that has answered as one without our connector does."""
 
 
 class Handoff:

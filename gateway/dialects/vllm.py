@@ -102,19 +102,20 @@ class Vllm(Dialect):
         """For each of its prefill workers that has said so, the address at which a receiver finds its rooms."""
 
     async def describe(self, model: str, role: EngineRole) -> Description:
-        connector = _Connector()
+        connector, lacks_connector = _Connector(), False
         if role != "union":
             question = _one_token(model, kv_transfer_params={"describe": True})
             status, answer = await self._fetch(COMPLETION, question, timeout=_DESCRIBE_TIMEOUT_S)
             if status >= 500:
                 raise CallError(f"it answered {status} to a request for one token")
             with suppress(msgspec.DecodeError):
-                connector = msgspec.json.decode(answer, type=_Described).kv_transfer_params or connector
+                described = msgspec.json.decode(answer, type=_Described).kv_transfer_params
+                connector, lacks_connector = described or connector, status == 200 and described is None
         cache_tokens = list(_cache_sizes(await self._metrics()))[:MAX_REPLICAS]
         cache_tokens += [DEFAULT_CACHE_TOKENS] * (connector.replicas - len(cache_tokens))
         sources = read_event_sources((await self._fetch("/kv_event_sources"))[1])
         in_order = tuple(sources[index] for index in sorted(sources))
-        return Description(model, connector.kv_format, role == "decode", tuple(cache_tokens), in_order)
+        return Description(model, connector.kv_format, role == "decode", tuple(cache_tokens), in_order, lacks_connector)
 
     async def gauges(self) -> Gauges:
         waiting, progress = list[int](), list[float]()

@@ -60,6 +60,18 @@ def test_engines_may_be_down_at_the_start_and_decode_serves_alone_until_prefill_
         assert streamed(gateway.client, {"prompt": "A third. " * 80}).is_done
 
 
+def test_each_prefill_or_decode_engine_without_our_connector_gets_one_warning(engine, tmp_path):
+    prefill, decode, union = (engine(has_connector=False) for _ in range(3))
+    with Gateway(tmp_path, prefill=[prefill, engine()], decode=[decode, engine()], union=[union]) as gateway:
+        gateway.wait_for(5)
+        prefill.stop(), gateway.wait_for(4)
+        prefill.start(), gateway.wait_for(5)
+        assert streamed(gateway.client, {"prompt": "A long prompt. " * 40}).is_done
+    warnings = [line.partition(",")[0] for line in gateway.errors if "without KvratchetConnector" in line]
+    expected = [f"warning: {prefill.name} is given as --prefill", f"warning: {decode.name} is given as --decode"]
+    assert sorted(warnings) == sorted(expected)
+
+
 def test_an_engine_that_fails_its_requests_leaves_service_and_comes_back(engine, tmp_path):
     sick, well = engine(), engine()
     with Gateway(tmp_path, "--backoff", 0.01, union=[sick, well]) as gateway:

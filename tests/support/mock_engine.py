@@ -53,9 +53,9 @@ def prompts_of(body):
 class MockEngine:
     """A running engine. Tests set its attributes to make it misbehave, and read `requests` to see what it got."""
 
-    def __init__(self, *models, adapters=(), api_key=None, kv_format=None, start=True):
+    def __init__(self, *models, adapters=(), api_key=None, kv_format=None, has_connector=True, start=True):
         self.models, self.adapters, self.api_key, self.kv_format = models, list(adapters), api_key, kv_format
-        self.port, self.starts, self.event_sources = 0, 0, {}
+        self.port, self.starts, self.event_sources, self.has_connector = 0, 0, {}, has_connector
         self.reset()
         self.start()
         if not start:
@@ -110,7 +110,8 @@ class MockEngine:
         if path == "/detokenize":
             return web.json_response(self._detokenized(body))
         if body.get("kv_transfer_params") == {"describe": True}:
-            return web.json_response({"kv_transfer_params": {"kv_format": self.kv_format}})
+            described = {"kv_format": self.kv_format} if self.has_connector else None
+            return web.json_response({"kv_transfer_params": described})
         self.requests.append({"path": path, "headers": http.headers, **body})
         if self.answer and (response := self.answer(body)) is not None:
             return response
@@ -185,6 +186,7 @@ class MockEngine:
 
     async def _generate(self, http, body):
         is_chat, prompts, transfer = "messages" in body, prompts_of(body), body.get("kv_transfer_params") or {}
+        transfer = transfer if self.has_connector else {}
         id = f"{'chat' * is_chat}cmpl-{http.headers.get('X-Request-Id')}"
         head = {
             "id": id,
