@@ -67,6 +67,10 @@ class SimDataPlane:
         self.failing: list[tuple[Sequence[str], float | None]] = []
         """The nodes and the `land_after_s` of each `FailWrites` fault."""
         self.links = BandwidthModel(scheduler, bytes_per_s, self._begin, self._leave_link)
+        self.delays: list[tuple[float, float]] = []
+        """When each delay that a fault has added to a write or a tier copy begins, and when it ends."""
+        self.failed_at = -math.inf
+        """When a fault last made a write or a tier copy fail."""
         self._scheduler = scheduler
         self._control_plane = control_plane
         self._checker = checker
@@ -107,6 +111,16 @@ class SimDataPlane:
             return 0
         return self._scheduler.now - self._carried_at.get((writer.name, name_of(peer)), -math.inf)
 
+    def note_delay(self, seconds: float) -> None:
+        """Note that faults hold up a write or a tier copy for this long, from now."""
+        if seconds > 0:
+            self.delays.append((self._scheduler.now, self._scheduler.now + seconds))
+
+    def delay_within(self, seconds: float) -> float:
+        """Return the total time for which faults have held up writes and tier copies in the last `seconds`."""
+        now = self._scheduler.now
+        return sum(max(0.0, min(end, now) - max(begin, now - seconds)) for begin, end in self.delays)
+
     def after_latency(self, process: NodeProcess, action: Action, argument: object) -> None:
         self._scheduler.at(self._scheduler.now + self._control_plane.latency_s, process, action, argument)
 
@@ -118,6 +132,7 @@ class SimDataPlane:
     def _begin(self, write: _Write) -> None:
         write.has_begun = True
         if write.breaks:
+            self.failed_at = self._scheduler.now
             self._scheduler.at(self._scheduler.now, None, lambda _: self._report_early(write, "the link failed"))
 
     def _leave_link(self, write: _Write) -> None:
@@ -125,6 +140,7 @@ class SimDataPlane:
         if write.delay_s is None:
             self.in_flight -= 1
         else:
+            self.note_delay(write.delay_s - self._control_plane.latency_s)
             self.quiet_at = max(self.quiet_at, end := self._scheduler.now + write.delay_s)
             self._scheduler.at(end, None, self._arrive, write)
 

@@ -48,7 +48,7 @@ class Environment(ABC):
         self.stopped: Counter[str] = Counter()
         """By node, the number of faults under which its whole process stands still."""
         self.quiet_since = 0.0
-        """When the last fault ended. It is infinite while a fault is in effect."""
+        """When the last fault that stops a node, its log or its messages ended. It is infinite during such a fault."""
         self.event_loops: list[VirtualEventLoop] = []
         self.checks_steps = True
         """Whether invariants are checked after every step. A run for planning turns this off, for speed."""

@@ -128,9 +128,13 @@ class Injector:
             self._env.data_plane.retry_stalled()
 
     def _note_change(self) -> None:
-        """Bring `quiet_since` up to date. Re-sends soon make up for lost messages, unless most are lost."""
+        """Bring `quiet_since` up to date. Re-sends soon make up for lost messages, unless most are lost.
+
+        The faults of writes do not count, because the data plane notes what they really hold up.
+        """
         env = self._env
-        is_faulty = self._active or env.control_plane.plan.drop > 0.5
+        stops_nodes = any(not isinstance(fault, SlowWrites | FailWrites) for fault in self._active.values())
+        is_faulty = stops_nodes or env.control_plane.plan.drop > 0.5
         env.quiet_since = math.inf if is_faulty else min(env.quiet_since, env.scheduler.now)
 
     def _apply(self, fault: Fault) -> Undo | None:

@@ -44,8 +44,10 @@ class SimTiers:
         env, name = self._env, self._name
         delay_s = sum(delay for nodes, delay in env.data_plane.slowed if name in nodes)
         fails = any(name in nodes for nodes, _ in env.data_plane.failing)
+        env.data_plane.note_delay(delay_s)
         self._sleep(copy_seconds(copy, self._block_bytes, env.tier_bytes_per_s) + delay_s)
         if fails:
+            env.data_plane.failed_at = env.scheduler.now
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         if copy.target == "disk":
             self._intact_on_disk.update(dict.fromkeys(copy.targets))

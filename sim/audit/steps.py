@@ -21,6 +21,8 @@ _HANG_S = {"deadline": 3600, "stalled": 120}
 """By failure code, the default time after which an attempt fails. A test that sets a shorter time expects it."""
 _QUIET_S = 600
 """A fault that ended longer ago than this cannot explain a wait."""
+_SLACK_S = 1
+"""A difference in time that is too small to matter to a wait."""
 
 
 class StepChecker:
@@ -68,11 +70,24 @@ class StepChecker:
 
     def _check_for_hang(self, attempt: Entity[AttemptData], failure: Failure, waited_s: float) -> None:
         """Report an attempt that has run out of time, unless a recent fault or a quarantine can explain that."""
-        limit_s, quiet_s = _HANG_S[failure.code] - 1, self._env.scheduler.now - self._env.quiet_since
-        if waited_s > limit_s and quiet_s > min(limit_s, _QUIET_S) and not self._env.has_quarantine():
+        limit_s = _HANG_S[failure.code] - _SLACK_S
+        if waited_s > limit_s and not self._is_excused(waited_s, min(limit_s, _QUIET_S)):
             workers = " and ".join(name_of(reservation.worker) for reservation in attempt.data.legs)
             why = f"attempt {attempt.key} got no answer from {workers}, with no fault to blame: {failure.message}"
             self._report("hang", self._name, attempt.key, why)
+
+    def _is_excused(self, waited_s: float, recent_s: float) -> bool:
+        """Return whether a quarantine, a fault in the last `recent_s` or long delays of writes can explain a wait.
+
+        A fault on any node counts, because a worker's loop may wait for any other node.
+        """
+        env, writes = self._env, self._env.data_plane
+        return (
+            env.scheduler.now - max(env.quiet_since, writes.failed_at) <= recent_s
+            or writes.delay_within(recent_s) > _SLACK_S
+            or writes.delay_within(waited_s) > recent_s
+            or env.has_quarantine()
+        )
 
     def _router_changed(self, _: Entity[Any], router: Entity[Any]) -> None:
         if router.state != LIVE:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kvratchet.runtime import BlockAllocator, CacheWorker, Coordinator, TieredCache, Worker
-from kvratchet.sim import FaultPlan, Hang, InvariantError, World
+from kvratchet.sim import FailWrites, FaultPlan, Hang, InvariantError, SlowWrites, World
 
 
 def leave_a_request_unanswered(world, is_stepping=True, **options):
@@ -34,6 +34,52 @@ def test_a_timeout_is_no_violation_if_the_test_asks_for_it_or_a_fault_explains_i
         request = leave_a_request_unanswered(world, attempt_timeout=timeout)
         world.run(timeout + 10)
     assert request.failure.code == "deadline"
+
+
+def answer_after_writes(fault, writes, answers):
+    """Run a worker that sends some rooms to another node, one at a time, before it answers or forgets its request."""
+
+    def engine(node):
+        worker = Worker(node, "union", coordinator=world.address("router"))
+        kv = node.register("kv", np.ones((1, 4)))
+        (job,) = worker.changes(timeout=None)
+        for id in range(writes):
+            with node.sender(id, kv) as room:
+                room.send([0])
+                while not room.releasable:
+                    node.sleep(0.1)
+        node.sleep(70)
+        if answers and job.active:
+            job.finish(b"")
+
+    with World(faults=FaultPlan(faults=[fault])) as world:
+        world.spawn("engine", engine)
+        store = world.node("store")
+        kv = store.register("kv", np.zeros((writes, 4)))
+        rooms = [store.receiver(id, kv, [id], source=world.address("engine")) for id in range(writes)]
+        request = Coordinator(world.node("router")).submit("r", prompt_tokens=1, output_tokens=1)
+        world.run(200)
+        for room in rooms:
+            room.close()
+        request.cancel()
+        return world.story("r")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        SlowWrites(nodes=["router"], by_s=1000),
+        FailWrites(nodes=["router"]),
+        SlowWrites(nodes=["engine"], by_s=0.001),
+    ],
+)
+def test_a_fault_that_held_nothing_up_does_not_excuse_a_hang(fault):
+    with pytest.raises(InvariantError, match=r"hang at .* no answer from engine"):
+        answer_after_writes(fault, writes=1, answers=False)
+
+
+def test_slow_writes_that_add_up_to_a_stall_excuse_it():
+    assert "stalled" in answer_after_writes(SlowWrites(nodes=["engine"], by_s=5), writes=20, answers=True)
 
 
 def from_an_allocator(node):
