@@ -14,7 +14,7 @@ from typing import Any
 
 from ..events.extras import from_extra
 from ..events.text import printable
-from ..gateway.options import Address, EngineRole, Options, address_of
+from ..gateway.options import WAIT_FOR_COORDINATOR_S, Address, EngineRole, Options, address_of
 from ..runtime import Node, Router
 from .coordinator import COORDINATOR_FLAGS, coordinator_maker, node_options
 from .output import UsageError
@@ -46,7 +46,10 @@ def run(arguments: Namespace) -> int:
             settings: dict[str, Any] = {"log": None if shared else "gateway.db"} | node_options(arguments)
             make_coordinator = coordinator_maker(arguments)
             node = stack.enter_context(Node(name, **settings))
-            submitter = Router(node, coordinator=shared) if shared else make_coordinator(node)
+            if shared:
+                submitter = Router(node, coordinator=shared, connect_timeout=WAIT_FOR_COORDINATOR_S)
+            else:
+                submitter = make_coordinator(node)
         except (ValueError, TypeError, OSError) as error:
             raise UsageError(getattr(error, "strerror", None) or str(error)) from None
         _log_from_a_thread(stack)

@@ -52,6 +52,7 @@ items:
               args: ["--coordinator=tcp://coordinator:7100", "--listen=tcp://$(POD_IP):7101", --host=0.0.0.0, --drain-delay=10]
               envFrom: *secrets
               env: [{ name: POD_IP, valueFrom: &address { fieldRef: { fieldPath: status.podIP } } }]
+              # /ready stays on for 30 s without a coordinator, so the gateways stay in the Service while it restarts.
               readinessProbe: { httpGet: { path: /ready, port: 8000 }, periodSeconds: 2 }
               livenessProbe: { httpGet: { path: /health, port: 8000 }, initialDelaySeconds: 10, timeoutSeconds: 5 }
 

@@ -14,7 +14,7 @@ from ..runtime import Coordinator, Endpoint, Node, Router, WorkerInfo
 from .engine import Engine
 from .engine_client import EngineClient
 from .errors import HttpError
-from .options import Address, Options
+from .options import WAIT_FOR_COORDINATOR_S, Address, Options
 from .sidecar import Sidecar
 
 _LIST_EVERY_S, _LIST_TIMEOUT_S = 0.25, 5
@@ -49,6 +49,8 @@ class Fleet:
         self.workers: list[WorkerInfo] = []
         """The coordinator's latest list."""
         self.has_coordinator = False
+        self._ready_until = 0.0
+        """During an outage of the coordinator, when the gateway stops being ready."""
         self._submitter, self._client = submitter, EngineClient(options.engine_api_key)
         self._engines: dict[Address, Engine] = {}
         self._listed_at: dict[Engine, float] = {}
@@ -93,6 +95,14 @@ class Fleet:
         roles = {"union" if each.can_prefill else each.role for each in endpoints}
         return self.has_coordinator and ("union" in roles or {"prefill", "decode"} <= roles)
 
+    def is_ready(self) -> bool:
+        """Return whether some model can be served, or could until a coordinator that may yet return fell silent.
+
+        All gateways lose their coordinator at once, so a load balancer would be left with none. The grace also covers
+        the time in which workers register with a coordinator that has restarted.
+        """
+        return self.can_serve() or time.monotonic() < self._ready_until
+
     def needs_prefill(self, target: Target) -> bool:
         """Return whether all of a target's engines are known to serve requests only as pairs of prefill and decode."""
         workers = [w.endpoint for w in self.workers if self.engine_of(w.endpoint) in target.engines]
@@ -110,9 +120,14 @@ class Fleet:
     async def watch(self) -> None:
         """Follow the coordinator's list of workers, until this is cancelled."""
         while True:
+            asked_at = time.monotonic()
             try:
                 self._update(await self._submitter.workers_async(_LIST_TIMEOUT_S))
+                if self._ready_until and self.can_serve():
+                    self._ready_until = 0.0
             except TimeoutError:
+                if self.can_serve():
+                    self._ready_until = asked_at + WAIT_FOR_COORDINATOR_S
                 self.has_coordinator = False
                 self._log_changes({**self._statuses, "the coordinator": "not answering"})
             for task in self._tasks.values():

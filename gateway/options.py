@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
 EngineRole = Literal["prefill", "decode", "union"]
+WAIT_FOR_COORDINATOR_S = 30
+"""How long a request waits for a coordinator that does not answer, and how long `/ready` stays on without one."""
 
 
 class Address(NamedTuple):

@@ -62,7 +62,7 @@ class Routes:
     async def _answer_probe(self, reply: Reply) -> None:
         if reply.http.path == "/metrics":
             reply.give(200, await asyncio.to_thread(self._services.telemetry.exposition), CONTENT_TYPE_LATEST)
-        elif reply.http.path == "/ready" and (self.is_draining or not self._services.fleet.can_serve()):
+        elif reply.http.path == "/ready" and (self.is_draining or not self._services.fleet.is_ready()):
             await reply.fail(HttpError(503, "it is shutting down" if self.is_draining else "no model can be served"))
         else:
             reply.give(200, b"{}")

@@ -183,13 +183,31 @@ def test_streams_outlive_the_coordinator_and_can_still_be_resumed_once_it_is_bac
         streams = [pool.submit(streamed, client, STORY) for _ in range(2)]
         eventually(lambda: sum(each.generated for each in engines) == 30 + 6)
         first.send_signal(outage)
-        eventually(lambda: client.get("/ready").status_code == 503)
+        eventually(lambda: "the coordinator is not answering\n" in gateway.errors)
         gate.set()
         eventually(lambda: any(stream.done() for stream in streams))
         first.kill(), first.wait()
         with coordinator_at(address):
             assert [stream.result().text for stream in streams] == [expected] * 2
         assert sum(len(each.requests) for each in engines) == 1 + 3
+
+
+def test_a_gateway_stays_ready_for_as_long_as_requests_wait_for_the_coordinator(engine, tmp_path):
+    wait_s, address = 12, free_address()
+    with_a_shorter_wait = (
+        f"import sys, kvratchet.gateway.options as options; options.WAIT_FOR_COORDINATOR_S = {wait_s};"
+        " from kvratchet.cli.main import main; sys.exit(main(sys.argv[4:]))"
+    )
+    flags, prefix = ["--coordinator", address, *QUICK], [sys.executable, "-c", with_a_shorter_wait]
+    with Gateway(tmp_path, *flags, union=[engine()], prefix=prefix) as gateway:
+        assert gateway.client.get("/ready").status_code == 503  # It has never had a coordinator.
+        with coordinator_at(address):
+            gateway.wait_for(1)
+            lost_at = time.monotonic()
+        eventually(lambda: gateway.client.get("/ready").status_code == 503, 25)
+        assert time.monotonic() - lost_at > wait_s - 2
+        with coordinator_at(address):
+            assert streamed(gateway.wait_for(1).client, STORY).is_done
 
 
 def test_gateways_share_a_coordinator_and_one_ledger_and_either_may_stop(engine, tmp_path):
