@@ -18,6 +18,7 @@ from .options import WAIT_FOR_COORDINATOR_S, Address, Options
 from .sidecar import Sidecar
 
 _LIST_EVERY_S, _LIST_TIMEOUT_S = 0.25, 5
+_LOAD_FIELDS = ("tokens", "kv", "requests", "score")
 _FORGET_AFTER_S = 600
 """How long the models of an engine that has left stay known, so that their requests get 503 and not 404."""
 
@@ -80,10 +81,24 @@ class Fleet:
     def cards(self) -> list[dict[str, Any]]:
         return list({name: card for engine in self._engines.values() for name, card in engine.cards.items()}.values())
 
+    def distinct_workers(self) -> list[WorkerInfo]:
+        """Return each worker once, with the load of all its registrations. Any thread may call this.
+
+        Every gateway registers the engines that it was given by URL, and only the newest registration is serving.
+        """
+        distinct: dict[tuple[object, ...], WorkerInfo] = {}
+        for worker in self.workers:
+            key = worker.name, worker.role, worker.endpoint.host, worker.endpoint.port
+            if other := distinct.get(key):
+                load = {field: getattr(worker, field) + getattr(other, field) for field in _LOAD_FIELDS}
+                worker = msgspec.structs.replace(other if other.serving else worker, **load)
+            distinct[key] = worker
+        return list(distinct.values())
+
     def describe_workers(self) -> list[dict[str, Any]]:
         """Return the coordinator's workers as JSON values, and the engines that have yet to become workers."""
         missing = [sidecar for sidecar in self._sidecars.values() if not sidecar.workers]
-        return msgspec.to_builtins(self.workers) + [
+        return msgspec.to_builtins(self.distinct_workers()) + [
             {"name": s.engine.name, "role": s.role, "state": "unregistered", "serving": False, "reason": s.trouble}
             for s in missing
         ]

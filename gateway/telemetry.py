@@ -130,7 +130,8 @@ class Telemetry:
 
     def collect(self) -> Iterator[Metric]:
         """Yield the workers' status and load. `prometheus_client` calls this on each scrape."""
-        workers = {(w.name, w.role): w for w in sorted(self._fleet.workers, key=lambda worker: worker.serving)}
+        in_order = sorted(self._fleet.distinct_workers(), key=lambda worker: worker.serving)
+        workers = {(worker.name, worker.role): worker for worker in in_order}
         for field, about in {
             "serving": "1 while the worker gets requests",
             "requests": "Attempts that hold a reservation on the worker",

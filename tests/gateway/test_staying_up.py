@@ -18,7 +18,7 @@ from helpers import ROOT, eventually, free_address, kvratchet
 
 from kvratchet.cli.main import _parser
 from kvratchet.connectors.common.settings import read_settings
-from kvratchet.runtime import Node, Worker
+from kvratchet.runtime import Node, Router, Worker
 
 QUICK = ("--heartbeat", 0.1, "--suspect", 1, "--busy", 1, "--retire", 2)
 STORY = {"prompt": "Once", "max_tokens": 30}
@@ -39,6 +39,10 @@ def coordinator_at(address):
 def text_from(engine, body=STORY):
     with client_of(engine.url) as client:
         return streamed(client, body).text
+
+
+def listed_by(gateway):
+    return [(each["serving"], each["reason"], each.get("requests")) for each in gateway.client.get("/workers").json()]
 
 
 def held_at(tokens, gate):
@@ -218,13 +222,15 @@ def test_gateways_share_a_coordinator_and_one_ledger_and_either_may_stop(engine,
         each.fault = held_at(3, gate)
     with coordinator_at(address), ThreadPoolExecutor() as pool, Gateway(tmp_path, *flags, union=engines) as older:
         older.wait_for(2)
-        with Gateway(tmp_path, *flags, union=engines) as newer:
-            eventually(lambda: [worker["state"] for worker in newer.client.get("/workers").json()] == ["normal"] * 4)
+        with Gateway(tmp_path, *flags, union=engines) as newer, Node("observer") as node:
+            observer = Router(node, coordinator=address)
+            eventually(lambda: [worker.state for worker in observer.workers()] == ["normal"] * 4)
             streams = []
             for gateway in (older, newer.wait_for(2)):
                 streams.append(pool.submit(streamed, gateway.client, STORY))
                 eventually(lambda: sum(each.running for each in engines) == len(streams))
             assert [each.running for each in engines] == [1, 1]
+            eventually(lambda: listed_by(older) == listed_by(newer) == [(True, None, 1)] * 2)
             newer.process.terminate()
             eventually(lambda: newer.client.get("/ready").is_error)
             gate.set()
