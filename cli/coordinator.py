@@ -1,5 +1,6 @@
 """`kvratchet coordinator`: serves a coordinator until it is interrupted or terminated."""
 
+import logging
 import signal
 import sys
 import time
@@ -16,7 +17,7 @@ from ..runtime import Coordinator, Metrics, Node, Timeouts
 from ..sim import World
 from ..transports.address import make_site
 from .lookup import find_policy
-from .output import UsageError
+from .output import LogFormatter, UsageError, in_words_of_commands
 
 _COORDINATOR_OPTIONS = (
     *("seed", "retries", "backoff", "max_queue", "queue_timeout", "attempt_timeout", "index_blocks"),
@@ -37,6 +38,8 @@ def run(arguments: Namespace) -> int:
     if arguments.durable and not arguments.log:
         raise UsageError("--durable needs --log")
     make_coordinator = coordinator_maker(arguments)
+    if logging.lastResort:  # A handler of our own would also turn on a line for each failure.
+        logging.lastResort.setFormatter(LogFormatter())
     stop_signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):  # KeyboardInterrupt could stop a step halfway.
         signal.signal(number, lambda number, _: stop_signals.append(number))
@@ -53,7 +56,7 @@ def run(arguments: Namespace) -> int:
             )
         node = open_node()
     except (ValueError, TypeError, OSError) as error:
-        raise UsageError(getattr(error, "strerror", None) or str(error)) from None
+        raise UsageError(in_words_of_commands(getattr(error, "strerror", None) or str(error))) from None
     while node is not None:
         with node:
             is_deposed = _serve(node, make_coordinator, arguments, stop_signals)

@@ -13,20 +13,12 @@ from logging.handlers import QueueHandler, QueueListener
 from typing import Any
 
 from ..events.extras import from_extra
-from ..events.text import printable
 from ..gateway.options import WAIT_FOR_COORDINATOR_S, Address, EngineRole, Options, address_of
 from ..runtime import Node, Router
 from .coordinator import COORDINATOR_FLAGS, coordinator_maker, node_options
-from .output import UsageError
+from .output import LogFormatter, UsageError, in_words_of_commands
 
 _STALL_S, _MAX_UNWRITTEN_MESSAGES = 120.0, 1000
-
-
-class _PlainFormatter(logging.Formatter):
-    """Escapes control characters, since engines choose the names of their models."""
-
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return "\n".join(map(printable, record.message.split("\n")))
 
 
 def run(arguments: Namespace) -> int:
@@ -51,7 +43,7 @@ def run(arguments: Namespace) -> int:
             else:
                 submitter = make_coordinator(node)
         except (ValueError, TypeError, OSError) as error:
-            raise UsageError(getattr(error, "strerror", None) or str(error)) from None
+            raise UsageError(in_words_of_commands(getattr(error, "strerror", None) or str(error))) from None
         _log_from_a_thread(stack)
         print(f"http://{address}", flush=True)
         serve(listener, node, submitter, shared or node.address, options)
@@ -60,7 +52,7 @@ def run(arguments: Namespace) -> int:
 
 def _log_from_a_thread(stack: ExitStack) -> None:
     """Log to standard error without waiting for it. While nobody reads that, further messages are dropped."""
-    (handler := logging.StreamHandler()).setFormatter(_PlainFormatter())
+    (handler := logging.StreamHandler()).setFormatter(LogFormatter())
     unwritten, logging.raiseExceptions = queue.Queue[logging.LogRecord](_MAX_UNWRITTEN_MESSAGES), False
     logging.basicConfig(handlers=[QueueHandler(unwritten)], format="%(message)s")
     logging.getLogger("kvratchet.gateway").setLevel(logging.INFO)

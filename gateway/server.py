@@ -99,7 +99,8 @@ async def _check(services: Services, routes: Routes, connections: Connections, s
 async def _drain(services: Services, routes: Routes, signals: list[int]) -> None:
     """Turn `/ready` off and wait for the open requests. A second signal, or the timeout, ends them with an error."""
     options, routes.is_draining = services.options, True
-    _logger.info("shutting down; %d requests are open", routes.open_replies)
+    count = routes.open_replies
+    _logger.info("shutting down; %d %s open", count, "request is" if count == 1 else "requests are")
     with suppress(TimeoutError):
         async with asyncio.timeout(options.drain_timeout):
             if signals[0] == signal.SIGTERM:  # A load balancer sends requests until it notices that `/ready` is off.

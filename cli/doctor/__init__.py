@@ -7,7 +7,6 @@ Like the other commands, it may import any part of kvratchet.
 """
 
 import os
-import re
 from argparse import Namespace
 from typing import Any
 
@@ -17,19 +16,11 @@ from ...transports import MooncakeTransport, RdmaTransport, Transport, Unavailab
 from ...transports.address import make_site, split_address
 from ...transports.nixl.paths import active_cards
 from ...transports.plugin import installed_transports, load_transport
-from ..output import UsageError, print_json
+from ..output import UsageError, in_words_of_commands, print_json
 from .blocks import check_gpu
 from .checks import check_between_hosts, check_in_process
 
 _DEFAULT_MIB, _DEFAULT_BLOCK_KIB = 512, 32
-_FLAGS = {
-    "insecure=True to the node": "--insecure here, and insecure=True to a node",
-    "insecure=True": "--insecure",
-    "pass secret=, ": "",
-    "secret=": "KVRATCHET_SECRET",
-    "(listen|advertise)=(?=[: ])": r"--\1",
-    "(listen|advertise)=": r"--\1 ",
-}
 
 
 def run(arguments: Namespace) -> int:
@@ -110,10 +101,7 @@ def _make_transport(name: str, arguments: Namespace) -> Transport:
 
 def _in_words_of_the_command(error: Exception) -> str:
     """Return an error's text, with this command's flags in place of the arguments of `Node`."""
-    text = error.failure.message if isinstance(error, TransferError) else str(error)
-    for argument, flag in _FLAGS.items():
-        text = re.sub(argument, flag, text)
-    return text
+    return in_words_of_commands(error.failure.message if isinstance(error, TransferError) else str(error))
 
 
 def _lines(name: str, finding: dict[str, Any]) -> list[str]:
