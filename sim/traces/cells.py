@@ -19,6 +19,11 @@ _GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.'\s])\d{3}(?:(?P=mark)\d{
 _AMBIGUOUS_NUMBER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 """A number such as 1,234, whose mark may be a decimal mark or a thousands separator."""
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
+_LOCAL_DATE = re.compile(r"\d[-/.]\w+[-/.]\d|\d:\d\d")
+"""Matches part of a date or a time of day in a spreadsheet's local format, such as 3/14/2025 9:00:01 AM."""
+_SHORT_SCIENTIFIC = re.compile(r"\d([.,]\d{1,6})?[eE]\+?\d+")
+"""A number such as 1.74194E+12. As a Unix time, it has too few digits to tell one minute from the next."""
+_EARLIEST_UNIX_TIME_S = 1e9
 AMBIGUOUS_ADVICE = "which may have a decimal mark or a thousands separator: save the file without the latter"
 _PLACEHOLDERS = ("", "null", "none", "nan", "n/a", "na")
 
@@ -45,6 +50,10 @@ class CellParser:
         """Each mark seen in an unambiguous number, with whether it was a decimal mark there."""
         self._assumed: dict[tuple[str, bool], tuple[int, str]] = {}
         """For each mark and the meaning assumed for it, the line and text of the first ambiguous number."""
+        self._times = self._short_times = 0
+        """How many times were parsed, and how many of them were Unix times that match `_SHORT_SCIENTIFIC`."""
+        self._last_short_time = ""
+        self._repeated_short_time: tuple[int, str] | None = None
 
     def count(self, value: Any) -> int:
         """Parse a count of tokens or images."""
@@ -62,9 +71,11 @@ class CellParser:
     def time_s(self, value: Any) -> float:
         """Parse a number or a date, and return the seconds since `origin`."""
         is_date = type(value) is str and _DATE.match(value.lstrip())
-        time = _parse_date(value) if is_date else self._number(value, "a number or a date like 2024-05-12 13:00:00.5")
+        time = _parse_date(value) if is_date else self._numeric_time(value)
         if not (is_date or self._unit):
-            raise ValueError("a number, so give its unit (s, ms, us or ns), as in --map time=FIELD:ms")
+            raise ValueError(
+                "a number, so give its unit (s, ms, us, ns, or d for a spreadsheet's days), as in --map time=FIELD:ms"
+            )
         self.origin = time if self.origin is None else self.origin
         try:
             since = time - self.origin
@@ -103,10 +114,34 @@ class CellParser:
             if (mark, not is_decimal) in self._confirmed or not (is_usual or (mark, is_decimal) in self._confirmed):
                 yield where
 
-    def _number(self, value: Any, kind: str = "a number") -> float:
+    def rounded_time(self) -> tuple[int, str] | None:
+        """Return the line and text of a time that a spreadsheet has rounded, or None. Call it after the last row.
+
+        Most times must be short, and one must repeat, because some programs write an exact round number that way too.
+        """
+        return self._repeated_short_time if 2 * self._short_times > self._times else None
+
+    def _numeric_time(self, value: Any) -> float:
+        """Parse a time that is not a date, and record whether it may have been rounded."""
+        try:
+            time = self._number(value)
+        except ValueError:
+            is_local = type(value) is str and _LOCAL_DATE.search(value[:60])
+            advice = ": format the column as yyyy-mm-dd hh:mm:ss, and export it again" if is_local else ""
+            raise ValueError(f"not a number or a date like 2024-05-12 13:00:00.5{advice}") from None
+        self._times += 1
+        is_unix = type(time) is float and time / UNITS_PER_S[self._unit or "s"] >= _EARLIEST_UNIX_TIME_S
+        if is_unix and type(value) is str and _SHORT_SCIENTIFIC.fullmatch(text := value.strip()):
+            self._short_times += 1
+            if text == self._last_short_time and not self._repeated_short_time:
+                self._repeated_short_time = self.line, text
+            self._last_short_time = text
+        return time
+
+    def _number(self, value: Any) -> float:
         number = _parse_number(self._normalise_marks(value.strip())) if type(value) is str else value
         if type(number) not in (int, float) or not abs(cast(float, number)) < 1e30:
-            raise ValueError(f"not {kind}")
+            raise ValueError("not a number")
         return cast(float, number)
 
     def _normalise_marks(self, text: str) -> str:

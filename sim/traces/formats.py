@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..inputs import suggestion
 
-UNITS_PER_S = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+UNITS_PER_S = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9, "d": 1 / 86_400}
 REQUIRED = ("time", "input", "output")
 MEANINGS = (*REQUIRED, "hashes", "images", "first_token", "last_token", "session", "think", "id", "parent")
 """What a field of a trace can hold. These are also the keys of `--map`."""

@@ -28,7 +28,7 @@ from .recordings import (
 )
 from .tables import MAX_TITLE_CHARACTERS, MAX_TITLE_LINES, Table, csv_table, json_objects, json_table
 from .trace import MAX_TOKENS, Arrival, TooLongError, Trace
-from .units import unit_error
+from .units import serial_date_warning, unit_error
 
 MAX_GAP_DAYS = 7
 """The longest gap that is simulated. Heartbeats continue through a gap, so a wrong time could stall a run for days."""
@@ -36,6 +36,8 @@ _JSON = re.compile(r'\{|\[\s*(\{|$)|(?!#|.*"").*\w":')
 """Matches the start of a JSON row or array, or the remains of a damaged row. Doubled quotes mark a CSV cell instead."""
 _FEWEST_ROWS_WITH_TOTALS = 6
 """With fewer rows, a real request may equal the sum of the others by chance."""
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_WORKBOOK_HEADERS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _BLOCK_SIZES = [2**power for power in range(17)]
 
 
@@ -58,11 +60,11 @@ def read_trace(
         path: The file, a folder of WEKA's sessions, or a log's URL. Text must be UTF-8, and a name that ends in `.gz`
             is read as gzip.
         map: Names the fields of any other format, as in `"time=created_at:ms,input=prompt,output=completion"`. A time
-            is a date, or a number whose unit (`s`, `ms`, `us` or `ns`) follows the colon. `hashes=` may name a list of
-            block ids, and `images=` a count. `first_token=` and `last_token=`, on the same clock as `time`, make the
-            trace a measured run. `session=` names a conversation's id, or `id=` and `parent=` name a turn's own id and
-            that of the turn before. `think=` is the time since that turn ended, with its
-            unit. A nested JSON field is named with dots.
+            is a date, or a number whose unit (`s`, `ms`, `us`, `ns` or `d` for days) follows the colon. `hashes=` may
+            name a list of block ids, and `images=` a count. `first_token=` and `last_token=`, on the same clock as
+            `time`, make the trace a measured run. `session=` names a conversation's id, or `id=` and `parent=` name a
+            turn's own id and that of the turn before. `think=` is the time since that turn ended, with its unit. A
+            nested JSON field is named with dots.
         window: Keeps only the requests from `window[0]` up to `window[1]` seconds after the first request.
         block_tokens: How many tokens each block id covers. The default is the format's size. If that does not fit the
             rows and exactly one power of two does, that one is used, with a warning.
@@ -87,6 +89,8 @@ def read_trace(
             trace = trace_of_log(path)
         elif os.path.isdir(path):
             trace = trace_of_agent_sessions(_sessions_in_folder(Path(path)))
+        elif _is_workbook(path):
+            raise InputError(path, None, "it is a spreadsheet's workbook: export the sheet as CSV (UTF-8)")
         else:
             trace = _read_text(path, formats, image_tokens)
     except TooLongError as error:
@@ -122,6 +126,14 @@ def simulation_errors(trace: Trace) -> Iterator[InputError]:
         yield InputError(trace.source, trace.line.item(before + 1), f"{cause}: check its time, or give --window")
 
 
+def _is_workbook(path: File) -> bool:
+    """Return whether the file is a spreadsheet's workbook. Its name is not enough, as some tools call a CSV `.xls`."""
+    if not (os.fspath(path).lower().endswith(_WORKBOOK_SUFFIXES) and os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with open(path, "rb") as file:
+        return file.read(4) in _WORKBOOK_HEADERS
+
+
 def _read_text(path: File, formats: Sequence[Format], image_tokens: int) -> Trace:
     """Read a trace from CSV or JSON."""
     with open_text(path) as file:
@@ -149,7 +161,8 @@ def _read_text(path: File, formats: Sequence[Format], image_tokens: int) -> Trac
         raise InputError(path, line, "this row holds the totals of those above it, and is no request: remove it")
     if message := unit_error(trace, table.format, parser.origin):
         raise InputError(path, None, message)
-    return replace(trace, format=table.format.name)
+    warning = serial_date_warning(trace, table.format, parser.origin)
+    return replace(trace, format=table.format.name, warnings=[warning] if warning else [])
 
 
 def _sessions_in_folder(folder: Path) -> Iterator[tuple[File, dict[str, Any]]]:
@@ -246,6 +259,11 @@ def _arrivals(path: File, table: Table, parser: CellParser, image_tokens: int) -
         unseen.difference_update(row)
     if unseen:
         raise InputError(path, None, f"--map names {fields[min(unseen)]!r}, and no row has a value for it")
+    if rounded := parser.rounded_time():
+        number, text = rounded
+        cause = f"{fields['time']} is {text!r}, as in other rows, because a spreadsheet has rounded the times"
+        advice = "in the original data, format the column as a number with no exponent, and export it again"
+        raise InputError(path, number, f"{cause}: {advice}")
     for number, text in parser.ambiguous_numbers():
         raise InputError(path, number, f"it has {text!r}, {AMBIGUOUS_ADVICE}")
 

@@ -20,6 +20,10 @@ _BUSY_SLICE_PER_S = 20
 _HOUR_S = 3600
 _LONGEST_GAP_S, _LONGEST_BURSTGPT_GAP_S = 100, 300
 """The longest plausible median gap between requests. BurstGPT's is longer, because its public files have quiet days."""
+_SERIAL_DATES = (42_736, 51_136)
+"""The years 2017 to 2039 as a spreadsheet's serial dates, which count days."""
+_SERIAL_DATES_PER_S = 100
+"""Days that are misread as seconds exceed this rate, unless there are fewer than 100 requests a day."""
 
 
 def unit_error(trace: Trace, format: Format, first_time: object) -> str | None:
@@ -32,10 +36,10 @@ def unit_error(trace: Trace, format: Format, first_time: object) -> str | None:
         return None
     unit = format.unit
     requests_per_s = (len(trace) - 1) / trace.duration_s if trace.duration_s else 0
-    for other, per_s in UNITS_PER_S.items():
+    for other in _UNIT_NAMES:
         # Milliseconds from day 17 to day 25 of a trace look like Unix seconds, so the rate must be high too.
         may_be_slice = (unit, other) == ("ms", "s") and requests_per_s < _BUSY_SLICE_PER_S
-        if _UNIX_TIMES_S[0] <= first_time / per_s <= _UNIX_TIMES_S[1] and not may_be_slice:
+        if _UNIX_TIMES_S[0] <= first_time / UNITS_PER_S[other] <= _UNIX_TIMES_S[1] and not may_be_slice:
             why = f"its first time, {first_time}, looks like {_UNIT_NAMES[other]} since 1970"
             return None if other == unit else _error_message(trace, format, why, other)
     timed = (trace.output_tokens > 1) & (trace.e2e_s > trace.ttft_s)
@@ -61,6 +65,22 @@ def unit_error(trace: Trace, format: Format, first_time: object) -> str | None:
             trace, format, f"its requests would then be {gap_s:,.0f} s apart", _finer_unit(unit, gap_s, 10)
         )
     return None
+
+
+def serial_date_warning(trace: Trace, format: Format, first_time: object) -> str | None:
+    """Return a warning if the times look like a spreadsheet's serial dates but were not read as days, or else None.
+
+    It is not an error, because a real burst on a clock that started half a day ago has the same times.
+    """
+    if format.unit == "d" or not isinstance(first_time, int | float):
+        return None
+    is_dense = 0 < trace.duration_s * _SERIAL_DATES_PER_S <= len(trace) - 1
+    if not (is_dense and _SERIAL_DATES[0] <= first_time <= _SERIAL_DATES[1]):
+        return None
+    return (
+        f"all {len(trace):,} requests arrive within {trace.duration_s:.3g} s, and the first time, {first_time}, looks"
+        f" like a spreadsheet's date, which counts days: if it is one, give {_map_options(trace, format, 'd')}"
+    )
 
 
 def _finer_unit(unit: str, seconds: float, most_s: float) -> str:

@@ -88,3 +88,66 @@ def test_times_that_fit_their_formats_unit_are_read(tmp_path, format, first, ste
 def test_a_unit_that_the_user_gives_is_not_checked(tmp_path):
     fields = "time=timestamp:ms,input=input_length,output=output_length"
     assert read_trace(write_trace(tmp_path, "mooncake", 0, 0.5, 600), map=fields).duration_s == 0.2995
+
+
+def read_times(folder, times, unit, name="sheet.csv"):
+    """Read a CSV file that has these times, in that unit."""
+    (path := folder / name).write_text("Request Time;in;out\n" + "".join(f"{time};100;7\n" for time in times))
+    return read_trace(path, map=f"time=Request Time{unit},input=in,output=out")
+
+
+@pytest.mark.parametrize(
+    ("times", "unit"),
+    [
+        (["1.74194E+12"] * 3, ":ms"),
+        (["1,74194E+12", "1,74194E+12", "1,74195E+12"], ":ms"),
+        (["1.74E+09"] * 2, ":s"),
+        (["1.741940e+18"] * 2, ":ns"),
+    ],
+)
+def test_times_that_a_spreadsheet_has_rounded_are_refused(tmp_path, times, unit):
+    with pytest.raises(InputError, match=r":3: Request Time is .* a spreadsheet has rounded the times"):
+        read_times(tmp_path, times, unit)
+
+
+@pytest.mark.parametrize(
+    ("times", "duration_s"),
+    [
+        ([0] * 30, 0),
+        ([1741940000000] * 30, 0),
+        (["1.741940000000000000e+12"] * 30, 0),
+        (["1E+03", "1E+03", "2E+03"], 1),
+        ([1741939999000, "1.74194e+12", "1.74194e+12", 1741940001000], 2),
+    ],
+)
+def test_requests_that_really_arrive_at_once_are_read(tmp_path, times, duration_s):
+    trace = read_times(tmp_path, times, ":ms")
+    assert (trace.duration_s, trace.warnings) == (duration_s, [])
+
+
+def test_serial_dates_are_read_as_days_and_other_readings_point_to_that(tmp_path):
+    times = [f"{45730.375 + n / 86_400:.8f}" for n in range(31)]
+    trace = read_times(tmp_path, times, ":d")
+    assert trace.duration_s == pytest.approx(30, abs=0.001) and not trace.warnings
+    [warning] = read_times(tmp_path, times, ":s").warnings
+    assert "--map 'time=Request Time:d,input=in,output=out'" in warning
+    with pytest.raises(InputError, match="d for a spreadsheet's days"):
+        read_times(tmp_path, times, "")
+    assert not read_times(tmp_path, range(45730, 45760), ":s").warnings
+
+
+def test_a_formats_times_are_never_taken_for_days_since_1970(tmp_path):
+    assert read_trace(write_trace(tmp_path, "vidur", 20_000, 1, 30)).duration_s == 29
+
+
+@pytest.mark.parametrize("time", ["3/14/2025 9:00:01 AM", "14.03.2025", "14-Mar-25", "09:00:01"])
+def test_a_date_in_a_local_format_is_refused_with_the_format_to_use(tmp_path, time):
+    with pytest.raises(InputError, match="format the column as yyyy-mm-dd hh:mm:ss"):
+        read_times(tmp_path, [time], "")
+
+
+def test_a_workbook_is_refused_with_advice_but_text_under_such_a_name_is_read(tmp_path):
+    (tmp_path / "book.xlsx").write_bytes(b"PK\x03\x04\x14\x00\x9f")
+    with pytest.raises(InputError, match="export the sheet as CSV"):
+        read_trace(tmp_path / "book.xlsx")
+    assert len(read_times(tmp_path, [0, 1], ":s", "text.xls")) == 2
