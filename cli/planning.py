@@ -61,6 +61,8 @@ def load_trace(arguments: Namespace) -> Trace:
     if arguments.trace:
         options = {"block_tokens": arguments.trace_block_tokens, "image_tokens": arguments.image_tokens}
         trace = read_trace(arguments.trace, map=arguments.map, **options)
+    elif arguments.map is not None:
+        raise UsageError("--map names the fields of a trace, but no trace was given: add the trace's file")
     else:
         trace = generate_conversations(arguments.seed)
     if arguments.window is None:
@@ -71,6 +73,12 @@ def load_trace(arguments: Namespace) -> Trace:
     except ValueError:
         raise UsageError(f"--window is FROM:TO in seconds, as in 600:1200 or 600:, not {arguments.window!r}") from None
     return select_window(trace, *window)
+
+
+def print_if_generated(arguments: Namespace) -> None:
+    """Say that the traffic is generated if no trace was given, since the user may have forgotten the file."""
+    if not arguments.trace:
+        print("No trace was given, so these results are for generated chat traffic.")
 
 
 def load_scenario(arguments: Namespace) -> Scenario:

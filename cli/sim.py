@@ -15,7 +15,15 @@ from ..sim.planning.targets import ALL_LATENCIES
 from ..sim.planning.timeline import Timeline
 from .lookup import policy_or_name
 from .output import counts_text, print_error, print_json, print_table
-from .planning import checking_input, import_plan_module, load_scenario, load_trace, parse_targets, print_warnings
+from .planning import (
+    checking_input,
+    import_plan_module,
+    load_scenario,
+    load_trace,
+    parse_targets,
+    print_if_generated,
+    print_warnings,
+)
 
 _SHOWN_VIOLATIONS = 10
 
@@ -47,6 +55,7 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         print_json(summary)
     else:
+        print_if_generated(arguments)
         print_summary(summary, has_targets=bool(targets))
     return 1 if result.violations else 0
 

@@ -18,6 +18,7 @@ from .planning import (
     load_trace,
     make_executor,
     parse_targets,
+    print_if_generated,
     print_warnings,
     split_items,
 )
@@ -55,6 +56,7 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         print_json(result)
     else:
+        print_if_generated(arguments)
         _print_sweep(result)
     return 1 if result["violations"] else 0
 

@@ -184,7 +184,7 @@ def _check_can_calibrate(trace: Trace, scenario: Scenario) -> None:
     if len(set(roles)) < len(roles):
         raise ValueError("one run cannot tell unlike workers apart: calibrate each kind on a run of its own")
     if scenario.faults:
-        raise ValueError("a scenario to calibrate has no faults: add them afterwards")
+        raise ValueError("a scenario with faults cannot be calibrated: remove its [[faults]], and add them back later")
     check_capacity(trace, scenario)
 
 

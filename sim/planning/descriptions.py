@@ -23,10 +23,15 @@ def table_columns(targets: Targets) -> list[tuple[str, str]]:
 
 
 def _model_name(config: str) -> str:
-    """Return a model's name from the path of its config, which may be in Hugging Face's cache."""
-    path = Path(config).with_suffix("") if config.endswith(".json") else Path(config)
-    path = path.parent if path.name == "config" and path.parent.name else path
-    return path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name
+    """Return a model's name from the path of its config, which may be in Hugging Face's cache.
+
+    Any other `config.json` is shown as a file in its folder, because the folder may not be named after the model.
+    """
+    path = Path(config)
+    folder = path.parent if path.name == "config.json" else path
+    if folder.parent.name == "snapshots":
+        return folder.parents[1].name.rpartition("--")[2]
+    return str(Path(folder.name, path.name)) if path.name == "config.json" else path.name.removesuffix(".json")
 
 
 def settings_of(scenario: Scenario) -> Iterator[str]:
@@ -41,7 +46,7 @@ def settings_of(scenario: Scenario) -> Iterator[str]:
         gpu = pool.gpu if isinstance(pool.gpu, str) else "GPU"
         terms = ", ".join(f"{term} = {ms:g}" for term, ms in timing.terms().items() if ms)
         yield (
-            f"{group.role.capitalize()} workers: {_worker_text(asdict(pool) | {'gpu': gpu})}; {pool.blocks:,} blocks;"
+            f"Each {group.role} worker: {_worker_text(asdict(pool) | {'gpu': gpu})}; {pool.blocks:,} blocks;"
             f" batches of up to {pool.max_batch_tokens:,} tokens and {pool.max_sequences:,} sequences;"
             f" {f'timing estimated for {pool.engine}' if isinstance(timing, Estimate) else terms or 'no time'}."
         )
@@ -61,7 +66,8 @@ def plan_conclusion(result: Mapping[str, Any]) -> str:
     if best := result["best"]:
         answer = f"The cheapest deployment that meets the targets is {deployment_text(best)}."
         if price := best["cost_per_million_tokens"]:
-            answer += f"\nA million output tokens cost {price:.3g}{'' if result['has_prices'] else ' GPU-hours'}."
+            unit = "at your prices" if result["has_prices"] else "GPU-hours"
+            answer += f"\nA million output tokens cost {price:.3g} {unit}."
         return answer
     if closest := result["closest"]:
         worst = max(closest["misses"], key=lambda miss: (miss["value"] or math.inf) / miss["limit"])

@@ -14,8 +14,12 @@ from ..traces.profile import trace_warnings
 from ..traces.trace import Trace
 from .runs import Run
 from .scenario import Scenario
-from .targets import Latencies, Targets, gap_statistic, good_requests, latencies, misses
+from .targets import Latencies, Targets, count_of_requests, gap_statistic, good_requests, latencies, misses
 
+_ERRORS_ARE_OF_MEANS = (
+    ". The percentages are errors of mean latencies; near saturation a p99 can be off by a multiple,"
+    " so leave room in the rate, as with --rate 1.3"
+)
 _MIN_LIFETIMES = 10
 """A trace should last at least this many times a request's mean latency."""
 
@@ -75,7 +79,8 @@ def timing_warnings(scenario: Scenario) -> list[str]:
             text = "default timings, which are guesses: give a gpu or a timing table, or calibrate"
             roles_by_text.setdefault(text, {})[f"[{role}]"] = None
         elif isinstance(pool.timing, Estimate):
-            roles_by_text.setdefault(f"an estimate: {pool.timing.note}", {})[f"[{role}]"] = None
+            text = f"an estimate: {pool.timing.note}{_ERRORS_ARE_OF_MEANS * ('%' in pool.timing.note)}"
+            roles_by_text.setdefault(text, {})[f"[{role}]"] = None
     return [f"{' and '.join(roles)} run{'s' * (len(roles) == 1)} on {text}" for text, roles in roles_by_text.items()]
 
 
@@ -125,7 +130,8 @@ def _run_warnings(run: Run) -> Iterator[str]:
     first_with = {failure.code: (id, failure) for id, failure in reversed(failed)}
     for code, count in Counter(failure.code for _, failure in failed).items():
         id, failure = first_with[code]
-        yield f"{count:,} requests failed with {code}; for the first, on line {run.trace.line[id]}, {failure.message}"
+        where = f"{'for the first, ' * (count > 1)}on line {run.trace.line[id]}"
+        yield f"{count_of_requests(count)} failed with {code}; {where}, {failure.message}"
     if not run.trace.has_hashes and (run.scenario.cache or run.scenario.routing.policy == "kv-affinity"):
         yield "the trace has no prefix data, so no cache hits, whatever the policy and the tiers"
     for role, timing in ((group.role, group.timing) for group in run.scenario.groups()):

@@ -153,8 +153,8 @@ def simulate(
         What `kvratchet sim --json` prints. `ttft_ms`, `tpot_ms` and `e2e_ms` each have the `mean`, `p50`, `p90` and
         `p99` of the completed requests, and `itl_ms` has those of the gaps between single tokens.
         `cost_per_million_tokens` counts output tokens, as does `output_tokens_per_gpu_s`. `misses` lists the targets
-        that were missed. `goodput_per_s` is the rate of requests that completed within the loosest limit on each
-        latency. `violations` counts broken invariants.
+        that were missed. `goodput_per_s` is the rate of requests that completed with no latency over its limit; if a
+        latency has several limits, the highest counts. `violations` counts broken invariants.
         `path` is `"direct"` if the engines were called directly, or `"full"` if the whole protocol ran, and then
         `why_full` gives the reason. The other keys are `requests`, `completed`, `failed`, `retries`, `preemptions`,
         `duration_s`, `cached_tokens`, `cached_tokens_by_tier`, `prefix_hit_ratio`, `failures`, `served_by`, `pools`,
@@ -314,7 +314,10 @@ def _counts_to_try(scenario: Scenario, wanted: Mapping[str, Iterable[int]] | Non
     counts = {role: sorted(_distinct(role, values)) for role, values in wanted.items()}
     for role, values in counts.items():
         if role not in roles:
-            raise ValueError(f"the scenario has no [{role}] to sweep: add that table, or leave its counts out")
+            flags = " and ".join(f"--{each}" for each in dict.fromkeys(roles))
+            raise ValueError(
+                f"the scenario has no [{role}] to sweep: give counts for its workers with {flags}, or add that table"
+            )
         if roles.count(role) != 1:
             raise ValueError(
                 f"only a role with one pool can be swept, and the scenario has {roles.count(role)} [{role}]"

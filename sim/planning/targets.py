@@ -67,12 +67,19 @@ def misses(targets: Targets, measured: Latencies, gaps: Gaps | None = None, lost
         for name, limit in limits.items() if not np.isnan(values).all() else ():
             figure = statistic(name, values) if latency in measured else gap_statistic(name, gaps or {}, lost_tokens)
             if figure is None:
-                found.append(_miss(latency, name, None, limit, f"{latency} {name}: {failed.sum():,} requests failed"))
+                cause = f"{count_of_requests(int(failed.sum()))} failed"
+                message = f"{latency} {name} misses its target of {limit:g}, because {cause}"
+                found.append(_miss(latency, name, None, limit, message))
             elif figure > limit:
                 counting = f", counting {failed.sum():,} that failed" if failed.any() else ""
                 message = f"{latency} {name} is {figure:,.1f}, over {limit:g}{counting}"
                 found.append(_miss(latency, name, figure, limit, message))
     return found
+
+
+def count_of_requests(count: int) -> str:
+    """Return "1 request", "2 requests" and so on."""
+    return f"{count:,} request{'s' * (count != 1)}"
 
 
 def all_missed(targets: Targets) -> list[Miss]:
@@ -86,7 +93,7 @@ def _miss(latency: str, name: str, value: float | None, limit: float, message: s
 
 
 def good_requests(targets: Targets, measured: Latencies) -> NDArray[np.bool_]:
-    """Return a mask of the requests that completed within the loosest limit on each of their own latencies."""
+    """Return a mask of the requests that completed and kept to the targets. A latency's highest limit counts."""
     good = ~np.isnan(measured["e2e_ms"])
     for latency, limits in targets.items():
         if latency in measured:

@@ -70,7 +70,10 @@ def _warnings(space: Space, trace: Trace) -> Iterator[str]:
     if choices.weights not in (None, space.own_weights):
         yield f"the plan is for a checkpoint with {choices.weights} weights, which this config does not describe"
     if (most := model.context_tokens) and (count := int((trace.prompt_tokens + trace.output_tokens > most).sum())):
-        yield f"the plan ignores that the model's context of {most:,} tokens is too short for {count:,} of the requests"
+        yield (
+            f"the model's context of {most:,} tokens is too short for {count:,} of the requests:"
+            " the plan counts them as served in full, but a real engine would refuse them or cut them short"
+        )
 
 
 class _Search:

@@ -122,7 +122,8 @@ def test_a_failed_request_misses_every_target(command, tmp_path):
     result = command("sim", *RUN, "--ttft-ms", "p50=130,p99=130", "--json")
     [miss] = result["misses"]
     assert (miss["statistic"], miss["value"], miss["limit"]) == ("p99", None, 130)
-    assert miss["message"] == "ttft_ms p99: 1 requests failed" and "on line 42, it needs" in result["warnings"][0]
+    assert re.fullmatch(r"ttft_ms p99 misses its target of \d+, because 1 request failed", miss["message"])
+    assert result["warnings"][0].startswith("1 request failed with refused; on line 42, it needs")
     assert command("sweep", *RUN, "--union", "3", "--json")["warnings"] == result["warnings"]
 
 
@@ -179,7 +180,9 @@ def test_a_report_stands_alone_and_a_traces_text_stays_text(command, tmp_path, n
     assert command(*arguments, "--report", "page.html") == command(*arguments)
     page = Page(tmp_path / "page.html")
     assert page.sources and all(source.startswith("data:") for source in page.sources) and "script" not in page.tags
-    assert [text for text in (NAME, *expected) if text not in page.text] == []
+    assert [
+        text for text in (NAME, "A request counts as good if it completed within", *expected) if text not in page.text
+    ] == []
 
 
 @pytest.mark.parametrize(
@@ -193,7 +196,9 @@ def test_a_report_stands_alone_and_a_traces_text_stays_text(command, tmp_path, n
         (("sim", *RUN, "--report", NAME), "must be different files"),
         (("sim", *RUN, "--report", "missing/page.html"), "its folder is missing"),
         (("sweep", *RUN, "--union", "4-1"), "as in 1-4"),
-        (("sweep", *RUN, "--prefill", "2"), "the scenario has no [prefill] to sweep"),
+        (("sweep", *RUN, "--prefill", "2"), "no [prefill] to sweep: give counts for its workers with --union"),
+        (("sim", "--map", "time=a:s,input=b,output=c"), "no trace was given"),
+        (("sweep", "--map", "time=a:s,input=b,output=c"), "no trace was given"),
         (("sweep", *RUN, "--executor", "builtins:dict"), "not a concurrent.futures.Executor"),
         (("calibrate", *RUN, "--out", "out.toml"), "0 requests have token times"),
         (("trace", "missing.csv"), "missing.csv: No such file"),
@@ -248,3 +253,17 @@ def test_a_cluster_without_a_role_does_not_escape_that_roles_fault(command, tmp_
     (tmp_path / "cluster.toml").write_text(f"[union]\n{pool}[prefill]\n{pool}[decode]\n{pool}[[faults]]\n{fault}")
     [row] = command("sweep", *RUN, "--prefill", "0", "--ttft-ms", "p95=500", "--json")["clusters"]
     assert row["workers"] == {"union": 1} and row["ttft_ms"]["p95"] > 500
+
+
+@pytest.mark.parametrize("arguments", [("sim",), ("sweep", "--union", "1", "--jobs", "1")])
+def test_the_output_says_when_the_traffic_is_generated(command, arguments):
+    assert "generated chat traffic" in command(*arguments, "--config", "cluster.toml", "--window", ":1")
+    assert "generated" not in command(arguments[0], *RUN, *arguments[1:])
+
+
+def test_calibrate_says_to_remove_a_scenarios_faults(command, tmp_path):
+    rows = "".join(f"{at},100,5,{at}.1,{at}.5\n" for at in range(5))
+    (tmp_path / "run.csv").write_text("queued_ts,input_toks,output_toks,first_token_ts,last_token_ts\n" + rows)
+    with open(tmp_path / "cluster.toml", "a") as scenario:
+        scenario.write('[[faults]]\nkind = "crash"\nnodes = ["union-0"]\nat_s = 1\nfor_s = 0.2\n')
+    assert "remove its [[faults]]" in command("calibrate", "run.csv", *RUN[1:], "--out", "out.toml", status=2)

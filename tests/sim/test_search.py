@@ -131,3 +131,14 @@ def test_vllm_takes_batch_limits_for_each_attention_group_and_sglang_for_all():
         "--tp-size 8 --dp-size 8 --enable-dp-attention --ep-size 8 --chunked-prefill-size 65536"
         " --max-running-requests 2048 --disaggregation-mode decode --kv-cache-dtype fp8_e4m3"
     )
+
+
+def test_a_plan_says_what_its_traffic_prices_errors_and_settings_mean(tmp_path, capsys):
+    config, page = tmp_path / "config.json", tmp_path / "plan.html"
+    config.write_text(json.dumps(json.loads(MODEL.read_text()) | {"max_position_embeddings": 512}))
+    options = "--gpu H200=3.5 --max-gpus 1 --ttft-ms p99=9000 --window :3 --jobs 1"
+    assert main(["plan", "--model", str(config), "--report", str(page), *options.split()]) == 0
+    out, err = capsys.readouterr()
+    assert "generated chat traffic" in out and " at your prices." in out
+    assert "errors of mean latencies" in err and "the plan counts them as served in full" in err
+    assert f"Model: {tmp_path.name}/config.json" in page.read_text() and "Each union worker: 1 H200" in page.read_text()
