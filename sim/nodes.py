@@ -13,6 +13,7 @@ from ..fsm.room.sharding import RankLayout
 from ..runtime import Node, QuarantineError
 from ..runtime.handles import host_of
 from ..transports.address import join_address, split_address
+from .audit.assertions import report_failed_assertion
 from .audit.service import AuditService
 from .driver import SimDriver, driver_of
 from .environment import Environment
@@ -130,6 +131,7 @@ class NodeTable(dict[str, Node]):
         """End a rank's process at once. Unless `keep_log_tail`, the records that it has not yet stored are lost."""
         driver = driver_of(self[name])
         if not driver.dead:
+            report_failed_assertion(self._env.checker, name, host_of(self[name]).engine, None)
             if keep_log_tail:
                 self.store_log(name)
             driver.stop_listening()

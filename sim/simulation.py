@@ -8,6 +8,7 @@ from ..events.log.reading import read_store
 from ..fsm import FAILED
 from ..runtime.core import check_timeout
 from ..runtime.handles import host_of
+from .audit.assertions import report_failed_assertion
 from .audit.liveness import describe, unfinished
 from .driver import driver_of
 from .environment import Environment
@@ -117,6 +118,8 @@ class Simulation(Environment):
                 self.checker.report("block_leak", name, "", f"{what}, although all work has ended")
 
     def report_lost_exceptions(self) -> None:
+        for name, node in self.nodes.items():  # An assertion that changed no entity has not been seen yet.
+            report_failed_assertion(self.checker, name, host_of(node).engine, None)
         for loop in self.event_loops:
             for what in loop.lost_exceptions():
                 self.checker.report("lost_exception", loop.process.name, "", what)

@@ -15,6 +15,7 @@ from ...fsm.serving.worker import NORMAL, WORKER
 from ...runtime.core import Host
 from ...runtime.serving.service import ServingService
 from ..environment import Environment
+from .assertions import report_failed_assertion
 from .monotonicity import broken_rule
 
 _HANG_S = {"deadline": 3600, "stalled": 120}
@@ -47,6 +48,7 @@ class StepChecker:
             self._attempt_changed(attempt, attempt)
 
     def _check_step(self, machine: Machine[Any], before: Entity[Any], after: Entity[Any]) -> None:
+        report_failed_assertion(self._env.checker, self._name, self._host.engine, after)
         if broken := broken_rule(machine, before, after):
             self._report("stray_event", self._name, after.key, broken)
         failure = after.failure
