@@ -1,10 +1,12 @@
 """What a world reports although nothing unsafe has happened: requests that hang, and blocks that never come back."""
 
+import re
+
 import numpy as np
 import pytest
 
 from kvratchet.runtime import BlockAllocator, CacheWorker, Coordinator, TieredCache, Worker
-from kvratchet.sim import FailWrites, FaultPlan, Hang, InvariantError, SlowWrites, World
+from kvratchet.sim import Crash, FailWrites, FaultPlan, Hang, InvariantError, SlowWrites, World
 
 
 def leave_a_request_unanswered(world, is_stepping=True, **options):
@@ -113,3 +115,22 @@ def test_blocks_that_are_never_given_back_are_a_violation(take, message):
         world.run(1)
     with pytest.raises(InvariantError, match=f"block_leak at .* on n: {message}"), World() as world:
         world.spawn("n", take)
+
+
+@pytest.mark.parametrize(("count", "named"), [(3, r"\[1, 2\], although"), (40, r"\[1, 2, .*, 32\] and 7 more")])
+def test_a_leak_names_its_blocks(count, named):
+    with pytest.raises(InvariantError, match=f"never freed .*: {named}"), World() as world:
+        allocator = BlockAllocator(world.node("n").register("kv", np.zeros((64, 4))))
+        allocator.free(allocator.allocate(count)[:1])
+
+
+def test_the_story_of_an_attempt_does_not_say_that_a_request_which_has_ended_still_waits():
+    with World(faults=FaultPlan(faults=[Crash(nodes=["engine"], at_s=1)])) as world:
+        request = leave_a_request_unanswered(world)
+        world.run(0.5)
+        attempt = re.search(r"attempt=(\S+)", world.story("r"))[1]
+        assert "request r on router is still running" in world.story(attempt)
+        world.run(600)
+        assert request.failure
+        assert "request r on router is still" not in world.story(attempt)
+        assert "world.story('r') has the rest" in world.story(attempt)
