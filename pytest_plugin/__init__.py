@@ -3,6 +3,7 @@
 pytest loads it wherever kvratchet is installed, so it must import the simulator only when a test uses that.
 """
 
+import argparse
 import os
 import re
 import shlex
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _SIMULATOR = "kvratchet.sim.world"
 _BLOB = re.compile(r"@reproduce_failure\('([^']+)', b'([^']+)'\)")
+_CASE = re.compile(r"\d+\.\d+[^:]*:[A-Za-z0-9+/]+=*")
 
 _OPEN_WORLD = pytest.StashKey[ExitStack]()
 _LAST_WORLD = pytest.StashKey["World"]()
@@ -26,7 +28,9 @@ _LAST_WORLD = pytest.StashKey["World"]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("kvratchet")
     group.addoption("--world-seed", type=int, metavar="N", help="the seed of the world fixture")
-    group.addoption("--world-case", metavar="CASE", help="run one Hypothesis example, as a failure's report names it")
+    group.addoption(
+        "--world-case", type=_case, metavar="CASE", help="run one Hypothesis example, as a failure's report names it"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -78,6 +82,15 @@ def pytest_runtest_makereport(
             lines = [*_story_lines(failed), f"To repeat this case: {_command(item, failed, call.excinfo.value)}"]
             report.sections.append(("kvratchet", "\n".join(lines)))
     return report
+
+
+def _case(text: str) -> str:
+    """Return the value of `--world-case`, or refuse it if it does not have the form that reports print."""
+    if not _CASE.fullmatch(text):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a case; copy the whole VERSION:DATA value from a report's line 'To repeat this case'"
+        )
+    return text
 
 
 def _prepare_hypothesis(item: pytest.Item) -> None:

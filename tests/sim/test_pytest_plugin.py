@@ -5,6 +5,8 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+
 TESTS = """
 import numpy as np
 import pytest
@@ -59,3 +61,10 @@ def test_a_failure_shows_the_story_and_a_command_that_repeats_it(tmp_path):
 def test_the_plugin_does_not_import_the_simulator_for_other_tests(tmp_path):
     (tmp_path / "test_it.py").write_text("import sys\ndef test_it(): assert 'kvratchet.sim' not in sys.modules")
     assert "1 passed" in pytest_in(tmp_path)
+
+
+@pytest.mark.parametrize("case", ["junk", "junk:AAAA", "6.179.0:"])
+def test_a_malformed_case_is_a_usage_error(tmp_path, case):
+    command = [sys.executable, "-m", "pytest", f"--world-case={case}"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert result.returncode == pytest.ExitCode.USAGE_ERROR and f"{case!r} is not a case" in result.stderr
