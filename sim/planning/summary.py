@@ -79,7 +79,8 @@ def timing_warnings(scenario: Scenario) -> list[str]:
             text = "default timings, which are guesses: give a gpu or a timing table, or calibrate"
             roles_by_text.setdefault(text, {})[f"[{role}]"] = None
         elif isinstance(pool.timing, Estimate):
-            text = f"an estimate: {pool.timing.note}{_ERRORS_ARE_OF_MEANS * ('%' in pool.timing.note)}"
+            errors, stop, rest = pool.timing.note.partition(". ")
+            text = f"an estimate: {errors}{_ERRORS_ARE_OF_MEANS * ('%' in errors)}{stop}{rest}"
             roles_by_text.setdefault(text, {})[f"[{role}]"] = None
     return [f"{' and '.join(roles)} run{'s' * (len(roles) == 1)} on {text}" for text, roles in roles_by_text.items()]
 
