@@ -35,13 +35,12 @@ test-cluster: .venv/dev
 	$(call have,$(CLUSTER_PACKAGES)) || ($(APT) update && $(APT) install --yes --no-install-recommends $(CLUSTER_PACKAGES))
 	$(BIN)/pytest -q --timeout 300 tests/cluster
 
-test-nixl: .venv/dev
-	$(INSTALL) --editable '.[nixl]'
+test-nixl: .venv/nixl
 	OPENBLAS_NUM_THREADS=1 $(ON_LOOPBACK) $(BIN)/pytest -q $(IN_PARALLEL) tests/nixl
 
 test-rdma: .venv-rdma/ready
 	.venv-rdma/bin/python -m compileall -q $(SOURCE)
-	.venv-rdma/bin/python tests/guest/boot.py pytest -q --color=no --timeout 600 -p no:cacheprovider --confcutdir tests/guest tests/guest
+	.venv-rdma/bin/python tests/guest/boot.py pytest -q --color=no --timeout 600 -p no:cacheprovider --confcutdir tests/guest tests/guest $(GUEST_FLAGS)
 
 test-vllm-scheduler: .venv-vllm/ready
 	OMP_NUM_THREADS=1 $(ON_LOOPBACK) .venv-vllm/bin/pytest -q --dist worksteal -n 2 tests/vllm/wheel
@@ -94,6 +93,10 @@ benchmarks: .venv/dev .venv-aisimulate/ready .venv-peers/ready .venv-release/rea
 
 .venv/dev: .venv/base
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+.venv/nixl: .venv/dev
+	$(INSTALL) --editable '.[nixl]'
 	touch $@
 
 .venv-lowest/ready: pyproject.toml constraints.txt tests/support/lowest.py

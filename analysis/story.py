@@ -127,10 +127,9 @@ def build_story(key: str, stores: Sequence[LogStore]) -> Story:
         for stream in sorted({name_of(record.node) for record in records} or streams)
         if (truncated_through := streams[stream].truncated_through(stream))
     ]
-    waiting, missing = (
-        list(_waiting_lines(records, waits, log_of, LostNodes(stores))),
-        sorted(mentioned - streams.keys()),
-    )
+    # The story of one attempt has only some of its request's records, so it cannot tell whether the request waits.
+    whole = [r for r in records if r.machine not in _REQUEST_MACHINES or r.key in requests]
+    waiting, missing = list(_waiting_lines(whole, waits, log_of, LostNodes(stores))), sorted(mentioned - streams.keys())
     return Story(key, list(_in_causal_order(records)), waiting, missing, gaps, list(damage))
 
 

@@ -1,7 +1,6 @@
 """Helpers for the commands that read logs."""
 
 import os
-import sqlite3
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -11,14 +10,11 @@ import msgspec
 
 from ..events.log.locations import is_url, open_log
 from ..events.log.sql_log import SqlLog
-from ..events.log.sqlite_connection import Connection
+from ..events.log.sqlite_log import is_of_another_program
 from ..events.peers import node_name_of
 from ..fsm.machine import Machine
 from .lookup import find_machine
 from .output import UsageError, print_error
-
-_APPLICATION_ID = int.from_bytes(b"kvra")
-_LOG_TABLES = {"streams", "batches", "snapshots"}
 
 
 def split_logs_and_machines(names: Sequence[str]) -> tuple[list[str], list[Machine[Any]]]:
@@ -50,25 +46,12 @@ def log_files_in(path: str, skipped: set[str] | None = None) -> list[str]:
         raise UsageError(f"{path}: this folder has no .db file")
     skipped = set() if skipped is None else skipped
     for file in files:
-        if file not in skipped and _is_of_another_program(file):
+        if file not in skipped and is_of_another_program(file):
             print_error(f"warning: skipping {file}, which is a SQLite database but not a kvratchet log")
             skipped.add(file)
     if not (logs := [file for file in files if file not in skipped]):
         raise UsageError(f"{path}: this folder has no kvratchet log")
     return logs
-
-
-def _is_of_another_program(file: str) -> bool:
-    """Return whether a file is a healthy SQLite database that has neither the mark nor the tables of a log."""
-    try:
-        with closing(Connection(os.path.abspath(file), read_only=True)) as db:
-            return (
-                db.rows("PRAGMA application_id") != [(_APPLICATION_ID,)]
-                and not _LOG_TABLES.issubset(name for (name,) in db.rows("SELECT name FROM sqlite_master"))
-                and db.rows("PRAGMA quick_check(1)") == [("ok",)]
-            )
-    except (sqlite3.Error, OSError):
-        return False  # It may be a damaged log. Opening it as one reports what is wrong.
 
 
 def select_streams(stores: Sequence[SqlLog], node: str | None) -> list[tuple[SqlLog, str]]:

@@ -11,7 +11,6 @@ from ..fsm.room.sharding import RankLayout
 from ..runtime.core.driver import AsyncWaiter, DriverCallbacks
 from ..runtime.core.user_calls import AsyncRunner, Done
 from ..runtime.handles import host_of
-from ..runtime.rooms.allocator import BlockAllocator
 from ..transports.address import Site, split_address
 from ..transports.memory import Memory
 from ..transports.plugin import Transport
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
 _SYNC_S = 0.0005
 """How long a write to the log takes."""
 _TIMER_RANK = 1
-_MAX_NAMED_BLOCKS = 32
 
 
 class SimDriver(NodeProcess):
@@ -143,10 +141,6 @@ class SimDriver(NodeProcess):
 
     def watch_blocks(self, describe_held: Callable[[], str | None]) -> None:
         self.block_holders.append(describe_held)
-
-    def kept_blocks(self) -> list[str]:
-        """Describe the blocks that users have not given back, with the numbers of those from an allocator."""
-        return [what + _block_numbers(held) for held in self.block_holders if (what := held())]
 
     def all_gather(self, group: Any, data: bytes) -> list[bytes]:
         return self.env.collectives.all_gather(self, data, self.waiter())
@@ -275,15 +269,6 @@ class _LazyRunner:
     def stop(self) -> None:
         if self._runner is not None:
             self._runner.stop()
-
-
-def _block_numbers(describe_held: Any) -> str:
-    """Return the words that name the allocated blocks, if this is a method of a `BlockAllocator`."""
-    if not isinstance(allocator := getattr(describe_held, "__self__", None), BlockAllocator):
-        return ""
-    blocks: list[int] = sorted(cast(Any, allocator)._owner.blocks._taken)
-    more = f" and {len(blocks) - _MAX_NAMED_BLOCKS} more" if len(blocks) > _MAX_NAMED_BLOCKS else ""
-    return f": {blocks[:_MAX_NAMED_BLOCKS]}{more}"
 
 
 def driver_of(node: object) -> SimDriver:

@@ -154,7 +154,7 @@ class Simulation(Environment):
         running = {
             name: driver_of(n) for name, n in self.nodes.items() if not (driver_of(n).dead or host_of(n).is_closed)
         }
-        return [(name, what) for name, driver in running.items() for what in driver.kept_blocks()]
+        return [(name, what) for name, driver in running.items() for held in driver.block_holders if (what := held())]
 
     def _is_drained(self) -> bool:
         if self.data_plane.in_flight or self.scheduler.now < self.control_plane.quiet_at:

@@ -5,10 +5,8 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from types import TracebackType
 from typing import Any, Self, cast
 
-from ..analysis.story import Story, build_story
+from ..analysis.story import build_story
 from ..events.errors import KvratchetError
-from ..events.log.store import LogStore
-from ..fsm.serving.request import REQUEST
 from ..runtime import Node, Pool
 from ..runtime.handles import Handle, block_indices, impl_of
 from ..transports.plugin import Fences, check_fences
@@ -207,7 +205,7 @@ class World(Handle[Simulation]):
         """Return what has happened to the request, room or worker with this `key`, as `kvratchet story` prints it."""
         self._impl.store_logs()
         with self._impl.disks.readable() as stores:
-            return str(_without_false_waits(build_story(str(key), stores), stores))
+            return str(build_story(str(key), stores))
 
     def __enter__(self) -> Self:
         """Return the world, which checks its invariants when the block ends."""
@@ -251,13 +249,3 @@ class World(Handle[Simulation]):
     def _check_outside_loops(self) -> None:
         if self._impl.scheduler.is_inside_loop():
             raise RuntimeError("a spawned loop cannot run the world or inject faults; it waits with its node")
-
-
-def _without_false_waits(story: Story, stores: Sequence[LogStore]) -> Story:
-    """Correct the story of one attempt, which lacks its request's later records and so takes it to be still waiting."""
-    for key in dict.fromkeys(record.key for record in story.records if record.machine == REQUEST.name):
-        waits = [line for line in story.waiting if line.startswith(f"{REQUEST.name} {key} on ")]
-        if waits and key != story.key and (false := set(waits) - set(build_story(key, stores).waiting)):
-            story.waiting = [line for line in story.waiting if line not in false]
-            story.gaps.append(f"request {key} went on after this; world.story({key!r}) has the rest.")
-    return story

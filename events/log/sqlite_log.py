@@ -16,6 +16,7 @@ from .sqlite_files import COMPANION_SUFFIXES, remove_files
 from .store import DamagedLogError, LogError, Mode, RecordBatch
 
 _APPLICATION_ID = int.from_bytes(b"kvra")
+_LOG_TABLES = {"streams", "batches", "snapshots"}
 _SCHEMA = (
     "CREATE TABLE streams (stream TEXT PRIMARY KEY, forgotten INTEGER NOT NULL)",
     """CREATE TABLE batches (
@@ -205,3 +206,16 @@ class SqliteLog(SqlLog):
             raise kind(f"{self.name}: cannot {verb} the log: {error}") from None
         except OSError as error:
             raise LogError(f"{self.name}: cannot {verb} the log: {error.strerror}") from None
+
+
+def is_of_another_program(file: str) -> bool:
+    """Return whether a file is a healthy SQLite database that has neither the mark nor the tables of a log."""
+    try:
+        with closing(Connection(os.path.abspath(file), read_only=True)) as db:
+            return (
+                db.rows("PRAGMA application_id") != [(_APPLICATION_ID,)]
+                and not _LOG_TABLES.issubset(name for (name,) in db.rows("SELECT name FROM sqlite_master"))
+                and db.rows("PRAGMA quick_check(1)") == [("ok",)]
+            )
+    except (sqlite3.Error, OSError):
+        return False  # It may be a damaged log. Opening it as one reports what is wrong.

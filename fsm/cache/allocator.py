@@ -26,6 +26,11 @@ class Allocator:
         """The number of blocks that have been freed but are still pinned."""
         return self.total - len(self._free) - len(self._taken)
 
+    @property
+    def taken(self) -> Collection[int]:
+        """The blocks that are allocated and not yet freed."""
+        return self._taken
+
     def allocate(self, count: int) -> list[int] | None:
         """Return `count` blocks, or None if fewer are available.
 

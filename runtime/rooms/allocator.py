@@ -8,6 +8,9 @@ from ..handles import BlockQueue, Shortage, block_indices, check_int, impl_of
 from .allocation import Allocation, AllocationHistory, check_current
 from .pool import Pool, PoolImpl
 
+_MAX_NAMED = 32
+"""How many leaked blocks a report names."""
+
 
 class BlockAllocator:
     """Hands out the blocks of a pool. Any thread may use it.
@@ -91,10 +94,11 @@ class BlockAllocator:
             self._owner.free(indices)
 
     def _describe_held(self) -> str | None:
-        blocks = self._owner.blocks
-        if self._pool.is_closing or not (taken := blocks.total - blocks.available - blocks.held):
+        if self._pool.is_closing or not (taken := sorted(self._owner.blocks.taken)):
             return None
-        return f"blocks of pool {self._pool.name!r} were allocated and never freed ({taken} of them)"
+        named, rest = taken[:_MAX_NAMED], len(taken) - _MAX_NAMED
+        listed = f"{named} and {rest} more" if rest > 0 else str(named)
+        return f"blocks of pool {self._pool.name!r} were allocated and never freed ({len(taken)} of them): {listed}"
 
     def _take(self, count: int) -> list[int] | Shortage:
         if (count := check_int(count, "count")) > self._pool.blocks:

@@ -129,8 +129,7 @@ def test_the_story_of_an_attempt_does_not_say_that_a_request_which_has_ended_sti
         request = leave_a_request_unanswered(world)
         world.run(0.5)
         attempt = re.search(r"attempt=(\S+)", world.story("r"))[1]
-        assert "request r on router is still running" in world.story(attempt)
+        assert "request r on router is still running" in world.story("r")
         world.run(600)
         assert request.failure
         assert "request r on router is still" not in world.story(attempt)
-        assert "world.story('r') has the rest" in world.story(attempt)
