@@ -28,7 +28,7 @@ include_patterns = ["*.md", "docs/**"]
 exclude_patterns = [".*", "build"]
 default_role = "code"
 
-myst_heading_anchors = 3
+myst_heading_anchors = 4
 myst_fence_as_directive = ["mermaid"]
 mermaid_height = "auto"
 
