@@ -1,6 +1,7 @@
 """The parts of a connector that do not depend on its engine.
 
     settings.py     A connector's settings, and the node and the worker made from them.
+    addresses.py    Builds a node's address from a host and a port.
     log_files.py    One log file for each process, and the removal of old ones.
     pools.py        Registers a rank's layers as pools, and finds a request's blocks in them.
     commands.py     What an engine's scheduler tells its ranks to send and load.

@@ -11,6 +11,7 @@ import msgspec
 import zmq
 
 from ...runtime import Worker
+from .addresses import tcp_address
 from .prefixes import BLOCK_BYTES, TOKEN_BYTES, chained_hashes, packed, seed_of
 
 MAX_BATCH_BYTES, MAX_BLOCKS = 64 * 2**20, 500_000
@@ -33,7 +34,7 @@ class EventSource(msgspec.Struct, frozen=True):
         port = self.endpoint.rpartition(":")[2]
         if not (self.endpoint.startswith("tcp://") and port.isdecimal()):
             return None
-        return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+        return tcp_address(host, int(port))
 
 
 def read_event_sources(answer: bytes) -> Mapping[int, EventSource]:

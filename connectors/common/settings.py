@@ -13,6 +13,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from ...runtime import Deadlines, Endpoint, Node, Timeouts, Worker
 from ...transports import Transport
+from .addresses import tcp_address, with_port_offset
 from .kv_events import EventSource, follow_kv_events
 from .log_files import LogFile, Owner, is_url
 from .prefixes import BLOCK_TOKENS
@@ -97,8 +98,8 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
         number = replica * world_size + rank
         listen = self.listen or tcp_address(ip or "127.0.0.1", 0)
         options: dict[str, Any] = {
-            "listen": _with_port_offset(listen, number),
-            "advertise": self.advertise and _with_port_offset(self.advertise, number),
+            "listen": with_port_offset(listen, number),
+            "advertise": self.advertise and with_port_offset(self.advertise, number),
             "data_port": self.data_port and self.data_port + number,
             "insecure": self.insecure,
             "discovery": self.discovery,
@@ -213,13 +214,3 @@ def _follow_own_events(worker: Worker, find: Callable[[Endpoint], EventSource | 
     if source := find(worker.endpoint):
         host = "127.0.0.1" if "*" in source.endpoint else worker.endpoint.host or ""
         follow_kv_events(worker, source, host, cache_tokens)
-
-
-def _with_port_offset(address: str, offset: int) -> str:
-    """Return the address with `offset` added to its port. Port 0, which means any free port, stays."""
-    host, _, port = address.rpartition(":")
-    return f"{host}:{int(port) + offset}" if port.isdecimal() and int(port) else address
-
-
-def tcp_address(host: str, port: int) -> str:
-    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"

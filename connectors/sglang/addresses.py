@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from sglang.srt.runtime_context import get_disagg, get_parallel, get_serving
 from sglang.srt.utils.network import get_local_ip_auto
 
-from ..common.settings import Settings, tcp_address
+from ..common.addresses import tcp_address
+from ..common.settings import Settings
 
 _WILDCARDS = ("0.0.0.0", "::")
 

@@ -18,11 +18,11 @@ from sglang.srt.disaggregation.kv_events import KVEventsConfig, ZmqEventPublishe
 from sglang.srt.runtime_context import get_disagg, get_memory, get_observability, get_parallel, get_serving, get_spec
 
 from ...runtime import Endpoint, Node, Pool, Room
+from ..common.addresses import tcp_address
 from ..common.commands import Span
 from ..common.facts import Facts, digest
 from ..common.kv_events import EventSource
 from ..common.pools import RankPools
-from ..common.settings import tcp_address
 from .addresses import at_bootstrap_port, http_host, own_host
 from .first_token import FirstTokens
 from .layers import TABLES, Model, read_layers
