@@ -6,7 +6,6 @@ correct, are rewritten.
 """
 
 import re
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -61,9 +60,8 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 class CompletionStream:
     """One client's stream, over all the attempts that serve it."""
 
-    def __init__(self, body: Body, reply: Reply, *, is_chat: bool, context_tokens: int | None) -> None:
-        self._new_transcript = partial(Transcript, body, is_chat=is_chat, context_tokens=context_tokens)
-        self.transcript = self._new_transcript()
+    def __init__(self, body: Body, reply: Reply, *, is_chat: bool) -> None:
+        self.transcript = Transcript(body, is_chat=is_chat)
         self._reply, self._is_chat = reply, is_chat
         self._hides_ids, self._hides_counts = not body.uses("return_token_ids"), False
         self._has_one_choice = not body.uses("n") or body.get("n") == 1
@@ -75,13 +73,13 @@ class CompletionStream:
         self._held_text = ""
         self._continuation: Continuation | None = None
 
-    def request_for(self, dialect: Dialect, request: EngineRequest) -> EngineRequest:
+    async def request_for(self, dialect: Dialect, request: EngineRequest) -> EngineRequest:
         """Return the request for the next attempt, whose engine has this dialect, given the client's."""
         if self._reply.response is None:  # An earlier attempt may have had tokens that were never passed on.
-            self.transcript, self._reply.output_tokens = self._new_transcript(), 0
+            self.transcript, self._reply.output_tokens = Transcript(self._body, is_chat=self._is_chat), 0
         self.transcript.expect(dialect)
         if self._continuation is not None:
-            request = dialect.continued(request, self._continuation)
+            request = await dialect.continued(request, self._continuation)
         if dialect.streams_token_ids(request.path):
             # With token ids, vLLM would leave the echo out.
             more, self._hides_counts = {} if self._body.uses("echo") else {"return_token_ids": True}, False
@@ -104,12 +102,8 @@ class CompletionStream:
             CallError: The engine has broken off.
             HttpError, EngineError: It has sent an error.
         """
-        splitter, reply, unsent, has_output = (
-            EventSplitter(),
-            self._reply,
-            list[bytes](),
-            self._reply.response is not None,
-        )
+        splitter, reply, unsent = EventSplitter(), self._reply, list[bytes]()
+        has_output = reply.response is not None
         cached: int | None = None
         while True:
             events = splitter.feed(await call.next_bytes())
@@ -174,7 +168,7 @@ class CompletionStream:
         for choice in chunk.choices:
             self._note(choice, chunk.usage if self._has_one_choice else None)
             prompt = choice.prompt_token_ids or prompt
-        if len(prompt) > len(b"null") and self._resumed_at is None:
+        if prompt and self._resumed_at is None and bytes(prompt) != b"null":
             self.transcript.prompt = bytes(prompt)
         if chunk.usage and not chunk.choices:
             self._has_usage = True

@@ -25,7 +25,6 @@ class Card(msgspec.Struct):
     id: str
     owned_by: str | None = None
     parent: str | None = None
-    max_model_len: int | None = None
 
 
 class _ModelList(msgspec.Struct):
@@ -54,8 +53,6 @@ class Engine:
         self.heard_at = 0.0
         """When it last sent a part of an answer."""
         self.open_requests = self.open_streams = 0
-        self.context_tokens: int | None = None
-        """The longest context of its base model, if it says."""
         self.tokenizes_from = 0.0
         """When it may next be asked to count tokens, after a failure to."""
         self.on_change: Callable[[], None] = lambda: None
@@ -132,7 +129,6 @@ class Engine:
         listed = {card.id: entry for card, entry in zip(cards, entries, strict=True)}
         has_changed = (model, listed.keys()) != (self.model, self.cards.keys())
         self.model, self.cards = model, listed
-        self.context_tokens = base.max_model_len
         self.adapters = frozenset(card.id for card in cards if card.parent is not None)
         if has_changed:
             self.on_change()

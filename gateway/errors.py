@@ -40,6 +40,10 @@ class EngineError(KvratchetError):
         self.refusal = refusal
 
 
+def cannot_resume(why: str) -> HttpError:
+    return HttpError(503, f"the answer was cut off, and cannot be resumed because {why}")
+
+
 def error_for(
     status: int, body: bytes, engine: str, role: EngineRole | None, retry_after: str | None = None
 ) -> HttpError | EngineError:

@@ -11,7 +11,7 @@ from .completions import CompletionStream
 from .dialects import CHAT, EngineRequest
 from .engine import PROBE_TIMEOUT_S, Engine
 from .engine_client import Call, CallError
-from .errors import EngineError, HttpError
+from .errors import EngineError, HttpError, cannot_resume
 from .fleet import Fleet
 from .options import Options
 from .reply import Reply, is_plain_text
@@ -49,8 +49,7 @@ class Exchange:
         reply.model = self._target.name
         self._is_streamed, self._stream = bool(body.get("stream", bool)), None
         if self._is_streamed and self._path in _COMPLETIONS:
-            context_tokens = min((engine.context_tokens or 0 for engine in self._target.engines), default=0)
-            self._stream = CompletionStream(body, reply, is_chat=self._path == CHAT, context_tokens=context_tokens)
+            self._stream = CompletionStream(body, reply, is_chat=self._path == CHAT)
         self._request: Request | None = None
         self._run: AttemptRun | None = None
         self._busy_engines: list[Engine] = []
@@ -139,7 +138,7 @@ class Exchange:
         await engine.dialect.check(self._body)
         request = EngineRequest(self._path, self._body.fields, headers_for_engines(self._reply))
         if self._stream is not None:
-            request = self._stream.request_for(engine.dialect, request)
+            request = await self._stream.request_for(engine.dialect, request)
         if self._path == "/v1/responses":
             request = request._replace(fields={**request.fields, "request_id": self._response_id(engine)})
         return engine.dialect.adapted(request, self._body, self._reply.id, self._target.name)
@@ -209,7 +208,7 @@ class Exchange:
             continuation = None if obstacle or stream is None else await stream.transcript.continuation(tokenizer)
             if stream is None or continuation is None:
                 obstacle = obstacle or "its tokens could not be matched with its text"
-                raise HttpError(503, f"the answer was cut off, and cannot be resumed because {obstacle}: {cause}")
+                raise cannot_resume(f"{obstacle}: {cause}")
             stream.resume(continuation)
             delivered = len(stream.transcript.tokens)
         try:

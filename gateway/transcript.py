@@ -48,20 +48,16 @@ class _Message(msgspec.Struct):
 
 
 class Transcript:
-    """The tokens of one streamed answer, over all its attempts.
+    """The tokens of one streamed answer, over all its attempts."""
 
-    Args:
-        context_tokens: The model's longest context, if its engines say. It ends a chat that sets no limit of its own.
-    """
-
-    def __init__(self, body: Body, *, is_chat: bool, context_tokens: int | None) -> None:
+    def __init__(self, body: Body, *, is_chat: bool) -> None:
         self.prompt: bytes | None = None
         """The prompt's token ids as JSON, once the engine has sent them."""
         self.tokens = array("I")
         self.is_exact = True
         """False once the stream has had something that token ids cannot carry over, such as a tool call."""
         self.has_ended = False
-        self._body, self._is_chat, self._context_tokens = body, is_chat, context_tokens
+        self._body, self._is_chat = body, is_chat
         self._may_hold_text = body.uses("stop")
         """Whether an event with one token and some text may lack a part of that token's text."""
         self._obstacle_in_dialect: str | None = None
@@ -102,7 +98,7 @@ class Transcript:
         return self.prompt.count(b",") + 1 if self.prompt else self._counted_prompt
 
     def _limit(self) -> int | None:
-        """Return the most tokens that the answer may have, or None if only the model's context limits it."""
+        """Return the request's own limit on the answer's tokens, or None if it leaves that to the engine."""
         if self._is_chat:
             return self._body.get("max_completion_tokens", int) or self._body.get("max_tokens", int)
         return self._body.get("max_tokens", int) or _COMPLETION_TOKENS
@@ -123,8 +119,6 @@ class Transcript:
                 return f"it sets {name:.50}"
         if self._obstacle_in_dialect:
             return self._obstacle_in_dialect
-        if not (self._limit() or self._context_tokens):
-            return "it has no limit on its length, and its engine lists no max_model_len"
         if self.has_ended:
             return "it had ended"
         if not self._is_chat and body.prompt_count > 1:
@@ -154,13 +148,11 @@ class Transcript:
         self._settled = kept
         self._unsettled_text.clear()
         fields: dict[str, Any] = {name: body.fields[name] for name in _CARRIED_OVER if name in body.fields}
-        limit = self._limit() or (self._context_tokens or 0) - len(prompt)
         fields |= {
             "prompt": Raw(msgspec.json.encode([*prompt, *self.tokens])),
-            "max_tokens": limit - kept,
             "min_tokens": max(0, (body.get("min_tokens", int) or 0) - kept),
         }
-        return Continuation(fields, held_text, is_limited=self._limit() is not None)
+        return Continuation(fields, held_text, kept, self._limit())
 
     async def _find_ids(self, tokenizer: Tokenizer) -> bool:
         """Find the ids of the prompt and of the text that came without them. Return whether their counts are right."""

@@ -37,11 +37,13 @@ class Continuation(NamedTuple):
     """The request that continues an answer."""
 
     fields: dict[str, Any]
-    """Those of a completion whose prompt is token ids."""
+    """Those of a completion whose prompt is token ids, except for `max_tokens`."""
     held_text: str
     """The text of its prompt that the client has yet to get."""
-    is_limited: bool
-    """Whether its `max_tokens` comes from the client, and not from the length of the model's context."""
+    delivered_tokens: int
+    """How many tokens of the answer its prompt has."""
+    limit: int | None
+    """The client's limit on the tokens of the whole answer, if it has one."""
 
 
 class Gauges(NamedTuple):
@@ -130,5 +132,5 @@ class Dialect(ABC):
         """Return why this kind of engine would continue the request's answer differently, or None if it would not."""
 
     @abstractmethod
-    def continued(self, request: EngineRequest, continuation: Continuation) -> EngineRequest:
-        """Return the request that asks for a continuation, given the client's."""
+    async def continued(self, request: EngineRequest, continuation: Continuation) -> EngineRequest:
+        """Return the request that asks for a continuation, given the client's. Raise `HttpError` if none can."""

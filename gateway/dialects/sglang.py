@@ -198,16 +198,15 @@ class Sglang(Dialect):
             return "its server's --chat-template has stop strings of its own"
         return None
 
-    def continued(self, request: EngineRequest, continuation: Continuation) -> EngineRequest:
-        given = continuation.fields
+    async def continued(self, request: EngineRequest, continuation: Continuation) -> EngineRequest:
+        given, limit = continuation.fields, continuation.limit
+        remaining = {} if limit is None else {"max_tokens": limit - continuation.delivered_tokens}
         if request.path == COMPLETION:
-            return request._replace(fields=given)
+            return request._replace(fields=given | remaining)
         # A chat stays one, since only chats take their defaults for sampling from the model.
         fields = {name: value for name, value in request.fields.items() if name not in _LIMITS}
         fields |= {"input_ids": given["prompt"], "min_tokens": given["min_tokens"]}
-        return request._replace(
-            fields=fields | ({"max_tokens": given["max_tokens"]} if continuation.is_limited else {})
-        )
+        return request._replace(fields=fields | remaining)
 
 
 def _token_ids(body: Body, name: str) -> list[int]:

@@ -11,7 +11,7 @@ from ...connectors.common.kv_events import read_event_sources
 from ...runtime import Attempt, Endpoint
 from ..bodies import Body
 from ..engine_client import CallError
-from ..errors import EngineError
+from ..errors import EngineError, cannot_resume
 from ..options import EngineRole
 from .dialect import (
     CHAT,
@@ -30,7 +30,8 @@ from .dialect import (
 _METRIC = re.compile(rb"^vllm:(\w+)(\{[^\n]*\})? (\S+)$", re.MULTILINE)
 _PROGRESS = (b"generation_tokens_total", b"prompt_tokens_total", b"kv_cache_usage_perc")
 _CACHE_SIZE = re.compile(rb'\b(block_size|num_gpu_blocks)="(\d{1,12})"')
-_DESCRIBE_TIMEOUT_S = 60
+_REFUSED_MIN_TOKENS = re.compile(rb"min_tokens.{0,80}max_tokens=(\d{1,12})")
+_QUESTION_TIMEOUT_S = 60
 _RECOMPUTED_BY_DECODE = ("prompt_logprobs", "use_beam_search", "prompt_embeds", "echo")
 _NOT_FOR_PREFILL = (
     *("max_completion_tokens", "min_tokens", "n", "best_of", "stream", "stream_options", "return_token_ids"),
@@ -105,7 +106,7 @@ class Vllm(Dialect):
         connector, lacks_connector = _Connector(), False
         if role != "union":
             question = _one_token(model, kv_transfer_params={"describe": True})
-            status, answer = await self._fetch(COMPLETION, question, timeout=_DESCRIBE_TIMEOUT_S)
+            status, answer = await self._fetch(COMPLETION, question, timeout=_QUESTION_TIMEOUT_S)
             if status >= 500:
                 raise CallError(f"it answered {status} to a request for one token")
             with suppress(msgspec.DecodeError):
@@ -152,8 +153,25 @@ class Vllm(Dialect):
     def obstacle_to_resuming(self, path: str, body: Body) -> str | None:
         return None
 
-    def continued(self, request: EngineRequest, continuation: Continuation) -> EngineRequest:
-        return request._replace(path=COMPLETION, fields=continuation.fields)
+    async def continued(self, request: EngineRequest, continuation: Continuation) -> EngineRequest:
+        if (limit := await self._limit_of(request) or continuation.limit) is None:
+            raise cannot_resume("it sets no max_tokens, and its engine does not say how long it may be")
+        if (remaining := limit - continuation.delivered_tokens) < 1:
+            raise cannot_resume("it is already as long as the next engine allows")
+        return request._replace(path=COMPLETION, fields=continuation.fields | {"max_tokens": remaining})
+
+    async def _limit_of(self, request: EngineRequest) -> int | None:
+        """Return the most tokens that the engine would generate for a client's request, or None if it does not say.
+
+        The model's generation config may set or lower that limit, and a stock engine has no route that reports it. But
+        the engine names the limit when it refuses a `min_tokens` above it, which it does without computing anything.
+        """
+        fields = {name: value for name, value in request.fields.items() if not name.startswith("stream")}
+        question = msgspec.json.encode(fields | {"min_tokens": 2**31 - 1})
+        status, answer = await self._fetch(request.path, question, timeout=_QUESTION_TIMEOUT_S)
+        if status >= 500:
+            raise CallError(f"it answered {status} when it was asked for its limit on the answer's length")
+        return int(named[1]) if status == 400 and (named := _REFUSED_MIN_TOKENS.search(answer)) else None
 
     async def _metrics(self) -> list[tuple[bytes, bytes, bytes]]:
         """Return the name, the labels and the value of each of the engine's metrics."""

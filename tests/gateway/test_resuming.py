@@ -109,10 +109,31 @@ def test_wherever_it_is_cut_no_text_is_lost_wrong_or_repeated(run, fleet, tokens
     assert exact >= (15 if specials else 32 if is_sglang else 40)
 
 
+@pytest.mark.parametrize(
+    ("setting", "body"), [("default_limit", CHAT), ("highest_limit", {"prompt": "Once", "max_tokens": 30})]
+)
+def test_a_limit_from_the_models_generation_config_counts_the_whole_answer(run, fleet, setting, body):
+    for engine in (*fleet[1], fleet[2]):
+        setattr(engine, setting, 12)
+    got, expected = run(body, (7, "abort"))
+    assert is_unbroken(got, expected) and got.usage[0][1] == 12
+
+
+def test_a_stream_needs_a_limit_of_its_own_if_its_engine_does_not_tell_one(run, fleet, monkeypatch):
+    monkeypatch.setattr(MockEngine, "_refusal", lambda *_: web.json_response({}, status=400))
+    assert is_unbroken(*run(CHAT | {"max_tokens": 20}, (7, "abort")))
+    got, expected = run(CHAT, (7, "abort"))
+    assert "does not say how long" in got.error["message"] and expected.text.startswith(got.text)
+
+
 @pytest.mark.parametrize("fault", ["die", "hang"])
 def test_a_stream_that_lacks_only_its_end_is_ended_and_not_continued(run, fleet, fault):
     assert is_unbroken(*run({"prompt": "Once", "stop": "a", "max_tokens": 50}, ("end", fault)))
     assert sum(len(engine.requests) for engine in fleet[1]) == 1
+
+
+def test_a_prompt_of_one_short_token_id_resumes(run):
+    assert is_unbroken(*run({"prompt": [7]}, (5, "abort")))
 
 
 def test_a_client_that_asks_for_token_ids_gets_each_once(run):

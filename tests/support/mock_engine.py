@@ -68,6 +68,8 @@ class MockEngine:
         """A function of a request's body and its number of tokens so far. It returns a fault, or an event to await."""
         self.answer = None
         """A function that returns the response to give in place of generating."""
+        self.default_limit = self.highest_limit = None
+        """What a generation config may set: the limit of a chat that has none, and a limit on all answers."""
         self.is_frozen, self.running, self.waiting, self.generated = False, 0, 0, 0
 
     @property
@@ -112,6 +114,8 @@ class MockEngine:
         if body.get("kv_transfer_params") == {"describe": True}:
             described = {"kv_format": self.kv_format} if self.has_connector else None
             return web.json_response({"kv_transfer_params": described})
+        if body.get("min_tokens") and body["min_tokens"] > (limit := self._limit(body, prompts_of(body)[0])):
+            return self._refusal(f"min_tokens must be less than or equal to max_tokens={limit}, got too many.")
         self.requests.append({"path": path, "headers": http.headers, **body})
         if self.answer and (response := self.answer(body)) is not None:
             return response
@@ -140,6 +144,14 @@ class MockEngine:
             return web.Response(text=metrics * self.has_metrics)
         return web.json_response(answers.get(path, {"path": path, "engine": self.name}))
 
+    def _refusal(self, message):
+        return web.json_response({"error": {"message": message, "code": 400}}, status=400)
+
+    def _limit(self, body, prompt):
+        default = (self.default_limit or max(8, CONTEXT_TOKENS - len(prompt))) if "messages" in body else 16
+        limit = body.get("max_tokens") or default
+        return min(limit, self.highest_limit or limit)
+
     def _tokenized(self, body):
         return {"tokens": prompts_of(body)[0]}
 
@@ -160,7 +172,7 @@ class MockEngine:
     async def _steps(self, body, prompt):
         """Yield each event's new tokens, new text and finish reason, or the name of a fault."""
         stops = [body["stop"]] if isinstance(body.get("stop"), str) else body.get("stop") or []
-        limit = body.get("max_tokens") or (max(8, CONTEXT_TOKENS - len(prompt)) if "messages" in body else 16)
+        limit = self._limit(body, prompt)
         output, text, sent, reported = [], "", 0, 0
         while True:
             if self.fault and len(output) == reported and (fault := self.fault(body, len(output))):
