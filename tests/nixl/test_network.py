@@ -45,14 +45,14 @@ def test_it_does_not_listen_on_an_interface_that_the_user_has_ruled_out(monkeypa
         Node("n", transport="nixl")
 
 
-def test_a_sender_gets_its_blocks_back_when_the_kernel_gives_up_on_a_host_that_has_vanished():
+def test_a_sender_gets_its_blocks_back_from_a_host_that_has_vanished_and_writes_to_it_again_when_it_returns():
     with two_hosts() as (here, there), Remote(here.prefix_with_sysfs) as p, Remote(there.prefix_with_sysfs) as d:
-        here.run("sysctl -q net.ipv4.tcp_retries2=3")  # The default takes a quarter of an hour.
+        p("from kvratchet.transports.nixl import paths; paths.UNACKNOWLEDGED_S = 1", "None")
         for number, process in enumerate((p, d), 1):
             process(
                 "os.environ.update(UCX_TLS='tcp', UCX_LOG_FILE='stderr')",
                 f"node = Node('n{number}', transport='nixl', listen='tcp://10.9.0.{number}:7100', insecure=True)",
-                "pool = node.register('kv', np.zeros((64, 2**20), np.uint8))",
+                "pool = node.register('kv', np.zeros((65, 2**20), np.uint8))",
                 "None",
             )
         p("node.sender(0, pool).send([0]); room = node.sender(1, pool)", "None")
@@ -64,7 +64,12 @@ def test_a_sender_gets_its_blocks_back_when_the_kernel_gives_up_on_a_host_that_h
         eventually(lambda: p("room.poll() is Status.WAITING_FOR_INPUT"))
         there.run("ip address flush dev v0")
         p("room.send(range(64))", "None")
-        eventually(lambda: p("room.releasable"), 60)
+        eventually(lambda: p("room.releasable"), 30)  # The kernel's own limit is a quarter of an hour.
+        there.run("ip address add 10.9.0.2/24 dev v0")
+        eventually(lambda: d("room.poll() is Status.FAILED"), 30)
+        p("node.sender(2, pool).send([0])", "None")
+        d("node.receiver(2, pool, [64], source='tcp://10.9.0.1:7100').wait(30)", "None")
+        assert not d("room.releasable")  # The failed write is in doubt.
 
 
 def test_blocks_go_over_tcp_only_if_the_user_has_named_it():

@@ -10,6 +10,12 @@ from ..address import Site, resolve
 from ..devices import is_active, port_folders, port_name
 from ..plugin import UnavailableError
 
+UNACKNOWLEDGED_S = 60
+"""How long a write over TCP may make no progress before the kernel closes its connection.
+
+Nothing else ends a write to a host that has vanished, and the kernel's own limit is about 15 minutes. This one is not
+shorter because it also ends a write to a stopped process, whose blocks then stay in quarantine when it wakes.
+"""
 _INSECURE = (
     "{}, so UCX would listen on TCP, and whoever reaches it can write to this process's memory, whatever the secret:"
     " pass insecure=True to the node, on a network that you trust"
@@ -34,7 +40,9 @@ class Paths(NamedTuple):
         if self.interface:
             # A blocking `connect` to a dead host would hold up the writes to every other peer.
             settings |= {"TCP_AF_PRIO": self.family, "TCP_CONN_NB": "y"}
-        if self.interface and not self.may_write_over_tcp:
+        if self.may_write_over_tcp:
+            settings["TCP_USER_TIMEOUT"] = os.environ.get("UCX_TCP_USER_TIMEOUT") or f"{UNACKNOWLEDGED_S}s"
+        elif self.interface:
             settings |= {"TCP_PUT_ENABLE": "n", "PROTO_EMULATION_ENABLE": "n"}
         return settings
 
