@@ -44,6 +44,8 @@ class CellParser:
         self._unit = unit
         self.origin: Any = None
         """The first time that was parsed, as the file gives it: a number or a date."""
+        self.reach: float = 0
+        """How far any numeric time was from `origin`, in the file's own numbers."""
         self.line = 0
         """The line being parsed. The caller keeps it up to date."""
         self._confirmed: set[tuple[str, bool]] = set()
@@ -81,7 +83,10 @@ class CellParser:
             since = time - self.origin
         except TypeError:
             raise ValueError("unlike the first time: all are numbers, dates with a zone, or dates without") from None
-        return since.total_seconds() if is_date else since / UNITS_PER_S[self._unit or "s"]
+        if is_date:
+            return since.total_seconds()
+        self.reach = max(self.reach, abs(since))
+        return since / UNITS_PER_S[self._unit or "s"]
 
     def think_s(self, unit: str, value: Any) -> float:
         """Parse a think time that is given in `unit`."""

@@ -28,7 +28,7 @@ from .recordings import (
 )
 from .tables import MAX_TITLE_CHARACTERS, MAX_TITLE_LINES, Table, csv_table, json_objects, json_table
 from .trace import MAX_TOKENS, Arrival, TooLongError, Trace
-from .units import serial_date_warning, unit_error
+from .units import unit_error
 
 MAX_GAP_DAYS = 7
 """The longest gap that is simulated. Heartbeats continue through a gap, so a wrong time could stall a run for days."""
@@ -159,10 +159,9 @@ def _read_text(path: File, formats: Sequence[Format], image_tokens: int) -> Trac
         trace = Trace.of_lines(_arrivals(path, table, parser, image_tokens), table.format.block_tokens)
     if line := _line_of_totals(trace):
         raise InputError(path, line, "this row holds the totals of those above it, and is no request: remove it")
-    if message := unit_error(trace, table.format, parser.origin):
+    if message := unit_error(trace, table.format, parser.origin, parser.reach):
         raise InputError(path, None, message)
-    warning = serial_date_warning(trace, table.format, parser.origin)
-    return replace(trace, format=table.format.name, warnings=[warning] if warning else [])
+    return replace(trace, format=table.format.name)
 
 
 def _sessions_in_folder(folder: Path) -> Iterator[tuple[File, dict[str, Any]]]:

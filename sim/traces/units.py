@@ -22,17 +22,21 @@ _LONGEST_GAP_S, _LONGEST_BURSTGPT_GAP_S = 100, 300
 """The longest plausible median gap between requests. BurstGPT's is longer, because its public files have quiet days."""
 _SERIAL_DATES = (42_736, 51_136)
 """The years 2017 to 2039 as a spreadsheet's serial dates, which count days."""
-_SERIAL_DATES_PER_S = 100
-"""Days that are misread as seconds exceed this rate, unless there are fewer than 100 requests a day."""
+_FEWEST_IN_A_DAY, _SERIAL_SPAN_DAYS = 100, (10, 1000)
+"""Times are taken for serial dates if they span up to 10 days, or up to 1,000 days with 100 requests a day."""
 
 
-def unit_error(trace: Trace, format: Format, first_time: object) -> str | None:
+def unit_error(trace: Trace, format: Format, first_time: object, reach: float) -> str | None:
     """Return an error message if the times seem to be in another unit than the format's, or None if they fit.
 
     The message gives the reason, and the command-line options for either unit. `first_time` is the first row's time as
-    the file gives it, before any unit is applied.
+    the file gives it, before any unit is applied, and `reach` is how far the other times are from it.
     """
-    if format.name == "mapped" or format.unit is None or not isinstance(first_time, int | float):
+    if format.unit is None or format.unit == "d" or not isinstance(first_time, int | float):
+        return None
+    if message := _serial_date_error(trace, format, first_time, reach):
+        return message
+    if format.name == "mapped":
         return None
     unit = format.unit
     requests_per_s = (len(trace) - 1) / trace.duration_s if trace.duration_s else 0
@@ -42,9 +46,7 @@ def unit_error(trace: Trace, format: Format, first_time: object) -> str | None:
         if _UNIX_TIMES_S[0] <= first_time / UNITS_PER_S[other] <= _UNIX_TIMES_S[1] and not may_be_slice:
             why = f"its first time, {first_time}, looks like {_UNIT_NAMES[other]} since 1970"
             return None if other == unit else _error_message(trace, format, why, other)
-    timed = (trace.output_tokens > 1) & (trace.e2e_s > trace.ttft_s)
-    if timed.any():  # The time per token is better evidence than the rate of arrivals.
-        token_s = float(np.median((trace.e2e_s - trace.ttft_s)[timed] / (trace.output_tokens[timed] - 1)))
+    if (token_s := _median_token_s(trace)) is not None:  # This is better evidence than the rate of arrivals.
         why = f"a token would then take {token_s:,.1f} s"
         return (
             _error_message(trace, format, why, _finer_unit(unit, token_s, _SLOWEST_TOKEN_S))
@@ -67,20 +69,27 @@ def unit_error(trace: Trace, format: Format, first_time: object) -> str | None:
     return None
 
 
-def serial_date_warning(trace: Trace, format: Format, first_time: object) -> str | None:
-    """Return a warning if the times look like a spreadsheet's serial dates but were not read as days, or else None.
-
-    It is not an error, because a real burst on a clock that started half a day ago has the same times.
-    """
-    if format.unit == "d" or not isinstance(first_time, int | float):
+def _serial_date_error(trace: Trace, format: Format, first_time: float, days: float) -> str | None:
+    """Return an error message if the times look like a spreadsheet's serial dates, or else None."""
+    most_days = np.clip((len(trace) - 1) / _FEWEST_IN_A_DAY, *_SERIAL_SPAN_DAYS)
+    if not (_SERIAL_DATES[0] <= first_time <= _SERIAL_DATES[1] and 0 < days <= most_days):
         return None
-    is_dense = 0 < trace.duration_s * _SERIAL_DATES_PER_S <= len(trace) - 1
-    if not (is_dense and _SERIAL_DATES[0] <= first_time <= _SERIAL_DATES[1]):
-        return None
+    own, per_s = _UNIT_NAMES[format.unit or "s"], UNITS_PER_S[format.unit or "s"]
+    if (_median_token_s(trace) or 0) * per_s / UNITS_PER_S["d"] > _SLOWEST_TOKEN_S:
+        return None  # If the times were days, the tokens would be far too slow.
     return (
-        f"all {len(trace):,} requests arrive within {trace.duration_s:.3g} s, and the first time, {first_time}, looks"
-        f" like a spreadsheet's date, which counts days: if it is one, give {_map_options(trace, format, 'd')}"
+        f"the unit of {format.fields['time']} is in doubt: its first time, {first_time}, looks like a spreadsheet's"
+        f" date, which counts days, and in {own} all {len(trace):,} requests would arrive in {days / per_s:.3g} s."
+        f" If the times are dates, give {_map_options(trace, format, 'd')};"
+        f" if they are {own}, subtract {int(first_time)} from each"
     )
+
+
+def _median_token_s(trace: Trace) -> float | None:
+    """Return the median time per token, or None if the trace has no token times."""
+    timed = (trace.output_tokens > 1) & (trace.e2e_s > trace.ttft_s)
+    tokens_s = (trace.e2e_s - trace.ttft_s)[timed] / (trace.output_tokens[timed] - 1)
+    return float(np.median(tokens_s)) if timed.any() else None
 
 
 def _finer_unit(unit: str, seconds: float, most_s: float) -> str:

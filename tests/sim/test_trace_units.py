@@ -125,15 +125,30 @@ def test_requests_that_really_arrive_at_once_are_read(tmp_path, times, duration_
     assert (trace.duration_s, trace.warnings) == (duration_s, [])
 
 
-def test_serial_dates_are_read_as_days_and_other_readings_point_to_that(tmp_path):
-    times = [f"{45730.375 + n / 86_400:.8f}" for n in range(31)]
-    trace = read_times(tmp_path, times, ":d")
-    assert trace.duration_s == pytest.approx(30, abs=0.001) and not trace.warnings
-    [warning] = read_times(tmp_path, times, ":s").warnings
-    assert "--map 'time=Request Time:d,input=in,output=out'" in warning
+@pytest.mark.parametrize("unit", [":s", ":ms", ":ns"])
+@pytest.mark.parametrize(("step_s", "count"), [(1, 31), (3600, 31), (600, 3000)])
+def test_serial_dates_in_another_unit_are_refused_with_the_map_that_reads_them(tmp_path, unit, step_s, count):
+    times = [f"{45730.375 + n * step_s / 86_400:.8f}" for n in range(count)]
+    with pytest.raises(InputError, match="give --map 'time=Request Time:d,input=in,output=out'"):
+        read_times(tmp_path, times, unit)
+    assert read_times(tmp_path, times, ":d").duration_s == pytest.approx(step_s * (count - 1), abs=0.001)
+
+
+@pytest.mark.parametrize("format", ["mooncake", "burstgpt", "vidur"])
+def test_serial_dates_in_a_known_format_are_refused(tmp_path, format):
+    with pytest.raises(InputError, match=r"looks like a spreadsheet's date.*--map .*:d,"):
+        read_trace(write_trace(tmp_path, format, 45730.375, 1 / 86_400, 31))
+
+
+def test_times_that_only_begin_like_serial_dates_are_read(tmp_path):
+    assert read_times(tmp_path, range(45730, 45760), ":s").duration_s == 29
+    assert read_trace(write_trace(tmp_path, "mooncake", 45730, 2, 301)).duration_s == 0.6
+    assert read_trace(write_trace(tmp_path, "measured in s", 45730, 0.001, 301)).duration_s == 0.3
+
+
+def test_a_number_without_a_unit_is_refused_with_the_units(tmp_path):
     with pytest.raises(InputError, match="d for a spreadsheet's days"):
-        read_times(tmp_path, times, "")
-    assert not read_times(tmp_path, range(45730, 45760), ":s").warnings
+        read_times(tmp_path, [45730.375], "")
 
 
 def test_a_formats_times_are_never_taken_for_days_since_1970(tmp_path):
