@@ -8,6 +8,7 @@ This is the top layer, so it may import any other package.
   `logs.py`.
 - `plan.py`, `sim.py`, `sweep.py`, `trace.py`, `calibrate.py`, `fit.py`: the commands for capacity planning. They
   share `planning.py`.
+- `result_files.py`: writes scenarios, reports and other results, and never over the user's work.
 - `coordinator.py`, `doctor/`, `fuzz.py`, `diagram.py`, `demo/`: the other commands.
 - `lookup.py`: finds the machine or policy that an argument names.
 - `output.py`: prints tables, JSON and errors.

@@ -8,6 +8,7 @@ from ..sim.planning.scenario_file import read_scenario
 from ..sim.planning.targets import LATENCIES
 from .output import UsageError, print_json, print_table
 from .planning import checking_input, import_plan_module, load_trace, make_executor, print_warnings
+from .result_files import SCENARIO
 
 
 def run(arguments: Namespace) -> int:
@@ -18,9 +19,9 @@ def run(arguments: Namespace) -> int:
             raise UsageError(f"{arguments.config}: describe the run's workers in [union], or [prefill] and [decode]")
         text = read_settings(arguments.config)
         with make_executor(arguments) as executor:
-            result = calibration.calibrate(trace, scenario, executor, full=arguments.full)
+            result = calibration.calibrate(trace, scenario, executor)
         text = calibration.with_timing(text, result["timings"], Path(arguments.config), Path(arguments.out))
-        Path(arguments.out).write_text(text, encoding="utf-8")
+        SCENARIO.write(arguments.out, text)
     print_warnings(result["warnings"])
     if arguments.json:
         print_json(result)

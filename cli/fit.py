@@ -8,6 +8,7 @@ import msgspec
 from ..sim.planning.measured_runs import read_runs
 from .output import print_json, print_table
 from .planning import checking_input, import_plan_module, make_executor
+from .result_files import CONSTANTS
 
 
 def run(arguments: Namespace) -> int:
@@ -16,7 +17,7 @@ def run(arguments: Namespace) -> int:
         runs = read_runs(arguments.runs, arguments.models or Path(arguments.runs).parent)
         with make_executor(arguments) as executor:
             fit = fitting.fit_and_test(runs, executor)
-        Path(arguments.out).write_bytes(msgspec.json.format(msgspec.json.encode(fit), indent=1) + b"\n")
+        CONSTANTS.write(arguments.out, msgspec.json.format(msgspec.json.encode(fit), indent=1).decode() + "\n")
     if arguments.json:
         print_json(msgspec.to_builtins(fit))
         return 0

@@ -16,7 +16,6 @@ _ABOUT = (
     " The commands that read logs, and diagram, also work on machines of your own."
 )
 _POLICIES = "least-load, round-robin, kv-affinity, or module:name for your own"
-_FULL = "run the whole protocol even without faults; it is slower, and requests get the same results"
 _TRACES = "CSV or JSON Lines, plain or .gz, or a coordinator's log"
 _LOGS = "a log's file or postgresql:// URL, or a folder of files"
 _WHERE_DEFAULTS_ARE = "For the defaults, see docs/reference/gateway.md#tuning in the manual."
@@ -82,27 +81,18 @@ def _add_doctor(add: _AddArgument) -> None:
 def _add_planning_commands(command: Callable[..., _AddArgument]) -> None:
     add = command("plan", "find the cheapest deployment of a model that meets your latency targets")
     add("trace", nargs="?", metavar="TRACE", help=f"{_TRACES} (default: generated chat traffic)")
-    add(
-        "--model",
-        required=True,
-        metavar="CONFIG",
-        help="a model's config.json, its folder, or its name on Hugging Face",
-    )
+    add("--model", required=True, metavar="CONFIG", help="a config.json, its folder, or a model's name on Hugging Face")
     add("--gpu", required=True, action="append", metavar="NAMES", help="as in H200,B200; H200=3.5 adds an hour's price")
     add("--max-gpus", type=_positive_int, default=32, metavar="N", help="the most to use (default: %(default)s)")
     _add_targets(add, gaps=True)
     add("--engine", choices=["vllm", "sglang", "trtllm"], default="vllm", help="default: %(default)s")
-    add(
-        "--weights",
-        choices=["bf16", "fp8", "fp4", "int4"],
-        help="the precision of the weights (default: the checkpoint's)",
-    )
+    add("--weights", choices=["bf16", "fp8", "fp4", "int4"], help="their precision (default: the checkpoint's)")
     add("--kv", choices=["bf16", "fp8"], default="bf16", help="the precision of KV (default: %(default)s)")
     add("--constants", metavar="FILE", help="what kvratchet fit wrote (default: the library's own)")
-    add("--rate", type=float, default=1, metavar="TIMES", help="multiplies the rate of arrivals")
+    _add_rate(add)
     add("--seed", type=int, default=0, metavar="N", help="the random seed (default: %(default)s)")
     add("--flags", action="store_true", help="also print the answer's flags for vLLM or SGLang, as --engine says")
-    add("--out", metavar="FILE", help="write the answer's scenario here")
+    add("--out", metavar="FILE", help="write the answer's scenario here, for sim or for sweep --one-down")
     add("--report", metavar="FILE", help="write an HTML page with charts")
     _add_trace_options(add)
     _add_executor(add)
@@ -110,16 +100,17 @@ def _add_planning_commands(command: Callable[..., _AddArgument]) -> None:
     add = command("sim", "replay a trace on a simulated cluster")
     _add_simulation_options(add)
     add("--policy", metavar="NAME", help=f"overrides the scenario's routing policy: {_POLICIES}")
-    add("--rate", type=float, default=1, metavar="TIMES", help="multiplies the rate of arrivals")
+    _add_rate(add)
+    add("--full", action="store_true", help="run the whole protocol even without faults: slower, with the same results")
     add("--log", metavar="FILE", help="write every node's records here")
     add("--requests", metavar="FILE", help="write one JSON line for each request, in trace order")
 
     add = command("trace", "describe a trace")
     add("trace", metavar="TRACE", help=_TRACES)
-    add("--rate", type=float, default=1, metavar="TIMES", help="multiplies the rate of arrivals")
+    _add_rate(add)
     _add_trace_options(add)
 
-    add = command("sweep", "find the smallest cluster that meets your latency targets")
+    add = command("sweep", "find how many of a scenario's workers meet your latency targets")
     _add_simulation_options(add)
     for role in ("prefill", "decode", "union", "encode"):
         add(f"--{role}", action="append", default=[], metavar="COUNTS", help="worker counts to try, as in 1-4 or 2,4,8")
@@ -132,7 +123,6 @@ def _add_planning_commands(command: Callable[..., _AddArgument]) -> None:
     add("trace", metavar="RUN", help="a measured run, such as what aiperf or vllm bench serve --save-detailed wrote")
     add("--config", required=True, metavar="FILE", help="the cluster that it ran on, in TOML")
     add("--out", required=True, metavar="FILE", help="write that scenario here, with the timings")
-    add("--full", action="store_true", help=_FULL)
     _add_trace_options(add)
     _add_executor(add)
 
@@ -186,6 +176,10 @@ def _add_targets(add: _AddArgument, *, gaps: bool = False) -> None:
         add(f"--{flag}-ms", action="append", default=[], metavar="p99=MS", help=f"a target for {what}; or mean=, p50=")
 
 
+def _add_rate(add: _AddArgument) -> None:
+    add("--rate", type=float, default=1, metavar="TIMES", help="multiplies the rate of arrivals")
+
+
 def _add_trace_options(add: _AddArgument) -> None:
     add("--map", metavar="FIELDS", help="for any other format, as in time=created_at:ms,input=prompt,output=completion")
     add("--window", metavar="FROM:TO", help="only the requests of these seconds, counted from the first")
@@ -202,7 +196,6 @@ def _add_simulation_options(add: _AddArgument) -> None:
     )
     add("--seed", type=int, default=0, metavar="N", help="the random seed (default: %(default)s)")
     add("--report", metavar="FILE", help="write an HTML page with charts")
-    add("--full", action="store_true", help=_FULL)
     _add_trace_options(add)
 
 

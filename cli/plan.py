@@ -19,6 +19,7 @@ from .planning import (
     print_warnings,
     split_items,
 )
+from .result_files import REPORT, SCENARIO
 
 
 def run(arguments: Namespace) -> int:
@@ -37,9 +38,9 @@ def run(arguments: Namespace) -> int:
         with make_executor(arguments) as executor:
             result = search.plan(trace, choices, targets, executor, arguments.seed)
         if arguments.out and result["best"]:
-            Path(arguments.out).write_text(result["best"]["scenario"], encoding="utf-8")
+            SCENARIO.write(arguments.out, result["best"]["scenario"])
         if report:
-            Path(arguments.report).write_text(report.plan_page(result, trace), encoding="utf-8", errors="replace")
+            REPORT.write(arguments.report, report.plan_page(result, trace))
     print_warnings(result["warnings"])
     if arguments.out and not result["best"]:
         print_error(f"{arguments.out} was not written, since nothing meets the targets")

@@ -11,7 +11,6 @@ from importlib import import_module
 from types import ModuleType
 
 from ..events.extras import from_extra
-from ..events.log.locations import is_url
 from ..sim.planning.scenario import Scenario
 from ..sim.planning.scenario_file import read_scenario
 from ..sim.planning.targets import ALL_LATENCIES, Targets, check_targets
@@ -20,26 +19,17 @@ from ..sim.traces.reader import read_trace, select_window
 from ..sim.traces.trace import Trace
 from .lookup import import_object
 from .output import UsageError, print_error, without_logging
-
-_INPUTS = ("trace", "config", "runs", "model", "constants")
-_OUTPUTS = ("log", "requests", "report", "out")
+from .result_files import check_outputs
 
 
 @contextmanager
 def checking_input(arguments: Namespace) -> Generator[None]:
     """Run the block with logging off, and report the errors that bad input causes as `UsageError`.
 
-    Before the block, check that each output file can be written and would not replace an input.
+    Before the block, check that each output file can be written and would replace nothing of the user's.
     """
-    given = {name: path for name in (*_INPUTS, *_OUTPUTS) if (path := getattr(arguments, name, None))}
-    if len(set(map(os.path.realpath, given.values()))) < len(given):
-        names = ", ".join(f"the {name}" if name in ("trace", "runs") else f"--{name}" for name in given)
-        raise UsageError(f"{names} must be different files")
-    for path in (path for name, path in given.items() if name in _OUTPUTS and not (name == "log" and is_url(path))):
-        where = path if os.path.exists(path) else os.path.dirname(path) or "."
-        if os.path.isdir(path) or not os.access(where, os.W_OK):
-            raise UsageError(f"{path}: it is a folder, or its folder is missing or cannot be written")
     try:
+        check_outputs(arguments)
         with without_logging():
             yield
     except BrokenPipeError:

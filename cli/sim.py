@@ -1,6 +1,5 @@
 """`kvratchet sim`: replays a trace on a simulated cluster."""
 
-import json
 import tempfile
 from argparse import Namespace
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any
 from ..sim.planning.cluster import Cluster, make_world
 from ..sim.planning.direct_cluster import HAS_FAULTS
 from ..sim.planning.paths import replay
+from ..sim.planning.simulating import at_rate, with_policy
 from ..sim.planning.summary import request_rows, summarise
-from ..sim.planning.sweeping import at_rate, with_policy
 from ..sim.planning.targets import ALL_LATENCIES
 from ..sim.planning.timeline import Timeline
 from .lookup import policy_or_name
@@ -24,6 +23,7 @@ from .planning import (
     print_if_generated,
     print_warnings,
 )
+from .result_files import REPORT, REQUESTS
 
 _SHOWN_VIOLATIONS = 10
 
@@ -44,11 +44,9 @@ def run(arguments: Namespace) -> int:
             result = replay(scenario, trace, policy, concurrency, arguments.seed, full=arguments.full)
         summary = summarise(result, targets)
         if arguments.requests:
-            with open(arguments.requests, "w", encoding="utf-8") as requests:
-                requests.writelines(json.dumps(row) + "\n" for row in request_rows(result))
+            REQUESTS.write(arguments.requests, request_rows(result))
         if report:
-            page = report.run_page(result, summary, targets, timeline, log)
-            Path(arguments.report).write_text(page, encoding="utf-8", errors="replace")
+            REPORT.write(arguments.report, report.run_page(result, summary, targets, timeline, log))
     print_warnings(summary["warnings"])
     for violation in result.violations[:_SHOWN_VIOLATIONS]:
         print_error(str(violation))

@@ -2,13 +2,12 @@
 
 import re
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from ..fsm.serving.worker_protocol import ROLES
-from ..sim.planning.descriptions import table_columns
+from ..sim.planning.descriptions import sweep_conclusions, table_columns, workers_text
 from ..sim.planning.scenario import MAX_WORKERS
-from ..sim.planning.sweeping import conclusions, sweep, workers_text
+from ..sim.planning.sweeping import sweep
 from .lookup import policy_or_name
 from .output import UsageError, print_error, print_json, print_table
 from .planning import (
@@ -22,6 +21,7 @@ from .planning import (
     print_warnings,
     split_items,
 )
+from .result_files import REPORT
 
 
 def run(arguments: Namespace) -> int:
@@ -44,12 +44,9 @@ def run(arguments: Namespace) -> int:
                 concurrency=arguments.concurrency,
                 seed=arguments.seed,
                 executor=executor,
-                full=arguments.full,
             )
         if report:
-            Path(arguments.report).write_text(
-                report.sweep_page(result, trace, scenario), encoding="utf-8", errors="replace"
-            )
+            REPORT.write(arguments.report, report.sweep_page(result, trace, scenario))
     print_warnings(result["warnings"])
     if result["violations"]:
         print_error(f"{result['violations']:,} invariants were broken; kvratchet sim on such a cluster tells which")
@@ -94,6 +91,6 @@ def _print_sweep(result: dict[str, Any]) -> None:
         for row in result["clusters"]
     ]
     print_table(header, rows, notes)
-    print("", *conclusions(result), sep="\n")
+    print("", *sweep_conclusions(result), sep="\n")
     if not result["targets"]:
         print("To have the smallest cluster named, give a target, such as --ttft-ms p99=500.")

@@ -11,8 +11,8 @@
 - `timeline.py`: samples the queues of a full run.
 - `memory.py`: refuses a simulation that would not fit in memory.
 - `targets.py`, `summary.py`: latency targets, and the results of a run.
-- `descriptions.py`: puts scenarios and deployments into words.
-- `sweeping.py`: `simulate` and `sweep`.
+- `descriptions.py`: puts scenarios, and the answers of plans and sweeps, into words.
+- `simulating.py`, `sweeping.py`: `simulate` and `sweep`.
 - `calibration.py`, `capacity.py`: fit timings to a measured run, after checking that the scenario could serve it.
 
 This package may import the top of `sim`, its `audit`, `direct`, `engines`, `estimates` and `traces`, and every layer
@@ -22,6 +22,7 @@ below `sim`.
 from ..inputs import InputError
 from ..traces.reader import read_trace
 from .scenario_file import read_scenario
-from .sweeping import simulate, sweep
+from .simulating import simulate
+from .sweeping import sweep
 
 __all__ = ["InputError", "read_scenario", "read_trace", "simulate", "sweep"]

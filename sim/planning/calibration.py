@@ -1,7 +1,6 @@
 """Fits a scenario's timings to a measured run, by replaying that run on it."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
@@ -74,7 +73,6 @@ _POOR_FIT = 0.1
 class _Replayed(NamedTuple):
     latencies: Latencies
     routes: _Routes
-    path: str
 
 
 class _FirstGuess:
@@ -111,7 +109,7 @@ class _FirstGuess:
         }
 
 
-def calibrate(trace: Trace, scenario: Scenario, executor: Executor, *, full: bool = False) -> dict[str, Any]:
+def calibrate(trace: Trace, scenario: Scenario, executor: Executor) -> dict[str, Any]:
     """Fit a timing for each pool that served the run, except encode, and return what `kvratchet calibrate --json`
     prints.
 
@@ -124,17 +122,14 @@ def calibrate(trace: Trace, scenario: Scenario, executor: Executor, *, full: boo
     trace = trace.part(slice(np.searchsorted(trace.time_s, np.nanmax(trace.time_s + trace.e2e_s), "right")))
     measured = latencies(trace.ttft_s.astype(float), trace.e2e_s.astype(float), trace.output_tokens)
     guess = _FirstGuess(trace, scenario)
-    paths = Counter[str]()
     with tqdm(unit="run", leave=False, disable=None) as progress:
 
         def replay_all(points: list[Vector]) -> list[Latencies]:
             """Simulate each point. All reuse the first one's routing, so that only their timings differ."""
             progress.update(len(points))
-            first = _replay(trace, scenario, full, None, guess.scaled(points[0]))
-            others = executor.map(partial(_replay, trace, scenario, full, first.routes), map(guess.scaled, points[1:]))
-            runs = [first, *others]
-            paths.update(run.path for run in runs)
-            return [run.latencies for run in runs]
+            first = _replay(trace, scenario, None, guess.scaled(points[0]))
+            others = executor.map(partial(_replay, trace, scenario, first.routes), map(guess.scaled, points[1:]))
+            return [run.latencies for run in (first, *others)]
 
         factors, is_undetermined = _fit(replay_all, measured, [role for role, _ in guess.fitted])
         [simulated] = replay_all([factors])
@@ -148,12 +143,7 @@ def calibrate(trace: Trace, scenario: Scenario, executor: Executor, *, full: boo
     if undetermined := ", ".join(compress(names, is_undetermined)):
         advice = "trust the timings for loads like its own, or measure batches of more varied sizes and lengths"
         comparison["warnings"].append(f"this run does not pin down {undetermined}: {advice}")
-    return {
-        "timing": timings.get("union") or timings["decode"],
-        "timings": timings,
-        **comparison,
-        "paths": dict(sorted(paths.items())),
-    }
+    return {"timing": timings.get("union") or timings["decode"], "timings": timings, **comparison}
 
 
 def with_timing(scenario_text: str, timings: Mapping[str, dict[str, float]], source: Path, target: Path) -> str:
@@ -188,9 +178,7 @@ def _check_can_calibrate(trace: Trace, scenario: Scenario) -> None:
     check_capacity(trace, scenario)
 
 
-def _replay(
-    trace: Trace, scenario: Scenario, full: bool, routes: _Routes | None, timings: Mapping[str, Timing]
-) -> _Replayed:
+def _replay(trace: Trace, scenario: Scenario, routes: _Routes | None, timings: Mapping[str, Timing]) -> _Replayed:
     """Simulate the run with these timings. It follows `routes` if they are given."""
 
     def repeat_route(workers: Sequence[Candidate], demand: Demand) -> Candidate:
@@ -198,12 +186,12 @@ def _replay(
         return next((worker for worker in workers if worker.name in (route or ())), workers[0])
 
     groups = (group.changed(timing=timings.get(group.role, group.pool.timing)) for group in scenario.groups())
-    run = replay(scenario.with_groups(groups), trace, repeat_route if routes else None, full=full)
+    run = replay(scenario.with_groups(groups), trace, repeat_route if routes else None)
     for row in np.flatnonzero(np.isnan(run.served.e2e_s) & ~np.isnan(trace.e2e_s)):
         if run.served.failure[row].code == "refused":
             cause = f"it was measured, but in the scenario {run.served.failure[row].message}"
             raise InputError(trace.source, trace.line.item(row), cause)
-    return _Replayed(latencies_of(run), run.served.workers.tolist(), run.path)
+    return _Replayed(latencies_of(run), run.served.workers.tolist())
 
 
 def _fit(

@@ -52,6 +52,22 @@ def settings_of(scenario: Scenario) -> Iterator[str]:
         )
 
 
+def workers_text(row: Mapping[str, Any]) -> str:
+    """Return the worker counts of a sweep's cluster as text, such as "2 prefill + 4 decode"."""
+    return " + ".join(f"{count} {role}" for role, count in row["workers"].items())
+
+
+def sweep_conclusions(result: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a sentence for each rate of a sweep that names the smallest cluster to meet the targets."""
+    goal = f"meets the targets{' with any one worker down' * result['one_down']}"
+    for rate, row in (smallest.values() for smallest in result["smallest"]):
+        opening = "Of those tried," if rate == 1 else f"At {rate:g} times the trace's rate,"
+        if row is None:
+            yield f"{opening} no cluster {goal}."
+        else:
+            yield f"{opening} the smallest cluster that {goal} is {workers_text(row)}, under {row['policy']}."
+
+
 def deployment_text(entry: Mapping[str, Any]) -> str:
     """Return a deployment of a plan as text, such as "1 prefill (2 H200) + 3 decode (1 H200)"."""
     return " + ".join(

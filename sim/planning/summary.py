@@ -22,6 +22,11 @@ _ERRORS_ARE_OF_MEANS = (
 )
 _MIN_LIFETIMES = 10
 """A trace should last at least this many times a request's mean latency."""
+REQUEST_KEYS = (
+    "id", "line", "state", "arrival_s", "input_tokens", "output_tokens", "cached_tokens", "attempts", "preemptions",
+    "workers", "queued_ms", "ttft_ms", "tpot_ms", "e2e_ms", "failure",
+)  # fmt: skip
+"""The keys of each of `request_rows`, in order."""
 
 
 def latencies_of(run: Run) -> Latencies:
@@ -93,8 +98,7 @@ def short_trace_warnings(trace: Trace, targets: Targets, mean_e2e_ms: float, rat
     if trace.duration_s / rate < _MIN_LIFETIMES * mean_e2e_ms / 1000:
         yield (
             f"{f'at rate {rate:g} ' * (rate != 1)}the trace is shorter than {_MIN_LIFETIMES} times a request's mean"
-            " latency,"
-            " so a growing queue may not show: use a longer trace"
+            " latency, so a growing queue may not show: use a longer trace"
         )
     if targets.keys() & {"tpot_ms", "itl_ms"} and trace.output_tokens.max() < 2:
         yield "no answer has two tokens, so the targets for the time between tokens were not checked"

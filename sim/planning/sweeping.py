@@ -1,4 +1,4 @@
-"""Simulates a trace on one cluster, or on many clusters to find the cheapest that meets the latency targets."""
+"""Simulates a trace on many clusters, to find the cheapest that meets the latency targets."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,17 +8,16 @@ from itertools import islice, product
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
-from msgspec.structs import replace
 from tqdm import tqdm
 
-from ...fsm.serving.policies import POLICIES, Policy
+from ...fsm.serving.policies import Policy
 from ...fsm.serving.worker_protocol import ROLES
 from ..traces.reader import simulation_errors
 from ..traces.trace import Trace
 from .memory import check_memory, machine_bytes, needed_bytes
-from .paths import replay
 from .scenario import MAX_WORKERS, Group, Scenario
-from .summary import short_trace_warnings, summarise
+from .simulating import at_rate, check_types, simulate, with_policy
+from .summary import short_trace_warnings
 from .targets import ALL_LATENCIES, Targets, all_missed, check_targets
 
 T = TypeVar("T")
@@ -59,7 +58,6 @@ class _SweepInputs(NamedTuple):
     targets: Targets
     concurrency: int | None
     seed: int
-    full: bool
 
     def groups_at(self, point: _Point) -> list[Group]:
         """Return the scenario's groups with the point's worker counts, leaving out those that can serve nothing."""
@@ -89,7 +87,7 @@ class _SweepInputs(NamedTuple):
         """Simulate one point, and return the part of its summary that a sweep keeps."""
         summary = simulate(
             self.trace, self.scenario.with_groups(self.groups_at(point)), targets=self.targets,
-            policy=point.policy, rate=point.rate, concurrency=self.concurrency, seed=self.seed, full=self.full,
+            policy=point.policy, rate=point.rate, concurrency=self.concurrency, seed=self.seed,
         )  # fmt: skip
         return {name: summary[name] for name in _KEPT_KEYS}
 
@@ -104,73 +102,6 @@ class _SweepInputs(NamedTuple):
                 yield role, smaller if self.groups_at(smaller) else None
 
 
-def with_policy(scenario: Scenario, policy: str | Policy | None) -> tuple[Scenario, Policy | None]:
-    """Apply a choice of routing policy, and return the scenario and the custom policy, if any.
-
-    A built-in policy's name is written into the scenario, so that the scenario's weights still apply.
-    """
-    if not isinstance(policy, str):
-        return scenario, policy
-    if policy not in POLICIES:
-        raise ValueError(f"no policy {policy!r}: there are {', '.join(POLICIES)}")
-    return replace(scenario, routing=replace(scenario.routing, policy=policy)), None
-
-
-def at_rate(trace: Trace, rate: float, concurrency: int | None) -> Trace:
-    """Return the trace at `rate` times its own rate. Raises `ValueError` if a concurrency is given too."""
-    if concurrency is not None and rate != 1:
-        raise ValueError("a fixed concurrency ignores the trace's times, so it takes no rate")
-    return trace.faster(rate)
-
-
-def simulate(
-    trace: Trace,
-    scenario: Scenario,
-    *,
-    targets: Targets | None = None,
-    policy: str | Policy | None = None,
-    rate: float = 1,
-    concurrency: int | None = None,
-    seed: int = 0,
-    full: bool = False,
-) -> dict[str, Any]:
-    """Replay a trace on a scenario's cluster, in virtual time. The same arguments always give the same result.
-
-    Args:
-        trace: The requests, from `read_trace`.
-        scenario: The cluster and its faults, from `read_scenario`.
-        targets: Limits in milliseconds, by latency and statistic, as in `{"ttft_ms": {"p99": 500}}`. The latencies are
-            `ttft_ms`, `tpot_ms`, `e2e_ms` and `itl_ms`, and a statistic is `mean` or any percentile. A failed request
-            counts as infinitely slow.
-        policy: Replaces the scenario's routing policy. Either a built-in policy's name or a function.
-        rate: Multiplies the trace's rate of arrivals. From 1e-9 to 1e9.
-        concurrency: Keeps this many requests in progress, in the trace's order, and ignores the trace's times. It
-            cannot be combined with `rate`.
-        seed: Decides ties and random faults.
-        full: Run the whole protocol even without faults. The requests get the same results, several times more slowly.
-
-    Returns:
-        What `kvratchet sim --json` prints. `ttft_ms`, `tpot_ms` and `e2e_ms` each have the `mean`, `p50`, `p90` and
-        `p99` of the completed requests, and `itl_ms` has those of the gaps between single tokens.
-        `cost_per_million_tokens` counts output tokens, as does `output_tokens_per_gpu_s`. `misses` lists the targets
-        that were missed. `goodput_per_s` is the rate of requests that completed with no latency over its limit; if a
-        latency has several limits, the highest counts. `violations` counts broken invariants.
-        `path` is `"direct"` if the engines were called directly, or `"full"` if the whole protocol ran, and then
-        `why_full` gives the reason. The other keys are `requests`, `completed`, `failed`, `retries`, `preemptions`,
-        `duration_s`, `cached_tokens`, `cached_tokens_by_tier`, `prefix_hit_ratio`, `failures`, `served_by`, `pools`,
-        `outcomes`, `digest` and `warnings`.
-
-    Raises:
-        InputError: The trace's block size does not fit its hashes, or the trace has a gap of over seven days.
-        ValueError: An option is invalid, or the simulation would not fit in memory.
-        TypeError: `trace` or `scenario` has the wrong type, or a target names no statistic.
-    """
-    _check_inputs(trace, scenario)
-    check_targets(targets or {})
-    (scenario, custom_policy), trace = with_policy(scenario, policy), at_rate(trace, rate, concurrency)
-    return summarise(replay(scenario, trace, custom_policy, concurrency, seed, full=full), targets)
-
-
 def sweep(
     trace: Trace,
     scenario: Scenario,
@@ -183,7 +114,6 @@ def sweep(
     concurrency: int | None = None,
     seed: int = 0,
     executor: Executor | None = None,
-    full: bool = False,
 ) -> dict[str, Any]:
     """Simulate every combination of worker counts, policy and rate, and find the cheapest that meets the targets.
 
@@ -206,7 +136,6 @@ def sweep(
         seed: As for `simulate`.
         executor: Runs the simulations. By default, a pool with one process for each core. A process or thread pool is
             given only as many runs at once as fit in memory.
-        full: As for `simulate`.
 
     Returns:
         What `kvratchet sweep --json` prints. `clusters` has an entry for each combination, with its `workers`,
@@ -220,9 +149,10 @@ def sweep(
             memory.
         TypeError: `trace` or `scenario` has the wrong type, or a single value was given in place of a list.
     """
-    _check_inputs(trace, scenario, policies=policies, rates=rates, **(workers or {}))
+    check_types(trace, scenario)
+    _check_lists(policies=policies, rates=rates, **(workers or {}))
     check_targets(targets := targets or {})
-    inputs, rates = _SweepInputs(trace, scenario, targets, concurrency, seed, full), _distinct("rates", rates)
+    inputs, rates = _SweepInputs(trace, scenario, targets, concurrency, seed), _distinct("rates", rates)
     policies = _distinct("policies", policies) or [scenario.routing.policy]
     counts = _counts_to_try(scenario, workers)
     if (total := len(rates) * len(policies) * prod(map(len, counts))) > MAX_CLUSTERS:
@@ -255,18 +185,14 @@ def sweep(
     rows.sort(
         key=lambda row: (rates.index(row["rate"]), row["cost"], -row["goodput_per_s"], row["e2e_ms"]["mean"] or 0)
     )
-    # Only the largest clusters' warnings are reported, because adding workers does not remove those.
-    largest = [point for point in points if point.counts == points[-1].counts]
     meeting = [row for row in rows if not row["misses"]]
     smallest = {rate: next((row for row in meeting if row["rate"] == rate), None) for rate in rates if targets}
+    # Only the largest clusters' warnings are reported, because adding workers does not remove those.
+    largest = [point for point in points if point.counts == points[-1].counts]
     warnings = [warning for point in largest for warning in results[point]["warnings"]]
-    if concurrency is None:
-        warnings += [
-            warning
-            for row in smallest.values()
-            if row
-            for warning in short_trace_warnings(trace, targets, row["e2e_ms"]["mean"] or 0, row["rate"])
-        ]
+    for rate, row in smallest.items():
+        if row and concurrency is None:
+            warnings += short_trace_warnings(trace, targets, row["e2e_ms"]["mean"] or 0, rate)
     return {
         "targets": {latency: dict(limits) for latency, limits in targets.items()},
         "one_down": one_down,
@@ -277,26 +203,7 @@ def sweep(
     }
 
 
-def workers_text(row: Mapping[str, Any]) -> str:
-    """Return the worker counts of a sweep's cluster as text, such as "2 prefill + 4 decode"."""
-    return " + ".join(f"{count} {role}" for role, count in row["workers"].items())
-
-
-def conclusions(result: Mapping[str, Any]) -> Iterator[str]:
-    """Yield a sentence for each rate of a sweep that names the smallest cluster to meet the targets."""
-    goal = f"meets the targets{' with any one worker down' * result['one_down']}"
-    for rate, row in (smallest.values() for smallest in result["smallest"]):
-        opening = "Of those tried," if rate == 1 else f"At {rate:g} times the trace's rate,"
-        if row is None:
-            yield f"{opening} no cluster {goal}."
-        else:
-            yield f"{opening} the smallest cluster that {goal} is {workers_text(row)}, under {row['policy']}."
-
-
-def _check_inputs(trace: object, scenario: object, **lists: object) -> None:
-    """Raise `TypeError` unless the trace and scenario have their types, and each of `lists` is a collection."""
-    if not (isinstance(trace, Trace) and isinstance(scenario, Scenario)):
-        raise TypeError("pass what read_trace() and read_scenario() return, in that order")
+def _check_lists(**lists: object) -> None:
     for name, given in lists.items():
         if isinstance(given, str) or not isinstance(given, Iterable):
             raise TypeError(f"{name} takes a list of what to try, as in [{given!r}]")
@@ -338,7 +245,7 @@ def _distinct(name: str, given: Iterable[T]) -> list[T]:
 
 def _runs_at_once(inputs: _SweepInputs, points: list[_Point], executor: Executor) -> int:
     """Return how many runs fit in memory together. Raises `ValueError` if the largest does not fit alone."""
-    if not (points and isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor)):
+    if not isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor):
         return MAX_CLUSTERS  # Another executor may run them on other machines, and each run checks its own.
     largest = inputs.scenario.with_groups(inputs.groups_at(points[-1]))
     check_memory(largest, len(inputs.trace))

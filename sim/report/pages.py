@@ -14,10 +14,16 @@ from ...events.log.store import LogStore
 from ..figures import figure_text
 from ..inputs import File
 from ..planning.cluster import Run
-from ..planning.descriptions import deployment_text, plan_conclusion, settings_of, table_columns
+from ..planning.descriptions import (
+    deployment_text,
+    plan_conclusion,
+    settings_of,
+    sweep_conclusions,
+    table_columns,
+    workers_text,
+)
 from ..planning.scenario import Scenario
 from ..planning.summary import latencies_of
-from ..planning.sweeping import conclusions, workers_text
 from ..planning.targets import ALL_LATENCIES, Latencies, Targets, good_requests
 from ..planning.timeline import Sample, Timeline
 from ..traces.trace import Trace
@@ -117,7 +123,7 @@ def sweep_page(result: Mapping[str, Any], trace: Trace, scenario: Scenario) -> s
         targets=result["targets"],
         labels=ALL_LATENCIES,
         columns=table_columns(result["targets"]),
-        conclusions=list(conclusions(result)),
+        conclusions=list(sweep_conclusions(result)),
         smallest=smallest,
         chart=charts.cost_against_goodput(result["clusters"], smallest),
     )

@@ -11,8 +11,8 @@ from tqdm import tqdm
 from ..estimates.constants import Kind
 from ..planning.deployment import check_can_simulate
 from ..planning.descriptions import settings_of
+from ..planning.simulating import simulate
 from ..planning.summary import short_trace_warnings
-from ..planning.sweeping import simulate
 from ..planning.targets import ALL_LATENCIES, Targets, check_targets
 from ..traces.trace import Trace
 from .candidates import Candidate, Choices, Shape, Space

@@ -91,7 +91,10 @@ def test_each_deployment_of_a_plan_is_a_scenario_that_gives_its_figures(traffic,
         "plan", traffic, *options, "--json", "--report", "plan.html", "--out", "best.toml", cwd=tmp_path
     )
     result, page = json.loads(printed.stdout), (tmp_path / "plan.html").read_text()
-    assert result["best"]["path"] == "full" and (tmp_path / "best.toml").read_text() == result["best"]["scenario"]
+    assert (
+        result["best"]["path"] == "full"
+        and (tmp_path / "best.toml").read_text().split("\n", 1)[1] == result["best"]["scenario"]
+    )
     assert {entry["kind"] for entry in result["frontier"]} == {"aggregated", "disaggregated"}
     assert "Model: qwen3-32b" in page and "H200" in page and "data:image/svg" in page
     for entry in result["frontier"]:
