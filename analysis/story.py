@@ -13,19 +13,13 @@ from ..events.log.store import DamagedLogError, LogStore
 from ..events.peers import incarnation_of, name_of, node_name_of
 from ..events.record import APPLIED
 from ..events.text import printable
-from ..fsm.room.protocol import SUCCESS, Closed, failure_from_close
-from ..fsm.room.sender_data import PARKED
-from ..fsm.table import FAILED
 from ..runtime.services import BUILT_IN
+from .endings import MAX_VALUE_CHARS, REQUEST_MACHINES, WAITS_FOR, ending_lines
 from .lost_nodes import LostNodes
 from .wording import wait_text
 
 _MACHINES = {machine.name: machine for machine in BUILT_IN}
-_WAITS_FOR = {m.name: {s.name: s.waits_for for s in m.states.values() if not s.final} for m in BUILT_IN}
-"""What each built-in state that is not final waits for, by machine and state."""
 _ROOM_MACHINES = ("sender", "receiver", "hold", "attempt", "assignment", "router_call")
-_SIDES = ("sender", "receiver")
-_REQUEST_MACHINES = ("request", "router_booking")
 _NODE_MACHINES = ("worker", "registration", "router", "peer")
 _GROUP_MACHINES = ("barrier_leader", "barrier_member", "worker_group", "group_command", "group_rank")
 """The machines of barriers and groups. Their keys begin with a name and a generation."""
@@ -35,7 +29,6 @@ _HIDDEN_FIELDS = {
     *("seat", "due_at", "grace_s", "traceback", "closes_itself"),
 }
 """The fields of built-in events that are left out of the text, since they rarely explain anything."""
-_MAX_VALUE_CHARS = 160
 
 
 @dataclass
@@ -85,7 +78,7 @@ class Story:
         ]
         if len(rows) < len(self.records):
             lines.append(f"{len(self.records) - len(rows)} repeats of messages above are left out.")
-        lines += [*_outcome_lines(self.records), *self.waiting, *self.gaps]
+        lines += [*ending_lines(self.records), *self.waiting, *self.gaps]
         if self.missing_logs:
             lines.append(f"Logs that are lacking: {', '.join(self.missing_logs)}")
         return "\n".join(map(printable, lines))
@@ -119,7 +112,7 @@ def build_story(key: str, stores: Sequence[LogStore]) -> Story:
     streams = {stream: store for store in stores for stream in store.streams()}
     mentioned = {name_of(record.cause[0]) for record in records if record.cause}
     mentioned.update(name_of(peer) for record in records for peer in _PEER.findall(str(record.event)))
-    waits = dict(_WAITS_FOR)
+    waits = dict(WAITS_FOR)
     for stream in {name_of(record.node) for record in records if record.machine not in _MACHINES}:
         waits |= {name: section.waits_for for name, section in latest_sections(streams[stream], stream).items()}
     gaps = [
@@ -128,7 +121,7 @@ def build_story(key: str, stores: Sequence[LogStore]) -> Story:
         if (truncated_through := streams[stream].truncated_through(stream))
     ]
     # The story of one attempt has only some of its request's records, so it cannot tell whether the request waits.
-    whole = [r for r in records if r.machine not in _REQUEST_MACHINES or r.key in requests]
+    whole = [r for r in records if r.machine not in REQUEST_MACHINES or r.key in requests]
     waiting, missing = list(_waiting_lines(whole, waits, log_of, LostNodes(stores))), sorted(mentioned - streams.keys())
     return Story(key, list(_in_causal_order(records)), waiting, missing, gaps, list(damage))
 
@@ -137,7 +130,7 @@ def _resolve_key(key: str, records: Iterable[StoredRecord]) -> tuple[set[str], s
     """Return the keys of the rooms, of the requests and of the workers that `key` refers to."""
     rooms, requests, workers = set[str](), {key}, set[str]()
     for record in records:
-        if record.machine in _REQUEST_MACHINES and key in _request_names(record.event):
+        if record.machine in REQUEST_MACHINES and key in _request_names(record.event):
             requests.add(record.key)  # The key of a remote router's request is longer than its id.
         elif record.machine in _NODE_MACHINES and (endpoint := record.event.get("endpoint")):
             workers.update([record.key] if key in (endpoint["name"], endpoint["instance"]) else [])
@@ -172,7 +165,7 @@ def _is_relevant(record: StoredRecord, key: str, rooms: set[str], requests: set[
         return True
     if record.machine in _NODE_MACHINES:
         return key in (record.key, name_of(record.key), node_name_of(record.key))
-    if record.machine in _REQUEST_MACHINES:
+    if record.machine in REQUEST_MACHINES:
         return record.key in requests or record.event.get("attempt") in rooms
     if record.machine in _GROUP_MACHINES:
         id = record.key.partition("/")[0]
@@ -216,91 +209,6 @@ def _waiting_lines(
                 yield f"{machine} {key} on {node} was last {record.after}{wait}. {note}"
 
 
-def _outcome_lines(records: list[StoredRecord]) -> list[str]:
-    """Return a sentence on how each request ended or, if the story has no requests, each side of each room."""
-    if any(record.machine in _REQUEST_MACHINES for record in records):
-        summaries, latest = [], _last_transitions(records, _REQUEST_MACHINES)
-    else:
-        sides = _last_transitions(records, _SIDES)
-        summaries, latest = list(_attempt_lines(sides, records)), sorted(sides, key=_side_order)
-    return summaries + [
-        f"{r.machine} {r.key} on {name_of(r.node)} ended as {r.after}{_failure_text(r, records)}."
-        for r in latest
-        if r.after not in _WAITS_FOR[r.machine]
-    ]
-
-
-def _last_transitions(records: list[StoredRecord], machines: Sequence[str]) -> list[StoredRecord]:
-    """Return the last change of state of each entity of these machines, in the order of `records`."""
-    latest: dict[tuple[str, str, str], StoredRecord] = {}
-    writers: dict[tuple[str, str, str], str] = {}
-    for r in records:
-        if r.machine in machines and r.before != r.after:
-            entity = (name_of(r.node), r.machine, r.key)
-            if r.event[TAG_FIELD] == "Restarted":  # It ends the entity of an earlier incarnation.
-                latest.pop((writers.get(entity, r.node), r.machine, r.key), None)
-            latest.pop((r.node, r.machine, r.key), None)
-            latest[r.node, r.machine, r.key], writers[entity] = r, r.node
-    return list(latest.values())
-
-
-def _side_order(side: StoredRecord) -> tuple[str, int, int, str, int]:
-    """Return the key that sorts the sides of rooms by id, attempt, side, node and rank."""
-    id, _, attempt = side.key.rpartition("@")
-    name, _, rank = name_of(side.node).partition(":")
-    return id, int(attempt) if attempt.isdecimal() else 0, _SIDES.index(side.machine), name, int(rank or 0)
-
-
-def _attempt_lines(sides: list[StoredRecord], records: list[StoredRecord]) -> Iterator[str]:
-    """Yield a sentence on each attempt of each room that has more than two sides in some attempt.
-
-    Args:
-        sides: The last change of state of each side, in causal order.
-    """
-    rooms: defaultdict[str, defaultdict[int, list[StoredRecord]]] = defaultdict(lambda: defaultdict(list))
-    for side in sides:
-        id, attempt, *_ = _side_order(side)
-        rooms[id][attempt].append(side)
-    for id, attempts in sorted(rooms.items()):
-        if max(map(len, attempts.values())) > 2:
-            of_room = f" of room {id}" if len(rooms) > 1 else ""
-            for attempt, its_sides in sorted(attempts.items()):
-                yield f"attempt {attempt}{of_room} {_attempt_text(its_sides, records)}."
-
-
-def _attempt_text(sides: list[StoredRecord], records: list[StoredRecord]) -> str:
-    """Return on how many sides an attempt failed, succeeded or has not ended, and where it failed first."""
-
-    def share(count: int) -> str:
-        return f"{count} of {len(sides)} {'side' if len(sides) == 1 else 'sides'}"
-
-    if failed := [side for side in sides if side.after == FAILED]:
-        return f"failed on {share(len(failed))}; first on {name_of(failed[0].node)}{_failure_text(failed[0], records)}"
-    if unfinished := sum(side.after != SUCCESS for side in sides):
-        return f"has not ended on {share(unfinished)}"
-    return f"succeeded on {share(len(sides))}"
-
-
-def _failure_text(record: StoredRecord, records: list[StoredRecord]) -> str:
-    """Return the end of an outcome's sentence, which says why the entity failed. It is empty if it did not fail."""
-    event = record.event
-    if record.after != FAILED:
-        return ""
-    if event[TAG_FIELD] == "Expired":
-        waited_for = _WAITS_FOR[record.machine][record.before]
-        if (record.machine, record.before) == ("sender", PARKED):
-            waited_for = f"node {name_of(record.node)} to open the room that a receiver had asked for"
-        return f": waited {event['after_s']:g} s for {waited_for} (deadline)"
-    if event[TAG_FIELD] == Closed.__name__ and record.machine in _SIDES:
-        closed, waited_for = failure_from_close(None, Closed()), _WAITS_FOR[record.machine][record.before]
-        return f": {closed.message}, while it waited for {waited_for} ({closed.code})"
-    # A failure that the machine itself detected is not in its own event, only in the abort that its peer received.
-    caused_by_node = (r.event for r in records if r.key == record.key and r.cause and r.cause[0] == record.node)
-    if failure := next(filter(None, (each.get("failure") for each in (event, *caused_by_node))), None):
-        return f": {failure['message'][:_MAX_VALUE_CHARS]} ({failure['code']})"
-    return f", on {event[TAG_FIELD]}"
-
-
 def _entity_label(record: StoredRecord, ambiguous_machines: set[str]) -> str:
     """Return the record's machine, with part of its key if the story has several entities of that machine."""
     if record.machine not in ambiguous_machines:
@@ -340,5 +248,5 @@ def _value_text(value: object, hidden: set[str]) -> str:
     if isinstance(value, bytes):
         return f"<{len(value)} bytes>"
     text = incarnation_of(value) if isinstance(value, str) and _PEER.fullmatch(value) else str(value)
-    text = text if len(text) <= _MAX_VALUE_CHARS else f"{text[:_MAX_VALUE_CHARS]}..."
+    text = text if len(text) <= MAX_VALUE_CHARS else f"{text[:MAX_VALUE_CHARS]}..."
     return f'"{text}"' if " " in text else text

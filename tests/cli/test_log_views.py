@@ -224,7 +224,7 @@ def test_a_served_coordinator_resumes_after_a_kill_and_has_metrics(tmp_path):
 
 
 def test_story_knows_what_the_keys_of_each_built_in_machine_stand_for():
-    known = [*stories._ROOM_MACHINES, *stories._REQUEST_MACHINES, *stories._NODE_MACHINES, *stories._GROUP_MACHINES]
+    known = [*stories._ROOM_MACHINES, *stories.REQUEST_MACHINES, *stories._NODE_MACHINES, *stories._GROUP_MACHINES]
     assert sorted(known) == sorted(machine.name for machine in BUILT_IN if machine.name != "coordinator")
 
 

@@ -5,11 +5,12 @@ import subprocess
 import sys
 
 import pytest
+from clusters import add_worker, manual_cluster, submit_request
 from lamp import LAMP, Installed
 from sim_helpers import Ranks, Side
 
 from kvratchet.cli.main import main
-from kvratchet.runtime import Node
+from kvratchet.runtime import Coordinator, Node, Router
 from kvratchet.sim import Crash, Pause, World
 
 KILLED = """
@@ -59,7 +60,7 @@ def test_a_line_says_what_a_peer_recorded_of_a_killed_node(lines, seconds, verdi
         world.story("a")  # This writes out the records that the nodes still hold.
         outputs = lines("story", "a", "run.db"), lines("stuck", "run.db", "--node", "p", "--after", 0)
     expected = (
-        r"sender a@0 on p was last between_chunks, and waited for its own engine's next chunk\. "
+        r"sender a@0 on p was last between_chunks, and waited for [a-z ]+ engine's next chunk\. "
         rf"The log of p ends at 0\.\d+; d recorded it as {verdict} at [\d.]+\.$"
     )
     for shown in outputs:
@@ -135,6 +136,37 @@ def test_a_side_that_a_restart_ended_is_counted_once():
             "sender a@0 on p",
             "receiver a@0 on d",
         ]
+
+
+def test_a_request_is_told_with_its_workers_and_its_continuation():
+    with manual_cluster("p", "d0") as (world, coordinator, _):
+        request = submit_request(coordinator, assign=False, resumable=True)
+        add_worker(world, "d1")
+        request.attempt.fail("no memory", role="decode")
+        world.run(1)
+        request.attempt.first_token()
+        request.attempt.fail("it died")
+        request.resume(3).attempt.finish()
+        assert [re.sub(r"a/\S+", "a2", line) for line in ending(world.story("a"))] == [
+            "request a on r went to p (prefill) and d0 (decode), and then to p (prefill) and d1 (decode).",
+            "request a on r was resumed after 3 tokens, because it was cut off: it died (worker_error).",
+            "request a2 on r went to p (prefill) and d0 (decode).",
+            "request a2 on r ended as done.",
+        ]
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_an_answer_that_does_not_need_its_coordinator_is_not_said_to_fail_with_it(assign):
+    with World() as world:
+        Coordinator(world.node("r"))
+        add_worker(world, "u")
+        submit_request(Router(world.node("f"), coordinator=world.address("r")), assign=assign)
+        world.run(1)
+        world.inject(Crash(nodes=("r",), for_s=1))
+        world.run(10)
+        told = "\n".join(ending(world.story("a")))
+    assert f"on r {'ended as failed' if assign else 'has no known outcome'}: r restarted (restarted)." in told
+    assert ("failed" in told) == assign == ("may have reached its client" not in told)
 
 
 def test_a_parked_sender_is_said_to_wait_for_its_own_node(lines):

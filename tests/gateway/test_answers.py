@@ -289,7 +289,8 @@ def test_the_log_tells_a_requests_story_and_replays_with_real_lengths_but_has_no
     for id in ("mine0", answers[0].events[0]["id"]):
         story = kvratchet("story", id, tmp_path / "gateway.db")
         story = story.stdout + story.stderr
-        assert "ended as failed" in story and "ended as done" in story and "mine1" not in story
+        assert "was resumed after" in story and "ended as done" in story and "mine1" not in story
+        assert all(f"went to {each.name} (union)." in story for each in engines)
     assert not any(b"Private" in file.read_bytes() for file in tmp_path.iterdir())
     trace = read_trace(tmp_path / "gateway.db")
     assert list(map(list, zip(trace.prompt_tokens, trace.output_tokens, strict=True))) == [
