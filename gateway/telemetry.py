@@ -10,7 +10,16 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 import msgspec
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import GaugeMetricFamily
 
 from ..runtime import Endpoint, Metrics, Node
@@ -49,6 +58,7 @@ class Telemetry:
     """Counts what the gateway does, and writes one line of JSON for each request to standard output."""
 
     def __init__(self, node: Node, fleet: Fleet) -> None:
+        disable_created_metrics()  # They would add a series of timestamps for each counter and histogram.
         registry = self._registry = CollectorRegistry()
 
         def counter(name: str, about: str, *labels: str) -> Counter:
@@ -83,13 +93,9 @@ class Telemetry:
     def record(self, reply: Reply, route: str) -> None:
         """Count and log a request that has ended. `route` is its path, or a label for many paths."""
         http, error, first_token_at = reply.http, reply.error, reply.first_token_at
-        status = (
-            error.status
-            if error
-            else reply.response.status
-            if reply.response is not None and reply.is_complete
-            else CLIENT_LEFT
-        )
+        status = reply.response.status if reply.response is not None and reply.is_complete else CLIENT_LEFT
+        if error:
+            status = error.status
         self._requests.labels(reply.model, route, status).inc()
         if reply.resumptions:
             self._resumptions.labels(reply.model).inc(reply.resumptions)

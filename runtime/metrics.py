@@ -1,7 +1,7 @@
 """A node's figures for Prometheus. They are read when it scrapes, so a step pays only for a few additions."""
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate
@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from ..events import Event, Record
 from ..events.extras import from_extra
 from ..events.peers import name_of
-from ..fsm.serving.request import QUEUED, REQUEST, RUNNING
+from ..fsm.serving.request import QUEUED, REQUEST, RUNNING, RequestView
+from ..fsm.serving.resumption import may_be_resumed
 from ..fsm.table import NEW, Entity
 from .handles import host_of
 from .node import Node
@@ -34,6 +35,8 @@ _FAMILIES = {
 }
 _MAX_CODES = 100
 """Each failure code is a time series, and users choose their own, so further ones are counted as `other`."""
+_TIME_TO_RESUME_S = 60
+"""How long a request that may be resumed has for that, before it counts as failed."""
 
 Sample = tuple[str, str, dict[str, str], float]
 """One sample's family, its suffix, its labels and its value."""
@@ -76,6 +79,10 @@ class _NodeFigures:
     def __init__(self, node: Node) -> None:
         self._node, self._host = node, host_of(node)
         self._unfinished = Counter[tuple[str, str]]()
+        self._in_use: set[str] = set()
+        """The user's machines, and the built-in ones that have had an entity. A node uses only a few of those."""
+        self._cut_off = OrderedDict[tuple[str, str], tuple[float, str]]()
+        """By machine and id, the time and the code of each failure of a request that may yet be resumed."""
         self._verdicts = Counter[tuple[str, str]]()
         self._failures = Counter[tuple[str, str]]()
         self._durations = defaultdict[tuple[str, str], list[float]](lambda: [0.0] * (len(_BUCKETS_S) + 2))
@@ -90,10 +97,13 @@ class _NodeFigures:
                 self._unfinished.update(
                     (name, e.state) for e in store.open.values() if (name, e.state) in self._unfinished
                 )
+                if store.open or not store.is_built_in:
+                    self._in_use.add(name)
                 self._host.engine.watch(store.machine, partial(self._follow, name))
 
     def samples(self) -> list[Sample]:
         with self._host.lock:
+            self._count_unresumed(self._host.now())
             return [*self._of_machines(), *self._of_node()]
 
     def _count_verdicts(self, records: list[Record[Event]]) -> None:
@@ -102,6 +112,10 @@ class _NodeFigures:
     def _follow(self, machine: str, before: Entity[Any], after: Entity[Any]) -> None:
         if before.state == after.state:
             return
+        if before.state == NEW:
+            self._in_use.add(machine)
+            if self._cut_off and isinstance(after.data, RequestView) and after.data.task.resumptions:
+                self._cut_off.pop((machine, after.data.task.id), None)
         if (machine, after.state) in self._unfinished:
             self._unfinished[machine, after.state] += 1
         if before.state == NEW and after.state == RUNNING and machine == REQUEST.name:
@@ -111,13 +125,28 @@ class _NodeFigures:
             duration, seconds = self._durations[machine, before.state], max(0, after.since - before.since)
             duration[bisect_left(_BUCKETS_S, seconds)] += 1
             duration[-1] += seconds
-        if after.failure is not None:
-            has_room = (machine, after.failure.code) in self._failures or len(self._failures) < _MAX_CODES
-            self._failures[machine, after.failure.code if has_room else "other"] += 1
+        if after.failure is None:
+            return
+        self._count_unresumed(after.since)
+        task = after.data.task if isinstance(after.data, RequestView) else None
+        if task and may_be_resumed(task, after.failure) and (machine, task.id) not in self._cut_off:
+            self._cut_off[machine, task.id] = after.since, after.failure.code
+        else:
+            self._count_failure(machine, after.failure.code)
+
+    def _count_unresumed(self, now: float) -> None:
+        while self._cut_off and now - next(iter(self._cut_off.values()))[0] >= _TIME_TO_RESUME_S:
+            (machine, _), (_, code) = self._cut_off.popitem(last=False)
+            self._count_failure(machine, code)
+
+    def _count_failure(self, machine: str, code: str) -> None:
+        has_room = (machine, code) in self._failures or len(self._failures) < _MAX_CODES
+        self._failures[machine, code if has_room else "other"] += 1
 
     def _of_machines(self) -> Iterator[Sample]:
         for (machine, state), count in self._unfinished.items():
-            yield "entities", "", {"machine": machine, "state": state}, count
+            if machine in self._in_use:
+                yield "entities", "", {"machine": machine, "state": state}, count
         for (machine, verdict), count in self._verdicts.items():
             yield "records", "_total", {"machine": machine, "verdict": verdict}, count
         for (machine, code), count in self._failures.items():

@@ -15,6 +15,11 @@ RESUMED = Failure("resumed", "another request continues it")
 _FINAL_CODES = ("cancelled", "refused", "deadline")
 
 
+def may_be_resumed(task: Task, failure: Failure) -> bool:
+    """Return whether a request that has failed in this way may yet be continued by its router."""
+    return task.resumable and failure.code not in (*_FINAL_CODES, "queue_full")
+
+
 def can_resume(task: Task, delivered_tokens: int, failure: Failure | None, *, was_cut_off: bool) -> bool:
     """Return whether a request may be continued.
 

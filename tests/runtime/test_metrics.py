@@ -2,6 +2,7 @@
 
 import logging
 
+from clusters import add_worker, submit_request
 from helpers import eventually, filled
 from lamp import LAMP, Installed, Removed
 from prometheus_client import CollectorRegistry, generate_latest
@@ -9,7 +10,7 @@ from sim_helpers import Side
 
 from kvratchet.events import Failure
 from kvratchet.fsm import Fail
-from kvratchet.runtime import Metrics, Node
+from kvratchet.runtime import Coordinator, Metrics, Node, Router
 from kvratchet.sim import Crash, FailLog, World
 
 
@@ -38,6 +39,33 @@ def test_states_verdicts_time_and_lag_are_counted():
         assert value("failures_total", **lamp, code="broke") == 1 == value("log_failing", node="n")
         world.run(10)
         assert value("log_failing", node="n") == 0 == value("log_lag_records", node="n")
+
+
+def test_a_built_in_machine_has_series_only_once_it_is_used():
+    with World() as world:
+        node = world.node("r", machines=[LAMP])
+        value, queued = scraper(node), {"node": "r", "machine": "request", "state": "queued"}
+        assert value("entities", node="r", machine="lamp", state="off") == 0 and value("entities", **queued) is None
+        submit_request(Coordinator(node)).cancel()
+        assert value("entities", **queued) == 0
+
+
+def test_a_request_that_is_cut_off_counts_as_failed_only_if_it_is_not_resumed():
+    with World() as world:
+        Coordinator(node := world.node("r"))
+        add_worker(world, "u")
+        router = Router(front := world.node("f"), coordinator=node.address)
+        value = scraper(node, front)
+        for id in ("resumed", "lost"):
+            request = submit_request(router, id, assign=False, resumable=True)
+            (attempt := request.next_attempt(1)).first_token()
+            attempt.fail("its engine died").wait(1)
+            world.run(0.1)
+            if id == "resumed":
+                request.resume(3).next_attempt(1).finish().wait(1)
+        world.run(61)
+        machines = (("r", "attempt"), ("r", "request"), ("f", "router_booking"))
+        assert [value("failures_total", node=n, machine=m, code="worker_error") for n, m in machines] == [2, 1, 1]
 
 
 def test_bytes_are_counted_when_they_land():
