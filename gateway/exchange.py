@@ -204,7 +204,7 @@ class Exchange:
         cause = request.failure.message if request.failure else "its engine has failed"
         if reply.response is not None:
             obstacle = stream.transcript.obstacle() if stream else "its route is not resumed"
-            tokenizer = Tokenizer(self._services.fleet, self._target.name, self._body)
+            tokenizer = Tokenizer(self._services.fleet, self._target.name, self._body, self._services.options.max_wait)
             continuation = None if obstacle or stream is None else await stream.transcript.continuation(tokenizer)
             if stream is None or continuation is None:
                 obstacle = obstacle or "its tokens could not be matched with its text"

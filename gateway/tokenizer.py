@@ -10,12 +10,10 @@ import msgspec
 
 from .bodies import Body
 from .engine_client import CallError
-from .errors import HttpError
+from .errors import cannot_resume
 from .fleet import Fleet
 
 T = TypeVar("T")
-
-_WAIT_FOR_AN_ENGINE_S = 120
 
 
 class _Text(msgspec.Struct):
@@ -33,10 +31,10 @@ class _IdLists(msgspec.Struct):
 
 
 class Tokenizer:
-    """The tokenizer of a request's model. Each call waits for an engine, and raises `HttpError` if none answers."""
+    """The tokenizer of a request's model. A call raises `HttpError` if no engine answers it within `max_wait` s."""
 
-    def __init__(self, fleet: Fleet, model: str, body: Body) -> None:
-        self._fleet, self._model, self._body = fleet, model, body
+    def __init__(self, fleet: Fleet, model: str, body: Body, max_wait: float) -> None:
+        self._fleet, self._model, self._body, self._max_wait = fleet, model, body, max_wait
 
     async def text_of(self, tokens: Sequence[int]) -> str:
         keeps_special = self._body.get("skip_special_tokens") is False
@@ -56,7 +54,7 @@ class Tokenizer:
 
     async def _ask(self, path: str, question: Mapping[str, Any], kind: type[T]) -> T:
         body = msgspec.json.encode({**question, "model": self._model})
-        give_up_at = time.monotonic() + _WAIT_FOR_AN_ENGINE_S
+        give_up_at = time.monotonic() + self._max_wait
         while time.monotonic() < give_up_at:
             for engine in self._fleet.target(self._model).engines_in_turn():
                 with suppress(CallError, TimeoutError, msgspec.DecodeError, ValueError):
@@ -66,4 +64,4 @@ class Tokenizer:
                     if 400 <= status < 500:
                         give_up_at = 0
             await asyncio.sleep(0.1)
-        raise HttpError(503, "the answer was cut off, and no engine could say where its text ends")
+        raise cannot_resume("no engine could say where its text ends")

@@ -22,6 +22,7 @@ from .worker_loss import WorkerLossHandler
 from .worker_protocol import Role, Task
 
 _OVERLOADED = Failure("queue_full", "the workers are so busy that it would wait longer than its max_wait")
+_UNSERVED = Failure("deadline", "no worker that could serve it came up within its max_wait")
 
 
 class ReviewWaiting(Effect):
@@ -131,6 +132,8 @@ class Dispatcher:
         """Fail the queued requests that would not reach a worker within their `max_wait`."""
         for request in self._queue.excess(now, self._chooser.routes):
             self._engine.submit(REQUEST, request.key, Fail(_OVERLOADED), now)
+        for request in self._queue.unserved(now, self._chooser.routes):
+            self._engine.submit(REQUEST, request.key, Fail(_UNSERVED), now)
 
     def _enqueue(self, request: Entity[RequestData]) -> tuple[Effect, ...]:
         """Queue the request. If the queue is full, fail it, or one of a lower priority in its place."""

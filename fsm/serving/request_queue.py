@@ -25,6 +25,7 @@ class _Lane:
         # The rate is measured over the two latest periods, so that it follows a change of capacity.
         self._began = [first.since, first.since]
         self._dispatched = [0, 0]
+        self._unserved_since: float | None = None
 
     def add(self, request: Queued) -> None:
         self._by_priority.setdefault(request.data.task.priority, OrderedDict())[request.key] = request
@@ -53,6 +54,17 @@ class _Lane:
         if now - self._began[1] >= max_wait_s:
             self._began, self._dispatched = [self._began[1], now], [self._dispatched[1], 0]
         return list(islice(self.from_the_end(), max(0, self.length - max(1, capacity))))
+
+    def unserved(self, now: float, *, has_workers: bool) -> list[Queued]:
+        """Return the retries that have had no worker to wait for during their `max_wait`."""
+        if has_workers or not (self.has_retries and (max_wait_s := self.task.max_wait_s)):
+            self._unserved_since = None
+            return []
+        if self._unserved_since is None:
+            self._unserved_since = now
+        if now - self._unserved_since < max_wait_s:
+            return []
+        return [request for request in self.in_order() if now - request.since >= max_wait_s]
 
 
 class RequestQueue:
@@ -101,6 +113,11 @@ class RequestQueue:
     def excess(self, now: float, has_workers: Callable[[Task], object]) -> list[Queued]:
         """Return the requests to refuse now. A lane without workers has no rate, so its requests wait for one."""
         return [request for lane in self._lanes.values() if has_workers(lane.task) for request in lane.excess(now)]
+
+    def unserved(self, now: float, has_workers: Callable[[Task], object]) -> list[Queued]:
+        """Return the retries to give up now. They wait for busy workers, but no longer for none than a new request."""
+        lanes = self._lanes.values()
+        return [each for lane in lanes for each in lane.unserved(now, has_workers=bool(has_workers(lane.task)))]
 
 
 def _turn(request: Queued) -> tuple[int, bool, int]:

@@ -89,6 +89,7 @@ class RequestSubmitter(ABC):
             priority: Its place in the coordinator's queue, from -1,000 to 1,000. A lower number is served first.
             max_wait: The seconds that it may wait in that queue. It fails early, with `queue_full`, if it would wait
                 longer. It also stays there while the workers have a backlog of such requests without a first token.
+                A retry or a continuation waits for busy workers for longer, but only this long while none is serving.
             resumable: Whether `Request.resume` may continue its answer.
             aliases: Up to 64 more ids by which `story` finds it.
 

@@ -116,6 +116,16 @@ def test_requests_move_from_an_engine_that_closes_its_port_and_leaves_them_hangi
         assert stream.result(20).text == whole.result(20).json()["choices"][0]["text"] == expected
 
 
+@pytest.mark.parametrize("stop", [None, "needs the tokenizer"])
+def test_a_stream_ends_after_max_wait_when_the_last_engine_dies(engine, tmp_path, stop):
+    union = engine()
+    union.fault = lambda _, made: made == 8 and "hang"
+    with Gateway(tmp_path, "--max-wait", 0.2, *QUICK, union=[union]) as gateway:
+        body = STORY | {"stop": stop, "stream_options": None}
+        got = streamed(gateway.wait_for(1).client, body, on_event=lambda events: events == 8 and union.stop())
+        assert got.error["code"] == 503  # The client would have timed out before --queue-timeout.
+
+
 def test_the_only_engine_may_finish_an_unstreamed_answer_after_it_has_closed_its_port(engine, tmp_path):
     union, gate = engine(), threading.Event()
     union.fault = held_at(3, gate)

@@ -86,6 +86,23 @@ def test_a_continuation_is_not_refused_and_goes_before_the_queue():
         assert rest.state == "running" and waiting.state == "queued"
 
 
+def test_a_continuation_waits_long_for_a_busy_worker_but_only_its_max_wait_for_none():
+    with manual_cluster() as (world, coordinator, _):
+        busy = add_worker(world, "u0", max_requests=1)
+        streaming(coordinator, world, "other")
+        lost = add_worker(world, "u1")
+        request = streaming(coordinator, world, max_wait=10)
+        lost.close()
+        world.run(0.01)
+        rest = request.resume(3)
+        world.run(30)
+        busy.pause()
+        world.run(9)
+        assert rest.state == "queued"
+        world.run(3)
+        assert rest.failure.code == "deadline"
+
+
 @pytest.mark.parametrize("fault", ["the worker is lost", "the router is cut off"])
 def test_a_router_can_tell_a_lost_coordinator_from_a_lost_worker_and_resumes_after_either(fault):
     with manual_cluster("u0", "u1") as (world, coordinator, workers):
