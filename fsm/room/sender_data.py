@@ -1,6 +1,7 @@
 """The sender machine's local events and its data, with the pure functions that its table applies."""
 
 from bisect import bisect_left
+from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -120,7 +121,12 @@ class Piece(NamedTuple):
 
 
 class SenderData(RoomData):
-    """What the sending side of a room remembers."""
+    """What the sending side of a room remembers.
+
+    A `Chunk` is split into pieces. Once every destination is known, each piece becomes a `Write` to each receiver that
+    wants a part of it. Pieces and writes are kept in `Pages`. The first page has a field of its own, so that snapshots
+    with only that field still load.
+    """
 
     seats: tuple[JoinedRank, ...] = ()
     """The receiving ranks that have joined, lowest rank first."""
@@ -266,6 +272,7 @@ class SenderData(RoomData):
         return [write for page in self._write_pages() for write in page]
 
     def writes_of_last_chunk(self) -> list[Write]:
+        """Return the outstanding writes of the latest chunk, without going through the earlier ones."""
         found: list[Write] = []
         for page in reversed(self._write_pages()):
             for write in reversed(page):
@@ -276,9 +283,9 @@ class SenderData(RoomData):
 
     def is_out_of_step(self, event: Chunk) -> bool:
         """Return whether the chunk's layers are at different positions in the request. A chunk has only one."""
-        if event.layers is None:
-            return any(blocks and min(sent) != max(sent) for blocks, sent in zip(event.blocks, self.sent, strict=True))
         pools = zip(event.blocks, self.sent, strict=True)
+        if event.layers is None:
+            return any(blocks and min(sent) != max(sent) for blocks, sent in pools)
         return any(blocks and len({sent[layer] for layer in event.layers}) > 1 for blocks, sent in pools)
 
     def destinations(self) -> list[Destination] | None:
@@ -343,32 +350,36 @@ class SenderData(RoomData):
         """Turn the unissued pieces into writes, once every destination is known. A wrong count sets `problem`."""
         if not self.chunks or (destinations := self.destinations()) is None:
             return self
-        ours, number = self.terms, self.writes_issued
         writes: list[Write] = []
-        pieces = [piece for page in (self.unissued, *self.more_unissued) for piece in page]
         for joined, destination in zip(self.seats, destinations, strict=True):
-            theirs = joined.join.terms
-            for layout, want, sent, rows in zip(theirs.layouts, destination.wants, self.sent, self.rows, strict=True):
-                has_layers = sent and layout.held_layers()
-                if has_layers and (problem := find_count_mismatch(layout, want, sent, rows, self.last)):
-                    return replace(self, problem=problem)
-            for chunk, pool, position, blocks, layers in pieces:
-                want = destination.wants[pool]
-                first = max(position, want.start)
-                blocks = blocks[first - position : max(0, want.start + want.count - position)]
-                window_pair = windows(
-                    ours.layouts[pool], ours.place, theirs.layouts[pool], theirs.place, range(*layers)
-                )
-                if blocks and window_pair:
-                    number += 1
-                    peer, offset = joined.join.sender, first - want.start
-                    writes.append(
-                        Write(self.ticket, number, peer, destination.grant, chunk, pool, offset, blocks, *window_pair)
-                    )
-        pages = append_items(self._write_pages(), writes)
+            if problem := self._find_wrong_count(joined.join, destination):
+                return replace(self, problem=problem)
+            writes += self._plan_writes(joined.join, destination, self.writes_issued + len(writes))
+        pages, issued = append_items(self._write_pages(), writes), self.writes_issued + len(writes)
         return replace(
-            self, unissued=(), more_unissued=(), writes=pages[0], more_writes=pages[1:], writes_issued=number
+            self, unissued=(), more_unissued=(), writes=pages[0], more_writes=pages[1:], writes_issued=issued
         )
+
+    def _find_wrong_count(self, join: Join, destination: Destination) -> Failure | None:
+        """Return why the owner has given too few or too many blocks for this receiver, or None."""
+        for layout, want, sent, rows in zip(join.terms.layouts, destination.wants, self.sent, self.rows, strict=True):
+            if sent and layout.held_layers() and (problem := find_count_mismatch(layout, want, sent, rows, self.last)):
+                return problem
+        return None
+
+    def _plan_writes(self, join: Join, destination: Destination, number: int) -> list[Write]:
+        """Return a write for each unissued piece that this receiver wants a part of. Their numbers follow `number`."""
+        ours, theirs, peer, grant = self.terms, join.terms, join.sender, destination.grant
+        writes: list[Write] = []
+        for chunk, pool, position, blocks, layers in chain(self.unissued, *self.more_unissued):
+            want = destination.wants[pool]
+            first = max(position, want.start)
+            wanted = blocks[first - position : max(0, want.start + want.count - position)]
+            both = windows(ours.layouts[pool], ours.place, theirs.layouts[pool], theirs.place, range(*layers))
+            if wanted and both:
+                number += 1
+                writes.append(Write(self.ticket, number, peer, grant, chunk, pool, first - want.start, wanted, *both))
+        return writes
 
 
 def _consecutive_runs(layers: tuple[int, ...]) -> list[tuple[int, int]]:
