@@ -47,7 +47,8 @@ class PoolImpl:
         self.rooms: dict[PoolUser, None] = {}
         """Its rooms that are not yet releasable."""
         self.claims = Claims()
-        """Shared with any other pool of the node that has one of the same `tensors`."""
+        self.overlapping: list[PoolImpl] = []
+        """The node's other pools that have one of the same `tensors`, so that their claims count here too."""
         self.owner: BlockOwner | None = None
         """The allocator or the cache that hands out its blocks."""
         self.history: AllocationHistory | None = None
@@ -64,10 +65,12 @@ class PoolImpl:
 
     def check_unclaimed(self, blocks: Collection[int], *, writes: bool, advice: str) -> None:
         """Raise `ValueError` if a room that is not releasable keeps these blocks from being read, or written."""
-        if (block := self.claims.first_conflict(blocks, writes=writes)) is not None:
-            pools = (pool for pool in self._pools.values() if pool.claims is self.claims)
-            holder = next(room for pool in pools for room in pool.rooms if block in room.claimed.get(pool, ()))
-            raise ValueError(f"block {block} of pool {self.name!r} is in {holder!r}, which is not releasable; {advice}")
+        for pool in (self, *self.overlapping):
+            if (block := pool.claims.first_conflict(blocks, writes=writes)) is not None:
+                holder = next(room for room in pool.rooms if block in room.claimed.get(pool, ()))
+                raise ValueError(
+                    f"block {block} of pool {self.name!r} is in {holder!r}, which is not releasable; {advice}"
+                )
 
     def begin_closing(self) -> None:
         with self.host.lock:
@@ -92,6 +95,8 @@ class PoolImpl:
                 self._transport.unregister(self.memory)
             self.memory = None
             del self._pools[self.name]
+            while self.overlapping:
+                self.overlapping.pop().overlapping.remove(self)
             self.host.waits.wake(self)
 
 

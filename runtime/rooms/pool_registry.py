@@ -39,8 +39,10 @@ class PoolRegistry:
                     raise ValueError(f"there already is a pool named {name!r}")
             self._transport.register(memory)
             with host.lock:
-                same_memory = (other for other in self.by_name.values() if not other.tensors.isdisjoint(pool.tensors))
-                pool.claims = next(same_memory, pool).claims
+                for other in self.by_name.values():
+                    if not other.tensors.isdisjoint(pool.tensors):
+                        other.overlapping.append(pool)
+                        pool.overlapping.append(other)
                 self.by_name[pool.name] = pool
         return Pool(pool)
 

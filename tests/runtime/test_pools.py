@@ -223,3 +223,17 @@ def test_a_block_stays_its_owners_after_its_room_and_the_allocator_refuses_misus
             with pytest.raises(ValueError, match=complaint):
                 call()
     assert room.releasable and blocks.available == 15
+
+
+@pytest.mark.parametrize("order", [("both", "k", "v"), ("k", "v", "both")], ids="-".join)
+def test_a_block_is_refused_in_exactly_the_pools_that_share_a_tensor_with_its_own(order):
+    k, v = filled(), filled()
+    with World() as world:
+        node, tensors = world.node("d"), {"k": k, "v": v, "both": [(k, v)]}
+        pools = {name: node.register(name, tensors[name]) for name in order}
+        with node.receiver("v", pools["v"], [5], source=node.address):
+            with pytest.raises(ValueError, match="block 5 of pool 'both' is in <receiver of room v"):
+                node.receiver("both", pools["both"], [5], source=node.address)
+            node.receiver("k", pools["k"], [5], source=node.address).close()
+        pools["v"].close()
+        assert [pool.name for pool in node._rooms.pools.by_name["both"].overlapping] == ["k"]
