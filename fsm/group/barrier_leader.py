@@ -214,8 +214,10 @@ BARRIER_LEADER: Machine[BarrierLeaderData] = BuiltInMachine(
     data=BarrierLeaderData,
     states=[
         State(JOINING,    rank=0, deadline=_timeout, waits_for="every member to join"),
-        State(GATHERING,  rank=1, deadline=NO_DEADLINE, waits_for="arrivals, for which the members keep deadlines"),
-        State(CONFIRMING, rank=2, deadline=_timeout, owes=_ask_to_confirm, waits_for="every member to answer the roll"),
+        # Each member keeps its own deadline for arriving.
+        State(GATHERING,  rank=1, deadline=NO_DEADLINE, waits_for="every member to arrive"),
+        State(CONFIRMING, rank=2, deadline=_timeout, owes=_ask_to_confirm,
+              waits_for="every member to confirm that it is still alive"),
         State(MET,        rank=3, deadline=_timeout, waits_for="its leader to release it"),
         State(RELEASED, final=True, entered=_announce_outcome),
         State(FAILED,   final=True, entered=_announce_outcome),

@@ -185,7 +185,9 @@ BARRIER_MEMBER: Machine[BarrierMemberData] = BuiltInMachine(
     states=[
         State(KNOCKING,  rank=0, deadline=_timeout, owes=_find_leader, waits_for="a leader to open the barrier"),
         State(PREPARING, rank=1, deadline=_timeout, owes=_report, waits_for="its user to arrive, or to make progress"),
-        State(ARRIVED,   rank=2, deadline=NO_DEADLINE, owes=_report, waits_for="the others, who have deadlines"),
+        # The other members and the leader have deadlines of their own.
+        State(ARRIVED,   rank=2, deadline=NO_DEADLINE, owes=_report,
+              waits_for="the others to arrive, and the leader to release the barrier"),
         State(PASSED, final=True),
         State(FAILED, final=True, deadline=_NOTIFY_S, owes=_withdraw),
     ],

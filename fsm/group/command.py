@@ -167,7 +167,7 @@ COMMAND: Machine[CommandData] = BuiltInMachine(
     states=[
         State(QUEUED,  rank=0, deadline=_time_left, waits_for="every rank to answer the command before it"),
         State(RUNNING, rank=1, deadline=_time_left, owes=_send_run, waits_for="every rank's answer"),
-        State(FAILING, rank=2, deadline=_time_left, owes=_send_run, waits_for="the other ranks' answers, briefly"),
+        State(FAILING, rank=2, deadline=_time_left, owes=_send_run, waits_for="the remaining ranks' answers"),
         State(DONE,   final=True, tombstone=False),
         State(FAILED, final=True, tombstone=False, owes=_send_run),
     ],

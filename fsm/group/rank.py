@@ -100,7 +100,7 @@ RANK: Machine[RankData] = BuiltInMachine(
     data=RankData,
     states=[
         State(IDLE, rank=0, deadline=NO_DEADLINE, waits_for="a command"),
-        State(BUSY, rank=0, deadline=NO_DEADLINE, waits_for="its command to return; the leader keeps the deadline"),
+        State(BUSY, rank=0, deadline=NO_DEADLINE, waits_for="its command to return"),  # The leader has the deadline.
         State(STOPPED, final=True),
         State(FAILED,  final=True, entered=_leave),
     ],

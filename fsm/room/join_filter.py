@@ -20,7 +20,7 @@ MAX_TICKETS_IN_DOUBT = 50_000
 """The most tickets of forgotten rooms for which this node remembers that a failed write may still land."""
 
 _TOO_MANY_ROOMS = Failure("too_many_rooms", f"{MAX_PARKED_ROOMS:,} rooms already wait for the sender to open them")
-_STALE = Failure("stale", "the sender has finished with this ticket and no longer remembers the room")
+_STALE = Failure("stale", "the room ended on the sender so long ago that the sender has forgotten it")
 
 
 class JoinFilter:

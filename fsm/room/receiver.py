@@ -72,15 +72,27 @@ def _find_or_join(room: Entity[ReceiverData]) -> Iterator[Effect]:
             yield Send(source, "sender", room.key, Join(data.ticket, data.terms, data.destination, ranks))
 
 
-def _meet_failure(room: ReceiverData, event: Expired) -> Failure:
+def describe_wait(room: Entity[ReceiverData]) -> str:
+    """Return what an unfinished receiver waits for, and from whom, as the words that follow "waits for"."""
+    if room.state == BOOTSTRAPPING:
+        return _describe_unmet(room.data)
+    return f"{RECEIVER.states[room.state].waits_for}; its source is {', '.join(map(name_of, room.data.sources))}"
+
+
+def _describe_unmet(room: ReceiverData) -> str:
     if room.sources:
         unmet = [name_of(source) for source, step in zip(room.sources, room.reached, strict=True) if step < MET]
-        awaited = f"{', '.join(unmet)} to open the room"
-    elif room.missing:
-        awaited = f"ranks {list(room.missing)} to report to their leader at {room.address}"
-    else:
-        awaited = f"an answer from {room.address}; check source=, and that it can dial this node's address"
-    return Failure("deadline", f"waited {event.after_s:g} s for {awaited}")
+        return f"{', '.join(unmet)} to open the room"
+    if room.missing:
+        return f"ranks {list(room.missing)} to report to their leader at {room.address}"
+    return (
+        f"the sender to open the room; its source is {room.address}, but nothing has answered at that address."
+        " Check that a node listens there, and that it can dial this node's address"
+    )
+
+
+def _meet_failure(room: ReceiverData, event: Expired) -> Failure:
+    return Failure("deadline", f"waited {event.after_s:g} s for {_describe_unmet(room)}")
 
 
 def _coverage_failure(room: ReceiverData, _: Sent) -> Failure:
@@ -168,13 +180,13 @@ RECEIVER: Machine[ReceiverData] = BuiltInMachine(
     data=ReceiverData,
     states=[
         State(BOOTSTRAPPING,     rank=1, deadline=meet_timeout,   owes=_find_or_join,
-              waits_for="the sender to open the room"),
-        State(BOOTSTRAPPED,      rank=2, deadline=queued_timeout, waits_for="its own engine to name the blocks"),
+              waits_for="its source to answer, and the sender to open the room"),
+        State(BOOTSTRAPPED,      rank=2, deadline=queued_timeout, waits_for="the receiving engine to name its blocks"),
         State(WAITING_FOR_INPUT, rank=3, deadline=queued_timeout, owes=_find_or_join,
               waits_for="the sender's first chunk"),
         # Only the sender knows when bytes are outstanding, so it keeps the progress deadline for both sides.
         State(TRANSFERRING,      rank=4, deadline=_next_chunk_timeout, owes=_find_or_join,
-              waits_for="the sender's next chunk"),
+              waits_for="the sender's remaining blocks"),
         State(SUCCESS, final=True, entered=_on_success),
         State(FAILED,  final=True, entered=_recall_blocks, owes=_notify_failure, deadline=NOTIFY_FAILURE_S),
     ],

@@ -204,19 +204,21 @@ _FINAL = (SUCCESS, FAILED)
 _WITH_DESTINATIONS = (WAITING_FOR_INPUT, TRANSFERRING, SENT, FAILED)
 _next_state = SenderData.next_state
 
+# A missed deadline puts `waits_for` into the failure that both sides get, so each text names the side that it means.
 # fmt: off
 SENDER: Machine[SenderData] = BuiltInMachine(
     "sender",
     data=SenderData,
     states=[
-        State(PARKED,            rank=0, deadline=_parked_timeout, waits_for="the sender to open the room"),
+        State(PARKED,            rank=0, deadline=_parked_timeout,
+              waits_for="the sending engine to open a room that a receiver has asked for"),
         State(BOOTSTRAPPING,     rank=1, deadline=meet_timeout,   waits_for="the receiver to open the room"),
         State(BOOTSTRAPPED,      rank=2, deadline=queued_timeout, waits_for="the receiver to name its blocks"),
-        State(WAITING_FOR_INPUT, rank=3, deadline=queued_timeout, waits_for="its own engine's first chunk"),
+        State(WAITING_FOR_INPUT, rank=3, deadline=queued_timeout, waits_for="the sending engine's first chunk"),
         State(TRANSFERRING,      rank=4, deadline=_progress_timeout, waits_for="a write to land",
               entered=_start_writing),
-        State(BETWEEN_CHUNKS,    rank=4, deadline=queued_timeout, waits_for="its own engine's next chunk"),
-        State(SENT,              rank=5, deadline=queued_timeout, waits_for="the receiver's verdict",
+        State(BETWEEN_CHUNKS,    rank=4, deadline=queued_timeout, waits_for="the sending engine's next chunk"),
+        State(SENT,              rank=5, deadline=queued_timeout, waits_for="the receiver to confirm the transfer",
               owes=_notify_sent, entered=_release_source),
         State(SUCCESS, final=True),
         State(FAILED,  final=True, entered=_stop_writing, owes=_notify_failure, deadline=NOTIFY_FAILURE_S),

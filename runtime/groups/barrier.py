@@ -50,8 +50,7 @@ class BarrierError(KvratchetError, RuntimeError):
         """The members that were lost or had not arrived. A member that has lost its leader cannot know them."""
 
     def __str__(self) -> str:
-        missing = f"; missing: {', '.join(self.missing)}" if self.missing else ""
-        return f"barrier {self.args[0]} failed: {self.failure.message}{missing}"
+        return f"barrier {self.args[0]} failed: {self.failure.message}{_list_missing(self.missing)}"
 
 
 class _BarrierSide(Handle[EntityHandle[D]], Closable, Generic[D, T]):
@@ -94,7 +93,7 @@ class _BarrierSide(Handle[EntityHandle[D]], Closable, Generic[D, T]):
         self._raise_if_failed()
         if not in_time:
             self._host.check_open()
-            waits_for = side.machine.states[side.entity.state].waits_for
+            waits_for = side.machine.states[side.entity.state].waits_for + _list_missing(self._missing())
             raise TimeoutError(f"after {timeout} s, barrier {self._id} still waits for {waits_for}")
         return self._read_data()
 
@@ -331,6 +330,10 @@ class BarrierMember(_BarrierSide[BarrierMemberData, Any]):
 
     def _abort(self, failure: Failure) -> None:
         self._impl.submit(Refrain(failure))
+
+
+def _list_missing(members: tuple[str, ...]) -> str:
+    return f"; missing: {', '.join(members)}" if members else ""
 
 
 def _member_names(members: Iterable[int | str]) -> tuple[str, ...]:

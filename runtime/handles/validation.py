@@ -102,9 +102,7 @@ def check_ints(given: Any, what: str) -> tuple[int, ...]:
 
 
 def block_indices(blocks: Any, pool: str, total: int) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
-    """Return the indices of some of a pool's `total` blocks, and their ranges' lengths if they came as a list of
-    ranges.
-    """
+    """Return the indices of some of a pool's `total` blocks, and if they came as ranges, the length of each."""
     as_list = getattr(blocks, "tolist", None)  # This is far quicker than iterating over a tensor.
     try:
         if isinstance(blocks, set | frozenset):

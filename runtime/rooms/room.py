@@ -7,6 +7,7 @@ from typing import Any
 from ...events import Failure, KvratchetError
 from ...events.record import REJECTED
 from ...events.text import loggable
+from ...fsm.room.receiver import RECEIVER, describe_wait
 from ...fsm.room.receiver_data import BlocksNamed
 from ...fsm.room.sender import OUT_OF_STEP
 from ...fsm.room.sender_data import Chunk
@@ -87,11 +88,9 @@ class Room(Handle[RoomImpl], Closable):
         """
         room = self._impl
         if not (yield self._host.until(room, lambda: room.status in SETTLED, timeout)):
-            source = getattr(room.entity.data, "address", None)
-            raise TimeoutError(
-                f"room {room.key} is still {room.status.name} after {timeout} s, and waits for"
-                f" {room.machine.states[room.entity.state].waits_for}" + f"; its source is {source}" * bool(source)
-            )
+            entity, machine = room.entity, room.machine
+            what = describe_wait(entity) if machine is RECEIVER else machine.states[entity.state].waits_for
+            raise TimeoutError(f"room {room.key} is still {room.status.name} after {timeout} s, and waits for {what}")
         if room.is_releasable:
             room.table.changes.mark_result_read(self, size := room.metadata_bytes())
             room.table.ended_unclosed.mark_result_read(self, size)

@@ -247,7 +247,8 @@ class RoomService(Service):
         if after.state == QUARANTINED and ticket in self.table.held:
             self._quarantined[ticket] = after
             if before.state != QUARANTINED and self._failure_log is not None:
-                why = f"its blocks lack proof from {', '.join(after.data.writers) or 'our own transport'}"
+                users = ", ".join(after.data.writers) or "this node's transport"
+                why = f"its blocks stay held until there is proof that {users} can no longer touch them"
                 self._failure_log.report(logging.WARNING, HOLD.name, after, QUARANTINED, why)
         elif after.state == RELEASED:
             self._quarantined.pop(ticket, None)
@@ -322,4 +323,4 @@ class RoomService(Service):
 
 def _exists(room: Room) -> RoomExistsError:
     what = f"room {room.id!r}, attempt {room.attempt},"
-    return RoomExistsError(f"{what} is open or was closed lately; use a new id or attempt")
+    return RoomExistsError(f"{what} is open or ended recently; use a new id or attempt")

@@ -47,6 +47,12 @@ def test_typed_data_goes_up_from_every_member_and_then_down(world, leader_first)
     assert [member.wait(0.1) for member in members] == [Shape(3)] * 2
 
 
+def test_a_leaders_timeout_names_the_members_that_have_not_arrived(world):
+    leader = lead(world, "abc")
+    with arrive(world, "a"), join(world, "b"), pytest.raises(TimeoutError, match=r"to join; missing: b, c$"):
+        leader.wait(1)
+
+
 @pytest.mark.parametrize("power_cut", [False, True])
 def test_the_arrival_of_a_killed_member_counts_neither_in_its_start_nor_in_the_next(world, power_cut):
     with lead(world) as leader:

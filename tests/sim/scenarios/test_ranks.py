@@ -1,5 +1,7 @@
 """Rooms of several ranks, and how those ranks agree."""
 
+import re
+
 import numpy as np
 import pytest
 from sim_helpers import FAILED, SUCCESS, MessageInterceptor, Ranks, each_transport, one_sided
@@ -272,18 +274,22 @@ def test_ranks_that_open_one_id_for_two_requests_get_nothing(world, p, d):
     assert [room.failure.code for room in rooms] == ["request_mismatch"] * 2
 
 
-def test_a_deadline_names_who_is_missing(world):
+def test_a_timeout_and_a_deadline_name_who_is_missing(world):
     MessageInterceptor(world).lose("Present", sender="late", times=100)
     p, d, late, soon = Ranks(world, "p", 2), Ranks(world, "d", 1), Ranks(world, "late", 2), Deadlines(meet=3)
     p.sends("a", [1], on=[0])
     rooms = {
         "for p:1 to open the room": d.receives("a", [1], p, deadlines=soon),
         "for ranks [1] to report to their leader": d.receives("b", [2], late, deadlines=soon),
-        "for an answer from tcp://nobody:1": d.receives("c", [3], p, source="tcp://nobody:1", deadlines=soon),
+        "tcp://nobody:1, but nothing has answered": d.receives("c", [3], p, source="tcp://nobody:1", deadlines=soon),
         "for receiving ranks [1] to open the room": d.sends("d", [4], deadlines=soon),
     }
     p.receives("d", [4], d, on=[0])
-    world.run(4)
+    world.run(1)
+    for text, [room] in list(rooms.items())[:3]:
+        with pytest.raises(TimeoutError, match=re.escape(text)):
+            room.wait(0)
+    world.run(3)
     assert all(text in room.failure.message for text, [room] in rooms.items())
 
 
