@@ -141,6 +141,8 @@ class RoomCalls:
     def changes(self, timeout: float | None = 0) -> list[Room]:
         """Return the rooms whose status or releasability has changed since the last call.
 
+        Each change is returned once, so let one thread or task make all the calls.
+
         Args:
             timeout: The seconds to wait if there is none yet, or None for no limit.
 
