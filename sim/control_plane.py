@@ -27,6 +27,8 @@ class SimControlPlane:
         self.cuts: list[Callable[[str, str], bool]] = []
         """For each partition, a function that says whether it separates a source from a target."""
         self.interceptor: Interceptor | None = None
+        self.senders: set[str] = set()
+        """The nodes that have sent a message."""
         self.quiet_at = 0.0
         """When the last delayed message arrives."""
         self._scheduler = scheduler
@@ -38,6 +40,7 @@ class SimControlPlane:
     def send(self, source: str, to: str, message: bytes) -> None:
         """Send a message from the node named `source` to a peer or an address."""
         scheduler, plan, address = self._scheduler, self.plan, address_of(to)
+        self.senders.add(source)
         target = self.listening.get(address)
         if target is None or (self.cuts and self.is_cut(source, target.name)):
             return

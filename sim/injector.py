@@ -52,6 +52,8 @@ class Injector:
         self._env = env
         self._random = random.Random(f"{env.seed}/faults")
         self._skews: list[Skew] = []
+        self._scheduled: list[Fault] = []
+        """Every fault that was scheduled, even if it was dropped before it began."""
         self._pending: dict[object, Fault] = {}
         """The faults that have yet to begin, each under a token, since two faults may be equal."""
         self._active: dict[Undo, Fault] = {}
@@ -67,6 +69,7 @@ class Injector:
 
     def schedule(self, fault: Fault) -> None:
         """Begin a fault at its `at_s`. A skew is only noted, and applies to the nodes that start while it lasts."""
+        self._scheduled.append(fault)
         if isinstance(fault, Skew):
             self._skews.append(fault)
         else:
@@ -102,10 +105,10 @@ class Injector:
             self._end(undo)
         self._note_change()
 
-    def check_skewed_names(self) -> None:
-        """Raise `ValueError` if a skew names no node. This is checked last, because a skew precedes its node."""
-        for skew in self._skews:
-            self._check_names(skew)
+    def check_scheduled_names(self) -> None:
+        """Raise `ValueError` if any fault names no node. This is checked last, because a fault may precede its node."""
+        for fault in self._scheduled:
+            self._check_names(fault)
 
     def _check_names(self, fault: Fault) -> None:
         if unknown := [node for node in fault.nodes if not self.nodes.ranks_named(node)]:

@@ -67,6 +67,8 @@ class Scheduler:
         """The loops that will wake even if nothing else happens."""
         self.interrupted = False
         """Whether `run` must return early, because the test's own wait or the last loop has ended."""
+        self.is_checked = False
+        """Whether the invariants will be checked at the end. Until then, the test's own code may not let time pass."""
         self.shuffles_loops = True
         """Whether the loops of one instant run in a random order. If not, they run in the order of their spawning."""
         self._ranks: dict[greenlet, int] = {}
@@ -124,10 +126,17 @@ class Scheduler:
         if self._loops_thread not in (None, get_ident()):
             self._misuse = RuntimeError(
                 "another thread waited on a simulated node or woke a loop, but a world's loops run only on the thread"
-                " that started"
-                " them: give that work a loop of its own, with world.spawn(name, [loop, other_loop])"
+                " that started them: give that work a loop of its own, with world.spawn(name, [loop, other_loop])"
             )
             raise self._misuse
+
+    def require_checks(self) -> None:
+        """Refuse to run a world outside its `with` block, where a faulty engine would pass."""
+        if not self.is_checked:
+            raise RuntimeError(
+                "a world runs only inside its with block, whose end checks for leaks and hangs:"
+                " write `with World(...) as world:`"
+            )
 
     def is_running(self) -> bool:
         return self._running_on is not None
@@ -252,6 +261,7 @@ class VirtualWaiter:
         timeout = math.inf if timeout is None else timeout
         if process is None:
             scheduler.check_can_wait()
+            scheduler.require_checks()
         if timed := timeout < math.inf:
             scheduler.loop_at(scheduler.now + timeout, process, self._loop, self._end)
         if process is None:

@@ -1,10 +1,12 @@
 """The implementation of a `World`. The fuzzer and the planner also use it directly."""
 
 from collections.abc import Callable
+from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 
 from ..events.log.reading import read_store
+from ..events.peers import node_name_of
 from ..fsm import FAILED
 from ..runtime.core import check_timeout
 from ..runtime.handles import host_of
@@ -34,6 +36,27 @@ class Simulation(Environment):
         self.limit_s = limit_s
         self.injector = Injector(self, plan)
         self.nodes = self.injector.nodes
+        self.given_addresses: dict[str, str] = {}
+        """By name, the address that the test was first given."""
+
+    def check_names(self) -> None:
+        """Raise `ValueError` if a fault names no node, or if the test has missed a node by a wrong name or address.
+
+        Work that is sent there only fails by its deadline, which a test that tolerates failures would not notice.
+        """
+        self.injector.check_scheduled_names()
+        for name in (*self.given_addresses, *self.registry.watchers):
+            if name and not self.nodes.ranks_named(name) and (meant := self._node_meant_by(name)):
+                raise ValueError(
+                    f"no node is named {name!r}; did you mean {meant!r}?"
+                    " For an address at which nobody listens, write one such as 'tcp://nobody:7000'"
+                )
+        for name, given in self.given_addresses.items():
+            if given != (address := self.nodes.address(name)):
+                raise ValueError(
+                    f"world.address({name!r}) gave {given}, but the node was then added at {address}:"
+                    " add the node before you ask for its address"
+                )
 
     def run_for(self, seconds: float) -> None:
         end = self.scheduler.now + check_timeout(seconds)
@@ -146,6 +169,17 @@ class Simulation(Environment):
             self.event_loops.pop().discard()
         self.watchdog.stop()
         self.disks.close()
+
+    def _node_meant_by(self, unknown: str) -> str | None:
+        """Return a node with a similar name, or else one that has had work but has never tried to talk to anyone.
+
+        If there is neither, the test presumably wants a peer that does not exist.
+        """
+        similar = get_close_matches(unknown, [*map(node_name_of, self.nodes), *self.leases])
+        dialers = (process.name for processes in self.registry.watchers.values() for process in processes)
+        talkers = {*map(node_name_of, (*self.control_plane.senders, *dialers))}
+        busy = (node_name_of(name) for name, node in self.nodes.items() if host_of(node).engine.seq)
+        return next(iter(similar or (name for name in busy if name not in talkers)), None)
 
     def _has_hung(self) -> bool:
         return any(violation.kind == "hang" for violation in self.checker.violations)

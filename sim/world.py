@@ -44,8 +44,8 @@ class InvariantError(KvratchetError, AssertionError):
 class World(Handle[Simulation]):
     """A cluster of real nodes in virtual time. The same seed and faults give the same run, record for record.
 
-    Use it in a `with` block. Leaving the block heals every fault, lets all work end, and raises `InvariantError` if an
-    invariant was broken.
+    It runs only inside its `with` block. Leaving the block heals every fault, lets all work end, and raises
+    `InvariantError` if an invariant was broken. It raises `ValueError` if the test has mistyped a node's name.
 
     Args:
         seed: Decides every random choice, such as which messages are lost and the order of loops in one instant.
@@ -107,8 +107,14 @@ class World(Handle[Simulation]):
         """Return the address of the node with this `name`, even before it is made.
 
         For a node with several ranks it is that of rank 0. For a name that has standbys, it is the name itself.
+
+        A node that has `listen` or standbys must be added before this call. If no node ever gets the name, nobody
+        listens at the address. Leaving the `with` block then raises `ValueError` if the name looks like a mistake:
+        it resembles a node's name, or a node has had work but has never sent a message.
         """
-        return self._impl.nodes.address(name)
+        address = self._impl.nodes.address(name)
+        self._impl.given_addresses.setdefault(name, address)
+        return address
 
     def spawn(
         self,
@@ -163,9 +169,10 @@ class World(Handle[Simulation]):
 
         Raises:
             StalledError: That does not happen before `limit_s`.
-            RuntimeError: It was called from a spawned loop.
+            RuntimeError: It was called from a spawned loop, or before the `with` block.
         """
         self._check_outside_loops()
+        self._impl.scheduler.require_checks()
         if seconds is None:
             self._impl.run_until(self._impl.is_idle)
         else:
@@ -176,7 +183,8 @@ class World(Handle[Simulation]):
 
         Raises:
             TypeError: `fault` is not a fault.
-            ValueError: The fault names an unknown node. For a later fault, the call that runs the world raises this.
+            ValueError: The fault names an unknown node. For a later fault, this is raised when the fault begins, or
+                else when the `with` block ends.
             RuntimeError: It was called from a spawned loop.
         """
         self._check_outside_loops()
@@ -209,6 +217,7 @@ class World(Handle[Simulation]):
 
     def __enter__(self) -> Self:
         """Return the world, which checks its invariants when the block ends."""
+        self._impl.scheduler.is_checked = True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -225,7 +234,6 @@ class World(Handle[Simulation]):
                 self._impl.shut_down()
 
     def _finish(self) -> None:
-        self._impl.injector.check_skewed_names()
         # Loops that were never run would pass only because they never reach their asserts.
         if self.now() == 0 and self._impl.scheduler.loops:
             self._impl.run_at_exit()
@@ -233,18 +241,27 @@ class World(Handle[Simulation]):
         self._impl.wait_for_loops()
 
     def _report(self, error: BaseException | None) -> None:
-        """Raise `InvariantError` for the violations, or add them to the error that is ending the block."""
+        """Raise an error for a wrong name or for the violations, or add them to the error that is ending the block."""
         self._impl.report_lost_exceptions()
         # A task that has died is the likely cause of whatever else went wrong.
         violations = sorted(self.violations, key=lambda violation: violation.kind != "lost_exception")
         for observer in exit_observers:
             observer(self)
+        problems: list[Exception] = []
         if violations:
             key = next((violation.key for violation in violations if violation.key), None)
-            broken = InvariantError(violations, "" if key is None else self.story(key))
+            problems.append(InvariantError(violations, "" if key is None else self.story(key)))
+        try:
+            self._impl.check_names()
+        except ValueError as mistake:
+            problems.append(mistake)
+        if problems:
+            first = problems.pop(0) if error is None else error
+            for problem in problems:
+                if str(problem) != str(first):  # A fault with a wrong name has raised the same error when it began.
+                    first.add_note(f"Before this, the world had seen: {problem}")
             if error is None:
-                raise broken
-            error.add_note(f"Before this, the world had seen: {broken}")
+                raise first
 
     def _check_outside_loops(self) -> None:
         if self._impl.scheduler.is_inside_loop():

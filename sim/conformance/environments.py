@@ -168,7 +168,7 @@ class SimEnvironment(Environment):
     """Runs all nodes in one simulated world."""
 
     def __init__(self, options: Mapping[str, Any], bytes_per_s: float, timeout_s: float) -> None:
-        self._world = World(bytes_per_s=bytes_per_s, **options)
+        self._world = World(bytes_per_s=bytes_per_s, **options).__enter__()
         super().__init__(timeout_s, self._world.now, self._world.run)
 
     def start(self, name: str, tensors: Mapping[str, Any], timeouts: Timeouts, rank: int, ranks: int) -> NodeProxy:

@@ -80,6 +80,7 @@ def run_case(case: Case) -> Outcome:
         limit_s=_LIMIT_S,
     )
     simulation = impl_of(world)
+    simulation.scheduler.is_checked = True  # Each kind of case makes its own final checks.
     simulation.disks.snapshot_every_bytes = _SNAPSHOT_BYTES[case.seed % len(_SNAPSHOT_BYTES)]
     with _room_tombstones(case.room_tombstones):
         try:

@@ -7,7 +7,7 @@ from lamp import LAMP, Heat, Installed, SwitchedOn, Warm
 from sim_helpers import Side
 
 from kvratchet.events import LogError
-from kvratchet.runtime import Status
+from kvratchet.runtime import Status, TransferError
 from kvratchet.runtime.rooms.claims import Claims
 from kvratchet.sim import (
     Cancel,
@@ -140,6 +140,42 @@ def test_a_frozen_node_says_nothing_until_it_wakes_and_a_very_slow_write_is_no_l
     assert receiving.releasable
 
 
+def send(node):
+    (room := node.sender(1, node.register("kv", filled()))).send([1])
+    return room
+
+
+def receive(node, source):
+    return node.receiver(1, node.register("kv", filled()), [0], source=source)
+
+
+@pytest.mark.parametrize("wait", [World.run, lambda world: world.run(1), lambda world: world.node("a").sleep(1)])
+def test_a_world_may_be_set_up_before_its_with_block_but_runs_only_inside_it(wait):
+    world, ran = World(), []
+    world.spawn("a", ran.append)
+    with pytest.raises(RuntimeError, match="only inside its with block"):
+        wait(world)
+    assert not ran
+    with world:
+        wait(world)
+        assert ran
+
+
+def test_an_address_may_precede_its_node_or_have_none():
+    with World() as world:
+        late = receive(world.node("d"), world.address("p"))
+        lost = [receive(world.node("e"), world.address("nobody")), receive(world.node("f"), "ghost")]
+        world.run(1)
+        send(world.node("p"))
+    assert late.poll() is Status.SUCCESS and [room.poll() for room in lost] == [Status.FAILED] * 2
+
+
+def test_a_test_that_fails_because_of_a_wrong_name_is_told_so():
+    with pytest.raises(TransferError, match="no node is named 'prefil'"), World() as world:
+        world.node("prefill")
+        receive(world.node("d"), world.address("prefil")).wait()
+
+
 async def awaiting(node):
     raise AssertionError
 
@@ -163,6 +199,13 @@ def test_a_loop_cannot_pass_by_never_being_run(loop, error):
         (lambda world: world.inject(FaultPlan()), "a fault is a Crash"),
         (lambda world: world.inject(Crash(nodes=["b"])), "names 'b'; the nodes are a"),
         (lambda world: world.inject(Skew(nodes=["b"], by_s=-1)), "names 'b'; the nodes are a"),
+        (lambda world: world.inject(Crash(nodes=["b"], at_s=100)), "names 'b'; the nodes are a"),
+        (lambda world: world.inject(Skew(nodes=["b"], by_s=1)) or world.heal(), "names 'b'; the nodes are a"),
+        (lambda world: world.address("aa"), "no node is named 'aa'; did you mean 'a'"),
+        (lambda world: receive(world.node("a"), "aa"), "no node is named 'aa'; did you mean 'a'"),
+        (lambda world: send(world.node("a")) and receive(world.node("d"), world.address("p")), "did you mean 'a'"),
+        (lambda world: world.address("b") and world.node("b", listen="tcp://b:1"), "then added at tcp://b:1"),
+        (lambda world: world.address("b") and world.node("b-0", standby_for="b"), "then added at b"),
         (lambda world: world.freed("kv", [0]), "what register"),
         (lambda world: world.node("b", log="b.db"), "not log"),
     ],
