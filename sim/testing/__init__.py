@@ -1,6 +1,7 @@
 """Hypothesis strategies and a ready-made stateful test, for users' own suites. They need the `testing` extra.
 
 - `core_rules.py`: the stateful test of a machine. `steering.py` leads it to each edge.
+- `checked_engine.py`: runs that test's steps, checks the rules, and shortens a failure.
 - `event_strategies.py`: strategies for a machine's events.
 - `world_strategies.py`: strategies for faults and workloads.
 

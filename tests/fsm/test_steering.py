@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import re
 import uuid
 import warnings
 from typing import Annotated
@@ -82,7 +83,7 @@ def test_edges_behind_constants_the_entitys_data_and_a_count_are_all_reached():
     ],
 )
 def test_an_exception_behind_a_constant_is_found(row):
-    with pytest.raises(AssertionError, match="ZeroDivisionError"):
+    with pytest.raises(AssertionError, match=r"ZeroDivisionError.* at .*test_steering\.py:\d+"):
         run(order_machine(row))
 
 
@@ -91,12 +92,15 @@ def test_an_edge_that_is_never_taken_is_reported():
     assert run(order_machine(row)) == ["the test of machine order never took: edges[0], open --Paid--> paid"]
 
 
-def test_a_users_invariant_is_checked():
+def test_a_broken_invariant_is_reported_first_and_then_only_the_steps_that_break_it():
     def few_tries(order):
         return order.data.tries < 4
 
-    with pytest.raises(AssertionError, match=r"the invariant few_tries does not hold for .*tries=4"):
+    with pytest.raises(AssertionError, match=r"^the invariant few_tries does not hold for .*tries=4") as failure:
         run(order_machine(), invariants=[few_tries])
+    assert re.findall(r"\d\. (Submit \w+|\w+)", str(failure.value)) == ["Submit Placed", *["Wait"] * 4]
+    assert str(failure.value).count("open --Expired--> open") == 4
+    assert failure.value.__context__ is None and not hasattr(failure.value, "__notes__")
 
 
 class Everything(Event):
