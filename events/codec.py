@@ -13,6 +13,8 @@ MAX_MESSAGE_BYTES = 16 * 2**20
 
 UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 """The errors that decoding bad bytes can raise. Deep nesting gives a `RecursionError`."""
+UNFIT = (*UNREADABLE, TypeError, OverflowError, UnicodeEncodeError)
+"""The errors that encoding a value and decoding it again can raise."""
 
 encode = msgspec.msgpack.Encoder().encode
 
@@ -83,5 +85,5 @@ class EventCodec:
         """
         try:
             return self.decode(encode(event))
-        except (*UNREADABLE, TypeError, OverflowError, UnicodeEncodeError) as error:
+        except UNFIT as error:
             raise ValueError(f"{type(event).__name__} could not be read back from a log: {error}") from None

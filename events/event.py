@@ -17,8 +17,10 @@ class Value(Struct, frozen=True, omit_defaults=True, gc=False):
 class Event(Value, tag=True, tag_field=TAG_FIELD, omit_defaults=False):
     """Something that happened to one entity. Subclass it and annotate its fields.
 
-    An event is a frozen msgspec struct. It is stored by field name, with its class name as its tag. To keep old events
-    readable when the class changes:
+    An event is a frozen msgspec struct. It is stored by field name, with its class name as its tag. A machine gets
+    it as the log would give it back, so a `datetime` with a time zone becomes one in UTC.
+
+    To keep old events readable when the class changes:
 
     - To rename the class, keep its tag: `class Ordered(Event, tag="Placed")`.
     - To rename a field, keep its stored name: `cents: int = msgspec.field(name="price")`.

@@ -26,6 +26,8 @@ class StoreSnapshot(Struct, Generic[D]):
     """How many entities are no longer kept, by their last state."""
     deadlines: dict[str, dict[str, float]] = {}
     """By key and state, the deadlines that a user's functions have computed."""
+    removed: dict[str, bytes] = {}
+    """By key, the values of the fields that a user's data class no longer has."""
 
 
 class EntityStore(Generic[D]):
@@ -101,7 +103,7 @@ class EntityStore(Generic[D]):
                 key, before.state, data, before.failure, before.since, before.seq, version, created, before.parents
             )
         elif target == FAILED:
-            failure = before.failure or _failure_of(row, data, event)
+            failure = before.failure or self._failure_of(row, data, event)
             after = Entity(key, FAILED, data, failure, now, seq, version, created)
             if self.on_fail is not None and before.failure is None:
                 self.on_fail(after)
@@ -183,6 +185,11 @@ class EntityStore(Generic[D]):
         """Return the data after an edge of a user's machine."""
         raise NotImplementedError
 
+    def _failure_of(self, row: Row[D], data: D, event: Event) -> Failure:
+        """Return the cause for an edge into `FAILED`. If neither the row nor the event has one, describe the event."""
+        failure = getattr(event, "failure", None) if row.failure is None else row.failure(data, event)
+        return failure if isinstance(failure, Failure) else Failure(type(event).__name__, repr(event))
+
     def _shed(self, key: str, data: D) -> D:
         """Return what to keep of the data that the `shed` of a user's machine has returned."""
         raise NotImplementedError
@@ -227,9 +234,3 @@ def _chosen_target(row: Row[Any], chosen: str, current: str) -> str:
     if chosen == current and STAY in row.targets:
         return STAY
     raise ValueError(f"choose returned {chosen!r}, which is not one of {row.targets}")
-
-
-def _failure_of(row: Row[D], data: D, event: Event) -> Failure:
-    """Return the cause for an edge into `FAILED`. If neither the row nor the event gives one, describe the event."""
-    failure = getattr(event, "failure", None) if row.failure is None else row.failure(data, event)
-    return failure if isinstance(failure, Failure) else Failure(type(event).__name__, repr(event))

@@ -31,6 +31,8 @@ class Outcome(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False
     changes: Changes | None = None
     deadlines: dict[str, float] | None = None
     """By state, the length of each deadline that a function computed when the entity entered that state."""
+    removed: bytes | None = None
+    """The values of the fields that the data's class no longer has. They are stored only with the whole data."""
 
 
 class FullRecord(VersionedRecord[E], frozen=True, array_like=True, gc=False):

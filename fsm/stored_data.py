@@ -1,20 +1,21 @@
 """Encodes an entity's data for its records: whole while it is small, and as changes once it is large."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy as shallow_copy
+from datetime import datetime
 from itertools import compress, count, repeat
 from operator import is_not
 from typing import Any, Generic, cast
 
 from msgspec import Raw, Struct, msgpack, structs
 
-from ..events.codec import UNREADABLE, encode
+from ..events.codec import UNFIT, encode
 from .frozen import PLAIN_TYPES, SCALARS, frozen
 from .table import D
 
 LARGE_BYTES = 1024
 """Above this size, data is stored as changes. Otherwise a list that grows would fill the log quadratically."""
 _ABSENT = object()
-_UNFIT = (*UNREADABLE, TypeError, OverflowError, UnicodeEncodeError)
 
 
 class Whole(Struct, tag=0, array_like=True):
@@ -56,28 +57,22 @@ class DataWriter(Generic[D]):
         self._stores_each_field = not (config.array_like or config.omit_defaults)
 
     def checked(self, key: str, data: D, before: D) -> tuple[D, bytes | Changes]:
-        """Return the read-only data to keep, and what to store. Raises `TypeError` if it would not read back."""
+        """Return the read-only data to keep, and what to store. Raises `TypeError` if it would not read back.
+
+        The data to keep is what a restart would decode. That may differ from `data` although the two are equal: a
+        datetime comes back in UTC, and an int in a `float` field as a float.
+        """
         if self._has_mutable_types or key in self.large:
             data = frozen(data, before)
-        if key in self.large and (changes := self._checked_changes(data, before)) is not None:
-            return data, changes
+        if key in self.large and (changed := self._checked_changes(data, before)) is not None:
+            return changed
         try:
-            copy = self.decode(encoded := encode(data))
-            is_equal = copy == data
-            if not (is_equal or _is_same(data, copy)):
+            copy = self.decode(encode(data))
+            if not (copy == data or _is_same(data, copy)):
                 raise TypeError(f"{data!r:.200} would come back as {copy!r:.200}")
-        except _UNFIT as error:
+        except UNFIT as error:
             raise TypeError(f"{type(data).__name__} does not fit its annotations: {error}") from None
-        # The copy has the types that a restart would give, but large data is not worth freezing again.
-        if is_equal and len(encoded) > LARGE_BYTES:
-            return frozen(data, before), encoded
-        return cast(D, frozen(copy) if self._has_mutable_types else copy), encoded
-
-    def reads_back(self, data: D) -> bool:
-        try:
-            return self.decode(encode(data)) == data
-        except _UNFIT:
-            return False
+        return cast(D, frozen(copy) if self._has_mutable_types else copy), encode(copy)
 
     def note_whole(self, key: str, size: int) -> None:
         """Note that an entity's data has been stored whole."""
@@ -86,27 +81,33 @@ class DataWriter(Generic[D]):
         elif self.large:
             self.large.discard(key)
 
-    def _checked_changes(self, data: D, before: D) -> Changes | None:
-        """Return the changes if the fields that have changed read back by themselves, and otherwise None."""
+    def _checked_changes(self, data: D, before: D) -> tuple[D, Changes] | None:
+        """Return the data to keep and its changes, or None unless the changed fields read back by themselves."""
         new, old = structs.astuple(data), structs.astuple(before)
         changed = list(compress(count(), map(is_not, new, old)))
         try:
             copy = structs.astuple(self.decode(encode({self._names[i]: new[i] for i in changed})))
-        except _UNFIT:
+        except UNFIT:
             return None
         if any(copy[i] != new[i] for i in changed):
             return None
-        return {self._names[i]: _change(old[i], new[i]) for i in changed}
+        kept, changes = shallow_copy(data), Changes()
+        for i in changed:
+            value, changes[self._names[i]] = _change(old[i], new[i], copy[i])
+            structs.force_setattr(kept, data.__struct_fields__[i], frozen(value, old[i]))
+        return kept, changes
 
 
 class StoredData:
     """An entity's data as the log has it. Changes are applied to it without its class, which may have changed."""
 
-    __slots__ = ("_encoded", "_fields", "upgrades")
+    __slots__ = ("_encoded", "_fields", "removed", "upgrades")
 
-    def __init__(self, encoded: bytes | Raw, upgrades: int) -> None:
+    def __init__(self, encoded: bytes | Raw, upgrades: int, removed: bytes | None) -> None:
         self.upgrades = upgrades
         """How many upgrades the machine had when the data was stored."""
+        self.removed = removed
+        """The values of the fields that its class lacked by then, as `take_out` gives them."""
         self._encoded = encoded
         self._fields: dict[str, Any] | None = None
 
@@ -131,23 +132,30 @@ class StoredData:
                 fields[name].update(change.entries)
 
 
-def _change(old: Any, new: Any) -> Whole | Splice | Update:
-    """Describe how a field has changed. Items are compared by identity, which is quick and tells 1 from True."""
-    kinds = {_plain_type(old), _plain_type(new)}
-    if kinds <= {list, tuple}:
+def _change(old: Any, new: Any, decoded: Any) -> tuple[Any, Whole | Splice | Update]:
+    """Return the value to keep for a field that has changed, and a description of the change.
+
+    The value takes its new items from `decoded`, which is `new` as it reads back, and shares the others with `old`.
+    Items are compared by identity, which is quick and tells 1 from True.
+    """
+    kinds = {_plain_type(old), _plain_type(new), _plain_type(decoded)}
+    if kinds in ({list}, {tuple}):
         start = _shared_length(old, new, min(len(old), len(new)))
         end = _shared_length(reversed(old), reversed(new), min(len(old), len(new)) - start)
-        return Splice(start, len(old) - end, [Raw(encode(item)) for item in new[start : len(new) - end]])
-    if kinds == {dict} and {*map(type, old), *map(type, new)} <= {str, int}:
+        items = decoded[start : len(new) - end]
+        splice = Splice(start, len(old) - end, [Raw(encode(item)) for item in items])
+        return old[:start] + items + old[splice.end :], splice
+    if kinds == {dict} and {*map(type, old), *map(type, new), *map(type, decoded)} <= {str, int}:
         kept: list[Any] = [*filter(cast(dict[Any, Any], new).__contains__, old)]
         if kept == list(new)[: len(kept)]:  # An update cannot reorder the keys.
             earlier: Iterable[object] = map(old.get, new, repeat(_ABSENT))
-            keys = compress(new, map(is_not, new.values(), earlier))
+            entries = {key: decoded[key] for key in compress(new, map(is_not, new.values(), earlier))}
             removed = [key for key in old if key not in new] if len(kept) < len(old) else []
-            return Update(removed, {key: Raw(encode(new[key])) for key in keys})
-    if kinds <= {set, frozenset} and old < new:
-        return Splice(0, 0, [Raw(encode(item)) for item in new - old])
-    return Whole(Raw(encode(new)))
+            return new | entries, Update(removed, {key: Raw(encode(item)) for key, item in entries.items()})
+    if _plain_type(old) is _plain_type(decoded) and kinds <= {set, frozenset} and old < decoded:
+        added = decoded - old
+        return old | added, Splice(0, 0, [Raw(encode(item)) for item in added])
+    return decoded, Whole(Raw(encode(decoded)))
 
 
 def _shared_length(old: Iterable[object], new: Iterable[object], limit: int) -> int:
@@ -164,6 +172,8 @@ def _is_same(original: Any, decoded: Any) -> bool:
     kind, decoded_kind = _plain_type(original), _plain_type(decoded)
     if kind in SCALARS:
         return original == decoded or (original != original and decoded != decoded)
+    if kind is decoded_kind is datetime:  # In an hour that a zone repeats or skips, it equals no time of another zone.
+        return not original - decoded
     if kind in (list, tuple) and decoded_kind in (list, tuple):
         return _are_same(original, decoded)
     if kind is not decoded_kind:

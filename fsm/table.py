@@ -34,6 +34,7 @@ class Data(Value, omit_defaults=False):
     dataclass that is not frozen. Give `heapq` a copy of a list, because it bypasses that protection.
 
     The data is stored after each event, so it must fit its annotations. A float in an `int` field fails the entity.
+    The entity holds each value as a restart would read it. So a `datetime` with a time zone becomes one in UTC.
     """
 
 

@@ -1,10 +1,8 @@
 """`Upgrade`, and the decoding of events and data that earlier code has stored."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from itertools import repeat
 from typing import Any, TypeVar, cast
 
 from msgspec import Raw, msgpack
@@ -12,11 +10,14 @@ from msgspec import Raw, msgpack
 from ..events.codec import UNREADABLE, encode
 from ..events.event import TAG_FIELD
 from .compiler import check_functions
+from .encoded_fields import fields_of
 from .frozen import set_dataclass_defaults
 
 T = TypeVar("T")
 
 Converter = Callable[[dict[str, Any]], dict[str, Any]]
+
+_NO_PATHS = frozenset[str]()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,7 +28,10 @@ class Upgrade:
     """
 
     data: Converter | None = None
-    """A function that takes an entity's stored data as a dict, and returns the dict in the new shape."""
+    """A function that takes an entity's stored data as a dict, and returns the dict in the new shape.
+
+    The dict also has the values of fields that were removed from the class. Leave one out to erase it.
+    """
     event: Converter | None = None
     """A function that does the same for every stored event of the machine. The event's tag is under `"@"`."""
     states: Mapping[str, str] = field(default_factory=dict[str, str])
@@ -66,13 +70,16 @@ def converted(stored: bytes | Raw, converters: Sequence[Converter | None]) -> by
     return stored
 
 
-def decode_stored(stored: bytes | Raw, original: bytes | Raw, decode: Callable[[Any], T], kind: str) -> tuple[T, bool]:
-    """Decode stored data or a stored event. Return it, and whether it has gained or lost a field.
+def decode_stored(
+    stored: bytes | Raw, original: bytes | Raw, decode: Callable[[Any], T], kind: str, removed: Set[str] = _NO_PATHS
+) -> tuple[T, Set[str], Set[str]]:
+    """Decode stored data or a stored event. Return it, with the paths of the fields that it has lost and gained.
 
     Args:
         stored: The value after any upgrades.
         original: The value before them. It is the same object if none has converted it.
         kind: `"data"` or `"event"`, for the error.
+        removed: The paths of the fields that an earlier change has removed. They are not taken for renamed ones.
 
     Raises:
         ValueError: The value does not fit its class, or would not read as it was stored.
@@ -85,20 +92,30 @@ def decode_stored(stored: bytes | Raw, original: bytes | Raw, decode: Callable[[
         raise ValueError(f"its {kind} no longer fits its class ({error}); {remedy}{or_retire}") from None
     set_dataclass_defaults(value)
     if (again := encode(value)) == bytes(stored):
-        return value, False
-    before, after = _fields(stored), _fields(again)
+        return value, _NO_PATHS, _NO_PATHS
+    before, after = fields_of(stored), fields_of(again)
     lost, gained = before.keys() - after.keys(), after.keys() - before.keys()
-    if lost and gained:
+    if gained and (renamed := lost - removed):
         raise ValueError(
-            f"its {kind} has the field {min(lost)}, but {type(value).__name__} has {min(gained)} instead;"
+            f"its {kind} has the field {min(renamed)}, but {type(value).__name__} has {min(gained)} instead;"
             f" to rename or drop the field, {remedy}"
         )
     if stored is not original:
-        if dropped := gained & _fields(original).keys():
+        if dropped := gained & fields_of(original).keys():
             raise ValueError(f"its upgrade leaves out the field {min(dropped)}, which would fall back to its default")
-    elif altered := [path for path in before.keys() - lost if before[path] != after[path]]:
+    elif altered := [p for p in before.keys() - lost if not _is_kept(before[p], after[p], may_gain=p in removed)]:
         raise ValueError(f"the field {min(altered)} of its {kind} would not read as it was stored; {remedy}")
-    return value, bool(lost or gained)
+    return value, lost, gained
+
+
+def _is_kept(before: Counter[object], after: Counter[object], *, may_gain: bool) -> bool:
+    """Return whether a field reads as it was stored.
+
+    A field that was removed and is back may gain values, because a list's newer items take its default.
+    """
+    if before == after or (may_gain and before <= after):
+        return True
+    return sorted(map(str, before.elements())) == sorted(map(str, after.elements()))  # A `Decimal` is stored as text.
 
 
 def read_event(upgrades: Sequence[Upgrade], decode: Callable[[Any], T], stored: Raw, done: int) -> T | dict[str, Any]:
@@ -113,29 +130,3 @@ def read_event(upgrades: Sequence[Upgrade], decode: Callable[[Any], T], stored: 
             return fields
         encoded = converted(encoded, [upgrade.event])
     return decode_stored(encoded, stored, decode, "event")[0]
-
-
-def _fields(encoded: bytes | Raw) -> dict[str, Counter[object]]:
-    """Return the dotted path of each field in an encoded value, at any depth, with the scalars that it holds.
-
-    The items of a list are counted under the list's path, because a set is stored in any order.
-    """
-    fields = defaultdict[str, Counter[object]](Counter)
-
-    def visit(value: Raw | bytes, path: str) -> None:
-        scalars = fields[path]
-        try:
-            parts = _decode_container(value)
-        except UNREADABLE:
-            with suppress(*UNREADABLE, TypeError):  # A dict whose keys are structs is not compared.
-                scalar = msgpack.decode(value)
-                scalars[scalar if scalar == scalar else "nan"] += 1
-            return
-        for name, item in parts.items() if isinstance(parts, dict) else zip(repeat(None), parts):
-            visit(item, path if name is None else f"{path}.{name}".removeprefix("."))
-
-    visit(encoded, "")
-    return fields
-
-
-_decode_container: Callable[[Any], list[Raw] | dict[Any, Raw]] = msgpack.Decoder(list[Raw] | dict[Any, Raw]).decode

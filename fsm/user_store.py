@@ -1,22 +1,27 @@
 """The entity store of a user's machine, whose code may change between one run and the next."""
 
-from collections.abc import Callable
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, cast
 
-from msgspec import Raw, structs
+from msgspec import Raw, msgpack, structs
 
-from ..events.codec import encode
+from ..events.codec import UNFIT, encode
 from ..events.errors import KvratchetError
 from ..events.event import TAG_FIELD, Event, Failure
 from ..events.record import Record
+from .encoded_fields import fields_of
 from .entity_store import EntityStore, StoreSnapshot
 from .frozen import frozen, list_lengths
 from .machine import Machine
 from .outcome import AT_ONCE, FullRecord, Outcome
+from .removed_fields import put_back, take_out
 from .state_index import StateIndex
 from .stored_data import LARGE_BYTES, Changes, DataWriter, StoredData
 from .table import FAILED, NEW, D, Entity, Row
-from .upgrade import converted, decode_stored, pending_upgrades, upgraded_state
+from .upgrade import Upgrade, converted, decode_stored, pending_upgrades, upgraded_state
 
 _NIL = Raw(encode(None))
 
@@ -43,8 +48,13 @@ class UserStore(EntityStore[D]):
         """Whether any of the entities come from a log of format 1."""
         self._deadlines: dict[str, dict[str, float]] = {}
         """By key and state, the deadlines that functions have computed. An inner dict is replaced, never changed."""
+        self._removed: dict[str, bytes] = {}
+        """By key, the stored values of the fields that the data's class no longer has."""
         self._writer = DataWriter(type(machine.initial_data), machine.has_mutable_types)
-        self._is_initial_data_sound = self._writer.reads_back(machine.initial_data)
+        self._initial_data, self._is_initial_data_sound = machine.initial_data, False
+        with suppress(TypeError):  # Defaults that do not fit are an error only if an entity keeps them.
+            self._initial_data = self._writer.checked("", machine.initial_data, machine.initial_data)[0]
+            self._is_initial_data_sound = True
         self._upgrades = len(machine.upgrades)
         self._index = StateIndex(self.open, self.tombstones)
         self._to_store: bytes | Changes = b""
@@ -101,17 +111,17 @@ class UserStore(EntityStore[D]):
         if isinstance(stored, bytes):
             if len(stored) > LARGE_BYTES or self._writer.large:
                 self._writer.note_whole(key, len(stored))
-            data, changes = Raw(stored), None
+            data, changes, removed = Raw(stored), None, self._removed.get(key) if self._removed else None
         else:
-            data, changes = _NIL, stored
+            data, changes, removed = _NIL, stored, None
         deadlines = self._deadlines.get(key)
         return Outcome(
-            data, e.since, e.seq, e.version, e.created_seq, evict_at, e.failure, e.parents, changes, deadlines
+            data, e.since, e.seq, e.version, e.created_seq, evict_at, e.failure, e.parents, changes, deadlines, removed
         )
 
     def _new_data(self) -> D:
         """Return a new entity's data. Each gets its own lists, because `heapq` can change even a read-only list."""
-        initial = self.machine.initial_data
+        initial = self._initial_data
         return frozen(type(initial)()) if self.machine.has_mutable_types else initial
 
     def _next_data(self, key: str, row: Row[D], data: D, event: Event) -> D:
@@ -127,6 +137,14 @@ class UserStore(EntityStore[D]):
             raise TypeError("apply changed a list of the entity's data in place; change a copy of it")
         new, self._to_store = self._writer.checked(key, new, data)
         return new
+
+    def _failure_of(self, row: Row[D], data: D, event: Event) -> Failure:
+        """Return the cause as a restart would read it. One that did not fit its annotations would damage the log."""
+        failure = super()._failure_of(row, data, event)
+        try:
+            return msgpack.decode(encode(failure), type=Failure)
+        except UNFIT as error:
+            raise TypeError(f"{failure!r:.200} does not fit its annotations: {error}") from None
 
     def _shed(self, key: str, data: D) -> D:
         self._writer.large.discard(key)
@@ -145,6 +163,7 @@ class UserStore(EntityStore[D]):
         self._index.remove(entity.key, entity.state)
         self._writer.large.discard(entity.key)
         self._deadlines.pop(entity.key, None)
+        self._removed.pop(entity.key, None)
         self._undecoded.pop(entity.key, None)
         self._old_shapes.pop(entity.key, None)
 
@@ -167,19 +186,19 @@ class UserStore(EntityStore[D]):
 
     def snapshot(self) -> StoreSnapshot[D]:
         self.decode_all()
-        return structs.replace(super().snapshot(), deadlines=dict(self._deadlines))
+        return structs.replace(super().snapshot(), deadlines=dict(self._deadlines), removed=dict(self._removed))
 
     def restore(self, snapshot: StoreSnapshot[D]) -> None:
         self._index.reset()
         self._undecoded, self._old_shapes = {}, {}
-        self._deadlines = dict(snapshot.deadlines)
+        self._deadlines, self._removed = dict(snapshot.deadlines), dict(snapshot.removed)
         super().restore(snapshot)
 
     def load_snapshot(self, snapshot: StoreSnapshot[Any], upgrades: int) -> None:
         """Replace the store's contents with those of a snapshot in which each entity's data is still encoded."""
         self.restore(snapshot)
         for entity in (*self.open.values(), *self.tombstones.values()):
-            self._undecoded[entity.key] = StoredData(cast(Raw, entity.data), upgrades)
+            self._undecoded[entity.key] = StoredData(cast(Raw, entity.data), upgrades, self._removed.get(entity.key))
 
     def load_outcome(self, record: FullRecord[Raw], outcome: Outcome) -> None:
         """Make an entity what a record says that it became."""
@@ -191,11 +210,11 @@ class UserStore(EntityStore[D]):
         before = self.open.get(key) or self.tombstones.get(key)
         stored = self._undecoded.get(key) or self._old_shapes.pop(key, None)
         if o.changes is None:
-            stored = StoredData(o.data, record.upgrades)
+            stored = StoredData(o.data, record.upgrades, o.removed)
         elif before is None:  # It is a tombstone that a lower `max_tombstones` has evicted already.
             return
         else:
-            stored = stored or StoredData(encode(before.data), record.upgrades)
+            stored = stored or StoredData(encode(before.data), record.upgrades, self._removed.get(key))
             stored.apply(o.changes)
         after = Entity(key, record.after, cast(D, None), o.failure, o.since, o.seq, o.version, o.created_seq, o.parents)
         if before is None or before.seq != after.seq:
@@ -225,32 +244,28 @@ class UserStore(EntityStore[D]):
         """Prepare the loaded entities for live steps. Those whose state has become final are closed."""
         self.decode_all()
         self._old_shapes = {}
+        self._limit_evictions(now)
         finals = {name for name, state in self.states.items() if state.final and self.machine.keep_open is None}
         for entity in [entity for entity in self.open.values() if entity.state in finals]:
             self._keep_final(entity, now)
             self.differs_from_log = True
+
+    def _limit_evictions(self, now: float) -> None:
+        """Apply a lowered `tombstone_s` to the loaded tombstones. They go first, so they would hold up newer ones."""
+        tombstones, keep_s = self.tombstones, self.machine.tombstone_s
+        self._evictions = deque((min(at, max(now, tombstones[key].since) + keep_s), key) for at, key in self._evictions)
+        self.evict(-math.inf)
 
     def _decode(self, key: str) -> None:
         stored, place = self._undecoded[key], self.open if key in self.open else self.tombstones
         loaded = place[key]
         try:
             upgrades = pending_upgrades(self.machine.upgrades, stored.upgrades)
-            original = stored.encoded()
-            encoded = converted(original, [u.data for u in upgrades]) if upgrades else original
-            data, has_new_shape = decode_stored(encoded, original, self._writer.decode, "data")
-            entity = structs.replace(loaded, data=frozen(data), state=upgraded_state(upgrades, loaded.state))
-            if entity.state not in self.states:
-                raise ValueError(
-                    f"its state {entity.state} is gone or has children now; add"
-                    f" Upgrade(states={{{entity.state!r}: ...}}) to the machine's upgrades="
-                )
-            if place is self.tombstones and not self.states[entity.state].final:
-                raise ValueError(
-                    f"it has finished, but its state {entity.state} is no longer final; name a final state for such"
-                    f" entities with Upgrade(states={{{entity.state!r}: ...}})"
-                )
+            data = self._decode_data(key, stored, upgrades)
+            state = self._state_named(upgraded_state(upgrades, loaded.state), is_closed=place is self.tombstones)
         except ValueError as error:
             raise UnfitError(f"entity {key!r} does not fit machine {self.name}: {error}") from error.__cause__
+        entity = structs.replace(loaded, data=frozen(data), state=state)
         if entity.state != loaded.state:
             self._index.remove(key, loaded.state)
             self._index.add(key, entity.state)
@@ -261,9 +276,38 @@ class UserStore(EntityStore[D]):
             entity = structs.replace(entity, parents=self.machine.tree.parents_now(entity, renamed))
         if upgrades and key in self._deadlines:
             self._deadlines[key] = {upgraded_state(upgrades, name): s for name, s in self._deadlines[key].items()}
-        if upgrades or encode(data) != bytes(encoded):
-            self._old_shapes[key] = stored
-        if upgrades or has_new_shape or entity.parents != loaded.parents:
+        if upgrades or entity.parents != loaded.parents:
             self.differs_from_log = True
         place[key] = entity
         del self._undecoded[key]
+
+    def _decode_data(self, key: str, stored: StoredData, upgrades: Sequence[Upgrade]) -> D:
+        """Return stored data in today's class, and keep the values of the fields that the class lacks."""
+        encoded = stored.encoded()
+        full = encoded if stored.removed is None else put_back(encoded, stored.removed)
+        was_removed = frozenset[str]() if full is encoded else fields_of(full).keys() - fields_of(encoded).keys()
+        upgraded = converted(full, [upgrade.data for upgrade in upgrades]) if upgrades else full
+        data, lost, gained = decode_stored(upgraded, full, self._writer.decode, "data", was_removed)
+        if lost:
+            self._removed[key] = take_out(upgraded, lost)
+        else:
+            self._removed.pop(key, None)
+        if upgrades or stored.removed is not None or encode(data) != bytes(encoded):
+            self._old_shapes[key] = stored
+        if gained or lost != was_removed:
+            self.differs_from_log = True
+        return data
+
+    def _state_named(self, name: str, *, is_closed: bool) -> str:
+        """Return the machine's own name for a stored entity's state, which may be a member of a `StrEnum`."""
+        if (state := self.states.get(name)) is None:
+            raise ValueError(
+                f"its state {name} is gone or has children now; add"
+                f" Upgrade(states={{{name!r}: ...}}) to the machine's upgrades="
+            )
+        if is_closed and not state.final:
+            raise ValueError(
+                f"it has finished, but its state {name} is no longer final; name a final state for such"
+                f" entities with Upgrade(states={{{name!r}: ...}})"
+            )
+        return state.name

@@ -33,6 +33,8 @@ class Section(Struct, frozen=True):
     """By key and state, the deadlines that a user's functions have computed."""
     meanings: dict[str, str] = {}
     """What the stored values of a user's machine leave to its code, such as the order of a named tuple's fields."""
+    removed: dict[str, bytes] = {}
+    """By key, the encoded values of the fields that a user's data class no longer has."""
 
 
 class Snapshot(Struct, frozen=True):

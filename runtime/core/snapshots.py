@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from msgspec import Raw, msgpack
 
-from ...events.codec import UNREADABLE, encode
+from ...events.codec import UNFIT, UNREADABLE, encode
 from ...events.log.snapshot import Section, Snapshot
 from ...events.log.store import LogError
 from ...fsm import Entity, Machine
@@ -90,6 +90,7 @@ def _to_section(machine: Machine[Any], contents: StoreSnapshot[Any]) -> Section:
         None if machine.is_built_in else len(machine.upgrades),
         contents.deadlines,
         {} if machine.is_built_in else meanings(machine),
+        contents.removed,
     )
 
 
@@ -103,7 +104,7 @@ def _encode_chunk(machine: Machine[Any], entities: list[Entity[Any]]) -> Raw:
         data = encode(entities)
         if not machine.is_built_in and machine.has_mutable_types:
             _decode_chunk(data, machine.initial_data.__class__)
-    except (*UNREADABLE, TypeError, OverflowError, UnicodeEncodeError) as error:
+    except UNFIT as error:
         raise LogError(f"the data of machine {machine.name} does not fit its annotations: {error}") from None
     return Raw(data)
 
@@ -129,4 +130,4 @@ def _from_section(machine: Machine[Any], section: Section) -> StoreSnapshot[Any]
     except (*UNREADABLE, TypeError, ValueError) as error:
         raise ValueError(f"does not fit machine {machine.name}: {error}") from None
     evictions = [(time, entity.key) for time, entity in zip(section.evicted_at, tombstones, strict=True)]
-    return StoreSnapshot(open, tombstones, evictions, section.gone, section.deadlines)
+    return StoreSnapshot(open, tombstones, evictions, section.gone, section.deadlines, section.removed)

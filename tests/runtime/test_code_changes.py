@@ -8,8 +8,11 @@ import sqlite3
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import make_dataclass
-from enum import Enum
+from datetime import datetime, timedelta, timezone
+from decimal import Decimal
+from enum import Enum, StrEnum
 from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 import changing_machine
 import msgspec
@@ -17,7 +20,7 @@ import pytest
 from helpers import ROOT
 from orders import Noted, Order, Paid, Placed, order_machine
 
-from kvratchet.events import Event, LogError, read_log
+from kvratchet.events import Event, Failure, LogError, read_log
 from kvratchet.fsm import FAILED, NEW, NO_DEADLINE, STAY, Data, Machine, State, Upgrade, edge, replace
 from kvratchet.runtime import Node
 
@@ -130,6 +133,123 @@ def test_an_upgrade_converts_each_entity_once(path):
             assert [entity.data.cents for entity in node.entities(machine)] == [11_900, 5]
     with pytest.raises(LogError, match="the log has had 1 upgrades, but the machine lists 0"):
         opened(in_cents(), path)
+
+
+class WithCoupon(Order):
+    coupon: str = ""
+
+
+def with_coupon(**options):
+    return order_machine(WithCoupon, lambda _, e: WithCoupon(e.price, coupon="SAVE"), **options)
+
+
+@pytest.mark.parametrize("log_gb", [1, 0.0001], ids=["from the records", "from a snapshot"])
+@pytest.mark.parametrize("note", ["small", "large" * 300], ids=["stored whole", "stored as changes"])
+def test_going_back_to_older_code_keeps_the_values_of_a_newer_field(tmp_path, log_gb, note):
+    def run(machine, *events):
+        with opened(machine, tmp_path / "shop.db", log_gb=log_gb) as node:
+            for key, event in events:
+                node.submit(machine, key, event)
+            return {order.key: order.data for order in node.entities(machine)}
+
+    run(with_coupon(), ("a", Placed()), ("idle", Placed()))
+    for _ in range(2):
+        run(order_machine(), ("b", Placed()), *[("a", Noted(note))] * 2, *[("nobody", Paid())] * 500)
+    expected = {"a": WithCoupon(100, (note,) * 4, "SAVE"), "idle": WithCoupon(100, (), "SAVE"), "b": WithCoupon()}
+    assert run(with_coupon()) == run(with_coupon()) == expected
+
+
+def test_a_removed_field_is_not_taken_for_a_renamed_one_and_an_upgrade_erases_it(tmp_path):
+    class WithGift(Order):
+        gift: bool = False
+
+    def data_of(machine):
+        with opened(machine, tmp_path / "shop.db") as node:
+            node.submit(machine, "a", Placed())
+            return node.get(machine, "a").data
+
+    assert [data_of(m) for m in (with_coupon(), order_machine(), order_machine(WithGift))][-1] == WithGift(100)
+    erase = [Upgrade(data=lambda old: {name: value for name, value in old.items() if name != "coupon"})]
+    data_of(order_machine(upgrades=erase))
+    assert data_of(with_coupon(upgrades=erase)) == WithCoupon(100)
+
+
+def test_a_later_entity_under_a_key_gets_no_removed_values(tmp_path):
+    with opened(new := with_coupon(max_tombstones=0), tmp_path / "shop.db") as node:
+        node.submit(new, "a", Placed())
+    with opened(old := order_machine(max_tombstones=0), tmp_path / "shop.db") as node:
+        node.submit(old, "a", Paid())
+        node.submit(old, "a", Placed())
+    with opened(new, tmp_path / "shop.db") as node:
+        assert node.get(new, "a").data == WithCoupon()
+
+
+@pytest.mark.parametrize("container", [tuple, frozenset])
+def test_a_newer_field_of_a_nested_struct_is_kept_while_that_struct_is_unchanged(tmp_path, container):
+    def run(fields, rows=None):
+        line = msgspec.defstruct("Line", [(name, int, 0) for name in fields], bases=(Data,))
+        kind = tuple[line, ...] if container is tuple else frozenset[line]
+        data = msgspec.defstruct("Cart", [("lines", dict[str, kind], {})], bases=(Data,))
+        step = edge((NEW, "open"), Paid, "open", apply=lambda *_: data({"x": container(line(*row) for row in rows)}))
+        with opened(machine := Machine("m", data=data, states=[OPEN], edges=[step]), tmp_path / "m.db") as node:
+            if rows:
+                node.submit(machine, "a", Paid())
+            return sorted(map(msgspec.structs.astuple, node.get(machine, "a").data.lines["x"]))
+
+    run(["item", "discount"], [(1, 10), (2, 20), (3, 30)])
+    run(["item"], [(4,), (3,), (1,)])
+    assert run(["item", "discount"]) == [(1, 10), (3, 30), (4, 0)]
+
+
+NOON = datetime(2026, 1, 1, 12, tzinfo=timezone(timedelta(hours=2)))
+Color = StrEnum("Color", "red")
+
+
+@pytest.mark.parametrize("padding", [0, 2000], ids=["stored whole", "stored as changes"])
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [
+        (datetime, [NOON, NOON + timedelta(1)]),
+        (datetime, [datetime(2026, 10, 25, 2, 30, tzinfo=ZoneInfo("Europe/Berlin"))]),
+        (float, [1, 2]),
+        (Decimal, [1, 2]),
+        (str, ["", Color.red]),
+        (tuple[float, ...], [(1,), (1, 2), (3, 1, 2)]),
+        (list[datetime], [[], [NOON]]),
+        (dict[str, datetime], [{"a": NOON}, {"a": NOON, "b": NOON}]),
+        (dict[float, int], [{}, {1: 1}, {1: 1, 2: 2}]),
+        (frozenset[float], [{1}, {1, 2}]),
+    ],
+)
+def test_data_looks_the_same_before_and_after_a_restart(tmp_path, padding, kind, values):
+    data = msgspec.defstruct("Holder", [("field", kind, None), ("pad", str, "x" * padding)], bases=(Data,))
+    step = edge((NEW, "open"), Placed, "open", apply=lambda old, e: replace(old, field=values[e.price]))
+    with opened(machine := Machine("m", data=data, states=[OPEN], edges=[step]), tmp_path / "m.db") as node:
+        for index in range(len(values)):
+            node.submit(machine, "a", Placed(index))
+    with opened(machine, tmp_path / "m.db") as again:
+        assert repr(again.get(machine, "a")) == repr(node.get(machine, "a")) and node.get(machine, "a").state == "open"
+
+
+def test_defaults_and_the_names_of_states_look_the_same_before_and_after_a_restart(tmp_path):
+    class Defaults(Data):
+        at: datetime = NOON
+        share: float = 1
+
+    machine = Machine("m", data=Defaults, states=[State(Color.red, final=True)], edges=[edge(NEW, Paid, Color.red)])
+    with opened(machine, tmp_path / "m.db") as node:
+        node.submit(machine, "a", Paid())
+    with opened(machine, tmp_path / "m.db") as again:
+        assert repr(again.get(machine, "a")) == repr(node.get(machine, "a"))
+
+
+@pytest.mark.parametrize("failure", [Failure(404, "not found"), Failure("declined", ValueError())])
+def test_a_failure_that_does_not_fit_its_annotations_does_not_damage_the_log(tmp_path, failure):
+    machine = Machine("m", states=[], edges=[edge(NEW, Paid, FAILED, failure=lambda *_: failure)])
+    with opened(machine, tmp_path / "m.db") as node:
+        node.submit(machine, "a", Paid())
+    with opened(machine, tmp_path / "m.db") as node:
+        assert "does not fit its annotations" in node.get(machine, "a").failure.message
 
 
 def test_a_renamed_field_of_a_nested_struct_is_noticed(tmp_path):
