@@ -48,7 +48,7 @@ class EntityWaits(Service):
         wait = _Wait(store.machine, state, host.service(UserMachineService))
         with host.lock:
             host.check_open()
-            wait.offer(store.get(key))
+            wait.offer(host.current_store(machine).get(key))
             by_key = self._waits_of(store)
             by_key.setdefault(key, {})[wait] = None
         try:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any, cast
 
 from ..events.peers import check_name, rank_name
@@ -28,6 +29,9 @@ from .node_calls.rooms import RoomCalls
 from .options import NodeOptions, WorkHandlers
 from .rooms.service import RoomService
 from .services import SERVICES
+
+_parts = ContextVar[tuple[Driver | None, Iterable[Any]]]("parts", default=(None, ()))
+"""What `make_node` hands to the constructor of `Node`, whose signature is public."""
 
 
 class Node(RoomCalls, MachineCalls, LogCalls, Handle[Host], AsyncClosable):
@@ -106,8 +110,6 @@ class Node(RoomCalls, MachineCalls, LogCalls, Handle[Host], AsyncClosable):
         effects: WorkHandlers | None = None,
         rebuild: Iterable[Machine[Any]] = (),
         timeouts: Timeouts | None = None,
-        _driver: Driver | None = None,  # The simulator passes its own.
-        _services: Iterable[Any] = (),  # More classes of `Service`, to follow those in `SERVICES`.
     ) -> None:
         self.name = check_name(name)
         """The name that it was given."""
@@ -118,11 +120,13 @@ class Node(RoomCalls, MachineCalls, LogCalls, Handle[Host], AsyncClosable):
         """This process's number among the engine's ranks."""
         self.world_size = layout.world_size
         """The number of the engine's ranks."""
-        services = (*SERVICES, *_services)
+        driver, more_services = _parts.get()
+        _parts.set((None, ()))  # A task that this node starts inherits the context, and may make a node of its own.
+        services = (*SERVICES, *more_services)
         machines = (*(machine for service in services for machine in service.machines), *machines)
         if listen is None and (advertise or data_port or discovery or world_size > 1 or transport != "tcp"):
             raise ValueError("a node with listen=None takes no advertise, data_port, discovery, transport or ranks")
-        if (driver := _driver) is None and listen is None:
+        if driver is None and listen is None:
             from .core.local_driver import LocalDriver
 
             driver = LocalDriver(LogConfig(log, log_gb))
@@ -149,7 +153,8 @@ class Node(RoomCalls, MachineCalls, LogCalls, Handle[Host], AsyncClosable):
             leader = (leader or (discovery and name)) if layout.rank else None
             if layout.rank:
                 names.check_target(leader, "leader, which every rank but 0 needs unless it has discovery=,")
-            options = NodeOptions(layout, leader, plugin, effects or {}, None if _driver else FailureLog(host))
+            failure_log = None if driver.is_simulated else FailureLog(host)
+            options = NodeOptions(layout, leader, plugin, effects or {}, failure_log)
             for service in services:
                 host.add_service(service(host, options))
             self._rooms = host.service(RoomService)
@@ -171,7 +176,7 @@ class Node(RoomCalls, MachineCalls, LogCalls, Handle[Host], AsyncClosable):
                 host.schedule_on_log_thread(host.service(LogLease).poll_as_standby, 0)
             else:
                 host.activate()
-        if _driver is None:
+        if not driver.is_simulated:
             track(self, self._lifetime)
 
     # In a cluster
@@ -264,6 +269,21 @@ class Node(RoomCalls, MachineCalls, LogCalls, Handle[Host], AsyncClosable):
 
     def __repr__(self) -> str:
         return f"<Node {self.peer}>"
+
+
+def make_node(name: str, *, driver: Driver | None = None, services: Iterable[Any] = (), **options: Any) -> Node:
+    """Make a node from other parts than the usual ones, as the simulator does.
+
+    Args:
+        driver: The driver, in place of a live one.
+        services: More classes of `Service`, to follow those in `SERVICES`.
+        options: The arguments of `Node`.
+    """
+    token = _parts.set((driver, services))
+    try:
+        return Node(name, **options)
+    finally:
+        _parts.reset(token)
 
 
 def _layout_of(rank: int, world_size: int, stages: int, groups: int) -> RankLayout:

@@ -1,6 +1,7 @@
 """The service for users' own machines, which runs their effect handlers."""
 
 import logging
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,6 +25,11 @@ _MAX_NAMED = 20
 """How many pieces of unfinished work the message about them names."""
 _START_PAUSE_S = 0.05
 """How long the first work after a restart waits, so that `Node(...)` has returned and its handlers can use the node."""
+_START_S = 10
+"""For this long after a restart, owed work that raises `NameError` is repeated and does not fail its entity.
+
+No pause can ensure that the program has assigned the variable through which a handler uses the node.
+"""
 
 _logger = logging.getLogger("kvratchet")
 
@@ -52,13 +58,15 @@ class UserMachineService(Service):
         self.effect_handlers = dict.fromkeys(self._handlers, self._add)
         self._runner = host.driver.async_runner()
         self._queues: dict[tuple[str, str], _Queue] = {}
-        self._is_live = options.failure_log is not None
-        self._is_starting = self._is_finishing = False
+        self._restarted_at = -math.inf
+        self._must_pause = self._is_finishing = False
         for store in host.engine.user_stores if self._handlers else ():
             store.watchers.append(partial(self._note_move, store.name))
 
     def start(self) -> None:
-        self._is_starting = self._is_live and bool(self._host.engine.seq)
+        driver = self._host.driver
+        if self._host.engine.seq and not driver.is_simulated:  # A simulation starts no work before the node is made.
+            self._restarted_at, self._must_pause = driver.now(), True
 
     def is_in_use(self) -> bool:
         return bool(self._queues) or any(map(_can_change, self._host.engine.user_stores))
@@ -125,11 +133,11 @@ class UserMachineService(Service):
 
     def _run(self, queue: _Queue, job: PendingEffect) -> None:
         done = partial(self._end, queue, job)
-        if self._is_starting:
+        if self._must_pause:
             with self._host.lock:  # The constructor holds it while it resumes the entities.
                 pass
             self._host.driver.sleep(_START_PAUSE_S)
-            self._is_starting = False
+            self._must_pause = False
         if self._is_finishing and self._can_wait_for_restart(queue):
             done(None, None)
         elif not self._host.is_closing:
@@ -148,7 +156,8 @@ class UserMachineService(Service):
             if not host.is_running() or (error is not None and host.is_closing):
                 return
             try:
-                if isinstance(error, LoopEndedError) and job.is_owed:
+                is_too_early = isinstance(error, NameError) and host.driver.now() < self._restarted_at + _START_S
+                if job.is_owed and (is_too_early or isinstance(error, LoopEndedError)):
                     self._warn(job, f"will be repeated, because {error}")
                 elif error is not None:
                     host.engine.last_error = error

@@ -34,6 +34,8 @@ _TIMER_RANK = 1
 class SimDriver(NodeProcess):
     """The `Driver` of a simulated node. Its clock, its network and its disk are those of the environment."""
 
+    is_simulated = True
+
     def __init__(
         self,
         env: Environment,

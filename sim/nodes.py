@@ -12,6 +12,7 @@ from ..events.peers import check_name, node_name_of, rank_name
 from ..fsm.room.sharding import RankLayout
 from ..runtime import Node, QuarantineError
 from ..runtime.handles import host_of
+from ..runtime.node import make_node
 from ..transports.address import join_address, split_address
 from .audit.assertions import report_failed_assertion
 from .audit.service import AuditService
@@ -105,10 +106,12 @@ class NodeTable(dict[str, Node]):
         driver = SimDriver(self._env, name, stream, self._incarnations[stream], address, layout, self._skew_of(name))
         driver.on_deposed = self._restart if standby_for else None
         arguments: dict[str, Any] = options | asdict(layout)
-        arguments["_services"] = (*options.get("_services", ()), AuditService)
+        services = (*arguments.pop("_services", ()), AuditService)
         node_name = node_name_of(stream)
         leader = self.address(node_name)
-        node = self[name] = Node(node_name, leader=leader, standby=bool(standby_for), _driver=driver, **arguments)
+        node = self[name] = make_node(
+            node_name, driver=driver, services=services, leader=leader, standby=bool(standby_for), **arguments
+        )
         driver.has_several_loops = len(loops) > 1
         for loop in loops:
             start_loop(node, loop)

@@ -71,6 +71,7 @@ class Driver(Protocol):
     address: str
     """It is empty if the node has no socket."""
     site: Site
+    is_simulated: bool
     dead: bool
     """Whether a simulated process has been killed."""
 

@@ -16,10 +16,11 @@ from ...events.record import Cause, Record
 from ...events.text import failure_from
 from ...fsm.effects import NODE, Work
 from ...fsm.engine import Engine, PendingEffect
+from ...fsm.entity_store import EntityStore
 from ...fsm.machine import Machine
 from ...fsm.peer.liveness import Liveness, Timeouts
 from ...fsm.peer.machine import PEER
-from ...fsm.table import Crashed, Effect
+from ...fsm.table import Crashed, D, Effect
 from .driver import Driver
 from .fingerprint import fingerprint
 from .log_writer import LogWriter
@@ -155,6 +156,16 @@ class Host:
             record = engine.submit(machine, key, event, now)
             self.finish_step(now)
             return record
+
+    def current_store(self, machine: Machine[D]) -> EntityStore[D]:
+        """Return a machine's store for a user to read. The caller holds the lock.
+
+        Only an event evicts tombstones otherwise, so an idle machine would show them for longer than `tombstone_s`.
+        """
+        store = self.engine.store(machine)
+        if store.tombstones and not store.is_built_in and self.engine.seq == self.engine.completed_seq:
+            store.evict(self.driver.now())
+        return store
 
     def now(self) -> float:
         """Return the time for a step. The caller holds the lock."""

@@ -33,7 +33,7 @@ class LocalDriver:
     """Implements `Driver` for a node that talks to no other. One private thread fires the timer."""
 
     flush_s = 0.05
-    dead = False
+    is_simulated = dead = False
 
     def __init__(self, log: LogConfig) -> None:
         self.site = Site("127.0.0.1", 0)

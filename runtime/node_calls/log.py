@@ -23,6 +23,9 @@ class LogCalls:
         every 0.2 s, so a kill repeats some records. A new follower starts at the oldest record that the log has. If
         `fn` raises, the error is logged, and it gets the same record again after a pause of up to 8 s.
 
+        A record does not have the entity's data. `fn` may call `get`, which returns the entity as it is now. That may
+        be many events later than the record, or None if its tombstone is gone.
+
         Args:
             name: The name under which the position is stored: up to 128 letters, digits, `.`, `_` or `-`.
             fn: A function that takes a `Record`. An `async` one runs on the caller's event loop, or if there is none,

@@ -61,7 +61,7 @@ class MachineCalls:
             raise ValueError(f"a key is text, not {key!r}")
         self._host.driver.note_poll()
         with self._host.lock:
-            return self._host.engine.get(machine, key)
+            return self._host.current_store(machine).get(key)
 
     def entities(self, machine: Machine[D], *, state: str | None = None) -> list[Entity[D]]:
         """Return the entities of a `machine`, with the finished ones that are still kept as tombstones.
@@ -73,9 +73,9 @@ class MachineCalls:
             ValueError: The node does not have the machine, or the machine does not have the state.
         """
         self._host.driver.note_poll()
-        store = self._host.engine.store(machine)
-        check_state(store.machine, state)
         with self._host.lock:
+            store = self._host.current_store(machine)
+            check_state(store.machine, state)
             return store.in_state(state)
 
     @blocking

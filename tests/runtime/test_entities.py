@@ -1,9 +1,11 @@
 """Listing and waiting for entities, versions, deadlines over restarts, and a node without sockets."""
 
+import inspect
 import os
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 
 import pytest
 from helpers import ROOT, eventually
@@ -58,6 +60,45 @@ def test_a_wait_sees_an_entity_that_leaves_no_tombstone():
         world.spawn("n", lambda node: (node.sleep(1), node.submit(machine, "a", Warm())), machines=[machine])
         node = world.node("n")
         assert node.wait(machine, "a").state == "done" and node.get(machine, "a") is None
+
+
+def finishing(tombstone_s):
+    return Machine("m", states=[State("done", final=True)], edges=[edge(NEW, Warm, "done")], tombstone_s=tombstone_s)
+
+
+@pytest.mark.parametrize("call", ["get", "entities", "wait", "submit"])
+def test_every_call_agrees_on_when_a_tombstone_is_gone(call):
+    def is_kept():
+        with suppress(TimeoutError):
+            match call:
+                case "get":
+                    return node.get(machine, "a") is not None
+                case "entities":
+                    return node.entities(machine, state="done") != []
+                case "wait":
+                    return node.wait(machine, "a", timeout=0) is not None
+                case "submit":
+                    return node.submit(machine, "a", Warm()).verdict == "ignored"
+        return False
+
+    with World() as world:
+        node = world.node("n", machines=[machine := finishing(10)])
+        node.submit(machine, "a", Warm())
+        node.sleep(9)
+        assert is_kept()
+        node.sleep(2)
+        assert not is_kept()
+
+
+def test_older_tombstones_do_not_hold_up_a_lowered_tombstone_s(tmp_path):
+    for key, machine in [("old", finishing(3600)), ("new", finishing(0))]:
+        with Node("n", listen=None, machines=[machine], log=tmp_path / "n.db") as node:
+            node.submit(machine, key, Warm())
+    assert node.entities(machine) == []
+
+
+def test_the_signature_of_a_node_has_only_public_arguments():
+    assert not [name for name in inspect.signature(Node).parameters if name.startswith("_")]
 
 
 def test_a_wait_ends_when_the_node_closes(node):

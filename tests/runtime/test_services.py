@@ -7,7 +7,8 @@ from dice import MAX_SIDES, SERVER, DiceService, Roll, dice_of
 from helpers import eventually
 
 from kvratchet.events import read_log
-from kvratchet.runtime import Node, Timeouts
+from kvratchet.runtime import Timeouts
+from kvratchet.runtime.node import make_node
 from kvratchet.sim import Crash, FaultPlan, InvariantError, World
 
 WITH_DICE = {"_services": [DiceService]}
@@ -15,19 +16,19 @@ WITH_DICE = {"_services": [DiceService]}
 
 def test_a_new_protocol_runs_on_live_nodes_and_resumes_from_its_log(tmp_path):
     log = tmp_path / "server.db"
-    with Node("client", **WITH_DICE) as client:
-        with Node("server", log=log, **WITH_DICE) as server:
+    with make_node("client", services=[DiceService]) as client:
+        with make_node("server", log=log, services=[DiceService]) as server:
             assert Roll(client, "a", server.peer).wait(10) == 1
             assert asyncio.run(Roll(client, "b", server.peer).wait_async(10)) == 2
-        with Node("server", log=log, **WITH_DICE) as server:
+        with make_node("server", log=log, services=[DiceService]) as server:
             assert server.get(SERVER, "b").data.face == 2
     events = [record.event["@"] for record in read_log(log) if record.machine == SERVER.name and record.key == "a"]
     assert events[:2] == ["RollRequest", "Rolled"]
 
 
 def test_a_new_protocol_gets_heartbeats_filters_its_messages_and_closes_with_its_node():
-    with Node("server", **WITH_DICE) as server:
-        with Node("client", timeouts=Timeouts(heartbeat=0.05), **WITH_DICE) as client:
+    with make_node("server", services=[DiceService]) as server:
+        with make_node("client", timeouts=Timeouts(heartbeat=0.05), services=[DiceService]) as client:
             roll = Roll(client, "a", server.peer, sides=MAX_SIDES + 1)
             eventually(lambda: dice_of(server).waiting == {client.peer: 1})
         assert server.get(SERVER, "a") is None

@@ -102,6 +102,18 @@ def test_close_names_the_work_that_a_restart_will_not_repeat(caplog, hook):
     )
 
 
+def test_work_after_a_restart_is_repeated_until_the_variable_for_its_node_is_assigned(tmp_path, caplog):
+    def reserve(work):
+        node.submit(machine, work.key, Reserved())
+
+    with running(machine := order_machine("owes"), lambda _: None, log=tmp_path / "n.db") as first:
+        first.submit(machine, "a", Placed())
+    with running(machine, reserve, log=tmp_path / "n.db", timeouts=Timeouts(resend=0.02)) as second:
+        eventually(lambda: "will be repeated" in caplog.text or second.get(machine, "a").failure)
+        node = second
+        assert node.wait(machine, "a", timeout=10).state == "reserved"
+
+
 def test_a_handler_may_close_its_node(caplog):
     node = running(ORDER, lambda _: node.close(timeout=None))
     node.submit(ORDER, "a", Placed())
