@@ -7,7 +7,7 @@ from typing import Any
 
 from ..sim.estimates.checkpoint import locate_config
 from ..sim.estimates.gpus import gpu_name
-from ..sim.planning.descriptions import deployment_text, plan_conclusion, table_columns
+from ..sim.planning.descriptions import deployment_text, plan_conclusions, table_columns
 from .output import UsageError, print_error, print_json, print_table
 from .planning import (
     checking_input,
@@ -24,14 +24,12 @@ from .result_files import REPORT, SCENARIO
 
 def run(arguments: Namespace) -> int:
     with checking_input(arguments):
-        arguments.model = locate_config(arguments.model, Path())
-    with checking_input(arguments):  # Again, now that the config's own path is known.
         search = import_plan_module("search", "plan")
         report = arguments.report and import_plan_module("report", "--report")
         if arguments.flags and arguments.engine == "trtllm":
             raise UsageError("--flags is for --engine vllm or sglang")
         choices = search.Choices(
-            arguments.model, _parse_prices(split_items(arguments.gpu)), arguments.max_gpus,
+            locate_config(arguments.model, Path()), _parse_prices(split_items(arguments.gpu)), arguments.max_gpus,
             arguments.engine, arguments.weights, arguments.kv, arguments.constants and Path(arguments.constants),
         )  # fmt: skip
         targets, trace = parse_targets(arguments), load_trace(arguments).faster(arguments.rate)
@@ -81,6 +79,6 @@ def _print_plan(result: dict[str, Any], *, with_flags: bool) -> None:
         ]  # fmt: skip
         print_table(header, rows)
         print()
-    print(plan_conclusion(result))
+    print(*plan_conclusions(result), sep="\n")
     for pool in result["best"]["pools"] if with_flags and result["best"] else ():
         print(f"{pool['role']}: {pool['flags']}")

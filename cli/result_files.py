@@ -120,4 +120,4 @@ def _check_replaceable(path: str, kind: _Text | _Requests) -> None:
     """Raise `UsageError` if writing there could lose anything. It cannot in an empty file, a pipe or a terminal."""
     if os.path.isfile(path) and os.path.getsize(path) and not kind.is_unedited(path):
         cause = f"it has been edited, or is not a {kind.name} that kvratchet wrote"
-        raise UsageError(f"{path} is not replaced, because {cause}: choose another name, or delete it")
+        raise UsageError(f"{path} is not replaced, because {cause}: choose another name, or move the file")

@@ -23,7 +23,8 @@ from .targets import GAP_UNITS_PER_S, Gaps
 Served = np.recarray[Any, Any]
 """The outcomes of a run: a row for each request of the trace, with the columns of `_INITIAL_ROW`."""
 
-_PROGRESS_CALLS = 64
+_PROGRESS_CALLS, _FEWEST_ROWS_BETWEEN_CALLS = 64, 8
+"""A call may cost as much as simulating a few requests, so a short trace gets fewer."""
 _INITIAL_ROW: dict[str, Any] = {
     "arrival_s": math.nan,
     "began_s": math.nan,  # This and the next two count from the request's arrival.
@@ -75,7 +76,7 @@ class Clients(EngineObserver):
         self._answers: dict[str, tuple[ModelledEngine, Sequence]] = {}
         """For each answer that is under way and may be resumed, where it is being generated."""
         self.on_progress: Callable[[], None] = lambda: None
-        """Called some dozens of times while the requests are submitted. It may raise an error to end the run."""
+        """Called now and then while the requests are submitted. It may raise an error to end the run."""
         self.gaps: Gaps = defaultdict(int)
         self._routes: dict[tuple[str, ...], tuple[tuple[str, ...], float]] = {}
         """For each tuple of worker names, a copy for all its requests to share, and the time that those workers add."""
@@ -83,7 +84,7 @@ class Clients(EngineObserver):
     def run(self, frontend: Frontend) -> None:
         """Submit all the requests, and return when they have ended."""
         self.started_at, start, arrivals = self._clock(), frontend.now(), self._arrivals
-        between_calls = 1 + len(self._trace) // _PROGRESS_CALLS
+        between_calls = max(_FEWEST_ROWS_BETWEEN_CALLS, 1 + len(self._trace) // _PROGRESS_CALLS)
         while (upcoming := arrivals.next(frontend.now() - start)) or arrivals.in_progress:
             if upcoming is None:
                 self._record(frontend.take_endings(None), start)

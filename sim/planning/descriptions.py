@@ -77,18 +77,31 @@ def deployment_text(entry: Mapping[str, Any]) -> str:
     )
 
 
-def plan_conclusion(result: Mapping[str, Any]) -> str:
-    """Return the sentences that give a plan's answer."""
+def plan_conclusions(result: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the sentences that give a plan's answer."""
     if best := result["best"]:
-        answer = f"The cheapest deployment that meets the targets is {deployment_text(best)}."
+        yield f"The cheapest deployment that meets the targets is {deployment_text(best)}."
+        for latency, limits in result["targets"].items():
+            for name, limit in limits.items():
+                if (ms := best[latency][name]) is not None:
+                    yield f"Its {latency} {name} is {ms:,.1f}, which is {ms / limit:.0%} of the limit of {limit:g}."
+        yield _headroom_text(**result["headroom"])
         if price := best["cost_per_million_tokens"]:
             unit = "at your prices" if result["has_prices"] else "GPU-hours"
-            answer += f"\nA million output tokens cost {price:.3g} {unit}."
-        return answer
-    if closest := result["closest"]:
+            yield f"A million output tokens cost {price:.3g} {unit}."
+    elif closest := result["closest"]:
         worst = max(closest["misses"], key=lambda miss: (miss["value"] or math.inf) / miss["limit"])
-        return f"No deployment meets the targets. The closest one misses this: {worst['message']}."
-    return "No deployment meets the targets, or even keeps up with the trace."
+        yield f"No deployment meets the targets. The closest one misses this: {worst['message']}."
+    else:
+        yield "No deployment meets the targets, or even keeps up with the trace."
+
+
+def _headroom_text(meets_at: float, misses_at: float | None) -> str:
+    meets = f"It still meets the targets with {meets_at - 1:.0%} more traffic"
+    if misses_at is None:
+        return f"{meets}, the most that was tried." if meets_at > 1 else "The trace is too short to try more traffic."
+    misses = f"with {misses_at - 1:.0%} more"
+    return f"{meets}, but not {misses}." if meets_at > 1 else f"It misses a target {misses} traffic."
 
 
 def _worker_text(pool: Mapping[str, Any]) -> str:

@@ -90,12 +90,14 @@ def timing_warnings(scenario: Scenario) -> list[str]:
     return [f"{' and '.join(roles)} run{'s' * (len(roles) == 1)} on {text}" for text, roles in roles_by_text.items()]
 
 
-def short_trace_warnings(trace: Trace, targets: Targets, mean_e2e_ms: float, rate: float = 1) -> Iterator[str]:
-    """Yield warnings if the trace is too short to trust that a cluster meets its targets.
+def is_too_short(trace: Trace, mean_e2e_ms: float, rate: float) -> bool:
+    """Return whether the trace, at that rate, may end before a growing queue shows in the latencies."""
+    return trace.duration_s / rate < _MIN_LIFETIMES * mean_e2e_ms / 1000
 
-    On a short trace, a cluster that cannot keep up meets them before its queue has grown.
-    """
-    if trace.duration_s / rate < _MIN_LIFETIMES * mean_e2e_ms / 1000:
+
+def short_trace_warnings(trace: Trace, targets: Targets, mean_e2e_ms: float, rate: float = 1) -> Iterator[str]:
+    """Yield warnings if the trace is too short to trust that a cluster meets its targets."""
+    if is_too_short(trace, mean_e2e_ms, rate):
         yield (
             f"{f'at rate {rate:g} ' * (rate != 1)}the trace is shorter than {_MIN_LIFETIMES} times a request's mean"
             " latency, so a growing queue may not show: use a longer trace"

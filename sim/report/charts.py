@@ -151,12 +151,12 @@ def cost_against_goodput(clusters: Sequence[Mapping[str, Any]], smallest: Sequen
 def cost_against_latency(
     entries: Sequence[Mapping[str, Any]], columns: Sequence[tuple[str, str]], targets: Targets
 ) -> Figure:
-    """Draw a panel for each latency and statistic, with a line for each kind of deployment of a plan."""
+    """Draw a panel for each latency and statistic, with a point for each deployment of a plan."""
     figure = Figure((11, 3.2))
     for axes, (name, statistic) in zip(figure.subplots(1, len(columns), sharey=True), columns, strict=True):
         for kind, role in {"aggregated": "union", "disaggregated": "prefill"}.items():
             if points := [(entry[name][statistic] or 0, entry["cost"]) for entry in entries if entry["kind"] == kind]:
-                axes.plot(*zip(*points, strict=True), "o-", color=_COLOURS[role], label=kind)
+                axes.plot(*zip(*points, strict=True), "o", color=_COLOURS[role], label=kind)
         if limit := targets.get(name, {}).get(statistic):
             axes.axvline(limit, color=_RED, linestyle=":", label="target")
         axes.set(xlabel=f"{ALL_LATENCIES[name]} {statistic}, ms", xlim=(0, None))

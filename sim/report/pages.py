@@ -16,7 +16,7 @@ from ..inputs import File
 from ..planning.cluster import Run
 from ..planning.descriptions import (
     deployment_text,
-    plan_conclusion,
+    plan_conclusions,
     settings_of,
     sweep_conclusions,
     table_columns,
@@ -138,7 +138,7 @@ def plan_page(result: Mapping[str, Any], trace: Trace) -> str:
         targets=result["targets"],
         labels=ALL_LATENCIES,
         columns=columns,
-        conclusion=plan_conclusion(result),
+        conclusions=list(plan_conclusions(result)),
         entries=entries,
         chart=charts.cost_against_latency(entries, columns, result["targets"]),
     )

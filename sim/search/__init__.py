@@ -3,6 +3,7 @@
 - `candidates.py`: the deployments that there are to try, and each as a scenario.
 - `trials.py`: simulates one, and stops as soon as it is sure to miss.
 - `pruning.py`: finds the cheapest of many while simulating few.
+- `headroom.py`: how much more traffic the answer can take.
 - `planner.py`: the whole search, and its result.
 - `flags.py`: a deployment as the flags of an engine.
 

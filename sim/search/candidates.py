@@ -53,6 +53,17 @@ class Shape(NamedTuple):
     max_batch_tokens: int
     max_sequences: int
 
+    def doubled(self) -> "Shape":
+        """Return the shape with twice the GPUs, which split the model in the same way."""
+        dp, ep = (2 if groups > 1 else 1 for groups in (self.attention_dp, self.expert_parallel))
+        return self._replace(
+            gpus=2 * self.gpus,
+            attention_dp=dp * self.attention_dp,
+            expert_parallel=ep * self.expert_parallel,
+            max_batch_tokens=dp * self.max_batch_tokens,
+            max_sequences=dp * self.max_sequences,
+        )
+
 
 class Candidate(NamedTuple):
     """A deployment: one union shape, or a prefill and a decode shape, with the number of workers of each.

@@ -4,19 +4,21 @@ import math
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from itertools import product, repeat
+from operator import le
 from typing import Any
 
 from tqdm import tqdm
 
 from ..estimates.constants import Kind
 from ..planning.deployment import check_can_simulate
-from ..planning.descriptions import settings_of
+from ..planning.descriptions import settings_of, table_columns
 from ..planning.simulating import simulate
 from ..planning.summary import short_trace_warnings
 from ..planning.targets import ALL_LATENCIES, Targets, check_targets
 from ..traces.trace import Trace
 from .candidates import Candidate, Choices, Shape, Space
 from .flags import engine_flags
+from .headroom import headroom
 from .pruning import Outcomes, Steps, together
 from .trials import Summary, Trial, is_too_slow_when_idle
 
@@ -40,7 +42,7 @@ def plan(trace: Trace, choices: Choices, targets: Targets, executor: Executor, s
         search = _Search(space, trace, targets, executor, seed, progress)
         search.find_cheapest()
         progress.set_description("confirming")
-        best = search.confirm_best()
+        best, room = search.confirm_best() or (None, None)
         closest = None if best else search.closest()
     frontier = [candidate for kind in _KINDS for candidate in search.frontier(kind)]
     chosen, summaries = best or closest, search.summaries
@@ -54,6 +56,7 @@ def plan(trace: Trace, choices: Choices, targets: Targets, executor: Executor, s
         "settings": [size, *(settings_of(space.scenario(chosen)) if chosen else ())],
         "has_prices": all(choices.gpus.values()),
         "best": best and search.entry(best),
+        "headroom": room,
         "closest": closest and search.entry(closest),
         "frontier": [search.entry(candidate) for candidate in sorted(frontier, key=search.rank)],
         "runs": search.runs,
@@ -86,6 +89,7 @@ class _Search:
         self._executor, self._seed, self._progress = executor, seed, progress
         self._has_sessions = bool(trace.later_turns())
         self._outcomes = Outcomes(space, has_sessions=self._has_sessions)
+        self._columns = table_columns(targets)
         self._shapes = [
             shape for shape, group in space.groups.items() if not is_too_slow_when_idle(group, trace, targets)
         ]
@@ -99,19 +103,20 @@ class _Search:
         self._follow("disaggregated", self._cheapest_disaggregated())
         self._progress.set_description("larger ones")
         if cheapest := [found[0] for kind in _KINDS if (found := self.frontier(kind))]:
-            self._try([larger for candidate in cheapest for larger in self._doubled(candidate)])
+            self._try([larger for candidate in cheapest for larger in self._larger(candidate)])
         else:
             self._try(list(self._using_all_gpus()), stops_early=False)
 
-    def confirm_best(self) -> Candidate | None:
-        """Return the cheapest deployment that also meets the targets when the whole protocol runs."""
+    def confirm_best(self) -> tuple[Candidate, dict[str, float | None]] | None:
+        """Return the cheapest deployment that also meets the targets when the whole protocol runs, and its headroom."""
         for candidate in sorted(self._meeting(), key=self.rank):
-            summary = simulate(
-                self._trace, self._space.scenario(candidate), targets=self._targets, seed=self._seed, full=True
-            )
+            scenario, mean_ms = self._space.scenario(candidate), self.summaries[candidate]["e2e_ms"]["mean"] or 0
+            # The executor is idle during the slow run below, so the headroom adds little time.
+            room = self._executor.submit(headroom, Trial(scenario, self._targets), self._trace, self._seed, mean_ms)
+            summary = simulate(self._trace, scenario, targets=self._targets, seed=self._seed, full=True)
             self.summaries[candidate] = summary
             if not summary["misses"]:
-                return candidate
+                return candidate, room.result()
         return None
 
     def closest(self) -> Candidate | None:
@@ -119,15 +124,18 @@ class _Search:
         return min(self.summaries, key=self._share_of_limit, default=None)
 
     def frontier(self, kind: Kind) -> list[Candidate]:
-        """Return the deployments of one kind that meet the targets, each dearer and faster than the one before."""
+        """Return the deployments of one kind that meet the targets, the best first.
+
+        One is left out only if another is at least as cheap, and at least as fast in every latency that is shown.
+        """
         found: list[Candidate] = []
         for candidate in sorted((each for each in self._meeting() if each.kind == kind), key=self.rank):
-            if not found or self._share_of_limit(candidate) < self._share_of_limit(found[-1]):
+            if not any(all(map(le, self._latencies(other), self._latencies(candidate))) for other in found):
                 found.append(candidate)
         return found
 
-    def rank(self, candidate: Candidate) -> tuple[float, float]:
-        return self._space.cost(candidate), self._share_of_limit(candidate)
+    def rank(self, candidate: Candidate) -> tuple[float, ...]:
+        return self._space.cost(candidate), self._share_of_limit(candidate), *self._latencies(candidate)
 
     def entry(self, candidate: Candidate) -> dict[str, Any]:
         """Return a deployment as the result lists it."""
@@ -165,24 +173,25 @@ class _Search:
             elif shape.role == "prefill" and count > 1:
                 yield Candidate((shape, shape._replace(role="decode")), (count // 2, count - count // 2))
 
-    def _doubled(self, candidate: Candidate) -> list[Candidate]:
-        """Return the deployments with twice the GPUs: as twice the workers, or as workers of twice the size."""
-        wider = tuple(shape._replace(gpus=2 * shape.gpus) for shape in candidate.shapes)
-        doubled = (
-            Candidate(candidate.shapes, tuple(2 * count for count in candidate.counts)),
-            Candidate(wider, candidate.counts),
-        )
-        return [
-            each for each in doubled
-            if each.gpus <= self._space.choices.max_gpus and each not in self.summaries and set(each.shapes) <=
-            set(self._shapes)
-        ]  # fmt: skip
+    def _larger(self, candidate: Candidate) -> list[Candidate]:
+        """Return the untried deployments with one more worker, twice the workers, or workers of twice the size."""
+        shapes, counts = candidate
+        larger = [
+            *(Candidate(shapes, (*counts[:at], count + 1, *counts[at + 1 :])) for at, count in enumerate(counts)),
+            Candidate(shapes, tuple(2 * count for count in counts)),
+            Candidate(tuple(shape.doubled() for shape in shapes), counts),
+        ]
+        fitting = (each for each in dict.fromkeys(larger) if each.gpus <= self._space.choices.max_gpus)
+        return [each for each in fitting if each not in self.summaries and set(each.shapes) <= set(self._shapes)]
 
     def _of(self, role: str) -> list[Shape]:
         return [shape for shape in self._shapes if shape.role == role]
 
     def _meeting(self) -> Iterable[Candidate]:
         return (candidate for candidate, summary in self.summaries.items() if not summary["misses"])
+
+    def _latencies(self, candidate: Candidate) -> list[float]:
+        return [self.summaries[candidate][latency][name] or 0 for latency, name in self._columns]
 
     def _share_of_limit(self, candidate: Candidate) -> float:
         """Return the largest ratio of a latency to its limit."""

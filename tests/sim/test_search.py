@@ -2,14 +2,20 @@
 
 import json
 import random
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
+from operator import le
+from types import SimpleNamespace
 
 import pytest
 from helpers import ROOT, kvratchet
 
 from kvratchet.cli.main import main
 from kvratchet.sim.planning import read_scenario, read_trace, simulate
+from kvratchet.sim.planning.descriptions import plan_conclusions
+from kvratchet.sim.planning.direct_cluster import DirectCluster
+from kvratchet.sim.planning.paths import replay
 from kvratchet.sim.search import Choices, plan
 from kvratchet.sim.search.candidates import Candidate, Shape, Space
 from kvratchet.sim.search.flags import engine_flags
@@ -29,6 +35,62 @@ def traffic(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="module")
+def trace(traffic):
+    return read_trace(traffic)
+
+
+RUNS = {}
+"""The results of `once`. A run does not depend on the targets, so searches for other targets can share it."""
+
+
+def once(function, scenario, trace, *arguments, **options):
+    pools = [(role, pool.workers, pool.gpu, pool.gpus, pool.max_batch_tokens) for role, pool in scenario.groups()]
+    if (key := (function, trace, *options.items(), *pools)) not in RUNS:
+        RUNS[key] = function(scenario, trace, *arguments, **options)
+    return RUNS[key]
+
+
+def record(*arguments):
+    """Simulate to the end. Return the run, and all that a trial could have seen each time it might have stopped."""
+    cluster, moments = DirectCluster(*arguments), []
+    clients = cluster.clients
+    clients.on_progress = lambda: moments.append(
+        (cluster.now(), clients.started_at, clients.served.copy(), dict(clients.gaps))
+    )
+    return cluster.run(), moments
+
+
+class RecordedCluster:
+    """Stands in for a `DirectCluster`, and plays its recording to the trial."""
+
+    def __init__(self, *arguments):
+        self._run, self._moments = once(record, *arguments)
+        self.clients = SimpleNamespace(on_progress=lambda: None)
+
+    def now(self):
+        return self._now
+
+    def run(self):
+        for moment in self._moments:
+            self._now, self.clients.started_at, self.clients.served, self.clients.gaps = moment
+            self.clients.on_progress()
+        return self._run
+
+
+@pytest.fixture
+def search(monkeypatch):
+    """Return `plan` without its executor. Each deployment is simulated only once in this module."""
+    monkeypatch.setattr("kvratchet.sim.search.trials.DirectCluster", RecordedCluster)
+    monkeypatch.setattr("kvratchet.sim.planning.simulating.replay", partial(once, replay))
+    with ThreadPoolExecutor(1) as executor:
+        yield partial(plan, executor=executor)
+
+
+def run_to_the_end(space, candidate, trace, targets):
+    return Trial(space.scenario(candidate), targets, stops_early=False).run(trace, 0)
+
+
 def every_deployment(trace, choices=CHOICES):
     space = Space(choices, trace)
     of = {role: [shape for shape in space.groups if shape.role == role] for role in ("union", "prefill", "decode")}
@@ -38,19 +100,18 @@ def every_deployment(trace, choices=CHOICES):
 
 
 @pytest.mark.parametrize(("has_sessions", "gap", "name"), [(False, "tpot_ms", "p99"), (True, "itl_ms", "p50")])
-def test_no_deployment_is_ruled_out_because_a_faster_pool_would_crowd_the_other(has_sessions, gap, name):
+def test_no_deployment_is_ruled_out_because_a_faster_pool_would_crowd_the_other(search, has_sessions, gap, name):
     """A slow prefill pool spreads out a burst, and a slow decode pool spreads out the turns of sessions."""
     choices, sessions = Choices(MODEL, {"H200": None}, 4), (1 + n % 20 if has_sessions else 0 for n in range(80))
     trace = Trace.of(
         [Arrival(0, 2000 + 30 * n, 200, turn=id, after=id, think_s=0) for n, id in enumerate(sessions)], 16
     )
     space, everything = every_deployment(trace, choices)
-    figures = {each: simulate(trace, space.scenario(each)) for each in everything}
+    figures = {each: run_to_the_end(space, each, trace, {}).summary for each in everything}
     for summary in (summary for each, summary in figures.items() if each.kind == "disaggregated"):
         limits = {latency: 1.05 * summary[latency][name] for latency in ("ttft_ms", gap)}
         meeting = (each for each in everything if all(figures[each][n][name] <= ms for n, ms in limits.items()))
-        with ThreadPoolExecutor(1) as executor:
-            best = plan(trace, choices, {n: {name: ms} for n, ms in limits.items()}, executor)["best"]
+        best = search(trace, choices, {n: {name: ms} for n, ms in limits.items()})["best"]
         assert best["gpus"] == min(each.gpus for each in meeting)
 
 
@@ -63,17 +124,55 @@ def test_no_deployment_is_ruled_out_because_a_faster_pool_would_crowd_the_other(
         ({"e2e_ms": {"p50": 300}}, None),
     ],
 )
-def test_the_search_finds_what_trying_everything_finds(traffic, targets, kind):
-    trace = read_trace(traffic)
+def test_the_search_finds_what_trying_everything_finds(search, trace, targets, kind):
     space, everything = every_deployment(trace)
-    costs = [
-        space.cost(each) for each in everything if not Trial(space.scenario(each), targets, False).run(trace, 0).missed
-    ]
-    with ProcessPoolExecutor(2) as executor:
-        result = plan(trace, CHOICES, targets, executor)
+    costs = [space.cost(each) for each in everything if not run_to_the_end(space, each, trace, targets).missed]
+    result = search(trace, CHOICES, targets)
     best = result["best"] or {"cost": None, "kind": None}
     assert (best["cost"], best["kind"]) == (min(costs, default=None), kind)
     assert result["runs"] < len(everything) and bool(result["closest"]) == (kind is None)
+
+
+def test_the_frontier_leaves_out_a_deployment_only_if_another_is_as_cheap_and_as_fast(search, trace):
+    targets = {"ttft_ms": {"p99": 1500}, "itl_ms": {"p99": 19}}
+    result, (space, everything) = search(trace, CHOICES, targets), every_deployment(trace)
+
+    def figures(cost, summary):
+        return cost, *(summary[latency]["p99"] for latency in ("ttft_ms", "tpot_ms", "e2e_ms", "itl_ms"))
+
+    listed = [figures(entry["cost"], entry) for entry in result["frontier"] if entry["kind"] == "disaggregated"]
+    assert result["frontier"][0] == result["best"]
+    assert all(sum(all(map(le, other, each)) for other in listed) == 1 for each in listed)
+    # The answer has one worker in each pool. One more in either pool buys a different latency.
+    [best] = [each for each in everything if space.toml(each) == result["best"]["scenario"]]
+    for larger in (best._replace(counts=(2, 1)), best._replace(counts=(1, 2))):
+        point = figures(space.cost(larger), run_to_the_end(space, larger, trace, targets).summary)
+        assert any(all(map(le, each, point)) for each in listed)
+
+
+def test_a_worker_that_splits_its_experts_can_be_doubled():
+    assert Shape("decode", "B200", 2, 2, 2, 1024, 512).doubled() == Shape("decode", "B200", 4, 4, 4, 2048, 1024)
+    assert Shape("decode", "B200", 2, 1, 2, 1024, 512).doubled() == Shape("decode", "B200", 4, 1, 4, 1024, 512)
+
+
+@pytest.mark.parametrize(
+    ("gap_s", "ttft_ms", "sentence"),
+    [
+        (0.3, 250, "It still meets the targets with"),
+        (0.3, 9000, "more traffic, the most that was tried."),
+        (0, 9000, "The trace is too short to try more traffic."),
+    ],
+)
+def test_a_plan_says_how_much_more_traffic_its_answer_takes(search, tmp_path, gap_s, ttft_ms, sentence):
+    trace, targets = Trace.of([Arrival(n * gap_s, 1500, 2) for n in range(25)], 16), {"ttft_ms": {"p90": ttft_ms}}
+    result = search(trace, Choices(MODEL, {"H200": None}, 1), targets)
+    printed = " ".join(plan_conclusions(result))
+    assert sentence in printed and f"{result['best']['ttft_ms']['p90'] / ttft_ms:.0%} of the limit" in printed
+    (tmp_path / "best.toml").write_text(result["best"]["scenario"])
+    check = partial(simulate, trace, read_scenario(tmp_path / "best.toml"), targets=targets)
+    meets_at, misses_at = result["headroom"].values()
+    assert not check(rate=meets_at)["misses"] and (misses_at is not None) == (ttft_ms == 250)
+    assert misses_at is None or check(rate=misses_at)["misses"]
 
 
 @pytest.mark.parametrize(("missed", "is_tried"), [("tpot_ms", True), ("ttft_ms", False)])
@@ -116,12 +215,6 @@ def test_each_deployment_of_a_plan_is_a_scenario_that_gives_its_figures(traffic,
 def test_bad_options_are_named(traffic, capsys, options, message):
     assert main(["plan", str(traffic), "--model", str(MODEL), *options.split()]) == 2
     assert message in capsys.readouterr().err
-
-
-def test_the_answer_never_replaces_the_models_config(traffic, tmp_path, capsys):
-    (config := tmp_path / "config.json").write_text(MODEL.read_text())
-    assert main(["plan", str(traffic), "--model", str(tmp_path), "--gpu", "H200", "--out", str(config)]) == 2
-    assert "must be different files" in capsys.readouterr().err
 
 
 def test_vllm_takes_batch_limits_for_each_attention_group_and_sglang_for_all():
