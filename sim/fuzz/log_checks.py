@@ -16,13 +16,16 @@ from ..simulation import Simulation
 
 Edge = tuple[str, str, str, str]
 """A transition that was taken: the machine, the state before, the event and the state after."""
+Log = list[FullRecord[Raw]]
 
 
 def check_logs(simulation: Simulation, edges: set[Edge]) -> None:
     """Report what is wrong in the logs of a simulation, and add the edges that were taken to `edges`."""
     simulation.store_logs()
-    for stream in dict.fromkeys(driver_of(node).stream for node in simulation.nodes.values()):
-        engine, records = _engine_like(simulation, stream), _records(simulation, stream)
+    streams = dict.fromkeys(driver_of(node).stream for node in simulation.nodes.values())
+    logs = {stream: _records(simulation, stream) for stream in streams}
+    for stream, records in logs.items():
+        engine = _engine_like(simulation, stream)
         for record, mismatch in replay(engine, records, "check"):
             simulation.checker.report("replay", stream, record.key, f"record {record.seq}: {mismatch}")
         for record in records:
@@ -31,7 +34,7 @@ def check_logs(simulation: Simulation, edges: set[Edge]) -> None:
             if record.verdict == APPLIED:
                 event = engine.stores[record.machine].machine.codec.decode(record.event)
                 edges.add((record.machine, record.before, type(event).__name__, record.after))
-        for kind, why in (*_differences(simulation, stream, engine), *_stale_leader_effects(simulation, records)):
+        for kind, why in (*_differences(simulation, stream, engine), *_stale_leader_effects(simulation, logs, records)):
             simulation.checker.report(kind, stream, stream, why)
 
 
@@ -41,21 +44,22 @@ def _differences(simulation: Simulation, stream: str, replayed: Engine) -> Itera
         again = replayed.stores[machine]
         if (again.open, again.tombstones) != (live.open, live.tombstones):
             yield "replay", f"replaying {machine} does not give the live state"
+    expected = _contents(replayed)
     for seq in (disk := simulation.disks.of(stream)).snapshots(stream):
         rebuilt, resumed = Recovery(), _engine_like(simulation, stream)
         rebuilt.begin(resumed, disk, stream, until=seq)
         rebuilt.replay_tail(resumed, disk, stream)
-        if rebuilt.snapshot is None or rebuilt.snapshot.seq != seq or _contents(resumed) != _contents(replayed):
+        if rebuilt.snapshot is None or rebuilt.snapshot.seq != seq or _contents(resumed) != expected:
             yield "replay", f"the snapshot at {seq} and its tail differ from a replay"
 
 
-def _stale_leader_effects(simulation: Simulation, records: list[FullRecord[Raw]]) -> Iterator[tuple[str, str]]:
+def _stale_leader_effects(simulation: Simulation, logs: dict[str, Log], records: Log) -> Iterator[tuple[str, str]]:
     """Yield a kind and a message for each record that follows from a leader's record when it must not.
 
     A node may act on a leader's record only if the log has it, and never after acting on a successor's.
     """
     for stream, row in simulation.leases.items():
-        writers = {record.seq: record.node for record in _records(simulation, stream)}
+        writers = {record.seq: record.node for record in logs[stream]}
         epochs, highest = {holder: epoch for epoch, holder in enumerate(row.holders, 1)}, dict[str, int]()
         for record in records:
             if record.cause is not None and record.cause[0] in epochs and record.node not in epochs:
@@ -74,7 +78,7 @@ def _engine_like(simulation: Simulation, stream: str) -> Engine:
     return Engine(stream, [store.machine for store in live.stores.values()])
 
 
-def _records(simulation: Simulation, stream: str) -> list[FullRecord[Raw]]:
+def _records(simulation: Simulation, stream: str) -> Log:
     batches = read_stream(simulation.disks.of(stream), stream, FULL_RECORDS)
     return [record for _, records in batches for record in records]
 

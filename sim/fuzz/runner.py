@@ -1,5 +1,6 @@
 """Runs one case. It checks safety while the faults last, liveness once they have healed, and then the logs."""
 
+import gc
 import traceback
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -22,7 +23,8 @@ from ..planning.scenario import COORDINATOR
 from ..traces.trace import Arrival, Trace
 from ..world import World
 from .barrier_run import BarrierRun
-from .cases import BLOCK_TOKENS, Case, Ranks, case_of
+from .cases import Case, case_of
+from .cluster_cases import BLOCK_TOKENS
 from .group_run import GroupRun
 from .leader_cases import BarrierSetup, GroupSetup, TierSetup
 from .log_checks import Edge, check_logs
@@ -31,6 +33,7 @@ from .saga_cases import SagaSetup
 from .saga_run import SagaRun
 from .serving_run import ServingRun
 from .tier_run import TierRun
+from .transfer_cases import Ranks
 from .transfers import BLOCK_BYTES, TransferLoop
 
 _FAULTS_END_S = 25
@@ -65,6 +68,19 @@ def run_seed(seed: int) -> Outcome:
     return shrink(outcome) if outcome.violations else outcome
 
 
+@contextmanager
+def _without_garbage_collection() -> Generator[None]:
+    """Put off collections. Nearly all of a world lives until its case ends, so they would search it in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def run_case(case: Case) -> Outcome:
     """Run a case. An exception in it becomes a violation of the kind `exception`."""
     outcome = Outcome(case)

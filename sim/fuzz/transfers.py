@@ -13,10 +13,12 @@ from ...fsm.room.status import SETTLED
 from ...runtime import Agreement, BlockAllocator, Node, Pool, Receiver, Room, RoomExistsError, Sender, Shard, Status
 from ...runtime.handles import impl_of
 from ..world import World
-from .cases import POOL_BLOCKS, Case, Ranks, Transfer
+from .cases import Case
 from .schedule import Schedule
+from .transfer_cases import Ranks, Transfer
 
 BLOCK_BYTES = 8
+_POOL_BLOCKS = 12
 _LAYERS = 2
 _RETRY_S = 0.4
 _STEP_S = 0.25
@@ -40,7 +42,7 @@ class TransferLoop:
         stage = {"layers": _LAYERS, "first_layer": node.rank // tensor_size * layers}
         width = BLOCK_BYTES // _LAYERS // 2 // min(case.heads, tensor_size)
         self._memory = {
-            name: np.zeros((layers, POOL_BLOCKS, 2, held), np.uint8) for name, held in (("kv", width), ("state", 1))
+            name: np.zeros((layers, _POOL_BLOCKS, 2, held), np.uint8) for name, held in (("kv", width), ("state", 1))
         }
         self.kv = node.register("kv", list(self._memory["kv"]), shard=Shard(heads=case.heads, axis=2, **stage))
         self._state = node.register("state", list(self._memory["state"]), shard=Shard(**stage))
