@@ -3,7 +3,8 @@
 - `world`, `faults`: the public handle, and the faults that it can inject.
 - `simulation`, `environment`, `nodes`, `injector`: what lies behind a `World`.
 - `scheduler`, `node_process`, `driver`: virtual time, and how a real node runs in it.
-- `event_loop`, `awaiting`: asyncio in virtual time. `blocking_calls`, `watchdog`: the standard library's waits.
+- `event_loop`, `async_tasks`, `awaiting`: asyncio in virtual time.
+- `blocking_calls`, `watchdog`: the standard library's waits.
 - `control_plane`, `data_plane`, `bandwidth`, `collective`, `discovery`: the simulated networks.
 - `disks`, `shared_log`, `tiers`: the simulated storage.
 - `audit/`: the invariants. `fuzz/`: random clusters under random faults.

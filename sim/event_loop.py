@@ -9,7 +9,6 @@ import gc
 import math
 import random
 import sys
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator
@@ -21,7 +20,7 @@ from typing import Any, NoReturn, Protocol, TypeVar, cast
 from greenlet import GreenletExit
 
 from ..runtime.core.user_calls import current_call
-from .blocking_calls import call_for_user
+from .async_tasks import VirtualExecutor, VirtualFuture, VirtualTask, describe_lost
 from .scheduler import Scheduler, VirtualWaiter
 
 T = TypeVar("T")
@@ -30,6 +29,7 @@ _TURNS_PER_INSTANT = 100
 """After this many turns without a wait, time passes, as it would for a task that polls with `sleep(0)`."""
 _MAX_SPIN_STEP_S = 0.01
 _CLOSE_TRIES = 100
+"""How often to close a coroutine. Each try fails if one of its `finally` blocks waits or raises."""
 
 _tasks: Any = asyncio.tasks
 _events: Any = asyncio.events
@@ -49,62 +49,6 @@ class LoopProcess(Protocol):
     def is_from_closing(self, error: BaseException) -> bool: ...
 
 
-class _Numbered:
-    """Hashes a future by its number, so that a set of them has the same order in every process."""
-
-    number = 0
-
-    def __hash__(self) -> int:
-        return self.number
-
-
-class _Future(_Numbered, asyncio.Future[Any]):
-    def done(self) -> bool:
-        """Count a dead process's future as done, so that a queue that nodes share wakes a living task instead."""
-        loop = cast(VirtualEventLoop, self.get_loop())
-        return super().done() or (loop.process.dead and not loop.is_closed())
-
-
-class _Task(_Numbered, asyncio.Task[Any]):
-    is_handler = False
-    """Whether it belongs to an effect handler or a follower, and so outlives the user's loop."""
-
-    def __init__(self, number: int, coroutine: Any, **options: Any) -> None:
-        self.number = number  # A task is hashed as soon as it is initialized.
-        super().__init__(coroutine, **options)
-
-    def cancel(self, msg: Any = None) -> bool:
-        loop = cast(VirtualEventLoop, self.get_loop())
-        queued = len(loop.ready)
-        is_cancelled = super().cancel(msg)
-        if len(loop.ready) == queued + 1:
-            loop.cancellations.append((self.number, queued))
-        return is_cancelled
-
-
-class _Pool:
-    """Stands in for an executor. It begins its jobs in order, and runs no more at once than the executor would."""
-
-    def __init__(self, workers: float) -> None:
-        self.idle = workers
-        self.jobs: deque[tuple[asyncio.Future[Any], Callable[..., object], tuple[Any, ...]]] = deque()
-
-    def work(self) -> None:
-        while self.jobs:
-            self._run(*self.jobs.popleft())
-        self.idle += 1
-
-    def _run(self, future: asyncio.Future[Any], function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
-        try:
-            result = None if future.done() else call_for_user(function, *arguments)
-        except Exception as error:
-            if not future.done():
-                future.set_exception(error)
-        else:
-            if not future.done():
-                future.set_result(result)
-
-
 class VirtualEventLoop(asyncio.BaseEventLoop):
     """Runs callbacks in asyncio's order. The seed orders the timers of one instant, and the loop among other loops.
 
@@ -112,6 +56,7 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
     """
 
     _is_serving = False
+    """Whether a greenlet runs the loop. The base class's `__init__` reads it, through `is_running`."""
 
     def __init__(self, scheduler: Scheduler, process: LoopProcess, seed: str) -> None:
         super().__init__()
@@ -127,14 +72,17 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
         self._numbers = count(1)
         self._timers: list[tuple[float, float, asyncio.TimerHandle]] = []
         self._last_timer_at = -math.inf
-        self._unfinished: dict[_Task, None] = {}
+        self._unfinished: dict[VirtualTask, None] = {}
         self._failed: list[weakref.ref[Any]] = []
-        self._pools: dict[object, _Pool] = {}
+        """The futures that have ended with an exception. One that is dropped unseen reports itself to `_errors`."""
+        self._executors: dict[object, VirtualExecutor] = {}
         self._errors: list[str] = []
         self._sleeper: VirtualWaiter | None = None
         self._main_error: BaseException | None = None
         self._outer: tuple[Any, Any] = None, None
+        """The running event loop and the generator hooks that `_leave` restores."""
         self._blocked_task: asyncio.Task[Any] | None = None
+        """The task that is inside a blocking call, while other greenlets run."""
 
     # For the simulator
 
@@ -161,7 +109,7 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
         """
         if self.process.dead and self._unseen():
             gc.collect()
-        return [*self._errors, *(_describe(f, f._exception) for f in self._unseen() if not self.process.dead)]
+        return [*self._errors, *(describe_lost(f, f._exception) for f in self._unseen() if not self.process.dead)]
 
     def has_unseen_exceptions(self) -> bool:
         return not self.process.dead and bool(self._unseen())
@@ -191,13 +139,13 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
         return self._is_serving and not self.process.dead
 
     def create_future(self) -> asyncio.Future[Any]:
-        future = _Future(loop=self)
+        future = VirtualFuture(loop=self)
         future.number = next(self._numbers)
         return future
 
     def create_task(self, coro: Any, *, name: object = None, context: Any = None, **options: Any) -> Any:
         number = next(self._numbers)
-        task = _Task(number, coro, loop=self, name=name or f"Task-{number}", context=context, **options)
+        task = VirtualTask(number, coro, loop=self, name=name or f"Task-{number}", context=context, **options)
         task.is_handler = (current_call.get() if context is None else context.get(current_call)) is not None
         self._unfinished[task] = None
         task.add_done_callback(self._note_done)
@@ -221,7 +169,7 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
     def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
         """Run a blocking function as a plain loop of the process, in place of a thread of the executor."""
         (future := self.create_future()).add_done_callback(self._note_done)
-        pool = self._pools.setdefault(executor, _Pool(getattr(executor, "_max_workers", math.inf)))
+        pool = self._executors.setdefault(executor, VirtualExecutor(getattr(executor, "_max_workers", math.inf)))
         pool.jobs.append((future, func, args))
         if pool.idle > 0:
             pool.idle -= 1
@@ -234,7 +182,7 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
         if self.get_exception_handler() is not None:
             super().call_exception_handler(context)
         elif (error := context.get("exception")) and not (self.is_closed() or self._is_from_closing(error)):
-            self._errors.append(_describe(context.get("future"), error))
+            self._errors.append(describe_lost(context.get("future"), error))
 
     def add_signal_handler(self, sig: int, callback: Any, *args: Any) -> None:
         """Do nothing, because a simulated process gets no signals."""
@@ -247,6 +195,12 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
             f"the event loop of {self.process.name} runs in virtual time, so it has no sockets, pipes or subprocesses."
             " Pass the loop a function that stands in for them, such as one that uses an asyncio.Queue"
         )
+
+    add_reader = add_writer = cast(Any, _refuse_io)
+    connect_read_pipe = connect_write_pipe = subprocess_exec = subprocess_shell = _refuse_io
+    create_connection = create_datagram_endpoint = create_server = getaddrinfo = getnameinfo = _refuse_io
+    create_unix_connection = create_unix_server = _refuse_io
+    sock_accept = sock_connect = sock_recv = sock_recv_into = sock_sendall = _refuse_io
 
     # The loop itself
 
@@ -272,7 +226,7 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
         """Wait until a callback is ready, and queue the timers that are due. Return the turns since the last wait."""
         timer_at = self._next_timer_at()
         if self.ready:
-            if turns > _TURNS_PER_INSTANT:
+            if turns > _TURNS_PER_INSTANT:  # The pause grows, so that a long poll takes few turns.
                 self.process.waiter().wait(min(1e-6 * 1.1 ** min(turns - _TURNS_PER_INSTANT, 99), _MAX_SPIN_STEP_S))
         elif timer_at > self.time():
             self._sleeper = sleeper = self.process.waiter()
@@ -345,35 +299,3 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
             _tasks._leave_task(self, task)
         _events._set_running_loop(self._outer[0])
         sys.set_asyncgen_hooks(*self._outer[1])
-
-
-for _name in [
-    "add_reader",
-    "add_writer",
-    "connect_read_pipe",
-    "connect_write_pipe",
-    "create_connection",
-    "create_datagram_endpoint",
-    "create_server",
-    "create_unix_connection",
-    "create_unix_server",
-    "getaddrinfo",
-    "getnameinfo",
-    "sock_accept",
-    "sock_connect",
-    "sock_recv",
-    "sock_recv_into",
-    "sock_sendall",
-    "subprocess_exec",
-    "subprocess_shell",
-]:
-    setattr(VirtualEventLoop, _name, vars(VirtualEventLoop)["_refuse_io"])
-
-
-def _describe(future: Any, error: BaseException) -> str:
-    if isinstance(future, asyncio.Task):
-        source = f"the task {getattr(cast(Any, future).get_coro(), '__qualname__', future.get_name())}"
-    else:
-        source = "a callback" if future is None else "a future"
-    place = "".join(f" at {f.filename}:{f.lineno}" for f in traceback.extract_tb(error.__traceback__)[-1:])
-    return f"{source} raised {error!r}{place}, and nothing awaited it"
