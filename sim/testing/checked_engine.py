@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from ...events.errors import KvratchetError
 from ...events.event import Event
 from ...events.log.store import RecordBatch
-from ...events.record import APPLIED
+from ...events.record import APPLIED, Record
 from ...fsm.engine import Engine
 from ...fsm.machine import Machine
-from ...fsm.outcome import FULL_RECORDS, FullRecord
+from ...fsm.outcome import FULL_RECORDS
 from ...fsm.replay import replay
 from ...fsm.table import NEW, Crashed, Entity
 from ..audit.monotonicity import broken_rule
@@ -49,7 +49,7 @@ class Restart:
 
 
 Step = Submit | Wait | WaitForDeadline | Restart
-History = list[tuple[Step, list[FullRecord[Any]]]]
+History = list[tuple[Step, list[Record[Event]]]]
 """Steps in order, each with the records that it has made."""
 
 
@@ -67,7 +67,7 @@ class BrokenRuleError(KvratchetError, AssertionError):
         return "\n".join(lines)
 
 
-def _describe(record: FullRecord[Any]) -> str:
+def _describe(record: Record[Event]) -> str:
     subject, event = f"{record.machine} {record.key}", type(record.event).__name__
     if record.verdict == APPLIED:
         return f"{subject}: {record.before} --{event}--> {record.after}"
@@ -174,13 +174,13 @@ class CheckedEngine:
                 entity = f"{self._machine.name} {after.key}, which is {after.state} with {after.data!r}"
                 self._broken.append((holds, f"the invariant {getattr(holds, '__name__', holds)} {how} for {entity}"))
 
-    def _check_record(self, record: FullRecord[Any]) -> None:
+    def _check_record(self, record: Record[Event]) -> None:
         if (record.verdict == APPLIED) == bool(record.reason):
             self._broken.append(("verdict", f"{record} does not explain itself"))
         if record.verdict != APPLIED and record.before != record.after:
             self._broken.append(("verdict", f"{record} moved the entity"))
         if isinstance(record.event, Crashed) and not self._allow_exceptions:
-            frames = traceback.extract_tb(error.__traceback__) if (error := self._live.last_error) else []
+            frames = traceback.extract_tb(getattr(self._live.last_error, "__traceback__", None))
             place = "".join(f" at {frame.filename}:{frame.lineno}" for frame in frames[-1:])
             breach = f"a function of machine {record.machine} raised {record.event.failure.message}{place}"
             self._broken.append((place, breach))
