@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -79,7 +79,7 @@ class Engine:
         }
         """The stores by machine and also by name, so that either takes one lookup."""
         self._parent_timers = {
-            _timer_name(store, state): (store, state)
+            store.timer_name(state): (store, state)
             for store in self.user_stores
             for state in store.machine.tree.by_name.values()
             if state.children
@@ -88,8 +88,10 @@ class Engine:
         self.timers = Timers([*self.stores, *self._parent_timers], resend_s)
         self._resolvers: dict[type[Effect], Callable[[Any], Iterable[Effect]]] = {}
         self._cascade: deque[tuple[EntityStore[Any], str, Event, Cause]] = deque()
+        """The events that wait to be stepped, each with its store, its key and its cause."""
         self._deferred_types: set[type[Effect]] = set()
         self._deferred: deque[tuple[Effect, EntityStore[Any], str, int]] = deque()
+        """The deferred queries, each with the store, the key and the record that asked."""
         self._cascade_end = math.inf
         """The sequence number past which the running cascade may submit no more events."""
         self.last_error: BaseException | None = None
@@ -151,7 +153,7 @@ class Engine:
         """
         store = self._by_machine.get(machine) or self.store(machine)
         if not (is_decoded or type(event) in store.trusted_events):
-            event = validated(store, key, event)
+            event = store.validated(key, event)
         record = self._step(store, key, event, now, cause)
         if self._cascade or self._deferred:
             self._run_cascade(now)
@@ -163,7 +165,7 @@ class Engine:
 
         It runs as a resolver does: it may not call the node, and an interrupt leaves the engine in mid-step.
         """
-        self.seq += 1
+        self.seq += 1  # The engine counts as in mid-step while `seq` differs from `completed_seq`.
         event = choose(*arguments)
         self.seq -= 1
         return event
@@ -172,8 +174,10 @@ class Engine:
         """Raise `ConflictError` unless the entity has this version. A key without an entity has version 0."""
         if type(expect) is not int:
             raise TypeError(f"expect is an entity's version, not {expect!r}")
-        (store := self.store(machine)).evict(now)
-        if (version := entity.version if (entity := store.get(key)) else 0) != expect:
+        store = self.store(machine)
+        store.evict(now)
+        entity = store.get(key)
+        if (version := entity.version if entity else 0) != expect:
             raise ConflictError(f"{store.name} {key} has version {version}, not {expect}; read it again")
 
     def refuse(self, machine: str, key: str, event: Event, why: str, now: float, cause: Cause | None) -> None:
@@ -197,7 +201,7 @@ class Engine:
                 self._step(store, timer.key, event, now, (self.node, seq))
             else:
                 try:
-                    if not (state.owes and self._emit(state.owes(entity), store, entity.key, seq, state.name, True)):
+                    if not self._emit_owed(store, entity, state, seq):
                         timer.resend_at = math.inf
                 except Exception as error:
                     self._crash(store, entity.key, error, seq)
@@ -207,11 +211,11 @@ class Engine:
         """Return when an entity's next deadline passes, or infinity."""
         store = self.store(machine)
         states = machine.tree.covering[entity.state] if (entity := store.open.get(key)) else ()
-        return min((self.timers.deadline_at(_timer_name(store, state), key) for state in states), default=math.inf)
+        return min((self.timers.deadline_at(store.timer_name(state), key) for state in states), default=math.inf)
 
     def postpone_deadlines(self, seconds: float) -> None:
         """Move the deadlines of the built-in machines later. Those of users' machines follow the clock alone."""
-        built_in = (name for name, store in self.stores.items() if store.machine.is_built_in)
+        built_in = (name for name, store in self.stores.items() if store.is_built_in)
         self.timers.postpone_deadlines(built_in, seconds)
 
     def restore_position(self, writer: str, seq: int) -> None:
@@ -250,9 +254,8 @@ class Engine:
             try:
                 for state in store.machine.tree.covering[entity.state]:
                     since, seq = entry_into(state.name, entity)
-                    self._arm_state(
-                        store, entity, state, now, now if store.machine.is_built_in else min(since, now), seq, True
-                    )
+                    since = now if store.is_built_in else min(since, now)
+                    self._arm_state(store, entity, state, now, since, seq, is_restored=True)
             except Exception as error:
                 self._crash(store, entity.key, error, entity.seq)
 
@@ -284,7 +287,10 @@ class Engine:
         self.completed_seq = self.seq
 
     def _step(self, store: EntityStore[Any], key: str, event: Event, now: float, cause: Cause | None) -> Record[Event]:
-        """Apply one event, record it, and queue what follows. An exception in the machine's code fails the entity."""
+        """Apply one event, record it, and queue what follows. An exception in the machine's code fails the entity.
+
+        Every event passes through here, so the common cases are written out in place, to save calls.
+        """
         original = event
         if type(event) in store.for_log:
             event = store.for_log[type(event)](key, event)
@@ -300,17 +306,17 @@ class Engine:
         )
         self.records.append(record)
         try:
-            if after is not before:
+            if after is not before:  # The event was applied.
                 for watcher in store.watchers:
                     watcher(before, after)
                 if not (is_open := key in store.open):
                     self.timers.cancel(store.name, key)
                 if store.is_nested:
                     self._step_parents(store, before, after, now, is_open)
-                if after.seq != seq:
+                if after.seq != seq:  # The edge led to `STAY`.
                     if not store.is_built_in and is_open:
                         self._owe_again(store, after, store.states[after.state], now)
-                elif type(event) is not Restarted:
+                elif type(event) is not Restarted:  # The entity has entered a state, perhaps its own afresh.
                     state = store.states[after.state]
                     if is_open:
                         self._arm_state(store, after, state, now, now, seq)
@@ -334,7 +340,7 @@ class Engine:
         is_covered = is_open and not store.states[after.state].final
         for name in were_in:
             if not (is_covered and tree.encloses(name, after.state)):
-                self.timers.cancel(_timer_name(store, tree.by_name[name]), key)
+                self.timers.cancel(store.timer_name(tree.by_name[name]), key)
         for name, _, seq in after.parents:
             state = tree.by_name[name]
             if is_covered and seq == self.seq:
@@ -365,7 +371,7 @@ class Engine:
                 owed = True
             elif (effects := owes(entity)) != ():
                 owed = self._emit(effects, store, entity.key, seq, state.name, True)
-        name = _timer_name(store, state) if state.children else store.name
+        name = store.timer_name(state) if state.children else store.name  # Most states need no call.
         if owed or deadline != math.inf:
             self.timers.arm(name, entity.key, seq, now, since, deadline, owed)
         else:
@@ -373,11 +379,15 @@ class Engine:
 
     def _owe_again(self, store: EntityStore[Any], entity: Entity[D], state: State[D], now: float) -> None:
         """Ask a state's `owes` again if it last yielded nothing, because the entity has changed since."""
-        if state.owes is None or self.timers.is_resending(name := _timer_name(store, state), entity.key):
+        if state.owes is None or self.timers.is_resending(name := store.timer_name(state), entity.key):
             return
         _, seq = entry_into(state.name, entity)
-        if self._emit(state.owes(entity), store, entity.key, seq, state.name, True):
+        if self._emit_owed(store, entity, state, seq):
             self.timers.start_resending(name, entity.key, seq, now)
+
+    def _emit_owed(self, store: EntityStore[Any], entity: Entity[D], state: State[D], seq: int) -> bool:
+        """Emit what the entity owes in a state that it entered by record `seq`. Return whether it owes anything."""
+        return state.owes is not None and self._emit(state.owes(entity), store, entity.key, seq, state.name, True)
 
     def _emit(
         self,
@@ -397,7 +407,7 @@ class Engine:
                     raise RecursionError(f"one event led to more than {MAX_CASCADE:,} others")
                 target, event = self._by_machine.get(effect.machine) or self.store(effect.machine), effect.event
                 if type(event) not in target.trusted_events:
-                    event = validated(target, effect.key, event)
+                    event = target.validated(effect.key, event)
                 self._cascade.append((target, effect.key, event, (self.node, seq)))
             elif type(effect) not in self._resolvers:
                 self.effects.append(PendingEffect(effect, origin.name, key, seq, state, is_owed))
@@ -422,20 +432,3 @@ class Engine:
         if store.full_record is not None:
             self.full_records[record.seq] = store.full_record(record, None)
         return record
-
-
-def _timer_name(store: EntityStore[Any], state: State[Any]) -> str:
-    """Return the name under which a state's timers are kept. All innermost states share that of their machine."""
-    return f"{store.name}\0{state.name}" if state.children else store.name
-
-
-def validated(store: EntityStore[Any], key: object, event: Event) -> Event:
-    """Return the event as a log would give it back. Raises `ValueError` if the event or the key cannot be used."""
-    machine = store.machine
-    if type(event) not in machine.table[NEW]:
-        if isinstance(given := cast(object, event), type):
-            raise ValueError(f"give an event, as in {given.__name__}(), and not its class")
-        raise ValueError(f"machine {machine.name} has no edge for {event!r}")
-    if type(key) is not str or not (key.isascii() or key == key.encode(errors="replace").decode()):
-        raise ValueError(f"a key is valid text, not {key!r}")
-    return machine.codec.read_back(event) if event.__struct_fields__ else event

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 from msgspec import Struct, structs
 
@@ -12,7 +12,7 @@ from ..events.record import Record
 from .frozen import frozen
 from .machine import Machine
 from .outcome import FullRecord
-from .table import FAILED, NEW, STAY, D, Entity, Restarted, Row
+from .table import FAILED, NEW, STAY, D, Entity, Restarted, Row, State
 
 
 class StoreSnapshot(Struct, Generic[D]):
@@ -72,6 +72,20 @@ class EntityStore(Generic[D]):
         """Return the entities that are in a state, or all of them."""
         entities = [*self.open.values(), *self.tombstones.values()]
         return entities if state is None else [entity for entity in entities if entity.state == state]
+
+    def timer_name(self, state: State[D]) -> str:
+        """Return the name under which a state's timers are kept. All innermost states share that of their machine."""
+        return f"{self.name}\0{state.name}" if state.children else self.name
+
+    def validated(self, key: object, event: Event) -> Event:
+        """Return the event as a log would give it back. Raises `ValueError` if the event or the key cannot be used."""
+        if type(event) not in self._table[NEW]:
+            if isinstance(given := cast(object, event), type):
+                raise ValueError(f"give an event, as in {given.__name__}(), and not its class")
+            raise ValueError(f"machine {self.name} has no edge for {event!r}")
+        if type(key) is not str or not (key.isascii() or key == key.encode(errors="replace").decode()):
+            raise ValueError(f"a key is valid text, not {key!r}")
+        return self.machine.codec.read_back(event) if event.__struct_fields__ else event
 
     def step(self, key: str, event: Event, now: float, seq: int) -> tuple[Row[D], Entity[D], Entity[D]]:
         """Apply an event. Return the row that took it, and the entity before and after.

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from copy import copy as shallow_copy
-from datetime import datetime
 from itertools import compress, count, repeat
 from operator import is_not
 from typing import Any, Generic, cast
@@ -94,7 +93,7 @@ class DataWriter(Generic[D]):
         kept, changes = shallow_copy(data), Changes()
         for i in changed:
             value, changes[self._names[i]] = _change(old[i], new[i], copy[i])
-            structs.force_setattr(kept, data.__struct_fields__[i], frozen(value, old[i]))
+            structs.force_setattr(kept, data.__struct_fields__[i], value)
         return kept, changes
 
 
@@ -133,7 +132,7 @@ class StoredData:
 
 
 def _change(old: Any, new: Any, decoded: Any) -> tuple[Any, Whole | Splice | Update]:
-    """Return the value to keep for a field that has changed, and a description of the change.
+    """Return the read-only value to keep for a field that has changed, and a description of the change.
 
     The value takes its new items from `decoded`, which is `new` as it reads back, and shares the others with `old`.
     Items are compared by identity, which is quick and tells 1 from True.
@@ -144,18 +143,22 @@ def _change(old: Any, new: Any, decoded: Any) -> tuple[Any, Whole | Splice | Upd
         end = _shared_length(reversed(old), reversed(new), min(len(old), len(new)) - start)
         items = decoded[start : len(new) - end]
         splice = Splice(start, len(old) - end, [Raw(encode(item)) for item in items])
-        return old[:start] + items + old[splice.end :], splice
+        types = [*map(type, items)]
+        if SCALARS.issuperset(types) and types == [*map(type, new[start : len(new) - end])]:
+            return new, splice  # Decoding has altered nothing, so a long list need not be copied.
+        return new.__class__(old[:start] + frozen(items) + old[splice.end :]), splice
     if kinds == {dict} and {*map(type, old), *map(type, new), *map(type, decoded)} <= {str, int}:
         kept: list[Any] = [*filter(cast(dict[Any, Any], new).__contains__, old)]
         if kept == list(new)[: len(kept)]:  # An update cannot reorder the keys.
             earlier: Iterable[object] = map(old.get, new, repeat(_ABSENT))
             entries = {key: decoded[key] for key in compress(new, map(is_not, new.values(), earlier))}
             removed = [key for key in old if key not in new] if len(kept) < len(old) else []
-            return new | entries, Update(removed, {key: Raw(encode(item)) for key, item in entries.items()})
+            update = Update(removed, {key: Raw(encode(item)) for key, item in entries.items()})
+            return new.__class__(new | frozen(entries)), update
     if _plain_type(old) is _plain_type(decoded) and kinds <= {set, frozenset} and old < decoded:
         added = decoded - old
-        return old | added, Splice(0, 0, [Raw(encode(item)) for item in added])
-    return decoded, Whole(Raw(encode(decoded)))
+        return old.__class__(old | added), Splice(0, 0, [Raw(encode(item)) for item in added])
+    return frozen(decoded), Whole(Raw(encode(decoded)))
 
 
 def _shared_length(old: Iterable[object], new: Iterable[object], limit: int) -> int:
@@ -172,8 +175,8 @@ def _is_same(original: Any, decoded: Any) -> bool:
     kind, decoded_kind = _plain_type(original), _plain_type(decoded)
     if kind in SCALARS:
         return original == decoded or (original != original and decoded != decoded)
-    if kind is decoded_kind is datetime:  # In an hour that a zone repeats or skips, it equals no time of another zone.
-        return not original - decoded
+    if kind is decoded_kind and hasattr(kind, "astimezone"):
+        return not original - decoded  # In an hour that its zone repeats or skips, a datetime equals none in UTC.
     if kind in (list, tuple) and decoded_kind in (list, tuple):
         return _are_same(original, decoded)
     if kind is not decoded_kind:

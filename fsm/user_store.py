@@ -296,7 +296,7 @@ class UserStore(EntityStore[D]):
             self._old_shapes[key] = stored
         if gained or lost != was_removed:
             self.differs_from_log = True
-        return data
+        return cast(D, data)
 
     def _state_named(self, name: str, *, is_closed: bool) -> str:
         """Return the machine's own name for a stored entity's state, which may be a member of a `StrEnum`."""

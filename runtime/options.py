@@ -22,4 +22,4 @@ class NodeOptions:
     transport: Transport
     effects: WorkHandlers
     failure_log: FailureLog | None
-    """A simulated node has none."""
+    """Reports failed entities to Python's `logging`. A simulated node has none."""

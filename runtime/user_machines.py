@@ -14,7 +14,7 @@ from ..events.event import Event, Message
 from ..events.text import failure_from
 from ..fsm import Entity, Work, WorkFailed
 from ..fsm.effects import work_digest
-from ..fsm.engine import PendingEffect, validated
+from ..fsm.engine import PendingEffect
 from ..fsm.entity_store import EntityStore
 from ..fsm.state_tree import entry_into
 from .core import Host, Service
@@ -99,8 +99,7 @@ class UserMachineService(Service):
             names = [f"{type(job.effect).__name__} of {job.machine} {job.key}" for job in left[:_MAX_NAMED]]
             _logger.error(
                 "%s closed with %d effects unfinished, which a restart will not repeat: %s. To finish them, give"
-                " close()"
-                " a longer timeout. On an event loop, use aclose()",
+                " close() a longer timeout. On an event loop, use aclose()",
                 *(self._host.engine.node, len(left), ", ".join(names if len(left) <= _MAX_NAMED else [*names, "..."])),
             )
 
@@ -173,7 +172,7 @@ class UserMachineService(Service):
         engine = self._host.engine
         store, cause = engine.stores[job.machine], (engine.node, job.seq)
         try:
-            event = validated(store, job.key, event)
+            event = store.validated(job.key, event)
         except ValueError as error:
             event = WorkFailed(failure_from(error))
         why = _why_too_late(store, queue, job, event)

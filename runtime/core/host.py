@@ -29,11 +29,12 @@ from .step import Step
 from .waits import Until, Waits
 
 _BATCH_RECORDS = 512
+"""A node that is not durable passes its records to the log at once when it has this many."""
 _STALL_S = 1.0
+"""If a tick is this late, the process was frozen."""
 _RETRY_LOG_S = 0.5
 
 S = TypeVar("S", bound=Service)
-RecordListener = Callable[[list[Record[Event]]], None]
 
 _logger = logging.getLogger("kvratchet")
 
@@ -80,6 +81,7 @@ class Host:
         self.epoch = 0
         """The number of the node's lease on a shared log, or 0. Each new holder of the lease has a higher one."""
         self.log_failing_since = math.inf
+        """When the writes to the log began to fail, or infinity while they succeed."""
 
         self.to_refresh: dict[Callable[[], None], None] = {}
         """Functions to call once when the step ends. A handle adds one when its entity changes, so that users see
@@ -91,15 +93,19 @@ class Host:
         """These are called under the lock after each write to the log."""
         self.max_flush_s = math.inf
         """The longest that a record may wait in memory, whatever the driver allows."""
-        self.inline_listeners: list[RecordListener] = []
+        self.inline_listeners: list[Callable[[list[Record[Event]]], None]] = []
         """These get new records under the lock, as the records leave for the log."""
 
         self._effect_handlers: dict[type[Effect], EffectHandler] = {}
+        self._skipped: set[type[Effect]] = set()
+        """The types of work whose missing handler has been reported."""
         self._awaiting_log: deque[tuple[int, list[PendingEffect], list[Record[Event]], int]] = deque()
         """On a durable node, the last `seq`, the effects, the records and the size of each batch not yet stored."""
         self._ready_effects: deque[PendingEffect] = deque() if durable else self.engine.effects
+        """The effects to carry out now. Unless they have to wait for the log, this is the engine's own queue."""
         self._is_running_effects = False
         self._tick_at = self._flush_at = self._log_job_at = math.inf
+        """When the driver will next call `tick`, when records must go to the log, and when `_log_job` is due."""
         self._log_job: Callable[[], None] = lambda: None
         self.log_writer = LogWriter(driver.open_log(stream, durable), stream)
 
@@ -210,7 +216,7 @@ class Host:
             service.heartbeat()
 
     def finish_step(self, now: float, *, may_flush: bool = True) -> None:
-        """Carry out all that a step has led to.
+        """Carry out all that a step has led to: run its effects, pass its records to the log, and set the timer.
 
         If `may_flush` is false, records that should go to the log at once stay here. Call this again soon to pass them.
         """
@@ -265,12 +271,10 @@ class Host:
         problem = f"no handler for {type(effect).__name__}: pass one in effects="
         if not (pending.is_owed and isinstance(effect, Work)):
             raise LookupError(problem)
-        self._effect_handlers[type(effect)] = self._skip_again
-        self.driver.run_logging(partial(_logger.error, "%s has %s. That work stays owed", self.engine.node, problem))
-
-    def _skip_again(self, effect: Effect, pending: PendingEffect) -> None:
-        if not pending.is_owed:
-            self._skip(effect, pending)
+        if type(effect) not in self._skipped:
+            self._skipped.add(type(effect))
+            line = partial(_logger.error, "%s has %s. That work stays owed", self.engine.node, problem)
+            self.driver.run_logging(line)
 
     # The life cycle
 
@@ -394,7 +398,8 @@ class Host:
         """Yield the effects of a durable node whose records are not stored yet. The caller holds the lock."""
         for _, effects, _, _ in self._awaiting_log:
             yield from effects
-        yield from self.engine.effects if self.durable else ()
+        if self.durable:
+            yield from self.engine.effects
 
     def schedule_on_log_thread(self, job: Callable[[], None], seconds: float) -> None:
         """Run `job` after that time on the thread that writes the log. It replaces any job that still waits."""
@@ -436,5 +441,6 @@ class Host:
             self.finish_step(now)
 
     def _notify_subscribers(self, records: list[Record[Event]], size: int) -> None:
-        for subscriber in list(self.subscribers.values()) if records and self.subscribers else ():
-            subscriber(records, size)
+        if records and self.subscribers:
+            for subscriber in list(self.subscribers.values()):  # One that is too far behind removes itself.
+                subscriber(records, size)

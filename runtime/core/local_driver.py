@@ -66,9 +66,7 @@ class LocalDriver:
         self.run_in_background = self._background_threads.run
 
     def now(self) -> float:
-        """Return the Unix time. It is read once at the start, and then advances steadily whatever the system clock
-        does.
-        """
+        """Return the Unix time. It advances steadily from the node's start, even if the system clock is set."""
         return self._clock_offset + time.monotonic()
 
     def sleep(self, seconds: float) -> None:

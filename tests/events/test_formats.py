@@ -50,7 +50,8 @@ def test_an_old_log_replays_and_its_snapshots_and_index_hold(folder, name, expec
 def test_a_node_goes_on_from_an_old_snapshot_of_a_users_machine(folder, tmp_path):
     with Node("n", machines=[LAMP], log=unpacked(folder, "lamps.db", tmp_path)) as node:
         assert node._host.log_writer.log.truncated_through("n") > 0
-        assert (node.get(LAMP, "first").data, node.get(LAMP, "gone").state) == (Lamp(7), "removed")
+        gone = node._host.engine.get(LAMP, "gone")  # `node.get` would evict this tombstone, which has expired by now.
+        assert (node.get(LAMP, "first").data, gone.state) == (Lamp(7), "removed")
 
 
 @pytest.mark.parametrize("folder", FORMATS[1:], ids=lambda folder: folder.name)

@@ -88,6 +88,19 @@ def test_data_is_read_only_at_any_depth_and_after_a_restart_and_its_copies_are_p
         assert type(cart.items.copy()) is type(copy.copy(cart.items)) is list and "ReadOnly" not in repr(cart)
 
 
+def test_large_data_stays_read_only_when_only_its_changes_are_stored():
+    def grow(cart, event):
+        return replace(cart, items=cart.items + event.items, boxes=cart.boxes | {event.items[0]: []}, anything=[[1]])
+
+    with Node("n", listen=None, machines=[machine := carts(grow)]) as node:
+        for event in (Opened(), Added(["large" * 300]), Added(["pen"])):
+            node.submit(machine, "a", event)
+        cart = node.get(machine, "a").data
+    for container in (cart.items, cart.boxes, cart.boxes["pen"], cart.anything[0]):
+        with pytest.raises(TypeError, match="cannot be changed in place"):
+            container.clear()
+
+
 def test_an_entity_does_not_share_a_list_with_the_code_that_gave_it():
     defaults = ["bag"]
     with Node("n", machines=[machine := carts(lambda cart, _: replace(cart, items=defaults))]) as node:
