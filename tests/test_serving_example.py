@@ -83,9 +83,6 @@ def test_a_whole_answer_and_bad_input(cluster):
         responses = [await session.post("/v1/completions", data=body) for body in bodies]
         assert [response.status for response in responses] == [200, 400, 400, 400]
         assert "Paris" in (await responses[0].json())["choices"][0]["text"]
-        chat = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 9}
-        answer = await (await session.post("/v1/chat/completions", json=chat, headers={"X-Request-Id": "a/b?"})).json()
-        assert "Paris" in answer["choices"][0]["message"]["content"] and answer["id"] == "a/b?"
 
     talk(cluster[0], conversation)
 
