@@ -12,6 +12,7 @@ It only translates between HTTP and a coordinator, which makes the decisions. A 
     answers.py       Passes an engine's answer on to the client, through reply.py.
     completions.py   Does that for streamed completions, and joins the parts of one that was resumed.
     transcript.py    Remembers such a stream's tokens, and writes the request that continues it.
+    tokenizer.py     Has engines convert between text and token ids for that.
     telemetry.py     The metrics and the access log.
 
 Beside them:

@@ -129,7 +129,7 @@ class Dispatcher:
         )
 
     def refuse_excess(self, now: float) -> None:
-        """Fail the queued requests that would not reach a worker within their `max_wait`."""
+        """Fail the queued requests that would not reach a worker within their `max_wait`, or have none to wait for."""
         for request in self._queue.excess(now, self._chooser.routes):
             self._engine.submit(REQUEST, request.key, Fail(_OVERLOADED), now)
         for request in self._queue.unserved(now, self._chooser.routes):

@@ -132,7 +132,7 @@ class WorkerIndex:
         )  # fmt: skip
 
     def _update_superseded(self, load: WorkerLoad) -> list[WorkerLoad]:
-        """Updates which workers of this name are superseded, and returns all workers of the name."""
+        """Update which workers of this name are superseded, and return all workers of the name."""
         same_name = self._by_name.setdefault(name := (load.endpoint.name, load.endpoint.role), {})
         same_name[load] = None
         workers, newest = list(same_name), None
