@@ -109,9 +109,10 @@ class UserStore(EntityStore[D]):
         else:
             return Outcome(_NIL, e.since, e.seq, e.version, e.created_seq, AT_ONCE)
         if isinstance(stored, bytes):
-            if len(stored) > LARGE_BYTES or self._writer.large:
-                self._writer.note_whole(key, len(stored))
             data, changes, removed = Raw(stored), None, self._removed.get(key) if self._removed else None
+            size = len(stored) if removed is None else len(stored) + len(removed)
+            if size > LARGE_BYTES or self._writer.large:
+                self._writer.note_whole(key, size)
         else:
             data, changes, removed = _NIL, stored, None
         deadlines = self._deadlines.get(key)

@@ -174,6 +174,17 @@ def test_a_removed_field_is_not_taken_for_a_renamed_one_and_an_upgrade_erases_it
     assert data_of(with_coupon(upgrades=erase)) == WithCoupon(100)
 
 
+def test_a_large_removed_value_is_not_stored_with_every_event(tmp_path):
+    new = order_machine(WithCoupon, lambda *_: WithCoupon(coupon="x" * 10_000))
+    for machine, events in [(new, [Placed()]), (order_machine(), [Noted("")] * 100), (new, [])]:
+        with opened(machine, tmp_path / "shop.db") as node:
+            for event in events:
+                node.submit(machine, "a", event)
+    assert node.get(new, "a").data == WithCoupon(119, ("",) * 100, "x" * 10_000)
+    with closing(sqlite3.connect(tmp_path / "shop.db")) as db:
+        assert db.execute("SELECT sum(length(payload)) FROM batches").fetchone()[0] < 50_000
+
+
 def test_a_later_entity_under_a_key_gets_no_removed_values(tmp_path):
     with opened(new := with_coupon(max_tombstones=0), tmp_path / "shop.db") as node:
         node.submit(new, "a", Placed())
