@@ -33,21 +33,29 @@ BUGS = {
 }
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One folder for all runs, in which Hypothesis caches the constants that it reads from the library's source."""
+    folder = tmp_path_factory.mktemp("engine")
+    shutil.copy(ROOT / "examples/test_async_engine.py", folder)
+    (folder / "conftest.py").write_text("import gc\ngc.set_threshold(50_000)")
+    return folder
+
+
 def run_test_on(engine, folder):
     (folder / "async_engine.py").write_text(engine)
-    shutil.copy(ROOT / "examples/test_async_engine.py", folder)
-    return subprocess.run(
-        [sys.executable, "-m", "pytest", "-q"], cwd=folder, capture_output=True, text=True, check=False
-    )
+    # Without -B, a run could load the bytecode of the engine before it.
+    command = [sys.executable, "-B", "-m", "pytest", "-q", "--assert=plain", "-p", "no:anyio", "-p", "no:xdist"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("bug", BUGS)
-def test_a_planted_bug_is_found_and_shrunk_to_two_requests_and_two_faults(bug, tmp_path):
+def test_a_planted_bug_is_found_and_shrunk_to_two_requests_and_two_faults(bug, folder):
     engine, (right, wrong, symptom) = (ROOT / "examples/async_engine.py").read_text(), BUGS[bug]
     assert engine.count(right) == 1
-    report = run_test_on(engine.replace(right, wrong), tmp_path).stdout
+    report = run_test_on(engine.replace(right, wrong), folder).stdout
     assert re.search(symptom, report), report
     case = "".join(line for line in report.splitlines() if line.startswith("E ")).partition("requests=")[2]
     faults = case.count("nodes=") + len(re.findall(r"\b(?:drop|duplicate|delay)=0\.0*[1-9]", case))
@@ -56,5 +64,5 @@ def test_a_planted_bug_is_found_and_shrunk_to_two_requests_and_two_faults(bug, t
 
 
 @pytest.mark.slow
-def test_the_engine_passes_as_it_is(tmp_path):
-    assert run_test_on((ROOT / "examples/async_engine.py").read_text(), tmp_path).returncode == 0
+def test_the_engine_passes_as_it_is(folder):
+    assert run_test_on((ROOT / "examples/async_engine.py").read_text(), folder).returncode == 0

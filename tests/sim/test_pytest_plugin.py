@@ -7,10 +7,13 @@ import sys
 
 import pytest
 
+QUICK_START = ["--assert=plain", "-p", "no:anyio", "-p", "no:xdist"]
+"""Rewriting the asserts of the installed plugins would take most of each run."""
+
 TESTS = """
 import numpy as np
 import pytest
-from hypothesis import given, settings, strategies as st
+from hypothesis import Phase, given, settings, strategies as st
 from kvratchet.runtime import BlockAllocator
 from kvratchet.sim import World
 
@@ -30,7 +33,7 @@ def test_leaks(world):
 def test_asserts(world):
     assert aborted_room(world).failure is None
 
-@settings(deadline=None, database=None)
+@settings(deadline=None, database=None, phases=[Phase.explicit, Phase.generate, Phase.shrink])
 @given(seconds=st.integers(0, 10**6))
 def test_searches(seconds):
     open("calls", "a").write(f"{seconds} ")
@@ -40,7 +43,7 @@ def test_searches(seconds):
 
 
 def pytest_in(folder, *arguments):
-    command = [sys.executable, "-m", "pytest", "-q", *arguments]
+    command = [sys.executable, "-m", "pytest", "-q", *QUICK_START, *arguments]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False).stdout
 
 
@@ -52,9 +55,9 @@ def test_a_failure_shows_the_story_and_a_command_that_repeats_it(tmp_path):
     assert ["the client left" in section.partition("To repeat")[0] for section in sections] == [False, True, True]
     leaks, asserts, searches = re.findall("To repeat this case: pytest (.*)", report)
     assert (leaks, asserts) == ("test_it.py::test_leaks --world-seed=0", "test_it.py::test_asserts --world-seed=5")
-    assert "--world-seed=9" in pytest_in(tmp_path, "test_it.py::test_asserts", "--world-seed=9")
     (tmp_path / "calls").unlink()
-    assert "1 failed in" in pytest_in(tmp_path, *shlex.split(searches))
+    again = pytest_in(tmp_path, *shlex.split(searches), "test_it.py::test_asserts", "--world-seed=9")
+    assert "2 failed in" in again and "test_asserts --world-seed=9" in again
     assert (tmp_path / "calls").read_text() == "1234 "
 
 
@@ -64,7 +67,6 @@ def test_the_plugin_does_not_import_the_simulator_for_other_tests(tmp_path):
 
 
 @pytest.mark.parametrize("case", ["junk", "junk:AAAA", "6.179.0:"])
-def test_a_malformed_case_is_a_usage_error(tmp_path, case):
-    command = [sys.executable, "-m", "pytest", f"--world-case={case}"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert result.returncode == pytest.ExitCode.USAGE_ERROR and f"{case!r} is not a case" in result.stderr
+def test_a_malformed_case_is_a_usage_error(tmp_path, capsys, case):
+    assert pytest.main([str(tmp_path), f"--world-case={case}"]) == pytest.ExitCode.USAGE_ERROR
+    assert f"{case!r} is not a case" in capsys.readouterr().err
