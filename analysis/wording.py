@@ -16,7 +16,7 @@ def time_text(time: float) -> str:
 
 def wait_text(machine: str, state: str, node: str, waits_for: str | None, *, is_past: bool = False) -> str:
     """Return what an unfinished entity waits for, as the words that follow its state in a sentence."""
-    if (machine, state) == (SENDER.name, PARKED):  # Its own words, "the sender", would seem to mean itself.
+    if (machine, state) == (SENDER.name, PARKED):  # This names the node, which the state's own text cannot.
         has = "had" if is_past else "has"
         return f": a receiver {has} asked for the room, and node {node} {has} not opened it"
     return f", and {'waited' if is_past else 'waits'} for {waits_for or 'its next event'}"

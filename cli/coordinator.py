@@ -17,7 +17,7 @@ from ..runtime import Coordinator, Metrics, Node, Timeouts
 from ..sim import World
 from ..transports.address import make_site
 from .lookup import find_policy
-from .output import LogFormatter, UsageError, in_words_of_commands
+from .output import LogFormatter, UsageError
 
 _COORDINATOR_OPTIONS = (
     *("seed", "retries", "backoff", "max_queue", "queue_timeout", "attempt_timeout", "index_blocks"),
@@ -56,7 +56,7 @@ def run(arguments: Namespace) -> int:
             )
         node = open_node()
     except (ValueError, TypeError, OSError) as error:
-        raise UsageError(in_words_of_commands(getattr(error, "strerror", None) or str(error))) from None
+        raise UsageError(getattr(error, "strerror", None) or str(error)) from None
     while node is not None:
         with node:
             is_deposed = _serve(node, make_coordinator, arguments, stop_signals)

@@ -16,7 +16,7 @@ from ..events.extras import from_extra
 from ..gateway.options import WAIT_FOR_COORDINATOR_S, Address, EngineRole, Options, address_of
 from ..runtime import Node, Router
 from .coordinator import COORDINATOR_FLAGS, coordinator_maker, node_options
-from .output import LogFormatter, UsageError, in_words_of_commands
+from .output import LogFormatter, UsageError
 
 _STALL_S, _MAX_UNWRITTEN_MESSAGES = 120.0, 1000
 
@@ -43,7 +43,7 @@ def run(arguments: Namespace) -> int:
             else:
                 submitter = make_coordinator(node)
         except (ValueError, TypeError, OSError) as error:
-            raise UsageError(in_words_of_commands(getattr(error, "strerror", None) or str(error))) from None
+            raise UsageError(getattr(error, "strerror", None) or str(error)) from None
         _log_from_a_thread(stack)
         print(f"http://{address}", flush=True)
         serve(listener, node, submitter, shared or node.address, options)

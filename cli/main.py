@@ -230,7 +230,7 @@ def _add_gateway(parser: argparse.ArgumentParser) -> None:
     add("--no-api-key", action="store_true", help="let --host go beyond loopback without a key")
     add("--allow-media-urls", action="store_true", help="let requests name images and other media for engines to fetch")
     for flag, (default, about) in {
-        "--max-wait": (10, "a new request that would wait longer for a busy engine gets 429; see also --queue-timeout"),
+        "--max-wait": (10, "how long a new request may wait for a busy engine, and any request while no engine is up"),
         "--drain-delay": (2, "how long new requests are still served after SIGTERM"),
         "--drain-timeout": (600, "how long open requests may take after a signal"),
     }.items():
@@ -293,8 +293,7 @@ def _add_tuning(parser: argparse.ArgumentParser, note: str = "") -> _AddArgument
         add(flag, type=int, metavar="N", help=about)
     for flag, about in {
         "--backoff": "the delay before the first retry",
-        "--queue-timeout": "how long any request may wait for a worker; a gateway's --max-wait ends the wait of a new"
-        " request sooner, but not that of a retry or a resumed stream",
+        "--queue-timeout": "how long any request may wait for a worker; a gateway's --max-wait may end the wait sooner",
         "--attempt-timeout": "how long an attempt may take to its first token; it then has as long again to finish",
         "--stall-timeout": "the time without progress after which a worker is abnormal",
         "--heartbeat": "the time between heartbeats",

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import sys
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,33 +11,16 @@ from ..events.errors import KvratchetError
 from ..events.text import printable
 from ..sim.figures import figure_text
 
-_FLAGS = {
-    "insecure=True(?! to the node)": "--insecure",
-    "insecure=True to the node": "--insecure here, and insecure=True to a node",
-    "pass secret=, ": "",
-    "secret=": "KVRATCHET_SECRET",
-    "(listen|advertise)=(?=[:, ])": r"--\1",
-    "(listen|advertise)=": r"--\1 ",
-}
-"""Patterns for the arguments of `Node` in a message, each with what the user of a command has in their place."""
-
 
 class UsageError(KvratchetError):
     """Bad input. `main` prints the message on one line and exits with status 2."""
 
 
-def in_words_of_commands(message: str) -> str:
-    """Return the message with flags and environment variables in place of the arguments of `Node`."""
-    for argument, flag in _FLAGS.items():
-        message = re.sub(argument, flag, message)
-    return message
-
-
 class LogFormatter(logging.Formatter):
-    """Words a node's warnings for a command's user. It escapes control characters, since peers choose their names."""
+    """Escapes the control characters in a node's warnings, since peers choose their own names."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return "\n".join(map(printable, in_words_of_commands(record.message).split("\n")))
+        return "\n".join(map(printable, record.message.split("\n")))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Writes the files that the planning commands produce, and refuses to replace any file that holds the user's work.
 
-A command may replace only its own earlier result. To tell that from an edited copy, a result has a line with a checksum
-of its other lines.
+A command may replace only its own earlier result. To tell that from an edited copy, a scenario or a file of constants
+has a line with a checksum of its other lines.
 """
 
 import json
@@ -22,6 +22,7 @@ _INPUTS = ("trace", "config", "runs", "model", "constants")
 _OUTPUTS = ("log", "requests", "report", "out")
 _LARGEST_TEXT_BYTES = 200_000_000
 """A larger file is no result of ours, and is not read to find that out."""
+_REPORT_HEAD_BYTES = 4096
 
 
 class _Text(NamedTuple):
@@ -32,8 +33,6 @@ class _Text(NamedTuple):
     """A line that the format's readers ignore, with `{}` for the checksum."""
     lines_above: int
     """How many lines of the text must stay above that line."""
-    unchecked: bytes | None = None
-    """Text that identifies such a result even if it has no checksum, as in the first release."""
 
     def write(self, path: str, text: str) -> None:
         _check_replaceable(path, self)  # Again, since the file may have been edited during the run.
@@ -43,8 +42,6 @@ class _Text(NamedTuple):
         if os.path.getsize(path) > _LARGEST_TEXT_BYTES:
             return False
         content = Path(path).read_bytes()
-        if self._without_checksum(content) == content:
-            return self.unchecked is not None and self.unchecked in content
         return self._with_checksum(content) == content
 
     def _with_checksum(self, content: bytes) -> bytes:
@@ -55,6 +52,20 @@ class _Text(NamedTuple):
     def _without_checksum(self, content: bytes) -> bytes:
         line = "[0-9a-f]{16}".join(map(re.escape, self.checksum_line.split("{}")))
         return re.sub(rf"(?m)^{line}\r?\n".encode(), b"", content)
+
+
+class _Report:
+    """An HTML page. People read these and do not edit them, so one is recognised by its title."""
+
+    name = "report"
+
+    def write(self, path: str, page: str) -> None:
+        _check_replaceable(path, self)
+        Path(path).write_text(page, encoding="utf-8", errors="replace")
+
+    def is_unedited(self, path: str) -> bool:
+        with open(path, "rb") as file:
+            return b"\n<title>kvratchet: " in file.read(_REPORT_HEAD_BYTES)
 
 
 class _Requests:
@@ -84,7 +95,7 @@ class _Requests:
 
 
 SCENARIO = _Text("scenario", "# Written by kvratchet, with checksum {}.", 0)
-REPORT = _Text("report", "<!-- Written by kvratchet, with checksum {}. -->", 1, b"\n<title>kvratchet: ")
+REPORT = _Report()
 CONSTANTS = _Text("file of constants", ' "checksum": "{}",', 1)
 REQUESTS = _Requests()
 _OUT_OF = {"plan": SCENARIO, "calibrate": SCENARIO, "fit": CONSTANTS, "report": REPORT}
@@ -116,7 +127,7 @@ def _is_same_file(one: str, other: str) -> bool:
     return os.path.realpath(one) == os.path.realpath(other)
 
 
-def _check_replaceable(path: str, kind: _Text | _Requests) -> None:
+def _check_replaceable(path: str, kind: _Text | _Report | _Requests) -> None:
     """Raise `UsageError` if writing there could lose anything. It cannot in an empty file, a pipe or a terminal."""
     if os.path.isfile(path) and os.path.getsize(path) and not kind.is_unedited(path):
         cause = f"it has been edited, or is not a {kind.name} that kvratchet wrote"

@@ -1,4 +1,7 @@
-"""Addresses of the form `tcp://host:port`, and the settings with which a node listens."""
+"""Addresses of the form `tcp://host:port`, and the settings with which a node listens.
+
+An error names an option by its bare name, which is the same for `Node`, for the commands and for the connectors.
+"""
 
 import hashlib
 import ipaddress
@@ -101,17 +104,19 @@ def make_site(listen: str, advertise: str | None, data_port: int, secret: str | 
     try:
         ip = resolve(host)
     except OSError as error:
-        raise ValueError(f"listen={listen!r}: {error}") from None
+        raise ValueError(f"option listen is {listen}: {error}") from None
     if data_port not in range(65536):
         raise ValueError(f"data_port must be a port number, not {data_port!r}")
     if advertise is None and ip.is_unspecified:
-        raise ValueError(f"listen={listen!r}: peers cannot dial a wildcard; pass advertise= with this host's address")
+        raise ValueError(
+            f"option listen is {listen}, a wildcard that peers cannot dial; set option advertise to this host's address"
+        )
     advertised = None if advertise is None else _parse_advertise(advertise, ip)
     key = _derive_key(secret)
     if not (ip.is_loopback or key or insecure):
         raise ValueError(
-            f"listen={listen!r}: anyone who reaches that address could open rooms;"
-            f" pass secret=, set {SECRET_VARIABLE}, or pass insecure=True"
+            f"option listen is {listen}, and anyone who reaches that address could open rooms;"
+            f" put a secret in {SECRET_VARIABLE}, or turn on option insecure"
         )
     return Site(str(ip), port, data_port, advertised, key, bool(insecure))
 
@@ -121,7 +126,7 @@ def _split_setting(name: str, address: object) -> tuple[str, int]:
     try:
         return split_address(str(address))
     except ValueError as error:
-        raise ValueError(f"{name}=: {error}") from None
+        raise ValueError(f"option {name}: {error}") from None
 
 
 def _parse_advertise(advertise: str, listening_on: IP) -> tuple[str, int]:
@@ -132,9 +137,11 @@ def _parse_advertise(advertise: str, listening_on: IP) -> tuple[str, int]:
     except OSError:
         return host, port  # Peers may be able to resolve a name that we cannot.
     if ip.is_unspecified:
-        raise ValueError(f"advertise={advertise!r}: peers cannot dial a wildcard; give this host's own address")
+        raise ValueError(
+            f"option advertise is {advertise}, a wildcard that peers cannot dial; give this host's address"
+        )
     if ip.is_loopback and not listening_on.is_loopback:
-        raise ValueError(f"advertise={advertise!r} is loopback ({ip}), which peers on other hosts cannot dial")
+        raise ValueError(f"option advertise is {advertise}, on loopback ({ip}), which peers on other hosts cannot dial")
     return host, port
 
 

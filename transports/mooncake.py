@@ -30,7 +30,7 @@ _MAX_PEERS = 1024
 """The most peers that can be written to at once."""
 _INSECURE = (
     "Mooncake listens on every address, and whoever reaches it can read and write the pools, whatever the secret:"
-    " pass insecure=True to the node, on a network that you trust"
+    " on a network that you trust, turn on option insecure"
 )
 _NO_LIBRARY = (
     "Mooncake cannot be imported ({}): run pip install 'kvratchet[mooncake]', or for GPU memory install"

@@ -16,7 +16,7 @@ from ...transports import MooncakeTransport, RdmaTransport, Transport, Unavailab
 from ...transports.address import make_site, split_address
 from ...transports.nixl.paths import active_cards
 from ...transports.plugin import installed_transports, load_transport
-from ..output import UsageError, in_words_of_commands, print_json
+from ..output import UsageError, print_json
 from .blocks import check_gpu
 from .checks import check_between_hosts, check_in_process
 
@@ -67,7 +67,7 @@ def _check_addresses(arguments: Namespace, names: list[str]) -> None:
     try:
         make_site(arguments.listen, arguments.advertise, 0, None, arguments.insecure)
     except ValueError as error:
-        raise UsageError(_in_words_of_the_command(error)) from None
+        raise UsageError(_text_of(error)) from None
     try:
         if arguments.source:
             split_address(arguments.source)
@@ -81,7 +81,7 @@ def _try_transport(name: str, arguments: Namespace) -> dict[str, Any]:
     try:
         return {"works": True} | check(lambda: _make_transport(name, arguments), arguments)
     except (UnavailableError, TransferError) as error:
-        why = _in_words_of_the_command(error)
+        why = _text_of(error)
     except Exception as error:  # A third-party plugin may raise any exception.
         why = f"{type(error).__name__}: {error}"
     return {"works": False, "detail": why}
@@ -99,9 +99,8 @@ def _make_transport(name: str, arguments: Namespace) -> Transport:
     return load_transport(name)
 
 
-def _in_words_of_the_command(error: Exception) -> str:
-    """Return an error's text, with this command's flags in place of the arguments of `Node`."""
-    return in_words_of_commands(error.failure.message if isinstance(error, TransferError) else str(error))
+def _text_of(error: Exception) -> str:
+    return error.failure.message if isinstance(error, TransferError) else str(error)
 
 
 def _lines(name: str, finding: dict[str, Any]) -> list[str]:

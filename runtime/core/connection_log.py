@@ -63,7 +63,7 @@ class ConnectionLog:
     def report_one_way_link(self, peer: str) -> None:
         """Log that we hear a peer that we cannot reach. It needs no lock."""
         _logger.error(
-            "%s hears %s but cannot connect to it; check its advertise=, and that its port is open to us",
+            "%s hears %s but cannot connect to it; check its option advertise, and that its port is open to us",
             self._peer,
             loggable(peer),
         )

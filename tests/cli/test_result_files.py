@@ -9,7 +9,7 @@ from helpers import ROOT
 
 from kvratchet.cli.main import main
 from kvratchet.cli.output import UsageError
-from kvratchet.cli.result_files import CONSTANTS, REPORT, SCENARIO
+from kvratchet.cli.result_files import CONSTANTS, SCENARIO
 from kvratchet.sim.estimates.constants import read_fit
 
 THREADS = "--executor concurrent.futures:ThreadPoolExecutor"
@@ -85,7 +85,6 @@ def test_requests_are_replaced_until_they_are_edited(edit):
     ("kind", "text"),
     [
         (SCENARIO, "[union]\nworkers = 1\n"),
-        (REPORT, "<!doctype html>\n<title>kvratchet: 1 trace</title>\n"),
         (CONSTANTS, '{\n "workers": 1\n}\n'),
     ],
 )
@@ -103,7 +102,8 @@ def test_constants_with_a_checksum_can_be_read():
     assert read_fit("fitted.json") == read_fit(None)
 
 
-def test_a_report_of_the_first_release_is_replaced():
-    Path("run.html").write_text("<!doctype html>\n<title>kvratchet: old</title>\n")
-    REPORT.write("run.html", "<!doctype html>\nnew")
-    assert Path("run.html").read_text().endswith("new")
+def test_a_report_replaces_a_report_but_no_other_page():
+    command = "sim run.csv --report run.html"
+    assert run(command) == run(f"{command} --rate 2") == 0
+    Path("run.html").write_text(other := "<!doctype html>\n<title>Notes</title>\n")
+    assert run(command) == 2 and Path("run.html").read_text() == other

@@ -14,7 +14,6 @@ from gateways import Gateway, streamed
 from helpers import ROOT, eventually, free_address, kvratchet
 
 from kvratchet.cli.main import main
-from kvratchet.cli.output import in_words_of_commands
 from kvratchet.runtime import Coordinator, Timeouts
 
 
@@ -49,32 +48,27 @@ def test_the_help_groups_the_flags_and_points_to_their_true_defaults(capsys, mon
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--listen tcp://0.0.0.0:0", "pass --advertise with this host's address"),
-        ("--listen tcp://0.0.0.0:0 --advertise tcp://192.0.2.1:1", "; set KVRATCHET_SECRET, or pass --insecure"),
+        ("--listen tcp://0.0.0.0:0", "set option advertise to this host's address"),
+        ("--listen tcp://0.0.0.0:0 --advertise tcp://192.0.2.1:1", "in KVRATCHET_SECRET, or turn on option insecure"),
     ],
 )
-def test_an_error_names_flags_and_not_arguments(tmp_path, monkeypatch, command, flags, message):
+def test_an_error_names_the_option_without_pythons_syntax(tmp_path, monkeypatch, command, flags, message):
     monkeypatch.delenv("KVRATCHET_SECRET", raising=False)
     result = kvratchet(*command, *flags.split(), cwd=tmp_path, timeout=60)  # It is refused before it listens there.
     assert result.returncode == 2 and message in result.stderr and "=" not in result.stderr
 
 
-def test_a_warning_names_the_variable_of_the_secret(tmp_path):
+def test_a_gateway_says_that_its_coordinator_has_another_secret(tmp_path):
     address = free_address()
     command = [sys.executable, "-m", "kvratchet.cli", "coordinator", "--listen", address]
     with subprocess.Popen(command, env=os.environ | {"KVRATCHET_SECRET": "a" * 32}, stdout=subprocess.PIPE) as process:
         try:
             process.stdout.readline()
             with Gateway(tmp_path, "--coordinator", address, env={"KVRATCHET_SECRET": "b" * 32}) as gateway:
-                eventually(lambda: "its KVRATCHET_SECRET differs from ours" in "".join(gateway.errors))
+                eventually(lambda: "its secret differs from ours" in "".join(gateway.errors))
         finally:
             process.kill()
     assert "secret=" not in "".join(gateway.errors)
-
-
-def test_advice_for_both_a_command_and_a_node_keeps_both_words():
-    assert in_words_of_commands("insecure=True to the node") == "--insecure here, and insecure=True to a node"
-    assert in_words_of_commands("set listen=, or advertise=, to") == "set --listen, or --advertise, to"
 
 
 def test_one_open_request_is_counted_in_the_singular(engine, tmp_path):

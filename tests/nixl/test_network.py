@@ -28,7 +28,7 @@ def test_it_listens_only_at_the_nodes_address_and_leaves_the_environment_as_it_w
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"secret": "of this test"}, "a node on loopback uses only the RDMA cards that.*insecure=True"),
+        ({"secret": "of this test"}, "a node on loopback uses only the RDMA cards that.*option insecure"),
         ({"listen": "tcp://127.0.0.2:0"}, "only at the first address of a network interface"),
     ],
 )

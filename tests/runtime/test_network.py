@@ -57,14 +57,14 @@ def test_a_name_is_advertised_as_it_is_and_the_data_port_can_be_chosen():
 @pytest.mark.parametrize(
     ("listen", "advertise", "complaint"),
     [
-        ("tcp://0.0.0.0:0", None, "listen=.*pass advertise="),
-        ("tcp://[::]:0", None, "listen=.*wildcard"),
-        ("tcp://127.0.0.1:0", "tcp://0.0.0.0:1", "advertise=.*wildcard"),
-        ("tcp://0.0.0.0:0", "tcp://127.0.0.1:0", "advertise=.*loopback"),
-        ("tcp://0.0.0.0:0", "tcp://localhost:0", "advertise=.*loopback"),
-        ("tcp://::1:0", None, r"listen=.*tcp://\[::1\]:7000"),
-        ("tcp://127.0.0.1:0", "host:1", "advertise=.*looks like"),
-        ("tcp://192.0.2.1:0", None, "pass secret=, set KVRATCHET_SECRET, or pass insecure=True"),
+        ("tcp://0.0.0.0:0", None, "option listen.*set option advertise"),
+        ("tcp://[::]:0", None, "option listen.*wildcard"),
+        ("tcp://127.0.0.1:0", "tcp://0.0.0.0:1", "option advertise.*wildcard"),
+        ("tcp://0.0.0.0:0", "tcp://127.0.0.1:0", "option advertise.*loopback"),
+        ("tcp://0.0.0.0:0", "tcp://localhost:0", "option advertise.*loopback"),
+        ("tcp://::1:0", None, r"option listen.*tcp://\[::1\]:7000"),
+        ("tcp://127.0.0.1:0", "host:1", "option advertise.*looks like"),
+        ("tcp://192.0.2.1:0", None, "in KVRATCHET_SECRET, or turn on option insecure"),
     ],
 )
 def test_an_address_that_peers_could_not_safely_dial_is_refused_by_the_name_of_its_setting(
@@ -87,7 +87,7 @@ def test_two_hosts_listen_everywhere_and_advertise_one_address_but_loopback_will
     with two_hosts() as (here, there), Remote(here.prefix) as p, Remote(there.prefix) as d:
         source = p(node(1), "fill = 7", OPEN, "node.sender(1, kv).send([0])", "node.address")
         d(f"source, fill = {source!r}, 0", "None")
-        assert "set listen=, or advertise=" in d("node = Node('d', secret='s')", OPEN, *RECEIVE)
+        assert "set option listen, or advertise" in d("node = Node('d', secret='s')", OPEN, *RECEIVE)
         assert d(node(2), OPEN, *RECEIVE) == "7"
 
 
@@ -99,7 +99,7 @@ def test_a_rank_with_other_settings_than_its_leader_is_told_which(caplog):
 def test_a_peer_that_reaches_us_but_advertises_a_closed_port_is_named_in_an_error(caplog):
     with Node("p") as p, Node("d", advertise=free_address(), timeouts=Timeouts(resend=0.05)) as d:
         d.receiver(1, d.register("kv", filled()), [1], source=p.address)
-        eventually(lambda: f"hears {d.peer} but cannot connect to it; check its advertise=" in caplog.text)
+        eventually(lambda: f"hears {d.peer} but cannot connect to it; check its option advertise" in caplog.text)
 
 
 # Wire
@@ -114,7 +114,7 @@ def test_the_secret_may_come_from_the_environment(monkeypatch):
 @pytest.mark.parametrize("pinned", [False, True], ids=["by address", "by peer id"])
 @pytest.mark.parametrize(
     ("ours", "theirs", "reason"),
-    [("a", "b", "secret= differs"), (None, "b", "it needs a secret="), ("a", None, "it has none")],
+    [("a", "b", "secret differs"), (None, "b", "it needs a secret"), ("a", None, "it has none")],
 )
 def test_a_peer_with_another_secret_is_refused_counted_and_told(ours, theirs, reason, pinned):
     with Node("p", secret=theirs) as p, Node("d", secret=ours) as d:

@@ -140,6 +140,8 @@ def _json():
             "trace run.csv",
             "sweep chat.jsonl --config one.toml --union 1 --ttft-ms p99=900 --jobs 1",
             "calibrate run.csv --config one.toml --out fitted.toml --jobs 1",
+            f"plan chat.jsonl --model {ROOT}/examples/models/llama-3.1-8b.json --gpu H100 --max-gpus 1"
+            " --ttft-ms p99=900 --jobs 1",
             "replay run.db",
             "story 0 run.db",
             "state run.db --all",

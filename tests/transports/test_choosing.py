@@ -63,7 +63,7 @@ def test_the_port_with_the_nodes_address_is_chosen_and_else_the_most_routable(ad
         (RdmaTransport(gid_index=3), "no active RDMA port has gid_index=3"),
         (RdmaTransport(), "^pyverbs cannot be imported.*python3-pyverbs"),
         (MooncakeTransport(devices=["mlx5_9"]), "'mlx5_9' is not an active RDMA device; there is mlx5_0"),
-        (MooncakeTransport(), "pass insecure=True.*; and Mooncake cannot be imported.*pip install"),
+        (MooncakeTransport(), "turn on option insecure.*; and Mooncake cannot be imported.*pip install"),
     ],
 )
 def test_a_node_says_what_its_transport_lacks(add_port, transport, message):
@@ -103,7 +103,7 @@ def test_nixl_refuses_a_card_that_is_down_and_tcp_that_would_get_round_the_secre
     add_port("mlx5_0", ROCE)
     add_port("mlx5_2", ROCE, state="1: DOWN")
     monkeypatch.setenv("UCX_TLS", "rc,tcp")
-    with pytest.raises(UnavailableError, match=r"UCX_TLS names tcp.*insecure=True"):
+    with pytest.raises(UnavailableError, match=r"UCX_TLS names tcp.*option insecure"):
         choose_paths(Site("10.0.0.1", key=b"key"))
     monkeypatch.setenv("UCX_NET_DEVICES", "mlx5_2:1")
     with pytest.raises(UnavailableError, match="'mlx5_2:1', which is no active RDMA port; there is mlx5_0:1"):
@@ -120,7 +120,7 @@ def test_a_class_or_an_instance_in_use_is_refused_as_a_transport():
 def test_doctor_says_what_works_and_fails_only_for_a_transport_that_was_named(capsys):
     assert main(["doctor"]) == 0
     mooncake, nixl, rdma, tcp = capsys.readouterr().out.splitlines()
-    assert "--insecure" in mooncake and "does not work: this host has no RDMA device" in rdma
+    assert "option insecure" in mooncake and "does not work: this host has no RDMA device" in rdma
     assert "pip install 'kvratchet[nixl]'" in nixl
     assert tcp.split() == ["tcp", "works"]
     assert main(["doctor", "tcp", "rdma", "--json"]) == 1

@@ -31,7 +31,7 @@ _UNACKNOWLEDGED_MS = 10_000
 
 TCP's backoff would leave a healed link idle for minutes.
 """
-_NEEDS_SECRET = "it needs a secret=, and we have none"
+_NEEDS_SECRET = "it needs a secret, and we have none"
 _NOBLOCK = zmq.NOBLOCK.value
 _serials = count()
 
@@ -131,12 +131,12 @@ class Dial:
             self.has_timed_out = detail == errno.EAGAIN or time.monotonic() - self.began_at > _TIMED_OUT_S
             if not self.has_timed_out:
                 self.hang_up_reason = (
-                    "its secret= differs from ours, or it has none" if self._has_keys else _NEEDS_SECRET
+                    "its secret differs from ours, or it has none" if self._has_keys else _NEEDS_SECRET
                 )
         elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and detail == NO_DESCRIPTORS:
             self.refusal = "it is at its limit of open files; raise its hard limit (ulimit -Hn, RLIMIT_NOFILE)"
         elif event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL and detail == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH:
-            self.refusal = "we have a secret= and it has none" if self._has_keys else _NEEDS_SECRET
+            self.refusal = "we have a secret and it has none" if self._has_keys else _NEEDS_SECRET
         elif event & FAILED_EVENTS:
             self.refusal = self.refusal or "what listens there is not a kvratchet node"
 

@@ -32,7 +32,7 @@ _DIALS_TO_GONE_PEERS, _GONE_DIAL_S = 4, 2
 _FLUSH_S = 0.5
 _LOOPBACK_REFUSAL = (
     "it is on another host, and could not dial our loopback address;"
-    " set listen=, or advertise=, to an address that it can reach"
+    " set option listen, or advertise, to an address that it can reach"
 )
 
 

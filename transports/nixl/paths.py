@@ -18,7 +18,7 @@ shorter because it also ends a write to a stopped process, whose blocks then sta
 """
 _INSECURE = (
     "{}, so UCX would listen on TCP, and whoever reaches it can write to this process's memory, whatever the secret:"
-    " pass insecure=True to the node, on a network that you trust"
+    " on a network that you trust, turn on option insecure"
 )
 
 
