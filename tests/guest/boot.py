@@ -91,9 +91,11 @@ def main(command):
     [image] = (KERNEL / "boot").glob("vmlinuz-*")
     with tempfile.TemporaryDirectory() as folder:
         initramfs = make_initramfs(Path(folder), image.name.removeprefix("vmlinuz-"), command)
-        qemu = f"timeout {LIMIT_S} qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 3G -nic none".split()
+        # Libraries use AVX where the processor has it, and emulating that is slower than doing without.
+        qemu = f"timeout {LIMIT_S} qemu-system-x86_64 -accel tcg,tb-size=1024 -cpu Westmere -smp 2 -m 3G".split()
+        qemu += ["-nic", "none"]
         qemu += ["-display", "none", "-serial", "stdio", "-no-reboot", "-kernel", image, "-initrd", initramfs]
-        qemu += ["-append", "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off"]
+        qemu += ["-append", "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off init_on_alloc=0 norandmaps"]
         for index, path in enumerate(SHARED):
             share = f"path={str(path).replace(',', ',,')},mount_tag=share{index}"
             qemu += ["-virtfs", f"local,{share},security_model=none,readonly=on,multidevs=remap"]
