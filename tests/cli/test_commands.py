@@ -40,6 +40,7 @@ def test_the_demo_runs():
         assert expected in result.stdout
 
 
+@pytest.mark.slow
 def test_a_simulation_is_the_same_in_any_process_and_differs_by_seed(run):
     same, other = (
         json.loads(
@@ -198,6 +199,7 @@ routing = { policy = "kv-affinity" }
 """
 
 
+@pytest.mark.slow
 def test_a_scenario_with_every_kind_of_fault_is_repeatable_and_replays(tmp_path):
     (tmp_path / "faults.toml").write_text(EVERY_FAULT)
     first, second = (

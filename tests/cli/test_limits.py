@@ -37,6 +37,7 @@ def capped(tmp_path):
     return capped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "repeated", "limit"),
     [
@@ -47,7 +48,7 @@ def capped(tmp_path):
         (HEADER + '0,1,1,"', "a" * 999 + "\n", ":2: a row has at most 64,000,000 characters"),
         ("", "a" * 30_000_000 + "\n", ":1: it is not CSV with a header"),
         ("[\n", "{}," * 999 + "\n", ":1: JSON that is read whole has at most 50,000,000 values"),
-        pytest.param('{"input_lens": [1], "texts": ["', "a", "at most 500,000,000 characters", marks=pytest.mark.slow),
+        ('{"input_lens": [1], "texts": ["', "a", "at most 500,000,000 characters"),
     ],
     ids=["line", "text", "lists", "cells", "open quote", "long title lines", "array", "vllm bench"],
 )

@@ -14,17 +14,19 @@ from kvratchet.runtime.services import BUILT_IN
 from kvratchet.sim.testing import core_rules_test
 
 EXAMPLE = runpy.run_path(str(ROOT / "examples/job_runner.py"))
-MACHINES = pytest.mark.parametrize("machine", [*BUILT_IN, LAMP, EXAMPLE["JOB"], EXAMPLE["RUN"]], ids=lambda m: m.name)
+USERS = [LAMP, EXAMPLE["JOB"], EXAMPLE["RUN"]]
 QUICK = settings(max_examples=25, stateful_step_count=20)
 
 
-@MACHINES
+@pytest.mark.parametrize(
+    "machine", [*USERS, *(pytest.param(each, marks=pytest.mark.slow) for each in BUILT_IN)], ids=lambda m: m.name
+)
 def test_under_any_events_rank_never_falls_failed_never_lifts_and_replay_equals_the_live_state(machine):
     # Made-up events include nonsense, such as an attempt with no reservations, that may fail its entity.
     run_state_machine_as_test(core_rules_test(machine, allow_exceptions=True), settings=QUICK)
 
 
-@MACHINES
+@pytest.mark.parametrize("machine", [*USERS, *BUILT_IN], ids=lambda m: m.name)
 def test_every_pair_has_a_verdict_and_no_edge_leads_down(machine):
     for state, event in itertools.product([NEW, *machine.states], machine.events):
         rows = machine.table[state][event]

@@ -65,6 +65,7 @@ def listening_hosts(pids):
     return [str(ip_address(struct.pack(f"={len(each)}I", *each))) for each in words]
 
 
+@pytest.mark.slow
 def test_launched_ranks_listen_only_on_loopback(monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     with WorkerGroup.launch("store_ranks:with_stores", world_size=2, timeout=100) as group:
@@ -92,7 +93,7 @@ def codes(error):
     return {rank: failure.code for rank, failure in error.failures.items()}
 
 
-@pytest.mark.parametrize("start", [launched, adopted])
+@pytest.mark.parametrize("start", [launched, pytest.param(adopted, marks=pytest.mark.slow)])
 def test_an_all_reduce_works_after_an_exception_and_a_late_answer_until_a_rank_is_killed(start):
     with start() as group:
         pids = group.call("pid")
@@ -113,7 +114,8 @@ def test_an_all_reduce_works_after_an_exception_and_a_late_answer_until_a_rank_i
     eventually(partial(are_gone, pids))
 
 
-@pytest.mark.parametrize("start", [launched, pytest.param(adopted, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("start", [launched, adopted])
 def test_a_hung_rank_misses_the_deadline_and_does_not_hold_up_closing(start):
     with start() as group:
         pids = group.call("pid")

@@ -74,6 +74,7 @@ def small_disk(tmp_path):
         yield Path(f"/proc/{holder.pid}/root{tmp_path}")
 
 
+@pytest.mark.slow
 def test_a_disk_that_is_too_small_fails_the_start_and_names_the_setting(small_disk):
     error = "cannot allocate this rank's 1,310,720 bytes of disk_blocks=40: .*No space left"
     with pytest.raises(WorkerError, match=error) as caught, started(small_disk, disk_blocks=40):
@@ -81,6 +82,7 @@ def test_a_disk_that_is_too_small_fails_the_start_and_names_the_setting(small_di
     assert sorted(caught.value.failures) == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_up_later_costs_only_hits_and_serves_again_once_it_has_room(small_disk):
     with started(small_disk, disk_blocks=12) as engine:
         os.truncate(engine.ranks.call("disk")[0], 0)  # As on a copy-on-write file system, no space is reserved.
@@ -97,6 +99,7 @@ def test_a_disk_that_fills_up_later_costs_only_hits_and_serves_again_once_it_has
         assert engine.serve(PROMPT) == ({"disk": 6}, computed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["pwritev", "preadv"])
 def test_a_rank_killed_in_the_middle_of_a_transfer_is_reported_at_once(tmp_path, call):
     with started(tmp_path, disk_blocks=12, transfer_timeout=100) as engine:
@@ -156,6 +159,7 @@ def test_a_hash_stands_for_every_token_before_it_and_for_the_salt():
             block_hashes(bad, 2)
 
 
+@pytest.mark.slow
 def test_clearing_empties_every_tier_and_keeps_out_what_open_leases_publish(tmp_path):
     with started(tmp_path, host_blocks=2, disk_gb=0.001) as engine:
         engine.serve(PROMPT[:4])

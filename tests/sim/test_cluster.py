@@ -198,6 +198,7 @@ def test_union_workers_take_over_when_a_role_is_lost():
     assert run.served.workers.tolist() == [("prefill-0", "decode-0"), ("union-0",)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load", [0.5, 0.75])
 def test_one_queue_with_poisson_arrivals_and_a_fixed_service_time_matches_m_d_1(load):
     service_s, times = 0.01, np.random.default_rng(1).exponential(0.01 / load, 12_000).cumsum()

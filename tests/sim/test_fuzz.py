@@ -13,12 +13,9 @@ from kvratchet.sim import InvariantError, World
 from kvratchet.sim.fuzz.cases import case_of
 from kvratchet.sim.fuzz.runner import run_case
 
-SLOW_TO_RUN = ("a_release_is_sent_only_once", "a_leader_acts_on_what_it_could_not_store")
 
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_TO_RUN)) for name in BUGS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught_within_200_seeds(name, monkeypatch):
     plant, kinds, likely = BUGS[name]
     plant(monkeypatch)
@@ -48,6 +45,7 @@ def test_a_failure_prints_a_command_that_repeats_it_a_smaller_case_and_a_story(m
     assert report.count("Transfer(") + report.count("Arrival(") == 1
 
 
+@pytest.mark.timeout(400)
 def test_300_seeds_find_no_violation_and_say_what_they_did_not_reach():
     result = kvratchet("fuzz", "--seeds", "0:300", "--json")
     summary = json.loads(result.stdout)

@@ -99,6 +99,7 @@ def every_deployment(trace, choices=CHOICES):
     return space, [candidate for candidate in sized if candidate.gpus <= choices.max_gpus]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("has_sessions", "gap", "name"), [(False, "tpot_ms", "p99"), (True, "itl_ms", "p50")])
 def test_no_deployment_is_ruled_out_because_a_faster_pool_would_crowd_the_other(search, has_sessions, gap, name):
     """A slow prefill pool spreads out a burst, and a slow decode pool spreads out the turns of sessions."""

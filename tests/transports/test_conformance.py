@@ -134,6 +134,7 @@ class CutsLongWritesShort(UnixTransport):
         self._listener.landed(order)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plugin", "test", "message"),
     [

@@ -22,6 +22,12 @@ def routes(coordinator, count=8, **options):
     return found
 
 
+@pytest.mark.parametrize("value", ["never", "Auto", None])
+def test_a_misspelt_disaggregate_is_refused_and_not_taken_for_true_or_false(value):
+    with manual_cluster() as (_, coordinator, _), pytest.raises(ValueError, match="disaggregate is True, False or"):
+        submit_request(coordinator, disaggregate=value)
+
+
 def test_a_request_goes_only_to_workers_of_its_model_and_of_its_list():
     with manual_cluster() as (world, coordinator, _):
         for name, models in (("u0", ["a"]), ("u1", ["a", "alias"]), ("u2", ["b"])):
@@ -95,6 +101,7 @@ def test_the_queue_is_served_by_priority_and_a_full_one_drops_its_lowest():
         assert order == ["running", "urgent", "plain", "later"] and requests[1].failure.code == "queue_full"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("roles", [["union"], ["prefill", "decode"]])
 def test_under_overload_the_excess_is_refused_early_and_the_workers_stay_busy(roles):
     def run(max_wait_s):
