@@ -33,7 +33,8 @@ class Router(RequestSubmitter, CoordinatorClient):
         coordinator: The coordinator's address, or its name if the node has discovery. Without discovery, list a
             leader and its standbys with commas between their addresses.
         connect_timeout: The seconds that a request may wait for a coordinator to take it.
-        max_queue: How many requests may wait for that. One more fails at once with `queue_full`.
+        max_queue: How many requests may wait for that. One more fails at once with `queue_full`. A continuation
+            is never refused.
 
     Raises:
         RuntimeError: The node is closed, or is a standby.
@@ -98,7 +99,7 @@ class Router(RequestSubmitter, CoordinatorClient):
         key = self._unique_key(task)
         request = self._requests[key] = Request(RequestImpl(self._backend, task, key), host.now())
         self._ids.add(task.id)
-        is_full = self._unanswered >= self._max_queue
+        is_full = self._unanswered >= self._max_queue and not task.resumptions
         is_attached = registration.state == REGISTERED and not is_full
         attachment = (registration.key, registration.data.coordinator or "") if is_attached else ("", "")
         host.submit(ROUTER_REQUEST, key, Ask(self._id, task, self._connect_s, *attachment))

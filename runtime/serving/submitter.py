@@ -11,7 +11,7 @@ from ...fsm import FAILED, Entity, Fail, Machine
 from ...fsm.serving.request import DONE, STREAMING
 from ...fsm.serving.reservation import image_tokens
 from ...fsm.serving.router_protocol import Call, Complete, Delivered
-from ...fsm.serving.worker_protocol import Task
+from ...fsm.serving.worker_protocol import Disaggregate, Task
 from ..core import Host
 from ..handles import (
     MAX_BLOCK_HASHES,
@@ -84,6 +84,7 @@ class RequestSubmitter(ABC):
             assign: Pass False to take each attempt to its workers yourself. They then get no assignment.
             model: Only workers that list this name in their `models`, or list none, get the request.
             workers: The names of the only workers that may get it, such as those that have its adapter. Up to 10,000.
+                If there are no names, any worker may get it.
             disaggregate: With `"auto"`, a decode worker that has `can_prefill` serves all of it if its prompt is short,
                 or if no prefill worker can. With False, such a worker or a union worker always does.
             priority: Its place in the coordinator's queue, from -1,000 to 1,000. A lower number is served first.
@@ -113,7 +114,7 @@ class RequestSubmitter(ABC):
             0,
             "" if model is None else check_id(model, "model"),
             () if workers is _NO_NAMES else check_ids(workers, "workers", MAX_WORKER_NAMES),
-            "auto" if disaggregate == "auto" else bool(disaggregate),
+            _checked_disaggregate(disaggregate),
             _checked_priority(priority),
             None if max_wait is None else check_seconds(max_wait, "max_wait"),
             () if aliases is _NO_NAMES else check_aliases(aliases),
@@ -159,8 +160,8 @@ class RequestSubmitter(ABC):
 
     def _fail(self, request: RequestImpl, failure: Failure) -> None:
         with self._host.lock:
-            if not request.has_ended and self._host.is_running():
-                self._host.submit(self._machine, request.key, Fail(failure))
+            if not request.has_ended:
+                self._host.submit_if_running(self._machine, request.key, Fail(failure))
 
     def _fail_all(self, why: str) -> None:
         for request in list(self._requests.values()):
@@ -193,6 +194,12 @@ class RequestSubmitter(ABC):
         # Waking in mid-step is safe, because a waiter needs the lock before it looks at the request.
         self._changes.add(request, len(after.data.result))
         self._host.waits.wake(request)
+
+
+def _checked_disaggregate(value: object) -> Disaggregate:
+    if value not in (True, False, "auto"):
+        raise ValueError(f'disaggregate is True, False or "auto", not {value!r}')
+    return "auto" if value == "auto" else bool(value)
 
 
 def _checked_priority(priority: int) -> int:

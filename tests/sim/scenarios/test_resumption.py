@@ -86,6 +86,16 @@ def test_a_continuation_is_not_refused_and_goes_before_the_queue():
         assert rest.state == "running" and waiting.state == "queued"
 
 
+def test_a_router_whose_own_queue_is_full_does_not_refuse_a_continuation():
+    with manual_cluster("u0", "u1") as (world, _, _):
+        router = Router(world.node("front"), coordinator=world.address("r"), max_queue=1)
+        router.wait_registered(5)
+        request = streaming(router, world)
+        with submit_request(router, "unanswered", assign=False):
+            assert submit_request(router, "new").failure.code == "queue_full"
+            assert request.resume(3).next_attempt(5).finish().wait(5) == "applied"
+
+
 def test_a_continuation_waits_long_for_a_busy_worker_but_only_its_max_wait_for_none():
     with manual_cluster() as (world, coordinator, _):
         busy = add_worker(world, "u0", max_requests=1)
