@@ -102,16 +102,25 @@ def read_store(
 
     Damage ends only its own stream. `DamagedLogError` is raised after the other streams have been read.
     """
+
+    def records_of(stream: str) -> Iterator[StoredRecord]:
+        if names is None:
+            start = store.truncated_through(stream) if after is None else after.get(stream, 0)
+            batches = _consecutive_batches(store, stream, start, may_skip=after is None)
+        else:
+            batches = store.batches(stream, topics=set(map(index_hash, names)))
+        for batch in batches:
+            yield from decode_batch(store, batch, EVENTS_AS_DICTS)
+
+    yield from _past_damage(map(records_of, store.streams()))
+
+
+def _past_damage(streams: Iterable[Iterator[R]]) -> Iterator[R]:
+    """Yield each stream's records up to any damage, and then raise one `DamagedLogError` for all of the damage."""
     damage: list[str] = []
-    for stream in store.streams():
+    for records in streams:
         try:
-            if names is None:
-                start = store.truncated_through(stream) if after is None else after.get(stream, 0)
-                for _, records in read_stream(store, stream, EVENTS_AS_DICTS, start, may_skip=after is None):
-                    yield from records
-            else:
-                for batch in store.batches(stream, topics=set(map(index_hash, names))):
-                    yield from decode_batch(store, batch, EVENTS_AS_DICTS)
+            yield from records
         except DamagedLogError as error:
             damage.append(str(error))
     if damage:
@@ -150,19 +159,17 @@ def read_log(
             ends its node's records, and the error that names it comes after the other nodes' records.
         ValueError: `after` is a number although the log has several nodes, or it names a node that the log lacks.
     """
-    readers, damage = {machine.name: machine for machine in machines or ()}, list[str]()
+    readers = {machine.name: machine for machine in machines or ()}
+
+    def records_of(stream: str, start: int | None) -> Iterator[Record[Any]]:
+        if start is not None:
+            _check_kept(store, stream, start)
+        first = store.truncated_through(stream) if start is None else start
+        for batch in _consecutive_batches(store, stream, first, may_skip=start is None):
+            yield from decode_typed(store, batch, readers, first)
+
     with closing(open_log(path, "read")) as store:
-        for stream, start in _starts(store, after).items():
-            try:
-                if start is not None:
-                    _check_kept(store, stream, start)
-                first = store.truncated_through(stream) if start is None else start
-                for batch in _consecutive_batches(store, stream, first, may_skip=start is None):
-                    yield from decode_typed(store, batch, readers, first)
-            except DamagedLogError as error:
-                damage.append(str(error))
-    if damage:
-        raise DamagedLogError("; ".join(damage))
+        yield from _past_damage(records_of(stream, start) for stream, start in _starts(store, after).items())
 
 
 def _starts(store: LogStore, after: int | Mapping[str, int] | None) -> Mapping[str, int | None]:

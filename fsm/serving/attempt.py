@@ -180,6 +180,10 @@ class AttemptData(Data, omit_defaults=True):
         """Treat every worker as ended, so that `Cancel` is no longer re-sent."""
         return replace(self, legs=tuple([reservation.reached(ENDED) for reservation in self.legs]))
 
+    def suspects(self) -> tuple[str, ...]:
+        """Return the keys of the workers that may have caused the attempt's failure."""
+        return tuple([reservation.worker for reservation in self.legs if self.at_fault in (None, reservation.role)])
+
     def is_last_role(self, event: Report | WorkerLost) -> bool:
         return event.role == self.legs[-1].role
 
@@ -265,8 +269,7 @@ def _report_done(attempt: Entity[AttemptData], event: Finished | Complete) -> tu
 def _report_failure(attempt: Entity[AttemptData]) -> Iterator[Effect]:
     assert attempt.failure is not None
     data = attempt.data
-    suspects = tuple([reservation.worker for reservation in data.legs if data.at_fault in (None, reservation.role)])
-    yield Submit("request", data.request, AttemptFailed(attempt.key, attempt.failure, data.retry, suspects))
+    yield Submit("request", data.request, AttemptFailed(attempt.key, attempt.failure, data.retry, data.suspects()))
 
 
 def _worker_failure(_: AttemptData, event: GaveUp) -> Failure:

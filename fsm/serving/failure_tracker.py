@@ -5,11 +5,11 @@ worker may itself be at fault. It then counts against neither worker, unless a t
 cannot be retried gets the same test when its client submits the same prompt again.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ...events.event import Failure
-from .. import FAILED, Effect, Entity, Submit
+from .. import Effect, Entity, Submit
 from ..engine import Engine
 from .attempt import ATTEMPT, DISPATCHED, DONE, UNFINISHED, AttemptData
 from .load_tracker import LoadTracker, WorkerLoad
@@ -79,31 +79,29 @@ class FailureTracker:
     def _attempt_changed(self, before: Entity[AttemptData], after: Entity[AttemptData]) -> None:
         if before.state == after.state or before.state not in UNFINISHED:
             return
-        data = after.data
-        if after.state != FAILED:
-            if self.failed_lately or self._failed_on:
-                self._record_success(data, after.state == DONE)
-            if (
-                after.state == DONE
-                and self._prompt_failed_on
-                and _prompt_key(before.data.task) in self._prompt_failed_on
-            ):
-                self._prompt_failed_on[_prompt_key(before.data.task)] = None
-        elif (failure := after.failure) is not None and failure.code not in _WORKER_LOSS_CODES:
-            if before.state == DISPATCHED and data.retry:
-                suspects = [
-                    reservation.worker for reservation in data.legs if data.at_fault in (None, reservation.role)
-                ]
-            elif before.state != DISPATCHED and failure.code == WORKER_ERROR:
-                suspects = [data.legs[-1].worker]
-            else:
-                return
-            self._disaggregate = before.data.task.disaggregate
-            self.failed_lately.update(worker for worker in suspects if worker in self._loads)
-            if before.state == DISPATCHED and self._retries:
-                self._record_retried_failure(data.request, suspects, failure)
-            else:
-                self._record_final_failure(data.request, _prompt_key(before.data.task), suspects, failure)
+        if after.failure is not None:
+            self._record_failure(before, after.data, after.failure)
+            return
+        if self.failed_lately or self._failed_on:
+            self._record_success(after.data, after.state == DONE)
+        if after.state == DONE and self._prompt_failed_on:
+            prompt = _prompt_key(before.data.task)
+            if prompt in self._prompt_failed_on:
+                self._prompt_failed_on[prompt] = None
+
+    def _record_failure(self, before: Entity[AttemptData], attempt: AttemptData, failure: Failure) -> None:
+        """Count an attempt's failure against its suspects, if it is of a kind that a worker may have caused."""
+        had_output = before.state != DISPATCHED
+        may_be_workers_fault = failure.code == WORKER_ERROR if had_output else attempt.retry
+        if not may_be_workers_fault or failure.code in _WORKER_LOSS_CODES:
+            return
+        suspects = (attempt.legs[-1].worker,) if had_output else attempt.suspects()
+        self._disaggregate = before.data.task.disaggregate
+        self.failed_lately.update(worker for worker in suspects if worker in self._loads)
+        if self._retries and not had_output:
+            self._record_retried_failure(attempt.request, suspects, failure)
+        else:
+            self._record_final_failure(attempt.request, _prompt_key(before.data.task), suspects, failure)
 
     def _record_success(self, attempt: AttemptData, is_done: bool) -> None:
         """Clear the history of the workers that did their part. Blame other workers that failed this request."""
@@ -115,7 +113,7 @@ class FailureTracker:
             if all(reservation.worker != worker for reservation in attempt.legs):
                 self._count_failure(worker, attempt.request, failure)
 
-    def _record_retried_failure(self, request: str, suspects: list[str], failure: Failure) -> None:
+    def _record_retried_failure(self, request: str, suspects: Sequence[str], failure: Failure) -> None:
         """Count a request's first failure against the suspects. A failure elsewhere takes that back."""
         earlier = self._failed_on.setdefault(request, {})
         for worker in [worker for worker in earlier if worker not in suspects and worker in self._histories]:
@@ -127,7 +125,9 @@ class FailureTracker:
             if is_first:
                 self._count_failure(worker, request, failure)
 
-    def _record_final_failure(self, request: str, prompt: _PromptKey, suspects: list[str], failure: Failure) -> None:
+    def _record_final_failure(
+        self, request: str, prompt: _PromptKey, suspects: Sequence[str], failure: Failure
+    ) -> None:
         """Count a failure that is not retried, unless other workers have failed the same prompt.
 
         In that case the prompt is probably at fault, so it no longer counts against those workers either.
@@ -145,7 +145,7 @@ class FailureTracker:
         for worker in () if others else likeliest:
             self._count_failure(worker, request, failure, prompt)
 
-    def _likeliest(self, suspects: list[str]) -> list[str]:
+    def _likeliest(self, suspects: Sequence[str]) -> list[str]:
         """Return the suspects with the most failures. When a room fails, either side may be at fault."""
         most = max(map(self._failure_count, suspects))
         return [worker for worker in suspects if self._failure_count(worker) == most]

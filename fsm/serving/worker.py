@@ -168,7 +168,7 @@ WORKER: Machine[WorkerData] = BuiltInMachine(
         State(INITIAL,    rank=0, deadline=_FIRST_UPDATE_S, waits_for="word that it has heard its welcome"),
         State(WAIT2START, rank=1, deadline=NO_DEADLINE, waits_for="its engine to start"),
         State(NORMAL,     rank=2, deadline=NO_DEADLINE, waits_for="work"),
-        State(ABNORMAL,   rank=2, deadline=_pause_s,      waits_for="its silence, stall, trouble or failures to end"),
+        State(ABNORMAL,   rank=2, deadline=_pause_s,    waits_for="its silence, stall, trouble or failures to end"),
         State(PAUSED,     rank=2, deadline=NO_DEADLINE, waits_for="its engine to resume"),
         State(DRAINING,   rank=3, deadline=NO_DEADLINE, owes=_permit_leaving,
               waits_for="its attempts, which have deadlines"),

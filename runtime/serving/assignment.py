@@ -142,9 +142,7 @@ class Assignment:
             ValueError: This worker has nothing to send.
             RoomExistsError: The room is already open.
         """
-        room = self._require(self.sender_args, "send")
-        if self.outgoing is not None:
-            raise RoomExistsError(f"{self!r} has opened that room already, as its `outgoing`")
+        room = self._room_to_open(self.sender_args, self.outgoing, "send", "outgoing")
         with self._host.lock:
             return self._own(self._table.rooms.sender(room["id"], pool, room["attempt"], self.request, deadlines))
 
@@ -166,9 +164,7 @@ class Assignment:
             ValueError: This worker has nothing to receive.
             RoomExistsError: The room is already open.
         """
-        room = self._require(self.receiver_args, "receive")
-        if self.incoming is not None:
-            raise RoomExistsError(f"{self!r} has opened that room already, as its `incoming`")
+        room = self._room_to_open(self.receiver_args, self.incoming, "receive", "incoming")
         with self._host.lock:
             receiver = self._table.rooms.receiver(
                 room["id"], pool, blocks, room["source"], start, room["attempt"], self.request, deadlines,
@@ -224,10 +220,13 @@ class Assignment:
     def __repr__(self) -> str:
         return f"<Assignment {self.request}, attempt {self.attempt}: {self._entity.state}>"
 
-    def _require(self, room: dict[str, Any] | None, verb: str) -> dict[str, Any]:
-        if room is None:
+    def _room_to_open(self, args: dict[str, Any] | None, opened: Room | None, verb: str, name: str) -> dict[str, Any]:
+        """Return a room's arguments, or raise if this worker has no such room or has opened it already."""
+        if args is None:
             raise ValueError(f"this {self._assign.role} worker has nothing to {verb} for request {self.request}")
-        return room
+        if opened is not None:
+            raise RoomExistsError(f"{self!r} has opened that room already, as its `{name}`")
+        return args
 
     def _check_received(self, call: str) -> None:
         """Raise unless the worker's input has arrived. On a node with no pool it comes some other way, unchecked."""

@@ -100,7 +100,8 @@ class Attempt:
             retry: Pass False to fail the whole request, with the code `refused`.
         """
         failure = Failure(WORKER_ERROR if retry else "refused", loggable(reason))
-        abandon = Abandon(failure, role and check_role(role), bool(retry) and not self._request.is_delivering)
+        at_fault = None if role is None else check_role(role)
+        abandon = Abandon(failure, at_fault, bool(retry) and not self._request.is_delivering)
         return self._request.backend.call(self._request, self._key, abandon)
 
     def __repr__(self) -> str:

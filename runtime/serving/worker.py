@@ -312,9 +312,9 @@ class Worker(CoordinatorClient):
 
 
 def _port(port: int | None, what: str) -> int | None:
-    if port is not None and check_int(port, what, 1) > 65_535:
+    if port is not None and (port := check_int(port, what, 1)) > 65_535:
         raise ValueError(f"{what} must be from 1 to 65535, not {port}")
-    return port and int(port)
+    return port
 
 
 def _with_device(devices: tuple[Device, ...], device: object) -> tuple[Device, ...]:

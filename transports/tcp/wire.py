@@ -72,11 +72,8 @@ def split_into_frames(order: WriteOrder, wanted: int = 1) -> list[Frame]:
     Make at least `wanted` frames, unless they would be small. A cell is one block of one layer, and is never split.
     """
     geometry, source, count = order.memory.geometry, order.source, len(order.blocks)
-    token, byte_slice, layers = (
-        GRANT.unpack(order.grant)[1],
-        geometry.byte_slice(source),
-        source.end_layer - source.first_layer,
-    )
+    token = GRANT.unpack(order.grant)[1]
+    byte_slice, layers = geometry.byte_slice(source), source.end_layer - source.first_layer
     cell_bytes = byte_slice.size * geometry.tensors_per_layer
     # Count the rows on whichever side slices its blocks more finely.
     rows = max(byte_slice.pieces, prod(geometry.block_shape[: max(1, order.target.axis) - 1]))
@@ -93,13 +90,8 @@ def split_into_frames(order: WriteOrder, wanted: int = 1) -> list[Frame]:
         for first in range(0, count, block_step):
             blocks = order.blocks[first : first + block_step]
             size = len(blocks) * (end - layer) * cell_bytes
-            result.append(
-                (
-                    Header(token, order.pool, order.offset + first, len(blocks), size, target_window),
-                    blocks,
-                    source_window,
-                )
-            )
+            header = Header(token, order.pool, order.offset + first, len(blocks), size, target_window)
+            result.append((header, blocks, source_window))
     return result
 
 
