@@ -108,10 +108,10 @@ class EtcdDiscovery:
         This runs even with nothing to publish, because only a failed call reveals that the watch's endpoint is dead.
         """
         while not self._closed.is_set():
-            self._wake.clear()
             try:
                 self._renew()
                 self._wake.wait(self._lease_s / _RENEWALS_PER_LEASE)
+                self._wake.clear()  # This precedes the check for a close, so that a close cannot be slept through.
             except EtcdError as error:
                 self._log_and_pause(error)
         with suppress(EtcdError):  # If this fails, the lease expires by itself.
