@@ -8,6 +8,7 @@ from functools import partial
 from ...runtime import BarrierError, BarrierLeader, BarrierMember, Node
 from ...runtime.handles import impl_of
 from ..driver import driver_of
+from ..nodes import start_loop
 from ..scheduler import Process
 from ..world import World
 from .cases import LEADER, Case
@@ -105,7 +106,7 @@ class BarrierRun(LeaderFollowerRun[BarrierSetup, MemberSpec]):
     def _follow(self, node: Node) -> None:
         for spec in self._workload:
             if spec.node == node.name:
-                self._fork(node, partial(self._run_member, spec))
+                start_loop(node, partial(self._run_member, spec))
 
     def _run_member(self, spec: MemberSpec, node: Node) -> None:
         node.sleep(spec.at_s)

@@ -21,9 +21,7 @@ from ..faults import (
     Skew,
     SlowWrites,
 )
-from .leader_cases import (
-    MemberSpec,
-)
+from .leader_cases import MemberSpec
 from .serving_cases import BUSY_S
 
 

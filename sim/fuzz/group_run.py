@@ -9,6 +9,7 @@ from ...runtime import BarrierError, Node, WorkerError, WorkerGroup, serve_comma
 from ...runtime.groups.rank import Commands
 from ..driver import driver_of
 from ..faults import Hang, HoldGil, Pause
+from ..nodes import start_loop
 from ..world import World
 from .cases import LEADER, Case
 from .leader_cases import Call, GroupSetup
@@ -63,7 +64,7 @@ class GroupRun(LeaderFollowerRun[GroupSetup, Call]):
         if not any(self._adopt(node) for _ in range(STARTS)):
             return
         for call in self._workload:
-            self._fork(node, partial(self._call, call, *self._open_groups[node]))
+            start_loop(node, partial(self._call, call, *self._open_groups[node]))
         if self._setup.closes_at_s is not None:
             node.sleep(self._setup.closes_at_s)
             self._open_groups.pop(node)[0].close()
@@ -121,6 +122,8 @@ class GroupRun(LeaderFollowerRun[GroupSetup, Call]):
         group, history = self._open_groups.pop(node)
         with group:
             error = self._call(self._probe, group, history, node)
+        if error is None and _PROBE in history.refused:
+            self._report(LEADER, history.label(_PROBE), "after all was healed, the log refused a call")
         if error is None and any(ended != history.begun[0] for ended in history.ended):
             self._report(LEADER, history.label(_PROBE), f"the group has survived, but its ranks ran {history.ended}")
         if error is not None and not (may_be_lost and error.failure.code == "rank_lost"):

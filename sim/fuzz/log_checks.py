@@ -6,7 +6,7 @@ from msgspec import Raw
 
 from ...events.log.reading import read_stream
 from ...events.record import APPLIED
-from ...fsm.engine import Engine
+from ...fsm.engine import RAISED, Engine
 from ...fsm.outcome import FULL_RECORDS, FullRecord
 from ...fsm.replay import replay
 from ...runtime.core.recovery import Recovery
@@ -29,7 +29,7 @@ def check_logs(simulation: Simulation, edges: set[Edge]) -> None:
         for record, mismatch in replay(engine, records, "check"):
             simulation.checker.report("replay", stream, record.key, f"record {record.seq}: {mismatch}")
         for record in records:
-            if (record.reason or "").startswith("raised"):
+            if (record.reason or "").startswith(RAISED):
                 simulation.checker.report("stray_event", stream, record.key, f"record {record.seq} {record.reason}")
             if record.verdict == APPLIED:
                 event = engine.stores[record.machine].machine.codec.decode(record.event)

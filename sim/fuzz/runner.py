@@ -5,36 +5,30 @@ import traceback
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import permutations
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from ...events.peers import name_of
 from ...fsm.compiler import BUILT_IN_EVENTS, moves
 from ...fsm.room.receiver import RECEIVER
 from ...fsm.room.sender import SENDER
 from ...fsm.table import STAY, Expired
-from ...runtime import Node, Status
 from ...runtime.handles import impl_of
 from ...runtime.services import BUILT_IN
 from ..audit.safety import Violation
-from ..planning.cluster import Cluster
-from ..planning.scenario import COORDINATOR
-from ..traces.trace import Arrival, Trace
 from ..world import World
 from .barrier_run import BarrierRun
 from .cases import Case, case_of
-from .cluster_cases import BLOCK_TOKENS
+from .cluster_run import ClusterRun
 from .group_run import GroupRun
 from .leader_cases import BarrierSetup, GroupSetup, TierSetup
 from .log_checks import Edge, check_logs
-from .runs import PROMPT_S
+from .runs import CaseRun
 from .saga_cases import SagaSetup
 from .saga_run import SagaRun
 from .serving_run import ServingRun
 from .tier_run import TierRun
-from .transfer_cases import Ranks
-from .transfers import BLOCK_BYTES, TransferLoop
+from .transfer_loop import BLOCK_BYTES
+from .transfer_run import TransferRun
 
 _FAULTS_END_S = 25
 _SNAPSHOT_BYTES = (300, 3000, 10**9)
@@ -100,8 +94,9 @@ def run_case(case: Case) -> Outcome:
     simulation.disks.snapshot_every_bytes = _SNAPSHOT_BYTES[case.seed % len(_SNAPSHOT_BYTES)]
     with _room_tombstones(case.room_tombstones):
         try:
-            run = _run_cluster if case.scenario else _run_transfers if case.nodes else _run_and_check
-            run(case, world)
+            run = _kind_of_run(case)(world, case)
+            _run_faults_then_heal(case, world)
+            run.check()
             check_logs(simulation, outcome.edges)
         except Exception:
             simulation.checker.report("exception", "", "", traceback.format_exc(limit=-3))
@@ -134,81 +129,17 @@ def _smaller_cases(case: Case) -> Iterator[Case]:
         yield replace(case, workload=workload[:index] + workload[index + 1 :])
 
 
+def _kind_of_run(case: Case) -> type[CaseRun]:
+    if case.setup is not None:
+        return _RUNS[type(case.setup)]
+    return ClusterRun if case.scenario else ServingRun if case.serving else TransferRun
+
+
 def _run_faults_then_heal(case: Case, world: World) -> None:
     """Run the world while the case's faults last, and then heal it."""
     world.run(min(_FAULTS_END_S, max([6.0, *(fault.at_s + fault.for_s for fault in case.plan.faults)])))
     world.heal()
     world.run(2 * case.timeouts.heartbeat)  # A silence that began before the healing may still make a peer suspect.
-
-
-def _run_cluster(case: Case, world: World) -> None:
-    """Run a case of modelled engines. Check that its requests end promptly, and that new ones succeed."""
-    assert case.scenario is not None
-    trace = Trace.of([item for item in case.workload if isinstance(item, Arrival)], BLOCK_TOKENS)
-    cluster, simulation = Cluster(case.scenario, trace, world), impl_of(world)
-    cluster.start(timeouts=case.timeouts, durable=case.durable)
-    _run_faults_then_heal(case, world)
-    healed_at = world.now()
-    cluster.finish()
-    # A long deadline would hide a hang. Only blocks lost to quarantine may make a request wait for one.
-    held_back = any(node.quarantined() for node in simulation.nodes.values())
-    if not held_back:
-        for index, ended_at in enumerate(cluster.clients.served.ended_at.tolist()):
-            if (late_s := ended_at - healed_at) > PROMPT_S:
-                simulation.checker.report(
-                    "blocking",
-                    COORDINATOR,
-                    str(index),
-                    f"request {index} went on for {late_s:.0f} s after all was healed",
-                )
-    elif not all(worker.serving for worker in cluster.coordinator.workers()):
-        return
-    # With idle workers, every policy takes each in turn.
-    for probe in range(2):
-        request = cluster.coordinator.submit(f"probe-{probe}", prompt_tokens=0, output_tokens=0)
-        simulation.run_until(lambda request=request: request.ended_at is not None)
-        if request.failure or request.attempts > 1:
-            simulation.checker.report("stale_peer", COORDINATOR, request.id, "a request failed after all was healed")
-
-
-def _run_and_check(case: Case, world: World) -> None:
-    """Run a case of serving, or of a barrier, a group, a cache or a saga."""
-    run = ServingRun(world, case) if case.setup is None else _RUNS[type(case.setup)](world, case)
-    _run_faults_then_heal(case, world)
-    run.check()
-
-
-def _run_transfers(case: Case, world: World) -> None:
-    """Run a case of rooms alone. Check that all blocks come back, and that new rooms succeed."""
-    simulation = impl_of(world)
-    loops: dict[str, TransferLoop] = {}
-    agreed: dict[object, object] = {}
-
-    def run_rank(node: Node) -> None:
-        loop = loops[name_of(node.peer)] = TransferLoop(world, node, case, agreed)
-        loop.run()
-
-    for name in case.nodes:
-        world.spawn(
-            name, run_rank, timeouts=case.timeouts, durable=case.durable, **asdict(case.ranks.get(name, Ranks()))
-        )
-    _run_faults_then_heal(case, world)
-    simulation.run_until(lambda: not any(loop.schedule for loop in loops.values()))
-    simulation.drain()
-    if case.agrees:
-        world.run(case.deadlines.meet + 2)
-    for loop in loops.values():
-        loop.check_blocks()
-    for source, target in permutations(case.nodes[:2]):
-        probe = f"probe-{source}"
-        for rank in simulation.nodes.ranks_named(source):
-            world.node(rank).sender(probe, loops[rank].kv).send([])
-        ranks = simulation.nodes.ranks_named(target)
-        for room in [world.node(r).receiver(probe, loops[r].kv, [], source=world.address(source)) for r in ranks]:
-            simulation.run_until(lambda room=room: room.poll() in (Status.SUCCESS, Status.FAILED))
-            if room.failure:
-                why = f"a room failed after all was healed: {room.failure}"
-                simulation.checker.report("stale_peer", target, probe, why)
 
 
 @contextmanager

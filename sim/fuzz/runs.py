@@ -1,4 +1,4 @@
-"""The base classes of the runs of serving, barriers, groups and caches."""
+"""The base classes of the runs. Each kind of case has a run of its own."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -61,18 +61,14 @@ class LeaderFollowerRun(CaseRun, Generic[Setup, Item]):
     def _follow(self, node: Node) -> None:
         """Run the loop of one follower."""
 
-    def _fork(self, node: Node, loop: Callable[[Node], object]) -> None:
-        """Start one more loop on a node. Unlike a spawned loop, it does not run again after a restart."""
-        start_loop(node, loop)
-
     def _run_extra_loops(
         self, leader: Callable[[Node], object], follower: Callable[[Node], object] | None = None
     ) -> None:
         """Start one more loop on the leader, and perhaps one on each follower. Wait for the leader's to end."""
-        self._fork(self._world.node(LEADER), leader)
+        start_loop(self._world.node(LEADER), leader)
         if follower is not None:
             for name in self._setup.nodes:
-                self._fork(self._world.node(name), follower)
+                start_loop(self._world.node(name), follower)
         self._await_loops([LEADER])
 
     def _await_loops(self, names: Collection[str] | None = None) -> bool:

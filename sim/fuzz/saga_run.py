@@ -30,9 +30,8 @@ class SagaRun(CaseRun):
         self._charged: set[str] = set()
         self._followed: list[int] = []
         effects = {Charge: self._charge_async if case.setup.has_async_handler else self._charge, Refund: self._refund}
-        spawn = partial(world.spawn, timeouts=case.timeouts, durable=True)
-        spawn(SHOP, self._run_shop, machines=[ORDER], effects=effects)
-        spawn(STOCK_NODE, lambda _: None, machines=[STOCK])
+        self._spawn(SHOP, self._run_shop, machines=[ORDER], effects=effects, durable=True)
+        self._spawn(STOCK_NODE, lambda _: None, machines=[STOCK], durable=True)
 
     def check(self) -> None:
         if not self._await(self._has_settled):

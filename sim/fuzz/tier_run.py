@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from ...events.tiers import Tier
 from ...runtime import CacheWorker, Lease, Node, Pool, TieredCache, WorkerError
 from ...runtime.handles import host_of, impl_of
+from ..nodes import start_loop
 from ..world import World
 from .cases import LEADER, Case
 from .leader_cases import Prompt, TierSetup
 from .runs import START_S, STARTS, LeaderFollowerRun
-from .transfers import BLOCK_BYTES
+from .transfer_loop import BLOCK_BYTES
 
 _QUEUES_S = 20
 _PROBE = Prompt(0, (999,))
@@ -49,7 +50,7 @@ class TierRun(LeaderFollowerRun[TierSetup, Prompt]):
     def _lead(self, node: Node) -> None:
         if any(self._start(node) for _ in range(STARTS)):
             for prompt in self._workload:
-                self._fork(node, partial(self._try_prompt, prompt))
+                start_loop(node, partial(self._try_prompt, prompt))
 
     def _start(self, node: Node) -> bool:
         """Try to start a cache on the leader, and return whether it started."""

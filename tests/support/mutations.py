@@ -34,7 +34,7 @@ from kvratchet.fsm.serving.router_request import ROUTER_REQUEST
 from kvratchet.fsm.serving.worker import WORKER, Failing, Moving
 from kvratchet.fsm.serving.worker_loss import WorkerLossHandler
 from kvratchet.fsm.stored_data import StoredData
-from kvratchet.runtime import Assignment
+from kvratchet.runtime import Assignment, WorkerGroup
 from kvratchet.runtime.groups import barrier
 from kvratchet.runtime.groups.leader import GroupLeader
 from kvratchet.runtime.rooms.claims import Claims
@@ -337,6 +337,14 @@ def a_repeated_command_runs_again(patch):
 @bug("rank_split", seed=85)
 def a_failed_command_does_not_hold_up_the_next(patch):
     patch.setattr(CommandData, "is_settled", lambda _: True)
+
+
+@bug("rank_split", seed=70)
+def a_group_refuses_every_call_for_its_log(patch):
+    def refuse(*_, **__):
+        raise LogError("planted")
+
+    patch.setattr(WorkerGroup, "call", refuse)
 
 
 @bug("false_success", seed=17)
