@@ -8,7 +8,6 @@ go to the workers instead, which report the first token and their ends, and open
 """
 
 import multiprocessing
-import os
 import random
 import tempfile
 import time
@@ -17,6 +16,8 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from statistics import median
+
+from measuring import resident_mib
 
 from kvratchet.runtime import Coordinator, Node, Worker
 
@@ -91,10 +92,6 @@ def rate(coordinator, requests=REQUESTS, assign=False, stepwise=True):
     for request in ending:
         request.wait(60)
     return requests / (time.perf_counter() - start)
-
-
-def resident_mib():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 def main():

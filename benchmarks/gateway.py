@@ -23,6 +23,7 @@ from statistics import median
 import aiohttp
 import uvloop
 from aiohttp import web
+from measuring import require_own_network, resident_mib
 
 ENGINE_PORTS, PORTS = (8100, 8200), {"gateway": 8000, "vllm-router": 8001}
 ROUNDS, REQUESTS, CLIENTS, OPEN_STREAMS = 5, 3000, 32, 5000
@@ -65,10 +66,6 @@ def processor_s(process):
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def resident_mib(process):
-    return int(Path(f"/proc/{process.pid}/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
-
-
 async def stream(session, name, events=1, gap_s=0.0, after_s=0.0):
     """Return how long each of a stream's events took from the engine to here."""
     await asyncio.sleep(after_s)
@@ -109,7 +106,7 @@ async def measure(processes):
             print(
                 f"{name}: events take {median(delays):.1f} ms, and 99% under {delays[len(delays) * 99 // 100]:.1f} ms"
             )
-        idle_mib, gateway = resident_mib(processes["gateway"]), processes["gateway"]
+        idle_mib = resident_mib(gateway := processes["gateway"].pid)
         streams = asyncio.gather(*(stream(session, "gateway", 31, 2, index / 500) for index in range(OPEN_STREAMS)))
         sizes = [await asyncio.sleep(15) or f"{resident_mib(gateway):.0f}" for _ in range(4)]
         await streams
@@ -122,7 +119,7 @@ async def is_serving(session, name):
 
 
 def main(router):
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    require_own_network()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     multiprocessing.Process(target=run_engines, daemon=True).start()
     urls = [f"http://127.0.0.1:{port}" for port in ENGINE_PORTS]
@@ -139,4 +136,6 @@ def main(router):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
     main(sys.argv[1])

@@ -15,6 +15,7 @@ from statistics import median
 
 import numpy as np
 import zmq
+from measuring import timed
 
 from kvratchet.runtime import Node, Status
 
@@ -108,12 +109,6 @@ class Decode:
             self.node.receiver(id, self.kv, [id - ids.start], source=source)
 
         return IN_BULK / timed(lambda: (in_flight(self.node, ids, IN_FLIGHT, receive), self.prefill.recv()))
-
-
-def timed(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def poll_over_lookup(room):

@@ -11,7 +11,8 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from throughput import OneConnection, Tcp, compare, require_own_network
+from measuring import require_own_network
+from throughput import OneConnection, Tcp, compare
 
 from kvratchet.runtime import Node
 

@@ -6,7 +6,7 @@ python benchmarks/log.py [reading] [syncs] [rooms]
 import asyncio
 import math
 import multiprocessing
-import os
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+from measuring import resident_mib, timed
 
 from kvratchet.analysis.replay import replay
 from kvratchet.events import Event
@@ -55,12 +56,6 @@ JOB = Machine(
 )
 
 
-def seconds(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
 def reading(folder):
     def decode_only():
         with closing(SqliteLog(path, "read")) as store:
@@ -86,17 +81,18 @@ def reading(folder):
             for event in (Opened(len(key)), *[Advanced()] * 4):
                 node.submit(JOB, key, event)
     print(f"{RECORDS:,} records take {path.stat().st_size / 1e6:,.0f} MB")
-    rounds = [(seconds(replay_all), seconds(decode_only)) for _ in range(ROUNDS)]
+    rounds = [(timed(replay_all), timed(decode_only)) for _ in range(ROUNDS)]
     rate, ratio = RECORDS / median(ours for ours, _ in rounds), median(ours / bare for ours, bare in rounds)
     print(
         f"replay: {rate:,.0f} records a second (target: 300,000), in {ratio:.1f} times the time of only decoding them"
     )
     print(f"opening after a close: {median(open_node() for _ in range(ROUNDS)):.2f} s (target: under 1)")
-    with closing(SqliteLog(path, "write")) as store:
+    with closing(SqliteLog(path, "read")) as store:
         *_, older, old, newest = store.snapshots("n")
-        store._db.execute("DELETE FROM snapshots WHERE seq = ?", [newest])
+    with closing(sqlite3.connect(path)) as database, database:  # A node that is killed takes no last snapshot.
+        database.execute("DELETE FROM snapshots WHERE seq = ?", [newest])
     print(f"after a kill, {RECORDS - old:,} records past a snapshot, of up to {old - older:,}: {open_node():.2f} s")
-    print(f"story, as a whole process: {median(seconds(story) for _ in range(ROUNDS)):.2f} s (target: under 2)")
+    print(f"story, as a whole process: {median(timed(story) for _ in range(ROUNDS)):.2f} s (target: under 2)")
 
 
 def syncs(folder):
@@ -109,7 +105,7 @@ def syncs(folder):
             await asyncio.gather(*map(submit, range(tasks)))
 
         with Node("n", machines=[JOB], log=folder / f"{tasks}.db", durable=True) as node:
-            rate = submissions / seconds(lambda: asyncio.run(submit_all()))
+            rate = submissions / timed(lambda: asyncio.run(submit_all()))
         with closing(SqliteLog(folder / f"{tasks}.db", "read")) as store:
             rows = sum(1 for _ in store.batches("n"))  # a transaction has at least one
         print(f"{tasks:4} tasks: {rate:,.0f} durable submissions a second, {submissions / rows:.0f} or more to a sync")
@@ -134,10 +130,9 @@ def run_rooms(folder, name, pipe):
                     room.wait(60)
                     assert room.poll() is Status.SUCCESS
             if id and id % (ROOMS // 5) == 0:
-                memory = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
                 files = sum(path.stat().st_size for path in folder.glob(f"{name}.db*"))
                 print(
-                    f"{name}, {id:9,} rooms: {memory / 2**20:.0f} MiB of memory, {files / 1e6:.0f} MB of log",
+                    f"{name}, {id:9,} rooms: {resident_mib():.0f} MiB of memory, {files / 1e6:.0f} MB of log",
                     flush=True,
                 )
         pipe.send(None)

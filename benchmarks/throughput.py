@@ -12,14 +12,13 @@ import multiprocessing
 import os
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from itertools import chain
 from statistics import median
 
 import numpy as np
+from measuring import require_own_network
 
 from kvratchet.runtime import Node
 from kvratchet.transports import TcpTransport
@@ -202,12 +201,6 @@ class Pair:
     def signal(self, number):
         for process in self.processes:
             os.kill(process.pid, number)
-
-
-def require_own_network():
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        sys.exit("run this in a network namespace of its own, with unshare --map-root-user --net")
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 def compare(ratios, sizes, rounds):

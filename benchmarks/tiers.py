@@ -6,23 +6,17 @@ python benchmarks/tiers.py [DIRECTORY]
 import os
 import sys
 import tempfile
-import time
 from itertools import count
 from statistics import median
 
 import numpy as np
+from measuring import timed
 
 from kvratchet.runtime import CacheWorker, Node, TieredCache
 
 BLOCKS, BLOCK_BYTES, ROUNDS = 1024, 2**20, 9
 DIRECTORY = sys.argv[1] if len(sys.argv) > 1 else tempfile.gettempdir()
 _hashes = count()
-
-
-def timed(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def ours(cache):
