@@ -41,7 +41,8 @@ def at_bootstrap_port(settings: Settings) -> Settings:
     host, port = own_host(), get_disagg().disaggregation_bootstrap_port
     # A router gives the host at which it reaches the server's HTTP port, which may be any of this machine's.
     is_only_host = is_loopback(host) or host == get_serving().host
-    listen = settings.listen or tcp_address(host if is_only_host else _WILDCARDS[":" in host], port)
+    wildcard = "::" if ":" in host else "0.0.0.0"
+    listen = settings.listen or tcp_address(host if is_only_host else wildcard, port)
     advertise = settings.advertise or settings.listen or tcp_address(host, port)
     listen, advertise = (f"{address.rpartition(':')[0]}:{port}" for address in (listen, advertise))
     return replace(settings, listen=listen, advertise=advertise)

@@ -34,7 +34,7 @@ class NodeHarness:
         self._node = node
         self._transport = host_of(node).service(RoomService).transport
         self._tensors = tensors
-        self._ignored: list[int] = []
+        self._deferred: list[int] = []
         """The tickets whose cancellation `defer_cancels` has held back."""
         self._pools: dict[str, Pool] = {}
         self._senders: dict[str, Sender] = {}
@@ -93,14 +93,14 @@ class NodeHarness:
 
     def defer_cancels(self) -> None:
         """Hold back the transport's cancellations, as if each abort reached this node late."""
-        self._transport.cancel = lambda ticket: self._ignored.append(ticket)
+        self._transport.cancel = lambda ticket: self._deferred.append(ticket)
 
     def deliver_cancels(self) -> None:
         """Undo `defer_cancels`, and deliver the cancellations that were held back."""
         with host_of(self._node).lock:
             vars(self._transport).pop("cancel", None)
-            while self._ignored:
-                self._transport.cancel(self._ignored.pop())
+            while self._deferred:
+                self._transport.cancel(self._deferred.pop())
 
     def close(self) -> bool:
         """Close the node at once, and return whether all its blocks are safe to reuse."""

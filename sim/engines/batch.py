@@ -99,10 +99,8 @@ class BatchScheduler:
         """Plan the next step: the running sequences, and then waiting ones in order, unless one was just preempted."""
         decoding = self._decoding
         self._may_repeat = has_room = decoding.steps < decoding.next_growth or self._make_room()
-        work, self._budget = (
-            StepWork(0, 0, 0, decoding.count, decoding.tokens),
-            self._limits.max_batch_tokens - decoding.count,
-        )
+        work = StepWork(0, 0, 0, decoding.count, decoding.tokens)
+        self._budget = self._limits.max_batch_tokens - decoding.count
         for sequence in self._starting:
             self._compute(sequence, work)
         for sequence in list(self.placed) if self.placed else ():

@@ -80,9 +80,8 @@ class Placement(NamedTuple):
         experts, others = self.weight_bytes()
         usable = self.gpu.memory_gib * 2**30 * _USABLE_MEMORY_SHARE - _WORKING_BYTES
         if (free := usable - experts / self.gpus - others / self.attention_tp) <= 0:
-            copies = f", or {(experts + others * self.attention_dp) / 1e9:.0f} GB with attention_dp" * (
-                self.attention_dp > 1
-            )
+            with_copies = experts + others * self.attention_dp
+            copies = f", or {with_copies / 1e9:.0f} GB with attention_dp" if self.attention_dp > 1 else ""
             room = f"the worker has room for {self.gpus * usable / 1e9:.0f} GB"
             raise ValueError(f"the weights take {(experts + others) / 1e9:.0f} GB{copies}, and {room}: raise gpus")
         # GPUs that outnumber the KV heads hold copies.

@@ -15,7 +15,8 @@ _NARROW_GAIN = 0.7
 """Arithmetic at fewer bits gains only this power of what its peak speed promises."""
 _WIDENING = 1.5
 """How much longer 4-bit experts take to read if the GPU must first widen them."""
-_TYPICAL_WORK = StepWork(sequences=32, context_tokens=32 * 2048)
+_TYPICAL_SEQUENCES = 32
+_TYPICAL_CONTEXT_TOKENS = _TYPICAL_SEQUENCES * 2048
 _TYPICAL_PROMPT_TOKENS = 4096
 
 
@@ -126,9 +127,8 @@ class StepLoads:
         )
         copies = min(gpus, model.experts.active * gpus / placement.expert_parallel)
         self._exchange_token = exchanges * 2 * copies * copy_s / gpus
-        self._collectives = (sublayers - exchanges) * _hops(tp, gpu.linked_gpus) + 2 * exchanges * _hops(
-            gpus, gpu.linked_gpus
-        )
+        reduce_hops, exchange_hops = _hops(tp, gpu.linked_gpus), _hops(gpus, gpu.linked_gpus)
+        self._collectives = (sublayers - exchanges) * reduce_hops + 2 * exchanges * exchange_hops
 
     def of(self, work: StepWork) -> Loads:
         # The attention groups wait for the busiest, and a prompt is computed by one group alone.
@@ -210,21 +210,19 @@ class Estimate(Timing, frozen=True, kw_only=True):
 
     @staticmethod
     def of(steps: StepModel, request_ms: float, note: str) -> "Estimate":
-        def added_ms(sequences: int = 0, context_tokens: int = 0) -> float:
-            typical = _TYPICAL_WORK
-            more = StepWork(0, 0, 0, typical.sequences + sequences, typical.context_tokens + context_tokens)
-            return 1000 * (steps.seconds(more) - steps.seconds(typical))
+        """Return the timing of a step model. Its rates are the slopes between steps of typical sizes."""
+        sequences, context, pairs = _TYPICAL_SEQUENCES, _TYPICAL_CONTEXT_TOKENS, _TYPICAL_PROMPT_TOKENS**2 // 2
+        typical_s = steps.seconds(StepWork(sequences=sequences, context_tokens=context))
+
+        def added_ms(sequences: int, context: int) -> float:
+            return 1000 * (steps.seconds(StepWork(sequences=sequences, context_tokens=context)) - typical_s)
 
         def prompt_ms(pairs: int) -> float:
             return 1000 * steps.seconds(StepWork(_TYPICAL_PROMPT_TOKENS, pairs, prompts=1))
 
-        sequences, context, pairs = (
-            _TYPICAL_WORK.sequences,
-            _TYPICAL_WORK.context_tokens,
-            _TYPICAL_PROMPT_TOKENS**2 // 2,
-        )
-        sequence_ms, context_ms = max(0, added_ms(sequences, 0) / sequences), added_ms(0, context) / context
-        step_ms = max(0, 1000 * steps.seconds(_TYPICAL_WORK) - sequences * sequence_ms - context * context_ms)
+        sequence_ms = max(0, added_ms(2 * sequences, context) / sequences)
+        context_ms = added_ms(sequences, 2 * context) / context
+        step_ms = max(0, 1000 * typical_s - sequences * sequence_ms - context * context_ms)
         return Estimate(
             step_ms=step_ms,
             prefill_token_ms=max(0, prompt_ms(0) - step_ms) / _TYPICAL_PROMPT_TOKENS,
