@@ -6,7 +6,7 @@
 - `engine.py` applies events, with an `entity_store.py` for each machine and the deadlines of `timers.py`.
 - `user_store.py` is the store of a user's machine. It has a `state_index.py`, and logs each event's `outcome.py`.
 - `replay.py` applies stored records. `stored_data.py` encodes users' data, and `upgrade.py` converts old shapes.
-- `removed_fields.py` keeps the values of fields that a class has lost. It and `upgrade.py` use `encoded_fields.py`.
+- `encoded_fields.py` lists the fields of a stored value, whose class may have changed.
 - `stored_meanings.py` notices a change of code that would give stored values another meaning.
 - `graph.py` and `from_graph.py` convert to and from the `transitions` library.
 - `peer/` tracks which peers are alive. `room/`, `serving/`, `group/` and `cache/` are the protocols.

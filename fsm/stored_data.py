@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from copy import copy as shallow_copy
+from decimal import Decimal
 from itertools import compress, count, repeat
 from operator import is_not
 from typing import Any, Generic, cast
@@ -106,7 +107,7 @@ class StoredData:
         self.upgrades = upgrades
         """How many upgrades the machine had when the data was stored."""
         self.removed = removed
-        """The values of the fields that its class lacked by then, as `take_out` gives them."""
+        """An encoded map of the fields that its class lacked by then."""
         self._encoded = encoded
         self._fields: dict[str, Any] | None = None
 
@@ -173,7 +174,7 @@ def _plain_type(value: object) -> type:
 def _is_same(original: Any, decoded: Any) -> bool:
     """Return whether decoding has kept a value, though it is not equal: a list may become a tuple, and NaN stays."""
     kind, decoded_kind = _plain_type(original), _plain_type(decoded)
-    if kind in SCALARS:
+    if kind in SCALARS or kind is Decimal:
         return original == decoded or (original != original and decoded != decoded)
     if kind is decoded_kind and hasattr(kind, "astimezone"):
         return not original - decoded  # In an hour that its zone repeats or skips, a datetime equals none in UTC.

@@ -101,19 +101,19 @@ def decode_stored(
             f" to rename or drop the field, {remedy}"
         )
     if stored is not original:
-        if dropped := gained & fields_of(original).keys():
+        if dropped := (gained - removed) & fields_of(original).keys():
             raise ValueError(f"its upgrade leaves out the field {min(dropped)}, which would fall back to its default")
-    elif altered := [p for p in before.keys() - lost if not _is_kept(before[p], after[p], may_gain=p in removed)]:
+    elif altered := [p for p in before.keys() - lost if not _is_kept(before[p], after[p])]:
         raise ValueError(f"the field {min(altered)} of its {kind} would not read as it was stored; {remedy}")
     return value, lost, gained
 
 
-def _is_kept(before: Counter[object], after: Counter[object], *, may_gain: bool) -> bool:
+def _is_kept(before: Counter[object], after: Counter[object]) -> bool:
     """Return whether a field reads as it was stored.
 
-    A field that was removed and is back may gain values, because a list's newer items take its default.
+    It may gain values, as when one member of a union gains a field that another already has.
     """
-    if before == after or (may_gain and before <= after):
+    if before <= after:
         return True
     return sorted(map(str, before.elements())) == sorted(map(str, after.elements()))  # A `Decimal` is stored as text.
 

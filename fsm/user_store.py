@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from typing import Any, cast
 
@@ -12,12 +12,11 @@ from ..events.codec import UNFIT, encode
 from ..events.errors import KvratchetError
 from ..events.event import TAG_FIELD, Event, Failure
 from ..events.record import Record
-from .encoded_fields import fields_of
+from .encoded_fields import fields_of, top_fields
 from .entity_store import EntityStore, StoreSnapshot
 from .frozen import frozen, list_lengths
 from .machine import Machine
 from .outcome import AT_ONCE, FullRecord, Outcome
-from .removed_fields import put_back, take_out
 from .state_index import StateIndex
 from .stored_data import LARGE_BYTES, Changes, DataWriter, StoredData
 from .table import FAILED, NEW, D, Entity, Row
@@ -283,16 +282,24 @@ class UserStore(EntityStore[D]):
         del self._undecoded[key]
 
     def _decode_data(self, key: str, stored: StoredData, upgrades: Sequence[Upgrade]) -> D:
-        """Return stored data in today's class, and keep the values of the fields that the class lacks."""
-        encoded = stored.encoded()
-        full = encoded if stored.removed is None else put_back(encoded, stored.removed)
-        was_removed = frozenset[str]() if full is encoded else fields_of(full).keys() - fields_of(encoded).keys()
+        """Return stored data in today's class, and keep the values of the fields that the class lacks.
+
+        Going back to older code looks just like removing a field, so dropping them would lose data in a rollback.
+        """
+        full = encoded = stored.encoded()
+        was_removed = set[str]()
+        if stored.removed is not None:
+            full, was_removed = encode(top_fields(stored.removed) | top_fields(encoded)), {*fields_of(stored.removed)}
+            was_removed.discard("")
         upgraded = converted(full, [upgrade.data for upgrade in upgrades]) if upgrades else full
         data, lost, gained = decode_stored(upgraded, full, self._writer.decode, "data", was_removed)
         if lost:
-            self._removed[key] = take_out(upgraded, lost)
+            self._removed[key] = _removed_fields(upgraded, lost)
         else:
             self._removed.pop(key, None)
+        if gained:
+            with suppress(TypeError):  # A new field's default must look as it will after the next restart.
+                data = self._writer.checked("", cast(D, data), cast(D, data))[0]
         if upgrades or stored.removed is not None or encode(data) != bytes(encoded):
             self._old_shapes[key] = stored
         if gained or lost != was_removed:
@@ -312,3 +319,17 @@ class UserStore(EntityStore[D]):
                 f" entities with Upgrade(states={{{name!r}: ...}})"
             )
         return state.name
+
+
+def _removed_fields(data: bytes | Raw, lost: Set[str]) -> bytes:
+    """Return a map of the fields of encoded data that its class has lost. Raises `ValueError` for a nested one.
+
+    A nested struct has no key, so a value that was kept for it could later be given to another.
+    """
+    removed = encode({name: value for name, value in top_fields(data).items() if name in lost})
+    if nested := lost - fields_of(removed).keys():
+        raise ValueError(
+            f"its data has the field {min(nested)}, which the class lacks, so its values would be lost; to keep them,"
+            " put the field back, and to erase them, add Upgrade(data=...) to the machine's upgrades="
+        )
+    return removed

@@ -26,10 +26,11 @@ _MAX_NAMED = 20
 _START_PAUSE_S = 0.05
 """How long the first work after a restart waits, so that `Node(...)` has returned and its handlers can use the node."""
 _START_S = 10
-"""For this long after a restart, owed work that raises `NameError` is repeated and does not fail its entity.
+"""For this long after a restart, owed work that raises one of `_UNASSIGNED` is repeated, and its entity does not fail.
 
 No pause can ensure that the program has assigned the variable through which a handler uses the node.
 """
+_UNASSIGNED = (NameError, AttributeError)
 
 _logger = logging.getLogger("kvratchet")
 
@@ -155,7 +156,7 @@ class UserMachineService(Service):
             if not host.is_running() or (error is not None and host.is_closing):
                 return
             try:
-                is_too_early = isinstance(error, NameError) and host.driver.now() < self._restarted_at + _START_S
+                is_too_early = isinstance(error, _UNASSIGNED) and host.driver.now() < self._restarted_at + _START_S
                 if job.is_owed and (is_too_early or isinstance(error, LoopEndedError)):
                     self._warn(job, f"will be repeated, because {error}")
                 elif error is not None:

@@ -195,21 +195,65 @@ def test_a_later_entity_under_a_key_gets_no_removed_values(tmp_path):
         assert node.get(new, "a").data == WithCoupon()
 
 
-@pytest.mark.parametrize("container", [tuple, frozenset])
-def test_a_newer_field_of_a_nested_struct_is_kept_while_that_struct_is_unchanged(tmp_path, container):
-    def run(fields, rows=None):
-        line = msgspec.defstruct("Line", [(name, int, 0) for name in fields], bases=(Data,))
-        kind = tuple[line, ...] if container is tuple else frozenset[line]
-        data = msgspec.defstruct("Cart", [("lines", dict[str, kind], {})], bases=(Data,))
-        step = edge((NEW, "open"), Paid, "open", apply=lambda *_: data({"x": container(line(*row) for row in rows)}))
-        with opened(machine := Machine("m", data=data, states=[OPEN], edges=[step]), tmp_path / "m.db") as node:
-            if rows:
-                node.submit(machine, "a", Paid())
-            return sorted(map(msgspec.structs.astuple, node.get(machine, "a").data.lines["x"]))
+def cart(fields, kind, lines=None, **options):
+    """Return a machine whose data holds structs with those fields. `Paid` sets it to `lines(Line)`."""
+    line = msgspec.defstruct("Line", [(name, int, 0) for name in fields], bases=(Data,))
+    data = msgspec.defstruct("Cart", [("lines", kind(line) | None, None)], bases=(Data,))
+    step = edge(NEW, Paid, "open", apply=lambda *_: data(lines(line)))
+    return Machine("m", data=data, states=[OPEN], edges=[step], **options)
 
-    run(["item", "discount"], [(1, 10), (2, 20), (3, 30)])
-    run(["item"], [(4,), (3,), (1,)])
-    assert run(["item", "discount"]) == [(1, 10), (3, 30), (4, 0)]
+
+class Cell(Data):
+    x: int = 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "lines"),
+    [
+        (lambda line: line, lambda line: line(1, 10)),
+        (lambda line: tuple[line, ...], lambda line: (line(1, 10), line(1, 20))),
+        (lambda line: dict[Cell, line], lambda line: {Cell(1): line(1, 10)}),
+        (lambda line: dict[Cell, line], lambda line: {Cell(x): line(1, 10) for x in range(20)}),
+    ],
+)
+def test_code_that_lacks_a_field_of_a_nested_struct_is_refused_and_loses_nothing(tmp_path, kind, lines):
+    with opened(new := cart(["item", "discount"], kind, lines), tmp_path / "m.db") as node:
+        node.submit(new, "a", Paid())
+    with pytest.raises(LogError, match=r"has the field lines\.discount, which the class lacks"):
+        opened(cart(["item"], kind), tmp_path / "m.db")
+    with opened(new, tmp_path / "m.db") as again:
+        assert again.get(new, "a") == node.get(new, "a")
+
+
+def test_an_upgrade_erases_a_field_of_a_nested_struct(tmp_path):
+    with opened(new := cart(["item", "discount"], lambda line: line, lambda line: line(1, 10)), tmp_path / "m.db") as n:
+        n.submit(new, "a", Paid())
+    erase = [Upgrade(data=lambda old: {"lines": {"item": old["lines"]["item"]}})]
+    with opened(old := cart(["item"], lambda line: line, upgrades=erase), tmp_path / "m.db") as node:
+        assert msgspec.to_builtins(node.get(old, "a").data) == {"lines": {"item": 1}}
+
+
+def test_a_member_of_a_union_can_gain_a_field_that_another_has(tmp_path):
+    def machine(*more):
+        card = msgspec.defstruct("Card", [("ref", int, 7)], bases=(Data,), tag=True)
+        cash = msgspec.defstruct("Cash", more, bases=(Data,), tag=True)
+        return cart([], lambda _: tuple[card | cash, ...], lambda _: (card(), cash()))
+
+    with opened(old := machine(), tmp_path / "m.db") as node:
+        node.submit(old, "a", Paid())
+    with opened(new := machine(("ref", int, 0)), tmp_path / "m.db") as node:
+        assert [line.ref for line in node.get(new, "a").data.lines] == [7, 0]
+
+
+def test_an_upgrade_lets_a_new_field_take_the_name_of_a_removed_one(tmp_path):
+    class Reused(Order):
+        coupon: float = 0
+
+    erase = [Upgrade(data=lambda old: {name: value for name, value in old.items() if name != "coupon"})]
+    for machine in (with_coupon(), order_machine(), order_machine(Reused, upgrades=erase)):
+        with opened(machine, tmp_path / "shop.db") as node:
+            node.submit(machine, "a", Placed())
+    assert repr(node.get(machine, "a").data.coupon) == "0.0"
 
 
 NOON = datetime(2026, 1, 1, 12, tzinfo=timezone(timedelta(hours=2)))
@@ -223,7 +267,7 @@ Color = StrEnum("Color", "red")
         (datetime, [NOON, NOON + timedelta(1)]),
         (datetime, [datetime(2026, 10, 25, 2, 30, tzinfo=ZoneInfo("Europe/Berlin"))]),
         (float, [1, 2]),
-        (Decimal, [1, 2]),
+        (Decimal, [1, 2, Decimal("NaN")]),
         (str, ["", Color.red]),
         (tuple[float, ...], [(1,), (1, 2), (3, 1, 2)]),
         (list[datetime], [[], [NOON]]),
