@@ -29,6 +29,8 @@ class SimControlPlane:
         self.interceptor: Interceptor | None = None
         self.senders: set[str] = set()
         """The nodes that have sent a message."""
+        self.unanswered: set[str] = set()
+        """The addresses to which a message went while nobody listened there."""
         self.quiet_at = 0.0
         """When the last delayed message arrives."""
         self._scheduler = scheduler
@@ -42,7 +44,10 @@ class SimControlPlane:
         scheduler, plan, address = self._scheduler, self.plan, address_of(to)
         self.senders.add(source)
         target = self.listening.get(address)
-        if target is None or (self.cuts and self.is_cut(source, target.name)):
+        if target is None:
+            self.unanswered.add(address)
+            return
+        if self.cuts and self.is_cut(source, target.name):
             return
         unreliable = (plan.drop or plan.duplicate or plan.delay) and source != target.name
         if not (unreliable or self.interceptor):

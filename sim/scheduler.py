@@ -68,7 +68,7 @@ class Scheduler:
         self.interrupted = False
         """Whether `run` must return early, because the test's own wait or the last loop has ended."""
         self.is_checked = False
-        """Whether the invariants will be checked at the end. Until then, the test's own code may not let time pass."""
+        """Whether the invariants will be checked at the end. Otherwise the test's own code may not let time pass."""
         self.shuffles_loops = True
         """Whether the loops of one instant run in a random order. If not, they run in the order of their spawning."""
         self._ranks: dict[greenlet, int] = {}

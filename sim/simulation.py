@@ -8,6 +8,7 @@ from typing import Any
 from ..events.log.reading import read_store
 from ..events.peers import node_name_of
 from ..fsm import FAILED
+from ..runtime import Node
 from ..runtime.core import check_timeout
 from ..runtime.handles import host_of
 from .audit.assertions import report_failed_assertion
@@ -45,7 +46,8 @@ class Simulation(Environment):
         Work that is sent there only fails by its deadline, which a test that tolerates failures would not notice.
         """
         self.injector.check_scheduled_names()
-        for name in (*self.given_addresses, *self.registry.watchers):
+        dialled = [name for name, address in self.given_addresses.items() if address in self.control_plane.unanswered]
+        for name in (*dialled, *self.registry.watchers):
             if name and not self.nodes.ranks_named(name) and (meant := self._node_meant_by(name)):
                 raise ValueError(
                     f"no node is named {name!r}; did you mean {meant!r}?"
@@ -171,14 +173,14 @@ class Simulation(Environment):
         self.disks.close()
 
     def _node_meant_by(self, unknown: str) -> str | None:
-        """Return a node with a similar name, or else one that has had work but has never tried to talk to anyone.
+        """Return a node with a similar name, or else one that has had work for a peer but has never talked to anyone.
 
         If there is neither, the test presumably wants a peer that does not exist.
         """
-        similar = get_close_matches(unknown, [*map(node_name_of, self.nodes), *self.leases])
+        similar = get_close_matches(unknown, [*map(node_name_of, self.nodes), *self.leases], cutoff=0.8)
         dialers = (process.name for processes in self.registry.watchers.values() for process in processes)
         talkers = {*map(node_name_of, (*self.control_plane.senders, *dialers))}
-        busy = (node_name_of(name) for name, node in self.nodes.items() if host_of(node).engine.seq)
+        busy = (node_name_of(name) for name, node in self.nodes.items() if _has_used_a_protocol(node))
         return next(iter(similar or (name for name in busy if name not in talkers)), None)
 
     def _has_hung(self) -> bool:
@@ -195,3 +197,8 @@ class Simulation(Environment):
             return False
         logs_work = all(host.is_closed or not host.log_writer.error for host in map(host_of, self.nodes.values()))
         return logs_work and not any(unfinished(self.nodes, self.data_plane))
+
+
+def _has_used_a_protocol(node: Node) -> bool:
+    stores = host_of(node).engine.stores.values()
+    return any(store.is_built_in and (store.open or store.tombstones) for store in stores)

@@ -109,8 +109,9 @@ class World(Handle[Simulation]):
         For a node with several ranks it is that of rank 0. For a name that has standbys, it is the name itself.
 
         A node that has `listen` or standbys must be added before this call. If no node ever gets the name, nobody
-        listens at the address. Leaving the `with` block then raises `ValueError` if the name looks like a mistake:
-        it resembles a node's name, or a node has had work but has never sent a message.
+        listens at the address. If a message goes there and the name looks like a typo, leaving the `with` block raises
+        `ValueError`. It looks like one if it resembles a node's name, or if some node has opened a room or the like and
+        has never sent a message.
         """
         address = self._impl.nodes.address(name)
         self._impl.given_addresses.setdefault(name, address)
@@ -169,7 +170,7 @@ class World(Handle[Simulation]):
 
         Raises:
             StalledError: That does not happen before `limit_s`.
-            RuntimeError: It was called from a spawned loop, or before the `with` block.
+            RuntimeError: It was called from a spawned loop, or outside the `with` block.
         """
         self._check_outside_loops()
         self._impl.scheduler.require_checks()
@@ -232,6 +233,7 @@ class World(Handle[Simulation]):
                 self._report(error)
             finally:
                 self._impl.shut_down()
+                self._impl.scheduler.is_checked = False
 
     def _finish(self) -> None:
         # Loops that were never run would pass only because they never reach their asserts.

@@ -3,6 +3,8 @@
 import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from inspect import getfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...events.errors import KvratchetError
@@ -19,6 +21,7 @@ from .steering import Edge, Steering
 
 _SHORT_RUN = 4
 """Runs of up to this many steps are left out at every position, and longer ones only at some."""
+_FRAMEWORK = Path(getfile(Machine)).parent
 
 
 class Submit(NamedTuple):
@@ -181,7 +184,8 @@ class CheckedEngine:
             self._broken.append(("verdict", f"{record} moved the entity"))
         if isinstance(record.event, Crashed) and not self._allow_exceptions:
             frames = traceback.extract_tb(getattr(self._live.last_error, "__traceback__", None))
-            place = "".join(f" at {frame.filename}:{frame.lineno}" for frame in frames[-1:])
+            users = [frame for frame in frames if Path(frame.filename).parent != _FRAMEWORK] or frames
+            place = "".join(f" at {frame.filename}:{frame.lineno}" for frame in users[-1:])
             breach = f"a function of machine {record.machine} raised {record.event.failure.message}{place}"
             self._broken.append((place, breach))
 

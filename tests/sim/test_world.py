@@ -159,12 +159,16 @@ def test_a_world_may_be_set_up_before_its_with_block_but_runs_only_inside_it(wai
     with world:
         wait(world)
         assert ran
+    with pytest.raises(RuntimeError, match="only inside its with block"):
+        world.run(1)
 
 
 def test_an_address_may_precede_its_node_or_have_none():
     with World() as world:
         late = receive(world.node("d"), world.address("p"))
-        lost = [receive(world.node("e"), world.address("nobody")), receive(world.node("f"), "ghost")]
+        world.address("node-2")
+        world.node("shop", machines=[LAMP]).submit(LAMP, "a", Installed())
+        lost = [receive(world.node("node"), world.address("nobody")), receive(world.node("f"), "ghost")]
         world.run(1)
         send(world.node("p"))
     assert late.poll() is Status.SUCCESS and [room.poll() for room in lost] == [Status.FAILED] * 2
@@ -201,8 +205,8 @@ def test_a_loop_cannot_pass_by_never_being_run(loop, error):
         (lambda world: world.inject(Skew(nodes=["b"], by_s=-1)), "names 'b'; the nodes are a"),
         (lambda world: world.inject(Crash(nodes=["b"], at_s=100)), "names 'b'; the nodes are a"),
         (lambda world: world.inject(Skew(nodes=["b"], by_s=1)) or world.heal(), "names 'b'; the nodes are a"),
-        (lambda world: world.address("aa"), "no node is named 'aa'; did you mean 'a'"),
-        (lambda world: receive(world.node("a"), "aa"), "no node is named 'aa'; did you mean 'a'"),
+        (lambda world: receive(world.node("decode"), world.address("decod")), "did you mean 'decode'"),
+        (lambda world: receive(world.node("decode"), "decod"), "no node is named 'decod'; did you mean 'decode'"),
         (lambda world: send(world.node("a")) and receive(world.node("d"), world.address("p")), "did you mean 'a'"),
         (lambda world: world.address("b") and world.node("b", listen="tcp://b:1"), "then added at tcp://b:1"),
         (lambda world: world.address("b") and world.node("b-0", standby_for="b"), "then added at b"),
