@@ -12,6 +12,7 @@ from ..events.record import APPLIED
 from ..fsm.room.protocol import SUCCESS, Closed, failure_from_close
 from ..fsm.room.sender_data import PARKED
 from ..fsm.serving.request import REQUEST, RUNNING, STREAMING
+from ..fsm.serving.resumption import RESUMED
 from ..fsm.table import FAILED
 from ..runtime.services import BUILT_IN
 
@@ -60,7 +61,9 @@ def _request_lines(records: list[StoredRecord]) -> Iterator[str]:
             yield f"{subject} went to {', and then to '.join(request.attempts.values())}."
         if (tokens := request.continuation_tokens) is not None:
             how = f"resumed after {tokens:,} token{'s' * (tokens > 1)}" if tokens else "started again"
-            yield f"{subject} was {how}, because it was cut off{_failure_text(last, records)}."
+            # A request that its router replaces has no cause of its own on record.
+            cause = "" if last.event.get("failure", {}).get("code") == RESUMED.code else _failure_text(last, records)
+            yield f"{subject} was {how}{cause and ', because it was cut off'}{cause}."
         elif _may_have_gone_on(request, last):
             yield f"{subject} has no known outcome{_failure_text(last, records)}."
             if not is_copy:

@@ -154,6 +154,9 @@ class AttemptRun:
             request = await self._request_for(await self._known_engine(self._worker, self.role))
         except CallError as error:
             raise self._broken(self._worker, self.role, error) from None
+        except EngineError as error:
+            error.role = self.role  # No other engine has been called yet.
+            raise
         if request.answer_id is not None:
             self._start_of_answer = b'{"id":' + msgspec.json.encode(request.answer_id)
         return request

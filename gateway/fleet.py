@@ -31,8 +31,8 @@ class Target(NamedTuple):
     name: str
     model: str | None
     """The `model` to submit them with."""
-    workers: tuple[str, ...]
-    """The `workers` to submit them with. It is empty if `model` says enough."""
+    workers: tuple[str, ...] | None
+    """The `workers` to submit them with. It is None if `model` says enough."""
     engines: list[Engine]
     is_adapter: bool
     turns: Iterator[int]
@@ -221,7 +221,7 @@ class Fleet:
         able = [w for w in of_model if (e := self.engine_of(w)) in having or (w.models and not (e.model or is_adapter))]
         only = tuple({worker.name: None for worker in able})
         if len(only) == len({each.name for each in of_model}):
-            only = ()
+            only = None
         elif not only:
             raise HttpError(503, "no engine of that model is up")
         return Target(name, model, only, having, is_adapter, count())

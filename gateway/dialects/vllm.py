@@ -11,7 +11,7 @@ from ...connectors.common.kv_events import read_event_sources
 from ...runtime import Attempt, Endpoint
 from ..bodies import Body
 from ..engine_client import CallError
-from ..errors import EngineError, cannot_resume
+from ..errors import EngineError, cannot_resume, error_for
 from ..options import EngineRole
 from .dialect import (
     CHAT,
@@ -169,8 +169,8 @@ class Vllm(Dialect):
         fields = {name: value for name, value in request.fields.items() if not name.startswith("stream")}
         question = msgspec.json.encode(fields | {"min_tokens": 2**31 - 1})
         status, answer = await self._fetch(request.path, question, timeout=_QUESTION_TIMEOUT_S)
-        if status >= 500:
-            raise CallError(f"it answered {status} when it was asked for its limit on the answer's length")
+        if status > 400 and isinstance(error := error_for(status, answer, "the next engine", None), EngineError):
+            raise error
         return int(named[1]) if status == 400 and (named := _REFUSED_MIN_TOKENS.search(answer)) else None
 
     async def _metrics(self) -> list[tuple[bytes, bytes, bytes]]:

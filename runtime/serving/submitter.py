@@ -64,7 +64,7 @@ class RequestSubmitter(ABC):
         payload: bytes = b"",
         assign: bool = True,
         model: str | None = None,
-        workers: Iterable[str] = _NO_NAMES,
+        workers: Iterable[str] | None = None,
         disaggregate: bool | Literal["auto"] = True,
         priority: int = 0,
         max_wait: float | None = None,
@@ -84,7 +84,7 @@ class RequestSubmitter(ABC):
             assign: Pass False to take each attempt to its workers yourself. They then get no assignment.
             model: Only workers that list this name in their `models`, or list none, get the request.
             workers: The names of the only workers that may get it, such as those that have its adapter. Up to 10,000.
-                If there are no names, any worker may get it.
+                By default any worker may get it.
             disaggregate: With `"auto"`, a decode worker that has `can_prefill` serves all of it if its prompt is short,
                 or if no prefill worker can. With False, such a worker or a union worker always does.
             priority: Its place in the coordinator's queue, from -1,000 to 1,000. A lower number is served first.
@@ -113,7 +113,7 @@ class RequestSubmitter(ABC):
             bool(assign),
             0,
             "" if model is None else check_id(model, "model"),
-            () if workers is _NO_NAMES else check_ids(workers, "workers", MAX_WORKER_NAMES),
+            () if workers is None else _checked_workers(workers),
             _checked_disaggregate(disaggregate),
             _checked_priority(priority),
             None if max_wait is None else check_seconds(max_wait, "max_wait"),
@@ -200,6 +200,12 @@ def _checked_disaggregate(value: object) -> Disaggregate:
     if value not in (True, False, "auto"):
         raise ValueError(f'disaggregate is True, False or "auto", not {value!r}')
     return "auto" if value == "auto" else bool(value)
+
+
+def _checked_workers(workers: Iterable[str]) -> tuple[str, ...]:
+    if not (names := check_ids(workers, "workers", MAX_WORKER_NAMES)):
+        raise ValueError("workers is empty, so no worker could take the request; pass None to allow any")
+    return names
 
 
 def _checked_priority(priority: int) -> int:

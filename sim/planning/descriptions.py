@@ -87,8 +87,8 @@ def plan_conclusions(result: Mapping[str, Any]) -> Iterator[str]:
                     yield f"Its {latency} {name} is {ms:,.1f}, which is {ms / limit:.0%} of the limit of {limit:g}."
         yield _headroom_text(**result["headroom"])
         if price := best["cost_per_million_tokens"]:
-            unit = "at your prices" if result["has_prices"] else "GPU-hours"
-            yield f"A million output tokens cost {price:.3g} {unit}."
+            unit = ", in the currency of your prices" if result["has_prices"] else " GPU-hours"
+            yield f"A million output tokens cost {price:.3g}{unit}."
     elif closest := result["closest"]:
         worst = max(closest["misses"], key=lambda miss: (miss["value"] or math.inf) / miss["limit"])
         yield f"No deployment meets the targets. The closest one misses this: {worst['message']}."

@@ -132,6 +132,16 @@ def test_a_stream_that_lacks_only_its_end_is_ended_and_not_continued(run, fleet,
     assert sum(len(engine.requests) for engine in fleet[1]) == 1
 
 
+@pytest.mark.parametrize("status", [429, 500])
+def test_an_engine_that_is_too_busy_to_tell_its_limit_is_passed_over(run, fleet, monkeypatch, status):
+    for engine in (*fleet[1], fleet[2]):
+        engine.highest_limit = 12
+    answers, refusal = [web.json_response({}, status=status)], MockEngine._refusal
+    monkeypatch.setattr(MockEngine, "_refusal", lambda *both: answers.pop() if answers else refusal(*both))
+    got, expected = run({"prompt": "Once", "max_tokens": 30}, (7, "abort"))
+    assert is_unbroken(got, expected) and got.usage[0][1] == 12 and not answers
+
+
 def test_a_prompt_of_one_short_token_id_resumes(run):
     assert is_unbroken(*run({"prompt": [7]}, (5, "abort")))
 

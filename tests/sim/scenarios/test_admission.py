@@ -35,6 +35,8 @@ def test_a_request_goes_only_to_workers_of_its_model_and_of_its_list():
         assert routes(coordinator, model="a") == {"u0", "u1"}
         assert routes(coordinator, model="alias") == routes(coordinator, model="a", workers=["u1", "u2"]) == {"u1"}
         assert routes(coordinator, model="c") == {"queued"}
+        with pytest.raises(ValueError, match="workers is empty"):
+            routes(coordinator, workers=[])
 
 
 def test_a_model_without_workers_holds_up_no_other():
