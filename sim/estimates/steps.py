@@ -207,9 +207,11 @@ class Estimate(Timing, frozen=True, kw_only=True):
     steps: StepModel
     note: str
     """The estimate's measured error, and what about it was never measured."""
+    longest_tokens: int
+    """The most tokens of one request in the runs that it was fitted to."""
 
     @staticmethod
-    def of(steps: StepModel, request_ms: float, note: str) -> "Estimate":
+    def of(steps: StepModel, request_ms: float, note: str, longest_tokens: int) -> "Estimate":
         """Return the timing of a step model. Its rates are the slopes between steps of typical sizes."""
         sequences, context, pairs = _TYPICAL_SEQUENCES, _TYPICAL_CONTEXT_TOKENS, _TYPICAL_PROMPT_TOKENS**2 // 2
         typical_s = steps.seconds(StepWork(sequences=sequences, context_tokens=context))
@@ -232,6 +234,7 @@ class Estimate(Timing, frozen=True, kw_only=True):
             request_ms=request_ms,
             steps=steps,
             note=note,
+            longest_tokens=longest_tokens,
         )
 
     def pace(self, work: StepWork, steps: int) -> Pace:

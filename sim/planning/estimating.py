@@ -45,7 +45,8 @@ class Estimator(NamedTuple):
             kind, pool.engine, name or None, architecture.model_type, precision.experts.name, pool.gpus
         )
         request_ms = {"union": constants.request_ms, "prefill": constants.request_ms + constants.handover_ms}
-        return Estimate.of(StepModel(StepLoads(placement), constants), request_ms.get(role, 0), note)
+        steps = StepModel(StepLoads(placement), constants)
+        return Estimate.of(steps, request_ms.get(role, 0), note, self.fit.coverage.longest_tokens)
 
     def estimated(self, group: Group, model: Model) -> Group:
         return group.changed(blocks=self.blocks(group, model), timing=self.timing(group, model))

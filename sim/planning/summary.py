@@ -20,6 +20,8 @@ _ERRORS_ARE_OF_MEANS = (
     ". The percentages are errors of mean latencies; near saturation a p99 can be off by a multiple,"
     " so leave room in the rate, as with --rate 1.3"
 )
+_NOTABLE_SHARE = 0.01
+"""This share of the requests is enough to decide a p99."""
 _MIN_LIFETIMES = 10
 """A trace should last at least this many times a request's mean latency."""
 REQUEST_KEYS = (
@@ -72,7 +74,12 @@ def summarise(run: Run, targets: Targets | None = None) -> dict[str, Any]:
         "why_full": run.why_full,
         "outcomes": run.outcomes,
         "digest": run.digest,
-        "warnings": [*timing_warnings(run.scenario), *trace_warnings(run.trace), *_run_warnings(run)],
+        "warnings": [
+            *timing_warnings(run.scenario),
+            *_length_warnings(run),
+            *trace_warnings(run.trace),
+            *_run_warnings(run),
+        ],
     }
 
 
@@ -88,6 +95,18 @@ def timing_warnings(scenario: Scenario) -> list[str]:
             text = f"an estimate: {errors}{_ERRORS_ARE_OF_MEANS * ('%' in errors)}{stop}{rest}"
             roles_by_text.setdefault(text, {})[f"[{role}]"] = None
     return [f"{' and '.join(roles)} run{'s' * (len(roles) == 1)} on {text}" for text, roles in roles_by_text.items()]
+
+
+def _length_warnings(run: Run) -> Iterator[str]:
+    """Yield a warning if the timings are estimated, and many requests are longer than any measured one."""
+    estimates = (pool.timing for _, pool in run.scenario.groups() if isinstance(pool.timing, Estimate))
+    if longest := min((estimate.longest_tokens for estimate in estimates), default=0):
+        share = (run.trace.input_tokens + run.trace.output_tokens > longest).mean()
+        if share >= _NOTABLE_SHARE:
+            yield (
+                f"{share:.0%} of the requests have over {longest:,} tokens, which no measured run had, so expect the"
+                " estimate's errors to be larger"
+            )
 
 
 def is_too_short(trace: Trace, mean_e2e_ms: float, rate: float) -> bool:

@@ -137,6 +137,13 @@ def test_an_estimate_states_its_error_and_what_was_never_measured(read):
     assert other == f"{measured}. Expect larger errors, since no run had aggregated vllm on A100"
 
 
+@pytest.mark.parametrize(("prompt", "shares"), [(9000, []), (20_000, ["50%"])])
+def test_a_run_says_when_its_requests_are_longer_than_any_that_was_measured(read, prompt, shares):
+    trace = Trace.of([Arrival(0, 100, 2), Arrival(1, prompt, 2)], 16)
+    warnings = simulate(trace, read(LLAMA, '[union]\ngpu = "H200"'))["warnings"]
+    assert [warning.split()[0] for warning in warnings if "have over 9,216 tokens" in warning] == shares
+
+
 def test_constants_that_are_fitted_to_a_users_runs_predict_them(read, tmp_path):
     """The runs are simulated on an engine that needs 150 µs for each layer, which is far from where a fit starts."""
     constants = json.loads((ROOT / "sim/estimates/constants.json").read_text())

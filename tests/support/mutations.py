@@ -286,7 +286,7 @@ def a_request_is_retried_after_its_output_began(patch):
             patch.setitem(machine.table[state], OutputBegan, (ignore(state, OutputBegan, "planted"),))
 
 
-@bug("stale_peer", seed=24)
+@bug("stale_peer", seed=133)
 def a_lost_cache_report_is_not_asked_for_again(patch):
     patch.setattr(CacheFollower, "ask_again", lambda _: None)
 
@@ -397,13 +397,17 @@ def a_snapshot_leaves_out_tombstones(patch):
     patch.setattr(EntityStore, "restore", lambda into, full: into.open.update({e.key: e for e in full.open}))
 
 
-@bug("saga")
+@bug("saga", seed=8)
 def a_restart_starts_a_users_deadline_afresh(patch):
     arm = Engine._arm_state
-    patch.setattr(Engine, "_arm_state", lambda self, *args: arm(self, *args[:4], args[3], *args[5:]))
+
+    def arm_from_now(engine, store, entity, state, now, since, *more, **options):
+        arm(engine, store, entity, state, now, now, *more, **options)
+
+    patch.setattr(Engine, "_arm_state", arm_from_now)
 
 
-@bug("saga")
+@bug("saga", seed=8)
 def an_entitys_work_runs_side_by_side(patch):
     add = UserMachineService._add
 
@@ -416,7 +420,7 @@ def an_entitys_work_runs_side_by_side(patch):
     patch.setattr(UserMachineService, "_add", add_to_a_queue_of_its_own)
 
 
-@bug("replay", "saga")
+@bug("replay", "saga", seed=22)
 def a_restart_drops_the_changes_to_large_data(patch):
     patch.setattr(StoredData, "apply", lambda *_: None)
 
