@@ -9,7 +9,7 @@ CLUSTER_PACKAGES := etcd-server iproute2 openssl postgresql
 # Many tests wait on timers and sockets, so one more process than cores.
 IN_PARALLEL = --dist worksteal -n $(shell $(PYTHON) -c 'import os; print(min(8, os.cpu_count() + 1))')
 # The tests start hundreds of processes, each of which would otherwise compile the source and spin BLAS threads.
-quick_tests = PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(1)/pytest -q -m 'not slow' $(IN_PARALLEL)
+tests = PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(1)/pytest -q -m $(2) $(IN_PARALLEL)
 ON_LOOPBACK := PYTHONDONTWRITEBYTECODE= HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 DOWNLOAD := hf download --quiet --include '*.json' --include '*.txt' --include '*.safetensors'
 have = dpkg-query --show --showformat='$${db:Status-Status}\n' $(1) 2>/dev/null | grep -cx installed | grep -qx $(words $(1))
@@ -20,13 +20,13 @@ demo: .venv/base
 	$(BIN)/kvratchet demo
 
 test: .venv/dev
-	$(call quick_tests,$(BIN))
+	$(call tests,$(BIN),'not slow')
 
 test-lowest: .venv-lowest/ready
-	$(call quick_tests,.venv-lowest/bin)
+	$(call tests,.venv-lowest/bin,'not slow')
 
 test-slow: .venv/dev
-	$(BIN)/pytest -q -m slow
+	$(call tests,$(BIN),slow) --timeout 600
 
 test-install: .venv/dev
 	$(BIN)/pytest -q --timeout 900 tests/install

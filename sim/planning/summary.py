@@ -101,7 +101,7 @@ def _length_warnings(run: Run) -> Iterator[str]:
     """Yield a warning if the timings are estimated, and many requests are longer than any measured one."""
     estimates = (pool.timing for _, pool in run.scenario.groups() if isinstance(pool.timing, Estimate))
     if longest := min((estimate.longest_tokens for estimate in estimates), default=0):
-        share = (run.trace.input_tokens + run.trace.output_tokens > longest).mean()
+        share = (run.trace.prompt_tokens + run.trace.output_tokens > longest).mean()
         if share >= _NOTABLE_SHARE:
             yield (
                 f"{share:.0%} of the requests have over {longest:,} tokens, which no measured run had, so expect the"

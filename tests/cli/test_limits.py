@@ -58,6 +58,7 @@ def test_three_gigabytes_in_a_gzipped_trace(capped, tmp_path, start, repeated, l
     assert limit in capped("trace", "trace.gz")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "scenario", "limit"),
     [

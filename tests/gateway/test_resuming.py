@@ -71,6 +71,7 @@ def test_a_stream_goes_on_from_its_last_token(run, fleet, body, fault):
     assert not any(choice.get("token_ids") for event in got.events for choice in event["choices"])
 
 
+@pytest.mark.slow
 @in_each_dialect
 @pytest.mark.parametrize("tokens_per_event", [1, 3])
 @pytest.mark.parametrize("specials", [False, True])

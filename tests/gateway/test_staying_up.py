@@ -182,6 +182,7 @@ def test_sigterm_turns_ready_off_and_lets_streams_finish_and_a_second_signal_end
         assert "shut down" in endless.result().error["message"] and gateway.process.wait(10) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outage", [signal.SIGKILL, signal.SIGSTOP])
 def test_streams_outlive_the_coordinator_and_can_still_be_resumed_once_it_is_back(engine, tmp_path, outage):
     engines, gate, address, faults = [engine(), engine()], threading.Event(), free_address(), ["abort"]
@@ -206,6 +207,7 @@ def test_streams_outlive_the_coordinator_and_can_still_be_resumed_once_it_is_bac
         assert sum(len(each.requests) for each in engines) == 1 + 3
 
 
+@pytest.mark.slow
 def test_a_gateway_stays_ready_for_as_long_as_requests_wait_for_the_coordinator(engine, tmp_path):
     wait_s, address = 12, free_address()
     with_a_shorter_wait = (

@@ -31,6 +31,7 @@ def interrupt_at_call(number):
     sys.settrace(trace)
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_point_leaves_a_log_that_reopens_and_no_false_quarantine(tmp_path):
     for number in itertools.count():
         log, finished = tmp_path / f"{number}.db", False

@@ -67,7 +67,7 @@ def edit(rng, code, number):
     return None
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 40))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 40))])
 def test_no_entity_reads_differently_after_random_edits_and_kills(tmp_path, seed):
     rng, code, known = random.Random(seed), changing_machine.Code(), {}
     for number in range(1, 16):

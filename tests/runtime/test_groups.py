@@ -93,7 +93,8 @@ def codes(error):
     return {rank: failure.code for rank, failure in error.failures.items()}
 
 
-@pytest.mark.parametrize("start", [launched, pytest.param(adopted, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("start", [launched, adopted])
 def test_an_all_reduce_works_after_an_exception_and_a_late_answer_until_a_rank_is_killed(start):
     with start() as group:
         pids = group.call("pid")

@@ -48,7 +48,7 @@ def transfer_succeeds(id, engine, sends, other):
 
 @pytest.mark.parametrize("survivor_sends", [False, True], ids=["prefill is hit", "decode is hit"])
 @pytest.mark.parametrize(
-    "fault", ["restart", "cut", *(pytest.param(each, marks=pytest.mark.slow) for each in ("kill", "freeze"))]
+    "fault", ["restart", *(pytest.param(each, marks=pytest.mark.slow) for each in ("kill", "freeze", "cut"))]
 )
 def test_a_fault_in_mid_transfer(fault, survivor_sends):
     with two_hosts() as (here, there), ExitStack() as stack:

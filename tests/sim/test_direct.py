@@ -108,7 +108,7 @@ def full_run(seed):
     return replay(*case(seed), full=True)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS[:50], *(pytest.param(seed, marks=pytest.mark.slow) for seed in SEEDS[50:])])
 def test_both_paths_give_the_same_rows(seed):
     direct, full = direct_run(seed), full_run(seed)
     assert rows(direct) == rows(full)

@@ -116,6 +116,7 @@ def test_no_deployment_is_ruled_out_because_a_faster_pool_would_crowd_the_other(
         assert best["gpus"] == min(each.gpus for each in meeting)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("targets", "kind"),
     [
