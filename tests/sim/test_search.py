@@ -237,6 +237,6 @@ def test_a_plan_says_what_its_traffic_prices_errors_and_settings_mean(tmp_path, 
     options = "--gpu H200=3.5 --max-gpus 1 --ttft-ms p99=9000 --window :3 --jobs 1"
     assert main(["plan", "--model", str(config), "--report", str(page), *options.split()]) == 0
     out, err = capsys.readouterr()
-    assert "generated chat traffic" in out and " at your prices." in out
+    assert "generated chat traffic" in out and ", in the currency of your prices." in out
     assert "errors of mean latencies" in err and "the plan counts them as served in full" in err
     assert f"Model: {tmp_path.name}/config.json" in page.read_text() and "Each union worker: 1 H200" in page.read_text()
