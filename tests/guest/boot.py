@@ -93,8 +93,8 @@ def main(command):
         initramfs = make_initramfs(Path(folder), image.name.removeprefix("vmlinuz-"), command)
         # Libraries use AVX where the processor has it, and emulating that is slower than doing without.
         qemu = f"timeout {LIMIT_S} qemu-system-x86_64 -accel tcg,tb-size=1024 -cpu Westmere -smp 2 -m 3G".split()
-        qemu += ["-nic", "none"]
-        qemu += ["-display", "none", "-serial", "stdio", "-no-reboot", "-kernel", image, "-initrd", initramfs]
+        qemu += ["-nic", "none", "-display", "none"]
+        qemu += ["-serial", "stdio", "-no-reboot", "-kernel", image, "-initrd", initramfs]
         qemu += ["-append", "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off init_on_alloc=0 norandmaps"]
         for index, path in enumerate(SHARED):
             share = f"path={str(path).replace(',', ',,')},mount_tag=share{index}"
