@@ -52,11 +52,12 @@ def kills(path, times):
                 os._exit(1)
         os.close(writing)
         with open(reading) as pipe:
-            first = "" if incarnation % 4 == 1 else pipe.readline()  # Some are killed while they open the log.
+            # Some are killed while they open the log. The others first acknowledge some events, however slow they are.
+            first = [] if incarnation % 4 == 1 else [pipe.readline() for _ in range(rng.randint(2, 9))]
             time.sleep(rng.uniform(0, 0.03))
             os.kill(child, signal.SIGKILL)
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-            for line in [first, *pipe]:
+            for line in [*first, *pipe]:
                 if line.startswith("lost "):
                     lost, checks = lost + int(line.split()[1]), checks + 1
                 elif line:
