@@ -102,7 +102,11 @@ def test_close_names_the_work_that_a_restart_will_not_repeat(caplog, hook):
     )
 
 
-def test_work_after_a_restart_is_repeated_until_the_variable_for_its_node_is_assigned(tmp_path, caplog):
+@pytest.mark.parametrize("starts_as_none", [False, True])
+def test_work_after_a_restart_is_repeated_until_the_variable_for_its_node_is_assigned(tmp_path, caplog, starts_as_none):
+    if starts_as_none:
+        node = None
+
     def reserve(work):
         node.submit(machine, work.key, Reserved())
 
