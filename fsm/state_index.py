@@ -20,6 +20,10 @@ class StateIndex:
         self._keys: defaultdict[str, dict[str, None]] | None = None
         self._removals: defaultdict[str, int] = defaultdict(int)
 
+    @property
+    def is_built(self) -> bool:
+        return self._keys is not None
+
     def reset(self) -> None:
         """Build the index anew at the next lookup."""
         self._keys = None

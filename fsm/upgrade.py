@@ -84,12 +84,11 @@ def decode_stored(
     Raises:
         ValueError: The value does not fit its class, or would not read as it was stored.
     """
-    remedy = f"add Upgrade({kind}=...) to the machine's upgrades="
     try:
         value = decode(stored)
     except (*UNREADABLE, TypeError) as error:
         or_retire = ", or Upgrade(retired_events=...)" * (kind == "event")
-        raise ValueError(f"its {kind} no longer fits its class ({error}); {remedy}{or_retire}") from None
+        raise ValueError(f"its {kind} no longer fits its class ({error}); {_remedy(kind)}{or_retire}") from None
     set_dataclass_defaults(value)
     if (again := encode(value)) == bytes(stored):
         return value, _NO_PATHS, _NO_PATHS
@@ -98,14 +97,30 @@ def decode_stored(
     if gained and (renamed := lost - removed):
         raise ValueError(
             f"its {kind} has the field {min(renamed)}, but {type(value).__name__} has {min(gained)} instead;"
-            f" to rename or drop the field, {remedy}"
+            f" to rename or drop the field, {_remedy(kind)}"
         )
     if stored is not original:
         if dropped := (gained - removed) & fields_of(original).keys():
             raise ValueError(f"its upgrade leaves out the field {min(dropped)}, which would fall back to its default")
     elif altered := [p for p in before.keys() - lost if not _is_kept(before[p], after[p])]:
-        raise ValueError(f"the field {min(altered)} of its {kind} would not read as it was stored; {remedy}")
+        raise ValueError(f"the field {min(altered)} of its {kind} would not read as it was stored; {_remedy(kind)}")
     return value, lost, gained
+
+
+def _remedy(kind: str) -> str:
+    return f"add Upgrade({kind}=...) to the machine's upgrades="
+
+
+def decode_if_unchanged(stored: list[Raw], kind: type[T]) -> list[T] | None:
+    """Decode many values at once. Return None unless each of them would be stored again exactly as it is."""
+    encoded = encode(stored)
+    try:
+        values: list[T] = msgpack.decode(encoded, type=cast(Any, list)[kind])
+    except Exception:  # A class's `__post_init__` may raise anything for a value that a later record replaces.
+        return None
+    for value in values:
+        set_dataclass_defaults(value)
+    return values if encode(values) == encoded else None
 
 
 def _is_kept(before: Counter[object], after: Counter[object]) -> bool:

@@ -20,7 +20,7 @@ from .outcome import AT_ONCE, FullRecord, Outcome
 from .state_index import StateIndex
 from .stored_data import LARGE_BYTES, Changes, DataWriter, StoredData
 from .table import FAILED, NEW, D, Entity, Row
-from .upgrade import Upgrade, converted, decode_stored, pending_upgrades, upgraded_state
+from .upgrade import Upgrade, converted, decode_if_unchanged, decode_stored, pending_upgrades, upgraded_state
 
 _NIL = Raw(encode(None))
 
@@ -32,8 +32,8 @@ class UnfitError(KvratchetError, ValueError):
 class UserStore(EntityStore[D]):
     """Adds read-only data, an index by state, and outcomes, which restore an entity without the machine's code.
 
-    An entity that is loaded from a log is decoded only when it is first used, or by `decode_all`. What it looked like
-    earlier in the log therefore need not fit the machine.
+    An entity that is loaded from a log has to fit the machine only when it is first used, or at `decode_all`. What it
+    looked like earlier in the log therefore need not fit.
     """
 
     def __init__(self, machine: Machine[D]) -> None:
@@ -170,9 +170,11 @@ class UserStore(EntityStore[D]):
     # Loading from a log
 
     def step_again(self, key: str, event: Event, now: float, seq: int) -> tuple[Row[D], Entity[D], Entity[D]]:
-        self.get(key)  # This decodes the entity.
+        if key in self._undecoded:
+            self._decode(key)
         result = _, before, after = self.step(key, event, now, seq)
-        self._index.follow(before, after)
+        if self._index.is_built:
+            self._index.follow(before, after)
         return result
 
     def stored_event(self, record: FullRecord[Raw]) -> Event:
@@ -197,8 +199,28 @@ class UserStore(EntityStore[D]):
     def load_snapshot(self, snapshot: StoreSnapshot[Any], upgrades: int) -> None:
         """Replace the store's contents with those of a snapshot in which each entity's data is still encoded."""
         self.restore(snapshot)
-        for entity in (*self.open.values(), *self.tombstones.values()):
-            self._undecoded[entity.key] = StoredData(cast(Raw, entity.data), upgrades, self._removed.get(entity.key))
+        may_be_unchanged = upgrades == self._upgrades and not self._removed
+        for place in (self.open, self.tombstones):
+            if not (may_be_unchanged and self._decode_if_unchanged(place)):
+                for key, entity in place.items():
+                    self._undecoded[key] = StoredData(cast(Raw, entity.data), upgrades, self._removed.get(key))
+
+    def _decode_if_unchanged(self, place: dict[str, Entity[D]]) -> bool:
+        """Decode loaded entities together, if all of them read exactly as they were stored. Return whether they do.
+
+        Most restarts follow no change of code, and this is several times faster than `_decode` on each.
+        """
+        machine, entities = self.machine, [*place.values()]
+        names = {name: state.name for name, state in self.states.items() if state.final or place is self.open}
+        parents = {name: [parent.name for parent in machine.tree.paths[name][:-1]] for name in names}
+        if any(parents.get(e.state) != ([p[0] for p in e.parents] if e.parents else []) for e in entities):
+            return False
+        decoded = decode_if_unchanged([cast(Raw, entity.data) for entity in entities], type(machine.initial_data))
+        if decoded is None:
+            return False
+        for e, data in zip(entities, map(frozen, decoded) if machine.has_mutable_types else decoded, strict=True):
+            place[e.key] = structs.replace(e, data=data, state=names[e.state])
+        return True
 
     def load_outcome(self, record: FullRecord[Raw], outcome: Outcome) -> None:
         """Make an entity what a record says that it became."""
@@ -253,7 +275,9 @@ class UserStore(EntityStore[D]):
     def _limit_evictions(self, now: float) -> None:
         """Apply a lowered `tombstone_s` to the loaded tombstones. They go first, so they would hold up newer ones."""
         tombstones, keep_s = self.tombstones, self.machine.tombstone_s
-        self._evictions = deque((min(at, max(now, tombstones[key].since) + keep_s), key) for at, key in self._evictions)
+        if self._evictions and max(self._evictions)[0] > now + keep_s:
+            limited = ((min(at, max(now, tombstones[key].since) + keep_s), key) for at, key in self._evictions)
+            self._evictions = deque(limited)
         self.evict(-math.inf)
 
     def _decode(self, key: str) -> None:

@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 from pathlib import Path
 
@@ -36,6 +37,17 @@ def data():
     if not folder:
         pytest.skip("KVRATCHET_DATA does not name the folder of public traces (see docs/reference/traces.md)")
     return Path(folder).resolve()
+
+
+@pytest.fixture(params=["records", "snapshot"])
+def records_or_snapshot(request, monkeypatch):
+    """Run a test twice: a small log is read from its records, and a large one from the snapshot taken at its close."""
+    if request.param == "snapshot":
+        monkeypatch.setattr("kvratchet.runtime.core.log_writer.LogWriter.wants_snapshot", snapshot_at_close)
+
+
+def snapshot_at_close(writer, *, is_closing=False):
+    return is_closing and writer._snapshot_at_bytes < math.inf
 
 
 @pytest.hookimpl(wrapper=True)

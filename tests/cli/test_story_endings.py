@@ -155,6 +155,14 @@ def test_a_request_is_told_with_its_workers_and_its_continuation():
         ]
 
 
+def test_a_request_that_its_router_has_replaced_is_given_no_cause():
+    with manual_cluster("p", "d0") as (world, coordinator, _):
+        request = submit_request(coordinator, assign=False, resumable=True)
+        request.attempt.first_token()
+        request.resume(1)
+        assert "request a on r was resumed after 1 token." in ending(world.story("a"))
+
+
 @pytest.mark.parametrize("assign", [False, True])
 def test_an_answer_that_does_not_need_its_coordinator_is_not_said_to_fail_with_it(assign):
     with World() as world:

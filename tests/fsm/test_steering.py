@@ -87,6 +87,15 @@ def test_an_exception_behind_a_constant_is_found(row):
         run(order_machine(row))
 
 
+def test_an_exception_that_the_library_raises_is_placed_at_the_users_line():
+    class Basket(Data):
+        items: list[str] = msgspec.field(default_factory=list)
+
+    row = edge(NEW, Paid, "paid", apply=lambda basket, _: basket.items.append("pen"))
+    with pytest.raises(AssertionError, match=r"cannot be changed in place.* at \S*test_steering\.py:\d+"):
+        run(Machine("basket", data=Basket, states=[State("paid", final=True)], edges=[row]))
+
+
 def test_an_edge_that_is_never_taken_is_reported():
     row = edge("open", Paid, "paid", when=lambda order, _: order.tries < 0)
     assert run(order_machine(row)) == ["the test of machine order never took: edges[0], open --Paid--> paid"]

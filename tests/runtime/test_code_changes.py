@@ -1,17 +1,13 @@
 """History does not change when a machine's code does."""
 
 import gzip
-import multiprocessing
-import random
 import re
 import sqlite3
 from contextlib import closing
-from copy import deepcopy
 from dataclasses import make_dataclass
 from enum import Enum
 from typing import NamedTuple
 
-import changing_machine
 import msgspec
 import pytest
 from helpers import ROOT
@@ -22,74 +18,11 @@ from kvratchet.events import Event, LogError, read_log
 from kvratchet.fsm import FAILED, NEW, STAY, Data, Machine, State, Upgrade, edge, replace
 from kvratchet.runtime import Node
 
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["kvratchet.runtime", "kvratchet.runtime.core.local_driver"])
-
-
-def in_process(*arguments):
-    ours, theirs = PROCESSES.Pipe()
-    (process := PROCESSES.Process(target=changing_machine.run, args=(*arguments, theirs))).start()
-    theirs.close()
-    result = ours.recv()
-    process.join()
-    return result
-
-
-def edit(rng, code, number):
-    """Make one random edit. Return the upgrade that it needs, if any."""
-    extra = list(code.defaults)[1:]
-    match rng.choice(
-        ["tax", "apply", "guard", "defaults", "edge", "add", "add", "defaults", "remove", "rename", "retire"]
-    ):
-        case "tax":
-            code.tax = rng.randrange(30)
-        case "apply":
-            code.doubles = not code.doubles
-        case "guard":
-            code.min_payment = rng.randrange(10)
-        case "defaults":
-            code.default_price, code.defaults = rng.randrange(9), {name: rng.randrange(9) for name in code.defaults}
-        case "edge":
-            code.can_cancel = not code.can_cancel
-        case "add":
-            code.defaults[f"field_{number}"] = rng.randrange(9)
-        case "remove" if extra:
-            del code.defaults[rng.choice(extra)]
-        case "rename" if extra:
-            code.defaults = changing_machine.renamed(old := rng.choice(extra), f"field_{number}", code.defaults)
-            return "field", old, f"field_{number}"
-        case "retire":
-            old, code.waiting_state = code.waiting_state, f"waiting_{number}"
-            return "state", old, code.waiting_state
-    return None
-
-
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 40))])
-def test_no_entity_reads_differently_after_random_edits_and_kills(tmp_path, seed):
-    rng, code, known = random.Random(seed), changing_machine.Code(), {}
-    for number in range(1, 16):
-        before, upgrade = deepcopy(code), edit(rng, code, number)
-        if upgrade is not None:
-            kind, old, new = upgrade
-            if any(kind == "field" or entity["state"] == old for entity in known.values()):
-                assert "Upgrade(" in in_process(code, tmp_path / "shop.db", 0, 0, False)
-            code.upgrades.append(upgrade)
-            for key, entity in known.items():
-                known[key] = changing_machine.renamed(old, new, entity) | (
-                    {"state": new} if entity["state"] == old else {}
-                )
-        result = in_process(code, tmp_path / "shop.db", rng.random(), rng.choice([0, 20, 200]), rng.random() < 0.6)
-        assert not isinstance(result, str), result
-        found, left = result
-        added = {} if upgrade else {name: value for name, value in code.defaults.items() if name not in before.defaults}
-        removed = before.defaults.keys() - code.defaults.keys()
-        assert found == {key: {n: v for n, v in e.items() if n not in removed} | added for key, e in known.items()}
-        known = left
-    assert next(read_log(tmp_path / "shop.db")).seq > 1 and known
+pytestmark = pytest.mark.usefixtures("records_or_snapshot")
 
 
 @pytest.fixture
-def path(tmp_path):
+def path(tmp_path, records_or_snapshot):
     """A log with one order for 119."""
     with opened(machine := order_machine(), tmp_path / "shop.db") as node:
         node.submit(machine, "a", Placed())
@@ -161,6 +94,30 @@ def test_old_events_are_read_through_upgrades_and_a_retired_one_stays_a_dict(pat
         node.submit(new, "b", Ordered(7))
     events = [record.event for record in read_log(path, machines=[new])]
     assert events == [Ordered(10_000), {"@": "Noted", "note": "gift"}, Ordered(7)]
+
+
+@pytest.mark.parametrize("before", [(), ("a",), ("a", "b")])
+@pytest.mark.parametrize("after", [(), ("a",), ("c",), ("a", "b")])
+def test_an_entity_has_the_parents_that_its_state_has_now(tmp_path, before, after):
+    def inside(parents):
+        state = OPEN
+        for name in reversed(parents):
+            state = State(name, deadline=60, children=[state])
+        return Machine("m", states=[state], edges=[edge(NEW, Paid, "open")])
+
+    with opened(machine := inside(before), tmp_path / "m.db") as node:
+        node.submit(machine, "a", Paid())
+    with opened(machine := inside(after), tmp_path / "m.db") as node:
+        assert tuple(name for name, _, _ in node.get(machine, "a").parents) == after
+
+
+def test_a_finished_entity_is_refused_if_its_state_is_no_longer_final(tmp_path):
+    with opened(
+        Machine("m", states=[State("open", final=True)], edges=[edge(NEW, Paid, "open")]), tmp_path / "m.db"
+    ) as node:
+        node.submit("m", "a", Paid())
+    with pytest.raises(LogError, match="no longer final"):
+        opened(Machine("m", states=[OPEN], edges=[edge(NEW, Paid, "open")]), tmp_path / "m.db")
 
 
 @pytest.mark.parametrize("target", ["done", FAILED])

@@ -11,6 +11,8 @@ from reopening import OPEN, opened
 from kvratchet.events import LogError
 from kvratchet.fsm import NEW, Data, Machine, Upgrade, edge
 
+pytestmark = pytest.mark.usefixtures("records_or_snapshot")
+
 
 class WithCoupon(Order):
     coupon: str = ""
@@ -131,3 +133,16 @@ def test_an_upgrade_lets_a_new_field_take_the_name_of_a_removed_one(tmp_path):
         with opened(machine, tmp_path / "shop.db") as node:
             node.submit(machine, "a", Placed())
     assert repr(node.get(machine, "a").data.coupon) == "0.0"
+
+
+def test_a_field_comes_back_with_its_value_in_a_class_that_omits_defaults(tmp_path):
+    def machine_with(*fields):
+        data = msgspec.defstruct("Sparse", [(name, int, 0) for name in fields], bases=(Data,), omit_defaults=True)
+        fill = edge(NEW, Paid, "open", apply=lambda *_: data(*range(1, len(fields) + 1)))
+        return Machine("m", data=data, states=[OPEN], edges=[fill])
+
+    with opened(machine := machine_with("a", "b"), tmp_path / "m.db") as node:
+        node.submit(machine, "k", Paid())
+    opened(machine_with("a"), tmp_path / "m.db").close()
+    with opened(machine, tmp_path / "m.db") as node:
+        assert node.get(machine, "k").data.b == 2

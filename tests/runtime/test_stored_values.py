@@ -13,6 +13,8 @@ from reopening import OPEN, opened
 from kvratchet.events import Failure
 from kvratchet.fsm import FAILED, NEW, Data, Machine, State, edge, replace
 
+pytestmark = pytest.mark.usefixtures("records_or_snapshot")
+
 NOON = datetime(2026, 1, 1, 12, tzinfo=timezone(timedelta(hours=2)))
 Color = StrEnum("Color", "red")
 
@@ -53,6 +55,17 @@ def test_defaults_and_the_names_of_states_look_the_same_before_and_after_a_resta
         node.submit(machine, "a", Paid())
     with opened(machine, tmp_path / "m.db") as again:
         assert repr(again.get(machine, "a")) == repr(node.get(machine, "a"))
+
+
+def test_data_stays_read_only_after_a_restart(tmp_path):
+    class Basket(Data):
+        items: list[int] = msgspec.field(default_factory=list)
+
+    machine = Machine("m", data=Basket, states=[OPEN], edges=[edge(NEW, Paid, "open", apply=lambda *_: Basket([1]))])
+    with opened(machine, tmp_path / "m.db") as node:
+        node.submit(machine, "a", Paid())
+    with opened(machine, tmp_path / "m.db") as again, pytest.raises(TypeError, match="cannot be changed in place"):
+        again.get(machine, "a").data.items.append(2)
 
 
 @pytest.mark.parametrize("failure", [Failure(404, "not found"), Failure("declined", ValueError())])
