@@ -155,7 +155,7 @@ class AttemptRun:
         except CallError as error:
             raise self._broken(self._worker, self.role, error) from None
         except EngineError as error:
-            error.role = self.role  # No other engine has been called yet.
+            error.role = self.role  # The error is this engine's, since prefill has not begun.
             raise
         if request.answer_id is not None:
             self._start_of_answer = b'{"id":' + msgspec.json.encode(request.answer_id)

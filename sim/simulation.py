@@ -177,7 +177,7 @@ class Simulation(Environment):
 
         If there is neither, the test presumably wants a peer that does not exist.
         """
-        similar = get_close_matches(unknown, [*map(node_name_of, self.nodes), *self.leases], cutoff=0.8)
+        similar = get_close_matches(unknown, [*map(node_name_of, self.nodes), *self.leases], cutoff=0.7)
         dialers = (process.name for processes in self.registry.watchers.values() for process in processes)
         talkers = {*map(node_name_of, (*self.control_plane.senders, *dialers))}
         busy = (node_name_of(name) for name, node in self.nodes.items() if _has_used_a_protocol(node))

@@ -110,8 +110,8 @@ class World(Handle[Simulation]):
 
         A node that has `listen` or standbys must be added before this call. If no node ever gets the name, nobody
         listens at the address. If a message goes there and the name looks like a typo, leaving the `with` block raises
-        `ValueError`. It looks like one if it resembles a node's name, or if some node has opened a room or the like and
-        has never sent a message.
+        `ValueError`. A name looks like a typo if it resembles a node's name. It also does if some node has opened a
+        room or served a request, yet has never talked to another node, since that node was probably meant.
         """
         address = self._impl.nodes.address(name)
         self._impl.given_addresses.setdefault(name, address)

@@ -206,6 +206,7 @@ def test_a_loop_cannot_pass_by_never_being_run(loop, error):
         (lambda world: world.inject(Crash(nodes=["b"], at_s=100)), "names 'b'; the nodes are a"),
         (lambda world: world.inject(Skew(nodes=["b"], by_s=1)) or world.heal(), "names 'b'; the nodes are a"),
         (lambda world: receive(world.node("decode"), world.address("decod")), "did you mean 'decode'"),
+        (lambda world: receive(world.node("bank"), world.address("bnak")), "did you mean 'bank'"),
         (lambda world: receive(world.node("decode"), "decod"), "no node is named 'decod'; did you mean 'decode'"),
         (lambda world: send(world.node("a")) and receive(world.node("d"), world.address("p")), "did you mean 'a'"),
         (lambda world: world.address("b") and world.node("b", listen="tcp://b:1"), "then added at tcp://b:1"),
