@@ -3,12 +3,13 @@
 Most fields are stored by name. But a named tuple is stored by position, an enum by value, and some defaults not at all.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from msgspec import UNSET, inspect
+from msgspec import UNSET, inspect, structs
 
 from .machine import Machine
+from .upgrade import Upgrade
 
 
 def meanings(machine: Machine[Any], *, all_defaults: bool = False) -> dict[str, str]:
@@ -22,11 +23,36 @@ def meanings(machine: Machine[Any], *, all_defaults: bool = False) -> dict[str, 
     }
 
 
-def changed_meaning(machine: Machine[Any], stored: Mapping[str, str]) -> str | None:
-    """Describe a part that the machine would read otherwise than it was stored, if there is one."""
+def check_meanings(machine: Machine[Any], stored: Mapping[str, str], upgrades: Sequence[Upgrade]) -> None:
+    """Raise `ValueError` if the machine would read a part otherwise than it was stored, and no upgrade names it.
+
+    An upgrade must name the field, because it may have been written for another change.
+    """
     now = meanings(machine, all_defaults=True)
-    changed = (f"{name} was {was}, and is now {now[name]}" for name, was in stored.items() if now.get(name, was) != was)
-    return next(changed, None)
+    named = [field for upgrade in upgrades for field in upgrade.changed_fields]
+    changed = [name for name, was in stored.items() if now.get(name, was) != was and not _is_in(name, named)]
+    if changed:
+        name, fields = changed[0], sorted({_top_field(each) for each in changed})
+        raise ValueError(
+            f"{name} was {stored[name]}, and is now {now[name]}, so stored values would change; add an Upgrade that"
+            f" converts them, and give it changed_fields={fields}"
+        )
+
+
+def of_removed_fields(machine: Machine[Any], stored: Mapping[str, str]) -> dict[str, str]:
+    """Return the stored descriptions of the parts that lie in fields which the data's class no longer has."""
+    fields = [f"data.{field.encode_name}" for field in structs.fields(machine.initial_data)]
+    return {name: was for name, was in stored.items() if _is_in(name, ["data"]) and not _is_in(name, fields)}
+
+
+def _is_in(name: str, fields: Iterable[str]) -> bool:
+    """Return whether a part is one of these fields, or lies in one. A part's name ends with its dotted path."""
+    return any(f" {field}." in f"{name}." for field in fields)
+
+
+def _top_field(name: str) -> str:
+    words, _, path = name.partition(".")
+    return f"{words.rpartition(' ')[2]}.{path.partition('.')[0]}"
 
 
 def _parts(info: Any, path: str, enclosing: tuple[type, ...], all_defaults: bool) -> Iterator[tuple[str, str]]:

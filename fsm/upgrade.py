@@ -38,11 +38,18 @@ class Upgrade:
     """For each state that is renamed or retired, the state that its entities are in from now on."""
     retired_events: Sequence[str] = ()
     """The tags of the events that the machine no longer has. Followers and `read_log` give them as dicts."""
+    changed_fields: Sequence[str] = ()
+    """The fields whose stored values would now mean something else, and which `data` or `event` therefore converts.
+
+    That is so once an enum has other values, a named tuple another order, or a class that omits defaults another
+    default. Write `"data.size"` for a field of the data, and `"Placed.size"` for a field of an event.
+    """
 
     def __post_init__(self) -> None:
         check_functions("an upgrade", data=self.data, event=self.event)
-        if isinstance(self.retired_events, str):
-            object.__setattr__(self, "retired_events", (self.retired_events,))
+        for name in ("retired_events", "changed_fields"):
+            if isinstance(single := getattr(self, name), str):
+                object.__setattr__(self, name, (single,))
 
 
 def pending_upgrades(upgrades: Sequence[Upgrade], done: int) -> Sequence[Upgrade]:
@@ -99,10 +106,13 @@ def decode_stored(
             f"its {kind} has the field {min(renamed)}, but {type(value).__name__} has {min(gained)} instead;"
             f" to rename or drop the field, {_remedy(kind)}"
         )
+    unconverted = before.keys() - lost
     if stored is not original:
-        if dropped := (gained - removed) & fields_of(original).keys():
+        earlier = fields_of(original)
+        if dropped := (gained - removed) & earlier.keys():
             raise ValueError(f"its upgrade leaves out the field {min(dropped)}, which would fall back to its default")
-    elif altered := [p for p in before.keys() - lost if not _is_kept(before[p], after[p])]:
+        unconverted = {path for path in unconverted if earlier.get(path) == before[path]}
+    if altered := [path for path in unconverted if not _is_kept(before[path], after[path])]:
         raise ValueError(f"the field {min(altered)} of its {kind} would not read as it was stored; {_remedy(kind)}")
     return value, lost, gained
 

@@ -45,6 +45,8 @@ class UserStore(EntityStore[D]):
         """The fingerprint of the code that wrote a log of format 1, if that code is not the machine's."""
         self.was_format_1 = False
         """Whether any of the entities come from a log of format 1."""
+        self.removed_meanings: dict[str, str] = {}
+        """What the values of removed fields left to the code that stored them, as `stored_meanings.py` describes it."""
         self._deadlines: dict[str, dict[str, float]] = {}
         """By key and state, the deadlines that functions have computed. An inner dict is replaced, never changed."""
         self._removed: dict[str, bytes] = {}
@@ -61,6 +63,10 @@ class UserStore(EntityStore[D]):
         self._undecoded: dict[str, StoredData] = {}
         self._old_shapes: dict[str, StoredData] = {}
         """The stored form of data that decoding has altered. Later records hold changes to that form."""
+
+    @property
+    def has_removed_values(self) -> bool:
+        return bool(self._removed)
 
     def get(self, key: str) -> Entity[D] | None:
         if key in self._undecoded:
@@ -273,7 +279,10 @@ class UserStore(EntityStore[D]):
             self.differs_from_log = True
 
     def _limit_evictions(self, now: float) -> None:
-        """Apply a lowered `tombstone_s` to the loaded tombstones. They go first, so they would hold up newer ones."""
+        """Apply a lowered `tombstone_s` to the loaded tombstones.
+
+        Tombstones are evicted oldest first, so an old one with a late time would delay all newer ones.
+        """
         tombstones, keep_s = self.tombstones, self.machine.tombstone_s
         if self._evictions and max(self._evictions)[0] > now + keep_s:
             limited = ((min(at, max(now, tombstones[key].since) + keep_s), key) for at, key in self._evictions)

@@ -12,7 +12,7 @@ from ...fsm import Entity, Machine
 from ...fsm.engine import Engine
 from ...fsm.entity_store import StoreSnapshot
 from ...fsm.replay import other_code_message
-from ...fsm.stored_meanings import changed_meaning, meanings
+from ...fsm.stored_meanings import check_meanings, meanings, of_removed_fields
 from ...fsm.upgrade import pending_upgrades
 from ...fsm.user_store import UserStore
 from .fingerprint import fingerprint
@@ -30,7 +30,13 @@ def capture(engine: Engine, time: float) -> Callable[[], bytes]:
     """
     node, seq = engine.last_writer, engine.seq
     saved = {store.machine: store.snapshot() for store in engine.stores.values()}
-    return lambda: encode(Snapshot(node, seq, time, {m.name: _to_section(m, each) for m, each in saved.items()}))
+    described = {store.machine: _meanings_of(store) for store in engine.user_stores}
+
+    def encoded() -> bytes:
+        sections = {m.name: _to_section(m, contents, described.get(m, {})) for m, contents in saved.items()}
+        return encode(Snapshot(node, seq, time, sections))
+
+    return encoded
 
 
 def restore(engine: Engine, snapshot: Snapshot) -> None:
@@ -47,6 +53,7 @@ def restore(engine: Engine, snapshot: Snapshot) -> None:
             continue
         section = sections[store]
         store.load_snapshot(contents, section.upgrades or 0)
+        store.removed_meanings = of_removed_fields(store.machine, section.meanings)
         if section.upgrades is None:
             store.differs_from_log = store.was_format_1 = True  # Format 1 leaves the defaults to the code.
             is_same_code = section.fingerprint == fingerprint(store.machine)
@@ -68,10 +75,15 @@ def has_meanings(snapshot: Snapshot | None, engine: Engine) -> bool:
     """Return whether the snapshot says all that the values of users' machines leave to today's code."""
     sections = snapshot.machines if snapshot else {}
     stored = {name: section.meanings for name, section in sections.items()}
-    return all(stored.get(store.name, {}) == meanings(store.machine) for store in engine.user_stores)
+    return all(stored.get(store.name, {}) == _meanings_of(store) for store in engine.user_stores)
 
 
-def _to_section(machine: Machine[Any], contents: StoreSnapshot[Any]) -> Section:
+def _meanings_of(store: UserStore[Any]) -> dict[str, str]:
+    """Return what the store's values leave to its code. That includes the values that are kept for removed fields."""
+    return meanings(store.machine) | (store.removed_meanings if store.has_removed_values else {})
+
+
+def _to_section(machine: Machine[Any], contents: StoreSnapshot[Any], described: dict[str, str]) -> Section:
     """Encode one machine's part of a snapshot."""
 
     def chunks(entities: list[Entity[Any]]) -> list[Raw]:
@@ -89,7 +101,7 @@ def _to_section(machine: Machine[Any], contents: StoreSnapshot[Any]) -> Section:
         contents.gone,
         None if machine.is_built_in else len(machine.upgrades),
         contents.deadlines,
-        {} if machine.is_built_in else meanings(machine),
+        described,
         contents.removed,
     )
 
@@ -119,9 +131,9 @@ def _from_section(machine: Machine[Any], section: Section) -> StoreSnapshot[Any]
     if is_format_1 and section.fingerprint not in (fingerprint(machine), *machine.accepts):
         raise ValueError(other_code_message(machine.name, section.fingerprint))
     try:
-        is_upgraded = pending_upgrades(machine.upgrades, section.upgrades or 0)
-        if section.meanings and not is_upgraded and (change := changed_meaning(machine, section.meanings)):
-            raise ValueError(f"{change}, so stored values would change; add an Upgrade that converts them")
+        upgrades = pending_upgrades(machine.upgrades, section.upgrades or 0)
+        if section.meanings:
+            check_meanings(machine, section.meanings, upgrades)
         data = machine.initial_data.__class__ if machine.is_built_in else Raw
         open, tombstones = (
             [entity for chunk in chunks for entity in _decode_chunk(chunk, data)]

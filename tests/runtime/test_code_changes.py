@@ -201,10 +201,12 @@ def test_a_log_of_format_1_refuses_new_code_until_the_machine_accepts_it(format_
     assert totals(dearer(accepts=accepts), format_1) == totals(dearer(), format_1) != {}
 
 
-def holding(kind, value, **config):
+def holding(kind, value, **options):
     """Return a machine whose data has one field of that type, and whose opening edge sets it."""
-    data = msgspec.defstruct("Holder", [("field", kind, None)], bases=(Data,), **config)
-    return Machine("m", data=data, states=[OPEN], edges=[edge(NEW, Paid, "open", apply=lambda *_: data(value))])
+    data = msgspec.defstruct("Holder", [("field", kind, None)], bases=(Data,))
+    return Machine(
+        "m", data=data, states=[OPEN], edges=[edge(NEW, Paid, "open", apply=lambda *_: data(value))], **options
+    )
 
 
 def price(*fields):
@@ -212,9 +214,9 @@ def price(*fields):
     return holding(kind | None, kind(*range(len(fields))))
 
 
-def size(names):
+def size(names, **options):
     kind = Enum("Size", names)
-    return holding(kind | None, kind.large)
+    return holding(kind | None, kind.large, **options)
 
 
 def tax(default, **config):
@@ -232,13 +234,41 @@ def tax(default, **config):
         (holding(list[int] | None, [1, 1]), holding(set[int] | None, None), "field of its data would not read as"),
     ],
 )
-def test_a_change_that_would_alter_a_stored_value_is_refused(tmp_path, old, new, message):
+@pytest.mark.parametrize("upgrades", [[], [Upgrade(states={"old": "open"})], [Upgrade(data=dict)]])
+def test_a_change_that_would_alter_a_stored_value_is_refused(tmp_path, old, new, message, upgrades):
+    new = Machine("m", data=type(new.initial_data), states=[OPEN], edges=[edge(NEW, Paid, "open")], upgrades=upgrades)
     with opened(old, tmp_path / "m.db") as node:
         node.submit(old, "a", Paid())
     with pytest.raises(LogError, match=re.escape(message) + ".*Upgrade"):
         opened(new, tmp_path / "m.db")
     with opened(old, tmp_path / "m.db") as again:
         assert again.get(old, "a") == node.get(old, "a")
+
+
+def test_an_upgrade_that_names_a_changed_field_converts_it(tmp_path):
+    def renumbered(named):
+        upgrade = Upgrade(data=lambda data: {"field": data["field"] + 1}, changed_fields=named)
+        return size("small medium large", upgrades=[upgrade])
+
+    with opened(old := size("small large"), tmp_path / "m.db") as node:
+        node.submit(old, "a", Paid())
+    with pytest.raises(LogError, match=re.escape("changed_fields=['data.field']")):
+        opened(renumbered(["data.fie", "Paid.field"]), tmp_path / "m.db")
+    for _ in range(2):
+        with opened(new := renumbered("data.field"), tmp_path / "m.db") as node:
+            assert node.get(new, "a").data.field.name == "large"
+
+
+def test_a_removed_field_cannot_come_back_with_another_meaning(tmp_path):
+    with opened(old := size("small large"), tmp_path / "m.db") as node:
+        node.submit(old, "a", Paid())
+    for key in "bc":
+        with opened(without := Machine("m", states=[OPEN], edges=[edge(NEW, Paid, "open")]), tmp_path / "m.db") as node:
+            node.submit(without, key, Paid())
+    with pytest.raises(LogError, match=r"the value of large in data\.field was 2, and is now 3"):
+        opened(size("small medium large"), tmp_path / "m.db")
+    with opened(old, tmp_path / "m.db") as node:
+        assert node.get(old, "a").data.field.name == "large"
 
 
 def test_an_upgrade_may_not_lose_a_field_by_mistake(path):
