@@ -6,7 +6,7 @@ import sys
 
 import anyio
 import pytest
-from helpers import eventually, filled, kvratchet
+from helpers import eventually, filled, free_address, kvratchet
 
 from kvratchet.runtime import Coordinator, Device, Node, Router, Worker, kv_affinity
 
@@ -135,5 +135,6 @@ def test_a_timeout_says_what_is_waited_for():
     with Node("n") as node:
         with pytest.raises(TimeoutError, match="waits for a prefill and a decode worker"):
             Coordinator(node).submit(1, prompt_tokens=1, output_tokens=1).wait(0)
-        with pytest.raises(TimeoutError, match=f"for the sender to open the room; its source is {node.address}"):
-            node.receiver(1, node.register("kv", filled()), [0], source=node.address).wait(0)
+        silent = free_address()  # An answer from the source would change the message.
+        with pytest.raises(TimeoutError, match=f"for the sender to open the room; its source is {silent}"):
+            node.receiver(1, node.register("kv", filled()), [0], source=silent).wait(0)
