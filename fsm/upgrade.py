@@ -41,8 +41,8 @@ class Upgrade:
     changed_fields: Sequence[str] = ()
     """The fields whose stored values would now mean something else, and which `data` or `event` therefore converts.
 
-    That is so once an enum has other values, a named tuple another order, or a class that omits defaults another
-    default. Write `"data.size"` for a field of the data, and `"Placed.size"` for a field of an event.
+    Name a field if you have renumbered its enum, reordered its named tuple, or changed its default in a class with
+    `omit_defaults=True`. Write `"data.size"` for a field of the data, and `"Placed.size"` for a field of an event.
     """
 
     def __post_init__(self) -> None:

@@ -46,7 +46,7 @@ class UserStore(EntityStore[D]):
         self.was_format_1 = False
         """Whether any of the entities come from a log of format 1."""
         self.removed_meanings: dict[str, str] = {}
-        """What the values of removed fields left to the code that stored them, as `stored_meanings.py` describes it."""
+        """The enum values, tuple orders and unstored defaults that removed fields had when they were stored."""
         self._deadlines: dict[str, dict[str, float]] = {}
         """By key and state, the deadlines that functions have computed. An inner dict is replaced, never changed."""
         self._removed: dict[str, bytes] = {}

@@ -79,7 +79,7 @@ def has_meanings(snapshot: Snapshot | None, engine: Engine) -> bool:
 
 
 def _meanings_of(store: UserStore[Any]) -> dict[str, str]:
-    """Return what the store's values leave to its code. That includes the values that are kept for removed fields."""
+    """Return the enum values, tuple orders and unstored defaults of a store's fields, removed ones included."""
     return meanings(store.machine) | (store.removed_meanings if store.has_removed_values else {})
 
 

@@ -21,7 +21,7 @@ _ERRORS_ARE_OF_MEANS = (
     " so leave room in the rate, as with --rate 1.3"
 )
 _NOTABLE_SHARE = 0.01
-"""The share of long requests from which they are worth a warning, because so many can set the p99."""
+"""Warn if at least this share of the requests is unusually long, because that many can set the p99."""
 _MIN_LIFETIMES = 10
 """A trace should last at least this many times a request's mean latency."""
 REQUEST_KEYS = (
