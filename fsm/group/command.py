@@ -149,7 +149,7 @@ def _time_left(command: Entity[CommandData]) -> float:
     return min(left_s, issue.grace_s) if command.state == FAILING else left_s
 
 
-def _not_started_failure(*_: object) -> Failure:
+def not_started_failure(*_: object) -> Failure:
     return Failure("not_started", "an earlier command was still running at its deadline, so no rank ran it")
 
 
@@ -182,7 +182,7 @@ COMMAND: Machine[CommandData] = BuiltInMachine(
         edge(FAILED, Ran, STAY, when=CommandData.is_awaited, apply=CommandData.record_late_answer),
         *(ignore(_STARTED, answer, "repeated") for answer in (Running, Ran)),
 
-        edge(QUEUED, Expired, FAILED, failure=_not_started_failure),
+        edge(QUEUED, Expired, FAILED, failure=not_started_failure),
         edge(RUNNING, Expired, FAILED, apply=CommandData.time_out, failure=_deadline_failure),
         edge(FAILING, Expired, FAILED, failure=_cause),
         edge((QUEUED, RUNNING, FAILING), Abandon, FAILED, apply=CommandData.abandon),

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...events import Failure, KvratchetError
-from ...fsm.group.command import COMMAND, DONE, QUEUED, Abandon, CommandData, Issue, Start
+from ...fsm.group.command import COMMAND, DONE, QUEUED, Abandon, CommandData, Issue, Start, not_started_failure
 from ...fsm.group.group import GROUP, Close, Exited, Form, GroupData
 from ...fsm.group.protocol import CLOSED_FAILURE, RankFailure, member_name
 from ...fsm.table import FAILED, Entity, Fail
+from ...fsm.timers import MIN_DEADLINE_S
 from ..core import Waiting, blocking, check_timeout
 from ..handles import EntityHandle, check_listens, host_of, impl_of, unpack
 from ..node import Node
@@ -190,7 +191,7 @@ class GroupLeader(EntityHandle[GroupData]):
             if command.data.is_settled():
                 del self._commands[command.key], self._ended[command.key]
         if self._commands and self._running not in self._commands:
-            host.submit(COMMAND, next(iter(self._commands)), self._next_start())
+            self._start(next(iter(self._commands.values())))
         if self.on_change is not None:
             host.to_refresh[self.on_change] = None
         was_open = self in self._open_handles
@@ -207,6 +208,13 @@ class GroupLeader(EntityHandle[GroupData]):
 
     def _end_with_node(self) -> None:
         self.submit(Close())
+
+    def _start(self, command: Entity[CommandData]) -> None:
+        """Start a queued command, or fail it if its deadline has come. Its caller would not wait for the result."""
+        issue = command.data.issue
+        assert issue is not None
+        has_time = issue.due_at - self.host.now() >= MIN_DEADLINE_S
+        self.host.submit(COMMAND, command.key, self._next_start() if has_time else Fail(not_started_failure()))
 
     def _next_start(self) -> Start:
         return Start(self._last_serial + 1, self.entity.data.peers)

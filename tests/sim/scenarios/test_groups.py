@@ -103,6 +103,18 @@ def test_a_command_that_expires_behind_another_runs_on_no_rank(ranks):
         assert works(group) and ranks.ran == [["bad", "next"]] * 3
 
 
+@pytest.mark.parametrize("spare_s", [0, 0.0005])
+def test_a_command_whose_turn_comes_at_its_deadline_runs_on_no_rank(world, ranks, spare_s):
+    with ranks.adopt() as group:
+        began = world.now()
+        group.call("work", {"tag": "slow", "takes": {1: 4}})
+        due = 2 * world.now() - began + spare_s
+        error_of(group, timeout=1, takes={1: 4})
+        error = error_of(group, timeout=due - world.now(), tag="never")
+        assert error.failure.code == "not_started" and world.now() <= due + 1e-6
+        assert works(group) and ranks.ran == [["slow", "bad", "next"]] * 3
+
+
 def test_a_command_that_reached_some_ranks_before_its_deadline_reaches_the_rest(world, ranks):
     with ranks.adopt() as group:
         MessageInterceptor(world).lose("Run", to="rank-1", times=2)
