@@ -27,6 +27,10 @@ class _ProgressSample:
     progress: int
     probes_without_progress: int = 0
     """The number of probes that the worker has answered while it had work to do."""
+    counted_beat: int = -1
+    """The heartbeat of the last of those probes."""
+    attempts: frozenset[str] = frozenset()
+    """The attempts that the worker had at that probe."""
     stalls: int = 0
     """The number of times that it was declared stalled. Each one doubles the wait for another chance."""
     unread_pulses: int = 0
@@ -80,12 +84,25 @@ class StallDetector:
                 self._engine.submit(WORKER, load.key, Moving(), now)
         elif pulse.waiting or has_recovered:
             sample.probes_without_progress = 0
-        elif load in self._busy and pulse.beat == self.beats - self.beats % self._beats_to_probe:
+        elif sample.counted_beat < pulse.beat == self.beats - self.beats % self._beats_to_probe:
+            self._count_probe(load, sample, pulse.beat, now)
+
+    def _count_probe(self, load: WorkerLoad, sample: _ProgressSample, beat: int, now: float) -> None:
+        """Count a probe that found no progress, and declare the worker stalled once there have been too many."""
+        if self._is_overdue(sample):
+            self._stall(load, sample, now)
+        elif load in self._busy:
             self._busy.remove(load)
+            has_old_work = not sample.attempts.isdisjoint(load.attempts)
             # Idle periods do not reset the count, or clients that give up early would hide a stall.
             sample.probes_without_progress += 1
-            if (sample.probes_without_progress - 1) * self._beats_to_probe >= self._beats_to_stall:
+            sample.counted_beat, sample.attempts = beat, frozenset(load.attempts)
+            # A worker whose work is all new may have recovered, so it has until the next probe to show progress.
+            if has_old_work and self._is_overdue(sample):
                 self._stall(load, sample, now)
+
+    def _is_overdue(self, sample: _ProgressSample) -> bool:
+        return (sample.probes_without_progress - 1) * self._beats_to_probe >= self._beats_to_stall
 
     def _stall(self, load: WorkerLoad, sample: _ProgressSample, now: float) -> None:
         self._stalled[load] = self.beats + math.ceil(self._beats_to_stall * 2**sample.stalls)

@@ -308,3 +308,26 @@ def test_a_hang_that_ended_just_short_of_a_stall_is_not_held_against_the_next_re
         request = submit_request(coordinator, "after it")
         world.run(4)
         assert (states(coordinator), request.attempts) == ({"u": "normal"}, 1)
+
+
+@pytest.mark.parametrize("has_recovered", [True, False])
+def test_new_work_gives_a_worker_that_has_nearly_stalled_until_the_next_probe(has_recovered):
+    with manual_cluster("u", stall_timeout=8) as (world, coordinator, workers):
+        with submit_request(coordinator, "during the hang", assign=False):
+            world.run(8.5)
+        world.run(9)
+        with submit_request(coordinator, "after it", assign=False) as request:
+            world.run(1)
+            assert (states(coordinator), request.state) == ({"u": "normal"}, "running")
+            if has_recovered:
+                workers["u"].progress()
+        world.run(2)
+        assert states(coordinator) == {"u": "normal" if has_recovered else "abnormal"}
+
+
+def test_a_stall_is_found_in_time_though_no_client_stays_for_long():
+    with manual_cluster("u", stall_timeout=8) as (world, coordinator, _):
+        for id in range(24):
+            with submit_request(coordinator, id, assign=False):
+                world.run(0.5)
+        assert states(coordinator) == {"u": "abnormal"}
