@@ -104,7 +104,7 @@ def decode_stored(
     if gained and (renamed := lost - removed):
         raise ValueError(
             f"its {kind} has the field {min(renamed)}, but {type(value).__name__} has {min(gained)} instead;"
-            f" to rename or drop the field, {_remedy(kind)}"
+            f" to rename or drop the field, {_remedy(kind)}; if newer code stored it, add it to the class"
         )
     unconverted = before.keys() - lost
     if stored is not original:

@@ -259,6 +259,40 @@ def test_an_upgrade_that_names_a_changed_field_converts_it(tmp_path):
             assert node.get(new, "a").data.field.name == "large"
 
 
+def test_an_upgrade_that_names_a_changed_field_of_an_event_converts_it(tmp_path):
+    def sized(names, *upgrades):
+        kind = Enum("Size", names)
+        event = msgspec.defstruct("Sized", [("size", kind)], bases=(Event,))
+        return Machine("m", states=[OPEN], edges=[edge(NEW, event, "open")], upgrades=upgrades), event(kind.large)
+
+    def renumbered(named):
+        upgrade = Upgrade(event=lambda event: event | {"size": event["size"] + 1}, changed_fields=named)
+        return sized("small medium large", upgrade)[0]
+
+    old, event = sized("small large")
+    with opened(old, tmp_path / "m.db") as node:
+        node.submit(old, "a", event)
+    with pytest.raises(LogError, match=re.escape("changed_fields=['Sized.size']")):
+        opened(renumbered("data.size"), tmp_path / "m.db")
+    opened(new := renumbered("Sized.size"), tmp_path / "m.db").close()
+    assert [record.event.size.name for record in read_log(tmp_path / "m.db", machines=[new])] == ["large"]
+
+
+def test_code_from_before_one_field_was_added_and_another_removed_is_told_what_to_add(tmp_path):
+    def machine(*names):
+        data = msgspec.defstruct("Fields", [(name, int, 0) for name in names], bases=(Data,))
+        opening = edge(NEW, Paid, "open", apply=lambda *_: data(*range(1, len(names) + 1)))
+        return Machine("m", data=data, states=[OPEN], edges=[opening])
+
+    for key, names in enumerate([["old"], ["old", "new"], ["new"]]):
+        with opened(code := machine(*names), tmp_path / "m.db") as node:
+            node.submit(code, str(key), Paid())
+    with pytest.raises(LogError, match=r"has the field new, .* if newer code stored it, add it to the class"):
+        opened(machine("old"), tmp_path / "m.db")
+    with opened(code := machine("old", "new"), tmp_path / "m.db") as node:
+        assert [(entity.data.old, entity.data.new) for entity in node.entities(code)] == [(1, 0), (1, 2), (0, 1)]
+
+
 def test_a_removed_field_cannot_come_back_with_another_meaning(tmp_path):
     with opened(old := size("small large"), tmp_path / "m.db") as node:
         node.submit(old, "a", Paid())
