@@ -28,9 +28,7 @@ class _ProgressSample:
     probes_without_progress: int = 0
     """The number of probes that the worker has answered while it had work to do."""
     counted_beat: int = -1
-    """The heartbeat of the last of those probes."""
-    attempts: frozenset[str] = frozenset()
-    """The attempts that the worker had at that probe."""
+    """The `beat` of the last probe that was counted in `probes_without_progress`."""
     stalls: int = 0
     """The number of times that it was declared stalled. Each one doubles the wait for another chance."""
     unread_pulses: int = 0
@@ -49,7 +47,7 @@ class StallDetector:
         self._loads = load_tracker.loads
         self._stall_s = stall_s
         self._beats_to_stall = stall_s / heartbeat_s
-        self._beats_to_probe = math.ceil(min(stall_s / _PROBES_PER_TIMEOUT, _MAX_PROBE_INTERVAL_S) / heartbeat_s)
+        self._beats_to_probe = max(1, int(min(stall_s / _PROBES_PER_TIMEOUT, _MAX_PROBE_INTERVAL_S) / heartbeat_s))
         self._samples: dict[WorkerLoad, _ProgressSample] = {}
         self._busy: set[WorkerLoad] = set()
         """The busy workers whose answer to the latest probe has not been counted yet."""
@@ -89,16 +87,16 @@ class StallDetector:
 
     def _count_probe(self, load: WorkerLoad, sample: _ProgressSample, beat: int, now: float) -> None:
         """Count a probe that found no progress, and declare the worker stalled once there have been too many."""
-        if self._is_overdue(sample):
+        if self._is_overdue(sample):  # It has used up the extra time that it was given below.
             self._stall(load, sample, now)
         elif load in self._busy:
             self._busy.remove(load)
-            has_old_work = not sample.attempts.isdisjoint(load.attempts)
+            was_idle = sample.counted_beat < beat - self._beats_to_probe
             # Idle periods do not reset the count, or clients that give up early would hide a stall.
             sample.probes_without_progress += 1
-            sample.counted_beat, sample.attempts = beat, frozenset(load.attempts)
-            # A worker whose work is all new may have recovered, so it has until the next probe to show progress.
-            if has_old_work and self._is_overdue(sample):
+            sample.counted_beat = beat
+            # A worker may have recovered while it was idle, so it then has until the next probe to show progress.
+            if self._is_overdue(sample) and not was_idle:
                 self._stall(load, sample, now)
 
     def _is_overdue(self, sample: _ProgressSample) -> bool:

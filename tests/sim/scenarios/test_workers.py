@@ -311,11 +311,12 @@ def test_a_hang_that_ended_just_short_of_a_stall_is_not_held_against_the_next_re
 
 
 @pytest.mark.parametrize("has_recovered", [True, False])
-def test_new_work_gives_a_worker_that_has_nearly_stalled_until_the_next_probe(has_recovered):
+def test_a_worker_that_nearly_stalled_before_it_was_idle_has_until_the_next_probe(has_recovered):
     with manual_cluster("u", stall_timeout=8) as (world, coordinator, workers):
         with submit_request(coordinator, "during the hang", assign=False):
             world.run(8.5)
         world.run(9)
+        MessageInterceptor(world).delay("Pulse", 0, 0.1)
         with submit_request(coordinator, "after it", assign=False) as request:
             world.run(1)
             assert (states(coordinator), request.state) == ({"u": "normal"}, "running")
@@ -325,9 +326,13 @@ def test_new_work_gives_a_worker_that_has_nearly_stalled_until_the_next_probe(ha
         assert states(coordinator) == {"u": "normal" if has_recovered else "abnormal"}
 
 
-def test_a_stall_is_found_in_time_though_no_client_stays_for_long():
-    with manual_cluster("u", stall_timeout=8) as (world, coordinator, _):
-        for id in range(24):
+@pytest.mark.parametrize("stall_s", [5, 8, 10, 30, 125])
+@pytest.mark.parametrize("hangs_at", [0.1, 2.1, 3.1])
+def test_a_stall_is_found_in_time_though_no_client_stays_for_long(stall_s, hangs_at):
+    with manual_cluster("u", stall_timeout=stall_s) as (world, coordinator, workers):
+        world.run(hangs_at)
+        workers["u"].progress()
+        for id in range(3 * stall_s):
             with submit_request(coordinator, id, assign=False):
                 world.run(0.5)
         assert states(coordinator) == {"u": "abnormal"}
