@@ -150,7 +150,7 @@ def _time_left(command: Entity[CommandData]) -> float:
 
 
 def not_started_failure(*_: object) -> Failure:
-    return Failure("not_started", "an earlier command was still running at its deadline, so no rank ran it")
+    return Failure("not_started", "it waited for an earlier command until its deadline, so no rank ran it")
 
 
 def _deadline_failure(command: CommandData, _: Expired) -> Failure:

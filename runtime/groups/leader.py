@@ -210,7 +210,7 @@ class GroupLeader(EntityHandle[GroupData]):
         self.submit(Close())
 
     def _start(self, command: Entity[CommandData]) -> None:
-        """Start a queued command, or fail it if its deadline has come. Its caller would not wait for the result."""
+        """Start a queued command. If its deadline has come, fail it instead, so that no rank runs it in vain."""
         issue = command.data.issue
         assert issue is not None
         has_time = issue.due_at - self.host.now() >= MIN_DEADLINE_S
