@@ -1,6 +1,6 @@
 """`Machine`, which holds the rules that all entities of one kind follow."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -10,8 +10,9 @@ from ..events.codec import EventCodec
 from .compiler import DefinitionError, check_functions, compile_table, index_states, rank_states
 from .frozen import check_can_freeze, frozen, may_be_mutable
 from .graph import to_mermaid, to_transitions
+from .stored_meanings import check_meanings, of_events
 from .table import NEW, D, Data, Entity, Row, State
-from .upgrade import Upgrade, read_event
+from .upgrade import Upgrade, pending_upgrades, read_event
 
 if TYPE_CHECKING:
     import transitions
@@ -116,6 +117,10 @@ class Machine(Generic[D]):
         """Internal: decode an event that was stored after that many upgrades. Raises `ValueError` if it is unfit."""
         decode = self.codec.decode
         return decode(stored) if self.is_built_in else read_event(self.upgrades, decode, stored, upgrades)
+
+    def check_events(self, meanings: Mapping[str, str], upgrades: int) -> None:
+        """Internal: raise `ValueError` if stored events would be misread. The arguments come from a snapshot."""
+        check_meanings(self, of_events(meanings), pending_upgrades(self.upgrades, upgrades))
 
     def __repr__(self) -> str:
         return f"<Machine {self.name}>"

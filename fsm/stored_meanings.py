@@ -4,15 +4,17 @@ Most fields are stored by name. But a named tuple is stored by position, an enum
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import UNSET, inspect, structs
 
-from .machine import Machine
-from .upgrade import Upgrade
+from .upgrade import Upgrade, converter_name
+
+if TYPE_CHECKING:
+    from .machine import Machine
 
 
-def meanings(machine: Machine[Any], *, all_defaults: bool = False) -> dict[str, str]:
+def meanings(machine: "Machine[Any]", *, all_defaults: bool = False) -> dict[str, str]:
     """Return a description of each such part, by its name. With `all_defaults`, also describe the stored defaults."""
     roots: dict[str, Any] = {str(kind.__struct_config__.tag): kind for kind in machine.events}
     roots["data"] = machine.initial_data.__class__
@@ -23,8 +25,8 @@ def meanings(machine: Machine[Any], *, all_defaults: bool = False) -> dict[str, 
     }
 
 
-def check_meanings(machine: Machine[Any], stored: Mapping[str, str], upgrades: Sequence[Upgrade]) -> None:
-    """Raise `ValueError` if the machine would read a part otherwise than it was stored, and no upgrade names it.
+def check_meanings(machine: "Machine[Any]", stored: Mapping[str, str], upgrades: Sequence[Upgrade]) -> None:
+    """Raise `ValueError` if the meaning of a part has changed since it was stored, and no upgrade names its field.
 
     An upgrade must name the field, because it may have been written for another change.
     """
@@ -33,14 +35,20 @@ def check_meanings(machine: Machine[Any], stored: Mapping[str, str], upgrades: S
     changed = [name for name, was in stored.items() if now.get(name, was) != was and not _is_in(name, named)]
     if changed:
         name, fields = changed[0], sorted({_top_field(each) for each in changed})
+        functions = " and ".join(sorted({f"{converter_name(field)}=" for field in fields}))
         raise ValueError(
             f"{name} was {stored[name]}, and is now {now[name]}, so stored values would change; add an Upgrade that"
-            f" converts them, and give it changed_fields={fields}"
+            f" converts them with {functions}, and give it changed_fields={fields}"
         )
 
 
-def of_removed_fields(machine: Machine[Any], stored: Mapping[str, str]) -> dict[str, str]:
-    """Return the stored descriptions of the parts that lie in fields which the data's class no longer has."""
+def of_events(stored: Mapping[str, str]) -> dict[str, str]:
+    """Return only those stored descriptions that are about events."""
+    return {name: was for name, was in stored.items() if not _is_in(name, ["data"])}
+
+
+def of_removed_fields(machine: "Machine[Any]", stored: Mapping[str, str]) -> dict[str, str]:
+    """Return only those stored descriptions that are about fields which were removed from the data."""
     fields = [f"data.{field.encode_name}" for field in structs.fields(machine.initial_data)]
     return {name: was for name, was in stored.items() if _is_in(name, ["data"]) and not _is_in(name, fields)}
 

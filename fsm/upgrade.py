@@ -9,7 +9,7 @@ from msgspec import Raw, msgpack
 
 from ..events.codec import UNREADABLE, encode
 from ..events.event import TAG_FIELD
-from .compiler import check_functions
+from .compiler import DefinitionError, check_functions
 from .encoded_fields import fields_of
 from .frozen import set_dataclass_defaults
 
@@ -39,7 +39,7 @@ class Upgrade:
     retired_events: Sequence[str] = ()
     """The tags of the events that the machine no longer has. Followers and `read_log` give them as dicts."""
     changed_fields: Sequence[str] = ()
-    """The fields whose stored values would now mean something else, and which `data` or `event` therefore converts.
+    """The fields whose stored values would now mean something else. Your `data` or `event` function must convert them.
 
     Name a field if you have renumbered its enum, reordered its named tuple, or changed its default in a class with
     `omit_defaults=True`. Write `"data.size"` for a field of the data, and `"Placed.size"` for a field of an event.
@@ -50,6 +50,14 @@ class Upgrade:
         for name in ("retired_events", "changed_fields"):
             if isinstance(single := getattr(self, name), str):
                 object.__setattr__(self, name, (single,))
+        for name in self.changed_fields:
+            if getattr(self, function := converter_name(name)) is None:
+                raise DefinitionError(f"an upgrade with {name!r} in changed_fields needs {function}= to convert it")
+
+
+def converter_name(changed_field: str) -> str:
+    """Return which of an upgrade's functions converts a field such as `data.size` or `Placed.size`."""
+    return "data" if changed_field.startswith("data.") else "event"
 
 
 def pending_upgrades(upgrades: Sequence[Upgrade], done: int) -> Sequence[Upgrade]:
@@ -104,7 +112,8 @@ def decode_stored(
     if gained and (renamed := lost - removed):
         raise ValueError(
             f"its {kind} has the field {min(renamed)}, but {type(value).__name__} has {min(gained)} instead;"
-            f" to rename or drop the field, {_remedy(kind)}; if newer code stored it, add it to the class"
+            f" to rename or drop the field, {_remedy(kind)}. If you are going back to older code, add the field"
+            f" {min(renamed)} to it instead"
         )
     unconverted = before.keys() - lost
     if stored is not original:

@@ -13,6 +13,7 @@ from ..codec import UNREADABLE
 from ..record import Record, VersionedRecord
 from .key_index import index_hash
 from .locations import open_log
+from .snapshot import latest_sections
 from .sql_log import PAGE_BYTES, SqlLog
 from .store import DamagedLogError, DroppedError, LogError, LogStore, RecordBatch
 
@@ -34,6 +35,8 @@ class EventReader(Protocol):
     name: str
 
     def read_event(self, stored: Raw, upgrades: int) -> Any: ...
+
+    def check_events(self, meanings: Mapping[str, str], upgrades: int) -> None: ...
 
 
 class UnfitEventError(LogError):
@@ -164,12 +167,24 @@ def read_log(
     def records_of(stream: str, start: int | None) -> Iterator[Record[Any]]:
         if start is not None:
             _check_kept(store, stream, start)
+        if readers:
+            _check_events(store, stream, readers)
         first = store.truncated_through(stream) if start is None else start
         for batch in _consecutive_batches(store, stream, first, may_skip=start is None):
             yield from decode_typed(store, batch, readers, first)
 
     with closing(open_log(path, "read")) as store:
         yield from _past_damage(records_of(stream, start) for stream, start in _starts(store, after).items())
+
+
+def _check_events(store: LogStore, stream: str, machines: Mapping[str, EventReader]) -> None:
+    """Raise `UnfitEventError` if a machine would misread stored events, as it does once an enum is renumbered."""
+    for name, section in latest_sections(store, stream).items():
+        try:
+            if section.meanings and name in machines:
+                machines[name].check_events(section.meanings, section.upgrades or 0)
+        except ValueError as error:
+            raise UnfitEventError(f"{store.name}: {stream} does not fit machine {name}: {error}") from None
 
 
 def _starts(store: LogStore, after: int | Mapping[str, int] | None) -> Mapping[str, int | None]:

@@ -32,7 +32,7 @@ class Section(Struct, frozen=True):
     deadlines: dict[str, dict[str, float]] = {}
     """By key and state, the deadlines that a user's functions have computed."""
     meanings: dict[str, str] = {}
-    """What the stored values of a user's machine leave to its code, such as the order of a named tuple's fields."""
+    """The enum values, tuple orders and unstored defaults with which a user's machine has stored its values."""
     removed: dict[str, bytes] = {}
     """By key, the encoded values of the fields that a user's data class no longer has."""
 

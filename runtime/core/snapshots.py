@@ -72,7 +72,7 @@ def matches_machines(snapshot: Snapshot | None, engine: Engine) -> bool:
 
 
 def has_meanings(snapshot: Snapshot | None, engine: Engine) -> bool:
-    """Return whether the snapshot says all that the values of users' machines leave to today's code."""
+    """Return whether the snapshot has today's enum values, tuple orders and unstored defaults of users' machines."""
     sections = snapshot.machines if snapshot else {}
     stored = {name: section.meanings for name, section in sections.items()}
     return all(stored.get(store.name, {}) == _meanings_of(store) for store in engine.user_stores)

@@ -15,7 +15,7 @@ from orders import Noted, Order, Paid, Placed, order_machine
 from reopening import OPEN, opened
 
 from kvratchet.events import Event, LogError, read_log
-from kvratchet.fsm import FAILED, NEW, STAY, Data, Machine, State, Upgrade, edge, replace
+from kvratchet.fsm import FAILED, NEW, STAY, Data, DefinitionError, Machine, State, Upgrade, edge, replace
 from kvratchet.runtime import Node
 
 pytestmark = pytest.mark.usefixtures("records_or_snapshot")
@@ -253,7 +253,7 @@ def test_an_upgrade_that_names_a_changed_field_converts_it(tmp_path):
     with opened(old := size("small large"), tmp_path / "m.db") as node:
         node.submit(old, "a", Paid())
     with pytest.raises(LogError, match=re.escape("changed_fields=['data.field']")):
-        opened(renumbered(["data.fie", "Paid.field"]), tmp_path / "m.db")
+        opened(renumbered(["data.fie"]), tmp_path / "m.db")
     for _ in range(2):
         with opened(new := renumbered("data.field"), tmp_path / "m.db") as node:
             assert node.get(new, "a").data.field.name == "large"
@@ -266,16 +266,31 @@ def test_an_upgrade_that_names_a_changed_field_of_an_event_converts_it(tmp_path)
         return Machine("m", states=[OPEN], edges=[edge(NEW, event, "open")], upgrades=upgrades), event(kind.large)
 
     def renumbered(named):
-        upgrade = Upgrade(event=lambda event: event | {"size": event["size"] + 1}, changed_fields=named)
+        upgrade = Upgrade(data=dict, event=lambda event: event | {"size": event["size"] + 1}, changed_fields=named)
         return sized("small medium large", upgrade)[0]
 
     old, event = sized("small large")
     with opened(old, tmp_path / "m.db") as node:
         node.submit(old, "a", event)
-    with pytest.raises(LogError, match=re.escape("changed_fields=['Sized.size']")):
+    advice = re.escape("with event=, and give it changed_fields=['Sized.size']")
+    with pytest.raises(LogError, match=advice):
         opened(renumbered("data.size"), tmp_path / "m.db")
+    with pytest.raises(LogError, match=advice):
+        next(read_log(tmp_path / "m.db", machines=[sized("small medium large")[0]]))
     opened(new := renumbered("Sized.size"), tmp_path / "m.db").close()
     assert [record.event.size.name for record in read_log(tmp_path / "m.db", machines=[new])] == ["large"]
+
+
+def test_events_are_read_though_the_data_needs_an_upgrade(tmp_path):
+    with opened(old := size("small large"), tmp_path / "m.db") as node:
+        node.submit(old, "a", Paid())
+    assert [record.event for record in read_log(tmp_path / "m.db", machines=[size("small medium large")])] == [Paid()]
+
+
+@pytest.mark.parametrize(("named", "given", "needed"), [("data.size", "event", "data"), ("Paid.size", "data", "event")])
+def test_a_changed_field_needs_the_function_that_converts_it(named, given, needed):
+    with pytest.raises(DefinitionError, match=f"'{named}' in changed_fields needs {needed}="):
+        Upgrade(**{given: dict}, changed_fields=[named])
 
 
 def test_code_from_before_one_field_was_added_and_another_removed_is_told_what_to_add(tmp_path):
@@ -287,7 +302,7 @@ def test_code_from_before_one_field_was_added_and_another_removed_is_told_what_t
     for key, names in enumerate([["old"], ["old", "new"], ["new"]]):
         with opened(code := machine(*names), tmp_path / "m.db") as node:
             node.submit(code, str(key), Paid())
-    with pytest.raises(LogError, match=r"has the field new, .* if newer code stored it, add it to the class"):
+    with pytest.raises(LogError, match=r"has the field new, .* going back to older code, add the field new to it"):
         opened(machine("old"), tmp_path / "m.db")
     with opened(code := machine("old", "new"), tmp_path / "m.db") as node:
         assert [(entity.data.old, entity.data.new) for entity in node.entities(code)] == [(1, 0), (1, 2), (0, 1)]
