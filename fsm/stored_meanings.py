@@ -4,17 +4,24 @@ Most fields are stored by name. But a named tuple is stored by position, an enum
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from msgspec import UNSET, inspect, structs
 
 from .upgrade import Upgrade, converter_name
 
-if TYPE_CHECKING:
-    from .machine import Machine
+
+class StoredTypes(Protocol):
+    """What this module needs of a `Machine`, which imports it."""
+
+    @property
+    def events(self) -> Iterable[Any]: ...
+
+    @property
+    def initial_data(self) -> Any: ...
 
 
-def meanings(machine: "Machine[Any]", *, all_defaults: bool = False) -> dict[str, str]:
+def meanings(machine: StoredTypes, *, all_defaults: bool = False) -> dict[str, str]:
     """Return a description of each such part, by its name. With `all_defaults`, also describe the stored defaults."""
     roots: dict[str, Any] = {str(kind.__struct_config__.tag): kind for kind in machine.events}
     roots["data"] = machine.initial_data.__class__
@@ -25,7 +32,7 @@ def meanings(machine: "Machine[Any]", *, all_defaults: bool = False) -> dict[str
     }
 
 
-def check_meanings(machine: "Machine[Any]", stored: Mapping[str, str], upgrades: Sequence[Upgrade]) -> None:
+def check_meanings(machine: StoredTypes, stored: Mapping[str, str], upgrades: Sequence[Upgrade]) -> None:
     """Raise `ValueError` if the meaning of a part has changed since it was stored, and no upgrade names its field.
 
     An upgrade must name the field, because it may have been written for another change.
@@ -47,7 +54,7 @@ def of_events(stored: Mapping[str, str]) -> dict[str, str]:
     return {name: was for name, was in stored.items() if not _is_in(name, ["data"])}
 
 
-def of_removed_fields(machine: "Machine[Any]", stored: Mapping[str, str]) -> dict[str, str]:
+def of_removed_fields(machine: StoredTypes, stored: Mapping[str, str]) -> dict[str, str]:
     """Return only those stored descriptions that are about fields which were removed from the data."""
     fields = [f"data.{field.encode_name}" for field in structs.fields(machine.initial_data)]
     return {name: was for name, was in stored.items() if _is_in(name, ["data"]) and not _is_in(name, fields)}
