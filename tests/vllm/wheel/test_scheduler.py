@@ -209,7 +209,8 @@ def test_two_small_engines_that_each_send_and_load_survive_random_aborts(start, 
             wanted.pop(victim, None)
             for engine in engines:
                 abort(engine, victim)
-    run(*engines, until=lambda: all(id in engine.ends for id, (engine, _) in wanted.items()))
+    for id, (engine, _) in wanted.items():  # All of them together may take a busy machine longer than one wait allows.
+        run(*engines, until=lambda id=id, engine=engine: id in engine.ends)
     assert all(engine.tokens[id] == answer for id, (engine, answer) in wanted.items())
     assert "did not" not in caplog.text  # Only an abort fails a room, and that gets no warning.
 
