@@ -8,6 +8,8 @@ import sys
 import pytest
 from helpers import ROOT, free_address, kvratchet
 
+from kvratchet.transports import REVOKED
+
 
 @pytest.mark.parametrize(
     ("prefill", "decode"),
@@ -28,7 +30,9 @@ def test_real_ranks_reshard_and_agree_over_gloo(prefill, decode, tmp_path):
     try:
         for group in groups:
             first, *others = (json.loads(process.communicate(timeout=90)[0].splitlines()[-1]) for process in group)
-            assert first["outcomes"] == ["SUCCESS", "the client left"] + ["SUCCESS"] * 38
+            # The sender may hear that a write was refused before it hears why.
+            aborted = (f"aborted: {why}" for why in ("the client left", REVOKED))
+            assert first["outcomes"] in [["SUCCESS", outcome] + ["SUCCESS"] * 38 for outcome in aborted]
             assert all(other == first for other in others)
     finally:
         for process in (*groups[0], *groups[1]):

@@ -49,7 +49,8 @@ with Node(
         for agreed in node.agree(dist.group.WORLD):
             history.append((step, agreed.id, agreed.status.name, agreed.releasable))
             if agreed.releasable:
-                outcomes[agreed.id] = agreed.failure.message if agreed.failure else agreed.status.name
+                failure = agreed.failure
+                outcomes[agreed.id] = f"{failure.code}: {failure.message}" if failure else agreed.status.name
                 if source and not agreed.failure:
                     assert torch.equal(
                         memory[:, [BLOCKS - 1 - agreed.id, agreed.id]], mine[:, [agreed.id, agreed.id + 1]]
