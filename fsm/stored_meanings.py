@@ -37,9 +37,8 @@ def check_meanings(machine: StoredTypes, stored: Mapping[str, str], upgrades: Se
 
     An upgrade must name the field, because it may have been written for another change.
     """
-    now = meanings(machine, all_defaults=True)
-    named = [field for upgrade in upgrades for field in upgrade.changed_fields]
-    changed = [name for name, was in stored.items() if now.get(name, was) != was and not _is_in(name, named)]
+    now = meanings(machine, all_defaults=True) if stored else {}
+    changed = [name for name, was in without_upgraded(stored, upgrades).items() if now.get(name, was) != was]
     if changed:
         name, fields = changed[0], sorted({_top_field(each) for each in changed})
         functions = " and ".join(sorted({f"{converter_name(field)}=" for field in fields}))
@@ -52,6 +51,12 @@ def check_meanings(machine: StoredTypes, stored: Mapping[str, str], upgrades: Se
 def of_events(stored: Mapping[str, str]) -> dict[str, str]:
     """Return only those stored descriptions that are about events."""
     return {name: was for name, was in stored.items() if not _is_in(name, ["data"])}
+
+
+def without_upgraded(stored: Mapping[str, str], upgrades: Sequence[Upgrade]) -> dict[str, str]:
+    """Return the stored descriptions, except those of the fields and events that the upgrades convert or retire."""
+    replaced = [name for upgrade in upgrades for name in (*upgrade.changed_fields, *upgrade.retired_events)]
+    return {name: was for name, was in stored.items() if not _is_in(name, replaced)}
 
 
 def of_removed_fields(machine: StoredTypes, stored: Mapping[str, str]) -> dict[str, str]:

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 Converter = Callable[[dict[str, Any]], dict[str, Any]]
 
+ROLLBACK_ADVICE = "If you are going back to older code, copy what it lacks from the newer code instead"
+
 _NO_PATHS = frozenset[str]()
 
 
@@ -39,10 +41,11 @@ class Upgrade:
     retired_events: Sequence[str] = ()
     """The tags of the events that the machine no longer has. Followers and `read_log` give them as dicts."""
     changed_fields: Sequence[str] = ()
-    """The fields whose stored values would now mean something else. Your `data` or `event` function must convert them.
+    """The fields whose enum you have renumbered, or whose named tuple you have reordered.
 
-    Name a field if you have renumbered its enum, reordered its named tuple, or changed its default in a class with
-    `omit_defaults=True`. Write `"data.size"` for a field of the data, and `"Placed.size"` for a field of an event.
+    Also name a field whose default you have changed in a class with `omit_defaults=True`. Write `"data.size"` for a
+    field of the data, and `"Placed.size"` for a field of an event. Your `data` or `event` function must convert these
+    fields. If no stored value needs to change, give `dict` as that function.
     """
 
     def __post_init__(self) -> None:
@@ -51,6 +54,8 @@ class Upgrade:
             if isinstance(single := getattr(self, name), str):
                 object.__setattr__(self, name, (single,))
         for name in self.changed_fields:
+            if type(name) is not str or "." not in name.strip("."):
+                raise DefinitionError(f"changed_fields takes names such as 'data.size' or 'Placed.size', not {name!r}")
             if getattr(self, function := converter_name(name)) is None:
                 raise DefinitionError(f"an upgrade with {name!r} in changed_fields needs {function}= to convert it")
 
@@ -63,7 +68,10 @@ def converter_name(changed_field: str) -> str:
 def pending_upgrades(upgrades: Sequence[Upgrade], done: int) -> Sequence[Upgrade]:
     """Return the upgrades for what was stored after `done` of them. Raises `ValueError` if there are too few."""
     if done > len(upgrades):
-        raise ValueError(f"the log has had {done} upgrades, but the machine lists {len(upgrades)}; put the others back")
+        raise ValueError(
+            f"the log has had {done} upgrades, but the machine lists {len(upgrades)}; copy the others from the newer"
+            " code, with the classes that they convert to and the functions that use those classes"
+        )
     return upgrades[done:]
 
 
@@ -102,8 +110,8 @@ def decode_stored(
     try:
         value = decode(stored)
     except (*UNREADABLE, TypeError) as error:
-        or_retire = ", or Upgrade(retired_events=...)" * (kind == "event")
-        raise ValueError(f"its {kind} no longer fits its class ({error}); {_remedy(kind)}{or_retire}") from None
+        remedy = _remedy(kind) + ", or Upgrade(retired_events=...)" * (kind == "event")
+        raise ValueError(f"its {kind} no longer fits its class ({error}); {remedy}. {ROLLBACK_ADVICE}") from None
     set_dataclass_defaults(value)
     if (again := encode(value)) == bytes(stored):
         return value, _NO_PATHS, _NO_PATHS
@@ -112,8 +120,8 @@ def decode_stored(
     if gained and (renamed := lost - removed):
         raise ValueError(
             f"its {kind} has the field {min(renamed)}, but {type(value).__name__} has {min(gained)} instead;"
-            f" to rename or drop the field, {_remedy(kind)}. If you are going back to older code, add the field"
-            f" {min(renamed)} to it instead"
+            f" to rename or drop the field, {_remedy(kind)}. If you are going back to older code, and no upgrade made"
+            f" the field {min(renamed)}, add it to the class instead"
         )
     unconverted = before.keys() - lost
     if stored is not original:

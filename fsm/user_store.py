@@ -20,7 +20,15 @@ from .outcome import AT_ONCE, FullRecord, Outcome
 from .state_index import StateIndex
 from .stored_data import LARGE_BYTES, Changes, DataWriter, StoredData
 from .table import FAILED, NEW, D, Entity, Row
-from .upgrade import Upgrade, converted, decode_if_unchanged, decode_stored, pending_upgrades, upgraded_state
+from .upgrade import (
+    ROLLBACK_ADVICE,
+    Upgrade,
+    converted,
+    decode_if_unchanged,
+    decode_stored,
+    pending_upgrades,
+    upgraded_state,
+)
 
 _NIL = Raw(encode(None))
 
@@ -47,6 +55,8 @@ class UserStore(EntityStore[D]):
         """Whether any of the entities come from a log of format 1."""
         self.removed_meanings: dict[str, str] = {}
         """The enum values, tuple orders and unstored defaults that removed fields had when they were stored."""
+        self.event_meanings: dict[str, str] = {}
+        """The same for the events in the log, which today's code may no longer have."""
         self._deadlines: dict[str, dict[str, float]] = {}
         """By key and state, the deadlines that functions have computed. An inner dict is replaced, never changed."""
         self._removed: dict[str, bytes] = {}
@@ -344,7 +354,7 @@ class UserStore(EntityStore[D]):
         if (state := self.states.get(name)) is None:
             raise ValueError(
                 f"its state {name} is gone or has children now; add"
-                f" Upgrade(states={{{name!r}: ...}}) to the machine's upgrades="
+                f" Upgrade(states={{{name!r}: ...}}) to the machine's upgrades=. {ROLLBACK_ADVICE}"
             )
         if is_closed and not state.final:
             raise ValueError(

@@ -158,8 +158,9 @@ def read_log(
 
     Raises:
         LogError: The log cannot be opened, has a newer format, or is damaged. Or retention has dropped records
-            that `after` asks for, or an event does not fit its class. It is raised during iteration. A damaged batch
-            ends its node's records, and the error that names it comes after the other nodes' records.
+            that `after` asks for, or an event does not fit its class, or a machine needs an `Upgrade` to read the log.
+            It is raised during iteration. A damaged batch ends its node's records, and the error that names it comes
+            after the other nodes' records.
         ValueError: `after` is a number although the log has several nodes, or it names a node that the log lacks.
     """
     readers = {machine.name: machine for machine in machines or ()}
@@ -181,7 +182,7 @@ def _check_events(store: LogStore, stream: str, machines: Mapping[str, EventRead
     """Raise `UnfitEventError` if a machine would misread stored events, as it does once an enum is renumbered."""
     for name, section in latest_sections(store, stream).items():
         try:
-            if section.meanings and name in machines:
+            if name in machines:
                 machines[name].check_events(section.meanings, section.upgrades or 0)
         except ValueError as error:
             raise UnfitEventError(f"{store.name}: {stream} does not fit machine {name}: {error}") from None

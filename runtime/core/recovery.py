@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
-from msgspec import Raw, structs
+from msgspec import Raw
 
 from ...events.log.reading import read_stream
 from ...events.log.snapshot import Snapshot, read_snapshot
@@ -58,9 +58,8 @@ class Recovery:
         for seq in (seq for seq in reversed(store.snapshots(stream)) if truncated_through <= seq <= until):
             try:
                 snapshot = read_snapshot(store, stream, seq)
-                wanted = {name: part for name, part in snapshot.machines.items() if name not in self.skipped}
                 with self.lock:
-                    restore(engine, structs.replace(snapshot, machines=wanted))
+                    restore(engine, snapshot, self.skipped)
             except DamagedLogError as error:
                 errors.append(error)
                 continue

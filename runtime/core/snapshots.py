@@ -1,6 +1,6 @@
 """Encodes an engine's state as a snapshot, and restores an engine from one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, cast
 
 from msgspec import Raw, msgpack
@@ -12,7 +12,7 @@ from ...fsm import Entity, Machine
 from ...fsm.engine import Engine
 from ...fsm.entity_store import StoreSnapshot
 from ...fsm.replay import other_code_message
-from ...fsm.stored_meanings import check_meanings, meanings, of_removed_fields
+from ...fsm.stored_meanings import check_meanings, meanings, of_events, of_removed_fields, without_upgraded
 from ...fsm.upgrade import pending_upgrades
 from ...fsm.user_store import UserStore
 from .fingerprint import fingerprint
@@ -39,14 +39,19 @@ def capture(engine: Engine, time: float) -> Callable[[], bytes]:
     return encoded
 
 
-def restore(engine: Engine, snapshot: Snapshot) -> None:
-    """Load a snapshot into the engine, skipping the machines that the engine lacks.
+def restore(engine: Engine, snapshot: Snapshot, rebuilt: Collection[str] = ()) -> None:
+    """Load a snapshot into the engine, skipping the machines that it lacks and the entities of those in `rebuilt`.
 
     Raises:
         ValueError: The snapshot does not fit a machine. The engine is then unchanged.
     """
     sections = {store: snapshot.machines[name] for name, store in engine.stores.items() if name in snapshot.machines}
-    decoded = {store: _from_section(store.machine, section) for store, section in sections.items()}
+    decoded = {store: _from_section(store.machine, sections[store]) for store in sections if store.name not in rebuilt}
+    events = {
+        store: _event_meanings(store.machine, sections[store]) for store in engine.user_stores if store in sections
+    }
+    for store, described in events.items():
+        store.event_meanings = described
     for store, contents in decoded.items():
         if not isinstance(store, UserStore):
             store.restore(contents)
@@ -80,7 +85,19 @@ def has_meanings(snapshot: Snapshot | None, engine: Engine) -> bool:
 
 def _meanings_of(store: UserStore[Any]) -> dict[str, str]:
     """Return the enum values, tuple orders and unstored defaults of a store's fields, removed ones included."""
-    return meanings(store.machine) | (store.removed_meanings if store.has_removed_values else {})
+    return store.event_meanings | meanings(store.machine) | (store.removed_meanings if store.has_removed_values else {})
+
+
+def _event_meanings(machine: Machine[Any], section: Section) -> dict[str, str]:
+    """Return the descriptions that still hold for stored events. Raises `ValueError` if the machine would misread them.
+
+    Later snapshots keep them, because the events stay in the log while code that lacks them runs.
+    """
+    try:
+        machine.check_events(section.meanings, done := section.upgrades or 0)
+    except ValueError as error:
+        raise ValueError(f"does not fit machine {machine.name}: {error}") from None
+    return without_upgraded(of_events(section.meanings), machine.upgrades[done:])
 
 
 def _to_section(machine: Machine[Any], contents: StoreSnapshot[Any], described: dict[str, str]) -> Section:
@@ -132,8 +149,7 @@ def _from_section(machine: Machine[Any], section: Section) -> StoreSnapshot[Any]
         raise ValueError(other_code_message(machine.name, section.fingerprint))
     try:
         upgrades = pending_upgrades(machine.upgrades, section.upgrades or 0)
-        if section.meanings:
-            check_meanings(machine, section.meanings, upgrades)
+        check_meanings(machine, section.meanings, upgrades)
         data = machine.initial_data.__class__ if machine.is_built_in else Raw
         open, tombstones = (
             [entity for chunk in chunks for entity in _decode_chunk(chunk, data)]

@@ -259,26 +259,86 @@ def test_an_upgrade_that_names_a_changed_field_converts_it(tmp_path):
             assert node.get(new, "a").data.field.name == "large"
 
 
-def test_an_upgrade_that_names_a_changed_field_of_an_event_converts_it(tmp_path):
-    def sized(names, *upgrades):
-        kind = Enum("Size", names)
-        event = msgspec.defstruct("Sized", [("size", kind)], bases=(Event,))
-        return Machine("m", states=[OPEN], edges=[edge(NEW, event, "open")], upgrades=upgrades), event(kind.large)
+def sized(names, *upgrades):
+    """Return a machine whose event `Sized` has an enum with these members, or has no field if there are none."""
+    event = msgspec.defstruct("Sized", [("size", Enum("Size", names))] if names else [], bases=(Event,))
+    return Machine("m", states=[OPEN], edges=[edge(NEW, event, "open")], upgrades=upgrades)
 
-    def renumbered(named):
-        upgrade = Upgrade(data=dict, event=lambda event: event | {"size": event["size"] + 1}, changed_fields=named)
-        return sized("small medium large", upgrade)[0]
 
-    old, event = sized("small large")
-    with opened(old, tmp_path / "m.db") as node:
-        node.submit(old, "a", event)
-    advice = re.escape("with event=, and give it changed_fields=['Sized.size']")
+def renumbered_event(named="Sized.size"):
+    upgrade = Upgrade(data=dict, event=lambda event: event | {"size": event["size"] + 1}, changed_fields=named)
+    return sized("small medium large", upgrade)
+
+
+@pytest.fixture
+def large_event(tmp_path, records_or_snapshot):
+    """A log with one event, whose size is `large`, with the value 2."""
+    with opened(machine := sized("small large"), tmp_path / "m.db") as node:
+        event = next(kind for kind in machine.events if kind.__name__ == "Sized")
+        node.submit(machine, "a", event(event.__annotations__["size"].large))
+    return tmp_path / "m.db"
+
+
+def without_sized(*upgrades):
+    return Machine("m", states=[OPEN], edges=[edge(NEW, Paid, "open")], upgrades=upgrades)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [sized("small large"), sized("small"), sized(""), without_sized()],
+    ids=["same code", "without the member", "without the field", "without the event"],
+)
+def test_a_renumbered_enum_of_an_event_needs_an_upgrade_that_names_it(large_event, between):
+    for _ in range(2):
+        opened(between, large_event).close()
+    advice, unconverted = (
+        re.escape("with event=, and give it changed_fields=['Sized.size']"),
+        sized("small medium large"),
+    )
     with pytest.raises(LogError, match=advice):
-        opened(renumbered("data.size"), tmp_path / "m.db")
+        opened(renumbered_event("data.size"), large_event)
     with pytest.raises(LogError, match=advice):
-        next(read_log(tmp_path / "m.db", machines=[sized("small medium large")[0]]))
-    opened(new := renumbered("Sized.size"), tmp_path / "m.db").close()
-    assert [record.event.size.name for record in read_log(tmp_path / "m.db", machines=[new])] == ["large"]
+        opened(unconverted, large_event, rebuild=[unconverted])
+    with pytest.raises(LogError, match=advice):
+        next(read_log(large_event, machines=[unconverted]))
+    for _ in range(2):
+        opened(new := renumbered_event(), large_event).close()
+        assert [record.event.size.name for record in read_log(large_event, machines=[new])] == ["large"]
+
+
+def test_a_rebuild_keeps_the_enum_values_of_old_events(large_event):
+    opened(between := sized(""), large_event, rebuild=[between]).close()
+    with pytest.raises(LogError, match=r"the value of large in Sized\.size was 2, and is now 3"):
+        opened(sized("small medium large"), large_event)
+
+
+def test_the_tag_of_a_retired_event_can_be_used_with_another_enum(large_event):
+    opened(without_sized(retire := Upgrade(retired_events="Sized")), large_event).close()
+    opened(new := sized("small medium large", retire), large_event).close()
+    assert [record.event for record in read_log(large_event, machines=[new])] == [{"@": "Sized", "size": 2}]
+
+
+def test_a_reader_that_lacks_an_upgrade_is_refused_at_once(path):
+    opened(order_machine(upgrades=[Upgrade(data=dict)]), path).close()
+    with pytest.raises(LogError, match="the log has had 1 upgrades, but the machine lists 0"):
+        next(read_log(path, machines=[order_machine()]))
+
+
+@pytest.mark.parametrize("named", ["size", "data.", 1])
+def test_a_changed_field_is_named_with_what_it_belongs_to(named):
+    with pytest.raises(DefinitionError, match=r"'data\.size' or 'Placed\.size', not "):
+        Upgrade(data=dict, event=dict, changed_fields=[named])
+
+
+def test_older_code_that_lacks_an_enum_member_or_a_state_is_told_to_copy_it(tmp_path):
+    with opened(new := size("small large"), tmp_path / "m.db") as node:
+        node.submit(new, "a", Paid())
+    other_state = Machine(
+        "m", data=type(new.initial_data), states=[State("b", rank=0, deadline=1)], edges=[edge(NEW, Paid, "b")]
+    )
+    for old in (holding(Enum("Size", "small") | None, None), other_state):
+        with pytest.raises(LogError, match="going back to older code, copy what it lacks from the newer code"):
+            opened(old, tmp_path / "m.db")
 
 
 def test_events_are_read_though_the_data_needs_an_upgrade(tmp_path):
@@ -302,7 +362,7 @@ def test_code_from_before_one_field_was_added_and_another_removed_is_told_what_t
     for key, names in enumerate([["old"], ["old", "new"], ["new"]]):
         with opened(code := machine(*names), tmp_path / "m.db") as node:
             node.submit(code, str(key), Paid())
-    with pytest.raises(LogError, match=r"has the field new, .* going back to older code, add the field new to it"):
+    with pytest.raises(LogError, match=r"has the field new, .* and no upgrade made the field new, add it"):
         opened(machine("old"), tmp_path / "m.db")
     with opened(code := machine("old", "new"), tmp_path / "m.db") as node:
         assert [(entity.data.old, entity.data.new) for entity in node.entities(code)] == [(1, 0), (1, 2), (0, 1)]
