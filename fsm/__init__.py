@@ -4,7 +4,8 @@
 - `machine.py` has `Machine`. `compiler.py` checks and completes its table, and `frozen.py` makes its data read-only.
 - `state_tree.py` holds a machine's states, which may be nested.
 - `engine.py` applies events, with an `entity_store.py` for each machine and the deadlines of `timers.py`.
-- `user_store.py` is the store of a user's machine. It has a `state_index.py`, and logs each event's `outcome.py`.
+- `outcome_store.py` steps a user's machine. It has a `state_index.py`, and logs each event's `outcome.py`.
+- `user_store.py` extends it to load the entities that a log holds.
 - `replay.py` applies stored records. `stored_data.py` encodes users' data, and `upgrade.py` converts old shapes.
 - `encoded_fields.py` lists the fields of a stored value, whose class may have changed.
 - `stored_meanings.py` notices a change of code that would give stored values another meaning.

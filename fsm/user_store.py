@@ -6,19 +6,18 @@ from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from typing import Any, cast
 
-from msgspec import Raw, msgpack, structs
+from msgspec import Raw, structs
 
-from ..events.codec import UNFIT, encode
+from ..events.codec import encode
 from ..events.errors import KvratchetError
 from ..events.event import TAG_FIELD, Event, Failure
-from ..events.record import Record
 from .encoded_fields import fields_of, top_fields
-from .entity_store import EntityStore, StoreSnapshot
-from .frozen import frozen, list_lengths
+from .entity_store import StoreSnapshot
+from .frozen import frozen
 from .machine import Machine
 from .outcome import AT_ONCE, FullRecord, Outcome
-from .state_index import StateIndex
-from .stored_data import LARGE_BYTES, Changes, DataWriter, StoredData
+from .outcome_store import OutcomeStore
+from .stored_data import StoredData
 from .table import FAILED, NEW, D, Entity, Row
 from .upgrade import (
     ROLLBACK_ADVICE,
@@ -30,23 +29,20 @@ from .upgrade import (
     upgraded_state,
 )
 
-_NIL = Raw(encode(None))
-
 
 class UnfitError(KvratchetError, ValueError):
     """A stored entity does not fit its machine as the machine is now."""
 
 
-class UserStore(EntityStore[D]):
-    """Adds read-only data, an index by state, and outcomes, which restore an entity without the machine's code.
+class UserStore(OutcomeStore[D]):
+    """Adds the loading of entities from a log, which other code of the machine may have written.
 
-    An entity that is loaded from a log has to fit the machine only when it is first used, or at `decode_all`. What it
-    looked like earlier in the log therefore need not fit.
+    An entity that is loaded has to fit the machine only when it is first used, or at `decode_all`. What it looked like
+    earlier in the log therefore need not fit.
     """
 
     def __init__(self, machine: Machine[D]) -> None:
         super().__init__(machine)
-        self.full_record = self._full_record
         self.differs_from_log = False
         """Whether the entities that were loaded depend on today's code, so that they must be stored again."""
         self.other_fingerprint: str | None = None
@@ -57,19 +53,6 @@ class UserStore(EntityStore[D]):
         """The enum values, tuple orders and unstored defaults that removed fields had when they were stored."""
         self.event_meanings: dict[str, str] = {}
         """The same for the events in the log, which today's code may no longer have."""
-        self._deadlines: dict[str, dict[str, float]] = {}
-        """By key and state, the deadlines that functions have computed. An inner dict is replaced, never changed."""
-        self._removed: dict[str, bytes] = {}
-        """By key, the stored values of the fields that the data's class no longer has."""
-        self._writer = DataWriter(type(machine.initial_data), machine.has_mutable_types)
-        self._initial_data, self._is_initial_data_sound = machine.initial_data, False
-        with suppress(TypeError):  # Defaults that do not fit are an error only if an entity keeps them.
-            self._initial_data = self._writer.checked("", machine.initial_data, machine.initial_data)[0]
-            self._is_initial_data_sound = True
-        self._upgrades = len(machine.upgrades)
-        self._index = StateIndex(self.open, self.tombstones)
-        self._to_store: bytes | Changes = b""
-        """What the record of the current step stores of the data."""
         self._undecoded: dict[str, StoredData] = {}
         self._old_shapes: dict[str, StoredData] = {}
         """The stored form of data that decoding has altered. Later records hold changes to that form."""
@@ -85,14 +68,7 @@ class UserStore(EntityStore[D]):
 
     def in_state(self, state: str | None) -> list[Entity[D]]:
         self.decode_all()
-        if state is None:
-            return super().in_state(None)
-        if self._index.follow not in self.watchers:
-            self.watchers.insert(0, self._index.follow)
-        keys = (key for leaf in self.machine.tree.leaves_in(state) for key in self._index.keys_in(leaf))
-        return [self.open.get(key) or self.tombstones[key] for key in keys]
-
-    # Live steps
+        return super().in_state(state)
 
     def computed_deadline(
         self, entity: Entity[D], state: str, compute: Callable[[Entity[D]], float], elapsed_s: float | None
@@ -106,84 +82,6 @@ class UserStore(EntityStore[D]):
             seconds += elapsed_s
         self._deadlines[entity.key] = known | {state: seconds}
         return seconds
-
-    def _full_record(self, record: Record[Event], after: Entity[D] | None) -> FullRecord[Event]:
-        """Return a record with its outcome. `after` is None unless the event was applied."""
-        r, outcome = record, None if after is None else self._outcome(after, record.time)
-        return FullRecord(
-            r.node, r.seq, r.time, r.machine, r.key, r.event, r.before, r.after, r.verdict, r.reason, r.cause,
-            self._upgrades, outcome,
-        )  # fmt: skip
-
-    def _outcome(self, e: Entity[D], now: float) -> Outcome:
-        key, stored = e.key, self._to_store
-        if key in self.open:
-            evict_at = None
-        elif key in self.tombstones:
-            evict_at = now + self.machine.tombstone_s
-        else:
-            return Outcome(_NIL, e.since, e.seq, e.version, e.created_seq, AT_ONCE)
-        if isinstance(stored, bytes):
-            data, changes, removed = Raw(stored), None, self._removed.get(key) if self._removed else None
-            size = len(stored) if removed is None else len(stored) + len(removed)
-            if size > LARGE_BYTES or self._writer.large:
-                self._writer.note_whole(key, size)
-        else:
-            data, changes, removed = _NIL, stored, None
-        deadlines = self._deadlines.get(key)
-        return Outcome(
-            data, e.since, e.seq, e.version, e.created_seq, evict_at, e.failure, e.parents, changes, deadlines, removed
-        )
-
-    def _new_data(self) -> D:
-        """Return a new entity's data. Each gets its own lists, because `heapq` can change even a read-only list."""
-        initial = self._initial_data
-        return frozen(type(initial)()) if self.machine.has_mutable_types else initial
-
-    def _next_data(self, key: str, row: Row[D], data: D, event: Event) -> D:
-        may_change = self.machine.has_mutable_types
-        if row.apply is None and not may_change and self._is_initial_data_sound and key not in self._writer.large:
-            self._to_store = encode(data)  # The step that made this data has checked it.
-            return data
-        lengths = list_lengths(data) if may_change else None
-        if type(new := data if row.apply is None else row.apply(data, event)) is not type(data):
-            raise TypeError(f"apply must return the new {type(data).__name__}, not {new!r}")
-        if lengths and lengths != list_lengths(data):
-            self._writer.large.discard(key)
-            raise TypeError("apply changed a list of the entity's data in place; change a copy of it")
-        new, self._to_store = self._writer.checked(key, new, data)
-        return new
-
-    def _failure_of(self, row: Row[D], data: D, event: Event) -> Failure:
-        """Return the cause as a restart would read it. One that did not fit its annotations would damage the log."""
-        failure = super()._failure_of(row, data, event)
-        try:
-            return msgpack.decode(encode(failure), type=Failure)
-        except UNFIT as error:
-            raise TypeError(f"{failure!r:.200} does not fit its annotations: {error}") from None
-
-    def _shed(self, key: str, data: D) -> D:
-        self._writer.large.discard(key)
-        data, self._to_store = self._writer.checked(key, data, self.machine.initial_data)
-        return data
-
-    def _forget(self, entity: Entity[D]) -> None:
-        super()._forget(entity)
-        self._drop(entity)
-
-    def _evict_oldest(self) -> None:
-        self._drop(self.tombstones[self._evictions[0][1]])
-        super()._evict_oldest()
-
-    def _drop(self, entity: Entity[D]) -> None:
-        self._index.remove(entity.key, entity.state)
-        self._writer.large.discard(entity.key)
-        self._deadlines.pop(entity.key, None)
-        self._removed.pop(entity.key, None)
-        self._undecoded.pop(entity.key, None)
-        self._old_shapes.pop(entity.key, None)
-
-    # Loading from a log
 
     def step_again(self, key: str, event: Event, now: float, seq: int) -> tuple[Row[D], Entity[D], Entity[D]]:
         if key in self._undecoded:
@@ -298,6 +196,11 @@ class UserStore(EntityStore[D]):
             limited = ((min(at, max(now, tombstones[key].since) + keep_s), key) for at, key in self._evictions)
             self._evictions = deque(limited)
         self.evict(-math.inf)
+
+    def _drop(self, entity: Entity[D]) -> None:
+        super()._drop(entity)
+        self._undecoded.pop(entity.key, None)
+        self._old_shapes.pop(entity.key, None)
 
     def _decode(self, key: str) -> None:
         stored, place = self._undecoded[key], self.open if key in self.open else self.tombstones
