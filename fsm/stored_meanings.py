@@ -44,7 +44,8 @@ def check_meanings(machine: StoredTypes, stored: Mapping[str, str], upgrades: Se
         functions = " and ".join(sorted({f"{converter_name(field)}=" for field in fields}))
         raise ValueError(
             f"{name} was {stored[name]}, and is now {now[name]}, so stored values would change; add an Upgrade that"
-            f" converts them with {functions}, and give it changed_fields={fields}"
+            f" converts them with {functions}, and give it changed_fields={fields}. If no stored value needs to change,"
+            " give dict as the function"
         )
 
 
@@ -54,9 +55,9 @@ def of_events(stored: Mapping[str, str]) -> dict[str, str]:
 
 
 def without_upgraded(stored: Mapping[str, str], upgrades: Sequence[Upgrade]) -> dict[str, str]:
-    """Return the stored descriptions, except those of the fields and events that the upgrades convert or retire."""
-    replaced = [name for upgrade in upgrades for name in (*upgrade.changed_fields, *upgrade.retired_events)]
-    return {name: was for name, was in stored.items() if not _is_in(name, replaced)}
+    """Return the stored descriptions, except those of the fields that the upgrades name."""
+    named = [field for upgrade in upgrades for field in upgrade.changed_fields]
+    return {name: was for name, was in stored.items() if not _is_in(name, named)}
 
 
 def of_removed_fields(machine: StoredTypes, stored: Mapping[str, str]) -> dict[str, str]:

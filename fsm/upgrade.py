@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 Converter = Callable[[dict[str, Any]], dict[str, Any]]
 
-ROLLBACK_ADVICE = "If you are going back to older code, copy what it lacks from the newer code instead"
+ROLLBACK_ADVICE = "If you are going back to older code, copy what it lacks from the newer code"
 
 _NO_PATHS = frozenset[str]()
 
@@ -111,7 +111,9 @@ def decode_stored(
         value = decode(stored)
     except (*UNREADABLE, TypeError) as error:
         remedy = _remedy(kind) + ", or Upgrade(retired_events=...)" * (kind == "event")
-        raise ValueError(f"its {kind} no longer fits its class ({error}); {remedy}. {ROLLBACK_ADVICE}") from None
+        raise ValueError(
+            f"its {kind} no longer fits its class ({error}). {ROLLBACK_ADVICE}; if not, {remedy}"
+        ) from None
     set_dataclass_defaults(value)
     if (again := encode(value)) == bytes(stored):
         return value, _NO_PATHS, _NO_PATHS

@@ -256,8 +256,8 @@ class UserStore(OutcomeStore[D]):
         """Return the machine's own name for a stored entity's state, which may be a member of a `StrEnum`."""
         if (state := self.states.get(name)) is None:
             raise ValueError(
-                f"its state {name} is gone or has children now; add"
-                f" Upgrade(states={{{name!r}: ...}}) to the machine's upgrades=. {ROLLBACK_ADVICE}"
+                f"its state {name} is gone or has children now. {ROLLBACK_ADVICE}; if not, add"
+                f" Upgrade(states={{{name!r}: ...}}) to the machine's upgrades="
             )
         if is_closed and not state.final:
             raise ValueError(

@@ -11,12 +11,13 @@ from typing import Any
 from ...events import Event, Record
 from ...events.log.locked_log import LockedLog
 from ...events.log.new_names import register_stream
+from ...events.log.snapshot import latest_sections
 from ...events.log.sql_log import SqlLog
 from ...events.log.store import DeposedError, LogError, LogStore, Position, RecordBatch
 from ...fsm.engine import Engine
 from ...fsm.machine import Machine
 from .recovery import Recovery, rebuild
-from .snapshots import capture, has_meanings, matches_machines
+from .snapshots import capture, has_meanings, keep_event_meanings, matches_machines
 
 _BEHIND_BYTES = 64 * 2**20
 """Above this backlog, `Node.submit` waits for the log."""
@@ -104,7 +105,10 @@ class LogWriter:
         self, engine: Engine, lock: AbstractContextManager[object], to_rebuild: Sequence[Machine[Any]] = ()
     ) -> None:
         """Replay the rest of the log and plan the next snapshot. Call this once no other node can write the stream."""
+        was_standby = self._recovery is not None
         recovery = self.catch_up(engine, lock, frozenset(machine.name for machine in to_rebuild))
+        if was_standby and engine.user_stores:  # A leader with other code may have taken a snapshot since.
+            keep_event_meanings(engine, latest_sections(self.log, self._stream))
         self._bytes_since_snapshot, self.positions = recovery.tail_bytes, self.log.positions(self._stream)
         unknown = ", ".join(sorted(recovery.unknown_machines))
         if to_rebuild and unknown:

@@ -1,6 +1,6 @@
 """Encodes an engine's state as a snapshot, and restores an engine from one."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, cast
 
 from msgspec import Raw, msgpack
@@ -47,11 +47,10 @@ def restore(engine: Engine, snapshot: Snapshot, rebuilt: Collection[str] = ()) -
     """
     sections = {store: snapshot.machines[name] for name, store in engine.stores.items() if name in snapshot.machines}
     decoded = {store: _from_section(store.machine, sections[store]) for store in sections if store.name not in rebuilt}
-    events = {
-        store: _event_meanings(store.machine, sections[store]) for store in engine.user_stores if store in sections
-    }
-    for store, described in events.items():
-        store.event_meanings = described
+    for store, section in sections.items():
+        if store.name in rebuilt:
+            _check_events(store.machine, section)
+    keep_event_meanings(engine, snapshot.machines)
     for store, contents in decoded.items():
         if not isinstance(store, UserStore):
             store.restore(contents)
@@ -64,6 +63,14 @@ def restore(engine: Engine, snapshot: Snapshot, rebuilt: Collection[str] = ()) -
             is_same_code = section.fingerprint == fingerprint(store.machine)
             store.other_fingerprint = None if is_same_code else section.fingerprint
     engine.restore_position(snapshot.node, snapshot.seq)
+
+
+def keep_event_meanings(engine: Engine, sections: Mapping[str, Section]) -> None:
+    """Keep a snapshot's descriptions of events for later snapshots, since today's code may lack those events."""
+    for store in engine.user_stores:
+        if section := sections.get(store.name):
+            pending = store.machine.upgrades[section.upgrades or 0 :]
+            store.event_meanings = without_upgraded(of_events(section.meanings), pending)
 
 
 def matches_machines(snapshot: Snapshot | None, engine: Engine) -> bool:
@@ -88,16 +95,12 @@ def _meanings_of(store: UserStore[Any]) -> dict[str, str]:
     return store.event_meanings | meanings(store.machine) | (store.removed_meanings if store.has_removed_values else {})
 
 
-def _event_meanings(machine: Machine[Any], section: Section) -> dict[str, str]:
-    """Return the descriptions that still hold for stored events. Raises `ValueError` if the machine would misread them.
-
-    Later snapshots keep them, because the events stay in the log while code that lacks them runs.
-    """
+def _check_events(machine: Machine[Any], section: Section) -> None:
+    """Raise `ValueError` if the machine would misread its stored events."""
     try:
-        machine.check_events(section.meanings, done := section.upgrades or 0)
+        machine.check_events(section.meanings, section.upgrades or 0)
     except ValueError as error:
         raise ValueError(f"does not fit machine {machine.name}: {error}") from None
-    return without_upgraded(of_events(section.meanings), machine.upgrades[done:])
 
 
 def _to_section(machine: Machine[Any], contents: StoreSnapshot[Any], described: dict[str, str]) -> Section:

@@ -312,9 +312,12 @@ def test_a_rebuild_keeps_the_enum_values_of_old_events(large_event):
         opened(sized("small medium large"), large_event)
 
 
-def test_the_tag_of_a_retired_event_can_be_used_with_another_enum(large_event):
+def test_an_enum_that_comes_back_needs_no_conversion_if_its_events_were_retired(large_event):
     opened(without_sized(retire := Upgrade(retired_events="Sized")), large_event).close()
-    opened(new := sized("small medium large", retire), large_event).close()
+    with pytest.raises(LogError, match="give dict as the function"):
+        opened(sized("small medium large", retire), large_event)
+    new = sized("small medium large", retire, Upgrade(event=dict, changed_fields="Sized.size"))
+    opened(new, large_event).close()
     assert [record.event for record in read_log(large_event, machines=[new])] == [{"@": "Sized", "size": 2}]
 
 
