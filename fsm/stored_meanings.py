@@ -3,12 +3,17 @@
 Most fields are stored by name. But a named tuple is stored by position, an enum by value, and some defaults not at all.
 """
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from msgspec import UNSET, inspect, structs
 
-from .upgrade import Upgrade, converter_name
+from .upgrade import ROLLBACK_ADVICE, Upgrade, converter_name
+
+_MEMBER = re.compile(r"the value of .+? in (?P<path>.+)")
+"""Matches the name of a part that is a member of an enum."""
 
 
 class StoredTypes(Protocol):
@@ -21,14 +26,17 @@ class StoredTypes(Protocol):
     def initial_data(self) -> Any: ...
 
 
-def meanings(machine: StoredTypes, *, all_defaults: bool = False) -> dict[str, str]:
-    """Return a description of each such part, by its name. With `all_defaults`, also describe the stored defaults."""
+def meanings(machine: StoredTypes, *, to_compare: bool = False) -> dict[str, str]:
+    """Return a description of each such part, by its name.
+
+    With `to_compare`, also describe what may have been such a part in earlier code: enum aliases and stored defaults.
+    """
     roots: dict[str, Any] = {str(kind.__struct_config__.tag): kind for kind in machine.events}
     roots["data"] = machine.initial_data.__class__
     return {
         name: meaning
         for root, kind in roots.items()
-        for name, meaning in _parts(inspect.type_info(kind), root, (), all_defaults)
+        for name, meaning in _parts(inspect.type_info(kind), root, (), to_compare)
     }
 
 
@@ -37,16 +45,40 @@ def check_meanings(machine: StoredTypes, stored: Mapping[str, str], upgrades: Se
 
     An upgrade must name the field, because it may have been written for another change.
     """
-    now = meanings(machine, all_defaults=True) if stored else {}
-    changed = [name for name, was in without_upgraded(stored, upgrades).items() if now.get(name, was) != was]
-    if changed:
-        name, fields = changed[0], sorted({_top_field(each) for each in changed})
-        functions = " and ".join(sorted({f"{converter_name(field)}=" for field in fields}))
+    now = meanings(machine, to_compare=True) if stored else {}
+    stored = without_upgraded(stored, upgrades)
+    changes = {
+        name: f"{name} was {was}, and is now {now[name]}" for name, was in stored.items() if now.get(name, was) != was
+    }
+    changes |= _reused_numbers(stored, now)
+    if changes:
+        fields = sorted({_top_field(name) for name in changes})
+        functions = sorted({converter_name(field) for field in fields})
+        converting, keeping = (", ".join(f"{name}={value}" for name in functions) for value in ("convert", "dict"))
         raise ValueError(
-            f"{name} was {stored[name]}, and is now {now[name]}, so stored values would change; add an Upgrade that"
-            f" converts them with {functions}, and give it changed_fields={fields}. If no stored value needs to change,"
-            " give dict as the function"
+            f"{next(iter(changes.values()))}, so stored values would change. {ROLLBACK_ADVICE}. Otherwise, add"
+            f" Upgrade({converting}, changed_fields={fields}), where convert is your function. If no stored value needs"
+            f" to change, write {keeping}"
         )
+
+
+def _reused_numbers(stored: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
+    """Describe each enum member that is gone, and whose number a new member has taken.
+
+    A renaming looks the same. It is allowed for a member whose value is a string, since that says what it means.
+    """
+    holders = defaultdict[tuple[str, str], list[str]](list)
+    for name, value in now.items():
+        if (member := _MEMBER.fullmatch(name)) and not value.startswith(("'", '"')):
+            holders[member["path"], value].append(name)
+    return {
+        name: f"{name} was {was}, which is now {names[0]}"
+        for name, was in stored.items()
+        if name not in now
+        and (member := _MEMBER.fullmatch(name))
+        and (names := holders.get((member["path"], was)))
+        and all(stored.get(holder) != was for holder in names)
+    }
 
 
 def of_events(stored: Mapping[str, str]) -> dict[str, str]:
@@ -76,9 +108,10 @@ def _top_field(name: str) -> str:
     return f"{words.rpartition(' ')[2]}.{path.partition('.')[0]}"
 
 
-def _parts(info: Any, path: str, enclosing: tuple[type, ...], all_defaults: bool) -> Iterator[tuple[str, str]]:
+def _parts(info: Any, path: str, enclosing: tuple[type, ...], to_compare: bool) -> Iterator[tuple[str, str]]:
     if isinstance(info, inspect.EnumType):
-        yield from ((f"the value of {member.name} in {path}", repr(member.value)) for member in info.cls)
+        members = info.cls.__members__ if to_compare else {member.name: member for member in info.cls}
+        yield from ((f"the value of {name} in {path}", repr(member.value)) for name, member in members.items())
     elif hasattr(info, "fields"):
         if info.cls in enclosing or info.cls.__module__.startswith("kvratchet."):
             return
@@ -89,14 +122,25 @@ def _parts(info: Any, path: str, enclosing: tuple[type, ...], all_defaults: bool
             if is_positional:
                 yield f"the position of {inner}", str(position)
             default = _default_of(info.cls, field)
-            if not field.required and (all_defaults or omits_defaults or default is UNSET):
+            if not field.required and (to_compare or omits_defaults or default is UNSET):
                 yield f"the unstored default of {inner}", repr(default)
-            yield from _parts(field.type, inner, (*enclosing, info.cls), all_defaults)
+            yield from _parts(field.type, inner, (*enclosing, info.cls), to_compare)
     else:
-        nested = [getattr(info, name, None) for name in ("type", "item_type", "key_type", "value_type")]
-        for part in filter(None, (*nested, *getattr(info, "types", ()), *getattr(info, "item_types", ()))):
+        for part, inner in _contents(info, path):
             tag = getattr(part, "tag", None)
-            yield from _parts(part, path if tag is None else f"{path}.{tag}", enclosing, all_defaults)
+            yield from _parts(part, inner if tag is None else f"{inner}.{tag}", enclosing, to_compare)
+
+
+def _contents(info: Any, path: str) -> Iterator[tuple[Any, str]]:
+    """Yield the types in a container or a union, with their paths.
+
+    A dict's keys and a tuple's positions have paths of their own, since two enums may have members of the same name.
+    """
+    nested = [getattr(info, name, None) for name in ("type", "item_type", "value_type")]
+    yield from ((part, path) for part in (*nested, *getattr(info, "types", ())) if part)
+    yield from ((part, f"{path}.{position}") for position, part in enumerate(getattr(info, "item_types", ())))
+    if key_type := getattr(info, "key_type", None):
+        yield key_type, f"{path}.(key)"
 
 
 def _default_of(kind: Any, field: inspect.Field) -> object:

@@ -43,9 +43,10 @@ class Upgrade:
     changed_fields: Sequence[str] = ()
     """The fields whose enum you have renumbered, or whose named tuple you have reordered.
 
-    Also name a field whose default you have changed in a class with `omit_defaults=True`. Write `"data.size"` for a
-    field of the data, and `"Placed.size"` for a field of an event. Your `data` or `event` function must convert these
-    fields. If no stored value needs to change, give `dict` as that function.
+    Also name a field if a member of its enum has the number that another member had, or if you have changed its default
+    in a class with `omit_defaults=True`. Write `"data.size"` for a field of the data, and `"Placed.size"` for a field
+    of an event. Your `data` or `event` function must convert these fields. If no stored value needs to change, write
+    `data=dict` or `event=dict`.
     """
 
     def __post_init__(self) -> None:
@@ -69,8 +70,8 @@ def pending_upgrades(upgrades: Sequence[Upgrade], done: int) -> Sequence[Upgrade
     """Return the upgrades for what was stored after `done` of them. Raises `ValueError` if there are too few."""
     if done > len(upgrades):
         raise ValueError(
-            f"the log has had {done} upgrades, but the machine lists {len(upgrades)}; copy the others from the newer"
-            " code, with the classes that they convert to and the functions that use those classes"
+            f"the machine lacks upgrade number {len(upgrades) + 1}, which has been applied to the log. An upgrade"
+            " cannot be undone, so copy it from the newer code, with the classes that it converts to"
         )
     return upgrades[done:]
 
@@ -112,7 +113,7 @@ def decode_stored(
     except (*UNREADABLE, TypeError) as error:
         remedy = _remedy(kind) + ", or Upgrade(retired_events=...)" * (kind == "event")
         raise ValueError(
-            f"its {kind} no longer fits its class ({error}). {ROLLBACK_ADVICE}; if not, {remedy}"
+            f"its {kind} no longer fits its class ({error}). {ROLLBACK_ADVICE}. Otherwise, {remedy}"
         ) from None
     set_dataclass_defaults(value)
     if (again := encode(value)) == bytes(stored):
@@ -121,15 +122,17 @@ def decode_stored(
     lost, gained = before.keys() - after.keys(), after.keys() - before.keys()
     if gained and (renamed := lost - removed):
         raise ValueError(
-            f"its {kind} has the field {min(renamed)}, but {type(value).__name__} has {min(gained)} instead;"
-            f" to rename or drop the field, {_remedy(kind)}. If you are going back to older code, and no upgrade made"
-            f" the field {min(renamed)}, add it to the class instead"
+            f"its {kind} has the field {min(renamed)}, but {type(value).__name__} has {min(gained)} instead."
+            f" {ROLLBACK_ADVICE}. Otherwise, to rename or drop the field, {_remedy(kind)}"
         )
     unconverted = before.keys() - lost
     if stored is not original:
         earlier = fields_of(original)
         if dropped := (gained - removed) & earlier.keys():
-            raise ValueError(f"its upgrade leaves out the field {min(dropped)}, which would fall back to its default")
+            raise ValueError(
+                f"its upgrade leaves out the field {min(dropped)}, which would fall back to its default; return the"
+                " field from the upgrade's function"
+            )
         unconverted = {path for path in unconverted if earlier.get(path) == before[path]}
     if altered := [path for path in unconverted if not _is_kept(before[path], after[path])]:
         raise ValueError(f"the field {min(altered)} of its {kind} would not read as it was stored; {_remedy(kind)}")

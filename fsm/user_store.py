@@ -53,6 +53,8 @@ class UserStore(OutcomeStore[D]):
         """The enum values, tuple orders and unstored defaults that removed fields had when they were stored."""
         self.event_meanings: dict[str, str] = {}
         """The same for the events in the log, which today's code may no longer have."""
+        self.rebuilds = 0
+        """How often the entities in the log have been rebuilt."""
         self._undecoded: dict[str, StoredData] = {}
         self._old_shapes: dict[str, StoredData] = {}
         """The stored form of data that decoding has altered. Later records hold changes to that form."""
@@ -256,7 +258,7 @@ class UserStore(OutcomeStore[D]):
         """Return the machine's own name for a stored entity's state, which may be a member of a `StrEnum`."""
         if (state := self.states.get(name)) is None:
             raise ValueError(
-                f"its state {name} is gone or has children now. {ROLLBACK_ADVICE}; if not, add"
+                f"its state {name} is gone or has children now. {ROLLBACK_ADVICE}. Otherwise, add"
                 f" Upgrade(states={{{name!r}: ...}}) to the machine's upgrades="
             )
         if is_closed and not state.final:

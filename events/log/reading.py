@@ -13,7 +13,7 @@ from ..codec import UNREADABLE
 from ..record import Record, VersionedRecord
 from .key_index import index_hash
 from .locations import open_log
-from .snapshot import latest_sections
+from .snapshot import newest_snapshot
 from .sql_log import PAGE_BYTES, SqlLog
 from .store import DamagedLogError, DroppedError, LogError, LogStore, RecordBatch
 
@@ -180,7 +180,8 @@ def read_log(
 
 def _check_events(store: LogStore, stream: str, machines: Mapping[str, EventReader]) -> None:
     """Raise `UnfitEventError` if a machine would misread stored events, as it does once an enum is renumbered."""
-    for name, section in latest_sections(store, stream).items():
+    snapshot = newest_snapshot(store, stream)
+    for name, section in snapshot.machines.items() if snapshot else ():
         try:
             if name in machines:
                 machines[name].check_events(section.meanings, section.upgrades or 0)

@@ -35,6 +35,8 @@ class Section(Struct, frozen=True):
     """The enum values, tuple orders and unstored defaults with which a user's machine has stored its values."""
     removed: dict[str, bytes] = {}
     """By key, the encoded values of the fields that a user's data class no longer has."""
+    rebuilds: int = 0
+    """How often the entities of a user's machine have been rebuilt. A rebuild changes them without any record."""
 
 
 class Snapshot(Struct, frozen=True):
@@ -66,6 +68,17 @@ def first_readable(
         with suppress(skipping):
             return read_snapshot(store, stream, seq)
     return None
+
+
+def newest_snapshot(store: LogStore, stream: str) -> Snapshot | None:
+    """Return the stream's newest undamaged snapshot, if it has one."""
+    while True:
+        seqs = store.snapshots(stream)
+        try:
+            return first_readable(store, stream, reversed(seqs))
+        except LogError:
+            if store.snapshots(stream) == seqs:  # Otherwise its writer may have just dropped it for a newer one.
+                raise
 
 
 def latest_sections(store: LogStore, stream: str) -> dict[str, Section]:

@@ -61,7 +61,8 @@ def dump(host: Host, path: str | os.PathLike[str]) -> None:
         engine, waiting = host.engine, host.log_writer.backlog()
         in_memory = log.batches(stream) if isinstance(log, MemoryLog) else ()
         stored = [batch for batch in in_memory if not waiting or batch.first_seq < waiting[0].first_seq]
-        seq, encode = engine.seq, capture(engine, host.driver.now()) if engine.seq == engine.completed_seq else None
+        seq = engine.seq
+        encode = capture(engine, host.driver.now(), host.log_writer.retired) if seq == engine.completed_seq else None
     with closing(open_log(path, "durable")) as file:
         if stream in file.streams():
             raise LogError(f"{file.name}: it has records of {stream}; a dump goes to a new stream")

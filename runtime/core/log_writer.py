@@ -9,15 +9,16 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ...events import Event, Record
+from ...events.codec import encode
 from ...events.log.locked_log import LockedLog
 from ...events.log.new_names import register_stream
-from ...events.log.snapshot import latest_sections
+from ...events.log.snapshot import Section
 from ...events.log.sql_log import SqlLog
 from ...events.log.store import DeposedError, LogError, LogStore, Position, RecordBatch
 from ...fsm.engine import Engine
 from ...fsm.machine import Machine
 from .recovery import Recovery, rebuild
-from .snapshots import capture, has_meanings, keep_event_meanings, matches_machines
+from .snapshots import capture, has_meanings, matches_machines, retired_sections, with_meanings
 
 _BEHIND_BYTES = 64 * 2**20
 """Above this backlog, `Node.submit` waits for the log."""
@@ -53,6 +54,8 @@ class LogWriter:
         """
         self.positions: dict[str, Position] = {}
         """The stored position of each follower."""
+        self.retired: dict[str, Section] = {}
+        """The sections that every snapshot keeps for machines which the node no longer has."""
         self._stream = stream
         self._has_joined = False
         self._lock = threading.Lock()
@@ -91,24 +94,32 @@ class LogWriter:
         self.register_stream_once(engine)
         recovery = self._recovery
         if recovery is None or self.log.truncated_through(self._stream) > engine.seq:
-            (recovery := Recovery(lock=lock, skipped=skipped)).begin(engine, self.log, self._stream)
-            self._recovery = recovery
+            recovery = self._begin_recovery(engine, lock, skipped)
         if not recovery.is_still_in(self.log, self._stream):
             raise DeposedError(
                 f"{self.log.name}: the database has lost records of {self._stream} that were read from it"
             )
+        if recovery.has_code_changed(engine, self.log, self._stream):
+            recovery = self._begin_recovery(engine, lock, skipped)
         recovery.replay_tail(engine, self.log, self._stream)
         self.stored_seq = engine.seq
+        return recovery
+
+    def _begin_recovery(
+        self, engine: Engine, lock: AbstractContextManager[object], skipped: frozenset[str]
+    ) -> Recovery:
+        (recovery := Recovery(lock=lock, skipped=skipped)).begin(engine, self.log, self._stream)
+        self._recovery = recovery
         return recovery
 
     def recover(
         self, engine: Engine, lock: AbstractContextManager[object], to_rebuild: Sequence[Machine[Any]] = ()
     ) -> None:
         """Replay the rest of the log and plan the next snapshot. Call this once no other node can write the stream."""
-        was_standby = self._recovery is not None
+        if self._recovery is not None:  # The last leader may have replaced a snapshot without writing a record.
+            self._recovery.compared_at = None
         recovery = self.catch_up(engine, lock, frozenset(machine.name for machine in to_rebuild))
-        if was_standby and engine.user_stores:  # A leader with other code may have taken a snapshot since.
-            keep_event_meanings(engine, latest_sections(self.log, self._stream))
+        self.retired = retired_sections(recovery.snapshot, engine)
         self._bytes_since_snapshot, self.positions = recovery.tail_bytes, self.log.positions(self._stream)
         unknown = ", ".join(sorted(recovery.unknown_machines))
         if to_rebuild and unknown:
@@ -118,21 +129,11 @@ class LogWriter:
         with lock:
             for store in engine.user_stores:
                 store.finish_loading(recovery.time)
-        if unknown and any(store.differs_from_log and not store.was_format_1 for store in engine.user_stores):
-            raise LogError(
-                f"{self.log.name}: a change to stored entities needs all of the log's machines in machines=; add"
-                f" {unknown}"
-            )
         if unknown:
-            _logger.warning(
-                "%s has machines that are not in machines=, so no old record will be dropped: %s",
-                self.log.name,
-                unknown,
-            )
-            self._snapshot_at_bytes = math.inf
+            self._stop_snapshots(engine, recovery, unknown)
         elif any(store.differs_from_log for store in engine.user_stores) or not has_meanings(recovery.snapshot, engine):
             # Once anyone has seen these entities, no later code may read them differently, even after a kill.
-            self._add_snapshot(engine.seq, capture(engine, recovery.time)(), self._bytes_since_snapshot)
+            self._add_snapshot(engine.seq, capture(engine, recovery.time, self.retired)(), self._bytes_since_snapshot)
             self._bytes_since_snapshot = 0
             if any(store.was_format_1 for store in engine.user_stores):
                 self._snapshot_at_bytes = 0  # The next snapshot stores the deadlines that are about to be computed.
@@ -140,6 +141,27 @@ class LogWriter:
             # Take a snapshot at once. It describes the states of users' machines to readers of the log.
             self._snapshot_at_bytes = 0
         self._recovery = None
+
+    def _stop_snapshots(self, engine: Engine, recovery: Recovery, unknown: str) -> None:
+        """Go on without new snapshots, which would lose the entities of the `unknown` machines.
+
+        New enum values must still be stored, so they are added to the snapshot that the log already has.
+        """
+        refusal = f"{self.log.name}: this change of code needs all of the log's machines in machines=; add {unknown}"
+        if any(store.differs_from_log and not store.was_format_1 for store in engine.user_stores):
+            raise LogError(refusal)
+        try:
+            amended = with_meanings(recovery.snapshot, engine)
+        except ValueError:
+            raise LogError(refusal) from None
+        if amended is not None:
+            if amended.seq < max(self.log.snapshots(self._stream), default=0):
+                raise LogError(refusal)
+            self.log.add_snapshot(self._stream, amended.seq, encode(amended), 0)
+        _logger.warning(
+            "%s has machines that are not in machines=, so no old record will be dropped: %s", self.log.name, unknown
+        )
+        self._snapshot_at_bytes = math.inf
 
     def expect_close(self) -> None:
         """Tell the log that the records which follow are the node's last."""
@@ -152,7 +174,8 @@ class LogWriter:
 
     def take_snapshot(self, engine: Engine, now: float) -> None:
         """Capture the engine's state for `store_snapshot`. Call this between cascades, once every record is added."""
-        self._snapshot, self._bytes_since_snapshot = (engine.seq, capture(engine, now), self._bytes_since_snapshot), 0
+        self._snapshot = engine.seq, capture(engine, now, self.retired), self._bytes_since_snapshot
+        self._bytes_since_snapshot = 0
 
     def add(self, records: Sequence[Record[Event]]) -> int:
         """Add records to the backlog, and return their size in bytes.
@@ -199,9 +222,9 @@ class LogWriter:
     def store_snapshot(self) -> None:
         """Store the captured snapshot, if its records are stored. After a failure the log only keeps growing."""
         if self._snapshot is not None and self._snapshot[0] <= self.stored_seq:
-            seq, encode, span_bytes = self._snapshot
+            seq, encoded, span_bytes = self._snapshot
             try:
-                self._add_snapshot(seq, encode(), span_bytes)
+                self._add_snapshot(seq, encoded(), span_bytes)
             except LogError as error:
                 _logger.error("%s takes no snapshot, and so drops no record: %s", self._stream, error)
                 self._snapshot_at_bytes = 2 * max(span_bytes, self.log.snapshot_every_bytes)

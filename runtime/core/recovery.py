@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Raw
 
 from ...events.log.reading import read_stream
-from ...events.log.snapshot import Snapshot, read_snapshot
+from ...events.log.snapshot import Snapshot, newest_snapshot, read_snapshot
 from ...events.log.store import DamagedLogError, LogError, LogStore, RecordBatch
 from ...events.record import Record
 from ...fsm.engine import Engine
@@ -18,7 +18,7 @@ from ...fsm.machine import Machine
 from ...fsm.outcome import FULL_RECORDS
 from ...fsm.replay import replay
 from ...fsm.user_store import UnfitError
-from .snapshots import restore
+from .snapshots import described_code, restore
 
 _logger = logging.getLogger("kvratchet")
 
@@ -43,6 +43,8 @@ class Recovery:
     """A lock to hold while the engine changes. It is not held while the log is read."""
     skipped: frozenset[str] = frozenset()
     """The names of the machines to leave out, because they are rebuilt."""
+    compared_at: tuple[int, str] | None = None
+    """The newest snapshot and the last writer, as they were when the log's code was last found unchanged."""
     _newest_snapshot: int = 0
     _last_batch: RecordBatch | None = None
 
@@ -74,6 +76,22 @@ class Recovery:
             raise type(why)(f"{why}; and the records up to {truncated_through} are no longer kept to rebuild from")
         if errors:
             _logger.warning("%s; rebuilding from record %d", errors[0], engine.seq + 1)
+        self.compared_at = engine.seq, engine.last_writer
+
+    def has_code_changed(self, engine: Engine, store: LogStore, stream: str) -> bool:
+        """Return whether the newest snapshot describes users' machines differently from the one that was restored.
+
+        Records show neither a rebuild nor the enum values that they were stored with. A standby must therefore begin
+        again from such a snapshot, as a restarted node would.
+        """
+        if not engine.user_stores:
+            return False
+        if (position := (max(store.snapshots(stream), default=0), engine.last_writer)) != self.compared_at:
+            newest = newest_snapshot(store, stream)
+            if newest is not None and described_code(newest) != described_code(self.snapshot):
+                return True
+            self.compared_at = position
+        return False
 
     def replay_tail(
         self,
@@ -156,6 +174,7 @@ def rebuild(engine: Engine, machines: Sequence[Machine[Any]], store: LogStore, s
         if entity_store.name in scratch.stores:
             entity_store.restore(scratch.stores[entity_store.name].snapshot())
             entity_store.differs_from_log = True
+            entity_store.rebuilds += 1
 
 
 def _mismatch_error(store: LogStore, stream: str, record: Record[Raw], mismatch: str) -> ReplayMismatchError:

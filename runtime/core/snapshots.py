@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, cast
 
-from msgspec import Raw, msgpack
+from msgspec import Raw, msgpack, structs
 
 from ...events.codec import UNFIT, UNREADABLE, encode
 from ...events.log.snapshot import Section, Snapshot
@@ -19,10 +19,14 @@ from .fingerprint import fingerprint
 
 _ENTITIES_PER_CHUNK = 4096
 """Entities are encoded in chunks, so that other threads get the GIL in between."""
+_NO_ENTITIES = StoreSnapshot[Any]([], [], [], {})
 
 
-def capture(engine: Engine, time: float) -> Callable[[], bytes]:
+def capture(engine: Engine, time: float, retired: Mapping[str, Section]) -> Callable[[], bytes]:
     """Capture the engine's state, quickly enough to do so under the node's lock.
+
+    Args:
+        retired: The result of `retired_sections`, to include.
 
     Returns:
         A function that encodes the snapshot and needs no lock. It raises `LogError` if an entity's data would not be
@@ -30,11 +34,11 @@ def capture(engine: Engine, time: float) -> Callable[[], bytes]:
     """
     node, seq = engine.last_writer, engine.seq
     saved = {store.machine: store.snapshot() for store in engine.stores.values()}
-    described = {store.machine: _meanings_of(store) for store in engine.user_stores}
+    described = {store.machine: (_meanings_of(store), store.rebuilds) for store in engine.user_stores}
 
     def encoded() -> bytes:
-        sections = {m.name: _to_section(m, contents, described.get(m, {})) for m, contents in saved.items()}
-        return encode(Snapshot(node, seq, time, sections))
+        sections = {m.name: _to_section(m, contents, *described.get(m, ({}, 0))) for m, contents in saved.items()}
+        return encode(Snapshot(node, seq, time, {**retired, **sections}))
 
     return encoded
 
@@ -50,34 +54,67 @@ def restore(engine: Engine, snapshot: Snapshot, rebuilt: Collection[str] = ()) -
     for store, section in sections.items():
         if store.name in rebuilt:
             _check_events(store.machine, section)
-    keep_event_meanings(engine, snapshot.machines)
-    for store, contents in decoded.items():
-        if not isinstance(store, UserStore):
+    for store in engine.stores.values():
+        contents = decoded.get(store, _NO_ENTITIES)
+        if isinstance(store, UserStore):
+            _restore_user_store(store, sections.get(store), contents, is_rebuilt=store.name in rebuilt)
+        else:
             store.restore(contents)
-            continue
-        section = sections[store]
-        store.load_snapshot(contents, section.upgrades or 0)
-        store.removed_meanings = of_removed_fields(store.machine, section.meanings)
-        if section.upgrades is None:
-            store.differs_from_log = store.was_format_1 = True  # Format 1 leaves the defaults to the code.
-            is_same_code = section.fingerprint == fingerprint(store.machine)
-            store.other_fingerprint = None if is_same_code else section.fingerprint
     engine.restore_position(snapshot.node, snapshot.seq)
 
 
-def keep_event_meanings(engine: Engine, sections: Mapping[str, Section]) -> None:
-    """Keep a snapshot's descriptions of events for later snapshots, since today's code may lack those events."""
+def _restore_user_store(
+    store: UserStore[Any], section: Section | None, contents: StoreSnapshot[Any], *, is_rebuilt: bool
+) -> None:
+    """Replace all that a store has loaded. A standby's store may hold what an earlier snapshot gave it."""
+    machine = store.machine
+    stored, upgrades = (section.meanings, section.upgrades or 0) if section else ({}, 0)
+    # Format 1 leaves the defaults to the code.
+    format_1_code = section.fingerprint if section and section.upgrades is None and not is_rebuilt else None
+    store.differs_from_log = store.was_format_1 = format_1_code is not None
+    store.other_fingerprint = format_1_code if format_1_code and format_1_code != fingerprint(machine) else None
+    store.event_meanings = without_upgraded(of_events(stored), machine.upgrades[upgrades:])
+    store.removed_meanings = {} if is_rebuilt else of_removed_fields(machine, stored)
+    store.rebuilds = section.rebuilds if section else 0
+    store.load_snapshot(contents, upgrades)
+
+
+def retired_sections(snapshot: Snapshot | None, engine: Engine) -> dict[str, Section]:
+    """Return sections without entities for the machines that the engine lacks, to keep their events' enum values."""
+    return {
+        name: Section(s.fingerprint, s.waits_for, s.unhurried, [], [], [], {}, s.upgrades, meanings=of_its_events)
+        for name, s in _sections_of(snapshot).items()
+        if name not in engine.stores and (of_its_events := of_events(s.meanings))
+    }
+
+
+def with_meanings(snapshot: Snapshot | None, engine: Engine) -> Snapshot | None:
+    """Return the snapshot with today's enum values, tuple orders and unstored defaults added. None if it has them.
+
+    Raises:
+        ValueError: They cannot be added, because the snapshot is from before one of their machine's upgrades.
+    """
+    amended = dict[str, Section]()
     for store in engine.user_stores:
-        if section := sections.get(store.name):
-            pending = store.machine.upgrades[section.upgrades or 0 :]
-            store.event_meanings = without_upgraded(of_events(section.meanings), pending)
+        section = _sections_of(snapshot).get(store.name) or _to_section(store.machine, _NO_ENTITIES, {}, 0)
+        if (merged := section.meanings | meanings(store.machine)) != section.meanings:
+            if (section.upgrades or 0) != len(store.machine.upgrades):
+                raise ValueError(f"machine {store.name} has a new upgrade")
+            amended[store.name] = structs.replace(section, meanings=merged)
+    snapshot = snapshot or Snapshot("", 0, 0.0, {})
+    return structs.replace(snapshot, machines=snapshot.machines | amended) if amended else None
+
+
+def described_code(snapshot: Snapshot | None) -> object:
+    """Return what a snapshot says about the code of users' machines, for comparing it with another snapshot."""
+    sections = _sections_of(snapshot).items()
+    return {name: (s.fingerprint, s.upgrades, s.meanings, s.rebuilds) for name, s in sections if s.upgrades is not None}
 
 
 def matches_machines(snapshot: Snapshot | None, engine: Engine) -> bool:
     """Return whether the snapshot describes each of the user's machines as it is now."""
-    sections = snapshot.machines if snapshot else {}
     return all(
-        (section := sections.get(store.name)) is not None
+        (section := _sections_of(snapshot).get(store.name)) is not None
         and (section.fingerprint, section.upgrades) == (fingerprint(store.machine), len(store.machine.upgrades))
         for store in engine.user_stores
     )
@@ -85,9 +122,12 @@ def matches_machines(snapshot: Snapshot | None, engine: Engine) -> bool:
 
 def has_meanings(snapshot: Snapshot | None, engine: Engine) -> bool:
     """Return whether the snapshot has today's enum values, tuple orders and unstored defaults of users' machines."""
-    sections = snapshot.machines if snapshot else {}
-    stored = {name: section.meanings for name, section in sections.items()}
+    stored = {name: section.meanings for name, section in _sections_of(snapshot).items()}
     return all(stored.get(store.name, {}) == _meanings_of(store) for store in engine.user_stores)
+
+
+def _sections_of(snapshot: Snapshot | None) -> dict[str, Section]:
+    return snapshot.machines if snapshot else {}
 
 
 def _meanings_of(store: UserStore[Any]) -> dict[str, str]:
@@ -103,7 +143,9 @@ def _check_events(machine: Machine[Any], section: Section) -> None:
         raise ValueError(f"does not fit machine {machine.name}: {error}") from None
 
 
-def _to_section(machine: Machine[Any], contents: StoreSnapshot[Any], described: dict[str, str]) -> Section:
+def _to_section(
+    machine: Machine[Any], contents: StoreSnapshot[Any], described: dict[str, str], rebuilds: int
+) -> Section:
     """Encode one machine's part of a snapshot."""
 
     def chunks(entities: list[Entity[Any]]) -> list[Raw]:
@@ -123,6 +165,7 @@ def _to_section(machine: Machine[Any], contents: StoreSnapshot[Any], described: 
         contents.deadlines,
         described,
         contents.removed,
+        rebuilds,
     )
 
 

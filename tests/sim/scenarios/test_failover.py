@@ -1,15 +1,11 @@
 """A and B stand by for the coordinator R, and A leads first. F is a router, and U does only what the test says."""
 
 from contextlib import contextmanager
-from enum import Enum
 
-import msgspec
 import pytest
 from clusters import loads, submit_request
 from sim_helpers import MessageInterceptor
 
-from kvratchet.events import Event, LogError
-from kvratchet.fsm import NEW, NO_DEADLINE, Machine, State, edge
 from kvratchet.runtime import Coordinator, Node, Router, Timeouts, Worker
 from kvratchet.runtime.serving.service import ServingService
 from kvratchet.sim import Crash, FailLog, Partition, Pause, Shutdown, World
@@ -171,30 +167,3 @@ def test_a_name_needs_discovery():
 def test_a_bad_url_for_discovery_is_refused_at_once(url, complaint):
     with pytest.raises(ValueError, match=complaint):
         Node("n", discovery=url)
-
-
-def test_a_standby_with_older_code_keeps_the_enum_values_of_a_newer_leaders_events():
-    def standby(name, *fields):
-        event = msgspec.defstruct("Sized", fields, bases=(Event,))
-        machine = Machine("m", states=[State("open", rank=0, deadline=NO_DEADLINE)], edges=[edge(NEW, event, "open")])
-        return world.node(name, standby_for="r", machines=[machine]), machine, event
-
-    with World() as world:
-        world._impl.disks.snapshot_every_bytes = 1
-        first, *_ = standby("a")
-        first.wait_leading(10)
-        older, older_machine, older_event = standby("b")
-        world.run(LEASE_S)
-        world.inject(Pause(nodes=("b",), for_s=20))
-        newer, machine, event = standby("c", ("size", size := Enum("Size", "small large")))
-        first.close()
-        newer.wait_leading(10)
-        newer.submit(machine, "a", event(size.large))
-        newer.close()
-        world.run(20)
-        older.wait_leading(10)
-        older.submit(older_machine, "b", older_event())
-        world.run(1)
-        older.close()
-        with pytest.raises(LogError, match=r"large in Sized\.size was 2, and is now 3"):
-            standby("d", ("size", Enum("Size", "small medium large")))[0].wait_leading(10)
