@@ -12,8 +12,11 @@ from orders import Noted, Order, Paid, Placed, order_machine
 from reopening import OPEN, opened
 
 from kvratchet.events import Event, LogError, read_log
+from kvratchet.events.log.locations import open_log
 from kvratchet.fsm import FAILED, NEW, STAY, Data, Machine, State, Upgrade, edge, replace
+from kvratchet.fsm.engine import Engine
 from kvratchet.runtime import Node
+from kvratchet.runtime.core.recovery import Recovery
 
 pytestmark = pytest.mark.usefixtures("records_or_snapshot")
 
@@ -238,3 +241,15 @@ def test_a_new_field_is_refused_while_it_could_not_be_stored(path):
 def test_retiring_an_event_leaves_those_whose_tags_begin_with_its_tag(path):
     machine = order_machine(upgrades=[Upgrade(retired_events="Place")])
     assert [record.event for record in read_log(path, machines=[machine])] == [Placed()]
+
+
+def test_a_standby_notices_a_rebuild_by_the_same_code(path):
+    opened(machine := dearer(), path).close()
+    engine, recovery = Engine("shop", [machine]), Recovery()
+    with closing(open_log(path, "read")) as log:
+        recovery.begin(engine, log, "shop")
+        recovery.replay_tail(engine, log, "shop")
+        for rebuild in ([], [machine]):
+            opened(machine, path, rebuild=rebuild).close()
+            recovery.compared_at = None
+            assert recovery.has_code_changed(engine, log, "shop") == bool(rebuild)
