@@ -4,7 +4,6 @@ Most fields are stored by name. But a named tuple is stored by position, an enum
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -12,7 +11,7 @@ from msgspec import UNSET, inspect, structs
 
 from .upgrade import ROLLBACK_ADVICE, Upgrade, converter_name
 
-_MEMBER = re.compile(r"the value of .+? in (?P<path>.+)")
+_MEMBER = re.compile(r"the value of (?P<name>.+?) in (?P<path>.+)")
 """Matches the name of a part that is a member of an enum."""
 
 
@@ -26,17 +25,14 @@ class StoredTypes(Protocol):
     def initial_data(self) -> Any: ...
 
 
-def meanings(machine: StoredTypes, *, to_compare: bool = False) -> dict[str, str]:
-    """Return a description of each such part, by its name.
-
-    With `to_compare`, also describe what may have been such a part in earlier code: enum aliases and stored defaults.
-    """
+def meanings(machine: StoredTypes, *, all_defaults: bool = False) -> dict[str, str]:
+    """Return a description of each such part, by its name. With `all_defaults`, also describe the stored defaults."""
     roots: dict[str, Any] = {str(kind.__struct_config__.tag): kind for kind in machine.events}
     roots["data"] = machine.initial_data.__class__
     return {
         name: meaning
         for root, kind in roots.items()
-        for name, meaning in _parts(inspect.type_info(kind), root, (), to_compare)
+        for name, meaning in _parts(inspect.type_info(kind), root, (), all_defaults)
     }
 
 
@@ -45,10 +41,12 @@ def check_meanings(machine: StoredTypes, stored: Mapping[str, str], upgrades: Se
 
     An upgrade must name the field, because it may have been written for another change.
     """
-    now = meanings(machine, to_compare=True) if stored else {}
+    now = meanings(machine, all_defaults=True) if stored else {}
     stored = without_upgraded(stored, upgrades)
     changes = {
-        name: f"{name} was {was}, and is now {now[name]}" for name, was in stored.items() if now.get(name, was) != was
+        name: f"{name} was {was}, and is now {now[name]}, so stored values would change"
+        for name, was in stored.items()
+        if now.get(name, was) != was and not name.startswith("the alias ")
     }
     changes |= _reused_numbers(stored, now)
     if changes:
@@ -56,29 +54,35 @@ def check_meanings(machine: StoredTypes, stored: Mapping[str, str], upgrades: Se
         functions = sorted({converter_name(field) for field in fields})
         converting, keeping = (", ".join(f"{name}={value}" for name in functions) for value in ("convert", "dict"))
         raise ValueError(
-            f"{next(iter(changes.values()))}, so stored values would change. {ROLLBACK_ADVICE}. Otherwise, add"
-            f" Upgrade({converting}, changed_fields={fields}), where convert is your function. If no stored value needs"
-            f" to change, write {keeping}"
+            f"{next(iter(changes.values()))}. {ROLLBACK_ADVICE}. Otherwise, add Upgrade({converting},"
+            f" changed_fields={fields}), where convert is your function. If no stored value needs to change, add"
+            f" Upgrade({keeping}, changed_fields={fields})"
         )
 
 
 def _reused_numbers(stored: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
     """Describe each enum member that is gone, and whose number a new member has taken.
 
-    A renaming looks the same. It is allowed for a member whose value is a string, since that says what it means.
+    A renamed member looks the same, unless one name is an alias of the other. Members with strings as values are left
+    out, because a string is not reused by accident.
     """
-    holders = defaultdict[tuple[str, str], list[str]](list)
-    for name, value in now.items():
-        if (member := _MEMBER.fullmatch(name)) and not value.startswith(("'", '"')):
-            holders[member["path"], value].append(name)
-    return {
-        name: f"{name} was {was}, which is now {names[0]}"
-        for name, was in stored.items()
-        if name not in now
-        and (member := _MEMBER.fullmatch(name))
-        and (names := holders.get((member["path"], was)))
-        and all(stored.get(holder) != was for holder in names)
-    }
+    members = {(m["path"], value): m["name"] for name, value in now.items() if (m := _MEMBER.fullmatch(name))}
+    reused = dict[str, str]()
+    for name, was in stored.items():
+        if name in now or was.startswith(("'", '"')) or not (member := _MEMBER.fullmatch(name)):
+            continue
+        old, path = member["name"], member["path"]
+        if (new := members.get((path, was))) and not (_has(now, old, path, was) or _has(stored, new, path, was)):
+            reused[name] = (
+                f"{name} was {was}, so stored values would now read as {new}. If you have only renamed it, add"
+                f" {old} = {was} below {new} = {was} in the enum"
+            )
+    return reused
+
+
+def _has(described: Mapping[str, str], name: str, path: str, value: str) -> bool:
+    """Return whether the enum at `path` has a member or an alias with this name and value."""
+    return value in (described.get(f"the value of {name} in {path}"), described.get(f"the alias {name} in {path}"))
 
 
 def of_events(stored: Mapping[str, str]) -> dict[str, str]:
@@ -108,10 +112,10 @@ def _top_field(name: str) -> str:
     return f"{words.rpartition(' ')[2]}.{path.partition('.')[0]}"
 
 
-def _parts(info: Any, path: str, enclosing: tuple[type, ...], to_compare: bool) -> Iterator[tuple[str, str]]:
+def _parts(info: Any, path: str, enclosing: tuple[type, ...], all_defaults: bool) -> Iterator[tuple[str, str]]:
     if isinstance(info, inspect.EnumType):
-        members = info.cls.__members__ if to_compare else {member.name: member for member in info.cls}
-        yield from ((f"the value of {name} in {path}", repr(member.value)) for name, member in members.items())
+        for name, member in info.cls.__members__.items():
+            yield f"the {'value of' if member.name == name else 'alias'} {name} in {path}", repr(member.value)
     elif hasattr(info, "fields"):
         if info.cls in enclosing or info.cls.__module__.startswith("kvratchet."):
             return
@@ -122,25 +126,29 @@ def _parts(info: Any, path: str, enclosing: tuple[type, ...], to_compare: bool) 
             if is_positional:
                 yield f"the position of {inner}", str(position)
             default = _default_of(info.cls, field)
-            if not field.required and (to_compare or omits_defaults or default is UNSET):
+            if not field.required and (all_defaults or omits_defaults or default is UNSET):
                 yield f"the unstored default of {inner}", repr(default)
-            yield from _parts(field.type, inner, (*enclosing, info.cls), to_compare)
+            yield from _parts(field.type, inner, (*enclosing, info.cls), all_defaults)
     else:
-        for part, inner in _contents(info, path):
-            tag = getattr(part, "tag", None)
-            yield from _parts(part, inner if tag is None else f"{inner}.{tag}", enclosing, to_compare)
+        used_paths = set[str]()
+        for part, place in _contents(info):
+            inner = path if (tag := getattr(part, "tag", None)) is None else f"{path}.{tag}"
+            found = list(_parts(part, inner, enclosing, all_defaults))
+            paths = {name.rpartition(" ")[2] for name, _ in found}
+            # Two enums in one container may have members of the same name, so the later one gets its own path.
+            if place and paths & used_paths:
+                found = list(_parts(part, f"{inner}.({place})", enclosing, all_defaults))
+            used_paths |= paths
+            yield from found
 
 
-def _contents(info: Any, path: str) -> Iterator[tuple[Any, str]]:
-    """Yield the types in a container or a union, with their paths.
-
-    A dict's keys and a tuple's positions have paths of their own, since two enums may have members of the same name.
-    """
+def _contents(info: Any) -> Iterator[tuple[Any, str]]:
+    """Yield the types in a container or a union. A tuple's positions and a dict's keys come with a name."""
     nested = [getattr(info, name, None) for name in ("type", "item_type", "value_type")]
-    yield from ((part, path) for part in (*nested, *getattr(info, "types", ())) if part)
-    yield from ((part, f"{path}.{position}") for position, part in enumerate(getattr(info, "item_types", ())))
+    yield from ((part, "") for part in (*nested, *getattr(info, "types", ())) if part)
+    yield from ((part, str(position)) for position, part in enumerate(getattr(info, "item_types", ())))
     if key_type := getattr(info, "key_type", None):
-        yield key_type, f"{path}.(key)"
+        yield key_type, "key"
 
 
 def _default_of(kind: Any, field: inspect.Field) -> object:

@@ -43,10 +43,10 @@ class Upgrade:
     changed_fields: Sequence[str] = ()
     """The fields whose enum you have renumbered, or whose named tuple you have reordered.
 
-    Also name a field if a member of its enum has the number that another member had, or if you have changed its default
-    in a class with `omit_defaults=True`. Write `"data.size"` for a field of the data, and `"Placed.size"` for a field
-    of an event. Your `data` or `event` function must convert these fields. If no stored value needs to change, write
-    `data=dict` or `event=dict`.
+    Also name a field after you give a removed enum member's number to a new member, or change a default in a class with
+    `omit_defaults=True`. Write `"data.size"` for a field of the data, and `"Placed.size"` for a field of an event. Your
+    `data` or `event` function must convert these fields. If no stored value needs to change, pass `data=dict` or
+    `event=dict` as that function.
     """
 
     def __post_init__(self) -> None:
@@ -71,7 +71,8 @@ def pending_upgrades(upgrades: Sequence[Upgrade], done: int) -> Sequence[Upgrade
     if done > len(upgrades):
         raise ValueError(
             f"the machine lacks upgrade number {len(upgrades) + 1}, which has been applied to the log. An upgrade"
-            " cannot be undone, so copy it from the newer code, with the classes that it converts to"
+            " cannot be undone, so copy it from the newer code, with the classes that it converts to and the functions"
+            " that use them"
         )
     return upgrades[done:]
 

@@ -37,6 +37,8 @@ class Section(Struct, frozen=True):
     """By key, the encoded values of the fields that a user's data class no longer has."""
     rebuilds: int = 0
     """How often the entities of a user's machine have been rebuilt. A rebuild changes them without any record."""
+    is_retired: bool = False
+    """Whether the node no longer had the machine. The section then only describes the machine's old events."""
 
 
 class Snapshot(Struct, frozen=True):

@@ -17,8 +17,8 @@ from ...events.log.sql_log import SqlLog
 from ...events.log.store import DeposedError, LogError, LogStore, Position, RecordBatch
 from ...fsm.engine import Engine
 from ...fsm.machine import Machine
-from .recovery import Recovery, rebuild
-from .snapshots import capture, has_meanings, matches_machines, retired_sections, with_meanings
+from .recovery import Recovery, ReplayMismatchError, rebuild
+from .snapshots import can_store_meanings, capture, has_meanings, matches_machines, retired_sections, with_meanings
 
 _BEHIND_BYTES = 64 * 2**20
 """Above this backlog, `Node.submit` waits for the log."""
@@ -147,16 +147,16 @@ class LogWriter:
 
         New enum values must still be stored, so they are added to the snapshot that the log already has.
         """
-        refusal = f"{self.log.name}: this change of code needs all of the log's machines in machines=; add {unknown}"
-        if any(store.differs_from_log and not store.was_format_1 for store in engine.user_stores):
-            raise LogError(refusal)
-        try:
-            amended = with_meanings(recovery.snapshot, engine)
-        except ValueError:
-            raise LogError(refusal) from None
-        if amended is not None:
-            if amended.seq < max(self.log.snapshots(self._stream), default=0):
-                raise LogError(refusal)
+        newest = max(self.log.snapshots(self._stream), default=0)
+        is_newest = (recovery.snapshot.seq if recovery.snapshot else 0) == newest
+        for store in engine.user_stores:
+            has_new_data = store.differs_from_log and not store.was_format_1
+            if has_new_data or not can_store_meanings(recovery.snapshot, store.machine, may_amend=is_newest):
+                raise ReplayMismatchError(
+                    f"{self.log.name}: storing the change to machine {store.name} needs all of the log's machines in"
+                    f" machines=; add {unknown}"
+                )
+        if amended := with_meanings(recovery.snapshot, engine):
             self.log.add_snapshot(self._stream, amended.seq, encode(amended), 0)
         _logger.warning(
             "%s has machines that are not in machines=, so no old record will be dropped: %s", self.log.name, unknown

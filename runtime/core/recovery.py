@@ -44,7 +44,7 @@ class Recovery:
     skipped: frozenset[str] = frozenset()
     """The names of the machines to leave out, because they are rebuilt."""
     compared_at: tuple[int, str] | None = None
-    """The newest snapshot and the last writer, as they were when the log's code was last found unchanged."""
+    """The newest snapshot's `seq` and the last writer when `has_code_changed` last read a snapshot."""
     _newest_snapshot: int = 0
     _last_batch: RecordBatch | None = None
 

@@ -26,7 +26,7 @@ def capture(engine: Engine, time: float, retired: Mapping[str, Section]) -> Call
     """Capture the engine's state, quickly enough to do so under the node's lock.
 
     Args:
-        retired: The result of `retired_sections`, to include.
+        retired: The sections to keep for machines that the engine no longer has.
 
     Returns:
         A function that encodes the snapshot and needs no lock. It raises `LogError` if an entity's data would not be
@@ -50,6 +50,9 @@ def restore(engine: Engine, snapshot: Snapshot, rebuilt: Collection[str] = ()) -
         ValueError: The snapshot does not fit a machine. The engine is then unchanged.
     """
     sections = {store: snapshot.machines[name] for name, store in engine.stores.items() if name in snapshot.machines}
+    for store, section in sections.items():
+        if section.is_retired:  # A new machine may have taken the name, and it starts without upgrades.
+            sections[store] = structs.replace(section, upgrades=min(section.upgrades or 0, len(store.machine.upgrades)))
     decoded = {store: _from_section(store.machine, sections[store]) for store in sections if store.name not in rebuilt}
     for store, section in sections.items():
         if store.name in rebuilt:
@@ -80,29 +83,39 @@ def _restore_user_store(
 
 
 def retired_sections(snapshot: Snapshot | None, engine: Engine) -> dict[str, Section]:
-    """Return sections without entities for the machines that the engine lacks, to keep their events' enum values."""
+    """Return a section for each machine that the engine no longer has. It keeps the enum values of its events."""
     return {
-        name: Section(s.fingerprint, s.waits_for, s.unhurried, [], [], [], {}, s.upgrades, meanings=of_its_events)
+        name: Section(
+            s.fingerprint, s.waits_for, s.unhurried, [], [], [], {}, s.upgrades, meanings=kept, is_retired=True
+        )
         for name, s in _sections_of(snapshot).items()
-        if name not in engine.stores and (of_its_events := of_events(s.meanings))
+        if name not in engine.stores and (kept := of_events(s.meanings))
     }
 
 
-def with_meanings(snapshot: Snapshot | None, engine: Engine) -> Snapshot | None:
-    """Return the snapshot with today's enum values, tuple orders and unstored defaults added. None if it has them.
+def can_store_meanings(snapshot: Snapshot | None, machine: Machine[Any], *, may_amend: bool) -> bool:
+    """Return whether the snapshot has the machine's enum values, or `with_meanings` may add them.
 
-    Raises:
-        ValueError: They cannot be added, because the snapshot is from before one of their machine's upgrades.
+    They may not be added if the machine has a new upgrade, because the snapshot's entities are not converted yet.
     """
+    section = _section_or_empty(snapshot, machine)
+    has_them = meanings(machine).items() <= section.meanings.items()
+    return has_them or (may_amend and (section.upgrades or 0) == len(machine.upgrades))
+
+
+def with_meanings(snapshot: Snapshot | None, engine: Engine) -> Snapshot | None:
+    """Return the snapshot with today's enum values, tuple orders and unstored defaults added. None if it has them."""
     amended = dict[str, Section]()
     for store in engine.user_stores:
-        section = _sections_of(snapshot).get(store.name) or _to_section(store.machine, _NO_ENTITIES, {}, 0)
+        section = _section_or_empty(snapshot, store.machine)
         if (merged := section.meanings | meanings(store.machine)) != section.meanings:
-            if (section.upgrades or 0) != len(store.machine.upgrades):
-                raise ValueError(f"machine {store.name} has a new upgrade")
             amended[store.name] = structs.replace(section, meanings=merged)
     snapshot = snapshot or Snapshot("", 0, 0.0, {})
     return structs.replace(snapshot, machines=snapshot.machines | amended) if amended else None
+
+
+def _section_or_empty(snapshot: Snapshot | None, machine: Machine[Any]) -> Section:
+    return _sections_of(snapshot).get(machine.name) or _to_section(machine, _NO_ENTITIES, {}, 0)
 
 
 def described_code(snapshot: Snapshot | None) -> object:

@@ -130,7 +130,7 @@ def test_a_rebuild_keeps_the_enum_values_of_old_events(large_event):
 
 def test_an_enum_that_comes_back_needs_no_conversion_if_its_events_were_retired(large_event):
     opened(without_sized(retire := Upgrade(retired_events="Sized")), large_event).close()
-    with pytest.raises(LogError, match="needs to change, write event=dict"):
+    with pytest.raises(LogError, match=r"needs to change, add Upgrade\(event=dict, changed"):
         opened(sized("small medium large", retire), large_event)
     new = sized("small medium large", retire, Upgrade(event=dict, changed_fields="Sized.size"))
     opened(new, large_event).close()
@@ -191,14 +191,16 @@ def test_a_field_that_is_added_to_a_dataclass_keeps_its_first_default(tmp_path):
 def test_a_new_member_may_not_take_the_number_of_a_stored_one(tmp_path):
     with opened(old := size("small large"), tmp_path / "m.db") as node:
         node.submit(old, "a", Paid())
-    with pytest.raises(LogError, match=r"large in data\.field was 2, which is now the value of medium .* older code"):
+    with pytest.raises(
+        LogError, match=r"large in data\.field was 2, so .* read as medium.* add large = 2 below medium = 2"
+    ):
         opened(holding(Enum("Size", "small medium") | None, None), tmp_path / "m.db")
 
 
 def test_a_new_member_may_not_take_a_number_that_only_old_events_have(large_event):
     opened(sized("small"), large_event).close()
     for attempt in (lambda m: opened(m, large_event), lambda m: next(read_log(large_event, machines=[m]))):
-        with pytest.raises(LogError, match=r"large in Sized\.size was 2, which is now the value of tiny"):
+        with pytest.raises(LogError, match=r"large in Sized\.size was 2, so stored values would now read as tiny"):
             attempt(sized("small tiny"))
 
 
@@ -274,3 +276,34 @@ def test_a_reader_that_cannot_fetch_the_snapshot_does_not_go_on_unchecked(large_
     monkeypatch.setattr("kvratchet.events.log.sql_log.SqlLog.snapshot", fail)
     with pytest.raises(LogError, match="the database is away"):
         next(read_log(large_event, machines=[sized("small medium large")]))
+
+
+def test_a_renamed_member_can_be_rolled_back(tmp_path):
+    for key, members in enumerate([{"large": 2}, {"big": 2, "large": 2}] * 2):
+        with opened(machine := size(members), tmp_path / "m.db") as node:
+            node.submit(machine, str(key), Paid())
+            assert {entity.data.field.name for entity in node.entities(machine)} == {min(members)}
+
+
+def test_an_alias_may_move_to_another_member_but_does_not_hide_a_reused_number(large_event):
+    for usual in (1, 2):
+        opened(sized({"small": 1, "large": 2, "usual": usual}), large_event).close()
+    with pytest.raises(LogError, match="would now read as medium"):
+        opened(sized({"small": 1, "medium": 2, "usual": 2}), large_event)
+
+
+def test_a_renumbered_enum_is_noticed_though_its_list_has_become_a_tuple(tmp_path):
+    old, new = Enum("Size", "small large"), Enum("Size", "small medium large")
+    opened(holding(list[old] | None, None), tmp_path / "m.db").close()
+    with pytest.raises(LogError, match="was 2, and is now 3"):
+        opened(holding(tuple[new, new] | None, None), tmp_path / "m.db")
+
+
+def test_a_new_machine_may_take_the_name_of_a_retired_one_that_had_upgrades(tmp_path):
+    opened(sized("small large", Upgrade(data=dict)), tmp_path / "m.db").close()
+    with opened(OTHER, tmp_path / "m.db") as node:
+        node.submit(OTHER, "a", Paid())
+    for _ in range(2):
+        with opened_with_other(new := without_sized(), tmp_path / "m.db") as node:
+            node.submit(new, "a", Paid())
+            assert node.get(new, "a").state == "open"

@@ -81,7 +81,7 @@ def test_a_standby_refuses_a_number_that_the_leader_gave_to_another_member(world
     (leader := standby(world, "c", machine)).wait_leading(10)
     leader.submit(machine, "a", event)
     leader.close()
-    with pytest.raises(LogError, match="was 2, which is now the value of medium"):
+    with pytest.raises(LogError, match="was 2, so stored values would now read as medium"):
         node.wait_leading(30)
 
 
@@ -90,3 +90,15 @@ def test_a_standby_that_lacks_an_upgrade_never_leads_though_the_leader_was_idle(
     node = after_another_leader(world, in_event("small large")[0], upgraded)
     with pytest.raises(LogError, match="lacks upgrade number 1"):
         node.wait_leading(10)
+
+
+def test_a_standby_that_lacks_a_machine_and_cannot_store_its_change_lets_another_lead(world):
+    other = Machine("other", states=[OPEN], edges=[edge(NEW, Opened, "open")])
+    machines = [in_event("small large")[0], other]
+    (first := world.node("a", standby_for="r", machines=machines)).wait_leading(10)
+    first.submit(other, "a", Opened())
+    unfit = standby(world, "b", in_event("large small", upgrades=[Upgrade(event=dict, changed_fields="Sized.size")])[0])
+    first.close()
+    with pytest.raises(LogError, match="the change to machine m needs all of the log's machines"):
+        unfit.wait_leading(10)
+    world.node("c", standby_for="r", machines=machines).wait_leading(2 * LEASE_S)
