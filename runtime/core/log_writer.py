@@ -17,8 +17,9 @@ from ...events.log.sql_log import SqlLog
 from ...events.log.store import DeposedError, LogError, LogStore, Position, RecordBatch
 from ...fsm.engine import Engine
 from ...fsm.machine import Machine
+from .code_changes import can_store_meanings, has_meanings, matches_machines, retired_sections, with_meanings
 from .recovery import Recovery, ReplayMismatchError, rebuild
-from .snapshots import can_store_meanings, capture, has_meanings, matches_machines, retired_sections, with_meanings
+from .snapshots import capture
 
 _BEHIND_BYTES = 64 * 2**20
 """Above this backlog, `Node.submit` waits for the log."""

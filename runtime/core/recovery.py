@@ -18,7 +18,8 @@ from ...fsm.machine import Machine
 from ...fsm.outcome import FULL_RECORDS
 from ...fsm.replay import replay
 from ...fsm.user_store import UnfitError
-from .snapshots import described_code, restore
+from .code_changes import described_code
+from .snapshots import restore
 
 _logger = logging.getLogger("kvratchet")
 
