@@ -7,7 +7,8 @@
 - `messaging.py` sends and receives control messages. `names.py` finds a node by name, and `connection_log.py` reports
   trouble with connections.
 - `log_writer.py` stores records, where `log_config.py` says. `recovery.py` reads them back after a restart, from
-  a snapshot that `snapshots.py` has made. `fingerprint.py` shows whether a machine's code has changed.
+  a snapshot that `snapshots.py` has made. `fingerprint.py` shows whether a machine's code has changed, and
+  `code_changes.py` compares that code with a snapshot.
   `log_lease.py` holds the lease on a log that standbys share.
 - `waits.py` has all waiting, blocking or awaitable, and `log_waits.py` the waits for the log.
 - `lifetime.py` closes a node, and `process.py` does so at exit.
