@@ -85,7 +85,8 @@ class Engine:
             if state.children
         }
         """Each enclosing state has timers of its own, under this name."""
-        self.timers = Timers([*self.stores, *self._parent_timers], resend_s)
+        exact = [name for name, store in self.stores.items() if store.machine.has_exact_deadlines]
+        self.timers = Timers([*self.stores, *self._parent_timers], resend_s, exact)
         self._resolvers: dict[type[Effect], Callable[[Any], Iterable[Effect]]] = {}
         self._cascade: deque[tuple[EntityStore[Any], str, Event, Cause]] = deque()
         """The events that wait to be stepped, each with its store, its key and its cause."""

@@ -53,6 +53,7 @@ class Machine(Generic[D]):
     """
 
     watched_peers: Callable[[Entity[D]], Iterable[str]] | None = None
+    has_exact_deadlines = False
     is_built_in = False
 
     def __init__(
@@ -135,6 +136,8 @@ class BuiltInMachine(Machine[D]):
     Args:
         watched_peers: Returns the peers that an entity depends on. The entity gets `PeerSilent`, `PeerGone` and the
             other events of `peer/machine.py` about those peers, if its table has rows for them.
+        has_exact_deadlines: Whether a deadline may be shorter than `MIN_DEADLINE_S`. A machine needs this if its states
+            share one deadline, since a state may begin just before it. Every expiry must then end the entity.
 
     The other arguments are those of `Machine`.
     """
@@ -151,10 +154,12 @@ class BuiltInMachine(Machine[D]):
         keep_open: Callable[[Entity[D]], bool] | None = None,
         shed: Callable[[D], D] | None = None,
         watched_peers: Callable[[Entity[D]], Iterable[str]] | None = None,
+        has_exact_deadlines: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(name, data=data, states=states, edges=edges, keep_open=keep_open, shed=shed, **options)
         self.watched_peers = watched_peers
+        self.has_exact_deadlines = has_exact_deadlines
 
 
 def _initial_data(data: type[D]) -> D:

@@ -36,10 +36,12 @@ class Timers:
     dropped, when it reaches the top.
     """
 
-    def __init__(self, machines: Iterable[str], resend_s: float) -> None:
+    def __init__(self, machines: Iterable[str], resend_s: float, exact: Iterable[str]) -> None:
+        """`exact` names the machines whose deadlines may be shorter than `MIN_DEADLINE_S`."""
         self.earliest = math.inf
         """A time before which no timer is due."""
         self._resend_s = resend_s
+        self._exact = frozenset(exact)
         self._entries: dict[str, dict[str, TimerEntry]] = {name: {} for name in machines}
         self._heap: list[TimerEntry] = []
         self._compact_above = 1024
@@ -48,7 +50,7 @@ class Timers:
         """Set an entity's deadline, which counts from `since`, and if `resend` its first re-send. They replace any
         earlier ones.
         """
-        deadline_at = since + (deadline_s if deadline_s > MIN_DEADLINE_S else MIN_DEADLINE_S)
+        deadline_at = since + (deadline_s if deadline_s > MIN_DEADLINE_S or machine in self._exact else MIN_DEADLINE_S)
         resend_at = now + self._resend_s if resend else math.inf
         due = resend_at if resend_at < deadline_at else deadline_at
         timer = self._entries[machine].get(key)

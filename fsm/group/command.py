@@ -189,6 +189,7 @@ COMMAND: Machine[CommandData] = BuiltInMachine(
         edge(FAILED, Abandon, STAY, apply=CommandData.abandon),
     ],
     keep_open=lambda command: not command.data.is_settled(),
+    has_exact_deadlines=True,
     survives_restart=False,
 )
 # fmt: on

@@ -115,6 +115,23 @@ def test_a_command_whose_turn_comes_at_its_deadline_runs_on_no_rank(world, ranks
         assert works(group) and ranks.ran == [["slow", "bad", "next"]] * 3
 
 
+@pytest.mark.parametrize("spare_s", [1e-5, 0.0005])
+def test_a_call_keeps_its_deadline_if_a_rank_raises_just_before_it(world, ranks, spare_s):
+    with ranks.adopt() as group:
+        began = world.now()
+        group.call("work", {"tag": "slow", "takes": {1: 4}})
+        due = 2 * world.now() - began + spare_s
+        error = error_of(group, timeout=due - world.now(), raises=[1], takes={0: 10, 1: 4})
+        assert codes(error) == {1: "raised"} and world.now() == pytest.approx(due, abs=1e-6)
+
+
+def test_a_call_keeps_a_timeout_of_less_than_a_millisecond(world, ranks):
+    with ranks.adopt() as group:
+        due = world.now() + 0.0002
+        assert error_of(group, timeout=0.0002, takes={0: 10}).failure.code == "deadline"
+        assert world.now() == pytest.approx(due, abs=1e-6)
+
+
 def test_a_command_that_reached_some_ranks_before_its_deadline_reaches_the_rest(world, ranks):
     with ranks.adopt() as group:
         MessageInterceptor(world).lose("Run", to="rank-1", times=2)
