@@ -136,8 +136,8 @@ class BuiltInMachine(Machine[D]):
     Args:
         watched_peers: Returns the peers that an entity depends on. The entity gets `PeerSilent`, `PeerGone` and the
             other events of `peer/machine.py` about those peers, if its table has rows for them.
-        has_exact_deadlines: Whether a deadline may be shorter than `MIN_DEADLINE_S`. A machine needs this if its states
-            share one deadline, since a state may begin just before it. Every expiry must then end the entity.
+        has_exact_deadlines: Whether a state may expire in less than `MIN_DEADLINE_S`. Set it if several states must
+            end by the same time. Every `Expired` edge must lead to a final state, or time might never pass.
 
     The other arguments are those of `Machine`.
     """

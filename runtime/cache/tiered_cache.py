@@ -81,7 +81,7 @@ class TieredCache(BlockCache, AsyncClosable):
             # A copy is not a collective, so after one rank's error the others can be awaited until the deadline.
             self._leader = GroupLeader(node, name, generation, size, timeout, grace_s=math.inf)
             self._leader.on_change = self._finish_transfers
-            self._host.driver.run_in_background(partial(self._start, barrier_id(name, generation), sizes, timeout))
+            self._host.driver.run_in_background(partial(self._start, barrier_id(name, generation), sizes))
 
     def ready(self) -> bool:
         """Return whether every rank has allocated its tiers.
@@ -151,12 +151,12 @@ class TieredCache(BlockCache, AsyncClosable):
 
     # The start
 
-    def _start(self, cache_id: str, sizes: Sizes, timeout: float) -> None:
+    def _start(self, cache_id: str, sizes: Sizes) -> None:
         """Learn the ranks' pools, size the tiers, and have each rank allocate its part. It runs on its own thread."""
-        host, due_at = self._host, self._host.driver.now() + timeout
+        host = self._host
 
         def run(command: str, type: Any = Any, **arguments: object) -> list[Any]:
-            return self._leader.run_at_start(command, pack(arguments, "arguments"), _START, due_at, type)
+            return self._leader.run_at_start(command, pack(arguments, "arguments"), _START, type)
 
         try:
             self._leader.wait_formed(_START)

@@ -79,7 +79,7 @@ class WorkerGroup(AsyncClosable):
             env: More environment variables for the ranks. They override all of the above but the ranks and world sizes.
             timeout: The seconds that the whole start may take.
             grace: The seconds to wait for the other ranks after one has raised in a command. They may be stuck in a
-                collective with it.
+                collective with it. It must be above 0.
             log: One log for the leader and all ranks. A launch drops the records of old launched groups from it. It
                 keeps running groups, and keeps ended ones, newest first, until it has kept 200 or their size has
                 reached 1 GB. The records of your own nodes stay, even under a name like `group-20261229`.
@@ -103,7 +103,7 @@ class WorkerGroup(AsyncClosable):
             if log_path is not None:
                 _drop_old_groups(log_path)
             group._launcher.start(LaunchConfig(create, name, node.peer, secret, log_path, timeout))
-            group._create(arguments, timeout)
+            group._create(arguments)
             on_error.pop_all()
         return group
 
@@ -136,7 +136,7 @@ class WorkerGroup(AsyncClosable):
         group = cls(node, GroupLeader(node, name, generation, size, timeout, grace), size)
         with ExitStack() as on_error:
             on_error.callback(group.close)
-            group._create(arguments, timeout)
+            group._create(arguments)
             on_error.pop_all()
         return group
 
@@ -191,11 +191,10 @@ class WorkerGroup(AsyncClosable):
             self._launcher.stop(timeout=check_timeout(timeout), at_once=self._leader.disband())
             self._node.close()
 
-    def _create(self, arguments: Arguments, timeout: float) -> None:
-        due_at = self._node.now() + timeout
+    def _create(self, arguments: Arguments) -> None:
         self._leader.wait_formed(_START)
         try:
-            self._leader.run_at_start(CREATE, _pack_arguments(arguments), _START, due_at)
+            self._leader.run_at_start(CREATE, _pack_arguments(arguments), _START)
         except WorkerError as error:
             if self._launcher is None:  # Pass the cause on, so that the processes of adopted ranks fail too.
                 self._leader.disband(error.failure)

@@ -70,6 +70,7 @@ class GroupLeader(EntityHandle[GroupData]):
         self.on_change: Callable[[], None] | None = None
         """Called at the end of each step in which the group has changed or a command has ended."""
         self._name = node.name
+        self._start_s, self._start_due_at = timeout, host.driver.now() + timeout
         self._grace_s = grace_s
         self._is_formed = False
         self._lost_early: dict[int, RankFailure] = {}
@@ -91,12 +92,17 @@ class GroupLeader(EntityHandle[GroupData]):
 
     def wait_formed(self, what: str) -> None:
         """Wait until all ranks have joined, and raise `WorkerError` if they do not."""
-        self.host.waits.wait(self._barrier, self._barrier.has_ended, None)
+        # The barrier's own timeout is not enough, because it starts again in each state.
+        self.host.waits.wait(self._barrier, self._barrier.has_ended, self._start_time_left())
         with self.host.lock:
+            late = ()
+            if self.host.is_running() and not self._barrier.has_ended():
+                late = self._barrier.entity.data.awaited()
+                self._barrier.fail(Failure("deadline", f"{', '.join(late)} did not join within {self._start_s:g} s"))
             barrier = self._barrier.entity
             if barrier.failure is None:
                 return
-            failure, missing = barrier.failure, barrier.data.lost or barrier.data.missing()
+            failure, missing = barrier.failure, late or barrier.data.lost or barrier.data.missing()
             absent = {
                 rank: RankFailure("lost" if slot.peer else "absent", failure.message, slot.peer or None)
                 for rank, slot in enumerate(barrier.data.seats)
@@ -140,11 +146,9 @@ class GroupLeader(EntityHandle[GroupData]):
         return [unpack(result, type, f"rank {rank}'s result") for rank, result in enumerate(pending.outcome)]
 
     @blocking
-    def run_at_start(
-        self, name: str, arguments: bytes, what: str, due_at: float, type: Any = Any
-    ) -> Waiting[list[Any]]:
-        """Run one of the commands that make up a start, all of which must end by `due_at`."""
-        pending = self.issue(name, arguments, max(0.0, due_at - self.host.driver.now()), None, what)
+    def run_at_start(self, name: str, arguments: bytes, what: str, type: Any = Any) -> Waiting[list[Any]]:
+        """Run one of the commands that make up a start, all of which must end within the start's timeout."""
+        pending = self.issue(name, arguments, self._start_time_left(), None, what)
         return (yield from self.results_of(pending, type))
 
     def note_exit(self, rank: int, why: str) -> None:
@@ -199,6 +203,9 @@ class GroupLeader(EntityHandle[GroupData]):
         if was_open and self not in self._open_handles:
             host.engine.unwatch(COMMAND, self._command_changed)
 
+    def _start_time_left(self) -> float:
+        return max(0.0, self._start_due_at - self.host.driver.now())
+
     def _form(self) -> None:
         barrier = self._barrier.entity
         if barrier.failure is None:
@@ -210,7 +217,7 @@ class GroupLeader(EntityHandle[GroupData]):
         self.submit(Close())
 
     def _start(self, command: Entity[CommandData]) -> None:
-        """Start a queued command. If its deadline has come, fail it instead, so that no rank runs it in vain."""
+        """Start a queued command. If it has under a millisecond left, fail it, so that no rank runs it in vain."""
         issue = command.data.issue
         assert issue is not None
         has_time = issue.due_at - self.host.now() >= MIN_DEADLINE_S

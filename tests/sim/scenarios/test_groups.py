@@ -132,6 +132,20 @@ def test_a_call_keeps_a_timeout_of_less_than_a_millisecond(world, ranks):
         assert world.now() == pytest.approx(due, abs=1e-6)
 
 
+def test_a_start_keeps_its_timeout_if_a_late_rank_joins_and_never_confirms(world):
+    def serve(node):
+        node.sleep(9)
+        with suppress(BarrierError):
+            serve_commands(lambda *_: {}, leader=world.address("leader"), node=node, rank=0, world_size=1, timeout=30)
+
+    world.spawn("rank-0", serve)
+    leader = world.node("leader")
+    MessageInterceptor(world).lose("Here", times=1000)
+    with pytest.raises(WorkerError, match="rank 0 of 1 did not join within 10 s") as caught:
+        WorkerGroup.adopt(leader, world_size=1, timeout=10)
+    assert world.now() == pytest.approx(10) and codes(caught.value) == {0: "lost"}
+
+
 def test_a_command_that_reached_some_ranks_before_its_deadline_reaches_the_rest(world, ranks):
     with ranks.adopt() as group:
         MessageInterceptor(world).lose("Run", to="rank-1", times=2)
