@@ -44,9 +44,9 @@ INTERNAL = {
     "Demand": "prefix_match",
     "Endpoint": "source",
     "Entity": "seq created_seq parents",
-    "Machine": "accepts check_events codec edges events has_mutable_types initial_data is_built_in keep_open"
-    " max_tombstones mutable_events ranks read_event shed states survives_restart table tombstone_s tree upgrades"
-    " watched_peers",
+    "Machine": "accepts check_events codec edges events has_exact_deadlines has_mutable_types initial_data"
+    " is_built_in keep_open max_tombstones mutable_events ranks read_event shed states survives_restart table"
+    " tombstone_s tree upgrades watched_peers",
     "Memory": "gather geometry is_event_done name note_stream prepare read record_event record_events_on_noted_streams"
     " scatter tensors writing",
     "Site": "advertised is_loopback port",

@@ -71,6 +71,13 @@ def test_the_arrival_of_a_killed_member_counts_neither_in_its_start_nor_in_the_n
     leader.release()
 
 
+def test_a_member_that_never_confirms_its_arrival_fails_it_and_is_named(world):
+    leader = lead(world, timeout=10)
+    a, b = arrive(world, "a"), arrive(world, "b")
+    MessageInterceptor(world).delay("Here", sender="b", times=1000)
+    assert failure_of(leader) == failure_of(a) == failure_of(b) == ("deadline", ("b",))
+
+
 def test_a_member_that_came_before_the_leader_and_was_killed_leaves_nothing_behind(world):
     world.node("leader")
     arrive(world, "a", "old")
