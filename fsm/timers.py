@@ -10,7 +10,7 @@ from msgspec.structs import replace
 MIN_DEADLINE_S = 0.001
 """The shortest deadline, unless a machine has exact deadlines.
 
-Without it, a state that expires at once into itself would never let time pass.
+Without a minimum, a state that expires at once into itself would never let time pass.
 """
 MAX_RESEND_BACKOFF = 8
 """The pause between re-sends doubles up to this multiple of the first."""

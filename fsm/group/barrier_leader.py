@@ -131,10 +131,6 @@ class BarrierLeaderData(Data, omit_defaults=True):
         """Return the members that were lost or have not arrived."""
         return tuple(slot.member for slot in self.seats if slot.data is None or slot.member in self.lost)
 
-    def awaited(self) -> tuple[str, ...]:
-        """Return the members that have not joined or arrived. If all have, return those that have not confirmed."""
-        return self.missing() or tuple(slot.member for slot in self.seats if not slot.confirmed)
-
     def next_state(self) -> str:
         """Return the state that this data calls for."""
         if not all(slot.peer for slot in self.seats):

@@ -79,7 +79,7 @@ class WorkerGroup(AsyncClosable):
             env: More environment variables for the ranks. They override all of the above but the ranks and world sizes.
             timeout: The seconds that the whole start may take.
             grace: The seconds to wait for the other ranks after one has raised in a command. They may be stuck in a
-                collective with it. It must be above 0.
+                collective with it. `grace` must be above 0.
             log: One log for the leader and all ranks. A launch drops the records of old launched groups from it. It
                 keeps running groups, and keeps ended ones, newest first, until it has kept 200 or their size has
                 reached 1 GB. The records of your own nodes stay, even under a name like `group-20261229`.

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...events import Failure, KvratchetError
+from ...fsm.group.barrier_leader import GATHERING
 from ...fsm.group.command import COMMAND, DONE, QUEUED, Abandon, CommandData, Issue, Start, not_started_failure
 from ...fsm.group.group import GROUP, Close, Exited, Form, GroupData
 from ...fsm.group.protocol import CLOSED_FAILURE, RankFailure, member_name
-from ...fsm.table import FAILED, Entity, Fail
+from ...fsm.table import FAILED, Entity, Expired, Fail
 from ...fsm.timers import MIN_DEADLINE_S
 from ..core import Waiting, blocking, check_timeout
 from ..handles import EntityHandle, check_listens, host_of, impl_of, unpack
@@ -95,14 +96,12 @@ class GroupLeader(EntityHandle[GroupData]):
         # The barrier's own timeout is not enough, because it starts again in each state.
         self.host.waits.wait(self._barrier, self._barrier.has_ended, self._start_time_left())
         with self.host.lock:
-            late = ()
             if self.host.is_running() and not self._barrier.has_ended():
-                late = self._barrier.entity.data.awaited()
-                self._barrier.fail(Failure("deadline", f"{', '.join(late)} did not join within {self._start_s:g} s"))
+                self._expire_barrier()
             barrier = self._barrier.entity
             if barrier.failure is None:
                 return
-            failure, missing = barrier.failure, late or barrier.data.lost or barrier.data.missing()
+            failure, missing = barrier.failure, barrier.data.lost or barrier.data.missing()
             absent = {
                 rank: RankFailure("lost" if slot.peer else "absent", failure.message, slot.peer or None)
                 for rank, slot in enumerate(barrier.data.seats)
@@ -147,7 +146,7 @@ class GroupLeader(EntityHandle[GroupData]):
 
     @blocking
     def run_at_start(self, name: str, arguments: bytes, what: str, type: Any = Any) -> Waiting[list[Any]]:
-        """Run one of the commands that make up a start, all of which must end within the start's timeout."""
+        """Run one of the commands that make up a start. They share the start's timeout."""
         pending = self.issue(name, arguments, self._start_time_left(), None, what)
         return (yield from self.results_of(pending, type))
 
@@ -205,6 +204,14 @@ class GroupLeader(EntityHandle[GroupData]):
 
     def _start_time_left(self) -> float:
         return max(0.0, self._start_due_at - self.host.driver.now())
+
+    def _expire_barrier(self) -> None:
+        barrier = self._barrier.entity
+        if barrier.state == GATHERING:  # This state has no deadline, and so no edge for `Expired`.
+            late = ", ".join(barrier.data.missing())
+            self._barrier.fail(Failure("deadline", f"{late} did not arrive within {self._start_s:g} s"))
+        else:
+            self._barrier.submit(Expired(float(self._start_s)))
 
     def _form(self) -> None:
         barrier = self._barrier.entity

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 from sim_helpers import MessageInterceptor
 
-from kvratchet.runtime import BarrierError, WorkerError, WorkerGroup, serve_commands
+from kvratchet.runtime import BarrierError, BarrierMember, WorkerError, WorkerGroup, serve_commands
 from kvratchet.sim import Crash, Pause
 
 
@@ -132,18 +132,25 @@ def test_a_call_keeps_a_timeout_of_less_than_a_millisecond(world, ranks):
         assert world.now() == pytest.approx(due, abs=1e-6)
 
 
-def test_a_start_keeps_its_timeout_if_a_late_rank_joins_and_never_confirms(world):
-    def serve(node):
-        node.sleep(9)
-        with suppress(BarrierError):
-            serve_commands(lambda *_: {}, leader=world.address("leader"), node=node, rank=0, world_size=1, timeout=30)
+@pytest.mark.parametrize(("lost", "cause"), [("Here", "did not answer"), ("Report", "did not arrive")])
+def test_a_start_keeps_its_timeout_if_a_rank_joins_late_and_goes_no_further(world, lost, cause):
+    leader, interceptor = world.node("leader"), MessageInterceptor(world)
+    members = []
 
-    world.spawn("rank-0", serve)
-    leader = world.node("leader")
-    MessageInterceptor(world).lose("Here", times=1000)
-    with pytest.raises(WorkerError, match="rank 0 of 1 did not join within 10 s") as caught:
+    def join(node):
+        node.sleep(9)
+        members.append(BarrierMember(node, "group", member="rank 0 of 1", leader=world.address("leader")))
+        node.sleep(0.5)
+        interceptor.lose(lost, times=1000)
+        members[0].arrive()
+
+    world.spawn("rank-0", join)
+    with pytest.raises(WorkerError, match=f"rank 0 of 1 {cause} within 10 s") as caught:
         WorkerGroup.adopt(leader, world_size=1, timeout=10)
     assert world.now() == pytest.approx(10) and codes(caught.value) == {0: "lost"}
+    with pytest.raises(BarrierError) as told:
+        members[0].wait()
+    assert told.value.missing == ("rank 0 of 1",)
 
 
 def test_a_command_that_reached_some_ranks_before_its_deadline_reaches_the_rest(world, ranks):
