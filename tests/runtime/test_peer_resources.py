@@ -22,7 +22,7 @@ from kvratchet.transports.control import dial as dial_module
 from kvratchet.transports.control import outboxes as outboxes_module
 from kvratchet.transports.control.backlog import Outgoing
 from kvratchet.transports.control.connection import new_context
-from kvratchet.transports.control.descriptors import Descriptors
+from kvratchet.transports.control.descriptors import _COUNT_EVERY_S, Descriptors
 from kvratchet.transports.control.outboxes import Outboxes
 
 MIB = 2**20
@@ -105,6 +105,7 @@ def test_a_connection_is_turned_away_even_when_other_code_has_taken_every_descri
             "    while True: os.dup(0)",
             "node.address",
         )
+        time.sleep(_COUNT_EVERY_S)  # Until then, the node may admit a peer by its last count of free descriptors.
         fleet(f"Worker(Node('w'), 'union', coordinator={address!r})", "None")
         assert "limit of open files" in eventually(lambda: fleet("errors"))[0]
         assert "limit of 128 open files" in eventually(lambda: coordinator("errors"))[0]
