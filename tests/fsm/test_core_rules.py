@@ -9,7 +9,7 @@ from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 from lamp import LAMP, Installed, Lamp
 
-from kvratchet.fsm import FAILED, NEW, STAY, Machine, State, edge
+from kvratchet.fsm import FAILED, NEW, STAY, Expired, Machine, State, edge
 from kvratchet.runtime.services import BUILT_IN
 from kvratchet.sim.testing import core_rules_test
 
@@ -36,6 +36,12 @@ def test_every_pair_has_a_verdict_and_no_edge_leads_down(machine):
             for target in set(row.targets) - {STAY}:
                 assert machine.ranks[state] <= machine.ranks[target]
                 assert state != FAILED or target == FAILED
+
+
+@pytest.mark.parametrize("machine", [each for each in BUILT_IN if each.has_exact_deadlines], ids=lambda m: m.name)
+def test_a_machine_with_exact_deadlines_expires_only_into_final_states(machine):
+    targets = {target for state in machine.states for row in machine.table[state][Expired] for target in row.targets}
+    assert targets and targets <= {name for name, state in machine.states.items() if state.final}
 
 
 def test_the_kit_catches_a_function_that_raises():
