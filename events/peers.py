@@ -13,10 +13,10 @@ _NAME = re.compile(r"[\w.-]{1,128}")
 
 
 def check_name(name: object, owner: str = "a node") -> str:
-    """Return `name` if it is a valid name, or else raise a `ValueError` that says it was meant for `owner`."""
+    """Return `name` as plain text. If it is not valid, raise a `ValueError` that says it was meant for `owner`."""
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise ValueError(f"{owner}'s name is 1 to 128 letters, digits, '.', '_' or '-', not {name!r}")
-    return name
+    return str.__str__(name)
 
 
 def rank_name(name: str, rank: int, world_size: int) -> str:

@@ -111,7 +111,8 @@ class Node(RoomCalls, MachineCalls, LogCalls, Handle[Host], AsyncClosable):
         rebuild: Iterable[Machine[Any]] = (),
         timeouts: Timeouts | None = None,
     ) -> None:
-        self.name = check_name(name)
+        name = check_name(name)
+        self.name = name
         """The name that it was given."""
         if not isinstance(timeouts, Timeouts | None):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"timeouts must be a Timeouts(...), not {timeouts!r}")

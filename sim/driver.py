@@ -74,7 +74,7 @@ class SimDriver(NodeProcess):
         self._scheduler.check_thread()
         now = self._scheduler.now + self._skew_s
         # Rounding in the skew must not make a timer look early, or it would be set again for ever.
-        return now if now > self._ticked_at else self._ticked_at
+        return float(now if now > self._ticked_at else self._ticked_at)
 
     def working_time(self) -> float:
         """Return the time on a clock that stops while the node's loops are paused or hung."""
@@ -83,7 +83,7 @@ class SimDriver(NodeProcess):
     def sleep(self, seconds: float) -> None:
         if seconds < 0:
             raise ValueError("sleep length must be non-negative")
-        self.waiter().wait(max(seconds, MIN_SLEEP_S))
+        self.waiter().wait(max(float(seconds), MIN_SLEEP_S))
 
     def waiter(self) -> VirtualWaiter:
         self._scheduler.check_thread()

@@ -78,7 +78,8 @@ class NodeTable(dict[str, Node]):
         if unknown := options.keys() - {*known, "_services"}:
             raise TypeError(f"a simulated node takes {', '.join(known)}, not {', '.join(sorted(unknown))}")
         shape = {option: options.pop(option) for option in RANK_OPTIONS if option in options}
-        size, (host, port) = RankLayout(**shape).world_size, split_address(listen or self.address(check_name(name)))
+        name = check_name(name)
+        size, (host, port) = RankLayout(**shape).world_size, split_address(listen or self.address(name))
         if (leader := options.pop("standby_for", None)) is not None:
             if size > 1 or leader == name or (self.ranks_named(check_name(leader)) and leader not in self._env.leases):
                 raise ValueError("a standby has one rank, and stands by for a name that no other node has")

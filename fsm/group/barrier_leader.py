@@ -158,7 +158,8 @@ def _join_failure(barrier: BarrierLeaderData, event: Expired) -> Failure:
 
 
 def _confirm_failure(barrier: BarrierLeaderData, event: Expired) -> Failure:
-    return Failure("deadline", f"{', '.join(barrier.lost)} did not answer within {event.after_s:g} s")
+    unconfirmed = ", ".join(barrier.lost)
+    return Failure("deadline", f"the timeout of {event.after_s:g} s ran out before {unconfirmed} had answered")
 
 
 def _withdraw_failure(_: BarrierLeaderData, event: Withdraw) -> Failure:

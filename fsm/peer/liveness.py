@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from msgspec.structs import force_setattr
+
 from ...events.event import Failure, Value
 from ...events.peers import name_of
 from .. import NEW, Effect, Entity, Submit
@@ -62,6 +64,8 @@ class Timeouts(Value, kw_only=True):
                 "Timeouts: suspect must be at least two heartbeats, and retire at least suspect;"
                 f" here heartbeat={self.heartbeat:g}, suspect={self.suspect:g} and retire={self.retire:g}"
             )
+        for name in self.__struct_fields__:  # These reach the log, which cannot store a NumPy number.
+            force_setattr(self, name, float(getattr(self, name)))
 
 
 class Liveness:

@@ -127,7 +127,7 @@ class Followers(Service):
 
     def add(self, name: str, function: RecordFunction, keep_gb: float) -> LogFollower:
         host = self._host
-        check_name(name, "a follower")
+        name = check_name(name, "a follower")
         if not keep_gb >= 0:
             raise ValueError(f"keep_gb is a number of gigabytes, or math.inf for no limit, not {keep_gb!r}")
         with host.lock:

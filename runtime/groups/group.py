@@ -80,9 +80,9 @@ class WorkerGroup(AsyncClosable):
             timeout: The seconds that the whole start may take.
             grace: The seconds to wait for the other ranks after one has raised in a command. They may be stuck in a
                 collective with it. `grace` must be above 0.
-            log: One log for the leader and all ranks. A launch drops the records of old launched groups from it. It
-                keeps running groups, and keeps ended ones, newest first, until it has kept 200 or their size has
-                reached 1 GB. The records of your own nodes stay, even under a name like `group-20261229`.
+            log: One log for the leader and all ranks. A launch drops the records of old launched groups from it.
+                Groups that still run are kept. So are the newest ended groups, until there are 200 of them or they
+                fill 1 GB. The records of your own nodes stay, even under a name like `group-20261229`.
 
         Raises:
             WorkerError: A rank did not start, `create` raised, or the time ran out.
@@ -92,7 +92,7 @@ class WorkerGroup(AsyncClosable):
 
         if not (isinstance(create, str) and all(create.partition(":"))):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f'create names a function that the ranks can import, as "module:function", not {create!r}')
-        size = _check_start(world_size, arguments, timeout, grace)
+        size = _check_start(world_size, arguments)
         name, secret = new_group_name(), secrets.token_hex()
         with ExitStack() as on_error:
             node = on_error.enter_context(launched_node(name, secret, log))
@@ -102,7 +102,7 @@ class WorkerGroup(AsyncClosable):
             log_path = None if log is None else os.fspath(log) if is_url(log) else os.path.abspath(log)
             if log_path is not None:
                 _drop_old_groups(log_path)
-            group._launcher.start(LaunchConfig(create, name, node.peer, secret, log_path, timeout))
+            group._launcher.start(LaunchConfig(create, name, node.peer, secret, log_path, float(timeout)))
             group._create(arguments)
             on_error.pop_all()
         return group
@@ -132,7 +132,7 @@ class WorkerGroup(AsyncClosable):
         Raises:
             WorkerError: A rank did not join, its `create` raised, or the time ran out.
         """
-        size = _check_start(world_size, arguments, timeout, grace)
+        size = _check_start(world_size, arguments)
         group = cls(node, GroupLeader(node, name, generation, size, timeout, grace), size)
         with ExitStack() as on_error:
             on_error.callback(group.close)
@@ -211,9 +211,7 @@ def _drop_old_groups(location: str) -> None:
         _logger.warning("the records of earlier groups stay: %s", error)
 
 
-def _check_start(world_size: int, arguments: Arguments, timeout: float, grace: float) -> int:
-    check_seconds(timeout, "timeout")
-    check_seconds(grace, "grace")
+def _check_start(world_size: int, arguments: Arguments) -> int:
     _pack_arguments(arguments)
     return check_world_size(world_size)
 

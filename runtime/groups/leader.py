@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...events import Failure, KvratchetError
-from ...fsm.group.barrier_leader import GATHERING
+from ...fsm.group.barrier_leader import GATHERING, BarrierLeaderData
 from ...fsm.group.command import COMMAND, DONE, QUEUED, Abandon, CommandData, Issue, Start, not_started_failure
 from ...fsm.group.group import GROUP, Close, Exited, Form, GroupData
 from ...fsm.group.protocol import CLOSED_FAILURE, RankFailure, member_name
 from ...fsm.table import FAILED, Entity, Expired, Fail
 from ...fsm.timers import MIN_DEADLINE_S
 from ..core import Waiting, blocking, check_timeout
-from ..handles import EntityHandle, check_listens, host_of, impl_of, unpack
+from ..handles import EntityHandle, check_listens, check_seconds, host_of, impl_of, unpack
 from ..node import Node
 from .barrier import BarrierLeader
 from .service import GroupService
@@ -33,7 +33,7 @@ class WorkerError(KvratchetError, RuntimeError):
         super().__init__(what, failure, failures, unfinished)
         self.failure = failure
         """The first cause. Its code is that of a `RankFailure`, except that `busy` is `not_started` here and `lost` is
-        `rank_lost`. If a rank is `absent`, it is the code of the barrier at which the ranks meet, such as `deadline`.
+        `rank_lost`. If the ranks fail to meet at the start, it is the code of their barrier, such as `deadline`.
         After `close` it is `closed`."""
         self.failures = dict(failures or {})
         """The cause for each rank that failed."""
@@ -71,8 +71,9 @@ class GroupLeader(EntityHandle[GroupData]):
         self.on_change: Callable[[], None] | None = None
         """Called at the end of each step in which the group has changed or a command has ended."""
         self._name = node.name
-        self._start_s, self._start_due_at = timeout, host.driver.now() + timeout
-        self._grace_s = grace_s
+        self._start_s = check_seconds(timeout, "timeout")
+        self._start_due_at = host.driver.now() + self._start_s
+        self._grace_s = check_seconds(grace_s, "grace")
         self._is_formed = False
         self._lost_early: dict[int, RankFailure] = {}
         self._pending: dict[str, PendingCommand] = {}
@@ -93,21 +94,15 @@ class GroupLeader(EntityHandle[GroupData]):
 
     def wait_formed(self, what: str) -> None:
         """Wait until all ranks have joined, and raise `WorkerError` if they do not."""
-        # The barrier's own timeout is not enough, because it starts again in each state.
+        # The barrier's own timeout starts again in each state, so it could run past the start's.
         self.host.waits.wait(self._barrier, self._barrier.has_ended, self._start_time_left())
         with self.host.lock:
             if self.host.is_running() and not self._barrier.has_ended():
                 self._expire_barrier()
             barrier = self._barrier.entity
-            if barrier.failure is None:
-                return
-            failure, missing = barrier.failure, barrier.data.lost or barrier.data.missing()
-            absent = {
-                rank: RankFailure("lost" if slot.peer else "absent", failure.message, slot.peer or None)
-                for rank, slot in enumerate(barrier.data.seats)
-                if slot.member in missing
-            }
-            raise WorkerError(what, failure, self._lost_early or absent)
+            if barrier.failure is not None:
+                failures = self._lost_early or _ranks_at_fault(barrier.data, barrier.failure)
+                raise WorkerError(what, barrier.failure, failures)
 
     def check_alive(self, what: str) -> None:
         if self.has_ended():
@@ -211,7 +206,7 @@ class GroupLeader(EntityHandle[GroupData]):
             late = ", ".join(barrier.data.missing())
             self._barrier.fail(Failure("deadline", f"{late} did not arrive within {self._start_s:g} s"))
         else:
-            self._barrier.submit(Expired(float(self._start_s)))
+            self._barrier.submit(Expired(self._start_s))
 
     def _form(self) -> None:
         barrier = self._barrier.entity
@@ -256,3 +251,15 @@ class GroupLeader(EntityHandle[GroupData]):
             failures = {rank: RankFailure("busy", why, self.entity.data.peers[rank]) for rank in self._busy_ranks()}
         unfinished = tuple(rank for rank in command.data.awaited if rank not in failures)
         return WorkerError(what, command.failure, failures, unfinished)
+
+
+def _ranks_at_fault(barrier: BarrierLeaderData, failure: Failure) -> dict[int, RankFailure]:
+    """Return the ranks that made a start's barrier fail, each with its cause."""
+    absent = [slot.member for slot in barrier.seats if not slot.peer]
+    at_fault = set(barrier.lost or absent or barrier.missing())
+    code = "deadline" if failure.code == "deadline" else "lost"
+    return {
+        rank: RankFailure(code if slot.peer else "absent", failure.message, slot.peer or None)
+        for rank, slot in enumerate(barrier.seats)
+        if slot.member in at_fault
+    }

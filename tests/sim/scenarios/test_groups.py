@@ -132,7 +132,10 @@ def test_a_call_keeps_a_timeout_of_less_than_a_millisecond(world, ranks):
         assert world.now() == pytest.approx(due, abs=1e-6)
 
 
-@pytest.mark.parametrize(("lost", "cause"), [("Here", "did not answer"), ("Report", "did not arrive")])
+@pytest.mark.parametrize(
+    ("lost", "cause"),
+    [("Here", "10 s ran out before rank 0 of 1 had answered"), ("Report", "rank 0 of 1 did not arrive within 10 s")],
+)
 def test_a_start_keeps_its_timeout_if_a_rank_joins_late_and_goes_no_further(world, lost, cause):
     leader, interceptor = world.node("leader"), MessageInterceptor(world)
     members = []
@@ -145,12 +148,36 @@ def test_a_start_keeps_its_timeout_if_a_rank_joins_late_and_goes_no_further(worl
         members[0].arrive()
 
     world.spawn("rank-0", join)
-    with pytest.raises(WorkerError, match=f"rank 0 of 1 {cause} within 10 s") as caught:
+    with pytest.raises(WorkerError, match=cause) as caught:
         WorkerGroup.adopt(leader, world_size=1, timeout=10)
-    assert world.now() == pytest.approx(10) and codes(caught.value) == {0: "lost"}
+    assert world.now() == pytest.approx(10) and codes(caught.value) == {0: "deadline"}
     with pytest.raises(BarrierError) as told:
         members[0].wait()
     assert told.value.missing == ("rank 0 of 1",)
+
+
+def test_a_start_keeps_its_timeout_if_a_rank_joins_late_and_sets_up_slowly(world):
+    def serve(node):
+        node.sleep(9)
+        with suppress(WorkerError):
+            leader = world.address("leader")
+            serve_commands(lambda *_: node.sleep(5) or {}, leader=leader, node=node, rank=0, world_size=1)
+
+    world.spawn("rank-0", serve)
+    with pytest.raises(WorkerError) as caught:
+        WorkerGroup.adopt(world.node("leader"), world_size=1, timeout=10)
+    assert world.now() == pytest.approx(10, abs=0.001) and codes(caught.value) == {0: "deadline"}
+
+
+def test_a_start_that_lacks_a_rank_does_not_blame_one_that_has_joined(world):
+    leader = world.node("leader")
+    with (
+        suppress(BarrierError),
+        BarrierMember(world.node("rank-0"), "group", member="rank 0 of 2", leader=leader.address, timeout=30),
+    ):
+        with pytest.raises(WorkerError, match="rank 1 of 2 did not join") as caught:
+            WorkerGroup.adopt(leader, world_size=2, timeout=10)
+        assert codes(caught.value) == {1: "absent"}
 
 
 def test_a_command_that_reached_some_ranks_before_its_deadline_reaches_the_rest(world, ranks):
