@@ -136,9 +136,9 @@ class BuiltInMachine(Machine[D]):
     Args:
         watched_peers: Returns the peers that an entity depends on. The entity gets `PeerSilent`, `PeerGone` and the
             other events of `peer/machine.py` about those peers, if its table has rows for them.
-        has_exact_deadlines: Whether a state may expire in less than `MIN_DEADLINE_S`. Set it if several states must
-            end by the same time. If it is set, each `Expired` edge must lead to a final state, or the entity could
-            expire in an endless loop.
+        has_exact_deadlines: Whether a state may expire in less than `MIN_DEADLINE_S`. Set it if successive states
+            share one deadline. Each `Expired` edge must then lead to a final state, or the entity could expire in an
+            endless loop.
 
     The other arguments are those of `Machine`.
     """

@@ -105,7 +105,7 @@ def test_a_connection_is_turned_away_even_when_other_code_has_taken_every_descri
             "    while True: os.dup(0)",
             "node.address",
         )
-        time.sleep(_COUNT_EVERY_S)  # Until then, the node may admit a peer by its last count of free descriptors.
+        time.sleep(_COUNT_EVERY_S)  # The node admits peers until it has counted its free descriptors again.
         fleet(f"Worker(Node('w'), 'union', coordinator={address!r})", "None")
         assert "limit of open files" in eventually(lambda: fleet("errors"))[0]
         assert "limit of 128 open files" in eventually(lambda: coordinator("errors"))[0]
