@@ -16,7 +16,25 @@ UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 UNFIT = (*UNREADABLE, TypeError, OverflowError, UnicodeEncodeError)
 """The errors that encoding a value and decoding it again can raise."""
 
+
+def _plain_value(value: Any) -> object:
+    """Return the built-in value that a NumPy scalar, or an instance of a subclass of a built-in type, stands for."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    for kind in (int, float, bytes):
+        if isinstance(value, kind):
+            return kind(cast(Any, value))
+    if getattr(value, "shape", None) == ():
+        return value.item()
+    raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")
+
+
 encode = msgspec.msgpack.Encoder().encode
+encode_leniently = msgspec.msgpack.Encoder(enc_hook=_plain_value).encode
+"""Like `encode`, but it also takes NumPy scalars and subclasses of built-in types.
+
+It is for records, snapshots and messages. Their step has been taken, so it is too late to refuse one of their values.
+"""
 
 
 class Envelope(Struct, frozen=True, array_like=True, gc=False):

@@ -59,6 +59,8 @@ def index_states(states: Sequence[State[Any]], can_fail: bool) -> StateTree:
 
 
 def _check_state(state: State[Any], parents: Sequence[State[Any]]) -> None:
+    check_text("a state's name", state.name)
+    check_text(f"waits_for= of state {state.name}", state.waits_for)
     if state.name == FAILED and not state.final:
         raise DefinitionError("the failed state must be final")
     if state.children and (state.final or state.rank is not None):
@@ -75,6 +77,12 @@ def _check_state(state: State[Any], parents: Sequence[State[Any]]) -> None:
     if not (state.deadline is None or callable(state.deadline) or state.deadline >= 0):
         raise DefinitionError(f"state {state.name} has a deadline of {state.deadline} s")
     check_functions(f"state {state.name}", deadline=state.deadline, owes=state.owes, entered=state.entered)
+
+
+def check_text(what: str, value: object) -> None:
+    """Raise `DefinitionError` unless `value` is text. A log with anything else in its place could not be read."""
+    if not isinstance(value, str):
+        raise DefinitionError(f"{what} must be a str, not {value!r}")
 
 
 def check_functions(owner: str, **functions: object) -> None:
@@ -161,6 +169,8 @@ def _check_row(row: Row[Any], tree: StateTree) -> None:
         raise DefinitionError(f"{name} belongs to the engine and takes no row")
     if row.reason is None and not row.targets:
         raise DefinitionError(f"the edge for {name} has no target")
+    if not row.targets:
+        check_text(f"the reason in the row for {name}", row.reason)
     if (len(row.targets) > 1) != (row.choose is not None):
         raise DefinitionError(f"the edge for {name} needs choose= if, and only if, it has several targets")
     for state in (*(s for s in row.sources if s != NEW), *(t for t in row.targets if t != STAY)):

@@ -367,6 +367,8 @@ class Engine:
             deadline = math.inf
         elif callable(deadline):
             deadline = store.computed_deadline(entity, state.name, deadline, now - since if is_restored else None)
+        else:  # Added to the clock, a 32-bit NumPy number would round it to minutes.
+            deadline = float(deadline)
         if owes is not None:
             if since + deadline < now:  # It passed while the node was down, so `Expired` comes before any more work.
                 owed = True

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
-from ..codec import encode
+from ..codec import encode, encode_leniently
 from ..errors import KvratchetError
 from ..record import Record
 from .key_index import index_hashes
@@ -71,9 +71,8 @@ class RecordBatch(Struct, frozen=True, gc=False):
     @staticmethod
     def of(stream: str, records: Sequence[Record[Any]], *, indexed: bool = False) -> "RecordBatch":
         """Encode records as a batch, with topics if `indexed` is true."""
-        return RecordBatch(
-            stream, records[0].seq, len(records), encode(records), index_hashes(records) if indexed else b""
-        )
+        topics = index_hashes(records) if indexed else b""
+        return RecordBatch(stream, records[0].seq, len(records), encode_leniently(records), topics)
 
     @staticmethod
     def joined(batches: Sequence["RecordBatch"]) -> "RecordBatch":

@@ -21,12 +21,12 @@ class RankFailure(Failure):
 
     - `raised`: The command raised an exception, which `type`, `message` and `traceback` describe.
     - `unknown_command`: The rank has no command of that name.
-    - `deadline`: The rank did not answer within the call's `timeout`, which counts from the call.
+    - `deadline`: The rank did not answer within the `timeout` of the call, or of the group's start.
     - `busy`: The rank was still in an earlier command at this command's deadline, so no rank ran this command.
     - `lost`: The rank has exited, also by `sys.exit` in a command, or cannot be reached. The group has ended.
     - `absent`: The rank did not join, so there is no group.
 
-    After any of the first four, the next command runs once every rank has answered.
+    After a call has failed with any of the first four, the next command runs once every rank has answered.
     """
 
     type: str = ""

@@ -64,7 +64,7 @@ class Timeouts(Value, kw_only=True):
                 "Timeouts: suspect must be at least two heartbeats, and retire at least suspect;"
                 f" here heartbeat={self.heartbeat:g}, suspect={self.suspect:g} and retire={self.retire:g}"
             )
-        for name in self.__struct_fields__:  # These reach the log, which cannot store a NumPy number.
+        for name in self.__struct_fields__:  # These go into events, whose fields must have their exact types.
             force_setattr(self, name, float(getattr(self, name)))
 
 

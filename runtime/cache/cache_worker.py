@@ -17,7 +17,7 @@ from ..core import Waiting, awaitable, blocking
 from ..groups.barrier import BarrierError
 from ..groups.leader import TIMEOUT_S, WorkerError
 from ..groups.rank import Commands, GroupRank, join_barrier
-from ..handles import AsyncClosable, check_listens, host_of, impl_of
+from ..handles import AsyncClosable, check_int, check_listens, host_of, impl_of
 from ..node import Node
 from ..rooms.pool import Pool, QuarantineError
 from ..rooms.service import RoomService
@@ -65,8 +65,8 @@ class CacheWorker(AsyncClosable):
         """Why it has stopped. It is None while it runs, and after it or the cache was closed."""
         self._host = check_listens(host_of(node))
         self._is_ready = self._has_stopped = False
-        rank = node.rank if rank is None else rank
-        world_size = node.world_size if world_size is None else world_size
+        rank = node.rank if rank is None else check_int(rank, "rank")
+        world_size = node.world_size if world_size is None else check_int(world_size, "world_size")
         if not isinstance(pool, Pool):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"pool must be one pool that register() returned, not {pool!r}")
         with self._host.lock:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ...events import Event, Record
-from ...events.codec import encode
+from ...events.codec import encode_leniently
 from ...events.log.locked_log import LockedLog
 from ...events.log.new_names import register_stream
 from ...events.log.snapshot import Section
@@ -158,7 +158,7 @@ class LogWriter:
                     f" machines=; add {unknown}"
                 )
         if amended := with_meanings(recovery.snapshot, engine):
-            self.log.add_snapshot(self._stream, amended.seq, encode(amended), 0)
+            self.log.add_snapshot(self._stream, amended.seq, encode_leniently(amended), 0)
         _logger.warning(
             "%s has machines that are not in machines=, so no old record will be dropped: %s", self.log.name, unknown
         )

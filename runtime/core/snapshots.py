@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from msgspec import Raw, msgpack, structs
 
-from ...events.codec import UNFIT, UNREADABLE, encode
+from ...events.codec import UNFIT, UNREADABLE, encode_leniently
 from ...events.log.snapshot import Section, Snapshot
 from ...events.log.store import LogError
 from ...fsm import Entity, Machine
@@ -38,7 +38,7 @@ def capture(engine: Engine, time: float, retired: Mapping[str, Section]) -> Call
 
     def encoded() -> bytes:
         sections = {m.name: _to_section(m, contents, *described.get(m, ({}, 0))) for m, contents in saved.items()}
-        return encode(Snapshot(node, seq, time, {**retired, **sections}))
+        return encode_leniently(Snapshot(node, seq, time, {**retired, **sections}))
 
     return encoded
 
@@ -132,7 +132,7 @@ def _encode_chunk(machine: Machine[Any], entities: list[Entity[Any]]) -> Raw:
     mistake would be permanent.
     """
     try:
-        data = encode(entities)
+        data = encode_leniently(entities)
         if not machine.is_built_in and machine.has_mutable_types:
             _decode_chunk(data, machine.initial_data.__class__)
     except UNFIT as error:

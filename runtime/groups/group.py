@@ -81,7 +81,7 @@ class WorkerGroup(AsyncClosable):
             grace: The seconds to wait for the other ranks after one has raised in a command. They may be stuck in a
                 collective with it. `grace` must be above 0.
             log: One log for the leader and all ranks. A launch drops the records of old launched groups from it.
-                Groups that still run are kept. So are the newest ended groups, until there are 200 of them or they
+                It keeps every group that still runs. Of the ended groups it keeps the newest 200, or fewer if they
                 fill 1 GB. The records of your own nodes stay, even under a name like `group-20261229`.
 
         Raises:

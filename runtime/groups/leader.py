@@ -33,7 +33,7 @@ class WorkerError(KvratchetError, RuntimeError):
         super().__init__(what, failure, failures, unfinished)
         self.failure = failure
         """The first cause. Its code is that of a `RankFailure`, except that `busy` is `not_started` here and `lost` is
-        `rank_lost`. If the ranks fail to meet at the start, it is the code of their barrier, such as `deadline`.
+        `rank_lost`. A start may also fail with a code of the barrier at which the ranks meet, such as `peer_gone`.
         After `close` it is `closed`."""
         self.failures = dict(failures or {})
         """The cause for each rank that failed."""
@@ -94,7 +94,7 @@ class GroupLeader(EntityHandle[GroupData]):
 
     def wait_formed(self, what: str) -> None:
         """Wait until all ranks have joined, and raise `WorkerError` if they do not."""
-        # The barrier's own timeout starts again in each state, so it could run past the start's.
+        # The barrier allows its full timeout in each of its states, but here they must share one.
         self.host.waits.wait(self._barrier, self._barrier.has_ended, self._start_time_left())
         with self.host.lock:
             if self.host.is_running() and not self._barrier.has_ended():

@@ -75,7 +75,7 @@ class TransportAdapter:
     def failed(self, order: WriteOrder, why: str, *, in_doubt: bool) -> None:
         failure = Failure("aborted" if why == REVOKED else "write_failed", loggable(why), order.peer)
         with self._host.lock:
-            self._end_write(order, WriteFailed(order.number, failure, in_doubt))
+            self._end_write(order, WriteFailed(order.number, failure, bool(in_doubt)))
 
     def fenced(self, ticket: int) -> None:
         if ticket not in self.held:  # This is so after every success, so it is worth checking without the lock.

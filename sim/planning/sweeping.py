@@ -6,8 +6,9 @@ from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import islice, product
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
+import numpy as np
 from tqdm import tqdm
 
 from ...fsm.serving.policies import Policy
@@ -237,10 +238,14 @@ def _counts_to_try(scenario: Scenario, wanted: Mapping[str, Iterable[int]] | Non
 
 
 def _distinct(name: str, given: Iterable[T]) -> list[T]:
-    """Return the values in order, without repeats. Raises `ValueError` if there are more than `MAX_CLUSTERS`."""
+    """Return the values in order, as built-in types and without repeats.
+
+    Raises:
+        ValueError: There are more than `MAX_CLUSTERS`.
+    """
     if len(values := list(islice(given, MAX_CLUSTERS + 1))) > MAX_CLUSTERS:
         raise ValueError(f"{name} has more to try than the limit of {MAX_CLUSTERS:,} runs")
-    return list(dict.fromkeys(values))
+    return list(dict.fromkeys(cast(T, each.item()) if isinstance(each, np.generic) else each for each in values))
 
 
 def _runs_at_once(inputs: _SweepInputs, points: list[_Point], executor: Executor) -> int:

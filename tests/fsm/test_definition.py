@@ -19,6 +19,7 @@ from kvratchet.fsm import (
     State,
     edge,
     from_transitions,
+    ignore,
 )
 from kvratchet.fsm.engine import Engine
 from kvratchet.fsm.frozen import may_be_mutable
@@ -47,6 +48,9 @@ class Twin(Event, tag="Warm"):
         ("b needs a deadline", {"states": [A, State("b", rank=1), END]}),
         ("b needs a rank", {"states": [A, State("b", deadline=1), END]}),
         ("deadline of -1", {"states": [A, State("b", rank=1, deadline=-1), END]}),
+        ("a state's name must be a str, not 7", {"states": [A, B, END, State(7, final=True)]}),
+        ("waits_for= of state b must be a str", {"states": [A, State("b", rank=1, deadline=1, waits_for=7), END]}),
+        ("reason in the row for Warm must be a str, not 7", {"edges": [*EDGES, ignore("b", Warm, 7)]}),
         ("'a' is taken", {"states": [A, A, B, END]}),
         ("a has a deadline but cannot fail", {"can_fail": False}),
         ("would wait for ever", {"edges": [*EDGES, edge("a", Expired, STAY)]}),

@@ -1,18 +1,27 @@
-"""A NumPy scalar works as an argument, although a log cannot store one."""
+"""A NumPy scalar works as an argument, and never costs a node its log."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import filled
+from helpers import eventually, filled
 
 from kvratchet.events import Event, read_log
-from kvratchet.fsm import NEW, Data, Machine, State, edge
-from kvratchet.runtime import Node, TieredCache, Timeouts, WorkerGroup
+from kvratchet.fsm import NEW, Data, Machine, State, edge, ignore
+from kvratchet.fsm.engine import Engine
+from kvratchet.runtime import CacheWorker, Node, TieredCache, Timeouts, WorkerGroup
 from kvratchet.sim import FaultPlan, Skew, World
+from kvratchet.sim.planning import read_scenario, read_trace, sweep
 
 SECONDS = np.float64(30)
 
 
 class Opened(Event):
+    pass
+
+
+class Shut(Event):
     pass
 
 
@@ -52,6 +61,12 @@ def test_a_group_logs_its_commands(tmp_path, monkeypatch, option):
         sum(record.machine == "group_command" and record.after == "done" for record in read_log(tmp_path / "log.db"))
         == 2
     )
+
+
+def test_a_cache_starts():
+    with Node("n") as node, TieredCache(node, host_blocks=np.int64(4), timeout=np.float32(30)) as cache:
+        CacheWorker(node, node.register("kv", filled()), leader=node.address, rank=np.int64(0), world_size=np.int64(1))
+        assert eventually(cache.ready)
 
 
 @pytest.mark.parametrize("timeout", [None, "5", 0])
@@ -94,3 +109,47 @@ def test_a_deadline_passes_in_a_world(tmp_path):
         world.node("n", machines=[machine]).submit(machine, "a", Opened())
         world.run(31)
     assert [record.after for record in read_log(tmp_path / "log.db")] == ["open", "failed"]
+
+
+def test_a_32_bit_deadline_does_not_round_the_clock():
+    machine, now = door(np.float32(1)), 1_800_000_000.5
+    engine = Engine("n", [machine])
+    engine.submit(machine, "a", Opened(), now)
+    assert float(engine.deadline_at(machine, "a")) == now + 1
+
+
+@pytest.mark.parametrize("durable", [False, True])
+def test_a_machine_of_numpy_values_is_logged_and_restored(tmp_path, records_or_snapshot, durable):
+    name, opened, shut, locked, why = np.array(["door", "open", "shut", "locked", "it is open"])
+    machine = Machine(
+        name,
+        states=[State(opened, rank=0, deadline=60, waits_for=shut), State(shut, final=True), State(locked, final=True)],
+        edges=[
+            edge(NEW, Opened, opened),
+            ignore(opened, Opened, why),
+            edge(opened, Shut, (shut, locked), choose=lambda _: locked),
+        ],
+        tombstone_s=np.int64(60),
+    )
+    options = {"listen": None, "machines": [machine], "log": tmp_path / "log.db", "durable": durable}
+    with Node("n", **options) as node:
+        for event in (Opened(), Opened(), Shut()):
+            node.submit(machine, "a", event)
+    logged = [(record.after, record.reason) for record in read_log(tmp_path / "log.db")]
+    assert logged == [("open", None), ("open", "it is open"), ("locked", None)]
+    with Node("n", **options) as node:
+        assert node.get(machine, "a").state == "locked"
+
+
+def test_a_sweep_takes_arrays(tmp_path):
+    (tmp_path / "trace.csv").write_text("at,prompt,answer\n0,2000,5\n50,2000,5\n")
+    (tmp_path / "cluster.toml").write_text("[union]\ntiming = { step_ms = 10, prefill_token_ms = 0.05 }")
+    trace = read_trace(tmp_path / "trace.csv", map="time=at:ms,input=prompt,output=answer")
+    scenario = read_scenario(tmp_path / "cluster.toml")
+
+    def as_json(rates, counts):
+        with ThreadPoolExecutor(1) as executor:
+            options = {"targets": {"ttft_ms": {"p99": 500}}, "executor": executor}
+            return json.dumps(sweep(trace, scenario, rates=rates, workers={"union": counts}, **options))
+
+    assert as_json(np.linspace(1, 2, 2), np.arange(1, 3)) == as_json([1.0, 2.0], [1, 2])
