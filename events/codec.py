@@ -33,7 +33,7 @@ encode = msgspec.msgpack.Encoder().encode
 encode_leniently = msgspec.msgpack.Encoder(enc_hook=_plain_value).encode
 """Like `encode`, but it also takes NumPy scalars and subclasses of built-in types.
 
-It is for records, snapshots and messages. Their step has been taken, so it is too late to refuse one of their values.
+It is for records and snapshots, because one record that could not be encoded would keep all later ones out of the log.
 """
 
 

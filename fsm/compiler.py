@@ -80,7 +80,7 @@ def _check_state(state: State[Any], parents: Sequence[State[Any]]) -> None:
 
 
 def check_text(what: str, value: object) -> None:
-    """Raise `DefinitionError` unless `value` is text. A log with anything else in its place could not be read."""
+    """Raise `DefinitionError` unless `value` is text. Other values can make a log unreadable."""
     if not isinstance(value, str):
         raise DefinitionError(f"{what} must be a str, not {value!r}")
 
@@ -170,7 +170,7 @@ def _check_row(row: Row[Any], tree: StateTree) -> None:
     if row.reason is None and not row.targets:
         raise DefinitionError(f"the edge for {name} has no target")
     if not row.targets:
-        check_text(f"the reason in the row for {name}", row.reason)
+        check_text(f"why= of the row for {name}", row.reason)
     if (len(row.targets) > 1) != (row.choose is not None):
         raise DefinitionError(f"the edge for {name} needs choose= if, and only if, it has several targets")
     for state in (*(s for s in row.sources if s != NEW), *(t for t in row.targets if t != STAY)):

@@ -156,7 +156,7 @@ class Scheduler:
         while queue and queue[0][0] <= until:
             time, rank, _, process, action, argument = heappop(queue)
             if time > self.now:
-                self.now = float(time)  # A NumPy number would pass its type, and its precision, to later times.
+                self.now = float(time)  # After a 32-bit NumPy number, all later times would have 32 bits too.
             self.polls = 0
             self.steps += 1
             if process is None or (process.running and not (process.hangs and rank >= _LOOP_RANK)):

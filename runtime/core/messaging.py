@@ -17,7 +17,6 @@ from ...events.codec import (
     decode_preamble,
     decode_refusal,
     encode,
-    encode_leniently,
 )
 from ...events.event import Failure, Message
 from ...events.peers import address_of, incarnation_of, is_name, is_peer, name_of, node_name_of
@@ -142,8 +141,8 @@ class Messenger(Service):
         route = ids.holders.get(to) or self.names.resolve(to)
         if ids.own and not stable_id:
             stable_id = ids.id_to_send_as(machine, message)
-        body, epoch = encode_leniently(message), host.epoch if stable_id else 0
-        data = encode_leniently(
+        body, epoch = encode(message), host.epoch if stable_id else 0
+        data = encode(
             Envelope(PROTOCOL_VERSION, host.peer, to, machine, key, Raw(body), cause_seq, unheard, stable_id, epoch)
         )
         if len(data) > MAX_MESSAGE_BYTES:

@@ -94,7 +94,7 @@ class GroupLeader(EntityHandle[GroupData]):
 
     def wait_formed(self, what: str) -> None:
         """Wait until all ranks have joined, and raise `WorkerError` if they do not."""
-        # The barrier allows its full timeout in each of its states, but here they must share one.
+        # The barrier counts its timeout afresh in each state, so the limit on the whole start is kept here.
         self.host.waits.wait(self._barrier, self._barrier.has_ended, self._start_time_left())
         with self.host.lock:
             if self.host.is_running() and not self._barrier.has_ended():

@@ -5,7 +5,6 @@ Each returns its argument in a plain form, or raises `TypeError` or `ValueError`
 
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
-from numbers import Real
 from operator import index
 from typing import Any
 
@@ -71,7 +70,7 @@ def check_int(value: Any, what: str, minimum: int = 0) -> int:
 
 
 def check_seconds(value: Any, what: str) -> float:
-    if not (isinstance(value, Real) and float(value) > 0):
+    if not (isinstance(value, int | float) and value > 0):
         raise ValueError(f"{what} must be a positive number of seconds, not {value!r}")
     return float(value)
 

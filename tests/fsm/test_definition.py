@@ -50,7 +50,7 @@ class Twin(Event, tag="Warm"):
         ("deadline of -1", {"states": [A, State("b", rank=1, deadline=-1), END]}),
         ("a state's name must be a str, not 7", {"states": [A, B, END, State(7, final=True)]}),
         ("waits_for= of state b must be a str", {"states": [A, State("b", rank=1, deadline=1, waits_for=7), END]}),
-        ("reason in the row for Warm must be a str, not 7", {"edges": [*EDGES, ignore("b", Warm, 7)]}),
+        ("why= of the row for Warm must be a str, not 7", {"edges": [*EDGES, ignore("b", Warm, 7)]}),
         ("'a' is taken", {"states": [A, A, B, END]}),
         ("a has a deadline but cannot fail", {"can_fail": False}),
         ("would wait for ever", {"edges": [*EDGES, edge("a", Expired, STAY)]}),

@@ -1,4 +1,4 @@
-"""A NumPy scalar works as an argument, and never costs a node its log."""
+"""A NumPy scalar that is given as an argument works or is refused, and never costs a node its log."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -64,12 +64,12 @@ def test_a_group_logs_its_commands(tmp_path, monkeypatch, option):
 
 
 def test_a_cache_starts():
-    with Node("n") as node, TieredCache(node, host_blocks=np.int64(4), timeout=np.float32(30)) as cache:
+    with Node("n") as node, TieredCache(node, host_blocks=np.int64(4), timeout=SECONDS) as cache:
         CacheWorker(node, node.register("kv", filled()), leader=node.address, rank=np.int64(0), world_size=np.int64(1))
         assert eventually(cache.ready)
 
 
-@pytest.mark.parametrize("timeout", [None, "5", 0])
+@pytest.mark.parametrize("timeout", [None, "5", 0, np.timedelta64(200_000_000, "ns")])
 def test_a_cache_names_a_bad_timeout(timeout):
     with Node("n") as node, pytest.raises(ValueError, match="timeout must be a positive number of seconds"):
         TieredCache(node, host_blocks=1, timeout=timeout)
