@@ -198,6 +198,21 @@ def test_d_refuses_a_request_before_it_has_found_ps_ranks_and_each_of_those_free
     assert [(room.failure.message, room.releasable) for room in sending] == [("too long", True)] * 4
 
 
+@pytest.mark.parametrize("lost", ["Present", "Find", "Found"])
+@pytest.mark.parametrize("source", ["address", "peer"])
+def test_d_refuses_a_request_while_its_search_for_ps_ranks_is_held_up_and_each_of_those_frees(world, source, lost):
+    (interceptor := MessageInterceptor(world)).lose(lost, times=2)
+    p, d = Ranks(world, "p", 2), Ranks(world, "d", 1)
+    if lost != "Present":
+        world.run(0.1)
+    with d.receives("a", None, p, source=getattr(p.nodes[0], source))[0] as receiving:
+        receiving.abort("too long")
+    sending = p.sends("a", [1])
+    world.run(10)
+    assert lost in interceptor.caught
+    assert [(room.failure and room.failure.message, room.releasable) for room in sending] == [("too long", True)] * 2
+
+
 @pytest.mark.parametrize("victim", ["p:0", "p:1", "p"])
 def test_a_rank_or_its_leader_restarts_and_is_found_again(world, victim):
     p, d = Ranks(world, "p", 2), Ranks(world, "d", 1)
