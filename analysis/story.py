@@ -26,7 +26,7 @@ _GROUP_MACHINES = ("barrier_leader", "barrier_member", "worker_group", "group_co
 _PEER = re.compile(r"[\w.:-]+#\d+@tcp://[\w.:\[\]-]+")
 _HIDDEN_FIELDS = {
     *(TAG_FIELD, "sender", "terms", "grant", "ticket", "drain_s", "patience", "block_hashes", "abort", "endpoints"),
-    *("seat", "due_at", "grace_s", "traceback", "closes_itself"),
+    *("seat", "due_at", "grace_s", "traceback", "closes_itself", "finds_every_rank"),
 }
 """The fields of built-in events that are left out of the text, since they rarely explain anything."""
 

@@ -170,7 +170,7 @@ def _check_row(row: Row[Any], tree: StateTree) -> None:
     if row.reason is None and not row.targets:
         raise DefinitionError(f"the edge for {name} has no target")
     if not row.targets:
-        check_text(f"why= of the row for {name}", row.reason)
+        check_text(f"the argument why= of the row for {name}", row.reason)
     if (len(row.targets) > 1) != (row.choose is not None):
         raise DefinitionError(f"the edge for {name} needs choose= if, and only if, it has several targets")
     for state in (*(s for s in row.sources if s != NEW), *(t for t in row.targets if t != STAY)):

@@ -156,7 +156,7 @@ class Scheduler:
         while queue and queue[0][0] <= until:
             time, rank, _, process, action, argument = heappop(queue)
             if time > self.now:
-                self.now = float(time)  # After a 32-bit NumPy number, all later times would have 32 bits too.
+                self.now = float(time)  # One 32-bit NumPy number would otherwise round all later times.
             self.polls = 0
             self.steps += 1
             if process is None or (process.running and not (process.hangs and rank >= _LOOP_RANK)):

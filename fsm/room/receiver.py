@@ -12,7 +12,7 @@ States:
 from collections.abc import Iterator, Sequence
 
 from ...events.event import Failure
-from ...events.peers import is_peer, is_rank, name_of
+from ...events.peers import is_peer, name_of
 from .. import FAILED, NEW, STAY, Effect, Entity, Expired, State, edge, ignore, reject, replace
 from ..effects import NODE, Send, Submit
 from ..machine import BuiltInMachine, Machine
@@ -127,17 +127,9 @@ def _notify_failure(room: Entity[ReceiverData], _: object = None) -> Iterator[Ef
     for peer in data.unnotified_peers():
         if not data.sources:
             yield _send_find(room)
-        if data.sources or _may_abort_before_found(data):
+        # The address is that of rank 0, which is a source only for group 0.
+        if data.sources or not data.group:
             yield Send(peer, "sender", room.key, _abort_of(room))
-
-
-def _may_abort_before_found(room: ReceiverData) -> bool:
-    """Return whether `Abort` may go to the room's address, which is that of rank 0, while the sources are unknown.
-
-    Rank 0 is a source only for group 0. And if the address is the peer id of one of several ranks, that rank's answer
-    would count for the address, so the search would end before the other ranks were told.
-    """
-    return not (room.group or (is_peer(room.address) and is_rank(room.address)))
 
 
 def _awaited_sources(room: Entity[ReceiverData]) -> Sequence[str]:

@@ -57,6 +57,11 @@ class OpenReceiver(Event, omit_defaults=True):
     """Further ids by which `story` finds the room."""
     closes_itself: bool = False
     """Whether the room counts as closed once it has succeeded. In log format 1, it waits for `Closed`."""
+    finds_every_rank: bool = False
+    """Whether a failed room goes on looking for its sources after rank 0 has acknowledged its `Abort`.
+
+    In log format 1 it stops, if `address` is that rank's peer id.
+    """
 
 
 class BlocksNamed(Event):
@@ -97,11 +102,13 @@ class ReceiverData(RoomData):
     """Whether the owner has closed its handle."""
     closes_itself: bool = False
     """Whether the room counts as closed once it has succeeded."""
+    finds_every_rank: bool = False
+    """See `OpenReceiver.finds_every_rank`."""
 
     def open(self, event: OpenReceiver) -> "ReceiverData":
         room = ReceiverData(
             event.ticket, event.terms, event.address, event.group, event.ranks,
-            destination=event.destination, closes_itself=event.closes_itself,
+            destination=event.destination, closes_itself=event.closes_itself, finds_every_rank=event.finds_every_rank,
         )  # fmt: skip
         if event.source:
             return replace(room, sources=(event.source,), ranks_by_source=(event.ranks,), reached=(UNMET,))
@@ -141,6 +148,8 @@ class ReceiverData(RoomData):
     def mark_notified(self, event: Abort | AbortHeard) -> "ReceiverData":
         """Note that the peer that sent this message knows of the failure."""
         # Only a node of one rank answers for its whole address. Other ranks must still be found and notified.
+        if self.finds_every_rank and not self.sources and event.sender == self.address and is_rank(event.sender):
+            return self  # Listing this rank in `told` would list the address too.
         whole_node = () if self.sources or is_rank(event.sender) else (self.address,)
         return replace(self, told=tuple(sorted({*self.told, event.sender, *whole_node})))
 

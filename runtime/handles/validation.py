@@ -71,7 +71,7 @@ def check_int(value: Any, what: str, minimum: int = 0) -> int:
 
 def check_seconds(value: Any, what: str) -> float:
     if not (isinstance(value, int | float) and value > 0):
-        raise ValueError(f"{what} must be a positive number of seconds, not {value!r}")
+        raise ValueError(f"{what} must be a positive number of seconds, as an int or a float, not {value!r}")
     return float(value)
 
 

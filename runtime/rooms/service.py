@@ -149,7 +149,8 @@ class RoomService(Service):
             destination = None if named is None else room.name_blocks(*named)
             opening = OpenReceiver(
                 room.ticket, config, self._proof, self._host.timeouts.drain, "" if known else source, known,
-                destination, room.ranks or self._whole_group, group, aliases, True,
+                destination, room.ranks or self._whole_group, group, aliases,
+                closes_itself=True, finds_every_rank=not known,
             )  # fmt: skip
             try:
                 self._open(handle, opening)

@@ -18,6 +18,8 @@ from kvratchet.events import Event, read_log
 from kvratchet.events.log.sqlite_log import FORMAT_VERSION, SqliteLog
 from kvratchet.fsm import NEW, NO_DEADLINE, Data, Machine, State, Upgrade, edge
 from kvratchet.fsm.engine import Engine
+from kvratchet.fsm.room.protocol import AbortHeard, Closed, RoomConfig
+from kvratchet.fsm.room.receiver_data import OpenReceiver
 from kvratchet.runtime import Node
 from kvratchet.runtime.core.recovery import Recovery
 from kvratchet.runtime.services import BUILT_IN
@@ -70,6 +72,15 @@ def test_a_stored_struct_keeps_its_tag_its_fields_order_and_their_defaults_and_o
             now[name].insert(len(fields) - 1, now[name].pop(now[name].index(SENDER)))
         assert now.get(name, [])[: len(fields)] == fields, name
         assert all(default != REQUIRED for _, default in now[name][len(fields) :]), name
+
+
+@pytest.mark.parametrize(("flags", "is_open"), [({}, False), ({"finds_every_rank": True}, True)], ids=["1", "2"])
+def test_rank_0s_answer_ends_a_failed_receivers_search_only_in_format_1(flags, is_open):
+    rank_0, engine = "p:0#1@tcp://p:7000", Engine("d#1", BUILT_IN)
+    opening = OpenReceiver(1, RoomConfig(), "fence", 5.0, address=rank_0, **flags)
+    for event in (opening, Closed(), AbortHeard(1, sender=rank_0)):
+        assert engine.submit("receiver", "a@0", event, 0.0).verdict == "applied"
+    assert ("a@0" in engine.store("receiver").open) == is_open
 
 
 def test_the_script_that_writes_a_new_formats_logs_still_works(tmp_path):

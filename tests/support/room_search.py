@@ -261,7 +261,8 @@ class Search:
             elif not sends and not node.openings:
                 where = {"source": self.senders[0]} if len(self.senders) == 1 else {"address": LEADER}
                 proof, ranks = _PROOFS[self.fences], tuple(range(len(self.receivers)))
-                opening = receiver_data.OpenReceiver(1, config, proof, 1.0, ranks=ranks, closes_itself=True, **where)
+                flags = {"closes_itself": True, "finds_every_rank": True}
+                opening = receiver_data.OpenReceiver(1, config, proof, 1.0, ranks=ranks, **flags, **where)
                 events += [opening, replace(opening, destination=destination)]
         elif not room.data.closed:
             events += [protocol.OwnerAborted(FAILURE), protocol.Closed()]

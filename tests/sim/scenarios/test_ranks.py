@@ -213,6 +213,17 @@ def test_d_refuses_a_request_while_its_search_for_ps_ranks_is_held_up_and_each_o
     assert [(room.failure and room.failure.message, room.releasable) for room in sending] == [("too long", True)] * 2
 
 
+@pytest.mark.parametrize("source", ["address", "peer"])
+def test_d_refuses_a_request_while_one_of_ps_ranks_is_dead_and_rank_0_frees_at_once(world, source):
+    p, d = Ranks(world, "p", 2), Ranks(world, "d", 1)
+    [sending] = p.sends("a", [1], on=[0])
+    world.inject(Crash(nodes=["p:1"]))
+    world.run(15)
+    d.receives("a", None, p, source=getattr(p.nodes[0], source))[0].abort("too long")
+    world.run(0.001)
+    assert (sending.failure.message, sending.releasable) == ("too long", True)
+
+
 @pytest.mark.parametrize("victim", ["p:0", "p:1", "p"])
 def test_a_rank_or_its_leader_restarts_and_is_found_again(world, victim):
     p, d = Ranks(world, "p", 2), Ranks(world, "d", 1)
