@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from inspect import isasyncgenfunction, iscoroutinefunction
-from numbers import Real
 from typing import Any
 
 from ..events.errors import KvratchetError
 from ..events.event import Event, Failure, Message
+from ..events.real_numbers import is_number
 from .state_tree import StateTree, has_deadline, walk
 from .table import (
     FAILED,
@@ -72,7 +72,7 @@ def _check_state(state: State[Any], parents: Sequence[State[Any]]) -> None:
             raise DefinitionError(f"state {state.name} needs a rank")
         if all(each.deadline is None for each in (*parents, state)):
             raise DefinitionError(f"state {state.name} needs a deadline: seconds, a function, or NO_DEADLINE")
-    if not (state.deadline is None or callable(state.deadline) or isinstance(state.deadline, Real)):
+    if not (state.deadline is None or callable(state.deadline) or is_number(state.deadline)):
         raise DefinitionError(f"the deadline of {state.name} is a number of seconds, not {state.deadline!r}")
     if not (state.deadline is None or callable(state.deadline) or state.deadline >= 0):
         raise DefinitionError(f"state {state.name} has a deadline of {state.deadline} s")

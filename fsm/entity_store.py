@@ -8,6 +8,7 @@ from typing import Any, Generic, cast
 from msgspec import Struct, structs
 
 from ..events.event import Event, Failure
+from ..events.real_numbers import is_number
 from ..events.record import Record
 from .frozen import frozen
 from .machine import Machine
@@ -144,8 +145,8 @@ class EntityStore(Generic[D]):
         self, entity: Entity[D], state: str, compute: Callable[[Entity[D]], float], elapsed_s: float | None
     ) -> float:
         """Return the length of a deadline that a function gives. `elapsed_s` is None unless the entity is restored."""
-        if math.isnan(seconds := compute(entity)):
-            raise ValueError(f"the deadline of {state} must be seconds from now, not {seconds}")
+        if not is_number(seconds := compute(entity)) or math.isnan(seconds):
+            raise ValueError(f"the deadline of {state} must be seconds from now, not {seconds!r}")
         return max(seconds, 0)
 
     def snapshot(self) -> StoreSnapshot[D]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from msgspec import Raw
 
 from ..events.codec import EventCodec
+from ..events.real_numbers import is_number
 from .compiler import DefinitionError, check_functions, check_text, compile_table, index_states, rank_states
 from .frozen import check_can_freeze, frozen, may_be_mutable
 from .graph import to_mermaid, to_transitions
@@ -78,12 +79,14 @@ class Machine(Generic[D]):
         self.keep_open = keep_open
         self.shed = shed
         self.survives_restart = survives_restart
-        self.tombstone_s = float(tombstone_s)
         self.max_tombstones = max_tombstones
         self.accepts = (accepts,) if isinstance(accepts, str) else tuple(accepts)
         self.upgrades = tuple(upgrades)
         try:
             check_text("its name", name)
+            if not is_number(tombstone_s):
+                raise DefinitionError(f"tombstone_s is a number of seconds, not {tombstone_s!r}")
+            self.tombstone_s = float(tombstone_s)
             check_functions("the machine", keep_open=keep_open, shed=shed)
             # Inspecting types is slow, and would be most of the time that importing the built-in machines takes.
             self.initial_data = data() if self.is_built_in else _initial_data(data)

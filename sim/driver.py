@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 from ..events.errors import KvratchetError
 from ..events.log.store import LogStore
 from ..events.peers import address_of
+from ..events.real_numbers import is_number
 from ..fsm.room.sharding import RankLayout
 from ..runtime.core.driver import AsyncWaiter, DriverCallbacks
 from ..runtime.core.user_calls import AsyncRunner, Done
@@ -81,8 +82,8 @@ class SimDriver(NodeProcess):
         return self._scheduler.now - self.stopped_s
 
     def sleep(self, seconds: float) -> None:
-        if seconds < 0:
-            raise ValueError("sleep length must be non-negative")
+        if not (is_number(seconds) and seconds >= 0):
+            raise ValueError(f"sleep length must be a non-negative number of seconds, not {seconds!r}")
         self.waiter().wait(max(float(seconds), MIN_SLEEP_S))
 
     def waiter(self) -> VirtualWaiter:

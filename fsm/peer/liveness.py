@@ -8,6 +8,7 @@ from msgspec.structs import force_setattr
 
 from ...events.event import Failure, Value
 from ...events.peers import name_of
+from ...events.real_numbers import is_number
 from .. import NEW, Effect, Entity, Submit
 from ..engine import Engine
 from .index import PeerIndex
@@ -55,6 +56,10 @@ class Timeouts(Value, kw_only=True):
     """Replaces `suspect` for a silent peer whose process is seen to run, as during a call that holds the GIL."""
 
     def __post_init__(self) -> None:
+        for name in self.__struct_fields__:
+            if not is_number(seconds := getattr(self, name)):
+                raise ValueError(f"Timeouts: {name} must be a number of seconds, not {seconds!r}")
+            force_setattr(self, name, float(seconds))  # It goes into events, whose fields must have their exact types.
         if not all(0 < seconds < math.inf for seconds in (self.heartbeat, self.resend, self.drain, self.lease)):
             raise ValueError("Timeouts: heartbeat, resend, drain and lease must be positive numbers of seconds")
         if not 0 <= self.busy < math.inf:
@@ -64,8 +69,6 @@ class Timeouts(Value, kw_only=True):
                 "Timeouts: suspect must be at least two heartbeats, and retire at least suspect;"
                 f" here heartbeat={self.heartbeat:g}, suspect={self.suspect:g} and retire={self.retire:g}"
             )
-        for name in self.__struct_fields__:  # These go into events, whose fields must have their exact types.
-            force_setattr(self, name, float(getattr(self, name)))
 
 
 class Liveness:

@@ -1,12 +1,12 @@
 """The messages, shared events and transport effects of the room protocol, and what both sides of a room share."""
 
-from numbers import Real
 from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta
 from msgspec.structs import force_setattr, replace
 
 from ...events.event import Event, Failure, Message, Value
+from ...events.real_numbers import is_number
 from ...events.window import Window
 from ..effects import Send
 from ..table import Data, Effect, Entity
@@ -64,7 +64,7 @@ class Deadlines(Value, kw_only=True):
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
-            if not (isinstance(seconds := getattr(self, name), Real) and float(seconds) > 0):
+            if not (is_number(seconds := getattr(self, name)) and seconds > 0):
                 raise ValueError(f"every deadline must be a positive number of seconds: {self}")
             force_setattr(self, name, float(seconds))
 

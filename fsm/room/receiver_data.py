@@ -58,9 +58,9 @@ class OpenReceiver(Event, omit_defaults=True):
     closes_itself: bool = False
     """Whether the room counts as closed once it has succeeded. In log format 1, it waits for `Closed`."""
     finds_every_rank: bool = False
-    """Whether a failed room goes on looking for its sources after rank 0 has acknowledged its `Abort`.
+    """Whether a failed room keeps looking for the other sending ranks once rank 0 has acknowledged its `Abort`.
 
-    In log format 1 it stops, if `address` is that rank's peer id.
+    It is False in older logs. There, a room whose `address` is rank 0's peer id stops looking at that point.
     """
 
 
@@ -149,7 +149,7 @@ class ReceiverData(RoomData):
         """Note that the peer that sent this message knows of the failure."""
         # Only a node of one rank answers for its whole address. Other ranks must still be found and notified.
         if self.finds_every_rank and not self.sources and event.sender == self.address and is_rank(event.sender):
-            return self  # Listing this rank in `told` would list the address too.
+            return self  # The address is this rank's peer id, so listing it in `told` would end the search.
         whole_node = () if self.sources or is_rank(event.sender) else (self.address,)
         return replace(self, told=tuple(sorted({*self.told, event.sender, *whole_node})))
 

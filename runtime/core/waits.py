@@ -20,6 +20,7 @@ from functools import wraps
 from types import CoroutineType
 from typing import Any, ParamSpec, TypeVar, get_args
 
+from ...events.real_numbers import is_number
 from .driver import Driver, Wakeable
 
 P = ParamSpec("P")
@@ -152,9 +153,8 @@ def awaitable(twin: Callable[P, T]) -> "Callable[P, CoroutineType[Any, Any, T]]"
 
 def check_timeout(timeout: Any) -> float:
     """Return a timeout in seconds, or infinity for None. It may be negative, as the rest of a caller's time may be."""
-    try:
-        if timeout is None or not math.isnan(timeout):
-            return math.inf if timeout is None else float(timeout)
-    except TypeError:
-        pass
-    raise ValueError(f"timeout is a number of seconds, or None for no limit, not {timeout!r}")
+    if timeout is None:
+        return math.inf
+    if not is_number(timeout) or math.isnan(timeout):
+        raise ValueError(f"timeout is a number of seconds, or None for no limit, not {timeout!r}")
+    return float(timeout)

@@ -8,6 +8,8 @@ from itertools import chain, islice
 from operator import index
 from typing import Any
 
+from ...events.real_numbers import is_number
+
 MAX_ID_CHARACTERS = 1024
 MAX_ALIASES = 64
 MAX_ATTACHED_BYTES = 8 * 2**20
@@ -70,8 +72,8 @@ def check_int(value: Any, what: str, minimum: int = 0) -> int:
 
 
 def check_seconds(value: Any, what: str) -> float:
-    if not (isinstance(value, int | float) and value > 0):
-        raise ValueError(f"{what} must be a positive number of seconds, as an int or a float, not {value!r}")
+    if not (is_number(value) and value > 0):
+        raise ValueError(f"{what} must be a positive number of seconds, not {value!r}")
     return float(value)
 
 

@@ -74,8 +74,8 @@ def test_a_stored_struct_keeps_its_tag_its_fields_order_and_their_defaults_and_o
         assert all(default != REQUIRED for _, default in now[name][len(fields) :]), name
 
 
-@pytest.mark.parametrize(("flags", "is_open"), [({}, False), ({"finds_every_rank": True}, True)], ids=["1", "2"])
-def test_rank_0s_answer_ends_a_failed_receivers_search_only_in_format_1(flags, is_open):
+@pytest.mark.parametrize(("flags", "is_open"), [({}, False), ({"finds_every_rank": True}, True)], ids=["old", "new"])
+def test_rank_0s_answer_ends_a_failed_receivers_search_only_in_older_logs(flags, is_open):
     rank_0, engine = "p:0#1@tcp://p:7000", Engine("d#1", BUILT_IN)
     opening = OpenReceiver(1, RoomConfig(), "fence", 5.0, address=rank_0, **flags)
     for event in (opening, Closed(), AbortHeard(1, sender=rank_0)):

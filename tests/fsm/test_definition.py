@@ -71,6 +71,11 @@ def test_a_bad_table_fails_when_it_is_defined(message, change):
         Machine("m", **{"states": [A, B, END], "edges": EDGES, **change})
 
 
+def test_a_machines_name_must_be_text():
+    with pytest.raises(DefinitionError, match="machine 7: its name must be a str, not 7"):
+        Machine(7, states=[A, B, END], edges=EDGES)
+
+
 def test_the_graph_can_be_inspected_and_drawn():
     assert set(LAMP.graph.get_triggers("off")) == {"SwitchedOn", "Removed"}
     lines = LAMP.diagram().splitlines()

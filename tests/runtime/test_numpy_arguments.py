@@ -8,13 +8,14 @@ import pytest
 from helpers import eventually, filled
 
 from kvratchet.events import Event, read_log
-from kvratchet.fsm import NEW, Data, Machine, State, edge, ignore
+from kvratchet.fsm import NEW, Data, DefinitionError, Machine, State, edge, ignore
 from kvratchet.fsm.engine import Engine
-from kvratchet.runtime import CacheWorker, Node, TieredCache, Timeouts, WorkerGroup
+from kvratchet.runtime import CacheWorker, Deadlines, Node, TieredCache, Timeouts, WorkerGroup
 from kvratchet.sim import FaultPlan, Skew, World
 from kvratchet.sim.planning import read_scenario, read_trace, sweep
 
 SECONDS = np.float64(30)
+DURATION = np.timedelta64(200_000_000, "ns")
 
 
 class Opened(Event):
@@ -25,9 +26,9 @@ class Shut(Event):
     pass
 
 
-def door(deadline):
+def door(deadline, **options):
     states = [State("open", rank=0, deadline=deadline)]
-    return Machine("door", data=Data, states=states, edges=[edge(NEW, Opened, "open")])
+    return Machine("door", data=Data, states=states, edges=[edge(NEW, Opened, "open")], **options)
 
 
 def transfer(node):
@@ -63,16 +64,43 @@ def test_a_group_logs_its_commands(tmp_path, monkeypatch, option):
     )
 
 
-def test_a_cache_starts():
-    with Node("n") as node, TieredCache(node, host_blocks=np.int64(4), timeout=SECONDS) as cache:
+@pytest.mark.parametrize("timeout", [SECONDS, np.float32(30), np.int64(30)], ids=repr)
+def test_a_cache_starts(timeout):
+    with Node("n") as node, TieredCache(node, host_blocks=np.int64(4), timeout=timeout) as cache:
         CacheWorker(node, node.register("kv", filled()), leader=node.address, rank=np.int64(0), world_size=np.int64(1))
         assert eventually(cache.ready)
 
 
-@pytest.mark.parametrize("timeout", [None, "5", 0, np.timedelta64(200_000_000, "ns")])
+@pytest.mark.parametrize("timeout", [None, "5", 0, DURATION])
 def test_a_cache_names_a_bad_timeout(timeout):
     with Node("n") as node, pytest.raises(ValueError, match="timeout must be a positive number of seconds"):
         TieredCache(node, host_blocks=1, timeout=timeout)
+
+
+USES_OF_SECONDS = {
+    "deadline": lambda seconds, _: door(seconds),
+    "tombstone_s": lambda seconds, _: door(1, tombstone_s=seconds),
+    "Deadlines": lambda seconds, _: Deadlines(meet=seconds),
+    "Timeouts": lambda seconds, _: Timeouts(drain=seconds),
+    "run": lambda seconds, world: world.run(seconds),
+    "sleep": lambda seconds, world: world.node("n").sleep(seconds),
+    "close": lambda seconds, world: world.node("n").close(timeout=seconds),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_SECONDS.values(), ids=USES_OF_SECONDS)
+def test_a_timedelta64_is_not_taken_for_seconds(use):
+    with World() as world:
+        with pytest.raises((ValueError, DefinitionError), match="number of seconds"):
+            use(np.timedelta64(5, "ns"), world)
+        use(np.int64(5), world)
+
+
+def test_a_computed_deadline_that_is_a_timedelta64_fails_its_entity():
+    machine = door(lambda _: DURATION)
+    with Node("n", listen=None, machines=[machine]) as node:
+        node.submit(machine, "a", Opened())
+        assert "must be seconds from now, not np.timedelta64" in node.wait(machine, "a", timeout=10).failure.message
 
 
 @pytest.mark.parametrize(
