@@ -85,6 +85,14 @@ decode_preamble = msgspec.msgpack.Decoder(Preamble).decode
 decode_refusal = msgspec.msgpack.Decoder(Refusal).decode
 
 
+def check_sendable(what: str, value: object, kind: type) -> None:
+    """Raise `ValueError` unless another node could decode `value` as a `kind`. Encoding alone checks no types."""
+    try:
+        msgspec.msgpack.decode(encode(value), type=kind)
+    except UNFIT as error:
+        raise ValueError(f"{what} cannot be sent to another node: {error}") from None
+
+
 class EventCodec:
     """Decodes the events of one set of types, such as those of one machine."""
 

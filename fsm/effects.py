@@ -44,7 +44,7 @@ class Send(Effect):
     key: str
     """The key of the entity that gets the message."""
     message: Message
-    """The message. The other node accepts only subclasses of `Message`."""
+    """The message, of a subclass of `Message`. If a field does not fit its annotation, the sending entity fails."""
 
 
 class Work(Effect, kw_only=True):

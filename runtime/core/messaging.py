@@ -13,6 +13,7 @@ from ...events.codec import (
     Envelope,
     EventCodec,
     Refusal,
+    check_sendable,
     decode_envelope,
     decode_preamble,
     decode_refusal,
@@ -172,6 +173,9 @@ class Messenger(Service):
     def _send_effect(self, send: Send, pending: PendingEffect) -> None:
         if not isinstance(send.message, Message):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"{type(send.message).__name__} must subclass Message to be sent to another node")
+        if not self._engine.stores[pending.machine].machine.is_built_in:  # The recipient could only drop the message.
+            check_sendable(f"the key {send.key!r}", send.key, str)
+            check_sendable(type(send.message).__name__, send.message, type(send.message))
         machine = send.machine if isinstance(send.machine, str) else send.machine.name
         self.send(send.to, machine, send.key, send.message, pending.seq)
 

@@ -12,7 +12,7 @@ import pytest
 from helpers import ROOT, eventually
 from lamp import LAMP, Dimmed, Heat, Installed, Lamp, SwitchedOn, Warm
 
-from kvratchet.events import LogError, read_log
+from kvratchet.events import LogError, Message, read_log
 from kvratchet.fsm import FAILED, NEW, DefinitionError, Machine, Send, State, Work, WorkFailed, edge
 from kvratchet.runtime import Node, Timeouts
 from kvratchet.runtime.core.messaging import Messenger
@@ -180,6 +180,25 @@ def test_a_message_names_its_sender_and_cause_and_other_events_are_not_accepted(
             eventually(lambda: "not declared as a message" in there.dropped())
         assert (record.event.sender, record.cause) == (here.peer, (pressed.node, pressed.seq))
         assert state_of(there) == "warming"
+
+
+class Count(Message):
+    number: int
+
+
+@pytest.mark.parametrize(
+    ("key", "number", "why"),
+    [
+        ("k", 3.0, "Count cannot be sent to another node: Expected `int`, got `float` - at `$.number`"),
+        (7, 3, "the key 7 cannot be sent to another node: Expected `str`, got `int`"),
+    ],
+)
+def test_a_message_that_its_recipient_could_not_read_fails_its_sender(key, number, why):
+    rows = [edge(NEW, Warm, "on", react=lambda *_: [Send(node.address, "m", key, Count(number))])]
+    machine = Machine("m", states=[State("on", rank=0, deadline=60)], edges=[*rows, edge(NEW, Count, "on")])
+    with Node("n", machines=[machine]) as node:
+        node.submit(machine, "s", Warm())
+        assert why in node.wait(machine, "s", timeout=10).failure.message
 
 
 def test_a_log_that_cannot_be_written_stops_new_work_and_loses_nothing(tmp_path):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from kvratchet.cli import main
-from kvratchet.runtime import Node, QuarantineError
+from kvratchet.events import read_log
+from kvratchet.runtime import Node, QuarantineError, TransferError
 from kvratchet.transports import MooncakeTransport, RdmaTransport, Transport, UnavailableError, devices
 from kvratchet.transports.address import Site
 from kvratchet.transports.nixl.paths import choose_paths
@@ -149,6 +150,18 @@ class BrokenTransport(Transport):
 def test_doctor_reports_why_a_write_failed(monkeypatch, capsys):
     monkeypatch.setattr("kvratchet.cli.doctor.load_transport", lambda _: BrokenTransport())
     assert main(["doctor", "tcp"]) == 1 and "no carrier" in capsys.readouterr().out
+
+
+def test_a_plugin_may_report_doubt_with_any_truth_value(tmp_path, monkeypatch):
+    monkeypatch.setattr(BrokenTransport, "write", lambda self, order: self.listener.failed(order, "cut", in_doubt=0))
+    with Node("n", transport=BrokenTransport(), log=tmp_path / "n.db") as node:
+        sender = node.sender(1, pool := node.register("kv", np.zeros((4, 4))))
+        with sender, node.receiver(1, pool, [1], source=node.address):
+            sender.send([0])
+            with pytest.raises(TransferError, match="cut"):
+                sender.wait(10)
+    [failed] = [record.event for record in read_log(tmp_path / "n.db") if "in_doubt" in record.event]
+    assert failed["in_doubt"] is False
 
 
 def test_a_plugin_that_fails_to_close_stops_its_node_and_releases_no_blocks(monkeypatch):
