@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from functools import cache
 from operator import is_
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_origin
 
 from msgspec import inspect
 from msgspec.structs import astuple, force_setattr
@@ -114,10 +114,16 @@ def _is_mutable_class(kind: Any) -> bool:
     return kind.__hash__ is None if options is None else not options.frozen
 
 
+def class_of(info: Any) -> Any:
+    """Return the class that msgspec's description of a type names, or None. For `Box[int]`, that is `Box`."""
+    kind = getattr(info, "cls", None)
+    return get_origin(kind) or kind
+
+
 def check_can_freeze(data: type) -> None:
     """Raise `TypeError` if the class's annotations name a mutable type that `frozen` refuses."""
     for info in _nested_types(inspect.type_info(data), set()):
-        kind = bytearray if isinstance(info, inspect.ByteArrayType) else getattr(info, "cls", None)
+        kind = bytearray if isinstance(info, inspect.ByteArrayType) else class_of(info)
         if isinstance(kind, type) and not isinstance(info, inspect.TypedDictType) and _is_mutable_class(kind):
             raise TypeError(f"{data.__name__} holds a {kind.__name__}, which can be changed in place; {_ADVICE}")
 
@@ -126,8 +132,7 @@ def may_be_mutable(struct: type) -> bool:
     """Return whether the class's annotations allow any mutable value."""
     containers = (inspect.AnyType, inspect.ByteArrayType, inspect.DictType, inspect.ListType, inspect.SetType)
     return any(
-        isinstance(info, containers)
-        or (isinstance(kind := getattr(info, "cls", None), type) and _is_mutable_class(kind))
+        isinstance(info, containers) or (isinstance(kind := class_of(info), type) and _is_mutable_class(kind))
         for info in _nested_types(inspect.type_info(struct), set())
     )
 

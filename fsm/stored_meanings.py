@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from msgspec import UNSET, inspect, structs
 
+from .frozen import class_of
 from .upgrade import ROLLBACK_ADVICE, Upgrade, converter_name
 
 _MEMBER = re.compile(r"the value of (?P<name>.+?) in (?P<path>.+)")
@@ -120,12 +121,12 @@ def _parts(info: Any, path: str, enclosing: tuple[type, ...], all_defaults: bool
         if info.cls in enclosing or info.cls.__module__.startswith("kvratchet."):
             return
         is_positional = isinstance(info, inspect.NamedTupleType) or getattr(info, "array_like", False)
-        omits_defaults = isinstance(info, inspect.StructType) and info.cls.__struct_config__.omit_defaults
+        omits_defaults = isinstance(info, inspect.StructType) and class_of(info).__struct_config__.omit_defaults
         for position, field in enumerate(info.fields):
             inner = f"{path}.{field.encode_name}"
             if is_positional:
                 yield f"the position of {inner}", str(position)
-            default = _default_of(info.cls, field)
+            default = _default_of(class_of(info), field)
             if not field.required and (all_defaults or omits_defaults or default is UNSET):
                 yield f"the unstored default of {inner}", repr(default)
             yield from _parts(field.type, inner, (*enclosing, info.cls), all_defaults)
