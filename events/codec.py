@@ -85,12 +85,16 @@ decode_preamble = msgspec.msgpack.Decoder(Preamble).decode
 decode_refusal = msgspec.msgpack.Decoder(Refusal).decode
 
 
-def check_sendable(what: str, value: object, kind: type) -> None:
-    """Raise `ValueError` unless another node could decode `value` as a `kind`. Encoding alone checks no types."""
+def check_sendable(name: str, value: object, kind: type) -> None:
+    """Raise a `ValueError` that begins with `name` unless `value` fits the type `kind`. Encoding checks no types."""
     try:
-        msgspec.msgpack.decode(encode(value), type=kind)
+        decoder = msgspec.msgpack.Decoder[Any](kind)
+    except (TypeError, NameError):  # A class that is only sent may have annotations that msgspec cannot use.
+        return
+    try:
+        decoder.decode(encode(value))
     except UNFIT as error:
-        raise ValueError(f"{what} cannot be sent to another node: {error}") from None
+        raise ValueError(f"{name} cannot be sent to another node: {error}") from None
 
 
 class EventCodec:

@@ -1,12 +1,18 @@
 """The check of an argument that must be a number, such as a count of seconds."""
 
-from numbers import Real
-from typing import TypeGuard
+import math
+from typing import Any, TypeGuard
 
 
-def is_number(value: object) -> TypeGuard[float]:
-    """Return whether `value` is a real number, which `float` can convert.
+def is_number(value: Any) -> TypeGuard[float]:
+    """Return whether `value` is a single number that `float` can convert, such as a `Decimal` or a NumPy number.
 
-    NumPy's `timedelta64` is not one, though it is a `Real`. `float` would drop its unit, and make 5 ns into 5.
+    It returns False for a `timedelta64`, because `float` would drop the unit and turn 5 ns into 5.
     """
-    return isinstance(value, int | float) or (isinstance(value, Real) and type(value).__name__ != "timedelta64")
+    if isinstance(value, int | float):
+        return True
+    try:
+        math.isnan(value)  # Unlike `float`, this refuses text.
+    except TypeError:
+        return False
+    return getattr(getattr(value, "dtype", None), "kind", "f") in "biuf"

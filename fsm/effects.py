@@ -44,7 +44,7 @@ class Send(Effect):
     key: str
     """The key of the entity that gets the message."""
     message: Message
-    """The message, of a subclass of `Message`. If a field does not fit its annotation, the sending entity fails."""
+    """An instance of a subclass of `Message`. If a value does not fit its annotation, the sending entity fails."""
 
 
 class Work(Effect, kw_only=True):

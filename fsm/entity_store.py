@@ -146,8 +146,8 @@ class EntityStore(Generic[D]):
     ) -> float:
         """Return the length of a deadline that a function gives. `elapsed_s` is None unless the entity is restored."""
         if not is_number(seconds := compute(entity)) or math.isnan(seconds):
-            raise ValueError(f"the deadline of {state} must be seconds from now, not {seconds!r}")
-        return max(seconds, 0)
+            raise ValueError(f"the deadline of {state} must be a number of seconds from now, not {seconds!r}")
+        return max(float(seconds), 0.0)
 
     def snapshot(self) -> StoreSnapshot[D]:
         return StoreSnapshot(

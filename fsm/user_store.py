@@ -79,7 +79,7 @@ class UserStore(OutcomeStore[D]):
         known = self._deadlines.get(entity.key, {})
         if elapsed_s is not None and state in known:
             return known[state]
-        seconds = float(super().computed_deadline(entity, state, compute, elapsed_s))
+        seconds = super().computed_deadline(entity, state, compute, elapsed_s)
         if elapsed_s is not None and self.was_format_1:  # The function may return the time that is left.
             seconds += elapsed_s
         self._deadlines[entity.key] = known | {state: seconds}

@@ -22,7 +22,7 @@ from .core.log_lease import LogLease, recover
 from .core.names import NameResolver
 from .core.process import track
 from .core.subscription import Subscriptions
-from .handles import AsyncClosable, Handle, check_int
+from .handles import AsyncClosable, Handle, check_int, check_sleep
 from .node_calls.log import LogCalls
 from .node_calls.machines import MachineCalls
 from .node_calls.rooms import RoomCalls
@@ -246,11 +246,11 @@ class Node(RoomCalls, MachineCalls, LogCalls, Handle[Host], AsyncClosable):
 
     def sleep(self, seconds: float) -> None:
         """Sleep for that many `seconds`, which are virtual in the simulator."""
-        self._host.driver.sleep(seconds)
+        self._host.driver.sleep(check_sleep(seconds))
 
     async def sleep_async(self, seconds: float) -> None:
         """The awaitable twin of `sleep`."""
-        await self._host.driver.sleep_async(seconds)
+        await self._host.driver.sleep_async(check_sleep(seconds))
 
     def close(self, timeout: float | None = 5) -> None:
         """Finish your machines' work, abort unfinished rooms and wait for their blocks, and stop every thread.

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any, cast
 from ..events.errors import KvratchetError
 from ..events.log.store import LogStore
 from ..events.peers import address_of
-from ..events.real_numbers import is_number
 from ..fsm.room.sharding import RankLayout
 from ..runtime.core.driver import AsyncWaiter, DriverCallbacks
 from ..runtime.core.user_calls import AsyncRunner, Done
-from ..runtime.handles import host_of
+from ..runtime.handles import check_sleep, host_of
 from ..transports.address import Site, split_address
 from ..transports.memory import Memory
 from ..transports.plugin import Transport
@@ -82,9 +81,8 @@ class SimDriver(NodeProcess):
         return self._scheduler.now - self.stopped_s
 
     def sleep(self, seconds: float) -> None:
-        if not (is_number(seconds) and seconds >= 0):
-            raise ValueError(f"sleep length must be a non-negative number of seconds, not {seconds!r}")
-        self.waiter().wait(max(float(seconds), MIN_SLEEP_S))
+        seconds = check_sleep(seconds)  # A user's `time.sleep` comes here too.
+        self.waiter().wait(max(seconds, MIN_SLEEP_S))
 
     def waiter(self) -> VirtualWaiter:
         self._scheduler.check_thread()

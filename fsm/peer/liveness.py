@@ -59,7 +59,7 @@ class Timeouts(Value, kw_only=True):
         for name in self.__struct_fields__:
             if not is_number(seconds := getattr(self, name)):
                 raise ValueError(f"Timeouts: {name} must be a number of seconds, not {seconds!r}")
-            force_setattr(self, name, float(seconds))  # It goes into events, whose fields must have their exact types.
+            force_setattr(self, name, float(seconds))  # Events carry these values, and take only a plain float.
         if not all(0 < seconds < math.inf for seconds in (self.heartbeat, self.resend, self.drain, self.lease)):
             raise ValueError("Timeouts: heartbeat, resend, drain and lease must be positive numbers of seconds")
         if not 0 <= self.busy < math.inf:

@@ -173,7 +173,8 @@ class Messenger(Service):
     def _send_effect(self, send: Send, pending: PendingEffect) -> None:
         if not isinstance(send.message, Message):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise TypeError(f"{type(send.message).__name__} must subclass Message to be sent to another node")
-        if not self._engine.stores[pending.machine].machine.is_built_in:  # The recipient could only drop the message.
+        if not self._engine.stores[pending.machine].machine.is_built_in:
+            # Fail a user's entity now, because the recipient would drop a message that it cannot decode.
             check_sendable(f"the key {send.key!r}", send.key, str)
             check_sendable(type(send.message).__name__, send.message, type(send.message))
         machine = send.machine if isinstance(send.machine, str) else send.machine.name

@@ -25,6 +25,7 @@ from .validation import (
     check_ints,
     check_length,
     check_seconds,
+    check_sleep,
     layer_indices,
 )
 from .values import check_type, pack, unpack
@@ -51,6 +52,7 @@ __all__ = [
     "check_length",
     "check_listens",
     "check_seconds",
+    "check_sleep",
     "check_type",
     "host_of",
     "impl_of",

@@ -77,6 +77,12 @@ def check_seconds(value: Any, what: str) -> float:
     return float(value)
 
 
+def check_sleep(seconds: Any) -> float:
+    if not (is_number(seconds) and seconds >= 0):
+        raise ValueError(f"sleep length must be a non-negative number of seconds, not {seconds!r}")
+    return float(seconds)
+
+
 def check_hashes(given: Any, what: str, limit: int) -> tuple[int, ...]:
     """Return a sequence of 64-bit hashes, signed or not, as a tuple."""
     try:

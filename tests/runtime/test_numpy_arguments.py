@@ -1,7 +1,9 @@
 """A NumPy scalar that is given as an argument works or is refused, and never costs a node its log."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -89,18 +91,27 @@ USES_OF_SECONDS = {
 
 
 @pytest.mark.parametrize("use", USES_OF_SECONDS.values(), ids=USES_OF_SECONDS)
-def test_a_timedelta64_is_not_taken_for_seconds(use):
+def test_any_number_counts_as_seconds_but_a_timedelta64_does_not(use):
     with World() as world:
-        with pytest.raises((ValueError, DefinitionError), match="number of seconds"):
-            use(np.timedelta64(5, "ns"), world)
-        use(np.int64(5), world)
+        for wrong in (np.timedelta64(5, "ns"), np.array(5, "timedelta64[ns]"), np.ones(2), np.str_("5")):
+            with pytest.raises((ValueError, DefinitionError), match="number of seconds"):
+                use(wrong, world)
+        for number in (np.int64(5), np.array(5.0), Decimal(5)):
+            use(number, world)
+
+
+def test_a_node_sleeps_for_a_32_bit_number():
+    with Node("n", listen=None) as node:
+        began = time.monotonic()
+        node.sleep(np.float32(0.0625))
+        assert time.monotonic() - began >= 0.0625
 
 
 def test_a_computed_deadline_that_is_a_timedelta64_fails_its_entity():
     machine = door(lambda _: DURATION)
     with Node("n", listen=None, machines=[machine]) as node:
         node.submit(machine, "a", Opened())
-        assert "must be seconds from now, not np.timedelta64" in node.wait(machine, "a", timeout=10).failure.message
+        assert "number of seconds from now, not np.timedelta64" in node.wait(machine, "a", timeout=10).failure.message
 
 
 @pytest.mark.parametrize(
@@ -131,8 +142,9 @@ def test_a_deadline_is_kept_over_a_restart(tmp_path, records_or_snapshot, deadli
         assert node.get(machine, "a").state == "open"
 
 
-def test_a_deadline_passes_in_a_world(tmp_path):
-    machine = door(SECONDS)
+@pytest.mark.parametrize("deadline", [SECONDS, Decimal(30), lambda _: Decimal(30), lambda _: np.array(30.0)])
+def test_a_deadline_passes_in_a_world(tmp_path, deadline):
+    machine = door(deadline)
     with World(log=tmp_path / "log.db") as world:
         world.node("n", machines=[machine]).submit(machine, "a", Opened())
         world.run(31)

@@ -201,6 +201,17 @@ def test_a_message_that_its_recipient_could_not_read_fails_its_sender(key, numbe
         assert why in node.wait(machine, "s", timeout=10).failure.message
 
 
+def test_a_message_is_sent_though_only_its_recipients_class_can_decode_it():
+    class Sent(Message, tag="Count"):
+        number: "NotImported"  # noqa: F821
+
+    rows = [edge(NEW, Warm, "on", react=lambda *_: [Send(node.address, "m", "k", Sent(3))]), edge(NEW, Count, "on")]
+    machine = Machine("m", states=[State("on", final=True)], edges=rows)
+    with Node("n", machines=[machine]) as node:
+        node.submit(machine, "s", Warm())
+        assert eventually(lambda: node.get(machine, "k")).state == "on"
+
+
 def test_a_log_that_cannot_be_written_stops_new_work_and_loses_nothing(tmp_path):
     def rename(old, new):
         with closing(sqlite3.connect(tmp_path / "n.db")) as db:
