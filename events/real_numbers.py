@@ -5,7 +5,7 @@ from typing import Any, TypeGuard
 
 
 def is_number(value: Any) -> TypeGuard[float]:
-    """Return whether `value` is a single number that `float` can convert, such as a `Decimal` or a NumPy number.
+    """Return whether `value` is a single real number, of a built-in type, `Decimal`, NumPy or torch.
 
     It returns False for a `timedelta64`, because `float` would drop the unit and turn 5 ns into 5.
     """

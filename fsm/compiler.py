@@ -74,7 +74,7 @@ def _check_state(state: State[Any], parents: Sequence[State[Any]]) -> None:
             raise DefinitionError(f"state {state.name} needs a deadline: seconds, a function, or NO_DEADLINE")
     if not (state.deadline is None or callable(state.deadline) or is_number(state.deadline)):
         raise DefinitionError(f"the deadline of {state.name} is a number of seconds, not {state.deadline!r}")
-    if not (state.deadline is None or callable(state.deadline) or state.deadline >= 0):
+    if not (state.deadline is None or callable(state.deadline) or float(state.deadline) >= 0):
         raise DefinitionError(f"state {state.name} has a deadline of {state.deadline} s")
     check_functions(f"state {state.name}", deadline=state.deadline, owes=state.owes, entered=state.entered)
 

@@ -64,7 +64,7 @@ class Deadlines(Value, kw_only=True):
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
-            if not (is_number(seconds := getattr(self, name)) and seconds > 0):
+            if not (is_number(seconds := getattr(self, name)) and float(seconds) > 0):
                 raise ValueError(f"every deadline must be a positive number of seconds: {self}")
             force_setattr(self, name, float(seconds))
 

@@ -60,7 +60,7 @@ class OpenReceiver(Event, omit_defaults=True):
     finds_every_rank: bool = False
     """Whether a failed room keeps looking for the other sending ranks once rank 0 has acknowledged its `Abort`.
 
-    Rooms in logs of 0.1.0 lack it. If such a room's `address` is rank 0's peer id, the acknowledgement ends its search.
+    This is False in logs of 0.1.0, where a room stops looking if its `address` is rank 0's peer id.
     """
 
 
@@ -149,7 +149,7 @@ class ReceiverData(RoomData):
         """Note that the peer that sent this message knows of the failure."""
         # Only a node of one rank answers for its whole address. Other ranks must still be found and notified.
         if self.finds_every_rank and not self.sources and event.sender == self.address and is_rank(event.sender):
-            return self  # Marking this rank would mark the address too, since they are the same string.
+            return self  # In `told`, this rank's id would also stand for the whole address.
         whole_node = () if self.sources or is_rank(event.sender) else (self.address,)
         return replace(self, told=tuple(sorted({*self.told, event.sender, *whole_node})))
 

@@ -72,13 +72,13 @@ def check_int(value: Any, what: str, minimum: int = 0) -> int:
 
 
 def check_seconds(value: Any, what: str) -> float:
-    if not (is_number(value) and value > 0):
+    if not (is_number(value) and float(value) > 0):
         raise ValueError(f"{what} must be a positive number of seconds, not {value!r}")
     return float(value)
 
 
 def check_sleep(seconds: Any) -> float:
-    if not (is_number(seconds) and seconds >= 0):
+    if not (is_number(seconds) and float(seconds) >= 0):
         raise ValueError(f"sleep length must be a non-negative number of seconds, not {seconds!r}")
     return float(seconds)
 

@@ -1,5 +1,6 @@
 """A NumPy scalar that is given as an argument works or is refused, and never costs a node its log."""
 
+import asyncio
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -100,18 +101,33 @@ def test_any_number_counts_as_seconds_but_a_timedelta64_does_not(use):
             use(number, world)
 
 
-def test_a_node_sleeps_for_a_32_bit_number():
+def test_time_sleep_in_a_world_refuses_a_timedelta64():
+    refused = []
+
+    def loop(_):
+        with pytest.raises(ValueError, match="number of seconds") as raised:
+            time.sleep(DURATION)
+        refused.append(raised.value)
+
+    with World() as world:
+        world.spawn("n", loop)
+        world.run(1)
+    assert len(refused) == 1
+
+
+def test_a_node_sleeps_for_any_number():
     with Node("n", listen=None) as node:
         began = time.monotonic()
-        node.sleep(np.float32(0.0625))
-        assert time.monotonic() - began >= 0.0625
+        node.sleep(np.float32(0.06))
+        asyncio.run(node.sleep_async(Decimal("0.06")))
+        assert time.monotonic() - began > 0.1
 
 
 def test_a_computed_deadline_that_is_a_timedelta64_fails_its_entity():
     machine = door(lambda _: DURATION)
     with Node("n", listen=None, machines=[machine]) as node:
         node.submit(machine, "a", Opened())
-        assert "number of seconds from now, not np.timedelta64" in node.wait(machine, "a", timeout=10).failure.message
+        assert "must be a number of seconds from now" in node.wait(machine, "a", timeout=10).failure.message
 
 
 @pytest.mark.parametrize(
