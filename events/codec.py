@@ -86,11 +86,11 @@ decode_refusal = msgspec.msgpack.Decoder(Refusal).decode
 
 
 def check_sendable(name: str, value: object, kind: type) -> None:
-    """Raise a `ValueError` that begins with `name` unless `value` fits the type `kind`. Encoding checks no types."""
+    """Raise `ValueError` unless `value` can be encoded and then decoded as the type `kind`. The error cites `name`."""
     try:
         decoder = msgspec.msgpack.Decoder[Any](kind)
-    except (TypeError, NameError):  # A class that is only sent may have annotations that msgspec cannot use.
-        return
+    except (TypeError, NameError, AttributeError):
+        return  # msgspec cannot use the annotations. That is no fault if this process never receives the class.
     try:
         decoder.decode(encode(value))
     except UNFIT as error:

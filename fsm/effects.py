@@ -5,7 +5,7 @@ from functools import cache
 from inspect import get_annotations
 from typing import Any
 
-from msgspec import UNSET, Struct, structs
+from msgspec import NODEFAULT, UNSET, Struct, structs
 
 from ..events.codec import encode
 from ..events.event import Event, Message
@@ -78,8 +78,11 @@ def _without_defaults(value: Any) -> Any:
     kind = value.__class__
     if issubclass(kind, Struct) and not (config := kind.__struct_config__).array_like:
         omits = config.omit_defaults or issubclass(kind, Data | Event)
-        fields = ((field, getattr(value, field.name)) for field in _fields_of(kind))
-        kept = {f.encode_name: _without_defaults(v) for f, v in fields if not (omits and _is_default(f, v))}
+        kept = {
+            name: _without_defaults(field)
+            for (name, default), field in zip(_defaults_of(kind), structs.astuple(value), strict=True)
+            if not (field is UNSET or (omits and _is_default(field, default)))
+        }
         return kept if config.tag is None else {config.tag_field: config.tag, **kept}
     if issubclass(kind, dict):
         return {key: _without_defaults(item) for key, item in value.items()}
@@ -88,9 +91,16 @@ def _without_defaults(value: Any) -> Any:
     return [*map(_without_defaults, value)] if issubclass(kind, list | tuple) else value
 
 
-_fields_of = cache(structs.fields)
+@cache
+def _defaults_of(kind: Any) -> list[tuple[str, object]]:
+    """Return the stored name and the default of each field of a struct.
+
+    `structs.fields` would evaluate the annotations, which may name types that are imported only for a type checker.
+    """
+    names, defaults = kind.__struct_encode_fields__, kind.__struct_defaults__
+    return list(zip(names, [NODEFAULT] * (len(names) - len(defaults)) + list(defaults), strict=True))
 
 
-def _is_default(field: structs.FieldInfo, value: Any) -> bool:
-    is_empty_default = value.__class__ is field.default_factory and value.__class__ in (list, dict, set) and not value
-    return value is field.default or is_empty_default or value is UNSET
+def _is_default(value: Any, default: object) -> bool:
+    is_empty = value.__class__ in (list, dict, set) and not value
+    return value is default or (is_empty and value.__class__ is getattr(default, "factory", None))

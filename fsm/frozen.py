@@ -7,7 +7,8 @@ from functools import cache
 from operator import is_
 from typing import Any, NoReturn, get_origin
 
-from msgspec import inspect
+from msgspec import Raw, inspect
+from msgspec.msgpack import Ext
 from msgspec.structs import astuple, force_setattr
 
 SCALARS = frozenset({int, float, str, bytes, bool, type(None)})
@@ -74,12 +75,17 @@ def frozen(value: Any, earlier: Any = None, *, strict: bool = True) -> Any:
         items = _frozen_items(value, earlier, strict)
         return value if items is value else getattr(kind, "_make", kind)(items)
     if not _is_mutable_class(kind):
-        return _with_frozen_fields(
-            value, getattr(kind, "__dataclass_fields__", ()), object.__setattr__, earlier, strict
-        )
+        return _with_frozen_fields(value, field_names(kind), object.__setattr__, earlier, strict)
     if strict:
         raise TypeError(f"an entity's data cannot hold a {kind.__name__}, which can be changed in place; {_ADVICE}")
     return copy.deepcopy(value)
+
+
+@cache
+def field_names(kind: Any) -> tuple[str, ...]:
+    """Return the fields of a dataclass or an attrs class, without its class variables. Other classes have none."""
+    found: Iterable[Any] = fields(kind) if is_dataclass(kind) else getattr(kind, "__attrs_attrs__", ())
+    return tuple(field.name for field in found)
 
 
 def list_lengths(data: Any) -> list[int]:
@@ -111,11 +117,13 @@ def _with_frozen_fields(
 
 def _is_mutable_class(kind: Any) -> bool:
     options = getattr(kind, "__struct_config__", None) or getattr(kind, "__dataclass_params__", None)
-    return kind.__hash__ is None if options is None else not options.frozen
+    if options is not None:
+        return not options.frozen
+    return kind.__hash__ is None and kind not in (Raw, Ext)  # These two are immutable, though they have no hash.
 
 
 def class_of(info: Any) -> Any:
-    """Return the class that msgspec's description of a type names, or None. For `Box[int]`, that is `Box`."""
+    """Return the class of a type that `msgspec.inspect` has described, or None. For `Box[int]`, that is `Box`."""
     kind = getattr(info, "cls", None)
     return get_origin(kind) or kind
 

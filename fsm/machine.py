@@ -103,7 +103,7 @@ class Machine(Generic[D]):
             self.events = tuple(self.table[NEW])
             self.codec = EventCodec(self.events)
             self.mutable_events = () if self.is_built_in else tuple(filter(may_be_mutable, self.events))
-        except (DefinitionError, TypeError, NameError) as error:
+        except (DefinitionError, TypeError, NameError, NotImplementedError) as error:
             raise DefinitionError(f"machine {name}: {error}") from None
 
     @cached_property
@@ -169,8 +169,8 @@ class BuiltInMachine(Machine[D]):
 
 def _initial_data(data: type[D]) -> D:
     """Return the data that a new entity starts with, after checking its class."""
-    if Data not in data.__mro__:
-        raise DefinitionError(f"{data.__name__} must be a subclass of Data")
+    if Data not in getattr(data, "__mro__", ()):
+        raise DefinitionError(f"data= must be a subclass of Data, not {data!r}")
     try:
         defaults = data()
     except TypeError as error:

@@ -10,7 +10,7 @@ from typing import Any, Generic, cast
 from msgspec import Raw, Struct, msgpack, structs
 
 from ..events.codec import UNFIT, encode
-from .frozen import PLAIN_TYPES, SCALARS, frozen
+from .frozen import PLAIN_TYPES, SCALARS, field_names, frozen
 from .table import D
 
 LARGE_BYTES = 1024
@@ -180,13 +180,15 @@ def _is_same(original: Any, decoded: Any) -> bool:
         return not original - decoded  # In an hour that its zone repeats or skips, a datetime equals none in UTC.
     if kind in (list, tuple) and decoded_kind in (list, tuple):
         return _are_same(original, decoded)
+    if kind in (set, frozenset) and decoded_kind in (set, frozenset):
+        return original == decoded or _are_same(sorted(original, key=encode), sorted(decoded, key=encode))
     if kind is not decoded_kind:
         return original == decoded
     if isinstance(original, Struct):
         return _are_same(structs.astuple(original), structs.astuple(decoded))
     if kind is dict:
         return _are_same([*original.items()], [*decoded.items()])
-    if names := cast(Iterable[str], getattr(original, "__dataclass_fields__", ())):
+    if names := field_names(kind):
         return all(_is_same(getattr(original, name), getattr(decoded, name)) for name in names)
     return _are_same(original, decoded) if issubclass(kind, tuple) else original == decoded
 

@@ -72,11 +72,15 @@ def _values(info: inspect.Type, enclosing: tuple[type, ...]) -> st.SearchStrateg
             most = least + 2 if info.max_length is None else info.max_length
             items, is_set = _values(info.item_type, enclosing), _COLLECTIONS[type(info)] in (set, frozenset)
             items = _enough(items, info.item_type, least) if is_set else items
+            if items.is_empty:  # The items are of an enclosing class.
+                return st.nothing() if least else st.builds(_COLLECTIONS[type(info)])
             return st.lists(items, min_size=least, max_size=most, unique=is_set).map(_COLLECTIONS[type(info)])
         case inspect.DictType():
             keys = _enough(_values(info.key_type, enclosing), info.key_type, least := info.min_length or 0)
             most = least + 2 if info.max_length is None else info.max_length
-            return st.dictionaries(keys, _values(info.value_type, enclosing), min_size=least, max_size=most)
+            if (values := _values(info.value_type, enclosing)).is_empty:
+                return st.nothing() if least else st.builds(dict[Any, Any])
+            return st.dictionaries(keys, values, min_size=least, max_size=most)
         case _ if type(info) in _SIMPLE_TYPES:
             return _SIMPLE_TYPES[type(info)]
         case _:

@@ -201,7 +201,7 @@ def test_a_message_that_its_recipient_could_not_read_fails_its_sender(key, numbe
         assert why in node.wait(machine, "s", timeout=10).failure.message
 
 
-def test_a_message_is_sent_though_only_its_recipients_class_can_decode_it():
+def test_a_message_is_sent_even_if_its_annotations_cannot_be_evaluated():
     class Sent(Message, tag="Count"):
         number: "NotImported"  # noqa: F821
 
