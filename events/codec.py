@@ -89,8 +89,8 @@ def check_sendable(name: str, value: object, kind: type) -> None:
     """Raise `ValueError` unless `value` can be encoded and then decoded as the type `kind`. The error cites `name`."""
     try:
         decoder = msgspec.msgpack.Decoder[Any](kind)
-    except (TypeError, NameError, AttributeError):
-        return  # msgspec cannot use the annotations. That is no fault if this process never receives the class.
+    except (TypeError, NameError, AttributeError, NotImplementedError):
+        return  # msgspec cannot use the annotations. Skip the check, since the recipient may use another class.
     try:
         decoder.decode(encode(value))
     except UNFIT as error:

@@ -13,6 +13,6 @@ def is_number(value: Any) -> TypeGuard[float]:
         return True
     try:
         math.isnan(value)  # Unlike `float`, this refuses text.
-    except TypeError:
+    except (TypeError, ValueError):
         return False
     return getattr(getattr(value, "dtype", None), "kind", "f") in "biuf"

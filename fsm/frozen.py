@@ -119,6 +119,8 @@ def _is_mutable_class(kind: Any) -> bool:
     options = getattr(kind, "__struct_config__", None) or getattr(kind, "__dataclass_params__", None)
     if options is not None:
         return not options.frozen
+    if hasattr(kind, "__attrs_attrs__"):  # A mutable one may have a hash. attrs itself tells a frozen one this way.
+        return kind.__setattr__.__name__ != "_frozen_setattrs"
     return kind.__hash__ is None and kind not in (Raw, Ext)  # These two are immutable, though they have no hash.
 
 

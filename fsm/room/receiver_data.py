@@ -149,7 +149,7 @@ class ReceiverData(RoomData):
         """Note that the peer that sent this message knows of the failure."""
         # Only a node of one rank answers for its whole address. Other ranks must still be found and notified.
         if self.finds_every_rank and not self.sources and event.sender == self.address and is_rank(event.sender):
-            return self  # In `told`, this rank's id would also stand for the whole address.
+            return self  # This rank's id equals the address, so in `told` it would stand for every rank.
         whole_node = () if self.sources or is_rank(event.sender) else (self.address,)
         return replace(self, told=tuple(sorted({*self.told, event.sender, *whole_node})))
 

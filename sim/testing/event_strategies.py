@@ -72,7 +72,7 @@ def _values(info: inspect.Type, enclosing: tuple[type, ...]) -> st.SearchStrateg
             most = least + 2 if info.max_length is None else info.max_length
             items, is_set = _values(info.item_type, enclosing), _COLLECTIONS[type(info)] in (set, frozenset)
             items = _enough(items, info.item_type, least) if is_set else items
-            if items.is_empty:  # The items are of an enclosing class.
+            if items.is_empty:  # The type is recursive, so stop here.
                 return st.nothing() if least else st.builds(_COLLECTIONS[type(info)])
             return st.lists(items, min_size=least, max_size=most, unique=is_set).map(_COLLECTIONS[type(info)])
         case inspect.DictType():

@@ -48,6 +48,17 @@ class Reading:
     value: float
 
 
+@attrs.define(eq=False)
+class Counter:
+    count: int
+
+
+@attrs.frozen
+class Square:
+    side: int
+    area: int = attrs.Factory(lambda self: self.side**2, takes_self=True)
+
+
 class Patch(Struct, Generic[T], frozen=True):
     item: T | UnsetType = UNSET
 
@@ -104,9 +115,28 @@ def test_a_change_to_an_enum_in_a_generic_struct_is_noticed(tmp_path):
         Node("n", listen=None, machines=[shelf(Box[Box[after]])[0]], log=tmp_path / "log.db")
 
 
-def test_a_generic_struct_in_data_must_be_frozen():
-    with pytest.raises(DefinitionError, match="holds a OpenBox, which can be changed in place"):
-        shelf(OpenBox[int])
+@pytest.mark.parametrize(
+    ("kind", "why"),
+    [
+        (OpenBox[int], "OpenBox, which can be changed"),
+        (Counter, "Counter, which can be changed"),
+        (Square, "takes_self"),
+    ],
+)
+def test_a_type_that_data_cannot_hold_is_refused(kind, why):
+    with pytest.raises(DefinitionError, match=why):
+        shelf(kind)
+
+
+def test_replacing_a_default_of_unset_in_a_generic_struct_is_noticed(tmp_path):
+    class Filled(Struct, Generic[T], frozen=True):
+        item: T | UnsetType = 0
+
+    machine, put = shelf(Patch[int])
+    with Node("n", listen=None, machines=[machine], log=tmp_path / "log.db") as node:
+        node.submit(machine, "a", put(Patch()))
+    with pytest.raises(LogError, match="stored values would change"):
+        Node("n", listen=None, machines=[shelf(Filled[int])[0]], log=tmp_path / "log.db")
 
 
 def test_an_event_with_a_generic_struct_that_is_not_frozen_counts_as_mutable():

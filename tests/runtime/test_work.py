@@ -7,6 +7,7 @@ import time
 import anyio
 import pytest
 from helpers import eventually
+from msgspec import field
 
 from kvratchet.events import Event
 from kvratchet.fsm import FAILED, NEW, NO_DEADLINE, STAY, Data, DefinitionError, Machine, State, Work, edge, replace
@@ -261,6 +262,17 @@ def test_the_id_of_work_is_what_the_first_release_gave():
         tries: int = 1
 
     assert work_digest(Charge(Cart(items=("a",)), [Placed()])) == "2e0757c2ab7d"
+
+
+def test_the_id_of_work_uses_stored_names_and_leaves_out_empty_defaults():
+    class Parcel(Data):
+        tags: list[str] = []  # noqa: RUF012
+        grams: int = field(default=0, name="g")
+
+    class Ship(Work):
+        parcel: Parcel
+
+    assert work_digest(Ship(Parcel(grams=5))) == "7531ece32158"
 
 
 def test_close_runs_owed_work_whose_state_was_left_and_equal_work_runs_twice():
