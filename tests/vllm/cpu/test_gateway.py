@@ -10,7 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from itertools import count
+from itertools import count, groupby
 
 import httpx
 import openai
@@ -117,6 +117,15 @@ def joined(chunks, on_chunk=lambda count: None):
     return text, reasons, usage, len(ids)
 
 
+def with_deltas_joined(events):
+    """Return each event's type, or the text of each run of deltas. vLLM merges deltas when its server falls behind."""
+    result = []
+    for kind, run in groupby(events, lambda event: event.type):
+        same = list(run)
+        result += ["".join(event.delta for event in same)] if kind.endswith(".delta") else [kind] * len(same)
+    return result
+
+
 CALLS = {
     "completion": lambda c: c.completions.create(**GREEDY, prompt=LONG_PROMPT).model_dump(),
     "prompts": lambda c: c.completions.create(**GREEDY, prompt=["One, two,", "A river"], max_tokens=5).model_dump(),
@@ -125,9 +134,9 @@ CALLS = {
     "chat": lambda c: c.chat.completions.create(**GREEDY, messages=CHAT, max_tokens=12).model_dump(),
     "streamed chat": lambda c: joined(c.chat.completions.create(**GREEDY, **USAGE, messages=CHAT, max_tokens=12)),
     "response": lambda c: c.responses.create(**GREEDY, input="Name a river.", max_output_tokens=8).output_text,
-    "streamed response": lambda c: [
-        event.type for event in c.responses.create(**GREEDY, input="Name a river.", max_output_tokens=3, stream=True)
-    ],
+    "streamed response": lambda c: with_deltas_joined(
+        c.responses.create(**GREEDY, input="Name a river.", max_output_tokens=3, stream=True)
+    ),
     "message": lambda c: c.post("/messages", body=GREEDY | {"messages": CHAT, "max_tokens": 8}, cast_to=object)[
         "content"
     ],
