@@ -162,8 +162,12 @@ def test_a_deadline_is_kept_over_a_restart(tmp_path, records_or_snapshot, deadli
 def test_a_deadline_passes_in_a_world(tmp_path, deadline):
     machine = door(deadline)
     with World(log=tmp_path / "log.db") as world:
-        world.node("n", machines=[machine]).submit(machine, "a", Opened())
-        world.run(31)
+        node = world.node("n", machines=[machine])
+        node.submit(machine, "a", Opened())
+        world.run(29)
+        assert node.get(machine, "a").state == "open"
+        world.run(2)
+        assert node.get(machine, "a").failure.code == "deadline"
     assert [record.after for record in read_log(tmp_path / "log.db")] == ["open", "failed"]
 
 
